@@ -1,0 +1,55 @@
+DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+PYTHON ?= python3
+CONFIG ?= serve_config.yaml
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(DEVICE)
+PACKAGES := app actors connectors configs
+LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-header --no-annotate \
+	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
+
+.PHONY: install serve demo test test-unit test-full bench lint lock libibverbs
+
+install: $(INSTALLED) libibverbs
+
+$(INSTALLED): requirements/$(DEVICE).txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --require-hashes -r $<
+	$(BIN)/uv pip install --python $(BIN)/python --no-deps --editable .
+	touch $@
+
+# Mooncake links against libibverbs even when it only uses TCP.
+libibverbs: $(INSTALLED)
+	@$(BIN)/python -c 'import ctypes; ctypes.CDLL("libibverbs.so.1")' 2>/dev/null || \
+	$$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq libibverbs1' >/dev/null 2>&1 || \
+	echo "Mooncake needs libibverbs: sudo apt-get install libibverbs1 (Debian, Ubuntu) or sudo dnf install libibverbs"
+
+serve: install
+	@$(BIN)/epd serve $(CONFIG)
+
+demo: install
+	@$(BIN)/epd demo $(if $(IMAGE),--image "$(IMAGE)")
+
+test: install
+	$(BIN)/pytest -m "not full"
+
+test-unit: install
+	$(BIN)/pytest tests/unit -m "not full"
+
+test-full: install
+	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+# mypy cannot follow the package-dir mapping, so it reads the folders through links.
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@mkdir -p .venv/typed/ray_epd && for p in $(PACKAGES); do ln -sfn ../../../$$p .venv/typed/ray_epd/$$p; done
+	MYPYPATH=.venv/typed $(BIN)/mypy -p ray_epd
+
+lock:
+	$(LOCK) --extra cpu --override requirements/cpu-override.txt -o requirements/cpu.txt
+	$(LOCK) --extra cuda -o requirements/cuda.txt

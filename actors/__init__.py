@@ -1,0 +1,1 @@
+"""The Ray actors: workers, connectors, and the fleet that keeps them alive."""

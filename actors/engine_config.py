@@ -1,0 +1,138 @@
+"""Turns a role's part of our config into vLLM's, through the parser of `vllm serve`."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from vllm.config import ECTransferConfig, KVTransferConfig, VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from ray_epd.actors.placement import ranks
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.connectors.plugin_params import Settings
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    args: argparse.Namespace
+    vllm: VllmConfig
+
+
+def build(config: Config, role: Role, device: Device, settings: Settings, index: int) -> EngineConfig | None:
+    """Loads no weights. Returns None for an encoder of a model that takes no media."""
+    arguments = (_cpu_defaults() if device == "cpu" else {}) | config.engine_of(role)
+    arguments["distributed_executor_backend"] = "mp" if ranks(config, role) > 1 else "uni"
+    try:
+        args = _parse(config, role, arguments)
+        engine = AsyncEngineArgs.from_cli_args(args)
+        engine.seed += index  # or all workers would draw the same samples
+        engine._api_process_count = 2  # selects the media cache that never leaves out data it has sent before
+        model = engine.create_model_config()
+        _refuse_unsupported(model)
+        if model.supports_multimodal_inputs:
+            engine.ec_transfer_config = _embedding_connector(role, settings)
+        elif role == "encoder":
+            return None
+        if role == "encoder":
+            _strip_language_model(engine)
+        elif config.prefill.replicas:
+            engine.kv_transfer_config = _kv_connector(settings)
+        return EngineConfig(args, engine.create_engine_config(UsageContext.OPENAI_API_SERVER))
+    except (ValueError, TypeError, OSError) as error:
+        raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
+
+
+def _cpu_defaults() -> dict[str, Any]:
+    """vLLM's own defaults would give each engine most of the machine's memory, and compile for minutes."""
+    native_bf16 = torch.cpu._is_avx512_bf16_supported()
+    return {
+        "dtype": "auto" if native_bf16 else "float32",
+        "enforce_eager": True,
+        "block_size": 32,
+        "kv_cache_memory_bytes": 1 << 30,
+        "skip_mm_profiling": True,
+    }
+
+
+def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Namespace:
+    parser = make_arg_parser(FlexibleArgumentParser())
+
+    def refuse(message: str) -> NoReturn:
+        flag, _, problem = message.removeprefix("argument --").partition(": ")
+        key = flag.partition("/")[0].replace("-", "_")
+        section = "api" if key in config.api else f"{role}.engine" if key in config.role(role).engine else "engine"
+        raise DeploymentError(f"{section}.{key}: {problem}" if problem else message)
+
+    parser.error = refuse
+    argv = [word for key, value in {**engine, **config.api}.items() for word in _words(parser, key, value)]
+    args: argparse.Namespace = parser.parse_args(["--model", config.model, *argv])
+    validate_parsed_serve_args(args)
+    return args
+
+
+def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[str]:
+    flag = key.replace("_", "-")
+    action = parser._option_string_actions.get(f"--{flag}")
+    if action is None:
+        raise DeploymentError(f"{key}: not an argument of `vllm serve`")
+    if value is None:
+        return
+    if action.nargs == 0:
+        if str(value).lower() not in ("true", "false"):
+            parser.error(f"argument --{flag}: must be true or false")
+        if str(value).lower() == "true":
+            yield f"--{flag}"
+        elif f"--no-{flag}" in action.option_strings:
+            yield f"--no-{flag}"
+        return
+    yield f"--{flag}"
+    for item in value if isinstance(value, list) and action.nargs in ("+", "*") else [value]:
+        yield json.dumps(item) if isinstance(item, dict | list) else str(item)
+
+
+def _refuse_unsupported(model: Any) -> None:
+    if model.runner_type != "generate":
+        raise DeploymentError(
+            f"model: '{model.model}' runs as a {model.runner_type} model, and only generation is served"
+        )
+    if model.is_encoder_decoder:
+        raise DeploymentError(f"model: '{model.model}' is an encoder-decoder model, which cannot be split")
+
+
+def _strip_language_model(engine: AsyncEngineArgs) -> None:
+    engine.mm_encoder_only = True
+    engine.enable_prefix_caching = False
+    engine.speculative_config = None
+    engine.enable_lora = engine.enable_lora and engine.enable_tower_connector_lora
+
+
+def _embedding_connector(role: Role, settings: Settings) -> ECTransferConfig:
+    return ECTransferConfig(
+        ec_connector="EPDECConnector",
+        ec_connector_module_path="ray_epd.connectors.ec_plugin",
+        ec_role="ec_producer" if role == "encoder" else "ec_consumer",
+        ec_connector_extra_config=settings.dump(),
+    )
+
+
+def _kv_connector(settings: Settings) -> KVTransferConfig:
+    return KVTransferConfig(
+        kv_connector="EPDKVConnector",
+        kv_connector_module_path="ray_epd.connectors.kv_plugin",
+        kv_role="kv_both",
+        kv_load_failure_policy="recompute",
+        kv_connector_extra_config=settings.dump(),
+    )
+
+
+def _brief(error: Exception) -> str:
+    """Leaves out pydantic's dump of the input, which is long and may hold a key."""
+    details = error.errors() if hasattr(error, "errors") else []
+    return "; ".join(f"{'.'.join(map(str, d['loc']))} {d['msg']}".strip() for d in details) or str(error)

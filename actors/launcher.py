@@ -1,0 +1,127 @@
+"""The steps that bring one actor to life or end it. Each step is shown in the roster."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import uuid4
+
+import ray
+from msgspec.structs import replace
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ray_epd.actors import placement
+from ray_epd.actors.connector import Connector
+from ray_epd.actors.roster import Roster
+from ray_epd.actors.worker import WORKERS, WorkerSpec
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.connectors import messages as m
+
+
+class Launcher:
+    def __init__(self, application: str, config: Config, owner: Any, roster: Roster) -> None:
+        self._application, self._config, self._owner, self._roster = application, config, owner, roster
+        self._device = placement.resolve_device(config)
+        self.actors: dict[str, Any] = {}
+
+    async def create(self, role: Role, index: int) -> str:
+        worker_id = f"{role}-{index}-{uuid4().hex[:4]}"
+        threads = placement.cpu_threads(self._config, ray.cluster_resources().get("CPU", 1))
+        unique = index * len(ROLES) + ROLES[::-1].index(role)  # the first decode worker keeps the configured seed
+        spec = WorkerSpec(worker_id, role, unique, self._config, self._device, threads)
+        where = placement.place(self._config, role, self._device)
+        name = self._name(worker_id)
+        self._roster.workers[worker_id] = m.Member(worker_id, role, "placing", name)
+        self._roster.announce()
+        create = self._owner.create.remote(name, WORKERS[role], (spec,), where.actor_options(), list(where.bundles))
+        self.actors[worker_id] = await create
+        return worker_id
+
+    async def place(self, worker_id: str) -> None:
+        group = ray.util.get_placement_group(self._name(worker_id))
+        deadline = time.monotonic() + self._config.placement_timeout_s
+        while ray.util.placement_group_table(group)["state"] != "CREATED":
+            if time.monotonic() > deadline:
+                raise DeploymentError(self._why_unplaced(worker_id))
+            await asyncio.sleep(0.2)
+        with _blaming(worker_id):
+            found = await self.actors[worker_id].whereabouts.remote()
+        self.update(worker_id, state="configuring", node=found.node, pid=found.pid, devices=found.devices)
+
+    async def configure(self, worker_id: str) -> str | None:
+        with _blaming(worker_id):
+            dtype: str | None = await self.actors[worker_id].configure.remote()
+        return dtype
+
+    async def load(self, worker_id: str) -> None:
+        self.update(worker_id, state="loading")
+        with _blaming(worker_id):
+            self.update(worker_id, state="probing", address=await self.actors[worker_id].load.remote())
+
+    async def probe(self, worker_id: str) -> None:
+        """Passes a test transfer with one worker of the other role, if there is one yet."""
+        worker = self._roster.workers[worker_id]
+        partner = {"prefill": "decode", "decode": "prefill"}.get(worker.role)
+        if peer := next((w for w in self._roster.workers.values() if w.role == partner and w.address), None):
+            prefill, decode = (worker, peer) if worker.role == "prefill" else (peer, worker)
+            with _blaming(worker_id):
+                await self.actors[decode.id].probe.remote(prefill.address)
+        self.update(worker_id, state="ready")
+
+    async def start_connector(self, node: str) -> m.Connector:
+        connector_id = f"connector-{node[:4]}-{uuid4().hex[:4]}"
+        options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+        args = (connector_id, self._config, self._device)
+        self.actors[connector_id] = await self._owner.create.remote(
+            self._name(connector_id), Connector, args, options, []
+        )
+        try:
+            with _blaming(connector_id):
+                connector: m.Connector = await self.actors[connector_id].start.remote()
+        except DeploymentError:
+            await self.remove(connector_id)
+            raise
+        return connector
+
+    async def adopt(self, known: set[str]) -> None:
+        """Takes over the actors with these ids from an earlier fleet, and ends any others."""
+        for name, actor in (await self._owner.actors.remote()).items():
+            actor_id = name.rpartition("/")[2]
+            self.actors[actor_id] = actor
+            if actor_id not in known:
+                await self.remove(actor_id)
+
+    async def remove(self, actor_id: str) -> None:
+        self.actors.pop(actor_id, None)
+        self._roster.workers.pop(actor_id, None)
+        self._roster.announce()
+        await self._owner.remove.remote(self._name(actor_id))
+
+    def update(self, worker_id: str, **changes: Any) -> None:
+        self._roster.workers[worker_id] = replace(self._roster.workers[worker_id], **changes)
+        self._roster.announce()
+
+    def _name(self, actor_id: str) -> str:
+        return f"{self._application}/{actor_id}"
+
+    def _why_unplaced(self, worker_id: str) -> str:
+        wanted = {w.id: placement.place(self._config, w.role, self._device) for w in self._roster.workers.values()}
+        lack = placement.shortage(wanted.values(), [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        busy = f"{worker_id} needs {placement.describe(wanted[worker_id].bundles[0])}, and no node has that much free"
+        return (
+            f"the cluster is too small: {lack or busy}. Add nodes or lower `replicas`; "
+            f"if an autoscaler needs more than {self._config.placement_timeout_s:g} s, raise `placement_timeout_s`"
+        )
+
+
+@contextmanager
+def _blaming(actor_id: str) -> Iterator[None]:
+    """Turns whatever a remote call raises into one line that names the actor."""
+    try:
+        yield
+    except RayError as error:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        raise DeploymentError(f"{actor_id}: {cause if isinstance(cause, DeploymentError) else repr(cause)}") from None

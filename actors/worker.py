@@ -1,0 +1,168 @@
+"""The worker actors. The fleet takes each through `configure`, `load` and `probe`; requests come over its own socket.
+
+vLLM is imported inside the methods: the fleet handles these classes too, and the environment must be set first.
+"""
+
+import asyncio
+import logging
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+import ray
+
+from ray_epd.actors.jobs import Jobs
+from ray_epd.actors.placement import RESOURCE
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.mooncake import default_protocol
+from ray_epd.connectors.planner import Planner, UnmappableError
+from ray_epd.connectors.plugin_params import Settings
+from ray_epd.connectors.wire import CallError, Peers, expect, listen
+
+if TYPE_CHECKING:
+    from ray_epd.actors.engine_config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+_NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # on shared cores, running streams go first
+_PROBE_TIMEOUT_S = 300.0  # an engine's first step may compile kernels
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    id: str
+    role: Role
+    index: int  # unique among the workers that live at the same time
+    config: Config
+    device: Device
+    threads: int
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node: str
+    pid: int
+    devices: tuple[str, ...]
+
+
+class Worker:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
+        self._jobs = Jobs()
+        self._host = os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
+        if spec.device == "cpu":
+            os.environ["OMP_NUM_THREADS"] = str(min(spec.threads, len(os.sched_getaffinity(0))))
+            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or one rank would get a process of its own
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or all engines would bind the same cores
+
+    def __repr__(self) -> str:
+        return self._spec.id
+
+    async def whereabouts(self) -> Whereabouts:
+        context = ray.get_runtime_context()
+        resource = RESOURCE[self._spec.device]
+        ids = context.get_accelerator_ids().get(resource, [])
+        return Whereabouts(
+            context.get_node_id(), os.getpid(), tuple(f"{self._spec.device}:{i}" for i in ids) or ("cpu",)
+        )
+
+    async def configure(self) -> str | None:
+        """Checks the arguments, and loads no weights. Returns the dtype, or None if the model needs no such role."""
+        self._address = await listen(self._host, self._jobs.handle)
+        config = await asyncio.to_thread(self._build_config)
+        if config is None:
+            return None
+        self._config = config
+        return str(config.vllm.model_config.dtype)
+
+    def _build_config(self) -> "EngineConfig | None":
+        from ray_epd.actors import engine_config
+
+        spec = self._spec
+        settings = Settings(self._address, default_protocol(spec.device))
+        return engine_config.build(spec.config, spec.role, spec.device, settings, spec.index)
+
+    async def front_end_config(self) -> bytes:
+        """This worker's resolved config, for a proxy on a node that may have no accelerator to resolve it against."""
+        from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
+
+        maybe_register_config_serialize_by_value()
+        return bytes(ray.cloudpickle.dumps((self._config.args, self._config.vllm)))
+
+    async def load(self) -> m.Address:
+        from ray_epd.actors.engine import VllmEngine
+
+        niceness = _NICENESS[self._spec.role] if self._spec.device == "cpu" else 0
+        starter = ThreadPoolExecutor(
+            1, initializer=os.nice, initargs=(niceness,)
+        )  # a child takes its thread's niceness
+        try:
+            engine = await asyncio.wrap_future(starter.submit(VllmEngine, self._config, self._address))
+        except Exception as error:
+            raise DeploymentError(f"the engine did not start: {_last_engine_error() or error}") from None
+        self._jobs.engine = self._engine = engine
+        self._pump = asyncio.create_task(engine.pump())
+        self._pump.add_done_callback(self._exit)
+        return self._address
+
+    def _exit(self, pump: asyncio.Task[None]) -> None:
+        logger.error("%s exits, because its engine died: %r", self._spec.id, pump.exception())
+        os._exit(1)
+
+    async def probe(self, prefill: m.Address) -> None:
+        """Raises unless KV from that worker fits this one's layout, and a short prompt really crosses."""
+        peers = Peers()
+        try:
+            sources = [rank.layout for rank in expect(m.Ranks, await peers.call(prefill, m.GetRanks(0))).ranks]
+            for rank in self._jobs.ranks.of(0).ranks:
+                await asyncio.to_thread(Planner, sources, rank.layout)
+            head, whole = self._engine.probe_requests()
+            with ExitStack() as jobs:
+                held = jobs.enter_context(await peers.open(prefill, m.Job(uuid4().hex, "prefill", head)))
+                kv = expect(m.HeldKV, await held.next(_PROBE_TIMEOUT_S))
+                decode = jobs.enter_context(await peers.open(self._address, m.Job(uuid4().hex, "decode", whole, kv=kv)))
+                while not isinstance(reply := await decode.next(_PROBE_TIMEOUT_S), m.Output):
+                    if failure := expect(m.Loaded, reply).error:
+                        raise CallError(failure)
+        except (UnmappableError, CallError) as error:
+            raise DeploymentError(f"KV cannot move from prefill to decode: {error}") from None
+        finally:
+            peers.drop(prefill)
+            peers.drop(self._address)
+
+    async def capabilities(self) -> tuple[tuple[str, ...], int]:
+        """The engine's tasks, and the longest sequence that it found room for."""
+        return await self._engine.supported_tasks(), self._config.vllm.model_config.max_model_len
+
+    async def add_lora(self, lora: Any) -> None:
+        await self._engine.add_lora(lora)
+
+
+# One class for each role, so that the Ray dashboard tells them apart.
+class EncoderWorker(Worker):
+    pass
+
+
+class PrefillWorker(Worker):
+    pass
+
+
+class DecodeWorker(Worker):
+    pass
+
+
+WORKERS: dict[Role, type[Worker]] = {"encoder": EncoderWorker, "prefill": PrefillWorker, "decode": DecodeWorker}
+
+
+def _last_engine_error() -> str | None:
+    """vLLM only says "see above". The engine shares this actor's log files, so look there."""
+    logs = [path for path in (Path("/proc/self/fd/1"), Path("/proc/self/fd/2")) if path.is_file()]
+    errors = re.findall(r"\b\w+Error: .+", "".join(path.read_text(errors="replace") for path in logs))
+    return next((str(error) for error in errors if "initialization failed" not in error), None)

@@ -1,0 +1,33 @@
+"""The two Serve deployments, and their options."""
+
+import ray
+from ray import serve
+from ray.serve.config import DeploymentActorConfig
+
+from ray_epd.actors.fleet import OWNER, Fleet
+from ray_epd.actors.owner import Owner
+from ray_epd.app.proxy import Proxy
+from ray_epd.configs.schema import Config
+
+
+def bind(config: Config) -> serve.Application:
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    fleet = serve.deployment(
+        Fleet,
+        name="Fleet",
+        ray_actor_options={"num_cpus": 0},
+        deployment_actors=[DeploymentActorConfig(name=OWNER, actor_class=ray.remote(Owner), actor_options=on_head)],
+        max_constructor_retry_count=1,  # a mistake in the config stays a mistake
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0,
+    )
+    proxy = serve.deployment(
+        serve.ingress()(Proxy),
+        name="EPDProxy",
+        num_replicas=config.proxy.replicas,
+        # A proxy computes nothing on a device, and vLLM's accelerator builds fail on a node without one.
+        ray_actor_options={"num_cpus": 0.1, "runtime_env": {"env_vars": {"VLLM_TARGET_DEVICE": "cpu"}}},
+        max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
+        health_check_period_s=2,
+    )
+    return proxy.bind(config, fleet.bind(config))

@@ -1,0 +1,99 @@
+"""Builds vLLM's own API layer on top of our relay."""
+
+import asyncio
+import pickle
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from starlette.types import ASGIApp
+from vllm import envs
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+
+from ray_epd.app.membership import Membership
+from ray_epd.app.pipeline import Pipeline
+from ray_epd.app.relay import Relay
+from ray_epd.app.trace import Traces
+from ray_epd.configs.errors import DeploymentError
+
+_TASKS = ("generate", "transcription")
+_REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_SERVER_DEV_MODE")
+
+
+async def start(membership: Membership, pipeline: Pipeline, traces: Traces, lifetime: AsyncExitStack) -> ASGIApp:
+    """Does most of its work while the workers load their weights."""
+    for name in _REFUSED_ENVIRONMENT:
+        if getattr(envs, name):
+            raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
+    configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
+    args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
+    config.kv_transfer_config = config.ec_transfer_config = None
+    if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with a connector
+        multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
+
+    async def add_lora(lora: Any) -> None:
+        await _ask(membership, ("probing", "ready"), "add_lora", lora)
+
+    relay = Relay(config, pipeline, traces, add_lora)
+    llm = await asyncio.to_thread(_async_llm, args, config, relay)
+
+    while not membership.members.started and any(w.address is None for w in membership.members.workers):
+        await membership.changed()
+    capabilities = await _ask(membership, ("probing", "ready"), "capabilities")
+    relay.tasks = tuple(task for task in capabilities[0][0] if task in _TASKS)
+    config.model_config.max_model_len = min(length for _, length in capabilities)
+
+    app = build_app(args, relay.tasks, config.model_config)
+    app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
+    await init_app_state(llm, app.state, args, relay.tasks)
+    await lifetime.enter_async_context(app.router.lifespan_context(app))
+    asgi: ASGIApp = app
+    return asgi
+
+
+def _async_llm(args: Any, config: Any, relay: Relay) -> AsyncLLM:
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    # The one place where we reach into vLLM.
+    with patch.object(EngineCoreClient, "make_async_mp_client", return_value=relay):
+        llm = AsyncLLM(config, None, log_stats=not args.disable_log_stats, log_requests=args.enable_log_requests)
+    llm.renderer.start_mm_warmup_in_background()
+
+    def fail(request_id: str, error: Exception) -> None:
+        if state := llm.output_processor.request_states.get(request_id):
+            state.queue.put(error)
+            llm.output_processor.abort_requests([request_id], internal=True)
+
+    relay.fail = fail
+    return llm
+
+
+async def _ask(
+    membership: Membership, states: tuple[str, ...], method: str, *args: Any, only_decode: bool = False
+) -> list[Any]:
+    """Calls the workers that have a language model, and waits if there is none yet that answers."""
+    roles = ("decode",) if only_decode else ("prefill", "decode")
+    while True:
+        workers = [w for w in membership.members.workers if w.role in roles and w.state in states]
+        answers = []
+        for worker in workers[:1] if only_decode else workers:
+            try:
+                actor = ray.get_actor(worker.actor)
+            except ValueError:  # it has just died
+                continue
+            try:
+                answers.append(await getattr(actor, method).remote(*args))
+            except ray.exceptions.RayActorError:
+                continue
+        if answers:
+            return answers
+        await asyncio.sleep(0.2)

@@ -1,0 +1,194 @@
+"""A Ray cluster on this machine that stays on loopback, reports to nobody, and leaves nothing behind."""
+
+import ctypes
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from ray_epd.configs.errors import DeploymentError
+
+HOST = "127.0.0.1"
+_START_TIMEOUT_S = 120
+_PR_SET_PDEATHSIG = 1
+
+
+def private_environment(home: Path) -> dict[str, str]:
+    """The variables for a Ray that contacts nothing. Writes one file into `home`.
+
+    Even with usage statistics off, Ray asks cloud metadata addresses where it runs unless its HOME describes the
+    cluster, and posts one last report.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
+    return {
+        "PYTHONUSERBASE": str(Path.home() / ".local"),
+        **os.environ,
+        "HOME": str(home),
+        "XDG_CACHE_HOME": cache,  # models and tokens stay where the user has them
+        "RAY_EPD_CLUSTER": str(home),
+        "SPT_NOENV": "1",  # or setting a process's title would erase that mark
+        "RAY_AUTH_TOKEN": _ray_token(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray replaces 127.0.0.1 with the machine's address
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": HOST,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+def _ray_token() -> str:
+    """The user's own, so that `serve status` is let in. Like `ray.init()`, this makes one if there is none."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token
+    path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        path.write_text(secrets.token_hex(32))
+    return path.read_text().strip()
+
+
+def descendants(home: Path) -> list[psutil.Process]:
+    """The processes that inherited `private_environment(home)`, orphans too."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.environ().get("RAY_EPD_CLUSTER") == str(home):
+                found.append(process)
+    return found
+
+
+def kill_descendants(home: Path) -> None:
+    """Python's resource trackers are spared for a while: they unlink the shared memory of the others, then exit."""
+    deadline = time.monotonic() + 10
+    while processes := descendants(home):
+        for process in processes:
+            with suppress(psutil.Error):
+                if "resource_tracker" not in " ".join(process.cmdline()) or time.monotonic() > deadline:
+                    process.kill()
+        time.sleep(0.1)
+
+
+def free_port(preferred: int = 0) -> int:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, preferred))
+        except OSError:
+            return free_port()
+        return int(probe.getsockname()[1])
+
+
+def fetch(url: str, body: Any = None, *, method: str | None = None, key: str | None = None, timeout: float = 10) -> Any:
+    """JSON from a local server, past any HTTP proxy. Raises OSError on failure."""
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as response:
+        return json.loads(response.read() or "null")
+
+
+class LocalCluster:
+    """A context manager. The logs are kept only if it ends with an error."""
+
+    def __init__(self, *ray_options: str, environment: Mapping[str, str] = {}) -> None:
+        self.home = Path(tempfile.mkdtemp(prefix="epd-", dir="/tmp"))  # short, for Ray's socket paths
+        self.environment = private_environment(self.home) | environment
+        self.logs = self.home / "ray" / "session_latest" / "logs"
+        self.address = f"{HOST}:{free_port()}"
+        self._dashboard_port = free_port(8265)
+        self.dashboard = f"http://{HOST}:{self._dashboard_port}"
+        self._ray_options = ray_options
+        self._nodes: list[subprocess.Popen[bytes]] = []
+
+    def __enter__(self) -> Self:
+        try:
+            head = self._start_node(
+                "--head",
+                f"--port={self.address.partition(':')[2]}",
+                f"--dashboard-host={HOST}",
+                f"--dashboard-port={self._dashboard_port}",
+                f"--temp-dir={self.home / 'ray'}",
+                *self._ray_options,
+            )
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while head.poll() is None and time.monotonic() < deadline:
+                with suppress(OSError):
+                    if self.listing("nodes"):
+                        return self
+                time.sleep(0.2)
+            raise DeploymentError(f"Ray did not start:\n{(self.home / 'ray.log').read_text()[-2000:]}")
+        except BaseException as error:
+            self.__exit__(type(error))
+            raise
+
+    def __exit__(self, kind: type[BaseException] | None = None, *_: object) -> None:
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # a second Ctrl-C waits
+        try:
+            kill_descendants(self.home)
+            for node in self._nodes:
+                node.wait()
+            if kind is None or not issubclass(kind, Exception):
+                shutil.rmtree(self.home, ignore_errors=True)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def wait(self) -> int:
+        return self._nodes[0].wait()
+
+    def add_node(self, *ray_options: str) -> "subprocess.Popen[bytes]":
+        return self._start_node(f"--address={self.address}", *ray_options)
+
+    def processes(self) -> list[psutil.Process]:
+        return descendants(self.home)
+
+    def deploy(self, serve_config: Mapping[str, Any]) -> None:
+        """Does what `serve deploy` does."""
+        self._api("serve/applications/", serve_config, "PUT")
+
+    def applications(self) -> dict[str, Any]:
+        """What `serve status` shows."""
+        return dict(self._api("serve/applications/")["applications"])
+
+    def listing(self, kind: str) -> list[dict[str, Any]]:
+        """What `ray list` shows."""
+        return list(self._api(f"v0/{kind}?limit=10000&detail=1")["data"]["result"]["result"])
+
+    def _api(self, path: str, body: Any = None, method: str = "GET") -> Any:
+        key = self.environment["RAY_AUTH_TOKEN"]
+        return fetch(f"{self.dashboard}/api/{path}", body, method=method, key=key, timeout=_START_TIMEOUT_S)
+
+    def _start_node(self, *options: str) -> "subprocess.Popen[bytes]":
+        command: Sequence[str] = (
+            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={HOST}"),
+            *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
+            *(f"--object-store-memory={256 << 20}", *options),  # pixels, embeddings and KV go past Ray's store
+        )
+        with (self.home / "ray.log").open("ab") as log:
+            node = subprocess.Popen(
+                command,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,  # Ctrl-C is ours to handle
+                preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
+            )
+        self._nodes.append(node)
+        return node

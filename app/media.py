@@ -1,0 +1,109 @@
+"""The encode stage: gets each media item of a request into a pool, and keeps it leased there.
+
+An item that is in no pool in the end travels as pixels, and the worker that needs it encodes it.
+"""
+
+import asyncio
+import logging
+from contextlib import ExitStack, suppress
+from uuid import uuid4
+from zlib import crc32
+
+from ray_epd.app.dispatch import Dispatcher, Request
+from ray_epd.app.trace import Trace
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.wire import Call, CallError, expect
+
+logger = logging.getLogger(__name__)
+
+_CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
+_ENCODERS_TRIED = 2
+
+
+class Media:
+    """One attempt's media. Leases and claims end with `held`."""
+
+    def __init__(self, dispatcher: Dispatcher, request: Request, trace: Trace, held: ExitStack) -> None:
+        self._dispatcher, self._request, self._trace, self._held = dispatcher, request, trace, held
+        self._membership = dispatcher.membership
+        self._claims: dict[str, tuple[m.Address, Call]] = {}
+        self.pooled: dict[str, m.Address] = {}
+
+    @property
+    def pixels(self) -> list[str]:
+        return [key for key in self._request.media if key not in self.pooled]
+
+    async def gather(self, use_encoders: bool) -> None:
+        async with asyncio.TaskGroup() as encodes:
+            for key in sorted(self._request.media):  # one order for all requests, so that claims cannot deadlock
+                if await self._claim(key):
+                    self._trace.media_reused += 1
+                elif use_encoders:
+                    encodes.create_task(self._encode(key))
+
+    async def published(self, worker: m.Member, published: m.Published) -> None:
+        """Takes over what a worker has stored. Its job must still be open."""
+        self._trace.media_encoded += len(published.sizes)
+        if pool := self._membership.pool_of(worker):
+            for key in published.sizes:
+                await self._lease(key, pool)
+
+    def stop_claiming(self) -> None:
+        while self._claims:
+            self._claims.popitem()[1][1].close()
+
+    def lose(self, keys: tuple[str, ...]) -> None:
+        for key in keys:
+            self.pooled.pop(key, None)
+        self._trace.recomputes += len(keys)
+
+    async def _claim(self, key: str) -> bool:
+        """Leases the embedding if a pool has it. If not, others who want it now wait for us."""
+        connectors = self._membership.members.connectors
+        if not connectors:
+            return False
+        home = max(connectors, key=lambda connector: crc32((connector.node + key).encode())).address
+        with suppress(CallError):
+            claim = self._held.enter_context(await self._membership.peers.open(home, m.Claim(key)))
+            self._claims[key] = (home, claim)
+            pool = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
+            return any(pool == c.address for c in connectors) and pool is not None and await self._lease(key, pool)
+        return False
+
+    async def _lease(self, key: str, pool: m.Address) -> bool:
+        peers = self._membership.peers
+        with suppress(CallError):
+            expect(m.Extent, await self._held.enter_context(await peers.open(pool, m.Lease(key))).next())
+            self.pooled[key] = pool
+            if claimed := self._claims.pop(key, None):
+                with claimed[1]:
+                    await peers.call(claimed[0], m.Announce(key, pool))
+        return key in self.pooled
+
+    async def _encode(self, key: str) -> None:
+        tried: list[str] = []
+        while len(tried) < _ENCODERS_TRIED and (encoder := self._dispatcher.snapshot(tried).least_loaded("encoder")):
+            tried.append(encoder.id)
+            job_id = uuid4().hex  # also the item's name there, so the encoder's own cache cannot hide it from the pool
+            frames, pool = self._request.for_encoder(key, job_id), self._membership.pool_of(encoder)
+            try:
+                with (
+                    ExitStack() as job,
+                    self._dispatcher.booked(encoder),
+                    self._trace.stage("encode", encoder.id) as stage,
+                ):
+                    call = await self._dispatcher.open(
+                        job, encoder, m.Job(job_id, "encoder", frames, pool, publish={job_id: key})
+                    )
+                    published = expect(m.Published, await call.next(timeout=None))
+                    stage.bytes = sum(published.sizes.values())
+                    await self.published(encoder, published)
+            except CallError as error:
+                logger.warning("%s failed to encode an item: %s", encoder.id, error)
+                self._trace.recomputes += 1
+                continue
+            if key not in self.pooled:
+                self._trace.recomputes += 1
+            elif encoder.id not in self._trace.route.encode:
+                self._trace.route.encode.append(encoder.id)
+            return

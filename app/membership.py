@@ -1,0 +1,56 @@
+"""A proxy's copy of the fleet's roster. If the fleet dies, the last copy stays in force."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from ray_epd.configs.schema import Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.wire import CallError, Link, LinkError, Peers, dial, expect
+
+logger = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(self) -> None:
+        self.members = m.Members()
+        self.peers = Peers()
+        self.fleet: Link | None = None
+        self._changed = asyncio.Event()
+
+    async def follow(self, find_fleet: Callable[[], m.Address | None]) -> None:
+        while True:
+            with suppress(CallError):
+                if address := await asyncio.to_thread(find_fleet):
+                    self.fleet = await dial(address)
+                    with self.fleet.open(m.Watch()) as watch:
+                        while True:
+                            self.update(expect(m.Members, await watch.next(timeout=None)))
+            await asyncio.sleep(0.25)
+
+    def update(self, members: m.Members) -> None:
+        gone = _addresses(self.members) - _addresses(members)
+        self.members = members
+        for address in gone:
+            self.peers.drop(address)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+
+    async def tell_fleet(self, message: m.Message) -> m.Message | None:
+        if self.fleet is None:
+            raise LinkError("the fleet has not started")
+        return await self.fleet.call(message)
+
+    def ready(self, role: Role) -> list[m.Member]:
+        return [worker for worker in self.members.workers if worker.role == role and worker.state == "ready"]
+
+    def pool_of(self, worker: m.Member) -> m.Address | None:
+        return next((c.address for c in self.members.connectors if c.node == worker.node), None)
+
+
+def _addresses(members: m.Members) -> set[m.Address]:
+    return {w.address for w in members.workers if w.address} | {c.address for c in members.connectors}

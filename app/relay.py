@@ -1,0 +1,91 @@
+"""Stands where vLLM's API layer expects the client of its engine, and sends requests through our pipeline instead."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.exceptions import GracefulHTTPError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+
+from ray_epd.app.guard import INTERNAL_FIELDS, internal_field_message
+from ray_epd.app.pipeline import Pipeline, UnservableError
+from ray_epd.app.trace import Trace, Traces, current_trace, response_id
+from ray_epd.app.vllm_request import Codec, VllmRequest
+
+logger = logging.getLogger(__name__)
+
+
+class Relay:
+    engine_ranks_managed = (0,)
+    resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # workers die, the fleet does not
+    tasks: tuple[str, ...]
+    fail: Callable[[str, Exception], None]  # ends a request in the API layer with an error
+
+    def __init__(
+        self, config: VllmConfig, pipeline: Pipeline, traces: Traces, add_lora: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        self._config, self._pipeline, self._traces, self._add_lora = config, pipeline, traces, add_lora
+        self._codec = Codec()
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._steps: deque[EngineCoreOutputs] = deque()
+        self._has_steps = asyncio.Event()
+
+    async def add_request_async(self, request: EngineCoreRequest) -> None:
+        if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
+            return
+        trace = current_trace.get(None) or Trace()
+        if not trace.id:
+            trace.id = response_id(request.external_req_id)
+            self._traces.add(trace)
+        task = self._running[request.request_id] = asyncio.create_task(self._run(request, trace))
+        task.add_done_callback(lambda _: self._running.pop(request.request_id, None))
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            if task := self._running.pop(request_id, None):
+                task.cancel()
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        """Must never raise: that would end the API layer's output loop for good."""
+        while not self._steps:
+            self._has_steps.clear()
+            await self._has_steps.wait()
+        return self._steps.popleft()
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return self.tasks
+
+    async def add_lora_async(self, lora: Any) -> bool:
+        await self._add_lora(lora)
+        return True
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """The workers belong to the fleet, and drop this proxy's jobs when its links close."""
+
+    async def _run(self, request: EngineCoreRequest, trace: Trace) -> None:
+        try:
+            for field in INTERNAL_FIELDS:
+                if field in (request.sampling_params.extra_args or ()):
+                    raise GracefulHTTPError(internal_field_message(field), HTTPStatus.BAD_REQUEST)
+            await self._pipeline.run(VllmRequest(request, self._config, self._codec, trace, self._emit), trace)
+        except UnservableError as error:
+            self.fail(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
+        except GracefulHTTPError as error:
+            self.fail(request.request_id, error)
+        except Exception as error:
+            logger.exception("Request %s failed", trace.id)
+            self.fail(request.request_id, error)
+        finally:
+            self._traces.share(trace)
+
+    def _emit(self, output: EngineCoreOutput, timestamp: float) -> None:
+        """Outputs of one engine step share their timestamp, and become one batch again."""
+        if not self._steps or self._steps[-1].timestamp != timestamp:
+            self._steps.append(EngineCoreOutputs(outputs=[], timestamp=timestamp))
+            self._has_steps.set()
+        self._steps[-1].outputs.append(output)

@@ -1,0 +1,123 @@
+"""One of vLLM's engine requests, cut into what each stage needs."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.multimodal.utils import strip_covered_mm_data
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from ray_epd.app.routing import Demand
+from ray_epd.app.trace import Trace
+from ray_epd.connectors import messages as m
+
+
+class Codec:
+    def __init__(self) -> None:
+        self.encode = MsgpackEncoder().encode
+        self.decode = MsgpackDecoder(EngineCoreOutput).decode
+
+
+class VllmRequest:
+    def __init__(
+        self,
+        request: EngineCoreRequest,
+        config: VllmConfig,
+        codec: Codec,
+        trace: Trace,
+        emit: Callable[[EngineCoreOutput, float], None],
+    ) -> None:
+        self._request, self._config, self._codec, self._trace, self._emit = request, config, codec, trace, emit
+        self._features = [replace(f, identifier=_key(f, request.cache_salt)) for f in request.mm_features or ()]
+        self._separable = _separable(request)
+        self.media = tuple({f.identifier: None for f in self._features}) if self._separable else ()
+        tokens = len(request.prompt_token_ids or ())
+        self.demand = Demand(tokens, len(self.media), self._why_unsplittable(tokens))
+        self.started = False
+
+    def for_encoder(self, key: str, name: str) -> m.Frames:
+        """The item alone, with its own placeholder tokens as the prompt."""
+        feature = next(f for f in self._features if f.identifier == key)
+        place, lora = feature.mm_position, self._config.lora_config
+        return self._render(
+            prompt_token_ids=self._request.prompt_token_ids[place.offset : place.offset + place.length],
+            mm_features=[replace(feature, identifier=name, mm_position=replace(place, offset=0))],
+            lora_request=self._request.lora_request if lora and lora.enable_tower_connector_lora else None,
+            **_no_sampling(),
+        )
+
+    def for_prefill(self, pixels: Collection[str]) -> m.Frames:
+        """All but the last token. Decode must compute that one to sample, and recurrent state cannot be rewound."""
+        tokens = self._request.prompt_token_ids[:-1]
+        return self._render(prompt_token_ids=tokens, mm_features=self._with(pixels), **_no_sampling())
+
+    def for_decode(self, pixels: Collection[str]) -> m.Frames:
+        return self._render(mm_features=self._with(pixels))
+
+    def deliver(self, output: m.Output, kv: m.HeldKV | None) -> None:
+        decoded = self._codec.decode(output.frames)
+        decoded.request_id = self._request.request_id
+        if stats := decoded.prefill_stats:
+            _count_true_reuse(stats, kv)
+            self._trace.cached_tokens += stats.num_cached_tokens
+        for event in decoded.events or ():
+            self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
+        self.started = True
+        self._emit(decoded, output.timestamp)
+
+    def _with(self, pixels: Collection[str]) -> list[Any] | None:
+        """Items without pixels keep the small grid fields from which M-RoPE models compute positions."""
+        if not self._separable:
+            return self._features or None
+        bare = strip_covered_mm_data(self._features, sys.maxsize, self._config.model_config.uses_mrope)
+        return [f if f.identifier in pixels else b for f, b in zip(self._features, bare, strict=True)] or None
+
+    def _render(self, **changes: Any) -> m.Frames:
+        return list(self._codec.encode(msgspec.structs.replace(self._request, **changes)))
+
+    def _why_unsplittable(self, tokens: int) -> str | None:
+        model = self._config.model_config
+        if not self._separable:
+            return "the prompt has embeddings or interleaved media"
+        if self._request.sampling_params.skip_reading_prefix_cache or self._config.aux_output_config.enabled:
+            return "the request asks about every prompt token"
+        if tokens < 2:
+            return "a prompt of one token leaves nothing to prefill"
+        if any(f.mm_position.offset + f.mm_position.length >= tokens for f in self._features):
+            return "the prompt ends inside a media item"
+        if self._features and model.multimodal_config.is_multimodal_pruning_enabled():
+            return "pruned media changes positions while the prompt is computed"
+        return None
+
+
+def _key(feature: Any, salt: str | None) -> str:
+    """vLLM's identifier covers content, model, processor options and LoRA. It trusts a client's `uuid`."""
+    parts = (feature.identifier, feature.modality, feature.mm_position.get_num_embeds(), salt)
+    return hashlib.blake2b(repr(parts).encode(), digest_size=20).hexdigest()
+
+
+def _separable(request: EngineCoreRequest) -> bool:
+    features = request.mm_features or ()
+    if request.prompt_embeds is not None or any(f.modality == "prompt_embeds" for f in features):
+        return False
+    return all(a.mm_position.offset + a.mm_position.length <= b.mm_position.offset for a, b in pairwise(features))
+
+
+def _no_sampling() -> dict[str, Any]:
+    return {"sampling_params": SamplingParams(max_tokens=1, temperature=0), "data_parallel_rank": None}
+
+
+def _count_true_reuse(stats: Any, kv: m.HeldKV | None) -> None:
+    """vLLM counts KV that arrived from prefill as a cache hit. Only what some cache really had is one."""
+    if kv is None:
+        return
+    cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens if stats.num_cache_creation_tokens else 0
+    stats.set(stats.num_prompt_tokens, max(stats.num_local_cached_tokens, kv.cached_tokens), 0)
+    stats.finalize(max(cacheable, kv.cacheable_tokens))

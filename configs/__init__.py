@@ -1,0 +1,1 @@
+"""The deployment schema, and ready deployments as YAML."""

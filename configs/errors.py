@@ -1,0 +1,13 @@
+"""Errors that stop a deployment, worded for the person who wrote its config."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class DeploymentError(Exception):
+    """The deployment cannot start. The message says what to change."""
+
+
+def unknown_key(key: str, valid: Iterable[str]) -> str:
+    nearest = get_close_matches(key, list(valid), n=1, cutoff=0)
+    return f"unknown key; the nearest valid one is '{nearest[0]}'"

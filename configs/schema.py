@@ -1,0 +1,126 @@
+"""The `args` of a Serve application, as a pydantic model."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from ray_epd.configs import vllm_args
+from ray_epd.configs.errors import DeploymentError, unknown_key
+
+Role = Literal["encoder", "prefill", "decode"]
+Device = Literal["cpu", "cuda", "npu"]
+Split = Literal["auto", "always", "never"]
+ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
+
+
+def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Takes vLLM's `max-model-len` spelling too, and sizes such as `512MiB`."""
+    named = {key.replace("-", "_"): value for key, value in arguments.items()}
+    for key, value in named.items():
+        if key.endswith("_bytes") and isinstance(value, str) and value.upper().endswith("B"):
+            try:
+                named[key] = int(TypeAdapter(ByteSize).validate_python(value))
+            except ValidationError:
+                raise ValueError(f"{key}: '{value}' is not a size such as 512MiB") from None
+    return named
+
+
+VllmArguments = Annotated[dict[str, Any], AfterValidator(_normalize)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class RoleConfig(_Section):
+    replicas: int = Field(1, ge=0)
+    engine: VllmArguments = {}
+
+
+class DecodeConfig(RoleConfig):
+    replicas: int = Field(1, ge=1)
+
+
+class ProxyConfig(_Section):
+    replicas: int = Field(1, ge=1)
+
+
+class TransferConfig(_Section):
+    backend: Literal["auto", "mooncake"] = "auto"
+    pool_size: Size = ByteSize(2 << 30)
+
+
+class RoutingConfig(_Section):
+    split: Split = "auto"
+
+
+class Config(_Section):
+    model: str = Field(min_length=1)
+    device: Literal["auto", Device] = "auto"
+    engine: VllmArguments = {}
+    api: VllmArguments = {}
+    encoder: RoleConfig = RoleConfig()
+    prefill: RoleConfig = RoleConfig()
+    decode: DecodeConfig = DecodeConfig()
+    proxy: ProxyConfig = ProxyConfig()
+    transfer: TransferConfig = TransferConfig()
+    routing: RoutingConfig = RoutingConfig()
+    placement_timeout_s: float = Field(20, gt=0)
+
+    def role(self, role: Role) -> RoleConfig:
+        return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]
+
+    def engine_of(self, role: Role) -> dict[str, Any]:
+        return self.engine | self.role(role).engine
+
+    @property
+    def generation(self) -> str:
+        """Differs between any two configs, so that a proxy never meets the workers of another."""
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
+
+
+def parse(args: Mapping[str, Any]) -> Config:
+    """Raises DeploymentError with one line for each mistake."""
+    try:
+        config = Config.model_validate(args)
+        mistakes = [*_unusable_arguments(config), *_disagreements(config)]
+    except ValidationError as error:
+        mistakes = [_describe(detail) for detail in error.errors()]
+    if mistakes:
+        raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
+    return config
+
+
+def _describe(detail: ErrorDetails) -> str:
+    path = [str(part) for part in detail["loc"]]
+    message = detail["msg"].removeprefix("Value error, ")
+    if detail["type"] == "extra_forbidden":
+        section: Any = Config
+        for name in path[:-1]:
+            section = section.model_fields[name].annotation
+        message = unknown_key(path[-1], section.model_fields)
+    elif path == ["model"]:
+        message = "required: a hub name or a folder"
+    return f"{'.'.join(path) or 'args'}: {message}"
+
+
+def _unusable_arguments(config: Config) -> Iterator[str]:
+    places = {"engine": config.engine, "api": config.api} | {f"{r}.engine": config.role(r).engine for r in ROLES}
+    for place, arguments in places.items():
+        for key in arguments:
+            if problem := vllm_args.problem_with("api" if place == "api" else "engine", key):
+                yield f"{place}.{key}: {problem}"
+
+
+def _disagreements(config: Config) -> Iterator[str]:
+    rules = ((vllm_args.SAME_FOR_ALL_ROLES, ROLES), (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ROLES[1:]))
+    for keys, roles in rules:
+        for key in keys:
+            values = {r: config.engine_of(r).get(key, "the default") for r in roles if config.role(r).replicas}
+            if any(str(value) != str(values["decode"]) for value in values.values()):
+                seen = ", ".join(f"{role} has {value}" for role, value in values.items())
+                yield f"{key}: the roles disagree ({seen}); set it once, under `engine`"

@@ -1,0 +1,83 @@
+"""Which of vLLM's arguments exist, and which of them a deployment may set."""
+
+import ast
+from fnmatch import fnmatch
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from ray_epd.configs.errors import DeploymentError, unknown_key
+
+Section = Literal["engine", "api"]
+
+_SOURCES: dict[Section, tuple[str, tuple[str, ...]]] = {
+    "engine": ("engine/arg_utils.py", ("EngineArgs", "AsyncEngineArgs")),
+    "api": ("entrypoints/*/cli_args.py", ("BaseFrontendArgs", "FrontendArgs")),
+}
+_REFUSED = {
+    "model": "set `model` at the top of `args`",
+    "kv_transfer_config ec_transfer_config kv_offloading_*": "ray-epd sets the connectors; see `transfer`",
+    "mm_encoder_only": "ray-epd sets it on encoders",
+    "mm_tensor_ipc mm_processor_cache_type": "the proxy and the engines may be on different nodes",
+    "disable_cascade_attn": "cascade attention mistakes pages that are held for a transfer for a shared prefix",
+    "enable_elastic_ep enable_fault_tolerance enable_sleep_mode weight_transfer_config profiler_config": (
+        "its control routes address one engine, not a fleet"
+    ),
+    "data_parallel_*_lb data_parallel_*rank data_parallel_address data_parallel_*port data_parallel_backend "
+    "data_parallel_size_local dp_supervisor_* nnodes node_rank master_addr master_port device_ids "
+    "distributed_executor_backend": "Ray places the workers and their ranks",
+    "host port uds grpc_port root_path ssl_* enable_ssl_refresh h11_* *uvicorn* disable_access_log_for_endpoints": (
+        "Ray Serve owns the HTTP server; use `http_options` and `logging_config` in the Serve config"
+    ),
+}
+
+# The proxy renders a request once for all roles, and what one role computes another continues.
+SAME_FOR_ALL_ROLES = (
+    "dtype",
+    "revision",
+    "hf_overrides",
+    "max_model_len",
+    "tokenizer",
+    "tokenizer_mode",
+    "served_model_name",
+    "generation_config",
+    "override_generation_config",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "enable_lora",
+    "enable_prompt_embeds",
+    "enable_mm_embeds",
+    "max_logprobs",
+    "logprobs_mode",
+)
+SAME_FOR_PREFILL_AND_DECODE = ("block_size", "kv_cache_dtype")
+
+
+def problem_with(section: Section, key: str) -> str | None:
+    """Why `key` cannot stand in `section`, or None if it can."""
+    for patterns, reason in _REFUSED.items():
+        if any(fnmatch(key, pattern) for pattern in patterns.split()):
+            return f"not supported: {reason}"
+    if key in _names(section):
+        return None
+    other: Section = "api" if section == "engine" else "engine"
+    return f"belongs under `{other}`" if key in _names(other) else unknown_key(key, _names(section))
+
+
+@cache
+def _names(section: Section) -> frozenset[str]:
+    """Reads the fields from vLLM's source, since importing it takes ten seconds and may need a GPU."""
+    spec = find_spec("vllm")
+    if spec is None or spec.origin is None:
+        raise DeploymentError("vLLM is not installed: install ray-epd with its `cpu`, `cuda` or `npu` extra")
+    pattern, classes = _SOURCES[section]
+    return frozenset(
+        field.target.id
+        for path in Path(spec.origin).parent.glob(pattern)
+        for node in ast.parse(path.read_bytes()).body
+        if isinstance(node, ast.ClassDef) and node.name in classes
+        for field in node.body
+        if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name) and field.target.id[0] != "_"
+    )

@@ -1,0 +1,1 @@
+"""What moves embeddings and KV pages: vLLM plugins, layouts, planner, transports and the pool."""

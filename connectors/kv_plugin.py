@@ -1,0 +1,137 @@
+"""vLLM's KV connector. One instance runs in the scheduler and one in each rank; each uses its half of the methods."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorMetadata,
+    KVConnectorRole,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.kv_cache_interface import KVCacheConfig
+from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.request import Request, RequestStatus
+
+from ray_epd.connectors.kv_rank import KVRank
+from ray_epd.connectors.kv_reader import Load
+from ray_epd.connectors.layout import NO_PAGE, Tables
+from ray_epd.connectors.planes import Cache
+from ray_epd.connectors.plugin_params import KVParams, KVResult, Settings
+from ray_epd.connectors.vllm_layout import describe, is_state
+
+
+@dataclass
+class _Step(KVConnectorMetadata):
+    loads: list[Load]
+
+
+class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
+    """Pages are held by a reference in the block pool, not by an unfinished request, so the engine can sleep."""
+
+    def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._params: dict[str, KVParams] = {}
+        self._cached: dict[str, int] = {}
+        self._loads: list[Load] = []
+        self._loading: dict[str, list[Any]] = {}
+        self._held: dict[str, list[Any]] = {}
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
+        """Head-major pages keep a copy between unequal tensor-parallel sizes in large pieces."""
+        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
+
+    # The scheduler's half
+
+    def on_new_request(self, request: Request) -> None:
+        params = self._params[request.request_id] = KVParams.load(request.kv_transfer_params)
+        if params.release is not None:
+            self._loading.pop(params.release, None)
+            self._kv_cache_manager.block_pool.free_blocks(reversed(self._held.pop(params.release, [])))
+
+    def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
+        source = self._params[request.request_id].source
+        if source is None or source.tokens <= num_computed_tokens:
+            return 0, False
+        self._cached[request.request_id] = num_computed_tokens
+        return source.tokens - num_computed_tokens, True
+
+    def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
+        return tuple(self._kv_cache_config.transfer_group_ids)
+
+    def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
+        job = request.request_id
+        source = self._params[job].source
+        if source is None:
+            return
+        self._params[job] = KVParams()  # after a failed load or a preemption, the request is computed here
+        if num_external_tokens:
+            self._loads.append(Load(job, source, self._tables(blocks, source.tokens), self._cached[job]))
+            self._loading[job] = _flatten(blocks)
+
+    def build_connector_meta(self, scheduler_output: object) -> _Step:
+        loads, self._loads = self._loads, []
+        return _Step(loads)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        for job in connector_output.finished_recving or ():
+            blocks = self._loading.pop(job, None)
+            if blocks and job in connector_output.failed_recving:
+                self._hold(job, blocks)  # the worker releases them once the failed copy cannot write any more
+
+    def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
+        job = request.request_id
+        self._cached.pop(job, None)
+        if not self._params.pop(job).hold or request.status != RequestStatus.FINISHED_LENGTH_CAPPED:
+            return False, None
+        blocks = self._kv_cache_manager.get_blocks(job)
+        self._hold(job, _flatten(blocks))
+        return False, KVResult(self._tables(blocks, request.num_prompt_tokens)).dump()
+
+    def _hold(self, job: str, blocks: list[Any]) -> None:
+        self._kv_cache_manager.block_pool.touch(blocks)
+        self._held[job] = blocks
+
+    def _tables(self, blocks: KVCacheBlocks, tokens: int) -> Tables:
+        tables = []
+        for group, row in zip(self._kv_cache_config.kv_cache_groups, blocks.blocks, strict=True):
+            pages: Sequence[int] = [NO_PAGE if block.is_null else block.block_id for block in row]
+            if is_state(group.kv_cache_spec):  # only the state after the last token matters
+                last = (tokens - 1) // group.kv_cache_spec.block_size
+                pages = [*[NO_PAGE] * last, pages[last]]
+            tables.append(tuple(pages))
+        return tuple(tables)
+
+    # Each rank's half
+
+    def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
+        layout = describe(self._vllm_config, self._kv_cache_config, kv_caches)
+        settings = Settings.load(self._kv_transfer_config.kv_connector_extra_config)
+        self._rank = KVRank(settings, self._vllm_config.parallel_config.data_parallel_index, layout, kv_caches.values())
+
+    def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
+        for load in self._get_connector_metadata().loads:
+            self._rank.start(load)
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        ended = self._rank.take_ended()
+        failed = {job for job, arrived in ended.items() if not arrived}
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Requests are only scheduled once all their pages have arrived."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: object, attn_metadata: object, **kwargs: Any) -> None:
+        """Pages are read where they are."""
+
+    def wait_for_save(self) -> None:
+        """Pages are read where they are."""
+
+
+def _flatten(blocks: KVCacheBlocks) -> list[Any]:
+    return [block for row in blocks.blocks for block in row if not block.is_null]

@@ -1,0 +1,245 @@
+"""Everything that one of our processes says to another. Each group lists calls first, then their replies."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from ray_epd.configs.schema import Role
+from ray_epd.connectors.layout import Layout, Tables
+
+Frames = list[bytearray]  # a request or an output, in vLLM's own encoding
+
+
+class Record(Struct, frozen=True):
+    pass
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Address(Record, frozen=True):
+    """One start of one server. The token is its password, and tells it from a later server on the same port."""
+
+    host: str
+    port: int
+    token: str
+
+    def __repr__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class GetStatus(Message, frozen=True):
+    pass
+
+
+# To a connector actor
+
+
+class Shape(Message, frozen=True):
+    dtype: str
+    dims: tuple[int, ...]
+    nbytes: int
+
+
+class Lease(Message, frozen=True):
+    """Holds an embedding in this pool while the call is open, first fetching it from `source` if need be."""
+
+    key: str
+    source: Address | None = None
+
+
+class Reserve(Message, frozen=True):
+    """Holds room for an embedding while the call is open. Others see it once the ticket is committed."""
+
+    ticket: str
+    key: str
+    shape: Shape
+
+
+class Commit(Message, frozen=True):
+    ticket: str
+
+
+class Read(Message, frozen=True):
+    key: str
+
+
+class Claim(Message, frozen=True):
+    """Waits until nobody else has claimed the key, and keeps others waiting while the call is open."""
+
+    key: str
+
+
+class Announce(Message, frozen=True):
+    key: str
+    pool: Address
+
+
+class Extent(Message, frozen=True):
+    path: str  # opens the pool's memory on its own node
+    offset: int
+    shape: Shape
+    endpoint: str | None = None  # with `address`, reads it from another node through Mooncake
+    address: int = 0
+
+
+class Claimed(Message, frozen=True):
+    pool: Address | None  # where the key was last announced
+
+
+class Blob(Message, frozen=True):
+    data: bytes
+
+
+class PoolStatus(Message, frozen=True):
+    bytes_used: int
+    bytes_total: int
+    leases: int
+
+
+# To a worker
+
+
+class HeldKV(Message, frozen=True):
+    """A prompt's KV pages, which the worker keeps while its prefill job is open."""
+
+    worker: Address
+    job: str
+    engine: int  # which engine of a data-parallel group
+    tokens: int
+    tables: Tables
+    cached_tokens: int
+    cacheable_tokens: int
+
+
+class Job(Message, frozen=True):
+    """One stage of one attempt at a request. Closing the call stops the work and frees all that it holds."""
+
+    id: str
+    stage: Role
+    request: Frames
+    pool: Address | None = None  # the pool on the worker's node
+    borrow: dict[str, Address] = {}  # embeddings to use: key, and the pool that has it
+    publish: dict[str, str] = {}  # embeddings to compute and store: the engine's name for the item, and its key
+    kv: HeldKV | None = None
+
+
+class Confirm(Message, frozen=True):
+    """Answered with itself only if the job's KV is still held."""
+
+    job: str
+
+
+class GetRanks(Message, frozen=True):
+    engine: int
+
+
+class Published(Message, frozen=True):
+    sizes: dict[str, int]
+
+
+class Missing(Message, frozen=True):
+    """The job did not start, because these embeddings could not be had."""
+
+    keys: tuple[str, ...]
+
+
+class Loaded(Message, frozen=True):
+    """How a KV transfer ended: from each rank to its worker, and summed from there to the proxy."""
+
+    job: str
+    transport: str
+    tokens: int
+    nbytes: int
+    seconds: float
+    error: str | None = None
+    unsettled: bool = False  # a failed copy may still write to the pages
+
+
+class Output(Message, frozen=True):
+    frames: Frames
+    timestamp: float
+    finished: bool
+
+
+class WorkerStatus(Message, frozen=True):
+    running: int
+    waiting: int
+    kv_blocks_held: int
+
+
+# Between a worker and the ranks of its engine
+
+
+class Rank(Message, frozen=True):
+    engine: int
+    layout: Layout
+    endpoint: str
+
+
+class Ranks(Message, frozen=True):
+    ranks: tuple[Rank, ...]
+
+
+class Exporter(Message, frozen=True):
+    """Sent by the rank that hands out the embeddings of its engine."""
+
+
+class Inspect(Message, frozen=True):
+    name: str
+
+
+class Export(Message, frozen=True):
+    name: str
+    to: Extent
+
+
+class Forget(Message, frozen=True):
+    names: tuple[str, ...]
+
+
+# To the fleet
+
+
+class Member(Record, frozen=True):
+    id: str
+    role: Role
+    state: Literal["placing", "configuring", "loading", "probing", "ready"]
+    actor: str
+    node: str | None = None
+    pid: int | None = None
+    devices: tuple[str, ...] = ()
+    address: Address | None = None
+
+
+class Connector(Record, frozen=True):
+    id: str
+    node: str
+    pid: int
+    address: Address
+
+
+class Watch(Message, frozen=True):
+    """Answered with the members now and after each change."""
+
+
+class ProxyStarted(Message, frozen=True):
+    error: str | None
+
+
+class PutTraces(Message, frozen=True):
+    traces: dict[str, bytes]
+
+
+class GetTrace(Message, frozen=True):
+    id: str
+
+
+class Members(Message, frozen=True):
+    workers: tuple[Member, ...] = ()
+    connectors: tuple[Connector, ...] = ()
+    started: bool = False  # every configured worker has been ready
+
+
+ALL: tuple[Any, ...] = tuple(Message.__subclasses__())

@@ -1,0 +1,203 @@
+"""Turns two layouts and two block tables into a list of copies. Pure: NumPy is all it needs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ray_epd.connectors.layout import NO_PAGE, Layout, Paging, Plane, Tables
+
+Ints = NDArray[np.int64]
+
+
+class UnmappableError(Exception):
+    """The source does not hold what the target needs in a form that can be copied."""
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Copy `size[i]` bytes from address `source[i]` on one source rank to address `target[i]`."""
+
+    source: Ints
+    target: Ints
+    size: Ints
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.size.sum())
+
+    def __len__(self) -> int:
+        return len(self.size)
+
+    def __getitem__(self, index: slice | Ints) -> "Copies":
+        return Copies(self.source[index], self.target[index], self.size[index])
+
+    @staticmethod
+    def join(parts: Sequence["Copies"]) -> "Copies":
+        if len(parts) == 1:
+            return parts[0]
+        return Copies(*(np.concatenate([getattr(p, name) for p in parts]) for name in ("source", "target", "size")))
+
+    def merged(self) -> "Copies":
+        """The same bytes, with pieces that are adjacent on both sides made one."""
+        ordered = self[np.argsort(self.target, kind="stable")]
+        size = ordered.size
+        starts = _run_starts((np.diff(ordered.source) == size[:-1]) & (np.diff(ordered.target) == size[:-1]))
+        return Copies(ordered.source[starts], ordered.target[starts], np.add.reduceat(size, starts))
+
+
+@dataclass(frozen=True)
+class _Lane:
+    """What planes must share for one look-up of the block tables to serve them all."""
+
+    source_rank: int
+    source: Paging
+    target: Paging
+    source_stride: int
+    target_stride: int
+
+
+class Planner:
+    """Plans copies from all ranks of one engine to one rank of another.
+
+    Where several source ranks hold the same bytes, `turn` picks one, so that requests spread over them.
+    Raises UnmappableError, naming the setting to change, if the layouts do not fit.
+    """
+
+    def __init__(self, sources: Sequence[Layout], target: Layout) -> None:
+        self._target = target
+        self._holders: dict[str, list[tuple[int, Plane]]] = defaultdict(list)
+        for layout in sources:
+            for plane in layout.planes:
+                self._holders[plane.name].append((layout.rank, plane))
+        self._replicas = 1
+        self._lanes = {0: self._pair(0)}
+
+    def plan(self, source: Tables, target: Tables, start: int, end: int, turn: int = 0) -> dict[int, Copies]:
+        """The copies, by source rank, that fill the target's pages for tokens `start` to `end`. Pages move whole."""
+        turn %= self._replicas
+        if turn not in self._lanes:
+            self._lanes[turn] = self._pair(turn)
+        source_tables, target_tables = ([np.array(table, np.int64) for table in side] for side in (source, target))
+        parts: dict[int, list[Copies]] = defaultdict(list)
+        for lane, first_page in self._lanes[turn].items():
+            blocks = _blocks(lane, start, end)
+            to_pages = _pages(lane.target, target_tables, blocks)
+            live = to_pages != NO_PAGE
+            from_pages = _pages(lane.source, source_tables, blocks[live])
+            if (from_pages == NO_PAGE).any():
+                raise UnmappableError("the source no longer holds a page that the target needs")
+            if live.any():
+                parts[lane.source_rank] += _repeat(lane, first_page, from_pages, to_pages[live])
+        return {rank: Copies.join(copies) for rank, copies in parts.items()}
+
+    def _pair(self, turn: int) -> dict[_Lane, Copies]:
+        """For each lane, the copies that would take page 0 to page 0."""
+        pieces: dict[_Lane, list[Copies]] = defaultdict(list)
+        for target in self._target.planes:
+            holders = self._holders.get(target.name)
+            if not holders:
+                raise UnmappableError(f"prefill has no cache for {target.name}: give it the same `speculative_config`")
+            _check(holders[0][1], target)
+            for (rank, source), heads in self._choose(holders, target, turn).items():
+                lane = _Lane(rank, source.paging, target.paging, source.page_stride, target.page_stride)
+                size = gcd(source.row_bytes, target.row_bytes)
+                addresses = _addresses(source, heads, size)
+                pieces[lane].append(Copies(addresses, _addresses(target, heads, size), np.full_like(addresses, size)))
+        return {lane: Copies.join(copies).merged() for lane, copies in pieces.items()}
+
+    def _choose(self, holders: list[tuple[int, Plane]], target: Plane, turn: int) -> dict[tuple[int, Plane], list[int]]:
+        """One holder for each of the target's heads in each of the source's shards."""
+        paging = holders[0][1].paging
+        chosen: dict[tuple[int, Plane], list[int]] = defaultdict(list)
+        for shard in [None] if paging.shard is None else range(paging.span):
+            for head in range(target.first_head, target.first_head + target.heads):
+                replicas = [
+                    (rank, plane)
+                    for rank, plane in holders
+                    if plane.paging.shard == shard and 0 <= head - plane.first_head < plane.heads
+                ]
+                if not replicas:
+                    raise UnmappableError(f"no prefill rank holds head {head} of {target.name}: {_SAME_TP}")
+                self._replicas = max(self._replicas, len(replicas))
+                chosen[replicas[(turn + self._target.rank) % len(replicas)]].append(head)
+        return chosen
+
+
+_SAME_TP = "use the same `tensor_parallel_size` for prefill and decode"
+
+
+def _check(source: Plane, target: Plane) -> None:
+    ours, theirs = target.paging, source.paging
+    if theirs.block_size != ours.block_size:
+        raise UnmappableError(
+            f"prefill has blocks of {theirs.block_size} tokens and decode of {ours.block_size}: "
+            f"set `engine.block_size: {max(theirs.block_size, ours.block_size)}` for both"
+        )
+    if source.form != target.form or _head_bytes(source) != _head_bytes(target):
+        raise UnmappableError(
+            f"{target.name} is stored as {source.form} ({_head_bytes(source)} bytes a head) on prefill and as "
+            f"{target.form} ({_head_bytes(target)}) on decode: use the same `kv_cache_dtype`, attention backend, "
+            "`speculative_config` and `tensor_parallel_size` for both, and leave `enable_kv_nz` off"
+        )
+    dealt_alike = None not in (theirs.shard, ours.shard) and (theirs.span, theirs.interleave) == (
+        ours.span,
+        ours.interleave,
+    )
+    if not (dealt_alike or (theirs.deals_whole_blocks and ours.deals_whole_blocks)):
+        raise UnmappableError(
+            "prefill and decode spread tokens over ranks differently: set "
+            f"`engine.cp_kv_cache_interleave_size: {ours.block_size}`, or the same `decode_context_parallel_size`"
+        )
+
+
+def _head_bytes(plane: Plane) -> int:
+    return plane.row_bytes * int(np.prod([count for count, _ in plane.rows]))
+
+
+def _addresses(plane: Plane, heads: list[int], size: int) -> Ints:
+    """The address in page 0 of every `size` bytes of these heads, in order of content."""
+    addresses = plane.address + (np.array(heads, np.int64) - plane.first_head) * plane.head_stride
+    for count, stride in (*plane.rows, (plane.row_bytes // size, size)):
+        addresses = np.add.outer(addresses, np.arange(count) * stride).ravel()
+    return addresses
+
+
+def _blocks(lane: _Lane, start: int, end: int) -> Ints:
+    """The blocks that both ranks hold and that have a token in the range."""
+    size, span = lane.target.block_size, lane.target.span
+    blocks = np.arange(-(-end // (size * span)) * span)
+    turn = size if lane.target.deals_whole_blocks else lane.target.interleave
+    first_token = blocks // span * span * size + blocks % span * turn
+    wanted = (first_token < end) & (first_token + (size - turn) * span + turn > start)
+    for paging in (lane.source, lane.target):
+        if paging.shard is not None:
+            wanted &= blocks % paging.span == paging.shard
+    return blocks[wanted]
+
+
+def _pages(paging: Paging, tables: list[Ints], blocks: Ints) -> Ints:
+    entries = tables[paging.group][blocks // paging.span]
+    if paging.shard is not None:
+        return entries
+    return np.where(entries == NO_PAGE, NO_PAGE, entries * paging.span + blocks % paging.span)
+
+
+def _repeat(lane: _Lane, first_page: Copies, from_pages: Ints, to_pages: Ints) -> Iterator[Copies]:
+    """Repeats the copies of page 0 for each pair of pages. Pieces that fill their page extend over adjacent pages."""
+    fills = (first_page.size == lane.source_stride) & (first_page.size == lane.target_stride)
+    runs = _run_starts((np.diff(from_pages) == 1) & (np.diff(to_pages) == 1))
+    for mask, starts in ((fills, runs), (~fills, np.arange(len(to_pages)))):
+        if mask.any():
+            yield Copies(
+                np.add.outer(first_page.source[mask], from_pages[starts] * lane.source_stride).ravel(),
+                np.add.outer(first_page.target[mask], to_pages[starts] * lane.target_stride).ravel(),
+                np.multiply.outer(first_page.size[mask], np.diff(starts, append=len(to_pages))).ravel(),
+            )
+
+
+def _run_starts(continues: NDArray[np.bool_]) -> Ints:
+    return np.flatnonzero(np.concatenate(([True], ~continues)))

@@ -1,0 +1,37 @@
+"""What a worker tells the plugins in its engine. vLLM carries these as plain dicts, so both ends convert here."""
+
+from typing import Any, Self
+
+import msgspec
+
+from ray_epd.connectors.layout import Tables
+from ray_epd.connectors.messages import Address, Extent, HeldKV
+
+
+class _Params(msgspec.Struct, frozen=True, omit_defaults=True):
+    def dump(self) -> dict[str, Any]:
+        plain: dict[str, Any] = msgspec.to_builtins(self, builtin_types=(bytes,))
+        return plain
+
+    @classmethod
+    def load(cls, plain: dict[str, Any] | None) -> Self:
+        return msgspec.convert(plain or {}, cls, builtin_types=(bytes,))
+
+
+class Settings(_Params, frozen=True):
+    worker: Address
+    protocol: str = "tcp"
+
+
+class KVParams(_Params, frozen=True):
+    hold: bool = False  # keep the pages when the request finishes
+    source: HeldKV | None = None  # load these pages instead of computing them
+    release: str | None = None  # not a request at all: let go of this job's pages
+
+
+class KVResult(_Params, frozen=True):
+    tables: Tables
+
+
+class ECParams(_Params, frozen=True):
+    embeddings: dict[str, Extent] = {}

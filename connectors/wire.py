@@ -1,0 +1,277 @@
+"""Calls between our processes: msgpack over TCP, with no pickle.
+
+A call stays open until the handler returns, the caller closes it, or the link breaks. The last two cancel the handler.
+So a handler that holds something in a `with` block has exactly one owner, and cannot leak it:
+
+    with link.open(Lease(key)) as call:      # the pool holds the entry...
+        extent = await call.next(timeout=5)
+        ...                                  # ...until here, or until this process dies
+"""
+
+import asyncio
+import hmac
+import itertools
+import logging
+import secrets
+import struct
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from typing import Any, NoReturn, Self, TypeVar, Union, cast
+
+import msgspec
+
+from ray_epd.connectors import messages
+from ray_epd.connectors.messages import Address, Message
+
+logger = logging.getLogger(__name__)
+
+CALL_TIMEOUT_S = 10.0
+SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing for this long
+
+_TOKEN_BYTES = 32
+_LENGTH = struct.Struct("<Q")
+M = TypeVar("M", bound=Message)
+
+
+class CallError(Exception):
+    """The call failed, timed out, or was answered with something unexpected."""
+
+
+class LinkError(CallError):
+    """The peer is dead, hung or unreachable."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    link: "Link"
+    reply: Callable[[Message], None]
+
+
+Handler = Callable[[Message, Caller], Coroutine[Any, Any, Message | None]]
+
+
+async def until_closed() -> NoReturn:
+    """Keeps a handler, and what it holds, until its call is closed."""
+    while True:
+        await asyncio.Event().wait()
+
+
+def expect(kind: type[M], message: Message | None) -> M:
+    if not isinstance(message, kind):
+        raise CallError(f"expected {kind.__name__}, got {type(message).__name__}")
+    return message
+
+
+class _Op(IntEnum):
+    OPEN = 0
+    CLOSE = 1
+    REPLY = 2
+    RETURN = 3
+    RAISE = 4
+
+
+_Envelope = tuple[_Op, int, Any]
+_DECODER = msgspec.msgpack.Decoder(list[tuple[_Op, int, Union[(*messages.ALL, str, None)]]])  # type: ignore[misc,valid-type]
+
+
+class Call:
+    """The caller's end. Leaving the `with` block closes it; closing twice is harmless."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        self.close = close
+        self._inbox: asyncio.Queue[Message | CallError | None] = asyncio.Queue()
+
+    async def next(self, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
+        """The next reply, then the handler's result, then None."""
+        try:
+            async with asyncio.timeout(timeout):
+                item = await self._inbox.get()
+        except TimeoutError:
+            raise CallError(f"no reply in {timeout:g} s") from None
+        if isinstance(item, Message):
+            return item
+        self._inbox.put_nowait(item)
+        if item is not None:
+            raise item
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Link(asyncio.Protocol):
+    """One connection, on which either side may call. What is sent in one turn of the event loop is one write."""
+
+    def __init__(self, handler: Handler | None, token: str, *, dialing: bool, watched: bool = True) -> None:
+        self._handler = handler
+        self._token = token.encode()
+        self._greeted = dialing
+        self._watched = watched
+        self._loop = asyncio.get_running_loop()
+        self._received = bytearray()
+        self._outbox: list[_Envelope] = []
+        self._ids = itertools.count()
+        self._calls: dict[int, Call] = {}
+        self._served: dict[int, asyncio.Task[None]] = {}
+        self._running: set[asyncio.Task[None]] = set()  # also those that are cleaning up after a close
+        self._silent_s = 0
+        self.closed = asyncio.Event()
+
+    def open(self, message: Message) -> Call:
+        call_id = next(self._ids)
+        call = Call(partial(self._close_call, call_id))
+        if self.closed.is_set():
+            call._inbox.put_nowait(LinkError("the link is closed"))
+        else:
+            self._calls[call_id] = call
+            self._send(_Op.OPEN, call_id, message)
+        return call
+
+    async def call(self, message: Message, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
+        with self.open(message) as call:
+            return await call.next(timeout)
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self._greeted:
+            self._transport.write(self._token + bytes([self._watched]))
+        self._loop.call_later(1, self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        while self._calls:
+            self._calls.popitem()[1]._inbox.put_nowait(LinkError("the link broke"))
+        while self._served:
+            self._served.popitem()[1].cancel()
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        if not self._greeted:
+            if len(received) <= _TOKEN_BYTES:
+                return
+            if not hmac.compare_digest(received[:_TOKEN_BYTES], self._token):
+                self.close()
+                return
+            self._greeted, self._watched = True, bool(received[_TOKEN_BYTES])
+            del received[: _TOKEN_BYTES + 1]
+        self._silent_s = 0
+        while len(received) >= _LENGTH.size and len(received) >= (
+            end := _LENGTH.size + _LENGTH.unpack_from(received)[0]
+        ):
+            envelopes = _DECODER.decode(received[_LENGTH.size : end])
+            del received[:end]
+            for envelope in envelopes:
+                self._dispatch(*envelope)
+
+    def _dispatch(self, op: _Op, call_id: int, body: Any) -> None:
+        if op is _Op.OPEN:
+            task = self._served[call_id] = self._loop.create_task(self._serve(call_id, body))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+        elif op is _Op.CLOSE:
+            if served := self._served.pop(call_id, None):
+                served.cancel()
+        elif call := self._calls.get(call_id):
+            call._inbox.put_nowait(CallError(body) if op is _Op.RAISE else body)
+            if op is not _Op.REPLY:
+                call._inbox.put_nowait(None)
+                del self._calls[call_id]
+
+    async def _serve(self, call_id: int, message: Message) -> None:
+        try:
+            if self._handler is None:
+                raise CallError("this end of the link takes no calls")
+            result = await self._handler(message, Caller(self, partial(self._send, _Op.REPLY, call_id)))
+            self._send(_Op.RETURN, call_id, result)
+        except Exception as error:
+            if not isinstance(error, CallError):
+                logger.exception("%s failed", type(message).__name__)
+            self._send(_Op.RAISE, call_id, f"{type(error).__name__}: {error}")
+        finally:
+            self._served.pop(call_id, None)
+
+    def _close_call(self, call_id: int) -> None:
+        if call := self._calls.pop(call_id, None):
+            call._inbox.put_nowait(None)
+            self._send(_Op.CLOSE, call_id, None)
+
+    def _send(self, op: _Op, call_id: int, body: Message | str | None) -> None:
+        if not self._outbox:
+            self._loop.call_soon(self._flush)
+        self._outbox.append((op, call_id, body))
+
+    def _flush(self) -> None:
+        envelopes, self._outbox = self._outbox, []
+        if not self._transport.is_closing():
+            frame = bytearray(_LENGTH.size)
+            msgspec.msgpack.Encoder().encode_into(envelopes, frame, _LENGTH.size)
+            _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+            self._transport.write(frame)
+
+    def _tick(self) -> None:
+        """Counts ticks and not seconds, so that a stall of our own is not blamed on the peer."""
+        if self.closed.is_set() or not self._watched:
+            return
+        self._silent_s += 1
+        if self._silent_s > SILENCE_LIMIT_S:
+            self.close()
+            return
+        if self._greeted:
+            self._flush()
+        self._loop.call_later(1, self._tick)
+
+
+async def listen(host: str, handler: Handler) -> Address:
+    """Serves on a free port for as long as the event loop runs."""
+    token = secrets.token_hex(_TOKEN_BYTES // 2)
+    server = await asyncio.get_running_loop().create_server(lambda: Link(handler, token, dialing=False), host, 0)
+    return Address(host, server.sockets[0].getsockname()[1], token)
+
+
+async def dial(address: Address, handler: Handler | None = None, *, watched: bool = True) -> Link:
+    """An unwatched link only breaks when a process ends, so what it holds outlasts any stall."""
+    try:
+        async with asyncio.timeout(CALL_TIMEOUT_S):
+            _, link = await asyncio.get_running_loop().create_connection(
+                lambda: Link(handler, address.token, dialing=True, watched=watched), address.host, address.port
+            )
+    except OSError as error:
+        raise LinkError(f"cannot reach {address}: {error!r}") from None
+    return link
+
+
+class Peers:
+    """One link to each address, dialed on first use and again after it breaks."""
+
+    def __init__(self, *, watched: bool = True) -> None:
+        self._watched = watched
+        self._links: dict[Address, Link] = {}
+
+    async def link(self, address: Address) -> Link:
+        if (link := self._links.get(address)) and not link.closed.is_set():
+            return link
+        link = await dial(address, watched=self._watched)
+        self._links = {known: other for known, other in self._links.items() if not other.closed.is_set()}
+        if self._links.setdefault(address, link) is not link:  # another task was quicker
+            link.close()
+        return self._links[address]
+
+    async def open(self, address: Address, message: Message) -> Call:
+        return (await self.link(address)).open(message)
+
+    async def call(self, address: Address, message: Message, timeout: float = CALL_TIMEOUT_S) -> Message | None:
+        return await (await self.link(address)).call(message, timeout)
+
+    def drop(self, address: Address) -> None:
+        """Fails every call that is open to this address."""
+        if link := self._links.pop(address, None):
+            link.close()
