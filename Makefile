@@ -11,11 +11,14 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-head
 
 install: $(INSTALLED) libibverbs
 
-$(INSTALLED): requirements/$(DEVICE).txt pyproject.toml
+.venv/requirements-$(DEVICE): requirements/$(DEVICE).txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --no-deps --require-hashes -r $<
+	touch $@
+
+$(INSTALLED): .venv/requirements-$(DEVICE) pyproject.toml
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --editable .
 	touch $@
 

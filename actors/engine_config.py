@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
+from ray import cloudpickle
 from vllm.config import ECTransferConfig, KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -23,6 +25,10 @@ from ray_epd.connectors.plugin_params import Settings
 class EngineConfig:
     args: argparse.Namespace
     vllm: VllmConfig
+
+    def pickled(self) -> bytes:
+        maybe_register_config_serialize_by_value()  # for models whose config class is remote code
+        return bytes(cloudpickle.dumps((self.args, self.vllm)))
 
 
 def build(config: Config, role: Role, device: Device, settings: Settings, index: int) -> EngineConfig | None:

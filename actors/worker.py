@@ -91,10 +91,7 @@ class Worker:
 
     async def front_end_config(self) -> bytes:
         """This worker's resolved config, for a proxy on a node that may have no accelerator to resolve it against."""
-        from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
-
-        maybe_register_config_serialize_by_value()
-        return bytes(ray.cloudpickle.dumps((self._config.args, self._config.vllm)))
+        return self._config.pickled()
 
     async def load(self) -> m.Address:
         from ray_epd.actors.engine import VllmEngine

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -52,7 +53,8 @@ def _serve(path: Path, show: Callable[[str], None]) -> None:
     except (TypeError, KeyError, StopIteration):
         raise DeploymentError(f"{path} has no application with `import_path: {local_run.IMPORT_PATH}`") from None
     key = local_run.api_key(parse(application.get("args") or {}))
-    http = config["http_options"] = {"host": HOST, "port": 8000} | (config.get("http_options") or {})
+    http: dict[str, Any] = {"host": HOST, "port": 8000} | (config.get("http_options") or {})
+    config["http_options"] = http
     if str(free_port(int(http["port"]))) != str(http["port"]):
         raise DeploymentError(f"port {http['port']} is in use: change `http_options.port` in {path}")
     host = HOST if http["host"] == "0.0.0.0" else http["host"]

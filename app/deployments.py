@@ -30,4 +30,5 @@ def bind(config: Config) -> serve.Application:
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
         health_check_period_s=2,
     )
-    return proxy.bind(config, fleet.bind(config))
+    application: serve.Application = proxy.bind(config, fleet.bind(config))
+    return application

@@ -109,7 +109,7 @@ class LocalCluster:
 
     def __init__(self, *ray_options: str, environment: Mapping[str, str] = {}) -> None:
         self.home = Path(tempfile.mkdtemp(prefix="epd-", dir="/tmp"))  # short, for Ray's socket paths
-        self.environment = private_environment(self.home) | environment
+        self.environment = {**private_environment(self.home), **environment}
         self.logs = self.home / "ray" / "session_latest" / "logs"
         self.address = f"{HOST}:{free_port()}"
         self._dashboard_port = free_port(8265)

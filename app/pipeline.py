@@ -75,7 +75,7 @@ class _Attempt:
             self._prefill_job.enter_context(self._dispatcher.booked(route.prefill))
         if self._request.media:
             await self._media.gather(route.use_encoders)
-        await self._decode(route.prefill and await self._prefill(route.prefill))
+        await self._decode(await self._prefill(route.prefill) if route.prefill else None)
 
     async def _prefill(self, worker: m.Member) -> m.HeldKV:
         with self._trace.stage("prefill", worker.id):

@@ -38,7 +38,7 @@ def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
     prefill, decode = fleet.least_loaded("prefill"), fleet.least_loaded("decode")
     encoders = split != "never"
     if decode is None:
-        return prefill and Route(encoders, None, prefill, "no decode worker is ready")
+        return Route(encoders, None, prefill, "no decode worker is ready") if prefill else None
     if split == "never":
         return Route(encoders, None, decode, "routing.split is never")
     if demand.unsplittable:

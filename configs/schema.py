@@ -4,7 +4,16 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
 from ray_epd.configs import vllm_args
@@ -16,20 +25,24 @@ Split = Literal["auto", "always", "never"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
 
 
+def _bytes(size: Any) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(size))
+    except ValidationError:
+        raise ValueError(f"'{size}' is not a size such as 512MiB") from None
+
+
 def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
     """Takes vLLM's `max-model-len` spelling too, and sizes such as `512MiB`."""
     named = {key.replace("-", "_"): value for key, value in arguments.items()}
     for key, value in named.items():
         if key.endswith("_bytes") and isinstance(value, str) and value.upper().endswith("B"):
-            try:
-                named[key] = int(TypeAdapter(ByteSize).validate_python(value))
-            except ValidationError:
-                raise ValueError(f"{key}: '{value}' is not a size such as 512MiB") from None
+            named[key] = _bytes(value)
     return named
 
 
 VllmArguments = Annotated[dict[str, Any], AfterValidator(_normalize)]
-Size = Annotated[ByteSize, Field(gt=0)]
+Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 
 
 class _Section(BaseModel):
@@ -37,21 +50,21 @@ class _Section(BaseModel):
 
 
 class RoleConfig(_Section):
-    replicas: int = Field(1, ge=0)
+    replicas: int = Field(default=1, ge=0)
     engine: VllmArguments = {}
 
 
 class DecodeConfig(RoleConfig):
-    replicas: int = Field(1, ge=1)
+    replicas: int = Field(default=1, ge=1)
 
 
 class ProxyConfig(_Section):
-    replicas: int = Field(1, ge=1)
+    replicas: int = Field(default=1, ge=1)
 
 
 class TransferConfig(_Section):
     backend: Literal["auto", "mooncake"] = "auto"
-    pool_size: Size = ByteSize(2 << 30)
+    pool_size: Size = 2 << 30
 
 
 class RoutingConfig(_Section):
@@ -69,7 +82,7 @@ class Config(_Section):
     proxy: ProxyConfig = ProxyConfig()
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
-    placement_timeout_s: float = Field(20, gt=0)
+    placement_timeout_s: float = Field(default=20, gt=0)
 
     def role(self, role: Role) -> RoleConfig:
         return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]

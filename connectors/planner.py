@@ -176,7 +176,7 @@ def _blocks(lane: _Lane, start: int, end: int) -> Ints:
     for paging in (lane.source, lane.target):
         if paging.shard is not None:
             wanted &= blocks % paging.span == paging.shard
-    return blocks[wanted]
+    return np.flatnonzero(wanted)
 
 
 def _pages(paging: Paging, tables: list[Ints], blocks: Ints) -> Ints:

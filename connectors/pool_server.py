@@ -75,7 +75,7 @@ class PoolServer:
         return entry and held.enter_context(self._pool.lease(entry))
 
     def _extent(self, entry: Entry) -> m.Extent:
-        endpoint = self._mooncake and self._mooncake.endpoint
+        endpoint = self._mooncake.endpoint if self._mooncake else None
         return m.Extent(self._path, entry.offset, entry.shape, endpoint, self._base + entry.offset)
 
     async def _reserve(self, message: m.Reserve, caller: Caller) -> None:

@@ -70,10 +70,10 @@ class _Op(IntEnum):
     REPLY = 2
     RETURN = 3
     RAISE = 4
+    BEAT = 5
 
 
-_Envelope = tuple[_Op, int, Any]
-_DECODER = msgspec.msgpack.Decoder(list[tuple[_Op, int, Union[(*messages.ALL, str, None)]]])  # type: ignore[misc,valid-type]
+_DECODER = msgspec.msgpack.Decoder(tuple[_Op, int, Union[(*messages.ALL, str, None)]])  # type: ignore[valid-type]
 
 
 class Call:
@@ -114,7 +114,7 @@ class Link(asyncio.Protocol):
         self._watched = watched
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
-        self._outbox: list[_Envelope] = []
+        self._outbox: list[bytes] = []
         self._ids = itertools.count()
         self._calls: dict[int, Call] = {}
         self._served: dict[int, asyncio.Task[None]] = {}
@@ -164,13 +164,13 @@ class Link(asyncio.Protocol):
             self._greeted, self._watched = True, bool(received[_TOKEN_BYTES])
             del received[: _TOKEN_BYTES + 1]
         self._silent_s = 0
-        while len(received) >= _LENGTH.size and len(received) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(received)[0]
-        ):
-            envelopes = _DECODER.decode(received[_LENGTH.size : end])
+        while len(received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                break
+            envelope = _DECODER.decode(received[_LENGTH.size : end])
             del received[:end]
-            for envelope in envelopes:
-                self._dispatch(*envelope)
+            self._dispatch(*envelope)
 
     def _dispatch(self, op: _Op, call_id: int, body: Any) -> None:
         if op is _Op.OPEN:
@@ -180,7 +180,7 @@ class Link(asyncio.Protocol):
         elif op is _Op.CLOSE:
             if served := self._served.pop(call_id, None):
                 served.cancel()
-        elif call := self._calls.get(call_id):
+        elif op is not _Op.BEAT and (call := self._calls.get(call_id)):
             call._inbox.put_nowait(CallError(body) if op is _Op.RAISE else body)
             if op is not _Op.REPLY:
                 call._inbox.put_nowait(None)
@@ -202,20 +202,18 @@ class Link(asyncio.Protocol):
     def _close_call(self, call_id: int) -> None:
         if call := self._calls.pop(call_id, None):
             call._inbox.put_nowait(None)
-            self._send(_Op.CLOSE, call_id, None)
+            self._send(_Op.CLOSE, call_id)
 
-    def _send(self, op: _Op, call_id: int, body: Message | str | None) -> None:
+    def _send(self, op: _Op, call_id: int = 0, body: Message | str | None = None) -> None:
+        frame = msgspec.msgpack.encode((op, call_id, body))
         if not self._outbox:
             self._loop.call_soon(self._flush)
-        self._outbox.append((op, call_id, body))
+        self._outbox += (_LENGTH.pack(len(frame)), frame)
 
     def _flush(self) -> None:
-        envelopes, self._outbox = self._outbox, []
+        frames, self._outbox = self._outbox, []
         if not self._transport.is_closing():
-            frame = bytearray(_LENGTH.size)
-            msgspec.msgpack.Encoder().encode_into(envelopes, frame, _LENGTH.size)
-            _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
-            self._transport.write(frame)
+            self._transport.write(b"".join(frames))
 
     def _tick(self) -> None:
         """Counts ticks and not seconds, so that a stall of our own is not blamed on the peer."""
@@ -226,7 +224,7 @@ class Link(asyncio.Protocol):
             self.close()
             return
         if self._greeted:
-            self._flush()
+            self._send(_Op.BEAT)
         self._loop.call_later(1, self._tick)
 
 

@@ -1,0 +1,70 @@
+"""Start-up, memory, and the pace of a text stream while pictures arrive: ray-epd, then one vLLM server."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import psutil
+import yaml
+
+from ray_epd.app.local_cluster import descendants
+from tests.support.media import ask, picture
+from tests.support.servers import ROOT, SMOLVLM_FLAGS, Cluster, Server, plain
+
+ROUNDS = 5
+
+
+def run() -> dict[str, Any]:
+    args = yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"][0]["args"]
+    began = time.monotonic()
+    with Cluster() as cluster, cluster.split(**args, routing={}) as split:
+        ours = {"ready_s": round(time.monotonic() - began)} | _gaps(split) | _memory(cluster.processes())
+    flags = SMOLVLM_FLAGS | args["engine"] | {"kv_cache_memory_bytes": 1 << 30, "distributed_executor_backend": "uni"}
+    began = time.monotonic()
+    with plain(args["model"], flags, threads=len(os.sched_getaffinity(0))) as server:
+        server.wait()
+        theirs = {"ready_s": round(time.monotonic() - began)} | _gaps(server) | _memory(descendants(server.home))
+    return {"ray-epd": ours, "vllm": theirs}
+
+
+def _memory(processes: list[psutil.Process]) -> dict[str, float]:
+    """PSS counts a page that several processes share once. RSS counts it for each."""
+    usage = [process.memory_full_info() for process in processes]
+    return {f"{kind}_gb": round(sum(getattr(u, kind) for u in usage) / 1e9, 1) for kind in ("pss", "rss")}
+
+
+def _gaps(server: Server) -> dict[str, Any]:
+    rounds = [_stream_beside_a_picture(server, seed) for seed in range(ROUNDS)]
+    return {
+        "median_gap_s": round(median(gap for gaps, _ in rounds for gap in gaps), 3),
+        "longest_gap_s": [round(max(gaps), 2) for gaps, _ in rounds],
+        "picture_answered_s": [round(seconds, 1) for _, seconds in rounds],
+    }
+
+
+def _stream_beside_a_picture(server: Server, seed: int) -> tuple[list[float], float]:
+    """The stream's gaps, from before another user sends a new picture until that user has an answer."""
+
+    def other_user() -> float:
+        began = time.monotonic()
+        server.openai.chat.completions.create(
+            model=server.model, messages=ask(picture(seed), "What is it?"), max_tokens=1
+        )
+        return time.monotonic() - began
+
+    options = {"max_tokens": 1000, "stream": True, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+    arrivals, other = [], None
+    with (
+        ThreadPoolExecutor(1) as thread,
+        server.openai.completions.create(model=server.model, prompt="Once", **options) as stream,
+    ):
+        for _ in stream:
+            arrivals.append(time.monotonic())
+            if other is not None and other.done():
+                break
+            if len(arrivals) == 5:
+                other = thread.submit(other_user)
+    return [b - a for a, b in pairwise(arrivals)], other.result()

@@ -1,0 +1,13 @@
+import pytest
+
+from tests.support.checkpoints import checkpoint
+from tests.support.media import ask, sound
+from tests.support.parity import assert_split, pair
+from tests.support.servers import CPU_FLAGS
+
+
+@pytest.mark.full
+def test_sound_takes_the_same_path_as_pictures(cluster):
+    with pair(cluster, checkpoint("qwen_audio"), CPU_FLAGS) as servers:
+        assert_split(servers.chat(ask(sound(1), "What is this?"))[1], encoded=1)
+        assert_split(servers.chat(ask("And these?", sound(2), sound(1)))[1], encoded=1, reused=1)

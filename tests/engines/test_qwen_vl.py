@@ -1,0 +1,108 @@
+"""A tiny Qwen3-VL (M-RoPE, DeepStack) on two encoders, with a decode cache of only a few pages."""
+
+from functools import partial
+
+import pytest
+
+from tests.support import sabotage
+from tests.support.checkpoints import checkpoint
+from tests.support.media import ask, picture, tokens, video
+from tests.support.parity import Pair, assert_split
+from tests.support.servers import CPU_FLAGS, plain
+
+PAGE_BYTES = 4 * 2 * 32 * 64 * 4
+ENGINE = CPU_FLAGS | {"max_model_len": 384, "enable_lora": True, "max_lora_rank": 8}
+
+
+@pytest.fixture(scope="module")
+def api():
+    return {"lora_modules": [f"tuned={checkpoint('qwen_vl_lora')}"]}
+
+
+@pytest.fixture(scope="module")
+def reference(api):
+    with plain(checkpoint("qwen_vl"), ENGINE | api) as reference:
+        yield reference
+
+
+class TestThreeStages:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def servers(cls, cluster, reference, api):
+        decode = {"engine": {"kv_cache_memory_bytes": 14 * PAGE_BYTES} | sabotage.ENGINE}
+        roles = {"encoder": {"replicas": 2}, "decode": decode, "transfer": {"pool_size": "1MiB"}}
+        with cluster.split(reference.model, engine=ENGINE, api=api, **roles) as split:
+            yield Pair(split, reference.wait())
+
+    @pytest.fixture(autouse=True)
+    def nothing_stays_held(self, servers):
+        yield
+        servers.split.wait_until_idle()
+
+    @pytest.mark.parametrize("size", [(64, 64), (320, 96), (448, 448)])
+    def test_a_picture(self, servers, size):
+        assert_split(servers.chat(ask("Look:", picture(1, size), "What is it?"))[1], encoded=1)
+
+    def test_a_video(self, servers):
+        assert_split(servers.chat(ask(video(2), "What happens?"))[1], encoded=1)
+        assert_split(servers.chat(ask("And here?", picture(2), video(2)))[1], encoded=1, reused=1)
+
+    def test_the_pictures_of_one_request_spread_over_the_encoders(self, servers):
+        _, trace = servers.chat(ask(*(picture([3, n]) for n in (0, 1, 2, 3, 0)), "Compare."))
+        assert_split(trace, encoded=4)
+        assert sorted(trace["route"]["encode"]) == sorted(w["id"] for w in servers.split.workers("encoder"))
+
+    def test_requests_that_decode_preempts_still_match(self, servers):
+        options = {"max_tokens": 120, "extra_body": {"ignore_eos": True}}
+        chats = [partial(servers.chat, ask(picture([4, n], (256, 192)), "Go on."), **options) for n in range(4)]
+        traces = [trace for _, trace in servers.at_once(chats)]
+        assert sum(trace["preemptions"] for trace in traces) > 0
+        for trace in traces:
+            assert_split(trace, encoded=1)
+
+    def test_lora(self, servers):
+        base, tuned = (servers.chat(ask(picture(5), "Well?"), model=name) for name in (servers.split.model, "tuned"))
+        assert_split(tuned[1], reused=1)
+        assert base[0]["choices"][0]["logprobs"] != tuned[0]["choices"][0]["logprobs"]
+
+    def test_another_cache_salt_shares_nothing(self, servers):
+        for salt in ("one", "two"):
+            _, trace = servers.chat(ask(picture(6, (256, 256)), "Salted?"), extra_body={"cache_salt": salt})
+            assert_split(trace, encoded=1)
+            assert trace["cached_tokens"] == 0
+
+    def test_the_pool_is_bounded_and_an_evicted_picture_is_encoded_again(self, servers):
+        for turn, n in enumerate([*range(7), 0]):  # each is a fifth of the pool
+            assert_split(servers.chat(ask(f"Turn {turn}", picture([7, n], (448, 448))))[1], encoded=1)
+        (pool,) = servers.split.status()["connectors"]
+        assert pool["bytes_total"] / 2 < pool["bytes_used"] <= pool["bytes_total"] == 1 << 20
+
+    def test_one_corrupt_page_fails_the_comparison(self, servers, cluster):
+        with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
+            servers.chat(ask(picture(8), "Spoilt?"))
+
+    def test_a_failed_transfer_is_recomputed_and_its_pages_rest(self, servers, cluster):
+        with sabotage.sabotage(cluster, "fail"):
+            _, trace = servers.chat(ask(picture(9), "Lost?"))
+        assert (trace["recomputes"], trace["kv_tokens_transferred"]) == (1, 0)
+        assert servers.split.workers("decode")[0]["kv_blocks_held"] > 0
+        assert_split(servers.complete(tokens(9, 50))[1])
+        servers.split.wait_until_idle(timeout=40)
+
+
+def test_without_encoders_prefill_encodes(cluster, reference, api):
+    with cluster.split(reference.model, engine=ENGINE, api=api, encoder={"replicas": 0}) as split:
+        servers = Pair(split, reference.wait())
+        for question, encoded in (("First?", 1), ("Second?", 0)):
+            _, trace = servers.chat(ask(question, picture(10)))
+            assert (trace["media_encoded"], trace["media_reused"]) == (encoded, 1 - encoded)
+            assert (trace["route"]["encode"], trace["recomputes"], trace["transport"]) == ([], 0, "mooncake")
+        split.wait_until_idle()
+
+
+def test_without_prefill_decode_prefills(cluster, reference, api):
+    with cluster.split(reference.model, engine=ENGINE, api=api, prefill={"replicas": 0}) as split:
+        _, trace = Pair(split, reference.wait()).chat(ask(picture(11), "Alone?"))
+        assert (trace["media_encoded"], len(trace["route"]["encode"]), trace["recomputes"]) == (1, 1, 0)
+        assert (trace["route"]["prefill"], trace["kv_bytes"]) == (None, 0)
+        split.wait_until_idle()

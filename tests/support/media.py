@@ -1,0 +1,52 @@
+"""Pictures, videos and sounds that differ by seed, as chat content."""
+
+import base64
+import io
+import tempfile
+import wave
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image
+
+
+def data_url(kind, data):
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _tiles(seed, size):
+    colours = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
+    return Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
+
+
+def picture(seed, size=(128, 96)):
+    encoded = io.BytesIO()
+    _tiles(seed, size).save(encoded, "PNG")
+    return {"type": "image_url", "image_url": {"url": data_url("image/png", encoded.getvalue())}}
+
+
+def video(seed, frames=8):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "clip.mp4"
+        writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"mp4v"), 2, (128, 96))
+        for frame in range(frames):
+            writer.write(np.asarray(_tiles([seed, frame], (128, 96))))
+        writer.release()
+        return {"type": "video_url", "video_url": {"url": data_url("video/mp4", path.read_bytes())}}
+
+
+def sound(seed):
+    encoded = io.BytesIO()
+    with wave.open(encoded, "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        writer.writeframes(np.random.default_rng(seed).integers(-9000, 9000, 24_000, np.int16).tobytes())
+    return {"type": "audio_url", "audio_url": {"url": data_url("audio/wav", encoded.getvalue())}}
+
+
+def ask(*parts):
+    return [{"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}]
+
+
+def tokens(seed, count):
+    return np.random.default_rng(seed).integers(100, 40_000, count).tolist()

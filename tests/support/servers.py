@@ -1,0 +1,136 @@
+"""Real servers for tests and benchmarks: ours on a local cluster, and plain vLLM with the same flags."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import openai
+
+from ray_epd.app import local_run
+from ray_epd.app.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
+
+ROOT = Path(__file__).parents[2]
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# Spelt out for both sides, so that they run with the same flags.
+CPU_FLAGS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 256 << 20,
+    "skip_mm_profiling": True,
+    "max_model_len": 1024,
+}
+SMOLVLM_FLAGS = CPU_FLAGS | {"mm_processor_kwargs": {"do_image_splitting": False}}
+
+
+def eventually(condition, timeout=30, period=0.1):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(period)
+    return result
+
+
+class Server:
+    def __init__(self, url, model, key=None):
+        self.url, self.model = url, model
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=600)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = httpx.Client(base_url=url, headers=headers, timeout=600, trust_env=False)
+
+    def healthy(self):
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+        return False
+
+
+class Split(Server):
+    def trace(self, response_id):
+        return self.http.get(f"/epd/requests/{response_id}").raise_for_status().json()
+
+    def status(self):
+        return self.http.get("/epd/status").raise_for_status().json()
+
+    def workers(self, role):
+        return [worker for worker in self.status()["workers"] if worker["role"] == role]
+
+    def holdings(self):
+        status = self.status()
+        held = {w["id"]: w["running"] + w["waiting"] + w["kv_blocks_held"] for w in status["workers"]}
+        return {name: n for name, n in (held | {c["id"]: c["leases"] for c in status["connectors"]}).items() if n}
+
+    def wait_until_idle(self, timeout=5):
+        with suppress(AssertionError):
+            eventually(lambda: not self.holdings(), timeout)
+        assert self.holdings() == {}
+
+
+class Cluster(LocalCluster):
+    def __init__(self, *ray_options, environment=None):
+        super().__init__(*ray_options, environment={"PYTHONPATH": str(ROOT)} | (environment or {}))
+        self.port = free_port()
+
+    @contextmanager
+    def split(self, model, **args):
+        args = {"model": str(model), "routing": {"split": "always"}} | args
+        url, key = f"http://{HOST}:{self.port}", args.get("api", {}).get("api_key")
+        try:
+            local_run.deploy(self, local_run.serve_config(args, self.port), url, print, key)
+            yield Split(url, str(model), key)
+        finally:
+            self.deploy(local_run.serve_config(args, self.port) | {"applications": []})
+            eventually(lambda: not self.applications(), timeout=120, period=0.5)
+            self.wait_until_empty()
+
+    def leftovers(self):
+        actors = [a["name"] for a in self.listing("actors") if a["state"] != "DEAD" and a["name"].startswith("epd/")]
+        groups = [group["name"] for group in self.listing("placement_groups") if group["state"] != "REMOVED"]
+        return actors + groups + [process.name() for process in self.processes() if "VLLM" in process.name()]
+
+    def wait_until_empty(self):
+        with suppress(AssertionError):
+            eventually(lambda: not self.leftovers(), period=0.5)
+        assert self.leftovers() == []
+
+
+def flags(arguments):
+    for key, value in arguments.items():
+        yield f"--{'no-' if value is False else ''}{key.replace('_', '-')}"
+        if not isinstance(value, bool):
+            for item in value if isinstance(value, list) else [value]:
+                yield json.dumps(item) if isinstance(item, dict) else str(item)
+
+
+@contextmanager
+def plain(model, arguments, threads=1):
+    """Yields at once, so that it starts beside the split server. Call `wait()` on the result."""
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        home = Path(folder)
+        environment = private_environment(home) | {
+            "OMP_NUM_THREADS": str(threads),
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        }
+        command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", str(model)]
+        with (home / "log").open("w") as log:
+            options = flags({"host": HOST, "port": port} | arguments)
+            process = subprocess.Popen([*command, *options], env=environment, stdout=log, stderr=log)
+        server = Server(f"http://{HOST}:{port}", str(model))
+
+        def wait():
+            eventually(lambda: process.poll() is not None or server.healthy(), timeout=600, period=0.5)
+            assert process.poll() is None, (home / "log").read_text()[-8000:]
+            return server
+
+        server.wait, server.home = wait, home
+        try:
+            yield server
+        finally:
+            kill_descendants(home)
+            process.wait()
