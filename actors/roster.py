@@ -41,6 +41,6 @@ class Roster:
                 self._traces.update(traces)
                 while len(self._traces) > _TRACES_KEPT:
                     self._traces.popitem(last=False)
-            case m.GetTrace(id=response_id) if response_id in self._traces:
-                return m.Blob(self._traces[response_id])
+            case m.GetTrace(ids=ids):
+                return next((m.Blob(self._traces[i]) for i in ids if i in self._traces), None)
         return None

@@ -42,7 +42,7 @@ class Pipeline:
                 try:
                     return await attempt.run()
                 except CallError as error:
-                    logger.warning("%s failed in request %s: %s", attempt.worker.id, trace.id, error)
+                    logger.warning("A request failed on %s: %s", attempt.worker.id, error)
                     failed.append(attempt.worker.id)
                     trace.recomputes += 1
             if request.started:

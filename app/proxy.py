@@ -81,7 +81,7 @@ class Proxy:
 
     async def _trace(self, request: Request) -> Response:
         if trace := await self._traces.find(request.path_params["id"]):
-            return Response(trace, media_type="application/json")
+            return JSONResponse(trace)
         return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:

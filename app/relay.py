@@ -14,7 +14,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreReques
 
 from ray_epd.app.guard import INTERNAL_FIELDS, internal_field_message
 from ray_epd.app.pipeline import Pipeline, UnservableError
-from ray_epd.app.trace import Trace, Traces, current_trace, response_id
+from ray_epd.app.trace import Trace, Traces, current_trace
 from ray_epd.app.vllm_request import Codec, VllmRequest
 
 logger = logging.getLogger(__name__)
@@ -39,9 +39,7 @@ class Relay:
         if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
             return
         trace = current_trace.get(None) or Trace()
-        if not trace.id:
-            trace.id = response_id(request.external_req_id)
-            self._traces.add(trace)
+        self._traces.add(request.external_req_id, trace)
         task = self._running[request.request_id] = asyncio.create_task(self._run(request, trace))
         task.add_done_callback(lambda _: self._running.pop(request.request_id, None))
 
@@ -78,10 +76,10 @@ class Relay:
         except GracefulHTTPError as error:
             self.fail(request.request_id, error)
         except Exception as error:
-            logger.exception("Request %s failed", trace.id)
+            logger.exception("Request %s failed", request.external_req_id)
             self.fail(request.request_id, error)
         finally:
-            self._traces.share(trace)
+            self._traces.share(request.external_req_id, trace)
 
     def _emit(self, output: EngineCoreOutput, timestamp: float) -> None:
         """Outputs of one engine step share their timestamp, and become one batch again."""

@@ -1,11 +1,11 @@
 """What happened to one HTTP request. A trace holds no user content."""
 
 import asyncio
-import re
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
 
 import msgspec
 
@@ -34,7 +34,6 @@ class RouteTaken(msgspec.Struct):
 class Trace(msgspec.Struct, dict=True):
     """With `n` > 1 or several prompts, counts are sums, and `route` names the workers that were chosen last."""
 
-    id: str = ""
     route: RouteTaken = msgspec.field(default_factory=RouteTaken)
     reason: str = ""
     stages: list[Stage] = []
@@ -68,12 +67,6 @@ class Trace(msgspec.Struct, dict=True):
 current_trace: ContextVar[Trace] = ContextVar("current_trace")
 
 
-def response_id(engine_request_id: str) -> str:
-    """vLLM numbers the prompts of a completion or a batch after the id that the client sees."""
-    suffix = r"-\d+$" if engine_request_id.startswith("cmpl-") else r"(?<=^chatcmpl-[0-9a-f]{16})_\d+$"
-    return re.sub(suffix, "", engine_request_id)
-
-
 class Traces:
     """Recent traces. Finished ones also go to the fleet, where the other proxy replicas find them."""
 
@@ -83,24 +76,26 @@ class Traces:
         self._unpushed: dict[str, Trace] = {}
         self._push: asyncio.Task[None] | None = None
 
-    def add(self, trace: Trace) -> None:
-        self._recent[trace.id] = trace
+    def add(self, engine_id: str, trace: Trace) -> None:
+        self._recent[engine_id] = trace
         if len(self._recent) > _KEPT:
             self._recent.popitem(last=False)
 
-    def share(self, trace: Trace) -> None:
-        self._unpushed[trace.id] = trace
+    def share(self, engine_id: str, trace: Trace) -> None:
+        self._unpushed[engine_id] = trace
         if self._push is None or self._push.done():
             self._push = asyncio.create_task(self._push_all())
 
-    async def find(self, trace_id: str) -> bytes | None:
-        if trace := self._recent.get(trace_id):
-            return msgspec.json.encode(trace)
+    async def find(self, response_id: str) -> dict[str, Any] | None:
+        """On some routes, vLLM numbers the engine's requests after the id that the client sees."""
+        ids = (response_id, f"{response_id}-0", f"{response_id}_0")
+        if trace := next((self._recent[i] for i in ids if i in self._recent), None):
+            return {"id": response_id, **msgspec.to_builtins(trace)}
         with suppress(CallError):
             for delay in (0, 4 * _PUSH_PERIOD_S):
                 await asyncio.sleep(delay)
-                if isinstance(found := await self._membership.tell_fleet(m.GetTrace(trace_id)), m.Blob):
-                    return found.data
+                if isinstance(found := await self._membership.tell_fleet(m.GetTrace(ids)), m.Blob):
+                    return {"id": response_id, **msgspec.json.decode(found.data)}
         return None
 
     async def _push_all(self) -> None:

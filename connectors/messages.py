@@ -233,7 +233,7 @@ class PutTraces(Message, frozen=True):
 
 
 class GetTrace(Message, frozen=True):
-    id: str
+    ids: tuple[str, ...]  # any of these
 
 
 class Members(Message, frozen=True):

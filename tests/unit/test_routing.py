@@ -1,7 +1,6 @@
 import pytest
 
 from ray_epd.app.routing import Demand, Snapshot, choose
-from ray_epd.app.trace import response_id
 from ray_epd.connectors.messages import Member
 
 LONG = Demand(tokens=500, media=1)
@@ -32,16 +31,3 @@ def test_routes(demand, split, snapshot, expected):
 
 def test_there_is_no_route_without_a_language_model():
     assert choose(LONG, "auto", fleet("e0")) is None
-
-
-@pytest.mark.parametrize(
-    ("engine_id", "expected"),
-    [
-        ("cmpl-0123456789abcdef-12", "cmpl-0123456789abcdef"),
-        ("chatcmpl-0123456789abcdef_3", "chatcmpl-0123456789abcdef"),
-        ("chatcmpl-my-job-7", "chatcmpl-my-job-7"),
-        ("resp_0123456789012345", "resp_0123456789012345"),
-    ],
-)
-def test_a_trace_is_filed_under_the_id_that_the_client_sees(engine_id, expected):
-    assert response_id(engine_id) == expected
