@@ -7,7 +7,8 @@ import ray
 
 from ray_epd.configs.schema import Config, Device
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.mooncake import Mooncake, TransferError, default_protocol
+from ray_epd.connectors.copies import TransferError
+from ray_epd.connectors.mooncake import Mooncake, pick_protocol
 from ray_epd.connectors.pool_server import PoolServer
 from ray_epd.connectors.wire import listen
 
@@ -31,10 +32,11 @@ class Connector:
         return self._started
 
     def _mooncake(self, host: str) -> Mooncake | None:
-        if self._device == "npu":  # Mooncake's Ascend build needs a device, and this actor has none
+        transfer = self._config.transfer
+        if transfer.backend == "p2p" or self._device == "npu":  # the Ascend build needs a device, and we have none
             return None
         try:
-            return Mooncake(host, default_protocol(self._device))
+            return Mooncake(host, pick_protocol(transfer.protocol, self._device))
         except TransferError as error:
-            logger.info("Embeddings will cross nodes over plain TCP. %s", error)
+            logger.debug("Embeddings will cross nodes over plain TCP. %s", error)
             return None

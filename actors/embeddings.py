@@ -18,8 +18,8 @@ _FETCH_TIMEOUT_S = 30.0
 
 
 class Embeddings:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: Ranks, *, inline: bool) -> None:
+        self._ranks, self._inline = ranks, inline
         self._pools = Peers(watched=False)  # an engine goes on reading while this process stalls
 
     async def borrow(self, held: AsyncExitStack, job: m.Job) -> dict[str, m.Extent]:
@@ -33,11 +33,13 @@ class Embeddings:
                 key: held.enter_context(pool.open(m.Lease(key, None if source == job.pool else source)))
                 for key, source in job.borrow.items()
             }
-            path = None
+            fd = None
             for key, lease in leases.items():
                 if isinstance(extent := await lease.next(_FETCH_TIMEOUT_S), m.Extent):
-                    path = path or _reopen(held, extent.path)
-                    extents[key] = replace(extent, path=path)
+                    if fd is None:
+                        held.callback(os.close, fd := os.open(extent.path, os.O_RDONLY))
+                    data = os.pread(fd, extent.shape.nbytes, extent.offset) if self._inline else None
+                    extents[key] = replace(extent, path=f"/proc/{os.getpid()}/fd/{fd}", data=data)
         return extents
 
     async def publish(self, held: AsyncExitStack, job: m.Job) -> m.Published:
@@ -64,11 +66,10 @@ class Embeddings:
         extent = await held.enter_context(pool.open(m.Reserve(ticket, key, shape))).next()
         if not isinstance(extent, m.Extent):
             raise CallError(f"the pool has no room for {shape.nbytes} bytes; raise `transfer.pool_size`")
-        expect(m.Extent, await rank.call(m.Export(name, extent)))
+        with rank.open(m.Export(name, extent)) as export:
+            try:
+                expect(m.Extent, await export.next(timeout=None))
+            except asyncio.CancelledError:
+                await export.next(timeout=None)  # the room must stay ours until the rank has stopped writing
+                raise
         await pool.call(m.Commit(ticket))
-
-
-def _reopen(held: AsyncExitStack, path: str) -> str:
-    fd = os.open(path, os.O_RDONLY)
-    held.callback(os.close, fd)
-    return f"/proc/{os.getpid()}/fd/{fd}"

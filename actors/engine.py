@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import Any
 from uuid import uuid4
 
+import msgspec
+import numpy as np
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
@@ -15,22 +17,33 @@ from vllm.v1.executor import Executor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ray_epd.actors.engine_config import EngineConfig
+from ray_epd.actors.handoff import Handoff
+from ray_epd.actors.jobs import Steps
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.plugin_params import ECParams, KVParams, KVResult
+from ray_epd.connectors.plugin_params import ECParams, KVParams
 from ray_epd.connectors.wire import CallError
+
+_PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
+
+
+@dataclass(frozen=True)
+class _Running:
+    job: m.Job
+    engine: int
+    tokens: int
+    steps: Steps
 
 
 class VllmEngine:
-    def __init__(self, config: EngineConfig, address: m.Address) -> None:
+    def __init__(self, config: EngineConfig, handoff: Handoff, address: m.Address) -> None:
         """Blocks until the weights are loaded."""
-        self._config = config.vllm
-        self._address = address
+        self._config, self._handoff, self._address = config.vllm, handoff, address
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
-        self._encoder = MsgpackEncoder()
-        self._running: dict[str, tuple[m.Job, int, int, asyncio.Queue[m.Output | m.HeldKV | CallError]]] = {}
-        self._jobs = Counter(dict.fromkeys(self._client.engine_ranks_managed, 0))
+        self._running: dict[str, _Running] = {}
         self._stats: dict[int, Any] = {}
+        self._encode = MsgpackEncoder().encode
+        self.engines = tuple(self._client.engine_ranks_managed)
 
     async def pump(self) -> None:
         """Hands outputs to their jobs. Raises when the engine dies."""
@@ -40,41 +53,35 @@ class VllmEngine:
                 self._stats[step.engine_index] = step.scheduler_stats
             for output in step.outputs:
                 if running := self._running.get(output.request_id):
-                    job, engine, tokens, queue = running
-                    queue.put_nowait(self._translate(job, engine, tokens, output, step.timestamp))
+                    running.steps.put_nowait(self._translate(running, output, step.timestamp))
                     if output.finished:
-                        del self._running[job.id]
+                        del self._running[output.request_id]
 
     @asynccontextmanager
-    async def run(
-        self, job: m.Job, embeddings: Mapping[str, m.Extent]
-    ) -> AsyncIterator[asyncio.Queue[m.Output | m.HeldKV | CallError]]:
+    async def run(self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent]) -> AsyncIterator[Steps]:
         """On leaving, the request is gone, its held pages are released, and no rank will read `embeddings` again."""
         request = self._decoder.decode(job.request)
-        engine = request.data_parallel_rank
-        if engine not in self._jobs:
-            engine = min(self._jobs, key=self._jobs.__getitem__)
         params = {}
         if embeddings:
             params["ec_transfer_params"] = ECParams(dict(embeddings)).dump()
-        if job.stage == "prefill" or job.kv:
-            params["kv_transfer_params"] = KVParams(hold=job.stage == "prefill", source=job.kv).dump()
+        if job.stage == "prefill":
+            params["kv_transfer_params"] = self._handoff.to_hold(job)
+        elif job.kv:
+            params["kv_transfer_params"] = self._handoff.to_load(job.kv)
         if params:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
         request.request_id, request.data_parallel_rank = job.id, engine
-        queue: asyncio.Queue[m.Output | m.HeldKV | CallError] = asyncio.Queue()
-        self._running[job.id] = (job, engine, len(request.prompt_token_ids or ()), queue)
-        self._jobs[engine] += 1
+        tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
+        running = self._running[job.id] = _Running(job, engine, tokens, asyncio.Queue())
         try:
             await self._client.add_request_async(request)
-            yield queue
+            yield running.steps
         finally:
-            self._jobs[engine] -= 1
             if self._running.pop(job.id, None):
                 await self._client.abort_requests_async([job.id])
                 if embeddings or job.publish:
                     await self.ping()
-            if job.stage == "prefill":
+            if job.stage == "prefill" and not self._handoff.stock:
                 await self.release(job.id, engine)
 
     async def release(self, job: str, engine: int) -> None:
@@ -96,31 +103,41 @@ class VllmEngine:
 
     def probe_requests(self) -> tuple[m.Frames, m.Frames]:
         """A short prompt that no cache has, as prefill and as decode see it."""
-        prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in (3, 4))
+        lengths = (4 if self._handoff.stock else 3, 4)
+        prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in lengths)
         prefill.cache_salt = decode.cache_salt = uuid4().hex
-        return self._frames(prefill), self._frames(decode)
+        return encode_request(prefill), encode_request(decode)
 
     def status(self) -> m.WorkerStatus:
         running = min(len(self._running), sum(stats.num_running_reqs for stats in self._stats.values()))
-        blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self._jobs) - 1  # one is vLLM's null block
+        blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
         return m.WorkerStatus(running, len(self._running) - running, held)
 
     def _translate(
-        self, job: m.Job, engine: int, tokens: int, output: EngineCoreOutput, timestamp: float
+        self, running: _Running, output: EngineCoreOutput, timestamp: float
     ) -> m.Output | m.HeldKV | CallError:
-        if job.stage != "decode" and output.finish_reason == FinishReason.ERROR:
+        job, stats = running.job, output.prefill_stats
+        stock_load = self._handoff.stock and job.kv is not None
+        if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or stock_load):
             return CallError(f"the engine failed the {job.stage} job")
         if job.stage != "prefill":
-            return m.Output(self._frames(output), timestamp, output.finished)
-        if output.kv_transfer_params is None:
+            if stock_load and stats and stats.num_external_cached_tokens:
+                name = self._config.kv_transfer_config.kv_connector
+                running.steps.put_nowait(m.Loaded(job.id, name, stats.num_external_cached_tokens, 0, 0))
+            return m.Output(list(self._encode(output)), timestamp, output.finished)
+        if not (where := self._handoff.held(job, running.engine, output.kv_transfer_params)):
             return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")
-        cached, created = output.prefill_stats.num_cached_tokens, output.prefill_stats.num_cache_creation_tokens
-        tables = KVResult.load(output.kv_transfer_params).tables
-        return m.HeldKV(self._address, job.id, engine, tokens, tables, cached, cached + created)
+        cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens
+        return m.HeldKV(
+            self._address, job.id, running.engine, running.tokens, stats.num_cached_tokens, cacheable, **where
+        )
 
-    def _frames(self, value: object) -> m.Frames:
-        return list(self._encoder.encode(value))
+
+def encode_request(request: EngineCoreRequest) -> m.Frames:
+    if _PACKS_PROMPTS and request.prompt_token_ids is not None:
+        request = msgspec.structs.replace(request, prompt_token_ids=np.array(request.prompt_token_ids, np.int32))
+    return list(MsgpackEncoder().encode(request))
 
 
 def _request(tokens: list[int], params: SamplingParams) -> EngineCoreRequest:

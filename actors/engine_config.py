@@ -10,15 +10,20 @@ import torch
 from ray import cloudpickle
 from vllm.config import ECTransferConfig, KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.platforms import current_platform
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from ray_epd.actors.placement import ranks
+from ray_epd.actors.handoff import Handoff
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Device, Role
 from ray_epd.connectors.plugin_params import Settings
+
+try:
+    from vllm.entrypoints.common import cli_args
+except ImportError:  # before vLLM 0.35
+    from vllm.entrypoints.launchers import cli_args
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,12 @@ class EngineConfig:
         return bytes(cloudpickle.dumps((self.args, self.vllm)))
 
 
-def build(config: Config, role: Role, device: Device, settings: Settings, index: int) -> EngineConfig | None:
+def build(
+    config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
+) -> EngineConfig | None:
     """Loads no weights. Returns None for an encoder of a model that takes no media."""
     arguments = (_cpu_defaults() if device == "cpu" else {}) | config.engine_of(role)
-    arguments["distributed_executor_backend"] = "mp" if ranks(config, role) > 1 else "uni"
+    arguments["distributed_executor_backend"] = _executor(config, role)
     try:
         args = _parse(config, role, arguments)
         engine = AsyncEngineArgs.from_cli_args(args)
@@ -49,10 +56,32 @@ def build(config: Config, role: Role, device: Device, settings: Settings, index:
         if role == "encoder":
             _strip_language_model(engine)
         elif config.prefill.replicas:
-            engine.kv_transfer_config = _kv_connector(settings)
+            engine.kv_transfer_config = KVTransferConfig(**handoff.config)
+        if device != "cpu":
+            _share_device(engine, config, role, settings)
         return EngineConfig(args, engine.create_engine_config(UsageContext.OPENAI_API_SERVER))
     except (ValueError, TypeError, OSError) as error:
         raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
+
+
+def _executor(config: Config, role: Role) -> str:
+    """Inside a placement group, vLLM would choose `ray` even for ranks that share a node."""
+    if config.spans_nodes(role):
+        return "ray"
+    return "mp" if config.ranks(role) > config.parallel_size(role, "data") else "uni"
+
+
+def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings: Settings) -> None:
+    """Leaves room for the other encoders on the device, or for the p2p buffer, before vLLM sizes its cache."""
+    if role == "encoder":
+        if "gpu_memory_utilization" not in config.encoder.engine:
+            engine.gpu_memory_utilization *= config.encoder.device_fraction
+    elif settings.backend == "p2p" and config.prefill.replicas:
+        try:
+            total = current_platform.get_device_total_memory()
+        except NotImplementedError:
+            total = 32 << 30  # the smallest Ascend 910
+        engine.gpu_memory_utilization -= settings.buffer_size / total
 
 
 def _cpu_defaults() -> dict[str, Any]:
@@ -68,7 +97,7 @@ def _cpu_defaults() -> dict[str, Any]:
 
 
 def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Namespace:
-    parser = make_arg_parser(FlexibleArgumentParser())
+    parser = cli_args.make_arg_parser(FlexibleArgumentParser())
 
     def refuse(message: str) -> NoReturn:
         flag, _, problem = message.removeprefix("argument --").partition(": ")
@@ -79,7 +108,7 @@ def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Na
     parser.error = refuse
     argv = [word for key, value in {**engine, **config.api}.items() for word in _words(parser, key, value)]
     args: argparse.Namespace = parser.parse_args(["--model", config.model, *argv])
-    validate_parsed_serve_args(args)
+    cli_args.validate_parsed_serve_args(args)
     return args
 
 
@@ -125,16 +154,6 @@ def _embedding_connector(role: Role, settings: Settings) -> ECTransferConfig:
         ec_connector_module_path="ray_epd.connectors.ec_plugin",
         ec_role="ec_producer" if role == "encoder" else "ec_consumer",
         ec_connector_extra_config=settings.dump(),
-    )
-
-
-def _kv_connector(settings: Settings) -> KVTransferConfig:
-    return KVTransferConfig(
-        kv_connector="EPDKVConnector",
-        kv_connector_module_path="ray_epd.connectors.kv_plugin",
-        kv_role="kv_both",
-        kv_load_failure_policy="recompute",
-        kv_connector_extra_config=settings.dump(),
     )
 
 

@@ -13,7 +13,7 @@ from ray_epd.actors import directory
 from ray_epd.actors.launcher import Launcher
 from ray_epd.actors.roster import Roster
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.configs.schema import ROLES, Backend, Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import CallError, dial, listen
 
@@ -35,17 +35,18 @@ class Fleet:
         self._launcher = Launcher(application, config, self._owner, roster)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._connector_nodes: set[str] = set()
+        self._backend: Backend
 
         notes = await self._owner.notes.remote()
         if roster_of_predecessor := notes.get("members"):
             roster.workers = {w.id: w for w in roster_of_predecessor.workers if w.state == "ready"}
             roster.connectors = {c.node: c for c in roster_of_predecessor.connectors}
-            roster.started = True
+            roster.started, self._backend = True, notes["backend"]
         await self._launcher.adopt({*roster.workers, *(c.id for c in roster.connectors.values())})
         directory.publish(application, config, await listen(ray.util.get_node_ip_address(), roster.handle))
         roles = notes.get("roles") or await self._start_or_clean_up()
 
-        await self._owner.notes.remote(roles=roles, members=roster.members())
+        await self._owner.notes.remote(roles=roles, backend=self._backend, members=roster.members())
         self._spawn(self._leave_notes())
         for node in {*roster.connectors, *(w.node for w in roster.workers.values() if w.node)}:
             self._ensure_connector(node)
@@ -67,7 +68,8 @@ class Fleet:
         """Starts all workers in step, so that no weights load before every role's config has passed."""
         launcher, roster = self._launcher, self._roster
         ids = [await launcher.create(role, i) for role in ROLES[::-1] for i in range(self._config.role(role).replicas)]
-        dtypes = dict(zip(ids, await asyncio.gather(*map(self._prepare, ids)), strict=True))
+        self._backend = self._choose_backend(next(filter(None, await asyncio.gather(*map(self._place, ids))), None))
+        dtypes = dict(zip(ids, await asyncio.gather(*(launcher.configure(i, self._backend) for i in ids)), strict=True))
         for unneeded in [worker_id for worker_id in ids if dtypes[worker_id] is None]:
             del dtypes[unneeded]
             await launcher.remove(unneeded)
@@ -87,10 +89,20 @@ class Fleet:
         roster.announce()
         return list({worker.role for worker in roster.workers.values()})
 
-    async def _prepare(self, worker_id: str) -> str | None:
-        await self._launcher.place(worker_id)
+    def _choose_backend(self, no_mooncake: str | None) -> Backend:
+        """Once, for the whole fleet."""
+        wanted = self._config.transfer.backend
+        if no_mooncake is None:
+            return "mooncake" if wanted == "auto" else wanted
+        if wanted == "mooncake":
+            raise DeploymentError(f"transfer.backend: {no_mooncake}")
+        logger.warning("KV will move by p2p, because %s", no_mooncake)
+        return "p2p"
+
+    async def _place(self, worker_id: str) -> str | None:
+        no_mooncake = await self._launcher.place(worker_id)
         self._ensure_connector(str(self._roster.workers[worker_id].node))
-        return await self._launcher.configure(worker_id)
+        return no_mooncake
 
     async def _keep_worker(self, role: Role, index: int) -> NoReturn:
         launcher = self._launcher
@@ -100,7 +112,8 @@ class Fleet:
             try:
                 if worker_id is None:
                     worker_id = await launcher.create(role, index)
-                    await self._prepare(worker_id)
+                    await self._place(worker_id)
+                    await launcher.configure(worker_id, self._backend)
                     await launcher.load(worker_id)
                     await launcher.probe(worker_id)
                 await _until_unhealthy(worker_id, self._roster.workers[worker_id].address)

@@ -15,9 +15,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_epd.actors import placement
 from ray_epd.actors.connector import Connector
 from ray_epd.actors.roster import Roster
-from ray_epd.actors.worker import WORKERS, WorkerSpec
+from ray_epd.actors.worker import WORKERS, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.configs.schema import ROLES, Backend, Config, Role
 from ray_epd.connectors import messages as m
 
 
@@ -40,7 +40,8 @@ class Launcher:
         self.actors[worker_id] = await create
         return worker_id
 
-    async def place(self, worker_id: str) -> None:
+    async def place(self, worker_id: str) -> str | None:
+        """Returns why Mooncake cannot load there, if it is wanted and cannot."""
         group = ray.util.get_placement_group(self._name(worker_id))
         deadline = time.monotonic() + self._config.placement_timeout_s
         while ray.util.placement_group_table(group)["state"] != "CREATED":
@@ -48,12 +49,13 @@ class Launcher:
                 raise DeploymentError(self._why_unplaced(worker_id))
             await asyncio.sleep(0.2)
         with _blaming(worker_id):
-            found = await self.actors[worker_id].whereabouts.remote()
+            found: Whereabouts = await self.actors[worker_id].whereabouts.remote()
         self.update(worker_id, state="configuring", node=found.node, pid=found.pid, devices=found.devices)
+        return found.no_mooncake
 
-    async def configure(self, worker_id: str) -> str | None:
+    async def configure(self, worker_id: str, backend: Backend) -> str | None:
         with _blaming(worker_id):
-            dtype: str | None = await self.actors[worker_id].configure.remote()
+            dtype: str | None = await self.actors[worker_id].configure.remote(backend)
         return dtype
 
     async def load(self, worker_id: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
-from math import prod
 from typing import Any
 
 from ray_epd.configs.errors import DeploymentError
@@ -18,14 +17,22 @@ RESOURCE: dict[Device, str] = {"cpu": "CPU", "cuda": "GPU", "npu": "NPU"}
 _GIB = 1 << 30
 # On a CPU, workers share cores by priority, so what they reserve is a floor and not a share.
 _CPU_RANK: Bundle = {"CPU": 0.25, "memory": 2 * _GIB}
-_PARALLELISM = ("tensor_parallel_size", "pipeline_parallel_size", "prefill_context_parallel_size", "data_parallel_size")
+_KEEP_VISIBLE_DEVICES = (
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
+    "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
+)
+_ACCELERATOR_TYPE = 0.001  # how Ray asks for a label that is a resource
 
 
 @dataclass(frozen=True)
 class Placement:
     bundles: tuple[Bundle, ...]  # the actor lives in the first
+    spans_nodes: bool = False
 
     def actor_options(self) -> dict[str, Any]:
+        if self.spans_nodes:  # vLLM starts an actor in each bundle, and those inherit the devices that this one sees
+            keep_devices = dict.fromkeys(_KEEP_VISIBLE_DEVICES, "1")
+            return {"num_cpus": self.bundles[0]["CPU"], "runtime_env": {"env_vars": keep_devices}}
         rest = dict(self.bundles[0])
         named = {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
         return named | {"resources": rest}
@@ -41,23 +48,25 @@ def resolve_device(config: Config) -> Device:
     return "cuda" if cuda_build and os.environ.get("VLLM_TARGET_DEVICE") != "cpu" else "cpu"
 
 
-def ranks(config: Config, role: Role) -> int:
-    try:
-        return prod(int(config.engine_of(role).get(key, 1)) for key in _PARALLELISM)
-    except (TypeError, ValueError):
-        raise DeploymentError(f"{role}: {', '.join(_PARALLELISM)} must be whole numbers") from None
-
-
 def place(config: Config, role: Role, device: Device) -> Placement:
-    count = ranks(config, role)
+    ranks, settings = config.ranks(role), config.role(role)
+    extra = dict(settings.resources)
     if device == "cpu":
-        return Placement(({name: amount * count for name, amount in _CPU_RANK.items()},))
-    return Placement(({"CPU": 1, RESOURCE[device]: count},))
+        if config.spans_nodes(role):
+            raise DeploymentError(f"{role}.span_nodes: vLLM only spans nodes with GPUs or NPUs")
+        return Placement(({name: amount * ranks for name, amount in _CPU_RANK.items()} | extra,))
+    if settings.accelerator_type:
+        extra[f"accelerator_type:{settings.accelerator_type}"] = _ACCELERATOR_TYPE
+    if config.spans_nodes(role):
+        rank = {RESOURCE[device]: 1.0} | extra
+        return Placement(({"CPU": 1.0} | rank, *[rank] * (ranks - 1)), spans_nodes=True)
+    share = config.encoder.device_fraction if role == "encoder" else 1
+    return Placement(({"CPU": 1.0, RESOURCE[device]: ranks * share} | extra,))
 
 
 def cpu_threads(config: Config, cluster_cpus: float) -> int:
     """Each rank's even share of the cores."""
-    return max(1, int(cluster_cpus // sum(config.role(role).replicas * ranks(config, role) for role in ROLES)))
+    return max(1, int(cluster_cpus // sum(config.role(role).replicas * config.ranks(role) for role in ROLES)))
 
 
 def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) -> str | None:
@@ -84,4 +93,6 @@ def describe(bundle: Mapping[str, float]) -> str:
 
 
 def _amount(name: str, amount: float) -> str:
+    if name.startswith("accelerator_type:"):
+        return f"{'devices' if amount else 'no device'} of type {name.partition(':')[2]}"
     return f"{amount / _GIB:.1f} GiB of memory" if name == "memory" else f"{amount:g} {name}"

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import ExitStack
+
+from msgspec.structs import replace
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import Link
+from ray_epd.connectors.wire import Link, expect
 
 
 class Ranks:
@@ -33,17 +36,31 @@ class Ranks:
         self._reports[report.job].append(report)
         if len(self._reports[report.job]) < len(self._engines[engine]):
             return None
-        reports = self._reports.pop(report.job)
-        total = m.Loaded(
-            report.job,
-            report.transport,
-            report.tokens,
-            nbytes=sum(r.nbytes for r in reports),
-            seconds=max(r.seconds for r in reports),
-            error=next((r.error for r in reports if r.error), None),
-            unsettled=any(r.unsettled for r in reports),
-        )
-        return total, engine
+        return _total(self._reports.pop(report.job)), engine
+
+    async def prefetch(self, held: ExitStack, engine: int, prefetch: m.Prefetch) -> m.Loaded:
+        """Has all ranks of the engine fetch the KV and keep it until `held` closes, or none of them."""
+        calls = [held.enter_context(link.open(prefetch)) for link in self._links_of(engine)]
+        loaded = _total([expect(m.Loaded, await call.next(timeout=None)) for call in calls])
+        if loaded.error:
+            held.close()
+        return loaded
+
+    async def settled(self, engine: int) -> None:
+        await asyncio.gather(*(link.call(m.Settle(), timeout=None) for link in self._links_of(engine)))
+
+    def _links_of(self, engine: int) -> list[Link]:
+        return [link for link, its in self._engine_of.items() if its == engine]
 
     async def ping(self) -> None:
         await asyncio.gather(*(link.call(m.GetStatus(), timeout=None) for link in self._links))
+
+
+def _total(reports: list[m.Loaded]) -> m.Loaded:
+    return replace(
+        reports[0],
+        nbytes=sum(report.nbytes for report in reports),
+        seconds=max(report.seconds for report in reports),
+        error=next((report.error for report in reports if report.error), None),
+        unsettled=any(report.unsettled for report in reports),
+    )

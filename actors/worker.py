@@ -16,12 +16,14 @@ from uuid import uuid4
 
 import ray
 
+from ray_epd.actors.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.jobs import Jobs
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.configs.schema import Backend, Config, Device, Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.mooncake import default_protocol
+from ray_epd.connectors.copies import TransferError
+from ray_epd.connectors.mooncake import load_engine, pick_protocol
 from ray_epd.connectors.planner import Planner, UnmappableError
 from ray_epd.connectors.plugin_params import Settings
 from ray_epd.connectors.wire import CallError, Peers, expect, listen
@@ -50,12 +52,12 @@ class Whereabouts:
     node: str
     pid: int
     devices: tuple[str, ...]
+    no_mooncake: str | None  # why it cannot load here
 
 
 class Worker:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
-        self._jobs = Jobs()
         self._host = os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
         if spec.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = str(min(spec.threads, len(os.sched_getaffinity(0))))
@@ -66,28 +68,44 @@ class Worker:
         return self._spec.id
 
     async def whereabouts(self) -> Whereabouts:
-        context = ray.get_runtime_context()
-        resource = RESOURCE[self._spec.device]
-        ids = context.get_accelerator_ids().get(resource, [])
-        return Whereabouts(
-            context.get_node_id(), os.getpid(), tuple(f"{self._spec.device}:{i}" for i in ids) or ("cpu",)
-        )
+        context, spec = ray.get_runtime_context(), self._spec
+        ids = context.get_accelerator_ids().get(RESOURCE[spec.device], [])
+        devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)  # if it spans nodes, its ranks own them
+        no_mooncake = None
+        if (
+            spec.role != "encoder"
+            and spec.config.prefill.replicas
+            and spec.config.transfer.backend in ("auto", "mooncake")
+        ):
+            try:
+                await asyncio.to_thread(load_engine)
+            except TransferError as error:
+                no_mooncake = str(error)
+        return Whereabouts(context.get_node_id(), os.getpid(), devices, no_mooncake)
 
-    async def configure(self) -> str | None:
+    async def configure(self, backend: Backend) -> str | None:
         """Checks the arguments, and loads no weights. Returns the dtype, or None if the model needs no such role."""
+        spec, transfer = self._spec, self._spec.config.transfer
+        self._jobs = Jobs(
+            prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
+        )
         self._address = await listen(self._host, self._jobs.handle)
-        config = await asyncio.to_thread(self._build_config)
+        protocol = pick_protocol(transfer.protocol, spec.device)
+        settings = Settings(self._address, backend, protocol, transfer.mode, transfer.buffer_size)
+        self._handoff = (
+            StockHandoff(spec.config, spec.role, spec.id, self._host) if backend == "vllm" else OwnHandoff(settings)
+        )
+        config = await asyncio.to_thread(self._build_config, settings)
         if config is None:
             return None
         self._config = config
         return str(config.vllm.model_config.dtype)
 
-    def _build_config(self) -> "EngineConfig | None":
+    def _build_config(self, settings: Settings) -> "EngineConfig | None":
         from ray_epd.actors import engine_config
 
         spec = self._spec
-        settings = Settings(self._address, default_protocol(spec.device))
-        return engine_config.build(spec.config, spec.role, spec.device, settings, spec.index)
+        return engine_config.build(spec.config, spec.role, spec.device, settings, self._handoff, spec.index)
 
     async def front_end_config(self) -> bytes:
         """This worker's resolved config, for a proxy on a node that may have no accelerator to resolve it against."""
@@ -101,7 +119,7 @@ class Worker:
             1, initializer=os.nice, initargs=(niceness,)
         )  # a child takes its thread's niceness
         try:
-            engine = await asyncio.wrap_future(starter.submit(VllmEngine, self._config, self._address))
+            engine = await asyncio.wrap_future(starter.submit(VllmEngine, self._config, self._handoff, self._address))
         except Exception as error:
             raise DeploymentError(f"the engine did not start: {_last_engine_error() or error}") from None
         self._jobs.engine = self._engine = engine

@@ -8,9 +8,11 @@ from ray_epd.actors.fleet import OWNER, Fleet
 from ray_epd.actors.owner import Owner
 from ray_epd.app.proxy import Proxy
 from ray_epd.configs.schema import Config
+from ray_epd.configs.vllm_args import installed_vllm
 
 
 def bind(config: Config) -> serve.Application:
+    installed_vllm()
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
     fleet = serve.deployment(
         Fleet,

@@ -17,6 +17,7 @@ class Request(Protocol):
 
     demand: Demand
     media: tuple[str, ...]  # the items that may travel as embeddings, each once
+    engine: int | None  # the data-parallel rank that the client asked for
     started: bool  # the client has had output
 
     def for_encoder(self, key: str, name: str) -> m.Frames: ...

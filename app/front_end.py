@@ -21,6 +21,7 @@ from ray_epd.app.membership import Membership
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.relay import Relay
 from ray_epd.app.trace import Traces
+from ray_epd.app.vllm_request import Model
 from ray_epd.configs.errors import DeploymentError
 
 _TASKS = ("generate", "transcription")
@@ -34,6 +35,7 @@ async def start(membership: Membership, pipeline: Pipeline, traces: Traces, life
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
+    stock = config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector != "EPDKVConnector"
     config.kv_transfer_config = config.ec_transfer_config = None
     if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with a connector
         multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
@@ -41,7 +43,7 @@ async def start(membership: Membership, pipeline: Pipeline, traces: Traces, life
     async def add_lora(lora: Any) -> None:
         await _ask(membership, ("probing", "ready"), "add_lora", lora)
 
-    relay = Relay(config, pipeline, traces, add_lora)
+    relay = Relay(Model(config, stock), pipeline, traces, add_lora)
     llm = await asyncio.to_thread(_async_llm, args, config, relay)
 
     while not membership.members.started and any(w.address is None for w in membership.members.workers):

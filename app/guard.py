@@ -11,6 +11,7 @@ INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params")
 _REFUSED_ROUTES = {
     "/scale_elastic_ep": "set `replicas` in the config",
     "/is_scaling_elastic_ep": "see /epd/status",
+    "/health_generate": "use /health",
     "/kv_event_sources": "each worker has a cache of its own",
     "/v1/load_lora_adapter": "list adapters in `api.lora_modules`",
     "/v1/unload_lora_adapter": "list adapters in `api.lora_modules`",

@@ -43,6 +43,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "SPT_NOENV": "1",  # or setting a process's title would erase that mark
         "RAY_AUTH_TOKEN": _ray_token(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray replaces 127.0.0.1 with the machine's address
+        "RAY_worker_niceness": "0",  # Ray's 15 would leave little room to put decode before the other roles
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

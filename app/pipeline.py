@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Literal
 from uuid import uuid4
 
@@ -13,11 +14,12 @@ from ray_epd.app.media import Media
 from ray_epd.app.trace import Stage, Trace
 from ray_epd.configs.schema import Split
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import Call, CallError, expect
+from ray_epd.connectors.wire import Call, CallError, LinkError, expect
 
 logger = logging.getLogger(__name__)
 
 _MAX_ATTEMPTS = 3
+_SUSPICION_S = 3.0
 _WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 
 
@@ -32,9 +34,9 @@ class Pipeline:
 
     async def run(self, request: Request, trace: Trace) -> None:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold."""
-        failed: list[str] = []
+        demand, failed = request.demand, list[str]()
         while len(failed) < _MAX_ATTEMPTS:
-            route = await self._route(request, failed)
+            route = await self._route(demand, failed)
             trace.attempts = max(trace.attempts, len(failed) + 1)
             trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.id, route.reason
             with ExitStack() as held:
@@ -45,18 +47,21 @@ class Pipeline:
                     logger.warning("A request failed on %s: %s", attempt.worker.id, error)
                     failed.append(attempt.worker.id)
                     trace.recomputes += 1
+                    if not isinstance(error, LinkError):
+                        demand = replace(demand, unsplittable="the hand-off from prefill failed")
             if request.started:
                 break
         raise UnservableError(f"The request was given up after it failed on {', '.join(failed)}.")
 
-    async def _route(self, request: Request, avoid: Collection[str]) -> routing.Route:
-        try:
-            async with asyncio.timeout(_WORKER_WAIT_S):
-                while not (route := routing.choose(request.demand, self._split, self._dispatcher.snapshot(avoid))):
-                    await self._dispatcher.membership.changed()
-        except TimeoutError:
-            raise UnservableError(f"No worker became ready in {_WORKER_WAIT_S:g} s.") from None
-        return route
+    async def _route(self, demand: routing.Demand, suspects: Collection[str]) -> routing.Route:
+        """Suspects are used only if there is nobody else, and the fleet has had a moment to say that they are dead."""
+        for avoid, patience in ((suspects, _SUSPICION_S), ((), _WORKER_WAIT_S)):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    while not (route := routing.choose(demand, self._split, self._dispatcher.snapshot(avoid))):
+                        await self._dispatcher.membership.changed()
+                    return route
+        raise UnservableError(f"No worker became ready in {_WORKER_WAIT_S:g} s.")
 
 
 class _Attempt:
@@ -104,10 +109,10 @@ class _Attempt:
         kv: m.HeldKV | None,
     ) -> tuple[Call, m.Message | None]:
         """Opens a job, and handles what it reports before its first result. The link's heartbeat bounds the wait."""
-        self.worker, media = worker, self._media
+        self.worker, media, engine = worker, self._media, self._request.engine if stage == "decode" else None
         while True:
             pool, publish = self._dispatcher.membership.pool_of(worker), {key: key for key in media.pixels}
-            job = m.Job(uuid4().hex, stage, render(media.pixels), pool, dict(media.pooled), publish, kv)
+            job = m.Job(uuid4().hex, stage, render(media.pixels), pool, dict(media.pooled), publish, kv, engine)
             call = await self._dispatcher.open(held, worker, job)
             while isinstance(reply := await call.next(timeout=None), m.Published | m.Loaded):
                 if isinstance(reply, m.Loaded):

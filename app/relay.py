@@ -8,14 +8,13 @@ from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
 
-from vllm.config import VllmConfig
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 
 from ray_epd.app.guard import INTERNAL_FIELDS, internal_field_message
 from ray_epd.app.pipeline import Pipeline, UnservableError
 from ray_epd.app.trace import Trace, Traces, current_trace
-from ray_epd.app.vllm_request import Codec, VllmRequest
+from ray_epd.app.vllm_request import Model, VllmRequest
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +26,9 @@ class Relay:
     fail: Callable[[str, Exception], None]  # ends a request in the API layer with an error
 
     def __init__(
-        self, config: VllmConfig, pipeline: Pipeline, traces: Traces, add_lora: Callable[[Any], Awaitable[None]]
+        self, model: Model, pipeline: Pipeline, traces: Traces, add_lora: Callable[[Any], Awaitable[None]]
     ) -> None:
-        self._config, self._pipeline, self._traces, self._add_lora = config, pipeline, traces, add_lora
-        self._codec = Codec()
+        self._model, self._pipeline, self._traces, self._add_lora = model, pipeline, traces, add_lora
         self._running: dict[str, asyncio.Task[None]] = {}
         self._steps: deque[EngineCoreOutputs] = deque()
         self._has_steps = asyncio.Event()
@@ -70,7 +68,7 @@ class Relay:
             for field in INTERNAL_FIELDS:
                 if field in (request.sampling_params.extra_args or ()):
                     raise GracefulHTTPError(internal_field_message(field), HTTPStatus.BAD_REQUEST)
-            await self._pipeline.run(VllmRequest(request, self._config, self._codec, trace, self._emit), trace)
+            await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit), trace)
         except UnservableError as error:
             self.fail(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
         except GracefulHTTPError as error:

@@ -12,16 +12,19 @@ from vllm.config import VllmConfig
 from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.serial_utils import MsgpackDecoder
 
+from ray_epd.actors.engine import encode_request
 from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
 
 
-class Codec:
-    def __init__(self) -> None:
-        self.encode = MsgpackEncoder().encode
+class Model:
+    """What all requests share."""
+
+    def __init__(self, config: VllmConfig, stock_connector: bool) -> None:
+        self.config, self.stock_connector = config, stock_connector
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
 
 
@@ -29,12 +32,12 @@ class VllmRequest:
     def __init__(
         self,
         request: EngineCoreRequest,
-        config: VllmConfig,
-        codec: Codec,
+        model: Model,
         trace: Trace,
         emit: Callable[[EngineCoreOutput, float], None],
     ) -> None:
-        self._request, self._config, self._codec, self._trace, self._emit = request, config, codec, trace, emit
+        self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
+        self.engine = request.data_parallel_rank
         self._features = [replace(f, identifier=_key(f, request.cache_salt)) for f in request.mm_features or ()]
         self._separable = _separable(request)
         self.media = tuple({f.identifier: None for f in self._features}) if self._separable else ()
@@ -55,14 +58,16 @@ class VllmRequest:
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """All but the last token. Decode must compute that one to sample, and recurrent state cannot be rewound."""
-        tokens = self._request.prompt_token_ids[:-1]
+        tokens = self._request.prompt_token_ids[
+            : None if self._model.stock_connector else -1
+        ]  # those cut it themselves
         return self._render(prompt_token_ids=tokens, mm_features=self._with(pixels), **_no_sampling())
 
     def for_decode(self, pixels: Collection[str]) -> m.Frames:
         return self._render(mm_features=self._with(pixels))
 
     def deliver(self, output: m.Output, kv: m.HeldKV | None) -> None:
-        decoded = self._codec.decode(output.frames)
+        decoded = self._model.decode(output.frames)
         decoded.request_id = self._request.request_id
         if stats := decoded.prefill_stats:
             _count_true_reuse(stats, kv)
@@ -80,7 +85,7 @@ class VllmRequest:
         return [f if f.identifier in pixels else b for f, b in zip(self._features, bare, strict=True)] or None
 
     def _render(self, **changes: Any) -> m.Frames:
-        return list(self._codec.encode(msgspec.structs.replace(self._request, **changes)))
+        return encode_request(msgspec.structs.replace(self._request, **changes))
 
     def _why_unsplittable(self, tokens: int) -> str | None:
         model = self._config.model_config
@@ -111,7 +116,7 @@ def _separable(request: EngineCoreRequest) -> bool:
 
 
 def _no_sampling() -> dict[str, Any]:
-    return {"sampling_params": SamplingParams(max_tokens=1, temperature=0), "data_parallel_rank": None}
+    return {"sampling_params": SamplingParams(max_tokens=1, temperature=0)}
 
 
 def _count_true_reuse(stats: Any, kv: m.HeldKV | None) -> None:

@@ -5,7 +5,7 @@ import importlib
 import json
 from pathlib import Path
 
-NAMES = ("serving",)
+NAMES = ("planner", "serving")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=f"any of: {', '.join(NAMES)}")

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from math import prod
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -21,6 +22,7 @@ from ray_epd.configs.errors import DeploymentError, unknown_key
 
 Role = Literal["encoder", "prefill", "decode"]
 Device = Literal["cpu", "cuda", "npu"]
+Backend = Literal["mooncake", "p2p", "vllm"]
 Split = Literal["auto", "always", "never"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
 
@@ -36,6 +38,8 @@ def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
     """Takes vLLM's `max-model-len` spelling too, and sizes such as `512MiB`."""
     named = {key.replace("-", "_"): value for key, value in arguments.items()}
     for key, value in named.items():
+        if key.endswith("_parallel_size") and not (str(value).isdigit() and int(value)):
+            raise ValueError(f"{key} must be a whole number above 0")
         if key.endswith("_bytes") and isinstance(value, str) and value.upper().endswith("B"):
             named[key] = _bytes(value)
     return named
@@ -52,9 +56,19 @@ class _Section(BaseModel):
 class RoleConfig(_Section):
     replicas: int = Field(default=1, ge=0)
     engine: VllmArguments = {}
+    accelerator_type: str | None = None
+    resources: dict[str, float] = {}
 
 
-class DecodeConfig(RoleConfig):
+class EncoderConfig(RoleConfig):
+    device_fraction: float = Field(default=1, gt=0, le=1)
+
+
+class PrefillConfig(RoleConfig):
+    span_nodes: bool = False
+
+
+class DecodeConfig(PrefillConfig):
     replicas: int = Field(default=1, ge=1)
 
 
@@ -63,7 +77,11 @@ class ProxyConfig(_Section):
 
 
 class TransferConfig(_Section):
-    backend: Literal["auto", "mooncake"] = "auto"
+    backend: Literal["auto", Backend] = "auto"
+    protocol: Literal["auto", "tcp", "rdma", "ascend"] = "auto"
+    mode: Literal["get", "put", "put_async"] = "get"
+    buffer_size: Size = Field(default=256 << 20, ge=16 << 10)
+    connector: dict[str, Any] = {}
     pool_size: Size = 2 << 30
 
 
@@ -76,8 +94,8 @@ class Config(_Section):
     device: Literal["auto", Device] = "auto"
     engine: VllmArguments = {}
     api: VllmArguments = {}
-    encoder: RoleConfig = RoleConfig()
-    prefill: RoleConfig = RoleConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    prefill: PrefillConfig = PrefillConfig()
     decode: DecodeConfig = DecodeConfig()
     proxy: ProxyConfig = ProxyConfig()
     transfer: TransferConfig = TransferConfig()
@@ -90,6 +108,15 @@ class Config(_Section):
     def engine_of(self, role: Role) -> dict[str, Any]:
         return self.engine | self.role(role).engine
 
+    def parallel_size(self, role: Role, kind: str) -> int:
+        return int(self.engine_of(role).get(f"{kind}_parallel_size") or 1)
+
+    def ranks(self, role: Role) -> int:
+        return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context", "data"))
+
+    def spans_nodes(self, role: Role) -> bool:
+        return bool(getattr(self.role(role), "span_nodes", False))
+
     @property
     def generation(self) -> str:
         """Differs between any two configs, so that a proxy never meets the workers of another."""
@@ -100,7 +127,7 @@ def parse(args: Mapping[str, Any]) -> Config:
     """Raises DeploymentError with one line for each mistake."""
     try:
         config = Config.model_validate(args)
-        mistakes = [*_unusable_arguments(config), *_disagreements(config)]
+        mistakes = [*_unusable_arguments(config), *_disagreements(config), *_conflicts(config)]
     except ValidationError as error:
         mistakes = [_describe(detail) for detail in error.errors()]
     if mistakes:
@@ -137,3 +164,25 @@ def _disagreements(config: Config) -> Iterator[str]:
             if any(str(value) != str(values["decode"]) for value in values.values()):
                 seen = ", ".join(f"{role} has {value}" for role, value in values.items())
                 yield f"{key}: the roles disagree ({seen}); set it once, under `engine`"
+
+
+def _conflicts(config: Config) -> Iterator[str]:
+    transfer = config.transfer
+    applies_to = {
+        "protocol": ("auto", "mooncake"),
+        "mode": ("auto", "p2p"),
+        "buffer_size": ("auto", "p2p"),
+        "connector": ("vllm",),
+    }
+    for key, backends in applies_to.items():
+        if key in transfer.model_fields_set and transfer.backend not in backends:
+            yield f"transfer.{key}: only applies to `transfer.backend: {backends[-1]}`"
+    if transfer.backend == "vllm" and "kv_connector" not in transfer.connector:
+        yield "transfer.connector.kv_connector: required, such as NixlConnector"
+    if config.encoder.device_fraction < 1 < config.ranks("encoder"):
+        yield "encoder.device_fraction: only for encoders of one rank"
+    for role in filter(config.spans_nodes, ROLES):
+        if config.parallel_size(role, "data") > 1:
+            yield f"{role}.span_nodes: not supported with data_parallel_size; use `replicas` across nodes"
+        if role == "decode" and transfer.mode != "get":
+            yield f"{role}.span_nodes: not supported with `transfer.mode: {transfer.mode}`; use `get`"

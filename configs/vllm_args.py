@@ -1,6 +1,7 @@
 """Which of vLLM's arguments exist, and which of them a deployment may set."""
 
 import ast
+import re
 from fnmatch import fnmatch
 from functools import cache
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from ray_epd.configs.errors import DeploymentError, unknown_key
 
 Section = Literal["engine", "api"]
 
+_SUPPORTED = ("0.32", "0.35")
 _SOURCES: dict[Section, tuple[str, tuple[str, ...]]] = {
     "engine": ("engine/arg_utils.py", ("EngineArgs", "AsyncEngineArgs")),
     "api": ("entrypoints/*/cli_args.py", ("BaseFrontendArgs", "FrontendArgs")),
@@ -21,6 +23,7 @@ _REFUSED = {
     "mm_encoder_only": "ray-epd sets it on encoders",
     "mm_tensor_ipc mm_processor_cache_type": "the proxy and the engines may be on different nodes",
     "disable_cascade_attn": "cascade attention mistakes pages that are held for a transfer for a shared prefix",
+    "calculate_kv_scales": "each worker would find scales of its own; use a checkpoint that has them",
     "enable_elastic_ep enable_fault_tolerance enable_sleep_mode weight_transfer_config profiler_config": (
         "its control routes address one engine, not a fleet"
     ),
@@ -66,16 +69,27 @@ def problem_with(section: Section, key: str) -> str | None:
     return f"belongs under `{other}`" if key in _names(other) else unknown_key(key, _names(section))
 
 
-@cache
-def _names(section: Section) -> frozenset[str]:
-    """Reads the fields from vLLM's source, since importing it takes ten seconds and may need a GPU."""
+def installed_vllm() -> Path:
+    """Its folder. Raises if it is missing, or a version that we do not support."""
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:
         raise DeploymentError("vLLM is not installed: install ray-epd with its `cpu`, `cuda` or `npu` extra")
+    folder = Path(spec.origin).parent
+    stamp = "".join(path.read_text() for path in folder.glob("_version.py"))
+    found = re.search(r"""version\w* = ['"]((\d+\.\d+)[^'"]*)""", stamp)
+    if found is None or found[2] not in _SUPPORTED:
+        version = found[1] if found else "of unknown version"
+        raise DeploymentError(f"vLLM {version} is not supported: install {' or '.join(_SUPPORTED)}")
+    return folder
+
+
+@cache
+def _names(section: Section) -> frozenset[str]:
+    """Reads the fields from vLLM's source, since importing it takes ten seconds and may need a GPU."""
     pattern, classes = _SOURCES[section]
     return frozenset(
         field.target.id
-        for path in Path(spec.origin).parent.glob(pattern)
+        for path in installed_vllm().glob(pattern)
         for node in ast.parse(path.read_bytes()).body
         if isinstance(node, ast.ClassDef) and node.name in classes
         for field in node.body

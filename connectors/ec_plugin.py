@@ -96,9 +96,12 @@ class EPDECConnector(ECConnectorBase):
 
 def _read(extent: m.Extent) -> torch.Tensor:
     raw = torch.empty(extent.shape.nbytes, dtype=torch.uint8)
-    with Path(extent.path).open("rb") as pool:
-        pool.seek(extent.offset)
-        pool.readinto(raw.numpy().data)
+    if extent.data is not None:
+        raw.numpy().data[:] = extent.data
+    else:
+        with Path(extent.path).open("rb") as pool:
+            pool.seek(extent.offset)
+            pool.readinto(raw.numpy().data)
     return raw.view(getattr(torch, extent.shape.dtype)).view(extent.shape.dims)
 
 

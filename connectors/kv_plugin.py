@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
+from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
@@ -28,6 +29,7 @@ from ray_epd.connectors.vllm_layout import describe, is_state
 @dataclass
 class _Step(KVConnectorMetadata):
     loads: list[Load]
+    sending: list[str]  # jobs whose KV must have left before this step runs
 
 
 class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
@@ -35,6 +37,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings.load(self._kv_transfer_config.kv_connector_extra_config)
+        self._sending: list[str] = []
         self._params: dict[str, KVParams] = {}
         self._cached: dict[str, int] = {}
         self._loads: list[Load] = []
@@ -46,7 +50,17 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         """Head-major pages keep a copy between unequal tensor-parallel sizes in large pieces."""
         return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
 
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: object) -> Any:
+        """Asked from vLLM 0.35 on. Transports address the cache as whole allocations."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        return KVCacheAccess.REGISTERS
+
     # The scheduler's half
+
+    def may_load_async(self, request: Request) -> bool:
+        return self._params[request.request_id].source is not None
 
     def on_new_request(self, request: Request) -> None:
         params = self._params[request.request_id] = KVParams.load(request.kv_transfer_params)
@@ -75,8 +89,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._loading[job] = _flatten(blocks)
 
     def build_connector_meta(self, scheduler_output: object) -> _Step:
-        loads, self._loads = self._loads, []
-        return _Step(loads)
+        step, self._loads, self._sending = _Step(self._loads, self._sending), [], []
+        return step
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         for job in connector_output.finished_recving or ():
@@ -91,6 +105,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             return False, None
         blocks = self._kv_cache_manager.get_blocks(job)
         self._hold(job, _flatten(blocks))
+        if (self._settings.backend, self._settings.mode) == ("p2p", "put"):
+            self._sending.append(job)
         return False, KVResult(self._tables(blocks, request.num_prompt_tokens)).dump()
 
     def _hold(self, job: str, blocks: list[Any]) -> None:
@@ -111,8 +127,13 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
         layout = describe(self._vllm_config, self._kv_cache_config, kv_caches)
-        settings = Settings.load(self._kv_transfer_config.kv_connector_extra_config)
-        self._rank = KVRank(settings, self._vllm_config.parallel_config.data_parallel_index, layout, kv_caches.values())
+        engine = self._vllm_config.parallel_config.data_parallel_index
+        self._rank = KVRank(self._settings, get_ip(), engine, layout, kv_caches.values())
+
+    def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
+        """The one hook that runs before each step's forward pass."""
+        if kv_connector_metadata.sending:
+            self._rank.wait_until_sent(kv_connector_metadata.sending)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         for load in self._get_connector_metadata().loads:

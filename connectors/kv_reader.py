@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 from zlib import crc32
 
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.copies import Copies, UnsettledError
 from ray_epd.connectors.layout import Layout, Tables
-from ray_epd.connectors.planner import Copies, Planner
+from ray_epd.connectors.planner import Planner
 from ray_epd.connectors.wire import Peers, expect
 
 logger = logging.getLogger(__name__)
@@ -18,11 +19,14 @@ logger = logging.getLogger(__name__)
 _SOURCES_KEPT = 256
 
 
-class Transport(Protocol):
-    name: str
-    endpoint: str
+class Readable(Protocol):
+    async def read(self, endpoint: str, copies: Copies) -> None: ...
 
-    def read(self, endpoint: str, copies: Copies) -> Awaitable[None]: ...
+
+class Transport(Readable, Protocol):
+    name: str
+
+    async def settled(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -33,39 +37,80 @@ class Load:
     start: int  # the tokens before this one are cached here already
 
 
+@dataclass(frozen=True)
+class Source:
+    planner: Planner
+    endpoints: dict[int, str]
+
+    def copies(self, load: Load) -> dict[str, Copies]:
+        plan = self.planner.plan(load.kv.tables, load.tables, load.start, load.kv.tokens, _turn(load.kv))
+        return {self.endpoints[rank]: copies for rank, copies in plan.items()}
+
+    def everything(self, kv: m.HeldKV) -> dict[str, Copies]:
+        """All that `copies` could ask for, whatever pages decode allocates and has cached."""
+        plan = self.planner.outline(kv.tables, kv.tokens, _turn(kv))
+        return {self.endpoints[rank]: copies for rank, copies in plan.items()}
+
+
+def _turn(kv: m.HeldKV) -> int:
+    return crc32(kv.job.encode())
+
+
 class KVReader:
+    """Its loads never raise. What they wrote may be used only if their result has no error."""
+
     def __init__(self, layout: Layout, transport: Transport) -> None:
         self._layout = layout
         self._transport = transport
         self._peers = Peers()
-        self._sources: OrderedDict[tuple[m.Address, int], tuple[Planner, dict[int, str]]] = OrderedDict()
+        self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
 
-    async def read(self, load: Load) -> m.Loaded:
-        """Never raises. The pages may be used only if the result has no error."""
-        kv, clock = load.kv, asyncio.get_running_loop().time
-        began, nbytes, unsettled, failure = clock(), 0, False, None
-        try:
-            planner, endpoints = await self._source(kv)
-            plan = planner.plan(kv.tables, load.tables, load.start, kv.tokens, turn=crc32(kv.job.encode()))
-            reads = (self._transport.read(endpoints[rank], copies) for rank, copies in plan.items())
-            if errors := [error for error in await asyncio.gather(*reads, return_exceptions=True) if error]:
-                unsettled = True
-                raise errors[0]
+    async def load(self, load: Load) -> m.Loaded:
+        async def pull(source: Source) -> int:
+            return await read_all(self._transport, source.copies(load))
+
+        return await self.confirmed(load.job, load.kv, load.kv.tokens - load.start, pull)
+
+    async def confirmed(
+        self, job: str, kv: m.HeldKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
+    ) -> m.Loaded:
+        """Runs `pull`, then asks prefill whether it held the pages until the end."""
+
+        async def pull_and_confirm() -> int:
+            nbytes = await pull(await self._source(kv))
             expect(m.Confirm, await self._peers.call(kv.worker, m.Confirm(kv.job)))
-            nbytes = sum(copies.nbytes for copies in plan.values())
-        except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-            logger.warning("KV for job %s did not arrive: %s", load.job, failure)
-        tokens = kv.tokens - load.start
-        return m.Loaded(load.job, self._transport.name, tokens, nbytes, clock() - began, failure, unsettled)
+            return nbytes
 
-    async def _source(self, kv: m.HeldKV) -> tuple[Planner, dict[int, str]]:
+        return await report(job, self._transport.name, tokens, pull_and_confirm())
+
+    async def settled(self) -> None:
+        await self._transport.settled()
+
+    async def _source(self, kv: m.HeldKV) -> Source:
         key = (kv.worker, kv.engine)
         if key not in self._sources:
             ranks = expect(m.Ranks, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
             planner = Planner([rank.layout for rank in ranks], self._layout)
-            self._sources[key] = (planner, {rank.layout.rank: rank.endpoint for rank in ranks})
+            self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})
             if len(self._sources) > _SOURCES_KEPT:
                 self._sources.popitem(last=False)
         self._sources.move_to_end(key)
         return self._sources[key]
+
+
+async def read_all(transport: Readable, plan: dict[str, Copies]) -> int:
+    """Waits for every read to end, even after one has failed. Returns the bytes read."""
+    reads = (transport.read(endpoint, copies) for endpoint, copies in plan.items())
+    if errors := [error for error in await asyncio.gather(*reads, return_exceptions=True) if error]:
+        raise max(errors, key=lambda error: isinstance(error, UnsettledError))
+    return sum(copies.nbytes for copies in plan.values())
+
+
+async def report(job: str, transport: str, tokens: int, transfer: Awaitable[int]) -> m.Loaded:
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    try:
+        return m.Loaded(job, transport, tokens, await transfer, clock() - began)
+    except Exception as error:
+        logger.warning("KV for job %s did not arrive: %r", job, error)
+        return m.Loaded(job, transport, 0, 0, clock() - began, repr(error), isinstance(error, UnsettledError))

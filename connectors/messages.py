@@ -61,6 +61,14 @@ class Commit(Message, frozen=True):
     ticket: str
 
 
+class Credit(Message, frozen=True):
+    """Room for KV while the call is open. Answered with itself if the rank's buffer has it, else with an Extent."""
+
+    buffer: str
+    capacity: int
+    nbytes: int
+
+
 class Read(Message, frozen=True):
     key: str
 
@@ -82,6 +90,7 @@ class Extent(Message, frozen=True):
     shape: Shape
     endpoint: str | None = None  # with `address`, reads it from another node through Mooncake
     address: int = 0
+    data: bytes | None = None  # the content itself, for ranks that are on other nodes than their worker
 
 
 class Claimed(Message, frozen=True):
@@ -96,6 +105,7 @@ class PoolStatus(Message, frozen=True):
     bytes_used: int
     bytes_total: int
     leases: int
+    kv_bytes_spilled: int = 0
 
 
 # To a worker
@@ -108,9 +118,10 @@ class HeldKV(Message, frozen=True):
     job: str
     engine: int  # which engine of a data-parallel group
     tokens: int
-    tables: Tables
     cached_tokens: int
     cacheable_tokens: int
+    tables: Tables = ()
+    stock: dict[str, Any] = {}  # in place of the tables, for a stock connector
 
 
 class Job(Message, frozen=True):
@@ -123,6 +134,7 @@ class Job(Message, frozen=True):
     borrow: dict[str, Address] = {}  # embeddings to use: key, and the pool that has it
     publish: dict[str, str] = {}  # embeddings to compute and store: the engine's name for the item, and its key
     kv: HeldKV | None = None
+    engine: int | None = None  # the data-parallel rank that the client asked for
 
 
 class Confirm(Message, frozen=True):
@@ -182,6 +194,24 @@ class Ranks(Message, frozen=True):
     ranks: tuple[Rank, ...]
 
 
+class Prefetch(Message, frozen=True):
+    """Has a decode rank fetch KV before it has pages for it, and keep it while the call is open."""
+
+    job: str
+    kv: HeldKV
+    pool: Address
+
+
+class Settle(Message, frozen=True):
+    """Returns when no failed copy can write any more."""
+
+
+class AwaitJobs(Message, frozen=True):
+    """Returns when these jobs have ended."""
+
+    jobs: tuple[str, ...]
+
+
 class Exporter(Message, frozen=True):
     """Sent by the rank that hands out the embeddings of its engine."""
 
@@ -197,6 +227,25 @@ class Export(Message, frozen=True):
 
 class Forget(Message, frozen=True):
     names: tuple[str, ...]
+
+
+# Between two ranks, for the p2p transport
+
+
+class Pair(Message, frozen=True):
+    """Keeps a channel while the call is open. Answered with Meet, and with itself once the channel is up."""
+
+    name: str
+
+
+class Send(Message, frozen=True):
+    pair: str
+    addresses: bytes
+    sizes: bytes
+
+
+class Meet(Message, frozen=True):
+    port: int
 
 
 # To the fleet

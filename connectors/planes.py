@@ -35,7 +35,11 @@ class State:
 
 def attention_planes(name: str, cache: Cache, layer: Attention) -> list[Plane]:
     """Takes one (blocks, heads, tokens, content) tensor, or Ascend's several (blocks, tokens, heads, content)."""
-    tensors = [cache] if isinstance(cache, torch.Tensor) else [part.transpose(1, 2) for part in cache if part.numel()]
+    tensors = (
+        [cache]
+        if isinstance(cache, torch.Tensor)
+        else [part.flatten(3).transpose(1, 2) for part in cache if part.numel()]
+    )
     return [_attention_plane(f"{name}/{index}", tensor, layer) for index, tensor in enumerate(tensors)]
 
 

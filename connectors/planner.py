@@ -6,47 +6,13 @@ from dataclasses import dataclass
 from math import gcd
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ray_epd.connectors.copies import Copies, Ints, run_starts
 from ray_epd.connectors.layout import NO_PAGE, Layout, Paging, Plane, Tables
-
-Ints = NDArray[np.int64]
 
 
 class UnmappableError(Exception):
     """The source does not hold what the target needs in a form that can be copied."""
-
-
-@dataclass(frozen=True)
-class Copies:
-    """Copy `size[i]` bytes from address `source[i]` on one source rank to address `target[i]`."""
-
-    source: Ints
-    target: Ints
-    size: Ints
-
-    @property
-    def nbytes(self) -> int:
-        return int(self.size.sum())
-
-    def __len__(self) -> int:
-        return len(self.size)
-
-    def __getitem__(self, index: slice | Ints) -> "Copies":
-        return Copies(self.source[index], self.target[index], self.size[index])
-
-    @staticmethod
-    def join(parts: Sequence["Copies"]) -> "Copies":
-        if len(parts) == 1:
-            return parts[0]
-        return Copies(*(np.concatenate([getattr(p, name) for p in parts]) for name in ("source", "target", "size")))
-
-    def merged(self) -> "Copies":
-        """The same bytes, with pieces that are adjacent on both sides made one."""
-        ordered = self[np.argsort(self.target, kind="stable")]
-        size = ordered.size
-        starts = _run_starts((np.diff(ordered.source) == size[:-1]) & (np.diff(ordered.target) == size[:-1]))
-        return Copies(ordered.source[starts], ordered.target[starts], np.add.reduceat(size, starts))
 
 
 @dataclass(frozen=True)
@@ -78,12 +44,9 @@ class Planner:
 
     def plan(self, source: Tables, target: Tables, start: int, end: int, turn: int = 0) -> dict[int, Copies]:
         """The copies, by source rank, that fill the target's pages for tokens `start` to `end`. Pages move whole."""
-        turn %= self._replicas
-        if turn not in self._lanes:
-            self._lanes[turn] = self._pair(turn)
-        source_tables, target_tables = ([np.array(table, np.int64) for table in side] for side in (source, target))
+        source_tables, target_tables = _arrays(source), _arrays(target)
         parts: dict[int, list[Copies]] = defaultdict(list)
-        for lane, first_page in self._lanes[turn].items():
+        for lane, first_page in self._lanes_of(turn).items():
             blocks = _blocks(lane, start, end)
             to_pages = _pages(lane.target, target_tables, blocks)
             live = to_pages != NO_PAGE
@@ -93,6 +56,24 @@ class Planner:
             if live.any():
                 parts[lane.source_rank] += _repeat(lane, first_page, from_pages, to_pages[live])
         return {rank: Copies.join(copies) for rank, copies in parts.items()}
+
+    def outline(self, source: Tables, end: int, turn: int = 0) -> dict[int, Copies]:
+        """Every source byte that a plan with this `end` and `turn` could read, as sorted copies onto themselves."""
+        tables = _arrays(source)
+        parts: dict[int, list[Copies]] = defaultdict(list)
+        for lane, first_page in self._lanes_of(turn).items():
+            pages = _pages(lane.source, tables, _blocks(lane, 0, end))
+            if len(pages := pages[pages != NO_PAGE]):
+                parts[lane.source_rank] += (
+                    Copies(c.source, c.source, c.size) for c in _repeat(lane, first_page, pages, pages)
+                )
+        return {rank: Copies.join(copies).merged() for rank, copies in parts.items()}
+
+    def _lanes_of(self, turn: int) -> dict[_Lane, Copies]:
+        turn %= self._replicas
+        if turn not in self._lanes:
+            self._lanes[turn] = self._pair(turn)
+        return self._lanes[turn]
 
     def _pair(self, turn: int) -> dict[_Lane, Copies]:
         """For each lane, the copies that would take page 0 to page 0."""
@@ -154,6 +135,10 @@ def _check(source: Plane, target: Plane) -> None:
         )
 
 
+def _arrays(tables: Tables) -> list[Ints]:
+    return [np.array(table, np.int64) for table in tables]
+
+
 def _head_bytes(plane: Plane) -> int:
     return plane.row_bytes * int(np.prod([count for count, _ in plane.rows]))
 
@@ -172,7 +157,8 @@ def _blocks(lane: _Lane, start: int, end: int) -> Ints:
     blocks = np.arange(-(-end // (size * span)) * span)
     turn = size if lane.target.deals_whole_blocks else lane.target.interleave
     first_token = blocks // span * span * size + blocks % span * turn
-    wanted = (first_token < end) & (first_token + (size - turn) * span + turn > start)
+    turns_before_start = np.maximum(0, -((first_token + turn - 1 - start) // (turn * span)))
+    wanted = (turns_before_start < size // turn) & (first_token + turns_before_start * turn * span < end)
     for paging in (lane.source, lane.target):
         if paging.shard is not None:
             wanted &= blocks % paging.span == paging.shard
@@ -189,7 +175,7 @@ def _pages(paging: Paging, tables: list[Ints], blocks: Ints) -> Ints:
 def _repeat(lane: _Lane, first_page: Copies, from_pages: Ints, to_pages: Ints) -> Iterator[Copies]:
     """Repeats the copies of page 0 for each pair of pages. Pieces that fill their page extend over adjacent pages."""
     fills = (first_page.size == lane.source_stride) & (first_page.size == lane.target_stride)
-    runs = _run_starts((np.diff(from_pages) == 1) & (np.diff(to_pages) == 1))
+    runs = run_starts((np.diff(from_pages) == 1) & (np.diff(to_pages) == 1))
     for mask, starts in ((fills, runs), (~fills, np.arange(len(to_pages)))):
         if mask.any():
             yield Copies(
@@ -197,7 +183,3 @@ def _repeat(lane: _Lane, first_page: Copies, from_pages: Ints, to_pages: Ints) -
                 np.add.outer(first_page.target[mask], to_pages[starts] * lane.target_stride).ravel(),
                 np.multiply.outer(first_page.size[mask], np.diff(starts, append=len(to_pages))).ravel(),
             )
-
-
-def _run_starts(continues: NDArray[np.bool_]) -> Ints:
-    return np.flatnonzero(np.concatenate(([True], ~continues)))

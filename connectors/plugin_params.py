@@ -20,7 +20,10 @@ class _Params(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Settings(_Params, frozen=True):
     worker: Address
-    protocol: str = "tcp"
+    backend: str
+    protocol: str
+    mode: str
+    buffer_size: int
 
 
 class KVParams(_Params, frozen=True):

@@ -5,21 +5,23 @@ import ctypes
 import logging
 import mmap
 import os
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable
+from contextlib import ExitStack
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.mooncake import SETTLE_S, Mooncake, TransferError
-from ray_epd.connectors.planner import Copies
+from ray_epd.connectors.background import Background
+from ray_epd.connectors.copies import Copies, TransferError
+from ray_epd.connectors.mooncake import Mooncake
 from ray_epd.connectors.pool import Entry, Pool
 from ray_epd.connectors.wire import Caller, CallError, Peers, expect, until_closed
 
 logger = logging.getLogger(__name__)
 
+_WRITER_GONE_S = 30.0  # by then, a rank whose worker has died is dead too
 _ANNOUNCEMENTS_KEPT = 65_536
 
 
@@ -37,9 +39,12 @@ class PoolServer:
         if mooncake:
             mooncake.register({self._base: capacity})
         self._peers = Peers()
+        self._resting = Background()
         self._tickets: dict[str, tuple[str, Entry, ExitStack]] = {}
         self._claims: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._credit: Counter[str] = Counter()
+        self._spilled = 0
         self._announced: OrderedDict[str, m.Address] = OrderedDict()
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
@@ -54,6 +59,8 @@ class PoolServer:
             case m.Commit(ticket=ticket):
                 key, entry, held = self._tickets.pop(ticket)
                 held.enter_context(self._pool.lease(self._pool.publish(key, entry)))
+            case m.Credit():
+                await self._grant(message, caller)
             case m.Read(key=key):
                 if entry := self._pool.find(key):
                     return m.Blob(self._memory[entry.offset : entry.offset + entry.shape.nbytes])
@@ -67,7 +74,9 @@ class PoolServer:
                 if len(self._announced) > _ANNOUNCEMENTS_KEPT:
                     self._announced.popitem(last=False)
             case m.GetStatus():
-                return m.PoolStatus(self._pool.memory.used, self._pool.memory.capacity, self._pool.leases)
+                return m.PoolStatus(
+                    self._pool.memory.used, self._pool.memory.capacity, self._pool.leases, self._spilled
+                )
         return None
 
     def _lease(self, held: ExitStack, key: str) -> Entry | None:
@@ -87,8 +96,23 @@ class PoolServer:
                     caller.reply(self._extent(entry))
                     await until_closed()
                 finally:
-                    if self._tickets.pop(message.ticket, None):
-                        self._quarantine(entry)
+                    if self._tickets.pop(message.ticket, None) and caller.link.closed.is_set():
+                        self._rest(entry, asyncio.sleep(_WRITER_GONE_S))
+
+    async def _grant(self, credit: m.Credit, caller: Caller) -> None:
+        if self._credit[credit.buffer] + credit.nbytes <= credit.capacity:
+            granted = Counter({credit.buffer: credit.nbytes})
+            self._credit += granted
+            try:
+                caller.reply(credit)
+                await until_closed()
+            finally:
+                self._credit -= granted
+        if entry := self._pool.allocate(m.Shape("uint8", (credit.nbytes,), credit.nbytes)):
+            with self._pool.lease(entry):
+                self._spilled += credit.nbytes
+                caller.reply(self._extent(entry))
+                await until_closed()
 
     async def _fetch(self, held: ExitStack, key: str, source: m.Address) -> Entry | None:
         async with self._fetches.setdefault(key, asyncio.Lock()):
@@ -110,23 +134,23 @@ class PoolServer:
             nbytes = remote.shape.nbytes
             if self._mooncake and remote.endpoint:
                 copy = Copies(*(np.array([n]) for n in (remote.address, self._base + entry.offset, nbytes)))
-                with self._quarantined_on_error(entry):
+                try:
                     await self._mooncake.read(remote.endpoint, copy)
+                except BaseException:
+                    self._rest(entry, self._mooncake.settled())
+                    raise
                 await link.call(m.GetStatus())  # the link is still up, so the lease was held throughout
             else:
                 self._memory[entry.offset : entry.offset + nbytes] = expect(m.Blob, await link.call(m.Read(key))).data
         return held.enter_context(self._pool.lease(self._pool.publish(key, entry)))
 
-    @contextmanager
-    def _quarantined_on_error(self, entry: Entry) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._quarantine(entry)
-            raise
-
-    def _quarantine(self, entry: Entry) -> None:
+    def _rest(self, entry: Entry, until: Awaitable[None]) -> None:
         """Keeps bytes out of use while a writer that was given up on may still touch them."""
+
+        async def wait() -> None:
+            with held:
+                await until
+
         held = ExitStack()
         held.enter_context(self._pool.lease(entry))
-        asyncio.get_running_loop().call_later(SETTLE_S, held.close)
+        self._resting.start(wait())

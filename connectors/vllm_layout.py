@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
@@ -29,7 +30,10 @@ def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapp
                 planes += state_planes(name, caches[name], _states(config, spec), Paging(index, spec.block_size), share)
             elif isinstance(spec, _PAGED_BY_TOKEN):
                 layer = _attention(config, spec, index, cache_config.num_blocks)
-                planes += attention_planes(name, caches[name], layer)
+                cache = caches[name]
+                if config.device_config.device_type == "npu" and torch.is_tensor(cache):
+                    cache = cache.unbind() if cache.ndim == 5 else [cache]
+                planes += attention_planes(name, cache, layer)
             else:
                 raise UnmappableError(f"a {type(spec).__name__} cache cannot be moved yet: set `prefill.replicas: 0`")
     return Layout(parallel_state.get_world_group().rank_in_group, tuple(planes))
@@ -39,16 +43,34 @@ _PAGED_BY_TOKEN = (specs.FullAttentionSpec, specs.SlidingWindowSpec, specs.Chunk
 
 
 def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attention:
-    tp = parallel_state.get_tp_group()
-    span = config.parallel_config.decode_context_parallel_size if spec.dcp_sharded else 1
+    parallel = config.parallel_config
+    span = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
     shard = parallel_state.get_dcp_group().rank_in_group if span > 1 else None
-    paging = Paging(group, spec.block_size, span, shard, config.parallel_config.cp_kv_cache_interleave_size)
-    shares = spec.max_tp_shards or (
-        config.model_config.get_total_num_kv_heads() if spec.num_kv_heads == 1 else tp.world_size
-    )
-    share = tp.rank_in_group * min(shares, tp.world_size) // tp.world_size
-    order = "in the CPU kernel's order" if config.device_config.device_type == "cpu" else ""
-    return Attention(paging, blocks, spec.num_kv_heads, share, order)
+    if (copies := getattr(spec, "sfa_dcp_replicated_indexer_size", 1)) > 1:  # Ascend's sparse-attention indexer
+        span, shard, blocks = copies, None, blocks * copies
+    if getattr(spec, "indexer_cp_size", 1) > 1:
+        raise UnmappableError("an indexer that is sharded over tensor-parallel ranks cannot be moved yet")
+    paging = Paging(group, spec.block_size, span, shard, parallel.cp_kv_cache_interleave_size)
+
+    order = ""
+    if config.device_config.device_type == "cpu":
+        order = "in the CPU kernel's order"
+    elif isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
+        order = "in NZ order"
+    tp = parallel_state.get_tp_group()
+    if (shares := _shares(config, spec, tp.world_size)) is None:
+        shares, order = tp.world_size, f"{order} for {tp.world_size} ranks"
+    return Attention(paging, blocks, spec.num_kv_heads, tp.rank_in_group * shares // tp.world_size, order)
+
+
+def _shares(config: VllmConfig, spec: Any, ranks: int) -> int | None:
+    """Into how many different parts the ranks split this layer's heads. None if that cannot be told."""
+    if spec.max_tp_shards or spec.num_kv_heads > 1 or ranks == 1:
+        return min(ranks, spec.max_tp_shards or ranks)
+    models = [config.model_config, getattr(config.speculative_config, "draft_model_config", None)]
+    kinds = {(model.get_total_num_kv_heads(), model.get_head_size()) for model in models if model}
+    heads, head_size = kinds.pop()
+    return min(ranks, int(heads)) if not kinds and head_size == spec.head_size else None
 
 
 def _states(config: VllmConfig, spec: Any) -> list[State]:

@@ -23,6 +23,7 @@ from typing import Any, NoReturn, Self, TypeVar, Union, cast
 import msgspec
 
 from ray_epd.connectors import messages
+from ray_epd.connectors.background import Background
 from ray_epd.connectors.messages import Address, Message
 
 logger = logging.getLogger(__name__)
@@ -118,7 +119,7 @@ class Link(asyncio.Protocol):
         self._ids = itertools.count()
         self._calls: dict[int, Call] = {}
         self._served: dict[int, asyncio.Task[None]] = {}
-        self._running: set[asyncio.Task[None]] = set()  # also those that are cleaning up after a close
+        self._running = Background()  # also those that are cleaning up after a close
         self._silent_s = 0
         self.closed = asyncio.Event()
 
@@ -174,9 +175,7 @@ class Link(asyncio.Protocol):
 
     def _dispatch(self, op: _Op, call_id: int, body: Any) -> None:
         if op is _Op.OPEN:
-            task = self._served[call_id] = self._loop.create_task(self._serve(call_id, body))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+            self._served[call_id] = self._running.start(self._serve(call_id, body))
         elif op is _Op.CLOSE:
             if served := self._served.pop(call_id, None):
                 served.cancel()

@@ -37,6 +37,11 @@ def no_shared_memory_is_left():
     assert set(Path("/dev/shm").iterdir()) <= before
 
 
+def in_foreground(command, **options):
+    """A shell has background jobs ignore Ctrl-C, and these tests may run in one."""
+    return subprocess.Popen(["env", "--default-signal=INT", *command], process_group=0, **options)
+
+
 def interrupt(process):
     """Sends Ctrl-C as a terminal does, and returns the processes that outlive it."""
     family = psutil.Process(process.pid).children(recursive=True)
@@ -63,7 +68,7 @@ def test_a_mistake_ends_the_command_before_ray_starts(tmp_path, arguments, expec
 @pytest.mark.full
 @pytest.mark.parametrize("until", ["configuring", "curl "])
 def test_epd_serve_prints_a_working_curl_line_and_ctrl_c_leaves_nothing(config, until, no_shared_memory_is_left):
-    process = subprocess.Popen([BIN / "epd", "serve", config[0]], stdout=subprocess.PIPE, text=True, process_group=0)
+    process = in_foreground([BIN / "epd", "serve", config[0]], stdout=subprocess.PIPE, text=True)
     try:
         line = next(line for line in process.stdout if until in line)
         if line.startswith("curl"):
@@ -78,7 +83,7 @@ def test_epd_serve_prints_a_working_curl_line_and_ctrl_c_leaves_nothing(config, 
 def test_serve_run_starts_its_own_ray_and_ctrl_c_leaves_nothing(config, tmp_path, no_shared_memory_is_left):
     path, server = config
     environment = private_environment(tmp_path) | {"RAY_ADDRESS": "local"}
-    process = subprocess.Popen([BIN / "serve", "run", path], env=environment, cwd=tmp_path, process_group=0)
+    process = in_foreground([BIN / "serve", "run", path], env=environment, cwd=tmp_path)
     try:
         eventually(server.healthy, timeout=400, period=1)
         answer = server.openai.chat.completions.create(model=SMOLVLM, messages=ask(picture(1), "Hm?"), max_tokens=4)

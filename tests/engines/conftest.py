@@ -2,8 +2,6 @@ import pytest
 
 from tests.support.servers import Cluster
 
-pytest.register_assert_rewrite("tests.support.parity")
-
 
 @pytest.fixture(scope="package")
 def cluster(request):

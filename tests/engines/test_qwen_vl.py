@@ -84,10 +84,9 @@ class TestThreeStages:
     def test_a_failed_transfer_is_recomputed_and_its_pages_rest(self, servers, cluster):
         with sabotage.sabotage(cluster, "fail"):
             _, trace = servers.chat(ask(picture(9), "Lost?"))
-        assert (trace["recomputes"], trace["kv_tokens_transferred"]) == (1, 0)
-        assert servers.split.workers("decode")[0]["kv_blocks_held"] > 0
+            assert (trace["recomputes"], trace["kv_tokens_transferred"]) == (1, 0)
+            assert servers.split.workers("decode")[0]["kv_blocks_held"] > 0
         assert_split(servers.complete(tokens(9, 50))[1])
-        servers.split.wait_until_idle(timeout=40)
 
 
 def test_without_encoders_prefill_encodes(cluster, reference, api):

@@ -33,7 +33,7 @@ def test_every_prefill_worker_hands_over_to_every_decode_worker(servers):
 
 
 def test_transferred_tokens_are_not_billed_as_cached(servers):
-    answer, trace = servers.complete(tokens(1, 96))
+    answer, trace = servers.complete(tokens(99, 96))
     assert_split(trace)
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
 

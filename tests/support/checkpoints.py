@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 import transformers as tf
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 FOLDER = Path(sys.prefix) / "test-checkpoints" / hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
 
@@ -94,7 +94,7 @@ def _qwen_vl_lora(path):
     return ()
 
 
-def _qwen_audio(_):
+def _qwen_audio(path):
     tokenizer = _tokenizer(audio_token="<|AUDIO|>", audio_bos_token="<|audio_bos|>", audio_eos_token="<|audio_eos|>")
     config = tf.Qwen2AudioConfig(
         audio_config={"d_model": 64, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 64},
@@ -102,4 +102,35 @@ def _qwen_audio(_):
         audio_token_index=tokenizer.convert_tokens_to_ids("<|AUDIO|>"),
     )
     processor = tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(feature_size=128), tokenizer, _TEMPLATE)
-    return tf.Qwen2AudioForConditionalGeneration(config), processor
+    tf.Qwen2AudioForConditionalGeneration(config).save_pretrained(path)
+    weights = load_file(path / "model.safetensors")  # named as in the published checkpoint, which is what vLLM reads
+    save_file(
+        {name.replace("model.model.", "model."): w.clone() for name, w in weights.items()}, path / "model.safetensors"
+    )
+    return (processor,)
+
+
+def _sliding_window(_):
+    layers = ["sliding_attention", "full_attention"] * 2
+    config = tf.Gemma3TextConfig(**_TEXT, sliding_window=48, layer_types=layers, query_pre_attn_scalar=32)
+    return tf.Gemma3ForCausalLM(config), _tokenizer()
+
+
+def _gdn(_):
+    linear = {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
+    linear |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    layers = ["linear_attention", "full_attention"] * 2
+    config = tf.Qwen3_5TextConfig(**_TEXT | {"head_dim": 128}, **linear, layer_types=layers)
+    return tf.Qwen3_5ForCausalLM(config).bfloat16(), _tokenizer()
+
+
+def _mla(_):
+    latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    dense = {"first_k_dense_replace": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "q_lora_rank": None}
+    text = {key: value for key, value in _TEXT.items() if key != "head_dim"} | {"num_key_value_heads": 4}
+    return tf.DeepseekV2ForCausalLM(tf.DeepseekV2Config(**text, **latent, **dense)).bfloat16(), _tokenizer()
+
+
+def _experts(_):
+    config = tf.Qwen3MoeConfig(**_TEXT, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
+    return tf.Qwen3MoeForCausalLM(config), _tokenizer()

@@ -1,12 +1,13 @@
 """Loaded into an engine as `worker_extension_cls`. Spoils its KV transfers while a flag file says so."""
 
+import asyncio
 import ctypes
 import os
 from contextlib import contextmanager
 from pathlib import Path
 
+from ray_epd.connectors.copies import UnsettledError
 from ray_epd.connectors.kv_reader import KVReader
-from ray_epd.connectors.mooncake import TransferError
 
 ENGINE = {"worker_extension_cls": "tests.support.sabotage.Extension"}
 
@@ -29,12 +30,16 @@ class _Spoiling:
     def __getattr__(self, name):
         return getattr(self._transport, name)
 
+    async def settled(self):
+        while (self._flags / "fail").exists():
+            await asyncio.sleep(0.1)
+
     async def read(self, endpoint, copies):
         await self._transport.read(endpoint, copies)
         if (self._flags / "corrupt").exists() or (self._flags / "fail").exists():
             ctypes.memset(int(copies.target[0]), 0x40, min(int(copies.size[0]), 8192))  # within one page of one layer
         if (self._flags / "fail").exists():
-            raise TransferError("sabotaged")
+            raise UnsettledError("sabotaged")
 
 
 class Extension:

@@ -72,18 +72,25 @@ class Split(Server):
 
 class Cluster(LocalCluster):
     def __init__(self, *ray_options, environment=None):
-        super().__init__(*ray_options, environment={"PYTHONPATH": str(ROOT)} | (environment or {}))
+        super().__init__(
+            *ray_options,
+            environment={"PYTHONPATH": str(ROOT), "UCX_TLS": "tcp,sm,self", "UCX_NET_DEVICES": "lo"}
+            | (environment or {}),
+        )
         self.port = free_port()
 
     @contextmanager
-    def split(self, model, **args):
+    def split(self, model, python_path=None, **args):
         args = {"model": str(model), "routing": {"split": "always"}} | args
         url, key = f"http://{HOST}:{self.port}", args.get("api", {}).get("api_key")
+        config = local_run.serve_config(args, self.port)
+        if python_path:
+            config["applications"][0]["runtime_env"] = {"env_vars": {"PYTHONPATH": f"{python_path}:{ROOT}"}}
         try:
-            local_run.deploy(self, local_run.serve_config(args, self.port), url, print, key)
+            local_run.deploy(self, config, url, print, key)
             yield Split(url, str(model), key)
         finally:
-            self.deploy(local_run.serve_config(args, self.port) | {"applications": []})
+            self.deploy(config | {"applications": []})
             eventually(lambda: not self.applications(), timeout=120, period=0.5)
             self.wait_until_empty()
 

@@ -18,7 +18,10 @@ MAY_IMPORT_VLLM = {
     "connectors/kv_plugin.py",
     "connectors/vllm_layout.py",
 }
-NEED_ONLY_TORCH_AND_NUMPY = {f"connectors/{name}.py" for name in ("layout", "planes", "planner", "device", "mooncake")}
+NEED_ONLY_TORCH_AND_NUMPY = {
+    f"connectors/{name}.py"
+    for name in ("background", "layout", "planes", "copies", "planner", "device", "channel", "mooncake")
+}
 
 
 def imports(source):

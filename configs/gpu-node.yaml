@@ -1,0 +1,17 @@
+# One node with 8 GPUs of 80 GB. Placement is tested; the model has not been run.
+http_options:
+  host: 127.0.0.1  # set api.api_key before you widen this
+  port: 8000
+
+applications:
+  - name: epd
+    import_path: ray_epd.app:build
+    args:
+      model: Qwen/Qwen3-VL-32B-Instruct
+      device: cuda
+      engine: {max_model_len: 32768}
+      encoder: {replicas: 4, device_fraction: 0.5}
+      prefill: {replicas: 1, engine: {tensor_parallel_size: 2}}
+      decode: {replicas: 1, engine: {tensor_parallel_size: 4}}
+      proxy: {replicas: 2}
+      transfer: {backend: p2p, pool_size: 32GiB}

@@ -1,0 +1,22 @@
+# Four nodes with 8 H100 each, and RDMA. Placement is tested; the model has not been run.
+http_options:
+  host: 127.0.0.1  # set api.api_key before you widen this
+  port: 8000
+
+applications:
+  - name: epd
+    import_path: ray_epd.app:build
+    args:
+      model: Qwen/Qwen3-VL-235B-A22B-Instruct
+      device: cuda
+      engine: {max_model_len: 65536}
+      encoder: {replicas: 8}
+      prefill:
+        accelerator_type: H100
+        engine: {tensor_parallel_size: 8, enable_expert_parallel: true}
+      decode:
+        accelerator_type: H100
+        span_nodes: true
+        engine: {tensor_parallel_size: 8, pipeline_parallel_size: 2, enable_expert_parallel: true}
+      proxy: {replicas: 4}
+      transfer: {backend: mooncake, protocol: rdma, pool_size: 64GiB}

@@ -1,0 +1,17 @@
+# A CPU with about 8 GB free: pictures are encoded apart, and one engine does prefill and decode.
+http_options:
+  host: 127.0.0.1  # set api.api_key before you widen this
+  port: 8000
+
+applications:
+  - name: epd
+    import_path: ray_epd.app:build
+    args:
+      model: HuggingFaceTB/SmolVLM-256M-Instruct
+      device: cpu
+      engine:
+        max_model_len: 2048
+        kv_cache_memory_bytes: 512MiB
+        mm_processor_kwargs: {do_image_splitting: false}
+      prefill: {replicas: 0}
+      transfer: {pool_size: 256MiB}

@@ -1,0 +1,52 @@
+"""The ready deployments on four nodes with Ray's logical GPUs and NPUs. No engine starts."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import yaml
+
+from ray_epd.configs.schema import parse
+from tests.support.servers import ROOT, Cluster, eventually
+
+pytestmark = pytest.mark.full
+NODE = ("--num-cpus=16", "--num-gpus=8")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(
+        *NODE, f"--resources={json.dumps({'NPU': 8})}", environment={"RAY_enable_worker_prestart": "0"}
+    ) as cluster:
+        for _ in range(3):
+            cluster.add_node(*NODE, f"--resources={json.dumps({'accelerator_type:H100': 1})}")
+        eventually(lambda: len(cluster.listing("nodes")) == 4, 120)
+        yield cluster
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
+def test_every_worker_gets_its_own_valid_devices(cluster, path):
+    config = parse(yaml.safe_load(path.read_text())["applications"][0]["args"])
+    driver = [sys.executable, "-m", "tests.clusters.place", cluster.address, path]
+    workers = json.loads(subprocess.check_output(driver, env=cluster.environment).splitlines()[-1])
+    typed = {n["node_id"] for n in cluster.listing("nodes") if "accelerator_type:H100" in n["resources_total"]}
+    use = Counter()
+    for worker in workers:
+        role = worker["role"]
+        assert not config.role(role).accelerator_type or set(worker["bundle_nodes"]) <= typed
+        if config.device == "cpu":
+            assert worker["devices"] == ["cpu"]
+        elif config.spans_nodes(role):
+            assert (len(worker["bundle_nodes"]), worker["visible"]) == (config.ranks(role), None)
+            assert len(set(worker["bundle_nodes"])) > 1
+        else:
+            ids = [device.removeprefix(f"{config.device}:") for device in worker["devices"]]
+            assert worker["visible"].split(",") == ids and len(set(ids)) == config.ranks(role)
+            assert set(ids) <= set("01234567")
+            use.update({(worker["node"], i): config.encoder.device_fraction if role == "encoder" else 1 for i in ids})
+    assert all(share <= 1 for share in use.values())
+    assert Counter(worker["role"] for worker in workers) == +Counter(
+        encoder=config.encoder.replicas, prefill=config.prefill.replicas, decode=config.decode.replicas
+    )

@@ -1,0 +1,114 @@
+"""Every backend and mode, unequal parallelism, and other kinds of cache: each against one plain engine."""
+
+from functools import partial
+
+import pytest
+
+from tests.support import sabotage
+from tests.support.checkpoints import checkpoint
+from tests.support.media import tokens
+from tests.support.parity import Pair, assert_split, pair
+from tests.support.servers import CPU_FLAGS, plain
+
+pytestmark = pytest.mark.full
+
+NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}}
+SMALL_BUFFER = {"backend": "p2p", "buffer_size": "128KiB"}  # a page of all layers has 64 KiB
+
+
+def role(**engine):
+    return {"engine": engine}
+
+
+def exercise(servers, transport, lengths=(2, 32, 33, 100, 333)):
+    """Short and tail prompts, all at once; then one whose start decode has cached."""
+    for _, trace in servers.at_once([partial(servers.complete, tokens(n, n)) for n in lengths]):
+        assert_split(trace, transport=transport)
+    answer, trace = servers.complete(tokens(lengths[-1], lengths[-1]) + tokens(1, 40))
+    assert_split(trace, transport=transport)
+    servers.split.wait_until_idle()
+    return answer, trace
+
+
+@pytest.fixture(scope="module")
+def llama():
+    with plain(checkpoint("llama"), CPU_FLAGS) as reference:
+        yield reference
+
+
+@pytest.mark.parametrize(
+    ("transport", "args"),
+    [
+        pytest.param("mooncake", {"prefill": role(tensor_parallel_size=2)}, id="mooncake-tp2-to-tp1"),
+        pytest.param("mooncake", {"decode": role(tensor_parallel_size=2)}, id="mooncake-tp1-to-tp2"),
+        pytest.param("mooncake", {"prefill": role(pipeline_parallel_size=2)}, id="mooncake-pp2-to-pp1"),
+        pytest.param("mooncake", {"decode": role(data_parallel_size=2)}, id="mooncake-to-data-parallel"),
+        pytest.param("p2p", {"transfer": SMALL_BUFFER, "prefill": role(tensor_parallel_size=2)}, id="get-tp2-to-tp1"),
+    ],
+)
+def test_parallelism(cluster, llama, transport, args):
+    with cluster.split(llama.model, engine=CPU_FLAGS, **args) as split:
+        _, trace = exercise(Pair(split, llama.wait()), transport)
+        assert trace["kv_tokens_transferred"] in (372, 372 - 320)  # the first if the other data-parallel rank got it
+
+
+@pytest.mark.parametrize(
+    ("mode", "args"),
+    [
+        ("put", {"decode": role(tensor_parallel_size=2)}),
+        ("put_async", {"prefill": {"replicas": 2}, "decode": {"replicas": 2}}),
+    ],
+)
+def test_early_kv_waits_in_the_buffer_and_overflows_into_the_pool(cluster, llama, mode, args):
+    with cluster.split(llama.model, engine=CPU_FLAGS, transfer=SMALL_BUFFER | {"mode": mode}, **args) as split:
+        servers = Pair(split, llama.wait())
+        assert_split(servers.complete(tokens(0, 20))[1], transport="p2p")
+        assert split.status()["connectors"][0]["kv_bytes_spilled"] == 0
+        _, trace = exercise(servers, "p2p")
+        assert split.status()["connectors"][0]["kv_bytes_spilled"] > 2 * trace["kv_bytes"] * 0.9
+
+
+def test_ngram_speculation_on_decode(cluster, llama):
+    with cluster.split(llama.model, engine=CPU_FLAGS, decode=role(**NGRAM)) as split:
+        servers = Pair(split, llama.wait())
+        exercise(servers, "mooncake")
+        repeating = {"max_tokens": 40, "extra_body": {"allowed_token_ids": [700, 701]}}
+        assert_split(servers.complete([700, 701, 701] * 12, **repeating)[1])
+
+
+def test_auto_falls_back_to_p2p_in_one_line_when_mooncake_cannot_load(cluster, llama, tmp_path):
+    (tmp_path / "mooncake.py").write_text("raise ImportError('libibverbs.so.1: cannot open shared object file')")
+    with cluster.split(llama.model, engine=CPU_FLAGS, python_path=tmp_path) as split:
+        exercise(Pair(split, llama.wait()), "p2p")
+    lines = [
+        line for log in cluster.logs.glob("worker-*.err") for line in log.read_text().splitlines() if "ibverbs" in line
+    ]
+    assert len(lines) == 1 and "KV will move by p2p" in lines[0]
+
+
+def test_a_stock_connector(cluster, llama):
+    connector = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
+    with cluster.split(llama.model, engine=CPU_FLAGS, transfer={"backend": "vllm", "connector": connector}) as split:
+        exercise(Pair(split, llama.wait()), "NixlConnector")
+
+
+BF16 = {"dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize(
+    ("model", "engine", "lengths", "tolerance", "args"),
+    [
+        ("sliding_window", {}, (2, 48, 49, 65, 81, 333), 1e-3, {}),
+        ("gdn", BF16 | {"max_model_len": 2048}, (2, 100, 545, 1200), 0.1, {}),
+        ("mla", BF16 | {"block_size": 16}, (2, 16, 17, 100), 0.1, {}),
+        ("experts", {}, (2, 33, 100), 1e-3, {"prefill": role(data_parallel_size=2, enable_expert_parallel=True)}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_caches_match_and_a_corrupt_page_does_not(cluster, model, engine, lengths, tolerance, args):
+    with pair(
+        cluster, checkpoint(model), CPU_FLAGS | engine, tolerance=tolerance, decode=role(**sabotage.ENGINE), **args
+    ) as servers:
+        exercise(servers, "mooncake", lengths)
+        with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
+            servers.complete(tokens(7, 40))
