@@ -7,7 +7,7 @@ PACKAGES := app actors connectors configs
 LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-header --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
 
-.PHONY: install serve demo test test-unit test-full bench lint lock libibverbs
+.PHONY: install serve demo test test-unit test-ci test-full bench lint lock libibverbs
 
 install: $(INSTALLED) libibverbs
 
@@ -35,10 +35,13 @@ demo: install
 	@$(BIN)/epd demo $(if $(IMAGE),--image "$(IMAGE)")
 
 test: install
-	$(BIN)/pytest -m "not full"
+	$(BIN)/pytest -m "not ci and not full"
+
+test-ci: install
+	$(BIN)/pytest -m ci
 
 test-unit: install
-	$(BIN)/pytest tests/unit -m "not full"
+	$(BIN)/pytest tests/unit -m "not ci and not full"
 
 test-full: install
 	$(BIN)/pytest

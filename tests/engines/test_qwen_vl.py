@@ -89,6 +89,7 @@ class TestThreeStages:
         assert_split(servers.complete(tokens(9, 50))[1])
 
 
+@pytest.mark.ci
 def test_without_encoders_prefill_encodes(cluster, reference, api):
     with cluster.split(reference.model, engine=ENGINE, api=api, encoder={"replicas": 0}) as split:
         servers = Pair(split, reference.wait())
@@ -99,6 +100,7 @@ def test_without_encoders_prefill_encodes(cluster, reference, api):
         split.wait_until_idle()
 
 
+@pytest.mark.ci
 def test_without_prefill_decode_prefills(cluster, reference, api):
     with cluster.split(reference.model, engine=ENGINE, api=api, prefill={"replicas": 0}) as split:
         _, trace = Pair(split, reference.wait()).chat(ask(picture(11), "Alone?"))

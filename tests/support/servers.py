@@ -71,13 +71,18 @@ class Split(Server):
 
 
 class Cluster(LocalCluster):
-    def __init__(self, *ray_options, environment=None):
+    def __init__(self, *ray_options, environment=None, session=None):
+        """With a pytest session, the logs are kept if a test has failed."""
+        self._session = session
         super().__init__(
             *ray_options,
             environment={"PYTHONPATH": str(ROOT), "UCX_TLS": "tcp,sm,self", "UCX_NET_DEVICES": "lo"}
             | (environment or {}),
         )
         self.port = free_port()
+
+    def __exit__(self, kind=None, *_):
+        super().__exit__(AssertionError if self._session and self._session.testsfailed else kind)
 
     @contextmanager
     def split(self, model, python_path=None, **args):
@@ -114,7 +119,7 @@ def flags(arguments):
 
 
 @contextmanager
-def plain(model, arguments, threads=1):
+def plain(model, arguments, threads=1, environment=None):
     """Yields at once, so that it starts beside the split server. Call `wait()` on the result."""
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:
@@ -123,6 +128,7 @@ def plain(model, arguments, threads=1):
             "OMP_NUM_THREADS": str(threads),
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            **(environment or {}),
         }
         command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", "--model", str(model)]
         with (home / "log").open("w") as log:
