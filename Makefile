@@ -38,7 +38,7 @@ test: install
 	$(BIN)/pytest -m "not ci and not full"
 
 test-ci: install
-	$(BIN)/pytest -m ci
+	$(BIN)/pytest -m "ci and not full"
 
 test-unit: install
 	$(BIN)/pytest tests/unit -m "not ci and not full"

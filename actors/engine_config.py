@@ -40,7 +40,7 @@ def build(
     config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
 ) -> EngineConfig | None:
     """Loads no weights. Returns None for an encoder of a model that takes no media."""
-    arguments = (_cpu_defaults() if device == "cpu" else {}) | config.engine_of(role)
+    arguments = (_cpu_defaults(config, role) if device == "cpu" else {}) | config.engine_of(role)
     arguments["distributed_executor_backend"] = _executor(config, role)
     try:
         args = _parse(config, role, arguments)
@@ -59,7 +59,7 @@ def build(
             engine.kv_transfer_config = KVTransferConfig(**handoff.config)
         if device != "cpu":
             _share_device(engine, config, role, settings)
-        return EngineConfig(args, engine.create_engine_config(UsageContext.OPENAI_API_SERVER))
+        return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)))
     except (ValueError, TypeError, OSError) as error:
         raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
 
@@ -84,14 +84,24 @@ def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings:
         engine.gpu_memory_utilization -= settings.buffer_size / total
 
 
-def _cpu_defaults() -> dict[str, Any]:
+def _with_replay(config: VllmConfig) -> VllmConfig:
+    """Only now is the model runner known. The old one takes no logits processor beside speculative decoding."""
+    if not config.is_mm_encoder_only and (config.use_v2_model_runner or config.speculative_config is None):
+        replay = f"ray_epd.connectors.{'replay' if config.use_v2_model_runner else 'replay_v1'}_plugin:Replay"
+        config.model_config.logits_processors = [*(config.model_config.logits_processors or ()), replay]
+    return config
+
+
+def _cpu_defaults(config: Config, role: Role) -> dict[str, Any]:
     """vLLM's own defaults would give each engine most of the machine's memory, and compile for minutes."""
+    pipelined = config.parallel_size(role, "pipeline") > 1
     native_bf16 = torch.cpu._is_avx512_bf16_supported()
     return {
         "dtype": "auto" if native_bf16 else "float32",
         "enforce_eager": True,
         "block_size": 32,
-        "kv_cache_memory_bytes": 1 << 30,
+        # Given a size in bytes, vLLM skips a warm-up without which its pipeline stages crash.
+        **({"gpu_memory_utilization": 0.15} if pipelined else {"kv_cache_memory_bytes": 1 << 30}),
         "skip_mm_profiling": True,
     }
 

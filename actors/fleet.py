@@ -117,13 +117,18 @@ class Fleet:
                     await launcher.load(worker_id)
                     await launcher.probe(worker_id)
                 await _until_unhealthy(worker_id, self._roster.workers[worker_id].address)
-                delay, backoff = 0.0, 1.0
+                failure, backoff = None, 1.0
             except DeploymentError as error:
                 logger.error("A replacement did not start, next try in %g s: %s", backoff, error)
-                delay, backoff = backoff, min(2 * backoff, _LONGEST_BACKOFF_S)
+                failure = m.Member(str(worker_id), role, "failed", "", error=str(error))
             await launcher.remove(str(worker_id))
             worker_id = None
-            await asyncio.sleep(delay)
+            if failure:
+                self._roster.workers[failure.id] = failure
+                self._roster.announce()
+                await asyncio.sleep(backoff)
+                del self._roster.workers[failure.id]
+                backoff = min(2 * backoff, _LONGEST_BACKOFF_S)
 
     def _ensure_connector(self, node: str) -> None:
         if node not in self._connector_nodes:

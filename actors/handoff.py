@@ -49,7 +49,6 @@ class StockHandoff:
             "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
             **config.transfer.connector,
             "engine_id": worker_id,
-            "kv_ip": host,
             "kv_port": port + 1,
             "kv_load_failure_policy": "fail",  # the proxy then computes again, and the trace shows it
         }

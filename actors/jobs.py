@@ -63,7 +63,6 @@ class Jobs:
             case m.Rank() | m.Exporter():
                 self.ranks.add(message, caller.link)
             case m.GetStatus():
-                await self.ranks.ping()
                 return self.engine.status()
         return None
 

@@ -61,16 +61,23 @@ class Launcher:
     async def load(self, worker_id: str) -> None:
         self.update(worker_id, state="loading")
         with _blaming(worker_id):
-            self.update(worker_id, state="probing", address=await self.actors[worker_id].load.remote())
+            address, kv_tokens = await self.actors[worker_id].load.remote()
+        self.update(worker_id, state="probing", address=address, kv_tokens=kv_tokens)
 
     async def probe(self, worker_id: str) -> None:
         """Passes a test transfer with one worker of the other role, if there is one yet."""
         worker = self._roster.workers[worker_id]
         partner = {"prefill": "decode", "decode": "prefill"}.get(worker.role)
-        if peer := next((w for w in self._roster.workers.values() if w.role == partner and w.address), None):
+        while peer := next((w for w in self._roster.workers.values() if w.role == partner and w.address), None):
             prefill, decode = (worker, peer) if worker.role == "prefill" else (peer, worker)
-            with _blaming(worker_id):
-                await self.actors[decode.id].probe.remote(prefill.address)
+            try:
+                with _blaming(worker_id):
+                    await self.actors[decode.id].probe.remote(prefill.address)
+                break
+            except DeploymentError:
+                await asyncio.sleep(1)
+                if peer.id in self._roster.workers:  # if not, it was the peer that failed
+                    raise
         self.update(worker_id, state="ready")
 
     async def start_connector(self, node: str) -> m.Connector:

@@ -14,12 +14,10 @@ class Ranks:
     def __init__(self) -> None:
         self.exporters: list[Link] = []
         self._engines: dict[int, list[m.Rank]] = defaultdict(list)
-        self._links: list[Link] = []
         self._reports: dict[str, list[m.Loaded]] = defaultdict(list)
         self._engine_of: dict[Link, int] = {}
 
     def add(self, rank: m.Rank | m.Exporter, link: Link) -> None:
-        self._links.append(link)
         if isinstance(rank, m.Rank):
             self._engines[rank.engine].append(rank)
             self._engines[rank.engine].sort(key=lambda known: known.layout.rank)
@@ -51,9 +49,6 @@ class Ranks:
 
     def _links_of(self, engine: int) -> list[Link]:
         return [link for link, its in self._engine_of.items() if its == engine]
-
-    async def ping(self) -> None:
-        await asyncio.gather(*(link.call(m.GetStatus(), timeout=None) for link in self._links))
 
 
 def _total(reports: list[m.Loaded]) -> m.Loaded:

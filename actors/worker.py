@@ -8,17 +8,19 @@ import logging
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+import psutil
 import ray
 
 from ray_epd.actors.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.jobs import Jobs
 from ray_epd.actors.placement import RESOURCE
+from ray_epd.actors.watchdog import watch_processes, watch_steps
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Backend, Config, Device, Role
 from ray_epd.connectors import messages as m
@@ -111,7 +113,8 @@ class Worker:
         """This worker's resolved config, for a proxy on a node that may have no accelerator to resolve it against."""
         return self._config.pickled()
 
-    async def load(self) -> m.Address:
+    async def load(self) -> tuple[m.Address, int]:
+        """Returns where it takes jobs, and how many tokens its cache holds."""
         from ray_epd.actors.engine import VllmEngine
 
         niceness = _NICENESS[self._spec.role] if self._spec.device == "cpu" else 0
@@ -123,12 +126,18 @@ class Worker:
         except Exception as error:
             raise DeploymentError(f"the engine did not start: {_last_engine_error() or error}") from None
         self._jobs.engine = self._engine = engine
-        self._pump = asyncio.create_task(engine.pump())
-        self._pump.add_done_callback(self._exit)
-        return self._address
+        self._vital = [asyncio.create_task(c) for c in (engine.pump(), watch_processes(), watch_steps(engine.ping))]
+        for task in self._vital:
+            task.add_done_callback(self._exit)
+        cache = self._config.vllm.cache_config
+        return self._address, (cache.num_gpu_blocks or 0) * cache.block_size
 
-    def _exit(self, pump: asyncio.Task[None]) -> None:
-        logger.error("%s exits, because its engine died: %r", self._spec.id, pump.exception())
+    def _exit(self, vital: asyncio.Task[Any]) -> None:
+        logger.error("%s exits, because its engine has failed: %r", self._spec.id, vital.exception())
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if "resource_tracker" not in " ".join(process.cmdline()):  # it unlinks the others' shared memory
+                    process.kill()
         os._exit(1)
 
     async def probe(self, prefill: m.Address) -> None:

@@ -21,7 +21,9 @@ def bind(config: Config) -> serve.Application:
         deployment_actors=[DeploymentActorConfig(name=OWNER, actor_class=ray.remote(Owner), actor_options=on_head)],
         max_constructor_retry_count=1,  # a mistake in the config stays a mistake
         health_check_period_s=2,
+        health_check_timeout_s=5,
         graceful_shutdown_wait_loop_s=0,
+        graceful_shutdown_timeout_s=2,
     )
     proxy = serve.deployment(
         serve.ingress()(Proxy),
@@ -31,6 +33,7 @@ def bind(config: Config) -> serve.Application:
         ray_actor_options={"num_cpus": 0.1, "runtime_env": {"env_vars": {"VLLM_TARGET_DEVICE": "cpu"}}},
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
         health_check_period_s=2,
+        health_check_timeout_s=5,
     )
     application: serve.Application = proxy.bind(config, fleet.bind(config))
     return application

@@ -1,35 +1,81 @@
-"""Opens jobs on workers, and counts how many each has."""
+"""Opens jobs on workers, counts how many each has, and keeps prefill from running far ahead of decode."""
 
+import asyncio
 import random
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from ray_epd.app.membership import Membership
 from ray_epd.app.routing import Demand, Snapshot
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import Call
+from ray_epd.connectors.wire import Call, CallError
+
+
+class UnservableError(Exception):
+    """The request was given up. The message is for the client."""
+
+
+class WorkerError(Exception):
+    def __init__(self, worker: str, cause: CallError) -> None:
+        self.worker, self.cause = worker, cause
+
+
+@contextmanager
+def blaming(worker: m.Member) -> Iterator[None]:
+    try:
+        yield
+    except CallError as error:
+        raise WorkerError(worker.id, error) from None
 
 
 class Request(Protocol):
-    """One sequence to generate. Its media items go by key; all but those in `pixels` are sent without their data."""
+    """One sequence to generate. Its media items go by key; all but those in `pixels` are sent without their data.
 
-    demand: Demand
+    After tokens were delivered, prefill and decode are asked for what comes after them.
+    """
+
     media: tuple[str, ...]  # the items that may travel as embeddings, each once
     engine: int | None  # the data-parallel rank that the client asked for
-    started: bool  # the client has had output
 
+    @property
+    def demand(self) -> Demand: ...
+    @property
+    def sent(self) -> int: ...
     def for_encoder(self, key: str, name: str) -> m.Frames: ...
     def for_prefill(self, pixels: Collection[str]) -> m.Frames: ...
     def for_decode(self, pixels: Collection[str]) -> m.Frames: ...
     def deliver(self, output: m.Output, kv: m.HeldKV | None) -> None: ...
 
 
+class _Window:
+    """Tokens that one prefill worker computes or holds for one decode worker."""
+
+    def __init__(self) -> None:
+        self._tokens = 0
+        self._queue = asyncio.Lock()
+        self._shrunk = asyncio.Event()
+
+    async def enter(self, held: ExitStack, tokens: int, limit: int) -> None:
+        async with self._queue:
+            while self._tokens and self._tokens + tokens > limit:
+                self._shrunk.clear()
+                await self._shrunk.wait()
+            self._tokens += tokens
+            held.callback(self._leave, tokens)
+
+    def _leave(self, tokens: int) -> None:
+        self._tokens -= tokens
+        self._shrunk.set()
+
+
 class Dispatcher:
-    def __init__(self, membership: Membership) -> None:
-        self.membership = membership
+    def __init__(self, membership: Membership, proxies: int) -> None:
+        self.membership, self._proxies = membership, proxies
         self._load: Counter[str] = Counter()
+        self._windows: WeakValueDictionary[tuple[str, str], _Window] = WeakValueDictionary()
 
     def snapshot(self, avoid: Collection[str]) -> Snapshot:
         """Shuffled, so that proxy replicas do not all break ties the same way."""
@@ -46,6 +92,11 @@ class Dispatcher:
             self._load[worker.id] -= 1
             if not self._load[worker.id]:
                 del self._load[worker.id]
+
+    async def pace(self, held: ExitStack, prefill: m.Member, decode: m.Member, tokens: int) -> None:
+        """Half of prefill's cache is shared out, so a decode worker that is full cannot starve the others."""
+        share = prefill.kv_tokens // (2 * self._proxies * max(1, len(self.membership.ready("decode"))))
+        await self._windows.setdefault((prefill.id, decode.id), _Window()).enter(held, tokens, share)
 
     async def open(self, held: ExitStack, worker: m.Member, job: m.Job) -> Call:
         assert worker.address is not None

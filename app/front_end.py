@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,8 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 
+from ray_epd.app import media_fetch
+from ray_epd.app.addresses import Network
 from ray_epd.app.membership import Membership
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.relay import Relay
@@ -28,11 +31,18 @@ _TASKS = ("generate", "transcription")
 _REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_SERVER_DEV_MODE")
 
 
-async def start(membership: Membership, pipeline: Pipeline, traces: Traces, lifetime: AsyncExitStack) -> ASGIApp:
+async def start(
+    membership: Membership,
+    pipeline: Pipeline,
+    traces: Traces,
+    media_networks: Sequence[Network],
+    lifetime: AsyncExitStack,
+) -> ASGIApp:
     """Does most of its work while the workers load their weights."""
     for name in _REFUSED_ENVIRONMENT:
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
+    media_fetch.install(media_networks)
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
     stock = config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector != "EPDKVConnector"
@@ -70,12 +80,13 @@ def _async_llm(args: Any, config: Any, relay: Relay) -> AsyncLLM:
         llm = AsyncLLM(config, None, log_stats=not args.disable_log_stats, log_requests=args.enable_log_requests)
     llm.renderer.start_mm_warmup_in_background()
 
-    def fail(request_id: str, error: Exception) -> None:
+    def end(request_id: str, error: Exception | None) -> None:
         if state := llm.output_processor.request_states.get(request_id):
-            state.queue.put(error)
+            if error is not None:
+                state.queue.put(error)
             llm.output_processor.abort_requests([request_id], internal=True)
 
-    relay.fail = fail
+    relay.end = end
     return llm
 
 

@@ -1,6 +1,5 @@
 """Deploys a Serve config on a local cluster and follows it, for the `epd` command."""
 
-import os
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -13,16 +12,16 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 
 IMPORT_PATH = "ray_epd.app:build"
+QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any key among them
 
 
 def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
-    application = {"name": "epd", "import_path": IMPORT_PATH, "args": args}
+    application = {"name": "epd", "import_path": IMPORT_PATH, "args": args, "logging_config": QUIET}
     return {"http_options": {"host": HOST, "port": port}, "applications": [application]}
 
 
 def api_key(config: Config) -> str | None:
-    keys = config.api.get("api_key") or os.environ.get("VLLM_API_KEY")
-    return str(keys[0] if isinstance(keys, list) else keys) if keys else None
+    return next(iter(config.api_keys()), None)
 
 
 def deploy(

@@ -4,20 +4,17 @@ An item that is in no pool in the end travels as pixels, and the worker that nee
 """
 
 import asyncio
-import logging
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from uuid import uuid4
 from zlib import crc32
 
-from ray_epd.app.dispatch import Dispatcher, Request
+from ray_epd.app.dispatch import Dispatcher, Request, blaming
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import Call, CallError, expect
 
-logger = logging.getLogger(__name__)
-
 _CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
-_ENCODERS_TRIED = 2
 
 
 class Media:
@@ -33,13 +30,18 @@ class Media:
     def pixels(self) -> list[str]:
         return [key for key in self._request.media if key not in self.pooled]
 
-    async def gather(self, use_encoders: bool) -> None:
-        async with asyncio.TaskGroup() as encodes:
+    async def gather(self, use_encoders: bool, suspects: Collection[str]) -> None:
+        encodes: list[asyncio.Task[None]] = []
+        try:
             for key in sorted(self._request.media):  # one order for all requests, so that claims cannot deadlock
                 if await self._claim(key):
                     self._trace.media_reused += 1
                 elif use_encoders:
-                    encodes.create_task(self._encode(key))
+                    encodes.append(asyncio.create_task(self._encode(key, suspects)))
+            await asyncio.gather(*encodes)
+        finally:  # not a TaskGroup: when a child fails just as the client leaves, that swallows the cancellation
+            for encode in encodes:
+                encode.cancel()
 
     async def published(self, worker: m.Member, published: m.Published) -> None:
         """Takes over what a worker has stored. Its job must still be open."""
@@ -80,30 +82,27 @@ class Media:
                     await peers.call(claimed[0], m.Announce(key, pool))
         return key in self.pooled
 
-    async def _encode(self, key: str) -> None:
-        tried: list[str] = []
-        while len(tried) < _ENCODERS_TRIED and (encoder := self._dispatcher.snapshot(tried).least_loaded("encoder")):
-            tried.append(encoder.id)
-            job_id = uuid4().hex  # also the item's name there, so the encoder's own cache cannot hide it from the pool
-            frames, pool = self._request.for_encoder(key, job_id), self._membership.pool_of(encoder)
-            try:
-                with (
-                    ExitStack() as job,
-                    self._dispatcher.booked(encoder),
-                    self._trace.stage("encode", encoder.id) as stage,
-                ):
-                    call = await self._dispatcher.open(
-                        job, encoder, m.Job(job_id, "encoder", frames, pool, publish={job_id: key})
-                    )
-                    published = expect(m.Published, await call.next(timeout=None))
-                    stage.bytes = sum(published.sizes.values())
-                    await self.published(encoder, published)
-            except CallError as error:
-                logger.warning("%s failed to encode an item: %s", encoder.id, error)
-                self._trace.recomputes += 1
-                continue
-            if key not in self.pooled:
-                self._trace.recomputes += 1
-            elif encoder.id not in self._trace.route.encode:
-                self._trace.route.encode.append(encoder.id)
+    async def _encode(self, key: str, suspects: Collection[str]) -> None:
+        if (encoder := self._dispatcher.snapshot(suspects).least_loaded("encoder")) is None:
             return
+        name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool
+        job = m.Job(
+            name,
+            "encoder",
+            self._request.for_encoder(key, name),
+            self._membership.pool_of(encoder),
+            publish={name: key},
+        )
+        with (
+            blaming(encoder),
+            ExitStack() as held,
+            self._dispatcher.booked(encoder),
+            self._trace.stage("encode", encoder.id) as stage,
+        ):
+            published = expect(m.Published, await (await self._dispatcher.open(held, encoder, job)).next(timeout=None))
+            stage.bytes = sum(published.sizes.values())
+            await self.published(encoder, published)
+        if key not in self.pooled:
+            self._trace.recomputes += 1
+        elif encoder.id not in self._trace.route.encode:
+            self._trace.route.encode.append(encoder.id)

@@ -9,55 +9,65 @@ from typing import Literal
 from uuid import uuid4
 
 from ray_epd.app import routing
-from ray_epd.app.dispatch import Dispatcher, Request
+from ray_epd.app.dispatch import Dispatcher, Request, UnservableError, WorkerError, blaming
 from ray_epd.app.media import Media
 from ray_epd.app.trace import Stage, Trace
 from ray_epd.configs.schema import Split
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import Call, CallError, LinkError, expect
+from ray_epd.connectors.wire import Call, LinkError, UnreachableError, expect
 
 logger = logging.getLogger(__name__)
 
-_MAX_ATTEMPTS = 3
+MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
 _SUSPICION_S = 3.0
 _WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
-
-
-class UnservableError(Exception):
-    """The request was given up. The message is for the client."""
 
 
 class Pipeline:
     def __init__(self, dispatcher: Dispatcher, split: Split) -> None:
         self._dispatcher = dispatcher
         self._split = split
+        self._last_tries = asyncio.Lock()
 
     async def run(self, request: Request, trace: Trace) -> None:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold."""
-        demand, failed = request.demand, list[str]()
-        while len(failed) < _MAX_ATTEMPTS:
-            route = await self._route(demand, failed)
-            trace.attempts = max(trace.attempts, len(failed) + 1)
-            trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.id, route.reason
+        clock = asyncio.get_running_loop().time
+        strikes: list[str] = []
+        suspects: set[str] = set()
+        handoff_failed, attempts, deadline = False, 0, clock() + _WORKER_WAIT_S
+        while len(strikes) < MAX_STRIKES:
             with ExitStack() as held:
-                attempt = _Attempt(self._dispatcher, request, trace, route, held)
+                until_output = held.enter_context(ExitStack())
+                if len(strikes) == MAX_STRIKES - 1:  # one at a time, so that a request that kills engines loses alone
+                    await self._last_tries.acquire()
+                    until_output.callback(self._last_tries.release)
+                    deadline = clock() + _WORKER_WAIT_S
+                demand = replace(request.demand, unsplittable="a hand-off failed") if handoff_failed else request.demand
+                route = await self._route(demand, suspects, deadline)
+                trace.attempts = max(trace.attempts, attempts := attempts + 1)
+                trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.id, route.reason
+                sent = request.sent
                 try:
-                    return await attempt.run()
-                except CallError as error:
-                    logger.warning("A request failed on %s: %s", attempt.worker.id, error)
-                    failed.append(attempt.worker.id)
+                    return await _Attempt(self._dispatcher, request, trace, route, held, until_output).run(suspects)
+                except WorkerError as failure:
+                    logger.warning("A request failed on %s: %s", failure.worker, failure.cause)
+                    suspects.add(failure.worker)
+                    if isinstance(failure.cause, UnreachableError):  # it was dead before the request came
+                        continue
+                    strikes = [] if request.sent > sent else [*strikes, failure.worker]
+                    handoff_failed |= not isinstance(failure.cause, LinkError)
                     trace.recomputes += 1
-                    if not isinstance(error, LinkError):
-                        demand = replace(demand, unsplittable="the hand-off from prefill failed")
-            if request.started:
-                break
-        raise UnservableError(f"The request was given up after it failed on {', '.join(failed)}.")
+                    deadline = clock() + _WORKER_WAIT_S
+        raise UnservableError(
+            f"The request was given up, because each worker that took it failed: {', '.join(strikes)}."
+        )
 
-    async def _route(self, demand: routing.Demand, suspects: Collection[str]) -> routing.Route:
+    async def _route(self, demand: routing.Demand, suspects: Collection[str], deadline: float) -> routing.Route:
         """Suspects are used only if there is nobody else, and the fleet has had a moment to say that they are dead."""
-        for avoid, patience in ((suspects, _SUSPICION_S), ((), _WORKER_WAIT_S)):
+        now = asyncio.get_running_loop().time()
+        for avoid, until in ((suspects, now + _SUSPICION_S), ((), deadline)) if now < deadline else ():
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout_at(until):
                     while not (route := routing.choose(demand, self._split, self._dispatcher.snapshot(avoid))):
                         await self._dispatcher.membership.changed()
                     return route
@@ -66,33 +76,40 @@ class Pipeline:
 
 class _Attempt:
     def __init__(
-        self, dispatcher: Dispatcher, request: Request, trace: Trace, route: routing.Route, held: ExitStack
+        self,
+        dispatcher: Dispatcher,
+        request: Request,
+        trace: Trace,
+        route: routing.Route,
+        held: ExitStack,
+        until_output: ExitStack,
     ) -> None:
-        self._dispatcher, self._request, self._trace, self._route, self._held = dispatcher, request, trace, route, held
+        self._dispatcher, self._request, self._trace, self._route = dispatcher, request, trace, route
+        self._held, self._until_output = held, until_output
+        self._until_loaded = until_output.enter_context(ExitStack())
         self._media = Media(dispatcher, request, trace, held)
-        self._prefill_job = held.enter_context(ExitStack())
-        self.worker = route.decode  # the one to blame if the attempt fails
 
-    async def run(self) -> None:
+    async def run(self, suspects: Collection[str]) -> None:
         route = self._route
         self._held.enter_context(self._dispatcher.booked(route.decode))
         if route.prefill:
-            self._prefill_job.enter_context(self._dispatcher.booked(route.prefill))
+            self._until_loaded.enter_context(self._dispatcher.booked(route.prefill))
         if self._request.media:
-            await self._media.gather(route.use_encoders)
+            await self._media.gather(route.use_encoders, suspects)
         await self._decode(await self._prefill(route.prefill) if route.prefill else None)
 
     async def _prefill(self, worker: m.Member) -> m.HeldKV:
-        with self._trace.stage("prefill", worker.id):
-            _, reply = await self._start(self._prefill_job, worker, "prefill", self._request.for_prefill, None)
-        self._trace.route.prefill = worker.id
-        return expect(m.HeldKV, reply)
+        await self._dispatcher.pace(self._until_loaded, worker, self._route.decode, self._request.demand.tokens)
+        with blaming(worker), self._trace.stage("prefill", worker.id):
+            _, reply = await self._start(self._until_loaded, worker, "prefill", self._request.for_prefill, None)
+            self._trace.route.prefill = worker.id
+            return expect(m.HeldKV, reply)
 
     async def _decode(self, kv: m.HeldKV | None) -> None:
         worker = self._route.decode
-        with self._trace.stage("decode", worker.id):
+        with blaming(worker), self._trace.stage("decode", worker.id):
             call, reply = await self._start(self._held, worker, "decode", self._request.for_decode, kv)
-            self._prefill_job.close()
+            self._until_output.close()
             while True:
                 output = expect(m.Output, reply)
                 self._request.deliver(output, kv)
@@ -109,14 +126,14 @@ class _Attempt:
         kv: m.HeldKV | None,
     ) -> tuple[Call, m.Message | None]:
         """Opens a job, and handles what it reports before its first result. The link's heartbeat bounds the wait."""
-        self.worker, media, engine = worker, self._media, self._request.engine if stage == "decode" else None
+        media, engine = self._media, self._request.engine if stage == "decode" else None
         while True:
             pool, publish = self._dispatcher.membership.pool_of(worker), {key: key for key in media.pixels}
             job = m.Job(uuid4().hex, stage, render(media.pixels), pool, dict(media.pooled), publish, kv, engine)
             call = await self._dispatcher.open(held, worker, job)
             while isinstance(reply := await call.next(timeout=None), m.Published | m.Loaded):
                 if isinstance(reply, m.Loaded):
-                    self._loaded(reply)
+                    self._loaded(worker, reply)
                 else:
                     await media.published(worker, reply)
             if not isinstance(reply, m.Missing):
@@ -124,16 +141,14 @@ class _Attempt:
                 return call, reply
             media.lose(reply.keys)
 
-    def _loaded(self, loaded: m.Loaded) -> None:
-        self._prefill_job.close()
+    def _loaded(self, worker: m.Member, loaded: m.Loaded) -> None:
+        self._until_loaded.close()
         trace = self._trace
         if loaded.error:
             trace.recomputes += 1
             return
         end = trace.now_ms()
-        trace.stages.append(
-            Stage("transfer", self.worker.id, round(end - loaded.seconds * 1000, 1), end, loaded.nbytes)
-        )
+        trace.stages.append(Stage("transfer", worker.id, round(end - loaded.seconds * 1000, 1), end, loaded.nbytes))
         trace.transport = loaded.transport
         trace.kv_tokens_transferred += loaded.tokens
         trace.kv_bytes += loaded.nbytes

@@ -8,18 +8,20 @@ from functools import partial
 from http import HTTPStatus
 
 from ray import serve
+from ray.serve.context import _get_global_client
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ray_epd.actors import directory
+from ray_epd.app.addresses import LOOPBACK, is_loopback
 from ray_epd.app.dispatch import Dispatcher
-from ray_epd.app.guard import Guard, error_response
+from ray_epd.app.guard import Guard, KeyGuard, error_response
 from ray_epd.app.membership import Membership
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.status import status
-from ray_epd.app.trace import Trace, Traces, current_trace
+from ray_epd.app.trace import Traces
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
@@ -35,10 +37,13 @@ class Proxy:
         self._membership = Membership()
         self._traces = Traces(self._membership)
         self._lifetime = AsyncExitStack()
-        self._vllm: ASGIApp | None = None
         find_fleet = partial(directory.find, serve.get_replica_context().app_name, config)
         self._following = asyncio.create_task(self._membership.follow(find_fleet))
+        await self._membership.changed()
         self._starting = asyncio.create_task(self._start())
+        self._reporting = asyncio.create_task(self._report())
+        if self._membership.members.started:  # other replicas can serve meanwhile, so take no traffic yet
+            await self._starting
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         routes = [
@@ -46,34 +51,42 @@ class Proxy:
             Route("/epd/status", self._status),
             Route("/epd/requests/{id:path}", self._trace),
         ]
-        return Router(routes, default=self._forward)
+        return KeyGuard(Router(routes, default=self._forward), self._config.api_keys())
 
     async def check_health(self) -> None:
-        for task in (self._following, self._starting):
-            if task.done() and (error := task.exception()):
-                raise error
+        if self._following.done():
+            self._following.result()
 
-    async def _start(self) -> None:
-        membership, failure = self._membership, None
+    async def _start(self) -> ASGIApp:
+        config, networks = self._config, list(self._config.limits.media_networks)
+        if is_loopback(await asyncio.to_thread(_http_host)):
+            networks += LOOPBACK
+        elif not config.api_keys():
+            logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
+        front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.front_end")
+        pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
+        return Guard(
+            await front_end.start(self._membership, pipeline, self._traces, networks, self._lifetime), config.limits
+        )
+
+    async def _report(self) -> None:
+        """A starting fleet waits for this, and shows a failure in `serve status`."""
+        failure = None
         try:
-            front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.front_end")
-            pipeline = Pipeline(Dispatcher(membership), self._config.routing.split)
-            self._vllm = Guard(await front_end.start(membership, pipeline, self._traces, self._lifetime))
+            await self._starting
         except Exception as error:
             logger.exception("vLLM's API layer did not start")
             failure = str(error) if isinstance(error, DeploymentError) else repr(error)
-        while not membership.members.started:  # the fleet waits for this, and shows a failure in `serve status`
-            with suppress(CallError):
-                await membership.tell_fleet(m.ProxyStarted(failure))
-            await asyncio.sleep(0.25)
-        if failure:
-            raise DeploymentError(failure)
+        while True:
+            while not self._membership.members.started:
+                with suppress(CallError):
+                    await self._membership.tell_fleet(m.ProxyStarted(failure))
+                await asyncio.sleep(0.25)
+            await self._membership.changed()
 
     async def _health(self, _: Request) -> Response:
         membership = self._membership
-        serving = (
-            self._vllm and membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
-        )
+        serving = membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
         return Response(status_code=HTTPStatus.OK if serving else HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def _status(self, _: Request) -> Response:
@@ -85,9 +98,15 @@ class Proxy:
         return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._vllm is None or not self._membership.members.started:
+        if not self._membership.members.started:
             starting = error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The workers are starting; see /epd/status.")
             return await starting(scope, receive, send)
-        current_trace.set(Trace())
         del scope["router"]  # vLLM's own router names its routes
-        return await self._vllm(scope, receive, send)
+        app = self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
+        return await app(scope, receive, send)
+
+
+def _http_host() -> str | None:
+    """Serve has no public way to ask."""
+    client = _get_global_client()
+    return client.http_config.host if client else None

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
@@ -11,9 +12,11 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 
-from ray_epd.app.guard import INTERNAL_FIELDS, internal_field_message
-from ray_epd.app.pipeline import Pipeline, UnservableError
-from ray_epd.app.trace import Trace, Traces, current_trace
+from ray_epd.app.dispatch import UnservableError
+from ray_epd.app.exchange import RefusedError, current_exchange
+from ray_epd.app.guard import INTERNAL_FIELDS, internal_field
+from ray_epd.app.pipeline import Pipeline
+from ray_epd.app.trace import Trace, Traces
 from ray_epd.app.vllm_request import Model, VllmRequest
 
 logger = logging.getLogger(__name__)
@@ -23,7 +26,7 @@ class Relay:
     engine_ranks_managed = (0,)
     resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # workers die, the fleet does not
     tasks: tuple[str, ...]
-    fail: Callable[[str, Exception], None]  # ends a request in the API layer with an error
+    end: Callable[[str, Exception | None], None]  # ends a request in the API layer, with an error or as aborted
 
     def __init__(
         self, model: Model, pipeline: Pipeline, traces: Traces, add_lora: Callable[[Any], Awaitable[None]]
@@ -36,10 +39,16 @@ class Relay:
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
             return
-        trace = current_trace.get(None) or Trace()
-        self._traces.add(request.external_req_id, trace)
-        task = self._running[request.request_id] = asyncio.create_task(self._run(request, trace))
-        task.add_done_callback(lambda _: self._running.pop(request.request_id, None))
+        exchange = current_exchange.get()
+        self._traces.add(request.external_req_id, exchange.trace)
+        task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace))
+        task.add_done_callback(partial(self._ended, request.request_id))
+        exchange.own(task)
+
+    def _ended(self, request_id: str, task: asyncio.Task[None]) -> None:
+        self._running.pop(request_id, None)
+        if task.cancelled():
+            self.end(request_id, None)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
@@ -67,15 +76,15 @@ class Relay:
         try:
             for field in INTERNAL_FIELDS:
                 if field in (request.sampling_params.extra_args or ()):
-                    raise GracefulHTTPError(internal_field_message(field), HTTPStatus.BAD_REQUEST)
+                    raise internal_field(field)
             await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit), trace)
         except UnservableError as error:
-            self.fail(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
-        except GracefulHTTPError as error:
-            self.fail(request.request_id, error)
+            self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
+        except RefusedError as error:
+            self.end(request.request_id, GracefulHTTPError(str(error), error.status))
         except Exception as error:
             logger.exception("Request %s failed", request.external_req_id)
-            self.fail(request.request_id, error)
+            self.end(request.request_id, error)
         finally:
             self._traces.share(request.external_req_id, trace)
 

@@ -22,6 +22,8 @@ async def status(membership: Membership) -> dict[str, Any]:
 
     async def worker(w: m.Member) -> dict[str, Any]:
         known = {"id": w.id, "role": w.role, "state": w.state, "pid": w.pid, "node": w.node, "devices": w.devices}
+        if w.error:
+            known["error"] = w.error
         return known | await figures(w.address, m.WorkerStatus(0, 0, 0))
 
     async def connector(c: m.Connector) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 import msgspec
@@ -62,9 +61,6 @@ class Trace(msgspec.Struct, dict=True):
             yield stage
         finally:
             stage.end_ms = self.now_ms()
-
-
-current_trace: ContextVar[Trace] = ContextVar("current_trace")
 
 
 class Traces:

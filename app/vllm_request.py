@@ -15,6 +15,7 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequ
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import encode_request
+from ray_epd.app.resume import Progress
 from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
@@ -42,8 +43,16 @@ class VllmRequest:
         self._separable = _separable(request)
         self.media = tuple({f.identifier: None for f in self._features}) if self._separable else ()
         tokens = len(request.prompt_token_ids or ())
-        self.demand = Demand(tokens, len(self.media), self._why_unsplittable(tokens))
-        self.started = False
+        self._demand = Demand(tokens, len(self.media), self._why_unsplittable(tokens))
+        self._progress = Progress(request, must_replay=not self._separable or self._config.aux_output_config.enabled)
+
+    @property
+    def demand(self) -> Demand:
+        return replace(self._demand, tokens=self._demand.tokens + len(self._progress.extra_prompt))
+
+    @property
+    def sent(self) -> int:
+        return len(self._progress.sent)
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
         """The item alone, with its own placeholder tokens as the prompt."""
@@ -58,24 +67,24 @@ class VllmRequest:
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """All but the last token. Decode must compute that one to sample, and recurrent state cannot be rewound."""
-        tokens = self._request.prompt_token_ids[
-            : None if self._model.stock_connector else -1
-        ]  # those cut it themselves
+        tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
+        if not self._model.stock_connector:  # those cut it themselves
+            tokens.pop()
         return self._render(prompt_token_ids=tokens, mm_features=self._with(pixels), **_no_sampling())
 
     def for_decode(self, pixels: Collection[str]) -> m.Frames:
-        return self._render(mm_features=self._with(pixels))
+        return encode_request(msgspec.structs.replace(self._progress.restart(), mm_features=self._with(pixels)))
 
     def deliver(self, output: m.Output, kv: m.HeldKV | None) -> None:
         decoded = self._model.decode(output.frames)
         decoded.request_id = self._request.request_id
-        if stats := decoded.prefill_stats:
+        if (stats := decoded.prefill_stats) and not self.sent:
             _count_true_reuse(stats, kv)
             self._trace.cached_tokens += stats.num_cached_tokens
         for event in decoded.events or ():
             self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
-        self.started = True
-        self._emit(decoded, output.timestamp)
+        if self._progress.advance(decoded):
+            self._emit(decoded, output.timestamp)
 
     def _with(self, pixels: Collection[str]) -> list[Any] | None:
         """Items without pixels keep the small grid fields from which M-RoPE models compute positions."""

@@ -5,7 +5,7 @@ import importlib
 import json
 from pathlib import Path
 
-NAMES = ("planner", "serving")
+NAMES = ("planner", "serving", "soak")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="name", help=f"any of: {', '.join(NAMES)}")

@@ -6,6 +6,7 @@ http_options:
 applications:
   - name: epd
     import_path: ray_epd.app:build
+    logging_config: {log_level: WARNING}  # at INFO, Serve logs the args, with any api_key
     args:
       model: Qwen/Qwen3-VL-32B-Instruct
       device: cuda

@@ -1,6 +1,7 @@
 """The `args` of a Serve application, as a pydantic model."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Annotated, Any, Literal
@@ -12,6 +13,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    IPvAnyNetwork,
     TypeAdapter,
     ValidationError,
 )
@@ -89,6 +91,17 @@ class RoutingConfig(_Section):
     split: Split = "auto"
 
 
+class LimitsConfig(_Section):
+    requests: int = Field(default=1024, ge=1)
+    memory: Size = 8 << 30
+    body_size: Size = 256 << 20
+    json_depth: int = Field(default=128, ge=1)
+    items: int = Field(default=256, ge=1)
+    pixels: int = Field(default=1_000_000_000, ge=1)
+    frames: int = Field(default=1024, ge=1)
+    media_networks: list[IPvAnyNetwork] = []
+
+
 class Config(_Section):
     model: str = Field(min_length=1)
     device: Literal["auto", Device] = "auto"
@@ -100,6 +113,7 @@ class Config(_Section):
     proxy: ProxyConfig = ProxyConfig()
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
+    limits: LimitsConfig = LimitsConfig()
     placement_timeout_s: float = Field(default=20, gt=0)
 
     def role(self, role: Role) -> RoleConfig:
@@ -116,6 +130,10 @@ class Config(_Section):
 
     def spans_nodes(self, role: Role) -> bool:
         return bool(getattr(self.role(role), "span_nodes", False))
+
+    def api_keys(self) -> list[str]:
+        keys = self.api.get("api_key") or os.environ.get("VLLM_API_KEY") or []
+        return [str(key) for key in keys] if isinstance(keys, list) else [str(keys)]
 
     @property
     def generation(self) -> str:

@@ -77,7 +77,6 @@ class KVRank:
         return 0  # the bytes were counted when they arrived
 
     async def _handle(self, message: m.Message, caller: Caller) -> None:
-        """Any answer shows the worker that this process is alive."""
         if isinstance(message, m.Prefetch):
             await self._prefetch(message, caller)
         elif isinstance(message, m.Settle):

@@ -254,12 +254,14 @@ class Meet(Message, frozen=True):
 class Member(Record, frozen=True):
     id: str
     role: Role
-    state: Literal["placing", "configuring", "loading", "probing", "ready"]
+    state: Literal["placing", "configuring", "loading", "probing", "ready", "failed"]
     actor: str
     node: str | None = None
     pid: int | None = None
     devices: tuple[str, ...] = ()
     address: Address | None = None
+    kv_tokens: int = 0  # the size of its cache
+    error: str | None = None
 
 
 class Connector(Record, frozen=True):

@@ -7,6 +7,8 @@ import msgspec
 from ray_epd.connectors.layout import Tables
 from ray_epd.connectors.messages import Address, Extent, HeldKV
 
+REPLAY = "epd_replay"  # in a request's extra_args: the length of its prompt, and the tokens to generate first
+
 
 class _Params(msgspec.Struct, frozen=True, omit_defaults=True):
     def dump(self) -> dict[str, Any]:

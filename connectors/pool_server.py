@@ -8,7 +8,7 @@ import os
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable
 from contextlib import ExitStack
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class PoolServer:
     def __init__(self, capacity: int, mooncake: Mooncake | None) -> None:
         self._pool = Pool(capacity)
         fd = os.memfd_create("ray-epd-pool")
+        finalize(self, os.close, fd)
         os.ftruncate(fd, capacity)
         self._path = f"/proc/{os.getpid()}/fd/{fd}"
         self._memory = mmap.mmap(fd, capacity)
@@ -56,7 +57,7 @@ class PoolServer:
                         await until_closed()
             case m.Reserve():
                 await self._reserve(message, caller)
-            case m.Commit(ticket=ticket):
+            case m.Commit(ticket=ticket) if ticket in self._tickets:
                 key, entry, held = self._tickets.pop(ticket)
                 held.enter_context(self._pool.lease(self._pool.publish(key, entry)))
             case m.Credit():

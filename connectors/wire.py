@@ -41,7 +41,11 @@ class CallError(Exception):
 
 
 class LinkError(CallError):
-    """The peer is dead, hung or unreachable."""
+    """The peer is dead or hung."""
+
+
+class UnreachableError(LinkError):
+    """The peer never saw the call."""
 
 
 @dataclass(frozen=True)
@@ -242,7 +246,7 @@ async def dial(address: Address, handler: Handler | None = None, *, watched: boo
                 lambda: Link(handler, address.token, dialing=True, watched=watched), address.host, address.port
             )
     except OSError as error:
-        raise LinkError(f"cannot reach {address}: {error!r}") from None
+        raise UnreachableError(f"cannot reach {address}: {error!r}") from None
     return link
 
 

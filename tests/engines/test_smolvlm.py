@@ -160,10 +160,6 @@ def test_anthropic_messages(servers):
         ("/v1/completions", {"prompt": "a", "logprobs": 500}),
         ("/v1/completions", {"prompt": "a", "structured_outputs": {"regex": "(("}}),
         ("/v1/chat/completions", {}),
-        (
-            "/v1/chat/completions",
-            {"messages": ask({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}})},
-        ),
         ("/v1/chat/completions", {"messages": ask({"type": "image_embeds", "image_embeds": "AAAA"})}),
         ("/v1/nothing", {}),
     ],
@@ -172,6 +168,12 @@ def test_bad_requests_get_the_same_error(servers, route, body):
     ours, theirs = servers.both(lambda server: server.http.post(route, json=body))
     assert 400 <= ours.status_code == theirs.status_code
     assert_same(ours.json(), theirs.json())
+
+
+def test_a_broken_picture_gets_the_same_status_and_is_named(servers):
+    broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    ours, theirs = servers.both(lambda server: server.http.post("/v1/chat/completions", json={"messages": ask(broken)}))
+    assert ours.status_code == theirs.status_code == 400 and "image 1" in ours.text
 
 
 def test_tokenize(servers):

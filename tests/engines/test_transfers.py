@@ -20,11 +20,11 @@ def role(**engine):
     return {"engine": engine}
 
 
-def exercise(servers, transport, lengths=(2, 32, 33, 100, 333)):
+def exercise(servers, transport):
     """Short and tail prompts, all at once; then one whose start decode has cached."""
-    for _, trace in servers.at_once([partial(servers.complete, tokens(n, n)) for n in lengths]):
+    for _, trace in servers.at_once([partial(servers.complete, tokens(n, n)) for n in (2, 32, 33, 100, 333)]):
         assert_split(trace, transport=transport)
-    answer, trace = servers.complete(tokens(lengths[-1], lengths[-1]) + tokens(1, 40))
+    answer, trace = servers.complete(tokens(333, 333) + tokens(1, 40))
     assert_split(trace, transport=transport)
     servers.split.wait_until_idle()
     return answer, trace
@@ -41,7 +41,11 @@ def llama():
     [
         pytest.param("mooncake", {"prefill": role(tensor_parallel_size=2)}, id="mooncake-tp2-to-tp1"),
         pytest.param("mooncake", {"decode": role(tensor_parallel_size=2)}, id="mooncake-tp1-to-tp2"),
-        pytest.param("mooncake", {"prefill": role(pipeline_parallel_size=2)}, id="mooncake-pp2-to-pp1"),
+        pytest.param(
+            "mooncake",
+            {"prefill": role(pipeline_parallel_size=2, kv_cache_memory_bytes=None, num_gpu_blocks_override=200)},
+            id="mooncake-pp2-to-pp1",
+        ),
         pytest.param("mooncake", {"decode": role(data_parallel_size=2)}, id="mooncake-to-data-parallel"),
         pytest.param("p2p", {"transfer": SMALL_BUFFER, "prefill": role(tensor_parallel_size=2)}, id="get-tp2-to-tp1"),
     ],
@@ -92,23 +96,46 @@ def test_a_stock_connector(cluster, llama):
         exercise(Pair(split, llama.wait()), "NixlConnector")
 
 
-BF16 = {"dtype": "bfloat16"}
+def matches_and_a_corrupt_page_does_not(cluster, servers, prompts, **options):
+    for prompt in prompts:
+        assert_split(servers.complete(prompt, **options)[1])
+    servers.split.wait_until_idle()
+    with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
+        servers.complete(tokens(7, 33), **options)
+
+
+SABOTAGED = role(**sabotage.ENGINE)
+GDN = CPU_FLAGS | {"dtype": "bfloat16", "max_model_len": 2048}
+# Where bfloat16 sums run in another order, a random model's near ties flip. So the tokens are fixed, and their logprobs
+# compared to a few of bfloat16's steps, which are 0.03 wide at these logits.
+FIXED_TOKENS, BFLOAT16_NOISE = {"logprobs": 0, "extra_body": {"allowed_token_ids": [700]}}, 0.15
 
 
 @pytest.mark.parametrize(
-    ("model", "engine", "lengths", "tolerance", "args"),
+    ("model", "engine", "args"),
     [
-        ("sliding_window", {}, (2, 48, 49, 65, 81, 333), 1e-3, {}),
-        ("gdn", BF16 | {"max_model_len": 2048}, (2, 100, 545, 1200), 0.1, {}),
-        ("mla", BF16 | {"block_size": 16}, (2, 16, 17, 100), 0.1, {}),
-        ("experts", {}, (2, 33, 100), 1e-3, {"prefill": role(data_parallel_size=2, enable_expert_parallel=True)}),
+        pytest.param("sliding_window", {}, {}, id="sliding-window"),
+        pytest.param("mla", {"block_size": 16}, {}, id="mla"),
+        pytest.param("experts", {}, {"prefill": role(data_parallel_size=2, enable_expert_parallel=True)}, id="experts"),
     ],
-    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_other_caches_match_and_a_corrupt_page_does_not(cluster, model, engine, lengths, tolerance, args):
-    with pair(
-        cluster, checkpoint(model), CPU_FLAGS | engine, tolerance=tolerance, decode=role(**sabotage.ENGINE), **args
-    ) as servers:
-        exercise(servers, "mooncake", lengths)
-        with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
-            servers.complete(tokens(7, 40))
+def test_other_models(cluster, model, engine, args):
+    with pair(cluster, checkpoint(model), CPU_FLAGS | engine, decode=SABOTAGED, **args) as servers:
+        prompts = [tokens(n, n) for n in (2, 16, 17, 48, 49, 65, 81, 333)] + [tokens(333, 333) + tokens(1, 40)]
+        matches_and_a_corrupt_page_does_not(cluster, servers, prompts)
+
+
+def test_gdn_hybrid(cluster):
+    """In chunks of 32, one engine also computes the last token of these prompts alone, so even bfloat16 agrees."""
+    with pair(cluster, checkpoint("gdn"), GDN | {"long_prefill_token_threshold": 32}, decode=SABOTAGED) as servers:
+        prompts = [tokens(n, n) for n in (33, 97, 545, 1121)] + [tokens(1121, 1121) + tokens(1, 64)]
+        matches_and_a_corrupt_page_does_not(cluster, servers, prompts)
+
+
+def test_gdn_state_is_regrouped_between_unequal_ranks(cluster):
+    roles = {
+        "prefill": role(tensor_parallel_size=2, block_size=1088),
+        "decode": role(**sabotage.ENGINE, block_size=1088),
+    }
+    with pair(cluster, checkpoint("gdn"), GDN, tolerance=BFLOAT16_NOISE, **roles) as servers:
+        matches_and_a_corrupt_page_does_not(cluster, servers, [tokens(n, n) for n in (2, 100, 600)], **FIXED_TOKENS)

@@ -39,7 +39,9 @@ def prepare_mrope_positions_cpu(positions, prefill_positions, delta, slots, star
     for _, slot, start, end in _batch(slots, starts):
         plain = torch.arange(computed[slot], computed[slot] + end - start)
         prefilling = computed[slot] < prefill_len[slot]
-        positions[:, start:end] = prefill_positions[dims * slot : dims * (slot + 1), plain] if prefilling else plain + delta[slot]
+        positions[:, start:end] = (
+            prefill_positions[dims * slot : dims * (slot + 1), plain] if prefilling else plain + delta[slot]
+        )
 
 
 def combine_sampled_and_draft_tokens_cpu(input_ids, slots, last_sampled, starts, seq_lens, prefill_len, *_):

@@ -29,6 +29,8 @@ def overlay():
         plugin = folder / "stand_in-0.dist-info"
         plugin.mkdir(exist_ok=True)
         (plugin / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
-        (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\nstand_in = tests.support.next_plugin:install\n")
+        (plugin / "entry_points.txt").write_text(
+            "[vllm.general_plugins]\nstand_in = tests.support.next_plugin:install\n"
+        )
         (folder / "pins.txt").write_text(pins)
     return folder

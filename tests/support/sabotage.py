@@ -1,14 +1,16 @@
-"""Loaded into an engine as `worker_extension_cls`. Spoils its KV transfers while a flag file says so."""
+"""Loaded into an engine as `worker_extension_cls`. Slows, stalls or spoils its work while a flag file says so."""
 
 import asyncio
 import ctypes
 import os
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from ray_epd.connectors.copies import UnsettledError
 from ray_epd.connectors.kv_reader import KVReader
 
+POISON = 4242  # a prompt that starts with this token kills the engine
 ENGINE = {"worker_extension_cls": "tests.support.sabotage.Extension"}
 
 
@@ -20,32 +22,53 @@ def sabotage(cluster, how):
         yield
     finally:
         flag.unlink()
+        (cluster.home / how.replace("stall-", "stalled-")).unlink(missing_ok=True)
+
+
+def _flag(name):
+    return Path(os.environ["RAY_EPD_CLUSTER"], name)
 
 
 class _Spoiling:
     def __init__(self, transport):
-        self._transport = transport
-        self._flags = Path(os.environ["RAY_EPD_CLUSTER"])
-
-    def __getattr__(self, name):
-        return getattr(self._transport, name)
+        self._transport, self.name = transport, transport.name
 
     async def settled(self):
-        while (self._flags / "fail").exists():
+        while _flag("fail").exists():
             await asyncio.sleep(0.1)
+        await self._transport.settled()
 
     async def read(self, endpoint, copies):
+        while _flag("stall-transfer").exists():
+            _flag("stalled-transfer").touch()
+            await asyncio.sleep(0.05)
         await self._transport.read(endpoint, copies)
-        if (self._flags / "corrupt").exists() or (self._flags / "fail").exists():
+        if _flag("corrupt").exists() or _flag("fail").exists():
             ctypes.memset(int(copies.target[0]), 0x40, min(int(copies.size[0]), 8192))  # within one page of one layer
-        if (self._flags / "fail").exists():
+        if _flag("fail").exists():
             raise UnsettledError("sabotaged")
 
 
 class Extension:
-    pass
+    """Nothing but a reason for the engine to import this module."""
+
+
+def _before_step(worker, step):
+    new = step.scheduled_new_reqs
+    if any(request.prompt_token_ids[0] == POISON for request in new):
+        os._exit(1)
+    holds = any("hold" in (request.sampling_params.extra_args or {}).get("kv_transfer_params", ()) for request in new)
+    stage = "encode" if worker.vllm_config.is_mm_encoder_only else "prefill" if holds else "decode"
+    while step.total_num_scheduled_tokens and _flag(f"stall-{stage}").exists():
+        _flag(f"stalled-{stage}").touch()
+        time.sleep(0.05)
+    if step.total_num_scheduled_tokens and _flag("slow").exists():
+        time.sleep(0.03)
 
 
 if "RAY_EPD_CLUSTER" in os.environ:
-    _init = KVReader.__init__
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    _init, _execute = KVReader.__init__, CPUWorker.execute_model
     KVReader.__init__ = lambda self, layout, transport: _init(self, layout, _Spoiling(transport))
+    CPUWorker.execute_model = lambda self, step: _before_step(self, step) or _execute(self, step)

@@ -10,12 +10,15 @@ LAYERS = ["app", "actors", "connectors", "configs"]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
 MAY_IMPORT_VLLM = {
     "app/front_end.py",
+    "app/media_fetch.py",
     "app/relay.py",
     "app/vllm_request.py",
     "actors/engine.py",
     "actors/engine_config.py",
     "connectors/ec_plugin.py",
     "connectors/kv_plugin.py",
+    "connectors/replay_plugin.py",
+    "connectors/replay_v1_plugin.py",
     "connectors/vllm_layout.py",
 }
 NEED_ONLY_TORCH_AND_NUMPY = {

@@ -1,0 +1,35 @@
+"""Notices an engine that is alive but does not work."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import psutil
+
+_STOPPED_LIMIT_S = 5  # a profiler stops a process for moments only
+_STEP_LIMIT_S = 600.0
+_PING_PERIOD_S = 10.0
+
+
+async def watch_processes() -> NoReturn:
+    processes, stopped_s = psutil.Process().children(recursive=True), 0
+    while stopped_s < _STOPPED_LIMIT_S:
+        await asyncio.sleep(1)
+        stopped_s = stopped_s + 1 if any(map(_is_stopped, processes)) else 0
+    raise RuntimeError("one of its processes is stopped")
+
+
+async def watch_steps(ping: Callable[[], Awaitable[None]]) -> NoReturn:
+    while True:
+        await asyncio.sleep(_PING_PERIOD_S)
+        try:
+            await asyncio.wait_for(ping(), _STEP_LIMIT_S)
+        except TimeoutError:
+            raise RuntimeError(f"a step has taken more than {_STEP_LIMIT_S:g} s") from None
+
+
+def _is_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,45 @@
+"""Which addresses media may be fetched from. Checked as each socket is made, so names and redirects cannot fool it."""
+
+import socket
+from collections.abc import Sequence
+from http import HTTPStatus
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
+from typing import Any
+
+import aiohttp
+
+from ray_epd.app.exchange import RefusedError
+
+Network = IPv4Network | IPv6Network
+LOOPBACK: tuple[Network, ...] = (IPv4Network("127.0.0.0/8"), IPv6Network("::1/128"))
+_NAT64 = IPv6Network("64:ff9b::/96")
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def is_allowed(host: str, networks: Sequence[Network]) -> bool:
+    address = ip_address(host.partition("%")[0])
+    if isinstance(address, IPv6Address):
+        translated = IPv4Address(int(address) & 0xFFFF_FFFF) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    return (address.is_global and not address.is_multicast) or any(address in network for network in networks)
+
+
+def guarded_session(
+    networks: Sequence[Network], resolver: aiohttp.abc.AbstractResolver | None = None
+) -> aiohttp.ClientSession:
+    """It uses no HTTP proxy, which would hide the real address, and keeps no cookies between users."""
+
+    def open_socket(target: Any) -> socket.socket:
+        family, kind, protocol, _, (host, *_) = target
+        if not is_allowed(host, networks):
+            raise RefusedError(HTTPStatus.BAD_REQUEST, "its address is not public; see `limits.media_networks`")
+        return socket.socket(family, kind, protocol)
+
+    connector = aiohttp.TCPConnector(resolver=resolver, socket_factory=open_socket, happy_eyeballs_delay=None)
+    return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())

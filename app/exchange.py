@@ -1,0 +1,80 @@
+"""One HTTP request, from its arrival until it is answered or its client has gone."""
+
+import asyncio
+import threading
+from contextvars import ContextVar
+from http import HTTPStatus
+from typing import Any, Self
+
+from ray_epd.app.trace import Trace
+from ray_epd.configs.schema import LimitsConfig
+
+
+class RefusedError(Exception):
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def too_large(what: str, key: str, limit: int) -> RefusedError:
+    return RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"{what} is over `limits.{key}`, which is {limit}.")
+
+
+class Capacity:
+    """What one proxy replica has taken on. Media is decoded in threads, hence the lock."""
+
+    def __init__(self, limits: LimitsConfig) -> None:
+        self.limits = limits
+        self.lock = threading.Lock()
+        self.requests = 0
+        self.memory = 0
+
+
+class Exchange:
+    """Leaving it stops the request's work, and gives its share of the capacity back."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.trace = Trace()
+        self.limits = capacity.limits
+        self._capacity = capacity
+        self._memory = 0
+        self._work: set[asyncio.Task[Any]] = set()
+        self._open = True
+
+    def __enter__(self) -> Self:
+        if self._capacity.requests >= self.limits.requests:
+            raise RefusedError(
+                HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
+            )
+        self._capacity.requests += 1
+        current_exchange.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._capacity.requests -= 1
+        with self._capacity.lock:
+            self._open = False
+            self._capacity.memory -= self._memory
+        for task in self._work:
+            task.cancel()
+        self._work.clear()
+
+    def own(self, task: asyncio.Task[Any]) -> None:
+        """When Serve cancels a request, vLLM's handler lives on and would neither stop its work nor start none."""
+        if self._open:
+            self._work.add(task)
+        else:
+            task.cancel()
+
+    def reserve(self, nbytes: int) -> None:
+        """Call before taking the memory."""
+        with self._capacity.lock:
+            if self._memory + nbytes > self.limits.memory:
+                raise too_large("The memory that this request needs", "memory", self.limits.memory)
+            if not self._open or self._capacity.memory + nbytes > self.limits.memory:
+                raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "Other requests are using all of `limits.memory`.")
+            self._memory += nbytes
+            self._capacity.memory += nbytes
+
+
+current_exchange: ContextVar[Exchange] = ContextVar("current_exchange")
