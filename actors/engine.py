@@ -62,8 +62,8 @@ class VllmEngine:
         """On leaving, the request is gone, its held pages are released, and no rank will read `embeddings` again."""
         request = self._decoder.decode(job.request)
         params = {}
-        if embeddings:
-            params["ec_transfer_params"] = ECParams(dict(embeddings)).dump()
+        if embeddings or job.publish:
+            params["ec_transfer_params"] = ECParams(dict(embeddings), tuple(job.publish)).dump()
         if job.stage == "prefill":
             params["kv_transfer_params"] = self._handoff.to_hold(job)
         elif job.kv:
@@ -93,7 +93,7 @@ class VllmEngine:
 
     async def ping(self) -> None:
         """Returns once every rank has finished the steps that were already scheduled."""
-        await self._client.collective_rpc_async("check_health")
+        await self._client.collective_rpc_async("get_supported_tasks")  # any cheap call will do
 
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())

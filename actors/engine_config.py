@@ -25,6 +25,8 @@ try:
 except ImportError:  # before vLLM 0.35
     from vllm.entrypoints.launchers import cli_args
 
+_DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves it unset until the engine starts
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -73,20 +75,22 @@ def _executor(config: Config, role: Role) -> str:
 
 def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings: Settings) -> None:
     """Leaves room for the other encoders on the device, or for the p2p buffer, before vLLM sizes its cache."""
+    share = engine.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
     if role == "encoder":
-        if "gpu_memory_utilization" not in config.encoder.engine:
-            engine.gpu_memory_utilization *= config.encoder.device_fraction
+        if config.encoder.device_fraction < 1 and "gpu_memory_utilization" not in config.encoder.engine:
+            engine.gpu_memory_utilization = share * config.encoder.device_fraction
     elif settings.backend == "p2p" and config.prefill.replicas:
         try:
             total = current_platform.get_device_total_memory()
         except NotImplementedError:
             total = 32 << 30  # the smallest Ascend 910
-        engine.gpu_memory_utilization -= settings.buffer_size / total
+        engine.gpu_memory_utilization = share - settings.buffer_size / total
 
 
 def _with_replay(config: VllmConfig) -> VllmConfig:
-    """Only now is the model runner known. The old one takes no logits processor beside speculative decoding."""
-    if not config.is_mm_encoder_only and (config.use_v2_model_runner or config.speculative_config is None):
+    """Only now is the model runner known. vLLM takes no logits processor beside some features."""
+    refused = config.model_config.return_sampling_mask or (config.speculative_config and not config.use_v2_model_runner)
+    if not (refused or config.is_mm_encoder_only):
         replay = f"ray_epd.connectors.{'replay' if config.use_v2_model_runner else 'replay_v1'}_plugin:Replay"
         config.model_config.logits_processors = [*(config.model_config.logits_processors or ()), replay]
     return config
@@ -98,10 +102,9 @@ def _cpu_defaults(config: Config, role: Role) -> dict[str, Any]:
     native_bf16 = torch.cpu._is_avx512_bf16_supported()
     return {
         "dtype": "auto" if native_bf16 else "float32",
-        "enforce_eager": True,
+        "enforce_eager": not pipelined,  # in eager mode, vLLM skips a warm-up without which pipeline stages crash
         "block_size": 32,
-        # Given a size in bytes, vLLM skips a warm-up without which its pipeline stages crash.
-        **({"gpu_memory_utilization": 0.15} if pipelined else {"kv_cache_memory_bytes": 1 << 30}),
+        "kv_cache_memory_bytes": 1 << 30,
         "skip_mm_profiling": True,
     }
 

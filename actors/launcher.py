@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from uuid import uuid4
 
@@ -48,19 +48,19 @@ class Launcher:
             if time.monotonic() > deadline:
                 raise DeploymentError(self._why_unplaced(worker_id))
             await asyncio.sleep(0.2)
-        with _blaming(worker_id):
+        async with self._step(worker_id):
             found: Whereabouts = await self.actors[worker_id].whereabouts.remote()
         self.update(worker_id, state="configuring", node=found.node, pid=found.pid, devices=found.devices)
         return found.no_mooncake
 
     async def configure(self, worker_id: str, backend: Backend) -> str | None:
-        with _blaming(worker_id):
+        async with self._step(worker_id):
             dtype: str | None = await self.actors[worker_id].configure.remote(backend)
         return dtype
 
     async def load(self, worker_id: str) -> None:
         self.update(worker_id, state="loading")
-        with _blaming(worker_id):
+        async with self._step(worker_id):
             address, kv_tokens = await self.actors[worker_id].load.remote()
         self.update(worker_id, state="probing", address=address, kv_tokens=kv_tokens)
 
@@ -71,7 +71,7 @@ class Launcher:
         while peer := next((w for w in self._roster.workers.values() if w.role == partner and w.address), None):
             prefill, decode = (worker, peer) if worker.role == "prefill" else (peer, worker)
             try:
-                with _blaming(worker_id):
+                async with self._step(worker_id):
                     await self.actors[decode.id].probe.remote(prefill.address)
                 break
             except DeploymentError:
@@ -88,7 +88,7 @@ class Launcher:
             self._name(connector_id), Connector, args, options, []
         )
         try:
-            with _blaming(connector_id):
+            async with self._step(connector_id):
                 connector: m.Connector = await self.actors[connector_id].start.remote()
         except DeploymentError:
             await self.remove(connector_id)
@@ -125,12 +125,17 @@ class Launcher:
             f"if an autoscaler needs more than {self._config.placement_timeout_s:g} s, raise `placement_timeout_s`"
         )
 
-
-@contextmanager
-def _blaming(actor_id: str) -> Iterator[None]:
-    """Turns whatever a remote call raises into one line that names the actor."""
-    try:
-        yield
-    except RayError as error:
-        cause = error.cause if isinstance(error, RayTaskError) else error
-        raise DeploymentError(f"{actor_id}: {cause if isinstance(cause, DeploymentError) else repr(cause)}") from None
+    @asynccontextmanager
+    async def _step(self, actor_id: str) -> AsyncIterator[None]:
+        """Turns whatever goes wrong with a remote call into one line that names the actor."""
+        limit = self._config.start_timeout_s
+        try:
+            async with asyncio.timeout(limit):
+                yield
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            raise DeploymentError(
+                f"{actor_id}: {cause if isinstance(cause, DeploymentError) else repr(cause)}"
+            ) from None
+        except TimeoutError:
+            raise DeploymentError(f"{actor_id}: still starting after {limit:g} s; see `start_timeout_s`") from None

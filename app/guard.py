@@ -29,6 +29,7 @@ _REFUSED_ROUTES = {
 }
 _COPIES_OF_A_BODY = 3  # as received, as parsed, and its base64 decoded
 _BYTES_PER_JSON_VALUE = 64
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _INLINE_BODY = 1 << 20  # larger ones are inspected off the event loop
 
 
@@ -47,6 +48,11 @@ def _path(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
+def _is_preflight(scope: Scope) -> bool:
+    """Browsers send these without a key. vLLM's CORS middleware answers them before any route sees them."""
+    return scope.get("method") == "OPTIONS" and {"origin", "access-control-request-method"} <= set(Headers(scope=scope))
+
+
 class KeyGuard:
     """vLLM's own guard covers a few prefixes, and /invocations generates without it."""
 
@@ -54,12 +60,7 @@ class KeyGuard:
         self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if (
-            self._keys
-            and scope["type"] != "lifespan"
-            and _path(scope) != "/health"
-            and scope.get("method") != "OPTIONS"
-        ):
+        if self._keys and scope["type"] != "lifespan" and _path(scope) != "/health" and not _is_preflight(scope):
             scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode(), ours) for ours in self._keys):
                 return await JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)(scope, receive, send)
@@ -119,12 +120,14 @@ async def _read(request: Request, exchange: Exchange) -> bytes:
 
 def _inspect_json(body: bytes, exchange: Exchange) -> None:
     """Without parsing it, since that is what would take the memory."""
+    if not json.detect_encoding(body).startswith("utf-8"):
+        raise RefusedError(HTTPStatus.BAD_REQUEST, "The body must be JSON in UTF-8.")
     opened, limit = body.count(b"[") + body.count(b"{"), exchange.limits.json_depth
-    exchange.reserve(_BYTES_PER_JSON_VALUE * (opened + sum(map(body.count, (b",", b'"', b"\\")))))
+    exchange.reserve(_BYTES_PER_JSON_VALUE * (opened + sum(map(body.count, (b",", b'"', b"\\", b"]", b"}")))))
     if opened > limit:
-        structure = np.frombuffer(b"".join(re.sub(rb"\\.", b"", body).split(b'"')[::2]), np.uint8)
-        steps = np.isin(structure, list(b"[{")).view(np.int8) - np.isin(structure, list(b"]}")).view(np.int8)
-        if steps[steps != 0].cumsum().max(initial=0) > limit:
+        marks = re.sub(rb"\\.", b"", body).translate(None, _NOT_STRUCTURE)
+        brackets = np.frombuffer(b"".join(marks.split(b'"')[::2]), np.uint8)
+        if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > limit:
             raise too_large("The nesting of the JSON", "json_depth", limit)
     if b"_transfer_params" in body:  # early enough for a status code; the relay refuses any other spelling
         try:

@@ -116,12 +116,11 @@ class LocalCluster:
         self._dashboard_port = free_port(8265)
         self.dashboard = f"http://{HOST}:{self._dashboard_port}"
         self._ray_options = ray_options
-        self._nodes: list[subprocess.Popen[bytes]] = []
+        self._head: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Self:
         try:
-            head = self._start_node(
-                "--head",
+            head = self._head = self._start_head(
                 f"--port={self.address.partition(':')[2]}",
                 f"--dashboard-host={HOST}",
                 f"--dashboard-port={self._dashboard_port}",
@@ -143,18 +142,14 @@ class LocalCluster:
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})  # a second Ctrl-C waits
         try:
             kill_descendants(self.home)
-            for node in self._nodes:
-                node.wait()
+            self.wait()
             if kind is None or not issubclass(kind, Exception):
                 shutil.rmtree(self.home, ignore_errors=True)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
-    def wait(self) -> int:
-        return self._nodes[0].wait()
-
-    def add_node(self, *ray_options: str) -> "subprocess.Popen[bytes]":
-        return self._start_node(f"--address={self.address}", *ray_options)
+    def wait(self) -> int | None:
+        return self._head.wait() if self._head else None
 
     def processes(self) -> list[psutil.Process]:
         return descendants(self.home)
@@ -175,14 +170,14 @@ class LocalCluster:
         key = self.environment["RAY_AUTH_TOKEN"]
         return fetch(f"{self.dashboard}/api/{path}", body, method=method, key=key, timeout=_START_TIMEOUT_S)
 
-    def _start_node(self, *options: str) -> "subprocess.Popen[bytes]":
+    def _start_head(self, *options: str) -> "subprocess.Popen[bytes]":
         command: Sequence[str] = (
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={HOST}"),
+            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", f"--node-ip-address={HOST}"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
             *(f"--object-store-memory={256 << 20}", *options),  # pixels, embeddings and KV go past Ray's store
         )
         with (self.home / "ray.log").open("ab") as log:
-            node = subprocess.Popen(
+            return subprocess.Popen(
                 command,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
@@ -191,5 +186,3 @@ class LocalCluster:
                 process_group=0,  # Ctrl-C is ours to handle
                 preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # noqa: PLW1509
             )
-        self._nodes.append(node)
-        return node

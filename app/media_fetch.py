@@ -21,6 +21,7 @@ from ray_epd.app.addresses import Network, guarded_session
 from ray_epd.app.exchange import RefusedError, current_exchange, too_large
 
 _BYTES_PER_PIXEL = 4
+_BYTES_PER_PROCESSED_ITEM = 16 << 20  # processors enlarge small items
 
 
 def install(networks: Sequence[Network]) -> None:
@@ -85,6 +86,7 @@ class _Connector(MediaConnector):
             return
         if self._items.total() > self._exchange.limits.items:
             raise too_large("the number of items", "items", self._exchange.limits.items)
+        self._exchange.reserve(_BYTES_PER_PROCESSED_ITEM)
         if isinstance(media_io, VideoMediaIO):
             self._before_decoding(media_io, lambda data: _video_size(data, media_io))
             media_io = media_io.image_io

@@ -19,6 +19,7 @@ from ray_epd.connectors.wire import Call, LinkError, UnreachableError, expect
 logger = logging.getLogger(__name__)
 
 MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
+MAX_FAILURES = 10  # in all, since a request may kill each engine just after its first token
 _SUSPICION_S = 3.0
 _WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 
@@ -33,9 +34,10 @@ class Pipeline:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold."""
         clock = asyncio.get_running_loop().time
         strikes: list[str] = []
+        failures: list[str] = []
         suspects: set[str] = set()
         handoff_failed, attempts, deadline = False, 0, clock() + _WORKER_WAIT_S
-        while len(strikes) < MAX_STRIKES:
+        while len(strikes) < MAX_STRIKES and len(failures) < MAX_FAILURES:
             with ExitStack() as held:
                 until_output = held.enter_context(ExitStack())
                 if len(strikes) == MAX_STRIKES - 1:  # one at a time, so that a request that kills engines loses alone
@@ -55,11 +57,12 @@ class Pipeline:
                     if isinstance(failure.cause, UnreachableError):  # it was dead before the request came
                         continue
                     strikes = [] if request.sent > sent else [*strikes, failure.worker]
+                    failures.append(failure.worker)
                     handoff_failed |= not isinstance(failure.cause, LinkError)
                     trace.recomputes += 1
                     deadline = clock() + _WORKER_WAIT_S
         raise UnservableError(
-            f"The request was given up, because each worker that took it failed: {', '.join(strikes)}."
+            f"The request was given up, because each worker that took it failed: {', '.join(failures)}."
         )
 
     async def _route(self, demand: routing.Demand, suspects: Collection[str], deadline: float) -> routing.Route:
@@ -86,7 +89,7 @@ class _Attempt:
     ) -> None:
         self._dispatcher, self._request, self._trace, self._route = dispatcher, request, trace, route
         self._held, self._until_output = held, until_output
-        self._until_loaded = until_output.enter_context(ExitStack())
+        self._until_loaded = held.enter_context(ExitStack())
         self._media = Media(dispatcher, request, trace, held)
 
     async def run(self, suspects: Collection[str]) -> None:
@@ -107,12 +110,16 @@ class _Attempt:
 
     async def _decode(self, kv: m.HeldKV | None) -> None:
         worker = self._route.decode
+        sent: int | None = self._request.sent
         with blaming(worker), self._trace.stage("decode", worker.id):
             call, reply = await self._start(self._held, worker, "decode", self._request.for_decode, kv)
-            self._until_output.close()
+            self._until_loaded.close()
             while True:
                 output = expect(m.Output, reply)
                 self._request.deliver(output, kv)
+                if sent is not None and self._request.sent > sent:  # a replay's first outputs are not news
+                    self._until_output.close()
+                    sent = None
                 if output.finished:
                     return
                 reply = await call.next(timeout=None)

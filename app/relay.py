@@ -21,6 +21,8 @@ from ray_epd.app.vllm_request import Model, VllmRequest
 
 logger = logging.getLogger(__name__)
 
+_BYTES_PER_SEQUENCE = 64 << 10
+
 
 class Relay:
     engine_ranks_managed = (0,)
@@ -77,13 +79,14 @@ class Relay:
             for field in INTERNAL_FIELDS:
                 if field in (request.sampling_params.extra_args or ()):
                     raise internal_field(field)
+            current_exchange.get().reserve(_BYTES_PER_SEQUENCE)
             await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit), trace)
         except UnservableError as error:
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
         except RefusedError as error:
             self.end(request.request_id, GracefulHTTPError(str(error), error.status))
         except Exception as error:
-            logger.exception("Request %s failed", request.external_req_id)
+            logger.exception("Request %.100s failed", request.external_req_id)
             self.end(request.request_id, error)
         finally:
             self._traces.share(request.external_req_id, trace)

@@ -1,6 +1,7 @@
 """What happened to one HTTP request. A trace holds no user content."""
 
 import asyncio
+import hashlib
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -63,6 +64,11 @@ class Trace(msgspec.Struct, dict=True):
             stage.end_ms = self.now_ms()
 
 
+def _key(request_id: str) -> str:
+    """A client may choose the id, and make it as long as it likes."""
+    return hashlib.sha256(request_id.encode(errors="replace")).hexdigest()
+
+
 class Traces:
     """Recent traces. Finished ones also go to the fleet, where the other proxy replicas find them."""
 
@@ -73,18 +79,18 @@ class Traces:
         self._push: asyncio.Task[None] | None = None
 
     def add(self, engine_id: str, trace: Trace) -> None:
-        self._recent[engine_id] = trace
+        self._recent[_key(engine_id)] = trace
         if len(self._recent) > _KEPT:
             self._recent.popitem(last=False)
 
     def share(self, engine_id: str, trace: Trace) -> None:
-        self._unpushed[engine_id] = trace
+        self._unpushed[_key(engine_id)] = trace
         if self._push is None or self._push.done():
             self._push = asyncio.create_task(self._push_all())
 
     async def find(self, response_id: str) -> dict[str, Any] | None:
         """On some routes, vLLM numbers the engine's requests after the id that the client sees."""
-        ids = (response_id, f"{response_id}-0", f"{response_id}_0")
+        ids = tuple(_key(response_id + suffix) for suffix in ("", "-0", "_0"))
         if trace := next((self._recent[i] for i in ids if i in self._recent), None):
             return {"id": response_id, **msgspec.to_builtins(trace)}
         with suppress(CallError):

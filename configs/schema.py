@@ -115,6 +115,7 @@ class Config(_Section):
     routing: RoutingConfig = RoutingConfig()
     limits: LimitsConfig = LimitsConfig()
     placement_timeout_s: float = Field(default=20, gt=0)
+    start_timeout_s: float = Field(default=3600, gt=0)
 
     def role(self, role: Role) -> RoleConfig:
         return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]

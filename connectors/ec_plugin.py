@@ -1,7 +1,7 @@
 """vLLM's encoder-cache connector: embeddings leave for the node's pool, and come back from it."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from ray_epd.connectors.wire import Caller
 
 @dataclass
 class _Step(ECConnectorMetadata):
-    loads: dict[str, m.Extent]
+    loads: dict[str, m.Extent] = field(default_factory=dict)
+    exports: set[str] = field(default_factory=set)
 
 
 class EPDECConnector(ECConnectorBase):
@@ -28,9 +29,9 @@ class EPDECConnector(ECConnectorBase):
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
-        self._embeddings: dict[str, dict[str, m.Extent]] = {}
+        self._params: dict[str, ECParams] = {}
         self._scheduling: dict[str, m.Extent] = {}
-        self._loads: dict[str, m.Extent] = {}
+        self._step = _Step()
         self._computed: dict[str, tuple[torch.Tensor, torch.Event | None]] = {}
         self._worker: RankLink | None = None
         if role is ECConnectorRole.WORKER and parallel_state.get_pp_group().is_first_rank:
@@ -48,9 +49,9 @@ class EPDECConnector(ECConnectorBase):
     # The scheduler's half
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
-        if request.request_id not in self._embeddings:
-            self._embeddings[request.request_id] = ECParams.load(request.ec_transfer_params).embeddings
-        self._scheduling = self._embeddings[request.request_id]  # has_cache_item comes next, and names no request
+        if request.request_id not in self._params:
+            self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
+        self._scheduling = self._params[request.request_id].embeddings  # for has_cache_item, which names no request
         return True
 
     def has_cache_item(self, identifier: str) -> bool:
@@ -58,15 +59,18 @@ class EPDECConnector(ECConnectorBase):
 
     def update_state_after_alloc(self, request: Request, index: int) -> None:
         identifier = request.mm_features[index].identifier
-        if extent := self._embeddings[request.request_id].get(identifier):
-            self._loads[identifier] = extent
+        params = self._params[request.request_id]
+        if identifier in params.embeddings:
+            self._step.loads[identifier] = params.embeddings[identifier]
+        elif identifier in params.exports:
+            self._step.exports.add(identifier)
 
     def build_connector_meta(self, scheduler_output: object) -> _Step:
-        loads, self._loads = self._loads, {}
-        return _Step(loads)
+        step, self._step = self._step, _Step()
+        return step
 
     def request_finished(self, request: Request) -> tuple[bool, None]:
-        self._embeddings.pop(request.request_id, None)
+        self._params.pop(request.request_id, None)
         return False, None
 
     # Each rank's half
@@ -77,7 +81,7 @@ class EPDECConnector(ECConnectorBase):
                 encoder_cache[identifier] = _read(extent).to(self._device)
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any) -> None:
-        if self._worker is not None:
+        if self._worker is not None and mm_hash in self._get_connector_metadata().exports:
             self._computed[mm_hash] = (encoder_cache[mm_hash], mark(self._device))
 
     async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:

@@ -40,3 +40,4 @@ class KVResult(_Params, frozen=True):
 
 class ECParams(_Params, frozen=True):
     embeddings: dict[str, Extent] = {}
+    exports: tuple[str, ...] = ()  # the items that the worker will collect, or tell the rank to forget

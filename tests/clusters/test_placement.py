@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from ray_epd.configs.schema import parse
-from tests.support.servers import ROOT, Cluster, eventually
+from tests.support.servers import ROOT, Cluster
 
 pytestmark = pytest.mark.full
 NODE = ("--num-cpus=16", "--num-gpus=8")
@@ -20,9 +20,7 @@ def cluster():
     with Cluster(
         *NODE, f"--resources={json.dumps({'NPU': 8})}", environment={"RAY_enable_worker_prestart": "0"}
     ) as cluster:
-        for _ in range(3):
-            cluster.add_node(*NODE, f"--resources={json.dumps({'accelerator_type:H100': 1})}")
-        eventually(lambda: len(cluster.listing("nodes")) == 4, 120)
+        cluster.add_nodes(3, num_cpus=16, num_gpus=8, resources={"accelerator_type:H100": 1})
         yield cluster
 
 

@@ -1,25 +1,29 @@
 """A Ray cluster of two nodes on this machine, with encoder and decode on one and prefill on the other."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import checkpoint
+from tests.support.faults import LONG, STREAMS, stream
 from tests.support.media import ask, picture
-from tests.support.parity import Pair, assert_split
+from tests.support.parity import Pair, assert_same, assert_split
+from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, Cluster, eventually, plain
 
 pytestmark = pytest.mark.full
 
 
 @pytest.fixture(scope="module")
-def nodes():
+def nodes(request):
     with (
-        Cluster(f"--resources={json.dumps({'east': 9})}") as cluster,
+        Cluster(f"--resources={json.dumps({'east': 9})}", session=request.session) as cluster,
         plain(checkpoint("qwen_vl"), CPU_FLAGS) as reference,
     ):
-        cluster.add_node(f"--resources={json.dumps({'west': 9})}")
-        eventually(lambda: len(cluster.listing("nodes")) == 2, 60)
+        cluster.add_nodes(resources={"west": 9})
         yield cluster, reference
 
 
@@ -41,3 +45,28 @@ def test_embeddings_and_kv_cross_between_nodes(nodes, backend):
             node.values(), embeddings
         )
         split.wait_until_idle()
+
+
+def test_a_stream_outlives_the_node_that_decodes_it(nodes):
+    cluster, reference = nodes
+    (doomed,) = cluster.add_nodes(resources={"south": 9})
+    roles = {"encoder": {"resources": {"east": 1}}, "prefill": {"resources": {"east": 1}}}
+    roles["decode"] = {"resources": {"south": 1}, "engine": ENGINE}
+    request = ask(picture(3), "Go on."), LONG | STREAMS["plain"]
+    on_head = {"ray_actor_options": {"num_cpus": 0, "resources": {"east": 1}}}
+    deployments = [{"name": "EPDProxy"} | on_head]
+    with cluster.split(reference.model, engine=CPU_FLAGS, deployments=deployments, **roles) as split:
+        survivors = {worker["pid"] for worker in split.workers("encoder") + split.workers("prefill")}
+        with sabotage(cluster, "slow"), ThreadPoolExecutor(1) as thread:
+            answer = thread.submit(stream, split, *request, arrivals := [])
+            eventually(lambda: len(arrivals) > 5, period=0.02)
+            for process in [*psutil.Process(doomed.pid).children(recursive=True), doomed]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        assert_same(answer.result(), stream(reference.wait(), *request, []))
+        assert split.trace(answer.result()["id"])["route"]["decode"].startswith("prefill")
+        assert_same(stream(split, *request, []), answer.result())
+        cluster.add_nodes(resources={"south": 9})
+        eventually(lambda: [worker["state"] for worker in split.workers("decode")] == ["ready"], 300, 1)
+        assert survivors < {worker["pid"] for worker in split.status()["workers"]}
+        split.wait_until_idle(timeout=45)

@@ -1,9 +1,13 @@
 """The proxy, the scheduler and our plugins on the version that GPU and NPU users run, with async scheduling on."""
 
+import json
+import subprocess
+import sys
 from functools import partial
 
 import pytest
 
+from ray_epd.app.local_cluster import private_environment
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import ask, picture, tokens, video
@@ -61,3 +65,12 @@ def test_a_failed_transfer_is_recomputed_and_a_corrupt_one_is_noticed(servers, c
         assert servers.chat(ask(picture(2), "Lost?"))[1]["recomputes"] == 1
     with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
         servers.complete(tokens(7, 40))
+
+
+def test_what_only_accelerators_run_fits_this_version(environment, tmp_path):
+    script = [sys.executable, "-m", "tests.clusters.accelerator_paths", checkpoint("qwen_vl")]
+    figures = json.loads(
+        subprocess.check_output(script, env=private_environment(tmp_path) | environment).splitlines()[-1]
+    )
+    assert figures["memory"] == pytest.approx({"encoder": 0.92 / 4, "decode": 0.92 - 1 / 80})
+    assert figures["replayed"] == [8, 0, 9, 0]

@@ -93,7 +93,7 @@ def test_the_key_guards_every_route_but_health(split):
             assert {
                 route
                 for route in routes
-                for method in ("GET", "POST")
+                for method in ("GET", "POST", "OPTIONS")
                 if stranger.request(method, route).status_code != 401
             } == {"/health"}
 

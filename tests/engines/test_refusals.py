@@ -17,6 +17,7 @@ def slow(*case):
     [
         ({"decod": {}}, "decod: unknown key; the nearest valid one is 'decode'"),
         ({"device": "cuda", "placement_timeout_s": 1}, "too small: .*the workers need 3 GPU and the cluster has 0 GPU"),
+        slow(ALONE | {"start_timeout_s": 4}, "still starting after 4 s"),
         slow(ALONE | {"engine": {"dtype": "float33"}}, r"engine\.dtype: invalid choice: 'float33'"),
         slow(ALONE | {"model": "/no/such/folder"}, "vLLM refuses model '/no/such/folder'"),
         slow(ALONE | {"engine": {"kv_cache_memory_bytes": "1MiB"}}, "the engine did not start: .*KV cache"),

@@ -43,7 +43,11 @@ def llama():
         pytest.param("mooncake", {"decode": role(tensor_parallel_size=2)}, id="mooncake-tp1-to-tp2"),
         pytest.param(
             "mooncake",
-            {"prefill": role(pipeline_parallel_size=2, kv_cache_memory_bytes=None, num_gpu_blocks_override=200)},
+            {
+                "prefill": role(
+                    pipeline_parallel_size=2, enforce_eager=False, compilation_config={"mode": 2, "backend": "eager"}
+                )
+            },
             id="mooncake-pp2-to-pp1",
         ),
         pytest.param("mooncake", {"decode": role(data_parallel_size=2)}, id="mooncake-to-data-parallel"),
@@ -116,7 +120,9 @@ FIXED_TOKENS, BFLOAT16_NOISE = {"logprobs": 0, "extra_body": {"allowed_token_ids
     [
         pytest.param("sliding_window", {}, {}, id="sliding-window"),
         pytest.param("mla", {"block_size": 16}, {}, id="mla"),
-        pytest.param("experts", {}, {"prefill": role(data_parallel_size=2, enable_expert_parallel=True)}, id="experts"),
+        pytest.param(
+            "experts", {}, {"prefill": role(tensor_parallel_size=2, enable_expert_parallel=True)}, id="experts"
+        ),
     ],
 )
 def test_other_models(cluster, model, engine, args):

@@ -84,11 +84,20 @@ class Cluster(LocalCluster):
     def __exit__(self, kind=None, *_):
         super().__exit__(AssertionError if self._session and self._session.testsfailed else kind)
 
+    def add_nodes(self, count=1, **options):
+        wanted = len(self.listing("nodes")) + count
+        command = [sys.executable, "-m", "tests.support.node", self.address, json.dumps(options)]
+        nodes = [subprocess.Popen(command, env=self.environment) for _ in range(count)]
+        eventually(lambda: any(node.poll() for node in nodes) or len(self.listing("nodes")) == wanted, 120, 0.5)
+        assert [node.poll() for node in nodes] == [None] * count
+        return nodes
+
     @contextmanager
-    def split(self, model, python_path=None, **args):
+    def split(self, model, python_path=None, deployments=(), **args):
         args = {"model": str(model), "routing": {"split": "always"}} | args
         url, key = f"http://{HOST}:{self.port}", args.get("api", {}).get("api_key")
         config = local_run.serve_config(args, self.port)
+        config["applications"][0]["deployments"] = deployments
         if python_path:
             config["applications"][0]["runtime_env"] = {"env_vars": {"PYTHONPATH": f"{python_path}:{ROOT}"}}
         try:

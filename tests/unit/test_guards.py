@@ -114,3 +114,8 @@ def test_memory_that_others_hold_means_try_later_and_too_much_for_anyone_means_n
     assert refusal(beside_another, memory=200, requests=1) == 429
     assert refusal(beside_another, memory=50) == 413
     assert refusal(beside_another, memory=200) is None
+
+
+def test_json_in_another_encoding_cannot_hide_its_depth():
+    body = json.dumps(["\u2200", [[[[1]]]]], ensure_ascii=False).encode("utf-16-le")
+    assert refusal(lambda exchange, _: _inspect_json(body, exchange), json_depth=3) == 400
