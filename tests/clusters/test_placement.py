@@ -20,7 +20,8 @@ def cluster():
     with Cluster(
         *NODE, f"--resources={json.dumps({'NPU': 8})}", environment={"RAY_enable_worker_prestart": "0"}
     ) as cluster:
-        cluster.add_nodes(3, num_cpus=16, num_gpus=8, resources={"accelerator_type:H100": 1})
+        for _ in range(3):
+            cluster.add_node(num_cpus=16, num_gpus=8, resources={"accelerator_type:H100": 1})
         yield cluster
 
 

@@ -23,7 +23,7 @@ def nodes(request):
         Cluster(f"--resources={json.dumps({'east': 9})}", session=request.session) as cluster,
         plain(checkpoint("qwen_vl"), CPU_FLAGS) as reference,
     ):
-        cluster.add_nodes(resources={"west": 9})
+        cluster.add_node(resources={"west": 9})
         yield cluster, reference
 
 
@@ -49,7 +49,7 @@ def test_embeddings_and_kv_cross_between_nodes(nodes, backend):
 
 def test_a_stream_outlives_the_node_that_decodes_it(nodes):
     cluster, reference = nodes
-    (doomed,) = cluster.add_nodes(resources={"south": 9})
+    doomed = cluster.add_node(resources={"south": 9})
     roles = {"encoder": {"resources": {"east": 1}}, "prefill": {"resources": {"east": 1}}}
     roles["decode"] = {"resources": {"south": 1}, "engine": ENGINE}
     request = ask(picture(3), "Go on."), LONG | STREAMS["plain"]
@@ -66,7 +66,7 @@ def test_a_stream_outlives_the_node_that_decodes_it(nodes):
         assert_same(answer.result(), stream(reference.wait(), *request, []))
         assert split.trace(answer.result()["id"])["route"]["decode"].startswith("prefill")
         assert_same(stream(split, *request, []), answer.result())
-        cluster.add_nodes(resources={"south": 9})
+        cluster.add_node(resources={"south": 9})
         eventually(lambda: [worker["state"] for worker in split.workers("decode")] == ["ready"], 300, 1)
         assert survivors < {worker["pid"] for worker in split.status()["workers"]}
         split.wait_until_idle(timeout=45)

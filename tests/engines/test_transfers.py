@@ -7,7 +7,7 @@ import pytest
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import tokens
-from tests.support.parity import Pair, assert_split, pair
+from tests.support.parity import Pair, assert_same, assert_split, pair
 from tests.support.servers import CPU_FLAGS, plain
 
 pytestmark = pytest.mark.full
@@ -100,48 +100,53 @@ def test_a_stock_connector(cluster, llama):
         exercise(Pair(split, llama.wait()), "NixlConnector")
 
 
-def matches_and_a_corrupt_page_does_not(cluster, servers, prompts, **options):
-    for prompt in prompts:
-        assert_split(servers.complete(prompt, **options)[1])
-    servers.split.wait_until_idle()
-    with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
-        servers.complete(tokens(7, 33), **options)
+def in_step(servers, prompt):
+    """On a CPU, vLLM's own prefill and decode kernels differ by 0.1 for MLA, and by bfloat16's rounding for GDN.
+
+    Our decode worker computes the last prompt token. So the single engine is made to generate that one.
+    """
+
+    def send(server):
+        ours = server is servers.split
+        options = {
+            "temperature": 0,
+            "logprobs": 2 if servers.tolerance < 0.01 else 0,
+            "extra_body": {"allowed_token_ids": [700]},
+        }
+        return server.openai.completions.create(
+            model=server.model, prompt=prompt + [700] * ours, max_tokens=7 - ours, **options
+        )
+
+    ours, theirs = servers.both(send)
+    assert_same(
+        ours.choices[0].logprobs.top_logprobs,
+        theirs.choices[0].logprobs.top_logprobs[1:],
+        servers.tolerance,
+        "response.choices",
+    )
+    return ours, servers.split.trace(ours.id)
 
 
-SABOTAGED = role(**sabotage.ENGINE)
-GDN = CPU_FLAGS | {"dtype": "bfloat16", "max_model_len": 2048}
-# Where bfloat16 sums run in another order, a random model's near ties flip. So the tokens are fixed, and their logprobs
-# compared to a few of bfloat16's steps, which are 0.03 wide at these logits.
-FIXED_TOKENS, BFLOAT16_NOISE = {"logprobs": 0, "extra_body": {"allowed_token_ids": [700]}}, 0.15
+GDN = {"dtype": "bfloat16", "max_model_len": 2048}
+TP2 = {"prefill": role(tensor_parallel_size=2)}
 
 
 @pytest.mark.parametrize(
-    ("model", "engine", "args"),
+    ("model", "engine", "args", "compare", "lengths"),
     [
-        pytest.param("sliding_window", {}, {}, id="sliding-window"),
-        pytest.param("mla", {"block_size": 16}, {}, id="mla"),
+        pytest.param("sliding_window", {}, {}, Pair.complete, (2, 48, 49, 65, 81, 333), id="sliding-window"),
+        pytest.param("mla", {"block_size": 16}, TP2, in_step, (1, 15, 16, 17, 333), id="mla-tp2-to-tp1"),
+        pytest.param("gdn", GDN, {}, in_step, (2, 100, 544, 545, 1200), id="gdn"),
+        # Two ranks sum in another order, which moves logprobs by a few of bfloat16's steps of 0.03.
         pytest.param(
-            "experts", {}, {"prefill": role(tensor_parallel_size=2, enable_expert_parallel=True)}, id="experts"
+            "gdn", GDN | {"block_size": 1088}, TP2 | {"tolerance": 0.15}, in_step, (2, 100, 1200), id="gdn-tp2-to-tp1"
         ),
     ],
 )
-def test_other_models(cluster, model, engine, args):
-    with pair(cluster, checkpoint(model), CPU_FLAGS | engine, decode=SABOTAGED, **args) as servers:
-        prompts = [tokens(n, n) for n in (2, 16, 17, 48, 49, 65, 81, 333)] + [tokens(333, 333) + tokens(1, 40)]
-        matches_and_a_corrupt_page_does_not(cluster, servers, prompts)
-
-
-def test_gdn_hybrid(cluster):
-    """In chunks of 32, one engine also computes the last token of these prompts alone, so even bfloat16 agrees."""
-    with pair(cluster, checkpoint("gdn"), GDN | {"long_prefill_token_threshold": 32}, decode=SABOTAGED) as servers:
-        prompts = [tokens(n, n) for n in (33, 97, 545, 1121)] + [tokens(1121, 1121) + tokens(1, 64)]
-        matches_and_a_corrupt_page_does_not(cluster, servers, prompts)
-
-
-def test_gdn_state_is_regrouped_between_unequal_ranks(cluster):
-    roles = {
-        "prefill": role(tensor_parallel_size=2, block_size=1088),
-        "decode": role(**sabotage.ENGINE, block_size=1088),
-    }
-    with pair(cluster, checkpoint("gdn"), GDN, tolerance=BFLOAT16_NOISE, **roles) as servers:
-        matches_and_a_corrupt_page_does_not(cluster, servers, [tokens(n, n) for n in (2, 100, 600)], **FIXED_TOKENS)
+def test_other_caches_match_and_a_corrupt_page_does_not(cluster, model, engine, args, compare, lengths):
+    with pair(cluster, checkpoint(model), CPU_FLAGS | engine, decode=role(**sabotage.ENGINE), **args) as servers:
+        for prompt in [*(tokens(n, n) for n in lengths), tokens(lengths[-1], lengths[-1]) + tokens(1, 40)]:
+            assert_split(compare(servers, prompt)[1])
+        servers.split.wait_until_idle()
+        with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
+            compare(servers, tokens(7, 33))

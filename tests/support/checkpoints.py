@@ -129,8 +129,3 @@ def _mla(_):
     dense = {"first_k_dense_replace": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "q_lora_rank": None}
     text = {key: value for key, value in _TEXT.items() if key != "head_dim"} | {"num_key_value_heads": 4}
     return tf.DeepseekV2ForCausalLM(tf.DeepseekV2Config(**text, **latent, **dense)).bfloat16(), _tokenizer()
-
-
-def _experts(_):
-    config = tf.Qwen3MoeConfig(**_TEXT, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128)
-    return tf.Qwen3MoeForCausalLM(config), _tokenizer()

@@ -84,13 +84,13 @@ class Cluster(LocalCluster):
     def __exit__(self, kind=None, *_):
         super().__exit__(AssertionError if self._session and self._session.testsfailed else kind)
 
-    def add_nodes(self, count=1, **options):
-        wanted = len(self.listing("nodes")) + count
+    def add_node(self, **options):
+        before = len(self.listing("nodes"))
         command = [sys.executable, "-m", "tests.support.node", self.address, json.dumps(options)]
-        nodes = [subprocess.Popen(command, env=self.environment) for _ in range(count)]
-        eventually(lambda: any(node.poll() for node in nodes) or len(self.listing("nodes")) == wanted, 120, 0.5)
-        assert [node.poll() for node in nodes] == [None] * count
-        return nodes
+        node = subprocess.Popen(command, env=self.environment)
+        eventually(lambda: node.poll() or len(self.listing("nodes")) > before, 120, 0.5)
+        assert node.poll() is None
+        return node
 
     @contextmanager
     def split(self, model, python_path=None, deployments=(), **args):
