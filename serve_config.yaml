@@ -2,11 +2,11 @@
 http_options:
   host: 127.0.0.1
   port: 8000
+logging_config: {log_level: WARNING}
 
 applications:
   - name: epd
     import_path: ray_epd.app:build
-    logging_config: {log_level: WARNING}  # at INFO, Serve logs the args, with any api_key
     args:
       model: HuggingFaceTB/SmolVLM-256M-Instruct
       device: auto

@@ -53,7 +53,7 @@ def _serve(path: Path, show: Callable[[str], None]) -> None:
     except (TypeError, KeyError, StopIteration):
         raise DeploymentError(f"{path} has no application with `import_path: {local_run.IMPORT_PATH}`") from None
     key = local_run.api_key(parse(application.get("args") or {}))
-    application.setdefault("logging_config", local_run.QUIET)
+    config.setdefault("logging_config", local_run.QUIET)
     http: dict[str, Any] = {"host": HOST, "port": 8000} | (config.get("http_options") or {})
     config["http_options"] = http
     if str(free_port(int(http["port"]))) != str(http["port"]):

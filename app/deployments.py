@@ -1,5 +1,7 @@
 """The two Serve deployments, and their options."""
 
+import logging
+
 import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
@@ -10,9 +12,13 @@ from ray_epd.app.proxy import Proxy
 from ray_epd.configs.schema import Config
 from ray_epd.configs.vllm_args import installed_vllm
 
+logger = logging.getLogger(__name__)
+
 
 def bind(config: Config) -> serve.Application:
     installed_vllm()
+    if config.api.get("api_key") and logging.getLogger("ray.serve").isEnabledFor(logging.INFO):
+        logger.warning("Ray Serve has just logged `args`, with `api.api_key`. Set VLLM_API_KEY instead")
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
     fleet = serve.deployment(
         Fleet,

@@ -16,8 +16,8 @@ QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any 
 
 
 def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
-    application = {"name": "epd", "import_path": IMPORT_PATH, "args": args, "logging_config": QUIET}
-    return {"http_options": {"host": HOST, "port": port}, "applications": [application]}
+    application = {"name": "epd", "import_path": IMPORT_PATH, "args": args}
+    return {"http_options": {"host": HOST, "port": port}, "logging_config": QUIET, "applications": [application]}
 
 
 def api_key(config: Config) -> str | None:

@@ -1,5 +1,6 @@
 """vLLM's media connector, within our limits. Whatever is wrong with an item becomes a 4xx that names it."""
 
+import inspect
 import io
 import os
 import threading
@@ -130,13 +131,17 @@ def _video_size(data: bytes, media_io: Any) -> tuple[int, int]:
     if min(frames, fps, width, height) <= 0:
         raise ValueError("it is not a video with frames")
     if sample := getattr(media_io.video_loader, "compute_frames_index_to_sample", None):
-        options = dict(media_io.kwargs)
+        defaults = inspect.signature(media_io.video_loader.load_bytes).parameters  # each loader has its own
+        options = {name: defaults[name].default for name in ("fps", "max_duration") if name in defaults}
+        options |= media_io.kwargs
         target = VideoTargetMetadata(media_io.num_frames, options.pop("fps", -1), options.pop("max_duration", 300))
         frames = len(sample(VideoSourceMetadata(int(frames), fps, frames / fps), target, **options))
     return int(frames), int(width * height)
 
 
 def _judge(error: Exception) -> tuple[HTTPStatus, str]:
+    if isinstance(error.__cause__, aiohttp.ClientResponseError):  # vLLM's wording would repeat the URL
+        error = error.__cause__
     if isinstance(error, RefusedError):
         return error.status, str(error)
     if isinstance(error, aiohttp.ClientResponseError):

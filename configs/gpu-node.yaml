@@ -1,12 +1,12 @@
 # One node with 8 GPUs of 80 GB. Placement is tested; the model has not been run.
 http_options:
-  host: 127.0.0.1  # set api.api_key before you widen this
+  host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000
+logging_config: {log_level: WARNING}
 
 applications:
   - name: epd
     import_path: ray_epd.app:build
-    logging_config: {log_level: WARNING}  # at INFO, Serve logs the args, with any api_key
     args:
       model: Qwen/Qwen3-VL-32B-Instruct
       device: cuda

@@ -1,12 +1,12 @@
 # A CPU with about 8 GB free: pictures are encoded apart, and one engine does prefill and decode.
 http_options:
-  host: 127.0.0.1  # set api.api_key before you widen this
+  host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000
+logging_config: {log_level: WARNING}
 
 applications:
   - name: epd
     import_path: ray_epd.app:build
-    logging_config: {log_level: WARNING}  # at INFO, Serve logs the args, with any api_key
     args:
       model: HuggingFaceTB/SmolVLM-256M-Instruct
       device: cpu
