@@ -90,8 +90,8 @@ class _Connector(MediaConnector):
         self._exchange.reserve(_BYTES_PER_PROCESSED_ITEM)
         if isinstance(media_io, VideoMediaIO):
             self._before_decoding(media_io, lambda data: _video_size(data, media_io))
-            media_io = media_io.image_io
-        if isinstance(media_io, ImageMediaIO):
+            self._before_decoding(media_io.image_io, _image_size)
+        elif isinstance(media_io, ImageMediaIO):
             self._before_decoding(media_io, _image_size)
 
     def _before_decoding(self, media_io: Any, measure: Callable[[bytes], tuple[int, int]]) -> None:
