@@ -47,7 +47,7 @@ test-full: install
 	$(BIN)/pytest
 
 bench: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(BENCH) $(if $(TRACE),--trace "$(TRACE)")
 
 # mypy cannot follow the package-dir mapping, so it reads the folders through links.
 lint: $(INSTALLED)

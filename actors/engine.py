@@ -11,7 +11,7 @@ from uuid import uuid4
 import msgspec
 import numpy as np
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
@@ -19,25 +19,28 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 from ray_epd.actors.engine_config import EngineConfig
 from ray_epd.actors.handoff import Handoff
 from ray_epd.actors.jobs import Steps
+from ray_epd.actors.meter import Meter
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.plugin_params import ECParams, KVParams
+from ray_epd.connectors.plugin_params import ECParams, KVParams, PrefixParams
 from ray_epd.connectors.wire import CallError
 
 _PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     job: m.Job
     engine: int
     tokens: int
     steps: Steps
+    last_output: float | None = None
 
 
 class VllmEngine:
-    def __init__(self, config: EngineConfig, handoff: Handoff, address: m.Address) -> None:
+    def __init__(self, config: EngineConfig, handoff: Handoff, address: m.Address, meter: Meter) -> None:
         """Blocks until the weights are loaded."""
         self._config, self._handoff, self._address = config.vllm, handoff, address
+        self._meter, self._shares_prefixes = meter, config.shares_prefixes
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
@@ -53,13 +56,16 @@ class VllmEngine:
                 self._stats[step.engine_index] = step.scheduler_stats
             for output in step.outputs:
                 if running := self._running.get(output.request_id):
+                    self._measure(running, output, step.timestamp)
                     running.steps.put_nowait(self._translate(running, output, step.timestamp))
                     if output.finished:
                         del self._running[output.request_id]
 
     @asynccontextmanager
-    async def run(self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent]) -> AsyncIterator[Steps]:
-        """On leaving, the request is gone, its held pages are released, and no rank will read `embeddings` again."""
+    async def run(
+        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
+    ) -> AsyncIterator[Steps]:
+        """On leaving, the request is gone, its held pages are released, and what ranks still read is not used."""
         request = self._decoder.decode(job.request)
         params = {}
         if embeddings or job.publish:
@@ -68,6 +74,10 @@ class VllmEngine:
             params["kv_transfer_params"] = self._handoff.to_hold(job)
         elif job.kv:
             params["kv_transfer_params"] = self._handoff.to_load(job.kv)
+        if self._shares_prefixes:
+            pool = next((extent.path for extent in pages.values()), "")
+            prefix = PrefixParams(job.attempt, job.boundary, pool, {key: page.offset for key, page in pages.items()})
+            params["kv_transfer_params"] = params.get("kv_transfer_params", {}) | prefix.dump()
         if params:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
         request.request_id, request.data_parallel_rank = job.id, engine
@@ -79,7 +89,7 @@ class VllmEngine:
         finally:
             if self._running.pop(job.id, None):
                 await self._client.abort_requests_async([job.id])
-                if embeddings or job.publish:
+                if embeddings or job.publish or (pages and running.last_output is None):
                     await self.ping()
             if job.stage == "prefill" and not self._handoff.stock:
                 await self.release(job.id, engine)
@@ -113,6 +123,15 @@ class VllmEngine:
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
         return m.WorkerStatus(running, len(self._running) - running, held)
+
+    def _measure(self, running: _Running, output: EngineCoreOutput, now: float) -> None:
+        last, running.last_output = running.last_output, now
+        if last is not None:
+            self._meter.stepped(now - last)
+        elif (stats := output.prefill_stats) and (running.job.stage == "encoder" or not running.job.publish):
+            began = [event.timestamp for event in output.events or () if event.type == EngineCoreEventType.SCHEDULED]
+            if began:
+                self._meter.computed(now - began[-1], stats.num_computed_tokens)
 
     def _translate(
         self, running: _Running, output: EngineCoreOutput, timestamp: float

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from ray import cloudpickle
-from vllm.config import ECTransferConfig, KVTransferConfig, VllmConfig
+from vllm.config import ECTransferConfig, KVEventsConfig, KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
@@ -32,6 +32,7 @@ _DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves it unset until the engine start
 class EngineConfig:
     args: argparse.Namespace
     vllm: VllmConfig
+    shares_prefixes: bool
 
     def pickled(self) -> bytes:
         maybe_register_config_serialize_by_value()  # for models whose config class is remote code
@@ -55,15 +56,39 @@ def build(
             engine.ec_transfer_config = _embedding_connector(role, settings)
         elif role == "encoder":
             return None
+        caches = (
+            model.is_prefix_caching_supported if engine.enable_prefix_caching is None else engine.enable_prefix_caching
+        )
+        shares = bool(caches and config.transfer.share_prefixes and role != "encoder" and not handoff.stock)
         if role == "encoder":
             _strip_language_model(engine)
-        elif config.prefill.replicas:
-            engine.kv_transfer_config = KVTransferConfig(**handoff.config)
+        else:
+            _connect(engine, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
         if device != "cpu":
             _share_device(engine, config, role, settings)
-        return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)))
+        return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)), shares)
     except (ValueError, TypeError, OSError) as error:
         raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
+
+
+def _connect(engine: AsyncEngineArgs, connectors: list[dict[str, Any]], prefix_cache: Settings | None) -> None:
+    common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+    if prefix_cache:
+        store = {
+            "spec_name": "Spec",
+            "spec_module_path": "ray_epd.connectors.prefix_store",
+            "offload_prompt_only": False,
+        }
+        plugin = {"kv_connector": "EPDPrefixConnector", "kv_connector_module_path": "ray_epd.connectors.prefix_plugin"}
+        connectors = [*connectors, common | plugin | {"kv_connector_extra_config": prefix_cache.dump() | store}]
+        engine.kv_events_config = engine.kv_events_config or KVEventsConfig(
+            enable_kv_cache_events=True, publisher="null"
+        )
+    if len(connectors) > 1:
+        both = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": connectors}}
+        connectors = [common | both]
+    if connectors:
+        engine.kv_transfer_config = KVTransferConfig(**connectors[0])
 
 
 def _executor(config: Config, role: Role) -> str:
@@ -89,9 +114,11 @@ def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings:
 
 def _with_replay(config: VllmConfig) -> VllmConfig:
     """Only now is the model runner known. vLLM takes no logits processor beside some features."""
-    refused = config.model_config.return_sampling_mask or (config.speculative_config and not config.use_v2_model_runner)
-    if not (refused or config.is_mm_encoder_only):
-        replay = f"ray_epd.connectors.{'replay' if config.use_v2_model_runner else 'replay_v1'}_plugin:Replay"
+    v2 = getattr(config, "use_v2_model_runner", True)  # vLLM 0.35 has no other
+    refused = config.model_config.return_sampling_mask or (config.speculative_config and not v2)
+    plain_cpu_runner = getattr(type(current_platform), "uses_standalone_cpu_model_runner", bool)()
+    if not (refused or plain_cpu_runner or config.is_mm_encoder_only):
+        replay = f"ray_epd.connectors.{'replay' if v2 else 'replay_v1'}_plugin:Replay"
         config.model_config.logits_processors = [*(config.model_config.logits_processors or ()), replay]
     return config
 

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from ray_epd.actors.embeddings import Embeddings
+from ray_epd.actors.meter import Meter
+from ray_epd.actors.pool_access import PoolAccess
+from ray_epd.actors.prefixes import Prefixes
 from ray_epd.actors.ranks import Ranks
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.background import Background
@@ -16,14 +19,13 @@ from ray_epd.connectors.wire import Caller, CallError, Link
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
 
 Steps = asyncio.Queue[m.Output | m.HeldKV | m.Loaded | CallError]
-Reply = Callable[[m.Message], None]
 
 
 class Engine(Protocol):
     engines: tuple[int, ...]  # more than one in a data-parallel group
 
     def run(
-        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent]
+        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AbstractAsyncContextManager[Steps]: ...
     async def release(self, job: str, engine: int) -> None: ...
     def status(self) -> m.WorkerStatus: ...
@@ -32,9 +34,10 @@ class Engine(Protocol):
 @dataclass
 class _Open:
     engine: int
-    reply: Reply
+    caller: Caller
+    tokens: int  # of its prompt, until they are computed
     holds_kv: bool = False
-    early_kv: ExitStack = field(default_factory=ExitStack)
+    until_computed: ExitStack = field(default_factory=ExitStack)  # holds KV that came early, and cached pages
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -44,31 +47,42 @@ class Jobs:
     def __init__(self, *, prefetch: bool = False, spans_nodes: bool = False) -> None:
         self.ranks = Ranks()
         self._prefetch = prefetch
-        self._embeddings = Embeddings(self.ranks, inline=spans_nodes)
+        self.meter = Meter()
+        pools = PoolAccess(self.meter)
+        self._embeddings = Embeddings(self.ranks, pools, inline=spans_nodes)
+        self.prefixes = Prefixes(pools, self.meter, near_pool=not spans_nodes)
         self._open: dict[str, _Open] = {}
         self._settling = Background()
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         match message:
             case m.Job():
-                return await self._run(message, caller.reply)
+                return await self._run(message, caller)
             case m.Confirm(job=job) if job in self._open and self._open[job].holds_kv:
                 return message
             case m.AwaitJobs(jobs=jobs):
                 await asyncio.gather(*(self._open[job].ended.wait() for job in jobs if job in self._open))
             case m.GetRanks(engine=engine):
                 return self.ranks.of(engine)
+            case m.Follow():
+                await self._report(caller)
             case m.Loaded():
                 self._loaded(message, caller.link)
             case m.Rank() | m.Exporter():
                 self.ranks.add(message, caller.link)
             case m.GetStatus():
                 return self.engine.status()
+            case _:
+                return await self.prefixes.handle(message, caller)
         return None
 
-    async def _run(self, job: m.Job, reply: Reply) -> m.Message | None:
+    async def _run(self, job: m.Job, caller: Caller) -> m.Message | None:
+        reply, clock = caller.reply, asyncio.get_running_loop().time
+        self.prefixes.pool = job.pool or self.prefixes.pool
+        if job.token_seconds:
+            self.meter.assume(job.token_seconds)
         async with AsyncExitStack() as held:
-            state = held.enter_context(self._opened(job, reply))
+            state = held.enter_context(self._opened(job, caller))
             embeddings = await self._embeddings.borrow(held, job)
             if missing := job.borrow.keys() - embeddings.keys():
                 return m.Missing(tuple(missing))
@@ -76,13 +90,16 @@ class Jobs:
                 held.push_async_callback(self._embeddings.forget, job)
             if self._prefetch and job.kv and job.pool:
                 prefetch = m.Prefetch(job.id, job.kv, job.pool)
-                if (loaded := await self.ranks.prefetch(state.early_kv, state.engine, prefetch)).error is None:
+                if (loaded := await self.ranks.prefetch(state.until_computed, state.engine, prefetch)).error is None:
                     reply(loaded)  # if not, prefill goes on holding the pages, and the ranks read them when they can
-            steps = await held.enter_async_context(self.engine.run(job, state.engine, embeddings))
+            pages, began = await self.prefixes.borrow(state.until_computed, job), clock()
+            steps = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
             step = await _next(steps)
-            state.early_kv.close()
+            state.until_computed.close()
+            state.tokens = 0
+            self.prefixes.feed.update()
             if job.publish:
-                reply(await self._embeddings.publish(held, job))
+                reply(await self._embeddings.publish(held, job, clock() - began))
             if isinstance(step, m.HeldKV):
                 state.holds_kv = True
                 held.callback(setattr, state, "holds_kv", False)  # before the engine lets the pages go
@@ -94,27 +111,43 @@ class Jobs:
                 step = await _next(steps)
 
     @contextmanager
-    def _opened(self, job: m.Job, reply: Reply) -> Iterator[_Open]:
+    def _opened(self, job: m.Job, caller: Caller) -> Iterator[_Open]:
         engines = self.engine.engines
         engine = job.engine if job.engine in engines else None
         if engine is None:
             load = Counter(other.engine for other in self._open.values()) if len(engines) > 1 else Counter()
             engine = min(engines, key=load.__getitem__)
-        state = self._open[job.id] = _Open(engine, reply)
+        state = self._open[job.id] = _Open(engine, caller, job.tokens)
+        self.prefixes.feed.update()
         try:
-            with state.early_kv:
+            with state.until_computed:
                 yield state
         finally:
             self._open.pop(job.id).ended.set()
+            self.prefixes.feed.update()
+
+    async def _report(self, proxy: Caller) -> None:
+        """A proxy counts its own jobs, and sooner than we can."""
+        last = None
+        async with aclosing(self.prefixes.feed.changes()) as changes:
+            async for held, gone in changes:
+                others = [state.tokens for state in self._open.values() if state.caller.link is not proxy.link]
+                if (report := m.Report(held, gone, self.meter.speeds, sum(others), len(others))) != last or held:
+                    proxy.reply(last := report)
 
     def _loaded(self, report: m.Loaded, rank: Link) -> None:
-        if (gathered := self.ranks.gather(report, rank)) is None:
+        cached = report.transport == m.POOL
+        if (gathered := (self.prefixes.ranks if cached else self.ranks).gather(report, rank)) is None:
             return
         loaded, engine = gathered
         if (state := self._open.get(loaded.job)) and (loaded.tokens or loaded.error):
-            state.reply(loaded)
-        if loaded.error:
+            state.caller.reply(loaded)
+        if cached:
+            self.meter.copied(loaded)
+        elif loaded.error:
             self._settling.start(self._release_when_settled(loaded, engine))
+        else:
+            self.meter.crossed(loaded.seconds, loaded.nbytes)
 
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
         if loaded.unsettled:

@@ -61,8 +61,8 @@ class Launcher:
     async def load(self, worker_id: str) -> None:
         self.update(worker_id, state="loading")
         async with self._step(worker_id):
-            address, kv_tokens = await self.actors[worker_id].load.remote()
-        self.update(worker_id, state="probing", address=address, kv_tokens=kv_tokens)
+            address, kv_tokens, cache = await self.actors[worker_id].load.remote()
+        self.update(worker_id, state="probing", address=address, kv_tokens=kv_tokens, cache=cache)
 
     async def probe(self, worker_id: str) -> None:
         """Passes a test transfer with one worker of the other role, if there is one yet."""

@@ -36,10 +36,13 @@ class Ranks:
             return None
         return _total(self._reports.pop(report.job)), engine
 
+    async def ask(self, held: ExitStack, engine: int, message: m.Message) -> m.Loaded:
+        calls = [held.enter_context(link.open(message)) for link in self._links_of(engine)]
+        return _total([expect(m.Loaded, await call.next(timeout=None)) for call in calls])
+
     async def prefetch(self, held: ExitStack, engine: int, prefetch: m.Prefetch) -> m.Loaded:
         """Has all ranks of the engine fetch the KV and keep it until `held` closes, or none of them."""
-        calls = [held.enter_context(link.open(prefetch)) for link in self._links_of(engine)]
-        loaded = _total([expect(m.Loaded, await call.next(timeout=None)) for call in calls])
+        loaded = await self.ask(held, engine, prefetch)
         if loaded.error:
             held.close()
         return loaded

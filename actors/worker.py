@@ -7,7 +7,6 @@ import asyncio
 import logging
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +27,7 @@ from ray_epd.connectors.copies import TransferError
 from ray_epd.connectors.mooncake import load_engine, pick_protocol
 from ray_epd.connectors.planner import Planner, UnmappableError
 from ray_epd.connectors.plugin_params import Settings
+from ray_epd.connectors.prefixes import CacheSpec
 from ray_epd.connectors.wire import CallError, Peers, expect, listen
 
 if TYPE_CHECKING:
@@ -113,24 +113,22 @@ class Worker:
         """This worker's resolved config, for a proxy on a node that may have no accelerator to resolve it against."""
         return self._config.pickled()
 
-    async def load(self) -> tuple[m.Address, int]:
-        """Returns where it takes jobs, and how many tokens its cache holds."""
+    async def load(self) -> tuple[m.Address, int, CacheSpec | None]:
+        """Returns where it takes jobs, how many tokens its cache holds, and in what pages."""
         from ray_epd.actors.engine import VllmEngine
 
-        niceness = _NICENESS[self._spec.role] if self._spec.device == "cpu" else 0
-        starter = ThreadPoolExecutor(
-            1, initializer=os.nice, initargs=(niceness,)
-        )  # a child takes its thread's niceness
         try:
-            engine = await asyncio.wrap_future(starter.submit(VllmEngine, self._config, self._handoff, self._address))
+            engine = await asyncio.to_thread(VllmEngine, self._config, self._handoff, self._address, self._jobs.meter)
         except Exception as error:
             raise DeploymentError(f"the engine did not start: {_last_engine_error() or error}") from None
+        if self._spec.device == "cpu":  # only now, or the engines would start one after the other
+            _renice_engine(_NICENESS[self._spec.role])
         self._jobs.engine = self._engine = engine
         self._vital = [asyncio.create_task(c) for c in (engine.pump(), watch_processes(), watch_steps(engine.ping))]
         for task in self._vital:
             task.add_done_callback(self._exit)
         cache = self._config.vllm.cache_config
-        return self._address, (cache.num_gpu_blocks or 0) * cache.block_size
+        return self._address, (cache.num_gpu_blocks or 0) * cache.block_size, self._jobs.prefixes.spec
 
     def _exit(self, vital: asyncio.Task[Any]) -> None:
         logger.error("%s exits, because its engine has failed: %r", self._spec.id, vital.exception())
@@ -183,6 +181,15 @@ class DecodeWorker(Worker):
 
 
 WORKERS: dict[Role, type[Worker]] = {"encoder": EncoderWorker, "prefill": PrefillWorker, "decode": DecodeWorker}
+
+
+def _renice_engine(niceness: int) -> None:
+    """On Linux each thread has its own, and passes it on to those that it starts."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            for thread in process.threads():
+                with suppress(OSError):
+                    os.setpriority(os.PRIO_PROCESS, thread.id, os.nice(0) + niceness)
 
 
 def _last_engine_error() -> str | None:

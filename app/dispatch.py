@@ -1,16 +1,15 @@
-"""Opens jobs on workers, counts how many each has, and keeps prefill from running far ahead of decode."""
+"""Opens jobs on workers, and keeps prefill from running far ahead of decode."""
 
 import asyncio
-import random
-from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 from ray_epd.app.membership import Membership
-from ray_epd.app.routing import Demand, Snapshot
+from ray_epd.app.routing import Demand
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.prefixes import Hashing
 from ray_epd.connectors.wire import Call, CallError
 
 
@@ -19,7 +18,7 @@ class UnservableError(Exception):
 
 
 class WorkerError(Exception):
-    def __init__(self, worker: str, cause: CallError) -> None:
+    def __init__(self, worker: m.Member, cause: CallError) -> None:
         self.worker, self.cause = worker, cause
 
 
@@ -28,7 +27,7 @@ def blaming(worker: m.Member) -> Iterator[None]:
     try:
         yield
     except CallError as error:
-        raise WorkerError(worker.id, error) from None
+        raise WorkerError(worker, error) from None
 
 
 class Request(Protocol):
@@ -37,13 +36,18 @@ class Request(Protocol):
     After tokens were delivered, prefill and decode are asked for what comes after them.
     """
 
-    media: tuple[str, ...]  # the items that may travel as embeddings, each once
+    preamble: int  # tokens of system prompt and tools, if known
     engine: int | None  # the data-parallel rank that the client asked for
+
+    @property
+    def media(self) -> Mapping[str, range]:
+        """The items that may travel as embeddings, and where each occurs last."""
 
     @property
     def demand(self) -> Demand: ...
     @property
     def sent(self) -> int: ...
+    def hashes(self, hashing: Hashing) -> Sequence[str]: ...
     def for_encoder(self, key: str, name: str) -> m.Frames: ...
     def for_prefill(self, pixels: Collection[str]) -> m.Frames: ...
     def for_decode(self, pixels: Collection[str]) -> m.Frames: ...
@@ -74,24 +78,7 @@ class _Window:
 class Dispatcher:
     def __init__(self, membership: Membership, proxies: int) -> None:
         self.membership, self._proxies = membership, proxies
-        self._load: Counter[str] = Counter()
         self._windows: WeakValueDictionary[tuple[str, str], _Window] = WeakValueDictionary()
-
-    def snapshot(self, avoid: Collection[str]) -> Snapshot:
-        """Shuffled, so that proxy replicas do not all break ties the same way."""
-        workers = [w for w in self.membership.members.workers if w.state == "ready" and w.id not in avoid]
-        random.shuffle(workers)
-        return Snapshot(workers, self._load)
-
-    @contextmanager
-    def booked(self, worker: m.Member) -> Iterator[None]:
-        self._load[worker.id] += 1
-        try:
-            yield
-        finally:
-            self._load[worker.id] -= 1
-            if not self._load[worker.id]:
-                del self._load[worker.id]
 
     async def pace(self, held: ExitStack, prefill: m.Member, decode: m.Member, tokens: int) -> None:
         """Half of prefill's cache is shared out, so a decode worker that is full cannot starve the others."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Sequence
 from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
@@ -36,6 +37,8 @@ class Exchange:
     def __init__(self, capacity: Capacity) -> None:
         self.trace = Trace()
         self.limits = capacity.limits
+        self.body = b""
+        self.preamble: asyncio.Task[Sequence[int]] | None = None  # rendered once for all its sequences
         self._capacity = capacity
         self._memory = 0
         self._work: set[asyncio.Task[Any]] = set()

@@ -22,6 +22,7 @@ from ray_epd.app import media_fetch
 from ray_epd.app.addresses import Network
 from ray_epd.app.membership import Membership
 from ray_epd.app.pipeline import Pipeline
+from ray_epd.app.preamble import Preambles
 from ray_epd.app.relay import Relay
 from ray_epd.app.trace import Traces
 from ray_epd.app.vllm_request import Model
@@ -45,7 +46,7 @@ async def start(
     media_fetch.install(media_networks)
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
-    stock = config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector != "EPDKVConnector"
+    stock = config.kv_transfer_config is not None and "ray_epd." not in repr(config.kv_transfer_config)
     config.kv_transfer_config = config.ec_transfer_config = None
     if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with a connector
         multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
@@ -65,6 +66,8 @@ async def start(
     app = build_app(args, relay.tasks, config.model_config)
     app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
     await init_app_state(llm, app.state, args, relay.tasks)
+    if any(w.cache and w.cache.sparse for w in membership.members.workers):
+        relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))
     asgi: ASGIApp = app
     return asgi

@@ -90,7 +90,8 @@ class Guard:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         with Exchange(self._capacity) as exchange:
-            unread: list[Message] = [{"type": "http.request", "body": await _read(Request(scope, receive), exchange)}]
+            exchange.body = await _read(Request(scope, receive), exchange)
+            unread: list[Message] = [{"type": "http.request", "body": exchange.body}]
 
             async def replay() -> Message:
                 return unread.pop() if unread else await receive()

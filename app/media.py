@@ -10,6 +10,7 @@ from uuid import uuid4
 from zlib import crc32
 
 from ray_epd.app.dispatch import Dispatcher, Request, blaming
+from ray_epd.app.routing import choose_encoder
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import Call, CallError, expect
@@ -20,7 +21,8 @@ _CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiti
 class Media:
     """One attempt's media. Leases and claims end with `held`."""
 
-    def __init__(self, dispatcher: Dispatcher, request: Request, trace: Trace, held: ExitStack) -> None:
+    def __init__(self, dispatcher: Dispatcher, request: Request, trace: Trace, held: ExitStack, attempt: str) -> None:
+        self._attempt = attempt
         self._dispatcher, self._request, self._trace, self._held = dispatcher, request, trace, held
         self._membership = dispatcher.membership
         self._claims: dict[str, tuple[m.Address, Call]] = {}
@@ -30,11 +32,12 @@ class Media:
     def pixels(self) -> list[str]:
         return [key for key in self._request.media if key not in self.pooled]
 
-    async def gather(self, use_encoders: bool, suspects: Collection[str]) -> None:
+    async def gather(self, use_encoders: bool, cached: int, suspects: Collection[str]) -> None:
+        """Items within the first `cached` tokens are not encoded. If that cache is gone, the worker has the pixels."""
         encodes: list[asyncio.Task[None]] = []
         try:
             for key in sorted(self._request.media):  # one order for all requests, so that claims cannot deadlock
-                if await self._claim(key):
+                if await self._claim(key) or self._request.media[key].stop <= cached:
                     self._trace.media_reused += 1
                 elif use_encoders:
                     encodes.append(asyncio.create_task(self._encode(key, suspects)))
@@ -75,7 +78,9 @@ class Media:
     async def _lease(self, key: str, pool: m.Address) -> bool:
         peers = self._membership.peers
         with suppress(CallError):
-            expect(m.Extent, await self._held.enter_context(await peers.open(pool, m.Lease(key))).next())
+            lease = self._held.enter_context(await peers.open(pool, m.Lease((key,), self._attempt)))
+            if not expect(m.Extents, await lease.next()).found:
+                return False
             self.pooled[key] = pool
             if claimed := self._claims.pop(key, None):
                 with claimed[1]:
@@ -83,8 +88,9 @@ class Media:
         return key in self.pooled
 
     async def _encode(self, key: str, suspects: Collection[str]) -> None:
-        if (encoder := self._dispatcher.snapshot(suspects).least_loaded("encoder")) is None:
+        if (chosen := choose_encoder(self._membership.view.snapshot(suspects))) is None:
             return
+        encoder, tokens = chosen.member, len(self._request.media[key])
         name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool
         job = m.Job(
             name,
@@ -92,11 +98,13 @@ class Media:
             self._request.for_encoder(key, name),
             self._membership.pool_of(encoder),
             publish={name: key},
+            attempt=self._attempt,
+            tokens=tokens,
         )
         with (
             blaming(encoder),
             ExitStack() as held,
-            self._dispatcher.booked(encoder),
+            self._membership.view.booked(chosen, tokens=tokens, jobs=1),
             self._trace.stage("encode", encoder.id) as stage,
         ):
             published = expect(m.Published, await (await self._dispatcher.open(held, encoder, job)).next(timeout=None))

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from ray_epd.app.fleet_view import FleetView
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import CallError, Link, LinkError, Peers, dial, expect
@@ -16,6 +17,8 @@ class Membership:
     def __init__(self) -> None:
         self.members = m.Members()
         self.peers = Peers()
+        self.view = FleetView()
+        self._following: dict[m.Address, asyncio.Task[None]] = {}
         self.fleet: Link | None = None
         self._changed = asyncio.Event()
 
@@ -34,6 +37,11 @@ class Membership:
         self.members = members
         for address in gone:
             self.peers.drop(address)
+        self.view.update(members)
+        for address in self._following.keys() - self.view.holders.keys():
+            self._following.pop(address).cancel()
+        for address in self.view.holders.keys() - self._following.keys():
+            self._following[address] = asyncio.create_task(self.view.follow(self.peers, address))
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -44,6 +52,12 @@ class Membership:
         if self.fleet is None:
             raise LinkError("the fleet has not started")
         return await self.fleet.call(message)
+
+    async def node_answers(self, worker: m.Member) -> bool:
+        with suppress(CallError):
+            if pool := self.pool_of(worker):
+                return await self.peers.call(pool, m.GetStatus()) is not None
+        return False
 
     def ready(self, role: Role) -> list[m.Member]:
         return [worker for worker in self.members.workers if worker.role == role and worker.state == "ready"]

@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import Literal
 from uuid import uuid4
 
+from msgspec import structs
+
 from ray_epd.app import routing
 from ray_epd.app.dispatch import Dispatcher, Request, UnservableError, WorkerError, blaming
 from ray_epd.app.media import Media
@@ -33,7 +35,7 @@ class Pipeline:
     async def run(self, request: Request, trace: Trace) -> None:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold."""
         clock = asyncio.get_running_loop().time
-        strikes: list[str] = []
+        strikes: list[m.Member] = []
         failures: list[str] = []
         suspects: set[str] = set()
         handoff_failed, attempts, deadline = False, 0, clock() + _WORKER_WAIT_S
@@ -47,31 +49,33 @@ class Pipeline:
                 demand = replace(request.demand, unsplittable="a hand-off failed") if handoff_failed else request.demand
                 route = await self._route(demand, suspects, deadline)
                 trace.attempts = max(trace.attempts, attempts := attempts + 1)
-                trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.id, route.reason
+                trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
                 sent = request.sent
                 try:
                     return await _Attempt(self._dispatcher, request, trace, route, held, until_output).run(suspects)
                 except WorkerError as failure:
-                    logger.warning("A request failed on %s: %s", failure.worker, failure.cause)
-                    suspects.add(failure.worker)
+                    logger.warning("A request failed on %s: %s", failure.worker.id, failure.cause)
+                    suspects.add(failure.worker.id)
                     if isinstance(failure.cause, UnreachableError):  # it was dead before the request came
                         continue
                     strikes = [] if request.sent > sent else [*strikes, failure.worker]
-                    failures.append(failure.worker)
+                    failures.append(failure.worker.id)
                     handoff_failed |= not isinstance(failure.cause, LinkError)
                     trace.recomputes += 1
                     deadline = clock() + _WORKER_WAIT_S
+            if len(strikes) == MAX_STRIKES:  # a whole node's death is not the request's doing
+                strikes = [worker for worker in strikes if await self._dispatcher.membership.node_answers(worker)]
         raise UnservableError(
             f"The request was given up, because each worker that took it failed: {', '.join(failures)}."
         )
 
     async def _route(self, demand: routing.Demand, suspects: Collection[str], deadline: float) -> routing.Route:
         """Suspects are used only if there is nobody else, and the fleet has had a moment to say that they are dead."""
-        now = asyncio.get_running_loop().time()
+        now, view = asyncio.get_running_loop().time(), self._dispatcher.membership.view
         for avoid, until in ((suspects, now + _SUSPICION_S), ((), deadline)) if now < deadline else ():
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(until):
-                    while not (route := routing.choose(demand, self._split, self._dispatcher.snapshot(avoid))):
+                    while not (route := routing.choose(demand, self._split, view.snapshot(avoid))):
                         await self._dispatcher.membership.changed()
                     return route
         raise UnservableError(f"No worker became ready in {_WORKER_WAIT_S:g} s.")
@@ -90,26 +94,30 @@ class _Attempt:
         self._dispatcher, self._request, self._trace, self._route = dispatcher, request, trace, route
         self._held, self._until_output = held, until_output
         self._until_loaded = held.enter_context(ExitStack())
-        self._media = Media(dispatcher, request, trace, held)
+        self._id = uuid4().hex
+        self._media = Media(dispatcher, request, trace, held, self._id)
+        self._uncached = request.demand.tokens - route.prompt.cached
+        self._until_computed = held.enter_context(ExitStack())
 
     async def run(self, suspects: Collection[str]) -> None:
-        route = self._route
-        self._held.enter_context(self._dispatcher.booked(route.decode))
+        route, view = self._route, self._dispatcher.membership.view
+        self._held.enter_context(view.booked(route.decode, jobs=1))
+        self._until_computed.enter_context(view.booked(route.prompt.worker, tokens=self._uncached))
         if route.prefill:
-            self._until_loaded.enter_context(self._dispatcher.booked(route.prefill))
+            self._until_loaded.enter_context(view.booked(route.prefill, jobs=1))
         if self._request.media:
-            await self._media.gather(route.use_encoders, suspects)
-        await self._decode(await self._prefill(route.prefill) if route.prefill else None)
+            await self._media.gather(route.use_encoders, route.prompt.cached, suspects)
+        await self._decode(await self._prefill(route.prefill.member) if route.prefill else None)
 
     async def _prefill(self, worker: m.Member) -> m.HeldKV:
-        await self._dispatcher.pace(self._until_loaded, worker, self._route.decode, self._request.demand.tokens)
+        await self._dispatcher.pace(self._until_loaded, worker, self._route.decode.member, self._request.demand.tokens)
         with blaming(worker), self._trace.stage("prefill", worker.id):
             _, reply = await self._start(self._until_loaded, worker, "prefill", self._request.for_prefill, None)
             self._trace.route.prefill = worker.id
             return expect(m.HeldKV, reply)
 
     async def _decode(self, kv: m.HeldKV | None) -> None:
-        worker = self._route.decode
+        worker = self._route.decode.member
         sent: int | None = self._request.sent
         with blaming(worker), self._trace.stage("decode", worker.id):
             call, reply = await self._start(self._held, worker, "decode", self._request.for_decode, kv)
@@ -137,7 +145,7 @@ class _Attempt:
         while True:
             pool, publish = self._dispatcher.membership.pool_of(worker), {key: key for key in media.pixels}
             job = m.Job(uuid4().hex, stage, render(media.pixels), pool, dict(media.pooled), publish, kv, engine)
-            call = await self._dispatcher.open(held, worker, job)
+            call = await self._dispatcher.open(held, worker, self._with_plan(job))
             while isinstance(reply := await call.next(timeout=None), m.Published | m.Loaded):
                 if isinstance(reply, m.Loaded):
                     self._loaded(worker, reply)
@@ -145,17 +153,34 @@ class _Attempt:
                     await media.published(worker, reply)
             if not isinstance(reply, m.Missing):
                 media.stop_claiming()
+                self._until_computed.close()
                 return call, reply
             media.lose(reply.keys)
 
+    def _with_plan(self, job: m.Job) -> m.Job:
+        """Tells the worker that computes the prompt what to load, and where to keep a hybrid model's state."""
+        plan, spec = self._route.prompt, self._route.prompt.worker.member.cache
+        tokens = 0 if job.kv else self._uncached
+        job = structs.replace(job, attempt=self._id, tokens=tokens, token_seconds=plan.worker.speeds.token)
+        if job.kv or spec is None:
+            return job
+        pages = tuple(spec.keys(self._request.hashes(spec.hashing), plan.pooled)) if plan.pool else ()
+        boundary = max(plan.shared, self._request.preamble) // spec.block * spec.block
+        return structs.replace(job, pages=pages, pages_at=plan.pool, boundary=boundary)
+
     def _loaded(self, worker: m.Member, loaded: m.Loaded) -> None:
-        self._until_loaded.close()
-        trace = self._trace
+        trace, cached = self._trace, loaded.transport == m.POOL
+        if not cached:
+            self._until_loaded.close()
         if loaded.error:
             trace.recomputes += 1
             return
         end = trace.now_ms()
-        trace.stages.append(Stage("transfer", worker.id, round(end - loaded.seconds * 1000, 1), end, loaded.nbytes))
-        trace.transport = loaded.transport
-        trace.kv_tokens_transferred += loaded.tokens
-        trace.kv_bytes += loaded.nbytes
+        start = round(end - loaded.seconds * 1000, 1)
+        trace.stages.append(Stage("load" if cached else "transfer", worker.id, start, end, loaded.nbytes))
+        if cached:
+            trace.pool_tokens += loaded.tokens
+        else:
+            trace.transport = loaded.transport
+            trace.kv_tokens_transferred += loaded.tokens
+            trace.kv_bytes += loaded.nbytes

@@ -16,6 +16,7 @@ from ray_epd.app.dispatch import UnservableError
 from ray_epd.app.exchange import RefusedError, current_exchange
 from ray_epd.app.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.pipeline import Pipeline
+from ray_epd.app.preamble import Preambles
 from ray_epd.app.trace import Trace, Traces
 from ray_epd.app.vllm_request import Model, VllmRequest
 
@@ -28,6 +29,7 @@ class Relay:
     engine_ranks_managed = (0,)
     resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # workers die, the fleet does not
     tasks: tuple[str, ...]
+    preambles: Preambles | None = None  # only hybrid models need them
     end: Callable[[str, Exception | None], None]  # ends a request in the API layer, with an error or as aborted
 
     def __init__(
@@ -79,8 +81,10 @@ class Relay:
             for field in INTERNAL_FIELDS:
                 if field in (request.sampling_params.extra_args or ()):
                     raise internal_field(field)
-            current_exchange.get().reserve(_BYTES_PER_SEQUENCE)
-            await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit), trace)
+            exchange = current_exchange.get()
+            exchange.reserve(_BYTES_PER_SEQUENCE)
+            preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
+            await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit, preamble), trace)
         except UnservableError as error:
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
         except RefusedError as error:

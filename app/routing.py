@@ -1,52 +1,190 @@
-"""Which workers serve a request. Pure functions of a snapshot."""
+"""Which workers serve a request, by the seconds that each would take. Pure functions of a snapshot."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
 
+from ray_epd.app.cache_index import CacheIndex, Match
 from ray_epd.configs.schema import Role, Split
-from ray_epd.connectors.messages import Member
+from ray_epd.connectors.messages import Address, Member, Speeds
+from ray_epd.connectors.prefixes import CacheSpec, Hashing
 
 SHORT_PROMPT = 32  # tokens; computing so few on decode costs no more than one of its steps
+_WORK = 16.0  # work counts more than waiting, since it also delays those who come later
+_STREAM = 2.0  # steps that it costs to share a worker with one more stream
+_RECENT = 0.002
+_SLACK = 1.05
+
+
+@dataclass(slots=True)
+class Worker:
+    """What one proxy knows of a worker. The load is that of all proxies."""
+
+    member: Member
+    holder: int = 0  # in the cache index
+    speeds: Speeds = field(default_factory=Speeds)
+    tokens: int = 0  # of prompts, still to be computed
+    jobs: int = 0
+    recent: float = 0.0  # tokens that it was given lately
+
+
+@dataclass(frozen=True)
+class Pool:
+    holder: int
+    address: Address
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    workers: Sequence[Member]  # ready to serve; ties go to the earlier one
-    load: Mapping[str, int]  # jobs in flight, by worker id
-
-    def least_loaded(self, role: Role) -> Member | None:
-        return min((w for w in self.workers if w.role == role), key=lambda w: self.load.get(w.id, 0), default=None)
+    workers: Mapping[Role, Sequence[Worker]]  # ready to serve; ties go to the earlier one
+    pools: Mapping[str | None, Pool]  # by node
+    index: CacheIndex
 
 
 @dataclass(frozen=True)
 class Demand:
     tokens: int
-    media: int
+    media: Mapping[str, int] = field(default_factory=dict)  # the size of each embedding
     unsplittable: str | None = None  # why its prompt must be computed where it is decoded
+    hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()  # brief ones
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one worker would get through the prompt."""
+
+    worker: Worker
+    cached: int  # tokens that it need not compute
+    pool: Address | None  # where to look for those that its own cache lacks
+    pooled: int  # the length of the prefix there
+    shared: int  # the longest prefix that the fleet knows
 
 
 @dataclass(frozen=True)
 class Route:
     use_encoders: bool
-    prefill: Member | None
-    decode: Member
+    prompt: Plan
+    decode: Worker
     reason: str
+
+    @property
+    def prefill(self) -> Worker | None:
+        return None if self.prompt.worker is self.decode else self.prompt.worker
 
 
 def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
     """None if no worker with a language model is ready."""
-    prefill, decode = fleet.least_loaded("prefill"), fleet.least_loaded("decode")
-    encoders = split != "never"
-    if decode is None:
-        return Route(encoders, None, prefill, "no decode worker is ready") if prefill else None
-    if split == "never":
-        return Route(encoders, None, decode, "routing.split is never")
-    if demand.unsplittable:
-        return Route(encoders, None, decode, demand.unsplittable)
-    if prefill is None:
-        return Route(encoders, None, decode, "no prefill worker is ready")
-    if split == "always":
-        return Route(encoders, prefill, decode, "routing.split is always")
-    if demand.tokens <= SHORT_PROMPT:
-        return Route(encoders, None, decode, "the prompt is too short to be worth a hop")
-    return Route(encoders, prefill, decode, "the prompt would stall other streams on decode")
+    prefills, decodes, costs = fleet.workers["prefill"], fleet.workers["decode"], _Costs(demand, fleet)
+
+    def whole(plan: Plan, reason: str) -> Route:
+        return Route(split != "never", plan, plan.worker, reason)
+
+    if not decodes:
+        return whole(costs.best(prefills), "no decode worker is ready") if prefills else None
+    if split == "never" or demand.unsplittable or not prefills:
+        reason = "routing.split is never" if split == "never" else demand.unsplittable or "no prefill worker is ready"
+        return whole(costs.best(decodes), reason)
+    if split == "auto" and (reason_to_stay := _not_worth_a_hop(plan := costs.best(decodes), demand)):
+        return whole(plan, reason_to_stay)
+    reason = "routing.split is always" if split == "always" else "the prompt would stall other streams on decode"
+    return Route(True, costs.best(prefills), costs.best_receiver(decodes), reason)
+
+
+def choose_encoder(fleet: Snapshot) -> Worker | None:
+    return min(fleet.workers["encoder"], key=lambda w: (w.tokens * w.speeds.token, w.jobs, w.recent), default=None)
+
+
+def _not_worth_a_hop(plan: Plan, demand: Demand) -> str | None:
+    spec, speeds, rest = plan.worker.member.cache, plan.worker.speeds, demand.tokens - plan.cached
+    hand_off = (rest * spec.token_bytes + spec.state_bytes) * speeds.link if spec else 0.0
+    if (
+        rest > SHORT_PROMPT + (spec.block if spec and plan.cached else 0)
+        and rest * speeds.token > speeds.step + hand_off
+    ):
+        return None
+    return "most of the prompt is cached" if plan.cached > rest else "the prompt is too short to be worth a hop"
+
+
+def _fair_share(workers: Sequence[Worker]) -> float:
+    return _SLACK * sum([worker.recent for worker in workers]) / len(workers)
+
+
+def _busy(worker: Worker, fair: float) -> float:
+    """Recent work counts a little, to even things out, and what exceeds a fair share counts as if it still waited."""
+    recent, speeds = worker.recent, worker.speeds
+    tokens = worker.tokens + _RECENT * recent + (_WORK * (recent - fair) if recent > fair else 0)
+    return tokens * speeds.token + _STREAM * worker.jobs * speeds.step
+
+
+class _Costs:
+    def __init__(self, demand: Demand, fleet: Snapshot) -> None:
+        self._demand, self._fleet = demand, fleet
+        self._matches: dict[tuple[CacheSpec, int], Match] = {}
+        self._media = [(fleet.index.holders(key), nbytes) for key, nbytes in demand.media.items()]
+
+    def best(self, workers: Sequence[Worker]) -> Plan:
+        """For workers of one role, which are all alike."""
+        spec = workers[0].member.cache
+        match, tokens, lowest = self._match(workers[0].member), self._demand.tokens, inf
+        token_bytes, state_bytes = (spec.token_bytes, spec.state_bytes) if spec else (0.0, 0)
+        offers = self._offers(match if spec and spec.pooled else Match({}))
+        nothing, fair = (0, 0, None, 0), _fair_share(workers)
+        for worker in workers:
+            speeds, (near, far, far_pool, media_bytes) = worker.speeds, offers.get(worker.member.node, nothing)
+            cached = local = match.tokens.get(worker.holder, 0)
+            work = (tokens - local) * speeds.token
+            if near > local:
+                load = ((near - local) * token_bytes + state_bytes) * speeds.copy + (tokens - near) * speeds.token
+                if load < work:
+                    work, cached = load, near
+            if far > near and far > local:
+                load = ((far - near) * token_bytes + state_bytes) * speeds.link + (tokens - far) * speeds.token
+                if (load := load + ((far - local) * token_bytes + state_bytes) * speeds.copy) < work:
+                    work, cached = load, far
+            busy = _busy(worker, fair)
+            if (cost := busy + _WORK * (work + media_bytes * speeds.link)) < lowest:
+                lowest, best = cost, (worker, cached, local, near, far_pool)
+
+        worker, cached, local, near, far_pool = best
+        if cached > max(local, near):
+            return Plan(worker, cached, far_pool, cached, match.shared)
+        # Also when its own cache has as much: the pool then learns of the use, and covers for news that came late.
+        if near and (near * token_bytes + state_bytes) * worker.speeds.copy < near * worker.speeds.token:
+            return Plan(worker, cached, self._fleet.pools[worker.member.node].address, near, match.shared)
+        return Plan(worker, cached, None, 0, match.shared)
+
+    def best_receiver(self, workers: Sequence[Worker]) -> Worker:
+        spec = workers[0].member.cache
+        cached, token_bytes = self._match(workers[0].member).tokens, spec.token_bytes if spec else 0.0
+
+        fair = _fair_share(workers)
+
+        def cost(w: Worker) -> float:
+            hand_off = (self._demand.tokens - cached.get(w.holder, 0)) * token_bytes * w.speeds.link
+            return hand_off + _busy(w, fair)
+
+        return min(workers, key=cost)
+
+    def _match(self, worker: Member) -> Match:
+        """The last token is always computed, and prefill's prompt ends one token early."""
+        if (spec := worker.cache) is None:
+            return Match({})
+        limit = max(0, self._demand.tokens - 1 - (worker.role == "prefill")) // spec.block * spec.block
+        if (spec, limit) not in self._matches:
+            self._matches[spec, limit] = self._fleet.index.match(spec, self._demand.hashes(spec.hashing), limit)
+        return self._matches[spec, limit]
+
+    def _offers(self, match: Match) -> dict[str | None, tuple[int, int, Address | None, int]]:
+        """By node: the prefix in its pool, the longest in any and where, and the bytes of embeddings to fetch."""
+        pools = self._fleet.pools
+        near = {node: match.tokens.get(pool.holder, 0) for node, pool in pools.items()}
+        far = max(near, key=near.__getitem__, default=None)
+        return {
+            node: (
+                near[node],
+                near[far],
+                pools[far].address,
+                sum(nbytes for holders, nbytes in self._media if holders and not holders & pool.holder),
+            )
+            for node, pool in pools.items()
+        }

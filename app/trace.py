@@ -41,6 +41,7 @@ class Trace(msgspec.Struct, dict=True):
     kv_tokens_transferred: int = 0
     kv_bytes: int = 0
     cached_tokens: int = 0
+    pool_tokens: int = 0
     media_encoded: int = 0
     media_reused: int = 0
     recomputes: int = 0

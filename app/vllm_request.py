@@ -4,6 +4,7 @@ import hashlib
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +12,10 @@ import msgspec
 from vllm.config import VllmConfig
 from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest
+from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import encode_request
@@ -19,6 +23,7 @@ from ray_epd.app.resume import Progress
 from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.prefixes import BRIEF_DIGITS, Hashing
 
 
 class Model:
@@ -27,6 +32,8 @@ class Model:
     def __init__(self, config: VllmConfig, stock_connector: bool) -> None:
         self.config, self.stock_connector = config, stock_connector
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
+        self.embedding_bytes = config.model_config.get_inputs_embeds_size() * config.model_config.dtype.itemsize
+        self.hasher = cache(_hasher)
 
 
 class VllmRequest:
@@ -36,19 +43,45 @@ class VllmRequest:
         model: Model,
         trace: Trace,
         emit: Callable[[EngineCoreOutput, float], None],
+        preamble: int,
     ) -> None:
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
-        self.engine = request.data_parallel_rank
+        self.engine, self.preamble = request.data_parallel_rank, preamble
+        self._hashes: dict[tuple[Hashing, int], list[str]] = {}
         self._features = [replace(f, identifier=_key(f, request.cache_salt)) for f in request.mm_features or ()]
         self._separable = _separable(request)
-        self.media = tuple({f.identifier: None for f in self._features}) if self._separable else ()
+        places = {f.identifier: f.mm_position for f in self._features} if self._separable else {}
+        self.media = {key: range(place.offset, place.offset + place.length) for key, place in places.items()}
+        sizes = {key: place.get_num_embeds() * model.embedding_bytes for key, place in places.items()}
         tokens = len(request.prompt_token_ids or ())
-        self._demand = Demand(tokens, len(self.media), self._why_unsplittable(tokens))
+        self._demand = Demand(tokens, sizes, self._why_unsplittable(tokens))
         self._progress = Progress(request, must_replay=not self._separable or self._config.aux_output_config.enabled)
 
     @property
     def demand(self) -> Demand:
-        return replace(self._demand, tokens=self._demand.tokens + len(self._progress.extra_prompt))
+        def briefs(hashing: Hashing) -> list[str]:
+            return [digest[-BRIEF_DIGITS:] for digest in self.hashes(hashing)]
+
+        return replace(self._demand, tokens=self._demand.tokens + len(self._progress.extra_prompt), hashes=briefs)
+
+    def hashes(self, hashing: Hashing) -> list[str]:
+        """As an engine computes them, so they cover media, LoRA and salt. None if it would not read its cache."""
+        request, extra = self._request, self._progress.extra_prompt
+        if request.prompt_embeds is not None or request.sampling_params.skip_reading_prefix_cache:
+            return []
+        if (hashing, len(extra)) not in self._hashes:
+            hashed = Request(
+                "",
+                [*request.prompt_token_ids, *extra],
+                pooling_params=None,
+                mm_features=self._features,
+                lora_request=request.lora_request,
+                cache_salt=request.cache_salt,
+                block_hasher=self._model.hasher(hashing),
+                **_no_sampling(),
+            )
+            self._hashes[hashing, len(extra)] = [digest.hex() for digest in hashed.block_hashes]
+        return self._hashes[hashing, len(extra)]
 
     @property
     def sent(self) -> int:
@@ -109,6 +142,11 @@ class VllmRequest:
         if self._features and model.multimodal_config.is_multimodal_pruning_enabled():
             return "pruned media changes positions while the prompt is computed"
         return None
+
+
+def _hasher(hashing: Hashing) -> Any:
+    init_none_hash(function := get_hash_fn_by_name(hashing.algorithm))
+    return get_request_block_hasher(hashing.unit, function, *([hashing.lookahead] if hashing.lookahead else []))
 
 
 def _key(feature: Any, salt: str | None) -> str:

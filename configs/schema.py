@@ -85,6 +85,7 @@ class TransferConfig(_Section):
     buffer_size: Size = Field(default=256 << 20, ge=16 << 10)
     connector: dict[str, Any] = {}
     pool_size: Size = 2 << 30
+    share_prefixes: bool = True
 
 
 class RoutingConfig(_Section):

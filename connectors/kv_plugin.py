@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
@@ -23,7 +24,7 @@ from ray_epd.connectors.kv_reader import Load
 from ray_epd.connectors.layout import NO_PAGE, Tables
 from ray_epd.connectors.planes import Cache
 from ray_epd.connectors.plugin_params import KVParams, KVResult, Settings
-from ray_epd.connectors.vllm_layout import describe, is_state
+from ray_epd.connectors.vllm_layout import describe
 
 
 @dataclass
@@ -115,10 +116,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def _tables(self, blocks: KVCacheBlocks, tokens: int) -> Tables:
         tables = []
-        for group, row in zip(self._kv_cache_config.kv_cache_groups, blocks.blocks, strict=True):
+        for manager, row in zip(self._kv_cache_manager.coordinator.single_type_managers, blocks.blocks, strict=True):
             pages: Sequence[int] = [NO_PAGE if block.is_null else block.block_id for block in row]
-            if is_state(group.kv_cache_spec):  # only the state after the last token matters
-                last = (tokens - 1) // group.kv_cache_spec.block_size
+            if isinstance(manager, MambaManager):  # only the state after the last token matters
+                last = (tokens - 1) // manager.block_size
                 pages = [*[NO_PAGE] * last, pages[last]]
             tables.append(tuple(pages))
         return tuple(tables)

@@ -2,63 +2,58 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
-
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.layout import Layout, Tables
+from ray_epd.connectors.prefixes import CacheSpec, Page
+from ray_epd.connectors.records import Address as Address
+from ray_epd.connectors.records import Message as Message
+from ray_epd.connectors.records import Record
+from ray_epd.connectors.records import Shape as Shape
+from ray_epd.connectors.records import Speeds as Speeds
 
 Frames = list[bytearray]  # a request or an output, in vLLM's own encoding
-
-
-class Record(Struct, frozen=True):
-    pass
-
-
-class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
-
-
-class Address(Record, frozen=True):
-    """One start of one server. The token is its password, and tells it from a later server on the same port."""
-
-    host: str
-    port: int
-    token: str
-
-    def __repr__(self) -> str:
-        return f"{self.host}:{self.port}"
+POOL = "pool"  # the transport of a cached prefix
 
 
 class GetStatus(Message, frozen=True):
     pass
 
 
+class Follow(Message, frozen=True):
+    """To a worker or a connector actor. Answered with a Report now and after each change."""
+
+
+class Report(Message, frozen=True):
+    held: list[str]  # brief keys: at first all that the cache has, then those that came
+    gone: list[str]
+    speeds: Speeds = Speeds()
+    tokens: int = 0  # of prompts that other proxies have sent and that are still to be computed
+    jobs: int = 0  # of other proxies
+
+
 # To a connector actor
 
 
-class Shape(Message, frozen=True):
-    dtype: str
-    dims: tuple[int, ...]
-    nbytes: int
-
-
 class Lease(Message, frozen=True):
-    """Holds an embedding in this pool while the call is open, first fetching it from `source` if need be."""
+    """Holds entries in this pool while the call is open, first fetching from `source` those that it lacks."""
 
-    key: str
+    keys: tuple[str, ...]
+    user: str
     source: Address | None = None
 
 
 class Reserve(Message, frozen=True):
-    """Holds room for an embedding while the call is open. Others see it once the ticket is committed."""
+    """Holds room for entries while the call is open. Others see them once the ticket is committed."""
 
     ticket: str
-    key: str
-    shape: Shape
+    shapes: dict[str, Shape]
+    user: str
+    optional: bool = False  # nobody waits for them, so they displace only what is worth less
 
 
 class Commit(Message, frozen=True):
     ticket: str
+    supersedes: tuple[str, ...] = ()  # entries that are not worth keeping any more
 
 
 class Credit(Message, frozen=True):
@@ -91,6 +86,11 @@ class Extent(Message, frozen=True):
     endpoint: str | None = None  # with `address`, reads it from another node through Mooncake
     address: int = 0
     data: bytes | None = None  # the content itself, for ranks that are on other nodes than their worker
+
+
+class Extents(Message, frozen=True):
+    found: dict[str, Extent]
+    fetched: int = 0  # bytes that came from another node
 
 
 class Claimed(Message, frozen=True):
@@ -135,6 +135,12 @@ class Job(Message, frozen=True):
     publish: dict[str, str] = {}  # embeddings to compute and store: the engine's name for the item, and its key
     kv: HeldKV | None = None
     engine: int | None = None  # the data-parallel rank that the client asked for
+    attempt: str = ""  # the same in all stages
+    tokens: int = 0  # how much of the prompt it is expected to compute
+    token_seconds: float = 0.0  # the speed of the worker that computes the prompt
+    pages: tuple[str, ...] = ()  # a cached prefix to load
+    pages_at: Address | None = None  # the pool that has it
+    boundary: int = 0  # where other prompts part from this one, so that a hybrid model must keep its state there
 
 
 class Confirm(Message, frozen=True):
@@ -158,7 +164,7 @@ class Missing(Message, frozen=True):
 
 
 class Loaded(Message, frozen=True):
-    """How a KV transfer ended: from each rank to its worker, and summed from there to the proxy."""
+    """How a KV transfer, or a copy from or to the pool, ended: from each rank, and summed from the worker."""
 
     job: str
     transport: str
@@ -212,6 +218,42 @@ class AwaitJobs(Message, frozen=True):
     jobs: tuple[str, ...]
 
 
+class CacheShape(Message, frozen=True):
+    """From an engine's scheduler."""
+
+    spec: CacheSpec
+
+
+class CacheChanged(Message, frozen=True):
+    added: list[str]
+    removed: list[str]
+
+
+class PageRank(Message, frozen=True):
+    """A rank that copies pages to and from the pool. Answered with Ranks once all of its engine have called."""
+
+    rank: Rank
+    ranks: int
+
+
+class Save(Message, frozen=True):
+    """From a scheduler, which answers Confirm for the id only if the blocks were not given to anybody else."""
+
+    id: str
+    engine: int
+    attempt: str
+    pages: list[Page]
+    supersedes: list[str]
+
+
+class WritePages(Message, frozen=True):
+    """Ends a rank's part in a save. Answered with Loaded."""
+
+    id: str
+    path: str
+    offsets: list[int | None]
+
+
 class Exporter(Message, frozen=True):
     """Sent by the rank that hands out the embeddings of its engine."""
 
@@ -261,6 +303,7 @@ class Member(Record, frozen=True):
     devices: tuple[str, ...] = ()
     address: Address | None = None
     kv_tokens: int = 0  # the size of its cache
+    cache: CacheSpec | None = None  # unless it shares no prefixes
     error: str | None = None
 
 

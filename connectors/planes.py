@@ -71,14 +71,16 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
     )
 
 
-def state_planes(name: str, cache: Cache, states: Sequence[State], paging: Paging, share: int) -> list[Plane]:
-    """Takes one tensor of bytes with the states back to back in each page, or Ascend's one tensor for each state."""
+def state_planes(
+    name: str, cache: Cache, states: Sequence[State], paging: Paging, share: int, alignment: int = 1
+) -> list[Plane]:
+    """Takes one tensor of bytes with the states in a row in each page, or Ascend's one tensor for each state."""
     planes = []
     offset = 0
     for index, state in enumerate(states):
         tensor = cache if isinstance(cache, torch.Tensor) else cache[index]
         address = tensor.data_ptr() + (offset if tensor is cache else 0)
-        offset += prod(state.shape) * state.dtype.itemsize
+        offset += -(-prod(state.shape) * state.dtype.itemsize // alignment) * alignment
         head_bytes = prod(state.shape[state.axis + 1 :]) * state.dtype.itemsize
         for part, heads in enumerate(state.parts):
             planes.append(

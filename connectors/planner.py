@@ -86,8 +86,8 @@ class Planner:
             for (rank, source), heads in self._choose(holders, target, turn).items():
                 lane = _Lane(rank, source.paging, target.paging, source.page_stride, target.page_stride)
                 size = gcd(source.row_bytes, target.row_bytes)
-                addresses = _addresses(source, heads, size)
-                pieces[lane].append(Copies(addresses, _addresses(target, heads, size), np.full_like(addresses, size)))
+                starts = addresses(source, heads, size)
+                pieces[lane].append(Copies(starts, addresses(target, heads, size), np.full_like(starts, size)))
         return {lane: Copies.join(copies).merged() for lane, copies in pieces.items()}
 
     def _choose(self, holders: list[tuple[int, Plane]], target: Plane, turn: int) -> dict[tuple[int, Plane], list[int]]:
@@ -118,10 +118,10 @@ def _check(source: Plane, target: Plane) -> None:
             f"prefill has blocks of {theirs.block_size} tokens and decode of {ours.block_size}: "
             f"set `engine.block_size: {max(theirs.block_size, ours.block_size)}` for both"
         )
-    if source.form != target.form or _head_bytes(source) != _head_bytes(target):
+    if source.form != target.form or head_bytes(source) != head_bytes(target):
         raise UnmappableError(
-            f"{target.name} is stored as {source.form} ({_head_bytes(source)} bytes a head) on prefill and as "
-            f"{target.form} ({_head_bytes(target)}) on decode: use the same `kv_cache_dtype`, attention backend, "
+            f"{target.name} is stored as {source.form} ({head_bytes(source)} bytes a head) on prefill and as "
+            f"{target.form} ({head_bytes(target)}) on decode: use the same `kv_cache_dtype`, attention backend, "
             "`speculative_config` and `tensor_parallel_size` for both, and leave `enable_kv_nz` off"
         )
     dealt_alike = None not in (theirs.shard, ours.shard) and (theirs.span, theirs.interleave) == (
@@ -139,16 +139,16 @@ def _arrays(tables: Tables) -> list[Ints]:
     return [np.array(table, np.int64) for table in tables]
 
 
-def _head_bytes(plane: Plane) -> int:
+def head_bytes(plane: Plane) -> int:
     return plane.row_bytes * int(np.prod([count for count, _ in plane.rows]))
 
 
-def _addresses(plane: Plane, heads: list[int], size: int) -> Ints:
+def addresses(plane: Plane, heads: Sequence[int], size: int) -> Ints:
     """The address in page 0 of every `size` bytes of these heads, in order of content."""
-    addresses = plane.address + (np.array(heads, np.int64) - plane.first_head) * plane.head_stride
+    found = plane.address + (np.array(heads, np.int64) - plane.first_head) * plane.head_stride
     for count, stride in (*plane.rows, (plane.row_bytes // size, size)):
-        addresses = np.add.outer(addresses, np.arange(count) * stride).ravel()
-    return addresses
+        found = np.add.outer(found, np.arange(count) * stride).ravel()
+    return found
 
 
 def _blocks(lane: _Lane, start: int, end: int) -> Ints:

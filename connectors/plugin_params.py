@@ -34,6 +34,15 @@ class KVParams(_Params, frozen=True):
     release: str | None = None  # not a request at all: let go of this job's pages
 
 
+class PrefixParams(_Params, frozen=True):
+    """Shares `kv_transfer_params` with KVParams."""
+
+    attempt: str = ""
+    boundary: int = 0
+    pool: str = ""  # the path that opens it
+    pages: dict[str, int] = {}  # the offset of each page that is leased
+
+
 class KVResult(_Params, frozen=True):
     tables: Tables
 

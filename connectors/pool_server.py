@@ -6,8 +6,8 @@ import logging
 import mmap
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable
-from contextlib import ExitStack
+from collections.abc import Awaitable, Iterable
+from contextlib import ExitStack, aclosing
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
@@ -29,19 +29,19 @@ class PoolServer:
     """The memory is a memfd: it has no name in /dev/shm, and the kernel frees it however its users die."""
 
     def __init__(self, capacity: int, mooncake: Mooncake | None) -> None:
-        self._pool = Pool(capacity)
         fd = os.memfd_create("ray-epd-pool")
         finalize(self, os.close, fd)
         os.ftruncate(fd, capacity)
         self._path = f"/proc/{os.getpid()}/fd/{fd}"
         self._memory = mmap.mmap(fd, capacity)
+        self._pool = Pool(capacity, self._memory.move)
         self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self._mooncake = mooncake
         if mooncake:
             mooncake.register({self._base: capacity})
         self._peers = Peers()
         self._resting = Background()
-        self._tickets: dict[str, tuple[str, Entry, ExitStack]] = {}
+        self._tickets: dict[str, tuple[ExitStack, dict[str, Entry]]] = {}
         self._claims: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._credit: Counter[str] = Counter()
@@ -50,16 +50,24 @@ class PoolServer:
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         match message:
-            case m.Lease(key=key, source=source):
+            case m.Lease(keys=keys, user=user, source=source):
                 with ExitStack() as held:
-                    if entry := self._lease(held, key) or (source and await self._fetch(held, key, source)):
-                        caller.reply(self._extent(entry))
-                        await until_closed()
+                    entries = self._pool.borrow(held, keys, user)
+                    missing = tuple(key for key in keys if key not in entries)
+                    fetched = await self._fetch(held, missing, user, source) if missing and source else {}
+                    nbytes = sum(entry.shape.nbytes for entry in fetched.values())
+                    caller.reply(self._extents(entries | fetched, nbytes))
+                    await until_closed()
             case m.Reserve():
                 await self._reserve(message, caller)
             case m.Commit(ticket=ticket) if ticket in self._tickets:
-                key, entry, held = self._tickets.pop(ticket)
-                held.enter_context(self._pool.lease(self._pool.publish(key, entry)))
+                self._publish(*self._tickets.pop(ticket))
+                for key in message.supersedes:
+                    self._pool.evict(key)
+            case m.Follow():
+                async with aclosing(self._pool.feed.changes()) as changes:
+                    async for change in changes:
+                        caller.reply(m.Report(*change))
             case m.Credit():
                 await self._grant(message, caller)
             case m.Read(key=key):
@@ -80,25 +88,26 @@ class PoolServer:
                 )
         return None
 
-    def _lease(self, held: ExitStack, key: str) -> Entry | None:
-        entry = self._pool.find(key)
-        return entry and held.enter_context(self._pool.lease(entry))
+    def _publish(self, held: ExitStack, room: dict[str, Entry]) -> dict[str, Entry]:
+        return {key: held.enter_context(self._pool.lease(self._pool.publish(key, room[key]))) for key in room}
+
+    def _extents(self, entries: dict[str, Entry], fetched: int = 0) -> m.Extents:
+        return m.Extents({key: self._extent(entry) for key, entry in entries.items()}, fetched)
 
     def _extent(self, entry: Entry) -> m.Extent:
         endpoint = self._mooncake.endpoint if self._mooncake else None
         return m.Extent(self._path, entry.offset, entry.shape, endpoint, self._base + entry.offset)
 
     async def _reserve(self, message: m.Reserve, caller: Caller) -> None:
-        if entry := self._pool.allocate(message.shape):
-            with ExitStack() as held:
-                held.enter_context(self._pool.lease(entry))
-                self._tickets[message.ticket] = (message.key, entry, held)
-                try:
-                    caller.reply(self._extent(entry))
-                    await until_closed()
-                finally:
-                    if self._tickets.pop(message.ticket, None) and caller.link.closed.is_set():
-                        self._rest(entry, asyncio.sleep(_WRITER_GONE_S))
+        with ExitStack() as held:
+            room = self._pool.reserve(held, message.shapes, message.user, optional=message.optional)
+            self._tickets[message.ticket] = (held, room)
+            try:
+                caller.reply(self._extents(room))
+                await until_closed()
+            finally:
+                if self._tickets.pop(message.ticket, None) and caller.link.closed.is_set():
+                    self._rest(room.values(), asyncio.sleep(_WRITER_GONE_S))
 
     async def _grant(self, credit: m.Credit, caller: Caller) -> None:
         if self._credit[credit.buffer] + credit.nbytes <= credit.capacity:
@@ -115,37 +124,37 @@ class PoolServer:
                 caller.reply(self._extent(entry))
                 await until_closed()
 
-    async def _fetch(self, held: ExitStack, key: str, source: m.Address) -> Entry | None:
-        async with self._fetches.setdefault(key, asyncio.Lock()):
-            if entry := self._lease(held, key):
-                return entry
+    async def _fetch(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
+        async with self._fetches.setdefault(keys[0], asyncio.Lock()):
+            entries = self._pool.borrow(held, keys, user)
             try:
-                return await self._copy(held, key, source)
+                if missing := tuple(key for key in keys if key not in entries):
+                    entries |= await self._copy(held, missing, user, source)
             except (CallError, TransferError) as error:
-                logger.warning("Could not fetch an embedding from %s: %s", source, error)
-                return None
+                logger.warning("Could not fetch from the pool at %s: %s", source, error)
+            return entries
 
-    async def _copy(self, held: ExitStack, key: str, source: m.Address) -> Entry | None:
+    async def _copy(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
         link = await self._peers.link(source)
-        with link.open(m.Lease(key)) as lease:
-            remote = expect(m.Extent, await lease.next())
-            if (entry := self._pool.allocate(remote.shape)) is None:
-                return None
-            held.enter_context(self._pool.lease(entry))
-            nbytes = remote.shape.nbytes
-            if self._mooncake and remote.endpoint:
-                copy = Copies(*(np.array([n]) for n in (remote.address, self._base + entry.offset, nbytes)))
+        with link.open(m.Lease(keys, user)) as lease:
+            remote = expect(m.Extents, await lease.next()).found
+            room = self._pool.reserve(held, {key: extent.shape for key, extent in remote.items()}, user, optional=False)
+            endpoint = next((remote[key].endpoint for key in room), None)
+            if self._mooncake and endpoint:
+                pieces = [(remote[key].address, self._base + e.offset, e.shape.nbytes) for key, e in room.items()]
                 try:
-                    await self._mooncake.read(remote.endpoint, copy)
+                    await self._mooncake.read(endpoint, Copies(*np.array(pieces).T).merged())
                 except BaseException:
-                    self._rest(entry, self._mooncake.settled())
+                    self._rest(room.values(), self._mooncake.settled())
                     raise
                 await link.call(m.GetStatus())  # the link is still up, so the lease was held throughout
             else:
-                self._memory[entry.offset : entry.offset + nbytes] = expect(m.Blob, await link.call(m.Read(key))).data
-        return held.enter_context(self._pool.lease(self._pool.publish(key, entry)))
+                for key, entry in room.items():
+                    data = expect(m.Blob, await link.call(m.Read(key))).data
+                    self._memory[entry.offset : entry.offset + len(data)] = data
+        return self._publish(held, room)
 
-    def _rest(self, entry: Entry, until: Awaitable[None]) -> None:
+    def _rest(self, entries: Iterable[Entry], until: Awaitable[None]) -> None:
         """Keeps bytes out of use while a writer that was given up on may still touch them."""
 
         async def wait() -> None:
@@ -153,5 +162,6 @@ class PoolServer:
                 await until
 
         held = ExitStack()
-        held.enter_context(self._pool.lease(entry))
+        for entry in entries:
+            held.enter_context(self._pool.lease(entry))
         self._resting.start(wait())

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.allocator import Allocator
 from ray_epd.connectors.copies import Copies, TransferError
 from ray_epd.connectors.device import Memory, enter, mark
 from ray_epd.connectors.p2p import P2P
-from ray_epd.connectors.pool import Allocator
 from ray_epd.connectors.wire import Peers
 
 

@@ -8,27 +8,39 @@ from vllm.config import VllmConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from ray_epd.connectors.layout import Layout, Paging, Plane
 from ray_epd.connectors.planes import Attention, Cache, State, attention_planes, state_planes
 from ray_epd.connectors.planner import UnmappableError
 
 
-def is_state(spec: Any) -> bool:
-    return all(isinstance(layer, specs.MambaSpec) for layer in specs.iter_layer_specs(spec))
+def layer_specs(group: Any) -> dict[str, Any]:
+    if hasattr(group, "kv_cache_specs"):  # from vLLM 0.35 on
+        return dict(group.kv_cache_specs)
+    shared = group.kv_cache_spec
+    return {name: getattr(shared, "kv_cache_specs", {}).get(name, shared) for name in group.layer_names}
+
+
+def _is_paged_by_token(group: Any, spec: Any) -> bool:
+    """In vLLM 0.35 it is the group's manager that tells the kinds of attention apart."""
+    if hasattr(group, "manager_cls"):
+        kinds = (managers.FullAttentionManager, managers.SlidingWindowManager, managers.ChunkedLocalAttentionManager)
+        return isinstance(spec, specs.AttentionSpec) and issubclass(group.manager_cls, kinds)
+    return isinstance(spec, specs.FullAttentionSpec | specs.SlidingWindowSpec | specs.ChunkedLocalAttentionSpec)
 
 
 def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapping[str, Cache]) -> Layout:
     planes: list[Plane] = []
     for index, group in enumerate(cache_config.kv_cache_groups):
-        for name in group.layer_names:
+        for name, spec in layer_specs(group).items():
             if name not in caches or not group.enable_kv_transfer:
                 continue
-            spec = getattr(group.kv_cache_spec, "kv_cache_specs", {}).get(name, group.kv_cache_spec)
             if isinstance(spec, specs.MambaSpec):
                 share = 0 if spec.tp_replicated else parallel_state.get_tp_group().rank_in_group
-                planes += state_planes(name, caches[name], _states(config, spec), Paging(index, spec.block_size), share)
-            elif isinstance(spec, _PAGED_BY_TOKEN):
+                paging, alignment = Paging(index, spec.block_size), getattr(spec, "state_alignment", 1)
+                planes += state_planes(name, caches[name], _states(config, spec), paging, share, alignment)
+            elif _is_paged_by_token(group, spec):
                 layer = _attention(config, spec, index, cache_config.num_blocks)
                 cache = caches[name]
                 if config.device_config.device_type == "npu" and torch.is_tensor(cache):
@@ -37,9 +49,6 @@ def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapp
             else:
                 raise UnmappableError(f"a {type(spec).__name__} cache cannot be moved yet: set `prefill.replicas: 0`")
     return Layout(parallel_state.get_world_group().rank_in_group, tuple(planes))
-
-
-_PAGED_BY_TOKEN = (specs.FullAttentionSpec, specs.SlidingWindowSpec, specs.ChunkedLocalAttentionSpec)
 
 
 def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attention:

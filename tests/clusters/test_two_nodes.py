@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import LONG, STREAMS, stream
-from tests.support.media import ask, picture
+from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import Pair, assert_same, assert_split
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, Cluster, eventually, plain
@@ -40,10 +40,13 @@ def test_embeddings_and_kv_cross_between_nodes(nodes, backend):
         status = split.status()
         node = {worker["role"]: worker["node"] for worker in status["workers"]}
         assert node["encoder"] == node["decode"] != node["prefill"]
-        embeddings = sum(stage["bytes"] for stage in trace["stages"] if stage["name"] == "encode")
-        assert {pool["node"]: pool["bytes_used"] for pool in status["connectors"]} == dict.fromkeys(
-            node.values(), embeddings
-        )
+        assert all(pool["bytes_used"] for pool in status["connectors"])
+        split.wait_until_idle()
+
+        answer, _ = servers.complete(prompt := tokens(1, 200), max_tokens=70, extra_body=IDS)
+        split.wait_until_idle()
+        _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(2, 40))
+        assert trace["cached_tokens"] == 256 and trace["pool_tokens"] == 64  # what decode made, from the other node
         split.wait_until_idle()
 
 

@@ -10,7 +10,7 @@ import pytest
 from ray_epd.app.local_cluster import private_environment
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture, tokens, video
+from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.next_vllm import overlay
 from tests.support.parity import Pair, assert_split
 from tests.support.servers import CPU_FLAGS, ROOT, Cluster, plain
@@ -49,6 +49,13 @@ def test_prompts_around_block_edges(servers):
 
 def test_a_picture_and_a_video(servers):
     assert_split(servers.chat(ask(picture(1), "and", video(1), "?"))[1], encoded=2)
+
+
+def test_prefill_loads_what_decode_generated(servers):
+    answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=90, extra_body=IDS)
+    servers.split.wait_until_idle()
+    _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))
+    assert (trace["cached_tokens"], trace["pool_tokens"], trace["recomputes"]) == (128, 96, 0)
 
 
 def test_preempted_requests(servers):

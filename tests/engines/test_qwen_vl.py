@@ -1,14 +1,15 @@
 """A tiny Qwen3-VL (M-RoPE, DeepStack) on two encoders, with a decode cache of only a few pages."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture, tokens, video
+from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.parity import Pair, assert_split
-from tests.support.servers import CPU_FLAGS, plain
+from tests.support.servers import CPU_FLAGS, eventually, plain
 
 PAGE_BYTES = 4 * 2 * 32 * 64 * 4
 ENGINE = CPU_FLAGS | {"max_model_len": 384, "enable_lora": True, "max_lora_rank": 8}
@@ -39,6 +40,18 @@ class TestThreeStages:
         yield
         servers.split.wait_until_idle()
 
+    def test_no_token_waits_for_a_save_and_one_whose_blocks_were_overwritten_is_dropped(self, servers, cluster):
+        with ThreadPoolExecutor(1) as thread, sabotage.sabotage(cluster, "stall-save") as stall:
+            answer, _ = servers.complete(prompt := tokens(15, 50), max_tokens=150, extra_body=IDS)
+            with sabotage.sabotage(cluster, "stall-arrival"):
+                overwriting = thread.submit(servers.complete, tokens(16, 370))
+                eventually((cluster.home / "stalled-arrival").exists)
+                stall.unlink()
+                eventually(lambda: not servers.split.status()["connectors"][0]["leases"])
+        assert_split(overwriting.result()[1])
+        _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"])
+        assert trace["pool_tokens"] < 192 - 32
+
     @pytest.mark.parametrize("size", [(64, 64), (320, 96), (448, 448)])
     def test_a_picture(self, servers, size):
         assert_split(servers.chat(ask("Look:", picture(1, size), "What is it?"))[1], encoded=1)
@@ -61,8 +74,10 @@ class TestThreeStages:
             assert_split(trace, encoded=1)
 
     def test_lora(self, servers):
-        base, tuned = (servers.chat(ask(picture(5), "Well?"), model=name) for name in (servers.split.model, "tuned"))
+        messages = ask(picture(5, (256, 256)), "Well?")
+        base, tuned = (servers.chat(messages, model=name) for name in (servers.split.model, "tuned"))
         assert_split(tuned[1], reused=1)
+        assert tuned[1]["cached_tokens"] == 0
         assert base[0]["choices"][0]["logprobs"] != tuned[0]["choices"][0]["logprobs"]
 
     def test_another_cache_salt_shares_nothing(self, servers):
@@ -71,9 +86,16 @@ class TestThreeStages:
             assert_split(trace, encoded=1)
             assert trace["cached_tokens"] == 0
 
+    def test_another_picture_shares_nothing(self, servers):
+        traces = [servers.chat(ask(picture(seed, (256, 256)), "Same words."))[1] for seed in (12, 13, 12)]
+        assert [trace["cached_tokens"] for trace in traces] == [0, 0, 64]
+
     def test_the_pool_is_bounded_and_an_evicted_picture_is_encoded_again(self, servers):
-        for turn, n in enumerate([*range(7), 0]):  # each is a fifth of the pool
-            assert_split(servers.chat(ask(f"Turn {turn}", picture([7, n], (448, 448))))[1], encoded=1)
+        chats = [ask(f"Turn {turn}", picture([7, turn % 7], (448, 448))) for turn in range(14)]  # each a fifth of it
+        traces = [servers.chat(messages)[1] for messages in chats]
+        assert sum(trace["media_encoded"] for trace in traces) >= 7 + 2
+        for trace in traces:
+            assert_split(trace, encoded=trace["media_encoded"], reused=1 - trace["media_encoded"])
         (pool,) = servers.split.status()["connectors"]
         assert pool["bytes_total"] / 2 < pool["bytes_used"] <= pool["bytes_total"] == 1 << 20
 
@@ -90,6 +112,20 @@ class TestThreeStages:
 
 
 @pytest.mark.ci
+def test_a_picture_inside_a_cached_prefix_is_not_encoded_and_its_prompt_runs_whole(cluster, reference, api):
+    pool = {"pool_size": "128KiB"}  # too small for the embedding
+    with cluster.split(reference.model, engine=ENGINE, api=api, transfer=pool, routing={}) as split:
+        servers = Pair(split, reference.wait())
+        opening = picture(14, (448, 448)), "Look at it closely. " * 8
+        servers.chat(ask(*opening, "First?"))
+        _, trace = servers.chat(ask(*opening, "Second?"))
+        assert (trace["reason"], trace["route"]["prefill"]) == ("most of the prompt is cached", None)
+        assert [stage["name"] for stage in trace["stages"]] == ["decode"]
+        assert (trace["media_encoded"], trace["media_reused"], trace["recomputes"]) == (0, 1, 0)
+        split.wait_until_idle()
+
+
+@pytest.mark.full
 def test_without_encoders_prefill_encodes(cluster, reference, api):
     with cluster.split(reference.model, engine=ENGINE, api=api, encoder={"replicas": 0}) as split:
         servers = Pair(split, reference.wait())
@@ -100,7 +136,7 @@ def test_without_encoders_prefill_encodes(cluster, reference, api):
         split.wait_until_idle()
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_without_prefill_decode_prefills(cluster, reference, api):
     with cluster.split(reference.model, engine=ENGINE, api=api, prefill={"replicas": 0}) as split:
         _, trace = Pair(split, reference.wait()).chat(ask(picture(11), "Alone?"))

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.support import sabotage
-from tests.support.media import ask, picture, tokens
+from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import assert_same, assert_split, pair
 from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS
 
@@ -74,6 +74,14 @@ def test_only_pages_that_decode_lacks_are_moved(servers):
     _, trace = servers.complete(shared + tokens(5, 30))
     assert_split(trace)
     assert (trace["cached_tokens"], trace["kv_tokens_transferred"]) == (64, 99 - 64)
+
+
+def test_prefill_loads_what_decode_generated_in_the_turn_before(servers):
+    answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=20, extra_body=IDS)
+    servers.split.wait_until_idle()
+    _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))
+    assert_split(trace)
+    assert (trace["cached_tokens"], trace["pool_tokens"]) == (64, 32)
 
 
 def test_many_at_once(servers):

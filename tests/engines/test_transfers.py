@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
-from tests.support.media import tokens
+from tests.support.media import IDS, tokens
 from tests.support.parity import Pair, assert_same, assert_split, pair
 from tests.support.servers import CPU_FLAGS, plain
 
@@ -56,8 +56,11 @@ def llama():
 )
 def test_parallelism(cluster, llama, transport, args):
     with cluster.split(llama.model, engine=CPU_FLAGS, **args) as split:
-        _, trace = exercise(Pair(split, llama.wait()), transport)
+        _, trace = exercise(servers := Pair(split, llama.wait()), transport)
         assert trace["kv_tokens_transferred"] in (372, 372 - 320)  # the first if the other data-parallel rank got it
+        answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=90, extra_body=IDS)
+        split.wait_until_idle()
+        assert servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))[1]["pool_tokens"] == 96
 
 
 @pytest.mark.parametrize(
@@ -147,6 +150,6 @@ def test_other_caches_match_and_a_corrupt_page_does_not(cluster, model, engine, 
     with pair(cluster, checkpoint(model), CPU_FLAGS | engine, decode=role(**sabotage.ENGINE), **args) as servers:
         for prompt in [*(tokens(n, n) for n in lengths), tokens(lengths[-1], lengths[-1]) + tokens(1, 40)]:
             assert_split(compare(servers, prompt)[1])
-        servers.split.wait_until_idle()
+            servers.split.wait_until_idle()
         with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
             compare(servers, tokens(7, 33))

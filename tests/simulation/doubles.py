@@ -43,12 +43,13 @@ def answer(prompt, media, length):
 
 
 class Request:
-    engine = None
+    engine, preamble = None, 0
 
     def __init__(self, prompt, media, length, poison=False):
-        self.prompt, self.media, self.length, self.poison, self.tokens = prompt, media, length, poison, []
+        self.prompt, self.length, self.poison, self.tokens = prompt, length, poison, []
+        self.media = dict.fromkeys(media, range(1))
 
-    demand = property(lambda self: Demand(len(self.prompt) + self.sent, len(self.media)))
+    demand = property(lambda self: Demand(len(self.prompt) + self.sent, dict.fromkeys(self.media, EMBEDDING_BYTES)))
     sent = property(lambda self: len(self.tokens))
 
     def _frames(self, tokens, items, length):
@@ -151,7 +152,7 @@ class Engine:
         return None
 
     @asynccontextmanager
-    async def run(self, job, engine, embeddings):
+    async def run(self, job, engine, embeddings, pages):
         steps = asyncio.Queue()
         self.running[job.id] = True
         work = self.process.start(self._compute(job, embeddings, steps))

@@ -160,8 +160,8 @@ class Schedule:
                 held[process.name] = server._pool.leases + sum(lock.locked() for lock in server._claims.values())
             else:
                 held[process.name] = any(astuple(server.engine.status())) or len(server._open)
-        for process, _, pipeline in self.proxies:
-            held[process.name] = not process.dead and len(pipeline._dispatcher._load)
+        for process, membership, _ in self.proxies:
+            held[process.name] = not process.dead and sum(w.jobs or w.tokens for w in membership.view.workers.values())
         return {name: count for name, count in held.items() if count}
 
 

@@ -19,7 +19,7 @@ ARENA_BYTES = 24 << 20
 UNTOUCHED = 0x5A
 GROUPS = {"full": 0, "mla": 0, "indexer": 0, "window": 1, "state": 2}
 CHANNELS, CONV_ROWS = 4, 3
-STATE_HEADS = 8
+STATE_HEADS, STATE_ALIGNMENT = 8, 32
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Case:
         self.window = rng.choice([3, 2 * self.block])
         self.turn = rng.randrange(100)
         for side in (self.source, self.target):
-            self._allocate(side)
+            self.allocate(side)
 
     def _side(self, most_replicas):
         rng = self.rng
@@ -68,7 +68,7 @@ class Case:
         kernel = self.block // rng.choice([1, 1, 2, 4])
         return Side(tp, rng.choice([1, 1, 2, 3]), dcp, pcp, self.block, kernel, rng.choice(forms[self.platform]))
 
-    def _allocate(self, side):
+    def allocate(self, side):
         blocks = -(-self.end // self.block)
         side.pages = blocks + 3
         tables = []
@@ -165,9 +165,9 @@ class _Builder:
         if case.platform == "ascend":
             cache = conv, ssm = [self.empty(side.pages, *state.shape, dtype=state.dtype) for state in states]
         else:
-            split = prod(conv_shape) * 2
+            split = -(-prod(conv_shape) * 2 // STATE_ALIGNMENT) * STATE_ALIGNMENT
             cache = self.empty(side.pages, 1, 1, split + heads * 16 + 8, dtype=torch.int8)
-            conv = cache[:, 0, 0, :split].view(torch.int16).unflatten(1, conv_shape)
+            conv = cache[:, 0, 0, : prod(conv_shape) * 2].view(torch.int16).unflatten(1, conv_shape)
             ssm = cache[:, 0, 0, split:-8].view(torch.int32).unflatten(1, (heads, 2, 2))
         if self.first_token is not None:
             page = side.tables[GROUPS["state"]][-1]
@@ -176,7 +176,7 @@ class _Builder:
             conv.numpy()[page] = values.T if case.conv_axis else values
             head = tp * heads + np.arange(heads)
             ssm.numpy()[page] = value(index + 50, case.end, head[:, None], np.arange(4)).reshape(heads, 2, 2)
-        return state_planes(f"layer{index}", cache, states, Paging(GROUPS["state"], case.block), tp)
+        return state_planes(f"layer{index}", cache, states, Paging(GROUPS["state"], case.block), tp, STATE_ALIGNMENT)
 
 
 def new_arena():

@@ -10,6 +10,8 @@ import cv2
 import numpy as np
 from PIL import Image
 
+IDS = {"ignore_eos": True, "return_token_ids": True}
+
 
 def data_url(kind, data):
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ray_epd.connectors.copies import UnsettledError
 from ray_epd.connectors.kv_reader import KVReader
+from ray_epd.connectors.page_rank import PageRank
 
 POISON = 4242  # a prompt that starts with this token kills the engine
 ENGINE = {"worker_extension_cls": "tests.support.sabotage.Extension"}
@@ -19,14 +20,25 @@ def sabotage(cluster, how):
     flag = cluster.home / how
     flag.touch()
     try:
-        yield
+        yield flag
     finally:
-        flag.unlink()
+        flag.unlink(missing_ok=True)
         (cluster.home / how.replace("stall-", "stalled-")).unlink(missing_ok=True)
 
 
 def _flag(name):
     return Path(os.environ["RAY_EPD_CLUSTER"], name)
+
+
+async def _stall(what):
+    while _flag(f"stall-{what}").exists():
+        _flag(f"stalled-{what}").touch()
+        await asyncio.sleep(0.05)
+
+
+async def _slow_save(rank, message, caller, save=PageRank._handle):
+    await _stall("save")
+    return await save(rank, message, caller)
 
 
 class _Spoiling:
@@ -39,10 +51,9 @@ class _Spoiling:
         await self._transport.settled()
 
     async def read(self, endpoint, copies):
-        while _flag("stall-transfer").exists():
-            _flag("stalled-transfer").touch()
-            await asyncio.sleep(0.05)
+        await _stall("transfer")
         await self._transport.read(endpoint, copies)
+        await _stall("arrival")
         if _flag("corrupt").exists() or _flag("fail").exists():
             ctypes.memset(int(copies.target[0]), 0x40, min(int(copies.size[0]), 8192))  # within one page of one layer
         if _flag("fail").exists():
@@ -71,4 +82,5 @@ if "RAY_EPD_CLUSTER" in os.environ:
 
     _init, _execute = KVReader.__init__, CPUWorker.execute_model
     KVReader.__init__ = lambda self, layout, transport: _init(self, layout, _Spoiling(transport))
+    PageRank._handle = _slow_save
     CPUWorker.execute_model = lambda self, step: _before_step(self, step) or _execute(self, step)

@@ -17,6 +17,8 @@ MAY_IMPORT_VLLM = {
     "actors/engine_config.py",
     "connectors/ec_plugin.py",
     "connectors/kv_plugin.py",
+    "connectors/prefix_plugin.py",
+    "connectors/prefix_store.py",
     "connectors/replay_plugin.py",
     "connectors/replay_v1_plugin.py",
     "connectors/vllm_layout.py",

@@ -1,33 +1,114 @@
+import random
+from dataclasses import replace
+
 import pytest
 
-from ray_epd.app.routing import Demand, Snapshot, choose
-from ray_epd.connectors.messages import Member
+from ray_epd.app.cache_index import CacheIndex
+from ray_epd.app.fleet_view import FleetView
+from ray_epd.app.routing import Demand, choose, choose_encoder
+from ray_epd.connectors.messages import Address, Connector, Member, Members, Speeds
+from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
 
-LONG = Demand(tokens=500, media=1)
+DENSE = CacheSpec(Hashing(100, ""), (Group(0, 100, None, 100_000),), "n", pooled=True)
+HYBRID = CacheSpec(Hashing(100, ""), (*DENSE.groups, Group(1, 100, 1, 100_000)), "n", pooled=True)
+LONG = Demand(1010, hashes=lambda _: [str(n) for n in range(1, 11)])
+ROLES = {"p": "prefill", "d": "decode", "e": "encoder"}
 
 
-def fleet(*ids, **load):
-    roles = {"p": "prefill", "d": "decode", "e": "encoder"}
-    return Snapshot([Member(name, roles[name[0]], "ready", name) for name in ids], load)
+def address(name):
+    return Address(name, 0, "")
+
+
+def fleet(names, spec=DENSE, holds=None, **figures):
+    """Worker p0 is on node 0, whose pool is called 0. `holds` gives blocks of KV, then where states are."""
+    view = FleetView()
+    workers = [Member(n, ROLES[n[0]], "ready", "", n[1], address=address(n), cache=spec) for n in names.split()]
+    view.update(Members(tuple(workers), tuple(Connector(n, n, 0, address(n)) for n in "01")))
+    for name, (blocks, *states) in (holds or {}).items():
+        keys = [f"n/0/{n}" for n in range(1, blocks + 1)] + [f"n/1/{n}" for n in states]
+        view.index.update(view.holders[address(name)], keys, ())
+    for name, values in figures.items():
+        for key, value in values.items():
+            setattr(view.workers[name], key, value)
+    return view
+
+
+def workers(demand, split, view):
+    route = choose(demand, split, view.snapshot())
+    return route.prefill and route.prefill.member.id, route.decode.member.id
 
 
 @pytest.mark.parametrize(
-    ("demand", "split", "snapshot", "expected"),
+    ("demand", "split", "view", "expected"),
     [
-        (LONG, "auto", fleet("p0", "d0"), (True, "p0", "d0")),
-        (LONG, "auto", fleet("p0", "p1", "d0", "d1", p0=2, p1=1, d1=1), (True, "p1", "d0")),
-        (Demand(8, 0), "auto", fleet("p0", "d0"), (True, None, "d0")),
-        (Demand(8, 0), "always", fleet("p0", "d0"), (True, "p0", "d0")),
-        (LONG, "never", fleet("e0", "p0", "d0"), (False, None, "d0")),
-        (Demand(500, 0, "prompt logprobs"), "always", fleet("p0", "d0"), (True, None, "d0")),
-        (LONG, "always", fleet("d0"), (True, None, "d0")),
-        (LONG, "always", fleet("p0"), (True, None, "p0")),
+        (LONG, "auto", fleet("p0 d0"), ("p0", "d0")),
+        (LONG, "auto", fleet("p0 p1 d0 d1", p0={"tokens": 200}, p1={"tokens": 100}, d1={"jobs": 1}), ("p1", "d0")),
+        (Demand(8), "auto", fleet("p0 d0"), (None, "d0")),
+        (Demand(8), "always", fleet("p0 d0"), ("p0", "d0")),
+        (LONG, "never", fleet("e0 p0 d0"), (None, "d0")),
+        (replace(LONG, unsplittable="prompt logprobs"), "always", fleet("p0 d0"), (None, "d0")),
+        (LONG, "always", fleet("d0"), (None, "d0")),
+        (LONG, "always", fleet("p0", spec=None), (None, "p0")),
+        (LONG, "auto", fleet("p0 p1 d0", holds={"p1": [5]}, p1={"tokens": 900}), ("p1", "d0")),
+        (LONG, "auto", fleet("p0 p1 d0", holds={"p1": [5]}, p1={"tokens": 90_000}), ("p0", "d0")),
+        (LONG, "auto", fleet("p0 p1 d0", p0={"speeds": Speeds(token=1e-2)}, p1={"tokens": 900}), ("p1", "d0")),
+        (LONG, "always", fleet("p0 d0 d1", holds={"d1": [5]}), ("p0", "d1")),
+        (LONG, "auto", fleet("p0 p1 d0", HYBRID, {"p0": [9, 2], "p1": [4, 4]}), ("p1", "d0")),
     ],
 )
-def test_routes(demand, split, snapshot, expected):
-    route = choose(demand, split, snapshot)
-    assert (route.use_encoders, route.prefill and route.prefill.id, route.decode.id) == expected
+def test_routes(demand, split, view, expected):
+    assert workers(demand, split, view) == expected
 
 
 def test_there_is_no_route_without_a_language_model():
-    assert choose(LONG, "auto", fleet("e0")) is None
+    assert choose(LONG, "auto", fleet("e0").snapshot()) is None
+
+
+@pytest.mark.parametrize("holder", ["d0", "0", "1"])
+def test_a_mostly_cached_prompt_runs_whole(holder):
+    route = choose(LONG, "auto", fleet("p0 d0", holds={holder: [9]}).snapshot())
+    assert (route.prefill, route.prompt.cached, route.reason) == (None, 900, "most of the prompt is cached")
+    assert route.prompt.pool == (None if holder == "d0" else address(holder))
+
+
+@pytest.mark.parametrize(("holder", "speeds"), [("0", Speeds(copy=1e-5)), ("1", Speeds(link=1e-5))])
+def test_a_prefix_is_computed_when_that_is_faster_than_loading_it(holder, speeds):
+    plan = choose(LONG, "never", fleet("d0", holds={holder: [9]}, d0={"speeds": speeds}).snapshot()).prompt
+    assert (plan.cached, plan.pool) == (0, None)
+
+
+def test_kv_without_a_state_marks_a_boundary_for_any_worker():
+    plan = choose(LONG, "always", fleet("p0 d1", HYBRID, {"d1": [7]}).snapshot()).prompt
+    assert (plan.cached, plan.shared) == (0, 700)
+
+
+def test_a_prompt_goes_where_its_embedding_is():
+    view = fleet("p0 p1 d0", p1={"tokens": 5})
+    view.index.update(view.holders[address("1")], ["/picture"], ())
+    assert workers(replace(LONG, media={"picture": 10**7}), "auto", view) == ("p1", "d0")
+
+
+def test_items_spread_over_the_encoders():
+    view = fleet("e0 e1")
+    with view.booked(first := choose_encoder(view.snapshot()), tokens=64, jobs=1):
+        assert choose_encoder(view.snapshot()) is not first
+
+
+def test_a_new_worker_does_not_inherit_the_cache_of_the_one_it_replaces():
+    view = fleet("d0", holds={"d0": [9]})
+    view.update(Members((Member("new", "decode", "ready", "", address=address("new"), cache=DENSE),)))
+    assert choose(LONG, "auto", view.snapshot()).prompt.cached == 0
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_the_index_agrees_with_looking_at_each_holder(seed):
+    rng, index, limit = random.Random(seed), CacheIndex(), random.Random(seed).randrange(50)
+    groups = tuple(Group(n, rng.choice([2, 4]), rng.choice([None, 1, 3])) for n in range(rng.randint(1, 3)))
+    spec, expected = CacheSpec(Hashing(2, ""), groups), {}
+    for _ in range(6):
+        held = {(g, end) for g in groups for end in range(g.block, 49, g.block) if rng.random() < 0.9}
+        index.update(holder := index.join(), [f"/{g.index}/{end}" for g, end in held], ())
+        for end in range(spec.block, limit + 1, spec.block):
+            if all((g, at) in held for g in groups for at in range(end, 0, -g.block)[: g.window]):
+                expected[holder] = end
+    assert index.match(spec, [str(end) for end in range(2, 49, 2)], limit).tokens == expected

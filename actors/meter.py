@@ -1,0 +1,50 @@
+"""Measures a worker's speeds from the work that it does anyway."""
+
+from ray_epd.connectors.messages import Loaded, Speeds
+
+_DECAY = 0.9
+_FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead
+_FEW_TOKENS = 32
+
+
+class _Rate:
+    """Recent seconds over recent amounts, so that large pieces of work count most."""
+
+    def __init__(self, assumed: float) -> None:
+        self.value, self.amount = assumed, 0.0
+
+    def add(self, seconds: float, amount: float) -> None:
+        self.amount = self.amount * _DECAY + amount
+        self.value += (max(seconds, 1e-6) / amount - self.value) * amount / self.amount
+
+
+class Meter:
+    def __init__(self) -> None:
+        assumed = Speeds()
+        self._token, self._step, self._copy, self._link = map(
+            _Rate, (assumed.token, assumed.step, assumed.copy, assumed.link)
+        )
+
+    @property
+    def speeds(self) -> Speeds:
+        return Speeds(self._token.value, self._step.value, self._copy.value, self._link.value)
+
+    def assume(self, token_seconds: float) -> None:
+        """A decode worker may never compute a prompt, and then goes by what prefill has measured."""
+        if not self._token.amount:
+            self._token.value = token_seconds
+
+    def computed(self, seconds: float, tokens: int) -> None:
+        if tokens > _FEW_TOKENS:
+            self._token.add(seconds, tokens)
+
+    def stepped(self, seconds: float) -> None:
+        self._step.add(seconds, 1)
+
+    def copied(self, copy: Loaded) -> None:
+        if copy.nbytes >= _FEW_BYTES:
+            self._copy.add(copy.seconds, copy.nbytes)
+
+    def crossed(self, seconds: float, nbytes: int) -> None:
+        if nbytes >= _FEW_BYTES:
+            self._link.add(seconds, nbytes)

@@ -1,0 +1,66 @@
+"""How a block's KV lies in the pool: each plane of its group with all the model's heads, whoever computed it. Pure."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ray_epd.connectors.copies import Copies, Ints
+from ray_epd.connectors.layout import Layout, Plane
+from ray_epd.connectors.planner import addresses, head_bytes
+
+
+class PageFormat:
+    """Engines share pages exactly if their namespaces are equal."""
+
+    def __init__(self, ranks: Sequence[Layout]) -> None:
+        heads: dict[tuple[object, ...], int] = defaultdict(int)
+        planes = [_whole(plane) for layout in ranks for plane in layout.planes]
+        for plane in planes:
+            heads[_identity(plane)] = max(heads[_identity(plane)], plane.first_head + plane.heads)
+        self.page_bytes: Counter[int] = Counter()  # by group
+        self._starts: dict[tuple[object, ...], int] = {}
+        for plane in sorted(planes, key=lambda plane: repr(_identity(plane))):
+            if _identity(plane) not in self._starts:
+                self._starts[_identity(plane)] = self.page_bytes[plane.paging.group]
+                self.page_bytes[plane.paging.group] += heads[_identity(plane)] * head_bytes(plane)
+        self.namespace = hashlib.sha256(repr((self._starts, self.page_bytes)).encode()).hexdigest()[:12]
+
+    def share(self, rank: Layout) -> "Share":
+        parts: dict[tuple[int, int], list[Copies]] = defaultdict(list)
+        for plane in map(_whole, rank.planes):
+            rows = addresses(plane, range(plane.first_head, plane.first_head + plane.heads), plane.row_bytes)
+            start = self._starts[_identity(plane)] + plane.first_head * head_bytes(plane)
+            copies = Copies(rows, start + np.arange(len(rows)) * plane.row_bytes, np.full_like(rows, plane.row_bytes))
+            parts[plane.paging.group, plane.page_stride].append(copies)
+        return Share({lane: Copies.join(copies).merged() for lane, copies in parts.items()})
+
+
+class Share:
+    """One rank's part of each page."""
+
+    def __init__(self, first_page: dict[tuple[int, int], Copies]) -> None:
+        self._first_page = first_page  # by group and page stride
+
+    def copies(self, groups: Ints, blocks: Ints, pages: Ints) -> Copies:
+        """From these blocks of the cache to the pages at these addresses."""
+        parts = [Copies(*np.empty((3, 0), np.int64))]
+        for (group, stride), first in self._first_page.items():
+            ours = groups == group
+            source, target = np.add.outer(blocks[ours] * stride, first.source), np.add.outer(pages[ours], first.target)
+            parts.append(Copies(source.ravel(), target.ravel(), np.tile(first.size, len(source))))
+        return Copies.join(parts)
+
+
+def _whole(plane: Plane) -> Plane:
+    """A plane that has several pages for each block, as one that has a single page with more rows."""
+    span = plane.paging.span if plane.paging.shard is None else 1
+    return replace(plane, page_stride=plane.page_stride * span, rows=((span, plane.page_stride), *plane.rows))
+
+
+def _identity(plane: Plane) -> tuple[object, ...]:
+    paging = plane.paging
+    dealt = (paging.span, paging.shard, paging.interleave) if paging.span > 1 else ()
+    return paging.group, plane.name, plane.form, paging.block_size, dealt, head_bytes(plane)

@@ -1,0 +1,111 @@
+"""One rank's part in the prefix cache: it copies pages between its cache and the node's pool, beside the steps."""
+
+import asyncio
+import logging
+import mmap
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.copies import Copies, Ints
+from ray_epd.connectors.device import Memory, enter, mark
+from ray_epd.connectors.kv_reader import report
+from ray_epd.connectors.layout import Layout
+from ray_epd.connectors.page_format import PageFormat, Share
+from ray_epd.connectors.planes import Cache
+from ray_epd.connectors.rank_link import RankLink
+from ray_epd.connectors.wire import Caller, expect
+
+logger = logging.getLogger(__name__)
+
+_CHUNK_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Blocks:
+    groups: Ints
+    ids: Ints
+
+
+@dataclass(frozen=True)
+class _Computed:
+    blocks: Blocks
+    kernels: torch.Event | None
+
+
+class PageRank:
+    def __init__(self, worker: m.Address, engine: int, ranks: int, layout: Layout, caches: Iterable[Cache]) -> None:
+        self._cache = Memory(t for cache in caches for t in ([cache] if torch.is_tensor(cache) else cache))
+        self._saves: dict[str, asyncio.Future[_Computed]] = defaultdict(asyncio.Future)
+        self._saved: list[str] = []
+        self._loads: dict[str, Future[bool]] = {}
+        self._saver, self._loader = (ThreadPoolExecutor(1, "ray-epd", enter, (self._cache.device,)) for _ in range(2))
+        self._worker = RankLink(worker, self._handle)
+        self._share = self._worker.start(self._introduce(m.PageRank(m.Rank(engine, layout, ""), ranks)))
+
+    def save(self, save: str, blocks: Blocks) -> None:
+        """Call once the step that fills the blocks is queued. The worker says where they go."""
+
+        async def offer(computed: _Computed) -> None:
+            self._saves[save].set_result(computed)
+
+        self._worker.start(offer(_Computed(blocks, mark(self._cache.device))))
+
+    def load(self, job: str, tokens: int, blocks: Blocks, path: str, offsets: Sequence[int]) -> None:
+        async def load(computed: _Computed) -> bool:
+            loaded = await self._copy(job, tokens, computed, path, offsets)
+            await self._worker.link.call(loaded, timeout=None)
+            return loaded.error is None
+
+        self._loads[job] = self._worker.start(load(_Computed(blocks, mark(self._cache.device))))
+
+    def take_saved(self) -> list[str]:
+        return [self._saved.pop() for _ in range(len(self._saved))]
+
+    def take_loaded(self) -> dict[str, bool]:
+        return {job: self._loads.pop(job).result() for job, load in list(self._loads.items()) if load.done()}
+
+    async def _introduce(self, rank: m.PageRank) -> Share:
+        ranks = expect(m.Ranks, await self._worker.link.call(rank, timeout=None)).ranks
+        return PageFormat([other.layout for other in ranks]).share(rank.rank.layout)
+
+    async def _handle(self, message: m.Message, _: Caller) -> m.Message:
+        write = expect(m.WritePages, message)
+        computed = await self._saves[write.id]
+        try:
+            return await self._copy(write.id, 0, computed, write.path, write.offsets)
+        finally:
+            del self._saves[write.id]
+            self._saved.append(write.id)
+
+    async def _copy(
+        self, name: str, tokens: int, computed: _Computed, path: str, offsets: Sequence[int | None]
+    ) -> m.Loaded:
+        """Loads so many tokens, or saves if there are none. Blocks without an offset are left out."""
+
+        def copy() -> int:
+            if not (chosen := [index for index, offset in enumerate(offsets) if offset is not None]):
+                return 0
+            if computed.kernels is not None:
+                computed.kernels.synchronize()
+            with Path(path).open("r+b") as file:
+                pool = Memory([room := torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)])
+            pages = room.data_ptr() + np.array([offsets[index] for index in chosen], np.int64)
+            copies = self._share.result().copies(computed.blocks.groups[chosen], computed.blocks.ids[chosen], pages)
+            for chunk in copies.chunks(_CHUNK_BYTES):
+                if tokens:
+                    self._cache.copy_from(pool, Copies(chunk.target, chunk.source, chunk.size))
+                else:
+                    pool.copy_from(self._cache, chunk)
+            if copied := mark(self._cache.device):
+                copied.synchronize()
+            return copies.nbytes
+
+        thread = self._loader if tokens else self._saver
+        return await report(name, m.POOL, tokens, asyncio.wrap_future(thread.submit(copy)))

@@ -1,0 +1,41 @@
+"""The bases of all messages, and the records that several kinds of them carry."""
+
+from msgspec import Struct
+
+
+class Record(Struct, frozen=True):
+    pass
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Address(Record, frozen=True):
+    """One start of one server. The token is its password, and tells it from a later server on the same port."""
+
+    host: str
+    port: int
+    token: str
+
+    def __repr__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Shape(Message, frozen=True):
+    """An entry of a pool."""
+
+    dtype: str
+    dims: tuple[int, ...]
+    nbytes: int
+    worth: float = 1e-9  # seconds of compute that each byte saves
+    parent: str | None = None  # the entry that it builds on
+
+
+class Speeds(Record, frozen=True):
+    """Seconds that a worker takes. The defaults hold until it has measured its own."""
+
+    token: float = 1e-3  # to compute one token of a prompt
+    step: float = 2e-2  # between two tokens of a stream
+    copy: float = 1e-9  # for a byte between its cache and its node's pool
+    link: float = 1e-9  # for a byte from another worker or node
