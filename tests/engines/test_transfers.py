@@ -104,7 +104,7 @@ def test_a_stock_connector(cluster, llama):
 
 
 def in_step(servers, prompt):
-    """On a CPU, vLLM's own prefill and decode kernels differ by 0.1 for MLA, and by bfloat16's rounding for GDN.
+    """vLLM's own prefill and decode kernels for GDN differ by bfloat16's rounding.
 
     Our decode worker computes the last prompt token. So the single engine is made to generate that one.
     """
@@ -130,6 +130,8 @@ def in_step(servers, prompt):
     return ours, servers.split.trace(ours.id)
 
 
+# vLLM's CPU kernel for rotary embeddings is wrong for MLA, in a way that depends on the number of ranks.
+MLA = {"block_size": 16, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 GDN = {"dtype": "bfloat16", "max_model_len": 2048}
 TP2 = {"prefill": role(tensor_parallel_size=2)}
 
@@ -138,7 +140,7 @@ TP2 = {"prefill": role(tensor_parallel_size=2)}
     ("model", "engine", "args", "compare", "lengths"),
     [
         pytest.param("sliding_window", {}, {}, Pair.complete, (2, 48, 49, 65, 81, 333), id="sliding-window"),
-        pytest.param("mla", {"block_size": 16}, TP2, in_step, (1, 15, 16, 17, 333), id="mla-tp2-to-tp1"),
+        pytest.param("mla", MLA, TP2, Pair.complete, (2, 16, 17, 18, 333), id="mla-tp2-to-tp1"),
         pytest.param("gdn", GDN, {}, in_step, (2, 100, 544, 545, 1200), id="gdn"),
         # Two ranks sum in another order, which moves logprobs by a few of bfloat16's steps of 0.03.
         pytest.param(
