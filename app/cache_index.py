@@ -6,6 +6,7 @@ Each holder, be it a worker or a pool, is one bit, so one walk along a prompt an
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate, compress, repeat, takewhile
 from operator import and_, ne
 
@@ -67,12 +68,17 @@ class CacheIndex:
         tokens: dict[int, int] = {}
         unmatched = reach[0] if reach else 0
         for index in reversed(list(compress(range(len(reach)), ends))):
-            end, found_here = (index + 1) * spec.block, reach[index] & unmatched
-            for table, blocks, block, window in windows if found_here else ():
-                for digest in blocks[max(0, end // block - window) : end // block]:
-                    if not (found_here := found_here & table.get(digest, 0)):
-                        break
-            unmatched &= ~found_here
+            if not (found_here := reach[index] & unmatched):
+                continue
+            end = (index + 1) * spec.block
+            for table, blocks, block, window in windows:
+                stop = end // block
+                if found_here := found_here & table.get(blocks[stop - 1], 0):
+                    needed = blocks[stop - window if stop > window else 0 : stop - 1]
+                    found_here = reduce(and_, map(table.get, needed, repeat(0)), found_here)
+                if not found_here:
+                    break
+            unmatched ^= found_here
             while found_here:
                 tokens[holder := found_here & -found_here] = end
                 found_here ^= holder

@@ -40,6 +40,10 @@ class FleetView:
         self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
         self._pools = {c.node: Pool(self.holders[c.address], c.address) for c in members.connectors}
 
+    def pools_with(self, key: str) -> list[m.Address]:
+        holders = self.index.holders(key)
+        return [pool.address for pool in self._pools.values() if pool.holder & holders]
+
     def snapshot(self, avoid: Collection[str] = ()) -> Snapshot:
         ready = self._ready
         if avoid:
@@ -50,7 +54,7 @@ class FleetView:
     def booked(self, worker: Worker, *, tokens: int = 0, jobs: int = 0) -> Iterator[None]:
         worker.tokens += tokens
         worker.jobs += jobs
-        worker.recent += tokens + jobs
+        worker.recent += (tokens + jobs) * worker.speeds.token
         self._bookings += jobs
         if self._bookings >= _HALF_LIFE * len(self.workers):
             self._bookings = 0

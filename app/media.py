@@ -71,8 +71,11 @@ class Media:
         with suppress(CallError):
             claim = self._held.enter_context(await self._membership.peers.open(home, m.Claim(key)))
             self._claims[key] = (home, claim)
-            pool = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
-            return any(pool == c.address for c in connectors) and pool is not None and await self._lease(key, pool)
+            announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool  # sooner than the pool reports it
+            pools = [c.address for c in connectors if c.address == announced] + self._membership.view.pools_with(key)
+            for pool in dict.fromkeys(pools):
+                if await self._lease(key, pool):
+                    return True
         return False
 
     async def _lease(self, key: str, pool: m.Address) -> bool:

@@ -53,10 +53,9 @@ class Membership:
             raise LinkError("the fleet has not started")
         return await self.fleet.call(message)
 
-    async def node_answers(self, worker: m.Member) -> bool:
+    async def answers(self, address: m.Address | None) -> bool:
         with suppress(CallError):
-            if pool := self.pool_of(worker):
-                return await self.peers.call(pool, m.GetStatus()) is not None
+            return address is not None and await self.peers.call(address, m.GetStatus()) is not None
         return False
 
     def ready(self, role: Role) -> list[m.Member]:

@@ -35,7 +35,7 @@ class Pipeline:
     async def run(self, request: Request, trace: Trace) -> None:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold."""
         clock = asyncio.get_running_loop().time
-        strikes: list[m.Member] = []
+        strikes: list[m.Address | None] = []  # the pool beside each worker that failed
         failures: list[str] = []
         suspects: set[str] = set()
         handoff_failed, attempts, deadline = False, 0, clock() + _WORKER_WAIT_S
@@ -50,7 +50,7 @@ class Pipeline:
                 route = await self._route(demand, suspects, deadline)
                 trace.attempts = max(trace.attempts, attempts := attempts + 1)
                 trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
-                sent = request.sent
+                sent, connectors = request.sent, self._dispatcher.membership.members.connectors
                 try:
                     return await _Attempt(self._dispatcher, request, trace, route, held, until_output).run(suspects)
                 except WorkerError as failure:
@@ -58,13 +58,14 @@ class Pipeline:
                     suspects.add(failure.worker.id)
                     if isinstance(failure.cause, UnreachableError):  # it was dead before the request came
                         continue
-                    strikes = [] if request.sent > sent else [*strikes, failure.worker]
+                    pool = next((c.address for c in connectors if c.node == failure.worker.node), None)
+                    strikes = [] if request.sent > sent else [*strikes, pool]
                     failures.append(failure.worker.id)
                     handoff_failed |= not isinstance(failure.cause, LinkError)
                     trace.recomputes += 1
                     deadline = clock() + _WORKER_WAIT_S
             if len(strikes) == MAX_STRIKES:  # a whole node's death is not the request's doing
-                strikes = [worker for worker in strikes if await self._dispatcher.membership.node_answers(worker)]
+                strikes = [pool for pool in strikes if await self._dispatcher.membership.answers(pool)]
         raise UnservableError(
             f"The request was given up, because each worker that took it failed: {', '.join(failures)}."
         )

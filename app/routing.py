@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
+from typing import NamedTuple
 
 from ray_epd.app.cache_index import CacheIndex, Match
 from ray_epd.configs.schema import Role, Split
@@ -12,8 +13,8 @@ from ray_epd.connectors.prefixes import CacheSpec, Hashing
 SHORT_PROMPT = 32  # tokens; computing so few on decode costs no more than one of its steps
 _WORK = 16.0  # work counts more than waiting, since it also delays those who come later
 _STREAM = 2.0  # steps that it costs to share a worker with one more stream
-_RECENT = 0.002
-_SLACK = 1.05
+_RECENT = 0.002  # evens out the work when nobody is busy
+_SLACK = 1.05  # of the mean of recent work; what is over it counts like new work
 
 
 @dataclass(slots=True)
@@ -25,7 +26,7 @@ class Worker:
     speeds: Speeds = field(default_factory=Speeds)
     tokens: int = 0  # of prompts, still to be computed
     jobs: int = 0
-    recent: float = 0.0  # tokens that it was given lately
+    recent: float = 0.0  # seconds of prompts that it was given lately
 
 
 @dataclass(frozen=True)
@@ -105,15 +106,21 @@ def _not_worth_a_hop(plan: Plan, demand: Demand) -> str | None:
     return "most of the prompt is cached" if plan.cached > rest else "the prompt is too short to be worth a hop"
 
 
-def _fair_share(workers: Sequence[Worker]) -> float:
-    return _SLACK * sum([worker.recent for worker in workers]) / len(workers)
+def _waiting(worker: Worker) -> float:
+    speeds = worker.speeds
+    return worker.tokens * speeds.token + _STREAM * worker.jobs * speeds.step + _RECENT * worker.recent
 
 
-def _busy(worker: Worker, fair: float) -> float:
-    """Recent work counts a little, to even things out, and what exceeds a fair share counts as if it still waited."""
-    recent, speeds = worker.recent, worker.speeds
-    tokens = worker.tokens + _RECENT * recent + (_WORK * (recent - fair) if recent > fair else 0)
-    return tokens * speeds.token + _STREAM * worker.jobs * speeds.step
+class _Offer(NamedTuple):
+    """What the pools have for the workers of one node."""
+
+    near: int  # tokens, in the node's own pool
+    far: int  # in the pool that has most
+    far_pool: Address | None
+    media_bytes: int  # of embeddings that only other nodes have
+
+
+_NO_POOL = _Offer(0, 0, None, 0)
 
 
 class _Costs:
@@ -128,9 +135,9 @@ class _Costs:
         match, tokens, lowest = self._match(workers[0].member), self._demand.tokens, inf
         token_bytes, state_bytes = (spec.token_bytes, spec.state_bytes) if spec else (0.0, 0)
         offers = self._offers(match if spec and spec.pooled else Match({}))
-        nothing, fair = (0, 0, None, 0), _fair_share(workers)
+        fair = _SLACK * sum([worker.recent for worker in workers]) / len(workers)
         for worker in workers:
-            speeds, (near, far, far_pool, media_bytes) = worker.speeds, offers.get(worker.member.node, nothing)
+            speeds, (near, far, far_pool, media_bytes) = worker.speeds, offers.get(worker.member.node, _NO_POOL)
             cached = local = match.tokens.get(worker.holder, 0)
             work = (tokens - local) * speeds.token
             if near > local:
@@ -141,8 +148,8 @@ class _Costs:
                 load = ((far - near) * token_bytes + state_bytes) * speeds.link + (tokens - far) * speeds.token
                 if (load := load + ((far - local) * token_bytes + state_bytes) * speeds.copy) < work:
                     work, cached = load, far
-            busy = _busy(worker, fair)
-            if (cost := busy + _WORK * (work + media_bytes * speeds.link)) < lowest:
+            work += media_bytes * speeds.link + (worker.recent - fair if worker.recent > fair else 0)
+            if (cost := _waiting(worker) + _WORK * work) < lowest:
                 lowest, best = cost, (worker, cached, local, near, far_pool)
 
         worker, cached, local, near, far_pool = best
@@ -157,11 +164,9 @@ class _Costs:
         spec = workers[0].member.cache
         cached, token_bytes = self._match(workers[0].member).tokens, spec.token_bytes if spec else 0.0
 
-        fair = _fair_share(workers)
-
         def cost(w: Worker) -> float:
             hand_off = (self._demand.tokens - cached.get(w.holder, 0)) * token_bytes * w.speeds.link
-            return hand_off + _busy(w, fair)
+            return hand_off + _waiting(w)
 
         return min(workers, key=cost)
 
@@ -174,13 +179,12 @@ class _Costs:
             self._matches[spec, limit] = self._fleet.index.match(spec, self._demand.hashes(spec.hashing), limit)
         return self._matches[spec, limit]
 
-    def _offers(self, match: Match) -> dict[str | None, tuple[int, int, Address | None, int]]:
-        """By node: the prefix in its pool, the longest in any and where, and the bytes of embeddings to fetch."""
+    def _offers(self, match: Match) -> dict[str | None, _Offer]:
         pools = self._fleet.pools
         near = {node: match.tokens.get(pool.holder, 0) for node, pool in pools.items()}
         far = max(near, key=near.__getitem__, default=None)
         return {
-            node: (
+            node: _Offer(
                 near[node],
                 near[far],
                 pools[far].address,

@@ -88,6 +88,14 @@ def test_a_prompt_goes_where_its_embedding_is():
     assert workers(replace(LONG, media={"picture": 10**7}), "auto", view) == ("p1", "d0")
 
 
+def test_a_worker_that_is_twice_as_fast_gets_twice_the_work():
+    view, chosen = fleet("p0 p1 d0", p1={"speeds": Speeds(token=2e-3)}), []
+    for _ in range(600):
+        with view.booked(worker := choose(LONG, "always", view.snapshot()).prefill, tokens=LONG.tokens, jobs=1):
+            chosen.append(worker.member.id)
+    assert chosen.count("p0") / chosen.count("p1") == pytest.approx(2, rel=0.15)
+
+
 def test_items_spread_over_the_encoders():
     view = fleet("e0 e1")
     with view.booked(first := choose_encoder(view.snapshot()), tokens=64, jobs=1):
