@@ -15,7 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_epd.actors import placement
 from ray_epd.actors.connector import Connector
 from ray_epd.actors.roster import Roster
-from ray_epd.actors.worker import WORKERS, Whereabouts, WorkerSpec
+from ray_epd.actors.spec import Started, Whereabouts, WorkerSpec
+from ray_epd.actors.worker import WORKERS
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Backend, Config, Role
 from ray_epd.connectors import messages as m
@@ -61,8 +62,10 @@ class Launcher:
     async def load(self, worker_id: str) -> None:
         self.update(worker_id, state="loading")
         async with self._step(worker_id):
-            address, kv_tokens, cache = await self.actors[worker_id].load.remote()
-        self.update(worker_id, state="probing", address=address, kv_tokens=kv_tokens, cache=cache)
+            started: Started = await self.actors[worker_id].load.remote()
+        self.update(
+            worker_id, state="probing", address=started.address, kv_tokens=started.kv_tokens, cache=started.cache
+        )
 
     async def probe(self, worker_id: str) -> None:
         """Passes a test transfer with one worker of the other role, if there is one yet."""

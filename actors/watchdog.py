@@ -11,8 +11,8 @@ _STEP_LIMIT_S = 600.0
 _PING_PERIOD_S = 10.0
 
 
-async def watch_processes() -> NoReturn:
-    processes, stopped_s = psutil.Process().children(recursive=True), 0
+async def watch_processes(actor: psutil.Process) -> NoReturn:
+    processes, stopped_s = [actor, *psutil.Process().children(recursive=True)], 0
     while stopped_s < _STOPPED_LIMIT_S:
         await asyncio.sleep(1)
         stopped_s = stopped_s + 1 if any(map(_is_stopped, processes)) else 0

@@ -52,16 +52,16 @@ async def start(
         multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
 
     async def add_lora(lora: Any) -> None:
-        await _ask(membership, ("probing", "ready"), "add_lora", lora)
+        await _ask(membership, ("probing", "ready"), "add_lora", pickle.dumps(lora))
 
     relay = Relay(Model(config, stock), pipeline, traces, add_lora)
     llm = await asyncio.to_thread(_async_llm, args, config, relay)
 
     while not membership.members.started and any(w.address is None for w in membership.members.workers):
         await membership.changed()
-    capabilities = await _ask(membership, ("probing", "ready"), "capabilities")
-    relay.tasks = tuple(task for task in capabilities[0][0] if task in _TASKS)
-    config.model_config.max_model_len = min(length for _, length in capabilities)
+    started = await _ask(membership, ("probing", "ready"), "started")
+    relay.tasks = tuple(task for task in started[0].tasks if task in _TASKS)
+    config.model_config.max_model_len = min(worker.max_model_len for worker in started)
 
     app = build_app(args, relay.tasks, config.model_config)
     app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here

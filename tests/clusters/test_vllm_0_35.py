@@ -13,7 +13,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.next_vllm import overlay
 from tests.support.parity import Pair, assert_split
-from tests.support.servers import CPU_FLAGS, ROOT, Cluster, plain
+from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, ROOT, Cluster, plain
 
 pytestmark = pytest.mark.ci
 ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384}
@@ -21,7 +21,7 @@ ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384}
 
 @pytest.fixture(scope="module")
 def environment():
-    return {"PYTHONPATH": f"{overlay()}:{ROOT}", "VLLM_TARGET_DEVICE": "cpu"}
+    return {"PYTHONPATH": f"{overlay()}:{ROOT}", "VLLM_TARGET_DEVICE": "cpu"} | AS_ON_ACCELERATORS
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, tokens
 from tests.support.parity import Pair, assert_same, assert_split, pair
-from tests.support.servers import CPU_FLAGS, plain
+from tests.support.servers import CPU_FLAGS, ROOT, plain
 
 pytestmark = pytest.mark.full
 
@@ -89,7 +89,7 @@ def test_ngram_speculation_on_decode(cluster, llama):
 
 def test_auto_falls_back_to_p2p_in_one_line_when_mooncake_cannot_load(cluster, llama, tmp_path):
     (tmp_path / "mooncake.py").write_text("raise ImportError('libibverbs.so.1: cannot open shared object file')")
-    with cluster.split(llama.model, engine=CPU_FLAGS, python_path=tmp_path) as split:
+    with cluster.split(llama.model, engine=CPU_FLAGS, environment={"PYTHONPATH": f"{tmp_path}:{ROOT}"}) as split:
         exercise(Pair(split, llama.wait()), "p2p")
     lines = [
         line for log in cluster.logs.glob("worker-*.err") for line in log.read_text().splitlines() if "ibverbs" in line

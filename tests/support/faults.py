@@ -14,7 +14,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import ask, picture
 from tests.support.parity import assert_same, pair
 from tests.support.sabotage import ENGINE, sabotage
-from tests.support.servers import CPU_FLAGS, eventually
+from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, eventually
 
 LONG = {"max_tokens": 150, "temperature": 0}
 STREAMS = {
@@ -31,7 +31,8 @@ _serials = count()
 def fleet(cluster, backend):
     spares = {"decode": {"replicas": 2, "engine": ENGINE}, "proxy": {"replicas": 2}, "transfer": {"backend": backend}}
     roles = {"encoder": {"engine": ENGINE}, "prefill": {"engine": ENGINE}} | spares
-    with pair(cluster, checkpoint("qwen_vl"), CPU_FLAGS, **roles) as servers:
+    environment = AS_ON_ACCELERATORS if backend == "p2p" else None
+    with pair(cluster, checkpoint("qwen_vl"), CPU_FLAGS, environment=environment, **roles) as servers:
         yield servers
 
 
@@ -72,9 +73,8 @@ def victim(cluster, split, kind, busy_decode):
         return split.status()["connectors"][0]["pid"]
     if kind in ("decode", "engine"):
         pid = next(worker["pid"] for worker in split.workers("decode") if worker["id"] == busy_decode)
-        return (
-            pid if kind == "decode" else next(c.pid for c in psutil.Process(pid).children() if "EngineCore" in c.name())
-        )
+        host = next((p for p, title in cluster.titles().items() if busy_decode in title), psutil.Process(pid))
+        return pid if kind == "decode" else next(c.pid for c in host.children() if "EngineCore" in c.name())
     return split.workers(kind)[0]["pid"]
 
 

@@ -1,6 +1,7 @@
 """Real servers for tests and benchmarks: ours on a local cluster, and plain vLLM with the same flags."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 
 from ray_epd.app import local_run
 from ray_epd.app.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
@@ -25,6 +27,7 @@ CPU_FLAGS = {
     "skip_mm_profiling": True,
     "max_model_len": 1024,
 }
+AS_ON_ACCELERATORS = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # hosts live in their actors, and nothing is forked
 SMOLVLM_FLAGS = CPU_FLAGS | {"mm_processor_kwargs": {"do_image_splitting": False}}
 
 
@@ -93,13 +96,13 @@ class Cluster(LocalCluster):
         return node
 
     @contextmanager
-    def split(self, model, python_path=None, deployments=(), **args):
+    def split(self, model, environment=None, deployments=(), **args):
         args = {"model": str(model), "routing": {"split": "always"}} | args
         url, key = f"http://{HOST}:{self.port}", args.get("api", {}).get("api_key")
         config = local_run.serve_config(args, self.port)
         config["applications"][0]["deployments"] = deployments
-        if python_path:
-            config["applications"][0]["runtime_env"] = {"env_vars": {"PYTHONPATH": f"{python_path}:{ROOT}"}}
+        if environment:
+            config["applications"][0]["runtime_env"] = {"env_vars": environment}
         try:
             local_run.deploy(self, config, url, print, key)
             yield Split(url, str(model), key)
@@ -111,7 +114,14 @@ class Cluster(LocalCluster):
     def leftovers(self):
         actors = [a["name"] for a in self.listing("actors") if a["state"] != "DEAD" and a["name"].startswith("epd/")]
         groups = [group["name"] for group in self.listing("placement_groups") if group["state"] != "REMOVED"]
-        return actors + groups + [process.name() for process in self.processes() if "VLLM" in process.name()]
+        return actors + groups + [title for title in self.titles().values() if re.search("VLLM|ray-epd::|fork_", title)]
+
+    def titles(self):
+        titles = {}
+        for process in self.processes():
+            with suppress(psutil.Error):
+                titles[process] = " ".join(process.cmdline())
+        return titles
 
     def wait_until_empty(self):
         with suppress(AssertionError):

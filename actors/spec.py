@@ -1,0 +1,36 @@
+"""What a worker is told as it starts, and what it answers."""
+
+from dataclasses import dataclass
+
+from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.connectors.messages import Address
+from ray_epd.connectors.prefixes import CacheSpec
+
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+
+@dataclass(frozen=True)
+class WorkerSpec:
+    id: str
+    role: Role
+    index: int  # unique among the workers that live at the same time
+    config: Config
+    device: Device
+    threads: int
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node: str
+    pid: int
+    devices: tuple[str, ...]
+    no_mooncake: str | None  # why it cannot load here
+
+
+@dataclass(frozen=True)
+class Started:
+    address: Address  # where it takes jobs
+    kv_tokens: int  # the size of its cache
+    cache: CacheSpec | None
+    tasks: tuple[str, ...]
+    max_model_len: int  # the longest sequence that the engine found room for
