@@ -5,6 +5,8 @@ import socket
 from contextlib import ExitStack
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.plugin_params import KVParams, KVResult, Settings
@@ -27,7 +29,7 @@ class OwnHandoff:
 
     def held(self, job: m.Job, engine: int, result: dict[str, Any] | None) -> dict[str, Any] | None:
         """The fields of HeldKV that say where the pages are, or None if none are held."""
-        return result and {"tables": KVResult.load(result).tables}
+        return result and asdict(KVResult.load(result))
 
     def to_load(self, kv: m.HeldKV) -> dict[str, Any]:
         return KVParams(source=kv).dump()

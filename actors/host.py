@@ -109,7 +109,9 @@ class _Host:
             head, whole = self._engine.probe_requests()
             with ExitStack() as jobs:
                 held = jobs.enter_context(await peers.open(prefill, m.Job(uuid4().hex, "prefill", head)))
-                kv = expect(m.HeldKV, await held.next(_PROBE_TIMEOUT_S))
+                while isinstance(reply := await held.next(_PROBE_TIMEOUT_S), m.Computed):
+                    pass
+                kv = expect(m.HeldKV, reply)
                 decode = jobs.enter_context(await peers.open(self._address, m.Job(uuid4().hex, "decode", whole, kv=kv)))
                 while not isinstance(reply := await decode.next(_PROBE_TIMEOUT_S), m.Output):
                     if failure := expect(m.Loaded, reply).error:

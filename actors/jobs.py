@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from ray_epd.actors.embeddings import Embeddings
+from ray_epd.actors.growing_kv import GrowingKV
 from ray_epd.actors.meter import Meter
 from ray_epd.actors.pool_access import PoolAccess
 from ray_epd.actors.prefixes import Prefixes
@@ -37,6 +38,7 @@ class _Open:
     caller: Caller
     tokens: int  # of its prompt, until they are computed
     holds_kv: bool = False
+    kv: GrowingKV = field(default_factory=GrowingKV)
     until_computed: ExitStack = field(default_factory=ExitStack)  # holds KV that came early, and cached pages
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -60,6 +62,10 @@ class Jobs:
                 return await self._run(message, caller)
             case m.Confirm(job=job) if job in self._open and self._open[job].holds_kv:
                 return message
+            case m.AwaitKV(job=job) if job in self._open:
+                return await self._open[job].kv.follow(caller)
+            case m.Computed(job=job) if job in self._open:
+                self._computed(self._open[job], message, caller.link)
             case m.AwaitJobs(jobs=jobs):
                 await asyncio.gather(*(self._open[job].ended.wait() for job in jobs if job in self._open))
             case m.GetRanks(engine=engine):
@@ -103,6 +109,7 @@ class Jobs:
             if isinstance(step, m.HeldKV):
                 state.holds_kv = True
                 held.callback(setattr, state, "holds_kv", False)  # before the engine lets the pages go
+                state.kv.end(step)
                 reply(step)
                 await asyncio.sleep(HOLD_LIMIT_S)
                 return None
@@ -124,6 +131,7 @@ class Jobs:
                 yield state
         finally:
             self._open.pop(job.id).ended.set()
+            state.kv.end(None)
             self.prefixes.feed.update()
 
     async def _report(self, proxy: Caller) -> None:
@@ -134,6 +142,12 @@ class Jobs:
                 others = [state.tokens for state in self._open.values() if state.caller.link is not proxy.link]
                 if (report := m.Report(held, gone, self.meter.speeds, sum(others), len(others))) != last or held:
                     proxy.reply(last := report)
+
+    def _computed(self, state: _Open, chunk: m.Computed, rank: Link) -> None:
+        first = state.kv.so_far is None
+        state.kv.grow(chunk, rank, len(self.ranks.of(state.engine).ranks))
+        if first and state.kv.so_far:
+            state.caller.reply(state.kv.so_far)
 
     def _loaded(self, report: m.Loaded, rank: Link) -> None:
         cached = report.transport == m.POOL
@@ -147,7 +161,7 @@ class Jobs:
         elif loaded.error:
             self._settling.start(self._release_when_settled(loaded, engine))
         else:
-            self.meter.crossed(loaded.seconds, loaded.nbytes)
+            self.meter.crossed(loaded.seconds - loaded.waited, loaded.nbytes)
 
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
         if loaded.unsettled:

@@ -59,6 +59,7 @@ def _total(reports: list[m.Loaded]) -> m.Loaded:
         reports[0],
         nbytes=sum(report.nbytes for report in reports),
         seconds=max(report.seconds for report in reports),
+        waited=max(report.waited for report in reports),
         error=next((report.error for report in reports if report.error), None),
         unsettled=any(report.unsettled for report in reports),
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Literal
@@ -24,6 +24,8 @@ MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
 MAX_FAILURES = 10  # in all, since a request may kill each engine just after its first token
 _SUSPICION_S = 3.0
 _WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
+
+_JobStage = Literal["prefill", "decode"]
 
 
 class Pipeline:
@@ -99,6 +101,7 @@ class _Attempt:
         self._media = Media(dispatcher, request, trace, held, self._id)
         self._uncached = request.demand.tokens - route.prompt.cached
         self._until_computed = held.enter_context(ExitStack())
+        self._opened_early: Call | None = None
 
     async def run(self, suspects: Collection[str]) -> None:
         route, view = self._route, self._dispatcher.membership.view
@@ -113,7 +116,7 @@ class _Attempt:
     async def _prefill(self, worker: m.Member) -> m.HeldKV:
         await self._dispatcher.pace(self._until_loaded, worker, self._route.decode.member, self._request.demand.tokens)
         with blaming(worker), self._trace.stage("prefill", worker.id):
-            _, reply = await self._start(self._until_loaded, worker, "prefill", self._request.for_prefill, None)
+            _, reply = await self._start(worker, "prefill", None)
             self._trace.route.prefill = worker.id
             return expect(m.HeldKV, reply)
 
@@ -121,7 +124,7 @@ class _Attempt:
         worker = self._route.decode.member
         sent: int | None = self._request.sent
         with blaming(worker), self._trace.stage("decode", worker.id):
-            call, reply = await self._start(self._held, worker, "decode", self._request.for_decode, kv)
+            call, reply = await self._start(worker, "decode", kv)
             self._until_loaded.close()
             while True:
                 output = expect(m.Output, reply)
@@ -133,30 +136,39 @@ class _Attempt:
                     return
                 reply = await call.next(timeout=None)
 
-    async def _start(
-        self,
-        held: ExitStack,
-        worker: m.Member,
-        stage: Literal["prefill", "decode"],
-        render: Callable[[Collection[str]], m.Frames],
-        kv: m.HeldKV | None,
-    ) -> tuple[Call, m.Message | None]:
+    async def _start(self, worker: m.Member, stage: _JobStage, kv: m.HeldKV | None) -> tuple[Call, m.Message | None]:
         """Opens a job, and handles what it reports before its first result. The link's heartbeat bounds the wait."""
-        media, engine = self._media, self._request.engine if stage == "decode" else None
         while True:
-            pool, publish = self._dispatcher.membership.pool_of(worker), {key: key for key in media.pixels}
-            job = m.Job(uuid4().hex, stage, render(media.pixels), pool, dict(media.pooled), publish, kv, engine)
-            call = await self._dispatcher.open(held, worker, self._with_plan(job))
-            while isinstance(reply := await call.next(timeout=None), m.Published | m.Loaded):
+            call, self._opened_early = self._opened_early or await self._open(worker, stage, kv), None
+            while isinstance(reply := await call.next(timeout=None), m.Published | m.Loaded | m.Computed):
                 if isinstance(reply, m.Loaded):
                     self._loaded(worker, reply)
+                elif isinstance(reply, m.Computed):
+                    await self._read_along(worker, reply)
                 else:
-                    await media.published(worker, reply)
+                    await self._media.published(worker, reply)
             if not isinstance(reply, m.Missing):
-                media.stop_claiming()
+                self._media.stop_claiming()
                 self._until_computed.close()
                 return call, reply
-            media.lose(reply.keys)
+            self._media.lose(reply.keys)
+
+    async def _read_along(self, prefill: m.Member, chunk: m.Computed) -> None:
+        """Decode takes a long prompt's KV while it is computed, unless it must wait for embeddings from prefill."""
+        assert prefill.address is not None
+        if not self._media.pixels:
+            kv = m.HeldKV(prefill.address, chunk.job, chunk.engine, chunk.total, 0, 0)
+            with blaming(decode := self._route.decode.member):
+                self._opened_early = await self._open(decode, "decode", kv)
+
+    async def _open(self, worker: m.Member, stage: _JobStage, kv: m.HeldKV | None) -> Call:
+        request, pixels, pool = self._request, self._media.pixels, self._dispatcher.membership.pool_of(worker)
+        if stage == "prefill":
+            held, frames, engine = self._until_loaded, request.for_prefill(pixels), None
+        else:
+            held, frames, engine = self._held, request.for_decode(pixels), request.engine
+        job = m.Job(uuid4().hex, stage, frames, pool, dict(self._media.pooled), {k: k for k in pixels}, kv, engine)
+        return await self._dispatcher.open(held, worker, self._with_plan(job))
 
     def _with_plan(self, job: m.Job) -> m.Job:
         """Tells the worker that computes the prompt what to load, and where to keep a hybrid model's state."""

@@ -14,7 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
@@ -22,6 +22,7 @@ from vllm.v1.request import Request, RequestStatus
 from ray_epd.connectors.kv_rank import KVRank
 from ray_epd.connectors.kv_reader import Load
 from ray_epd.connectors.layout import NO_PAGE, Tables
+from ray_epd.connectors.messages import Computed
 from ray_epd.connectors.planes import Cache
 from ray_epd.connectors.plugin_params import KVParams, KVResult, Settings
 from ray_epd.connectors.vllm_layout import describe
@@ -31,6 +32,7 @@ from ray_epd.connectors.vllm_layout import describe
 class _Step(KVConnectorMetadata):
     loads: list[Load]
     sending: list[str]  # jobs whose KV must have left before this step runs
+    computed: list[Computed]  # by earlier steps
 
 
 class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
@@ -39,7 +41,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.load(self._kv_transfer_config.kv_connector_extra_config)
+        self._engine = vllm_config.parallel_config.data_parallel_index
         self._sending: list[str] = []
+        self._prefilling: dict[str, Request] = {}
+        self._scheduled: dict[str, int] = {}  # how often each had been preempted when it last ran
         self._params: dict[str, KVParams] = {}
         self._cached: dict[str, int] = {}
         self._loads: list[Load] = []
@@ -65,6 +70,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         params = self._params[request.request_id] = KVParams.load(request.kv_transfer_params)
+        if params.hold and (self._settings.backend != "p2p" or self._settings.mode == "get"):
+            self._prefilling[request.request_id] = request
         if params.release is not None:
             self._loading.pop(params.release, None)
             self._kv_cache_manager.block_pool.free_blocks(reversed(self._held.pop(params.release, [])))
@@ -89,9 +96,24 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._loads.append(Load(job, source, self._tables(blocks, source.tokens), self._cached[job]))
             self._loading[job] = _flatten(blocks)
 
-    def build_connector_meta(self, scheduler_output: object) -> _Step:
-        step, self._loads, self._sending = _Step(self._loads, self._sending), [], []
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        computed = []
+        for job in self._prefilling.keys() & scheduler_output.num_scheduled_tokens.keys():
+            request = self._prefilling[job]
+            # Not at its first step, when its cached prefix may be what another request computes in that very step.
+            if self._scheduled.get(job) == request.num_preemptions:
+                computed.append(self._computed(request))
+            self._scheduled[job] = request.num_preemptions
+        step, self._loads, self._sending = _Step(self._loads, self._sending, computed), [], []
         return step
+
+    def _computed(self, request: Request) -> Computed:
+        job, cache, tokens = request.request_id, self._kv_cache_manager, request.num_computed_tokens
+        tables = tuple(
+            tuple(block.block_id for block in row) if type(manager) is FullAttentionManager else ()
+            for manager, row in zip(cache.coordinator.single_type_managers, cache.get_blocks(job).blocks, strict=True)
+        )
+        return Computed(job, self._engine, tokens, request.num_prompt_tokens, tables, request.num_preemptions)
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         for job in connector_output.finished_recving or ():
@@ -101,14 +123,15 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
         job = request.request_id
-        self._cached.pop(job, None)
+        for notes in (self._cached, self._prefilling, self._scheduled):
+            notes.pop(job, None)
         if not self._params.pop(job).hold or request.status != RequestStatus.FINISHED_LENGTH_CAPPED:
             return False, None
         blocks = self._kv_cache_manager.get_blocks(job)
         self._hold(job, _flatten(blocks))
         if (self._settings.backend, self._settings.mode) == ("p2p", "put"):
             self._sending.append(job)
-        return False, KVResult(self._tables(blocks, request.num_prompt_tokens)).dump()
+        return False, KVResult(self._tables(blocks, request.num_prompt_tokens), request.num_preemptions).dump()
 
     def _hold(self, job: str, blocks: list[Any]) -> None:
         self._kv_cache_manager.block_pool.touch(blocks)
@@ -128,11 +151,12 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
         layout = describe(self._vllm_config, self._kv_cache_config, kv_caches)
-        engine = self._vllm_config.parallel_config.data_parallel_index
-        self._rank = KVRank(self._settings, get_ip(), engine, layout, kv_caches.values())
+        self._rank = KVRank(self._settings, get_ip(), self._engine, layout, kv_caches.values())
 
     def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
         """The one hook that runs before each step's forward pass."""
+        if kv_connector_metadata.computed:
+            self._rank.offer(kv_connector_metadata.computed)
         if kv_connector_metadata.sending:
             self._rank.wait_until_sent(kv_connector_metadata.sending)
 

@@ -52,6 +52,9 @@ class KVRank:
     def start(self, load: Load) -> None:
         self._loads[load.job] = self._worker.start(self._load(load, mark(self._cache.device)))
 
+    def offer(self, chunks: list[m.Computed]) -> None:
+        self._worker.start(self._offer(chunks, mark(self._cache.device)))
+
     def take_ended(self) -> dict[str, bool]:
         """Whether the pages arrived, for each load that has ended. A load is reported once."""
         return {job: self._loads.pop(job).result() for job, load in list(self._loads.items()) if load.done()}
@@ -60,6 +63,11 @@ class KVRank:
         """Blocks the engine, which is what p2p's `put` mode is for."""
         with suppress(CallError):
             self._worker.start(self._worker.link.call(m.AwaitJobs(tuple(jobs)), _PUT_WAIT_S)).result()
+
+    async def _offer(self, chunks: list[m.Computed], their_kernels: torch.Event | None) -> None:
+        if their_kernels is not None:
+            await asyncio.to_thread(their_kernels.synchronize)
+        await asyncio.gather(*(self._worker.link.call(chunk, timeout=None) for chunk in chunks))
 
     async def _load(self, load: Load, earlier_kernels: torch.Event | None) -> bool:
         if earlier_kernels is not None:

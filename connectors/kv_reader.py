@@ -3,20 +3,23 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass
 from typing import Protocol
 from zlib import crc32
+
+from msgspec.structs import replace
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import Copies, UnsettledError
 from ray_epd.connectors.layout import Layout, Tables
 from ray_epd.connectors.planner import Planner
-from ray_epd.connectors.wire import Peers, expect
+from ray_epd.connectors.wire import Call, Peers, expect
 
 logger = logging.getLogger(__name__)
 
 _SOURCES_KEPT = 256
+_CHUNK_WAIT_S = 600.0
 
 
 class Readable(Protocol):
@@ -43,7 +46,11 @@ class Source:
     endpoints: dict[int, str]
 
     def copies(self, load: Load) -> dict[str, Copies]:
-        plan = self.planner.plan(load.kv.tables, load.tables, load.start, load.kv.tokens, _turn(load.kv))
+        return self.part(load, load.kv, load.start, range(len(load.kv.tables)))
+
+    def part(self, load: Load, kv: m.HeldKV | m.Computed, start: int, groups: Container[int]) -> dict[str, Copies]:
+        """The copies from token `start` on, for some of prefill's cache groups."""
+        plan = self.planner.plan(kv.tables, load.tables, start, kv.tokens, _turn(load.kv), groups)
         return {self.endpoints[rank]: copies for rank, copies in plan.items()}
 
     def everything(self, kv: m.HeldKV) -> dict[str, Copies]:
@@ -56,6 +63,11 @@ def _turn(kv: m.HeldKV) -> int:
     return crc32(kv.job.encode())
 
 
+def _still_stands(read: m.Computed, now: m.Computed | m.HeldKV) -> bool:
+    same_pages = all(later[: len(earlier)] == earlier for earlier, later in zip(read.tables, now.tables, strict=True))
+    return same_pages and read.preemptions == now.preemptions
+
+
 class KVReader:
     """Its loads never raise. What they wrote may be used only if their result has no error."""
 
@@ -66,10 +78,32 @@ class KVReader:
         self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
 
     async def load(self, load: Load) -> m.Loaded:
-        async def pull(source: Source) -> int:
-            return await read_all(self._transport, source.copies(load))
+        waits: list[float] = []
 
-        return await self.confirmed(load.job, load.kv, load.kv.tokens - load.start, pull)
+        async def pull(source: Source) -> int:
+            if load.kv.tables:
+                return await read_all(self._transport, source.copies(load))
+            with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
+                return await self._chunk_by_chunk(source, load, prefill, waits)
+
+        loaded = await self.confirmed(load.job, load.kv, load.kv.tokens - load.start, pull)
+        return replace(loaded, waited=sum(waits))
+
+    async def _chunk_by_chunk(self, source: Source, load: Load, prefill: Call, waits: list[float]) -> int:
+        """A page that a chunk has filled in part is read again with the next."""
+        clock, nbytes = asyncio.get_running_loop().time, 0
+        read: m.Computed | None = None
+        while True:
+            began, reply = clock(), await prefill.next(_CHUNK_WAIT_S)
+            waits.append(clock() - began)
+            kv = reply if isinstance(reply, m.Computed) else expect(m.HeldKV, reply)
+            early = {group for group, table in enumerate((read or kv).tables) if table}
+            start = max(load.start, read.tokens) if read and _still_stands(read, kv) else load.start
+            nbytes += await read_all(self._transport, source.part(load, kv, start, early))
+            if isinstance(kv, m.HeldKV):
+                rest = source.part(load, kv, load.start, set(range(len(kv.tables))) - early)
+                return nbytes + await read_all(self._transport, rest)
+            read = kv
 
     async def confirmed(
         self, job: str, kv: m.HeldKV, tokens: int, pull: Callable[[Source], Awaitable[int]]

@@ -120,8 +120,26 @@ class HeldKV(Message, frozen=True):
     tokens: int
     cached_tokens: int
     cacheable_tokens: int
-    tables: Tables = ()
+    tables: Tables = ()  # none while prefill still runs; see AwaitKV
+    preemptions: int = 0
     stock: dict[str, Any] = {}  # in place of the tables, for a stock connector
+
+
+class Computed(Message, frozen=True):
+    """The start of a prompt whose prefill still runs. What is read of it counts only if it is not preempted again."""
+
+    job: str
+    engine: int
+    tokens: int
+    total: int
+    tables: Tables  # empty for the groups whose pages may still change
+    preemptions: int
+
+
+class AwaitKV(Message, frozen=True):
+    """Answered with Computed as a prefill job goes on, and at last with its HeldKV."""
+
+    job: str
 
 
 class Job(Message, frozen=True):
@@ -173,6 +191,7 @@ class Loaded(Message, frozen=True):
     seconds: float
     error: str | None = None
     unsettled: bool = False  # a failed copy may still write to the pages
+    waited: float = 0.0  # those of the seconds that were spent waiting for prefill
 
 
 class Output(Message, frozen=True):

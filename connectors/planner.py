@@ -1,7 +1,7 @@
 """Turns two layouts and two block tables into a list of copies. Pure: NumPy is all it needs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 
@@ -42,11 +42,15 @@ class Planner:
         self._replicas = 1
         self._lanes = {0: self._pair(0)}
 
-    def plan(self, source: Tables, target: Tables, start: int, end: int, turn: int = 0) -> dict[int, Copies]:
+    def plan(
+        self, source: Tables, target: Tables, start: int, end: int, turn: int = 0, groups: Container[int] | None = None
+    ) -> dict[int, Copies]:
         """The copies, by source rank, that fill the target's pages for tokens `start` to `end`. Pages move whole."""
         source_tables, target_tables = _arrays(source), _arrays(target)
         parts: dict[int, list[Copies]] = defaultdict(list)
         for lane, first_page in self._lanes_of(turn).items():
+            if start >= end or (groups is not None and lane.source.group not in groups):
+                continue
             blocks = _blocks(lane, start, end)
             to_pages = _pages(lane.target, target_tables, blocks)
             live = to_pages != NO_PAGE

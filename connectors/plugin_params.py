@@ -45,6 +45,7 @@ class PrefixParams(_Params, frozen=True):
 
 class KVResult(_Params, frozen=True):
     tables: Tables
+    preemptions: int
 
 
 class ECParams(_Params, frozen=True):

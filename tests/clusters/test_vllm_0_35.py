@@ -16,7 +16,7 @@ from tests.support.parity import Pair, assert_split
 from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, ROOT, Cluster, plain
 
 pytestmark = pytest.mark.ci
-ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384}
+ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384, "max_num_batched_tokens": 128, "max_num_seqs": 16}
 
 
 @pytest.fixture(scope="module")

@@ -51,6 +51,14 @@ def test_a_picture_is_encoded_once_however_many_ask(servers):
         assert_split(trace, encoded=trace["media_encoded"], reused=1 - trace["media_encoded"])
 
 
+def test_kv_moves_while_prefill_still_runs(servers):
+    _, trace = servers.complete(tokens(4, 4 * CHUNK + 1))
+    assert_split(trace)
+    stages = {stage["name"]: stage for stage in trace["stages"]}
+    assert stages["transfer"]["start_ms"] < stages["prefill"]["end_ms"] < stages["transfer"]["end_ms"]
+    assert trace["kv_bytes"] == 4 * CHUNK * 30 * 3 * 2 * 64 * 4
+
+
 @pytest.mark.parametrize("length", [2, 31, 32, 33, 34, 64, 65, CHUNK + 1, 2 * CHUNK + 7])
 def test_prompts_around_block_and_chunk_edges(servers, length):
     _, trace = servers.complete(tokens(length, length))

@@ -13,11 +13,12 @@ from tests.support.servers import CPU_FLAGS, ROOT, plain
 pytestmark = pytest.mark.full
 
 NGRAM = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}}
+CHUNKED = {"max_num_batched_tokens": 100, "max_num_seqs": 16}  # so that KV moves while it is computed
 SMALL_BUFFER = {"backend": "p2p", "buffer_size": "128KiB"}  # a page of all layers has 64 KiB
 
 
 def role(**engine):
-    return {"engine": engine}
+    return {"engine": CHUNKED | engine}
 
 
 def exercise(servers, transport):
@@ -133,15 +134,17 @@ def in_step(servers, prompt):
 # vLLM's CPU kernel for rotary embeddings is wrong for MLA, in a way that depends on the number of ranks.
 MLA = {"block_size": 16, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 GDN = {"dtype": "bfloat16", "max_model_len": 2048}
-TP2 = {"prefill": role(tensor_parallel_size=2)}
+TP2 = {"prefill": {"engine": {"tensor_parallel_size": 2}}}
 
 
 @pytest.mark.parametrize(
     ("model", "engine", "args", "compare", "lengths"),
     [
-        pytest.param("sliding_window", {}, {}, Pair.complete, (2, 48, 49, 65, 81, 333), id="sliding-window"),
+        pytest.param(
+            "sliding_window", {}, {"prefill": role()}, Pair.complete, (2, 48, 49, 65, 81, 333), id="sliding-window"
+        ),
         pytest.param("mla", MLA, TP2, Pair.complete, (2, 16, 17, 18, 333), id="mla-tp2-to-tp1"),
-        pytest.param("gdn", GDN, {}, in_step, (2, 100, 544, 545, 1200), id="gdn"),
+        pytest.param("gdn", GDN | {"max_num_batched_tokens": 600}, {}, in_step, (2, 100, 544, 545, 1200), id="gdn"),
         # Two ranks sum in another order, which moves logprobs by a few of bfloat16's steps of 0.03.
         pytest.param(
             "gdn", GDN | {"block_size": 1088}, TP2 | {"tolerance": 0.15}, in_step, (2, 100, 1200), id="gdn-tp2-to-tp1"
@@ -149,7 +152,7 @@ TP2 = {"prefill": role(tensor_parallel_size=2)}
     ],
 )
 def test_other_caches_match_and_a_corrupt_page_does_not(cluster, model, engine, args, compare, lengths):
-    with pair(cluster, checkpoint(model), CPU_FLAGS | engine, decode=role(**sabotage.ENGINE), **args) as servers:
+    with pair(cluster, checkpoint(model), CPU_FLAGS | engine, decode={"engine": sabotage.ENGINE}, **args) as servers:
         for prompt in [*(tokens(n, n) for n in lengths), tokens(lengths[-1], lengths[-1]) + tokens(1, 40)]:
             assert_split(compare(servers, prompt)[1])
             servers.split.wait_until_idle()

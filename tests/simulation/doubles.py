@@ -205,6 +205,16 @@ class Engine:
         await asyncio.gather(*(link.call(loaded, timeout=None) for loaded, link in results))
         return arrived
 
+    async def _in_chunks(self, job, tokens, items, pages, count):
+        """After a preemption it gets the very same pages, which somebody else has used meanwhile."""
+        self.cache[:, pages] = 0xEE
+        await asyncio.sleep(self.world.latency() * 5)
+        for end in range(BLOCK + 1, len(tokens), BLOCK + 1):
+            if job.id in self.running:
+                self._store(pages, kv_of(tokens[:end], [self._embedding(*item) for item in items]), 0)
+                chunk = m.Computed(job.id, 0, end, len(tokens), (tuple(pages),), count)
+                await asyncio.gather(*(link.call(chunk, timeout=None) for _, link in self.ranks))
+
     async def _compute(self, job, extents, steps):
         tokens, items, length, poison = json.loads(job.request[0])
         await asyncio.sleep(self.world.latency() * 5)
@@ -216,6 +226,10 @@ class Engine:
             done = job.kv.tokens
         elif job.kv:
             pages = self._allocate(len(tokens) + length)
+        preemptions = self.world.rng.choice([0, 0, 1])
+        if job.stage == "prefill" and self.world.rng.random() < 0.5:
+            for count in range(preemptions + 1):
+                await self._in_chunks(job, tokens, [(*item, extents) for item in items], pages, count)
         first = True
         while job.id in self.running:
             self._store(pages, kv_of(tokens, [self._embedding(*item, extents) for item in items]), done)
@@ -223,7 +237,9 @@ class Engine:
                 self.computed |= {name: embedding(pixels) for name, pixels in items if pixels}
             if job.stage == "prefill":
                 self.held[job.id] = pages
-                return steps.put_nowait(m.HeldKV(self.address, job.id, 0, len(tokens), 0, 0, (tuple(pages),)))
+                return steps.put_nowait(
+                    m.HeldKV(self.address, job.id, 0, len(tokens), 0, 0, (tuple(pages),), preemptions)
+                )
             first, done, length = False, len(tokens), length - 1
             tokens.append(next_token(self._kv(pages, done)))
             steps.put_nowait(m.Output([bytearray(tokens[-1:])], 0, length <= 0))

@@ -15,8 +15,8 @@ from ray_epd.app.dispatch import Dispatcher, UnservableError
 from ray_epd.app.membership import Membership
 from ray_epd.app.pipeline import MAX_STRIKES, Pipeline
 from ray_epd.app.trace import Trace
+from ray_epd.connectors import kv_reader, wire
 from ray_epd.connectors import messages as m
-from ray_epd.connectors import wire
 from ray_epd.connectors.pool_server import PoolServer
 from tests.simulation import doubles
 from tests.simulation.world import Process, World
@@ -202,7 +202,7 @@ def test_no_wrong_token_leak_or_hang(seeds, monkeypatch):
     assert seen["transferred"] > len(seeds)
 
 
-@pytest.mark.parametrize("safeguard", ["confirmation", "settling"])
+@pytest.mark.parametrize("safeguard", ["confirmation", "settling", "rereading"])
 def test_the_simulation_notices_a_missing_safeguard(safeguard, monkeypatch):
     handle = jobs.Jobs.handle
 
@@ -211,6 +211,8 @@ def test_the_simulation_notices_a_missing_safeguard(safeguard, monkeypatch):
 
     if safeguard == "confirmation":
         monkeypatch.setattr(jobs.Jobs, "handle", always_confirm)
+    elif safeguard == "rereading":
+        monkeypatch.setattr(kv_reader, "_still_stands", lambda *_: True)
     else:
         monkeypatch.setattr(jobs.Ranks, "settled", lambda *_: asyncio.sleep(0))
     with pytest.raises(AssertionError, match="a wrong token"):
