@@ -30,7 +30,8 @@ _serials = count()
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(("gdn", {"dtype": "bfloat16"}), id="gdn", marks=pytest.mark.ci),
+        # Left to itself, vLLM picks a block of 280 to 544 tokens for it, depending on the CPU.
+        pytest.param(("gdn", {"dtype": "bfloat16", "block_size": 576}), id="gdn", marks=pytest.mark.ci),
         pytest.param(("sliding_window", {}), id="sliding-window", marks=pytest.mark.full),
     ],
 )
