@@ -1,6 +1,7 @@
 """Tensors as plain memory on their device, and copies between such memories by address."""
 
 from collections.abc import Iterable
+from math import gcd
 
 import numpy as np
 import torch
@@ -65,12 +66,25 @@ class Memory:
 def _copy_alike(source: torch.Tensor, target: torch.Tensor, sources: Ints, targets: Ints, size: int) -> None:
     """Views both sides as tables with the widest rows that fit all pieces, and moves rows by index."""
     width = int(np.gcd.reduce(np.concatenate(([size], np.diff(sources), np.diff(targets)))))
-    word = torch.int32 if width % 4 == sources[0] % 4 == targets[0] % 4 == 0 else torch.uint8
+    alignment = gcd(width, int(sources[0]), int(targets[0]))
+    on_cpu = source.device.type == target.device.type == "cpu"  # there, rows are scattered a word at a time
+    word = next(w for w in (torch.complex128, torch.int32, torch.uint8)[not on_cpu :] if alignment % w.itemsize == 0)
 
-    def table(region: torch.Tensor, offsets: Ints) -> tuple[torch.Tensor, torch.Tensor]:
+    def table(region: torch.Tensor, offsets: Ints) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """With no index if the pieces lie back to back."""
         first, end = int(offsets.min()), int(offsets.max()) + size
+        words = region[first:end].view(word).view(-1, width // word.itemsize)
+        if (np.diff(offsets) == size).all():
+            return words, None
         rows = np.add.outer((offsets - first) // width, np.arange(size // width)).ravel()
-        return region[first:end].view(word).view(-1, width // word.itemsize), torch.from_numpy(rows).to(region.device)
+        return words, torch.from_numpy(rows).to(region.device)
 
-    (from_table, from_rows), (to_table, to_rows) = table(source, sources), table(target, targets)
-    to_table.index_copy_(0, to_rows, from_table.index_select(0, from_rows).to(target.device))
+    (rows, from_rows), (to_table, to_rows) = table(source, sources), table(target, targets)
+    if from_rows is not None and to_rows is None and source.device == target.device:
+        torch.index_select(rows, 0, from_rows, out=to_table)
+        return
+    rows = rows if from_rows is None else rows.index_select(0, from_rows)
+    if to_rows is None:
+        to_table.copy_(rows)
+    else:
+        to_table.index_copy_(0, to_rows, rows.to(target.device))
