@@ -1,6 +1,5 @@
 """Drives one vLLM engine, or one data-parallel group of them, through vLLM's own client."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -18,11 +17,10 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ray_epd.actors.engine_config import EngineConfig
 from ray_epd.actors.handoff import Handoff
-from ray_epd.actors.jobs import Steps
 from ray_epd.actors.meter import Meter
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.plugin_params import ECParams, KVParams, PrefixParams
-from ray_epd.connectors.wire import CallError
+from ray_epd.connectors.wire import CallError, Inbox
 
 _PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
 
@@ -32,7 +30,7 @@ class _Running:
     job: m.Job
     engine: int
     tokens: int
-    steps: Steps
+    steps: Inbox
     last_output: float | None = None
 
 
@@ -57,14 +55,14 @@ class VllmEngine:
             for output in step.outputs:
                 if running := self._running.get(output.request_id):
                     self._measure(running, output, step.timestamp)
-                    running.steps.put_nowait(self._translate(running, output, step.timestamp))
+                    running.steps.put(self._translate(running, output, step.timestamp))
                     if output.finished:
                         del self._running[output.request_id]
 
     @asynccontextmanager
     async def run(
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
-    ) -> AsyncIterator[Steps]:
+    ) -> AsyncIterator[Inbox]:
         """On leaving, the request is gone, its held pages are released, and what ranks still read is not used."""
         request = self._decoder.decode(job.request)
         params = {}
@@ -82,7 +80,7 @@ class VllmEngine:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
         request.request_id, request.data_parallel_rank = job.id, engine
         tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
-        running = self._running[job.id] = _Running(job, engine, tokens, asyncio.Queue())
+        running = self._running[job.id] = _Running(job, engine, tokens, Inbox())
         try:
             await self._client.add_request_async(request)
             yield running.steps
@@ -143,7 +141,7 @@ class VllmEngine:
         if job.stage != "prefill":
             if stock_load and stats and stats.num_external_cached_tokens:
                 name = self._config.kv_transfer_config.kv_connector
-                running.steps.put_nowait(m.Loaded(job.id, name, stats.num_external_cached_tokens, 0, 0))
+                running.steps.put(m.Loaded(job.id, name, stats.num_external_cached_tokens, 0, 0))
             return m.Output(list(self._encode(output)), timestamp, output.finished)
         if not (where := self._handoff.held(job, running.engine, output.kv_transfer_params)):
             return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")

@@ -15,11 +15,9 @@ from ray_epd.actors.prefixes import Prefixes
 from ray_epd.actors.ranks import Ranks
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.background import Background
-from ray_epd.connectors.wire import Caller, CallError, Link
+from ray_epd.connectors.wire import Caller, Inbox, Link, expect
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
-
-Steps = asyncio.Queue[m.Output | m.HeldKV | m.Loaded | CallError]
 
 
 class Engine(Protocol):
@@ -27,7 +25,7 @@ class Engine(Protocol):
 
     def run(
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
-    ) -> AbstractAsyncContextManager[Steps]: ...
+    ) -> AbstractAsyncContextManager[Inbox]: ...
     async def release(self, job: str, engine: int) -> None: ...
     def status(self) -> m.WorkerStatus: ...
 
@@ -100,7 +98,7 @@ class Jobs:
                     reply(loaded)  # if not, prefill goes on holding the pages, and the ranks read them when they can
             pages, began = await self.prefixes.borrow(state.until_computed, job), clock()
             steps = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
-            step = await _next(steps)
+            step = expect(m.Message, await steps.next(timeout=None))
             state.until_computed.close()
             state.tokens = 0
             self.prefixes.feed.update()
@@ -113,9 +111,9 @@ class Jobs:
                 reply(step)
                 await asyncio.sleep(HOLD_LIMIT_S)
                 return None
-            while True:  # the caller closes the job, once it has leased what was published
-                reply(step)
-                step = await _next(steps)
+            reply(step)
+            await steps.drain(reply)  # the caller closes the job, once it has leased what was published
+            return None
 
     @contextmanager
     def _opened(self, job: m.Job, caller: Caller) -> Iterator[_Open]:
@@ -167,9 +165,3 @@ class Jobs:
         if loaded.unsettled:
             await self.ranks.settled(engine)
         await self.engine.release(loaded.job, engine)
-
-
-async def _next(steps: Steps) -> m.Message:
-    if isinstance(step := await steps.get(), CallError):
-        raise step
-    return step

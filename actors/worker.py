@@ -77,10 +77,11 @@ class Worker:
 
     async def load(self) -> Started:
         try:
-            self._started: Started = await self._call("load")
+            started: Started = await self._call("load")
         except DeploymentError as error:
             raise DeploymentError(f"the engine did not start: {_last_error() or error}") from None
-        return self._started
+        self._started = started
+        return started
 
     async def started(self) -> Started:
         return self._started

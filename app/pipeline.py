@@ -121,20 +121,21 @@ class _Attempt:
             return expect(m.HeldKV, reply)
 
     async def _decode(self, kv: m.HeldKV | None) -> None:
-        worker = self._route.decode.member
-        sent: int | None = self._request.sent
+        worker, sent = self._route.decode.member, self._request.sent
+
+        def deliver(reply: m.Message | None) -> bool:
+            self._request.deliver(output := expect(m.Output, reply), kv)
+            return output.finished
+
         with blaming(worker), self._trace.stage("decode", worker.id):
             call, reply = await self._start(worker, "decode", kv)
             self._until_loaded.close()
-            while True:
-                output = expect(m.Output, reply)
-                self._request.deliver(output, kv)
-                if sent is not None and self._request.sent > sent:  # a replay's first outputs are not news
+            while not deliver(reply):
+                if self._request.sent > sent:  # a replay's first outputs are not news
                     self._until_output.close()
-                    sent = None
-                if output.finished:
-                    return
+                    return await call.drain(deliver)
                 reply = await call.next(timeout=None)
+        return None
 
     async def _start(self, worker: m.Member, stage: _JobStage, kv: m.HeldKV | None) -> tuple[Call, m.Message | None]:
         """Opens a job, and handles what it reports before its first result. The link's heartbeat bounds the wait."""

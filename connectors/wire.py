@@ -33,6 +33,7 @@ SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing for
 
 _TOKEN_BYTES = 32
 _LENGTH = struct.Struct("<Q")
+_ENOUGH = Message()
 M = TypeVar("M", bound=Message)
 
 
@@ -81,26 +82,57 @@ class _Op(IntEnum):
 _DECODER = msgspec.msgpack.Decoder(tuple[_Op, int, Union[(*messages.ALL, str, None)]])  # type: ignore[valid-type]
 
 
-class Call:
-    """The caller's end. Leaving the `with` block closes it; closing twice is harmless."""
+class Inbox:
+    """Messages in order, and then an end: None, or an error."""
 
-    def __init__(self, close: Callable[[], None]) -> None:
-        self.close = close
-        self._inbox: asyncio.Queue[Message | CallError | None] = asyncio.Queue()
+    def __init__(self) -> None:
+        self._items: asyncio.Queue[Message | Exception | None] = asyncio.Queue()
+        self._take: Callable[[Message], object] | None = None
+
+    def put(self, item: Message | Exception | None) -> None:
+        if self._take is not None and isinstance(item, Message):
+            try:
+                if not self._take(item):
+                    return
+                item = _ENOUGH
+            except Exception as error:
+                item = error
+        self._take = None
+        self._items.put_nowait(item)
 
     async def next(self, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
-        """The next reply, then the handler's result, then None."""
+        """The next message, or the end for ever after."""
         try:
             async with asyncio.timeout(timeout):
-                item = await self._inbox.get()
+                item = await self._items.get()
         except TimeoutError:
             raise CallError(f"no reply in {timeout:g} s") from None
         if isinstance(item, Message):
             return item
-        self._inbox.put_nowait(item)
+        self._items.put_nowait(item)
         if item is not None:
             raise item
         return None
+
+    async def drain(self, take: Callable[[Message], object]) -> None:
+        """Hands over each message as it arrives, with no switch of tasks, until `take` returns something true."""
+        earlier = [self._items.get_nowait() for _ in range(self._items.qsize())]
+        self._take = take
+        try:
+            for item in earlier:
+                self.put(item)
+            if await self.next(timeout=None) is not _ENOUGH:
+                raise CallError("the replies ended early")
+        finally:
+            self._take = None
+
+
+class Call(Inbox):
+    """The caller's end: replies, then the handler's result. Leaving the `with` block closes it, harmlessly twice."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        super().__init__()
+        self.close = close
 
     def __enter__(self) -> Self:
         return self
@@ -131,7 +163,7 @@ class Link(asyncio.Protocol):
         call_id = next(self._ids)
         call = Call(partial(self._close_call, call_id))
         if self.closed.is_set():
-            call._inbox.put_nowait(LinkError("the link is closed"))
+            call.put(LinkError("the link is closed"))
         else:
             self._calls[call_id] = call
             self._send(_Op.OPEN, call_id, message)
@@ -153,7 +185,7 @@ class Link(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
         while self._calls:
-            self._calls.popitem()[1]._inbox.put_nowait(LinkError("the link broke"))
+            self._calls.popitem()[1].put(LinkError("the link broke"))
         while self._served:
             self._served.popitem()[1].cancel()
 
@@ -184,9 +216,9 @@ class Link(asyncio.Protocol):
             if served := self._served.pop(call_id, None):
                 served.cancel()
         elif op is not _Op.BEAT and (call := self._calls.get(call_id)):
-            call._inbox.put_nowait(CallError(body) if op is _Op.RAISE else body)
+            call.put(CallError(body) if op is _Op.RAISE else body)
             if op is not _Op.REPLY:
-                call._inbox.put_nowait(None)
+                call.put(None)
                 del self._calls[call_id]
 
     async def _serve(self, call_id: int, message: Message) -> None:
@@ -204,7 +236,7 @@ class Link(asyncio.Protocol):
 
     def _close_call(self, call_id: int) -> None:
         if call := self._calls.pop(call_id, None):
-            call._inbox.put_nowait(None)
+            call.put(None)
             self._send(_Op.CLOSE, call_id)
 
     def _send(self, op: _Op, call_id: int = 0, body: Message | str | None = None) -> None:

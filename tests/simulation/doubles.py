@@ -13,7 +13,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import TransferError, UnsettledError
 from ray_epd.connectors.kv_reader import KVReader, Load
 from ray_epd.connectors.layout import Layout, Paging, Plane
-from ray_epd.connectors.wire import dial
+from ray_epd.connectors.wire import Inbox, dial
 
 BLOCK, PAGES, HEADS, EMBEDDING_BYTES = 4, 64, 2, 200
 
@@ -153,7 +153,7 @@ class Engine:
 
     @asynccontextmanager
     async def run(self, job, engine, embeddings, pages):
-        steps = asyncio.Queue()
+        steps = Inbox()
         self.running[job.id] = True
         work = self.process.start(self._compute(job, embeddings, steps))
         try:
@@ -237,12 +237,10 @@ class Engine:
                 self.computed |= {name: embedding(pixels) for name, pixels in items if pixels}
             if job.stage == "prefill":
                 self.held[job.id] = pages
-                return steps.put_nowait(
-                    m.HeldKV(self.address, job.id, 0, len(tokens), 0, 0, (tuple(pages),), preemptions)
-                )
+                return steps.put(m.HeldKV(self.address, job.id, 0, len(tokens), 0, 0, (tuple(pages),), preemptions))
             first, done, length = False, len(tokens), length - 1
             tokens.append(next_token(self._kv(pages, done)))
-            steps.put_nowait(m.Output([bytearray(tokens[-1:])], 0, length <= 0))
+            steps.put(m.Output([bytearray(tokens[-1:])], 0, length <= 0))
             if length <= 0:
                 break
             await asyncio.sleep(self.world.latency() * 5)

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 from msgspec.structs import replace
@@ -88,3 +89,35 @@ async def test_peers_share_one_link_and_dial_again_after_it_breaks(holder, addre
     first.close()
     await first.closed.wait()
     assert await peers.call(address, m.Blob(b"x")) == m.Blob(b"x")
+
+
+@pytest.mark.parametrize(
+    ("items", "taken", "error"),
+    [
+        (["a", "b", "last", "c"], ["a", "b", "last"], None),
+        (["a", "bad", "c"], ["a", "bad"], ValueError),
+        (["a", "b", None], ["a", "b"], wire.CallError),
+        (["a", wire.LinkError()], ["a"], wire.LinkError),
+    ],
+)
+@pytest.mark.parametrize("waiting", range(5))
+def test_draining_keeps_the_order_and_ends_with_the_first_reason(items, taken, error, waiting):
+    items, seen = [m.Confirm(item) if isinstance(item, str) else item for item in items], []
+
+    def take(message):
+        seen.append(message.job)
+        if message.job == "bad":
+            raise ValueError
+        return message.job == "last"
+
+    async def main():
+        inbox = wire.Inbox()
+        for item in items[:waiting]:
+            inbox.put(item)
+        for item in items[waiting:]:
+            asyncio.get_running_loop().call_soon(inbox.put, item)
+        await inbox.drain(take)
+
+    with pytest.raises(error) if error else nullcontext():
+        asyncio.run(main())
+    assert seen == taken
