@@ -24,6 +24,15 @@ from ray_epd.configs.errors import DeploymentError
 HOST = "127.0.0.1"
 _START_TIMEOUT_S = 120
 _PR_SET_PDEATHSIG = 1
+# Ray's own periods suit a cluster with cores to spare. Here its housekeeping would take them from the engines.
+_CALM = {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_raylet_report_resources_period_milliseconds": "1000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_task_events_report_interval_ms": "5000",
+    "RAY_memory_monitor_refresh_ms": "1000",
+}
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -36,6 +45,7 @@ def private_environment(home: Path) -> dict[str, str]:
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     return {
         "PYTHONUSERBASE": str(Path.home() / ".local"),
+        **_CALM,
         **os.environ,
         "HOME": str(home),
         "XDG_CACHE_HOME": cache,  # models and tokens stay where the user has them

@@ -1,6 +1,7 @@
 """The EPD proxy: our routes in front of vLLM's. It answers /health and /epd/status while the workers still start."""
 
 import asyncio
+import gc
 import importlib
 import logging
 from contextlib import AsyncExitStack, suppress
@@ -63,7 +64,12 @@ class Proxy:
             networks += LOOPBACK
         elif not config.api_keys():
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
-        front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.front_end")
+        gc.disable()  # all that the import makes stays
+        try:
+            front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.front_end")
+        finally:
+            gc.freeze()
+            gc.enable()
         pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
         return Guard(
             await front_end.start(self._membership, pipeline, self._traces, networks, self._lifetime), config.limits
