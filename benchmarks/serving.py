@@ -1,6 +1,5 @@
-"""Start-up, memory, and the pace of a text stream while pictures arrive: ray-epd, then one vLLM server."""
+"""Start-up, idle CPU, memory, and the pace of a text stream while pictures arrive: ray-epd, then one vLLM server."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
@@ -8,26 +7,32 @@ from statistics import median
 from typing import Any
 
 import psutil
-import yaml
 
-from ray_epd.app.local_cluster import descendants
+from benchmarks.stacks import one_server, ray_epd
 from tests.support.media import ask, picture
-from tests.support.servers import ROOT, SMOLVLM_FLAGS, Cluster, Server, plain
+from tests.support.servers import Server
 
-ROUNDS = 5
+ROUNDS, IDLE_S = 5, 20
 
 
 def run() -> dict[str, Any]:
-    args = yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"][0]["args"]
-    began = time.monotonic()
-    with Cluster() as cluster, cluster.split(**args, routing={}) as split:
-        ours = {"ready_s": round(time.monotonic() - began)} | _gaps(split) | _memory(cluster.processes())
-    flags = SMOLVLM_FLAGS | args["engine"] | {"kv_cache_memory_bytes": 1 << 30, "distributed_executor_backend": "uni"}
-    began = time.monotonic()
-    with plain(args["model"], flags, threads=len(os.sched_getaffinity(0))) as server:
-        server.wait()
-        theirs = {"ready_s": round(time.monotonic() - began)} | _gaps(server) | _memory(descendants(server.home))
-    return {"ray-epd": ours, "vllm": theirs}
+    figures = {}
+    for name, stack in (("ray-epd", ray_epd), ("vllm", one_server)):
+        began = time.monotonic()
+        with stack() as server:
+            figures[name] = {"ready_s": round(time.monotonic() - began)} | _gaps(server)
+            figures[name] |= _memory(server.processes()) | {"idle_cores": _idle(server.processes())}
+    return figures
+
+
+def _idle(processes: list[psutil.Process]) -> float:
+    def used() -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+    time.sleep(2)
+    before = used()
+    time.sleep(IDLE_S)
+    return round((used() - before) / IDLE_S, 3)
 
 
 def _memory(processes: list[psutil.Process]) -> dict[str, float]:

@@ -22,9 +22,9 @@ async def open_transport(backend, arena, buffer_bytes):
     return transport
 
 
-def _serve(pipe, backend, buffer_bytes):
+def _serve(pipe, backend, buffer_bytes, arena_bytes):
     async def main():
-        arena = layouts.new_arena().fill_(7)
+        arena = (torch.empty(arena_bytes, dtype=torch.uint8) if arena_bytes else layouts.new_arena()).fill_(7)
         transport = await open_transport(backend, arena, buffer_bytes)
         pipe.send((transport.endpoint, arena.data_ptr()))
         while True:
@@ -46,10 +46,10 @@ class Peer:
 
 
 @contextmanager
-def peer(backend, buffer_bytes):
+def peer(backend, buffer_bytes, arena_bytes=None):
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, backend, buffer_bytes))
+    process = context.Process(target=_serve, args=(theirs, backend, buffer_bytes, arena_bytes))
     process.start()
     theirs.close()
     try:

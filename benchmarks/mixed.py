@@ -1,0 +1,28 @@
+"""Text and pictures at random times, on ray-epd and on each peer in turn, with the same arrivals."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks.load import Load, goodput, measure
+from benchmarks.stacks import STACKS, tools
+
+RATES, REPEATS = (0.125, 0.25, 0.5), 2
+ALL_AT_ONCE = 1000  # requests a second
+HERE = Path(__file__).parent
+
+
+def run(rates=RATES, repeats=REPEATS):
+    figures, load = {}, Load()
+    for name, stack in STACKS.items():
+        with stack() as server:
+            measure(server.url, server.model, ALL_AT_ONCE, replace(load, requests=4, tokens=4))
+            runs = [measure(server.url, server.model, rate, load, seed) for rate in rates for seed in range(repeats)]
+            saturated = measure(server.url, server.model, ALL_AT_ONCE, replace(load, requests=16))
+        figures[name] = {"runs": runs, "goodput": goodput(runs), "saturated": saturated}
+        print(f"{name}: {json.dumps(figures[name])}", file=sys.stderr, flush=True)
+    plot = [tools() / "python", HERE / "plot.py", HERE / "results" / "mixed.svg"]
+    subprocess.run(plot, input=json.dumps(figures), text=True, check=True)
+    return figures

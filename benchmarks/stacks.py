@@ -1,0 +1,95 @@
+"""ray-epd with its default config, and the stacks that users would pick instead. Each gets all cores."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from ray_epd.app.local_cluster import HOST, descendants, free_port
+from tests.support.servers import ROOT, SMOLVLM_FLAGS, Cluster, Server, eventually, plain
+
+CORES = len(os.sched_getaffinity(0))
+ARGS = yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"][0]["args"]
+FLAGS = SMOLVLM_FLAGS | ARGS["engine"] | {"kv_cache_memory_bytes": 1 << 30, "distributed_executor_backend": "uni"}
+PACKAGES = ("vllm-router==0.1.17", "orjson", "matplotlib")
+
+
+@cache
+def tools():
+    """The `bin` folder of an environment with what only benchmarks need."""
+    folder = Path(sys.prefix) / "peers"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    install = [Path(sys.executable).parent / "uv", "pip", "install", "--quiet", "--python", folder / "bin/python"]
+    subprocess.run([*install, *PACKAGES], check=True)
+    return folder / "bin"
+
+
+@contextmanager
+def ray_epd(**args):
+    with Cluster() as cluster, cluster.split(**ARGS | {"routing": {}} | args) as split:
+        split.processes = cluster.processes
+        yield split
+
+
+@contextmanager
+def one_server(threads=CORES):
+    with plain(ARGS["model"], FLAGS, threads) as server:
+        server.processes = lambda: descendants(server.home)
+        yield server.wait()
+
+
+@contextmanager
+def two_behind_a_router():
+    with _two_servers(FLAGS, dict) as urls, _router("--policy", "power_of_two", "--worker-urls", *urls) as router:
+        yield router
+
+
+@contextmanager
+def prefill_and_decode():
+    """NIXL gets no threads of its own, since each would spin a whole core."""
+    nixl = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+    flags = FLAGS | {"kv_transfer_config": nixl | {"kv_connector_extra_config": {"num_threads": 0}}}
+
+    def environment():
+        side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": HOST, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        return side_channel | {"UCX_TLS": "tcp,sm,self", "UCX_NET_DEVICES": "lo"}
+
+    with (
+        _two_servers(flags, environment) as (prefill, decode),
+        _router("--vllm-pd-disaggregation", "--prefill", prefill, "--decode", decode) as router,
+    ):
+        yield router
+
+
+@contextmanager
+def _two_servers(flags, environment):
+    with ExitStack() as running:
+        threads = max(1, CORES // 2)
+        servers = [running.enter_context(plain(ARGS["model"], flags, threads, environment())) for _ in range(2)]
+        yield [server.wait().url for server in servers]
+
+
+@contextmanager
+def _router(*options):
+    port = free_port()
+    addresses = f"--host {HOST} --port {port} --prometheus-host {HOST} --prometheus-port {free_port()}".split()
+    command = [tools() / "vllm-router", *addresses, "--log-level", "error", "--worker-startup-check-interval", "1"]
+    with subprocess.Popen([*command, *options], stdout=subprocess.DEVNULL) as process:
+        try:
+            server = Server(f"http://{HOST}:{port}", ARGS["model"])
+            eventually(server.healthy, timeout=60)
+            yield server
+        finally:
+            process.kill()
+
+
+STACKS = {
+    "ray-epd": ray_epd,
+    "one vLLM server": one_server,
+    "two behind vllm-router": two_behind_a_router,
+    "vllm-router prefill/decode": prefill_and_decode,
+}
