@@ -13,7 +13,7 @@ from ray_epd.connectors.layout import Layout, Paging
 from ray_epd.connectors.planes import Attention, attention_planes
 from ray_epd.connectors.pool_server import PoolServer
 from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing, Page
-from ray_epd.connectors.wire import Peers, dial, listen
+from ray_epd.connectors.wire import Inbox, Peers, dial, listen
 
 HOST = "127.0.0.1"
 
@@ -52,7 +52,7 @@ class Stalled:
 
     @asynccontextmanager
     async def run(self, *_):
-        yield asyncio.Queue()
+        yield Inbox()
 
 
 def test_every_proxy_sees_a_workers_cache_and_counts_each_job_once():
