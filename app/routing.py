@@ -127,7 +127,11 @@ class _Costs:
     def __init__(self, demand: Demand, fleet: Snapshot) -> None:
         self._demand, self._fleet = demand, fleet
         self._matches: dict[tuple[CacheSpec, int], Match] = {}
-        self._media = [(fleet.index.holders(key), nbytes) for key, nbytes in demand.media.items()]
+        self._media_bytes = dict.fromkeys(fleet.pools, 0)
+        for key, nbytes in demand.media.items():
+            if holders := fleet.index.holders(key):
+                for node, pool in fleet.pools.items():
+                    self._media_bytes[node] += 0 if holders & pool.holder else nbytes
 
     def best(self, workers: Sequence[Worker]) -> Plan:
         """For workers of one role, which are all alike."""
@@ -183,12 +187,4 @@ class _Costs:
         pools = self._fleet.pools
         near = {node: match.tokens.get(pool.holder, 0) for node, pool in pools.items()}
         far = max(near, key=near.__getitem__, default=None)
-        return {
-            node: _Offer(
-                near[node],
-                near[far],
-                pools[far].address,
-                sum(nbytes for holders, nbytes in self._media if holders and not holders & pool.holder),
-            )
-            for node, pool in pools.items()
-        }
+        return {node: _Offer(near[node], near[far], pools[far].address, self._media_bytes[node]) for node in pools}

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from ray_epd.app.cache_index import CacheIndex
+from ray_epd.app.cache_index import CacheIndex, Match
 from ray_epd.app.fleet_view import FleetView
 from ray_epd.app.routing import Demand, choose, choose_encoder
 from ray_epd.connectors.messages import Address, Connector, Member, Members, Speeds
@@ -111,12 +111,14 @@ def test_a_new_worker_does_not_inherit_the_cache_of_the_one_it_replaces():
 @pytest.mark.parametrize("seed", range(200))
 def test_the_index_agrees_with_looking_at_each_holder(seed):
     rng, index, limit = random.Random(seed), CacheIndex(), random.Random(seed).randrange(50)
-    groups = tuple(Group(n, rng.choice([2, 4]), rng.choice([None, 1, 3])) for n in range(rng.randint(1, 3)))
-    spec, expected = CacheSpec(Hashing(2, ""), groups), {}
-    for _ in range(6):
+    groups = tuple(Group(n, rng.choice([2, 4]), rng.choice([None, 1, 3, 7])) for n in range(rng.randint(1, 3)))
+    spec, expected, shared = CacheSpec(Hashing(2, ""), groups), {}, 0
+    for _ in range(rng.choice([1, 6, 70])):
         held = {(g, end) for g in groups for end in range(g.block, 49, g.block) if rng.random() < 0.9}
         index.update(holder := index.join(), [f"/{g.index}/{end}" for g, end in held], ())
         for end in range(spec.block, limit + 1, spec.block):
             if all((g, at) in held for g in groups for at in range(end, 0, -g.block)[: g.window]):
                 expected[holder] = end
-    assert index.match(spec, [str(end) for end in range(2, 49, 2)], limit).tokens == expected
+            if spec.dense and all((g, at) in held for g in spec.dense for at in range(end, 0, -g.block)):
+                shared = max(shared, end)
+    assert index.match(spec, [str(end) for end in range(2, 49, 2)], limit) == Match(expected, shared)
