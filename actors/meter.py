@@ -5,6 +5,8 @@ from ray_epd.connectors.messages import Loaded, Speeds
 _DECAY = 0.9
 _FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead
 _FEW_TOKENS = 32
+_OUTLIER = 4.0  # times the estimate; the first copy from a peer also sets up the connection
+_DOUBT = 0.95  # a link that seems slow is not used, and would never be measured again
 
 
 class _Rate:
@@ -37,6 +39,8 @@ class Meter:
     def computed(self, seconds: float, tokens: int) -> None:
         if tokens > _FEW_TOKENS:
             self._token.add(seconds, tokens)
+            if self._link.value > Speeds().link:
+                self._link.value *= _DOUBT
 
     def stepped(self, seconds: float) -> None:
         self._step.add(seconds, 1)
@@ -47,4 +51,4 @@ class Meter:
 
     def crossed(self, seconds: float, nbytes: int) -> None:
         if nbytes >= _FEW_BYTES:
-            self._link.add(seconds, nbytes)
+            self._link.add(min(seconds, _OUTLIER * self._link.value * nbytes), nbytes)

@@ -28,7 +28,7 @@ def assert_same(ours, theirs, tolerance=1e-3, path="response"):
 def assert_split(trace, encoded=0, reused=0, transport="mooncake"):
     """A right answer proves little, since a failed transfer is recomputed. This is the other half."""
     route = trace["route"]
-    assert route["prefill"].startswith("prefill") and route["decode"].startswith("decode"), trace
+    assert str(route["prefill"]).startswith("prefill") and route["decode"].startswith("decode"), trace
     assert trace["transport"] == transport and trace["kv_tokens_transferred"] > 0, trace
     assert (trace["recomputes"], trace["attempts"]) == (0, 1), trace
     assert (trace["media_encoded"], trace["media_reused"]) == (encoded, reused), trace

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from ray_epd.actors.meter import Meter
 from ray_epd.app.cache_index import CacheIndex, Match
 from ray_epd.app.fleet_view import FleetView
 from ray_epd.app.routing import Demand, choose, choose_encoder
@@ -75,6 +76,26 @@ def test_a_mostly_cached_prompt_runs_whole(holder):
 def test_a_prefix_is_computed_when_that_is_faster_than_loading_it(holder, speeds):
     plan = choose(LONG, "never", fleet("d0", holds={holder: [9]}, d0={"speeds": speeds}).snapshot()).prompt
     assert (plan.cached, plan.pool) == (0, None)
+
+
+def splits(meter):
+    spec = CacheSpec(DENSE.hashing, (Group(0, 100, None, 5_000_000),))
+    return workers(Demand(80), "auto", fleet("p0 d0", spec, d0={"speeds": meter.speeds})) == ("p0", "d0")
+
+
+def test_a_first_copy_that_sets_up_its_connection_does_not_stop_the_splitting():
+    (meter := Meter()).crossed(3.0, 2_000_000)
+    assert splits(meter)
+
+
+def test_a_link_that_was_slow_is_avoided_and_then_tried_again():
+    meter = Meter()
+    for _ in range(20):
+        meter.crossed(0.4, 4_000_000)
+    assert meter.speeds.link == pytest.approx(1e-7, rel=0.2) and not splits(meter)
+    for _ in range(40):
+        meter.computed(0.08, 80)
+    assert splits(meter)
 
 
 def test_kv_without_a_state_marks_a_boundary_for_any_worker():
