@@ -12,6 +12,7 @@ from tests.support.sabotage import POISON
 from tests.support.servers import eventually
 
 KINDS = ("encoder", "prefill", "decode", "connector", "fleet", "proxy")
+FROZEN = (*KINDS, "engine", "actor")  # the last two are single processes of a decode worker
 
 
 @pytest.fixture(scope="module", params=["mooncake", pytest.param("p2p", marks=pytest.mark.full)])
@@ -23,7 +24,7 @@ def servers(cluster, request):
 
 CASES = [
     *(pytest.param(kind, SIGKILL, marks=pytest.mark.ci, id=f"kill-{kind}") for kind in KINDS),
-    *(pytest.param(kind, SIGSTOP, marks=pytest.mark.full, id=f"freeze-{kind}") for kind in (*KINDS, "engine")),
+    *(pytest.param(kind, SIGSTOP, marks=pytest.mark.full, id=f"freeze-{kind}") for kind in FROZEN),
 ]
 
 
@@ -34,7 +35,7 @@ def test_every_answer_survives(cluster, servers, kind, signal):
     disturbed = {"encoder": ["encode"], "prefill": ["prefill", "transfer"], "decode": ["plain"], "engine": ["plain"]}
     for name in disturbed.get(kind, ()):
         assert traces[name]["recomputes"] > 0, traces[name]
-    _, trace = servers.chat(ask(picture([KINDS.index(kind) if kind in KINDS else 9, signal, 7]), "Still split?"))
+    _, trace = servers.chat(ask(picture([FROZEN.index(kind), signal, 7]), "Still split?"))
     assert_split(trace, encoded=1, transport=servers.backend)
 
 

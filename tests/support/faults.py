@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count, pairwise
+from signal import SIGSTOP
 
 import httpx
 import openai
@@ -66,16 +67,24 @@ def replicas(cluster, deployment):
     return [replica["pid"] for replica in found if replica["state"] == "RUNNING"]
 
 
-def victim(cluster, split, kind, busy_decode):
+def victim(cluster, split, kind, signal):
+    """Of the decode workers, the one that runs the plain stream. A worker is frozen where it works: in its host."""
     if kind in ("fleet", "proxy"):
         return replicas(cluster, {"fleet": "Fleet", "proxy": "EPDProxy"}[kind])[0]
     if kind == "connector":
         return split.status()["connectors"][0]["pid"]
-    if kind in ("decode", "engine"):
-        pid = next(worker["pid"] for worker in split.workers("decode") if worker["id"] == busy_decode)
-        host = next((p for p, title in cluster.titles().items() if busy_decode in title), psutil.Process(pid))
-        return pid if kind == "decode" else next(c.pid for c in host.children() if "EngineCore" in c.name())
-    return split.workers(kind)[0]["pid"]
+    engine, titles = psutil.Process(int((cluster.home / "decodes-min-tokens").read_text())), cluster.titles()
+    if kind == "engine":
+        return engine.pid
+
+    def host(worker):
+        return next((process.pid for process, title in titles.items() if worker["id"] in title), worker["pid"])
+
+    if kind in ("decode", "actor"):
+        (worker,) = (worker for worker in split.workers("decode") if host(worker) == engine.ppid())
+    else:
+        (worker,) = split.workers(kind)
+    return host(worker) if signal == SIGSTOP and kind != "actor" else worker["pid"]
 
 
 def hit(cluster, servers, kind, signal):
@@ -109,12 +118,7 @@ def hit(cluster, servers, kind, signal):
                 answers[stage] = threads.submit(send, stage)
                 eventually((cluster.home / f"stalled-{stage}").exists, period=0.02)
             flags.enter_context(sabotage(cluster, "stall-decode"))
-            busy = [
-                stage["worker"]
-                for stage in _live_trace(split, arrivals["plain"][0][1])["stages"]
-                if stage["name"] == "decode"
-            ]
-            pid = victim(cluster, split, kind, busy[0])
+            pid = victim(cluster, split, kind, signal)
             os.kill(pid, signal)
             began = time.monotonic()
         ours = {name: answer.result() for name, answer in answers.items()}
@@ -137,15 +141,8 @@ def hit(cluster, servers, kind, signal):
         assert_same(answer, stream(servers.reference, *requests[name], []), path=name)
     split.wait_until_idle(timeout=45)
     after = {worker["id"]: worker["pid"] for worker in split.status()["workers"]}
-    assert len(before.items() - after.items()) == (kind in ("encoder", "prefill", "decode", "engine")), (
+    assert len(before.items() - after.items()) == (kind not in ("connector", "fleet", "proxy")), (
         "a healthy engine reloaded"
     )
     assert sum("EngineCore" in process.name() for process in cluster.processes()) == 4
     return traces, pause, healed
-
-
-def _live_trace(split, response_id):
-    """Only the replica that runs a request knows of it before it ends."""
-    return eventually(
-        lambda: (reply := split.http.get(f"/epd/requests/{response_id}")).is_success and reply.json(), period=0
-    )

@@ -70,6 +70,8 @@ def _before_step(worker, step):
         os._exit(1)
     holds = any("hold" in (request.sampling_params.extra_args or {}).get("kv_transfer_params", ()) for request in new)
     stage = "encode" if worker.vllm_config.is_mm_encoder_only else "prefill" if holds else "decode"
+    if stage == "decode" and any(request.sampling_params.min_tokens for request in new):
+        _flag("decodes-min-tokens").write_text(str(os.getpid()))
     while step.total_num_scheduled_tokens and _flag(f"stall-{stage}").exists():
         _flag(f"stalled-{stage}").touch()
         time.sleep(0.05)
