@@ -5,7 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count, pairwise
-from signal import SIGSTOP
+from signal import SIGKILL
 
 import httpx
 import openai
@@ -67,24 +67,29 @@ def replicas(cluster, deployment):
     return [replica["pid"] for replica in found if replica["state"] == "RUNNING"]
 
 
-def victim(cluster, split, kind, signal):
-    """Of the decode workers, the one that runs the plain stream. A worker is frozen where it works: in its host."""
+def victim(cluster, split, kind):
+    """An actor's process, and the one that does its work. Of the decode workers, the one with the plain stream."""
     if kind in ("fleet", "proxy"):
-        return replicas(cluster, {"fleet": "Fleet", "proxy": "EPDProxy"}[kind])[0]
+        return (replicas(cluster, {"fleet": "Fleet", "proxy": "EPDProxy"}[kind])[0],) * 2
     if kind == "connector":
-        return split.status()["connectors"][0]["pid"]
+        return (split.status()["connectors"][0]["pid"],) * 2
     engine, titles = psutil.Process(int((cluster.home / "decodes-min-tokens").read_text())), cluster.titles()
-    if kind == "engine":
-        return engine.pid
 
     def host(worker):
         return next((process.pid for process, title in titles.items() if worker["id"] in title), worker["pid"])
 
-    if kind in ("decode", "actor"):
-        (worker,) = (worker for worker in split.workers("decode") if host(worker) == engine.ppid())
-    else:
+    if kind in ("encoder", "prefill"):
         (worker,) = split.workers(kind)
-    return host(worker) if signal == SIGSTOP and kind != "actor" else worker["pid"]
+    else:
+        (worker,) = (worker for worker in split.workers("decode") if host(worker) == engine.ppid())
+    return worker["pid"], {"engine": engine.pid, "actor": worker["pid"]}.get(kind, host(worker))
+
+
+def is_dead(pid):
+    try:
+        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def hit(cluster, servers, kind, signal):
@@ -118,16 +123,18 @@ def hit(cluster, servers, kind, signal):
                 answers[stage] = threads.submit(send, stage)
                 eventually((cluster.home / f"stalled-{stage}").exists, period=0.02)
             flags.enter_context(sabotage(cluster, "stall-decode"))
-            pid = victim(cluster, split, kind, signal)
-            os.kill(pid, signal)
+            actor, pid = victim(cluster, split, kind)
+            os.kill(actor if signal == SIGKILL else pid, signal)
             began = time.monotonic()
+            if signal == SIGKILL:  # a host outlives its actor by a moment, in which it could finish the stalled work
+                eventually(lambda: is_dead(pid), period=0.01)
         ours = {name: answer.result() for name, answer in answers.items()}
     times = [began, *(at for at, _ in arrivals["plain"] if at > began)]
     pause = max((b - a for a, b in pairwise(times)), default=0)
     traces = {} if kind in ("proxy", "fleet") else {name: split.trace(answer["id"]) for name, answer in ours.items()}
 
     def whole():
-        if psutil.pid_exists(pid) and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+        if not is_dead(pid):
             return False
         serve = replicas(cluster, "Fleet") + replicas(cluster, "EPDProxy")
         if len(serve) != 3 or pid in serve:
