@@ -19,7 +19,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing import Pipe, resource_tracker
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -114,7 +114,6 @@ def _be_child(main: Callable[[Connection], None], control: int, lifeline: int, o
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(out, 1)
         os.dup2(err, 2)
-        resource_tracker.ensure_running()  # outside our group, so that it lives to unlink the group's shared memory
         os.setpgid(0, 0)
         _die_with(lifeline)
         connection = Connection(control)

@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 from uuid import uuid4
 
 import psutil
+import torch
 from setproctitle import setproctitle
 
-from ray_epd.actors import engine_config
+from ray_epd.actors import engine_config, tracker
 from ray_epd.actors.engine import VllmEngine
 from ray_epd.actors.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.jobs import Jobs
@@ -38,6 +39,7 @@ def main(actor: Connection) -> None:
 
 async def serve(actor: Connection) -> NoReturn:
     """Answers the actor's calls, one at a time."""
+    tracker.start_apart()
     host = _Host(*await asyncio.to_thread(actor.recv))
     while True:
         method, args = await asyncio.to_thread(actor.recv)
@@ -77,9 +79,7 @@ class _Host:
         return str(config.vllm.model_config.dtype), config.pickled()
 
     async def load(self) -> Started:
-        if self._forked:
-            os.environ[START_METHOD] = "fork"  # on a CPU, building the config has changed it
-        engine = await asyncio.to_thread(VllmEngine, self._config, self._handoff, self._address, self._jobs.meter)
+        engine = await asyncio.to_thread(self._start_engine)
         if self._spec.device == "cpu":  # only now, or the engines would start one after the other
             _renice_engine(_NICENESS[self._spec.role])
         self._jobs.engine = self._engine = engine
@@ -92,12 +92,20 @@ class _Host:
         tasks = await engine.supported_tasks()
         return Started(self._address, kv_tokens, self._jobs.prefixes.spec, tasks, config.model_config.max_model_len)
 
+    def _start_engine(self) -> VllmEngine:
+        if self._spec.device == "cpu":
+            threads = min(self._spec.threads, len(os.sched_getaffinity(0)))
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+            if self._forked:
+                os.environ[START_METHOD] = "fork"  # building the config has changed it
+                torch.set_num_threads(threads)
+        return VllmEngine(self._config, self._handoff, self._address, self._jobs.meter)
+
     def _exit(self, vital: asyncio.Task[Any]) -> None:
         logger.error("%s exits, because its engine has failed: %r", self._spec.id, vital.exception())
         for process in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                if "resource_tracker" not in " ".join(process.cmdline()):  # it unlinks the others' shared memory
-                    process.kill()
+                process.kill()
         os._exit(1)
 
     async def probe(self, prefill: m.Address) -> None:

@@ -30,7 +30,7 @@ class Launcher:
 
     async def create(self, role: Role, index: int) -> str:
         worker_id = f"{role}-{index}-{uuid4().hex[:4]}"
-        threads = placement.cpu_threads(self._config, ray.cluster_resources().get("CPU", 1))
+        threads = placement.cpu_threads(self._config, role, ray.cluster_resources().get("CPU", 1))
         unique = index * len(ROLES) + ROLES[::-1].index(role)  # the first decode worker keeps the configured seed
         spec = WorkerSpec(worker_id, role, unique, self._config, self._device, threads)
         where = placement.place(self._config, role, self._device)

@@ -64,9 +64,10 @@ def place(config: Config, role: Role, device: Device) -> Placement:
     return Placement(({"CPU": 1.0, RESOURCE[device]: ranks * share} | extra,))
 
 
-def cpu_threads(config: Config, cluster_cpus: float) -> int:
-    """Each rank's even share of the cores."""
-    return max(1, int(cluster_cpus // sum(config.role(role).replicas * config.ranks(role) for role in ROLES)))
+def cpu_threads(config: Config, role: Role, cluster_cpus: float) -> int:
+    """Each rank's even share of the cores. An encoder may use as many again, which it gets only while they are idle."""
+    share = max(1, int(cluster_cpus // sum(config.role(other).replicas * config.ranks(other) for other in ROLES)))
+    return 2 * share if role == "encoder" else share
 
 
 def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) -> str | None:

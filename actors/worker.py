@@ -32,7 +32,8 @@ class Worker:
         self._spec, self._turn, self._forks = spec, asyncio.Lock(), False
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
         if spec.device == "cpu":
-            os.environ["OMP_NUM_THREADS"] = str(min(spec.threads, len(os.sched_getaffinity(0))))
+            os.environ["OMP_NUM_THREADS"] = "1"  # until the engine starts
+            os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a thread that waits soon leaves its core to the others
             os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or one rank would get a process of its own
             binding = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or all would bind the same cores
             self._forks = binding == "nobind" and os.environ.get(START_METHOD, "fork") == "fork"

@@ -14,6 +14,11 @@ from ray_epd.configs.vllm_args import installed_vllm
 
 logger = logging.getLogger(__name__)
 
+_PROXY_ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",  # it needs no device, and vLLM's accelerator builds fail on a node without one
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # nothing of ours blocks, and each token would change threads
+}
+
 
 def bind(config: Config) -> serve.Application:
     installed_vllm()
@@ -35,8 +40,7 @@ def bind(config: Config) -> serve.Application:
         serve.ingress()(Proxy),
         name="EPDProxy",
         num_replicas=config.proxy.replicas,
-        # A proxy computes nothing on a device, and vLLM's accelerator builds fail on a node without one.
-        ray_actor_options={"num_cpus": 0.1, "runtime_env": {"env_vars": {"VLLM_TARGET_DEVICE": "cpu"}}},
+        ray_actor_options={"num_cpus": 0.1, "runtime_env": {"env_vars": _PROXY_ENVIRONMENT}},
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
         health_check_period_s=2,
         health_check_timeout_s=5,

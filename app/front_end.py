@@ -69,6 +69,7 @@ async def start(
     if any(w.cache and w.cache.sparse for w in membership.members.workers):
         relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))
+    envs.enable_envs_cache()  # as its engines do; some are read for each token
     asgi: ASGIApp = app
     return asgi
 

@@ -27,6 +27,7 @@ _PR_SET_PDEATHSIG = 1
 # Ray's own periods suit a cluster with cores to spare. Here its housekeeping would take them from the engines.
 _CALM = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "5000",

@@ -1,6 +1,9 @@
 """The prefix cache's KV connector. vLLM's offloading scheduler decides what to load and save; the pool is the store."""
 
+import time
 from collections.abc import Iterable
+from copy import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,8 @@ from ray_epd.connectors.planner import UnmappableError
 from ray_epd.connectors.plugin_params import PrefixParams, Settings
 from ray_epd.connectors.prefix_store import Open, Pages, Store
 from ray_epd.connectors.vllm_layout import describe
+
+_SAVE_PERIOD_S = 1.0  # an answer's blocks are saved together, this often and when it ends
 
 
 class EPDPrefixConnector(OffloadingConnector):
@@ -67,7 +72,9 @@ class EPDPrefixConnector(OffloadingConnector):
         state.params.pages.clear()  # their lease ends with the first token
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
-        step = super().build_connector_meta(scheduler_output)
+        step = super().build_connector_meta(
+            scheduler_output if self._store.spec.sparse else self._news(scheduler_output)
+        )
         self._store.announce(step)
         for job, tokens in scheduler_output.num_scheduled_tokens.items() if self._store.spec.sparse else ():
             request = self._store.requests[job].request
@@ -76,6 +83,23 @@ class EPDPrefixConnector(OffloadingConnector):
         for job in scheduler_output.finished_req_ids:
             self._store.requests.pop(job, None)
         return step
+
+    def _news(self, step: Any) -> Any:
+        """Hides streams from vLLM between their saves, since looking at each would cost more than its token."""
+        news, running, now = copy(step), step.scheduled_cached_reqs, time.monotonic()
+        if not hasattr(running, "resumed_req_ids"):  # vLLM 0.35 does not look
+            return step
+        rows = zip(running.req_ids, running.new_block_ids, strict=True)
+        grown = {job: blocks for job, blocks in rows if blocks or job in running.resumed_req_ids}
+        hidden = set(running.req_ids)
+        for job in grown:
+            state = self._store.requests[job]
+            if not state.request.num_output_tokens or now - state.saved_at > _SAVE_PERIOD_S:
+                state.saved_at = now
+                hidden.remove(job)
+        news.num_scheduled_tokens = {job: n for job, n in step.num_scheduled_tokens.items() if job not in hidden}
+        news.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
+        return news
 
     def _next_edge(self, request: Request) -> int:
         return int(request.num_tokens // self._store.spec.block + 1) * self._store.spec.block

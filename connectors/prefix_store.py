@@ -1,5 +1,6 @@
 """The store that vLLM's offloading scheduler sees. It knows only what the worker has leased for each request."""
 
+import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +33,7 @@ class Open:
     request: Request
     params: PrefixParams
     loads: int = 0  # tokens
+    saved_at: float = field(default_factory=time.monotonic)
 
 
 class Spec(offload.OffloadingSpec):

@@ -13,7 +13,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.next_vllm import overlay
 from tests.support.parity import Pair, assert_split
-from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, ROOT, Cluster, plain
+from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, ROOT, Cluster, no_shared_memory_left, plain
 
 pytestmark = pytest.mark.ci
 ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384, "max_num_batched_tokens": 128, "max_num_seqs": 16}
@@ -26,7 +26,7 @@ def environment():
 
 @pytest.fixture(scope="module")
 def cluster(environment, request):
-    with Cluster(environment=environment, session=request.session) as cluster:
+    with no_shared_memory_left(), Cluster(environment=environment, session=request.session) as cluster:
         yield cluster
 
 

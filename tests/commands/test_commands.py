@@ -16,7 +16,7 @@ import yaml
 from ray_epd.app.local_cluster import descendants, free_port, kill_descendants, private_environment
 from tests.support.media import ask, picture
 from tests.support.parity import assert_split
-from tests.support.servers import ROOT, SMOLVLM, Split, eventually
+from tests.support.servers import ROOT, SMOLVLM, Split, eventually, no_shared_memory_left
 
 BIN = Path(sys.executable).parent
 
@@ -32,9 +32,8 @@ def config(tmp_path):
 
 @pytest.fixture
 def no_shared_memory_is_left():
-    before = set(Path("/dev/shm").iterdir())
-    yield
-    assert set(Path("/dev/shm").iterdir()) <= before
+    with no_shared_memory_left():
+        yield
 
 
 def in_foreground(command, **options):

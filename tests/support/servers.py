@@ -39,6 +39,13 @@ def eventually(condition, timeout=30, period=0.1):
     return result
 
 
+@contextmanager
+def no_shared_memory_left():
+    before = set(Path("/dev/shm").iterdir())
+    yield
+    assert set(Path("/dev/shm").iterdir()) <= before
+
+
 class Server:
     def __init__(self, url, model, key=None):
         self.url, self.model = url, model
