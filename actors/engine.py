@@ -1,5 +1,6 @@
 """Drives one vLLM engine, or one data-parallel group of them, through vLLM's own client."""
 
+import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -9,17 +10,21 @@ from uuid import uuid4
 
 import msgspec
 import numpy as np
+from prometheus_client import REGISTRY
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
+from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from ray_epd.actors import metrics
 from ray_epd.actors.engine_config import EngineConfig
 from ray_epd.actors.handoff import Handoff
 from ray_epd.actors.meter import Meter
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.plugin_params import ECParams, KVParams, PrefixParams
+from ray_epd.connectors.records import Family
 from ray_epd.connectors.wire import CallError, Inbox
 
 _PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
@@ -39,12 +44,16 @@ class VllmEngine:
         """Blocks until the weights are loaded."""
         self._config, self._handoff, self._address = config.vllm, handoff, address
         self._meter, self._shares_prefixes = meter, config.shares_prefixes
+        if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
+            os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
         self._stats: dict[int, Any] = {}
         self._encode = MsgpackEncoder().encode
         self.engines = tuple(self._client.engine_ranks_managed)
+        self._prometheus = PrometheusStatLogger(config.vllm, list(self.engines))
+        self._prometheus.log_engine_initialized()
 
     async def pump(self) -> None:
         """Hands outputs to their jobs. Raises when the engine dies."""
@@ -52,6 +61,7 @@ class VllmEngine:
             step = await self._client.get_output_async()
             if step.scheduler_stats is not None:
                 self._stats[step.engine_index] = step.scheduler_stats
+                self._prometheus.record(step.scheduler_stats, None, engine_idx=step.engine_index)
             for output in step.outputs:
                 if running := self._running.get(output.request_id):
                     self._measure(running, output, step.timestamp)
@@ -120,7 +130,10 @@ class VllmEngine:
         running = min(len(self._running), sum(stats.num_running_reqs for stats in self._stats.values()))
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
-        return m.WorkerStatus(running, len(self._running) - running, held)
+        return m.WorkerStatus(running, len(self._running) - running, held, blocks * len(self.engines))
+
+    def metrics(self) -> list[Family]:
+        return metrics.collect(REGISTRY, metrics.OF_ENGINES.match)
 
     def _measure(self, running: _Running, output: EngineCoreOutput, now: float) -> None:
         last, running.last_output = running.last_output, now

@@ -80,8 +80,7 @@ class _Host:
 
     async def load(self) -> Started:
         engine = await asyncio.to_thread(self._start_engine)
-        if self._spec.device == "cpu":  # only now, or the engines would start one after the other
-            _renice_engine(_NICENESS[self._spec.role])
+        await self.take_priority(self._spec.role)  # only now, or the engines would start one after the other
         self._jobs.engine = self._engine = engine
         vital = (engine.pump(), watch_processes(self._actor), watch_steps(engine.ping))
         self._vital = list(map(asyncio.create_task, vital))
@@ -89,8 +88,18 @@ class _Host:
             task.add_done_callback(self._exit)
         config = self._config.vllm
         kv_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size
-        tasks = await engine.supported_tasks()
-        return Started(self._address, kv_tokens, self._jobs.prefixes.spec, tasks, config.model_config.max_model_len)
+        tasks, takes_media = await engine.supported_tasks(), config.ec_transfer_config is not None
+        return Started(
+            self._address, kv_tokens, self._jobs.prefixes.spec, tasks, config.model_config.max_model_len, takes_media
+        )
+
+    async def take_priority(self, role: Role) -> None:
+        """On Linux each thread has its own, and passes it on to those that it starts. Raising it takes privileges."""
+        for process in psutil.Process().children(recursive=True) if self._spec.device == "cpu" else ():
+            with suppress(psutil.NoSuchProcess):
+                for thread in process.threads():
+                    with suppress(OSError):
+                        os.setpriority(os.PRIO_PROCESS, thread.id, os.nice(0) + _NICENESS[role])
 
     def _start_engine(self) -> VllmEngine:
         if self._spec.device == "cpu":
@@ -132,12 +141,3 @@ class _Host:
 
     async def add_lora(self, lora: bytes) -> None:
         await self._engine.add_lora(pickle.loads(lora))  # from our own proxy, through Ray
-
-
-def _renice_engine(niceness: int) -> None:
-    """On Linux each thread has its own, and passes it on to those that it starts."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.NoSuchProcess):
-            for thread in process.threads():
-                with suppress(OSError):
-                    os.setpriority(os.PRIO_PROCESS, thread.id, os.nice(0) + niceness)

@@ -7,14 +7,19 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, a
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from msgspec.structs import replace
+
+from ray_epd.actors import metrics
 from ray_epd.actors.embeddings import Embeddings
 from ray_epd.actors.growing_kv import GrowingKV
 from ray_epd.actors.meter import Meter
+from ray_epd.actors.occupancy import Occupancy
 from ray_epd.actors.pool_access import PoolAccess
 from ray_epd.actors.prefixes import Prefixes
 from ray_epd.actors.ranks import Ranks
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.background import Background
+from ray_epd.connectors.records import Family
 from ray_epd.connectors.wire import Caller, Inbox, Link, expect
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
@@ -28,6 +33,7 @@ class Engine(Protocol):
     ) -> AbstractAsyncContextManager[Inbox]: ...
     async def release(self, job: str, engine: int) -> None: ...
     def status(self) -> m.WorkerStatus: ...
+    def metrics(self) -> list[Family]: ...
 
 
 @dataclass
@@ -53,6 +59,7 @@ class Jobs:
         self.prefixes = Prefixes(pools, self.meter, near_pool=not spans_nodes)
         self._open: dict[str, _Open] = {}
         self._settling = Background()
+        self._occupancy = Occupancy()
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         match message:
@@ -75,7 +82,14 @@ class Jobs:
             case m.Rank() | m.Exporter():
                 self.ranks.add(message, caller.link)
             case m.GetStatus():
-                return self.engine.status()
+                return replace(self.engine.status(), usage=self._occupancy.read())
+            case m.GetMetrics():
+                busy = self._occupancy.read().busy_seconds
+                ours = metrics.single("epd:worker_busy_seconds_total", "Time in which the engine had work.", busy)
+                return m.Metrics([*self.engine.metrics(), ours])
+            case m.Drain():
+                while self._open:
+                    await next(iter(self._open.values())).ended.wait()
             case _:
                 return await self.prefixes.handle(message, caller)
         return None
@@ -98,7 +112,9 @@ class Jobs:
                     reply(loaded)  # if not, prefill goes on holding the pages, and the ranks read them when they can
             pages, began = await self.prefixes.borrow(state.until_computed, job), clock()
             steps = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
-            step = expect(m.Message, await steps.next(timeout=None))
+            reads_along = job.kv and not (job.kv.tables or job.kv.stock)  # so it is prefill that it waits for
+            with self._occupancy.job("computing", counts=not reads_along):
+                step = expect(m.Message, await steps.next(timeout=None))
             state.until_computed.close()
             state.tokens = 0
             self.prefixes.feed.update()
@@ -112,7 +128,8 @@ class Jobs:
                 await asyncio.sleep(HOLD_LIMIT_S)
                 return None
             reply(step)
-            await steps.drain(reply)  # the caller closes the job, once it has leased what was published
+            with self._occupancy.job("streaming", counts=job.stage == "decode"):
+                await steps.drain(reply)  # the caller closes the job, once it has leased what was published
             return None
 
     @contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import count
 from typing import Any
 from uuid import uuid4
 
@@ -15,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ray_epd.actors import placement
 from ray_epd.actors.connector import Connector
 from ray_epd.actors.roster import Roster
+from ray_epd.actors.scaling import PARTNER
 from ray_epd.actors.spec import Started, Whereabouts, WorkerSpec
 from ray_epd.actors.worker import WORKERS
 from ray_epd.configs.errors import DeploymentError
@@ -28,25 +30,30 @@ class Launcher:
         self._device = placement.resolve_device(config)
         self.actors: dict[str, Any] = {}
 
-    async def create(self, role: Role, index: int) -> str:
-        worker_id = f"{role}-{index}-{uuid4().hex[:4]}"
-        threads = placement.cpu_threads(self._config, role, ray.cluster_resources().get("CPU", 1))
-        unique = index * len(ROLES) + ROLES[::-1].index(role)  # the first decode worker keeps the configured seed
-        spec = WorkerSpec(worker_id, role, unique, self._config, self._device, threads)
-        where = placement.place(self._config, role, self._device)
-        name = self._name(worker_id)
-        self._roster.workers[worker_id] = m.Member(worker_id, role, "placing", name)
+    def enlist(self, role: Role) -> str:
+        """Names a new worker. Its number is the lowest that no other of that name has, whatever its role is now."""
+        names = {known.rpartition("-")[0] for known in self._roster.workers}
+        worker_id = f"{role}-{next(n for n in count() if f'{role}-{n}' not in names)}-{uuid4().hex[:4]}"
+        self._roster.workers[worker_id] = m.Member(worker_id, role, "placing", self._name(worker_id))
         self._roster.announce()
-        create = self._owner.create.remote(name, WORKERS[role], (spec,), where.actor_options(), list(where.bundles))
-        self.actors[worker_id] = await create
         return worker_id
 
     async def place(self, worker_id: str) -> str | None:
-        """Returns why Mooncake cannot load there, if it is wanted and cannot."""
-        group = ray.util.get_placement_group(self._name(worker_id))
+        """Creates the actor. Returns why Mooncake cannot load there, if it is wanted and cannot."""
+        role, name = self._roster.workers[worker_id].role, self._name(worker_id)
+        threads = placement.cpu_threads(self._config, role, ray.cluster_resources().get("CPU", 1))
+        # The first decode worker keeps the configured seed.
+        unique = int(worker_id.split("-")[1]) * len(ROLES) + ROLES[::-1].index(role)
+        spec = WorkerSpec(worker_id, role, unique, self._config, self._device, threads)
+        where = placement.place(self._config, role, self._device)
+        create = self._owner.create.remote(name, WORKERS[role], (spec,), where.actor_options(), list(where.bundles))
+        self.actors[worker_id] = await create
+        group = ray.util.get_placement_group(name)
         deadline = time.monotonic() + self._config.placement_timeout_s
         while ray.util.placement_group_table(group)["state"] != "CREATED":
-            if time.monotonic() > deadline:
+            if any(w.state == "draining" for w in self._roster.workers.values()):  # its devices will be free
+                deadline = time.monotonic() + self._config.placement_timeout_s
+            elif time.monotonic() > deadline:
                 raise DeploymentError(self._why_unplaced(worker_id))
             await asyncio.sleep(0.2)
         async with self._step(worker_id):
@@ -63,15 +70,14 @@ class Launcher:
         self.update(worker_id, state="loading")
         async with self._step(worker_id):
             started: Started = await self.actors[worker_id].load.remote()
-        self.update(
-            worker_id, state="probing", address=started.address, kv_tokens=started.kv_tokens, cache=started.cache
-        )
+        facts = {name: getattr(started, name) for name in ("address", "kv_tokens", "cache", "takes_media")}
+        self.update(worker_id, state="probing", **facts)
 
     async def probe(self, worker_id: str) -> None:
         """Passes a test transfer with one worker of the other role, if there is one yet."""
         worker = self._roster.workers[worker_id]
-        partner = {"prefill": "decode", "decode": "prefill"}.get(worker.role)
-        while peer := next((w for w in self._roster.workers.values() if w.role == partner and w.address), None):
+        partner, workers = PARTNER.get(worker.role), self._roster.workers.values()
+        while peer := next((w for w in workers if w.role == partner and w.state in ("probing", "ready")), None):
             prefill, decode = (worker, peer) if worker.role == "prefill" else (peer, worker)
             try:
                 async with self._step(worker_id):
@@ -82,6 +88,10 @@ class Launcher:
                 if peer.id in self._roster.workers:  # if not, it was the peer that failed
                     raise
         self.update(worker_id, state="ready")
+
+    def relabel(self, worker_id: str, role: Role) -> None:
+        self.update(worker_id, role=role)
+        self.actors[worker_id].relabel.remote(role)
 
     async def start_connector(self, node: str) -> m.Connector:
         connector_id = f"connector-{node[:4]}-{uuid4().hex[:4]}"

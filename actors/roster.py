@@ -1,10 +1,11 @@
-"""What the fleet tells the proxies: who is serving, and the traces of recent requests."""
+"""What the fleet tells the proxies: who is serving, and what the other proxies have seen."""
 
 import asyncio
 from collections import OrderedDict
 
+from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import Caller
+from ray_epd.connectors.wire import ASK_TIMEOUT_S, Caller, Link
 
 _TRACES_KEPT = 10_000
 
@@ -13,13 +14,16 @@ class Roster:
     def __init__(self) -> None:
         self.workers: dict[str, m.Member] = {}
         self.connectors: dict[str, m.Connector] = {}  # by node
-        self.started = False
+        self.started = self.relabels = False
+        self.wanted: dict[Role, int] = {}
+        self._proxies: set[Link] = set()
         self.first_proxy: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
 
     def members(self) -> m.Members:
-        return m.Members(tuple(self.workers.values()), tuple(self.connectors.values()), self.started)
+        workers, connectors = tuple(self.workers.values()), tuple(self.connectors.values())
+        return m.Members(workers, connectors, self.started, self.wanted, self.relabels)
 
     def announce(self) -> None:
         """Call after each change."""
@@ -29,12 +33,20 @@ class Roster:
     async def changed(self) -> None:
         await self._changed.wait()
 
+    async def ask_proxies(self, message: m.Message, timeout: float | None = ASK_TIMEOUT_S) -> list[object]:
+        """Their answers, and an error for each that gave none."""
+        return await asyncio.gather(*(proxy.call(message, timeout) for proxy in self._proxies), return_exceptions=True)
+
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         match message:
             case m.Watch():
-                while True:
-                    caller.reply(self.members())
-                    await self.changed()
+                self._proxies.add(caller.link)
+                try:
+                    while True:
+                        caller.reply(self.members())
+                        await self.changed()
+                finally:
+                    self._proxies.discard(caller.link)
             case m.ProxyStarted(error=error) if not self.first_proxy.done():
                 self.first_proxy.set_result(error)
             case m.PutTraces(traces=traces):
@@ -42,5 +54,12 @@ class Roster:
                 while len(self._traces) > _TRACES_KEPT:
                     self._traces.popitem(last=False)
             case m.GetTrace(ids=ids):
-                return next((m.Blob(self._traces[i]) for i in ids if i in self._traces), None)
+                ended = next((m.Blob(self._traces[i]) for i in ids if i in self._traces), None)
+                return ended or next((a for a in await self.ask_proxies(message) if isinstance(a, m.Blob)), None)
+            case m.GetRecent():
+                answers = await self.ask_proxies(message)
+                return m.Recent([trace for a in answers if isinstance(a, m.Recent) for trace in a.traces])
+            case m.GetMetrics():
+                answers = await self.ask_proxies(message)
+                return m.Metrics([family for a in answers if isinstance(a, m.Metrics) for family in a.families])
         return None

@@ -34,3 +34,4 @@ class Started:
     cache: CacheSpec | None
     tasks: tuple[str, ...]
     max_model_len: int  # the longest sequence that the engine found room for
+    takes_media: bool

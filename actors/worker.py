@@ -91,6 +91,9 @@ class Worker:
         """Raises unless KV from that worker fits this one's layout, and a short prompt really crosses."""
         await self._call("probe", prefill)
 
+    async def relabel(self, role: Role) -> None:
+        await self._call("take_priority", role)
+
     async def add_lora(self, pickled: bytes) -> None:
         await self._call("add_lora", pickled)
 

@@ -4,70 +4,91 @@ import argparse
 import json
 import signal
 import sys
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from ray_epd.app import demo, local_run
+from ray_epd.app import demo, doctor, local_run, report
+from ray_epd.app.channels import DEFAULT_URL, RequestError
+from ray_epd.app.client import connect
 from ray_epd.app.local_cluster import HOST, LocalCluster, fetch, free_port
+from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import parse
+from ray_epd.configs.schema import ROLES
+
+_CONFIG = Path("serve_config.yaml")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="epd", description="Serve a model as encoder, prefill and decode workers.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    demo_options = commands.add_parser("demo", help="start a small model, ask about a picture, and stop")
-    demo_options.add_argument("--image", type=Path, help="a picture of your own")
-    serve_options = commands.add_parser("serve", help="run a Serve config on a private local cluster, until Ctrl-C")
-    serve_options.add_argument("config", type=Path, nargs="?", default=Path("serve_config.yaml"))
-    options = parser.parse_args()
-
-    began = time.monotonic()
-
-    def show(progress: str) -> None:
-        print(f"[{time.monotonic() - began:4.0f} s] {progress}", flush=True)
-
+    options = _parser().parse_args()
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     try:
-        if options.command == "demo":
-            demo.run(options.image, show)
-        else:
-            _serve(options.config, show)
-    except DeploymentError as error:
+        options.run(options)
+    except (DeploymentError, RequestError) as error:
         sys.exit(f"epd: {error}")
     except KeyboardInterrupt:
-        show("Stopped")
+        print("Stopped")
 
 
-def _serve(path: Path, show: Callable[[str], None]) -> None:
-    try:
-        config = yaml.safe_load(path.read_bytes())
-        application = next(app for app in config["applications"] if app["import_path"] == local_run.IMPORT_PATH)
-    except (OSError, yaml.YAMLError) as error:
-        raise DeploymentError(f"cannot read {path}: {error}") from None
-    except (TypeError, KeyError, StopIteration):
-        raise DeploymentError(f"{path} has no application with `import_path: {local_run.IMPORT_PATH}`") from None
-    key = local_run.api_key(parse(application.get("args") or {}))
-    config.setdefault("logging_config", local_run.QUIET)
-    http: dict[str, Any] = {"host": HOST, "port": 8000} | (config.get("http_options") or {})
-    config["http_options"] = http
-    if str(free_port(int(http["port"]))) != str(http["port"]):
-        raise DeploymentError(f"port {http['port']} is in use: change `http_options.port` in {path}")
-    host = HOST if http["host"] == "0.0.0.0" else http["host"]
-    url = f"http://{host}:{http['port']}{application.get('route_prefix', '/')}".rstrip("/")
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="epd", description="Serve a model as encoder, prefill and decode workers.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        options = commands.add_parser(name, help=summary, description=summary)
+        options.set_defaults(run=run)
+        return options
+
+    options = command("demo", lambda o: demo.run(o.image), "start a small model, ask about a picture, and stop")
+    options.add_argument("--image", type=Path, help="a picture of your own")
+    options = command("serve", _serve, "run a Serve config on a private local cluster, until Ctrl-C")
+    options.add_argument("config", type=Path, nargs="?", default=_CONFIG)
+    options = command("doctor", _doctor, "check the install, and whether a config fits this machine or RAY_ADDRESS")
+    options.add_argument("config", type=Path, nargs="?", help=f"default: {_CONFIG}, if it is here")
+    status = command("status", _status, "show the workers, and which stage is the bottleneck")
+    status.add_argument("--json", action="store_true", help="print /epd/status as it is")
+    scale = command("scale", _scale, "change the numbers of workers while serving")
+    for role in ROLES:
+        scale.add_argument(f"--{role}", type=int, metavar="N")
+    scale.add_argument("--no-wait", action="store_true", help="return before workers have started or drained")
+    for options in (status, scale):
+        options.add_argument("--url", default=DEFAULT_URL, help="default: %(default)s; the key is VLLM_API_KEY")
+    return parser
+
+
+def _doctor(options: argparse.Namespace) -> None:
+    sys.exit(not doctor.run(options.config or (_CONFIG if _CONFIG.exists() else None)))
+
+
+def _status(options: argparse.Namespace) -> None:
+    status = (client := connect(options.url)).status()
+    print(json.dumps(status, indent=2) if options.json else report.status(status, client.url))
+
+
+def _scale(options: argparse.Namespace) -> None:
+    if not (counts := {role: count for role in ROLES if (count := getattr(options, role)) is not None}):
+        raise DeploymentError("give at least one of --encoder, --prefill and --decode")
+    replicas = connect(options.url).scale(**counts, wait=not options.no_wait)
+    print(f"{'Wanted' if options.no_wait else 'Ready'}: {', '.join(f'{n} {role}' for role, n in replicas.items())}")
+
+
+def _serve(options: argparse.Namespace) -> None:
+    served, show = file.read(options.config), local_run.progress(sys.stdout)
+    key, host = local_run.api_key(served.config), served.host or HOST
+    http = (served.serve.get("http_options") or {}) | {"host": host, "port": served.port}
+    if free_port(served.port) != served.port:
+        raise DeploymentError(f"port {served.port} is in use: change `http_options.port` in {options.config}")
+    url = f"http://{HOST if host == '0.0.0.0' else host}:{served.port}{served.route_prefix}".rstrip("/")
 
     show("Starting Ray")
     with LocalCluster() as cluster:
         show(f"Dashboard: {cluster.dashboard}, logs: {cluster.logs}")
-        local_run.deploy(cluster, config, url, show, key)
+        local_run.deploy(
+            cluster, {"logging_config": local_run.QUIET, **served.serve, "http_options": http}, url, show, key
+        )
         model = fetch(f"{url}/v1/models", key=key)["data"][0]["id"]
         chat = {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32}
         headers = "-H 'Content-Type: application/json'" + (' -H "Authorization: Bearer $API_KEY"' if key else "")
-        show("Ready. Ctrl-C stops everything. Try:")
+        show(f"Ready. Ctrl-C stops everything. Watch it at {url}/epd/ and try:")
         print(f"\ncurl {url}/v1/chat/completions {headers} -d '{json.dumps(chat)}'\n", flush=True)
         raise DeploymentError(f"Ray exited with status {cluster.wait()}; the logs are in {cluster.logs}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
@@ -43,6 +43,7 @@ class Exchange:
         self._memory = 0
         self._work: set[asyncio.Task[Any]] = set()
         self._open = True
+        self.afterwards: Callable[[], None] | None = None  # called when all its work has ended
 
     def __enter__(self) -> Self:
         if self._capacity.requests >= self.limits.requests:
@@ -60,6 +61,8 @@ class Exchange:
             self._capacity.memory -= self._memory
         for task in self._work:
             task.cancel()
+        if afterwards := self.afterwards:
+            asyncio.gather(*self._work, return_exceptions=True).add_done_callback(lambda _: afterwards())
         self._work.clear()
 
     def own(self, task: asyncio.Task[Any]) -> None:

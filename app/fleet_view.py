@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
@@ -23,6 +24,7 @@ class FleetView:
         self._ready: dict[Role, list[Worker]] = {role: [] for role in ROLES}
         self._pools: dict[str | None, Pool] = {}
         self._bookings = 0
+        self._ours: Counter[str] = Counter()  # open bookings, by worker
 
     def update(self, members: m.Members) -> None:
         ready = [w for w in members.workers if w.state == "ready"]
@@ -35,10 +37,15 @@ class FleetView:
         for member in ready:
             least = min((w.recent for w in self._ready[member.role]), default=0.0)  # or a newcomer would be flooded
             holder = self.holders[member.address] if member.address else 0
-            self.workers[member.id] = known.get(member.id) or Worker(member, holder, recent=least)
-            self.workers[member.id].member = member
+            worker = self.workers[member.id] = known.get(member.id) or Worker(member, holder, recent=least)
+            if worker.member.role != member.role:
+                worker.recent = least
+            worker.member = member
         self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
         self._pools = {c.node: Pool(self.holders[c.address], c.address) for c in members.connectors}
+
+    def may_use(self, worker_id: str) -> bool:
+        return worker_id in self.workers or worker_id in self._ours
 
     def pools_with(self, key: str) -> list[m.Address]:
         holders = self.index.holders(key)
@@ -55,6 +62,7 @@ class FleetView:
         worker.tokens += tokens
         worker.jobs += jobs
         worker.recent += (tokens + jobs) * worker.speeds.token
+        self._ours[worker.member.id] += 1
         self._bookings += jobs
         if self._bookings >= _HALF_LIFE * len(self.workers):
             self._bookings = 0
@@ -65,6 +73,9 @@ class FleetView:
         finally:
             worker.tokens -= tokens
             worker.jobs -= jobs
+            self._ours[worker.member.id] -= 1
+            if not self._ours[worker.member.id]:
+                del self._ours[worker.member.id]
 
     async def follow(self, peers: Peers, address: m.Address) -> None:
         """Cancel it as soon as the address is gone, since its bit goes to another holder."""

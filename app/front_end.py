@@ -21,10 +21,11 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from ray_epd.app import media_fetch
 from ray_epd.app.addresses import Network
 from ray_epd.app.membership import Membership
+from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.preamble import Preambles
 from ray_epd.app.relay import Relay
-from ray_epd.app.trace import Traces
+from ray_epd.app.request_metrics import RequestMetrics
 from ray_epd.app.vllm_request import Model
 from ray_epd.configs.errors import DeploymentError
 
@@ -35,7 +36,7 @@ _REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_ALLOW_RUNTIME_L
 async def start(
     membership: Membership,
     pipeline: Pipeline,
-    traces: Traces,
+    observer: Observer,
     media_networks: Sequence[Network],
     lifetime: AsyncExitStack,
 ) -> ASGIApp:
@@ -54,8 +55,10 @@ async def start(
     async def add_lora(lora: Any) -> None:
         await _ask(membership, ("probing", "ready"), "add_lora", pickle.dumps(lora))
 
-    relay = Relay(Model(config, stock), pipeline, traces, add_lora)
-    llm = await asyncio.to_thread(_async_llm, args, config, relay)
+    relay = Relay(Model(config, stock), pipeline, observer, add_lora)
+    metrics = RequestMetrics(membership, lambda: relay.answering)
+    llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
+    observer.of_vllm = metrics.collect
 
     while not membership.members.started and any(w.address is None for w in membership.members.workers):
         await membership.changed()
@@ -74,14 +77,16 @@ async def start(
     return asgi
 
 
-def _async_llm(args: Any, config: Any, relay: Relay) -> AsyncLLM:
+def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
     # The one place where we reach into vLLM.
     with patch.object(EngineCoreClient, "make_async_mp_client", return_value=relay):
-        llm = AsyncLLM(config, None, log_stats=not args.disable_log_stats, log_requests=args.enable_log_requests)
+        llm = AsyncLLM(
+            config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers
+        )
     llm.renderer.start_mm_warmup_in_background()
 
     def end(request_id: str, error: Exception | None) -> None:

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ray_epd.app import page
 from ray_epd.app.exchange import Capacity, Exchange, RefusedError, too_large
 from ray_epd.configs.schema import LimitsConfig
 from ray_epd.connectors.plugin_params import REPLAY
@@ -63,7 +64,9 @@ class KeyGuard:
         if self._keys and scope["type"] != "lifespan" and _path(scope) != "/health" and not _is_preflight(scope):
             scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode(), ours) for ours in self._keys):
-                return await JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)(scope, receive, send)
+                refusal = JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
+                asks_for_key = _path(scope) == "/epd/" and page.response(HTTPStatus.UNAUTHORIZED)  # it holds no data
+                return await (asks_for_key or refusal)(scope, receive, send)
         return await self._app(scope, receive, send)
 
 

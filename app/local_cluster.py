@@ -27,7 +27,6 @@ _PR_SET_PDEATHSIG = 1
 # Ray's own periods suit a cluster with cores to spare. Here its housekeeping would take them from the engines.
 _CALM = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
     "RAY_raylet_check_gc_period_milliseconds": "5000",
@@ -111,7 +110,7 @@ def free_port(preferred: int = 0) -> int:
 def fetch(url: str, body: Any = None, *, method: str | None = None, key: str | None = None, timeout: float = 10) -> Any:
     """JSON from a local server, past any HTTP proxy. Raises OSError on failure."""
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), headers, method=method)
+    request = urllib.request.Request(url, body and json.dumps(body, default=str).encode(), headers, method=method)
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as response:
         return json.loads(response.read() or "null")
 

@@ -1,23 +1,28 @@
-"""Deploys a Serve config on a local cluster and follows it, for the `epd` command."""
+"""Deploys a Serve config on a local cluster and follows it, for `epd` and `launch`."""
 
 import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 from urllib.error import HTTPError
 
 from ray_epd.app.local_cluster import HOST, LocalCluster, fetch
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.file import IMPORT_PATH
 from ray_epd.configs.schema import Config
 
-IMPORT_PATH = "ray_epd.app:build"
 QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any key among them
 
 
 def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
     application = {"name": "epd", "import_path": IMPORT_PATH, "args": args}
     return {"http_options": {"host": HOST, "port": port}, "logging_config": QUIET, "applications": [application]}
+
+
+def progress(out: TextIO) -> Callable[[str], None]:
+    began = time.monotonic()
+    return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=out, flush=True)
 
 
 def api_key(config: Config) -> str | None:
@@ -49,7 +54,10 @@ def deploy(
 
 
 def failure(application: Mapping[str, Any]) -> str:
-    """Our own error, out of the traceback that Serve reports."""
-    report = "\n".join([application["message"], *(d["message"] for d in application["deployments"].values())])
+    return our_error("\n".join([application["message"], *(d["message"] for d in application["deployments"].values())]))
+
+
+def our_error(report: str) -> str:
+    """Out of the traceback that Serve reports."""
     ours = re.findall(r"DeploymentError: (.+(?:\n  \S.*)*)", report)
     return str(ours[-1]) if ours else report.strip()

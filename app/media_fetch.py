@@ -6,6 +6,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from http import HTTPStatus
 from typing import Any
 
@@ -76,7 +77,8 @@ class _Connector(MediaConnector):
         name = f"{kind} {self._items[kind]}"
         try:
             self._watch(media_io)
-            return await super().load_from_url_async(url, media_io, **options)
+            with self._exchange.trace.fetching() if self._exchange else nullcontext():
+                return await super().load_from_url_async(url, media_io, **options)
         except Exception as error:
             status, problem = _judge(error)
             raise GracefulHTTPError(f"Cannot use {name} of the request: {problem}", status) from None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ray_epd.app.fleet_view import FleetView
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import CallError, Link, LinkError, Peers, dial, expect
+from ray_epd.connectors.wire import ASK_TIMEOUT_S, CallError, Handler, Link, LinkError, Peers, dial, expect
 
 logger = logging.getLogger(__name__)
 
@@ -22,11 +22,11 @@ class Membership:
         self.fleet: Link | None = None
         self._changed = asyncio.Event()
 
-    async def follow(self, find_fleet: Callable[[], m.Address | None]) -> None:
+    async def follow(self, find_fleet: Callable[[], m.Address | None], handler: Handler | None = None) -> None:
         while True:
             with suppress(CallError):
                 if address := await asyncio.to_thread(find_fleet):
-                    self.fleet = await dial(address)
+                    self.fleet = await dial(address, handler)
                     with self.fleet.open(m.Watch()) as watch:
                         while True:
                             self.update(expect(m.Members, await watch.next(timeout=None)))
@@ -52,6 +52,12 @@ class Membership:
         if self.fleet is None:
             raise LinkError("the fleet has not started")
         return await self.fleet.call(message)
+
+    async def ask_fleet(self, message: m.Message) -> m.Message | None:
+        """None unless it answers soon, though it may wait for another proxy first."""
+        with suppress(CallError):
+            return await self.fleet.call(message, 2 * ASK_TIMEOUT_S) if self.fleet else None
+        return None
 
     async def answers(self, address: m.Address | None) -> bool:
         with suppress(CallError):

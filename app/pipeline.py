@@ -124,7 +124,7 @@ class _Attempt:
         worker, sent = self._route.decode.member, self._request.sent
 
         def deliver(reply: m.Message | None) -> bool:
-            self._request.deliver(output := expect(m.Output, reply), kv)
+            self._request.deliver(output := expect(m.Output, reply), kv, worker)
             return output.finished
 
         with blaming(worker), self._trace.stage("decode", worker.id):

@@ -15,10 +15,10 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp
 
+from ray_epd.app import inner_call
 from ray_epd.app.exchange import Exchange
-from ray_epd.connectors.wire import until_closed
 
 logger = logging.getLogger(__name__)
 
@@ -52,19 +52,8 @@ class Preambles:
         return tokens
 
     async def _tokenize(self, request: bytes) -> list[int]:
-        unread: list[Message] = [{"type": "http.request", "body": request}]
-        reply = bytearray()
-
-        async def receive() -> Message:
-            return unread.pop() if unread else await until_closed()
-
-        async def send(message: Message) -> None:
-            reply.extend(message.get("body", b""))
-
-        headers = [(b"content-type", b"application/json")]
-        scope = {"type": "http", "method": "POST", "path": "/tokenize", "headers": headers, "query_string": b""}
-        await self._app(scope, receive, send)
-        return list(json.loads(reply)["tokens"])
+        reply = [part async for _, part in inner_call.call(self._app, "POST", "/tokenize", request)]
+        return list(json.loads(b"".join(reply))["tokens"])
 
 
 def _another_chat(body: dict[str, Any]) -> dict[str, Any] | None:

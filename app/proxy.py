@@ -4,29 +4,30 @@ import asyncio
 import gc
 import importlib
 import logging
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from http import HTTPStatus
 
 from ray import serve
 from ray.serve.context import _get_global_client
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
+from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ray_epd.actors import directory
+from ray_epd.actors.metrics import export_to_ray
+from ray_epd.app import inner_call
 from ray_epd.app.addresses import LOOPBACK, is_loopback
 from ray_epd.app.dispatch import Dispatcher
 from ray_epd.app.guard import Guard, KeyGuard, error_response
 from ray_epd.app.membership import Membership
+from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
-from ray_epd.app.status import status
-from ray_epd.app.trace import Traces
+from ray_epd.app.routes import Routes
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import CallError
+from ray_epd.connectors.wire import Caller, CallError
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +37,13 @@ class Proxy:
         """The fleet's handle only makes it part of the application."""
         self._config = config
         self._membership = Membership()
-        self._traces = Traces(self._membership)
+        context = serve.get_replica_context()
+        self._observer = Observer(self._membership, context.replica_id.unique_id)
+        self._router = Router(Routes(self._membership, self._observer).table(), default=self._forward)
         self._lifetime = AsyncExitStack()
-        find_fleet = partial(directory.find, serve.get_replica_context().app_name, config)
-        self._following = asyncio.create_task(self._membership.follow(find_fleet))
+        find_fleet = partial(directory.find, context.app_name, config)
+        self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
+        self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics))
         await self._membership.changed()
         self._starting = asyncio.create_task(self._start())
         self._reporting = asyncio.create_task(self._report())
@@ -47,16 +51,22 @@ class Proxy:
             await self._starting
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        routes = [
-            Route("/health", self._health),
-            Route("/epd/status", self._status),
-            Route("/epd/requests/{id:path}", self._trace),
-        ]
-        return KeyGuard(Router(routes, default=self._forward), self._config.api_keys())
+        return KeyGuard(self._router, self._config.api_keys())
+
+    async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
+        """What `connect(handle)` calls. Whoever has a handle is inside the cluster, and needs no key."""
+        async with aclosing(inner_call.call(self._router, method, path, body)) as parts:
+            async for part in parts:
+                yield part
 
     async def check_health(self) -> None:
         if self._following.done():
             self._following.result()
+
+    async def _answer_fleet(self, message: m.Message, _: Caller) -> m.Message | None:
+        while isinstance(message, m.Drain) and self._membership.view.may_use(message.worker):
+            await asyncio.sleep(0.1)
+        return await self._observer.answer(message)
 
     async def _start(self) -> ASGIApp:
         config, networks = self._config, list(self._config.limits.media_networks)
@@ -72,7 +82,7 @@ class Proxy:
             gc.enable()
         pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
         return Guard(
-            await front_end.start(self._membership, pipeline, self._traces, networks, self._lifetime), config.limits
+            await front_end.start(self._membership, pipeline, self._observer, networks, self._lifetime), config.limits
         )
 
     async def _report(self) -> None:
@@ -89,19 +99,6 @@ class Proxy:
                     await self._membership.tell_fleet(m.ProxyStarted(failure))
                 await asyncio.sleep(0.25)
             await self._membership.changed()
-
-    async def _health(self, _: Request) -> Response:
-        membership = self._membership
-        serving = membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
-        return Response(status_code=HTTPStatus.OK if serving else HTTPStatus.SERVICE_UNAVAILABLE)
-
-    async def _status(self, _: Request) -> Response:
-        return JSONResponse(await status(self._membership))
-
-    async def _trace(self, request: Request) -> Response:
-        if trace := await self._traces.find(request.path_params["id"]):
-            return JSONResponse(trace)
-        return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._membership.members.started:

@@ -15,10 +15,12 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreReques
 from ray_epd.app.dispatch import UnservableError
 from ray_epd.app.exchange import RefusedError, current_exchange
 from ray_epd.app.guard import INTERNAL_FIELDS, internal_field
+from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.preamble import Preambles
-from ray_epd.app.trace import Trace, Traces
+from ray_epd.app.trace import Trace
 from ray_epd.app.vllm_request import Model, VllmRequest
+from ray_epd.connectors import messages as m
 
 logger = logging.getLogger(__name__)
 
@@ -29,30 +31,33 @@ class Relay:
     engine_ranks_managed = (0,)
     resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # workers die, the fleet does not
     tasks: tuple[str, ...]
+    answering: m.Member  # the worker whose outputs the API layer took last
     preambles: Preambles | None = None  # only hybrid models need them
     end: Callable[[str, Exception | None], None]  # ends a request in the API layer, with an error or as aborted
 
     def __init__(
-        self, model: Model, pipeline: Pipeline, traces: Traces, add_lora: Callable[[Any], Awaitable[None]]
+        self, model: Model, pipeline: Pipeline, observer: Observer, add_lora: Callable[[Any], Awaitable[None]]
     ) -> None:
-        self._model, self._pipeline, self._traces, self._add_lora = model, pipeline, traces, add_lora
+        self._model, self._pipeline, self._observer, self._add_lora = model, pipeline, observer, add_lora
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._steps: deque[EngineCoreOutputs] = deque()
+        self._steps: deque[tuple[EngineCoreOutputs, m.Member]] = deque()
         self._has_steps = asyncio.Event()
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
         if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
             return
         exchange = current_exchange.get()
-        self._traces.add(request.external_req_id, exchange.trace)
+        self._observer.traces.add(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
+        exchange.afterwards = partial(self._observer.count, exchange.trace)
         task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace))
-        task.add_done_callback(partial(self._ended, request.request_id))
+        task.add_done_callback(partial(self._ended, request, exchange.trace))
         exchange.own(task)
 
-    def _ended(self, request_id: str, task: asyncio.Task[None]) -> None:
-        self._running.pop(request_id, None)
+    def _ended(self, request: EngineCoreRequest, trace: Trace, task: asyncio.Task[None]) -> None:
+        self._running.pop(request.request_id, None)
+        self._observer.traces.share(request.external_req_id, trace)
         if task.cancelled():
-            self.end(request_id, None)
+            self.end(request.request_id, None)
 
     async def abort_requests_async(self, request_ids: list[str]) -> None:
         for request_id in request_ids:
@@ -64,7 +69,8 @@ class Relay:
         while not self._steps:
             self._has_steps.clear()
             await self._has_steps.wait()
-        return self._steps.popleft()
+        step, self.answering = self._steps.popleft()
+        return step
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return self.tasks
@@ -86,18 +92,19 @@ class Relay:
             preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
             await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit, preamble), trace)
         except UnservableError as error:
+            trace.error = str(error)
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
         except RefusedError as error:
+            trace.error = str(error)
             self.end(request.request_id, GracefulHTTPError(str(error), error.status))
         except Exception as error:
+            trace.error = type(error).__name__
             logger.exception("Request %.100s failed", request.external_req_id)
             self.end(request.request_id, error)
-        finally:
-            self._traces.share(request.external_req_id, trace)
 
-    def _emit(self, output: EngineCoreOutput, timestamp: float) -> None:
+    def _emit(self, output: EngineCoreOutput, timestamp: float, worker: m.Member) -> None:
         """Outputs of one engine step share their timestamp, and become one batch again."""
-        if not self._steps or self._steps[-1].timestamp != timestamp:
-            self._steps.append(EngineCoreOutputs(outputs=[], timestamp=timestamp))
+        if not self._steps or self._steps[-1][0].timestamp != timestamp:
+            self._steps.append((EngineCoreOutputs(outputs=[], timestamp=timestamp), worker))
             self._has_steps.set()
-        self._steps[-1].outputs.append(output)
+        self._steps[-1][0].outputs.append(output)

@@ -1,20 +1,11 @@
 """What happened to one HTTP request. A trace holds no user content."""
 
 import asyncio
-import hashlib
-from collections import OrderedDict
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
 
 import msgspec
-
-from ray_epd.app.membership import Membership
-from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import CallError
-
-_KEPT = 10_000
-_PUSH_PERIOD_S = 0.05
 
 
 class Stage(msgspec.Struct):
@@ -34,6 +25,7 @@ class RouteTaken(msgspec.Struct):
 class Trace(msgspec.Struct, dict=True):
     """With `n` > 1 or several prompts, counts are sums, and `route` names the workers that were chosen last."""
 
+    id: str = ""
     route: RouteTaken = msgspec.field(default_factory=RouteTaken)
     reason: str = ""
     stages: list[Stage] = []
@@ -47,10 +39,30 @@ class Trace(msgspec.Struct, dict=True):
     recomputes: int = 0
     preemptions: int = 0
     attempts: int = 0
+    sequences: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    arrived_at: float = msgspec.field(default_factory=time.time)
+    fetch_ms: tuple[float, float] | None = None
+    prepared_ms: float | None = None
+    first_token_ms: float | None = None
+    end_ms: float | None = None
+    error: str | None = None
 
     def __post_init__(self) -> None:
         self._clock = asyncio.get_running_loop().time
         self._arrival = self._clock()
+        self._ended = 0
+
+    def end_sequence(self) -> None:
+        self._ended += 1
+        self.end_ms = self.now_ms() if self._ended >= self.sequences else None
+
+    @contextmanager
+    def fetching(self) -> Iterator[None]:
+        start = self.now_ms()
+        yield
+        self.fetch_ms = (min(start, self.fetch_ms[0]) if self.fetch_ms else start, self.now_ms())
 
     def now_ms(self) -> float:
         return round((self._clock() - self._arrival) * 1000, 1)
@@ -63,47 +75,3 @@ class Trace(msgspec.Struct, dict=True):
             yield stage
         finally:
             stage.end_ms = self.now_ms()
-
-
-def _key(request_id: str) -> str:
-    """A client may choose the id, and make it as long as it likes."""
-    return hashlib.sha256(request_id.encode(errors="replace")).hexdigest()
-
-
-class Traces:
-    """Recent traces. Finished ones also go to the fleet, where the other proxy replicas find them."""
-
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
-        self._recent: OrderedDict[str, Trace] = OrderedDict()
-        self._unpushed: dict[str, Trace] = {}
-        self._push: asyncio.Task[None] | None = None
-
-    def add(self, engine_id: str, trace: Trace) -> None:
-        self._recent[_key(engine_id)] = trace
-        if len(self._recent) > _KEPT:
-            self._recent.popitem(last=False)
-
-    def share(self, engine_id: str, trace: Trace) -> None:
-        self._unpushed[_key(engine_id)] = trace
-        if self._push is None or self._push.done():
-            self._push = asyncio.create_task(self._push_all())
-
-    async def find(self, response_id: str) -> dict[str, Any] | None:
-        """On some routes, vLLM numbers the engine's requests after the id that the client sees."""
-        ids = tuple(_key(response_id + suffix) for suffix in ("", "-0", "_0"))
-        if trace := next((self._recent[i] for i in ids if i in self._recent), None):
-            return {"id": response_id, **msgspec.to_builtins(trace)}
-        with suppress(CallError):
-            for delay in (0, 4 * _PUSH_PERIOD_S):
-                await asyncio.sleep(delay)
-                if isinstance(found := await self._membership.tell_fleet(m.GetTrace(ids)), m.Blob):
-                    return {"id": response_id, **msgspec.json.decode(found.data)}
-        return None
-
-    async def _push_all(self) -> None:
-        while self._unpushed:
-            await asyncio.sleep(_PUSH_PERIOD_S)
-            traces, self._unpushed = self._unpushed, {}
-            with suppress(CallError):
-                await self._membership.tell_fleet(m.PutTraces({i: msgspec.json.encode(t) for i, t in traces.items()}))

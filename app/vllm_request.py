@@ -42,7 +42,7 @@ class VllmRequest:
         request: EngineCoreRequest,
         model: Model,
         trace: Trace,
-        emit: Callable[[EngineCoreOutput, float], None],
+        emit: Callable[[EngineCoreOutput, float, m.Member], None],
         preamble: int,
     ) -> None:
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
@@ -108,7 +108,7 @@ class VllmRequest:
     def for_decode(self, pixels: Collection[str]) -> m.Frames:
         return encode_request(msgspec.structs.replace(self._progress.restart(), mm_features=self._with(pixels)))
 
-    def deliver(self, output: m.Output, kv: m.HeldKV | None) -> None:
+    def deliver(self, output: m.Output, kv: m.HeldKV | None, worker: m.Member) -> None:
         decoded = self._model.decode(output.frames)
         decoded.request_id = self._request.request_id
         if (stats := decoded.prefill_stats) and not self.sent:
@@ -117,7 +117,9 @@ class VllmRequest:
         for event in decoded.events or ():
             self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
         if self._progress.advance(decoded):
-            self._emit(decoded, output.timestamp)
+            self._trace.output_tokens += len(decoded.new_token_ids)
+            self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
+            self._emit(decoded, output.timestamp, worker)
 
     def _with(self, pixels: Collection[str]) -> list[Any] | None:
         """Items without pixels keep the small grid fields from which M-RoPE models compute positions."""

@@ -10,14 +10,15 @@ from contextlib import asynccontextmanager
 from uuid import uuid4
 
 from benchmarks.figures import spread
-from ray_epd.actors.fleet import _until_unhealthy
+from ray_epd.actors.crew import until_unhealthy
 from ray_epd.actors.jobs import Jobs
 from ray_epd.actors.roster import Roster
 from ray_epd.app.dispatch import Dispatcher
 from ray_epd.app.membership import Membership
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.routing import Demand
-from ray_epd.app.trace import Trace, Traces
+from ray_epd.app.trace import Trace
+from ray_epd.app.traces import Traces
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
 from ray_epd.connectors.wire import Inbox, listen, until_closed
@@ -76,7 +77,7 @@ def _workers(count, pipe):
 async def _costs(workers):
     roster, membership = Roster(), Membership()
     roster.workers, fleet = {worker.id: worker for worker in workers}, await listen(HOST, roster.handle)
-    tasks = [asyncio.create_task(_until_unhealthy(worker.id, worker.address)) for worker in workers]
+    tasks = [asyncio.create_task(until_unhealthy(worker.id, worker.address)) for worker in workers]
     tasks.append(asyncio.create_task(membership.follow(lambda: fleet)))
     await membership.changed()
     pipeline, traces = Pipeline(Dispatcher(membership, 1), "auto"), Traces(membership)

@@ -1,8 +1,10 @@
 """The `args` of a Serve application, as a pydantic model."""
 
 import hashlib
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from math import prod
 from typing import Annotated, Any, Literal
 
@@ -16,6 +18,7 @@ from pydantic import (
     IPvAnyNetwork,
     TypeAdapter,
     ValidationError,
+    model_validator,
 )
 from pydantic_core import ErrorDetails
 
@@ -27,6 +30,7 @@ Device = Literal["cpu", "cuda", "npu"]
 Backend = Literal["mooncake", "p2p", "vllm"]
 Split = Literal["auto", "always", "never"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
+_MOST_REPLICAS = 1024  # that a live resize may ask for, so that a slip cannot swamp the cluster
 
 
 def _bytes(size: Any) -> int:
@@ -34,6 +38,19 @@ def _bytes(size: Any) -> int:
         return int(TypeAdapter(ByteSize).validate_python(size))
     except ValidationError:
         raise ValueError(f"'{size}' is not a size such as 512MiB") from None
+
+
+def _unquoted(value: Any) -> Any:
+    """For the options that vLLM passes on unchecked, where the text "false" would count as true."""
+    if isinstance(value, dict | list):
+        return (
+            {key: _unquoted(item) for key, item in value.items()}
+            if isinstance(value, dict)
+            else [*map(_unquoted, value)]
+        )
+    if isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", value, re.I | re.A):
+        return json.loads(value.lower())
+    return value
 
 
 def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -44,6 +61,8 @@ def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"{key} must be a whole number above 0")
         if key.endswith("_bytes") and isinstance(value, str) and value.upper().endswith("B"):
             named[key] = _bytes(value)
+        if key in vllm_args.UNTYPED:
+            named[key] = _unquoted(value)
     return named
 
 
@@ -53,6 +72,14 @@ Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_means_default(cls, given: Any) -> Any:
+        """YAML reads a section whose lines are all commented out as null."""
+        if not isinstance(given, Mapping):
+            return given
+        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
 
 
 class RoleConfig(_Section):
@@ -143,29 +170,50 @@ class Config(_Section):
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
 
+class _Replicas(_Section):
+    encoder: int = Field(default=0, ge=0, le=_MOST_REPLICAS, strict=True)
+    prefill: int = Field(default=0, ge=0, le=_MOST_REPLICAS, strict=True)
+    decode: int = Field(default=1, ge=1, le=_MOST_REPLICAS, strict=True)
+
+
 def parse(args: Mapping[str, Any]) -> Config:
     """Raises DeploymentError with one line for each mistake."""
     try:
         config = Config.model_validate(args)
-        mistakes = [*_unusable_arguments(config), *_disagreements(config), *_conflicts(config)]
+        roles = [role for role in ROLES if config.role(role).replicas]
+        mistakes = [*_unusable_arguments(config), *_disagreements(config, roles), *_conflicts(config)]
     except ValidationError as error:
-        mistakes = [_describe(detail) for detail in error.errors()]
+        mistakes = [_describe(Config, detail) for detail in error.errors()]
     if mistakes:
         raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
     return config
 
 
-def _describe(detail: ErrorDetails) -> str:
+def parse_replicas(body: bytes) -> dict[Role, int]:
+    """The numbers in a request to resize. Raises DeploymentError."""
+    try:
+        given = _Replicas.model_validate_json(body)
+    except ValidationError as error:
+        raise DeploymentError("; ".join(_describe(_Replicas, detail, "body") for detail in error.errors())) from None
+    return {role: getattr(given, role) for role in ROLES if role in given.model_fields_set}
+
+
+def check_roles(config: Config, roles: Collection[Role]) -> None:
+    """Raises DeploymentError unless workers of these roles could work together."""
+    if mistake := next(_disagreements(config, roles), None):
+        raise DeploymentError(mistake)
+
+
+def _describe(section: Any, detail: ErrorDetails, whole: str = "args") -> str:
     path = [str(part) for part in detail["loc"]]
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "extra_forbidden":
-        section: Any = Config
         for name in path[:-1]:
             section = section.model_fields[name].annotation
         message = unknown_key(path[-1], section.model_fields)
     elif path == ["model"]:
         message = "required: a hub name or a folder"
-    return f"{'.'.join(path) or 'args'}: {message}"
+    return f"{'.'.join(path) or whole}: {message}"
 
 
 def _unusable_arguments(config: Config) -> Iterator[str]:
@@ -176,11 +224,11 @@ def _unusable_arguments(config: Config) -> Iterator[str]:
                 yield f"{place}.{key}: {problem}"
 
 
-def _disagreements(config: Config) -> Iterator[str]:
+def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
     rules = ((vllm_args.SAME_FOR_ALL_ROLES, ROLES), (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ROLES[1:]))
     for keys, roles in rules:
         for key in keys:
-            values = {r: config.engine_of(r).get(key, "the default") for r in roles if config.role(r).replicas}
+            values = {r: config.engine_of(r).get(key, "the default") for r in roles if r in present}
             if any(str(value) != str(values["decode"]) for value in values.values()):
                 seen = ", ".join(f"{role} has {value}" for role, value in values.items())
                 yield f"{key}: the roles disagree ({seen}); set it once, under `engine`"

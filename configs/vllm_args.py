@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ray_epd.configs.errors import DeploymentError, unknown_key
 
@@ -56,6 +56,13 @@ SAME_FOR_ALL_ROLES = (
     "logprobs_mode",
 )
 SAME_FOR_PREFILL_AND_DECODE = ("block_size", "kv_cache_dtype")
+UNTYPED = (
+    "mm_processor_kwargs",
+    "media_io_kwargs",
+    "limit_mm_per_prompt",
+    "override_generation_config",
+    "default_chat_template_kwargs",
+)
 
 
 def problem_with(section: Section, key: str) -> str | None:
@@ -69,8 +76,13 @@ def problem_with(section: Section, key: str) -> str | None:
     return f"belongs under `{other}`" if key in _names(other) else unknown_key(key, _names(section))
 
 
-def installed_vllm() -> Path:
-    """Its folder. Raises if it is missing, or a version that we do not support."""
+class Installed(NamedTuple):
+    folder: Path
+    version: str
+
+
+def installed_vllm() -> Installed:
+    """Raises if it is missing, or a version that we do not support."""
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:
         raise DeploymentError("vLLM is not installed: install ray-epd with its `cpu`, `cuda` or `npu` extra")
@@ -80,7 +92,7 @@ def installed_vllm() -> Path:
     if found is None or found[2] not in _SUPPORTED:
         version = found[1] if found else "of unknown version"
         raise DeploymentError(f"vLLM {version} is not supported: install {' or '.join(_SUPPORTED)}")
-    return folder
+    return Installed(folder, found[1])
 
 
 @cache
@@ -89,7 +101,7 @@ def _names(section: Section) -> frozenset[str]:
     pattern, classes = _SOURCES[section]
     return frozenset(
         field.target.id
-        for path in installed_vllm().glob(pattern)
+        for path in installed_vllm().folder.glob(pattern)
         for node in ast.parse(path.read_bytes()).body
         if isinstance(node, ast.ClassDef) and node.name in classes
         for field in node.body

@@ -6,8 +6,8 @@ from ray_epd.configs.schema import Role
 from ray_epd.connectors.layout import Layout, Tables
 from ray_epd.connectors.prefixes import CacheSpec, Page
 from ray_epd.connectors.records import Address as Address
+from ray_epd.connectors.records import Family, Record, Usage
 from ray_epd.connectors.records import Message as Message
-from ray_epd.connectors.records import Record
 from ray_epd.connectors.records import Shape as Shape
 from ray_epd.connectors.records import Speeds as Speeds
 
@@ -19,8 +19,22 @@ class GetStatus(Message, frozen=True):
     pass
 
 
+class GetMetrics(Message, frozen=True):
+    """To a worker or a proxy, or to the fleet for those of all proxies."""
+
+
+class Drain(Message, frozen=True):
+    """To a proxy, or to the worker itself. Returns when it has no more work for that worker."""
+
+    worker: str
+
+
 class Follow(Message, frozen=True):
     """To a worker or a connector actor. Answered with a Report now and after each change."""
+
+
+class Metrics(Message, frozen=True):
+    families: list[Family]
 
 
 class Report(Message, frozen=True):
@@ -204,6 +218,8 @@ class WorkerStatus(Message, frozen=True):
     running: int
     waiting: int
     kv_blocks_held: int
+    kv_blocks_total: int = 0
+    usage: Usage = Usage()
 
 
 # Between a worker and the ranks of its engine
@@ -315,7 +331,7 @@ class Meet(Message, frozen=True):
 class Member(Record, frozen=True):
     id: str
     role: Role
-    state: Literal["placing", "configuring", "loading", "probing", "ready", "failed"]
+    state: Literal["placing", "configuring", "loading", "probing", "ready", "draining", "failed"]
     actor: str
     node: str | None = None
     pid: int | None = None
@@ -324,6 +340,7 @@ class Member(Record, frozen=True):
     kv_tokens: int = 0  # the size of its cache
     cache: CacheSpec | None = None  # unless it shares no prefixes
     error: str | None = None
+    takes_media: bool = False
 
 
 class Connector(Record, frozen=True):
@@ -349,10 +366,30 @@ class GetTrace(Message, frozen=True):
     ids: tuple[str, ...]  # any of these
 
 
+class GetRecent(Message, frozen=True):
+    """Answered with the latest traces: of one proxy, or by the fleet, of all."""
+
+
+class Scale(Message, frozen=True):
+    """Answered with the numbers that are wanted from now on, or with Refused."""
+
+    replicas: dict[Role, int]
+
+
+class Recent(Message, frozen=True):
+    traces: list[bytes]
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
 class Members(Message, frozen=True):
     workers: tuple[Member, ...] = ()
     connectors: tuple[Connector, ...] = ()
     started: bool = False  # every configured worker has been ready
+    wanted: dict[Role, int] = {}
+    relabels: bool = False  # a worker can move between prefill and decode as it is
 
 
 ALL: tuple[Any, ...] = tuple(Message.__subclasses__())

@@ -39,3 +39,27 @@ class Speeds(Record, frozen=True):
     step: float = 2e-2  # between two tokens of a stream
     copy: float = 1e-9  # for a byte between its cache and its node's pool
     link: float = 1e-9  # for a byte from another worker or node
+
+
+class Usage(Record, frozen=True):
+    """Means over the last few seconds."""
+
+    busy: float = 0.0  # the share of the time in which the engine had work
+    queued: float = 0.0  # jobs without a first result, beyond the one that is being computed
+    streams: float = 0.0
+    busy_seconds: float = 0.0  # since the start
+
+
+class Sample(Record, frozen=True, array_like=True):
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class Family(Record, frozen=True, array_like=True):
+    """One Prometheus metric, or one process's part of it."""
+
+    name: str
+    kind: str
+    meaning: str
+    samples: list[Sample]

@@ -15,6 +15,7 @@ import logging
 import secrets
 import struct
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
@@ -29,6 +30,7 @@ from ray_epd.connectors.messages import Address, Message
 logger = logging.getLogger(__name__)
 
 CALL_TIMEOUT_S = 10.0
+ASK_TIMEOUT_S = 2.0
 SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing for this long
 
 _TOKEN_BYTES = 32
@@ -303,6 +305,13 @@ class Peers:
 
     async def call(self, address: Address, message: Message, timeout: float = CALL_TIMEOUT_S) -> Message | None:
         return await (await self.link(address)).call(message, timeout)
+
+    async def ask(self, address: Address | None, message: Message) -> Message | None:
+        """For figures, which must not hang on one process. None unless it answers soon."""
+        with suppress(CallError, TimeoutError):
+            async with asyncio.timeout(ASK_TIMEOUT_S):
+                return await self.call(address, message) if address else None
+        return None
 
     def drop(self, address: Address) -> None:
         """Fails every call that is open to this address."""

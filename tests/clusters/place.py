@@ -18,7 +18,7 @@ async def place(path):
     args = yaml.safe_load(Path(path).read_text())["applications"][0]["args"]
     config, roster = parse(args | {"placement_timeout_s": 60}), Roster()
     launcher = Launcher("epd", config, ray.remote(num_cpus=0)(Owner).remote(), roster)
-    ids = [await launcher.create(role, i) for role in ROLES[::-1] for i in range(config.role(role).replicas)]
+    ids = [launcher.enlist(role) for role in ROLES[::-1] for _ in range(config.role(role).replicas)]
     await asyncio.gather(*map(launcher.place, ids))
     placed = []
     for worker in list(roster.workers.values()):

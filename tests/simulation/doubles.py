@@ -67,7 +67,7 @@ class Request:
     def for_decode(self, pixels):
         return self._frames(self.prompt + self.tokens, self._items(pixels), self.length - self.sent)
 
-    def deliver(self, output, kv):
+    def deliver(self, output, kv, worker):
         self.tokens += output.frames[0]
 
 

@@ -12,6 +12,7 @@ MAY_IMPORT_VLLM = {
     "app/front_end.py",
     "app/media_fetch.py",
     "app/relay.py",
+    "app/request_metrics.py",
     "app/vllm_request.py",
     "actors/engine.py",
     "actors/engine_config.py",

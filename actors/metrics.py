@@ -1,0 +1,79 @@
+"""Prometheus samples as they travel between our processes: gathered from workers and pools, and handed to Ray."""
+
+import asyncio
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import NoReturn
+
+from msgspec.structs import replace
+from prometheus_client.registry import CollectorRegistry
+from ray.util.metrics import Gauge
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.records import Family, Sample
+from ray_epd.connectors.wire import Peers
+
+# What only an engine knows. The rest of vLLM's metrics describe requests, and come from the proxies.
+OF_ENGINES = re.compile(
+    r"vllm:(num_requests_|kv_|(external_)?prefix_cache|prompt_tokens_cached_by_source|spec_decode|cache_config|lora"
+    r"|engine_sleep|estimated_|nixl)"
+)
+_EXPORT_PERIOD_S = 5.0  # Ray forgets a gauge that is not set again
+
+
+def collect(registry: CollectorRegistry, wanted: Callable[[str], object] = bool) -> list[Family]:
+    def samples(found: Iterable[tuple[str, dict[str, str], float]]) -> list[Sample]:
+        return [Sample(name, labels, value) for name, labels, value in found if not name.endswith("_created")]
+
+    metrics = (metric for metric in registry.collect() if wanted(metric.name))
+    return [Family(f.name, f.type, f.documentation, samples(s[:3] for s in f.samples)) for f in metrics]
+
+
+def labelled(families: Iterable[Family], **labels: str) -> list[Family]:
+    return [replace(f, samples=[replace(s, labels=s.labels | labels) for s in f.samples]) for f in families]
+
+
+def single(name: str, meaning: str, value: float, labels: Mapping[str, str] = {}) -> Family:
+    """A counter if its name ends as one, else a gauge."""
+    kind = "counter" if name.endswith("_total") else "gauge"
+    return Family(name.removesuffix("_total"), kind, meaning, [Sample(name, dict(labels), value)])
+
+
+async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
+    """Whoever does not answer is left out."""
+
+    async def worker(member: m.Member) -> list[Family]:
+        answer = await peers.ask(member.address, m.GetMetrics())
+        return labelled(answer.families, role=member.role, worker=member.id) if isinstance(answer, m.Metrics) else []
+
+    async def pool(connector: m.Connector) -> list[Family]:
+        if not isinstance(pool := await peers.ask(connector.address, m.GetStatus()), m.PoolStatus):
+            return []
+        figures = (
+            single("epd:pool_used_bytes", "Embeddings, prefixes and KV in a node's pool.", pool.bytes_used),
+            single("epd:pool_size_bytes", "The size of a node's pool.", pool.bytes_total),
+            single("epd:pool_leases", "Leases on a node's pool.", pool.leases),
+        )
+        return labelled(figures, node=connector.node)
+
+    counts = Counter((member.role, member.state) for member in members.workers)
+    families = [single("epd:workers", "Workers.", n, {"role": r, "state": s}) for (r, s), n in counts.items()]
+    parts = await asyncio.gather(*map(worker, members.workers), *map(pool, members.connectors))
+    return families + [family for part in parts for family in part]
+
+
+async def export_to_ray(gather: Callable[[], Awaitable[list[Family]]]) -> NoReturn:
+    """Each sample becomes a gauge of its own name. So queries work as on /metrics, and no token pays for a call."""
+    gauges: dict[tuple[str, ...], Gauge] = {}
+
+    def export(families: list[Family]) -> None:
+        for family in families:
+            for sample in family.samples if family.name.startswith(("vllm:", "epd:")) else ():
+                if (key := (sample.name, *sample.labels)) not in gauges:
+                    gauges[key] = Gauge(sample.name.replace(":", "_"), family.meaning, key[1:])
+                gauges[key].set(sample.value, sample.labels)
+
+    while True:
+        await asyncio.sleep(_EXPORT_PERIOD_S)
+        await asyncio.to_thread(export, await gather())

@@ -1,0 +1,75 @@
+"""Our own routes, which stand in front of vLLM's."""
+
+from http import HTTPStatus
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ray_epd.app import page, status
+from ray_epd.app.guard import error_response
+from ray_epd.app.membership import Membership
+from ray_epd.app.observer import Observer
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import parse_replicas
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.wire import CallError, expect
+
+_SCALE_BODY_BYTES = 1024
+
+
+class Routes:
+    def __init__(self, membership: Membership, observer: Observer) -> None:
+        self._membership, self._observer = membership, observer
+
+    def table(self) -> list[Route]:
+        return [
+            Route("/health", self._health),
+            Route("/metrics", self._metrics),
+            Route("/epd/", self._page),
+            Route("/epd/status", self._status),
+            Route("/epd/scale", self._scale, methods=["POST"]),
+            Route("/epd/requests", self._requests),
+            Route("/epd/requests/{id:path}", self._trace),
+        ]
+
+    async def _health(self, _: Request) -> Response:
+        membership = self._membership
+        serving = membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
+        return Response(status_code=HTTPStatus.OK if serving else HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def _metrics(self, _: Request) -> Response:
+        return Response(await self._observer.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _page(self, _: Request) -> Response:
+        return page.response(HTTPStatus.OK)
+
+    async def _status(self, _: Request) -> Response:
+        return JSONResponse(await status.status(self._membership))
+
+    async def _requests(self, _: Request) -> Response:
+        return JSONResponse(status.requests(await self._observer.traces.recent()))
+
+    async def _trace(self, request: Request) -> Response:
+        if trace := await self._observer.traces.find(request.path_params["id"]):
+            return JSONResponse(trace)
+        return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
+
+    async def _scale(self, request: Request) -> Response:
+        """Any web page may post a form to this server, but only one that it allows may post JSON."""
+        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            return error_response(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send `Content-Type: application/json`.")
+        body = b""
+        async for chunk in request.stream():
+            if len(body := body + chunk) > _SCALE_BODY_BYTES:
+                return error_response(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for three numbers.")
+        try:
+            answer = await self._membership.tell_fleet(m.Scale(parse_replicas(body)))
+            if isinstance(answer, m.Refused):
+                raise DeploymentError(answer.reason)
+            return JSONResponse({"replicas": expect(m.Scale, answer).replicas})
+        except DeploymentError as error:
+            return error_response(HTTPStatus.BAD_REQUEST, str(error))
+        except CallError:
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The fleet is starting; ask again in a moment.")
