@@ -6,8 +6,9 @@ INSTALLED := .venv/installed-$(DEVICE)
 PACKAGES := app actors connectors configs
 LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-header --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
+APT = $$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq --no-install-recommends $(1)' >/dev/null 2>&1
 
-.PHONY: install serve demo test test-unit test-ci test-full bench lint lock libibverbs
+.PHONY: install serve demo test test-unit test-ci test-full bench lint lock libibverbs chromium
 
 install: $(INSTALLED) libibverbs
 
@@ -25,8 +26,11 @@ $(INSTALLED): .venv/requirements-$(DEVICE) pyproject.toml
 # Mooncake links against libibverbs even when it only uses TCP.
 libibverbs: $(INSTALLED)
 	@$(BIN)/python -c 'import ctypes; ctypes.CDLL("libibverbs.so.1")' 2>/dev/null || \
-	$$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq libibverbs1' >/dev/null 2>&1 || \
+	$(call APT,libibverbs1) || \
 	echo "Mooncake needs libibverbs: sudo apt-get install libibverbs1 (Debian, Ubuntu) or sudo dnf install libibverbs"
+
+chromium:
+	@command -v chromium >/dev/null || $(call APT,chromium fonts-dejavu-core) || echo "The test of the status page needs Chromium"
 
 serve: install
 	@$(BIN)/epd serve $(CONFIG)
@@ -37,13 +41,13 @@ demo: install
 test: install
 	$(BIN)/pytest -m "not ci and not full"
 
-test-ci: install
+test-ci: install chromium
 	$(BIN)/pytest -m "ci and not full"
 
 test-unit: install
 	$(BIN)/pytest tests/unit -m "not ci and not full"
 
-test-full: install
+test-full: install chromium
 	$(BIN)/pytest
 
 bench: install

@@ -17,7 +17,7 @@ Images = Picture | Iterable[Picture]
 
 def messages(prompt: Prompt, images: Images) -> list[Mapping[str, Any]]:
     """The pictures go before the text of the last message."""
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    turns: list[Mapping[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     several = [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images
     if parts := [{"type": "image_url", "image_url": {"url": _url(image)}} for image in several]:
         last = turns.pop() if turns else {"role": "user"}

@@ -70,7 +70,7 @@ class Client:
         """Leaving the loop early stops the request."""
         pieces = self.astream(prompt, images, **options)
         with start_blocking_portal() as portal:
-            while piece := portal.call(anext, pieces, None):  # type: ignore[arg-type]
+            while piece := portal.call(anext, pieces, None):
                 yield piece
 
     async def astream(self, prompt: Prompt, images: Images = (), **options: Any) -> AsyncGenerator[Answer]:
@@ -158,7 +158,7 @@ async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> d
 def _answer(response: dict[str, Any]) -> Answer:
     if error := response.get("error"):  # within a stream
         raise RequestError(error.get("code"), error["message"])
-    choice = next(iter(response["choices"]), {})
+    choice: dict[str, Any] = next(iter(response["choices"]), {})
     text = (choice.get("message") or choice.get("delta") or {}).get("content") or ""
     return Answer(text, response["id"], choice.get("finish_reason"), response)
 

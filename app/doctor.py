@@ -1,5 +1,6 @@
 """`epd doctor`: what would keep an application from starting on this machine, and how to mend it."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -132,7 +133,7 @@ def _on_cluster(config: Config, device: Device, address: str) -> Finding:
     import ray
 
     try:
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         remedy = "start the cluster, or unset RAY_ADDRESS to check this machine"

@@ -52,6 +52,7 @@ def _on_this_cluster(config: Config) -> Iterator[Client]:
             handle = serve.run(bind(config), name=name, route_prefix=f"/{name}")
         except RuntimeError as error:
             raise DeploymentError(local_run.our_error(str(error))) from None
-        yield Client(f"{_get_global_client().root_url}/{name}", over_handle(handle))
+        controller = _get_global_client()  # Serve has no public way to ask for its URL
+        yield Client(f"{controller.root_url}/{name}" if controller else None, over_handle(handle))
     finally:
         serve.delete(name)

@@ -16,6 +16,7 @@ NAMES = (
     "relay",
     "scale",
     "second_question",
+    "resize",
     "soak",
     "mixed",
 )

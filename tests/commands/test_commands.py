@@ -54,6 +54,7 @@ def interrupt(process):
     [
         (["demo", "--image", "missing.png"], "epd: --image: .*missing.png"),
         (["serve", "missing.yaml"], "epd: cannot read missing.yaml"),
+        (["scale"], "epd: give at least one of --encoder"),
         (["serve", "typo.yaml"], "epd: the config has mistakes:\n  engine.dtyp: .* 'dtype'\n$"),
     ],
 )
@@ -62,6 +63,21 @@ def test_a_mistake_ends_the_command_before_ray_starts(tmp_path, arguments, expec
     (tmp_path / "typo.yaml").write_text(yaml.safe_dump({"applications": [application]}))
     result = subprocess.run([BIN / "epd", *arguments], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert (result.returncode, result.stdout) == (1, "") and re.match(expected, result.stderr)
+
+
+def test_epd_status_names_the_address_where_nothing_listens():
+    url = f"http://127.0.0.1:{free_port()}"
+    result = subprocess.run([BIN / "epd", "status", "--url", url], capture_output=True, text=True, check=False)
+    assert result.returncode == 1 and result.stderr.startswith(f"epd: no answer from {url}")
+
+
+@pytest.mark.ci
+def test_epd_doctor_finds_this_install_sound_and_a_config_too_large():
+    command = [BIN / "epd", "doctor", ROOT / "configs/gpu-rdma.yaml"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    levels = {topic: level for level, topic in re.findall(r"^(\w+) +([\w ]+):", result.stdout, re.M)}
+    assert [levels[topic] for topic in ("Ray", "vLLM", "torch", "Mooncake", "config")] == ["ok"] * 5
+    assert (result.returncode, levels["fit"]) == (1, "PROBLEM")
 
 
 @pytest.mark.full

@@ -1,14 +1,16 @@
 """A real vision model: the split server against plain vLLM."""
 
+import asyncio
 import json
 from functools import partial
 
 import pytest
 
+from ray_epd.app import connect
 from tests.support import sabotage
 from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import assert_same, assert_split, pair
-from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS
+from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS, eventually
 
 CHUNK = 128
 WEATHER = {
@@ -220,6 +222,31 @@ def test_each_worker_has_a_readable_name_and_its_own_placement_group(servers, cl
     assert len({actor["placement_group_id"] for actor in ours}) == 3
     assert [actors[f"epd/{c['id']}"]["class_name"] for c in status["connectors"]] == ["Connector"]
     assert servers.split.http.get("/epd/requests/unknown").status_code == 404
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("role", "chat", "tokens"),
+    [
+        ("encoder", lambda n: ask(picture([20, n]), "What is it?"), 2),
+        ("prefill", lambda n: ask(f"{n}: tell a long story about the sea. " * 80), 2),
+        ("decode", lambda n: ask(f"{n}: tell a story."), 900),
+    ],
+    ids=["pictures", "long prompts", "long answers"],
+)
+def test_a_flood_names_its_stage_as_the_bottleneck(servers, role, chat, tokens):
+    epd = connect(servers.split.url)
+
+    async def flood():
+        chats = [asyncio.create_task(epd.achat(chat(n), max_tokens=tokens, ignore_eos=True)) for n in range(8)]
+        found = await asyncio.to_thread(eventually, lambda: epd.status()["bottleneck"], 60, 0.5)
+        assert not all(task.done() for task in chats)
+        return found
+
+    eventually(lambda: not epd.status()["bottleneck"])
+    found = asyncio.run(flood())
+    assert (found["role"], found["command"]) == (role, f"epd scale --{role} 2")
+    servers.split.wait_until_idle(timeout=60)
 
 
 def test_one_corrupt_page_fails_the_comparison(servers, cluster):

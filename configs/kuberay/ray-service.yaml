@@ -1,0 +1,55 @@
+# Three workers with one GPU each. Our tests parse its Serve config; it has not run on Kubernetes.
+# Push the Dockerfile's image, name it below, and make the key: kubectl create secret generic epd --from-literal=key=...
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: epd
+spec:
+  serveConfigV2: |
+    logging_config: {log_level: WARNING}
+    applications:
+      - name: epd
+        import_path: ray_epd.app:build
+        args:
+          model: Qwen/Qwen3-VL-8B-Instruct
+          device: cuda
+          engine: {max_model_len: 16384}
+          placement_timeout_s: 1800  # pods may still be pulling the image
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+            - name: ray
+              image: &image ray-epd:cuda
+              env: &env
+                - name: VLLM_API_KEY
+                  valueFrom: {secretKeyRef: {name: epd, key: key}}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "4", memory: 24Gi}
+              volumeMounts: &mounts
+                - {name: shm, mountPath: /dev/shm}
+          volumes: &volumes
+            - {name: shm, emptyDir: {medium: Memory}}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 3
+        minReplicas: 3
+        maxReplicas: 3
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: ray
+                image: *image
+                env: *env
+                resources:
+                  limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
+                volumeMounts: *mounts
+            volumes: *volumes

@@ -1,0 +1,20 @@
+"""Starts a model, asks about a picture, and shows where the time went: python ask.py [PICTURE]"""
+
+import sys
+
+from PIL import Image
+
+from ray_epd.app import launch
+
+picture = sys.argv[1] if len(sys.argv) > 1 else Image.new("RGB", (256, 256), "red")
+engine = {"max_model_len": 2048, "mm_processor_kwargs": {"do_image_splitting": False}}
+
+with launch("HuggingFaceTB/SmolVLM-256M-Instruct", engine=engine) as epd:
+    answer = epd.chat("What colour is this?", picture, max_tokens=16, temperature=0)
+    print(answer.text)
+    for stage in epd.trace(answer)["stages"]:
+        print(f"{stage['name']} on {stage['worker']}: {stage['end_ms'] - stage['start_ms']:.0f} ms")
+
+    for piece in epd.stream("Describe it.", picture, max_tokens=24):
+        print(piece.text, end="", flush=True)
+    print()
