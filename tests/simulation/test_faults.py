@@ -159,7 +159,7 @@ class Schedule:
             if isinstance(server, PoolServer):
                 held[process.name] = server._pool.leases + sum(lock.locked() for lock in server._claims.values())
             else:
-                held[process.name] = any(astuple(server.engine.status())) or len(server._open)
+                held[process.name] = any(astuple(server.engine.status())[:3]) or len(server._open)
         for process, membership, _ in self.proxies:
             held[process.name] = not process.dead and sum(w.jobs or w.tokens for w in membership.view.workers.values())
         return {name: count for name, count in held.items() if count}

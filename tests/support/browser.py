@@ -15,6 +15,6 @@ def browser_page(width=1180, height=800):
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=offline) as browser:
         page = browser.new_page(viewport={"width": width, "height": height})
         page.problems, page.fetched = [], []
-        page.on("pageerror", lambda error: page.problems.append(error))
+        page.on("pageerror", lambda error: page.problems.append(error.message))
         page.on("request", lambda request: page.fetched.append(request.url))
         yield page
