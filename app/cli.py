@@ -74,7 +74,7 @@ def _scale(options: argparse.Namespace) -> None:
 
 def _serve(options: argparse.Namespace) -> None:
     served, show = file.read(options.config), local_run.progress(sys.stdout)
-    key, host = local_run.api_key(served.config), served.host or HOST
+    key, host = served.config.api_key, served.host or HOST
     http = (served.serve.get("http_options") or {}) | {"host": host, "port": served.port}
     if free_port(served.port) != served.port:
         raise DeploymentError(f"port {served.port} is in use: change `http_options.port` in {options.config}")

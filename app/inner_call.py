@@ -10,7 +10,9 @@ from starlette.types import ASGIApp, Message
 from ray_epd.connectors.wire import until_closed
 
 
-async def call(app: ASGIApp, method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
+async def call(
+    app: ASGIApp, method: str, path: str, body: bytes, key: str | None = None
+) -> AsyncGenerator[tuple[int, bytes]]:
     """Yields the status with each part of the answer; parts that have piled up come as one. Closing it cancels."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
     status, parts, news = int(HTTPStatus.INTERNAL_SERVER_ERROR), bytearray(), asyncio.Event()
@@ -24,7 +26,7 @@ async def call(app: ASGIApp, method: str, path: str, body: bytes) -> AsyncGenera
         parts.extend(message.get("body", b""))
         news.set()
 
-    headers = [(b"content-type", b"application/json")]
+    headers = [(b"content-type", b"application/json"), *([(b"authorization", f"Bearer {key}".encode())] if key else ())]
     scope = {"type": "http", "method": method, "path": unquote(path), "headers": headers, "query_string": b""}
     running = asyncio.ensure_future(app(scope, receive, send))
     running.add_done_callback(lambda _: news.set())

@@ -29,7 +29,7 @@ def launch(model: str | os.PathLike[str], **args: Any) -> Iterator[Client]:
 
 @contextmanager
 def _on_a_private_cluster(args: Mapping[str, Any], config: Config) -> Iterator[Client]:
-    show, key = local_run.progress(sys.stderr), local_run.api_key(config)
+    show, key = local_run.progress(sys.stderr), config.api_key
     show(f"Starting {config.model}")
     with LocalCluster() as cluster:
         url = f"http://{HOST}:{(port := free_port())}"

@@ -10,7 +10,6 @@ from urllib.error import HTTPError
 from ray_epd.app.local_cluster import HOST, LocalCluster, fetch
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.file import IMPORT_PATH
-from ray_epd.configs.schema import Config
 
 QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any key among them
 
@@ -23,10 +22,6 @@ def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
 def progress(out: TextIO) -> Callable[[str], None]:
     began = time.monotonic()
     return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=out, flush=True)
-
-
-def api_key(config: Config) -> str | None:
-    return next(iter(config.api_keys()), None)
 
 
 def deploy(

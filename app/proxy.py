@@ -55,7 +55,7 @@ class Proxy:
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
         """What `connect(handle)` calls. Whoever has a handle is inside the cluster, and needs no key."""
-        async with aclosing(inner_call.call(self._router, method, path, body)) as parts:
+        async with aclosing(inner_call.call(self._router, method, path, body, self._config.api_key)) as parts:
             async for part in parts:
                 yield part
 

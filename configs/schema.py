@@ -165,6 +165,10 @@ class Config(_Section):
         return [str(key) for key in keys] if isinstance(keys, list) else [str(keys)]
 
     @property
+    def api_key(self) -> str | None:
+        return next(iter(self.api_keys()), None)
+
+    @property
     def generation(self) -> str:
         """Differs between any two configs, so that a proxy never meets the workers of another."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]

@@ -81,8 +81,8 @@ def test_a_request_is_a_span_in_its_callers_trace(split, collector):
 
 def test_the_page_asks_for_the_key_and_shows_workers_and_waterfalls_as_text(split):
     markup = "<img src=x onerror=alert(1)><b>bold</b>"
-    body = {"messages": ask(picture(99), "A xylophone?"), "max_tokens": 8, "ignore_eos": True, "request_id": markup}
-    split.http.post(CHAT, json=body).raise_for_status()
+    body = {"messages": ask(picture(99), "A xylophone?"), "max_tokens": 8, "ignore_eos": True}
+    split.http.post(CHAT, json=body, headers={"X-Request-Id": markup}).raise_for_status()
     with browser_page() as page:
         assert page.goto(f"{split.url}/epd/").status == 401
         expect(page.locator("main")).to_be_hidden()
