@@ -1,6 +1,7 @@
 """Prometheus samples as they travel between our processes: gathered from workers and pools, and handed to Ray."""
 
 import asyncio
+import logging
 import re
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -14,10 +15,12 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Family, Sample
 from ray_epd.connectors.wire import Peers
 
+logger = logging.getLogger(__name__)
+
 # What only an engine knows. The rest of vLLM's metrics describe requests, and come from the proxies.
 OF_ENGINES = re.compile(
-    r"vllm:(num_requests_|kv_|(external_)?prefix_cache|prompt_tokens_cached_by_source|spec_decode|cache_config|lora"
-    r"|engine_sleep|estimated_|nixl)"
+    r"vllm:(num_requests_|kv_cache|kv_block|(external_)?prefix_cache|prompt_tokens_cached_by_source|spec_decode"
+    r"|cache_config|lora|engine_sleep|estimated_|nixl)"
 )
 _EXPORT_PERIOD_S = 5.0  # Ray forgets a gauge that is not set again
 
@@ -76,4 +79,7 @@ async def export_to_ray(gather: Callable[[], Awaitable[list[Family]]]) -> NoRetu
 
     while True:
         await asyncio.sleep(_EXPORT_PERIOD_S)
-        await asyncio.to_thread(export, await gather())
+        try:
+            await asyncio.to_thread(export, await gather())
+        except Exception:  # serving goes on without them
+            logger.exception("Metrics were not handed to Ray")

@@ -7,7 +7,7 @@ from math import exp
 
 from ray_epd.connectors.records import Usage
 
-_MEMORY_S = 3.0  # what lies this far back counts 1/e
+_MEMORY_S = 5.0  # what lies this far back counts 1/e
 
 
 class Occupancy:

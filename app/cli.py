@@ -82,7 +82,7 @@ def _serve(options: argparse.Namespace) -> None:
 
     show("Starting Ray")
     with LocalCluster() as cluster:
-        show(f"Dashboard: {cluster.dashboard}, logs: {cluster.logs}")
+        show(f"RAY_ADDRESS={cluster.address}, dashboard: {cluster.dashboard}, logs: {cluster.logs}")
         local_run.deploy(
             cluster, {"logging_config": local_run.QUIET, **served.serve, "http_options": http}, url, show, key
         )

@@ -6,6 +6,7 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from ray_epd.app.launching import launch
+from ray_epd.app.report import table
 from ray_epd.configs.errors import DeploymentError
 
 QUESTION = "What is in this picture?"
@@ -25,11 +26,11 @@ def _table(trace: dict[str, Any]) -> str:
         "encode": "of embeddings",
         "transfer": f"of KV, {trace['kv_tokens_transferred']} tokens by {trace['transport']}",
     }
-    lines = [f"{'stage':<10}{'worker':<18}{'time':>9}  moved"]
+    rows = [("stage", "worker", "time", "moved")]
     for stage in sorted(trace["stages"], key=lambda stage: stage["end_ms"]):
         load = f"{stage['bytes']:,} bytes {moved[stage['name']]}" if stage["bytes"] else "-"
-        lines.append(f"{stage['name']:<10}{stage['worker']:<18}{stage['end_ms'] - stage['start_ms']:>6.0f} ms  {load}")
-    return "\n".join(lines)
+        rows.append((stage["name"], stage["worker"], f"{stage['end_ms'] - stage['start_ms']:.0f} ms", load))
+    return table(rows)
 
 
 def _open(path: Path) -> Image.Image:

@@ -16,6 +16,7 @@ import yaml
 from ray_epd.app.local_cluster import descendants, free_port, kill_descendants, private_environment
 from tests.support.media import ask, picture
 from tests.support.parity import assert_split
+from tests.support.processes import survivors
 from tests.support.servers import ROOT, SMOLVLM, Split, eventually, no_shared_memory_left
 
 BIN = Path(sys.executable).parent
@@ -46,7 +47,7 @@ def interrupt(process):
     family = psutil.Process(process.pid).children(recursive=True)
     os.killpg(process.pid, signal.SIGINT)
     process.wait(120)
-    return [p for p in psutil.wait_procs(family, timeout=30)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    return survivors(family, 30)
 
 
 @pytest.mark.parametrize(

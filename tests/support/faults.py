@@ -14,6 +14,7 @@ import psutil
 from tests.support.checkpoints import checkpoint
 from tests.support.media import ask, picture
 from tests.support.parity import assert_same, pair
+from tests.support.processes import is_dead
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, eventually
 
@@ -83,13 +84,6 @@ def victim(cluster, split, kind):
     else:
         (worker,) = (worker for worker in split.workers("decode") if host(worker) == engine.ppid())
     return worker["pid"], {"engine": engine.pid, "actor": worker["pid"]}.get(kind, host(worker))
-
-
-def is_dead(pid):
-    try:
-        return psutil.Process(pid).status() in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
-    except psutil.NoSuchProcess:
-        return True
 
 
 def hit(cluster, servers, kind, signal):

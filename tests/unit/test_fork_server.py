@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from ray_epd.actors.fork_server import fork
+from tests.support.processes import survivors
 
 
 @pytest.fixture
@@ -30,11 +31,7 @@ def family(actor):
 
 
 def gone(*processes):
-    for _ in range(100):
-        left = psutil.wait_procs(processes, timeout=0.1)[1]
-        if all(process.status() == psutil.STATUS_ZOMBIE for process in left):
-            return True
-    return False
+    return not survivors(processes, 10)
 
 
 def test_actors_share_one_import_and_each_takes_only_its_own_processes_along(actor):
