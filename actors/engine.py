@@ -127,7 +127,8 @@ class VllmEngine:
         return encode_request(prefill), encode_request(decode)
 
     def status(self) -> m.WorkerStatus:
-        running = min(len(self._running), sum(stats.num_running_reqs for stats in self._stats.values()))
+        reported = sum(stats.num_running_reqs for stats in self._stats.values())  # as of the end of the last step
+        running = min(len(self._running), reported or int(any(not r.job.kv for r in self._running.values())))
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
         return m.WorkerStatus(running, len(self._running) - running, held, blocks * len(self.engines))

@@ -82,7 +82,8 @@ def _serve(options: argparse.Namespace) -> None:
 
     show("Starting Ray")
     with LocalCluster() as cluster:
-        show(f"RAY_ADDRESS={cluster.address}, dashboard: {cluster.dashboard}, logs: {cluster.logs}")
+        show(f"Dashboard: {cluster.dashboard}, logs: {cluster.logs}")
+        show(f"For Ray drivers: export RAY_ADDRESS={cluster.address} RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0")
         local_run.deploy(
             cluster, {"logging_config": local_run.QUIET, **served.serve, "http_options": http}, url, show, key
         )

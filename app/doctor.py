@@ -1,6 +1,6 @@
 """`epd doctor`: what would keep an application from starting on this machine, and how to mend it."""
 
-import logging
+import json
 import os
 import shutil
 import subprocess
@@ -23,6 +23,9 @@ from ray_epd.configs.vllm_args import installed_vllm
 _SHARED_MEMORY = 1 << 30  # Ray's object store, and the queues between the ranks of an engine
 _RAY = "2.61"
 _COUNT_DEVICES = {"cpu": "0", "cuda": "torch.cuda.device_count()", "npu": "__import__('torch_npu').npu.device_count()"}
+_LIST_NODES = """import json, ray
+ray.init(log_to_driver=False)
+print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))"""
 _OK, _WARNING, _PROBLEM = "ok", "warning", "PROBLEM"
 
 
@@ -73,9 +76,9 @@ def findings(path: Path | None) -> Iterator[Finding]:
 def _python(code: str) -> tuple[bool, str]:
     """In another process, since a broken install may crash. Whether it ran, and the last that it said."""
     try:
-        ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=False)
+        ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=False)
     except subprocess.TimeoutExpired:
-        return False, "no answer in 120 s"
+        return False, "no answer in 60 s"
     said = ran.stderr if ran.returncode else ran.stdout
     return not ran.returncode, said.strip().rpartition("\n")[2]
 
@@ -130,15 +133,11 @@ def _address(served: file.ServeFile) -> Iterator[Finding]:
 
 
 def _on_cluster(config: Config, device: Device, address: str) -> Finding:
-    import ray
-
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    except (ConnectionError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        remedy = "start the cluster, or unset RAY_ADDRESS to check this machine"
-        return Finding(_PROBLEM, "cluster", f"{address} cannot be reached: {error}", remedy)
-    return _fit(config, device, nodes, f"the cluster at {address}")
+    reached, said = _python(_LIST_NODES)
+    if reached:
+        return _fit(config, device, json.loads(said), f"the cluster at {address}")
+    remedy = "start it, or unset RAY_ADDRESS to check this machine; for `epd serve`, export all that it has printed"
+    return Finding(_PROBLEM, "cluster", f"{address} cannot be reached ({said})", remedy)
 
 
 def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where: str) -> Finding:

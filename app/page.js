@@ -41,7 +41,7 @@ function showBottleneck({ bottleneck }) {
 
 function showFlow(status, requests) {
   const total = (field) => sum(requests, (request) => request[field]);
-  const stages = (name) => requests.flatMap((request) => request.stages.filter((stage) => stage.name === name));
+  const stages = (name) => requests.flatMap((request) => request.stages.filter((stage) => stage.name === name && stage.end_ms));
   const edge = (name, what) =>
     el("div.edge", el("div", `${stages(name).length} ${what}`), el("div", size(sum(stages(name), (s) => s.bytes))));
   const notes = {

@@ -1,5 +1,7 @@
 """A Serve application that calls a running one, named `epd`, by its handle: python compose.py"""
 
+import os
+
 import ray
 from ray import serve
 
@@ -16,7 +18,7 @@ class Poet:
         return answer.id, answer.text
 
 
-ray.init("auto")  # or RAY_ADDRESS
+ray.init(os.environ["RAY_ADDRESS"])  # `epd serve` prints what to export
 poet = serve.run(Poet.bind(), name="poet", route_prefix=None)
 try:
     print(*poet.write.remote("the sea").result())

@@ -85,6 +85,12 @@ def test_the_example_that_captions_a_folder(split, cluster, tmp_path):
     assert re.fullmatch(r"a\.jpg: ['\"].+\nb\.txt: failed: .*image 1.*\n", output)
 
 
+def test_the_doctor_measures_a_config_against_the_running_cluster(split, cluster):
+    doctor = "from ray_epd.app.cli import main; main()"
+    output = run(cluster, "-c", doctor, "doctor", ROOT / "serve_config.yaml")
+    assert f"Ray can place 3 workers on the cluster at {cluster.address}" in output
+
+
 def test_the_example_that_calls_from_another_application(epd, cluster):
     answer_id = re.search(r"^chatcmpl-\S+", run(cluster, ROOT / "docs/examples/compose.py"), re.M)[0]
     assert_split(epd.trace(answer_id))
