@@ -135,7 +135,11 @@ class Client:
         return replicas
 
     async def _json(self, method: str, path: str, body: object = None) -> dict[str, Any]:
-        return dict(json.loads(b"".join([part async for part in self._parts(method, path, body)])))
+        answer = b"".join([part async for part in self._parts(method, path, body)])
+        try:
+            return dict(json.loads(answer))
+        except (ValueError, TypeError):
+            raise RequestError(None, f"{self.url} does not answer as ray-epd does") from None
 
     async def _parts(self, method: str, path: str, body: object) -> AsyncGenerator[bytes]:
         async with aclosing(self._channel(method, path, b"" if body is None else json.dumps(body).encode())) as parts:

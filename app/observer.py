@@ -1,7 +1,7 @@
 """What one proxy replica has seen, as traces and metrics, and the metrics of the whole fleet."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from types import SimpleNamespace
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric, generate_latest
@@ -19,7 +19,7 @@ _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 class Observer:
     def __init__(self, membership: Membership, replica: str) -> None:
         self.traces = Traces(membership)
-        self.of_vllm: Callable[[], list[Family]] = list  # until the API layer has started
+        self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # until the API layer has started
         self._membership, self._replica = membership, replica
         self._registry = registry = CollectorRegistry()
 
@@ -70,8 +70,11 @@ class Observer:
             for metric in (self._seconds, self._bytes):
                 metric.remove_by_labels({"worker": gone})
         self._workers &= present
+        return await asyncio.to_thread(self._collect, await self.of_vllm() if self.of_vllm else [])
+
+    def _collect(self, of_vllm: list[Family]) -> list[Family]:
         of_http = metrics.collect(REGISTRY, lambda name: not name.startswith("vllm:"))
-        return metrics.labelled([*self.of_vllm(), *metrics.collect(self._registry), *of_http], proxy=self._replica)
+        return metrics.labelled([*of_vllm, *metrics.collect(self._registry), *of_http], proxy=self._replica)
 
     async def exposition(self) -> bytes:
         """For /metrics."""

@@ -1,6 +1,7 @@
 """vLLM's metrics of requests, kept apart by the worker that answered."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -42,24 +43,28 @@ class RequestMetrics:
 
         self.logger: type = ByWorker  # for AsyncLLM, which takes a class
 
-    def collect(self) -> list[Family]:
-        """The series of a worker that has left end with it."""
+    async def collect(self) -> list[Family]:
+        """In a thread, since a large fleet has thousands of series. Those of a worker that has left end with it."""
         if self._own is None:
             return []
         present = {worker.id for worker in self._membership.members.workers}
         self._loggers = {key: logger for key, logger in self._loggers.items() if key[1] in present}
         for worker in self._membership.ready("decode"):
             self._of(worker)
-        families = metrics.collect(self._own.registry, lambda name: name.startswith(_OF_THE_PROXY))
-        for (role, worker_id), logger in self._loggers.items():
-            families += metrics.labelled(metrics.collect(logger.registry, _of_requests), role=role, worker=worker_id)
-        return families
+        return await asyncio.to_thread(_collect, self._own, dict(self._loggers))
 
     def _of(self, worker: m.Member) -> _Logger:
         assert self._own is not None
         if (key := (worker.role, worker.id)) not in self._loggers:
             self._loggers[key] = _Logger(self._own.vllm_config)
         return self._loggers[key]
+
+
+def _collect(own: _Logger, loggers: Mapping[tuple[str, str], _Logger]) -> list[Family]:
+    families = metrics.collect(own.registry, lambda name: name.startswith(_OF_THE_PROXY))
+    for (role, worker_id), logger in loggers.items():
+        families += metrics.labelled(metrics.collect(logger.registry, _of_requests), role=role, worker=worker_id)
+    return families
 
 
 def _of_requests(name: str) -> bool:

@@ -8,6 +8,7 @@ import pytest
 
 from ray_epd.app import connect
 from tests.support import sabotage
+from tests.support.faults import stream
 from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import assert_same, assert_split, pair
 from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS, eventually
@@ -123,28 +124,8 @@ def test_sampling_options(servers, options, request):
 
 
 def test_a_stream_with_a_picture(servers):
-    def stream(server):
-        chunks = list(
-            server.openai.chat.completions.create(
-                model=server.model,
-                messages=ask("Describe", picture(3)),
-                max_tokens=8,
-                temperature=0,
-                logprobs=True,
-                stream=True,
-                stream_options={"include_usage": True},
-            )
-        )
-        choices = [choice for chunk in chunks for choice in chunk.choices]
-        return {
-            "id": chunks[0].id,
-            "text": "".join(choice.delta.content or "" for choice in choices),
-            "logprobs": [token.logprob for choice in choices if choice.logprobs for token in choice.logprobs.content],
-            "finish": choices[-1].finish_reason,
-            "usage": chunks[-1].usage.to_dict(),
-        }
-
-    assert_split(servers.same(stream)[1], encoded=1)
+    messages, options = ask("Describe", picture(3)), {"max_tokens": 8, "temperature": 0}
+    assert_split(servers.same(lambda server: stream(server, messages, options, []))[1], encoded=1)
 
 
 def test_several_prompts_share_one_trace(servers):
