@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
 from ray import cloudpickle
 from vllm.config import ECTransferConfig, KVEventsConfig, KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -15,6 +14,7 @@ from vllm.transformers_utils.config import maybe_register_config_serialize_by_va
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ray_epd.actors.cpu_defaults import cpu_defaults
 from ray_epd.actors.handoff import Handoff
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Device, Role
@@ -43,7 +43,7 @@ def build(
     config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
 ) -> EngineConfig | None:
     """Loads no weights. Returns None for an encoder of a model that takes no media."""
-    arguments = (_cpu_defaults(config, role) if device == "cpu" else {}) | config.engine_of(role)
+    arguments = (cpu_defaults(config, role) if device == "cpu" else {}) | config.engine_of(role)
     arguments["distributed_executor_backend"] = _executor(config, role)
     try:
         args = _parse(config, role, arguments)
@@ -121,20 +121,6 @@ def _with_replay(config: VllmConfig) -> VllmConfig:
         replay = f"ray_epd.connectors.{'replay' if v2 else 'replay_v1'}_plugin:Replay"
         config.model_config.logits_processors = [*(config.model_config.logits_processors or ()), replay]
     return config
-
-
-def _cpu_defaults(config: Config, role: Role) -> dict[str, Any]:
-    """vLLM's own defaults would give each engine most of the machine's memory, and compile for minutes."""
-    pipelined = config.parallel_size(role, "pipeline") > 1
-    native_bf16 = torch.cpu._is_avx512_bf16_supported()
-    one_by_one = {"max_num_seqs": 1} if role == "encoder" else {}  # a batch is no faster, and all wait for its end
-    return one_by_one | {
-        "dtype": "auto" if native_bf16 else "float32",
-        "enforce_eager": not pipelined,  # in eager mode, vLLM skips a warm-up without which pipeline stages crash
-        "block_size": 32,
-        "kv_cache_memory_bytes": 1 << 30,
-        "skip_mm_profiling": True,
-    }
 
 
 def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Namespace:

@@ -9,20 +9,17 @@ from pathlib import Path
 from benchmarks.load import Load, goodput, measure
 from benchmarks.stacks import STACKS, tools
 
-RATES = (0.125, 0.25, 0.25, 0.5)
+RATES = (0.25, 0.5, 0.75, 1)
 ALL_AT_ONCE = 1000  # requests a second
 HERE = Path(__file__).parent
 
 
-def run(rates=RATES, repeats=1):
-    """Each time a rate comes up again, it gets other arrivals."""
-    figures, load, rates = {}, Load(), list(rates) * repeats
+def run(rates=RATES, repeats=2):
+    figures, load = {}, Load()
     for name, stack in STACKS.items():
         with stack() as server:
             measure(server.url, server.model, ALL_AT_ONCE, replace(load, requests=4, tokens=4))
-            runs = [
-                measure(server.url, server.model, rate, load, rates[:n].count(rate)) for n, rate in enumerate(rates)
-            ]
+            runs = [measure(server.url, server.model, rate, load, seed) for seed in range(repeats) for rate in rates]
             saturated = measure(server.url, server.model, ALL_AT_ONCE, replace(load, requests=16))
         figures[name] = {"runs": runs, "goodput": goodput(runs), "saturated": saturated}
         print(f"{name}: {json.dumps(figures[name])}", file=sys.stderr, flush=True)

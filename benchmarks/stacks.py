@@ -9,12 +9,15 @@ from pathlib import Path
 
 import yaml
 
+from ray_epd.actors.cpu_defaults import cpu_defaults
 from ray_epd.app.local_cluster import HOST, descendants, free_port
-from tests.support.servers import ROOT, SMOLVLM_FLAGS, Cluster, Server, eventually, plain
+from ray_epd.configs.schema import parse
+from tests.support.servers import ROOT, Cluster, Server, eventually, plain
 
 CORES = len(os.sched_getaffinity(0))
 ARGS = yaml.safe_load((ROOT / "serve_config.yaml").read_text())["applications"][0]["args"]
-FLAGS = SMOLVLM_FLAGS | ARGS["engine"] | {"kv_cache_memory_bytes": 1 << 30, "distributed_executor_backend": "uni"}
+# The peers get what our decode worker gets. Above all its dtype, which follows the CPU.
+FLAGS = cpu_defaults(parse(ARGS), "decode") | ARGS["engine"] | {"distributed_executor_backend": "uni"}
 PACKAGES = ("vllm-router==0.1.17", "orjson", "matplotlib")
 
 
