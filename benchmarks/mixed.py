@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.load import Load, goodput, measure
 from benchmarks.stacks import STACKS, tools
 
-RATES = (0.25, 0.5, 0.75, 1)
+RATES = (0.25, 0.5, 0.75, 1, 1.5, 2)
 ALL_AT_ONCE = 1000  # requests a second
 HERE = Path(__file__).parent
 
