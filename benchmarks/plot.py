@@ -22,7 +22,13 @@ for panel, (title, value) in zip(panels, PANELS.items(), strict=True):
         rates, repeats = list(values), values.values()
         (line,) = panel.plot(rates, list(map(median, repeats)), "o-", label=name, lw=3 if name == "ray-epd" else 1.3)
         panel.vlines(rates, list(map(min, repeats)), list(map(max, repeats)), line.get_color())
-    panel.set(title=title, xlabel="offered requests a second", xscale="log", xticks=rates, ylim=(0, None))
-    panel.xaxis.set(major_formatter=ticker.FormatStrFormatter("%g"), minor_locator=ticker.NullLocator())
+    panel.set(title=title, xlabel="offered requests a second", xscale="log", xticks=rates)
+    if title.endswith("(s)"):
+        panel.set_yscale("log")
+        panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    else:
+        panel.set_ylim(0, 105)
+    for axis in (panel.xaxis, panel.yaxis):
+        axis.set(major_formatter=ticker.FormatStrFormatter("%g"), minor_locator=ticker.NullLocator())
 figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(stacks), frameon=False)
 figure.savefig(sys.argv[1], metadata={"Date": None})
