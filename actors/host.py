@@ -4,33 +4,30 @@ import asyncio
 import logging
 import os
 import pickle
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
-from uuid import uuid4
 
 import psutil
 import torch
 from setproctitle import setproctitle
 
-from ray_epd.actors import engine_config, tracker
+from ray_epd.actors import engine_config, probe, tracker
 from ray_epd.actors.engine import VllmEngine
 from ray_epd.actors.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.jobs import Jobs
-from ray_epd.actors.spec import START_METHOD, Started, WorkerSpec
+from ray_epd.actors.spec import START_METHOD, Sample, Started, WorkerSpec
 from ray_epd.actors.watchdog import watch_processes, watch_steps
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Backend, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.mooncake import pick_protocol
-from ray_epd.connectors.planner import Planner, UnmappableError
 from ray_epd.connectors.plugin_params import Settings
-from ray_epd.connectors.wire import CallError, Peers, expect, listen
+from ray_epd.connectors.wire import CallError, listen
 
 logger = logging.getLogger(__name__)
 
 _NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # on shared cores, running streams go first
-_PROBE_TIMEOUT_S = 300.0  # an engine's first step may compile kernels
 
 
 def main(actor: Connection) -> None:
@@ -118,26 +115,32 @@ class _Host:
         os._exit(1)
 
     async def probe(self, prefill: m.Address) -> None:
-        peers = Peers()
+        await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address)
+
+    async def probe_media(self, sample: Sample | None) -> Sample | None:
+        """If the engine dies of it, this process stays to say so. The fleet then removes the worker."""
+        for task in self._vital:
+            task.remove_done_callback(self._exit)
+        trial = asyncio.create_task(self._try_media(sample))
+        await asyncio.wait([trial, *self._vital], return_when=asyncio.FIRST_COMPLETED)
+        if not trial.done():
+            trial.cancel()
+            raise DeploymentError("its engine has died")
+        for task in self._vital:
+            task.add_done_callback(self._exit)
         try:
-            sources = [rank.layout for rank in expect(m.Ranks, await peers.call(prefill, m.GetRanks(0))).ranks]
-            for rank in self._jobs.ranks.of(0).ranks:
-                await asyncio.to_thread(Planner, sources, rank.layout)
-            head, whole = self._engine.probe_requests()
-            with ExitStack() as jobs:
-                held = jobs.enter_context(await peers.open(prefill, m.Job(uuid4().hex, "prefill", head)))
-                while isinstance(reply := await held.next(_PROBE_TIMEOUT_S), m.Computed):
-                    pass
-                kv = expect(m.HeldKV, reply)
-                decode = jobs.enter_context(await peers.open(self._address, m.Job(uuid4().hex, "decode", whole, kv=kv)))
-                while not isinstance(reply := await decode.next(_PROBE_TIMEOUT_S), m.Output):
-                    if failure := expect(m.Loaded, reply).error:
-                        raise CallError(failure)
-        except (UnmappableError, CallError) as error:
-            raise DeploymentError(f"KV cannot move from prefill to decode: {error}") from None
-        finally:
-            peers.drop(prefill)
-            peers.drop(self._address)
+            return trial.result()
+        except CallError as error:
+            raise DeploymentError(str(error)) from None
+
+    async def _try_media(self, sample: Sample | None) -> Sample | None:
+        model = self._config.vllm.model_config
+        if self._spec.config.spans_nodes(self._spec.role):  # its ranks cannot open this node's memory
+            return None
+        if sample is None or sample.tokens >= model.max_model_len:
+            return await probe.encode(self._engine, self._jobs.ranks, model)
+        await probe.load(self._engine, sample)
+        return None
 
     async def add_lora(self, lora: bytes) -> None:
         await self._engine.add_lora(pickle.loads(lora))  # from our own proxy, through Ray

@@ -17,7 +17,7 @@ from ray_epd.actors import placement
 from ray_epd.actors.connector import Connector
 from ray_epd.actors.roster import Roster
 from ray_epd.actors.scaling import PARTNER
-from ray_epd.actors.spec import Started, Whereabouts, WorkerSpec
+from ray_epd.actors.spec import Sample, Started, Whereabouts, WorkerSpec
 from ray_epd.actors.worker import WORKERS
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Backend, Config, Role
@@ -28,6 +28,7 @@ class Launcher:
     def __init__(self, application: str, config: Config, owner: Any, roster: Roster) -> None:
         self._application, self._config, self._owner, self._roster = application, config, owner, roster
         self._device = placement.resolve_device(config)
+        self._sample: Sample | None = None
         self.actors: dict[str, Any] = {}
 
     def enlist(self, role: Role) -> str:
@@ -74,6 +75,22 @@ class Launcher:
         self.update(worker_id, state="probing", **facts)
 
     async def probe(self, worker_id: str) -> None:
+        await self._probe_kv(worker_id)
+        if self._roster.workers[worker_id].takes_media:
+            await self._probe_media(worker_id)
+        self.update(worker_id, state="ready")
+
+    async def _probe_media(self, worker_id: str) -> None:
+        """Each encoder encodes a picture, and the other workers load the result. With no encoder, they encode it."""
+        workers = self._roster.workers
+        encodes = workers[worker_id].role == "encoder"
+        while not (encodes or self._sample) and ("encoder", "probing") in {(w.role, w.state) for w in workers.values()}:
+            await self._roster.changed()
+        async with self._step(worker_id):
+            made = await self.actors[worker_id].probe_media.remote(None if encodes else self._sample)
+        self._sample = made or self._sample
+
+    async def _probe_kv(self, worker_id: str) -> None:
         """Passes a test transfer with one worker of the other role, if there is one yet."""
         worker = self._roster.workers[worker_id]
         partner, workers = PARTNER.get(worker.role), self._roster.workers.values()
@@ -87,7 +104,6 @@ class Launcher:
                 await asyncio.sleep(1)
                 if peer.id in self._roster.workers:  # if not, it was the peer that failed
                     raise
-        self.update(worker_id, state="ready")
 
     def relabel(self, worker_id: str, role: Role) -> None:
         self.update(worker_id, role=role)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ray_epd.configs.schema import Config, Device, Role
-from ray_epd.connectors.messages import Address
+from ray_epd.connectors.messages import Address, Frames, Shape
 from ray_epd.connectors.prefixes import CacheSpec
 
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
@@ -35,3 +35,13 @@ class Started:
     tasks: tuple[str, ...]
     max_model_len: int  # the longest sequence that the engine found room for
     takes_media: bool
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What an encoder made of the probe's picture, for the workers with a language model to load."""
+
+    request: Frames  # a prompt with the picture's place, and no pixels
+    tokens: int
+    shape: Shape
+    embedding: bytes

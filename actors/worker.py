@@ -8,6 +8,7 @@ import asyncio
 import importlib
 import os
 import re
+from collections.abc import Mapping
 from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ import ray
 
 from ray_epd.actors import fork_server
 from ray_epd.actors.placement import RESOURCE
-from ray_epd.actors.spec import START_METHOD, Started, Whereabouts, WorkerSpec
+from ray_epd.actors.spec import START_METHOD, Sample, Started, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Backend, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import TransferError
 from ray_epd.connectors.mooncake import load_engine
 
+_LOGS = (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))
 _HOST = "ray_epd.actors.host"
 _PRELOAD = (_HOST, "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", "ray_epd.connectors.prefix_plugin")
 
@@ -91,6 +93,17 @@ class Worker:
         """Raises unless KV from that worker fits this one's layout, and a short prompt really crosses."""
         await self._call("probe", prefill)
 
+    async def probe_media(self, sample: Sample | None) -> Sample | None:
+        """Raises unless the engine can load the sample's embedding. Given none, it must compute and export one."""
+        logged = _log_sizes()
+        try:
+            made: Sample | None = await self._call("probe_media", sample)
+        except DeploymentError as error:
+            what = "load an embedding" if sample else "encode a test picture or sound"
+            cause = f" ({logged_error})" if (logged_error := _last_error(logged)) else ""
+            raise DeploymentError(f"it cannot {what}: {error}{cause}") from None
+        return made
+
     async def relabel(self, role: Role) -> None:
         await self._call("take_priority", role)
 
@@ -127,8 +140,12 @@ class DecodeWorker(Worker):
 WORKERS: dict[Role, type[Worker]] = {"encoder": EncoderWorker, "prefill": PrefillWorker, "decode": DecodeWorker}
 
 
-def _last_error() -> str | None:
+def _log_sizes() -> dict[Path, int]:
+    return {path: path.stat().st_size for path in _LOGS if path.is_file()}
+
+
+def _last_error(since: Mapping[Path, int] | None = None) -> str | None:
     """vLLM only says "see above". The engine shares this actor's log files, so look there."""
-    logs = [path for path in (Path("/proc/self/fd/1"), Path("/proc/self/fd/2")) if path.is_file()]
-    errors = re.findall(r"\b\w+Error: .+", "".join(path.read_text(errors="replace") for path in logs))
+    logs = b"".join(path.read_bytes()[(since or {}).get(path, 0) :] for path in _LOGS if path.is_file())
+    errors = re.findall(r"\b\w+Error: .+", logs.decode(errors="replace"))
     return next((str(error) for error in errors if "initialization failed" not in error), None)

@@ -16,6 +16,7 @@ MAY_IMPORT_VLLM = {
     "app/vllm_request.py",
     "actors/engine.py",
     "actors/engine_config.py",
+    "actors/probe.py",
     "connectors/ec_plugin.py",
     "connectors/kv_plugin.py",
     "connectors/prefix_plugin.py",
