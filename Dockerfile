@@ -1,14 +1,25 @@
 # Not built or run by our tests. DEVICE is cpu or cuda; for Ascend, see docs/install.md.
-FROM python:3.11-slim-bookworm
 ARG DEVICE=cuda
+FROM python:3.11-slim-bookworm AS cpu
 
-# vLLM compiles kernels as it starts, and KubeRay's probes call wget.
+FROM cpu AS cuda
+# FlashInfer and DeepGEMM compile with nvcc what they do not bring along.
+COPY --from=nvidia/cuda:13.0.2-devel-ubuntu22.04 /usr/local/cuda-13.0 /usr/local/cuda
+ENV CUDA_HOME=/usr/local/cuda PATH=/usr/local/cuda/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Where Kubernetes hosts mount the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+
+FROM ${DEVICE}
+ARG DEVICE
+# vLLM compiles kernels as it starts, Mooncake links against the libraries, and KubeRay's probes call wget.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ ibverbs-providers libibverbs1 libnuma1 wget \
+    && apt-get install -y --no-install-recommends g++ ibverbs-providers libcurl4 libibverbs1 libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /opt/ray-epd
 COPY requirements/${DEVICE}.txt requirements.txt
 RUN pip install --no-cache-dir --no-deps --require-hashes -r requirements.txt
+# What `vllm download-kernels` runs. Without them, each start compiles for minutes.
+RUN if [ "$DEVICE" = cuda ]; then PIP_NO_CACHE_DIR=1 python -m flashinfer download-kernels; fi
 COPY . .
 RUN pip install --no-cache-dir --no-deps . \
     && sed -i 's/host: 127.0.0.1/host: 0.0.0.0/' serve_config.yaml \

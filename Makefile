@@ -6,6 +6,7 @@ INSTALLED := .venv/installed-$(DEVICE)
 PACKAGES := app actors connectors configs
 LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-header --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
+MOONCAKE_NEEDS := libibverbs1 ibverbs-providers libcurl4 libnuma1
 APT = $$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq --no-install-recommends $(1)' >/dev/null 2>&1
 
 .PHONY: install serve demo test test-unit test-ci test-full bench lint lock libibverbs chromium
@@ -23,11 +24,12 @@ $(INSTALLED): .venv/requirements-$(DEVICE) pyproject.toml
 	$(BIN)/uv pip install --python $(BIN)/python --no-deps --editable .
 	touch $@
 
-# Mooncake links against libibverbs even when it only uses TCP.
+# Mooncake links against these even when it only uses TCP.
 libibverbs: $(INSTALLED)
-	@$(BIN)/python -c 'import ctypes; ctypes.CDLL("libibverbs.so.1")' 2>/dev/null || \
-	$(call APT,libibverbs1) || \
-	echo "Mooncake needs libibverbs: sudo apt-get install libibverbs1 (Debian, Ubuntu) or sudo dnf install libibverbs"
+	@$(BIN)/python -c 'import ctypes, sys; list(map(ctypes.CDLL, sys.argv[1:]))' \
+	libibverbs.so.1 libmlx5.so.1 libcurl.so.4 libnuma.so.1 2>/dev/null || \
+	$(call APT,$(MOONCAKE_NEEDS)) || \
+	echo "Mooncake needs: sudo apt-get install $(MOONCAKE_NEEDS), or sudo dnf install libibverbs libcurl numactl-libs"
 
 chromium:
 	@command -v chromium >/dev/null || $(call APT,chromium fonts-dejavu-core) || echo "The test of the status page needs Chromium"

@@ -5,10 +5,11 @@ import os
 
 import ray
 
+from ray_epd.actors.transport_choice import Choice
 from ray_epd.configs.schema import Config, Device
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import TransferError
-from ray_epd.connectors.mooncake import Mooncake, pick_protocol
+from ray_epd.connectors.mooncake import Mooncake
 from ray_epd.connectors.pool_server import PoolServer
 from ray_epd.connectors.wire import listen
 
@@ -16,8 +17,9 @@ logger = logging.getLogger(__name__)
 
 
 class Connector:
-    def __init__(self, connector_id: str, config: Config, device: Device) -> None:
-        self._id, self._config, self._device = connector_id, config, device
+    def __init__(self, connector_id: str, config: Config, device: Device, choice: Choice) -> None:
+        self._id, self._config, self._device, self._choice = connector_id, config, device, choice
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Mooncake would ask the first GPU about our memory
         self._started: m.Connector | None = None
 
     def __repr__(self) -> str:
@@ -26,17 +28,17 @@ class Connector:
     async def start(self) -> m.Connector:
         if self._started is None:
             host = ray.util.get_node_ip_address()
-            server = PoolServer(self._config.transfer.pool_size, self._mooncake(host))
+            server = self._pool(host)
             node = ray.get_runtime_context().get_node_id()
             self._started = m.Connector(self._id, node, os.getpid(), await listen(host, server.handle))
         return self._started
 
-    def _mooncake(self, host: str) -> Mooncake | None:
-        transfer = self._config.transfer
-        if transfer.backend == "p2p" or self._device == "npu":  # the Ascend build needs a device, and we have none
-            return None
-        try:
-            return Mooncake(host, pick_protocol(transfer.protocol, self._device))
-        except TransferError as error:
-            logger.debug("Embeddings will cross nodes over plain TCP. %s", error)
-            return None
+    def _pool(self, host: str) -> PoolServer:
+        size, protocol = self._config.transfer.pool_size, self._choice.protocol
+        if self._choice.backend != "p2p" and self._device != "npu":  # the Ascend build needs a device, and we have none
+            try:
+                return PoolServer(size, Mooncake(host, protocol))
+            except TransferError as error:
+                level = logging.WARNING if protocol == "rdma" else logging.DEBUG
+                logger.log(level, "This pool will cross nodes over plain TCP. %s", error)
+        return PoolServer(size, None)

@@ -12,8 +12,9 @@ from ray_epd.actors import directory, metrics, scaling
 from ray_epd.actors.crew import Crew, until_unhealthy
 from ray_epd.actors.launcher import Launcher
 from ray_epd.actors.roster import Roster
+from ray_epd.actors.transport_choice import Choice
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import ROLES, Backend, Config
+from ray_epd.configs.schema import ROLES, Config
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import Caller, CallError, Peers, listen
 
@@ -33,7 +34,7 @@ class Fleet:
         self._launcher = Launcher(application, config, self._owner, roster)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._connector_nodes: set[str] = set()
-        self._backend: Backend
+        self._choice: Choice
         self._takes_media: bool
         self._crew: Crew | None = None
         roster.relabels = scaling.relabels(config)
@@ -43,13 +44,13 @@ class Fleet:
             roster.workers = {w.id: w for w in roster_of_predecessor.workers if w.state in ("ready", "draining")}
             roster.connectors = {c.node: c for c in roster_of_predecessor.connectors}
             roster.started, roster.wanted = True, roster_of_predecessor.wanted
-            self._backend, self._takes_media = notes["backend"], notes["takes_media"]
+            self._choice, self._takes_media = notes["choice"], notes["takes_media"]
         await self._launcher.adopt({*roster.workers, *(c.id for c in roster.connectors.values())})
         directory.publish(application, config, await listen(ray.util.get_node_ip_address(), self._handle))
         if not roster.started:
             await self._start_or_clean_up()
 
-        await self._owner.notes.remote(backend=self._backend, takes_media=self._takes_media, members=roster.members())
+        await self._owner.notes.remote(choice=self._choice, takes_media=self._takes_media, members=roster.members())
         self._spawn(self._leave_notes())
         peers = Peers(watched=False)
         self._spawn(metrics.export_to_ray(lambda: metrics.of_fleet(roster.members(), peers)))
@@ -72,8 +73,13 @@ class Fleet:
         """Starts all workers in step, so that no weights load before every role's config has passed."""
         launcher, roster = self._launcher, self._roster
         ids = [launcher.enlist(role) for role in ROLES[::-1] for _ in range(self._config.role(role).replicas)]
-        self._backend = self._choose_backend(next(filter(None, await asyncio.gather(*map(self._place, ids))), None))
-        dtypes = dict(zip(ids, await asyncio.gather(*(launcher.configure(i, self._backend) for i in ids)), strict=True))
+        await asyncio.gather(*map(launcher.place, ids))
+        self._choice = await launcher.choose_transport()
+        if self._choice.warning and self._config.prefill.replicas:
+            logger.warning("%s", self._choice.warning)
+        for worker in roster.workers.values():
+            self._ensure_connector(str(worker.node))
+        dtypes = dict(zip(ids, await asyncio.gather(*(launcher.configure(i, self._choice) for i in ids)), strict=True))
         for unneeded in [worker_id for worker_id in ids if dtypes[worker_id] is None]:
             del dtypes[unneeded]
             await launcher.remove(unneeded)
@@ -94,24 +100,10 @@ class Fleet:
         roster.started = True
         roster.announce()
 
-    def _choose_backend(self, no_mooncake: str | None) -> Backend:
-        """Once, for the whole fleet."""
-        wanted = self._config.transfer.backend
-        if no_mooncake is None:
-            return "mooncake" if wanted == "auto" else wanted
-        if wanted == "mooncake":
-            raise DeploymentError(f"transfer.backend: {no_mooncake}")
-        logger.warning("KV will move by p2p, because %s", no_mooncake)
-        return "p2p"
-
-    async def _place(self, worker_id: str) -> str | None:
-        no_mooncake = await self._launcher.place(worker_id)
-        self._ensure_connector(str(self._roster.workers[worker_id].node))
-        return no_mooncake
-
     async def _start_worker(self, worker_id: str) -> None:
-        await self._place(worker_id)
-        await self._launcher.configure(worker_id, self._backend)
+        await self._launcher.place(worker_id)
+        self._ensure_connector(str(self._roster.workers[worker_id].node))
+        await self._launcher.configure(worker_id, self._choice)
         await self._launcher.load(worker_id)
         await self._launcher.probe(worker_id)
 
@@ -139,11 +131,12 @@ class Fleet:
         connectors = self._roster.connectors
         while node in connectors or any(n["NodeID"] == node and n["Alive"] for n in ray.nodes()):
             try:
-                connector = connectors[node] = connectors.get(node) or await self._launcher.start_connector(node)
+                connector = connectors.get(node) or await self._launcher.start_connector(node, self._choice)
             except DeploymentError as error:
                 logger.error("A connector did not start: %s", error)
                 await asyncio.sleep(5)
                 continue
+            connectors[node] = connector
             self._roster.announce()
             await until_unhealthy(connector.id, connector.address)
             del connectors[node]

@@ -17,11 +17,11 @@ from ray_epd.actors.engine import VllmEngine
 from ray_epd.actors.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.jobs import Jobs
 from ray_epd.actors.spec import START_METHOD, Sample, Started, WorkerSpec
+from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.watchdog import watch_processes, watch_steps
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Backend, Role
+from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.mooncake import pick_protocol
 from ray_epd.connectors.plugin_params import Settings
 from ray_epd.connectors.wire import CallError, listen
 
@@ -56,14 +56,14 @@ class _Host:
         if self._forked:
             setproctitle(f"ray-epd::{spec.id}")
 
-    async def configure(self, backend: Backend) -> tuple[str, bytes] | None:
+    async def configure(self, choice: Choice) -> tuple[str, bytes] | None:
         spec, transfer, host = self._spec, self._spec.config.transfer, os.environ["VLLM_HOST_IP"]
+        backend = choice.backend
         self._jobs = Jobs(
             prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
         )
         self._address = await listen(host, self._jobs.handle)
-        protocol = pick_protocol(transfer.protocol, spec.device)
-        settings = Settings(self._address, backend, protocol, transfer.mode, transfer.buffer_size)
+        settings = Settings(self._address, backend, choice.protocol, transfer.mode, transfer.buffer_size)
         self._handoff = (
             StockHandoff(spec.config, spec.role, spec.id, host) if backend == "vllm" else OwnHandoff(settings)
         )

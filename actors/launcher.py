@@ -18,9 +18,10 @@ from ray_epd.actors.connector import Connector
 from ray_epd.actors.roster import Roster
 from ray_epd.actors.scaling import PARTNER
 from ray_epd.actors.spec import Sample, Started, Whereabouts, WorkerSpec
+from ray_epd.actors.transport_choice import Choice, Obstacles, choose
 from ray_epd.actors.worker import WORKERS
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import ROLES, Backend, Config, Role
+from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
 
 
@@ -39,8 +40,8 @@ class Launcher:
         self._roster.announce()
         return worker_id
 
-    async def place(self, worker_id: str) -> str | None:
-        """Creates the actor. Returns why Mooncake cannot load there, if it is wanted and cannot."""
+    async def place(self, worker_id: str) -> None:
+        """Creates the actor."""
         role, name = self._roster.workers[worker_id].role, self._name(worker_id)
         threads = placement.cpu_threads(self._config, role, ray.cluster_resources().get("CPU", 1))
         # The first decode worker keeps the configured seed.
@@ -60,11 +61,22 @@ class Launcher:
         async with self._step(worker_id):
             found: Whereabouts = await self.actors[worker_id].whereabouts.remote()
         self.update(worker_id, state="configuring", node=found.node, pid=found.pid, devices=found.devices)
-        return found.no_mooncake
 
-    async def configure(self, worker_id: str, backend: Backend) -> str | None:
+    async def choose_transport(self) -> Choice:
+        """Asks each placed worker that has a language model."""
+
+        async def ask(worker_id: str) -> Obstacles:
+            async with self._step(worker_id):
+                found: Obstacles = await self.actors[worker_id].obstacles.remote()
+            return found
+
+        ids = [worker.id for worker in self._roster.workers.values() if worker.role != "encoder"]
+        found = dict(zip(ids, await asyncio.gather(*map(ask, ids)), strict=True))
+        return choose(self._config.transfer, self._device, found)
+
+    async def configure(self, worker_id: str, choice: Choice) -> str | None:
         async with self._step(worker_id):
-            dtype: str | None = await self.actors[worker_id].configure.remote(backend)
+            dtype: str | None = await self.actors[worker_id].configure.remote(choice)
         return dtype
 
     async def load(self, worker_id: str) -> None:
@@ -109,10 +121,10 @@ class Launcher:
         self.update(worker_id, role=role)
         self.actors[worker_id].relabel.remote(role)
 
-    async def start_connector(self, node: str) -> m.Connector:
+    async def start_connector(self, node: str, choice: Choice) -> m.Connector:
         connector_id = f"connector-{node[:4]}-{uuid4().hex[:4]}"
         options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
-        args = (connector_id, self._config, self._device)
+        args = (connector_id, self._config, self._device, choice)
         self.actors[connector_id] = await self._owner.create.remote(
             self._name(connector_id), Connector, args, options, []
         )

@@ -24,7 +24,6 @@ class Whereabouts:
     node: str
     pid: int
     devices: tuple[str, ...]
-    no_mooncake: str | None  # why it cannot load here
 
 
 @dataclass(frozen=True)

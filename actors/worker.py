@@ -18,13 +18,16 @@ import ray
 from ray_epd.actors import fork_server
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.spec import START_METHOD, Sample, Started, Whereabouts, WorkerSpec
+from ray_epd.actors.transport_choice import Choice, Obstacles
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Backend, Role
+from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
+from ray_epd.connectors import rdma
 from ray_epd.connectors.copies import TransferError
 from ray_epd.connectors.mooncake import load_engine
 
 _LOGS = (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))
+_VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 _HOST = "ray_epd.actors.host"
 _PRELOAD = (_HOST, "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", "ray_epd.connectors.prefix_plugin")
 
@@ -33,6 +36,9 @@ class Worker:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec, self._turn, self._forks = spec, asyncio.Lock(), False
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
+        if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
+            # Ray lists them in the order of a set, and CANN takes only ascending ones.
+            os.environ[_VISIBLE_NPUS] = ",".join(sorted(visible.split(","), key=int))
         if spec.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = "1"  # until the engine starts
             os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a thread that waits soon leaves its core to the others
@@ -47,19 +53,22 @@ class Worker:
         context, spec = ray.get_runtime_context(), self._spec
         ids = context.get_accelerator_ids().get(RESOURCE[spec.device], [])
         devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)  # if it spans nodes, its ranks own them
-        no_mooncake = None
-        if (
-            spec.role != "encoder"
-            and spec.config.prefill.replicas
-            and spec.config.transfer.backend in ("auto", "mooncake")
-        ):
-            try:
-                await asyncio.to_thread(load_engine)
-            except TransferError as error:
-                no_mooncake = str(error)
-        return Whereabouts(context.get_node_id(), os.getpid(), devices, no_mooncake)
+        return Whereabouts(context.get_node_id(), os.getpid(), devices)
 
-    async def configure(self, backend: Backend) -> str | None:
+    async def obstacles(self) -> Obstacles:
+        """Tries what Mooncake would have to do here, as far as the config may use it."""
+        spec, transfer = self._spec, self._spec.config.transfer
+        if not spec.config.prefill.replicas or transfer.backend not in ("auto", "mooncake"):
+            return Obstacles(to_rdma=rdma.missing())  # only the pools may use it
+        try:
+            await asyncio.to_thread(load_engine)
+        except TransferError as error:
+            return Obstacles(to_mooncake=str(error))
+        if spec.device == "npu" or transfer.protocol not in ("auto", "rdma"):
+            return Obstacles()
+        return Obstacles(to_rdma=await asyncio.to_thread(rdma.trial, os.environ["VLLM_HOST_IP"], spec.device))
+
+    async def configure(self, choice: Choice) -> str | None:
         """Checks the arguments, and loads no weights. Returns the dtype, or None if the model needs no such role."""
         if self._forks:
             try:
@@ -70,7 +79,7 @@ class Worker:
             self._host, theirs = Pipe()
             self._serving = asyncio.create_task((await asyncio.to_thread(importlib.import_module, _HOST)).serve(theirs))
         await asyncio.to_thread(self._host.send, (self._spec, os.getpid()))
-        configured: tuple[str, bytes] | None = await self._call("configure", backend)
+        configured: tuple[str, bytes] | None = await self._call("configure", choice)
         dtype, self._front_end_config = configured or (None, b"")
         return dtype
 

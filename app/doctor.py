@@ -13,14 +13,18 @@ from typing import NamedTuple
 import psutil
 
 from ray_epd.actors import placement
+from ray_epd.actors.transport_choice import Obstacles, choose
 from ray_epd.app.addresses import is_loopback
 from ray_epd.app.local_cluster import free_port
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Device
 from ray_epd.configs.vllm_args import installed_vllm
+from ray_epd.connectors import rdma
+from ray_epd.connectors.mooncake import SYSTEM_LIBRARIES
 
 _SHARED_MEMORY = 1 << 30  # Ray's object store, and the queues between the ranks of an engine
+_HCCN = Path("/etc/hccn.conf")  # the addresses of the NPUs' own network ports
 _RAY = "2.61"
 _COUNT_DEVICES = {"cpu": "0", "cuda": "torch.cuda.device_count()", "npu": "__import__('torch_npu').npu.device_count()"}
 _LIST_NODES = """import json, ray
@@ -57,7 +61,13 @@ def findings(path: Path | None) -> Iterator[Finding]:
     config = served.config if served else Config(model="any")
     device = placement.resolve_device(config)
     yield _torchvision()
-    yield _mooncake(config)
+    yield (mooncake := _mooncake(config))
+    if mooncake.level == _OK and device != "npu":
+        yield from _rdma(config, device)
+    if device == "cuda":
+        yield from _cuda_kernels()
+    if device == "npu" and not _HCCN.exists():
+        yield Finding(_WARNING, "Ascend links", f"{_HCCN} is missing", "mount the host's file into the container")
     yield _shared_memory()
     if address := os.environ.get("RAY_ADDRESS", "").removesuffix("local"):
         yield _on_cluster(config, device, address)
@@ -107,12 +117,52 @@ def _torchvision() -> Finding:
 def _mooncake(config: Config) -> Finding:
     loads, said = _python("from ray_epd.connectors.mooncake import load_engine; load_engine()")
     if loads:
-        return Finding(_OK, "Mooncake", "loads, and so does libibverbs")
+        return Finding(_OK, "Mooncake", "loads, and so do the libraries that it needs")
     remedy = "install the mooncake-transfer-engine build of your device, which each of ray-epd's extras brings"
-    if "libibverbs" in said:
-        remedy = "sudo apt-get install libibverbs1 (Debian, Ubuntu) or sudo dnf install libibverbs"
+    if any(library in said for library in SYSTEM_LIBRARIES):
+        packages = " ".join(SYSTEM_LIBRARIES.values())
+        remedy = f"sudo apt-get install {packages}, or sudo dnf install libibverbs libcurl numactl-libs"
+    elif "libcuda.so" in said:
+        remedy = "install NVIDIA's driver, and give the container its GPUs"
     level = _PROBLEM if config.transfer.backend == "mooncake" else _WARNING
-    return Finding(level, "Mooncake", said.rpartition("TransferError: ")[2], remedy)
+    return Finding(level, "Mooncake", said.rpartition("TransferError: ")[2].partition(" (on Debian")[0], remedy)
+
+
+def _rdma(config: Config, device: Device) -> Iterator[Finding]:
+    """Makes the trial that each worker makes as it starts."""
+    transfer = config.transfer
+    if transfer.backend not in ("auto", "mooncake") or transfer.protocol not in ("auto", "rdma"):
+        return
+    if (failure := rdma.trial("127.0.0.1", device)) is None:
+        yield Finding(_OK, "RDMA", f"registers {device} memory")
+        if limit := rdma.memory_limit():
+            yield Finding(_WARNING, "RDMA", "a whole cache or pool may be too much to register", limit)
+    elif transfer.protocol == "rdma":
+        yield Finding(_PROBLEM, "RDMA", failure, "mend RDMA, or remove `transfer.protocol`")
+    else:
+        choice = choose(transfer, device, {"this machine": Obstacles(to_rdma=failure)})
+        by_tcp = choice.backend == "mooncake"
+        seen = f"KV will move {'over TCP' if by_tcp else 'by p2p'}, because {failure}"
+        if by_tcp and device == "cuda":
+            yield Finding(_WARNING, "RDMA", seen, "TCP is slow from a GPU; set `transfer.backend: p2p`")
+        else:
+            yield Finding(_WARNING if rdma.has_port() else _OK, "RDMA", seen)
+
+
+def _cuda_kernels() -> Iterator[Finding]:
+    """vLLM's own rules: with neither, it does without FlashInfer, and with only a compiler it starts minutes later."""
+    if not (_installed("flashinfer-cubin") and _installed("flashinfer-jit-cache")):
+        yield Finding(_WARNING, "kernels", "FlashInfer's compiled kernels are missing", "vllm download-kernels")
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    if missing := [
+        tool for tool in ("nvcc", "ninja") if not (shutil.which(tool) or shutil.which(f"{home}/bin/{tool}"))
+    ]:
+        remedy = "install the CUDA 13 toolkit and set CUDA_HOME; activate the virtual environment, which has ninja"
+        yield Finding(_WARNING, "kernels", f"without {' and '.join(missing)}, vLLM cannot compile any more", remedy)
+
+
+def _installed(distribution: str) -> bool:
+    return any(metadata.distributions(name=distribution))
 
 
 def _shared_memory() -> Finding:

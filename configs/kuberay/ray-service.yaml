@@ -1,5 +1,6 @@
 # Three workers with one GPU each. Our tests parse its Serve config; it has not run on Kubernetes.
 # Push the Dockerfile's image, name it below, and make the key: kubectl create secret generic epd --from-literal=key=...
+# KV moves by NCCL. For Mooncake over RDMA, give the GPU pods your RDMA device plugin's resource and the IPC_LOCK capability.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:

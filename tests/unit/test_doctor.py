@@ -10,12 +10,21 @@ from ray_epd.app import doctor
 
 @pytest.fixture
 def examine(tmp_path, monkeypatch):
-    def examine(args=None, broken=None, gpus=0, shared_memory=8 << 30):
+    def examine(
+        args=None, broken=None, gpus=0, shared_memory=8 << 30, no_rdma=None, port=True, limit=None, kernels=True
+    ):
         def python(code):
             return next(((False, said) for word, said in (broken or {}).items() if word in code), (True, str(gpus)))
 
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
         monkeypatch.setattr(doctor, "_python", python)
+        monkeypatch.setattr(doctor.rdma, "trial", lambda *_: no_rdma)
+        monkeypatch.setattr(doctor.rdma, "has_port", lambda: port)
+        monkeypatch.setattr(
+            doctor.rdma.resource, "getrlimit", lambda _: (limit or doctor.rdma.resource.RLIM_INFINITY, 0)
+        )
+        monkeypatch.setattr(doctor.shutil, "which", lambda tool: tool)
+        monkeypatch.setattr(doctor, "_installed", lambda _: kernels)
         monkeypatch.setattr(doctor.shutil, "disk_usage", lambda _: SimpleNamespace(free=shared_memory))
         monkeypatch.setattr(doctor.psutil, "virtual_memory", lambda: SimpleNamespace(available=16 << 30))
         monkeypatch.setattr(doctor.os, "sched_getaffinity", lambda _: range(4))
@@ -28,6 +37,7 @@ def examine(tmp_path, monkeypatch):
     return examine
 
 
+GPUS = {"args": {"device": "cuda"}, "gpus": 3}
 NO_VERBS = {"mooncake": "TransferError: Mooncake cannot load: libibverbs.so.1: no such file"}
 
 
@@ -40,6 +50,11 @@ NO_VERBS = {"mooncake": "TransferError: Mooncake cannot load: libibverbs.so.1: n
         ),
         ({"broken": NO_VERBS, "args": {"transfer": {"backend": "mooncake"}}}, "PROBLEM Mooncake cannot load"),
         ({"broken": {"torchvision": "operator torchvision::nms does not exist"}}, "does not load beside a +cpu torch"),
+        ({"broken": {"mooncake": "libcurl.so.4: no such file"}}, "ibverbs-providers libcurl4"),
+        (GPUS | {"no_rdma": "no DMA-BUF"}, "warning KV will move by p2p, because no DMA-BUF"),
+        ({"no_rdma": "no card", "args": {"transfer": {"protocol": "rdma"}}}, "PROBLEM no card"),
+        ({"limit": 8 << 20}, "`ulimit -l` is 8192 KiB"),
+        (GPUS | {"kernels": False}, "vllm download-kernels"),
         ({"shared_memory": 64 << 20}, "only 64 MiB free, of the 1,024 needed: docker run --shm-size"),
         ({"args": {"device": "cuda"}, "gpus": 2}, "the workers need 3 GPU and the cluster has 2 GPU: add nodes"),
         ({"args": {"decode": {"replicas": 7}}}, "need 18.0 GiB of memory and the cluster has 16.0 GiB"),
@@ -52,5 +67,5 @@ def test_each_fault_is_one_finding_with_its_remedy(examine, machine, expected):
 
 
 def test_a_sound_machine_has_no_finding_and_a_missing_device_has(examine):
-    assert examine() == examine({"device": "cuda"}, gpus=3) == []
+    assert examine() == examine({"device": "cuda"}, gpus=3) == examine(**GPUS, no_rdma="no port", port=False) == []
     assert examine({"device": "cuda"})[0].startswith("PROBLEM torch finds no cuda device: install the driver")

@@ -27,7 +27,7 @@ MAY_IMPORT_VLLM = {
 }
 NEED_ONLY_TORCH_AND_NUMPY = {
     f"connectors/{name}.py"
-    for name in ("background", "layout", "planes", "copies", "planner", "device", "channel", "mooncake")
+    for name in ("background", "layout", "planes", "copies", "planner", "device", "channel", "mooncake", "rdma")
 }
 
 
