@@ -52,6 +52,7 @@ class Worker:
     async def whereabouts(self) -> Whereabouts:
         context, spec = ray.get_runtime_context(), self._spec
         ids = context.get_accelerator_ids().get(RESOURCE[spec.device], [])
+        ids = sorted(ids, key=int) if spec.device == "npu" else ids  # as its ranks have them
         devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)  # if it spans nodes, its ranks own them
         return Whereabouts(context.get_node_id(), os.getpid(), devices)
 
