@@ -1,8 +1,12 @@
-"""The proxy, the scheduler and our plugins on the version that GPU and NPU users run, with async scheduling on."""
+"""The whole stack on the version that GPU and NPU users run, with the GPU's own model runners and async scheduling.
+
+Tokens are slow under Triton's interpreter, so answers are short.
+"""
 
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -11,17 +15,18 @@ from ray_epd.app.local_cluster import private_environment
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video
-from tests.support.next_vllm import overlay
+from tests.support.next_vllm import gpu_runners
 from tests.support.parity import Pair, assert_split
-from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, ROOT, Cluster, no_shared_memory_left, plain
+from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, Cluster, eventually, no_shared_memory_left, plain
 
 pytestmark = pytest.mark.ci
 ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384, "max_num_batched_tokens": 128, "max_num_seqs": 16}
+ENGINE["kernel_config"] = {"enable_jit_warmup": False}  # an interpreter compiles nothing
 
 
 @pytest.fixture(scope="module")
 def environment():
-    return {"PYTHONPATH": f"{overlay()}:{ROOT}", "VLLM_TARGET_DEVICE": "cpu"} | AS_ON_ACCELERATORS
+    return gpu_runners() | AS_ON_ACCELERATORS
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +48,9 @@ def servers(cluster, environment):
 
 
 def test_prompts_around_block_edges(servers):
-    for _, trace in servers.at_once([partial(servers.complete, tokens(n, n)) for n in (2, 32, 33, 65, 200)]):
+    for _, trace in servers.at_once(
+        [partial(servers.complete, tokens(n, n), max_tokens=3) for n in (2, 32, 33, 65, 200)]
+    ):
         assert_split(trace)
 
 
@@ -52,16 +59,25 @@ def test_a_picture_and_a_video(servers):
 
 
 def test_prefill_loads_what_decode_generated(servers):
-    answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=90, extra_body=IDS)
+    answer, _ = servers.complete(prompt := tokens(13, 60), max_tokens=6, extra_body=IDS)
     servers.split.wait_until_idle()
-    _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))
-    assert (trace["cached_tokens"], trace["pool_tokens"], trace["recomputes"]) == (128, 96, 0)
+    _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10), max_tokens=2)
+    assert (trace["cached_tokens"], trace["pool_tokens"], trace["recomputes"]) == (64, 32, 0)
 
 
-def test_preempted_requests(servers):
-    options = {"max_tokens": 120, "extra_body": {"ignore_eos": True}}
-    chats = [partial(servers.chat, ask(picture([4, n], (256, 192)), "Go on."), **options) for n in range(4)]
-    traces = [trace for _, trace in servers.at_once(chats)]
+def test_preempted_requests(servers, cluster):
+    """Two prompts nearly fill six pages each, and decode has no seventh for both."""
+
+    def question(n, words):
+        return ask(picture([4, n], (256, 192)), "Go" + " on" * words)
+
+    bare = servers.reference.http.post("/tokenize", json={"messages": question(0, 0)}).json()["count"]
+    options = {"max_tokens": 10, "extra_body": {"ignore_eos": True}}
+    with ThreadPoolExecutor(2) as threads:
+        with sabotage.sabotage(cluster, "stall-decode"):
+            chats = [threads.submit(servers.chat, question(n, 6 * 32 - 2 - bare), **options) for n in range(2)]
+            eventually(lambda: sum(w["running"] + w["waiting"] for w in servers.split.workers("decode")) == 2, 120)
+        traces = [chat.result()[1] for chat in chats]
     assert sum(trace["preemptions"] for trace in traces) > 0
     for trace in traces:
         assert_split(trace, encoded=1)
@@ -69,9 +85,9 @@ def test_preempted_requests(servers):
 
 def test_a_failed_transfer_is_recomputed_and_a_corrupt_one_is_noticed(servers, cluster):
     with sabotage.sabotage(cluster, "fail"):
-        assert servers.chat(ask(picture(2), "Lost?"))[1]["recomputes"] == 1
+        assert servers.chat(ask(picture(2), "Lost?"), max_tokens=2)[1]["recomputes"] == 1
     with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
-        servers.complete(tokens(7, 40))
+        servers.complete(tokens(7, 40), max_tokens=2)
 
 
 def test_what_only_accelerators_run_fits_this_version(environment, tmp_path):

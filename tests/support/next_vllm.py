@@ -1,7 +1,7 @@
 """The makers' wheel of vLLM 0.35 as a folder for PYTHONPATH, able to run a tiny model on this CPU.
 
-That wheel has CUDA kernels only. All its Python is used as it is; the CPU kernels of our 0.32 build stand in for its
-own, and a plugin turns async scheduling back on, as it is on a GPU.
+It runs the GPU's own model runners, with their Triton kernels under Triton's interpreter. The wheel's compiled kernels
+need CUDA, so those of our 0.32 CPU build take their place. A token takes about half a second.
 """
 
 import importlib.util
@@ -13,6 +13,16 @@ from pathlib import Path
 from tests.support.servers import ROOT
 
 PACKAGES = ("vllm", "orjson", "compressed-tensors", "xgrammar")
+
+
+def gpu_runners():
+    """The environment for it. vLLM keeps Triton without a driver only if the list of devices is empty."""
+    return {
+        "PYTHONPATH": f"{overlay()}:{ROOT}",
+        "VLLM_TARGET_DEVICE": "cpu",
+        "TRITON_INTERPRET": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
 
 
 def overlay():
