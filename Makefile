@@ -8,8 +8,10 @@ LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-head
 	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
 MOONCAKE_NEEDS := libibverbs1 ibverbs-providers libcurl4 libnuma1
 APT = $$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq --no-install-recommends $(1)' >/dev/null 2>&1
+# Makes the four folders importable as `ray_epd` from another folder.
+LINK = mkdir -p $(1)/ray_epd && for p in $(PACKAGES); do ln -sfn $(CURDIR)/$$p $(1)/ray_epd/$$p; done
 
-.PHONY: install serve demo test test-unit test-ci test-full bench lint lock libibverbs chromium
+.PHONY: install serve demo test test-unit test-ci test-full test-device bench lint lock libibverbs chromium
 
 install: $(INSTALLED) libibverbs
 
@@ -52,6 +54,13 @@ test-unit: install
 test-full: install chromium
 	$(BIN)/pytest
 
+# Needs no install: any Python with torch, NumPy and pytest will do.
+test-device: DEVICE_PYTHON = PYTHONPATH=.venv-links:$$PYTHONPATH $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))
+test-device:
+	@$(call LINK,.venv-links)
+	$(DEVICE_PYTHON) -m pytest tests/device
+	$(DEVICE_PYTHON) -m benchmarks.device
+
 bench: install
 	$(BIN)/python -m benchmarks $(BENCH) $(if $(TRACE),--trace "$(TRACE)")
 
@@ -59,7 +68,7 @@ bench: install
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	@mkdir -p .venv/typed/ray_epd && for p in $(PACKAGES); do ln -sfn ../../../$$p .venv/typed/ray_epd/$$p; done
+	@$(call LINK,.venv/typed)
 	MYPYPATH=.venv/typed $(BIN)/mypy -p ray_epd
 
 lock:

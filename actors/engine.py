@@ -77,7 +77,8 @@ class VllmEngine:
         request = self._decoder.decode(job.request)
         params = {}
         if embeddings or job.publish:
-            params["ec_transfer_params"] = ECParams(dict(embeddings), tuple(job.publish)).dump()
+            sizes = {key: extent.shape.nbytes for key, extent in embeddings.items()}
+            params["ec_transfer_params"] = ECParams(sizes, tuple(job.publish)).dump()
         if job.stage == "prefill":
             params["kv_transfer_params"] = self._handoff.to_hold(job)
         elif job.kv:
@@ -140,7 +141,7 @@ class VllmEngine:
         last, running.last_output = running.last_output, now
         if last is not None:
             self._meter.stepped(now - last)
-        elif (stats := output.prefill_stats) and (running.job.stage == "encoder" or not running.job.publish):
+        elif (stats := output.prefill_stats) and not running.job.publish:
             began = [event.timestamp for event in output.events or () if event.type == EngineCoreEventType.SCHEDULED]
             if began:
                 self._meter.computed(now - began[-1], stats.num_computed_tokens)

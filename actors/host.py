@@ -135,12 +135,12 @@ class _Host:
 
     async def _try_media(self, sample: Sample | None) -> Sample | None:
         model = self._config.vllm.model_config
-        if self._spec.config.spans_nodes(self._spec.role):  # its ranks cannot open this node's memory
+        if sample is not None and sample.tokens < model.max_model_len:
+            await probe.load(self._engine, self._jobs.embeddings, sample)
             return None
-        if sample is None or sample.tokens >= model.max_model_len:
-            return await probe.encode(self._engine, self._jobs.ranks, model)
-        await probe.load(self._engine, sample)
-        return None
+        if self._spec.config.spans_nodes(self._spec.role):  # its first rank may be unable to write this node's memory
+            return None
+        return await probe.encode(self._engine, self._jobs.ranks, model)
 
     async def add_lora(self, lora: bytes) -> None:
         await self._engine.add_lora(pickle.loads(lora))  # from our own proxy, through Ray

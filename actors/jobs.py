@@ -55,7 +55,7 @@ class Jobs:
         self._prefetch = prefetch
         self.meter = Meter()
         pools = PoolAccess(self.meter)
-        self._embeddings = Embeddings(self.ranks, pools, inline=spans_nodes)
+        self.embeddings = Embeddings(self.ranks, pools)
         self.prefixes = Prefixes(pools, self.meter, near_pool=not spans_nodes)
         self._open: dict[str, _Open] = {}
         self._settling = Background()
@@ -79,8 +79,12 @@ class Jobs:
                 await self._report(caller)
             case m.Loaded():
                 self._loaded(message, caller.link)
-            case m.Rank() | m.Exporter():
+            case m.Rank() | m.Exporter() | m.Importer():
                 self.ranks.add(message, caller.link)
+            case m.FetchEmbeddings():
+                return await self.embeddings.fetch(message)
+            case m.ReadEmbedding():
+                return self.embeddings.read(message)
             case m.GetStatus():
                 return replace(self.engine.status(), usage=self._occupancy.read())
             case m.GetMetrics():
@@ -101,11 +105,11 @@ class Jobs:
             self.meter.assume(job.token_seconds)
         async with AsyncExitStack() as held:
             state = held.enter_context(self._opened(job, caller))
-            embeddings = await self._embeddings.borrow(held, job)
+            embeddings = await self.embeddings.borrow(held, job, state.engine)
             if missing := job.borrow.keys() - embeddings.keys():
                 return m.Missing(tuple(missing))
             if job.publish:
-                held.push_async_callback(self._embeddings.forget, job)
+                held.push_async_callback(self.embeddings.forget, job)
             if self._prefetch and job.kv and job.pool:
                 prefetch = m.Prefetch(job.id, job.kv, job.pool)
                 if (loaded := await self.ranks.prefetch(state.until_computed, state.engine, prefetch)).error is None:
@@ -115,11 +119,14 @@ class Jobs:
             reads_along = job.kv and not (job.kv.tables or job.kv.stock)  # so it is prefill that it waits for
             with self._occupancy.job("computing", counts=not reads_along):
                 step = expect(m.Message, await steps.next(timeout=None))
+                computed = await self.embeddings.computed(job)
+            if job.stage == "encoder":
+                self.meter.encoded(began, clock(), job.tokens)
             state.until_computed.close()
             state.tokens = 0
             self.prefixes.feed.update()
             if job.publish:
-                reply(await self._embeddings.publish(held, job, clock() - began))
+                reply(await self.embeddings.publish(held, job, computed, clock() - began))
             if isinstance(step, m.HeldKV):
                 state.holds_kv = True
                 held.callback(setattr, state, "holds_kv", False)  # before the engine lets the pages go

@@ -26,6 +26,7 @@ class Meter:
         self._token, self._step, self._copy, self._link = map(
             _Rate, (assumed.token, assumed.step, assumed.copy, assumed.link)
         )
+        self._encoded_at = 0.0
 
     @property
     def speeds(self) -> Speeds:
@@ -41,6 +42,11 @@ class Meter:
             self._token.add(seconds, tokens)
             if self._link.value > Speeds().link:
                 self._link.value *= _DOUBT
+
+    def encoded(self, began: float, ended: float, tokens: int) -> None:
+        """An encoder's step returns before its device is done. So it is timed from outside, less its time in line."""
+        self.computed(ended - max(began, self._encoded_at), tokens)
+        self._encoded_at = ended
 
     def stepped(self, seconds: float) -> None:
         self._step.add(seconds, 1)

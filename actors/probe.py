@@ -20,6 +20,7 @@ from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 
+from ray_epd.actors.embeddings import Embeddings
 from ray_epd.actors.engine import VllmEngine, encode_request
 from ray_epd.actors.ranks import Ranks
 from ray_epd.actors.spec import Sample
@@ -80,12 +81,14 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> Sample
     return Sample(_request(prompt, bare), len(prompt), shape, embedding)
 
 
-async def load(engine: VllmEngine, sample: Sample) -> None:
+async def load(engine: VllmEngine, embeddings: Embeddings, sample: Sample) -> None:
     """Has a language model compute the sample's prompt. It has no pixels, so it must load the embedding."""
     with _scratch(sample.shape, sample.embedding) as (extent, _):
         for index in engine.engines:
-            async with engine.run(_job(sample.request), index, {_NAME: extent}, {}) as steps:
-                expect(m.Output, await steps.next(_TIMEOUT_S))
+            job, extents = _job(sample.request), {_NAME: extent}
+            with embeddings.offered(job, index, extents):
+                async with engine.run(job, index, extents, {}) as steps:
+                    expect(m.Output, await steps.next(_TIMEOUT_S))
 
 
 def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | None:

@@ -13,15 +13,18 @@ from ray_epd.connectors.wire import Link, expect
 class Ranks:
     def __init__(self) -> None:
         self.exporters: list[Link] = []
+        self.importers: dict[Link, m.Importer] = {}
         self._engines: dict[int, list[m.Rank]] = defaultdict(list)
         self._reports: dict[str, list[m.Loaded]] = defaultdict(list)
         self._engine_of: dict[Link, int] = {}
 
-    def add(self, rank: m.Rank | m.Exporter, link: Link) -> None:
+    def add(self, rank: m.Rank | m.Exporter | m.Importer, link: Link) -> None:
         if isinstance(rank, m.Rank):
             self._engines[rank.engine].append(rank)
             self._engines[rank.engine].sort(key=lambda known: known.layout.rank)
             self._engine_of[link] = rank.engine
+        elif isinstance(rank, m.Importer):
+            self.importers[link] = rank
         else:
             self.exporters.append(link)
 

@@ -12,6 +12,7 @@ NAMES = (
     "serving",
     "text",
     "handoff",
+    "device",
     "chunks",
     "relay",
     "scale",

@@ -32,7 +32,7 @@ class Copies:
     def __len__(self) -> int:
         return len(self.size)
 
-    def __getitem__(self, index: slice | Ints) -> "Copies":
+    def __getitem__(self, index: slice | Ints | NDArray[np.bool_]) -> "Copies":
         return Copies(self.source[index], self.target[index], self.size[index])
 
     @staticmethod
@@ -43,10 +43,17 @@ class Copies:
 
     def merged(self) -> "Copies":
         """The same bytes in order of target, with pieces that are adjacent on both sides made one."""
-        ordered = self[np.argsort(self.target, kind="stable")]
-        size = ordered.size
-        starts = run_starts((np.diff(ordered.source) == size[:-1]) & (np.diff(ordered.target) == size[:-1]))
-        return Copies(ordered.source[starts], ordered.target[starts], np.add.reduceat(size, starts))
+        return self[np.argsort(self.target, kind="stable")].joined()
+
+    def joined(self) -> "Copies":
+        """The same bytes in the same order, with neighbours that are adjacent on both sides made one."""
+        if not len(size := self.size):
+            return self
+        starts = run_starts((np.diff(self.source) == size[:-1]) & (np.diff(self.target) == size[:-1]))
+        return Copies(self.source[starts], self.target[starts], np.add.reduceat(size, starts))
+
+    def reversed(self) -> "Copies":
+        return Copies(self.target, self.source, self.size)
 
     def packed(self, address: int) -> Ints:
         """Where each piece starts when all lie back to back from `address` on."""

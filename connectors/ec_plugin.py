@@ -1,8 +1,6 @@
 """vLLM's encoder-cache connector: embeddings leave for the node's pool, and come back from it."""
 
-import asyncio
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,35 +9,41 @@ from vllm.distributed import parallel_state
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata, ECConnectorRole
 from vllm.v1.request import Request
 
-from ray_epd.connectors import messages as m
-from ray_epd.connectors.device import mark
+from ray_epd.connectors.embedding_fetches import Fetches
+from ray_epd.connectors.embedding_rank import EmbeddingRank
 from ray_epd.connectors.plugin_params import ECParams, Settings
 from ray_epd.connectors.rank_link import RankLink
-from ray_epd.connectors.wire import Caller
+from ray_epd.connectors.streams import current_device
 
 
 @dataclass
 class _Step(ECConnectorMetadata):
-    loads: dict[str, m.Extent] = field(default_factory=dict)
+    loads: dict[str, str] = field(default_factory=dict)  # each embedding, and the fetch that brought it
     exports: set[str] = field(default_factory=set)
+    drops: list[str] = field(default_factory=list)  # fetches that no later step needs
 
 
 class EPDECConnector(ECConnectorBase):
-    """The worker leases every embedding on this node before it adds a request, so a load cannot miss or wait."""
+    """The worker leases every embedding on its node before it adds a request.
+
+    The ranks fetch only those that the request will compute with, which is none if its KV arrives. It is scheduled once
+    they have them, so a load cannot miss or wait.
+    """
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
+        worker = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config).worker
         self._params: dict[str, ECParams] = {}
-        self._scheduling: dict[str, m.Extent] = {}
+        self._scheduling: dict[str, int] = {}
         self._step = _Step()
-        self._computed: dict[str, tuple[torch.Tensor, torch.Event | None]] = {}
-        self._worker: RankLink | None = None
-        if role is ECConnectorRole.WORKER and parallel_state.get_pp_group().is_first_rank:
-            self._device = parallel_state.get_tp_group().device
-            if parallel_state.get_tp_group().is_first_rank:
-                settings = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config)
-                self._worker = RankLink(settings.worker, self._handle)
-                self._worker.introduce(m.Exporter())
+        self._rank: EmbeddingRank | None = None
+        if role is ECConnectorRole.SCHEDULER:
+            link = RankLink(worker, None)
+            self._fetches = Fetches(lambda order: link.start(link.link.call(order, timeout=None)))
+        elif parallel_state.get_pp_group().is_first_rank:
+            engine = vllm_config.parallel_config.data_parallel_index
+            device = current_device(vllm_config.device_config.device_type)  # a group's `device` is an int on Ascend
+            self._rank = EmbeddingRank(worker, engine, device, exports=parallel_state.get_tp_group().is_first_rank)
 
     @property
     def is_producer(self) -> bool:
@@ -52,7 +56,16 @@ class EPDECConnector(ECConnectorBase):
         if request.request_id not in self._params:
             self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
         self._scheduling = self._params[request.request_id].embeddings  # for has_cache_item, which names no request
-        return True
+        needed = {
+            feature.identifier: self._scheduling[feature.identifier]
+            for feature in request.mm_features
+            if feature.identifier in self._scheduling
+            and feature.mm_position.offset + feature.mm_position.length > num_computed_tokens
+        }
+        return self._fetches.ready(request.request_id, needed)
+
+    def take_unavailable_requests(self) -> set[str]:
+        return self._fetches.take_failed()
 
     def has_cache_item(self, identifier: str) -> bool:
         return identifier in self._scheduling
@@ -61,57 +74,33 @@ class EPDECConnector(ECConnectorBase):
         identifier = request.mm_features[index].identifier
         params = self._params[request.request_id]
         if identifier in params.embeddings:
-            self._step.loads[identifier] = params.embeddings[identifier]
+            self._step.loads[identifier] = self._fetches.holding(request.request_id, identifier)
         elif identifier in params.exports:
             self._step.exports.add(identifier)
 
-    def build_connector_meta(self, scheduler_output: object) -> _Step:
+    def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        if scheduler_output.total_num_scheduled_tokens:  # an empty step may never reach the ranks' connectors
+            self._step.drops = self._fetches.take_dropped()
         step, self._step = self._step, _Step()
         return step
 
     def request_finished(self, request: Request) -> tuple[bool, None]:
         self._params.pop(request.request_id, None)
+        self._fetches.end(request.request_id)
         return False, None
 
     # Each rank's half
 
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
-        for identifier, extent in self._get_connector_metadata().loads.items():
+        if self._rank is None:
+            return
+        step = self._get_connector_metadata()
+        for identifier, fetch in step.loads.items():
             if identifier not in encoder_cache:
-                encoder_cache[identifier] = _read(extent).to(self._device)
+                encoder_cache[identifier] = self._rank.load(fetch, identifier)
+        for fetch in step.drops:
+            self._rank.drop(fetch)
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any) -> None:
-        if self._worker is not None and mm_hash in self._get_connector_metadata().exports:
-            self._computed[mm_hash] = (encoder_cache[mm_hash], mark(self._device))
-
-    async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
-        match message:
-            case m.Inspect(name=name) if name in self._computed:
-                tensor = self._computed[name][0]
-                return m.Shape(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.nbytes)
-            case m.Export(name=name, to=extent) if name in self._computed:
-                await asyncio.to_thread(_write, *self._computed[name], extent)
-                return extent
-            case m.Forget(names=names):
-                for name in names:
-                    self._computed.pop(name, None)
-        return None
-
-
-def _read(extent: m.Extent) -> torch.Tensor:
-    raw = torch.empty(extent.shape.nbytes, dtype=torch.uint8)
-    if extent.data is not None:
-        raw.numpy().data[:] = extent.data
-    else:
-        with Path(extent.path).open("rb") as pool:
-            pool.seek(extent.offset)
-            pool.readinto(raw.numpy().data)
-    return raw.view(getattr(torch, extent.shape.dtype)).view(extent.shape.dims)
-
-
-def _write(tensor: torch.Tensor, computed: torch.Event | None, extent: m.Extent) -> None:
-    if computed is not None:
-        computed.synchronize()
-    with Path(extent.path).open("r+b") as pool:
-        pool.seek(extent.offset)
-        pool.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        if self._rank is not None and mm_hash in self._get_connector_metadata().exports:
+            self._rank.offer(mm_hash, encoder_cache[mm_hash])

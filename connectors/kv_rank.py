@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from functools import partial
 
 import torch
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.device import Memory, enter, mark
+from ray_epd.connectors.device import Memory
 from ray_epd.connectors.kv_reader import KVReader, Load, Source, read_all, report
 from ray_epd.connectors.layout import Layout
 from ray_epd.connectors.mooncake import Mooncake
@@ -18,6 +17,7 @@ from ray_epd.connectors.planes import Cache
 from ray_epd.connectors.plugin_params import Settings
 from ray_epd.connectors.rank_link import RankLink
 from ray_epd.connectors.spool import Spool, SpoolRoom
+from ray_epd.connectors.streams import SideStream, mark
 from ray_epd.connectors.wire import Caller, CallError, until_closed
 
 _PUT_WAIT_S = 30.0
@@ -25,10 +25,11 @@ _PUT_WAIT_S = 30.0
 
 class KVRank:
     def __init__(self, settings: Settings, host: str, engine: int, layout: Layout, caches: Iterable[Cache]) -> None:
-        self._cache = Memory(t for cache in caches for t in ([cache] if torch.is_tensor(cache) else cache))
+        self._cache = Memory(caches)
+        self._side = SideStream(self._cache.device)
         self._loads: dict[str, Future[bool]] = {}
         self._spools: dict[str, tuple[Source, Spool]] = {}
-        self._worker = RankLink(settings.worker, self._handle)
+        self._worker = RankLink(settings.worker, self._handle, self._side.enter)
         transport = (
             self._start_p2p(settings, host) if settings.backend == "p2p" else self._start_mooncake(settings, host)
         )
@@ -36,7 +37,7 @@ class KVRank:
         self._worker.introduce(m.Rank(engine, layout, transport.endpoint))
 
     def _start_mooncake(self, settings: Settings, host: str) -> Mooncake:
-        mooncake = Mooncake(host, settings.protocol, partial(enter, self._cache.device))
+        mooncake = Mooncake(host, settings.protocol, self._side.enter)
         mooncake.register(self._cache.regions)
         return mooncake
 
@@ -45,7 +46,6 @@ class KVRank:
         buffer = torch.empty(settings.buffer_size, dtype=torch.uint8, device=self._cache.device)
         staging = len(buffer) // (1 if settings.mode == "get" else 4) // 256 * 256
         self._p2p, self._room = P2P(host, self._cache, buffer[:staging]), SpoolRoom(buffer[staging:])
-        self._chunk_bytes = staging // 4
         self._worker.start(self._p2p.listen()).result()
         return self._p2p
 
@@ -99,7 +99,7 @@ class KVRank:
             nbytes = sum(part.nbytes for part in parts.values())
             if (room := await self._room.take(held, prefetch.pool, max(1, nbytes))) is None:
                 raise CallError("neither the transfer buffer nor the pool has room")
-            spool = Spool(room, parts, self._cache, self._chunk_bytes)
+            spool = Spool(room, parts, self._cache)
             await spool.fill(self._p2p)
             filled.append((source, spool))
             return nbytes

@@ -99,7 +99,6 @@ class Extent(Message, frozen=True):
     shape: Shape
     endpoint: str | None = None  # with `address`, reads it from another node through Mooncake
     address: int = 0
-    data: bytes | None = None  # the content itself, for ranks that are on other nodes than their worker
 
 
 class Extents(Message, frozen=True):
@@ -293,7 +292,46 @@ class Exporter(Message, frozen=True):
     """Sent by the rank that hands out the embeddings of its engine."""
 
 
+class Importer(Message, frozen=True):
+    """Sent by each rank that feeds embeddings to its model."""
+
+    engine: int
+    machine: str  # if the worker's is the same, the rank can open the pool
+
+
+class FetchEmbeddings(Message, frozen=True):
+    """From a scheduler. Answered with itself once every rank has them at hand."""
+
+    id: str
+    job: str
+    names: tuple[str, ...]
+
+
+class Import(Message, frozen=True):
+    """Has a rank read embeddings, and keep them at most while the call is open. Answered with Imported."""
+
+    id: str
+    job: str
+    extents: dict[str, Extent]
+    opens_pool: bool  # if not, it asks its worker with ReadEmbedding
+
+
+class Imported(Message, frozen=True):
+    pass
+
+
+class ReadEmbedding(Message, frozen=True):
+    """Answered with a Blob."""
+
+    job: str
+    name: str
+    start: int
+    nbytes: int
+
+
 class Inspect(Message, frozen=True):
+    """Answered with the embedding's Shape, once the device has computed it."""
+
     name: str
 
 

@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -12,15 +12,18 @@ import msgspec
 import numpy as np
 import torch
 
-from ray_epd.connectors import channel, wire
+from ray_epd.connectors import channel, collectives, wire
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.background import Background
+from ray_epd.connectors.channel import Staging
 from ray_epd.connectors.copies import Copies, TransferError
-from ray_epd.connectors.device import Memory, enter
+from ray_epd.connectors.device import Memory
+from ray_epd.connectors.streams import SideStream
 
 T = TypeVar("T")
 
 _SLOTS = 2  # for each direction, so that one slow peer does not stop the others
+_CONNECT_LIMIT_S = 90.0
 
 
 class _End:
@@ -28,9 +31,20 @@ class _End:
 
     channel: channel.Channel
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, side: SideStream) -> None:
         self.name = uuid4().hex
-        self._thread = ThreadPoolExecutor(1, "p2p", enter, (device,))
+        self._thread = side.thread()
+
+    async def connect(self, store: Callable[[], Any], name: str, end: int, host: str, staging: Staging) -> None:
+        """NCCL waits for ever for a peer that dies just now. The thread then stays behind, with no memory of ours."""
+
+        def connect() -> None:
+            self.channel = channel.Channel(store(), name, end, host, staging)
+
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(connect)), _CONNECT_LIMIT_S)
+        except (TimeoutError, RuntimeError) as error:
+            raise TransferError(f"p2p could not connect: {str(error) or 'the peer did not answer'}") from None
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
         """Even if cancelled, it ends only when the thread has let go of the memory."""
@@ -41,8 +55,11 @@ class _End:
             await asyncio.gather(work, return_exceptions=True)
 
     def close(self) -> None:
-        if hasattr(self, "channel"):
-            self._thread.submit(self.channel.close)
+        def close() -> None:
+            if hasattr(self, "channel"):  # asked only now, since a `connect` that was given up on may have ended
+                self.channel.close()
+
+        self._thread.submit(close)
         self._thread.shutdown(wait=False)
 
 
@@ -51,8 +68,10 @@ class P2P:
     endpoint: str
 
     def __init__(self, host: str, cache: Memory, buffer: torch.Tensor) -> None:
-        self._host, self._cache = host, cache
-        self._outgoing, self._incoming = (channel.Staging(half, _SLOTS) for half in buffer.chunk(2))
+        """Make it on the model's thread, once vLLM has its own process groups."""
+        collectives.prepare(cache.device)
+        self._host, self._cache, self._side = host, cache, SideStream(cache.device)
+        self._outgoing, self._incoming = (Staging(half, _SLOTS) for half in buffer.chunk(2))
         self._senders: dict[str, _End] = {}
         self._receivers: dict[str, tuple[_End, wire.Link]] = {}
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -78,14 +97,14 @@ class P2P:
         """A read that has ended writes nothing more."""
 
     async def _pair(self, endpoint: str) -> tuple[_End, wire.Link]:
-        address, end = msgspec.json.decode(endpoint, type=m.Address), _End(self._cache.device)
+        address, end = msgspec.json.decode(endpoint, type=m.Address), _End(self._side)
         with ExitStack() as undo:
             undo.callback(end.close)
             link = await wire.dial(address)
             undo.callback(link.close)
             pairing = link.open(m.Pair(end.name))  # stays open for as long as the link
-            store = await end.run(channel.join_store, address.host, wire.expect(m.Meet, await pairing.next()).port)
-            end.channel = await end.run(channel.Channel, store, end.name, channel.RECEIVER, self._host, self._incoming)
+            store = partial(channel.join_store, address.host, wire.expect(m.Meet, await pairing.next()).port)
+            await end.connect(store, end.name, channel.RECEIVER, self._host, self._incoming)
             wire.expect(m.Pair, await pairing.next())
             undo.pop_all()
         self._receivers[endpoint] = (end, link)
@@ -101,12 +120,10 @@ class P2P:
     async def _handle(self, message: m.Message, caller: wire.Caller) -> None:
         match message:
             case m.Pair(name=name):
-                store, end = channel.host_store(self._host), _End(self._cache.device)
+                store, end = channel.host_store(self._host), _End(self._side)
                 try:
                     caller.reply(m.Meet(store.port))
-                    end.channel = await end.run(
-                        channel.Channel, store, name, channel.SENDER, self._host, self._outgoing
-                    )
+                    await end.connect(lambda: store, name, channel.SENDER, self._host, self._outgoing)
                     self._senders[name] = end
                     caller.reply(message)
                     await wire.until_closed()

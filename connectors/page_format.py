@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +10,9 @@ import numpy as np
 from ray_epd.connectors.copies import Copies, Ints
 from ray_epd.connectors.layout import Layout, Plane
 from ray_epd.connectors.planner import addresses, head_bytes
+
+_PAGES_AT_ONCE = 256
+_SLICE_GRAIN = 4096
 
 
 class PageFormat:
@@ -42,16 +45,22 @@ class Share:
     """One rank's part of each page."""
 
     def __init__(self, first_page: dict[tuple[int, int], Copies]) -> None:
-        self._first_page = first_page  # by group and page stride
+        """Takes the copies of block 0 to a page at address 0, by group and page stride."""
+        self._first_page = {lane: copies[np.argsort(copies.source)] for lane, copies in first_page.items()}
 
-    def copies(self, groups: Ints, blocks: Ints, pages: Ints) -> Copies:
-        """From these blocks of the cache to the pages at these addresses."""
-        parts = [Copies(*np.empty((3, 0), np.int64))]
+    def batches(self, groups: Ints, blocks: Ints, pages: Ints, limit: int) -> Iterator[Copies]:
+        """The copies from these blocks of the cache to the pages at these addresses, about `limit` bytes at a time.
+
+        A batch is the same slice of many pages, not a few whole pages. So it touches few layers, each of which costs
+        a kernel of its own on a device.
+        """
         for (group, stride), first in self._first_page.items():
-            ours = groups == group
-            source, target = np.add.outer(blocks[ours] * stride, first.source), np.add.outer(pages[ours], first.target)
-            parts.append(Copies(source.ravel(), target.ravel(), np.tile(first.size, len(source))))
-        return Copies.join(parts)
+            ours = np.flatnonzero(groups == group)
+            for start in range(0, len(ours), _PAGES_AT_ONCE):
+                some = ours[start : start + _PAGES_AT_ONCE]
+                for part in first.chunks(max(1, limit // len(some) // _SLICE_GRAIN) * _SLICE_GRAIN):
+                    source = np.add.outer(blocks[some] * stride, part.source).ravel()
+                    yield Copies(source, np.add.outer(pages[some], part.target).ravel(), np.tile(part.size, len(some)))
 
 
 def _whole(plane: Plane) -> Plane:

@@ -1,30 +1,25 @@
 """One rank's part in the prefix cache: it copies pages between its cache and the node's pool, beside the steps."""
 
 import asyncio
-import logging
-import mmap
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.copies import Copies, Ints
-from ray_epd.connectors.device import Memory, enter, mark
+from ray_epd.connectors.copies import Ints
+from ray_epd.connectors.device import Memory
 from ray_epd.connectors.kv_reader import report
 from ray_epd.connectors.layout import Layout
+from ray_epd.connectors.page_copier import PageCopier, Pages
 from ray_epd.connectors.page_format import PageFormat, Share
 from ray_epd.connectors.planes import Cache
 from ray_epd.connectors.rank_link import RankLink
+from ray_epd.connectors.streams import SideStream, mark
 from ray_epd.connectors.wire import Caller, expect
-
-logger = logging.getLogger(__name__)
-
-_CHUNK_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -41,12 +36,12 @@ class _Computed:
 
 class PageRank:
     def __init__(self, worker: m.Address, engine: int, ranks: int, layout: Layout, caches: Iterable[Cache]) -> None:
-        self._cache = Memory(t for cache in caches for t in ([cache] if torch.is_tensor(cache) else cache))
+        self._cache = Memory(caches)
         self._saves: dict[str, asyncio.Future[_Computed]] = defaultdict(asyncio.Future)
         self._saved: list[str] = []
         self._loads: dict[str, Future[bool]] = {}
-        self._saver, self._loader = (ThreadPoolExecutor(1, "ray-epd", enter, (self._cache.device,)) for _ in range(2))
-        self._worker = RankLink(worker, self._handle)
+        self._copier = PageCopier(self._cache)
+        self._worker = RankLink(worker, self._handle, SideStream(self._cache.device).enter)
         self._share = self._worker.start(self._introduce(m.PageRank(m.Rank(engine, layout, ""), ranks)))
 
     def save(self, save: str, blocks: Blocks) -> None:
@@ -89,23 +84,11 @@ class PageRank:
     ) -> m.Loaded:
         """Loads so many tokens, or saves if there are none. Blocks without an offset are left out."""
 
-        def copy() -> int:
-            if not (chosen := [index for index, offset in enumerate(offsets) if offset is not None]):
-                return 0
-            if computed.kernels is not None:
-                computed.kernels.synchronize()
-            with Path(path).open("r+b") as file:
-                pool = Memory([room := torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)])
-            pages = room.data_ptr() + np.array([offsets[index] for index in chosen], np.int64)
-            copies = self._share.result().copies(computed.blocks.groups[chosen], computed.blocks.ids[chosen], pages)
-            for chunk in copies.chunks(_CHUNK_BYTES):
-                if tokens:
-                    self._cache.copy_from(pool, Copies(chunk.target, chunk.source, chunk.size))
-                else:
-                    pool.copy_from(self._cache, chunk)
-            if copied := mark(self._cache.device):
-                copied.synchronize()
-            return copies.nbytes
+        async def copy() -> int:
+            chosen = [index for index, offset in enumerate(offsets) if offset is not None]
+            places = np.array([offsets[index] for index in chosen], np.int64)
+            pages = Pages(computed.blocks.groups[chosen], computed.blocks.ids[chosen], path, places)
+            start = self._copier.load if tokens else self._copier.save
+            return await asyncio.wrap_future(start(await asyncio.wrap_future(self._share), pages, computed.kernels))
 
-        thread = self._loader if tokens else self._saver
-        return await report(name, m.POOL, tokens, asyncio.wrap_future(thread.submit(copy)))
+        return await report(name, m.POOL, tokens, copy())

@@ -5,7 +5,7 @@ from typing import Any, Self
 import msgspec
 
 from ray_epd.connectors.layout import Tables
-from ray_epd.connectors.messages import Address, Extent, HeldKV
+from ray_epd.connectors.messages import Address, HeldKV
 
 REPLAY = "epd_replay"  # in a request's extra_args: the length of its prompt, and the tokens to generate first
 
@@ -49,5 +49,5 @@ class KVResult(_Params, frozen=True):
 
 
 class ECParams(_Params, frozen=True):
-    embeddings: dict[str, Extent] = {}
+    embeddings: dict[str, int] = {}  # the size of each that the worker has leased
     exports: tuple[str, ...] = ()  # the items that the worker will collect, or tell the rank to forget

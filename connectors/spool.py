@@ -1,34 +1,37 @@
 """Where KV waits that was sent before decode had pages for it: in the device buffer, or else in the node's pool."""
 
 import asyncio
-import mmap
 from collections.abc import Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
 import torch
 
+from ray_epd.connectors import crossing
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.allocator import Allocator
 from ray_epd.connectors.copies import Copies, TransferError
-from ray_epd.connectors.device import Memory, enter, mark
+from ray_epd.connectors.device import Memory
 from ray_epd.connectors.p2p import P2P
+from ray_epd.connectors.pool_map import PoolMap
 from ray_epd.connectors.wire import Peers
 
 
 class Spool:
-    """A copy of parts of the source ranks' memory. Reading it looks like reading them."""
+    """A copy of parts of the source ranks' memory. Reading it looks like reading them.
 
-    def __init__(self, room: torch.Tensor, parts: Mapping[str, Copies], cache: Memory, chunk_bytes: int) -> None:
-        self._memory, self._cache, self._chunk_bytes = Memory([room]), cache, chunk_bytes
+    Use it on the loop of a RankLink, whose threads have the device.
+    """
+
+    def __init__(self, room: torch.Tensor, parts: Mapping[str, Copies], cache: Memory) -> None:
+        self._memory, self._cache = Memory([room]), cache
         self._parts: dict[str, Copies] = {}
         address = room.data_ptr()
         for endpoint, part in parts.items():
             self._parts[endpoint] = Copies(part.source, part.packed(address), part.size)
             address += part.nbytes
-        self._reads: list[asyncio.Future[None]] = []
+        self._reads: list[asyncio.Future[int]] = []
 
     async def fill(self, transport: P2P) -> None:
         for endpoint, part in self._parts.items():
@@ -41,18 +44,11 @@ class Spool:
         if (index < 0).any() or (offset + copies.size > part.size[index]).any():
             raise TransferError("decode needs a page that prefill did not send")
         local = Copies(part.target[index] + offset, copies.target, copies.size)
-        self._reads.append(asyncio.ensure_future(asyncio.to_thread(self._copy, local)))
+        self._reads.append(asyncio.ensure_future(asyncio.to_thread(crossing.copy, self._memory, self._cache, [local])))
         await self._reads[-1]
 
     async def drain(self) -> None:
         await asyncio.gather(*self._reads, return_exceptions=True)
-
-    def _copy(self, copies: Copies) -> None:
-        enter(self._cache.device)
-        for chunk in copies.chunks(self._chunk_bytes):
-            self._cache.copy_from(self._memory, chunk)
-        if copied := mark(self._cache.device):
-            copied.synchronize()
 
 
 class SpoolRoom:
@@ -61,7 +57,7 @@ class SpoolRoom:
     def __init__(self, buffer: torch.Tensor) -> None:
         self._buffer, self._name = buffer, uuid4().hex
         self._allocator = Allocator(buffer.numel())
-        self._pools = Peers(watched=False)
+        self._pools, self._pool = Peers(watched=False), PoolMap()
 
     async def take(self, held: ExitStack, pool: m.Address, nbytes: int) -> torch.Tensor | None:
         """`nbytes` that are ours until `held` closes, or None if buffer and pool are full."""
@@ -76,5 +72,4 @@ class SpoolRoom:
                 return self._buffer.narrow(0, offset, nbytes)
         if not isinstance(grant, m.Extent):
             return None
-        with Path(grant.path).open("r+b") as file:
-            return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8, count=nbytes, offset=grant.offset)
+        return self._pool.open(grant.path).narrow(0, grant.offset, nbytes)

@@ -27,7 +27,11 @@ MAY_IMPORT_VLLM = {
 }
 NEED_ONLY_TORCH_AND_NUMPY = {
     f"connectors/{name}.py"
-    for name in ("background", "layout", "planes", "copies", "planner", "device", "channel", "mooncake", "rdma")
+    for names in (
+        ("background", "layout", "planes", "copies", "planner", "page_format"),
+        ("streams", "device", "crossing", "page_copier", "pool_map", "collectives", "channel", "mooncake", "rdma"),
+    )
+    for name in names
 }
 
 

@@ -13,9 +13,9 @@ def move(case, side, form, rank, pool, *, save):
         tokens = case.block * (side.dcp if group == 0 else 1)
         entries = np.array([n for n, page in enumerate(table) if page >= 0 and (n + 1) * tokens > case.start], np.int64)
         pages = pool[group].data_ptr() + entries * form.page_bytes[group]
-        copies = form.share(rank).copies(np.full_like(entries, group), np.array(table)[entries], pages)
-        for block, page, size in zip(copies.source.tolist(), copies.target.tolist(), copies.size.tolist(), strict=True):
-            ctypes.memmove(*((page, block) if save else (block, page)), size)
+        for copies in form.share(rank).batches(np.full_like(entries, group), np.array(table)[entries], pages, 1 << 16):
+            for block, page, size in np.stack([copies.source, copies.target, copies.size], 1).tolist():
+                ctypes.memmove(*((page, block) if save else (block, page)), size)
 
 
 def test_pages_that_one_layout_saved_load_into_any_other_of_the_same_namespace():
