@@ -4,7 +4,7 @@ import asyncio
 import mmap
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from unittest.mock import patch
 
 import numpy as np
@@ -15,7 +15,6 @@ pytest.importorskip("ray_epd.actors.jobs", reason="needs an installed ray-epd")
 
 import msgspec
 
-from ray_epd.actors.jobs import Jobs
 from ray_epd.connectors import channel, collectives, embedding_rank, p2p
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import Copies, TransferError
@@ -26,50 +25,13 @@ from ray_epd.connectors.kv_reader import Load
 from ray_epd.connectors.page_rank import Blocks, PageRank
 from ray_epd.connectors.plugin_params import Settings
 from ray_epd.connectors.pool_server import PoolServer
-from ray_epd.connectors.wire import Inbox, Peers, listen, until_closed
+from ray_epd.connectors.wire import listen, until_closed
 from tests.device.rig import End, KVCache, PoolFile, connect, hand_over, noise
+from tests.device.worker import HOST, LOOP, Worker, run, until
 from tests.support.fake_mooncake import Network
 from tests.support.pretend_device import CUDA, raw
 
-HOST, MIB = "127.0.0.1", 1 << 20
-LOOP = asyncio.new_event_loop()  # never stopped, since a rank ends its process when its worker goes
-threading.Thread(target=LOOP.run_forever, daemon=True).start()
-
-
-def run(coroutine):
-    return asyncio.run_coroutine_threadsafe(coroutine, LOOP).result(60)
-
-
-def until(condition):
-    async def poll():
-        while not (result := condition()):
-            await asyncio.sleep(0.002)
-        return result
-
-    return run(poll())
-
-
-class Worker:
-    """The real Jobs, with an engine whose steps the test plays."""
-
-    engines = (0,)
-
-    def __init__(self):
-        self.jobs, self.steps, self.peers = Jobs(), {}, Peers()
-        self.jobs.engine, self.address = self, run(listen(HOST, self.jobs.handle))
-
-    @asynccontextmanager
-    async def run(self, job, *_):
-        self.steps[job.id] = Inbox()
-        yield self.steps[job.id]
-
-    def start(self, job):
-        call = run(self.peers.open(self.address, job))
-        until(lambda: job.id in self.steps)
-        return call
-
-    def output(self, job, message):
-        LOOP.call_soon_threadsafe(self.steps[job].put, message)
+MIB = 1 << 20
 
 
 def assert_the_model_never_waited(model):
