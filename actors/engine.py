@@ -24,7 +24,7 @@ from ray_epd.actors.handoff import Handoff
 from ray_epd.actors.meter import Meter
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.plugin_params import ECParams, KVParams, PrefixParams
-from ray_epd.connectors.records import Family
+from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.wire import CallError, Inbox
 
 _PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
@@ -133,6 +133,18 @@ class VllmEngine:
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
         return m.WorkerStatus(running, len(self._running) - running, held, blocks * len(self.engines))
+
+    def facts(self) -> EngineFacts:
+        model, cache = self._config.model_config, self._config.cache_config
+        return EngineFacts(
+            dtype=str(model.dtype).removeprefix("torch."),
+            kv_dtype=cache.cache_dtype,
+            quantization=model.quantization,
+            block=cache.block_size,
+            chunk=self._config.scheduler_config.max_num_batched_tokens,
+            max_model_len=model.max_model_len,
+            caches_prefixes=bool(cache.enable_prefix_caching),
+        )
 
     def metrics(self) -> list[Family]:
         return metrics.collect(REGISTRY, metrics.OF_ENGINES.match)

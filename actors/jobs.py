@@ -10,6 +10,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from ray_epd.actors import metrics
+from ray_epd.actors.description import describe
 from ray_epd.actors.embeddings import Embeddings
 from ray_epd.actors.growing_kv import GrowingKV
 from ray_epd.actors.meter import Meter
@@ -19,7 +20,7 @@ from ray_epd.actors.prefixes import Prefixes
 from ray_epd.actors.ranks import Ranks
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.background import Background
-from ray_epd.connectors.records import Family
+from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.wire import Caller, Inbox, Link, expect
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
@@ -33,6 +34,7 @@ class Engine(Protocol):
     ) -> AbstractAsyncContextManager[Inbox]: ...
     async def release(self, job: str, engine: int) -> None: ...
     def status(self) -> m.WorkerStatus: ...
+    def facts(self) -> EngineFacts: ...
     def metrics(self) -> list[Family]: ...
 
 
@@ -91,6 +93,9 @@ class Jobs:
                 busy = self._occupancy.read().busy_seconds
                 ours = metrics.single("epd:worker_busy_seconds_total", "Time in which the engine had work.", busy)
                 return m.Metrics([*self.engine.metrics(), ours])
+            case m.Describe():
+                ranks = self.ranks.of(0).ranks or self.prefixes.ranks.of(0).ranks
+                return await asyncio.to_thread(describe, self.engine.facts(), [rank.layout for rank in ranks])
             case m.Drain():
                 while self._open:
                     await next(iter(self._open.values())).ended.wait()

@@ -11,6 +11,7 @@ from ray_epd.app import demo, doctor, local_run, report
 from ray_epd.app.channels import DEFAULT_URL, RequestError
 from ray_epd.app.client import connect
 from ray_epd.app.local_cluster import HOST, LocalCluster, fetch, free_port
+from ray_epd.app.verify import command as verify_command
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES
@@ -51,7 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     for role in ROLES:
         scale.add_argument(f"--{role}", type=int, metavar="N")
     scale.add_argument("--no-wait", action="store_true", help="return before workers have started or drained")
-    for options in (status, scale):
+    verify = command("verify", _verify, "prove that every worker, link and pool of an application gives right answers")
+    verify.add_argument("--json", action="store_true", help="print the report instead of a table")
+    for options in (status, scale, verify):
         options.add_argument("--url", default=DEFAULT_URL, help="default: %(default)s; the key is VLLM_API_KEY")
     return parser
 
@@ -70,6 +73,13 @@ def _scale(options: argparse.Namespace) -> None:
         raise DeploymentError("give at least one of --encoder, --prefill and --decode")
     replicas = connect(options.url).scale(**counts, wait=not options.no_wait)
     print(f"{'Wanted' if options.no_wait else 'Ready'}: {', '.join(f'{n} {role}' for role, n in replicas.items())}")
+
+
+def _verify(options: argparse.Namespace) -> None:
+    try:
+        sys.exit(not verify_command.run(options.url, as_json=options.json))
+    except KeyboardInterrupt:
+        sys.exit("Stopped")  # not with status 0, since nothing was proved
 
 
 def _serve(options: argparse.Namespace) -> None:

@@ -149,6 +149,16 @@ class Client:
                 yield part
 
 
+def verification(client: Client) -> dict[str, Any]:
+    """For `epd verify`: has the application run its checks, and returns their report."""
+    report = _wait(partial(client._json, "POST", "/epd/verify", {}))
+    if "checks" not in report:
+        raise RequestError(
+            None, report.get("error", {}).get("message", f"{client.url} does not answer as ray-epd does")
+        )
+    return report
+
+
 def _wait(call: Callable[[], Awaitable[T]]) -> T:
     """In a thread, since the caller's may have an event loop of its own, as a notebook's does."""
     with start_blocking_portal() as portal:

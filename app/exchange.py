@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
 
+from ray_epd.app.routing import Pin
 from ray_epd.app.trace import Trace
 from ray_epd.configs.schema import LimitsConfig
 
@@ -39,6 +40,7 @@ class Exchange:
         self.limits = capacity.limits
         self.body = b""
         self.preamble: asyncio.Task[Sequence[int]] | None = None  # rendered once for all its sequences
+        self.pin: Pin | None = None  # only `epd verify` sets one; no field or header of a request can
         self._capacity = capacity
         self._memory = 0
         self._work: set[asyncio.Task[Any]] = set()

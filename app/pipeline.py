@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
 MAX_FAILURES = 10  # in all, since a request may kill each engine just after its first token
 _SUSPICION_S = 3.0
+_SAVE_WAIT_S = 10.0
 _WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 
 _JobStage = Literal["prefill", "decode"]
@@ -48,11 +49,14 @@ class Pipeline:
                     await self._last_tries.acquire()
                     until_output.callback(self._last_tries.release)
                     deadline = clock() + _WORKER_WAIT_S
-                demand = replace(request.demand, unsplittable="a hand-off failed") if handoff_failed else request.demand
+                demand = request.demand
+                if handoff_failed:  # it may have been a load from a pool, so the next worker loads nothing at all
+                    demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
                 route = await self._route(demand, suspects, deadline)
                 trace.attempts = max(trace.attempts, attempts := attempts + 1)
                 trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
-                sent, connectors = request.sent, self._dispatcher.membership.members.connectors
+                sent, recomputes = request.sent, trace.recomputes
+                connectors = self._dispatcher.membership.members.connectors
                 try:
                     return await _Attempt(self._dispatcher, request, trace, route, held, until_output).run(suspects)
                 except WorkerError as failure:
@@ -64,13 +68,32 @@ class Pipeline:
                     strikes = [] if request.sent > sent else [*strikes, pool]
                     failures.append(failure.worker.id)
                     handoff_failed |= not isinstance(failure.cause, LinkError)
-                    trace.recomputes += 1
+                    trace.recomputes = max(trace.recomputes, recomputes + 1)  # a failed load has counted itself
                     deadline = clock() + _WORKER_WAIT_S
             if len(strikes) == MAX_STRIKES:  # a whole node's death is not the request's doing
                 strikes = [pool for pool in strikes if await self._dispatcher.membership.answers(pool)]
         raise UnservableError(
             f"The request was given up, because each worker that took it failed: {', '.join(failures)}."
         )
+
+    async def run_pinned(self, request: Request, trace: Trace, pin: routing.Pin) -> None:
+        """One attempt and no other, so that a sound worker cannot cover for a broken one."""
+        clock, membership = asyncio.get_running_loop().time, self._dispatcher.membership
+        deadline = clock() + _SAVE_WAIT_S
+        while route := routing.pinned(request.demand, pin, membership.view.snapshot()):
+            if not pin.pool or route.prompt.pooled == pin.prefix or clock() > deadline:
+                break
+            await asyncio.sleep(0.05)  # a prefix reaches the pool some time after its request has ended
+        if route is None:
+            raise UnservableError(f"one of {', '.join(pin.workers)} is no longer ready")
+        trace.attempts, trace.route.decode, trace.reason = 1, pin.decode, route.reason
+        other_encoders = [worker.id for worker in membership.ready("encoder") if worker.id != pin.encoder]
+        with ExitStack() as held:
+            attempt = _Attempt(self._dispatcher, request, trace, route, held, held.enter_context(ExitStack()))
+            try:
+                await attempt.run(other_encoders)
+            except WorkerError as failure:
+                raise UnservableError(f"{failure.worker.id} failed: {failure.cause}") from None
 
     async def _route(self, demand: routing.Demand, suspects: Collection[str], deadline: float) -> routing.Route:
         """Suspects are used only if there is nobody else, and the fleet has had a moment to say that they are dead."""
@@ -188,6 +211,7 @@ class _Attempt:
             self._until_loaded.close()
         if loaded.error:
             trace.recomputes += 1
+            trace.last_loss = loaded.error
             return
         end = trace.now_ms()
         start = round(end - loaded.seconds * 1000, 1)
@@ -198,3 +222,4 @@ class _Attempt:
             trace.transport = loaded.transport
             trace.kv_tokens_transferred += loaded.tokens
             trace.kv_bytes += loaded.nbytes
+            trace.kv_copy_seconds += loaded.seconds - loaded.waited

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 
 from ray import serve
 from ray.serve.context import _get_global_client
@@ -24,6 +25,7 @@ from ray_epd.app.membership import Membership
 from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.routes import Routes
+from ray_epd.app.verify.run import verify
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
@@ -39,7 +41,7 @@ class Proxy:
         self._membership = Membership()
         context = serve.get_replica_context()
         self._observer = Observer(self._membership, context.replica_id.unique_id)
-        self._router = Router(Routes(self._membership, self._observer).table(), default=self._forward)
+        self._router = Router(Routes(self._membership, self._observer, self._verify).table(), default=self._forward)
         self._lifetime = AsyncExitStack()
         find_fleet = partial(directory.find, context.app_name, config)
         self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
@@ -81,9 +83,12 @@ class Proxy:
             gc.freeze()
             gc.enable()
         pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
-        return Guard(
-            await front_end.start(self._membership, pipeline, self._observer, networks, self._lifetime), config.limits
-        )
+        self._vllm_app = await front_end.start(self._membership, pipeline, self._observer, networks, self._lifetime)
+        return Guard(self._vllm_app, config.limits)
+
+    async def _verify(self) -> dict[str, Any]:
+        await asyncio.shield(self._starting)
+        return await verify(self._vllm_app, self._membership, self._config)
 
     async def _report(self) -> None:
         """A starting fleet waits for this, and shows a failure in `serve status`."""

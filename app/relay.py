@@ -90,7 +90,11 @@ class Relay:
             exchange = current_exchange.get()
             exchange.reserve(_BYTES_PER_SEQUENCE)
             preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
-            await self._pipeline.run(VllmRequest(request, self._model, trace, self._emit, preamble), trace)
+            ours = VllmRequest(request, self._model, trace, self._emit, preamble)
+            if exchange.pin:
+                await self._pipeline.run_pinned(ours, trace, exchange.pin)
+            else:
+                await self._pipeline.run(ours, trace)
         except UnservableError as error:
             trace.error = str(error)
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))

@@ -1,10 +1,15 @@
 """Our own routes, which stand in front of vLLM's."""
 
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from ray_epd.app import page, status
@@ -16,12 +21,17 @@ from ray_epd.configs.schema import parse_replicas
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import CallError, expect
 
+logger = logging.getLogger(__name__)
+
 _SCALE_BODY_BYTES = 1024
+_KEEP_ALIVE_S = 5.0
 
 
 class Routes:
-    def __init__(self, membership: Membership, observer: Observer) -> None:
-        self._membership, self._observer = membership, observer
+    def __init__(
+        self, membership: Membership, observer: Observer, verify: Callable[[], Awaitable[dict[str, Any]]]
+    ) -> None:
+        self._membership, self._observer, self._run_checks = membership, observer, verify
 
     def table(self) -> list[Route]:
         return [
@@ -30,6 +40,7 @@ class Routes:
             Route("/epd/", self._page),
             Route("/epd/status", self._status),
             Route("/epd/scale", self._scale, methods=["POST"]),
+            Route("/epd/verify", self._verify, methods=["POST"]),
             Route("/epd/requests", self._requests),
             Route("/epd/requests/{id:path}", self._trace),
         ]
@@ -57,9 +68,8 @@ class Routes:
         return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
     async def _scale(self, request: Request) -> Response:
-        """Any web page may post a form to this server, but only one that it allows may post JSON."""
-        if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            return error_response(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send `Content-Type: application/json`.")
+        if refusal := _unless_json(request):
+            return refusal
         body = b""
         async for chunk in request.stream():
             if len(body := body + chunk) > _SCALE_BODY_BYTES:
@@ -73,3 +83,33 @@ class Routes:
             return error_response(HTTPStatus.BAD_REQUEST, str(error))
         except CallError:
             return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The fleet is starting; ask again in a moment.")
+
+    async def _verify(self, request: Request) -> Response:
+        if refusal := _unless_json(request):
+            return refusal
+        if not self._membership.members.started:
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The workers are starting; see `epd status`.")
+        return StreamingResponse(self._report(), media_type="application/json")
+
+    async def _report(self) -> AsyncIterator[str]:
+        """Blank lines come first, which JSON allows, so that no load balancer takes the call for dead."""
+        checks = asyncio.ensure_future(self._run_checks())
+        try:
+            while not checks.done():
+                yield "\n"
+                await asyncio.wait([checks], timeout=_KEEP_ALIVE_S)
+            yield json.dumps(checks.result())
+        except Exception as error:  # the status has been sent already
+            logger.exception("The checks of `epd verify` broke off")
+            yield json.dumps(
+                {"error": {"message": f"the checks broke off with {type(error).__name__}; see the proxy's log"}}
+            )
+        finally:
+            checks.cancel()
+
+
+def _unless_json(request: Request) -> Response | None:
+    """Any web page may post a form to this server, but only one that it allows may post JSON."""
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json":
+        return None
+    return error_response(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send `Content-Type: application/json`.")

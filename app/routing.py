@@ -1,7 +1,7 @@
 """Which workers serve a request, by the seconds that each would take. Pure functions of a snapshot."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ray_epd.connectors.messages import Address, Member, Speeds
 from ray_epd.connectors.prefixes import CacheSpec, Hashing
 
 SHORT_PROMPT = 32  # tokens; computing so few on decode costs no more than one of its steps
+PINNED = "epd verify chose the route"
 _WORK = 16.0  # work counts more than waiting, since it also delays those who come later
 _STREAM = 2.0  # steps that it costs to share a worker with one more stream
 _RECENT = 0.002  # evens out the work when nobody is busy
@@ -73,6 +74,21 @@ class Route:
         return None if self.prompt.worker is self.decode else self.prompt.worker
 
 
+@dataclass(frozen=True)
+class Pin:
+    """A route that `epd verify` asks for, by the ids of its workers."""
+
+    decode: str  # the worker that answers, of either role
+    prefill: str | None = None
+    encoder: str | None = None  # without one, media travels as pixels
+    prefix: int = 0  # tokens that it shares with another request; a hybrid model keeps its state there
+    pool: str | None = None  # the node whose pool to load that prefix from
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return tuple(worker for worker in (self.encoder, self.prefill, self.decode) if worker)
+
+
 def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
     """None if no worker with a language model is ready."""
     prefills, decodes, costs = fleet.workers["prefill"], fleet.workers["decode"], _Costs(demand, fleet)
@@ -89,6 +105,21 @@ def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
         return whole(plan, reason_to_stay)
     reason = "routing.split is always" if split == "always" else "the prompt would stall other streams on decode"
     return Route(True, costs.best(prefills), costs.best_receiver(decodes), reason)
+
+
+def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
+    """None unless all its workers are ready. It loads from no pool but the pin's, and from that whatever it costs."""
+    ready = {worker.member.id: worker for workers in fleet.workers.values() for worker in workers}
+    if not ready.keys() >= set(pin.workers):
+        return None
+    computing = ready[pin.prefill or pin.decode]
+    plan = Plan(computing, 0, None, 0, pin.prefix)
+    if pin.pool and (pool := fleet.pools.get(pin.pool)) and (spec := computing.member.cache):
+        pooled = fleet.index.match(spec, demand.hashes(spec.hashing), pin.prefix).tokens.get(pool.holder, 0)
+        plan = Plan(computing, pooled, pool.address if pooled else None, pooled, pin.prefix)
+    if demand.unsplittable and pin.prefill:
+        return Route(bool(pin.encoder), replace(plan, worker=ready[pin.decode]), ready[pin.decode], demand.unsplittable)
+    return Route(bool(pin.encoder), plan, ready[pin.decode], PINNED)
 
 
 def choose_encoder(fleet: Snapshot) -> Worker | None:

@@ -53,6 +53,9 @@ class Trace(msgspec.Struct, dict=True):
         self._clock = asyncio.get_running_loop().time
         self._arrival = self._clock()
         self._ended = 0
+        # For `epd verify`. These are no fields, so no route shows them.
+        self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
+        self.last_loss: str | None = None  # why KV did not arrive
 
     def end_sequence(self) -> None:
         self._ended += 1

@@ -6,7 +6,7 @@ from ray_epd.configs.schema import Role
 from ray_epd.connectors.layout import Layout, Tables
 from ray_epd.connectors.prefixes import CacheSpec, Page
 from ray_epd.connectors.records import Address as Address
-from ray_epd.connectors.records import Family, Record, Usage
+from ray_epd.connectors.records import EngineFacts, Family, Record, Usage
 from ray_epd.connectors.records import Message as Message
 from ray_epd.connectors.records import Shape as Shape
 from ray_epd.connectors.records import Speeds as Speeds
@@ -182,6 +182,19 @@ class Confirm(Message, frozen=True):
 
 class GetRanks(Message, frozen=True):
     engine: int
+
+
+class Describe(Message, frozen=True):
+    """Answered with a Description."""
+
+
+class Description(Message, frozen=True):
+    """What a worker runs on, for `epd verify`. Its environment may hold secrets."""
+
+    engine: EngineFacts
+    versions: dict[str, str]
+    environment: dict[str, str]
+    layouts: list[dict[str, Any]]  # without addresses
 
 
 class Published(Message, frozen=True):

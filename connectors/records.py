@@ -50,6 +50,18 @@ class Usage(Record, frozen=True):
     busy_seconds: float = 0.0  # since the start
 
 
+class EngineFacts(Record, frozen=True):
+    """Settings as vLLM and its platform have resolved them."""
+
+    dtype: str
+    kv_dtype: str
+    quantization: str | None
+    block: int  # tokens in a page
+    chunk: int  # the most tokens in one step
+    max_model_len: int
+    caches_prefixes: bool
+
+
 class Sample(Record, frozen=True, array_like=True):
     name: str
     labels: dict[str, str]

@@ -4,12 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+import torch
 
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.parity import Pair, assert_split
 from tests.support.servers import CPU_FLAGS, eventually, plain
+from tests.support.verify import failures, verify
 
 PAGE_BYTES = 4 * 2 * 32 * 64 * 4
 ENGINE = CPU_FLAGS | {"max_model_len": 384, "enable_lora": True, "max_lora_rank": 8}
@@ -39,6 +41,31 @@ class TestThreeStages:
     def nothing_stays_held(self, servers):
         yield
         servers.split.wait_until_idle()
+
+    def test_verify_passes_on_every_route(self, servers):
+        """First, since a pool that is full declines a new prefix."""
+        report = verify(servers.split.url)
+        assert report["ok"], failures(report)
+        prefill, decode = (servers.split.workers(role)[0]["id"] for role in ("prefill", "decode"))
+        passed = {(check["kind"], *check["workers"]) for check in report["checks"]}
+        assert passed >= {("hand-off", prefill, decode), ("pool", prefill, decode), ("pool", decode, prefill)}
+        assert {way[1] for way in passed if way[0] == "media"} == {w["id"] for w in servers.split.workers("encoder")}
+        assert all(check["gb_per_s"] > 0 for check in report["checks"] if check["kind"] in ("hand-off", "pool"))
+        assert [skip["name"] for skip in report["skipped"]] == ["several chunks"]
+        described = next(worker for worker in report["workers"] if worker["id"] == decode)
+        assert described["versions"]["torch"] == torch.__version__ and described["devices"] == ["cpu"]
+        assert sum(kind["planes"] * kind["page_stride"] for kind in described["layouts"]) == PAGE_BYTES
+
+    @pytest.mark.ci
+    @pytest.mark.parametrize(("how", "told"), [("wrong-embedding", "logprobs"), ("drop-embedding", "no embedding")])
+    def test_verify_names_a_broken_encoder(self, servers, cluster, how, told):
+        sound, broken = (worker["id"] for worker in servers.split.workers("encoder"))
+        with sabotage.sabotage(cluster, how, broken):
+            report = verify(servers.split.url)
+        assert not report["ok"]
+        assert failures(report) == [check for check in report["checks"] if broken in check["workers"]]
+        assert all(told in check["problem"] and "encoder" in check["advice"] for check in failures(report))
+        assert any(sound in check["workers"] for check in report["checks"])
 
     def test_no_token_waits_for_a_save_and_one_whose_blocks_were_overwritten_is_dropped(self, servers, cluster):
         with ThreadPoolExecutor(1) as thread, sabotage.sabotage(cluster, "stall-save") as stall:
@@ -102,6 +129,23 @@ class TestThreeStages:
     def test_one_corrupt_page_fails_the_comparison(self, servers, cluster):
         with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
             servers.chat(ask(picture(8), "Spoilt?"))
+
+    @pytest.mark.parametrize(
+        ("how", "told"),
+        [
+            ("corrupt", "logprobs"),
+            pytest.param("skip", "logprobs", marks=pytest.mark.ci),
+            pytest.param("refuse", "computed again", marks=pytest.mark.ci),
+        ],
+    )
+    def test_verify_names_the_pair_whose_transfers_go_wrong(self, servers, cluster, how, told):
+        with sabotage.sabotage(cluster, how):
+            report = verify(servers.split.url)
+        pair = [servers.split.workers(role)[0]["id"] for role in ("prefill", "decode")]
+        assert not report["ok"] and "short prompt" in [check["name"] for check in failures(report)]
+        for check in failures(report):
+            assert check["kind"] in ("hand-off", "media") and check["workers"][-2:] == pair
+            assert told in check["problem"] and "`transfer.backend: p2p`" in check["advice"]
 
     def test_a_failed_transfer_is_recomputed_and_its_pages_rest(self, servers, cluster):
         with sabotage.sabotage(cluster, "fail"):

@@ -7,7 +7,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from ray_epd.connectors.copies import UnsettledError
+import psutil
+
+from ray_epd.connectors.copies import TransferError, UnsettledError
+from ray_epd.connectors.ec_plugin import EPDECConnector
 from ray_epd.connectors.kv_reader import KVReader
 from ray_epd.connectors.page_rank import PageRank
 
@@ -16,9 +19,10 @@ ENGINE = {"worker_extension_cls": "tests.support.sabotage.Extension"}
 
 
 @contextmanager
-def sabotage(cluster, how):
+def sabotage(cluster, how, worker=""):
+    """An encoder's sabotage can be confined to one `worker`, if hosts are forked."""
     flag = cluster.home / how
-    flag.touch()
+    flag.write_text(worker)
     try:
         yield flag
     finally:
@@ -52,12 +56,32 @@ class _Spoiling:
 
     async def read(self, endpoint, copies):
         await _stall("transfer")
-        await self._transport.read(endpoint, copies)
+        if _flag("refuse").exists():
+            raise TransferError("sabotaged")
+        if not _flag("skip").exists():  # the pages then keep what they had
+            await self._transport.read(endpoint, copies)
         await _stall("arrival")
         if _flag("corrupt").exists() or _flag("fail").exists():
             ctypes.memset(int(copies.target[0]), 0x40, min(int(copies.size[0]), 8192))  # within one page of one layer
         if _flag("fail").exists():
             raise UnsettledError("sabotaged")
+
+
+def _meant_for_us(how):
+    if not _flag(how).exists():
+        return False
+    return _flag(how).read_text() in " ".join([*psutil.Process().cmdline(), *psutil.Process().parent().cmdline()])
+
+
+def _spoiling_save(connector, encoder_cache, mm_hash, save=EPDECConnector.save_caches, **options):
+    if connector._vllm_config.is_mm_encoder_only:
+        if _meant_for_us("crash-encoder"):
+            raise RuntimeError("sabotaged")
+        if _meant_for_us("drop-embedding"):
+            return
+        if _meant_for_us("wrong-embedding"):  # of the right size and scale
+            encoder_cache[mm_hash] = encoder_cache[mm_hash].roll(1, dims=-1)
+    save(connector, encoder_cache, mm_hash, **options)
 
 
 class Extension:
@@ -85,4 +109,5 @@ if "RAY_EPD_CLUSTER" in os.environ:
     _init, _execute = KVReader.__init__, CPUWorker.execute_model
     KVReader.__init__ = lambda self, layout, transport: _init(self, layout, _Spoiling(transport))
     PageRank._handle = _slow_save
+    EPDECConnector.save_caches = _spoiling_save
     CPUWorker.execute_model = lambda self, step: _before_step(self, step) or _execute(self, step)

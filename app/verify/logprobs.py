@@ -1,0 +1,61 @@
+"""How far two answers to one request are apart, and how far they may be. Pure.
+
+Right answers differ too, since kernels round by the shape of their batch. A mean over many logprobs keeps that noise
+steady, where the largest difference or the chosen tokens would not.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import isfinite
+from statistics import median
+from typing import NamedTuple
+
+from ray_epd.connectors.records import EngineFacts
+
+FAR = 99.0  # the greatest distance, and that of answers with nothing to compare
+
+# The least tolerance, by the coarsest numbers in use.
+_FLOORS = {"float32": 0.002, "float16": 0.03, "bfloat16": 0.15}
+_QUANTIZED_FLOOR = 0.25
+_NOISE_FACTOR = 4
+_WIDEST = 3  # times the floor; beyond that, noise would excuse real faults
+
+
+class Step(NamedTuple):
+    token: int
+    top: Mapping[int, float]  # logprobs by token, the chosen one among them
+
+
+def distance(ours: Sequence[Step], theirs: Sequence[Step]) -> float:
+    """The mean difference of the top logprobs, up to and with the first step that chose different tokens.
+
+    A token that only one side lists is at most as likely on the other as the last that is listed there.
+    """
+    total, shared = 0.0, 0
+    for our, their in zip(ours, theirs, strict=False):
+        if not all(map(isfinite, (*our.top.values(), *their.top.values()))):
+            return FAR
+        for one, other in ((our.top, their.top), (their.top, our.top)):
+            total += sum(max(0, one[token] - other.get(token, min(other.values()))) for token in one)
+        shared += len(our.top.keys() & their.top.keys())
+        if our.token != their.token:  # a near tie may fall either way, and what follows has another history
+            break
+    return min(FAR, total / max(1, shared)) if ours and theirs else FAR
+
+
+def floor(engines: Iterable[EngineFacts]) -> float:
+    def of(engine: EngineFacts) -> float:
+        quantized = engine.quantization or engine.kv_dtype not in ("auto", *_FLOORS)
+        types = (engine.dtype, engine.dtype if engine.kv_dtype == "auto" else engine.kv_dtype)
+        return _QUANTIZED_FLOOR if quantized else max(_FLOORS.get(name, _QUANTIZED_FLOOR) for name in types)
+
+    return max(map(of, engines), default=0.0)
+
+
+def widest(least: float) -> float:
+    return _WIDEST * least
+
+
+def tolerance(least: float, noise: Iterable[float]) -> float:
+    """`noise` has the distances between whole runs. Those that are too large are faults, and widen nothing."""
+    sound = [value for value in noise if value <= widest(least)]
+    return min(widest(least), max(least, _NOISE_FACTOR * median(sound or [0])))

@@ -1,0 +1,185 @@
+"""Runs the checks against the fleet, and returns their report."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+from ray_epd.app.membership import Membership
+from ray_epd.app.routing import PINNED, Pin
+from ray_epd.app.verify import advice, evidence, logprobs, plan, report, samples
+from ray_epd.app.verify.plan import Check, Skip
+from ray_epd.app.verify.report import Result
+from ray_epd.app.verify.sender import Answer, NotAcceptedError, Prompt, Sender, SendError, SilenceError
+from ray_epd.configs.schema import Config
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.wire import CallError, expect
+
+_TRIES = 3  # of a check whose KV other traffic has pushed out
+_SIDE_BY_SIDE = 64
+
+
+async def verify(app: Any, membership: Membership, config: Config) -> dict[str, Any]:
+    """`app` is vLLM's API layer."""
+    clock, members = asyncio.get_running_loop().time, membership.members
+    began, sender = clock(), Sender(app, config.api_key)
+    answers = await asyncio.gather(*(_describe(membership, worker) for worker in members.workers))
+    described = {worker.id: answer for worker, answer in zip(members.workers, answers, strict=True) if answer}
+    engines = {worker: description.engine for worker, description in described.items()}
+    fleet = plan.Fleet([worker for worker in members.workers if worker.id in described], engines, sender.modalities())
+    planned = plan.checks(fleet)
+    runner = _Runner(sender, membership, config, logprobs.floor(engines.values()))
+    outcomes = [_readiness(worker, fleet) for worker in members.workers if worker.id not in described]
+    outcomes += await runner.run([check for check in planned if isinstance(check, Check)])
+    outcomes += [skip for skip in planned if isinstance(skip, Skip)]
+    return await asyncio.to_thread(report.build, outcomes, members, described, config, clock() - began)
+
+
+async def _describe(membership: Membership, worker: m.Member) -> m.Description | None:
+    with suppress(CallError):
+        if worker.state == "ready" and worker.address:
+            return expect(m.Description, await membership.peers.call(worker.address, m.Describe(), timeout=60))
+    return None
+
+
+def _readiness(worker: m.Member, fleet: plan.Fleet) -> Result | Skip:
+    """One that comes or goes is no fault, unless it leaves its whole role unchecked."""
+    name, workers = "worker is ready", (worker.id,)
+    if worker.state in ("ready", "failed"):
+        return Result(
+            "worker", name, False, workers, problem=worker.error or "it does not answer", advice=advice.WORKER
+        )
+    if worker.state == "draining" or fleet.ids(worker.role):
+        return Skip(name, f"it is {worker.state}, so no check went through it", workers)
+    problem = f"it is {worker.state}, and no other {worker.role} worker is ready"
+    return Result("worker", name, False, workers, problem=problem, advice=advice.WORKER)
+
+
+class _DetourError(Exception):
+    """A request did not take its route."""
+
+
+class _DisturbedError(Exception):
+    """The check proved nothing, through no fault of the fleet."""
+
+
+class _Runner:
+    def __init__(self, sender: Sender, membership: Membership, config: Config, floor: float) -> None:
+        self._sender, self._membership, self._config, self._floor = sender, membership, config, floor
+        self._tolerance = logprobs.widest(floor)  # until the noise is known
+        self._silent: set[str] = set()
+        self._turns = asyncio.Semaphore(_SIDE_BY_SIDE)
+
+    async def run(self, checks: Sequence[Check]) -> list[Result | Skip]:
+        outcomes = await self._in_rounds([check for check in checks if check.kind == "whole"])
+        noise = [o.distance for o in outcomes.values() if isinstance(o, Result) and o.distance is not None]
+        self._tolerance = logprobs.tolerance(self._floor, noise)
+        outcomes |= await self._in_rounds([check for check in checks if check.kind != "whole"])
+        used = (outcome.transport for outcome in outcomes.values() if isinstance(outcome, Result))
+        transport = next((name for name in used if name and name != m.POOL), None)
+        failed = {check: result for check, result in outcomes.items() if isinstance(result, Result) and not result.ok}
+        for check, result in failed.items():
+            result.advice = result.advice or advice.after(check, failed, self._config, transport)
+        return [outcomes[check] for check in checks]
+
+    async def _in_rounds(self, checks: Sequence[Check]) -> dict[Check, Result | Skip]:
+        outcomes: dict[Check, Result | Skip] = {}
+        for side_by_side in await asyncio.to_thread(plan.rounds, checks):
+            outcomes |= zip(side_by_side, await asyncio.gather(*map(self._outcome, side_by_side)), strict=True)
+        return outcomes
+
+    async def _outcome(self, check: Check) -> Result | Skip:
+        if silent := self._silent.intersection(check.workers):  # or each of its checks would wait as long
+            return Skip(check.name, f"{min(silent)} gave no answer to an earlier check", check.workers)
+        for _ in range(_TRIES):
+            try:
+                async with self._turns:
+                    return await self._judged(check)
+            except _DisturbedError as error:
+                reason = str(error)
+            except SilenceError as error:
+                self._silent.update(error.workers)
+                return Result(check.kind, check.name, False, check.workers, problem=str(error), advice=advice.WORKER)
+            except (SendError, _DetourError) as error:
+                if check.modality and isinstance(error, NotAcceptedError):
+                    return Skip(check.name, f"vLLM does not accept the sample: {error}", check.workers)
+                return Result(check.kind, check.name, False, check.workers, problem=str(error))
+        return Skip(check.name, reason, check.workers)
+
+    async def _judged(self, check: Check) -> Result | Skip:
+        split = self._cached if check.pin.prefix else self._split
+        runs = {"whole": self._whole, "pool": self._pooled}.get(check.kind, split)
+        if isinstance(answers := await runs(check), str):
+            return Skip(check.name, answers, check.workers)
+        ours, reference = answers
+        distance = logprobs.distance(ours.steps, reference.steps)
+        result = Result(check.kind, check.name, distance <= self._tolerance, check.workers, ours.trace.prompt_tokens)
+        result.distance, result.tolerance = round(distance, 6), round(self._tolerance, 6)
+        nodes = {worker.node for worker in self._membership.members.workers if worker.id in check.workers}
+        result.transport, result.bytes, seconds = evidence.moved(ours.trace, across_nodes=len(nodes) > 1)
+        if result.bytes and seconds > 0:
+            result.gb_per_s = round(result.bytes / seconds / 1e9, 4)
+        if not result.ok:
+            result.problem = (
+                f"its logprobs are {distance:.3g} from those of the same request run whole on {check.reference}, "
+                f"and noise explains {self._tolerance:.3g}"
+            )
+        return result
+
+    async def _send(self, prompt: Prompt, pin: Pin, salt: str | None = None, *, shares: bool = False) -> Answer:
+        answer = await self._sender.send(prompt, pin, salt)
+        if answer.trace.reason == PINNED and (detour := evidence.detour(pin, answer.trace, salted_anew=not shares)):
+            raise _DetourError(detour)
+        if answer.trace.preemptions:  # it then computed the KV for itself
+            raise _DisturbedError(f"{pin.decode} had no room for it beside other requests")
+        return answer
+
+    async def _whole(self, check: Check) -> tuple[Answer, Answer]:
+        """The reference's first token joins the prompt, so other kernels compute it. A hand-off shifts one likewise."""
+        prompt = await self._sender.text(check.tokens)
+        reference = await self._send(prompt, Pin(check.reference))
+        if len(reference.steps) == 1:  # the server caps `max_tokens`
+            return await self._send(prompt, check.pin), reference
+        ours = await self._send([*prompt, reference.steps[0].token], check.pin)
+        return ours, replace(reference, steps=reference.steps[1:])
+
+    async def _split(self, check: Check) -> tuple[Answer, Answer] | str:
+        """The reference comes second. vLLM reuses the page that it freed last, so a transfer that wrote nothing would
+        otherwise find the right KV there."""
+        prompt = samples.chat(check.modality) if check.modality else await self._sender.text(check.tokens)
+        ours = await self._send(prompt, check.pin)
+        if ours.trace.reason != PINNED:
+            return f"it cannot be split: {ours.trace.reason}"
+        return ours, await self._send(prompt, Pin(check.reference))
+
+    async def _cached(self, check: Check) -> tuple[Answer, Answer]:
+        """The second request hands over only what follows the prefix."""
+        prompt, salt = await self._sender.text(check.tokens), uuid4().hex
+        await self._send(prompt[: check.pin.prefix + 2], check.pin, salt)
+        ours = await self._send(prompt, check.pin, salt, shares=True)
+        if not ours.trace.cached_tokens:
+            raise _DisturbedError("neither worker kept the prefix until the next request")
+        return ours, await self._send(prompt, Pin(check.reference))
+
+    async def _pooled(self, check: Check) -> tuple[Answer, Answer] | str:
+        """The reference saves the prefix, and the other worker has never seen it."""
+        prompt, salt = await self._sender.text(check.tokens), uuid4().hex
+        reference = await self._send(prompt, Pin(check.reference, prefix=check.pin.prefix), salt)
+        ours = await self._send(prompt, check.pin, salt, shares=True)
+        if ours.trace.pool_tokens:
+            return ours, reference
+        for worker in self._membership.members.workers:
+            if worker.id in check.workers and await self._is_crowded(worker, check.pin.prefix):
+                return f"the pool beside {worker.id} is too full to take a new prefix; see `transfer.pool_size`"
+        raise _DetourError(
+            f"the prefix that {check.reference} saved did not reach {check.pin.decode}, which computed it"
+        )
+
+    async def _is_crowded(self, worker: m.Member, tokens: int) -> bool:
+        """A pool declines a prefix that is worth less than all it holds, and lets saves write to half of it at most."""
+        pool = await self._membership.peers.ask(self._membership.pool_of(worker), m.GetStatus())
+        if not (isinstance(pool, m.PoolStatus) and worker.cache):
+            return False
+        return pool.bytes_total - pool.bytes_used < 2 * (tokens * worker.cache.token_bytes + worker.cache.state_bytes)

@@ -1,0 +1,118 @@
+"""Sends the checks' requests through vLLM's API layer in this proxy, each on its pinned route."""
+
+import asyncio
+import json
+import random
+from contextlib import aclosing
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any
+from uuid import uuid4
+
+from ray_epd.app import inner_call
+from ray_epd.app.exchange import Capacity, Exchange
+from ray_epd.app.routing import Pin
+from ray_epd.app.trace import Trace
+from ray_epd.app.verify import samples
+from ray_epd.app.verify.logprobs import Step
+from ray_epd.app.verify.plan import STEPS
+from ray_epd.configs.schema import LimitsConfig
+
+_TOP = 20
+_TIMEOUT_S = 300.0  # an engine may compile kernels for a shape that is new to it
+
+Prompt = list[int] | list[dict[str, Any]]  # tokens, or a chat
+
+
+class SendError(Exception):
+    """A request got no answer."""
+
+
+class NotAcceptedError(SendError):
+    """vLLM's API layer refused it, so it reached no worker."""
+
+
+class SilenceError(SendError):
+    def __init__(self, workers: tuple[str, ...]) -> None:
+        super().__init__(f"{' and '.join(workers)} gave no answer in {_TIMEOUT_S:g} s")
+        self.workers = workers
+
+
+@dataclass(frozen=True)
+class Answer:
+    steps: list[Step]
+    trace: Trace
+
+
+class Sender:
+    def __init__(self, app: Any, key: str | None) -> None:
+        """Takes vLLM's own application. The `limits` are for clients, whose load must not fail a check."""
+        self._app, self._key, self._capacity = app, key, Capacity(LimitsConfig())
+        self._model = app.state.vllm_config.model_config
+        self._top = _TOP if self._model.max_logprobs < 0 else min(_TOP, self._model.max_logprobs)
+
+    def modalities(self) -> list[str]:
+        """A video takes an image's way, so it is sent only to a model that takes nothing else."""
+        processor = self._app.state.engine_client.renderer.mm_processor
+        limits = processor.info.allowed_mm_limits if processor else {}
+        return [kind for kind in ("image", "audio") if limits.get(kind)] or (["video"] if limits.get("video") else [])
+
+    async def text(self, tokens: int) -> list[int]:
+        if self._model.skip_tokenizer_init:
+            return random.choices(range(self._model.get_vocab_size() // 2), k=tokens)
+        status, reply = await self._post("/tokenize", {"prompt": samples.text(tokens)})
+        if status != HTTPStatus.OK:
+            raise SendError(f"/tokenize failed: {_message(reply)}")
+        return list(json.loads(reply)["tokens"][:tokens])
+
+    async def send(self, prompt: Prompt, pin: Pin, salt: str | None = None) -> Answer:
+        """Without a salt, it shares no cache with any other request. It names no model, so no adapter applies."""
+        body = {"max_tokens": STEPS, "temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
+        chat = not isinstance(prompt[0], int)
+        path = "/v1/chat/completions" if chat else "/v1/completions"
+        asked = {"messages": prompt, "logprobs": True, "top_logprobs": self._top}
+        asked = asked if chat else {"prompt": prompt, "logprobs": self._top}
+        with Exchange(self._capacity) as exchange:
+            exchange.pin, trace = pin, exchange.trace
+            try:
+                async with asyncio.timeout(_TIMEOUT_S):
+                    status, reply = await self._post(path, body | asked | {"cache_salt": salt or uuid4().hex})
+            except TimeoutError:
+                waiting = tuple(stage.worker for stage in trace.stages if stage.end_ms is None)
+                raise SilenceError(waiting or pin.workers) from None
+        if status == HTTPStatus.BAD_REQUEST and not trace.sequences:
+            raise NotAcceptedError(_message(reply))
+        if status != HTTPStatus.OK:
+            raise SendError(trace.error or _message(reply))
+        logprobs = json.loads(reply)["choices"][0]["logprobs"]
+        if not (found := logprobs and (_chat_steps if chat else _completion_steps)(logprobs)):
+            raise SendError(f"{pin.decode} answered without logprobs")
+        return Answer(found, trace)
+
+    async def _post(self, path: str, body: object) -> tuple[int, bytes]:
+        async with aclosing(inner_call.call(self._app, "POST", path, json.dumps(body).encode(), self._key)) as call:
+            parts = [part async for part in call]
+        return parts[-1][0], b"".join(part for _, part in parts)
+
+
+def _completion_steps(logprobs: dict[str, Any]) -> list[Step]:
+    rows = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
+    return [_step(token, (top or {}) | {token: value}) for token, value, top in rows]
+
+
+def _chat_steps(logprobs: dict[str, Any]) -> list[Step]:
+    rows = logprobs["content"] or ()
+    return [_step(row["token"], {top["token"]: top["logprob"] for top in (*row["top_logprobs"], row)}) for row in rows]
+
+
+def _step(token: str, top: dict[str, float | None]) -> Step:
+    """JSON has no NaN, so it comes as null."""
+    ids = {int(name.removeprefix("token_id:")): float("nan") if value is None else value for name, value in top.items()}
+    return Step(int(token.removeprefix("token_id:")), ids)
+
+
+def _message(reply: bytes) -> str:
+    try:
+        return str(json.loads(reply)["error"]["message"])
+    except (ValueError, TypeError, KeyError):
+        return reply[:200].decode(errors="replace")
