@@ -12,7 +12,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorTransferResults,
     SupportsHMA,
 )
-from vllm.utils.network_utils import get_ip
 from vllm.v1.core.kv_cache_manager import KVCacheBlocks
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -23,8 +22,10 @@ from ray_epd.connectors.kv_rank import KVRank
 from ray_epd.connectors.kv_reader import Load
 from ray_epd.connectors.layout import NO_PAGE, Tables
 from ray_epd.connectors.messages import Computed
+from ray_epd.connectors.own_address import own_address
 from ray_epd.connectors.planes import Cache
 from ray_epd.connectors.plugin_params import KVParams, KVResult, Settings
+from ray_epd.connectors.streams import mark
 from ray_epd.connectors.vllm_layout import describe
 
 
@@ -33,6 +34,7 @@ class _Step(KVConnectorMetadata):
     loads: list[Load]
     sending: list[str]  # jobs whose KV must have left before this step runs
     computed: list[Computed]  # by earlier steps
+    ends_prefill: bool  # this step's output tells decode to read
 
 
 class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
@@ -53,8 +55,12 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        """Head-major pages keep a copy between unequal tensor-parallel sizes in large pieces."""
-        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
+        """Head-major pages keep a copy between unequal tensor-parallel sizes in large pieces.
+
+        Ascend keeps its default: its attention on A2 and A3 cannot take head-major pages of every head size.
+        """
+        model = vllm_config.model_config
+        return None if model is None or model.use_mla or vllm_config.device_config.device_type == "npu" else "LBHNC"
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: object) -> Any:
@@ -70,7 +76,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: Request) -> None:
         params = self._params[request.request_id] = KVParams.load(request.kv_transfer_params)
-        if params.hold and (self._settings.backend != "p2p" or self._settings.mode == "get"):
+        if params.hold:
             self._prefilling[request.request_id] = request
         if params.release is not None:
             self._loading.pop(params.release, None)
@@ -98,14 +104,23 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
         computed = []
-        for job in self._prefilling.keys() & scheduler_output.num_scheduled_tokens.keys():
+        read_along = self._settings.backend != "p2p" or self._settings.mode == "get"
+        for job in self._prefilling.keys() & scheduler_output.num_scheduled_tokens.keys() if read_along else ():
             request = self._prefilling[job]
             # Not at its first step, when its cached prefix may be what another request computes in that very step.
             if self._scheduled.get(job) == request.num_preemptions:
                 computed.append(self._computed(request))
             self._scheduled[job] = request.num_preemptions
-        step, self._loads, self._sending = _Step(self._loads, self._sending, computed), [], []
+        step = _Step(self._loads, self._sending, computed, self._ends_prefill(scheduler_output.num_scheduled_tokens))
+        self._loads, self._sending = [], []
         return step
+
+    def _ends_prefill(self, scheduled: dict[str, int]) -> bool:
+        return any(
+            request.num_computed_tokens + scheduled[job] >= request.num_prompt_tokens
+            for job, request in self._prefilling.items()
+            if job in scheduled
+        )
 
     def _computed(self, request: Request) -> Computed:
         job, cache, tokens = request.request_id, self._kv_cache_manager, request.num_computed_tokens
@@ -151,7 +166,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
         layout = describe(self._vllm_config, self._kv_cache_config, kv_caches)
-        self._rank = KVRank(self._settings, get_ip(), self._engine, layout, kv_caches.values())
+        host = own_address(self._settings.worker.host)
+        self._rank = KVRank(self._settings, host, self._engine, layout, kv_caches.values())
 
     def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
         """The one hook that runs before each step's forward pass."""
@@ -176,7 +192,15 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         """Pages are read where they are."""
 
     def wait_for_save(self) -> None:
-        """Pages are read where they are."""
+        """Keeps a prompt's last step from ending before a draft model (MTP, EAGLE) has written its pages.
+
+        A step's output waits only for the sampler, and the draft's kernels come after that, but before this hook.
+        """
+        config = self._vllm_config
+        if config.speculative_config is None or not self._get_connector_metadata().ends_prefill:
+            return
+        if kernels := mark(config.device_config.device):
+            kernels.synchronize()
 
 
 def _flatten(blocks: KVCacheBlocks) -> list[Any]:

@@ -124,7 +124,7 @@ class KVReader:
         key = (kv.worker, kv.engine)
         if key not in self._sources:
             ranks = expect(m.Ranks, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
-            planner = Planner([rank.layout for rank in ranks], self._layout)
+            planner = Planner([rank.layout for rank in ranks], self._layout, self._transport.name != "mooncake")
             self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})
             if len(self._sources) > _SOURCES_KEPT:
                 self._sources.popitem(last=False)

@@ -21,6 +21,7 @@ class Attention:
     heads: int
     share: int  # this rank has the share-th set of `heads` heads; ranks with the same share are replicas
     order: str = ""  # names an order within a head other than token after token
+    head_major: bool = False  # what the engine chose; it decides only where a shape could be read both ways
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,17 @@ class State:
 
 
 def attention_planes(name: str, cache: Cache, layer: Attention) -> list[Plane]:
-    """Takes one (blocks, heads, tokens, content) tensor, or Ascend's several (blocks, tokens, heads, content)."""
-    tensors = (
-        [cache]
-        if isinstance(cache, torch.Tensor)
-        else [part.flatten(3).transpose(1, 2) for part in cache if part.numel()]
-    )
+    """Takes one (blocks, heads, tokens, content) tensor, or Ascend's several parts, such as K and V."""
+    tensors = [cache] if isinstance(cache, torch.Tensor) else [_heads_first(p, layer) for p in cache if p.numel()]
     return [_attention_plane(f"{name}/{index}", tensor, layer) for index, tensor in enumerate(tensors)]
+
+
+def _heads_first(part: torch.Tensor, layer: Attention) -> torch.Tensor:
+    """Ascend's parts have their axes in the order of memory, and one layer's parts may differ in that order."""
+    blocks, second = part.shape[:2]
+    tokens = layer.paging.block_size * layer.pages // blocks  # in each of the kernel's blocks
+    head_major = second == layer.heads and (second != tokens or layer.head_major)
+    return part.flatten(3) if head_major else part.flatten(3).transpose(1, 2)
 
 
 def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane:

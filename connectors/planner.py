@@ -30,11 +30,12 @@ class Planner:
     """Plans copies from all ranks of one engine to one rank of another.
 
     Where several source ranks hold the same bytes, `turn` picks one, so that requests spread over them.
-    Raises UnmappableError, naming the setting to change, if the layouts do not fit.
+    Raises UnmappableError, naming the setting to change, if the layouts do not fit. A transport that sends each piece
+    on its own is not `gathering`, and layouts that would have it move each token apart do not fit it.
     """
 
-    def __init__(self, sources: Sequence[Layout], target: Layout) -> None:
-        self._target = target
+    def __init__(self, sources: Sequence[Layout], target: Layout, gathering: bool = True) -> None:
+        self._target, self._gathering = target, gathering
         self._holders: dict[str, list[tuple[int, Plane]]] = defaultdict(list)
         for layout in sources:
             for plane in layout.planes:
@@ -91,7 +92,10 @@ class Planner:
                 lane = _Lane(rank, source.paging, target.paging, source.page_stride, target.page_stride)
                 size = gcd(source.row_bytes, target.row_bytes)
                 starts = addresses(source, heads, size)
-                pieces[lane].append(Copies(starts, addresses(target, heads, size), np.full_like(starts, size)))
+                copies = Copies(starts, addresses(target, heads, size), np.full_like(starts, size))
+                if not self._gathering:
+                    _refuse_token_by_token(source, target, copies)
+                pieces[lane].append(copies)
         return {lane: Copies.join(copies).merged() for lane, copies in pieces.items()}
 
     def _choose(self, holders: list[tuple[int, Plane]], target: Plane, turn: int) -> dict[tuple[int, Plane], list[int]]:
@@ -136,6 +140,16 @@ def _check(source: Plane, target: Plane) -> None:
         raise UnmappableError(
             "prefill and decode spread tokens over ranks differently: set "
             f"`engine.cp_kv_cache_interleave_size: {ours.block_size}`, or the same `decode_context_parallel_size`"
+        )
+
+
+def _refuse_token_by_token(source: Plane, target: Plane, page: Copies) -> None:
+    """Token-major pages that hold different heads would make half a million pieces of a prompt of 4,096 tokens."""
+    unlike = (source.heads, source.rows) != (target.heads, target.rows)
+    if unlike and len(page.merged()) >= target.paging.block_size:
+        raise UnmappableError(
+            f"Mooncake would copy {target.name} token by token, since prefill and decode keep its heads differently: "
+            f"{_SAME_TP}, or set `transfer.backend: p2p`, which gathers the pieces on the device"
         )
 
 

@@ -69,7 +69,9 @@ def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attent
     tp = parallel_state.get_tp_group()
     if (shares := _shares(config, spec, tp.world_size)) is None:
         shares, order = tp.world_size, f"{order} for {tp.world_size} ranks"
-    return Attention(paging, blocks, spec.num_kv_heads, tp.rank_in_group * shares // tp.world_size, order)
+    share = tp.rank_in_group * shares // tp.world_size
+    head_major = getattr(config.cache_config, "kv_cache_layout", None) in ("LBHNC", "BLHNC")
+    return Attention(paging, blocks, spec.num_kv_heads, share, order, head_major)
 
 
 def _shares(config: VllmConfig, spec: Any, ranks: int) -> int | None:

@@ -1,14 +1,20 @@
+import asyncio
 import ctypes
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, patch
 
 import numpy as np
 import pytest
 import torch
 
+from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import Copies
+from ray_epd.connectors.kv_reader import KVReader, Load
 from ray_epd.connectors.layout import NO_PAGE, Layout, Paging
 from ray_epd.connectors.planes import Attention, attention_planes
 from ray_epd.connectors.planner import Planner, UnmappableError
+from ray_epd.connectors.wire import Peers
 from tests.support import layouts
 
 CASES = 2000
@@ -66,6 +72,31 @@ def layout(rank=0, block=4, dtype=torch.half, heads=2, share=0, name="a", order=
 def test_a_pair_that_cannot_be_mapped_names_the_setting(sources, target, setting):
     with pytest.raises(UnmappableError, match=setting):
         Planner(sources, target)
+
+
+@pytest.mark.parametrize("head_major", [False, True])
+@pytest.mark.parametrize("heads", [2, 4], ids=["told by the shape", "as many heads as tokens"])
+def test_ascends_parts_are_read_in_either_order(heads, head_major):
+    part = torch.empty((16, heads, 4, 8) if head_major else (16, 4, heads, 8), dtype=torch.uint8)
+    (plane,) = attention_planes("a", [part], Attention(Paging(0, 4), 16, heads, 0, head_major=head_major))
+    assert (plane.heads, plane.head_stride, plane.row_bytes) == ((heads, 32, 32) if head_major else (heads, 8, 8))
+
+
+@pytest.mark.parametrize(("transport", "refused"), [("mooncake", True), ("p2p", False)])
+def test_only_mooncake_refuses_to_read_token_by_token(transport, refused):
+    def token_major(heads):
+        cache = torch.empty(16, 4, heads, 8).transpose(1, 2)
+        return Layout(0, tuple(attention_planes("a", cache, Attention(Paging(0, 4), 16, heads, 0))))
+
+    async def load():
+        reader = KVReader(token_major(2), SimpleNamespace(name=transport, read=AsyncMock(return_value=None)))
+        answers = [m.Ranks((m.Rank(0, token_major(4), ""),)), m.Confirm("theirs")]
+        with patch.object(Peers, "call", side_effect=answers):
+            kv = m.HeldKV(m.Address("127.0.0.1", 1, ""), "theirs", 0, 4, 0, 0, ((1,),))
+            return await reader.load(Load("ours", kv, ((2,),), 0))
+
+    loaded = asyncio.run(load())
+    assert "transfer.backend: p2p" in loaded.error if refused else (loaded.error, loaded.nbytes) == (None, 256)
 
 
 def test_adjacent_pages_are_one_piece():
