@@ -163,7 +163,7 @@ class VllmEngine:
     ) -> m.Output | m.HeldKV | CallError:
         job, stats = running.job, output.prefill_stats
         stock_load = self._handoff.stock and job.kv is not None
-        if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or stock_load):
+        if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or self._lost_load(job, output)):
             return CallError(f"the engine failed the {job.stage} job")
         if job.stage != "prefill":
             if stock_load and stats and stats.num_external_cached_tokens:
@@ -176,6 +176,13 @@ class VllmEngine:
         return m.HeldKV(
             self._address, job.id, running.engine, running.tokens, stats.num_cached_tokens, cacheable, **where
         )
+
+    def _lost_load(self, job: m.Job, failed: EngineCoreOutput) -> bool:
+        """Under the `fail` policy the engine does not compute what it could not load. The proxy then tries again."""
+        transfer = self._config.kv_transfer_config
+        loads = job.kv is not None or bool(job.pages)
+        blames_request = getattr(failed, "error", None) is not None  # as for a bad grammar, from vLLM 0.35 on
+        return loads and transfer.kv_load_failure_policy == "fail" and not blames_request
 
 
 def encode_request(request: EngineCoreRequest) -> m.Frames:

@@ -3,17 +3,19 @@
 import argparse
 import json
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ray import cloudpickle
-from vllm.config import ECTransferConfig, KVEventsConfig, KVTransferConfig, VllmConfig
+from vllm.config import DeviceConfig, ECTransferConfig, KVEventsConfig, KVTransferConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ray_epd.actors import ascend
 from ray_epd.actors.cpu_defaults import cpu_defaults
 from ray_epd.actors.handoff import Handoff
 from ray_epd.configs.errors import DeploymentError
@@ -35,8 +37,11 @@ class EngineConfig:
     shares_prefixes: bool
 
     def pickled(self) -> bytes:
+        """For the proxy, whose node may have no driver: without what only the device's libraries can unpickle."""
         maybe_register_config_serialize_by_value()  # for models whose config class is remote code
-        return bytes(cloudpickle.dumps((self.args, self.vllm)))
+        config = copy(self.vllm)
+        config.device_config, config.quant_config = DeviceConfig("cpu"), None
+        return bytes(cloudpickle.dumps((self.args, config)))
 
 
 def build(
@@ -63,7 +68,10 @@ def build(
         if role == "encoder":
             _strip_language_model(engine)
         else:
-            _connect(engine, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
+            common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+            if device == "npu":
+                common = ascend.prepare(engine, model, role, split=config.prefill.replicas > 0)
+            _connect(engine, common, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
         if device != "cpu":
             _share_device(engine, config, role, settings)
         return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)), shares)
@@ -71,8 +79,11 @@ def build(
         raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
 
 
-def _connect(engine: AsyncEngineArgs, connectors: list[dict[str, Any]], prefix_cache: Settings | None) -> None:
-    common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+def _connect(
+    engine: AsyncEngineArgs, common: dict[str, str], connectors: list[dict[str, Any]], prefix_cache: Settings | None
+) -> None:
+    """vLLM reads the role from MultiConnector or from its children, depending on the place, so all get `common`."""
+    connectors = [common | connector for connector in connectors]
     if prefix_cache:
         store = {
             "spec_name": "Spec",
@@ -151,7 +162,7 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
             parser.error(f"argument --{flag}: must be true or false")
         if str(value).lower() == "true":
             yield f"--{flag}"
-        elif f"--no-{flag}" in action.option_strings:
+        elif isinstance(action, argparse.BooleanOptionalAction):  # vLLM 0.35 takes this form, but lists another
             yield f"--no-{flag}"
         return
     yield f"--{flag}"

@@ -19,8 +19,6 @@ class OwnHandoff:
         self.config: dict[str, Any] = {
             "kv_connector": "EPDKVConnector",
             "kv_connector_module_path": "ray_epd.connectors.kv_plugin",
-            "kv_role": "kv_both",
-            "kv_load_failure_policy": "recompute",
             "kv_connector_extra_config": settings.dump(),
         }
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ray_epd.actors.placement import resolve_device
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Role, check_roles
 
@@ -16,11 +17,16 @@ class Plan(NamedTuple):
 
 
 def relabels(config: Config) -> bool:
-    """Whether a prefill and a decode worker are the same thing. A stock connector is built for one side."""
+    """Whether a prefill and a decode worker are the same thing.
+
+    A stock connector is built for one side, and Ascend chooses kernels and quantisation by the role as it loads.
+    """
+    if config.transfer.backend == "vllm" or resolve_device(config) == "npu":
+        return False
     prefill, decode = (
         (config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})) for role in PARTNER
     )
-    return prefill == decode and config.prefill.replicas > 0 and config.transfer.backend != "vllm"
+    return prefill == decode and config.prefill.replicas > 0
 
 
 def check(config: Config, wanted: Mapping[Role, int], takes_media: bool) -> None:

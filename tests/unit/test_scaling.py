@@ -35,6 +35,8 @@ def test_a_plan_reaches_the_numbers_and_disturbs_as_little_as_it_can():
         ({}, True),
         ({"engine": {"max_num_seqs": 8}, "decode": {"replicas": 3, "engine": {"max-num-seqs": 8}}}, True),
         ({"decode": {"engine": {"max_num_seqs": 8}}}, False),
+        ({"device": "cuda"}, True),
+        ({"device": "npu"}, False),
         ({"prefill": {"accelerator_type": "H100"}}, False),
         ({"transfer": {"backend": "vllm", "connector": {"kv_connector": "NixlConnector"}}}, False),
     ],
