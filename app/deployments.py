@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 _PROXY_ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",  # it needs no device, and vLLM's accelerator builds fail on a node without one
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or importing torch imports torch_npu, which fails without Ascend's driver
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # nothing of ours blocks, and each token would change threads
 }
 

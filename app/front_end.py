@@ -13,6 +13,7 @@ from starlette.types import ASGIApp
 from vllm import envs
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.plugins import load_general_plugins
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -44,6 +45,7 @@ async def start(
     for name in _REFUSED_ENVIRONMENT:
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
+    await asyncio.to_thread(load_general_plugins)  # they bring models, tokenizers and parsers
     media_fetch.install(media_networks)
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray

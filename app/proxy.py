@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ray_epd.actors import directory
 from ray_epd.actors.metrics import export_to_ray
-from ray_epd.app import inner_call
+from ray_epd.app import ascend_driver, inner_call
 from ray_epd.app.addresses import LOOPBACK, is_loopback
 from ray_epd.app.dispatch import Dispatcher
 from ray_epd.app.guard import Guard, KeyGuard, error_response
@@ -78,6 +78,7 @@ class Proxy:
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
         gc.disable()  # all that the import makes stays
         try:
+            await asyncio.to_thread(ascend_driver.hide_if_missing)
             front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.front_end")
         finally:
             gc.freeze()

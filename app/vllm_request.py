@@ -32,7 +32,7 @@ class Model:
     def __init__(self, config: VllmConfig, stock_connector: bool) -> None:
         self.config, self.stock_connector = config, stock_connector
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
-        self.embedding_bytes = config.model_config.get_inputs_embeds_size() * config.model_config.dtype.itemsize
+        self.embedding_bytes = _embedding_width(config.model_config) * config.model_config.dtype.itemsize
         self.hasher = cache(_hasher)
 
 
@@ -144,6 +144,13 @@ class VllmRequest:
         if self._features and model.multimodal_config.is_multimodal_pruning_enabled():
             return "pruned media changes positions while the prompt is computed"
         return None
+
+
+def _embedding_width(model: Any) -> int:
+    """Qwen3-VL and its kin append the features of some inner vision layers ("deepstack") to each embedding."""
+    whole = getattr(model.hf_config, "thinker_config", model.hf_config)
+    inner = getattr(getattr(whole, "vision_config", None), "deepstack_visual_indexes", None) or ()
+    return int(model.get_inputs_embeds_size()) * (1 + len(inner))
 
 
 def _hasher(hashing: Hashing) -> Any:
