@@ -1,4 +1,4 @@
-# One node with 8 Ascend NPUs; KV moves by HCCL, with no Mooncake. Placement is tested; the model has not been run.
+# One node with 8 Ascend NPUs; KV moves by HCCL, with no Mooncake. No NPU has run it.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000
@@ -13,5 +13,5 @@ applications:
       engine: {max_model_len: 32768, block_size: 128}
       encoder: {replicas: 2}
       prefill: {replicas: 2}
-      decode: {replicas: 2, engine: {tensor_parallel_size: 2}}
-      transfer: {backend: p2p, mode: put_async, buffer_size: 4GiB, pool_size: 32GiB}
+      decode: {replicas: 4}
+      transfer: {backend: p2p, buffer_size: 1GiB, pool_size: 32GiB}

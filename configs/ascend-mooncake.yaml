@@ -1,5 +1,5 @@
-# One node with 8 Ascend NPUs; KV moves by Mooncake. Placement is tested; the model has not been run.
-# Mooncake uses ports 15000-17000 and 20000 up, so start Ray with --min-worker-port=10002 --max-worker-port=14999.
+# One node with 8 Ascend NPUs; KV moves by Mooncake. No NPU has run it.
+# Keep tensor_parallel_size equal for prefill and decode: Mooncake is refused otherwise, since pages are token-major.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000
@@ -14,5 +14,5 @@ applications:
       engine: {max_model_len: 32768, block_size: 128}
       encoder: {replicas: 2}
       prefill: {replicas: 1, engine: {tensor_parallel_size: 2}}
-      decode: {replicas: 1, engine: {tensor_parallel_size: 4}}
+      decode: {replicas: 2, engine: {tensor_parallel_size: 2}}
       transfer: {backend: mooncake, protocol: ascend, pool_size: 32GiB}

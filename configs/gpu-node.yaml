@@ -1,4 +1,4 @@
-# One node with 8 GPUs of 80 GB. Placement is tested; the model has not been run.
+# One node with 8 GPUs of 80 GB. KV moves by NCCL. No GPU has run it.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000
@@ -13,6 +13,6 @@ applications:
       engine: {max_model_len: 32768}
       encoder: {replicas: 4, device_fraction: 0.5}
       prefill: {replicas: 1, engine: {tensor_parallel_size: 2}}
-      decode: {replicas: 1, engine: {tensor_parallel_size: 4}}
+      decode: {replicas: 2, engine: {tensor_parallel_size: 2}}
       proxy: {replicas: 2}
       transfer: {backend: p2p, pool_size: 32GiB}

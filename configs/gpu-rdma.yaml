@@ -1,4 +1,5 @@
-# Four nodes with 8 H100 each, and RDMA. Placement is tested; the model has not been run.
+# Four nodes with 8 H100 each, and RDMA. No GPU has run it.
+# Each worker fits one node, so that it reads embeddings and prefixes straight from that node's pool.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000
@@ -16,8 +17,8 @@ applications:
         accelerator_type: H100
         engine: {tensor_parallel_size: 8, enable_expert_parallel: true}
       decode:
+        replicas: 2
         accelerator_type: H100
-        span_nodes: true
-        engine: {tensor_parallel_size: 8, pipeline_parallel_size: 2, enable_expert_parallel: true}
+        engine: {tensor_parallel_size: 8, enable_expert_parallel: true}
       proxy: {replicas: 4}
       transfer: {backend: mooncake, protocol: rdma, pool_size: 64GiB}

@@ -1,12 +1,10 @@
-"""A Ray driver that places each ready deployment's workers as the fleet does, and prints what they were given."""
+"""A Ray driver that places a deployment's workers as the fleet does, and prints what they were given."""
 
 import asyncio
 import json
 import sys
-from pathlib import Path
 
 import ray
-import yaml
 
 from ray_epd.actors.launcher import Launcher
 from ray_epd.actors.owner import Owner
@@ -14,8 +12,7 @@ from ray_epd.actors.roster import Roster
 from ray_epd.configs.schema import ROLES, parse
 
 
-async def place(path):
-    args = yaml.safe_load(Path(path).read_text())["applications"][0]["args"]
+async def place(args):
     config, roster = parse(args | {"placement_timeout_s": 60}), Roster()
     launcher = Launcher("epd", config, ray.remote(num_cpus=0)(Owner).remote(), roster)
     ids = [launcher.enlist(role) for role in ROLES[::-1] for _ in range(config.role(role).replicas)]
@@ -39,4 +36,4 @@ async def place(path):
 
 if __name__ == "__main__":
     ray.init(sys.argv[1], log_to_driver=False)
-    print(json.dumps(asyncio.run(place(sys.argv[2]))))
+    print(json.dumps(asyncio.run(place(json.loads(sys.argv[2])))))

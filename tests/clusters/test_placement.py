@@ -25,10 +25,15 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.stem)
-def test_every_worker_gets_its_own_valid_devices(cluster, path):
-    config = parse(yaml.safe_load(path.read_text())["applications"][0]["args"])
-    driver = [sys.executable, "-m", "tests.clusters.place", cluster.address, path]
+READY = {path.stem: yaml.safe_load(path.read_text())["applications"][0]["args"] for path in ROOT.glob("configs/*.yaml")}
+TWO_NODES = {"span_nodes": True, "engine": {"tensor_parallel_size": 8, "pipeline_parallel_size": 2}}
+DEPLOYMENTS = READY | {"gpu-spanning": READY["gpu-rdma"] | {"decode": TWO_NODES | {"accelerator_type": "H100"}}}
+
+
+@pytest.mark.parametrize("name", sorted(DEPLOYMENTS))
+def test_every_worker_gets_its_own_valid_devices(cluster, name):
+    config = parse(DEPLOYMENTS[name])
+    driver = [sys.executable, "-m", "tests.clusters.place", cluster.address, json.dumps(DEPLOYMENTS[name])]
     workers = json.loads(subprocess.check_output(driver, env=cluster.environment).splitlines()[-1])
     typed = {n["node_id"] for n in cluster.listing("nodes") if "accelerator_type:H100" in n["resources_total"]}
     use = Counter()
