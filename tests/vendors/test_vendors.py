@@ -1,0 +1,58 @@
+"""Runs checks.py on each vendor's code, in a process of its own: vLLM chooses its platform once, as it is imported."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ray_epd.app.deployments import _PROXY_ENVIRONMENT
+from tests.support.servers import ROOT
+from tests.vendors.install import environment, fake_package
+
+pytestmark = pytest.mark.ci
+DEVICES = ("cuda", "npu")
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def checks(home):
+    """Both at once, since most of their time goes into imports."""
+    command = [sys.executable, "-m", "pytest", "tests/vendors/checks.py", "-q", "--tb=short", "--show-capture=no"]
+    running = {}
+    for device in DEVICES:
+        with (home / f"{device}.log").open("w") as log:
+            options = ["-p", "no:cacheprovider", "--disable-warnings", f"--basetemp={home / device}"]
+            running[device] = subprocess.Popen(
+                [*command, *options], cwd=ROOT, env=environment(device, home), stdout=log, stderr=log
+            )
+    yield running
+    for process in running.values():
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_our_configs_and_plugins_fit_the_vendors_code(checks, home, device):
+    assert checks[device].wait() == 0, (home / f"{device}.log").read_text()
+
+
+def test_a_proxy_without_ascends_driver_takes_a_workers_config_and_loads_other_plugins(checks, home, tmp_path):
+    checks["npu"].wait()
+    fake_package(
+        tmp_path, "torch_npu", "torch.backends", "raise ImportError('libascend_hal.so: cannot open shared object')"
+    )
+    register = "ToolParserManager.register_lazy_module('from_plugin', 'parser', 'Parser')"
+    plugin = f"from vllm.tool_parsers import ToolParserManager\ndef load(): {register}"
+    fake_package(tmp_path, "a_plugin", "vllm.general_plugins", plugin)
+    node = environment("npu", home) | _PROXY_ENVIRONMENT
+    node["PYTHONPATH"] += os.pathsep + str(tmp_path)
+    node["VLLM_PLUGINS"] += ",a_plugin"
+    proxy = [sys.executable, "-m", "tests.vendors.driverless_proxy", home / "ascend-hccl.pickle"]
+    found = json.loads(subprocess.check_output(proxy, env=node).splitlines()[-1])
+    assert found == {"embedding_bytes": 4 * 4096 * 2, "knows_plugin": True}
