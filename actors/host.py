@@ -21,6 +21,7 @@ from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.watchdog import watch_processes, watch_steps
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
+from ray_epd.connectors import collectives
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.plugin_params import Settings
 from ray_epd.connectors.wire import CallError, listen
@@ -64,6 +65,8 @@ class _Host:
         )
         self._address = await listen(host, self._jobs.handle)
         settings = Settings(self._address, backend, choice.protocol, transfer.mode, transfer.buffer_size)
+        if backend == "p2p" and spec.role != "encoder" and spec.config.prefill.replicas:
+            os.environ.update(collectives.engine_environment(spec.device))
         self._handoff = (
             StockHandoff(spec.config, spec.role, spec.id, host) if backend == "vllm" else OwnHandoff(settings)
         )

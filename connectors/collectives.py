@@ -13,14 +13,26 @@ CONNECT_TIMEOUT = timedelta(seconds=60)
 _NEVER = timedelta(days=365)  # a channel keeps its deadlines itself
 
 
+def engine_environment(device: str) -> dict[str, str]:
+    """What an engine that pairs with others must start with.
+
+    torch_npu launches all work of a device from one queue. There the model's kernels would wait behind a send that is
+    still connecting, and a send that fails would end the process.
+    """
+    return {"TASK_QUEUE_ENABLE": "0"} if device == "npu" else {}
+
+
 def prepare(device: torch.device) -> None:
     """Call once, after vLLM has made its own groups, which this leaves as they are."""
     if device.type == "cpu":
         return
     # A group's watchdog ends the whole process when a peer is slow or dies. Groups in this mode give it nothing to do.
     os.environ["TORCH_NCCL_BLOCKING_WAIT" if device.type == "cuda" else "TORCH_HCCL_BLOCKING_WAIT"] = "1"
+    if device.type == "cuda":
+        return
+    os.environ["TORCH_HCCL_HIGH_PRIORITY"] = "1"  # as `is_high_priority_stream` below, an option that HCCL ignores
     for name in ("RANK_TABLE_FILE", "ROOTINFO_SUBCOMM_ENABLE"):
-        if device.type != "cuda" and os.environ.get(name, "") not in ("", "0"):
+        if os.environ.get(name, "") not in ("", "0"):
             raise TransferError(
                 f"with {name}, HCCL looks for the peer among this engine's own ranks: "
                 "unset it, or set `transfer.backend: mooncake`"

@@ -18,6 +18,7 @@ from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.next_vllm import gpu_runners
 from tests.support.parity import Pair, assert_split
 from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, Cluster, eventually, no_shared_memory_left, plain
+from tests.support.verify import failures, verify
 
 pytestmark = pytest.mark.ci
 ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384, "max_num_batched_tokens": 128, "max_num_seqs": 16}
@@ -45,6 +46,12 @@ def servers(cluster, environment):
         assert split.http.get("/version").json() == {"version": "0.35.0"}
         yield Pair(split, reference.wait())
         split.wait_until_idle()
+
+
+def test_verify_passes(servers):
+    report = verify(servers.split.url)
+    assert report["ok"] and not report["skipped"], failures(report)
+    assert {check["kind"] for check in report["checks"]} >= {"hand-off", "pool", "media"}
 
 
 def test_prompts_around_block_edges(servers):

@@ -10,6 +10,10 @@ from tests.support.pretend_device import CUDA, NPU, pretend_device
 PRETEND = {"pretend GPU": CUDA, "pretend NPU": NPU}
 
 
+def pytest_report_header():
+    return f"real devices: {', '.join(map(str, real_devices())) or 'none, so only the CPU and the pretend ones'}"
+
+
 class Model:
     """The test's own thread, in the part of a model that runs far ahead of its device."""
 

@@ -1,6 +1,5 @@
 """What the tests and the benchmark of the device code share. Needs only torch and NumPy."""
 
-import importlib.util
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,7 @@ CPU = torch.device("cpu")
 
 
 def real_devices():
-    if importlib.util.find_spec("torch_npu"):
-        importlib.import_module("torch_npu")
+    """Torch loads torch_npu by itself."""
     if not torch.accelerator.is_available():
         return []
     kind = torch.accelerator.current_accelerator().type

@@ -1,10 +1,13 @@
 """Bytes and their order in time, on every kind of device that is at hand."""
 
+import time
+import weakref
+
 import numpy as np
 import pytest
 import torch
 
-from ray_epd.connectors import crossing
+from ray_epd.connectors import crossing, pool_map
 from ray_epd.connectors.copies import Copies
 from ray_epd.connectors.device import Memory
 from ray_epd.connectors.page_copier import PageCopier
@@ -68,6 +71,18 @@ def test_a_save_follows_the_step_that_computed_it_and_a_load_the_step_that_clear
         expected = torch.zeros_like(layer)
         expected[loaded] = layer[saved]
         assert torch.equal(model.read(storage), expected)
+
+
+def test_a_pool_stays_mapped_only_while_it_is_used(monkeypatch):
+    monkeypatch.setattr(pool_map, "_IDLE_S", 0.2)
+    pools, pool = pool_map.PoolMap(), PoolFile(4096)
+    mapped = weakref.ref(first := pools.open(pool.path))
+    assert pools.open(pool.path) is first
+    del first
+    deadline = time.monotonic() + 30
+    while mapped() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("into", ["the cache", "the pool"])

@@ -242,10 +242,8 @@ def test_a_peer_that_dies_while_it_connects_holds_nothing_up(pretending, monkeyp
             link.both.abort()
 
 
-def test_no_communicator_of_nccl_gets_the_models_stream(pretending):
+def test_no_communicator_gets_a_stream_of_the_models_pool(pretending):
     model = pretending
-    if model.pretend.kind != CUDA:
-        pytest.skip("on Ascend the model runs on the default stream, which is not in the pool")
     sender, receiver = End(model.other, 16384), End(model.device, 16384)
     for pairing in range(33):
         connect(sender, receiver, str(pairing))

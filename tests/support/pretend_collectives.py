@@ -13,6 +13,7 @@ from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -119,7 +120,7 @@ class _HCCL(_Group):
         super()._begin(tensor, peer)
 
     def _priority(self):
-        return 0
+        return -1 if os.environ.get("TORCH_HCCL_HIGH_PRIORITY") == "1" else 0
 
     def abort(self):
         """The base class's."""
@@ -138,8 +139,6 @@ def pretend_collectives(pretend):
             with patch.object(dist, "ProcessGroupNCCL", _NCCL, create=True):
                 yield network
         else:
-            sys.modules["torch_npu"] = torch_npu
-            try:
+            with pytest.MonkeyPatch.context() as patches:
+                patches.setitem(sys.modules, "torch_npu", torch_npu)
                 yield network
-            finally:
-                del sys.modules["torch_npu"]

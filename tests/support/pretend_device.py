@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import torch
 
-CUDA, NPU = "cuda", "privateuseone"  # the second is what torch calls an NPU until torch_npu renames it
+CUDA, NPU = "cuda", torch._C._get_privateuse1_backend_name()  # "npu" only where torch has loaded torch_npu
 JUNK = 0xCD
 _STREAMS = 32  # for each device and priority, dealt out in turn
 _HANG_S = 20
