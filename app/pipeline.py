@@ -87,6 +87,7 @@ class Pipeline:
         if route is None:
             raise UnservableError(f"one of {', '.join(pin.workers)} is no longer ready")
         trace.attempts, trace.route.decode, trace.reason = 1, pin.decode, route.reason
+        trace.pool_offered = route.prompt.pooled
         other_encoders = [worker.id for worker in membership.ready("encoder") if worker.id != pin.encoder]
         with ExitStack() as held:
             attempt = _Attempt(self._dispatcher, request, trace, route, held, held.enter_context(ExitStack()))

@@ -55,6 +55,7 @@ class Trace(msgspec.Struct, dict=True):
         self._ended = 0
         # For `epd verify`. These are no fields, so no route shows them.
         self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
+        self.pool_offered = 0  # tokens of its prefix that the pinned pool had
         self.last_loss: str | None = None  # why KV did not arrive
 
     def end_sequence(self) -> None:

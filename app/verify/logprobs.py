@@ -13,10 +13,11 @@ from ray_epd.connectors.records import EngineFacts
 
 FAR = 99.0  # the greatest distance, and that of answers with nothing to compare
 
-# The least tolerance, by the coarsest numbers in use.
-_FLOORS = {"float32": 0.002, "float16": 0.03, "bfloat16": 0.15}
+# The least tolerance, by the coarsest numbers in use. docs/verify.md has the measurements.
+_FLOORS = {"float32": 0.01, "float16": 0.03, "bfloat16": 0.15}
 _QUANTIZED_FLOOR = 0.25
-_NOISE_FACTOR = 4
+_NOISE_FACTOR = 3
+_NEAR_MISS = 3  # times the tolerance
 _WIDEST = 3  # times the floor; beyond that, noise would excuse real faults
 
 
@@ -59,3 +60,8 @@ def tolerance(least: float, noise: Iterable[float]) -> float:
     """`noise` has the distances between whole runs. Those that are too large are faults, and widen nothing."""
     sound = [value for value in noise if value <= widest(least)]
     return min(widest(least), max(least, _NOISE_FACTOR * median(sound or [0])))
+
+
+def is_near_miss(found: float, allowed: float) -> bool:
+    """Among a thousand checks, noise alone brings a few this far, but hardly the same one twice."""
+    return allowed < found <= _NEAR_MISS * allowed

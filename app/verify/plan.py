@@ -84,9 +84,9 @@ def rounds(planned: Sequence[Check]) -> list[list[Check]]:
 
 
 def _whole(fleet: Fleet) -> Iterator[Check]:
-    """Each worker against the next. This also shows how far right answers differ on this hardware."""
-    workers = fleet.ids("prefill", "decode")
-    for reference, worker in _ring(workers):
+    """Each worker against one of the other role, if any. This also shows how far right answers differ here."""
+    workers, pairs = fleet.ids("prefill", "decode"), _cover(fleet.ids("prefill"), fleet.ids("decode"))
+    for reference, worker in [*pairs, *((decode, prefill) for prefill, decode in pairs)] or _ring(workers):
         yield Check("whole", "whole request", Pin(worker), reference, min(_SHORT, fleet.room(*workers)))
 
 

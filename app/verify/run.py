@@ -96,7 +96,7 @@ class _Runner:
         for _ in range(_TRIES):
             try:
                 async with self._turns:
-                    return await self._judged(check)
+                    return await self._confirmed(check)
             except _DisturbedError as error:
                 reason = str(error)
             except SilenceError as error:
@@ -107,6 +107,16 @@ class _Runner:
                     return Skip(check.name, f"vLLM does not accept the sample: {error}", check.workers)
                 return Result(check.kind, check.name, False, check.workers, problem=str(error))
         return Skip(check.name, reason, check.workers)
+
+    async def _confirmed(self, check: Check) -> Result | Skip:
+        """A near miss is forgiven only if the check then passes twice, with new prompts."""
+        outcome = await self._judged(check)
+        if isinstance(outcome, Result) and logprobs.is_near_miss(outcome.distance or 0, self._tolerance):
+            for _ in range(2):
+                if not (isinstance(again := await self._judged(check), Result) and again.ok):
+                    return outcome
+            return again
+        return outcome
 
     async def _judged(self, check: Check) -> Result | Skip:
         split = self._cached if check.pin.prefix else self._split
@@ -170,16 +180,18 @@ class _Runner:
         ours = await self._send(prompt, check.pin, salt, shares=True)
         if ours.trace.pool_tokens:
             return ours, reference
-        for worker in self._membership.members.workers:
-            if worker.id in check.workers and await self._is_crowded(worker, check.pin.prefix):
-                return f"the pool beside {worker.id} is too full to take a new prefix; see `transfer.pool_size`"
+        if not ours.trace.pool_offered:
+            if await self._is_crowded(check.reference, check.pin.prefix):
+                return "their pool is too full to take a new prefix; see `transfer.pool_size`"
+            raise _DetourError(f"{check.reference} did not save the prefix, though its pool has room")
         raise _DetourError(
             f"the prefix that {check.reference} saved did not reach {check.pin.decode}, which computed it"
         )
 
-    async def _is_crowded(self, worker: m.Member, tokens: int) -> bool:
+    async def _is_crowded(self, worker_id: str, tokens: int) -> bool:
         """A pool declines a prefix that is worth less than all it holds, and lets saves write to half of it at most."""
-        pool = await self._membership.peers.ask(self._membership.pool_of(worker), m.GetStatus())
-        if not (isinstance(pool, m.PoolStatus) and worker.cache):
+        worker = next((worker for worker in self._membership.members.workers if worker.id == worker_id), None)
+        pool = worker and await self._membership.peers.ask(self._membership.pool_of(worker), m.GetStatus())
+        if not (isinstance(pool, m.PoolStatus) and worker and worker.cache):
             return False
         return pool.bytes_total - pool.bytes_used < 2 * (tokens * worker.cache.token_bytes + worker.cache.state_bytes)

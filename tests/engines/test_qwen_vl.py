@@ -11,7 +11,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video
 from tests.support.parity import Pair, assert_split
 from tests.support.servers import CPU_FLAGS, eventually, plain
-from tests.support.verify import failures, verify
+from tests.support.verify import assert_verified, failures, verify
 
 PAGE_BYTES = 4 * 2 * 32 * 64 * 4
 ENGINE = CPU_FLAGS | {"max_model_len": 384, "enable_lora": True, "max_lora_rank": 8}
@@ -33,7 +33,8 @@ class TestThreeStages:
     @classmethod
     def servers(cls, cluster, reference, api):
         decode = {"engine": {"kv_cache_memory_bytes": 14 * PAGE_BYTES} | sabotage.ENGINE}
-        roles = {"encoder": {"replicas": 2}, "decode": decode, "transfer": {"pool_size": "1MiB"}}
+        encoder = {"replicas": 2, "engine": sabotage.ENGINE}
+        roles = {"encoder": encoder, "decode": decode, "transfer": {"pool_size": "1MiB"}}
         with cluster.split(reference.model, engine=ENGINE, api=api, **roles) as split:
             yield Pair(split, reference.wait())
 
@@ -177,7 +178,7 @@ def test_without_encoders_prefill_encodes(cluster, reference, api):
             _, trace = servers.chat(ask(question, picture(10)))
             assert (trace["media_encoded"], trace["media_reused"]) == (encoded, 1 - encoded)
             assert (trace["route"]["encode"], trace["recomputes"], trace["transport"]) == ([], 0, "mooncake")
-        split.wait_until_idle()
+        assert "image and hand-off" in assert_verified(split)[0]
 
 
 @pytest.mark.full
@@ -186,4 +187,7 @@ def test_without_prefill_decode_prefills(cluster, reference, api):
         _, trace = Pair(split, reference.wait()).chat(ask(picture(11), "Alone?"))
         assert (trace["media_encoded"], len(trace["route"]["encode"]), trace["recomputes"]) == (1, 1, 0)
         assert (trace["route"]["prefill"], trace["kv_bytes"]) == (None, 0)
-        split.wait_until_idle()
+        assert assert_verified(split) == (
+            {"whole request", "image from an encoder"},
+            {"hand-off", "prefix from a pool"},
+        )

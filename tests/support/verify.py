@@ -28,3 +28,11 @@ def verify(url, key=None):
 
 def failures(report):
     return [check for check in report["checks"] if not check["ok"]]
+
+
+def assert_verified(split, key=None):
+    """Returns the names of the checks that passed, and of those that were skipped."""
+    report = verify(split.url, key)
+    assert report["ok"], failures(report)
+    split.wait_until_idle()
+    return tuple({check["name"] for check in report[part]} for part in ("checks", "skipped"))

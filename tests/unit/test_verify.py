@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from itertools import product
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 
 from ray_epd.app import routing
 from ray_epd.app.cache_index import CacheIndex
+from ray_epd.app.local_cluster import HOST
 from ray_epd.app.routing import Pin
 from ray_epd.app.trace import RouteTaken, Trace
 from ray_epd.app.verify import advice, command, evidence, logprobs, plan, redact
@@ -18,6 +20,7 @@ from ray_epd.configs.schema import Config
 from ray_epd.connectors.messages import Member
 from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
 from ray_epd.connectors.records import EngineFacts
+from tests.support.verify import epd_verify
 
 ENGINE = EngineFacts("bfloat16", "auto", None, block=16, chunk=2048, max_model_len=32768, caches_prefixes=True)
 SPEC = CacheSpec(Hashing(16, "sha256"), (Group(0, 16, None, 1024),), "ns", pooled=True)
@@ -232,3 +235,12 @@ def test_the_table_shows_each_links_speed_and_each_failure_with_its_advice():
         "  Try `this`.",
         "1 of 2 checks FAILED in 3 s.",
     ]
+
+
+@pytest.mark.ci
+def test_the_command_fails_clearly_if_nothing_answers(tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind((HOST, 0))
+        ran = epd_verify(url := f"http://{HOST}:{deaf.getsockname()[1]}", "--json", folder=tmp_path)
+    assert (ran.returncode, ran.stdout, list(tmp_path.iterdir())) == (1, "", [])
+    assert ran.stderr.startswith(f"epd: no answer from {url}")
