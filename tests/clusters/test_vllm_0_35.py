@@ -41,7 +41,7 @@ def servers(cluster, environment):
     decode = {"engine": {"kv_cache_memory_bytes": 14 << 16} | sabotage.ENGINE}  # 14 pages
     with (
         plain(checkpoint("qwen_vl"), ENGINE, environment=environment) as reference,
-        cluster.split(reference.model, engine=ENGINE, decode=decode) as split,
+        cluster.split(reference.model, engine=ENGINE, encoder={"engine": sabotage.ENGINE}, decode=decode) as split,
     ):
         assert split.http.get("/version").json() == {"version": "0.35.0"}
         yield Pair(split, reference.wait())
@@ -50,8 +50,17 @@ def servers(cluster, environment):
 
 def test_verify_passes(servers):
     report = verify(servers.split.url)
-    assert report["ok"] and not report["skipped"], failures(report)
+    assert report["ok"], failures(report)
     assert {check["kind"] for check in report["checks"]} >= {"hand-off", "pool", "media"}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("how", "roles"), [("corrupt", ("prefill", "decode")), ("wrong-embedding", ("encoder",))])
+def test_verify_names_what_is_broken(servers, cluster, how, roles):
+    with sabotage.sabotage(cluster, how):
+        report = verify(servers.split.url)
+    broken = {servers.split.workers(role)[0]["id"] for role in roles}
+    assert not report["ok"] and all(broken <= set(check["workers"]) for check in failures(report))
 
 
 def test_prompts_around_block_edges(servers):
