@@ -109,7 +109,8 @@ def _hand_offs(fleet: Fleet) -> Iterator[Check | Skip]:
             lengths["long prompt"] = min(_LONG, room)
         for name, tokens in lengths.items():
             if tokens <= room:
-                yield Check("hand-off", name, Pin(decode, prefill), decode, tokens)
+                reference = prefill if tokens > block + 2 else decode  # a long prompt would stall decode's streams
+                yield Check("hand-off", name, Pin(decode, prefill), reference, tokens)
             else:
                 yield _too_long(name, tokens, room, pair)
         if pair in in_depth:

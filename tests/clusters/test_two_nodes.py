@@ -13,6 +13,7 @@ from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import Pair, assert_same, assert_split
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, Cluster, eventually, plain
+from tests.support.verify import assert_verified
 
 pytestmark = pytest.mark.full
 
@@ -47,7 +48,7 @@ def test_embeddings_and_kv_cross_between_nodes(nodes, backend):
         split.wait_until_idle()
         _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(2, 40))
         assert trace["cached_tokens"] == 256 and trace["pool_tokens"] == 64  # what decode made, from the other node
-        split.wait_until_idle()
+        assert "prefix from another node" in assert_verified(split)[0]
 
 
 def test_a_stream_outlives_the_node_that_decodes_it(nodes):

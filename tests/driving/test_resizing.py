@@ -16,6 +16,7 @@ from tests.support.media import ask, picture
 from tests.support.sabotage import sabotage
 from tests.support.servers import eventually
 from tests.support.traffic import go_on, steady
+from tests.support.verify import failures, verify
 
 pytestmark = pytest.mark.ci
 START = {"encoder": 1, "prefill": 2, "decode": 1}
@@ -127,9 +128,17 @@ def test_a_bad_request_changes_nothing(split, body, expected):
     assert split.status()["replicas"] == START
 
 
-def test_scaling_needs_the_key_and_json(split):
-    assert split.http.post("/epd/scale", json={"decode": 2}, headers={"Authorization": ""}).status_code == 401
-    assert split.http.post("/epd/scale", data={"decode": 2}).status_code == 415
+@pytest.mark.parametrize("route", ["/epd/scale", "/epd/verify"])
+def test_scaling_and_verifying_need_the_key_and_json(split, route):
+    assert split.http.post(route, json={"decode": 2}, headers={"Authorization": ""}).status_code == 401
+    assert split.http.post(route, data={"decode": 2}).status_code == 415
+
+
+def test_verify_passes_beside_traffic_and_its_report_has_no_key(split, traffic):
+    report = verify(split.url, KEY)
+    assert report["ok"], failures(report)
+    assert {w for check in report["checks"] for w in check["workers"]} == {w["id"] for w in split.status()["workers"]}
+    assert KEY not in json.dumps(report) and report["config"]["api"] == {"api_key": "<hidden>"}
 
 
 def test_epd_status_lists_the_workers(split):

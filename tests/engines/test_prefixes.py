@@ -11,6 +11,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, tokens
 from tests.support.parity import assert_same
 from tests.support.servers import CPU_FLAGS, eventually
+from tests.support.verify import assert_verified
 
 TOOLS_IN_THE_FIRST_TURN = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if loop.first and tools %}{{ tools | tojson }}{% endif %}"
@@ -131,3 +132,7 @@ def test_the_next_turn_starts_where_decode_stopped(split):
     uncached, _ = complete(split, turn, max_tokens=4, extra_body=forced | {"cache_salt": "other"})
     # In bfloat16, generating a token and reading it as prompt round differently.
     assert_same(answer["logprobs"], uncached["logprobs"], 0.15 if "gdn" in split.model else 1e-3)
+
+
+def test_verify_moves_the_state_by_hand_off_and_through_the_pool(split):
+    assert assert_verified(split)[0] >= {"full page", "several chunks", "cached prefix", "prefix from a pool"}

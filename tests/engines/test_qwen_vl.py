@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.metadata import version
 
 import pytest
-import torch
 
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
@@ -44,7 +44,7 @@ class TestThreeStages:
         servers.split.wait_until_idle()
 
     def test_verify_passes_on_every_route(self, servers):
-        """First, since a pool that is full declines a new prefix."""
+        """These tests come first, since a pool that is full of what others used declines a new prefix."""
         report = verify(servers.split.url)
         assert report["ok"], failures(report)
         prefill, decode = (servers.split.workers(role)[0]["id"] for role in ("prefill", "decode"))
@@ -54,7 +54,7 @@ class TestThreeStages:
         assert all(check["gb_per_s"] > 0 for check in report["checks"] if check["kind"] in ("hand-off", "pool"))
         assert [skip["name"] for skip in report["skipped"]] == ["several chunks"]
         described = next(worker for worker in report["workers"] if worker["id"] == decode)
-        assert described["versions"]["torch"] == torch.__version__ and described["devices"] == ["cpu"]
+        assert described["versions"]["torch"] == version("torch") and described["devices"] == ["cpu"]
         assert sum(kind["planes"] * kind["page_stride"] for kind in described["layouts"]) == PAGE_BYTES
 
     @pytest.mark.ci
@@ -67,6 +67,23 @@ class TestThreeStages:
         assert failures(report) == [check for check in report["checks"] if broken in check["workers"]]
         assert all(told in check["problem"] and "encoder" in check["advice"] for check in failures(report))
         assert any(sound in check["workers"] for check in report["checks"])
+
+    @pytest.mark.parametrize(
+        ("how", "told"),
+        [
+            ("corrupt", "logprobs"),
+            pytest.param("skip", "logprobs", marks=pytest.mark.ci),
+            pytest.param("refuse", "computed again", marks=pytest.mark.ci),
+        ],
+    )
+    def test_verify_names_the_pair_whose_transfers_go_wrong(self, servers, cluster, how, told):
+        with sabotage.sabotage(cluster, how):
+            report = verify(servers.split.url)
+        pair = [servers.split.workers(role)[0]["id"] for role in ("prefill", "decode")]
+        assert not report["ok"] and "short prompt" in [check["name"] for check in failures(report)]
+        for check in failures(report):
+            assert check["kind"] in ("hand-off", "media") and check["workers"][-2:] == pair
+            assert told in check["problem"] and "`transfer.backend: p2p`" in check["advice"]
 
     def test_no_token_waits_for_a_save_and_one_whose_blocks_were_overwritten_is_dropped(self, servers, cluster):
         with ThreadPoolExecutor(1) as thread, sabotage.sabotage(cluster, "stall-save") as stall:
@@ -131,23 +148,6 @@ class TestThreeStages:
         with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
             servers.chat(ask(picture(8), "Spoilt?"))
 
-    @pytest.mark.parametrize(
-        ("how", "told"),
-        [
-            ("corrupt", "logprobs"),
-            pytest.param("skip", "logprobs", marks=pytest.mark.ci),
-            pytest.param("refuse", "computed again", marks=pytest.mark.ci),
-        ],
-    )
-    def test_verify_names_the_pair_whose_transfers_go_wrong(self, servers, cluster, how, told):
-        with sabotage.sabotage(cluster, how):
-            report = verify(servers.split.url)
-        pair = [servers.split.workers(role)[0]["id"] for role in ("prefill", "decode")]
-        assert not report["ok"] and "short prompt" in [check["name"] for check in failures(report)]
-        for check in failures(report):
-            assert check["kind"] in ("hand-off", "media") and check["workers"][-2:] == pair
-            assert told in check["problem"] and "`transfer.backend: p2p`" in check["advice"]
-
     def test_a_failed_transfer_is_recomputed_and_its_pages_rest(self, servers, cluster):
         with sabotage.sabotage(cluster, "fail"):
             _, trace = servers.chat(ask(picture(9), "Lost?"))
@@ -187,7 +187,5 @@ def test_without_prefill_decode_prefills(cluster, reference, api):
         _, trace = Pair(split, reference.wait()).chat(ask(picture(11), "Alone?"))
         assert (trace["media_encoded"], len(trace["route"]["encode"]), trace["recomputes"]) == (1, 1, 0)
         assert (trace["route"]["prefill"], trace["kv_bytes"]) == (None, 0)
-        assert assert_verified(split) == (
-            {"whole request", "image from an encoder"},
-            {"hand-off", "prefix from a pool"},
-        )
+        passed, skipped = assert_verified(split)
+        assert (passed, skipped) == ({"whole request", "image from an encoder"}, {"hand-off", "prefix from a pool"})

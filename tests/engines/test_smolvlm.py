@@ -12,6 +12,7 @@ from tests.support.faults import stream
 from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import assert_same, assert_split, pair
 from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS, eventually
+from tests.support.verify import failures, verify
 
 CHUNK = 128
 WEATHER = {
@@ -233,3 +234,12 @@ def test_a_flood_names_its_stage_as_the_bottleneck(servers, role, chat, tokens):
 def test_one_corrupt_page_fails_the_comparison(servers, cluster):
     with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
         servers.complete(tokens(12, 70))
+
+
+@pytest.mark.full
+def test_verify_passes_and_finds_one_corrupt_page_in_a_real_model(servers, cluster):
+    report = verify(servers.split.url)
+    assert (failures(report), report["skipped"]) == ([], [])
+    with sabotage.sabotage(cluster, "corrupt"):
+        failed = {check["name"]: check["workers"] for check in failures(verify(servers.split.url))}
+    assert failed["short prompt"] == [servers.split.workers(role)[0]["id"] for role in ("prefill", "decode")]

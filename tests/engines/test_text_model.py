@@ -8,7 +8,6 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import tokens
 from tests.support.parity import assert_split, pair
 from tests.support.servers import CPU_FLAGS, eventually
-from tests.support.verify import failures, verify
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +41,3 @@ def test_transferred_tokens_are_not_billed_as_cached(servers):
 def test_workers_do_not_draw_the_same_samples(servers):
     options = {"model": servers.split.model, "prompt": "a b", "max_tokens": 8, "temperature": 1, "n": 8}
     assert len({choice.text for choice in servers.split.openai.completions.create(**options).choices}) == 8
-
-
-@pytest.mark.ci
-def test_verify_passes_through_all_four_pairs(servers):
-    report = verify(servers.split.url)
-    assert report["ok"], failures(report)
-    assert len({tuple(check["workers"]) for check in report["checks"] if check["kind"] == "hand-off"}) == 4
-    assert {check["kind"] for check in report["checks"]} == {"whole", "hand-off", "pool"}

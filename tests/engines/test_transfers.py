@@ -9,6 +9,7 @@ from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, tokens
 from tests.support.parity import Pair, assert_same, assert_split, pair
 from tests.support.servers import CPU_FLAGS, ROOT, plain
+from tests.support.verify import assert_verified
 
 pytestmark = pytest.mark.full
 
@@ -102,6 +103,8 @@ def test_a_stock_connector(cluster, llama):
     connector = {"kv_connector": "NixlConnector", "kv_buffer_device": "cpu"}
     with cluster.split(llama.model, engine=CPU_FLAGS, transfer={"backend": "vllm", "connector": connector}) as split:
         exercise(Pair(split, llama.wait()), "NixlConnector")
+        passed, skipped = assert_verified(split)
+        assert "cached prefix" in passed and "prefix from a pool" in skipped
 
 
 def in_step(servers, prompt):
