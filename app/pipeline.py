@@ -85,7 +85,8 @@ class Pipeline:
                 break
             await asyncio.sleep(0.05)  # a prefix reaches the pool some time after its request has ended
         if route is None:
-            raise UnservableError(f"one of {', '.join(pin.workers)} is no longer ready")
+            gone = [worker for worker in pin.workers if worker not in membership.view.workers]
+            raise UnservableError(f"no longer ready: {', '.join(gone)}")
         trace.attempts, trace.route.decode, trace.reason = 1, pin.decode, route.reason
         trace.pool_offered = route.prompt.pooled
         other_encoders = [worker.id for worker in membership.ready("encoder") if worker.id != pin.encoder]

@@ -155,6 +155,14 @@ class TestThreeStages:
             assert servers.split.workers("decode")[0]["kv_blocks_held"] > 0
         assert_split(servers.complete(tokens(9, 50))[1])
 
+    @pytest.mark.full
+    def test_verify_names_an_encoder_that_dies(self, servers, cluster):
+        doomed = servers.split.workers("encoder")[0]["id"]
+        with sabotage.sabotage(cluster, "crash-encoder", doomed):
+            failed = failures(verify(servers.split.url))
+        assert failed and all(check["workers"][0] == doomed and doomed in check["problem"] for check in failed)
+        eventually(lambda: [worker["state"] for worker in servers.split.workers("encoder")] == ["ready"] * 2, 300)
+
 
 @pytest.mark.ci
 def test_a_picture_inside_a_cached_prefix_is_not_encoded_and_its_prompt_runs_whole(cluster, reference, api):

@@ -50,3 +50,8 @@ def test_a_pinned_request_gets_no_second_attempt():
     with pytest.raises(UnservableError, match=r"y failed: .*the engine failed the job"):
         asyncio.run(serve(jobs := [], lambda *args: Pipeline.run_pinned(*args, Pin("y", prefix=32, pool="node"))))
     assert len(jobs) == 1
+
+
+def test_a_pin_names_its_worker_that_has_gone():
+    with pytest.raises(UnservableError, match=r"no longer ready: z$"):
+        asyncio.run(serve([], lambda *args: Pipeline.run_pinned(*args, Pin("y", "z"))))
