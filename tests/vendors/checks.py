@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -67,7 +68,6 @@ def test_a_ready_config_passes_the_platform_and_its_pages_fit(folder, name):
     args = READY[name] | {"model": folder(READY[name]["model"])}
     encoder, *split = (build(args, role) for role in ("encoder", "prefill", "decode"))
     assert encoder.vllm.is_mm_encoder_only and all(role.shares_prefixes for role in split)
-    Path.home().joinpath(f"{name}.pickle").write_bytes(split[1].pickled())  # for the test of the proxy
     for role in split:
         role.vllm.model_config.max_model_len = 64  # so that a few blocks are enough
     prefill, decode = (Engine(role.vllm, BLOCKS) for role in split)
@@ -105,6 +105,14 @@ def test_the_right_tokens_and_heads_arrive_between_unequal_ranks(start, model, l
     for rank in (*prefill.ranks, *decode.ranks):
         regions = Memory(rank.caches.values()).regions  # Mooncake on Ascend registers no others
         assert len(regions) <= 256 and {address % (2 << 20) for address in regions} == {0}
+
+
+@ascend
+def test_the_proxy_is_sent_nothing_that_needs_the_driver():
+    """test_vendors.py then starts a proxy on it."""
+    pickled = build({"model": os.environ["TINY_QWEN_VL"], "engine": {"dtype": "float16"}}, "decode").pickled()
+    Path.home().joinpath("npu.pickle").write_bytes(pickled)
+    assert pickle.loads(pickled)[1].device_config.device == torch.device("cpu")
 
 
 def test_false_turns_off_what_is_on_by_default(folder):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from ray_epd.app.deployments import _PROXY_ENVIRONMENT
+from tests.support.checkpoints import checkpoint
 from tests.support.servers import ROOT
 from tests.vendors.install import environment, fake_package
 
@@ -24,12 +25,12 @@ def home(tmp_path_factory):
 def checks(home):
     """Both at once, since most of their time goes into imports."""
     command = [sys.executable, "-m", "pytest", "tests/vendors/checks.py", "-q", "--tb=short", "--show-capture=no"]
-    running = {}
+    running, model = {}, {"TINY_QWEN_VL": str(checkpoint("qwen_vl"))}
     for device in DEVICES:
         with (home / f"{device}.log").open("w") as log:
             options = ["-p", "no:cacheprovider", "--disable-warnings", f"--basetemp={home / device}"]
             running[device] = subprocess.Popen(
-                [*command, *options], cwd=ROOT, env=environment(device, home), stdout=log, stderr=log
+                [*command, *options], cwd=ROOT, env=environment(device, home) | model, stdout=log, stderr=log
             )
     yield running
     for process in running.values():
@@ -42,17 +43,18 @@ def test_our_configs_and_plugins_fit_the_vendors_code(checks, home, device):
     assert checks[device].wait() == 0, (home / f"{device}.log").read_text()
 
 
-def test_a_proxy_without_ascends_driver_takes_a_workers_config_and_loads_other_plugins(checks, home, tmp_path):
+@pytest.mark.parametrize("driver", [False, pytest.param(True, marks=pytest.mark.full)], ids=["no driver", "driver"])
+def test_a_proxy_on_ascend_loads_plugins_and_takes_a_picture(checks, home, tmp_path, driver):
     checks["npu"].wait()
-    fake_package(
-        tmp_path, "torch_npu", "torch.backends", "raise ImportError('libascend_hal.so: cannot open shared object')"
-    )
+    if not driver:
+        fake_package(tmp_path, "torch_npu", "torch.backends", "raise ImportError('libascend_hal.so: no such file')")
     register = "ToolParserManager.register_lazy_module('from_plugin', 'parser', 'Parser')"
     plugin = f"from vllm.tool_parsers import ToolParserManager\ndef load(): {register}"
     fake_package(tmp_path, "a_plugin", "vllm.general_plugins", plugin)
     node = environment("npu", home) | _PROXY_ENVIRONMENT
     node["PYTHONPATH"] += os.pathsep + str(tmp_path)
     node["VLLM_PLUGINS"] += ",a_plugin"
-    proxy = [sys.executable, "-m", "tests.vendors.driverless_proxy", home / "ascend-hccl.pickle"]
-    found = json.loads(subprocess.check_output(proxy, env=node).splitlines()[-1])
-    assert found == {"embedding_bytes": 4 * 4096 * 2, "knows_plugin": True}
+    proxy = [sys.executable, "-m", "tests.vendors.ascend_proxy", home / "npu.pickle", *["with-driver"] * driver]
+    found = json.loads(next(line for line in subprocess.check_output(proxy, env=node).splitlines() if line[:1] == b"{"))
+    embedding = 2 * 128 * 2  # the tower's output and one inner layer's, in float16
+    assert found == {"token_bytes": embedding, "knows_other_plugins": True, "knows_ascends_plugins": driver}

@@ -1,0 +1,59 @@
+"""Starts a proxy's API layer on the config of an Ascend worker, sends it a picture, and prints what would be routed."""
+
+import asyncio
+import importlib
+import json
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+from ray_epd.app import inner_call, proxy
+from ray_epd.configs.schema import parse
+from tests.support.media import ask, picture
+from tests.vendors import hardware
+
+
+async def ask_worker(membership, states, method, **_):
+    started = SimpleNamespace(tasks=("generate",), max_model_len=256)
+    return [started if method == "started" else Path(sys.argv[1]).read_bytes()]
+
+
+def import_front_end(name):
+    front_end = importlib.import_module(name)
+    front_end._ask = ask_worker
+    return front_end
+
+
+async def main():
+    routed = asyncio.get_running_loop().create_future()
+
+    async def route(request, trace):
+        routed.set_result(request)
+        await asyncio.Future()
+
+    replica = MagicMock(_config=parse({"model": "any"}), _lifetime=AsyncExitStack())
+    outside_serve = {"_http_host": lambda: "127.0.0.1", "importlib": SimpleNamespace(import_module=import_front_end)}
+    with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
+        app = await proxy.Proxy._start(replica)
+    body = json.dumps({"messages": ask(picture(1), "What is it?"), "max_tokens": 1}).encode()
+    answer = asyncio.ensure_future(anext(inner_call.call(app, "POST", "/v1/chat/completions", body)))
+    await asyncio.wait([routed, answer], return_when=asyncio.FIRST_COMPLETED)
+    assert routed.done(), answer.result()
+
+    from vllm.tool_parsers import ToolParserManager
+
+    ((key, nbytes),) = routed.result().demand.media.items()
+    found = {
+        "token_bytes": nbytes // len(routed.result().media[key]),
+        "knows_other_plugins": "from_plugin" in ToolParserManager.list_registered(),
+        "knows_ascends_plugins": "vllm_ascend.models" in sys.modules,
+    }
+    print(json.dumps(found), flush=True)
+    await replica._lifetime.aclose()
+
+
+if "with-driver" in sys.argv:
+    hardware.pretend("npu")
+asyncio.run(main())
