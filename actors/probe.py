@@ -18,7 +18,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing import TimingContext
 from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.embeddings import Embeddings
 from ray_epd.actors.engine import VllmEngine, encode_request
@@ -27,7 +28,7 @@ from ray_epd.actors.spec import Sample
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.planner import Planner, UnmappableError
-from ray_epd.connectors.wire import CallError, Peers, expect
+from ray_epd.connectors.wire import CallError, Inbox, Peers, expect
 
 logger = logging.getLogger(__name__)
 
@@ -73,9 +74,8 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> Sample
     place = feature.mm_position
     alone = _request(prompt[place.offset :][: place.length], replace(feature, mm_position=replace(place, offset=0)))
     for index in engine.engines:
-        job = _job(alone)
-        async with engine.run(job, index, {}, {}) as steps:
-            expect(m.Output, await steps.next(_TIMEOUT_S))
+        async with engine.run(_job(alone), index, {}, {}) as steps:
+            await _succeed(steps)
             shape, embedding = await _export(ranks)
     (bare,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
     return Sample(_request(prompt, bare), len(prompt), shape, embedding)
@@ -88,7 +88,7 @@ async def load(engine: VllmEngine, embeddings: Embeddings, sample: Sample) -> No
             job, extents = _job(sample.request), {_NAME: extent}
             with embeddings.offered(job, index, extents):
                 async with engine.run(job, index, extents, {}) as steps:
-                    expect(m.Output, await steps.next(_TIMEOUT_S))
+                    await _succeed(steps)
 
 
 def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | None:
@@ -115,6 +115,12 @@ def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | 
         return None
     data, place = shortest["mm_kwargs"][modality][0], shortest["mm_placeholders"][modality][0]
     return prompt, MultiModalFeatureSpec(data=data, modality=modality, identifier=_NAME, mm_position=place)
+
+
+async def _succeed(steps: Inbox) -> None:
+    output = MsgpackDecoder(EngineCoreOutput).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
+    if output.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
+        raise CallError(f"the engine ended the request with '{output.finish_reason}'")
 
 
 async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:

@@ -88,3 +88,12 @@ def test_with_no_card_the_trial_fails_and_does_not_become_tcp(monkeypatch):
 
 def test_a_build_that_needs_torchs_libraries_loads(tmp_path):
     assert python(CUDA_BUILD, str(tmp_path)) == "libc10.so"
+
+
+@pytest.mark.ci
+def test_the_trial_passes_where_the_fake_has_a_card(monkeypatch, tmp_path):
+    fake = "from tests.support.fake_mooncake import Network; process = Network('cpu').process(); process.__enter__()"
+    (tmp_path / "sitecustomize.py").write_text(fake)
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:.")
+    monkeypatch.setattr(rdma, "missing", lambda: None)
+    assert rdma.trial("127.0.0.1", "cpu") is None
