@@ -11,7 +11,7 @@ applications:
       model: Qwen/Qwen3-VL-8B-Instruct
       device: npu
       engine: {max_model_len: 32768, block_size: 128}
-      encoder: {replicas: 2}
-      prefill: {replicas: 2}
+      encoder: {replicas: 2, engine: {max_num_batched_tokens: 8192}}
+      prefill: {replicas: 2, engine: {max_num_batched_tokens: 8192}}  # on an NPU, vLLM's default is 2,048
       decode: {replicas: 4}
       transfer: {backend: p2p, buffer_size: 1GiB, pool_size: 32GiB}

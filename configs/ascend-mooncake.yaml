@@ -12,7 +12,9 @@ applications:
       model: Qwen/Qwen3-VL-32B-Instruct
       device: npu
       engine: {max_model_len: 32768, block_size: 128}
-      encoder: {replicas: 2}
-      prefill: {replicas: 1, engine: {tensor_parallel_size: 2}}
+      encoder: {replicas: 2, engine: {max_num_batched_tokens: 8192}}
+      prefill:
+        replicas: 1
+        engine: {tensor_parallel_size: 2, max_num_batched_tokens: 8192}  # on an NPU, vLLM's default is 2,048
       decode: {replicas: 2, engine: {tensor_parallel_size: 2}}
       transfer: {backend: mooncake, protocol: ascend, pool_size: 32GiB}

@@ -170,11 +170,13 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._rank = KVRank(self._settings, host, self._engine, layout, kv_caches.values())
 
     def handle_preemptions(self, kv_connector_metadata: _Step) -> None:
-        """The one hook that runs before each step's forward pass."""
-        if kv_connector_metadata.computed:
-            self._rank.offer(kv_connector_metadata.computed)
-        if kv_connector_metadata.sending:
-            self._rank.wait_until_sent(kv_connector_metadata.sending)
+        """The one hook that runs before each step's forward pass. vllm-ascend calls it twice, so it takes its work."""
+        step = kv_connector_metadata
+        computed, sending, step.computed, step.sending = step.computed, step.sending, [], []
+        if computed:
+            self._rank.offer(computed)
+        if sending:
+            self._rank.wait_until_sent(sending)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
         for load in self._get_connector_metadata().loads:

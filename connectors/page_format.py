@@ -1,4 +1,8 @@
-"""How a block's KV lies in the pool: each plane of its group with all the model's heads, whoever computed it. Pure."""
+"""How a block's KV lies in the pool: each plane of its group with all the model's heads, whoever computed it. Pure.
+
+A plane lies head after head. But where its heads take turns in small pieces, as in token-major pages, it keeps that
+order, row after row: sorting such pieces by head would take several times as long as copying them.
+"""
 
 import hashlib
 from collections import Counter, defaultdict
@@ -13,6 +17,7 @@ from ray_epd.connectors.planner import addresses, head_bytes
 
 _PAGES_AT_ONCE = 256
 _SLICE_GRAIN = 4096
+_SMALL_ROW = 2048
 
 
 class PageFormat:
@@ -20,6 +25,7 @@ class PageFormat:
 
     def __init__(self, ranks: Sequence[Layout]) -> None:
         heads: dict[tuple[object, ...], int] = defaultdict(int)
+        self._heads = heads  # of the whole model
         planes = [_whole(plane) for layout in ranks for plane in layout.planes]
         for plane in planes:
             heads[_identity(plane)] = max(heads[_identity(plane)], plane.first_head + plane.heads)
@@ -34,11 +40,21 @@ class PageFormat:
     def share(self, rank: Layout) -> "Share":
         parts: dict[tuple[int, int], list[Copies]] = defaultdict(list)
         for plane in map(_whole, rank.planes):
-            rows = addresses(plane, range(plane.first_head, plane.first_head + plane.heads), plane.row_bytes)
-            start = self._starts[_identity(plane)] + plane.first_head * head_bytes(plane)
-            copies = Copies(rows, start + np.arange(len(rows)) * plane.row_bytes, np.full_like(rows, plane.row_bytes))
-            parts[plane.paging.group, plane.page_stride].append(copies)
+            parts[plane.paging.group, plane.page_stride].append(self._first_page(plane))
         return Share({lane: Copies.join(copies).merged() for lane, copies in parts.items()})
+
+    def _first_page(self, plane: Plane) -> Copies:
+        """The copies of this plane's block 0 to a page at address 0."""
+        start = self._starts[_identity(plane)]
+        if _keeps_rows(plane):  # a piece is one row of all the rank's heads
+            pieces = addresses(plane, [plane.first_head], plane.row_bytes)
+            size, step = plane.heads * plane.row_bytes, self._heads[_identity(plane)] * plane.row_bytes
+            start += plane.first_head * plane.row_bytes
+        else:
+            pieces = addresses(plane, range(plane.first_head, plane.first_head + plane.heads), plane.row_bytes)
+            size = step = plane.row_bytes
+            start += plane.first_head * head_bytes(plane)
+        return Copies(pieces, start + np.arange(len(pieces)) * step, np.full_like(pieces, size))
 
 
 class Share:
@@ -69,7 +85,13 @@ def _whole(plane: Plane) -> Plane:
     return replace(plane, page_stride=plane.page_stride * span, rows=((span, plane.page_stride), *plane.rows))
 
 
+def _keeps_rows(plane: Plane) -> bool:
+    take_turns = plane.heads > 1 and plane.head_stride == plane.row_bytes < head_bytes(plane)
+    return take_turns and plane.row_bytes < _SMALL_ROW
+
+
 def _identity(plane: Plane) -> tuple[object, ...]:
     paging = plane.paging
     dealt = (paging.span, paging.shard, paging.interleave) if paging.span > 1 else ()
-    return paging.group, plane.name, plane.form, paging.block_size, dealt, head_bytes(plane)
+    order = plane.row_bytes if _keeps_rows(plane) else "by head"
+    return paging.group, plane.name, plane.form, paging.block_size, dealt, head_bytes(plane), order

@@ -62,8 +62,7 @@ def test_a_save_follows_the_step_that_computed_it_and_a_load_the_step_that_clear
 
     model.write_late(cache.storages, results)
     copier.save(cache.share, cache.pages(saved, pool), mark(model.device)).result()
-    by_head = torch.stack([layer.transpose(1, 2) if token_major else layer for layer in computed], 1)
-    assert torch.equal(pool.bytes, by_head[saved].flatten())
+    assert torch.equal(pool.bytes, torch.stack(computed, 1)[saved].flatten())
 
     model.write_late(cache.storages, [zeros] * 4)
     copier.load(cache.share, cache.pages(loaded, pool), mark(model.device)).result()

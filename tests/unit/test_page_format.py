@@ -1,9 +1,13 @@
 import ctypes
 
 import numpy as np
+import pytest
 import torch
 
+from ray_epd.connectors import page_format
+from ray_epd.connectors.layout import Layout, Paging
 from ray_epd.connectors.page_format import PageFormat
+from ray_epd.connectors.planes import Attention, attention_planes
 from tests.support import layouts
 
 
@@ -18,10 +22,27 @@ def move(case, side, form, rank, pool, *, save):
                 ctypes.memmove(*((page, block) if save else (block, page)), size)
 
 
-def test_pages_that_one_layout_saved_load_into_any_other_of_the_same_namespace():
+def token_major(ranks):
+    caches = [torch.empty(2, 128, 8 // ranks, 256, dtype=torch.uint8).transpose(1, 2) for _ in range(ranks)]
+    layers = [Attention(Paging(0, 128), 2, 8 // ranks, rank) for rank in range(ranks)]
+    return [Layout(n, tuple(attention_planes("layer", caches[n], layers[n]))) for n in range(ranks)]
+
+
+@pytest.mark.parametrize(("ranks", "piece"), [(1, 128 * 2048), (2, 1024), (4, 512)])
+def test_token_major_pages_are_not_sorted_by_head_and_are_shared_whatever_the_ranks(ranks, piece):
+    form, zero = PageFormat(engine := token_major(ranks)), np.zeros(1, np.int64)
+    (copies,) = form.share(engine[-1]).batches(zero, zero, zero, 1 << 20)
+    assert set(copies.size) == {piece}
+    assert form.namespace == PageFormat(token_major(1)).namespace
+
+
+@pytest.mark.parametrize("all_by_head", [False, True])
+def test_pages_that_one_layout_saved_load_into_any_other_of_the_same_namespace(all_by_head, monkeypatch):
+    if all_by_head:  # the rows of these tiny caches are all small
+        monkeypatch.setattr(page_format, "_SMALL_ROW", 0)
     source_arena, target_arena, scratch = (layouts.new_arena() for _ in range(3))
     pool, seen = torch.empty(3, 1 << 20, dtype=torch.uint8), set()
-    for seed in range(400):
+    for seed in range(300):
         case = layouts.Case(seed)
         case.start, case.end = 0, -(-case.end // (8 * case.block)) * 8 * case.block  # only whole blocks are saved
         for side in (case.source, case.target):
@@ -31,7 +52,7 @@ def test_pages_that_one_layout_saved_load_into_any_other_of_the_same_namespace()
             PageFormat(sources),
             PageFormat(case.build(case.target, case.ranks(case.target), scratch, None)[0]),
         )
-        if case.source.dcp == case.target.dcp == 1:
+        if all_by_head and case.source.dcp == case.target.dcp == 1:
             assert saved.namespace == loaded.namespace or case.platform == "cpu", seed
         if saved.namespace != loaded.namespace:
             continue
