@@ -22,7 +22,9 @@ from ray_epd.connectors.plugin_params import PrefixParams, Settings
 from ray_epd.connectors.prefix_store import Open, Pages, Store
 from ray_epd.connectors.vllm_layout import describe
 
-_SAVE_PERIOD_S = 1.0  # an answer's blocks are saved together, this often and when it ends
+# An answer's blocks are saved together, this often and when it ends. From a device, any save costs a kernel a layer.
+_CPU_SAVE_PERIOD_S = 1.0
+_DEVICE_SAVE_PERIOD_S = 10.0
 
 
 class EPDPrefixConnector(OffloadingConnector):
@@ -35,6 +37,8 @@ class EPDPrefixConnector(OffloadingConnector):
         super().__init__(vllm_config, role, kv_cache_config)
         self._worker = Settings.load(self._kv_transfer_config.kv_connector_extra_config).worker
         self._engine = vllm_config.parallel_config.data_parallel_index
+        on_cpu = vllm_config.device_config.device_type == "cpu"
+        self._save_period_s = _CPU_SAVE_PERIOD_S if on_cpu else _DEVICE_SAVE_PERIOD_S
         self._unsaved: dict[int, Blocks] = {}
         self._loading: dict[str, int] = {}
         self._done = OffloadingWorkerMetadata()
@@ -87,18 +91,18 @@ class EPDPrefixConnector(OffloadingConnector):
     def _news(self, step: Any) -> Any:
         """Hides streams from vLLM between their saves, since looking at each would cost more than its token."""
         news, running, now = copy(step), step.scheduled_cached_reqs, time.monotonic()
-        if not hasattr(running, "resumed_req_ids"):  # vLLM 0.35 does not look
-            return step
+        resumed = getattr(running, "resumed_req_ids", ())  # vLLM 0.32 only
         rows = zip(running.req_ids, running.new_block_ids, strict=True)
-        grown = {job: blocks for job, blocks in rows if blocks or job in running.resumed_req_ids}
+        grown = {job: blocks for job, blocks in rows if blocks or job in resumed}
         hidden = set(running.req_ids)
         for job in grown:
             state = self._store.requests[job]
-            if not state.request.num_output_tokens or now - state.saved_at > _SAVE_PERIOD_S:
+            if not state.request.num_output_tokens or now - state.saved_at > self._save_period_s:
                 state.saved_at = now
                 hidden.remove(job)
         news.num_scheduled_tokens = {job: n for job, n in step.num_scheduled_tokens.items() if job not in hidden}
-        news.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
+        if hasattr(running, "resumed_req_ids"):  # only 0.32 also walks this list
+            news.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
         return news
 
     def _next_edge(self, request: Request) -> int:

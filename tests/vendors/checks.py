@@ -128,10 +128,10 @@ def test_so_they_do_with_all_layers_in_one_storage(start):
     assert hand_off(prefill, decode) == 4 * 64 * 2  # a piece for each rank, layer and block
 
 
-def request(job, tokens, params):
+def request(job, tokens, params, block=64):
     init_none_hash(sha256)
     sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
-    return Request(job, [1] * tokens, sampling, None, block_hasher=get_request_block_hasher(64, sha256))
+    return Request(job, [1] * tokens, sampling, None, block_hasher=get_request_block_hasher(block, sha256))
 
 
 @ascend
@@ -210,3 +210,18 @@ def test_prefill_waits_for_the_draft_model_in_a_prompts_last_step_only(start):
             rank.wait_for_save()  # the model runner calls it once the draft's kernels are queued
         waits.append(mark.return_value.synchronize.call_count)
     assert waits == [0, 1]
+
+
+@cuda
+def test_a_stream_is_not_saved_block_by_block(start):
+    """Each save costs a kernel for every layer, however few its blocks."""
+    engine = start("dense", "decode", max_model_len=320)
+    scheduler, block = engine.scheduler(), engine.config.cache_config.block_size
+    scheduler.add_request(stream := request("job", block, KVParams().dump() | PrefixParams().dump(), block))
+    stream.max_tokens, saves = 3 * block, []
+    (prefixes,) = [c for c in scheduler.connector._connectors if type(c).__name__ == "EPDPrefixConnector"]
+    prefixes._save_period_s = 1e9
+    with patch.object(prefixes._store, "announce", lambda step: saves.extend(step.store_jobs.values())):
+        while (step := scheduler.schedule()).total_num_scheduled_tokens:
+            scheduler.update_from_output(step, ModelRunnerOutput(["job"], sampled_token_ids=[[7]]))
+    assert [len(save.src_spec.block_ids) for save in saves] == [1, 2]  # the prompt, and the answer at its end
