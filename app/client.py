@@ -152,10 +152,9 @@ class Client:
 def verification(client: Client) -> dict[str, Any]:
     """For `epd verify`: has the application run its checks, and returns their report."""
     report = _wait(partial(client._json, "POST", "/epd/verify", {}))
-    if "checks" not in report:
-        raise RequestError(
-            None, report.get("error", {}).get("message", f"{client.url} does not answer as ray-epd does")
-        )
+    if "format" not in report:
+        told = error.get("message") if isinstance(error := report.get("error"), dict) else None
+        raise RequestError(None, told or f"{client.url} does not answer as ray-epd does")
     return report
 
 

@@ -43,6 +43,7 @@ class Proxy:
         self._observer = Observer(self._membership, context.replica_id.unique_id)
         self._router = Router(Routes(self._membership, self._observer, self._verify).table(), default=self._forward)
         self._lifetime = AsyncExitStack()
+        self._verifying = asyncio.Lock()
         find_fleet = partial(directory.find, context.app_name, config)
         self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
         self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics))
@@ -89,7 +90,8 @@ class Proxy:
 
     async def _verify(self) -> dict[str, Any]:
         await asyncio.shield(self._starting)
-        return await verify(self._vllm_app, self._membership, self._config)
+        async with self._verifying:  # runs are outside `limits`, and would spoil each other's speeds
+            return await verify(self._vllm_app, self._membership, self._config)
 
     async def _report(self) -> None:
         """A starting fleet waits for this, and shows a failure in `serve status`."""

@@ -6,6 +6,7 @@ from ray_epd.app.routing import Pin
 from ray_epd.app.verify.plan import Check
 from ray_epd.configs.schema import Config
 
+UNPROVEN = "again when that is mended, since no check could go through this worker"
 WORKER = "again once `epd status` shows it ready or replaced; its log is on the Ray dashboard"
 _WHOLE = (
     "the same weights, versions and `engine` settings on both workers, which the report lists, or "

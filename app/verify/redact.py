@@ -9,8 +9,8 @@ HIDDEN = "<hidden>"
 
 # By whole words, so that `max_num_batched_tokens` and `tokenizer` stay.
 _SECRET_NAME = re.compile(
-    r"(?<![a-z])((api|access|secret|private)?keys?|(access|auth)?token|secrets?|passw(or)?d|passphrase|credentials?"
-    r"|auth|authorization|cookies?|headers|signature)(?![a-z])",
+    r"(?<![a-z])((api|access|secret|private)?keys?|(access|auth)?token|secrets?|pass(wd|word|phrase)?|pwd|credentials?"
+    r"|connection.?string|auth|authorization|cookies?|headers|signature)(?![a-z])",
     re.I,
 )
 _PATTERNS = (
@@ -56,7 +56,10 @@ def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not isinstance(value, bool | None)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # of a name in camel case
+    if name in ("PWD", "OLDPWD", "pass_config"):  # the shell's folders, and vLLM's compiler passes
+        return False
+    return bool(_SECRET_NAME.search(words)) and not isinstance(value, bool | None)
 
 
 def _parsed(text: str) -> Any:

@@ -34,6 +34,7 @@ async def verify(app: Any, membership: Membership, config: Config) -> dict[str, 
     outcomes = [_readiness(worker, fleet) for worker in members.workers if worker.id not in described]
     outcomes += await runner.run([check for check in planned if isinstance(check, Check)])
     outcomes += [skip for skip in planned if isinstance(skip, Skip)]
+    outcomes += _unproven(outcomes, fleet)
     return await asyncio.to_thread(report.build, outcomes, members, described, config, clock() - began)
 
 
@@ -55,6 +56,17 @@ def _readiness(worker: m.Member, fleet: plan.Fleet) -> Result | Skip:
         return Skip(name, f"it is {worker.state}, so no check went through it", workers)
     problem = f"it is {worker.state}, and no other {worker.role} worker is ready"
     return Result("worker", name, False, workers, problem=problem, advice=advice.WORKER)
+
+
+def _unproven(outcomes: Sequence[Result | Skip], fleet: plan.Fleet) -> list[Result]:
+    """A worker fails if all its checks were skipped, or an encoder that nothing has passed would leave all green."""
+    checked = {worker for outcome in outcomes if isinstance(outcome, Result) for worker in outcome.workers}
+    reasons = {worker: skip.reason for skip in outcomes if isinstance(skip, Skip) for worker in skip.workers}
+    return [
+        Result("worker", "worker was checked", False, (worker.id,), problem=reasons[worker.id], advice=advice.UNPROVEN)
+        for worker in fleet.workers
+        if worker.id in reasons.keys() - checked
+    ]
 
 
 class _DetourError(Exception):

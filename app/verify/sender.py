@@ -55,7 +55,8 @@ class Sender:
         """A video takes an image's way, so it is sent only to a model that takes nothing else."""
         processor = self._app.state.engine_client.renderer.mm_processor
         limits = processor.info.allowed_mm_limits if processor else {}
-        return [kind for kind in ("image", "audio") if limits.get(kind)] or (["video"] if limits.get("video") else [])
+        taken = {"image" if kind == "vision_chunk" else kind for kind, limit in limits.items() if limit}  # as Kimi has
+        return [kind for kind in ("image", "audio") if kind in taken] or (["video"] if "video" in taken else [])
 
     async def text(self, tokens: int) -> list[int]:
         if self._model.skip_tokenizer_init:

@@ -206,6 +206,14 @@ def test_a_report_keeps_its_settings_and_loses_its_secrets():
     assert "hub.test/model" in clean["rest"]["model"] and "threads" in clean["rest"]["model_loader_extra_config"]
 
 
+@pytest.mark.parametrize(
+    "name", ["secretAccessKey", "accessKeyId", "sasToken", "connection_string", "MC_PWD", "DB_PASS"]
+)
+def test_a_secret_is_known_however_its_name_is_spelt(name):
+    kept = {"pass_config": {"fuse_norm_quant": 1}}
+    assert redact.redacted({name: "x"} | kept, []) == {name: redact.HIDDEN} | kept
+
+
 def test_a_report_overwrites_nothing_and_finds_another_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda _: "now")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

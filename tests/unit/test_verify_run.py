@@ -57,6 +57,13 @@ def test_only_a_single_near_miss_is_forgiven_and_a_preempted_request_proves_noth
     assert outcomes(errors, ("p", "d")) == [outcome]
 
 
+def test_a_worker_whose_checks_were_all_skipped_fails():
+    fleet = Fleet([Member(name, "decode", "ready", "") for name in "de"], {})
+    found = [run.Result("whole", "whole request", True, ("d",)), Skip("image", "it does not fit", ("e", "d"))]
+    (failed,) = run._unproven(found, fleet)
+    assert (failed.ok, failed.workers, failed.problem) == (False, ("e",), "it does not fit")
+
+
 def test_a_silent_worker_is_waited_for_once():
     assert outcomes(["silent"], ("p0", "d0"), ("p0", "d1"), ("p1", "d0")) == [False, "skipped", True]
 
