@@ -39,6 +39,9 @@ class Worker:
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
             # Ray lists them in the order of a set, and CANN takes only ascending ones.
             os.environ[_VISIBLE_NPUS] = ",".join(sorted(visible.split(","), key=int))
+        if spec.device == "cuda" and spec.config.ranks(spec.role) > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+            # Ray's default. vLLM would take it for the user's choice, and each rank would load weights on one thread.
+            del os.environ["OMP_NUM_THREADS"]
         if spec.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = "1"  # until the engine starts
             os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a thread that waits soon leaves its core to the others

@@ -45,6 +45,8 @@ def private_environment(home: Path) -> dict[str, str]:
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     return {
         "PYTHONUSERBASE": str(Path.home() / ".local"),
+        "TRITON_HOME": str(Path.home()),  # compiled kernels outlive the cluster
+        "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
         **_CALM,
         **os.environ,
         "HOME": str(home),

@@ -78,7 +78,7 @@ def _configure(host: str, protocol: str, *, for_device: bool) -> _Aftermath:
     if protocol == "rdma":
         default("MC_FORCE_HCA", "1")  # or with no usable card it would quietly use TCP
         if for_device:
-            default("WITH_NVIDIA_PEERMEM", "0")  # DMA-BUF, as vLLM's own connector does for its growing cache
+            default("WITH_NVIDIA_PEERMEM", str(int(rdma.needs_peermem())))  # vLLM's own connector prefers DMA-BUF too
         # Each card has its own queues. One that is behind may be in a handshake, and then has to send its pieces.
         return _Aftermath(_RDMA_TRIES * _HANDSHAKE_S, _HANDSHAKE_S + 10)
     default("MC_FORCE_TCP", "1")

@@ -10,6 +10,7 @@ _PORTS = Path("/sys/class/infiniband")
 _DEVICES = Path("/dev/infiniband")
 _NVIDIA = Path("/dev/nvidiactl")
 _PEERMEM = Path("/sys/module/nvidia_peermem")
+_DRIVER = Path("/proc/driver/nvidia/version")
 _TRIAL_LIMIT_S = 120
 
 
@@ -32,6 +33,11 @@ def memory_limit() -> str | None:
     if limit == resource.RLIM_INFINITY:
         return None
     return f"`ulimit -l` is {limit >> 10} KiB: start Ray with `unlimited` (docker run --ulimit memlock=-1)"
+
+
+def needs_peermem() -> bool:
+    """Whether nvidia-peermem is the only way to GPU memory here. The other, DMA-BUF, needs the open kernel modules."""
+    return _PEERMEM.exists() and _DRIVER.exists() and "Open Kernel Module" not in _DRIVER.read_text()
 
 
 def advice(*, for_device: bool) -> str:

@@ -24,6 +24,7 @@ async def place(args):
         placed.append(
             {
                 "role": worker.role,
+                "threads": seen.get("OMP_NUM_THREADS"),
                 "node": worker.node,
                 "devices": worker.devices,
                 "bundle_nodes": list(group["bundles_to_node_id"].values()),

@@ -40,6 +40,7 @@ def test_every_worker_gets_its_own_valid_devices(cluster, name):
     for worker in workers:
         role = worker["role"]
         assert not config.role(role).accelerator_type or set(worker["bundle_nodes"]) <= typed
+        assert (worker["threads"] is None) == (config.device == "cuda" and config.ranks(role) > 1)  # vLLM then chooses
         if config.device == "cpu":
             assert worker["devices"] == ["cpu"]
         elif config.spans_nodes(role):

@@ -119,7 +119,7 @@ def test_pages_come_back_although_a_dead_npu_fails_each_read_slowly(monkeypatch)
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     """A GPU node with an active port that it may open."""
-    for name in ("_PORTS", "_DEVICES", "_PEERMEM", "_NVIDIA"):
+    for name in ("_PORTS", "_DEVICES", "_PEERMEM", "_NVIDIA", "_DRIVER"):
         monkeypatch.setattr(rdma, name, tmp_path / name)
     for file in ("_PORTS/mlx5_0/ports/1/state", "_DEVICES/uverbs0", "_NVIDIA"):
         (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
@@ -141,6 +141,13 @@ def test_rdma_that_does_not_work_is_an_error_with_a_remedy(node, network, expect
         Rank(network, "rdma")
 
 
+def test_a_node_with_the_closed_driver_registers_through_peermem(node):
+    (node / "_PEERMEM").mkdir()
+    (node / "_DRIVER").write_text("NVRM version: NVIDIA UNIX x86_64 Kernel Module  580.65.06")
+    Rank(network := Network(dmabuf=False, peermem=True), "rdma")
+    assert not network.refusals
+
+
 def test_a_container_that_sees_the_hosts_ports_but_not_their_devices_is_told(node):
     assert rdma.missing() is None
     (node / "_DEVICES/uverbs0").unlink()
@@ -150,3 +157,4 @@ def test_a_container_that_sees_the_hosts_ports_but_not_their_devices_is_told(nod
 def test_the_image_and_the_makefile_install_what_mooncake_links_against(pytestconfig):
     for file in ("Dockerfile", "Makefile"):
         assert set(mooncake.SYSTEM_LIBRARIES.values()) <= set((pytestconfig.rootpath / file).read_text().split())
+    assert "flashinfer download-kernels" in (pytestconfig.rootpath / "Dockerfile").read_text()
