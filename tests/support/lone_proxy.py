@@ -1,0 +1,139 @@
+"""Our real proxy and vLLM's API layer, over HTTP on loopback, with no Ray and no engine.
+
+A stand-in for the pipeline encodes each request for every stage as the real one would, and answers with a few tokens.
+"""
+
+import asyncio
+import importlib
+import json
+import pkgutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
+
+import psutil
+import uvicorn
+
+from ray_epd.app import proxy
+from ray_epd.app.local_cluster import HOST, kill_descendants, private_environment
+from ray_epd.app.membership import Membership
+from ray_epd.configs.schema import parse
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.plugin_params import Settings
+from tests.support.servers import CPU_FLAGS, ROOT, Split, eventually
+
+TOKENS = 4  # in an answer, unless the request says `ignore_eos`
+TOKEN_S = 0.02  # between the tokens of such a request, which makes it a bystander's stream
+DECODE = m.Member("decode-0", "decode", "ready", "", takes_media=True)
+
+
+@contextmanager
+def lone_proxy(model, engine=None, environment=None, pipeline=f"{__name__}:StandIn", **args):
+    """Yields a server with `process` and `log` added. `args` are the other sections of a config, such as `api`."""
+    args = {"model": str(model), "engine": CPU_FLAGS | (engine or {})} | args
+    with tempfile.TemporaryDirectory() as folder, socket.create_server((HOST, 0), backlog=4096) as listener:
+        home, url = Path(folder), f"http://{HOST}:{listener.getsockname()[1]}"
+        command = [sys.executable, "-m", __name__, str(listener.fileno()), json.dumps(args), pipeline]
+        environment = (
+            private_environment(home) | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | (environment or {})
+        )
+        with (home / "log").open("w") as log:
+            process = subprocess.Popen(
+                command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[listener.fileno()]
+            )
+        listener.close()
+        server = Split(url, str(model), args.get("api", {}).get("api_key"))
+        server.process, server.log = psutil.Process(process.pid), home / "log"
+        try:
+            eventually(lambda: process.poll() is not None or server.healthy(), timeout=600)
+            assert process.poll() is None, server.log.read_text()[-8000:]
+            yield server
+        finally:
+            kill_descendants(home)
+            process.communicate()
+
+
+class StandIn:
+    """Takes the place of the pipeline."""
+
+    def __init__(self, *_):
+        pass
+
+    async def run(self, request, trace):
+        from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+        from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+        for key in request.media:
+            request.for_encoder(key, key)
+        if not request.demand.unsplittable:
+            request.for_prefill(())
+        taken = MsgpackDecoder(EngineCoreRequest).decode(request.for_decode(request.media))
+        trace.attempts, trace.route.decode = 1, DECODE.id
+        params = taken.sampling_params
+        count = params.max_tokens if params.ignore_eos else min(params.max_tokens, TOKENS)
+        for index in range(count):
+            await asyncio.sleep(TOKEN_S if params.ignore_eos else 0)
+            output = EngineCoreOutput(taken.request_id, [1000 + index % 1000])
+            output.finish_reason = FinishReason.LENGTH if index == count - 1 else None
+            _add_logprobs(output, params, 0 if index else request.demand.tokens)
+            step = m.Output(list(MsgpackEncoder().encode(output)), time.monotonic(), output.finished)
+            request.deliver(step, None, DECODE)
+
+
+def _add_logprobs(output, params, prompt_tokens):
+    import torch
+    from vllm.v1.outputs import LogprobsTensors
+
+    def made_up(rows, top):
+        columns = torch.arange(1 + max(top, 0)).repeat(rows, 1)
+        return LogprobsTensors(output.new_token_ids[0] + columns, -1.0 - columns, torch.ones(rows, dtype=torch.int32))
+
+    if params.num_logprobs is not None:
+        output.new_logprobs = made_up(1, params.num_logprobs).tolists()
+    if params.prompt_logprobs is not None and prompt_tokens > 1:
+        output.new_prompt_logprobs_tensors = made_up(prompt_tokens - 1, params.prompt_logprobs)
+
+
+async def _serve(listener, config, pipeline):
+    from ray_epd.actors import engine_config
+    from ray_epd.actors.handoff import OwnHandoff
+
+    settings = Settings(m.Address(HOST, 1, ""), "p2p", "tcp", "get", 1 << 20)
+    built = engine_config.build(config, "decode", "cpu", settings, OwnHandoff(settings), 0)
+    started = SimpleNamespace(tasks=("generate",), max_model_len=built.vllm.model_config.max_model_len)
+
+    async def ask_workers(membership, states, method, *_, **__):
+        return [started if method == "started" else built.pickled()]
+
+    async def follow(membership, *_):
+        await asyncio.sleep(0)
+        membership.update(m.Members((DECODE,), started=True))
+        await asyncio.Future()
+
+    async def export(*_):
+        pass
+
+    context = MagicMock(**{"replica_id.unique_id": "lone"})
+    with (
+        patch.object(importlib.import_module("ray_epd.app.front_end"), "_ask", ask_workers),
+        patch.object(Membership, "follow", follow),
+        patch.object(proxy.serve, "get_replica_context", lambda: context),
+        patch.multiple(proxy, Pipeline=pkgutil.resolve_name(pipeline), _http_host=lambda: HOST, export_to_ray=export),
+    ):
+        replica = object.__new__(proxy.Proxy)
+        await replica.__init__(config, None)
+        options = uvicorn.Config(replica.__serve_build_asgi_app__(), lifespan="off", access_log=False, backlog=4096)
+        server = uvicorn.Server(options)
+        # Its input ends when the test does, however that dies.
+        asyncio.get_running_loop().add_reader(sys.stdin, setattr, server, "should_exit", True)
+        await server.serve([listener])
+
+
+if __name__ == "__main__":
+    asyncio.run(_serve(socket.socket(fileno=int(sys.argv[1])), parse(json.loads(sys.argv[2])), sys.argv[3]))
