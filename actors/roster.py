@@ -8,6 +8,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import ASK_TIMEOUT_S, Caller, Link
 
 _TRACES_KEPT = 10_000
+_TRACE_BYTES_KEPT = 64 << 20
 
 
 class Roster:
@@ -20,6 +21,7 @@ class Roster:
         self.first_proxy: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
+        self._trace_bytes = 0
 
     def members(self) -> m.Members:
         workers, connectors = tuple(self.workers.values()), tuple(self.connectors.values())
@@ -50,9 +52,7 @@ class Roster:
             case m.ProxyStarted(error=error) if not self.first_proxy.done():
                 self.first_proxy.set_result(error)
             case m.PutTraces(traces=traces):
-                self._traces.update(traces)
-                while len(self._traces) > _TRACES_KEPT:
-                    self._traces.popitem(last=False)
+                self._keep(traces)
             case m.GetTrace(ids=ids):
                 ended = next((m.Blob(self._traces[i]) for i in ids if i in self._traces), None)
                 return ended or next((a for a in await self.ask_proxies(message) if isinstance(a, m.Blob)), None)
@@ -63,3 +63,10 @@ class Roster:
                 answers = await self.ask_proxies(message)
                 return m.Metrics([family for a in answers if isinstance(a, m.Metrics) for family in a.families])
         return None
+
+    def _keep(self, traces: dict[str, bytes]) -> None:
+        for key, trace in traces.items():
+            self._trace_bytes += len(trace) - len(self._traces.pop(key, b""))
+            self._traces[key] = trace
+        while len(self._traces) > _TRACES_KEPT or self._trace_bytes > _TRACE_BYTES_KEPT:
+            self._trace_bytes -= len(self._traces.popitem(last=False)[1])

@@ -19,6 +19,9 @@ _PROXY_ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or importing torch imports torch_npu, which fails without Ascend's driver
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # nothing of ours blocks, and each token would change threads
 }
+# Serve replaces a replica that has died at once, and a silent one after three checks in a row have timed out. A check
+# queues behind the replica's requests, so a short timeout would take a burst on busy cores for a hang.
+_HEALTH_CHECK_TIMEOUT_S = 15
 
 
 def bind(config: Config) -> serve.Application:
@@ -33,7 +36,7 @@ def bind(config: Config) -> serve.Application:
         deployment_actors=[DeploymentActorConfig(name=OWNER, actor_class=ray.remote(Owner), actor_options=on_head)],
         max_constructor_retry_count=1,  # a mistake in the config stays a mistake
         health_check_period_s=2,
-        health_check_timeout_s=5,
+        health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
         graceful_shutdown_wait_loop_s=0,
         graceful_shutdown_timeout_s=2,
     )
@@ -44,7 +47,7 @@ def bind(config: Config) -> serve.Application:
         ray_actor_options={"num_cpus": 0.1, "runtime_env": {"env_vars": _PROXY_ENVIRONMENT}},
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
         health_check_period_s=2,
-        health_check_timeout_s=5,
+        health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
     )
     application: serve.Application = proxy.bind(config, fleet.bind(config))
     return application

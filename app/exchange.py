@@ -7,9 +7,16 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
 
+from ray_epd.app.pacer import Pacer
 from ray_epd.app.routing import Pin
 from ray_epd.app.trace import Trace
 from ray_epd.configs.schema import LimitsConfig
+
+# What may start in one turn of the event loop, and what each start costs, in units of roughly half a millisecond.
+_TURN_BUDGET = 32
+_REQUEST_COST = 8
+_BODY_BYTES_PER_UNIT = 64 << 10
+_TOKENS_PER_UNIT = 1024
 
 
 class RefusedError(Exception):
@@ -30,6 +37,7 @@ class Capacity:
         self.lock = threading.Lock()
         self.requests = 0
         self.memory = 0
+        self.pacer = Pacer(_TURN_BUDGET)
 
 
 class Exchange:
@@ -71,8 +79,17 @@ class Exchange:
         """When Serve cancels a request, vLLM's handler lives on and would neither stop its work nor start none."""
         if self._open:
             self._work.add(task)
+            task.add_done_callback(self._work.discard)  # a beam search starts new ones for each token
         else:
             task.cancel()
+
+    async def request_turn(self) -> None:
+        """Call once the body has been read, before it is parsed."""
+        await self._capacity.pacer.wait(self, _REQUEST_COST + len(self.body) // _BODY_BYTES_PER_UNIT)
+
+    async def sequence_turn(self, prompt_tokens: int) -> None:
+        """Call before each of its sequences is hashed, routed and sent."""
+        await self._capacity.pacer.wait(self, 1 + prompt_tokens // _TOKENS_PER_UNIT)
 
     def reserve(self, nbytes: int) -> None:
         """Call before taking the memory."""

@@ -94,6 +94,7 @@ class Guard:
             return await self._app(scope, receive, send)
         with Exchange(self._capacity) as exchange:
             exchange.body = await _read(Request(scope, receive), exchange)
+            await exchange.request_turn()
             unread: list[Message] = [{"type": "http.request", "body": exchange.body}]
 
             async def replay() -> Message:

@@ -8,7 +8,7 @@ from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, M
 
 from ray_epd.actors import metrics
 from ray_epd.app.membership import Membership
-from ray_epd.app.trace import Trace
+from ray_epd.app.trace import Stage, Trace
 from ray_epd.app.traces import Traces
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Family
@@ -35,15 +35,14 @@ class Observer:
         self._recomputes = counter("recomputes", "Work that was done again because something was lost.")
         self._workers: set[str] = set()
 
-    def count(self, trace: Trace) -> None:
+    def begin(self, engine_id: str, trace: Trace, prompt_tokens: int) -> None:
+        """Call as each sequence of a request starts."""
+        trace.on_stage = self._count_stage
+        self.traces.add(engine_id, trace, prompt_tokens)
+
+    def finish(self, trace: Trace) -> None:
         """Call once, when the request has ended."""
-        roles = {worker.id: worker.role for worker in self._membership.members.workers}
-        for stage in trace.stages:
-            if stage.end_ms is not None and (role := roles.get(stage.worker)):
-                self._workers.add(stage.worker)
-                self._seconds.labels(stage.name, role, stage.worker).observe((stage.end_ms - stage.start_ms) / 1000)
-                if stage.bytes:
-                    self._bytes.labels(stage.name, role, stage.worker).inc(stage.bytes)
+        self.traces.share(trace)
         self._requests.labels("failed" if trace.error else "split" if trace.route.prefill else "whole").inc()
         pooled = min(trace.pool_tokens, trace.cached_tokens)
         self._tokens.labels("computed").inc(max(0, trace.prompt_tokens - trace.cached_tokens))
@@ -52,6 +51,15 @@ class Observer:
         self._media.labels("encoded").inc(trace.media_encoded)
         self._media.labels("reused").inc(trace.media_reused)
         self._recomputes.inc(trace.recomputes)
+
+    def _count_stage(self, stage: Stage) -> None:
+        """Each stage is counted as it ends, since a long trace keeps only their sums."""
+        role = next((worker.role for worker in self._membership.members.workers if worker.id == stage.worker), None)
+        if role and stage.end_ms is not None:
+            self._workers.add(stage.worker)
+            self._seconds.labels(stage.name, role, stage.worker).observe((stage.end_ms - stage.start_ms) / 1000)
+            if stage.bytes:
+                self._bytes.labels(stage.name, role, stage.worker).inc(stage.bytes)
 
     async def answer(self, message: m.Message) -> m.Message | None:
         """To the fleet, which asks for another replica."""

@@ -43,7 +43,7 @@ function showFlow(status, requests) {
   const total = (field) => sum(requests, (request) => request[field]);
   const stages = (name) => requests.flatMap((request) => request.stages.filter((stage) => stage.name === name && stage.end_ms));
   const edge = (name, what) =>
-    el("div.edge", el("div", `${stages(name).length} ${what}`), el("div", size(sum(stages(name), (s) => s.bytes))));
+    el("div.edge", el("div", `${sum(stages(name), (s) => s.count)} ${what}`), el("div", size(sum(stages(name), (s) => s.bytes))));
   const notes = {
     encoder: `${percent(total("media_reused") / (total("media_reused") + total("media_encoded")))} of media reused`,
     prefill: `${percent(total("cached_tokens") / total("prompt_tokens"))} of prompt tokens cached`,

@@ -217,7 +217,7 @@ class _Attempt:
             return
         end = trace.now_ms()
         start = round(end - loaded.seconds * 1000, 1)
-        trace.stages.append(Stage("load" if cached else "transfer", worker.id, start, end, loaded.nbytes))
+        trace.add_stage(Stage("load" if cached else "transfer", worker.id, start, end, loaded.nbytes))
         if cached:
             trace.pool_tokens += loaded.tokens
         else:

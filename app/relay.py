@@ -47,15 +47,15 @@ class Relay:
         if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
             return
         exchange = current_exchange.get()
-        self._observer.traces.add(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
-        exchange.afterwards = partial(self._observer.count, exchange.trace)
+        self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
+        exchange.afterwards = partial(self._observer.finish, exchange.trace)
         task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace))
         task.add_done_callback(partial(self._ended, request, exchange.trace))
         exchange.own(task)
 
     def _ended(self, request: EngineCoreRequest, trace: Trace, task: asyncio.Task[None]) -> None:
         self._running.pop(request.request_id, None)
-        self._observer.traces.share(request.external_req_id, trace)
+        trace.end_sequence()
         if task.cancelled():
             self.end(request.request_id, None)
 
@@ -89,6 +89,7 @@ class Relay:
                     raise internal_field(field)
             exchange = current_exchange.get()
             exchange.reserve(_BYTES_PER_SEQUENCE)
+            await exchange.sequence_turn(len(request.prompt_token_ids or ()))
             preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
             ours = VllmRequest(request, self._model, trace, self._emit, preamble)
             if exchange.pin:

@@ -2,10 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import msgspec
+
+_STAGES_LISTED = 32  # later ones are summed up, in one entry for each name
+_SEVERAL_WORKERS = "several"
 
 
 class Stage(msgspec.Struct):
@@ -14,6 +18,7 @@ class Stage(msgspec.Struct):
     start_ms: float
     end_ms: float | None = None
     bytes: int = 0
+    count: int = 1  # of the stages that this entry stands for
 
 
 class RouteTaken(msgspec.Struct):
@@ -23,7 +28,7 @@ class RouteTaken(msgspec.Struct):
 
 
 class Trace(msgspec.Struct, dict=True):
-    """With `n` > 1 or several prompts, counts are sums, and `route` names the workers that were chosen last."""
+    """With `n` > 1, several prompts or beams, counts are sums, and `route` names the workers that were chosen last."""
 
     id: str = ""
     route: RouteTaken = msgspec.field(default_factory=RouteTaken)
@@ -53,6 +58,9 @@ class Trace(msgspec.Struct, dict=True):
         self._clock = asyncio.get_running_loop().time
         self._arrival = self._clock()
         self._ended = 0
+        self._unfinished: Counter[int] = Counter()  # stages under way, by their entry's place in `stages`
+        self.key = ""  # under which it is stored
+        self.on_stage: Callable[[Stage], None] | None = None  # hears of every stage as it ends, listed or not
         # For `epd verify`. These are no fields, so no route shows them.
         self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
         self.pool_offered = 0  # tokens of its prefix that the pinned pool had
@@ -74,8 +82,35 @@ class Trace(msgspec.Struct, dict=True):
     @contextmanager
     def stage(self, name: str, worker: str) -> Iterator[Stage]:
         stage = Stage(name, worker, self.now_ms())
-        self.stages.append(stage)
+        place = self._begin(stage)
         try:
             yield stage
         finally:
             stage.end_ms = self.now_ms()
+            self._end(stage, place)
+
+    def add_stage(self, stage: Stage) -> None:
+        """Records a stage that has already ended."""
+        self._end(stage, self._begin(stage))
+
+    def _begin(self, stage: Stage) -> int:
+        """Returns the place of the entry that stands for the stage."""
+        sums = range(_STAGES_LISTED, len(self.stages))
+        place = next((place for place in sums if self.stages[place].name == stage.name), len(self.stages))
+        if place == len(self.stages):
+            self.stages.append(Stage(stage.name, stage.worker, stage.start_ms, count=0))
+        entry = self.stages[place]
+        entry.count, entry.start_ms, entry.end_ms = entry.count + 1, min(entry.start_ms, stage.start_ms), None
+        if entry.worker != stage.worker:
+            entry.worker = _SEVERAL_WORKERS
+        self._unfinished[place] += 1
+        return place
+
+    def _end(self, stage: Stage, place: int) -> None:
+        self.stages[place].bytes += stage.bytes
+        self._unfinished[place] -= 1
+        if not self._unfinished[place]:
+            del self._unfinished[place]
+            self.stages[place].end_ms = stage.end_ms
+        if self.on_stage:
+            self.on_stage(stage)

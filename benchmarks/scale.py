@@ -86,7 +86,8 @@ async def _costs(workers):
         await asyncio.sleep(at)
         await pipeline.run(_Request(), trace := Trace())
         assert trace.route.prefill and trace.attempts == 1
-        traces.share(uuid4().hex, trace)
+        traces.add(uuid4().hex, trace, 0)
+        traces.share(trace)
 
     async def cost():
         began = time.process_time()

@@ -1,0 +1,47 @@
+"""Spreads a burst of new work over turns of the event loop, so that running streams are served in between."""
+
+import asyncio
+from collections import deque
+from collections.abc import Hashable
+
+
+class Pacer:
+    """Lets work of a total cost of `budget` start in each turn. Work that costs more gets a turn to itself.
+
+    Owners that wait are served in rotation, so one that has a thousand things to start does not hold up the next.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._budget = budget
+        self._spent = 0
+        self._waiting: dict[Hashable, deque[tuple[int, asyncio.Future[None]]]] = {}
+
+    async def wait(self, owner: Hashable, cost: int) -> None:
+        """Returns at once while this turn has room. The cost must be at least 1."""
+        if not self._waiting and self._spend(cost):
+            return
+        released = asyncio.get_running_loop().create_future()
+        self._waiting.setdefault(owner, deque()).append((cost, released))
+        await released
+
+    def _spend(self, cost: int) -> bool:
+        if not self._spent:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        elif self._spent + cost > self._budget:
+            return False
+        self._spent += cost
+        return True
+
+    def _next_turn(self) -> None:
+        self._spent = 0
+        while self._waiting:
+            owner, queue = next(iter(self._waiting.items()))
+            cost, released = queue[0]
+            if not released.cancelled():
+                if not self._spend(cost):
+                    return
+                released.set_result(None)
+            queue.popleft()
+            del self._waiting[owner]
+            if queue:
+                self._waiting[owner] = queue
