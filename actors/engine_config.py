@@ -157,6 +157,9 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
         raise DeploymentError(f"{key}: not an argument of `vllm serve`")
     if value is None:
         return
+    if action.nargs == "?" and isinstance(value, bool):  # as `hf_token`, which may stand alone
+        yield from [f"--{flag}"] * value
+        return
     if action.nargs == 0:
         if str(value).lower() not in ("true", "false"):
             parser.error(f"argument --{flag}: must be true or false")
@@ -165,9 +168,15 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
         elif isinstance(action, argparse.BooleanOptionalAction):  # vLLM 0.35 takes this form, but lists another
             yield f"--no-{flag}"
         return
-    yield f"--{flag}"
-    for item in value if isinstance(value, list) and action.nargs in ("+", "*") else [value]:
-        yield json.dumps(item) if isinstance(item, dict | list) else str(item)
+    several, repeated = action.nargs in ("+", "*"), isinstance(action, argparse._AppendAction)
+    items = value if isinstance(value, list) and (several or repeated) else [value]
+    words = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in items]
+    if not several or len(words) < 2:
+        yield from (f"--{flag}={word}" for word in words)  # joined, so that no value is read as a flag
+    elif any(word.startswith("-") and not word[1:].isdigit() for word in words):
+        parser.error(f"argument --{flag}: no item of the list may begin with a dash")
+    else:
+        yield from (f"--{flag}", *words)
 
 
 def _refuse_unsupported(model: Any) -> None:

@@ -1,10 +1,9 @@
 """The `args` of a Serve application, as a pydantic model."""
 
 import hashlib
-import json
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from typing import Annotated, Any, Literal
 
@@ -18,11 +17,13 @@ from pydantic import (
     IPvAnyNetwork,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 from pydantic_core import ErrorDetails
 
-from ray_epd.configs import vllm_args
+from ray_epd.configs import vllm_args, vllm_spelling
 from ray_epd.configs.errors import DeploymentError, unknown_key
 
 Role = Literal["encoder", "prefill", "decode"]
@@ -40,33 +41,19 @@ def _bytes(size: Any) -> int:
         raise ValueError(f"'{size}' is not a size such as 512MiB") from None
 
 
-def _unquoted(value: Any) -> Any:
-    """For the options that vLLM passes on unchecked, where the text "false" would count as true."""
-    if isinstance(value, dict | list):
-        return (
-            {key: _unquoted(item) for key, item in value.items()}
-            if isinstance(value, dict)
-            else [*map(_unquoted, value)]
-        )
-    if isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", value, re.I | re.A):
-        return json.loads(value.lower())
-    return value
-
-
 def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Takes vLLM's `max-model-len` spelling too, and sizes such as `512MiB`."""
-    named = {key.replace("-", "_"): value for key, value in arguments.items()}
+    """Takes every spelling of vLLM's, and sizes such as `512MiB`."""
+    named = vllm_spelling.normalize(arguments)
     for key, value in named.items():
         if key.endswith("_parallel_size") and not (str(value).isdigit() and int(value)):
             raise ValueError(f"{key} must be a whole number above 0")
         if key.endswith("_bytes") and isinstance(value, str) and value.upper().endswith("B"):
             named[key] = _bytes(value)
-        if key in vllm_args.UNTYPED:
-            named[key] = _unquoted(value)
     return named
 
 
 VllmArguments = Annotated[dict[str, Any], AfterValidator(_normalize)]
+_ANY_CASE = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 
 
@@ -106,9 +93,9 @@ class ProxyConfig(_Section):
 
 
 class TransferConfig(_Section):
-    backend: Literal["auto", Backend] = "auto"
-    protocol: Literal["auto", "tcp", "rdma", "ascend"] = "auto"
-    mode: Literal["get", "put", "put_async"] = "get"
+    backend: Annotated[Literal["auto", Backend], _ANY_CASE] = "auto"
+    protocol: Annotated[Literal["auto", "tcp", "rdma", "ascend"], _ANY_CASE] = "auto"
+    mode: Annotated[Literal["get", "put", "put_async"], _ANY_CASE] = "get"
     buffer_size: Size = Field(default=256 << 20, ge=16 << 10)
     connector: dict[str, Any] = {}
     pool_size: Size = 2 << 30
@@ -116,7 +103,7 @@ class TransferConfig(_Section):
 
 
 class RoutingConfig(_Section):
-    split: Split = "auto"
+    split: Annotated[Split, _ANY_CASE] = "auto"
 
 
 class LimitsConfig(_Section):
@@ -132,7 +119,7 @@ class LimitsConfig(_Section):
 
 class Config(_Section):
     model: str = Field(min_length=1)
-    device: Literal["auto", Device] = "auto"
+    device: Annotated[Literal["auto", Device], _ANY_CASE] = "auto"
     engine: VllmArguments = {}
     api: VllmArguments = {}
     encoder: EncoderConfig = EncoderConfig()
@@ -144,6 +131,13 @@ class Config(_Section):
     limits: LimitsConfig = LimitsConfig()
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
+
+    @field_validator(*ROLES, mode="before")
+    @classmethod
+    def _parts_over_shared(cls, given: Any, info: ValidationInfo) -> Any:
+        with suppress(KeyError, TypeError, AttributeError, ValueError):  # the role's own validation names the mistake
+            return {**given, "engine": vllm_spelling.inherit(info.data["engine"], given["engine"])}
+        return given
 
     def role(self, role: Role) -> RoleConfig:
         return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]
@@ -223,8 +217,8 @@ def _describe(section: Any, detail: ErrorDetails, whole: str = "args") -> str:
 def _unusable_arguments(config: Config) -> Iterator[str]:
     places = {"engine": config.engine, "api": config.api} | {f"{r}.engine": config.role(r).engine for r in ROLES}
     for place, arguments in places.items():
-        for key in arguments:
-            if problem := vllm_args.problem_with("api" if place == "api" else "engine", key):
+        for key, value in arguments.items():
+            if problem := vllm_args.problem_with("api" if place == "api" else "engine", key, value):
                 yield f"{place}.{key}: {problem}"
 
 

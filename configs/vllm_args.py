@@ -1,12 +1,13 @@
-"""Which of vLLM's arguments exist, and which of them a deployment may set."""
+"""Which of vLLM's arguments exist, what they are called, and which of them a deployment may set."""
 
 import ast
 import re
+from collections.abc import Iterator
 from fnmatch import fnmatch
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ray_epd.configs.errors import DeploymentError, unknown_key
 
@@ -19,6 +20,9 @@ _SOURCES: dict[Section, tuple[str, tuple[str, ...]]] = {
 }
 _REFUSED = {
     "model": "set `model` at the top of `args`",
+    "device": "set `device` at the top of `args`",
+    "config": "put that file's keys under `engine` and `api`",
+    "api_server_count": "set `proxy.replicas`",
     "kv_transfer_config ec_transfer_config kv_offloading_*": "ray-epd sets the connectors; see `transfer`",
     "mm_encoder_only": "ray-epd sets it on encoders",
     "mm_tensor_ipc mm_processor_cache_type": "the proxy and the engines may be on different nodes",
@@ -29,8 +33,8 @@ _REFUSED = {
     ),
     "data_parallel_*_lb data_parallel_*rank data_parallel_address data_parallel_*port data_parallel_backend "
     "data_parallel_size_local dp_supervisor_* nnodes node_rank master_addr master_port device_ids "
-    "distributed_executor_backend": "Ray places the workers and their ranks",
-    "host port uds grpc_port root_path ssl_* enable_ssl_refresh h11_* *uvicorn* disable_access_log_for_endpoints": (
+    "distributed_executor_backend headless*": "Ray places the workers and their ranks",
+    "host port uds grpc* root_path ssl_* enable_ssl_refresh h11_* *uvicorn* disable_access_log_for_endpoints": (
         "Ray Serve owns the HTTP server; use `http_options` and `logging_config` in the Serve config"
     ),
 }
@@ -65,15 +69,43 @@ UNTYPED = (
 )
 
 
-def problem_with(section: Section, key: str) -> str | None:
-    """Why `key` cannot stand in `section`, or None if it can."""
+class Meaning(NamedTuple):
+    """What a flag sets. A switch takes no value on a command line, and a negated flag turns one off."""
+
+    name: str
+    switch: bool = False
+    negated: bool = False
+
+
+def problem_with(section: Section, key: str, value: Any) -> str | None:
+    """Why the normalized `key` cannot stand in `section` with this value, or None if it can."""
+    if key == "disable_cascade_attn" and key in _fields(section) and str(value).lower() == "true":  # as we need it
+        return None
     for patterns, reason in _REFUSED.items():
         if any(fnmatch(key, pattern) for pattern in patterns.split()):
             return f"not supported: {reason}"
-    if key in _names(section):
+    if key in _fields(section):
         return None
     other: Section = "api" if section == "engine" else "engine"
-    return f"belongs under `{other}`" if key in _names(other) else unknown_key(key, _names(section))
+    if key in _fields(other):
+        return f"belongs under `{other}`"
+    return unknown_key(key, (word for word, meaning in spellings().items() if meaning.name in _fields(section)))
+
+
+@cache
+def spellings() -> dict[str, Meaning]:
+    """Every flag of `vllm serve`, without its leading dashes and with underscores."""
+    fields = _fields("engine") | _fields("api")
+    known = {name: Meaning(name, switch) for name, switch in fields.items()}
+    for name, *aliases in _added_flags():
+        known |= dict.fromkeys([name, *aliases], known.get(name, Meaning(name)))
+    for name in filter(fields.get, fields):
+        verb, _, rest = name.partition("_")
+        opposites = [f"no_{name}"]
+        if opposite := {"enable": "disable", "disable": "enable"}.get(verb):
+            opposites.append(f"{opposite}_{rest}")
+        known = dict.fromkeys(opposites, Meaning(name, switch=True, negated=True)) | known
+    return known
 
 
 class Installed(NamedTuple):
@@ -96,14 +128,27 @@ def installed_vllm() -> Installed:
 
 
 @cache
-def _names(section: Section) -> frozenset[str]:
-    """Reads the fields from vLLM's source, since importing it takes ten seconds and may need a GPU."""
-    pattern, classes = _SOURCES[section]
-    return frozenset(
-        field.target.id
-        for path in installed_vllm().folder.glob(pattern)
-        for node in ast.parse(path.read_bytes()).body
-        if isinstance(node, ast.ClassDef) and node.name in classes
+def _fields(section: Section) -> dict[str, bool]:
+    """Whether each field is a switch. Read from vLLM's source, since importing it is slow and may need a GPU."""
+    return {
+        field.target.id: ast.unparse(field.annotation) in ("bool", "bool | None")
+        for node in _statements(section)
+        if isinstance(node, ast.ClassDef) and node.name in _SOURCES[section][1]
         for field in node.body
         if isinstance(field, ast.AnnAssign) and isinstance(field.target, ast.Name) and field.target.id[0] != "_"
-    )
+    }
+
+
+def _added_flags() -> Iterator[list[str]]:
+    """The names in each call such as `add_argument("--tensor-parallel-size", "-tp")`."""
+    for statement in (*_statements("engine"), *_statements("api")):
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "add_argument":
+                flags = [str(word.value) for word in node.args if isinstance(word, ast.Constant)]
+                if flags and flags[0].startswith("--"):
+                    yield [flag.lstrip("-").replace("-", "_") for flag in flags]
+
+
+def _statements(section: Section) -> Iterator[ast.stmt]:
+    for path in installed_vllm().folder.glob(_SOURCES[section][0]):
+        yield from ast.parse(path.read_bytes()).body

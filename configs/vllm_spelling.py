@@ -1,0 +1,118 @@
+"""Turns every spelling that vLLM's parser takes into one: the name of the field, with its whole value.
+
+This happens once, as the config is read, so that placement, the merging of roles and the list of refused arguments all
+see the same keys. Unknown keys pass through, for `vllm_args.problem_with` to name.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from ray_epd.configs import vllm_args
+
+_POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
+
+
+def normalize(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Raises ValueError if two keys set the same thing differently."""
+    named: dict[str, Any] = {}
+    for key in sorted(arguments, key=lambda key: (key.count("."), key.endswith("+"))):  # wholes before their parts
+        flag, *path = key.split(".")
+        name, value = (_part if path else _whole)(flag, arguments[key])
+        _put(named, [name, *path], value, key)
+    return {name: _unquoted(value) if name in vllm_args.UNTYPED else value for name, value in named.items()}
+
+
+def inherit(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Normalizes a role's arguments. A dotted key changes a part of the shared value, and any other replaces it."""
+    replaced = normalize({key: value for key, value in own.items() if "." not in key})
+    return {
+        name: value if name in replaced else _merged(_decoded(shared.get(name)), value)
+        for name, value in normalize(own).items()
+    }
+
+
+def _meaning(flag: str) -> vllm_args.Meaning:
+    word, known = flag.lstrip("-").replace("-", "_"), vllm_args.spellings()
+    if word in known:
+        return known[word]
+    # vLLM takes any beginning that only one flag has. Only whole words count here, so that a typo is still reported.
+    longer = {meaning for spelling, meaning in known.items() if spelling.startswith(word)}
+    if len(longer) == 1 and any(spelling.startswith(f"{word}_") for spelling in known):
+        return longer.pop()
+    return vllm_args.Meaning(word)
+
+
+def _whole(flag: str, value: Any) -> tuple[str, Any]:
+    if level := re.fullmatch(r"-?O=?(\d?)", flag):
+        if level[1]:  # as in -O3
+            value = int(level[1]) if value is None or _is_on(flag, value) else None
+        return "optimization_level", value
+    meaning = _meaning(flag)
+    if meaning.negated and not flag.lstrip("-").startswith("no") and value is not None:
+        return meaning.name, not _is_on(flag, value)
+    if meaning.negated:  # `no-x: false` is a flag that was not given, as in vLLM's own config files
+        return meaning.name, False if value is None or _is_on(flag, value) else None
+    if value is None and flag.startswith("-") and meaning.switch:
+        return meaning.name, True
+    return meaning.name, value
+
+
+def _is_on(flag: str, value: Any) -> bool:
+    if str(value).lower() not in ("true", "false"):
+        raise ValueError(f"{flag} must be true or false")
+    return str(value).lower() == "true"
+
+
+def _part(flag: str, value: Any) -> tuple[str, Any]:
+    """vLLM reads the value of a dotted key as JSON, or else as a number such as 8k or 8K, or else as text."""
+    if isinstance(value, str) and (number := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", value)):
+        digits, unit = filter(None, number.groups())
+        value = int(float(digits) * (1000 if unit.islower() else 1024) ** _POWERS[unit.lower()])
+    return _meaning(flag).name, value
+
+
+def _put(named: dict[str, Any], path: list[str], value: Any, key: str) -> None:
+    *parents, last = path
+    for parent in parents:
+        inner = _decoded(named.get(parent)) or {}
+        if not isinstance(inner, dict):
+            raise ValueError(f"{key} sets a part of {parent}, whose value has no parts")
+        named[parent] = dict(inner)  # a copy, since YAML's anchors share their values
+        named = named[parent]
+    if parents and last.endswith("+"):
+        items = value if isinstance(value, list) else str(value).split(",")
+        earlier = named.get(last[:-1])
+        named[last[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *items]
+        return
+    value = _decoded(value) if parents else value
+    if named.get(last) is None:
+        named[last] = value
+    elif value is not None and _unquoted(named[last]) != _unquoted(value):
+        raise ValueError(f"{key} sets {'.'.join(path)} a second time, to another value; keep one")
+
+
+def _merged(under: Any, over: Any) -> Any:
+    if isinstance(under, dict) and isinstance(over, dict):
+        return under | {key: _merged(under.get(key), value) for key, value in over.items()}
+    return over
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
+
+
+def _unquoted(value: Any) -> Any:
+    """For the options that vLLM passes on unchecked, where the text "false" would count as true."""
+    if isinstance(value, dict):
+        return {key: _unquoted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_unquoted, value)]
+    if isinstance(value, str) and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?", value, re.I | re.A):
+        return json.loads(value.lower())
+    return value
