@@ -37,7 +37,7 @@ class Fleet:
         self._choice: Choice
         self._takes_media: bool
         self._crew: Crew | None = None
-        roster.relabels = scaling.relabels(config)
+        roster.relabels, roster.guarded = scaling.relabels(config), bool(config.api_keys())
 
         notes = await self._owner.notes.remote()
         if roster_of_predecessor := notes.get("members"):

@@ -1,6 +1,8 @@
 """The two Serve deployments, and their options."""
 
 import logging
+import os
+from typing import Any
 
 import ray
 from ray import serve
@@ -14,11 +16,8 @@ from ray_epd.configs.vllm_args import installed_vllm
 
 logger = logging.getLogger(__name__)
 
-_PROXY_ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",  # it needs no device, and vLLM's accelerator builds fail on a node without one
-    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or importing torch imports torch_npu, which fails without Ascend's driver
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",  # nothing of ours blocks, and each token would change threads
-}
+# Nothing of ours blocks, and each token would change threads.
+_ON_SERVES_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 # Serve replaces a replica that has died at once, and a silent one after three checks in a row have timed out. A check
 # queues behind the replica's requests, so a short timeout would take a burst on busy cores for a hang.
 _HEALTH_CHECK_TIMEOUT_S = 15
@@ -44,10 +43,21 @@ def bind(config: Config) -> serve.Application:
         serve.ingress()(Proxy),
         name="EPDProxy",
         num_replicas=config.proxy.replicas,
-        ray_actor_options={"num_cpus": 0.1, "runtime_env": {"env_vars": _PROXY_ENVIRONMENT}},
+        ray_actor_options={"num_cpus": 0.1, **_proxy_environment()},
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
     )
-    application: serve.Application = proxy.bind(config, fleet.bind(config))
+    application: serve.Application = proxy.bind(config, os.environ.get("VLLM_API_KEY"), fleet.bind(config))
     return application
+
+
+def _proxy_environment() -> dict[str, Any]:
+    """A deployment's own `runtime_env` replaces the application's, so ours must contain that one.
+
+    Serve builds an application within its environment. A driver that has not joined Ray yet cannot know it.
+    """
+    if not ray.is_initialized():
+        return {}
+    environment = dict(ray.get_runtime_context().runtime_env)
+    return {"runtime_env": environment | {"env_vars": _ON_SERVES_THREAD | environment.get("env_vars", {})}}

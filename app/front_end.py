@@ -21,6 +21,7 @@ from vllm.v1.engine.core_client import EngineCoreClient
 
 from ray_epd.app import media_fetch
 from ray_epd.app.addresses import Network
+from ray_epd.app.media_cache import MediaCache
 from ray_epd.app.membership import Membership
 from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
@@ -38,6 +39,7 @@ async def start(
     membership: Membership,
     pipeline: Pipeline,
     observer: Observer,
+    media_cache: MediaCache,
     media_networks: Sequence[Network],
     lifetime: AsyncExitStack,
 ) -> ASGIApp:
@@ -61,6 +63,7 @@ async def start(
     metrics = RequestMetrics(membership, lambda: relay.answering)
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
+    await media_cache.attach(llm.renderer)
 
     while not membership.members.started and any(w.address is None for w in membership.members.workers):
         await membership.changed()
@@ -84,7 +87,6 @@ def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> Asy
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-    # The one place where we reach into vLLM.
     with patch.object(EngineCoreClient, "make_async_mp_client", return_value=relay):
         llm = AsyncLLM(
             config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers

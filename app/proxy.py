@@ -4,12 +4,14 @@ import asyncio
 import gc
 import importlib
 import logging
+import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 from starlette.routing import Router
@@ -21,6 +23,7 @@ from ray_epd.app import ascend_driver, inner_call
 from ray_epd.app.addresses import LOOPBACK, is_loopback
 from ray_epd.app.dispatch import Dispatcher
 from ray_epd.app.guard import Guard, KeyGuard, error_response
+from ray_epd.app.media_cache import MediaCache
 from ray_epd.app.membership import Membership
 from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
@@ -33,12 +36,22 @@ from ray_epd.connectors.wire import Caller, CallError
 
 logger = logging.getLogger(__name__)
 
+# Set before torch and vLLM are imported.
+WITHOUT_A_DEVICE = {
+    "VLLM_TARGET_DEVICE": "cpu",  # a proxy needs none, and vLLM's accelerator builds fail on a node without one
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or importing torch imports torch_npu, which fails without Ascend's driver
+}
+
 
 class Proxy:
-    async def __init__(self, config: Config, _fleet: object) -> None:  # type: ignore[misc]
-        """The fleet's handle only makes it part of the application."""
+    async def __init__(self, config: Config, key: str | None, _fleet: object) -> None:  # type: ignore[misc]
+        """Takes the VLLM_API_KEY of whoever built the application. The fleet's handle only makes it part of that."""
+        os.environ.update(WITHOUT_A_DEVICE)
+        if key and not os.environ.get("VLLM_API_KEY"):
+            os.environ["VLLM_API_KEY"] = key
         self._config = config
         self._membership = Membership()
+        self._media_cache = MediaCache(self._membership, ray.util.get_node_ip_address())
         context = serve.get_replica_context()
         self._observer = Observer(self._membership, context.replica_id.unique_id)
         self._router = Router(Routes(self._membership, self._observer, self._verify).table(), default=self._forward)
@@ -48,6 +61,7 @@ class Proxy:
         self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
         self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics))
         await self._membership.changed()
+        self._require_the_fleets_guard()
         self._starting = asyncio.create_task(self._start())
         self._reporting = asyncio.create_task(self._report())
         if self._membership.members.started:  # other replicas can serve meanwhile, so take no traffic yet
@@ -65,8 +79,18 @@ class Proxy:
     async def check_health(self) -> None:
         if self._following.done():
             self._following.result()
+        self._require_the_fleets_guard()
+
+    def _require_the_fleets_guard(self) -> None:
+        if self._membership.members.guarded and not self._config.api_keys():
+            raise DeploymentError(
+                "the fleet has VLLM_API_KEY and this proxy replica has not, so it would serve anyone: "
+                "set the key in the application's `runtime_env.env_vars`, or on every node"
+            )
 
     async def _answer_fleet(self, message: m.Message, _: Caller) -> m.Message | None:
+        if isinstance(message, m.FindMedia):
+            return self._media_cache.whereabouts(message.name)
         while isinstance(message, m.Drain) and self._membership.view.may_use(message.worker):
             await asyncio.sleep(0.1)
         return await self._observer.answer(message)
@@ -85,7 +109,9 @@ class Proxy:
             gc.freeze()
             gc.enable()
         pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
-        self._vllm_app = await front_end.start(self._membership, pipeline, self._observer, networks, self._lifetime)
+        self._vllm_app = await front_end.start(
+            self._membership, pipeline, self._observer, self._media_cache, networks, self._lifetime
+        )
         return Guard(self._vllm_app, config.limits)
 
     async def _verify(self) -> dict[str, Any]:

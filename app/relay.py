@@ -91,7 +91,8 @@ class Relay:
             exchange.reserve(_BYTES_PER_SEQUENCE)
             await exchange.sequence_turn(len(request.prompt_token_ids or ()))
             preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
-            ours = VllmRequest(request, self._model, trace, self._emit, preamble)
+            features = await self._model.media_keys.keyed(request)
+            ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
             if exchange.pin:
                 await self._pipeline.run_pinned(ours, trace, exchange.pin)
             else:

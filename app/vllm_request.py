@@ -1,6 +1,5 @@
 """One of vLLM's engine requests, cut into what each stage needs."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -19,6 +18,7 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import encode_request
+from ray_epd.app.media_keys import MediaKeys
 from ray_epd.app.resume import Progress
 from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
@@ -33,22 +33,24 @@ class Model:
         self.config, self.stock_connector = config, stock_connector
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
         self.embedding_bytes = _embedding_width(config.model_config) * config.model_config.dtype.itemsize
-        self.hasher = cache(_hasher)
+        self.hasher, self.media_keys = cache(_hasher), MediaKeys(config)
 
 
 class VllmRequest:
     def __init__(
         self,
         request: EngineCoreRequest,
+        features: list[Any],
         model: Model,
         trace: Trace,
         emit: Callable[[EngineCoreOutput, float, m.Member], None],
         preamble: int,
     ) -> None:
+        """`features` are the request's media, under our keys."""
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
-        self._features = [replace(f, identifier=_key(f, request.cache_salt)) for f in request.mm_features or ()]
+        self._features = features
         self._separable = _separable(request)
         places = {f.identifier: f.mm_position for f in self._features} if self._separable else {}
         self.media = {key: range(place.offset, place.offset + place.length) for key, place in places.items()}
@@ -156,12 +158,6 @@ def _embedding_width(model: Any) -> int:
 def _hasher(hashing: Hashing) -> Any:
     init_none_hash(function := get_hash_fn_by_name(hashing.algorithm))
     return get_request_block_hasher(hashing.unit, function, *([hashing.lookahead] if hashing.lookahead else []))
-
-
-def _key(feature: Any, salt: str | None) -> str:
-    """vLLM's identifier covers content, model, processor options and LoRA. It trusts a client's `uuid`."""
-    parts = (feature.identifier, feature.modality, feature.mm_position.get_num_embeds(), salt)
-    return hashlib.blake2b(repr(parts).encode(), digest_size=20).hexdigest()
 
 
 def _separable(request: EngineCoreRequest) -> bool:

@@ -427,6 +427,22 @@ class Scale(Message, frozen=True):
     replicas: dict[Role, int]
 
 
+class FindMedia(Message, frozen=True):
+    """To a proxy, or to the fleet, which asks them all. Answered with MediaAt if one has that processed item."""
+
+    name: bytes  # vLLM's hash of it
+
+
+class ReadMedia(Message, frozen=True):
+    """To the proxy that MediaAt names. Answered with a Blob."""
+
+    name: bytes
+
+
+class MediaAt(Message, frozen=True):
+    proxy: Address
+
+
 class Recent(Message, frozen=True):
     traces: list[bytes]
 
@@ -441,6 +457,7 @@ class Members(Message, frozen=True):
     started: bool = False  # every configured worker has been ready
     wanted: dict[Role, int] = {}
     relabels: bool = False  # a worker can move between prefill and decode as it is
+    guarded: bool = False  # the fleet has an API key
 
 
 ALL: tuple[Any, ...] = tuple(Message.__subclasses__())

@@ -43,7 +43,7 @@ def cluster(request):
 @pytest.fixture(scope="package")
 def split(cluster, collector):
     engine, two = CPU_FLAGS | ENGINE | {"otlp_traces_endpoint": collector.address}, {"replicas": 2}
-    with cluster.split(checkpoint("qwen_vl"), engine=engine, api={"api_key": KEY}, prefill=two, proxy=two) as split:
+    with cluster.split(checkpoint("qwen_vl"), {"VLLM_API_KEY": KEY}, engine=engine, prefill=two, proxy=two) as split:
         yield split
 
 

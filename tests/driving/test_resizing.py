@@ -138,7 +138,7 @@ def test_verify_passes_beside_traffic_and_its_report_has_no_key(split, traffic):
     report = verify(split.url, KEY)
     assert report["ok"], failures(report)
     assert {w for check in report["checks"] for w in check["workers"]} == {w["id"] for w in split.status()["workers"]}
-    assert KEY not in json.dumps(report) and report["config"]["api"] == {"api_key": "<hidden>"}
+    assert KEY not in json.dumps(report) and report["workers"][0]["environment"]["VLLM_API_KEY"] == "<hidden>"
 
 
 def test_epd_status_lists_the_workers(split):

@@ -127,7 +127,7 @@ async def _serve(listener, config, pipeline):
         patch.multiple(proxy, Pipeline=pkgutil.resolve_name(pipeline), _http_host=lambda: HOST, export_to_ray=export),
     ):
         replica = object.__new__(proxy.Proxy)
-        await replica.__init__(config, None)
+        await replica.__init__(config, None, None)
         options = uvicorn.Config(replica.__serve_build_asgi_app__(), lifespan="off", access_log=False, backlog=4096)
         server = uvicorn.Server(options)
         # Its input ends when the test does, however that dies.

@@ -105,7 +105,8 @@ class Cluster(LocalCluster):
     @contextmanager
     def split(self, model, environment=None, deployments=(), **args):
         args = {"model": str(model), "routing": {"split": "always"}} | args
-        url, key = f"http://{HOST}:{self.port}", args.get("api", {}).get("api_key")
+        url = f"http://{HOST}:{self.port}"
+        key = args.get("api", {}).get("api_key") or (environment or {}).get("VLLM_API_KEY")
         config = local_run.serve_config(args, self.port)
         config["applications"][0]["deployments"] = deployments
         if environment:

@@ -11,6 +11,7 @@ SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path 
 MAY_IMPORT_VLLM = {
     "app/front_end.py",
     "app/media_fetch.py",
+    "app/media_keys.py",
     "app/relay.py",
     "app/request_metrics.py",
     "app/vllm_request.py",

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 from ray_epd.app import inner_call, proxy
+from ray_epd.app.media_cache import MediaCache
 from ray_epd.configs.schema import parse
 from tests.support.media import ask, picture
 from tests.vendors import hardware
@@ -33,7 +34,9 @@ async def main():
         routed.set_result(request)
         await asyncio.Future()
 
-    replica = MagicMock(_config=parse({"model": "any"}), _lifetime=AsyncExitStack())
+    replica = MagicMock(
+        _config=parse({"model": "any"}), _lifetime=AsyncExitStack(), _media_cache=MediaCache(None, "127.0.0.1")
+    )
     outside_serve = {"_http_host": lambda: "127.0.0.1", "importlib": SimpleNamespace(import_module=import_front_end)}
     with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
         app = await proxy.Proxy._start(replica)

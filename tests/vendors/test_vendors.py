@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ray_epd.app.deployments import _PROXY_ENVIRONMENT
+from ray_epd.app.proxy import WITHOUT_A_DEVICE
 from tests.support.checkpoints import checkpoint
 from tests.support.servers import ROOT
 from tests.vendors.install import environment, fake_package
@@ -51,7 +51,7 @@ def test_a_proxy_on_ascend_loads_plugins_and_takes_a_picture(checks, home, tmp_p
     register = "ToolParserManager.register_lazy_module('from_plugin', 'parser', 'Parser')"
     plugin = f"from vllm.tool_parsers import ToolParserManager\ndef load(): {register}"
     fake_package(tmp_path, "a_plugin", "vllm.general_plugins", plugin)
-    node = environment("npu", home) | _PROXY_ENVIRONMENT
+    node = environment("npu", home) | WITHOUT_A_DEVICE
     node["PYTHONPATH"] += os.pathsep + str(tmp_path)
     node["VLLM_PLUGINS"] += ",a_plugin"
     proxy = [sys.executable, "-m", "tests.vendors.ascend_proxy", home / "npu.pickle", *["with-driver"] * driver]

@@ -1,0 +1,44 @@
+"""The key under which the fleet shares a media item's embedding, and the KV of the prompts that contain it.
+
+vLLM's own identifier will not do. It may be a counter (when both its caches are off), a client's `uuid`, an id from a
+picture's metadata, or whatever a rendered request claims, and two processes then give one name to different items.
+So we hash what the model is given: the item after processing, which also reflects every processor option.
+"""
+
+import asyncio
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+from weakref import finalize
+
+from vllm.config import VllmConfig
+from vllm.multimodal.hasher import MultiModalHasher
+from vllm.v1.engine import EngineCoreRequest
+
+
+class MediaKeys:
+    def __init__(self, config: VllmConfig) -> None:
+        self._config = config
+        # One thread, so that sequences which share an item find its digest. vLLM processes items on one too.
+        self._thread = ThreadPoolExecutor(1, "media-keys")
+        self._digests: dict[int, str] = {}  # by the id of an item, for as long as vLLM's cache or a request has it
+
+    async def keyed(self, request: EngineCoreRequest) -> list[Any]:
+        """The request's media features, with our keys as their identifiers. Each must have its data."""
+        lora, tuned = self._config.lora_config, request.lora_request
+        tower = (tuned.lora_name, tuned.lora_path) if tuned and lora and lora.enable_tower_connector_lora else None
+        features = []
+        for feature in request.mm_features or ():
+            digest = self._digests.get(id(feature.data))
+            digest = digest or await asyncio.wrap_future(self._thread.submit(self._digest, feature.data))
+            parts = (digest, feature.modality, feature.mm_position.get_num_embeds(), tower, request.cache_salt)
+            features.append(replace(feature, identifier=hashlib.sha256(ascii(parts).encode()).hexdigest()[:40]))
+        return features
+
+    def _digest(self, item: Any) -> str:
+        if id(item) not in self._digests:
+            algorithm = self._config.model_config.get_multimodal_config().mm_hasher_algorithm
+            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=item.get_data())
+            finalize(item, self._digests.pop, id(item))
+        return self._digests[id(item)]
