@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
@@ -56,10 +57,7 @@ class Exchange:
         self.afterwards: Callable[[], None] | None = None  # called when all its work has ended
 
     def __enter__(self) -> Self:
-        if self._capacity.requests >= self.limits.requests:
-            raise RefusedError(
-                HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
-            )
+        self._need_a_place()
         self._capacity.requests += 1
         current_exchange.set(self)
         return self
@@ -74,6 +72,22 @@ class Exchange:
         if afterwards := self.afterwards:
             asyncio.gather(*self._work, return_exceptions=True).add_done_callback(lambda _: afterwards())
         self._work.clear()
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """A request gives its place up while its body arrives, so that slow clients keep nobody out."""
+        self._capacity.requests -= 1
+        try:
+            yield
+            self._need_a_place()
+        finally:
+            self._capacity.requests += 1
+
+    def _need_a_place(self) -> None:
+        if self._capacity.requests >= self.limits.requests:
+            raise RefusedError(
+                HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
+            )
 
     def own(self, task: asyncio.Task[Any]) -> None:
         """When Serve cancels a request, vLLM's handler lives on and would neither stop its work nor start none."""

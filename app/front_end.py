@@ -19,8 +19,9 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 
-from ray_epd.app import media_fetch
+from ray_epd.app import media_fetch, stalls, validation
 from ray_epd.app.addresses import Network
+from ray_epd.app.guard import REFUSED_ROUTES
 from ray_epd.app.media_cache import MediaCache
 from ray_epd.app.membership import Membership
 from ray_epd.app.observer import Observer
@@ -71,9 +72,14 @@ async def start(
     relay.tasks = tuple(task for task in started[0].tasks if task in _TASKS)
     config.model_config.max_model_len = min(worker.max_model_len for worker in started)
 
-    app = build_app(args, relay.tasks, config.model_config)
+    with validation.bounded():
+        app = build_app(args, relay.tasks, config.model_config)
+    for route in app.routes:
+        if route.path in REFUSED_ROUTES:
+            route.include_in_schema = False
     app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
     await init_app_state(llm, app.state, args, relay.tasks)
+    stalls.prevent(llm, app.state)
     if any(w.cache and w.cache.sparse for w in membership.members.workers):
         relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))

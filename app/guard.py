@@ -2,24 +2,23 @@
 
 import asyncio
 import hmac
-import json
-import re
+import io
 from collections.abc import Sequence
 from http import HTTPStatus
 
-import numpy as np
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ray_epd.app import page
+from ray_epd.app import json_body, page, upload
+from ray_epd.app.cors import is_preflight
 from ray_epd.app.exchange import Capacity, Exchange, RefusedError, too_large
 from ray_epd.configs.schema import LimitsConfig
 from ray_epd.connectors.plugin_params import REPLAY
 
 INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params", REPLAY)
-_REFUSED_ROUTES = {
+REFUSED_ROUTES = {
     "/scale_elastic_ep": "set `replicas` in the config",
     "/is_scaling_elastic_ep": "see /epd/status",
     "/health_generate": "use /health",
@@ -29,16 +28,14 @@ _REFUSED_ROUTES = {
     "/v1/realtime": "streamed input cannot be split",
 }
 _COPIES_OF_A_BODY = 3  # as received, as parsed, and its base64 decoded
-_BYTES_PER_JSON_VALUE = 64
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_INLINE_BODY = 1 << 20  # larger ones are inspected off the event loop
+_FORM_PIECE = 64 << 10  # forms are parsed on the event loop, as they arrive
 
 
 def error_response(status: HTTPStatus, message: str) -> JSONResponse:
     """In the shape of vLLM's own errors."""
-    return JSONResponse(
-        {"error": {"message": message, "type": status.phrase, "param": None, "code": status.value}}, status
-    )
+    error = {"message": message, "type": status.phrase, "param": None, "code": status.value}
+    headers = {"Connection": "close"} if status == HTTPStatus.REQUEST_TIMEOUT else None
+    return JSONResponse({"error": error}, status, headers)
 
 
 def internal_field(name: str) -> RefusedError:
@@ -49,19 +46,14 @@ def _path(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")))
 
 
-def _is_preflight(scope: Scope) -> bool:
-    """Browsers send these without a key. vLLM's CORS middleware answers them before any route sees them."""
-    return scope.get("method") == "OPTIONS" and {"origin", "access-control-request-method"} <= set(Headers(scope=scope))
-
-
 class KeyGuard:
-    """vLLM's own guard covers a few prefixes, and /invocations generates without it."""
+    """vLLM's own guard covers a few prefixes, and /invocations generates without it. Preflights carry no key."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._keys and scope["type"] != "lifespan" and _path(scope) != "/health" and not _is_preflight(scope):
+        if self._keys and scope["type"] != "lifespan" and _path(scope) != "/health" and not is_preflight(scope):
             scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode(), ours) for ours in self._keys):
                 refusal = JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
@@ -88,57 +80,51 @@ class Guard:
             return
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if hint := _REFUSED_ROUTES.get(_path(scope)):
+        if hint := REFUSED_ROUTES.get(_path(scope)):
             raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{_path(scope)} is not supported by ray-epd: {hint}.")
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
         with Exchange(self._capacity) as exchange:
-            exchange.body = await _read(Request(scope, receive), exchange)
+            with exchange.uploading():
+                exchange.body = await _read(Request(scope, receive), exchange)
             await exchange.request_turn()
-            unread: list[Message] = [{"type": "http.request", "body": exchange.body}]
-
-            async def replay() -> Message:
-                return unread.pop() if unread else await receive()
-
-            return await self._app(scope, replay, send)
+            if _is_form(scope, exchange.body):
+                return await self._app(scope, _replay(exchange.body, _FORM_PIECE, receive), send)
+            scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
+            for name in INTERNAL_FIELDS:  # early enough for a status code; the relay refuses them in other places
+                if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
+                    raise internal_field(name)
+            piece = _FORM_PIECE if parsed.error else len(exchange.body)
+            return await self._app(scope, _replay(exchange.body, piece, receive), send)
 
 
 async def _read(request: Request, exchange: Exchange) -> bytes:
     limit, declared = exchange.limits.body_size, request.headers.get("content-length", "")
-    if declared.isdigit() and int(declared) > limit:
+    if declared.isdecimal() and int(declared) > limit:
         raise too_large("The body", "body_size", limit)
-    chunks, size = [], 0
-    async for chunk in request.stream():
-        if (size := size + len(chunk)) > limit:
+    body = io.BytesIO()
+    async for chunk in upload.chunks(request, exchange.limits.upload_timeout_s):
+        if body.tell() + len(chunk) > limit:
             raise too_large("The body", "body_size", limit)
         exchange.reserve(_COPIES_OF_A_BODY * len(chunk))
-        chunks.append(chunk)
-    body = b"".join(chunks)
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        return body
-    if size > _INLINE_BODY:
-        await asyncio.to_thread(_inspect_json, body, exchange)
-    else:
-        _inspect_json(body, exchange)
-    return body
+        body.write(chunk)
+    return body.getvalue()
 
 
-def _inspect_json(body: bytes, exchange: Exchange) -> None:
-    """Without parsing it, since that is what would take the memory."""
-    if not json.detect_encoding(body).startswith("utf-8"):
-        raise RefusedError(HTTPStatus.BAD_REQUEST, "The body must be JSON in UTF-8.")
-    opened, limit = body.count(b"[") + body.count(b"{"), exchange.limits.json_depth
-    exchange.reserve(_BYTES_PER_JSON_VALUE * (opened + sum(map(body.count, (b",", b'"', b"\\", b"]", b"}")))))
-    if opened > limit:
-        marks = re.sub(rb"\\.", b"", body).translate(None, _NOT_STRUCTURE)
-        brackets = np.frombuffer(b"".join(marks.split(b'"')[::2]), np.uint8)
-        if np.where(np.isin(brackets, list(b"[{")), 1, -1).cumsum().max(initial=0) > limit:
-            raise too_large("The nesting of the JSON", "json_depth", limit)
-    if b"_transfer_params" in body:  # early enough for a status code; the relay refuses any other spelling
-        try:
-            fields = json.loads(body)
-        except ValueError:
-            return
-        for name in INTERNAL_FIELDS:
-            if isinstance(fields, dict) and fields.get(name) is not None:
-                raise internal_field(name)
+def _is_form(scope: Scope, body: bytes) -> bool:
+    """The content type alone does not tell, since some routes read JSON whatever it says."""
+    return Headers(scope=scope).get("content-type", "").startswith("multipart/") and body[:64].lstrip()[:2] == b"--"
+
+
+def _replay(body: bytes, piece: int, receive: Receive) -> Receive:
+    """Gives the body again, with a turn of the event loop between its pieces."""
+    starts = iter(range(0, len(body) or 1, piece))
+
+    async def replay() -> Message:
+        if (start := next(starts, None)) is None:
+            return await receive()
+        if start:
+            await asyncio.sleep(0)
+        return {"type": "http.request", "body": body[start : start + piece], "more_body": start + piece < len(body)}
+
+    return replay

@@ -26,7 +26,9 @@ async def call(
         parts.extend(message.get("body", b""))
         news.set()
 
-    headers = [(b"content-type", b"application/json"), *([(b"authorization", f"Bearer {key}".encode())] if key else ())]
+    headers = [(b"content-type", b"application/json")]
+    if key:
+        headers.append((b"authorization", f"Bearer {key}".encode("latin-1", "replace")))
     scope = {"type": "http", "method": method, "path": unquote(path), "headers": headers, "query_string": b""}
     running = asyncio.ensure_future(app(scope, receive, send))
     running.add_done_callback(lambda _: news.set())

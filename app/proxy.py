@@ -19,8 +19,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ray_epd.actors import directory
 from ray_epd.actors.metrics import export_to_ray
-from ray_epd.app import ascend_driver, inner_call
+from ray_epd.app import ascend_driver, inner_call, latin_headers
 from ray_epd.app.addresses import LOOPBACK, is_loopback
+from ray_epd.app.cors import Cors
 from ray_epd.app.dispatch import Dispatcher
 from ray_epd.app.guard import Guard, KeyGuard, error_response
 from ray_epd.app.media_cache import MediaCache
@@ -54,7 +55,8 @@ class Proxy:
         self._media_cache = MediaCache(self._membership, ray.util.get_node_ip_address())
         context = serve.get_replica_context()
         self._observer = Observer(self._membership, context.replica_id.unique_id)
-        self._router = Router(Routes(self._membership, self._observer, self._verify).table(), default=self._forward)
+        routes = Routes(self._membership, self._observer, self._verify, config.limits.upload_timeout_s)
+        self._router = Router(routes.table(), default=self._forward)
         self._lifetime = AsyncExitStack()
         self._verifying = asyncio.Lock()
         find_fleet = partial(directory.find, context.app_name, config)
@@ -68,7 +70,7 @@ class Proxy:
             await self._starting
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return KeyGuard(self._router, self._config.api_keys())
+        return latin_headers.Restored(Cors(KeyGuard(self._router, self._config.api_keys()), self._config.api))
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
         """What `connect(handle)` calls. Whoever has a handle is inside the cluster, and needs no key."""

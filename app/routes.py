@@ -8,11 +8,12 @@ from http import HTTPStatus
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from ray_epd.app import page, status
+from ray_epd.app import page, status, upload
+from ray_epd.app.exchange import RefusedError
 from ray_epd.app.guard import error_response
 from ray_epd.app.membership import Membership
 from ray_epd.app.observer import Observer
@@ -29,9 +30,14 @@ _KEEP_ALIVE_S = 5.0
 
 class Routes:
     def __init__(
-        self, membership: Membership, observer: Observer, verify: Callable[[], Awaitable[dict[str, Any]]]
+        self,
+        membership: Membership,
+        observer: Observer,
+        verify: Callable[[], Awaitable[dict[str, Any]]],
+        upload_timeout_s: float,
     ) -> None:
         self._membership, self._observer, self._run_checks = membership, observer, verify
+        self._upload_timeout_s = upload_timeout_s
 
     def table(self) -> list[Route]:
         return [
@@ -71,14 +77,18 @@ class Routes:
         if refusal := _unless_json(request):
             return refusal
         body = b""
-        async for chunk in request.stream():
-            if len(body := body + chunk) > _SCALE_BODY_BYTES:
-                return error_response(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for three numbers.")
         try:
+            async for chunk in upload.chunks(request, self._upload_timeout_s):
+                if len(body := body + chunk) > _SCALE_BODY_BYTES:
+                    raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for three numbers.")
             answer = await self._membership.tell_fleet(m.Scale(parse_replicas(body)))
             if isinstance(answer, m.Refused):
                 raise DeploymentError(answer.reason)
             return JSONResponse({"replicas": expect(m.Scale, answer).replicas})
+        except RefusedError as error:
+            return error_response(error.status, str(error))
+        except ClientDisconnect:
+            return Response(status_code=HTTPStatus.BAD_REQUEST)
         except DeploymentError as error:
             return error_response(HTTPStatus.BAD_REQUEST, str(error))
         except CallError:

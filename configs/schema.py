@@ -110,7 +110,10 @@ class LimitsConfig(_Section):
     requests: int = Field(default=1024, ge=1)
     memory: Size = 8 << 30
     body_size: Size = 256 << 20
+    upload_timeout_s: float = Field(default=20, gt=0)
     json_depth: int = Field(default=128, ge=1)
+    json_values: int = Field(default=131_072, ge=1)
+    sequences: int = Field(default=4096, ge=1)
     items: int = Field(default=256, ge=1)
     pixels: int = Field(default=1_000_000_000, ge=1)
     frames: int = Field(default=1024, ge=1)

@@ -11,5 +11,6 @@ def lone():
 
     engine = {"enable_prompt_embeds": True, "enable_mm_embeds": True}
     api = {"enable_scale_out": True, "enable_auto_tool_choice": True, "tool_call_parser": "hermes"}
+    api["allowed_origins"] = ["https://a.test"]
     with lone_proxy(checkpoint("qwen_vl"), engine, api=api) as server:
         yield server

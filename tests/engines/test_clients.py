@@ -98,6 +98,15 @@ def test_the_key_guards_every_route_but_health(split):
             } == {"/health"}
 
 
+def test_headers_in_latin_1_pass_through_serve(split):
+    reply = split.http.post(CHAT, json={"messages": ask("Hi"), "max_tokens": 1}, headers={"X-Request-Id": b"caf\xe9"})
+    assert reply.json()["id"] == "chatcmpl-caf\xe9" and (b"x-request-id", b"caf\xe9") in reply.headers.raw
+    assert_split(split.trace(reply.json()["id"]))
+    for name in ("Authorization", "Origin", "X-Session-Id", "X-Request-Timeout-Seconds", "traceparent"):
+        status = split.http.get("/v1/models", headers={name: b"Bearer \xff"}).status_code
+        assert status == (401 if name == "Authorization" else 200)
+
+
 def encoded(image, kind="PNG", **options):
     file = io.BytesIO()
     image.save(file, kind, **options)

@@ -1,7 +1,6 @@
 """No test here opens a connection: names are resolved by a stub, and sockets are refused before they connect."""
 
 import asyncio
-import json
 import socket
 from ipaddress import ip_network
 from unittest.mock import patch
@@ -13,7 +12,6 @@ from aiohttp.test_utils import TestServer as Site
 
 from ray_epd.app import addresses
 from ray_epd.app.exchange import Capacity, Exchange, RefusedError
-from ray_epd.app.guard import _inspect_json
 from ray_epd.configs.schema import LimitsConfig
 
 PRIVATE = ["10.1.2.3", "172.16.0.1", "192.168.1.1", "169.254.0.7", "100.64.0.1", "127.0.0.1", "0.0.0.0", "224.0.0.1"]
@@ -83,27 +81,6 @@ def refusal(action, **limits):
     return asyncio.run(main())
 
 
-@pytest.mark.parametrize(
-    ("value", "status"),
-    [
-        ([[[1]]], None),
-        ([[[[1]]]], 413),
-        ([[], [], [], {"a": [1]}], None),
-        (["[[[[[", '\\"[[[[', "\\", "{{{{"], None),
-        (["\\", [[{"a": "]]]"}]]], 413),
-        ({"kv_transfer_params": {}}, 400),
-        ({"kv_transfer_params": None, "prompt": "ec_transfer_params"}, None),
-        ([0] * 20_000, 413),
-    ],
-    ids=lambda value: str(value)[:30],
-)
-def test_json_is_judged_by_its_structure_and_not_by_its_strings(value, status):
-    assert (
-        refusal(lambda exchange, _: _inspect_json(json.dumps(value).encode(), exchange), json_depth=3, memory="1MB")
-        == status
-    )
-
-
 def test_memory_that_others_hold_means_try_later_and_too_much_for_anyone_means_never():
     def beside_another(exchange, capacity):
         exchange.reserve(60)
@@ -114,8 +91,3 @@ def test_memory_that_others_hold_means_try_later_and_too_much_for_anyone_means_n
     assert refusal(beside_another, memory=200, requests=1) == 429
     assert refusal(beside_another, memory=50) == 413
     assert refusal(beside_another, memory=200) is None
-
-
-def test_json_in_another_encoding_cannot_hide_its_depth():
-    body = json.dumps(["\u2200", [[[[1]]]]], ensure_ascii=False).encode("utf-16-le")
-    assert refusal(lambda exchange, _: _inspect_json(body, exchange), json_depth=3) == 400

@@ -14,6 +14,8 @@ MAY_IMPORT_VLLM = {
     "app/media_keys.py",
     "app/relay.py",
     "app/request_metrics.py",
+    "app/stalls.py",
+    "app/validation.py",
     "app/vllm_request.py",
     "actors/engine.py",
     "actors/engine_config.py",

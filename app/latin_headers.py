@@ -1,0 +1,58 @@
+"""Gets headers in Latin-1 past Ray Serve, whose HTTP proxy takes some of them for UTF-8 and answers 500.
+
+Serve adds `middleware` to that proxy if Ray starts with RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH naming it.
+"""
+
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_ORIGINALS = "ray_epd.latin_headers"
+
+Header = tuple[bytes, bytes]
+
+
+def middleware() -> list[Middleware]:
+    return [Middleware(_AsUtf8)]
+
+
+class Restored:
+    """Gives a request that has reached our replica the headers that its client sent."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if originals := scope.get(_ORIGINALS):
+            scope["headers"] = _restored(scope["headers"], originals)
+        await self._app(scope, receive, send)
+
+
+class _AsUtf8:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = scope.get("headers", ())
+        headers = [(name, _as_utf8(value)) for name, value in given]
+        originals = {new: old[1] for new, old in zip(headers, given, strict=True) if new[1] != old[1]}
+        if not originals:
+            return await self._app(scope, receive, send)
+
+        async def send_originals(message: Message) -> None:
+            if "headers" in message:  # Serve repeats the request's id
+                message["headers"] = _restored(message["headers"], originals)
+            await send(message)
+
+        return await self._app({**scope, "headers": headers, _ORIGINALS: originals}, receive, send_originals)
+
+
+def _as_utf8(value: bytes) -> bytes:
+    try:
+        value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1").encode()
+    return value
+
+
+def _restored(headers: list[Header], originals: dict[Header, bytes]) -> list[Header]:
+    return [(name, originals.get((name, value), value)) for name, value in headers]
