@@ -41,5 +41,6 @@ def guarded_session(
             raise RefusedError(HTTPStatus.BAD_REQUEST, "its address is not public; see `limits.media_networks`")
         return socket.socket(family, kind, protocol)
 
-    connector = aiohttp.TCPConnector(resolver=resolver, socket_factory=open_socket, happy_eyeballs_delay=None)
+    # aiohttp's limit on connections would let one client's slow URLs hold up all others. Each request has its own.
+    connector = aiohttp.TCPConnector(limit=0, resolver=resolver, socket_factory=open_socket, happy_eyeballs_delay=None)
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())

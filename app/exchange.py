@@ -38,6 +38,7 @@ class Capacity:
         self.lock = threading.Lock()
         self.requests = 0
         self.memory = 0
+        self.processing: dict[Exchange, int] = {}  # requests are processed in turn, so only the largest counts
         self.pacer = Pacer(_TURN_BUDGET)
 
 
@@ -52,6 +53,7 @@ class Exchange:
         self.pin: Pin | None = None  # only `epd verify` sets one; no field or header of a request can
         self._capacity = capacity
         self._memory = 0
+        self._borrowed = 0
         self._work: set[asyncio.Task[Any]] = set()
         self._open = True
         self.afterwards: Callable[[], None] | None = None  # called when all its work has ended
@@ -67,6 +69,7 @@ class Exchange:
         with self._capacity.lock:
             self._open = False
             self._capacity.memory -= self._memory
+            self._capacity.processing.pop(self, None)
         for task in self._work:
             task.cancel()
         if afterwards := self.afterwards:
@@ -105,15 +108,39 @@ class Exchange:
         """Call before each of its sequences is hashed, routed and sent."""
         await self._capacity.pacer.wait(self, 1 + prompt_tokens // _TOKENS_PER_UNIT)
 
-    def reserve(self, nbytes: int) -> None:
-        """Call before taking the memory."""
+    def reserve(self, nbytes: int, for_processing: int = 0) -> None:
+        """Call before taking the memory. `for_processing` is needed only while vLLM's processor has this request."""
         with self._capacity.lock:
-            if self._memory + nbytes > self.limits.memory:
-                raise too_large("The memory that this request needs", "memory", self.limits.memory)
-            if not self._open or self._capacity.memory + nbytes > self.limits.memory:
-                raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "Other requests are using all of `limits.memory`.")
+            processing = self._capacity.processing.get(self, 0) + for_processing
+            self._check(nbytes, 0, processing)
             self._memory += nbytes
             self._capacity.memory += nbytes
+            if processing:
+                self._capacity.processing[self] = processing
+
+    @contextmanager
+    def borrow(self, nbytes: int) -> Iterator[None]:
+        """Reserves a decoder's memory until it has finished, which may be after the client has left."""
+        with self._capacity.lock:
+            self._check(0, nbytes, self._capacity.processing.get(self, 0))
+            self._borrowed += nbytes
+            self._capacity.memory += nbytes
+        try:
+            yield
+        finally:
+            with self._capacity.lock:
+                self._borrowed -= nbytes
+                self._capacity.memory -= nbytes
+
+    def _check(self, kept: int, borrowed: int, processing: int) -> None:
+        """A request is processed only after its decoders have given back what they borrowed."""
+        beyond_borrowed = max(0, processing - self._borrowed - borrowed)
+        if self._memory + kept + self._borrowed + borrowed + beyond_borrowed > self.limits.memory:
+            raise too_large("The memory that this request needs", "memory", self.limits.memory)
+        of_others = (nbytes for exchange, nbytes in self._capacity.processing.items() if exchange is not self)
+        needed = self._capacity.memory + kept + borrowed + max([beyond_borrowed, *of_others])
+        if not self._open or needed > self.limits.memory:
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "Other requests are using all of `limits.memory`.")
 
 
 current_exchange: ContextVar[Exchange] = ContextVar("current_exchange")

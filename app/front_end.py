@@ -49,7 +49,6 @@ async def start(
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
     await asyncio.to_thread(load_general_plugins)  # they bring models, tokenizers and parsers
-    media_fetch.install(media_networks)
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
     stock = config.kv_transfer_config is not None and "ray_epd." not in repr(config.kv_transfer_config)
@@ -65,6 +64,7 @@ async def start(
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
     await media_cache.attach(llm.renderer)
+    media_fetch.install(media_networks, llm.renderer)
 
     while not membership.members.started and any(w.address is None for w in membership.members.workers):
         await membership.changed()

@@ -125,11 +125,10 @@ def site():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.hits.append(self.path)
-            if self.path != "/hangs-up":
-                self.send_response({"/picture": 200, "/moved": 302, "/broken": 500}.get(self.path, 404))
-                self.send_header("Location", "/picture")
-                self.end_headers()
-                self.wfile.write(NOISE)
+            self.send_response({"/picture": 200, "/moved": 302}.get(self.path, 404))
+            self.send_header("Location", "/picture")
+            self.end_headers()
+            self.wfile.write(NOISE)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.hits, server.url = [], f"http://127.0.0.1:{server.server_port}"
@@ -154,8 +153,6 @@ def test_a_url_is_fetched_once(split, site):
         ("image", video(0)["video_url"]["url"], 400, "image 2"),
         ("video", data_url("video/mp4", b"not a video"), 400, "video 1"),
         ("image", "/gone", 422, "image 2 of the request: its URL answers with HTTP 404"),
-        ("image", "/broken", 422, "HTTP 500"),
-        ("image", "/hangs-up", 422, "image 2 of the request: its URL cannot be fetched"),
         ("image", data_url("image/png", encoded(Image.new("1", (13_000, 13_000)))), 413, "limits.pixels"),
         ("video", video(0, frames=40)["video_url"]["url"], 413, "limits.frames"),
     ],

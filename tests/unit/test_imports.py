@@ -10,8 +10,11 @@ LAYERS = ["app", "actors", "connectors", "configs"]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
 MAY_IMPORT_VLLM = {
     "app/front_end.py",
+    "app/media_decode.py",
+    "app/media_download.py",
     "app/media_fetch.py",
     "app/media_keys.py",
+    "app/media_memory.py",
     "app/relay.py",
     "app/request_metrics.py",
     "app/stalls.py",
