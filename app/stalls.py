@@ -7,7 +7,7 @@ from typing import Any
 
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
 
-from ray_epd.app import json_body
+from ray_epd.app import long_work
 from ray_epd.app.exchange import current_exchange
 
 _ERROR_END_CHARS = 8192  # kept of each end of an error message
@@ -39,7 +39,7 @@ def _pace_prompts(llm: Any) -> None:
 def _tokenize_aside(scoring: Any) -> None:
     """/generative_scoring is the one route that tokenizes on the loop."""
     build = scoring._build_prompts
-    scoring._build_prompts = lambda *args: json_body.off_the_loop(lambda: asyncio.run(build(*args)))
+    scoring._build_prompts = lambda *args: long_work.run(long_work.LARGE, lambda: asyncio.run(build(*args)))
 
 
 def _sanitize_briefly(message: str) -> str:

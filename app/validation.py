@@ -20,10 +20,9 @@ from pydantic_core import SchemaValidator, core_schema
 from starlette.requests import Request
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 
-from ray_epd.app import json_body
+from ray_epd.app import json_body, long_work
 
 _FEW_VALUES = 64  # up to here, a client is told of every mistake, as by `vllm serve`
-_INLINE_VALUES = 1024
 _COLLECTIONS = {"list": "items_schema", "set": "items_schema", "dict": "values_schema", "tuple": None}
 _NOT_SCHEMAS = ("default", "metadata", "serialization")
 
@@ -34,7 +33,7 @@ def bounded() -> Iterator[None]:
     fastapi.routing.Request = _ParsedRequest  # type: ignore[attr-defined,assignment]
     fastapi.dependencies.utils.request_body_to_args = _validate
     # /invocations validates by itself, with adapters that it makes as it is built.
-    with patch.object(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=lambda t: _failing_fast(TypeAdapter(t)))):
+    with patch.object(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=_invocation_adapter)):
         yield
 
 
@@ -45,21 +44,37 @@ class _ParsedRequest(Request):
         if parsed is None or parsed.raw != await self.body():
             return await super().json()
         if parsed.error:
-            raise parsed.error
+            raise copy(parsed.error)  # or its traceback and the body would keep each other alive
         return parsed.value
 
 
 async def _validate(body_fields: list[Any], received_body: Any, embed_body_fields: bool) -> Any:
     values = 0
     for level in json_body.levels(received_body):
-        if (values := values + sum(map(len, level))) > _INLINE_VALUES:
+        if (values := values + sum(map(len, level))) >= long_work.LARGE:
             break
 
     async def validate() -> Any:
         fields = body_fields if values <= _FEW_VALUES else [*map(_field_failing_fast, body_fields)]
-        return await request_body_to_args(fields, received_body, embed_body_fields)
+        with _blaming_the_body():
+            return await request_body_to_args(fields, received_body, embed_body_fields)
 
-    return await (validate() if values <= _INLINE_VALUES else json_body.off_the_loop(lambda: asyncio.run(validate())))
+    return await (validate() if values <= long_work.SMALL else long_work.run(values, lambda: asyncio.run(validate())))
+
+
+@contextmanager
+def _blaming_the_body() -> Iterator[None]:
+    """Some of vLLM's validators use a field before its type has been checked. A ValueError becomes a 400."""
+    try:
+        yield
+    except (AttributeError, LookupError) as error:
+        raise ValueError(f"A field of the request has the wrong form: {error}") from None
+
+
+def _invocation_adapter(request_type: Any) -> TypeAdapter[Any]:
+    adapter = _failing_fast(TypeAdapter(request_type))
+    vars(adapter)["validate_python"] = _blaming_the_body()(adapter.validate_python)
+    return adapter
 
 
 @cache

@@ -40,8 +40,13 @@ def test_a_short_list_has_all_its_mistakes_named(lone):
     assert three == 3 * one > 0
 
 
+@pytest.mark.parametrize("path", [TEXT, "/invocations"])
+def test_a_field_that_trips_a_validator_is_the_clients_mistake(lone, path):
+    assert lone.http.post(path, json={"prompt": "a", "structured_outputs": [None]}).status_code == 400
+
+
 def test_long_inputs_that_are_sound_pass(lone):
-    assert lone.http.post("/detokenize", json={"tokens": [500] * 1_000_000}).status_code == 200
+    assert lone.http.post(TEXT, json={"prompt": [500] * 1_000_000, "truncate_prompt_tokens": 9}).status_code == 200
     schema = {"type": "object", "properties": {name: {"type": "string"} for name in "abcdefghij"}}
     tools = [{"type": "function", "function": {"name": f"f{i}", "parameters": schema}} for i in range(500)]
     parts = {"role": "user", "content": [{"type": "text", "text": "Hello"}]}

@@ -60,7 +60,7 @@ def before_call(_, case, kwargs):
 def after_call(_, case, response):
     """A stream that fails has status 200, and says so in its last event. A 501 names what is not supported."""
     text = response.content.decode(errors="replace")
-    failed = (response.status_code >= 500) or '"code":500' in text.replace(" ", "")
+    failed = (response.status_code >= 500 and response.status_code != 501) or '"code":500' in text.replace(" ", "")
     record = {"path": case.path, "status": response.status_code, "failed": failed}
     details = {"body": ascii(case.body)[:4000], "answer": text[-500:]} if failed else {}
     with Path(os.environ["FUZZ_ANSWERS"]).open("a") as file:

@@ -91,8 +91,9 @@ def _add_logprobs(output, params, prompt_tokens):
     from vllm.v1.outputs import LogprobsTensors
 
     def made_up(rows, top):
-        columns = torch.arange(1 + max(top, 0)).repeat(rows, 1)
-        return LogprobsTensors(output.new_token_ids[0] + columns, -1.0 - columns, torch.ones(rows, dtype=torch.int32))
+        (token,) = output.new_token_ids
+        ids = torch.tensor([token, *(params.logprob_token_ids or range(token + 1, token + 1 + top))]).repeat(rows, 1)
+        return LogprobsTensors(ids, -1.0 - torch.arange(ids.shape[1]).repeat(rows, 1), torch.ones(rows).int())
 
     if params.num_logprobs is not None:
         output.new_logprobs = made_up(1, params.num_logprobs).tolists()
