@@ -12,6 +12,7 @@ from vllm import envs
 from vllm.exceptions import GracefulHTTPError, VLLMUnprocessableEntityError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
+from ray_epd.app import media_refusals
 from ray_epd.app.addresses import Network, guarded_session
 from ray_epd.app.exchange import RefusedError, current_exchange, too_large
 from ray_epd.app.media_decode import Decoders
@@ -20,6 +21,7 @@ from ray_epd.app.media_memory import PictureCosts
 
 
 def install(networks: Sequence[Network], renderer: Any) -> None:
+    media_refusals.install(renderer)
     if envs.VLLM_MEDIA_CONNECTOR != "http":  # the site has a connector of its own
         return
     session, pictures = guarded_session(networks), PictureCosts(renderer)

@@ -12,6 +12,7 @@ import pytest
 import soundfile
 from PIL import Image
 
+from ray_epd.app import media_refusals
 from ray_epd.app.addresses import LOOPBACK, guarded_session
 from ray_epd.app.exchange import Capacity, Exchange
 from ray_epd.configs.schema import LimitsConfig
@@ -100,6 +101,22 @@ def test_a_recorded_stream_is_sampled_from_start_to_end(container, codec, option
 def test_media_with_nothing_in_it_is_refused_by_cause(kind, data, cause):
     status, message = load(kind, data)
     assert status == 400 and f"{kind} 1 of the request" in message and cause in message
+
+
+def test_what_the_processor_cannot_use_is_refused_by_cause(lone):
+    for part, cause in [
+        (item("image", data_url("image/png", encoded("RGB", (1, 5000)))), "aspect ratio"),
+        (item("video", data_url("video/webm", recording("webm", "libvpx", frames=1))), "temporal_factor"),
+    ]:
+        reply = lone.http.post(CHAT, json={"messages": ask(part), "max_tokens": 1})
+        assert reply.status_code == 400 and cause in reply.text
+
+
+@pytest.mark.parametrize("sounds", [np.zeros(0), (np.zeros(0), 16_000), [np.ones(9), (np.zeros(0), 8000)]])
+def test_an_empty_upload_for_transcription_never_reaches_the_processor(sounds):
+    media_refusals.install(renderer := SimpleNamespace(_process_multimodal_async=None))
+    with pytest.raises(ValueError, match="no samples"):
+        asyncio.run(renderer._process_multimodal_async([], {"audio": sounds}))
 
 
 def test_a_download_ends_with_its_exchange_although_the_handler_lives_on():
