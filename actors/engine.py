@@ -12,13 +12,14 @@ import msgspec
 import numpy as np
 from prometheus_client import REGISTRY
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ray_epd.actors import metrics
+from ray_epd.actors.autopsy import Autopsy
 from ray_epd.actors.engine_config import EngineConfig
 from ray_epd.actors.handoff import Handoff
 from ray_epd.actors.meter import Meter
@@ -47,6 +48,7 @@ class VllmEngine:
         if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
             os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
+        self._autopsy = Autopsy(self._client.resources.engine_manager)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
         self._stats: dict[int, Any] = {}
@@ -65,7 +67,7 @@ class VllmEngine:
             for output in step.outputs:
                 if running := self._running.get(output.request_id):
                     self._measure(running, output, step.timestamp)
-                    running.steps.put(self._translate(running, output, step.timestamp))
+                    running.steps.put(self._translate(running, output, step))
                     if output.finished:
                         del self._running[output.request_id]
 
@@ -114,6 +116,10 @@ class VllmEngine:
         """Returns once every rank has finished the steps that were already scheduled."""
         await self._client.collective_rpc_async("get_supported_tasks")  # any cheap call will do
 
+    def cause_of_death(self) -> str | None:
+        """None unless the engine has failed by itself."""
+        return self._autopsy.cause() if self._client.resources.engine_dead else None
+
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())
 
@@ -159,7 +165,7 @@ class VllmEngine:
                 self._meter.computed(now - began[-1], stats.num_computed_tokens)
 
     def _translate(
-        self, running: _Running, output: EngineCoreOutput, timestamp: float
+        self, running: _Running, output: EngineCoreOutput, step: EngineCoreOutputs
     ) -> m.Output | m.HeldKV | CallError:
         job, stats = running.job, output.prefill_stats
         stock_load = self._handoff.stock and job.kv is not None
@@ -169,7 +175,7 @@ class VllmEngine:
             if stock_load and stats and stats.num_external_cached_tokens:
                 name = self._config.kv_transfer_config.kv_connector
                 running.steps.put(m.Loaded(job.id, name, stats.num_external_cached_tokens, 0, 0))
-            return m.Output(list(self._encode(output)), timestamp, output.finished)
+            return m.Output(list(self._encode(output)), step.timestamp, output.finished, step.weight_version)
         if not (where := self._handoff.held(job, running.engine, output.kv_transfer_params)):
             return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")
         cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens

@@ -9,6 +9,7 @@ import ray
 from ray import serve
 
 from ray_epd.actors import directory, metrics, scaling
+from ray_epd.actors.charges import FleetCharges
 from ray_epd.actors.crew import Crew, until_unhealthy
 from ray_epd.actors.launcher import Launcher
 from ray_epd.actors.roster import Roster
@@ -32,6 +33,7 @@ class Fleet:
         self._owner = serve.get_deployment_actor(OWNER)
         self._roster = roster = Roster()
         self._launcher = Launcher(application, config, self._owner, roster)
+        self._charges = FleetCharges()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._connector_nodes: set[str] = set()
         self._choice: Choice
@@ -109,6 +111,9 @@ class Fleet:
 
     async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         roster = self._roster
+        if isinstance(message, m.Charged | m.FollowCharges | m.Try):
+            await self._charges.handle(message, caller)
+            return None
         if not isinstance(message, m.Scale):
             return await roster.handle(message, caller)
         if self._crew is None:

@@ -18,7 +18,8 @@ from ray_epd.actors.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.jobs import Jobs
 from ray_epd.actors.spec import START_METHOD, Sample, Started, WorkerSpec
 from ray_epd.actors.transport_choice import Choice
-from ray_epd.actors.watchdog import watch_processes, watch_steps
+from ray_epd.actors.watchdog import StuckError, watch_processes, watch_steps
+from ray_epd.actors.witness import Witness
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import collectives
@@ -54,6 +55,7 @@ class _Host:
     def __init__(self, spec: WorkerSpec, actor_pid: int) -> None:
         self._spec, self._actor = spec, psutil.Process(actor_pid)
         self._forked = actor_pid != os.getpid()
+        self._exiting: asyncio.Task[NoReturn] | None = None
         if self._forked:
             setproctitle(f"ray-epd::{spec.id}")
 
@@ -63,7 +65,8 @@ class _Host:
         self._jobs = Jobs(
             prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
         )
-        self._address = await listen(host, self._jobs.handle)
+        self._witness = Witness(self._jobs.handle, self._finish_steps)
+        self._address = await listen(host, self._witness.handle)
         settings = Settings(self._address, backend, choice.protocol, transfer.mode, transfer.buffer_size)
         if backend == "p2p" and spec.role != "encoder" and spec.config.prefill.replicas:
             os.environ.update(collectives.engine_environment(spec.device))
@@ -110,12 +113,23 @@ class _Host:
                 torch.set_num_threads(threads)
         return VllmEngine(self._config, self._handoff, self._address, self._jobs.meter)
 
+    async def _finish_steps(self) -> None:
+        await self._engine.ping()
+
     def _exit(self, vital: asyncio.Task[Any]) -> None:
-        logger.error("%s exits, because its engine has failed: %r", self._spec.id, vital.exception())
-        for process in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        os._exit(1)
+        self._exiting = self._exiting or asyncio.create_task(self._testify_and_exit(vital.exception()))
+
+    async def _testify_and_exit(self, error: BaseException | None) -> NoReturn:
+        try:
+            cause = str(error) if isinstance(error, StuckError) else self._engine.cause_of_death()
+            logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
+            if cause:
+                await self._witness.testify(cause)
+        finally:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            os._exit(1)
 
     async def probe(self, prefill: m.Address) -> None:
         await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address)

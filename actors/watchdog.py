@@ -11,6 +11,10 @@ _STEP_LIMIT_S = 600.0
 _PING_PERIOD_S = 10.0
 
 
+class StuckError(RuntimeError):
+    """The engine runs, but a step does not end. A request may be to blame."""
+
+
 async def watch_processes(actor: psutil.Process) -> NoReturn:
     processes, stopped_s = [actor, *psutil.Process().children(recursive=True)], 0
     while stopped_s < _STOPPED_LIMIT_S:
@@ -25,7 +29,7 @@ async def watch_steps(ping: Callable[[], Awaitable[None]]) -> NoReturn:
         try:
             await asyncio.wait_for(ping(), _STEP_LIMIT_S)
         except TimeoutError:
-            raise RuntimeError(f"a step has taken more than {_STEP_LIMIT_S:g} s") from None
+            raise StuckError(f"a step has taken more than {_STEP_LIMIT_S:g} s") from None
 
 
 def _is_stopped(process: psutil.Process) -> bool:

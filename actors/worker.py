@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from ray_epd.actors import fork_server
+from ray_epd.actors.autopsy import LOGS
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.spec import START_METHOD, Sample, Started, Whereabouts, WorkerSpec
 from ray_epd.actors.transport_choice import Choice, Obstacles
@@ -26,7 +27,6 @@ from ray_epd.connectors import rdma
 from ray_epd.connectors.copies import TransferError
 from ray_epd.connectors.mooncake import load_engine
 
-_LOGS = (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))
 _VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
 _HOST = "ray_epd.actors.host"
 _PRELOAD = (_HOST, "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", "ray_epd.connectors.prefix_plugin")
@@ -154,11 +154,11 @@ WORKERS: dict[Role, type[Worker]] = {"encoder": EncoderWorker, "prefill": Prefil
 
 
 def _log_sizes() -> dict[Path, int]:
-    return {path: path.stat().st_size for path in _LOGS if path.is_file()}
+    return {path: path.stat().st_size for path in LOGS if path.is_file()}
 
 
 def _last_error(since: Mapping[Path, int] | None = None) -> str | None:
     """vLLM only says "see above". The engine shares this actor's log files, so look there."""
-    logs = b"".join(path.read_bytes()[(since or {}).get(path, 0) :] for path in _LOGS if path.is_file())
+    logs = b"".join(path.read_bytes()[(since or {}).get(path, 0) :] for path in LOGS if path.is_file())
     errors = re.findall(r"\b\w+Error: .+", logs.decode(errors="replace"))
     return next((str(error) for error in errors if "initialization failed" not in error), None)

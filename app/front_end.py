@@ -21,13 +21,17 @@ from vllm.v1.engine.core_client import EngineCoreClient
 
 from ray_epd.app import media_fetch, stalls, validation
 from ray_epd.app.addresses import Network
+from ray_epd.app.early_refusal import holding_streams
 from ray_epd.app.guard import REFUSED_ROUTES
 from ray_epd.app.media_cache import MediaCache
+from ray_epd.app.media_checks import MediaChecks
 from ray_epd.app.membership import Membership
 from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.preamble import Preambles
 from ray_epd.app.relay import Relay
+from ray_epd.app.rendered_media import RenderedMedia
+from ray_epd.app.request_checks import refuse_unprocessable_media
 from ray_epd.app.request_metrics import RequestMetrics
 from ray_epd.app.vllm_request import Model
 from ray_epd.configs.errors import DeploymentError
@@ -65,6 +69,7 @@ async def start(
     observer.of_vllm = metrics.collect
     await media_cache.attach(llm.renderer)
     media_fetch.install(media_networks, llm.renderer)
+    refuse_unprocessable_media(llm.renderer)
 
     while not membership.members.started and any(w.address is None for w in membership.members.workers):
         await membership.changed()
@@ -80,12 +85,13 @@ async def start(
     app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
     await init_app_state(llm, app.state, args, relay.tasks)
     stalls.prevent(llm, app.state)
+    if route := getattr(app.state, "serving_tokens", None):
+        RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(route)
     if any(w.cache and w.cache.sparse for w in membership.members.workers):
         relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))
     envs.enable_envs_cache()  # as its engines do; some are read for each token
-    asgi: ASGIApp = app
-    return asgi
+    return holding_streams(app)
 
 
 def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ray_epd.app import long_work, request_size
 from ray_epd.app.exchange import Exchange, RefusedError, too_large
+from ray_epd.app.surrogates import refuse_lone_surrogates
 from ray_epd.configs.schema import LimitsConfig
 
 SCOPE_KEY = "ray_epd.json"  # where the guard leaves a JsonBody for vLLM's routes
@@ -64,6 +65,7 @@ def _parse(exchange: Exchange) -> JsonBody:
         if values > limits.json_values:
             raise _too_many(limits)
         objects += [container for container in level if type(container) is dict]
+    refuse_lone_surrogates(objects)
     if isinstance(value, dict):
         request_size.check(value, objects, exchange)
     return JsonBody(body, value)

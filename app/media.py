@@ -10,6 +10,7 @@ from uuid import uuid4
 from zlib import crc32
 
 from ray_epd.app.dispatch import Dispatcher, Request, blaming
+from ray_epd.app.quarantine import Case
 from ray_epd.app.routing import choose_encoder
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
@@ -21,8 +22,10 @@ _CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiti
 class Media:
     """One attempt's media. Leases and claims end with `held`."""
 
-    def __init__(self, dispatcher: Dispatcher, request: Request, trace: Trace, held: ExitStack, attempt: str) -> None:
-        self._attempt = attempt
+    def __init__(
+        self, dispatcher: Dispatcher, request: Request, case: Case, trace: Trace, held: ExitStack, attempt: str
+    ) -> None:
+        self._case, self._attempt = case, attempt
         self._dispatcher, self._request, self._trace, self._held = dispatcher, request, trace, held
         self._membership = dispatcher.membership
         self._claims: dict[str, tuple[m.Address, Call]] = {}
@@ -41,6 +44,8 @@ class Media:
                     self._trace.media_reused += 1
                 elif use_encoders:
                     encodes.append(asyncio.create_task(self._encode(key, suspects)))
+                    if self._case.trial:  # or each item could crash an encoder of its own
+                        await encodes[-1]
             await asyncio.gather(*encodes)
         finally:  # not a TaskGroup: when a child fails just as the client leaves, that swallows the cancellation
             for encode in encodes:
@@ -110,7 +115,8 @@ class Media:
             self._membership.view.booked(chosen, tokens=tokens, jobs=1),
             self._trace.stage("encode", encoder.id) as stage,
         ):
-            published = expect(m.Published, await (await self._dispatcher.open(held, encoder, job)).next(timeout=None))
+            call = await self._dispatcher.open(held, encoder, self._case.stamped(job))
+            published = expect(m.Published, await call.next(timeout=None))
             stage.bytes = sum(published.sizes.values())
             await self.published(encoder, published)
         if key not in self.pooled:

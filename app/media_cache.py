@@ -82,6 +82,22 @@ class MediaCache:
                 await self._on_its_thread(self._store, name, pickled)
         return True
 
+    async def item(self, name: str) -> Any:
+        """The processed item, from this replica or another. None if none has it."""
+        return await self._on_its_thread(self._item, name) if await self.borrow([name]) else None
+
+    async def keep(self, name: str, item: Any) -> None:
+        """Takes an item that was processed elsewhere, in place of any other of that name."""
+        if self._cache is not None:
+            await self._on_its_thread(self._replace, name, item)
+
+    def _item(self, name: str) -> Any:
+        return self._cache.get_and_update_item(None, name)[0] if self._has(name) else None
+
+    def _replace(self, name: str, item: Any) -> None:
+        self._cache._cache.pop(name, None)
+        self._cache.get_and_update_item((item, []), name)
+
     def _has(self, name: str) -> bool:
         return self._cache is not None and self._cache.is_cached_item(name)
 

@@ -5,9 +5,11 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 
+from ray_epd.actors.charges import Charges
 from ray_epd.app.fleet_view import FleetView
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.background import Background
 from ray_epd.connectors.wire import ASK_TIMEOUT_S, CallError, Handler, Link, LinkError, Peers, dial, expect
 
 logger = logging.getLogger(__name__)
@@ -18,6 +20,8 @@ class Membership:
         self.members = m.Members()
         self.peers = Peers()
         self.view = FleetView()
+        self.charges = Charges()
+        self._errands = Background()
         self._following: dict[m.Address, asyncio.Task[None]] = {}
         self.fleet: Link | None = None
         self._changed = asyncio.Event()
@@ -27,10 +31,23 @@ class Membership:
             with suppress(CallError):
                 if address := await asyncio.to_thread(find_fleet):
                     self.fleet = await dial(address, handler)
+                    self._errands.start(self._follow_charges(self.fleet))
                     with self.fleet.open(m.Watch()) as watch:
                         while True:
                             self.update(expect(m.Members, await watch.next(timeout=None)))
             await asyncio.sleep(0.25)
+
+    async def _follow_charges(self, fleet: Link) -> None:
+        with suppress(CallError):
+            await fleet.call(self.charges.copy())  # a new fleet knows none
+            with fleet.open(m.FollowCharges()) as news:
+                await news.drain(lambda charged: self.charges.update(expect(m.Charged, charged)))
+
+    def spread(self, news: m.Charged) -> None:
+        """Holds here at once, and in the other proxies as soon as the fleet has told them."""
+        self.charges.update(news)
+        if self.fleet:
+            self.fleet.open(news)  # the call ends by itself; it is sent now, before a trial's turn is given up
 
     def update(self, members: m.Members) -> None:
         gone = _addresses(self.members) - _addresses(members)

@@ -12,19 +12,18 @@ from msgspec import structs
 
 from ray_epd.app import routing
 from ray_epd.app.dispatch import Dispatcher, Request, UnservableError, WorkerError, blaming
+from ray_epd.app.failures import WORKER_WAIT_S, Failures
 from ray_epd.app.media import Media
+from ray_epd.app.quarantine import Case, Content, SuspectedError
 from ray_epd.app.trace import Stage, Trace
 from ray_epd.configs.schema import Split
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import Call, LinkError, UnreachableError, expect
+from ray_epd.connectors.wire import Call, CrashError, expect
 
 logger = logging.getLogger(__name__)
 
-MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
-MAX_FAILURES = 10  # in all, since a request may kill each engine just after its first token
 _SUSPICION_S = 3.0
 _SAVE_WAIT_S = 10.0
-_WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 
 _JobStage = Literal["prefill", "decode"]
 
@@ -35,46 +34,39 @@ class Pipeline:
         self._split = split
         self._last_tries = asyncio.Lock()
 
-    async def run(self, request: Request, trace: Trace) -> None:
+    async def run(self, request: Request, trace: Trace, content: Content | None = None) -> None:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold."""
-        clock = asyncio.get_running_loop().time
-        strikes: list[m.Address | None] = []  # the pool beside each worker that failed
-        failures: list[str] = []
-        suspects: set[str] = set()
-        handoff_failed, attempts, deadline = False, 0, clock() + _WORKER_WAIT_S
-        while len(strikes) < MAX_STRIKES and len(failures) < MAX_FAILURES:
+        membership = self._dispatcher.membership
+        case, failures, attempts = Case(membership, request, content or Content()), Failures(membership), 0
+        while True:
             with ExitStack() as held:
                 until_output = held.enter_context(ExitStack())
-                if len(strikes) == MAX_STRIKES - 1:  # one at a time, so that a request that kills engines loses alone
-                    await self._last_tries.acquire()
-                    until_output.callback(self._last_tries.release)
-                    deadline = clock() + _WORKER_WAIT_S
-                demand = request.demand
-                if handoff_failed:  # it may have been a load from a pool, so the next worker loads nothing at all
+                await case.begin(until_output)
+                await failures.wait_if_last_try(self._last_tries, until_output)
+                subject, record = (case.screening, Trace()) if case.screening else (request, trace)
+                demand = subject.demand
+                if failures.of_handoff:  # it may have been a load from a pool, so the next worker loads nothing at all
                     demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
-                route = await self._route(demand, suspects, deadline)
+                route = await self._route(demand, failures.workers, failures.deadline)
                 trace.attempts = max(trace.attempts, attempts := attempts + 1)
                 trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
-                sent, recomputes = request.sent, trace.recomputes
-                connectors = self._dispatcher.membership.members.connectors
+                sent, recomputes, connectors = request.sent, trace.recomputes, membership.members.connectors
+                attempt = _Attempt(self._dispatcher, subject, case, record, route, held, until_output)
                 try:
-                    return await _Attempt(self._dispatcher, request, trace, route, held, until_output).run(suspects)
+                    await attempt.run(failures.workers)
+                except SuspectedError:
+                    continue
                 except WorkerError as failure:
                     logger.warning("A request failed on %s: %s", failure.worker.id, failure.cause)
-                    suspects.add(failure.worker.id)
-                    if isinstance(failure.cause, UnreachableError):  # it was dead before the request came
-                        continue
-                    pool = next((c.address for c in connectors if c.node == failure.worker.node), None)
-                    strikes = [] if request.sent > sent else [*strikes, pool]
-                    failures.append(failure.worker.id)
-                    handoff_failed |= not isinstance(failure.cause, LinkError)
-                    trace.recomputes = max(trace.recomputes, recomputes + 1)  # a failed load has counted itself
-                    deadline = clock() + _WORKER_WAIT_S
-            if len(strikes) == MAX_STRIKES:  # a whole node's death is not the request's doing
-                strikes = [pool for pool in strikes if await self._dispatcher.membership.answers(pool)]
-        raise UnservableError(
-            f"The request was given up, because each worker that took it failed: {', '.join(failures)}."
-        )
+                    if isinstance(failure.cause, CrashError):
+                        case.crashed(failure.worker, failure.cause.crash)
+                    if failures.add(failure, connectors, progressed=request.sent > sent):
+                        trace.recomputes = max(trace.recomputes, recomputes + 1)  # a failed load has counted itself
+                else:
+                    case.passed()
+                    if subject is request:
+                        return
+            await failures.give_up_if_hopeless()
 
     async def run_pinned(self, request: Request, trace: Trace, pin: routing.Pin) -> None:
         """One attempt and no other, so that a sound worker cannot cover for a broken one."""
@@ -91,7 +83,8 @@ class Pipeline:
         trace.pool_offered = route.prompt.pooled
         other_encoders = [worker.id for worker in membership.ready("encoder") if worker.id != pin.encoder]
         with ExitStack() as held:
-            attempt = _Attempt(self._dispatcher, request, trace, route, held, held.enter_context(ExitStack()))
+            case = Case(membership, request, Content())  # a broken worker is the likelier cause here
+            attempt = _Attempt(self._dispatcher, request, case, trace, route, held, held.enter_context(ExitStack()))
             try:
                 await attempt.run(other_encoders)
             except WorkerError as failure:
@@ -106,7 +99,7 @@ class Pipeline:
                     while not (route := routing.choose(demand, self._split, view.snapshot(avoid))):
                         await self._dispatcher.membership.changed()
                     return route
-        raise UnservableError(f"No worker became ready in {_WORKER_WAIT_S:g} s.")
+        raise UnservableError(f"No worker became ready in {WORKER_WAIT_S:g} s.")
 
 
 class _Attempt:
@@ -114,16 +107,17 @@ class _Attempt:
         self,
         dispatcher: Dispatcher,
         request: Request,
+        case: Case,
         trace: Trace,
         route: routing.Route,
         held: ExitStack,
         until_output: ExitStack,
     ) -> None:
         self._dispatcher, self._request, self._trace, self._route = dispatcher, request, trace, route
-        self._held, self._until_output = held, until_output
+        self._case, self._held, self._until_output = case, held, until_output
         self._until_loaded = held.enter_context(ExitStack())
         self._id = uuid4().hex
-        self._media = Media(dispatcher, request, trace, held, self._id)
+        self._media = Media(dispatcher, request, case, trace, held, self._id)
         self._uncached = request.demand.tokens - route.prompt.cached
         self._until_computed = held.enter_context(ExitStack())
         self._opened_early: Call | None = None
@@ -156,7 +150,8 @@ class _Attempt:
             call, reply = await self._start(worker, "decode", kv)
             self._until_loaded.close()
             while not deliver(reply):
-                if self._request.sent > sent:  # a replay's first outputs are not news
+                if self._request.sent > sent + self._case.trial:  # a replay's first outputs are not news
+                    self._case.passed()
                     self._until_output.close()
                     return await call.drain(deliver)
                 reply = await call.next(timeout=None)
@@ -194,7 +189,7 @@ class _Attempt:
         else:
             held, frames, engine = self._held, request.for_decode(pixels), request.engine
         job = m.Job(uuid4().hex, stage, frames, pool, dict(self._media.pooled), {k: k for k in pixels}, kv, engine)
-        return await self._dispatcher.open(held, worker, self._with_plan(job))
+        return await self._dispatcher.open(held, worker, self._case.stamped(self._with_plan(job)))
 
     def _with_plan(self, job: m.Job) -> m.Job:
         """Tells the worker that computes the prompt what to load, and where to keep a hybrid model's state."""

@@ -13,11 +13,15 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 
 from ray_epd.app.dispatch import UnservableError
+from ray_epd.app.early_refusal import HeldStream, current_stream
 from ray_epd.app.exchange import RefusedError, current_exchange
+from ray_epd.app.fingerprints import fingerprints
 from ray_epd.app.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.observer import Observer
 from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.preamble import Preambles
+from ray_epd.app.quarantine import Content
+from ray_epd.app.request_checks import RequestChecks
 from ray_epd.app.trace import Trace
 from ray_epd.app.vllm_request import Model, VllmRequest
 from ray_epd.connectors import messages as m
@@ -39,6 +43,7 @@ class Relay:
         self, model: Model, pipeline: Pipeline, observer: Observer, add_lora: Callable[[Any], Awaitable[None]]
     ) -> None:
         self._model, self._pipeline, self._observer, self._add_lora = model, pipeline, observer, add_lora
+        self._checks = RequestChecks(model.config)
         self._running: dict[str, asyncio.Task[None]] = {}
         self._steps: deque[tuple[EngineCoreOutputs, m.Member]] = deque()
         self._has_steps = asyncio.Event()
@@ -49,7 +54,8 @@ class Relay:
         exchange = current_exchange.get()
         self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
         exchange.afterwards = partial(self._observer.finish, exchange.trace)
-        task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace))
+        (stream := current_stream.get()).announce()
+        task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace, stream))
         task.add_done_callback(partial(self._ended, request, exchange.trace))
         exchange.own(task)
 
@@ -82,7 +88,7 @@ class Relay:
     def shutdown(self, timeout: float | None = None) -> None:
         """The workers belong to the fleet, and drop this proxy's jobs when its links close."""
 
-    async def _run(self, request: EngineCoreRequest, trace: Trace) -> None:
+    async def _run(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
         try:
             for field in INTERNAL_FIELDS:
                 if field in (request.sampling_params.extra_args or ()):
@@ -90,27 +96,32 @@ class Relay:
             exchange = current_exchange.get()
             exchange.reserve(_BYTES_PER_SEQUENCE)
             await exchange.sequence_turn(len(request.prompt_token_ids or ()))
+            await self._checks.check(request)
             preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
             features = await self._model.media_keys.keyed(request)
             ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
+            content = Content(*await fingerprints(request, features), tuple(ours.media), ours.bare)
+            stream.admit()
             if exchange.pin:
                 await self._pipeline.run_pinned(ours, trace, exchange.pin)
             else:
-                await self._pipeline.run(ours, trace)
+                await self._pipeline.run(ours, trace, content)
         except UnservableError as error:
             trace.error = str(error)
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
         except RefusedError as error:
             trace.error = str(error)
+            stream.refuse(error)
             self.end(request.request_id, GracefulHTTPError(str(error), error.status))
         except Exception as error:
             trace.error = type(error).__name__
             logger.exception("Request %.100s failed", request.external_req_id)
             self.end(request.request_id, error)
 
-    def _emit(self, output: EngineCoreOutput, timestamp: float, worker: m.Member) -> None:
+    def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
         """Outputs of one engine step share their timestamp, and become one batch again."""
-        if not self._steps or self._steps[-1][0].timestamp != timestamp:
-            self._steps.append((EngineCoreOutputs(outputs=[], timestamp=timestamp), worker))
+        if not self._steps or self._steps[-1][0].timestamp != step.timestamp:
+            batch = EngineCoreOutputs(outputs=[], timestamp=step.timestamp, weight_version=step.weight_version)
+            self._steps.append((batch, worker))
             self._has_steps.set()
         self._steps[-1][0].outputs.append(output)

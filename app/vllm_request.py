@@ -18,6 +18,7 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import encode_request
+from ray_epd.app.media_checks import embedding_width
 from ray_epd.app.media_keys import MediaKeys
 from ray_epd.app.resume import Progress
 from ray_epd.app.routing import Demand
@@ -32,7 +33,7 @@ class Model:
     def __init__(self, config: VllmConfig, stock_connector: bool) -> None:
         self.config, self.stock_connector = config, stock_connector
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
-        self.embedding_bytes = _embedding_width(config.model_config) * config.model_config.dtype.itemsize
+        self.embedding_bytes = embedding_width(config.model_config) * config.model_config.dtype.itemsize
         self.hasher, self.media_keys = cache(_hasher), MediaKeys(config)
 
 
@@ -43,7 +44,7 @@ class VllmRequest:
         features: list[Any],
         model: Model,
         trace: Trace,
-        emit: Callable[[EngineCoreOutput, float, m.Member], None],
+        emit: Callable[[EngineCoreOutput, m.Output, m.Member], None],
         preamble: int,
     ) -> None:
         """`features` are the request's media, under our keys."""
@@ -89,6 +90,11 @@ class VllmRequest:
     def sent(self) -> int:
         return len(self._progress.sent)
 
+    def bare(self) -> "VllmRequest":
+        """The same prompt with no sampling options, for one token that goes nowhere."""
+        request = msgspec.structs.replace(self._request, **_no_sampling())
+        return VllmRequest(request, self._features, self._model, Trace(), lambda *_: None, self.preamble)
+
     def for_encoder(self, key: str, name: str) -> m.Frames:
         """The item alone, with its own placeholder tokens as the prompt."""
         feature = next(f for f in self._features if f.identifier == key)
@@ -121,7 +127,7 @@ class VllmRequest:
         if self._progress.advance(decoded):
             self._trace.output_tokens += len(decoded.new_token_ids)
             self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
-            self._emit(decoded, output.timestamp, worker)
+            self._emit(decoded, output, worker)
 
     def _with(self, pixels: Collection[str]) -> list[Any] | None:
         """Items without pixels keep the small grid fields from which M-RoPE models compute positions."""
@@ -146,13 +152,6 @@ class VllmRequest:
         if self._features and model.multimodal_config.is_multimodal_pruning_enabled():
             return "pruned media changes positions while the prompt is computed"
         return None
-
-
-def _embedding_width(model: Any) -> int:
-    """Qwen3-VL and its kin append the features of some inner vision layers ("deepstack") to each embedding."""
-    whole = getattr(model.hf_config, "thinker_config", model.hf_config)
-    inner = getattr(getattr(whole, "vision_config", None), "deepstack_visual_indexes", None) or ()
-    return int(model.get_inputs_embeds_size()) * (1 + len(inner))
 
 
 def _hasher(hashing: Hashing) -> Any:

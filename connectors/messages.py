@@ -172,6 +172,8 @@ class Job(Message, frozen=True):
     pages: tuple[str, ...] = ()  # a cached prefix to load
     pages_at: Address | None = None  # the pool that has it
     boundary: int = 0  # where other prompts part from this one, so that a hybrid model must keep its state there
+    fingerprint: str = ""  # of what it brings to the engine
+    trial: int = 0  # if it is suspected of crashing engines, how many outputs prove that it does not
 
 
 class Confirm(Message, frozen=True):
@@ -207,6 +209,16 @@ class Missing(Message, frozen=True):
     keys: tuple[str, ...]
 
 
+class Crashed(Message, frozen=True):
+    """The engine has failed by itself, and the worker is about to exit. One that is killed says nothing."""
+
+    cause: str
+    running: bool = False  # the engine had this job
+    suspect: str | None = None  # the job's fingerprint, if it may be to blame
+    alone: bool = False  # no job with another fingerprint may be
+    outputs: int = 0  # that the job had given
+
+
 class Loaded(Message, frozen=True):
     """How a KV transfer, or a copy from or to the pool, ended: from each rank, and summed from the worker."""
 
@@ -224,6 +236,7 @@ class Output(Message, frozen=True):
     frames: Frames
     timestamp: float
     finished: bool
+    weight_version: str | None = None
 
 
 class WorkerStatus(Message, frozen=True):
@@ -399,6 +412,33 @@ class Connector(Record, frozen=True):
     node: str
     pid: int
     address: Address
+
+
+class Charge(Record, frozen=True):
+    """A content was a suspect when this worker's engine crashed."""
+
+    worker: str
+    at: float  # by the wall clock
+    cause: str
+    alone: bool
+    sent: int  # tokens that the client had by then
+    outputs: int  # that the job had given
+
+
+class Charged(Message, frozen=True):
+    """Adds to the charges against each fingerprint. No charges at all are an acquittal."""
+
+    charges: dict[str, tuple[Charge, ...]]
+
+
+class FollowCharges(Message, frozen=True):
+    """Answered with Charged: all of them now, and then each change."""
+
+
+class Try(Message, frozen=True):
+    """Answered when no other copy of this content is on trial, and keeps the others waiting while the call is open."""
+
+    fingerprint: str
 
 
 class Watch(Message, frozen=True):

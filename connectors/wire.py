@@ -59,6 +59,14 @@ class UnreachableError(LinkError):
     """The peer never saw the call."""
 
 
+class CrashError(LinkError):
+    """The peer's engine has failed by itself."""
+
+    def __init__(self, crash: messages.Crashed) -> None:
+        super().__init__(f"its engine crashed ({crash.cause})")
+        self.crash = crash
+
+
 @dataclass(frozen=True)
 class Caller:
     link: "Link"
@@ -76,6 +84,8 @@ async def until_closed() -> NoReturn:
 
 def expect(kind: type[M], message: Message | None) -> M:
     if not isinstance(message, kind):
+        if isinstance(message, messages.Crashed):
+            raise CrashError(message)
         raise CallError(f"expected {kind.__name__}, got {type(message).__name__}")
     return message
 

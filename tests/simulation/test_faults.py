@@ -12,8 +12,9 @@ from msgspec.structs import astuple
 
 from ray_epd.actors import jobs
 from ray_epd.app.dispatch import Dispatcher, UnservableError
+from ray_epd.app.failures import MAX_STRIKES
 from ray_epd.app.membership import Membership
-from ray_epd.app.pipeline import MAX_STRIKES, Pipeline
+from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import kv_reader, wire
 from ray_epd.connectors import messages as m

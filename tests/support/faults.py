@@ -34,7 +34,8 @@ def fleet(cluster, backend):
     spares = {"decode": {"replicas": 2, "engine": ENGINE}, "proxy": {"replicas": 2}, "transfer": {"backend": backend}}
     roles = {"encoder": {"engine": ENGINE}, "prefill": {"engine": ENGINE}} | spares
     environment = AS_ON_ACCELERATORS if backend == "p2p" else None
-    with pair(cluster, checkpoint("qwen_vl"), CPU_FLAGS, environment=environment, **roles) as servers:
+    engine, api = CPU_FLAGS | {"enable_mm_embeds": True}, {"enable_scale_out": True}
+    with pair(cluster, checkpoint("qwen_vl"), engine, api, environment=environment, **roles) as servers:
         yield servers
 
 

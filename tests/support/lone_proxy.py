@@ -65,7 +65,7 @@ class StandIn:
     def __init__(self, *_):
         pass
 
-    async def run(self, request, trace):
+    async def run(self, request, trace, content):
         from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -82,7 +82,7 @@ class StandIn:
             output = EngineCoreOutput(taken.request_id, [1000 + index % 1000])
             output.finish_reason = FinishReason.LENGTH if index == count - 1 else None
             _add_logprobs(output, params, 0 if index else request.demand.tokens)
-            step = m.Output(list(MsgpackEncoder().encode(output)), time.monotonic(), output.finished)
+            step = m.Output(list(MsgpackEncoder().encode(output)), time.monotonic(), output.finished, "default")
             request.deliver(step, None, DECODE)
 
 

@@ -14,7 +14,10 @@ from ray_epd.connectors.ec_plugin import EPDECConnector
 from ray_epd.connectors.kv_reader import KVReader
 from ray_epd.connectors.page_rank import PageRank
 
-POISON = 4242  # a prompt that starts with this token kills the engine
+POISON = 4242  # a prompt that starts with this token ends the engine's process,
+RAISES = 4243  # with this one makes its step raise,
+KILLED = 4244  # and with this one gets it killed as if from outside, as often as the flag `kill` says
+BAD_MIN_P = 0.4242  # a sampling option that makes the step raise
 ENGINE = {"worker_extension_cls": "tests.support.sabotage.Extension"}
 
 
@@ -92,6 +95,13 @@ def _before_step(worker, step):
     new = step.scheduled_new_reqs
     if any(request.prompt_token_ids[0] == POISON for request in new):
         os._exit(1)
+    if any(request.prompt_token_ids[0] == RAISES or request.sampling_params.min_p == BAD_MIN_P for request in new):
+        raise ZeroDivisionError("sabotaged")
+    if any(request.prompt_token_ids[0] == KILLED for request in new) and _flag("kill").exists():
+        kills = int(_flag("kill").read_text())
+        _flag("kill").write_text(str(kills - 1))
+        if kills > 0:
+            psutil.Process().kill()
     holds = any("hold" in (request.sampling_params.extra_args or {}).get("kv_transfer_params", ()) for request in new)
     stage = "encode" if worker.vllm_config.is_mm_encoder_only else "prefill" if holds else "decode"
     if stage == "decode" and any(request.sampling_params.min_tokens for request in new):

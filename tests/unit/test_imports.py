@@ -9,6 +9,7 @@ ROOT = Path(__file__).parents[2]
 LAYERS = ["app", "actors", "connectors", "configs"]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
 MAY_IMPORT_VLLM = {
+    "app/fingerprints.py",
     "app/front_end.py",
     "app/media_decode.py",
     "app/media_download.py",
@@ -16,6 +17,8 @@ MAY_IMPORT_VLLM = {
     "app/media_keys.py",
     "app/media_memory.py",
     "app/relay.py",
+    "app/rendered_media.py",
+    "app/request_checks.py",
     "app/request_metrics.py",
     "app/stalls.py",
     "app/validation.py",

@@ -1,0 +1,39 @@
+"""Names a request by what it brings to an engine, so that a repeat of one that has crashed engines is known."""
+
+import asyncio
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.serial_utils import MsgpackEncoder
+
+# These options differ between the sequences of one request, or only the API layer reads them.
+_LEFT_OUT = frozenset(
+    (
+        *("n", "seed", "stop", "include_stop_str_in_output", "output_text_buffer_length", "skip_clone"),
+        *("output_kind", "stream_interval", "detokenize", "skip_special_tokens", "spaces_between_special_tokens"),
+    )
+)
+
+
+async def fingerprints(request: EngineCoreRequest, features: Sequence[Any]) -> tuple[str, str]:
+    """That of the prompt with its sampling options, and that of the prompt alone. `features` have our media keys."""
+    media = [(f.identifier, f.mm_position.offset) for f in features]
+    embedded = "" if request.prompt_embeds is None else await asyncio.to_thread(_of_tensor, request.prompt_embeds)
+    lora = request.lora_request and request.lora_request.lora_name
+    prompt = _of((request.prompt_token_ids, media, embedded, lora))
+    options = [
+        value for name, value in msgspec.structs.asdict(request.sampling_params).items() if name not in _LEFT_OUT
+    ]
+    return _of((prompt, [sorted(value) if isinstance(value, set) else value for value in options])), prompt
+
+
+def _of(value: Any) -> str:
+    return hashlib.sha256(b"".join(MsgpackEncoder().encode(value))).hexdigest()[:32]
+
+
+def _of_tensor(tensor: torch.Tensor) -> str:
+    return hashlib.sha256(tensor.detach().contiguous().view(torch.uint8).numpy().data).hexdigest()
