@@ -3,14 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from uuid import uuid4
 
 from ray_epd.app import local_run
 from ray_epd.app.channels import over_handle
 from ray_epd.app.client import Client, connect
-from ray_epd.app.local_cluster import HOST, LocalCluster, free_port
+from ray_epd.app.local_cluster import HOST, LocalCluster
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, parse
 
@@ -32,7 +32,7 @@ def _on_a_private_cluster(args: Mapping[str, Any], config: Config) -> Iterator[C
     show, key = local_run.progress(sys.stderr), config.api_key
     show(f"Starting {config.model}")
     with LocalCluster() as cluster:
-        url = f"http://{HOST}:{(port := free_port())}"
+        url = f"http://{HOST}:{(port := cluster.hold_port())}"
         local_run.deploy(cluster, local_run.serve_config(args, port), url, show, key)
         show(f"Ready. Status: {url}/epd/, dashboard: {cluster.dashboard}")
         yield connect(url, api_key=key)
@@ -46,6 +46,8 @@ def _on_this_cluster(config: Config) -> Iterator[Client]:
 
     from ray_epd.app.deployments import bind
 
+    with suppress(ValueError):  # another launch has just created Serve's controller, whose name is then taken
+        serve.start()
     name = f"epd-{uuid4().hex[:4]}"
     try:
         try:

@@ -4,9 +4,12 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
+from ray_epd.app import launch
 from tests.support.checkpoints import checkpoint
 from tests.support.parity import assert_split
 from tests.support.servers import CPU_FLAGS, ROOT, Cluster, no_shared_memory_left
@@ -60,3 +63,15 @@ def test_launch_uses_the_drivers_cluster_and_the_application_can_be_bound_into_a
     assert_split(seen["trace"])
     assert seen["trace"] == seen["over_http"] and seen["texts"][0] == seen["texts"][1] != ""
     assert (seen["page"], seen["left"]) == (200, []) and "takes no media" in seen["refusal"]
+
+
+@pytest.mark.full
+def test_several_launches_at_once_each_get_their_own_application():
+    model, names = checkpoint("llama"), ["first", "second", "third"]
+    args = {"engine": CPU_FLAGS, "prefill": {"replicas": 0}}
+    with no_shared_memory_left(), ExitStack() as running:
+        with ThreadPoolExecutor(len(names)) as threads:
+            launches = [launch(model, api={"served_model_name": name}, **args) for name in names]
+            clients = list(threads.map(running.enter_context, launches))
+        for name, client in zip(names, clients, strict=True):
+            assert {client.chat("Tell.", max_tokens=2).response["model"] for _ in range(5)} == {name}

@@ -89,7 +89,7 @@ class Cluster(LocalCluster):
             environment={"PYTHONPATH": str(ROOT), "UCX_TLS": "tcp,sm,self", "UCX_NET_DEVICES": "lo"}
             | (environment or {}),
         )
-        self.port = free_port()
+        self.port = self.hold_port()
 
     def __exit__(self, kind=None, *_):
         super().__exit__(AssertionError if self._session and self._session.testsfailed else kind)
