@@ -18,7 +18,7 @@ from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from ray_epd.actors import metrics
+from ray_epd.actors import metrics, scheduler_limits
 from ray_epd.actors.autopsy import Autopsy
 from ray_epd.actors.engine_config import EngineConfig
 from ray_epd.actors.handoff import Handoff
@@ -49,6 +49,7 @@ class VllmEngine:
             os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
         self._autopsy = Autopsy(self._client.resources.engine_manager)
+        self.limits = scheduler_limits.read(config.vllm)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
         self._stats: dict[int, Any] = {}

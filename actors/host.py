@@ -92,9 +92,8 @@ class _Host:
         config = self._config.vllm
         kv_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size
         tasks, takes_media = await engine.supported_tasks(), config.ec_transfer_config is not None
-        return Started(
-            self._address, kv_tokens, self._jobs.prefixes.spec, tasks, config.model_config.max_model_len, takes_media
-        )
+        cache, limits = self._jobs.prefixes.spec, engine.limits
+        return Started(self._address, kv_tokens, cache, tasks, limits.sequence, takes_media, limits)
 
     async def take_priority(self, role: Role) -> None:
         """On Linux each thread has its own, and passes it on to those that it starts. Raising it takes privileges."""
@@ -152,7 +151,7 @@ class _Host:
 
     async def _try_media(self, sample: Sample | None) -> Sample | None:
         model = self._config.vllm.model_config
-        if sample is not None and sample.tokens < model.max_model_len:
+        if sample is not None and not self._engine.limits.obstacle(sample.tokens, 0, [sample.item]):
             await probe.load(self._engine, self._jobs.embeddings, sample)
             return None
         if self._spec.config.spans_nodes(self._spec.role):  # its first rank may be unable to write this node's memory

@@ -83,7 +83,7 @@ class Launcher:
         self.update(worker_id, state="loading")
         async with self._step(worker_id):
             started: Started = await self.actors[worker_id].load.remote()
-        facts = {name: getattr(started, name) for name in ("address", "kv_tokens", "cache", "takes_media")}
+        facts = {name: getattr(started, name) for name in ("address", "kv_tokens", "cache", "takes_media", "limits")}
         self.update(worker_id, state="probing", **facts)
 
     async def probe(self, worker_id: str) -> None:

@@ -27,6 +27,7 @@ from ray_epd.actors.ranks import Ranks
 from ray_epd.actors.spec import Sample
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.engine_limits import Item
 from ray_epd.connectors.planner import Planner, UnmappableError
 from ray_epd.connectors.wire import CallError, Inbox, Peers, expect
 
@@ -68,17 +69,21 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
 
 async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> Sample | None:
     """Has the engine compute an embedding, and its rank hand it out. None if the model takes no such item."""
-    if (item := await asyncio.to_thread(small_item, model)) is None:
+    if (small := await asyncio.to_thread(small_item, model)) is None:
         return None
-    prompt, feature = item
+    prompt, feature = small
     place = feature.mm_position
+    item = Item(_NAME, place.offset, place.offset + place.length, place.get_num_embeds())
+    if obstacle := engine.limits.obstacle(place.length, 0, [item]):
+        logger.warning("No %s is probed: %s", feature.modality, obstacle)
+        return None
     alone = _request(prompt[place.offset :][: place.length], replace(feature, mm_position=replace(place, offset=0)))
     for index in engine.engines:
         async with engine.run(_job(alone), index, {}, {}) as steps:
             await _succeed(steps)
             shape, embedding = await _export(ranks)
     (bare,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
-    return Sample(_request(prompt, bare), len(prompt), shape, embedding)
+    return Sample(_request(prompt, bare), len(prompt), item, shape, embedding)
 
 
 async def load(engine: VllmEngine, embeddings: Embeddings, sample: Sample) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.connectors.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages import Address, Frames, Shape
 from ray_epd.connectors.prefixes import CacheSpec
 
@@ -34,6 +35,7 @@ class Started:
     tasks: tuple[str, ...]
     max_model_len: int  # the longest sequence that the engine found room for
     takes_media: bool
+    limits: EngineLimits
 
 
 @dataclass(frozen=True)
@@ -42,5 +44,6 @@ class Sample:
 
     request: Frames  # a prompt with the picture's place, and no pixels
     tokens: int
+    item: Item
     shape: Shape
     embedding: bytes

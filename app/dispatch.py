@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 from ray_epd.app.membership import Membership
 from ray_epd.app.routing import Demand
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.engine_limits import Item
 from ray_epd.connectors.prefixes import Hashing
 from ray_epd.connectors.wire import Call, CallError
 
@@ -40,7 +41,7 @@ class Request(Protocol):
     engine: int | None  # the data-parallel rank that the client asked for
 
     @property
-    def media(self) -> Mapping[str, range]:
+    def media(self) -> Mapping[str, Item]:
         """The items that may travel as embeddings, and where each occurs last."""
 
     @property

@@ -10,6 +10,7 @@ from ray_epd.app.cache_index import CacheIndex
 from ray_epd.app.routing import Pool, Snapshot, Worker
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.engine_limits import EngineLimits
 from ray_epd.connectors.wire import CallError, Peers, expect
 
 _HALF_LIFE = 1024  # of `Worker.recent`, in jobs for each worker
@@ -23,6 +24,7 @@ class FleetView:
         self.holders: dict[m.Address, int] = {}
         self._ready: dict[Role, list[Worker]] = {role: [] for role in ROLES}
         self._pools: dict[str | None, Pool] = {}
+        self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
         self._bookings = 0
         self._ours: Counter[str] = Counter()  # open bookings, by worker
 
@@ -43,6 +45,14 @@ class FleetView:
             worker.member = member
         self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
         self._pools = {c.node: Pool(self.holders[c.address], c.address) for c in members.connectors}
+        self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
+
+    def _expected_limits(self, role: Role, wanted: int) -> set[EngineLimits]:
+        """A missing worker is expected back like one that we have seen. If we have seen none, it may take anything."""
+        present = {worker.member.limits for worker in self._ready[role]}
+        if len(self._ready[role]) >= wanted:
+            return present
+        return present | (self._limits[role] - {EngineLimits()}) or {EngineLimits()}
 
     def may_use(self, worker_id: str) -> bool:
         return worker_id in self.workers or worker_id in self._ours
@@ -55,7 +65,7 @@ class FleetView:
         ready = self._ready
         if avoid:
             ready = {role: [w for w in workers if w.member.id not in avoid] for role, workers in ready.items()}
-        return Snapshot(ready, self._pools, self.index)
+        return Snapshot(ready, self._pools, self.index, self._limits)
 
     @contextmanager
     def booked(self, worker: Worker, *, tokens: int = 0, jobs: int = 0) -> Iterator[None]:

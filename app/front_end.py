@@ -76,6 +76,9 @@ async def start(
     started = await _ask(membership, ("probing", "ready"), "started")
     relay.tasks = tuple(task for task in started[0].tasks if task in _TASKS)
     config.model_config.max_model_len = min(worker.max_model_len for worker in started)
+    # vLLM refuses a media item that is too large for decode, but prefill may be able to answer.
+    budgets = [w.limits.embeddings for w in membership.members.workers if w.role == "prefill" and w.address]
+    llm.input_processor.mm_encoder_cache_size = max([llm.input_processor.mm_encoder_cache_size, *budgets])
 
     with validation.bounded():
         app = build_app(args, relay.tasks, config.model_config)

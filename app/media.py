@@ -14,6 +14,7 @@ from ray_epd.app.quarantine import Case
 from ray_epd.app.routing import choose_encoder
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.engine_limits import Item
 from ray_epd.connectors.wire import Call, CallError, expect
 
 _CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
@@ -39,11 +40,11 @@ class Media:
         """Items within the first `cached` tokens are not encoded. If that cache is gone, the worker has the pixels."""
         encodes: list[asyncio.Task[None]] = []
         try:
-            for key in sorted(self._request.media):  # one order for all requests, so that claims cannot deadlock
-                if await self._claim(key) or self._request.media[key].stop <= cached:
+            for key, item in sorted(self._request.media.items()):  # one order for all, so that claims cannot deadlock
+                if await self._claim(key) or item.stop <= cached:
                     self._trace.media_reused += 1
                 elif use_encoders:
-                    encodes.append(asyncio.create_task(self._encode(key, suspects)))
+                    encodes.append(asyncio.create_task(self._encode(item, suspects)))
                     if self._case.trial:  # or each item could crash an encoder of its own
                         await encodes[-1]
             await asyncio.gather(*encodes)
@@ -95,10 +96,10 @@ class Media:
                     await peers.call(claimed[0], m.Announce(key, pool))
         return key in self.pooled
 
-    async def _encode(self, key: str, suspects: Collection[str]) -> None:
-        if (chosen := choose_encoder(self._membership.view.snapshot(suspects))) is None:
+    async def _encode(self, item: Item, suspects: Collection[str]) -> None:
+        if (chosen := choose_encoder(item, self._membership.view.snapshot(suspects))) is None:
             return
-        encoder, tokens = chosen.member, len(self._request.media[key])
+        encoder, key, tokens = chosen.member, item.key, item.stop - item.start
         name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool
         job = m.Job(
             name,

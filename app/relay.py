@@ -22,6 +22,7 @@ from ray_epd.app.pipeline import Pipeline
 from ray_epd.app.preamble import Preambles
 from ray_epd.app.quarantine import Content
 from ray_epd.app.request_checks import RequestChecks
+from ray_epd.app.routing import UnschedulableError
 from ray_epd.app.trace import Trace
 from ray_epd.app.vllm_request import Model, VllmRequest
 from ray_epd.connectors import messages as m
@@ -109,14 +110,19 @@ class Relay:
         except UnservableError as error:
             trace.error = str(error)
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
+        except UnschedulableError as error:
+            self._refuse(request, trace, stream, RefusedError(HTTPStatus.BAD_REQUEST, str(error)))
         except RefusedError as error:
-            trace.error = str(error)
-            stream.refuse(error)
-            self.end(request.request_id, GracefulHTTPError(str(error), error.status))
+            self._refuse(request, trace, stream, error)
         except Exception as error:
             trace.error = type(error).__name__
             logger.exception("Request %.100s failed", request.external_req_id)
             self.end(request.request_id, error)
+
+    def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
+        trace.error = str(refusal)
+        stream.refuse(refusal)
+        self.end(request.request_id, GracefulHTTPError(str(refusal), refusal.status))
 
     def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
         """Outputs of one engine step share their timestamp, and become one batch again."""

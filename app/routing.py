@@ -1,12 +1,13 @@
 """Which workers serve a request, by the seconds that each would take. Pure functions of a snapshot."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import NamedTuple
 
 from ray_epd.app.cache_index import CacheIndex, Match
 from ray_epd.configs.schema import Role, Split
+from ray_epd.connectors.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages import Address, Member, Speeds
 from ray_epd.connectors.prefixes import CacheSpec, Hashing
 
@@ -16,6 +17,10 @@ _WORK = 16.0  # work counts more than waiting, since it also delays those who co
 _STREAM = 2.0  # steps that it costs to share a worker with one more stream
 _RECENT = 0.002  # evens out the work when nobody is busy
 _SLACK = 1.05  # of the mean of recent work; what is over it counts like new work
+
+
+class UnschedulableError(Exception):
+    """No worker could ever compute the request. The message is for the client."""
 
 
 @dataclass(slots=True)
@@ -41,6 +46,8 @@ class Snapshot:
     workers: Mapping[Role, Sequence[Worker]]  # ready to serve; ties go to the earlier one
     pools: Mapping[str | None, Pool]  # by node
     index: CacheIndex
+    # The different limits among each role's workers, including those that are not in `workers` for the moment.
+    limits: Mapping[Role, Collection[EngineLimits]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,11 @@ class Demand:
     media: Mapping[str, int] = field(default_factory=dict)  # the size of each embedding
     unsplittable: str | None = None  # why its prompt must be computed where it is decoded
     hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()  # brief ones
+    items: Sequence[Item] = ()  # all media, whether or not it can travel as embeddings
+    sequence: int = 0  # tokens of prompt and answer, if the client has said how long the answer may be
+
+    def obstacle(self, limits: EngineLimits) -> str | None:
+        return limits.obstacle(self.tokens, self.sequence, self.items)
 
 
 @dataclass(frozen=True)
@@ -90,16 +102,27 @@ class Pin:
 
 
 def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
-    """None if no worker with a language model is ready."""
-    prefills, decodes, costs = fleet.workers["prefill"], fleet.workers["decode"], _Costs(demand, fleet)
+    """None if no worker that can compute the request is ready. Raises UnschedulableError if there will be none.
+
+    Even after a hand-off, decode must be able to compute the prompt, since it starts over if it is preempted.
+    """
+    (prefills, no_prefill), (decodes, no_decode) = _able(demand, "prefill", fleet), _able(demand, "decode", fleet)
+    if no_decode and (no_prefill or not fleet.limits.get("prefill")):
+        on_prefill = f" On prefill, {no_prefill}." if no_prefill else ""
+        raise UnschedulableError(f"No worker can compute this request. On decode, {no_decode}.{on_prefill}")
+    if any(demand.tokens > limits.load for role in ("prefill", "decode") for limits in fleet.limits.get(role, ())):
+        demand = replace(demand, unsplittable="the prompt nearly fills a worker's KV cache", hashes=lambda _: ())
+    costs = _Costs(demand, fleet)
 
     def whole(plan: Plan, reason: str) -> Route:
         return Route(split != "never", plan, plan.worker, reason)
 
     if not decodes:
-        return whole(costs.best(prefills), "no decode worker is ready") if prefills else None
+        reason = f"on decode, {no_decode}" if no_decode else "no decode worker is ready"
+        return whole(costs.best(prefills), reason) if prefills else None
     if split == "never" or demand.unsplittable or not prefills:
-        reason = "routing.split is never" if split == "never" else demand.unsplittable or "no prefill worker is ready"
+        reason = f"on prefill, {no_prefill}" if no_prefill else "no prefill worker is ready"
+        reason = "routing.split is never" if split == "never" else demand.unsplittable or reason
         return whole(costs.best(decodes), reason)
     if split == "auto" and (reason_to_stay := _not_worth_a_hop(plan := costs.best(decodes), demand)):
         return whole(plan, reason_to_stay)
@@ -112,6 +135,9 @@ def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
     ready = {worker.member.id: worker for workers in fleet.workers.values() for worker in workers}
     if not ready.keys() >= set(pin.workers):
         return None
+    for worker in filter(None, (pin.prefill, pin.decode)):
+        if obstacle := demand.obstacle(ready[worker].member.limits):
+            raise UnschedulableError(f"On {worker}, {obstacle}.")
     computing = ready[pin.prefill or pin.decode]
     plan = Plan(computing, 0, None, 0, pin.prefix)
     if pin.pool and (pool := fleet.pools.get(pin.pool)) and (spec := computing.member.cache):
@@ -122,8 +148,20 @@ def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
     return Route(bool(pin.encoder), plan, ready[pin.decode], PINNED)
 
 
-def choose_encoder(fleet: Snapshot) -> Worker | None:
-    return min(fleet.workers["encoder"], key=lambda w: (w.tokens * w.speeds.token, w.jobs, w.recent), default=None)
+def choose_encoder(item: Item, fleet: Snapshot) -> Worker | None:
+    """None if no encoder that can take the item is ready."""
+    able, _ = _able(Demand(item.stop - item.start, items=[item]), "encoder", fleet)
+    return min(able, key=lambda w: (w.tokens * w.speeds.token, w.jobs, w.recent), default=None)
+
+
+def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[Worker], str | None]:
+    """The role's ready workers that can compute the request. If none can, ready or not, also the reason."""
+    kinds = fleet.limits.get(role, ())
+    obstacles = {limits: obstacle for limits in kinds if (obstacle := demand.obstacle(limits))}
+    if not obstacles:
+        return fleet.workers[role], None
+    able = [worker for worker in fleet.workers[role] if worker.member.limits not in obstacles]
+    return able, min(obstacles.values()) if len(obstacles) == len(kinds) else None
 
 
 def _not_worth_a_hop(plan: Plan, demand: Demand) -> str | None:

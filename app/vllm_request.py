@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import msgspec
 from vllm.config import VllmConfig
 from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
+from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest
@@ -18,12 +18,14 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import encode_request
+from ray_epd.app import placeholders
 from ray_epd.app.media_checks import embedding_width
 from ray_epd.app.media_keys import MediaKeys
 from ray_epd.app.resume import Progress
 from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.engine_limits import Item
 from ray_epd.connectors.prefixes import BRIEF_DIGITS, Hashing
 
 
@@ -51,13 +53,14 @@ class VllmRequest:
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
-        self._features = features
-        self._separable = _separable(request)
-        places = {f.identifier: f.mm_position for f in self._features} if self._separable else {}
-        self.media = {key: range(place.offset, place.offset + place.length) for key, place in places.items()}
-        sizes = {key: place.get_num_embeds() * model.embedding_bytes for key, place in places.items()}
-        tokens = len(request.prompt_token_ids or ())
-        self._demand = Demand(tokens, sizes, self._why_unsplittable(tokens))
+        self._features = placeholders.untangled(features)
+        self._separable = _separable(request, self._features)
+        items = [*map(_item, self._features)]
+        self.media = {item.key: item for item in items} if self._separable else {}
+        sizes = {key: item.embeddings * model.embedding_bytes for key, item in self.media.items()}
+        tokens = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
+        unsplittable, sequence = self._why_unsplittable(tokens), self._sequence(tokens)
+        self._demand = Demand(tokens, sizes, unsplittable, items=items, sequence=sequence)
         self._progress = Progress(request, must_replay=not self._separable or self._config.aux_output_config.enabled)
 
     @property
@@ -97,7 +100,7 @@ class VllmRequest:
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
         """The item alone, with its own placeholder tokens as the prompt."""
-        feature = next(f for f in self._features if f.identifier == key)
+        feature = next(f for f in reversed(self._features) if f.identifier == key)
         place, lora = feature.mm_position, self._config.lora_config
         return self._render(
             prompt_token_ids=self._request.prompt_token_ids[place.offset : place.offset + place.length],
@@ -139,6 +142,11 @@ class VllmRequest:
     def _render(self, **changes: Any) -> m.Frames:
         return encode_request(msgspec.structs.replace(self._request, **changes))
 
+    def _sequence(self, tokens: int) -> int:
+        """vLLM lets a request without `max_tokens` fill the context. Such a request takes any worker's context."""
+        sequence = tokens + (self._request.sampling_params.max_tokens or 0)
+        return sequence if sequence < self._config.model_config.max_model_len else 0
+
     def _why_unsplittable(self, tokens: int) -> str | None:
         model = self._config.model_config
         if not self._separable:
@@ -159,11 +167,15 @@ def _hasher(hashing: Hashing) -> Any:
     return get_request_block_hasher(hashing.unit, function, *([hashing.lookahead] if hashing.lookahead else []))
 
 
-def _separable(request: EngineCoreRequest) -> bool:
-    features = request.mm_features or ()
+def _item(feature: Any) -> Item:
+    place = feature.mm_position
+    return Item(feature.identifier, place.offset, place.offset + place.length, place.get_num_embeds())
+
+
+def _separable(request: EngineCoreRequest, features: list[Any]) -> bool:
     if request.prompt_embeds is not None or any(f.modality == "prompt_embeds" for f in features):
         return False
-    return all(a.mm_position.offset + a.mm_position.length <= b.mm_position.offset for a, b in pairwise(features))
+    return not placeholders.overlap(features)
 
 
 def _no_sampling() -> dict[str, Any]:

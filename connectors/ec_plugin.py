@@ -34,6 +34,7 @@ class EPDECConnector(ECConnectorBase):
         super().__init__(vllm_config, role)
         worker = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config).worker
         self._params: dict[str, ECParams] = {}
+        self._requests: dict[str, Request] = {}
         self._scheduling: dict[str, int] = {}
         self._step = _Step()
         self._rank: EmbeddingRank | None = None
@@ -55,6 +56,7 @@ class EPDECConnector(ECConnectorBase):
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
         if request.request_id not in self._params:
             self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
+            self._requests[request.request_id] = request
         self._scheduling = self._params[request.request_id].embeddings  # for has_cache_item, which names no request
         needed = {
             feature.identifier: self._scheduling[feature.identifier]
@@ -79,12 +81,25 @@ class EPDECConnector(ECConnectorBase):
             self._step.exports.add(identifier)
 
     def build_connector_meta(self, scheduler_output: Any) -> _Step:
+        if not hasattr(scheduler_output, "encoder_input_updates"):  # from vLLM 0.35 on, this brings pixels back
+            self._keep_pixels(scheduler_output.scheduled_new_reqs)
         if scheduler_output.total_num_scheduled_tokens:  # an empty step may never reach the ranks' connectors
             self._step.drops = self._fetches.take_dropped()
         step, self._step = self._step, _Step()
         return step
 
+    def _keep_pixels(self, starting: list[Any]) -> None:
+        """Undoes vLLM's removal of the pixels that lie within a request's cached or received KV.
+
+        The V1 model runner keeps the request as it first got it. After a preemption it may have to encode those items
+        after all, and without their pixels the engine would die.
+        """
+        for for_ranks in starting:
+            if request := self._requests.get(for_ranks.req_id):
+                for_ranks.mm_features = request.mm_features
+
     def request_finished(self, request: Request) -> tuple[bool, None]:
+        self._requests.pop(request.request_id, None)
         self._params.pop(request.request_id, None)
         self._fetches.end(request.request_id)
         return False, None

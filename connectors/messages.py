@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 from ray_epd.configs.schema import Role
+from ray_epd.connectors.engine_limits import EngineLimits
 from ray_epd.connectors.layout import Layout, Tables
 from ray_epd.connectors.prefixes import CacheSpec, Page
 from ray_epd.connectors.records import Address as Address
@@ -405,6 +406,7 @@ class Member(Record, frozen=True):
     cache: CacheSpec | None = None  # unless it shares no prefixes
     error: str | None = None
     takes_media: bool = False
+    limits: EngineLimits = EngineLimits()  # known once it has loaded
 
 
 class Connector(Record, frozen=True):

@@ -15,11 +15,12 @@ from tests.support.verify import assert_verified, failures, verify
 
 PAGE_BYTES = 4 * 2 * 32 * 64 * 4
 ENGINE = CPU_FLAGS | {"max_model_len": 384, "enable_lora": True, "max_lora_rank": 8}
+UNSHRUNK = {"mm_processor_kwargs": {"size": {"shortest_edge": 64 * 64, "longest_edge": 1 << 20}}}
 
 
 @pytest.fixture(scope="module")
 def api():
-    return {"lora_modules": [f"tuned={checkpoint('qwen_vl_lora')}"]}
+    return {"lora_modules": [f"tuned={checkpoint('qwen_vl_lora')}"], "trust_request_mm_kwargs": True}
 
 
 @pytest.fixture(scope="module")
@@ -33,8 +34,9 @@ class TestThreeStages:
     @classmethod
     def servers(cls, cluster, reference, api):
         decode = {"engine": {"kv_cache_memory_bytes": 14 * PAGE_BYTES} | sabotage.ENGINE}
-        encoder = {"replicas": 2, "engine": sabotage.ENGINE}
-        roles = {"encoder": encoder, "decode": decode, "transfer": {"pool_size": "1MiB"}}
+        prefill = {"engine": {"max_num_batched_tokens": 320} | sabotage.ENGINE}
+        encoder = {"replicas": 2, "engine": {"max_num_batched_tokens": 256} | sabotage.ENGINE}
+        roles = {"encoder": encoder, "prefill": prefill, "decode": decode, "transfer": {"pool_size": "1MiB"}}
         with cluster.split(reference.model, engine=ENGINE, api=api, **roles) as split:
             yield Pair(split, reference.wait())
 
@@ -52,7 +54,7 @@ class TestThreeStages:
         assert passed >= {("hand-off", prefill, decode), ("pool", prefill, decode), ("pool", decode, prefill)}
         assert {way[1] for way in passed if way[0] == "media"} == {w["id"] for w in servers.split.workers("encoder")}
         assert all(check["gb_per_s"] > 0 for check in report["checks"] if check["kind"] in ("hand-off", "pool"))
-        assert [skip["name"] for skip in report["skipped"]] == ["several chunks"]
+        assert report["skipped"] == []
         described = next(worker for worker in report["workers"] if worker["id"] == decode)
         assert described["versions"]["torch"] == version("torch") and described["devices"] == ["cpu"]
         assert sum(kind["planes"] * kind["page_stride"] for kind in described["layouts"]) == PAGE_BYTES
@@ -117,6 +119,33 @@ class TestThreeStages:
         assert sum(trace["preemptions"] for trace in traces) > 0
         for trace in traces:
             assert_split(trace, encoded=1)
+
+    def test_a_preempted_request_whose_pictures_came_as_pixels_encodes_them(self, servers, cluster):
+        """Each prompt nearly fills six pages, and decode has no seventh for both."""
+
+        def question(n, words):
+            return ask(*(picture([17, n, i], (256, 192)) for i in range(3)), "Go" + " on" * words)
+
+        bare = servers.reference.http.post("/tokenize", json={"messages": question(0, 0)}).json()["count"]
+        options = {"max_tokens": 50, "extra_body": {"ignore_eos": True}}
+        with ThreadPoolExecutor(2) as threads, sabotage.sabotage(cluster, "share-no-embedding"):
+            with sabotage.sabotage(cluster, "stall-decode"):
+                chats = [threads.submit(servers.chat, question(n, 6 * 32 - 2 - bare), **options) for n in range(2)]
+                eventually(lambda: sum(w["running"] + w["waiting"] for w in servers.split.workers("decode")) == 2)
+            traces = [chat.result()[1] for chat in chats]
+        assert sum(trace["preemptions"] for trace in traces) > 0
+        for trace in traces:
+            assert (trace["attempts"], trace["media_encoded"]) == (1, 0) and trace["kv_tokens_transferred"] > 0
+
+    def test_a_picture_that_no_encoder_can_take_is_encoded_by_prefill(self, servers):
+        _, trace = servers.chat(ask(picture(18, (576, 512)), "288 tokens?"), extra_body=UNSHRUNK)
+        assert (trace["route"]["encode"], trace["media_encoded"], trace["recomputes"]) == ([], 1, 0)
+        assert trace["attempts"] == 1 and trace["kv_tokens_transferred"] > 288
+
+    def test_a_picture_that_prefill_cannot_take_runs_whole_on_decode(self, servers):
+        _, trace = servers.chat(ask(picture(19, (672, 512)), "336 tokens?"), extra_body=UNSHRUNK)
+        assert (trace["route"]["prefill"], trace["attempts"], trace["recomputes"]) == (None, 1, 0)
+        assert trace["reason"].startswith("on prefill, the media needs 336 embeddings")
 
     def test_lora(self, servers):
         messages = ask(picture(5, (256, 256)), "Well?")

@@ -11,6 +11,7 @@ import numpy as np
 from ray_epd.app.routing import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.copies import TransferError, UnsettledError
+from ray_epd.connectors.engine_limits import Item
 from ray_epd.connectors.kv_reader import KVReader, Load
 from ray_epd.connectors.layout import Layout, Paging, Plane
 from ray_epd.connectors.wire import Inbox, dial
@@ -47,7 +48,7 @@ class Request:
 
     def __init__(self, prompt, media, length, poison=False):
         self.prompt, self.length, self.poison, self.tokens = prompt, length, poison, []
-        self.media = dict.fromkeys(media, range(1))
+        self.media = {key: Item(key, 0, 1, 1) for key in media}
 
     demand = property(lambda self: Demand(len(self.prompt) + self.sent, dict.fromkeys(self.media, EMBEDDING_BYTES)))
     sent = property(lambda self: len(self.tokens))

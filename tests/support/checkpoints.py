@@ -103,11 +103,36 @@ def _qwen_audio(path):
     )
     processor = tf.Qwen2AudioProcessor(tf.WhisperFeatureExtractor(feature_size=128), tokenizer, _TEMPLATE)
     tf.Qwen2AudioForConditionalGeneration(config).save_pretrained(path)
-    weights = load_file(path / "model.safetensors")  # named as in the published checkpoint, which is what vLLM reads
-    save_file(
-        {name.replace("model.model.", "model."): w.clone() for name, w in weights.items()}, path / "model.safetensors"
-    )
+    _rename_weights(path, "model.model.", "model.")
     return (processor,)
+
+
+def _rename_weights(path, ours, published):
+    """vLLM reads the names of the published checkpoint."""
+    file = path / "model.safetensors"
+    save_file({name.replace(ours, published): weight.clone() for name, weight in load_file(file).items()}, file)
+
+
+def _gemma(path):
+    """As in the real one, a run of newlines is one token, so two adjacent pictures share the one between them."""
+    tokenizer = _tokenizer(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    template = _TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>")
+    layers = ["sliding_attention", "full_attention"] * 2
+    vision = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = tf.Gemma3Config(
+        text_config=_TEXT | {"sliding_window": 48, "layer_types": layers, "query_pre_attn_scalar": 32},
+        vision_config=vision | {"image_size": 128, "patch_size": 16, "vision_use_head": False},
+        mm_tokens_per_image=64,
+        tie_word_embeddings=False,
+        **{f"{name}_token_index": getattr(tokenizer, f"{name}_token_id") for name in ("boi", "eoi", "image")},
+    )
+    model = tf.Gemma3ForConditionalGeneration(config)
+    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)  # it starts as zeros
+    model.save_pretrained(path)
+    _rename_weights(path, "vision_tower.", "vision_tower.vision_model.")
+    pictures = tf.Gemma3ImageProcessor(size={"height": 128, "width": 128})
+    return (tf.Gemma3Processor(pictures, tokenizer, template, image_seq_length=64),)
 
 
 def _sliding_window(_):

@@ -77,6 +77,8 @@ def _meant_for_us(how):
 
 
 def _spoiling_save(connector, encoder_cache, mm_hash, save=EPDECConnector.save_caches, **options):
+    if _flag("share-no-embedding").exists():  # so media travels as pixels, as when the pool has no room
+        return
     if connector._vllm_config.is_mm_encoder_only:
         if _meant_for_us("crash-encoder"):
             raise RuntimeError("sabotaged")

@@ -26,6 +26,7 @@ MAY_IMPORT_VLLM = {
     "actors/engine.py",
     "actors/engine_config.py",
     "actors/probe.py",
+    "actors/scheduler_limits.py",
     "connectors/ec_plugin.py",
     "connectors/kv_plugin.py",
     "connectors/prefix_plugin.py",

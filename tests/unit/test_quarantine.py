@@ -22,6 +22,7 @@ from ray_epd.app.quarantine import Content
 from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.engine_limits import Item
 from ray_epd.connectors.wire import dial, listen, until_closed
 from tests.simulation.world import Process, World
 
@@ -35,7 +36,7 @@ class Request:
 
     def __init__(self, name, bad=None, length=20, items=(), options=""):
         self.name, self.bad, self.length, self.sent = name, bad, length, 0
-        self.media, self.demand = dict.fromkeys(items, range(1)), Demand(9, dict.fromkeys(items, 1))
+        self.media, self.demand = {key: Item(key, 0, 1, 1) for key in items}, Demand(9, dict.fromkeys(items, 1))
         self.content = Content(f"{name}+{options}", name, tuple(items), self._bare)
 
     def _bare(self):

@@ -2,17 +2,22 @@ import random
 from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace as replace_fields
 
 from ray_epd.actors.meter import Meter
 from ray_epd.app.cache_index import CacheIndex, Match
 from ray_epd.app.fleet_view import FleetView
-from ray_epd.app.routing import Demand, choose, choose_encoder
+from ray_epd.app.routing import Demand, Pin, UnschedulableError, choose, choose_encoder, pinned
+from ray_epd.connectors.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages import Address, Connector, Member, Members, Speeds
 from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
 
 DENSE = CacheSpec(Hashing(100, ""), (Group(0, 100, None, 100_000),), "n", pooled=True)
 HYBRID = CacheSpec(Hashing(100, ""), (*DENSE.groups, Group(1, 100, 1, 100_000)), "n", pooled=True)
 LONG = Demand(1010, hashes=lambda _: [str(n) for n in range(1, 11)])
+PICTURE = Item("picture", 5, 415, 400)
+WITH_PICTURE = replace(LONG, items=[PICTURE], sequence=1100)
+SMALL, LARGE = EngineLimits(embeddings=256), EngineLimits(embeddings=2048)
 ROLES = {"p": "prefill", "d": "decode", "e": "encoder"}
 
 
@@ -119,8 +124,76 @@ def test_a_worker_that_is_twice_as_fast_gets_twice_the_work():
 
 def test_items_spread_over_the_encoders():
     view = fleet("e0 e1")
-    with view.booked(first := choose_encoder(view.snapshot()), tokens=64, jobs=1):
-        assert choose_encoder(view.snapshot()) is not first
+    with view.booked(first := choose_encoder(PICTURE, view.snapshot()), tokens=64, jobs=1):
+        assert choose_encoder(PICTURE, view.snapshot()) is not first
+
+
+def limited(view=None, wanted=None, **limits):
+    view = view or FleetView()
+    members = [Member(n, ROLES[n[0]], "ready", "", address=address(n), limits=its) for n, its in limits.items()]
+    view.update(Members(tuple(members), wanted=wanted or {}))
+    return view
+
+
+@pytest.mark.parametrize(
+    ("tight", "cause"),
+    [
+        (SMALL, "needs 400 embeddings .* is 256"),
+        (EngineLimits(item=409), "410 tokens, and with `disable_chunked_mm_input`"),
+        (EngineLimits(prompt=1009), "without `enable_chunked_prefill`"),
+        (EngineLimits(sequence=1099), "need 1100 tokens, and `max_model_len` is 1099"),
+    ],
+)
+def test_a_request_goes_only_to_workers_that_can_schedule_it(tight, cause):
+    assert workers(WITH_PICTURE, "always", limited(p0=tight, d0=LARGE)) == (None, "d0")
+    assert workers(WITH_PICTURE, "never", limited(p0=LARGE, d0=tight)) == (None, "p0")
+    assert workers(WITH_PICTURE, "always", limited(p0=tight, p1=LARGE, d0=LARGE, d1=tight)) == ("p1", "d0")
+    assert workers(Demand(100), "always", limited(p0=tight, d0=tight)) == ("p0", "d0")
+    for view in (limited(p0=tight, d0=tight), limited(d0=tight)):
+        with pytest.raises(UnschedulableError, match=cause):
+            choose(WITH_PICTURE, "auto", view.snapshot())
+    with pytest.raises(UnschedulableError, match=f"On p0, .*{cause}"):
+        pinned(WITH_PICTURE, Pin("d0", "p0"), limited(p0=tight, d0=LARGE).snapshot())
+
+
+def test_a_request_waits_for_the_only_worker_that_can_take_it():
+    view, wanted = limited(p0=SMALL, d0=LARGE), {"prefill": 1, "decode": 1}
+    assert choose(WITH_PICTURE, "auto", view.snapshot(avoid=["d0"])) is None
+    assert choose(WITH_PICTURE, "auto", limited(view, wanted, p0=SMALL).snapshot()) is None
+    assert choose(WITH_PICTURE, "auto", limited(None, wanted, p0=SMALL).snapshot()) is None
+
+
+def test_a_request_does_not_wait_for_a_worker_that_could_not_take_it_either():
+    view = limited(limited(p0=SMALL, d0=SMALL), {"prefill": 1, "decode": 1}, p0=SMALL)
+    with pytest.raises(UnschedulableError):
+        choose(WITH_PICTURE, "auto", view.snapshot())
+
+
+def test_an_item_goes_only_to_an_encoder_that_can_take_it():
+    assert choose_encoder(PICTURE, limited(e0=SMALL, e1=LARGE, e2=SMALL).snapshot()).member.id == "e1"
+    assert choose_encoder(PICTURE, limited(e0=SMALL).snapshot()) is None
+
+
+def test_a_prompt_that_leaves_no_room_to_load_it_is_computed():
+    view = fleet("p0 d0", holds={"0": [9]})
+    members = [replace_fields(w.member, limits=EngineLimits(load=1009)) for w in view.workers.values()]
+    view.update(Members(tuple(members), (Connector("0", "0", 0, address("0")),)))
+    route = choose(LONG, "always", view.snapshot())
+    assert (route.prefill, route.prompt.pool) == (None, None)
+    assert choose(replace(LONG, tokens=1009), "always", view.snapshot()).prompt.pool == address("0")
+
+
+@pytest.mark.parametrize(
+    ("second", "gap", "fits"),
+    [
+        (Item("other", 415, 815, 400), 0, True),
+        (Item("other", 415, 815, 400), 2, False),
+        (Item("picture", 415, 815, 400), 2, True),
+        (Item("sound", 5, 415, 200), 0, False),
+    ],
+)
+def test_items_that_are_needed_at_one_time_must_fit_together(second, gap, fits):
+    assert (EngineLimits(embeddings=500, gap=gap).obstacle(900, 0, [PICTURE, second]) is None) == fits
 
 
 def test_a_new_worker_does_not_inherit_the_cache_of_the_one_it_replaces():

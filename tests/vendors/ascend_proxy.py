@@ -49,7 +49,7 @@ async def main():
 
     ((key, nbytes),) = routed.result().demand.media.items()
     found = {
-        "token_bytes": nbytes // len(routed.result().media[key]),
+        "token_bytes": nbytes // routed.result().media[key].embeddings,
         "knows_other_plugins": "from_plugin" in ToolParserManager.list_registered(),
         "knows_ascends_plugins": "vllm_ascend.models" in sys.modules,
     }

@@ -1,0 +1,58 @@
+"""What an engine's scheduler can never take. vLLM does not refuse such a request: it keeps it waiting for ever."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ray_epd.connectors.records import Record
+
+UNLIMITED = 1 << 62
+
+
+class Item(NamedTuple):
+    """One occurrence of a media item in a prompt."""
+
+    key: str
+    start: int
+    stop: int
+    embeddings: int  # fewer than its tokens if some of those are text, such as a video's timestamps
+
+
+class EngineLimits(Record, frozen=True):
+    """All in tokens."""
+
+    sequence: int = UNLIMITED  # a prompt and its answer
+    prompt: int = UNLIMITED  # limited if a prompt cannot be cut into chunks
+    item: int = UNLIMITED  # limited if a media item cannot be cut into chunks
+    embeddings: int = UNLIMITED  # that it can have at hand at one time
+    gap: int = 0  # items with fewer tokens between them must be at hand at the same time
+    load: int = UNLIMITED  # the longest prompt whose KV it can take from a pool or from prefill
+
+    def obstacle(self, prompt: int, sequence: int, items: Sequence[Item]) -> str | None:
+        """Why the engine could never compute this request, or None if it can. The items are in the prompt's order."""
+        if (sequence := max(sequence, prompt + 1)) > self.sequence:
+            return f"the prompt and its answer need {sequence} tokens, and `max_model_len` is {self.sequence}"
+        if prompt > self.prompt:
+            return (
+                f"the prompt has {prompt} tokens, and without `enable_chunked_prefill` it must fit "
+                f"in one step of {self.prompt} (`max_num_batched_tokens`)"
+            )
+        if (longest := max((item.stop - item.start for item in items), default=0)) > self.item:
+            return (
+                f"a media item has {longest} tokens, and with `disable_chunked_mm_input` it must fit "
+                f"in one step of {self.item} (`max_num_batched_tokens`, `long_prefill_token_threshold`)"
+            )
+        if (needed := self._most_at_hand(items)) > self.embeddings:
+            return (
+                f"the media needs {needed} embeddings at one time, and the encoder budget "
+                f"is {self.embeddings} (`max_num_batched_tokens`)"
+            )
+        return None
+
+    def _most_at_hand(self, items: Sequence[Item]) -> int:
+        at_hand: dict[str, Item] = {}
+        most = 0
+        for item in items:
+            at_hand = {key: earlier for key, earlier in at_hand.items() if earlier.stop + self.gap > item.start}
+            at_hand[item.key] = item
+            most = max(most, sum(held.embeddings for held in at_hand.values()))
+        return most
