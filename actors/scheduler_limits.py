@@ -43,7 +43,7 @@ def _item(config: VllmConfig) -> int:
 def _embeddings(config: VllmConfig) -> int:
     """The scheduler checks an embedding that is only loaded against its compute budget too."""
     if not config.model_config.supports_multimodal_inputs:
-        return UNLIMITED
+        return 0 if config.model_config.is_multimodal_model else UNLIMITED  # as with `language_model_only`
     return int(MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False).get_encoder_budget())
 
 

@@ -15,6 +15,8 @@ from ray_epd.connectors.wire import Caller, Handler
 
 _STARTING_OUTPUTS = 2  # the step that ends the prompt, and the first that decodes
 _FEW = 8  # if none was starting, so many streams are all suspects; among more, none is
+_MOST_SUSPECTS = 32  # the oldest that were starting; in a long queue, the engine has not come to the others
+_NEAR = 2  # outputs; an engine may be a step or two ahead of them
 _START_WAIT_S = 60.0  # after this, a trial that proves nothing is better than a worker that takes no jobs
 _TRIAL_WAIT_S = 10.0  # from its arrival, so that streams which resume together pause no longer than this
 _FAREWELL_S = 2.0
@@ -38,6 +40,11 @@ class _Entry:
         self.caller.reply(message)
 
     @property
+    def content(self) -> str:
+        """The sequences of one request, and copies of it, have the same, and are one suspect."""
+        return self.job.fingerprint or self.job.id
+
+    @property
     def running(self) -> bool:
         return self.admitted.is_set() and not self.done
 
@@ -47,14 +54,16 @@ class _Entry:
 
     @property
     def unproven(self) -> bool:
-        return self.running and self.outputs < max(_STARTING_OUTPUTS, self.job.trial)
+        """Also a replayed stream is, as it passes the place where it broke off: it may have been the cause."""
+        at_its_break = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _NEAR
+        return self.running and (at_its_break or self.outputs < max(_STARTING_OUTPUTS, self.job.trial))
 
 
 class Witness:
     def __init__(self, handle: Handler, finish_steps: Callable[[], Awaitable[None]]) -> None:
         """Stands in front of `handle`. `finish_steps` returns when the engine has run the steps it had scheduled."""
         self._handle, self._finish_steps = handle, finish_steps
-        self._entries: set[_Entry] = set()
+        self._entries: dict[_Entry, None] = {}  # in the order of their arrival
         self._door = asyncio.Lock()  # no job starts while somebody holds it
         self._trials = asyncio.Lock()
         self._cause: str | None = None
@@ -64,7 +73,8 @@ class Witness:
             return await self._handle(message, caller)
         if self._cause is not None:
             return m.Crashed(self._cause)
-        self._entries.add(entry := _Entry(message, caller))
+        entry = _Entry(message, caller)
+        self._entries[entry] = None
         trial = asyncio.create_task(self._try(entry)) if message.trial else None
         try:
             if trial:
@@ -74,25 +84,30 @@ class Witness:
                     entry.admitted.set()
             return await self._handle(message, Caller(caller.link, entry.reply))
         finally:
-            self._entries.remove(entry)
+            del self._entries[entry]
             if trial:
                 trial.cancel()
 
     async def testify(self, cause: str) -> None:
         """Call when the engine has failed by itself. Returns once the suspects' proxies have heard, or soon."""
         self._cause = cause
-        suspects = {e for e in self._entries if e.unproven} or {e for e in self._entries if e.running}
-        # The sequences of one request, and copies of it, are one suspect.
-        contents = {entry.job.fingerprint or entry.job.id for entry in suspects}
-        if len(contents) > _FEW and not any(entry.unproven for entry in suspects):
-            suspects = set()
+        suspects = self._suspects()
+        alone = len({entry.content for entry in suspects}) == 1
         for entry in self._entries:
             crashed = m.Crashed(cause, entry.running)
             if entry in suspects:
-                crashed = m.Crashed(cause, True, entry.job.fingerprint, len(contents) == 1, entry.outputs)
+                crashed = m.Crashed(cause, True, entry.job.fingerprint, alone, entry.outputs)
             entry.caller.reply(crashed)
         await asyncio.sleep(_POLL_S)
-        await _until(lambda: self._entries.isdisjoint(suspects), _FAREWELL_S)
+        await _until(lambda: suspects.isdisjoint(self._entries), _FAREWELL_S)
+
+    def _suspects(self) -> set[_Entry]:
+        """Each will need a trial, which slows its worker down, so their number is bounded."""
+        if unproven := [entry for entry in self._entries if entry.unproven]:
+            oldest = list(dict.fromkeys(entry.content for entry in unproven))[:_MOST_SUSPECTS]
+            return {entry for entry in unproven if entry.content in oldest}
+        streams = {entry for entry in self._entries if entry.running}
+        return streams if len({entry.content for entry in streams}) <= _FEW else set()
 
     async def _try(self, entry: _Entry) -> None:
         """Streams go on meanwhile. Other jobs wait while this one starts, and other trials until it has passed."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ray import cloudpickle
 
-from ray_epd.app.exchange import current_exchange
+from ray_epd.app.exchange import RefusedError, current_exchange
 from ray_epd.app.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.wire import Caller, CallError, dial, expect, listen
@@ -20,6 +20,17 @@ from ray_epd.connectors.wire import Caller, CallError, dial, expect, listen
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
 _COPIES_OF_AN_ITEM = 3  # as received, as a message, and unpickled
 T = TypeVar("T")
+
+
+def reserve(nbytes: int) -> None:
+    """Reserves memory for the current request from within vLLM's handlers, which answer 500 to errors of ours."""
+    from vllm.exceptions import GracefulHTTPError  # the proxy imports this module before vLLM
+
+    try:
+        if exchange := current_exchange.get(None):
+            exchange.reserve(nbytes)
+    except RefusedError as refusal:
+        raise GracefulHTTPError(str(refusal), refusal.status) from None
 
 
 class _MissError(ValueError):
@@ -44,6 +55,8 @@ class MediaCache:
             return
         self._address = await listen(self._host, self._lend)
         self._cache, self._thread = renderer.mm_processor_cache, renderer._mm_executor
+        # /render and /tokenize have a cache of their own, since vLLM's first may mirror its engine's. Here it does not.
+        renderer._mm_processor_only_cache = self._cache
         processor = renderer.mm_processor
         find_missing, process = processor._get_cache_missing_items, renderer._process_multimodal_async
 
@@ -77,8 +90,7 @@ class MediaCache:
             if not self._has(name):
                 if (pickled := await self._read(name)) is None:
                     return False
-                if exchange := current_exchange.get(None):
-                    exchange.reserve(_COPIES_OF_AN_ITEM * len(pickled))
+                reserve(_COPIES_OF_AN_ITEM * len(pickled))
                 await self._on_its_thread(self._store, name, pickled)
         return True
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from vllm.utils.jsontree import json_iter_leaves
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int32, torch.int64)
@@ -26,6 +27,7 @@ class MediaChecks:
         self._text_width, self._vision_width = int(model.get_inputs_embeds_size()), embedding_width(model)
         self._merge: int = getattr(self._vision, "spatial_merge_size", None) or 1
         self._prunes = bool(model.multimodal_config and model.multimodal_config.is_multimodal_pruning_enabled())
+        self._dtype = model.dtype
         self._is_qwen = str(model.hf_config.model_type).startswith("qwen")
 
     @staticmethod
@@ -73,6 +75,11 @@ class MediaChecks:
         if not isinstance(pixels, torch.Tensor) or pixels.dtype not in (*_FLOATS, torch.uint8) or pixels.shape != shape:
             return f"`{name}` must be pixels of the shape {shape}"
         return None
+
+    def finite(self, tensors: Any) -> bool:
+        """In the model's dtype. Any other value would spread through the KV cache, whose pages others use next."""
+        floats = (t for t in json_iter_leaves(tensors) if isinstance(t, torch.Tensor) and t.is_floating_point())
+        return all(tensor.to(self._dtype).isfinite().all() for tensor in floats)
 
     def _of_grid(self, modality: str, item: Any, tokens: int) -> str | None:
         name = f"{modality}_grid_thw"

@@ -12,8 +12,10 @@ from dataclasses import replace
 from typing import Any
 from weakref import finalize
 
+from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.multimodal.hasher import MultiModalHasher
+from vllm.utils.jsontree import json_map_leaves
 from vllm.v1.engine import EngineCoreRequest
 
 
@@ -39,6 +41,11 @@ class MediaKeys:
     def _digest(self, item: Any) -> str:
         if id(item) not in self._digests:
             algorithm = self._config.model_config.get_multimodal_config().mm_hasher_algorithm
-            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=item.get_data())
+            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=_detached(item.get_data()))
             finalize(item, self._digests.pop, id(item))
         return self._digests[id(item)]
+
+
+def _detached(fields: Any) -> Any:
+    """A client may have saved its embeddings with `requires_grad`, and vLLM's hasher cannot read such a tensor."""
+    return json_map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, fields)

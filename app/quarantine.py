@@ -82,7 +82,7 @@ class Case:
             fingerprint = content.prompt
         else:
             fingerprint = content.whole
-        return structs.replace(job, fingerprint=fingerprint, trial=self.trial)
+        return structs.replace(job, fingerprint=fingerprint, trial=self.trial, replayed=self._request.replayed)
 
     def passed(self) -> None:
         """The attempt has come further than where the engine crashed, or to its end."""

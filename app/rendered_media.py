@@ -10,8 +10,7 @@ from typing import Any
 from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import decode_mm_kwargs_item, encode_mm_kwargs_item
 from vllm.exceptions import VLLMValidationError
 
-from ray_epd.app.exchange import current_exchange
-from ray_epd.app.media_cache import MediaCache
+from ray_epd.app.media_cache import MediaCache, reserve
 from ray_epd.app.media_checks import MediaChecks
 
 # Keeps what clients claim apart from what the processor has made. No client's text may hold a lone surrogate.
@@ -31,21 +30,20 @@ class RenderedMedia:
 
         async def complete_and_serve(request: Any, *args: Any) -> Any:
             if request.features:
-                await self._complete(request.features)
+                await self._complete(request.features, request.token_ids)
             return await serve(request, *args)
 
         route.serve_tokens = complete_and_serve
 
-    async def _complete(self, features: Any) -> None:
+    async def _complete(self, features: Any, prompt: list[int]) -> None:
         data = features.kwargs_data or {kind: [None] * len(hashes) for kind, hashes in features.mm_hashes.items()}
         references = getattr(features, "kwargs_refs", None) or {}  # from vLLM 0.35 on, which loads and checks those
         for modality, hashes in features.mm_hashes.items():
             for index, (name, place) in enumerate(zip(hashes, features.mm_placeholders[modality], strict=True)):
                 if modality in references and references[modality][index]:
                     continue
-                mask = getattr(place, "is_embed", None)
                 try:
-                    tokens = place.length if mask is None else sum(mask)
+                    tokens = _embedded_tokens(place, prompt)
                     data[modality][index] = await self._checked(modality, name, data[modality][index], tokens)
                 except ValueError as error:
                     message = f"Cannot use {modality[:20]} {index + 1} of the request: {error}."
@@ -65,12 +63,23 @@ class RenderedMedia:
             raise ValueError("the model takes no such items")
         if problem := self._checks.of_processed(modality, item, tokens):
             raise ValueError(problem)
+        if not await asyncio.to_thread(self._checks.finite, item.get_data()):
+            raise ValueError("it has values that are not finite")
         if sent is not None:
             await self._cache.keep(claimed, item)
             return sent
         encoded: str = await asyncio.to_thread(encode_mm_kwargs_item, item)
-        current_exchange.get().reserve(_COPIES_OF_AN_ITEM * len(encoded))
+        reserve(_COPIES_OF_AN_ITEM * len(encoded))
         return encoded
+
+
+def _embedded_tokens(place: Any, prompt: list[int]) -> int:
+    """How many of a placeholder's tokens stand for the item. On some models, text lies between them."""
+    if hasattr(place, "is_embed"):
+        return int(place.length if place.is_embed is None else sum(place.is_embed))
+    if len(set(prompt[place.offset : place.offset + place.length])) > 1:
+        raise ValueError("its placeholder has text in it, and vLLM 0.32 cannot say where; send it as a chat")
+    return int(place.length)
 
 
 def _decode(sent: str) -> Any:

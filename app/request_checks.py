@@ -20,6 +20,7 @@ from ray_epd.app.exchange import RefusedError, current_exchange
 from ray_epd.app.media_checks import MediaChecks
 
 _FLOAT32 = torch.finfo(torch.float32)
+_MOST_TOKENS = 1 << 30  # with any prompt, it fits into the 32 bits that an engine has for it
 _CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")  # any value that the wire carries will do
 _UNSENT = {"prompt_token_ids": None, "mm_features": None, "prompt_embeds": None}
 _CANNOT_TRAVEL = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
@@ -42,13 +43,15 @@ class RequestChecks:
 
     async def check(self, request: EngineCoreRequest) -> None:
         """Raises RefusedError, with a message that names the field or the item."""
+        if (params := request.sampling_params).max_tokens:  # clients say "no limit" with a huge number
+            params.max_tokens = min(params.max_tokens, _MOST_TOKENS)
         ready = [(name, f) for name, f in _named(request) if self._takes_embeddings or f.modality == "prompt_embeds"]
         problem = next(self._of_options(request), None) or next(self._of_embeddings(ready), None)
         if not problem:
             tensors = {name: parts for name, f in ready if (parts := self._media.embeddings_of(f.modality, f.data))}
             if request.prompt_embeds is not None:
                 tensors["`prompt_embeds`"] = [request.prompt_embeds]
-            problem = await asyncio.to_thread(_first_not_finite, tensors) if tensors else None
+            problem = await asyncio.to_thread(self._first_not_finite, tensors) if tensors else None
         if problem:
             raise RefusedError(HTTPStatus.BAD_REQUEST, problem)
 
@@ -63,12 +66,7 @@ class RequestChecks:
             yield f"{name} has a value that cannot be sent to an engine: {error}."
         for name, value in options.items():
             bits = 64 if name == "seed" else 32
-            room = len(request.prompt_token_ids or ()) if name in ("max_tokens", "min_tokens") else 0
-            if (
-                isinstance(value, int)
-                and name not in _CLAMPED
-                and not -(2 ** (bits - 1)) <= value + room < 2 ** (bits - 1)
-            ):
+            if isinstance(value, int) and name not in _CLAMPED and not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
                 with_n = ", also with the index of each of `n` sequences added" if name == "seed" else ""
                 yield f"`{name}` must fit into {bits} bits{with_n}."
         if not _FLOAT32.tiny <= params.repetition_penalty <= _FLOAT32.max:
@@ -80,11 +78,11 @@ class RequestChecks:
     def _of_token_lists(self, params: Any) -> Iterator[str]:
         bad_words = params.bad_words_token_ids or ()
         banned = [token for word in bad_words for token in word]
+        stops = params.all_stop_token_ids if params.min_tokens else ()  # only then does an engine index with them
         # /inference/v1/generate lets a client set even these, which vLLM derives from others and so does not check.
-        if not all(bad_words) or not all(0 <= t < self._vocabulary for t in (*banned, *params.all_stop_token_ids)):
+        if not all(bad_words) or not all(0 <= t < self._vocabulary for t in (*banned, *stops)):
             yield "The tokens of `bad_words` and `stop_token_ids` must be in the model's vocabulary."
         if self._v2_runner:
-            stops = params.all_stop_token_ids if params.min_tokens else ()
             for what, tokens, most in (
                 ("`allowed_token_ids`", params.allowed_token_ids, _MOST_LISTED_TOKENS),
                 ("`logit_bias`", params.logit_bias, _MOST_LISTED_TOKENS),
@@ -98,6 +96,10 @@ class RequestChecks:
         for name, item in items:
             if problem := self._media.of_embeddings(item.modality, item.data, item.mm_position.get_num_embeds()):
                 yield f"Cannot use {name} of the request: {problem}."
+
+    def _first_not_finite(self, embeddings: dict[str, list[torch.Tensor]]) -> str | None:
+        bad = (name for name, tensors in embeddings.items() if not self._media.finite(tensors))
+        return next((f"The embeddings of {name} have values that are not finite." for name in bad), None)
 
     def _travels(self, value: Any) -> bool:
         try:
@@ -143,9 +145,3 @@ def _named(request: EngineCoreRequest) -> Iterator[tuple[str, Any]]:
     for feature in request.mm_features or ():
         seen[feature.modality] += 1
         yield f"{feature.modality} {seen[feature.modality]}", feature
-
-
-def _first_not_finite(embeddings: dict[str, list[torch.Tensor]]) -> str | None:
-    """Such a value would spread through the KV cache, whose pages other requests use next."""
-    bad = (name for name, tensors in embeddings.items() if not all(tensor.isfinite().all() for tensor in tensors))
-    return next((f"The embeddings of {name} have values that are not finite." for name in bad), None)

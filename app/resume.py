@@ -44,6 +44,11 @@ class Progress:
     def extra_prompt(self) -> list[int]:
         return [] if self._replays else self.sent
 
+    @property
+    def replayed(self) -> int:
+        """How many tokens a new decode job generates again."""
+        return len(self.sent) if self._replays else 0
+
     def restart(self) -> Any:
         """The request for a new decode job."""
         self._seen = len(self.extra_prompt)

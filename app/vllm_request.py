@@ -93,6 +93,10 @@ class VllmRequest:
     def sent(self) -> int:
         return len(self._progress.sent)
 
+    @property
+    def replayed(self) -> int:
+        return self._progress.replayed
+
     def bare(self) -> "VllmRequest":
         """The same prompt with no sampling options, for one token that goes nowhere."""
         request = msgspec.structs.replace(self._request, **_no_sampling())

@@ -175,6 +175,7 @@ class Job(Message, frozen=True):
     boundary: int = 0  # where other prompts part from this one, so that a hybrid model must keep its state there
     fingerprint: str = ""  # of what it brings to the engine
     trial: int = 0  # if it is suspected of crashing engines, how many outputs prove that it does not
+    replayed: int = 0  # tokens that the client already has, and that it generates again
 
 
 class Confirm(Message, frozen=True):

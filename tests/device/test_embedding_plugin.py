@@ -47,7 +47,9 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
         for scheduled in computing:
             until(lambda scheduled=scheduled: scheduler.ensure_cache_available(scheduled, 0))
             scheduler.update_state_after_alloc(scheduled, 0)
-        rank.bind_connector_metadata(scheduler.build_connector_meta(Record(total_num_scheduled_tokens=1)))
+        rank.bind_connector_metadata(
+            scheduler.build_connector_meta(Record(total_num_scheduled_tokens=1, scheduled_new_reqs=[]))
+        )
         rank.start_load_caches(encoder_cache := {})
         yield encoder_cache
 

@@ -63,7 +63,8 @@ def test_a_rendered_item_without_data_crashes_no_engine_on_either_proxy(servers)
     def generate(server, body):
         return server.http.post("/inference/v1/generate", json=body, headers={"Connection": "close"})
 
-    assert generate(servers.split, bare).status_code == 400
+    unknown = bare | {"features": bare["features"] | {"mm_hashes": {"image": ["never sent"]}}}
+    assert generate(servers.split, unknown).status_code == 400
     for body in (whole, *[bare] * 6):
         ours, theirs = (reply.json() for reply in servers.both(partial(generate, body=body)))
         assert_same(ours["choices"], theirs["choices"])

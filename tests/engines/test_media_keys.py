@@ -14,7 +14,7 @@ from tests.support.parity import Pair, assert_split
 from tests.support.servers import CPU_FLAGS, eventually, plain
 
 pytestmark = pytest.mark.full
-PROCESSOR_CACHES = {"off": {"mm_processor_cache_gb": 0}, "lru": {}, "shm": {"mm_processor_cache_type": "shm"}}
+PROCESSOR_CACHES = {"off": {"mm_processor_cache_gb": 0}, "lru": {}}  # `mm_processor_cache_type` is refused
 
 
 @pytest.fixture(scope="module")

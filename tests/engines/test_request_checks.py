@@ -1,5 +1,6 @@
 """Requests that an engine would die of, or that our wire cannot carry, get a 400 before any stream begins."""
 
+import base64
 import json
 
 import pytest
@@ -30,6 +31,7 @@ def assert_refused(server, path, body, words):
         [ready(torch.ones(4, WIDTH))],
         [ready(torch.ones(4, WIDTH, dtype=torch.bfloat16)), ready(torch.ones(6, WIDTH), (1, 4, 6))],
         [prompt_embeds(torch.ones(3, 128))],
+        [ready(torch.ones(4, WIDTH, requires_grad=True)) | {"uuid": "with a gradient"}],
     ],
 )
 def test_sound_embeddings_pass(lone, parts):
@@ -48,6 +50,7 @@ BAD_EMBEDDINGS = {
     "integers": ([ready(torch.ones(4, WIDTH, dtype=torch.int64))], "floats"),
     "complex": ([ready(torch.ones(4, WIDTH, dtype=torch.complex64))], ""),
     "not finite": ([ready(torch.full((4, WIDTH), torch.nan))], "not finite"),
+    "not finite in 32 bits": ([ready(torch.full((4, WIDTH), 1e300, dtype=torch.float64))], "not finite"),
     "odd grid": ([ready(torch.ones(3, WIDTH), (1, 3, 4))], "image_grid_thw"),
     "two frames": ([ready(torch.ones(8, WIDTH), (2, 4, 4))], "image_grid_thw"),
     "negative grid": ([ready(torch.ones(4, WIDTH), (1, -4, -4))], "image_grid_thw"),
@@ -95,6 +98,7 @@ def test_a_value_that_cannot_reach_an_engine_is_named(lone, options, words):
 def test_values_at_the_edge_pass(lone):
     options = {"top_k": 2**63, "seed": 2**63 - 1, "stop": ["\U0001f600", "\\ud800"]}
     assert post(lone, CHAT, {"messages": ask("\U0001f600")} | options).status_code == 200
+    assert post(lone, GENERATE, {"token_ids": [5], "sampling_params": {"max_tokens": 2**31 - 1}}).status_code == 200
 
 
 @pytest.mark.parametrize(
@@ -132,16 +136,26 @@ def with_features(request, **changes):
     return request | {"features": request["features"] | changes}
 
 
-@pytest.mark.parametrize("first", [CHAT, GENERATE])
+@pytest.mark.parametrize("first", ["/render", GENERATE])
 def test_a_rendered_item_needs_no_data_once_it_was_sent(lone, first):
-    whole, chat = rendered(lone, len(first))
+    whole, _ = rendered(lone, len(first))
+    if first == GENERATE:  # as if another server had rendered it
+        whole = with_features(whole, mm_hashes={"image": ["from elsewhere"]})
     bare = with_features(whole, kwargs_data=None, mm_metadata=None)
-    assert_refused(lone, GENERATE, bare, "send it with its data")
-    assert post(lone, first, chat if first == CHAT else whole).status_code == 200
+    if first == GENERATE:
+        assert_refused(lone, GENERATE, bare, "send it with its data")
+        assert post(lone, GENERATE, whole).status_code == 200
     (choice,) = post(lone, GENERATE, bare).raise_for_status().json()["choices"]
     assert len(choice["token_ids"]) == 2 and choice["weight_versions"]
     (place,) = bare["features"]["mm_placeholders"]["image"]
     assert_refused(lone, GENERATE, with_features(bare, mm_placeholders={"image": [place | {"length": 3}]}), "image 1")
+
+
+def not_finite(data):
+    """The middle of an item is pixels, and in any format a float whose bits are all set is no number."""
+    raw = bytearray(base64.b64decode(data))
+    raw[len(raw) // 2 : len(raw) // 2 + 8] = b"\xff" * 8
+    return base64.b64encode(raw).decode()
 
 
 def test_a_rendered_item_must_fit_its_prompt_and_the_model(lone):
@@ -150,6 +164,8 @@ def test_a_rendered_item_must_fit_its_prompt_and_the_model(lone):
     (place,) = features["mm_placeholders"]["image"]
     for changes, words in (
         ({"mm_placeholders": {"image": [place | {"length": 3}]}}, "does not match"),
+        ({"mm_placeholders": {"image": [place | {"offset": place["offset"] - 1}]}}, "has text in it"),
+        ({"kwargs_data": {"image": [not_finite(features["kwargs_data"]["image"][0])]}}, "not finite"),
         ({"kwargs_data": features["mm_metadata"]}, "pixel_values"),
         ({"kwargs_data": {"image": ["AAAA"]}}, "cannot be decoded"),
         ({name: {"audio": value["image"]} for name, value in features.items() if value}, "takes no such items"),

@@ -44,7 +44,7 @@ def answer(prompt, media, length):
 
 
 class Request:
-    engine, preamble = None, 0
+    engine, preamble, replayed = None, 0, 0
 
     def __init__(self, prompt, media, length, poison=False):
         self.prompt, self.length, self.poison, self.tokens = prompt, length, poison, []

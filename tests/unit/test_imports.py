@@ -11,6 +11,8 @@ SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path 
 MAY_IMPORT_VLLM = {
     "app/fingerprints.py",
     "app/front_end.py",
+    "app/media_cache.py",
+    "app/media_checks.py",
     "app/media_decode.py",
     "app/media_download.py",
     "app/media_fetch.py",

@@ -7,6 +7,7 @@ import random
 import signal
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -23,7 +24,7 @@ from ray_epd.app.routing import Demand
 from ray_epd.app.trace import Trace
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.engine_limits import Item
-from ray_epd.connectors.wire import dial, listen, until_closed
+from ray_epd.connectors.wire import Caller, dial, listen, until_closed
 from tests.simulation.world import Process, World
 
 STEP_S = 0.03
@@ -32,7 +33,7 @@ STEP_S = 0.03
 class Request:
     """`bad` names the part that crashes an engine: "item", "prompt", "options", or the number of a token."""
 
-    engine, preamble = None, 0
+    engine, preamble, replayed = None, 0, 0
 
     def __init__(self, name, bad=None, length=20, items=(), options=""):
         self.name, self.bad, self.length, self.sent = name, bad, length, 0
@@ -238,6 +239,38 @@ def test_one_crash_or_a_kill_convicts_nobody():
         assert not any(membership.charges.copy().charges for _, membership in fleet.proxies)
 
     simulate(scenario, [0])
+
+
+def verdicts(*jobs):
+    """What a witness says of jobs that have given so many outputs when their engine crashes."""
+    said, outputs = {}, {job.id: count for job, count in jobs}
+
+    async def engine(job, caller):
+        for _ in range(outputs[job.id]):
+            caller.reply(m.Output([], 0, False))
+        await asyncio.sleep(0.001)
+
+    async def crash():
+        witness = Witness(engine, None)
+        callers = {name: Caller(None, partial(said.__setitem__, name)) for name in outputs}
+        await asyncio.gather(*(witness.handle(job, callers[job.id]) for job, _ in jobs), witness.testify("ValueError"))
+
+    asyncio.run(crash())
+    return {name: crashed.alone for name, crashed in said.items() if crashed.suspect is not None}
+
+
+def job(name, **fields):
+    return m.Job(name, "decode", [], fingerprint=name, **fields)
+
+
+def test_a_crash_does_not_put_a_whole_queue_on_trial():
+    assert verdicts(*((job(str(n)), 0) for n in range(300))) == {str(n): False for n in range(32)}
+
+
+def test_a_trial_proves_nothing_while_a_replayed_stream_passes_the_place_where_it_broke_off():
+    tried, replayed = (job("tried"), 0), job("replayed", replayed=6)
+    assert verdicts(tried, (replayed, 6)) == {"tried": False, "replayed": False}
+    assert verdicts(tried, (replayed, 20)) == verdicts(tried, (job("stream"), 6)) == {"tried": True}
 
 
 def charge(worker, alone=True, place=0, age=0.0):
