@@ -8,8 +8,9 @@ import asyncio
 from collections import deque
 from contextvars import ContextVar
 
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from ray_epd.app.exchange import RefusedError
 from ray_epd.app.guard import error_response
@@ -72,18 +73,21 @@ class HeldStream:
 current_stream: ContextVar[HeldStream] = ContextVar("current_stream")
 
 
-def holding_streams(app: ASGIApp) -> ASGIApp:
-    async def hold(scope: Scope, receive: Receive, send: Send) -> None:
+class HoldingStreams:
+    """Goes around vLLM's application, and has its `state`."""
+
+    def __init__(self, app: Starlette) -> None:
+        self._app, self.state = app, app.state
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         current_stream.set(stream := HeldStream(send))
         try:
-            await app(scope, receive, stream.send)
+            await self._app(scope, receive, stream.send)
         except Exception:
             if not stream.refused:  # some routes let the engine's error out of their stream
                 await stream.finish()
                 raise
         await stream.finish()
-
-    return hold
 
 
 def _starts_stream(message: Message) -> bool:

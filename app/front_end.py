@@ -21,7 +21,7 @@ from vllm.v1.engine.core_client import EngineCoreClient
 
 from ray_epd.app import media_fetch, stalls, validation
 from ray_epd.app.addresses import Network
-from ray_epd.app.early_refusal import holding_streams
+from ray_epd.app.early_refusal import HoldingStreams
 from ray_epd.app.guard import REFUSED_ROUTES
 from ray_epd.app.media_cache import MediaCache
 from ray_epd.app.media_checks import MediaChecks
@@ -94,7 +94,7 @@ async def start(
         relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))
     envs.enable_envs_cache()  # as its engines do; some are read for each token
-    return holding_streams(app)
+    return HoldingStreams(app)
 
 
 def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
