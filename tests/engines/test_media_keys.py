@@ -23,7 +23,7 @@ def reference():
         yield reference
 
 
-@pytest.mark.parametrize(("prefixes", "processor"), product((False, True), PROCESSOR_CACHES))
+@pytest.mark.parametrize(("prefixes", "processor"), list(product((False, True), PROCESSOR_CACHES)))
 def test_distinct_pictures_through_two_proxies_and_a_restart(cluster, reference, prefixes, processor):
     engine = CPU_FLAGS | {"enable_prefix_caching": prefixes} | PROCESSOR_CACHES[processor]
     seeds = iter(random.Random(0).sample(range(10**6), 24))
