@@ -15,23 +15,21 @@ from ray_epd.configs import vllm_args
 _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def normalize(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Raises ValueError if two keys set the same thing differently."""
+def normalize(arguments: Mapping[str, Any], shared: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Raises ValueError if two keys set the same thing differently. A key with a `+` may extend a `shared` list."""
     named: dict[str, Any] = {}
     for key in sorted(arguments, key=lambda key: (key.count("."), key.endswith("+"))):  # wholes before their parts
         flag, *path = key.split(".")
         name, value = (_part if path else _whole)(flag, arguments[key])
-        _put(named, [name, *path], value, key)
+        _put(named, [name, *path], value, key, shared)
     return {name: _unquoted(value) if name in vllm_args.UNTYPED else value for name, value in named.items()}
 
 
 def inherit(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Normalizes a role's arguments. A dotted key changes a part of the shared value, and any other replaces it."""
     replaced = normalize({key: value for key, value in own.items() if "." not in key})
-    return {
-        name: value if name in replaced else _merged(_decoded(shared.get(name)), value)
-        for name, value in normalize(own).items()
-    }
+    kept = {name: _decoded(value) for name, value in shared.items() if name not in replaced}
+    return {name: _merged(kept.get(name), value) for name, value in normalize(own, kept).items()}
 
 
 def _meaning(flag: str) -> vllm_args.Meaning:
@@ -74,7 +72,7 @@ def _part(flag: str, value: Any) -> tuple[str, Any]:
     return _meaning(flag).name, value
 
 
-def _put(named: dict[str, Any], path: list[str], value: Any, key: str) -> None:
+def _put(named: dict[str, Any], path: list[str], value: Any, key: str, shared: Any) -> None:
     *parents, last = path
     for parent in parents:
         inner = _decoded(named.get(parent)) or {}
@@ -82,9 +80,10 @@ def _put(named: dict[str, Any], path: list[str], value: Any, key: str) -> None:
             raise ValueError(f"{key} sets a part of {parent}, whose value has no parts")
         named[parent] = dict(inner)  # a copy, since YAML's anchors share their values
         named = named[parent]
+        shared = shared.get(parent) if isinstance(shared, dict) else None
     if parents and last.endswith("+"):
         items = value if isinstance(value, list) else str(value).split(",")
-        earlier = named.get(last[:-1])
+        earlier = named.get(last[:-1], shared.get(last[:-1]) if isinstance(shared, dict) else None)
         named[last[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *items]
         return
     value = _decoded(value) if parents else value

@@ -71,6 +71,21 @@ def test_a_part_that_one_role_sets_leaves_the_others_alone():
 
 
 @pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ("cc.custom_ops+: b", ["a", "b"]),
+        ("cc.custom_ops: [c], cc.custom_ops+: b", ["c", "b"]),
+        ("cc: {mode: 0}, cc.custom_ops+: b", ["b"]),
+    ],
+)
+def test_a_role_extends_a_shared_list_unless_it_replaces_it(own, expected):
+    config = config_of("{engine: {cc: {custom_ops: [a]}}, decode: {engine: {" + own + "}}}")
+    assert config.engine_of("decode")["compilation_config"]["custom_ops"] == expected
+    assert config.engine_of("prefill")["compilation_config"]["custom_ops"] == ["a"]
+    assert parse(config.model_dump(exclude_unset=True)) == config
+
+
+@pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("engine: {kv-transfer-config.kv_role: kv_both}", "engine.kv_transfer_config: not supported"),
