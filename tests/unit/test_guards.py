@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import threading
 from ipaddress import ip_network
 from unittest.mock import patch
 
@@ -39,6 +40,35 @@ class Resolver(aiohttp.abc.AbstractResolver):
 
     async def close(self):
         pass
+
+
+def test_slow_lookups_hold_up_neither_other_lookups_nor_the_loops_threads():
+    waiting, released = threading.Semaphore(0), threading.Event()
+
+    def look_up(host, port, *_):
+        if host.startswith("slow"):
+            waiting.release()
+            released.wait()
+            raise socket.gaierror
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", ("127.0.0.1", port))]
+
+    async def main():
+        async with (
+            Site(web.Application(), host="127.0.0.1") as site,
+            addresses.guarded_session(addresses.LOOPBACK) as session,
+        ):
+            with patch.object(socket, "getaddrinfo", look_up):
+                slow = asyncio.gather(*(session.get(f"http://slow{n}.test") for n in range(64)), return_exceptions=True)
+                try:
+                    for _ in range(64):
+                        assert await asyncio.wait_for(asyncio.to_thread(waiting.acquire, timeout=60), 60)
+                    async with session.get(f"http://quick.test:{site.port}") as reply:
+                        assert reply.status == 404
+                finally:
+                    released.set()
+                assert all(isinstance(error, aiohttp.ClientConnectorError) for error in await slow)
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("redirected", [False, True])
