@@ -1,12 +1,14 @@
 """Has vLLM's decoders check our limits and reserve memory before they allocate, and refuses media with nothing in it.
 
-vLLM makes a decoder for each item, so changing one affects no other. They run in its pool of threads.
+vLLM makes a decoder for each item, so changing one affects no other. They run in its pool of threads. What is
+put into a decoder refers to it only weakly: a cycle would keep the request in memory until garbage is next collected.
 """
 
 import io
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from math import inf
 from typing import Any
 
@@ -40,7 +42,8 @@ class Decoders:
             item.wrap(media_io.image_io, item.frame)
         elif isinstance(media_io, AudioMediaIO):
             item.wrap(media_io, item.sound)
-            media_io.load_file = lambda path: media_io.load_bytes(path.read_bytes())  # as for the other two
+            load_bytes = media_io.load_bytes
+            media_io.load_file = lambda path: load_bytes(path.read_bytes())  # as for the other two
 
     def count(self, pixels: int, limit: int) -> None:
         with self._lock:
@@ -51,18 +54,18 @@ class Decoders:
 
 class _Item:
     def __init__(self, decoders: Decoders, exchange: Exchange, media_io: Any) -> None:
-        self._decoders, self._exchange, self._media_io = decoders, exchange, media_io
+        self._decoders, self._exchange, self._media_io = decoders, exchange, weakref.proxy(media_io)
         self._frames, self._pixels, self._reserved = 0, 0, Cost()
         self._while_decoding = ExitStack()
 
     def wrap(self, media_io: Any, checked: Callable[[bytes, Decode], Any]) -> None:
-        decode = media_io.load_bytes
+        decode: Callable[[], Any] = weakref.WeakMethod(media_io.load_bytes)
 
         def load_bytes(data: bytes) -> Any:
             if not data:
                 raise ValueError("it is empty")
             with self._while_decoding:
-                return checked(data, decode)
+                return checked(data, decode())
 
         media_io.load_bytes = load_bytes
 
@@ -88,9 +91,10 @@ class _Item:
         sampler = getattr(getattr(loader, "compute_frames_index_to_sample", None), "__func__", None)
         if sampler in (None, VideoLoader.compute_frames_index_to_sample.__func__):
             admit(video.frames)  # a plugin's loader does not say how many it will take
+            decoded = decode(data)
         else:
-            self._media_io.video_loader = _watched_loader(loader, data, video, admit)
-        decoded = decode(data)
+            with _watched_loader(loader, data, video, admit) as self._media_io.video_loader:
+                decoded = decode(data)
         if len(decoded.media[0]) == 0:
             raise ValueError("none of its frames can be decoded")
         return decoded
@@ -130,7 +134,8 @@ def _picture_header(data: bytes) -> tuple[int, int, str | None]:
         raise ValueError("it is not a picture in a known format") from None
 
 
-def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int], None]) -> Any:
+@contextmanager
+def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int], None]) -> Iterator[Any]:
     """The model's own loader, given the true length of the video, and asking before it decodes what it has chosen."""
 
     class Watched(loader):  # type: ignore[misc]
@@ -158,4 +163,7 @@ def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int
             with opened_video(data) as from_start:
                 return super().read_frames(from_start, chosen, *args, **options)
 
-    return Watched()
+    try:
+        yield Watched()
+    finally:
+        data = b""  # a class is always part of a cycle

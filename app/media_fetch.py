@@ -36,7 +36,7 @@ class _Connector(MediaConnector):
         super().__init__(connection=Downloads(session), **options)
         self._decoders = Decoders(pictures)
         self._items: Counter[str] = Counter()
-        self._loads: list[asyncio.Task[Any]] = []
+        self._loads: set[asyncio.Task[Any]] = set()
         self._failure: tuple[str, HTTPStatus] | None = None
 
     async def load_from_url_async(self, url: str, media_io: Any, **options: Any) -> Any:
@@ -49,7 +49,8 @@ class _Connector(MediaConnector):
                 raise too_large("the number of items", "items", exchange.limits.items)
             self._decoders.watch(media_io, exchange)
             load = asyncio.create_task(super().load_from_url_async(url, media_io, **options))
-            self._loads.append(load)
+            self._loads.add(load)
+            load.add_done_callback(self._loads.discard)
             exchange.own(load)
             with exchange.trace.fetching():
                 return await load
@@ -58,6 +59,7 @@ class _Connector(MediaConnector):
                 raise
         except Exception as error:
             self._failure = self._failure or (f"Cannot use {name} of the request: {error}", _status(error))
+            error.__traceback__ = None  # or it and `load` would keep each other alive, and the item's bytes
             for load in self._loads:  # vLLM would wait for all of them before it answers
                 load.cancel()
         raise GracefulHTTPError(*self._failure)

@@ -1,6 +1,7 @@
 """Our connector around vLLM's own decoders."""
 
 import asyncio
+import gc
 import io
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -139,6 +140,32 @@ def test_a_download_ends_with_its_exchange_although_the_handler_lives_on():
             assert handler.cancelled()
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "limits"),
+    [
+        ("image", encoded("RGB", (99, 99)), {}),
+        ("image", encoded("RGB", (99, 99)), {"pixels": 1}),
+        ("audio", wav([1] * 999), {}),
+        ("video", recording("webm", "libvpx"), {}),
+        ("video", recording("webm", "libvpx"), {"frames": 1}),
+    ],
+    ids=["picture", "refused picture", "sound", "video", "refused video"],
+)
+def test_an_items_bytes_are_freed_without_the_garbage_collector(kind, data, limits):
+    load(kind, data, **limits)  # for the imports
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        load(kind, data, **limits)
+        gc.collect()
+        assert not any(
+            type(held) is bytes and held == data and held is not data for held in gc.get_referents(*gc.garbage)
+        )
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def growth(pid, action):
