@@ -17,12 +17,13 @@ from typing import Any
 
 from starlette.types import ASGIApp
 
-from ray_epd.app import inner_call
+from ray_epd.app import inner_call, long_work
 from ray_epd.app.exchange import Exchange
 
 logger = logging.getLogger(__name__)
 
 _KEPT = 256
+_BYTES_PER_VALUE = 64  # take as long to parse as one value takes to validate
 _OPTIONS = ("model", "chat_template", "chat_template_kwargs", "add_special_tokens")
 
 
@@ -40,9 +41,9 @@ class Preambles:
 
     async def _render(self, body: bytes) -> Sequence[int]:
         try:
-            if (chat := _another_chat(json.loads(body))) is None:
+            if (request := await long_work.run(len(body) // _BYTES_PER_VALUE, lambda: _request_for(body))) is None:
                 return ()
-            key = hashlib.sha256(request := json.dumps(chat).encode()).digest()
+            key = hashlib.sha256(request).digest()
             tokens = self._rendered[key] = self._rendered.pop(key, ()) or array("i", await self._tokenize(request))
         except Exception as error:  # the request is served all the same
             logger.debug("A preamble could not be rendered: %s", type(error).__name__)
@@ -54,6 +55,11 @@ class Preambles:
     async def _tokenize(self, request: bytes) -> list[int]:
         reply = [part async for _, part in inner_call.call(self._app, "POST", "/tokenize", request)]
         return list(json.loads(b"".join(reply))["tokens"])
+
+
+def _request_for(body: bytes) -> bytes | None:
+    chat = _another_chat(json.loads(body))
+    return None if chat is None else json.dumps(chat).encode()
 
 
 def _another_chat(body: dict[str, Any]) -> dict[str, Any] | None:
