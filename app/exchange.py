@@ -18,6 +18,7 @@ _TURN_BUDGET = 32
 _REQUEST_COST = 8
 _BODY_BYTES_PER_UNIT = 64 << 10
 _TOKENS_PER_UNIT = 1024
+_OPTION_BYTES_PER_UNIT = 4096
 
 
 class RefusedError(Exception):
@@ -49,6 +50,9 @@ class Exchange:
         self.trace = Trace()
         self.limits = capacity.limits
         self.body = b""
+        self.option_bytes = 0  # of the sampling options that each of its sequences gets a copy of
+        self.grammar_check = asyncio.Lock()  # its prompts may share a grammar, which the check changes
+        self.characters = 0  # given to the tokenizer so far
         self.preamble: asyncio.Task[Sequence[int]] | None = None  # rendered once for all its sequences
         self.pin: Pin | None = None  # only `epd verify` sets one; no field or header of a request can
         self._capacity = capacity
@@ -75,6 +79,7 @@ class Exchange:
         if afterwards := self.afterwards:
             asyncio.gather(*self._work, return_exceptions=True).add_done_callback(lambda _: afterwards())
         self._work.clear()
+        self.body = b""  # the context of a kept connection, or a cycle of references, may keep this object alive
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
@@ -106,7 +111,8 @@ class Exchange:
 
     async def sequence_turn(self, prompt_tokens: int) -> None:
         """Call before each of its sequences is hashed, routed and sent."""
-        await self._capacity.pacer.wait(self, 1 + prompt_tokens // _TOKENS_PER_UNIT)
+        cost = 1 + prompt_tokens // _TOKENS_PER_UNIT + self.option_bytes // _OPTION_BYTES_PER_UNIT
+        await self._capacity.pacer.wait(self, cost)
 
     def reserve(self, nbytes: int, for_processing: int = 0) -> None:
         """Call before taking the memory. `for_processing` is needed only while vLLM's processor has this request."""
@@ -118,9 +124,14 @@ class Exchange:
             if processing:
                 self._capacity.processing[self] = processing
 
+    def processed(self) -> None:
+        """Gives back what was reserved `for_processing`."""
+        with self._capacity.lock:
+            self._capacity.processing.pop(self, None)
+
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[None]:
-        """Reserves a decoder's memory until it has finished, which may be after the client has left."""
+        """Reserves memory until a decoder or a sequence has finished, which may be after the client has left."""
         with self._capacity.lock:
             self._check(0, nbytes, self._capacity.processing.get(self, 0))
             self._borrowed += nbytes

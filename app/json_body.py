@@ -1,17 +1,16 @@
 """Parses a request's JSON once, within the limits."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ray_epd.app import long_work, request_size
 from ray_epd.app.exchange import Exchange, RefusedError, too_large
+from ray_epd.app.json_size import NUMBERS_PER_VALUE, levels
 from ray_epd.app.surrogates import refuse_lone_surrogates
 from ray_epd.configs.schema import LimitsConfig
 
 SCOPE_KEY = "ray_epd.json"  # where the guard leaves a JsonBody for vLLM's routes
-_NUMBERS_PER_VALUE = 32  # a number costs that much less than other values, and a prompt may be millions of them
 # In any encoding that JSON may have, each value comes with one of these marks at least. They bound it before parsing.
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{},:"'))
 _MARKS_PER_VALUE = 4
@@ -35,18 +34,10 @@ async def parse(exchange: Exchange) -> JsonBody:
     """Raises RefusedError if the request is beyond a limit."""
     body, kibibytes = exchange.body, len(exchange.body) >> 10
     marks = await long_work.run(kibibytes, lambda: len(body.translate(None, _NOT_MARKS)))
-    if marks > exchange.limits.json_values * _NUMBERS_PER_VALUE:
+    if marks > exchange.limits.json_values * NUMBERS_PER_VALUE:
         raise _too_many(exchange.limits)
     exchange.reserve(_BYTES_PER_MARK * marks)
     return await long_work.run(kibibytes + marks // _MARKS_PER_VALUE, lambda: _parse(exchange))
-
-
-def levels(value: Any) -> Iterator[list[Any]]:
-    """Yields the lists and objects at each depth, the outermost first."""
-    level = [value] if isinstance(value, list | dict) else []
-    while level:
-        yield level
-        level = [v for c in level for v in (c.values() if type(c) is dict else c) if type(v) in (list, dict)]
 
 
 def _parse(exchange: Exchange) -> JsonBody:
@@ -67,7 +58,7 @@ def _parse(exchange: Exchange) -> JsonBody:
         objects += [container for container in level if type(container) is dict]
     refuse_lone_surrogates(objects)
     if isinstance(value, dict):
-        request_size.check(value, objects, exchange)
+        request_size.check(value, exchange)
     return JsonBody(body, value)
 
 

@@ -53,6 +53,7 @@ class Relay:
         if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
             return
         exchange = current_exchange.get()
+        exchange.processed()
         self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
         exchange.afterwards = partial(self._observer.finish, exchange.trace)
         (stream := current_stream.get()).announce()
@@ -91,22 +92,8 @@ class Relay:
 
     async def _run(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
         try:
-            for field in INTERNAL_FIELDS:
-                if field in (request.sampling_params.extra_args or ()):
-                    raise internal_field(field)
-            exchange = current_exchange.get()
-            exchange.reserve(_BYTES_PER_SEQUENCE)
-            await exchange.sequence_turn(len(request.prompt_token_ids or ()))
-            await self._checks.check(request)
-            preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
-            features = await self._model.media_keys.keyed(request)
-            ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
-            content = Content(*await fingerprints(request, features), tuple(ours.media), ours.bare)
-            stream.admit()
-            if exchange.pin:
-                await self._pipeline.run_pinned(ours, trace, exchange.pin)
-            else:
-                await self._pipeline.run(ours, trace, content)
+            with current_exchange.get().borrow(_BYTES_PER_SEQUENCE):
+                await self._check_and_send(request, trace, stream)
         except UnservableError as error:
             trace.error = str(error)
             self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
@@ -118,6 +105,23 @@ class Relay:
             trace.error = type(error).__name__
             logger.exception("Request %.100s failed", request.external_req_id)
             self.end(request.request_id, error)
+
+    async def _check_and_send(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
+        for field in INTERNAL_FIELDS:
+            if field in (request.sampling_params.extra_args or ()):
+                raise internal_field(field)
+        exchange = current_exchange.get()
+        await exchange.sequence_turn(len(request.prompt_token_ids or ()))
+        await self._checks.check(request)
+        preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
+        features = await self._model.media_keys.keyed(request)
+        ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
+        content = Content(*await fingerprints(request, features), tuple(ours.media), ours.bare)
+        stream.admit()
+        if exchange.pin:
+            await self._pipeline.run_pinned(ours, trace, exchange.pin)
+        else:
+            await self._pipeline.run(ours, trace, content)
 
     def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
         trace.error = str(refusal)

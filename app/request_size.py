@@ -8,29 +8,47 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ray_epd.app.exchange import Exchange, too_large
+from ray_epd.app.json_size import NUMBERS_PER_VALUE, Size, measure
 
-_TEXT_FIELDS = {"prompt", "content", "text", "input", "output", "arguments", "reasoning", "system", "instructions"}
-_TEXT_FIELDS |= {"description", "query", "items", "state"}
-_BYTES_PER_CHARACTER = 384  # that a tokenizer takes at worst
-_BYTES_PER_TOKEN = 64
+# Any other field counts as an option, which vLLM copies for each prompt, and we for each sequence.
+_PROMPT_FIELDS = {"prompt", "prompt_embeds", "messages", "input", "system", "instructions", "documents"}
+_PROMPT_FIELDS |= {"token_ids", "token_offsets", "features", "content_parts", "query", "items", "state", "questions"}
+_COPIED_PER_VALUE = 4  # the copies together may have this many times `limits.json_values`
+_CHARACTERS_PER_VALUE = 256  # take as long to copy
+_BYTES_PER_ENTRY = 64  # of a list or an object
 _WHOLE_NUMBER = TypeAdapter(int)
 
 
-def check(fields: dict[str, Any], objects: list[dict[str, Any]], exchange: Exchange) -> None:
-    """`objects` are all those in the body, at any depth. Raises RefusedError."""
+def check(fields: dict[str, Any], exchange: Exchange) -> None:
+    """Raises RefusedError."""
     limits, inner = exchange.limits, fields.get("sampling_params")
     sampling = [fields, inner] if isinstance(inner, dict) else [fields]
-    sequences = _prompts(fields) * max(map(_answers_per_prompt, sampling))
+    prompts = _prompts(fields)
+    sequences = prompts * max(map(_answers_per_prompt, sampling))
     if sequences > limits.sequences:
         raise too_large("The number of sequences (prompts times `n`)", "sequences", limits.sequences)
-    for name in ("bad_words", "stop_token_ids"):  # vLLM works through these on the event loop
+    for name in ("bad_words", "stop_token_ids", "allowed_token_ids"):  # vLLM works through these on the event loop
         if any(_length(holder.get(name)) > limits.json_values for holder in sampling):
             raise too_large(f"The length of `{name}`", "json_values", limits.json_values)
-    # Nothing is reserved for tokenizing, since it is soon over and few requests do it at once.
-    characters = sum(_characters(each[name]) for each in objects for name in each.keys() & _TEXT_FIELDS)
-    if characters * _BYTES_PER_CHARACTER > limits.memory:
-        raise too_large("The memory for tokenizing this much text", "memory", limits.memory)
-    exchange.reserve(_BYTES_PER_TOKEN * sequences * _length(fields.get("query")))  # scoring copies it for each item
+    if sequences > 1:
+        _check_copies(fields, prompts, sequences, exchange)
+    exchange.reserve(_BYTES_PER_ENTRY * sequences * _length(fields.get("query")))  # scoring copies it for each item
+
+
+def _check_copies(fields: dict[str, Any], prompts: int, sequences: int, exchange: Exchange) -> None:
+    """Tools are walked once for each prompt. A sequence gets at most the text of a grammar that is made of them."""
+    options = measure({name: value for name, value in fields.items() if name not in _PROMPT_FIELDS | {"tools"}})
+    tools, limit = measure([fields.get("tools")]), exchange.limits.json_values
+    if (sequences - 1) * _as_values(options) + (prompts - 1) * _as_values(tools) > _COPIED_PER_VALUE * limit:
+        what = f"The size of the options, such as `logit_bias`, times 1/{_COPIED_PER_VALUE} of the number of sequences"
+        raise too_large(what, "json_values", limit)
+    entries = options.values + options.numbers
+    exchange.option_bytes = _BYTES_PER_ENTRY * entries + options.characters + tools.characters
+    exchange.reserve(sequences * exchange.option_bytes)
+
+
+def _as_values(size: Size) -> int:
+    return size.values + size.numbers // NUMBERS_PER_VALUE + size.characters // _CHARACTERS_PER_VALUE
 
 
 def _prompts(fields: dict[str, Any]) -> int:
@@ -57,10 +75,6 @@ def _answers_per_prompt(sampling: dict[str, Any]) -> int:
         return 1
 
 
-def _characters(value: Any) -> int:
-    return sum(len(text) for text in (value if isinstance(value, list) else [value]) if type(text) is str)
-
-
 def _length(value: Any) -> int:
     """In characters or in token ids."""
-    return max(_characters(value), len(value) if isinstance(value, list) else 0)
+    return max(measure([value]).characters, len(value) if isinstance(value, list) else 0)

@@ -20,7 +20,7 @@ from pydantic_core import SchemaValidator, core_schema
 from starlette.requests import Request
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 
-from ray_epd.app import json_body, long_work
+from ray_epd.app import json_body, json_size, long_work
 
 _FEW_VALUES = 64  # up to here, a client is told of every mistake, as by `vllm serve`
 _COLLECTIONS = {"list": "items_schema", "set": "items_schema", "dict": "values_schema", "tuple": None}
@@ -50,7 +50,7 @@ class _ParsedRequest(Request):
 
 async def _validate(body_fields: list[Any], received_body: Any, embed_body_fields: bool) -> Any:
     values = 0
-    for level in json_body.levels(received_body):
+    for level in json_size.levels(received_body):
         if (values := values + sum(map(len, level))) >= long_work.LARGE:
             break
 

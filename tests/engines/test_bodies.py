@@ -4,8 +4,12 @@ import json
 import re
 
 import pytest
+from pydantic import ValidationError
 
+from tests.support.checkpoints import checkpoint
 from tests.support.fuzzing import fuzz
+from tests.support.lone_proxy import lone_proxy
+from tests.support.media import ask, data_url, item, recording
 
 pytestmark = pytest.mark.ci
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -13,8 +17,14 @@ QUESTION = {"role": "user", "content": "Gr\xfc\xdfe \u2200"}
 
 
 def mistakes(reply):
-    assert reply.status_code == 400
-    return int(re.match(r"\d*", reply.json()["error"]["message"])[0] or 0)
+    counted = re.match(r"(\d+) validation error", reply.json()["error"]["message"])
+    assert reply.status_code == 400 and counted, reply.text[:300]
+    return int(counted[1])
+
+
+def refusal(reply):
+    assert reply.status_code == 413, reply.text[:300]
+    return reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(
@@ -24,7 +34,6 @@ def mistakes(reply):
         (CHAT, {"messages": [QUESTION], "tools": [0] * 50_000}),
         (CHAT + "/batch", {"messages": [[{}] * 200] * 200}),
         (TEXT, {"prompt": "a", "logit_bias": dict.fromkeys(range(50_000), "x")}),
-        ("/invocations", {"messages": [{}] * 50_000}),
         ("/tokenize", {"messages": [{}] * 500}),
         ("/v1/responses", {"input": [{}] * 50_000}),
         ("/v1/messages", {"model": "", "max_tokens": 1, "messages": [{"role": "user", "content": [{}] * 50_000}]}),
@@ -33,6 +42,19 @@ def mistakes(reply):
 )
 def test_a_long_list_is_checked_only_up_to_its_first_bad_entry(lone, path, body):
     assert mistakes(lone.http.post(path, json=body)) < 500
+
+
+def test_invocations_stops_at_the_first_bad_entry_too(lone):
+    """Its answer does not show that, since it goes on to try the body as another kind of request."""
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    from ray_epd.app import validation
+
+    body = {"messages": [{}] * 50_000}
+    assert lone.http.post("/invocations", json=body).status_code == 400
+    with pytest.raises(ValidationError) as found:
+        validation._invocation_adapter(ChatCompletionRequest).validate_python(body)
+    assert 0 < found.value.error_count() < 500
 
 
 def test_a_short_list_has_all_its_mistakes_named(lone):
@@ -64,11 +86,54 @@ def test_sequences_are_refused_before_a_stream_begins(lone):
     assert len(lone.http.post(TEXT, json={"prompt": ["a"] * 16, "n": 16}).json()["choices"]) == 256
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "cause"),
+    [
+        (TEXT, {"prompt": ["a"] * 1024, "logit_bias": dict.fromkeys(range(49_000), 1)}, "size of the options"),
+        (CHAT + "/batch", {"messages": [[QUESTION]] * 1024, "stop": ["a"] * 49_000}, "size of the options"),
+        (TEXT, {"prompt": "a", "n": 4096, "vllm_xargs": {"a": "x" * 1_000_000}}, "size of the options"),
+        (TEXT, {"prompt": "a", "n": 32, "allowed_token_ids": [500] * 1_000_000}, "`allowed_token_ids`"),
+        (TEXT, {"prompt": "a", "structured_outputs": {"regex": "a" * 1_100_000}}, "schema or grammar"),
+        (TEXT, {"prompt": "a", "structured_outputs": {"regex": "a" * 1_100_000}, "stream": True}, "schema or grammar"),
+        ("/detokenize", {"tokens": [500] * 1_400_000}, "values in the JSON"),
+        ("/tokenize", {"prompt": "\U0010fffd" * 350_000}, "number of tokens"),
+    ],
+    ids=lambda value: ascii(value)[:24],
+)
+def test_work_that_would_hold_the_loop_is_refused(lone, path, body, cause):
+    assert cause in (message := refusal(lone.http.post(path, json=body))) and "limits.json_values" in message
+
+
+def test_a_grammar_is_still_checked_and_tokens_are_still_named(lone):
+    def complete(**grammar):
+        return lone.http.post(TEXT, json={"prompt": ["a", "b"], "n": 2, "structured_outputs": grammar})
+
+    assert len(complete(choice=["yes", "no"]).json()["choices"]) == 4
+    assert len(complete(json={"type": "object"}).json()["choices"]) == 4
+    assert complete(regex="(").status_code == 400
+    assert "cannot be an empty string" in complete(grammar=" ").text
+    named = lone.http.post("/tokenize", json={"prompt": "a b" * 2000, "return_token_strs": True}).json()
+    assert len(named["token_strs"]) == named["count"] > 2000
+
+
+def test_text_is_bounded_in_whichever_field_it_comes(lone):
+    text = "a" * 23_000_000
+    for path, body in [
+        (CHAT, {"messages": [{"role": text, "content": "a"}]}),
+        (CHAT, {"messages": [{"role": "assistant", "content": [{"type": "thinking", "thinking": text}]}]}),
+        ("/tokenize", {"messages": [{"role": text, "content": "a"}], "chat_template_kwargs": {"tokenize": False}}),
+        (TEXT, {"prompt": text, "truncate_prompt_tokens": 9, "stream": True}),
+        ("/generative_scoring", {"query": "a", "items": [text], "label_token_ids": [1]}),
+    ]:
+        assert "tokenizing this much text is over `limits.memory`" in refusal(lone.http.post(path, json=body)), path
+
+
 def test_an_error_quotes_only_a_little_of_the_request(lone):
-    for model in ("/a" * 5000, "a" * 1_000_000):
+    for model in ("/a" * 5000, "/\u0301" * 4000, "a" * 1_000_000):
         reply = lone.http.post(TEXT, json={"prompt": "a", "model": model})
         assert reply.status_code == 404 and "does not exist" in reply.text
-        assert len(reply.text) < 20_000 and "/a" * 20 not in reply.text
+        assert len(reply.text) < 20_000
+        assert "/" not in model or model[:40] not in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -101,3 +166,25 @@ def test_a_short_run_of_schemathesis_finds_no_500(lone):
     answers = fuzz(lone, "--seed", "0", "--phases", "fuzzing", "--max-examples", "15", "--include-path-regex", routes)
     assert [answer for answer in answers if answer["failed"]] == []
     assert sum(answer["status"] == 200 for answer in answers) >= 10
+
+
+@pytest.mark.full
+def test_sequences_count_their_prompts_and_give_back_what_they_no_longer_need():
+    engine, environment = {"max_model_len": 8192}, {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
+    with lone_proxy(checkpoint("qwen_vl"), engine, environment, limits={"memory": "128MiB"}) as proxy:
+
+        def complete(**body):
+            return proxy.http.post(TEXT, json={"prompt": [500] * 8000, "max_tokens": 1} | body)
+
+        for stream in (False, True):
+            assert "`n` times the prompt's tokens" in refusal(complete(n=4096, stream=stream))
+            assert "limits.memory" in refusal(complete(n=1024, stream=stream))
+        assert len(complete(n=64).json()["choices"]) == 64
+        # Together, the beams of all steps would take 150 MiB.
+        assert complete(prompt="a", use_beam_search=True, n=8, max_tokens=300).status_code == 200
+
+        video = item("video", data_url("video/webm", recording("webm", "libvpx")))  # 16 MiB, and as much to process
+        chat = {"messages": ask(video), "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with proxy.http.stream("POST", CHAT, json=chat) as streaming:
+            assert streaming.status_code == 200, streaming.read()
+            assert complete(user="a" * (34 << 20)).status_code == 200  # its three copies take 102 MiB

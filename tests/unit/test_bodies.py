@@ -71,15 +71,21 @@ def on_a_virtual_clock(work):
         (["\u2200", "\\", [[{"a": "]]]"}]]], "json_depth"),
         ({"kv_transfer_params": {}}, "kv_transfer_params"),
         ({"kv_transfer_params": None, "prompt": "ec_transfer_params"}, None),
-        ({"prompt": [0] * 3000}, None),
-        ({"prompt": [0] * 3300}, "json_values"),
+        ({"prompt": [0] * 900}, None),
+        ({"prompt": [0] * 1100}, "json_values"),
         ({"messages": [{}] * 101}, "json_values"),
         ({"logit_bias": dict.fromkeys(range(101), 0)}, "json_values"),
         ({"stop_token_ids": [0] * 101}, "stop_token_ids"),
         ({"sampling_params": {"bad_words": ["a" * 101]}}, "bad_words"),
-        ({"messages": [{"content": "a" * 3000}]}, "memory"),
-        ({"messages": [{"url": "a" * 3000}]}, None),
-        ({"query": [0] * 3000, "items": ["a"] * 8}, "memory"),
+        ({"allowed_token_ids": [0] * 101}, "allowed_token_ids"),
+        ({"prompt": ["a"] * 8, "logit_bias": dict.fromkeys(range(50), 0)}, None),
+        ({"prompt": ["a"] * 8, "logit_bias": dict.fromkeys(range(60), 0)}, "size of the options"),
+        ({"sampling_params": {"n": 8, "logit_bias": dict.fromkeys(range(60), 0)}}, "size of the options"),
+        ({"n": 8, "vllm_xargs": {"a": "x" * 20_000}}, "size of the options"),
+        ({"n": 8, "messages": [{"content": "x" * 20_000}]}, None),
+        ({"n": 8, "tools": [{}] * 80}, None),
+        ({"messages": [[]] * 8, "tools": [{}] * 80}, "size of the options"),
+        ({"query": "a" * 3000, "items": ["a"] * 8}, "memory"),
         ({"prompt": ["a", "b"], "n": 4}, None),
         ({"prompt": [1] * 20, "messages": [{}] * 20, "n": 8}, None),
         ({"prompt": ["a", "b", "c"], "n": 3}, "sequences"),
@@ -102,6 +108,12 @@ def test_json_is_judged_by_what_it_holds_in_any_encoding(value, refused_for, enc
         assert status in (400, 413) and refused_for in answer.decode()
     else:
         assert (status, answer) == (200, body)
+
+
+@pytest.mark.parametrize(("n", "status"), [(1, 200), (8, 200), (16, 413)])
+def test_each_sequence_counts_a_copy_of_the_options(n, status):
+    body = json.dumps({"n": n, "vllm_xargs": {"a": "x" * 70_000}}).encode()
+    assert asyncio.run(call(Guard(echo, LimitsConfig(memory="1MB")), body))[0] == status
 
 
 def test_json_that_claims_to_be_a_form_is_judged_too_and_a_form_is_passed_on_whole():

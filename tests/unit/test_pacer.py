@@ -52,6 +52,15 @@ def test_a_request_with_many_sequences_does_not_hold_up_the_next():
     assert plain <= 2 and max(Counter(wide).values()) <= 32
 
 
+def test_sequences_with_large_options_get_a_turn_each():
+    def waits():
+        exchange = Exchange(Capacity(LimitsConfig()))
+        exchange.option_bytes = 1 << 20
+        return [exchange.sequence_turn(10) for _ in range(20)]
+
+    assert len(set(turns_of(waits))) == 20
+
+
 def test_those_who_leave_cost_nothing_and_block_nobody():
     async def main():
         pacer = Pacer(1)

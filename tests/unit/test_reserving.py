@@ -38,3 +38,15 @@ def test_a_decoder_keeps_its_memory_until_it_ends_although_its_client_has_left()
         assert capacity.memory == 0
 
     asyncio.run(main())
+
+
+def test_a_request_that_has_been_processed_gives_that_room_back():
+    async def main():
+        capacity = Capacity(LimitsConfig(memory=100))
+        with Exchange(capacity) as streaming, Exchange(capacity) as other:
+            streaming.reserve(10, for_processing=70)
+            assert status(other.reserve, 90) == 429
+            streaming.processed()
+            other.reserve(90)
+
+    asyncio.run(main())
