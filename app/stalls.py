@@ -105,13 +105,15 @@ def _check_grammars_aside(llm: Any) -> None:
 
 def _bound_text(renderer: Any) -> None:
     """Text is counted where it is tokenized, since a chat template may take it from any field."""
-    tokenize, apply_template = renderer._tokenize_prompt_async, getattr(renderer, "_apply_chat_template_async", None)
+    tokenize = renderer._tokenize_singleton_prompt_async
+    apply_template = getattr(renderer, "_apply_chat_template_async", None)
 
     async def count_and_tokenize(prompt: Any, *args: Any, **options: Any) -> Any:
-        _count_text(len(prompt["prompt"]))
+        if "prompt_token_ids" not in prompt and isinstance(text := prompt.get("prompt"), str):
+            _count_text(len(text))
         return await tokenize(prompt, *args, **options)
 
-    renderer._tokenize_prompt_async = count_and_tokenize
+    renderer._tokenize_singleton_prompt_async = count_and_tokenize
     if apply_template is None:
         return
 
@@ -156,9 +158,12 @@ def _bound_tokenize_answers(serving: Any) -> None:
     async def name_tokens_aside(request: Any, *args: Any, **options: Any) -> Any:
         answer = await create(request.model_copy(update={"return_token_strs": False}), *args, **options)
         if request.return_token_strs and hasattr(answer, "tokens"):  # if not, it is an error
-            name = serving.renderer.get_tokenizer().convert_ids_to_tokens
-            answer.token_strs = await long_work.run(len(answer.tokens), lambda: name(answer.tokens))
+            answer.token_strs = await long_work.run(len(answer.tokens), lambda: names_of(answer.tokens))
         return answer
+
+    def names_of(tokens: list[int]) -> list[str]:
+        names = serving.renderer.get_tokenizer().convert_ids_to_tokens(tokens)
+        return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in names]
 
     serving.create_tokenize, serving._extract_prompt_components = name_tokens_aside, within_limit
 
