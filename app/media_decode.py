@@ -54,7 +54,8 @@ class Decoders:
 
 class _Item:
     def __init__(self, decoders: Decoders, exchange: Exchange, media_io: Any) -> None:
-        self._decoders, self._exchange, self._media_io = decoders, exchange, weakref.proxy(media_io)
+        self._decoders, self._exchange = decoders, exchange
+        self._media_io: Any = weakref.proxy(media_io)
         self._frames, self._pixels, self._reserved = 0, 0, Cost()
         self._while_decoding = ExitStack()
 

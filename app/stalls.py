@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
-import regex  # as in vLLM; the word characters of `re` lack combining marks
+import regex  # type: ignore[import-untyped]
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
 from vllm.exceptions import GracefulHTTPError
 from vllm.sampling_params import SamplingParams
@@ -20,6 +20,7 @@ from ray_epd.app.exchange import Exchange, RefusedError, current_exchange, too_l
 from ray_epd.app.json_size import NUMBERS_PER_VALUE, measure
 
 _ERROR_END_CHARS = 8192  # kept of each end of an error message
+# With vLLM's own module, since the word characters of `re` lack combining marks.
 _DEEP_PATH = regex.compile(r"((?:/[\w-]++){16})(?:/[\w-]++)+")
 _MOST_COPIED_TOKENS = 25_000_000  # half a second: vLLM gives `n` detokenizers their copies of a prompt in one turn
 _BYTES_PER_COPIED_TOKEN = 20
