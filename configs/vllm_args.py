@@ -83,6 +83,8 @@ def problem_with(section: Section, key: str, value: Any) -> str | None:
     """Why the normalized `key` cannot stand in `section` with this value, or None if it can."""
     if key == "disable_cascade_attn" and key in _fields(section) and str(value).lower() == "true":  # as we need it
         return None
+    if key.startswith("enable_") and key in _fields(section) and str(value).lower() == "false":  # off does no harm
+        return None
     for patterns, reason in _REFUSED.items():
         if any(fnmatch(key, pattern) for pattern in patterns.split()):
             return f"not supported: {reason}"
