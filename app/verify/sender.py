@@ -61,7 +61,8 @@ class Sender:
     async def text(self, tokens: int) -> list[int]:
         if self._model.skip_tokenizer_init:
             return random.choices(range(self._model.get_vocab_size() // 2), k=tokens)
-        status, reply = await self._post("/tokenize", {"prompt": samples.text(tokens)})
+        with Exchange(self._capacity):
+            status, reply = await self._post("/tokenize", {"prompt": samples.text(tokens)})
         if status != HTTPStatus.OK:
             raise SendError(f"/tokenize failed: {_message(reply)}")
         return list(json.loads(reply)["tokens"][:tokens])
@@ -91,6 +92,7 @@ class Sender:
         return Answer(found, trace)
 
     async def _post(self, path: str, body: object) -> tuple[int, bytes]:
+        """Call within an Exchange, against which the API layer counts a request's work."""
         async with aclosing(inner_call.call(self._app, "POST", path, json.dumps(body).encode(), self._key)) as call:
             parts = [part async for part in call]
         return parts[-1][0], b"".join(part for _, part in parts)

@@ -33,7 +33,7 @@ async def serve(jobs, run):
     workers = [m.Member(w, "decode", "ready", "", "node", address=await listen(HOST, handle), cache=SPEC) for w in "xy"]
     membership.update(m.Members(tuple(workers), (pool,)))
     membership.view.index.update(membership.view.holders[pool.address], SPEC.keys(HASHES, 32), ())
-    request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, hashes=lambda _: HASHES)
+    request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, replayed=0, hashes=lambda _: HASHES)
     request.demand = Demand(40, hashes=request.hashes)
     request.for_decode, request.deliver = lambda _: [], lambda *_: None
     await run(Pipeline(Dispatcher(membership, 1), "auto"), request, trace := Trace())
