@@ -43,7 +43,9 @@ class RequestChecks:
 
     async def check(self, request: EngineCoreRequest) -> None:
         """Raises RefusedError, with a message that names the field or the item."""
-        if (params := request.sampling_params).max_tokens:  # clients say "no limit" with a huge number
+        if (params := request.sampling_params).min_tokens > _MOST_TOKENS:
+            raise RefusedError(HTTPStatus.BAD_REQUEST, f"`min_tokens` may be at most {_MOST_TOKENS}.")
+        if params.max_tokens:  # clients say "no limit" with a huge number
             params.max_tokens = min(params.max_tokens, _MOST_TOKENS)
         ready = [(name, f) for name, f in _named(request) if self._takes_embeddings or f.modality == "prompt_embeds"]
         problem = next(self._of_options(request), None) or next(self._of_embeddings(ready), None)

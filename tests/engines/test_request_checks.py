@@ -1,6 +1,5 @@
 """Requests that an engine would die of, or that our wire cannot carry, get a 400 before any stream begins."""
 
-import base64
 import json
 
 import pytest
@@ -59,7 +58,8 @@ BAD_EMBEDDINGS = {
     "no grid": ([{"type": "image_embeds", "image_embeds": packed(torch.ones(4, 128))}], ""),
     "no tensor": ([ready([1, 2])], ""),
     "no file": ([{"type": "image_embeds", "image_embeds": "AAAA"}], ""),
-    "two widths": ([ready(torch.ones(4, WIDTH)), ready(torch.ones(4, 128))], ""),
+    # vLLM pads all to the widest with zeros before we see them, so a narrow one beside a sound one gets its answer.
+    "two widths": ([ready(torch.ones(4, WIDTH)), ready(torch.ones(4, 257))], "(tokens, 256)"),
     "narrow video": ([ready(torch.ones(4, 128), kind="video")], ""),
     "beside a picture": ([picture(0), prompt_embeds(torch.ones(3, 128))], "beside other media"),
     "prompt not finite": ([prompt_embeds(torch.full((3, 128), torch.inf))], "not finite"),
@@ -152,10 +152,11 @@ def test_a_rendered_item_needs_no_data_once_it_was_sent(lone, first):
 
 
 def not_finite(data):
-    """The middle of an item is pixels, and in any format a float whose bits are all set is no number."""
-    raw = bytearray(base64.b64decode(data))
-    raw[len(raw) // 2 : len(raw) // 2 + 8] = b"\xff" * 8
-    return base64.b64encode(raw).decode()
+    from vllm.entrypoints.scale_out.token_in_token_out import mm_serde
+
+    item = mm_serde.decode_mm_kwargs_item(data)
+    item["pixel_values"].data = torch.full(item["pixel_values"].data.shape, torch.nan)
+    return mm_serde.encode_mm_kwargs_item(item)
 
 
 def test_a_rendered_item_must_fit_its_prompt_and_the_model(lone):

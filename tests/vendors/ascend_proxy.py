@@ -30,7 +30,7 @@ def import_front_end(name):
 async def main():
     routed = asyncio.get_running_loop().create_future()
 
-    async def route(request, trace):
+    async def route(request, trace, content):
         routed.set_result(request)
         await asyncio.Future()
 

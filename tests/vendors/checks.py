@@ -148,8 +148,8 @@ def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_page
     ours = VllmEngine.__new__(VllmEngine)
     ours._config, ours._handoff, ours._encode = engine.config, OwnHandoff, lambda _: []
     for job in (m.Job("job", "decode", [], kv=kv), m.Job("job", "decode", [], pages=("0/ab",))):
-        assert isinstance(ours._translate(SimpleNamespace(job=job), failed, 0), CallError)
-    assert isinstance(ours._translate(SimpleNamespace(job=m.Job("job", "decode", [])), failed, 0), m.Output)
+        assert isinstance(ours._translate(SimpleNamespace(job=job), failed, outputs[0]), CallError)
+    assert isinstance(ours._translate(SimpleNamespace(job=m.Job("job", "decode", [])), failed, outputs[0]), m.Output)
 
     assert pool.get_num_free_blocks() < free  # the failed copy may still write
     scheduler.add_request(request("release", 1, KVParams(release="job").dump()))
