@@ -25,8 +25,8 @@ RUN pip install --no-cache-dir --no-deps . \
     && sed -i 's/host: 127.0.0.1/host: 0.0.0.0/' serve_config.yaml \
     && useradd --create-home ray
 
-# Without it, Ray Serve answers 500 to an X-Request-Id in Latin-1.
-ENV RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app.latin_headers.middleware
+# Paces bursts in Ray Serve's own HTTP proxy, and gets headers in Latin-1 past it.
+ENV RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app.serve_proxy.middleware
 USER ray
 EXPOSE 8000
 CMD ["epd", "serve"]

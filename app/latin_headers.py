@@ -1,18 +1,10 @@
-"""Gets headers in Latin-1 past Ray Serve, whose HTTP proxy takes some of them for UTF-8 and answers 500.
+"""Gets headers in Latin-1 past Ray Serve, whose HTTP proxy takes some of them for UTF-8 and answers 500."""
 
-Serve adds `middleware` to that proxy if Ray starts with RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH naming it.
-"""
-
-from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _ORIGINALS = "ray_epd.latin_headers"
 
 Header = tuple[bytes, bytes]
-
-
-def middleware() -> list[Middleware]:
-    return [Middleware(_AsUtf8)]
 
 
 class Restored:
@@ -27,7 +19,9 @@ class Restored:
         await self._app(scope, receive, send)
 
 
-class _AsUtf8:
+class AsUtf8:
+    """Runs in Serve's proxy. Recodes the headers, and sends the originals along for `Restored`."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

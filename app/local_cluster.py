@@ -60,7 +60,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "TRITON_HOME": str(Path.home()),  # compiled kernels outlive the cluster
         "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
         **_CALM,
-        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ray_epd.app.latin_headers.middleware",
+        "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ray_epd.app.serve_proxy.middleware",
         **os.environ,
         "HOME": str(home),
         "XDG_CACHE_HOME": cache,  # models and tokens stay where the user has them

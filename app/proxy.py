@@ -37,6 +37,9 @@ from ray_epd.connectors.wire import Caller, CallError
 
 logger = logging.getLogger(__name__)
 
+# Python's 700 has the collector walk a burst's live requests again and again, and every stream waits for it.
+_ALLOCATIONS_PER_COLLECTION = 10_000
+
 # Set before torch and vLLM are imported.
 WITHOUT_A_DEVICE = {
     "VLLM_TARGET_DEVICE": "cpu",  # a proxy needs none, and vLLM's accelerator builds fail on a node without one
@@ -109,6 +112,7 @@ class Proxy:
             front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.front_end")
         finally:
             gc.freeze()
+            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
             gc.enable()
         pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
         self._vllm_app = await front_end.start(

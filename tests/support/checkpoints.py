@@ -118,6 +118,7 @@ def _gemma(path):
     tokenizer = _tokenizer(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     template = _TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>")
+    template = template.replace("m.content or []", "m.content")  # so that vLLM sees a loop, and hands it the parts
     layers = ["sliding_attention", "full_attention"] * 2
     vision = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = tf.Gemma3Config(

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from ray_epd.app import serve_proxy
 from ray_epd.app.exchange import Capacity, Exchange
 from ray_epd.app.guard import Guard
 from ray_epd.app.pacer import Pacer
@@ -84,3 +85,14 @@ def test_1000_requests_at_once_reach_vllm_a_few_in_each_turn():
 
     guard, scope = Guard(nothing, LimitsConfig()), {"type": "http", "method": "POST", "path": "/", "headers": []}
     assert max(Counter(turns_of(lambda: [guard(scope, receive, nothing) for _ in range(1000)])).values()) <= 4
+
+
+def test_serves_own_proxy_starts_a_burst_a_few_in_each_turn_and_a_health_check_at_once():
+    async def app(*_):
+        pass
+
+    for middleware in reversed(serve_proxy.middleware()):
+        app = middleware.cls(app)
+    scopes = [{"type": "http", "method": method, "headers": []} for method in ["POST"] * 1000 + ["GET"]]
+    *burst, health = turns_of(lambda: [app(scope, None, None) for scope in scopes])
+    assert max(Counter(burst).values()) <= 4 and health == 0

@@ -1,0 +1,28 @@
+"""What we add to Ray Serve's own HTTP proxy, through which every request and every token passes.
+
+A cluster turns it on with RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app.serve_proxy.middleware.
+"""
+
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ray_epd.app.latin_headers import AsUtf8
+from ray_epd.app.pacer import Pacer
+
+_REQUESTS_PER_TURN = 4
+
+
+def middleware() -> list[Middleware]:
+    return [Middleware(_Paced), Middleware(AsUtf8)]
+
+
+class _Paced:
+    """Serve starts all requests of a burst in one turn of its event loop, and relays no token meanwhile."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._pacer = app, Pacer(_REQUESTS_PER_TURN)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") == "POST":  # health checks and scrapes do not queue behind a burst
+            await self._pacer.wait(self, 1)
+        await self._app(scope, receive, send)
