@@ -8,10 +8,10 @@ import ray
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.configs.schema import Config, Device
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.copies import TransferError
-from ray_epd.connectors.mooncake import Mooncake
-from ray_epd.connectors.pool_server import PoolServer
-from ray_epd.connectors.wire import listen
+from ray_epd.connectors.layout.copies import TransferError
+from ray_epd.connectors.pool.server import PoolServer
+from ray_epd.connectors.rpc.wire import listen
+from ray_epd.connectors.transports.mooncake import Mooncake
 
 logger = logging.getLogger(__name__)
 
@@ -20,17 +20,17 @@ class Connector:
     def __init__(self, connector_id: str, config: Config, device: Device, choice: Choice) -> None:
         self._id, self._config, self._device, self._choice = connector_id, config, device, choice
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Mooncake would ask the first GPU about our memory
-        self._started: m.Connector | None = None
+        self._started: m.ConnectorInfo | None = None
 
     def __repr__(self) -> str:
         return self._id
 
-    async def start(self) -> m.Connector:
+    async def start(self) -> m.ConnectorInfo:
         if self._started is None:
             host = ray.util.get_node_ip_address()
             server = self._pool(host)
             node = ray.get_runtime_context().get_node_id()
-            self._started = m.Connector(self._id, node, os.getpid(), await listen(host, server.handle))
+            self._started = m.ConnectorInfo(self._id, node, os.getpid(), await listen(host, server.handle))
         return self._started
 
     def _pool(self, host: str) -> PoolServer:

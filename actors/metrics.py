@@ -13,7 +13,7 @@ from ray.util.metrics import Gauge
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Family, Sample
-from ray_epd.connectors.wire import Peers
+from ray_epd.connectors.rpc.wire import Peers
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
         answer = await peers.ask(member.address, m.GetMetrics())
         return labelled(answer.families, role=member.role, worker=member.id) if isinstance(answer, m.Metrics) else []
 
-    async def pool(connector: m.Connector) -> list[Family]:
+    async def pool(connector: m.ConnectorInfo) -> list[Family]:
         if not isinstance(pool := await peers.ask(connector.address, m.GetStatus()), m.PoolStatus):
             return []
         figures = (

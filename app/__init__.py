@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ray_epd.app.channels import RequestError
-from ray_epd.app.client import Answer, Client, connect
-from ray_epd.app.launching import launch
+from ray_epd.app.driver.client import Answer, Client, connect
+from ray_epd.app.driver.connection import RequestError
+from ray_epd.app.driver.launch import launch
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
 

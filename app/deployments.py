@@ -8,9 +8,9 @@ import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
-from ray_epd.actors.fleet import OWNER, Fleet
-from ray_epd.actors.owner import Owner
-from ray_epd.app.proxy import Proxy
+from ray_epd.actors.fleet.deployment import OWNER, Fleet
+from ray_epd.actors.fleet.owner import Owner
+from ray_epd.app.http.proxy import Proxy
 from ray_epd.configs.schema import Config
 from ray_epd.configs.vllm_args import installed_vllm
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from benchmarks.figures import spread
-from ray_epd.connectors.copies import Copies
-from ray_epd.connectors.device import Memory
-from ray_epd.connectors.page_copier import PageCopier
-from ray_epd.connectors.streams import SideStream, mark, pinned_bytes, wait
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.device.page_copier import PageCopier
+from ray_epd.connectors.device.streams import SideStream, mark, pinned_bytes, wait
+from ray_epd.connectors.layout.copies import Copies
 from tests.device.rig import CPU, End, KVCache, PoolFile, connect, hand_over, real_devices
 
 LAYERS, PAGES, ROUNDS, BUFFER = 64, 8192 // KVCache.BLOCK, 5, 128 << 20

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.figures import spread
 from ray_epd.configs.schema import TransferConfig
-from ray_epd.connectors.copies import Copies
+from ray_epd.connectors.layout.copies import Copies
 from tests.support.peer import open_transport, peer
 
 LAYERS, PAGES, PAGE_BYTES, PROMPT_PAGES, ROUNDS = 30, 128, 48 << 10, 32, 31

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ray_epd.connectors.layout import Layout, Paging
-from ray_epd.connectors.planes import Attention, attention_planes
-from ray_epd.connectors.planner import Planner
+from ray_epd.connectors.layout.layout import Layout, Paging
+from ray_epd.connectors.layout.planes import Attention, attention_planes
+from ray_epd.connectors.layout.planner import Planner
 
 TOKENS, LAYERS, KV_HEADS, BLOCK = 128 * 1024, 80, 8, 16
 PAGES = 2 * TOKENS // BLOCK

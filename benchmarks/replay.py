@@ -12,12 +12,12 @@ from heapq import heappop, heappush
 from itertools import takewhile
 from pathlib import Path
 
-from ray_epd.app import routing
-from ray_epd.app.cache_index import CacheIndex
-from ray_epd.app.fleet_view import FleetView
+from ray_epd.app.routing import policy
+from ray_epd.app.routing.cache_index import CacheIndex
+from ray_epd.app.routing.load import FleetView
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.pool import Pool
-from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
+from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
+from ray_epd.connectors.pool.pool import Pool
 
 BLOCK, WORKERS, WORKER_BLOCKS = 512, 8, 2048
 KV_BYTES, STATE_BYTES, SIZES_GIB = 12 << 20, 38 << 20, (32, 64, 128)
@@ -49,8 +49,8 @@ def full_attention(trace, utilisation=UTILISATION):
     for serial, (now, tokens, hashes) in enumerate(trace):
         while running and running[0][0] <= now:
             heappop(running)[2].close()
-        demand = routing.Demand(tokens, hashes=lambda _, hashes=hashes: hashes)
-        plan = routing.choose(demand, "auto", view.snapshot()).prompt
+        demand = policy.Demand(tokens, hashes=lambda _, hashes=hashes: hashes)
+        plan = policy.choose(demand, "auto", view.snapshot()).prompt
         name, holder = plan.worker.member.id, plan.worker.holder
         keys = [f"/0/{digest}" for digest in hashes]
         work = tokens - min(tokens, BLOCK * len(list(takewhile(caches[name].__contains__, keys))))

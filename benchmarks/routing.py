@@ -4,10 +4,10 @@ import random
 import time
 from statistics import median
 
-from ray_epd.app import routing
-from ray_epd.app.fleet_view import FleetView
+from ray_epd.app.routing import policy
+from ray_epd.app.routing.load import FleetView
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
+from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 
 WORKERS, NODES, TOKENS = 256, 32, 32_768
 MODELS = {
@@ -32,17 +32,17 @@ def _measure(spec):
         for n in range(WORKERS)
     ]
     view.update(
-        m.Members(tuple(workers), tuple(m.Connector("", str(n), 0, m.Address("p", n, "")) for n in range(NODES)))
+        m.Members(tuple(workers), tuple(m.ConnectorInfo("", str(n), 0, m.Address("p", n, "")) for n in range(NODES)))
     )
     hashes = [rng.randbytes(8).hex() for _ in range(TOKENS // spec.block)]
     for holder in view.holders.values():
         view.index.update(holder, spec.keys(hashes, rng.randrange(TOKENS * 7 // 8) // spec.block * spec.block), ())
     for worker in view.workers.values():
         worker.tokens, worker.jobs = rng.randrange(10_000), rng.randrange(50)
-    demand, seconds = routing.Demand(TOKENS, {"picture": 1 << 20}, hashes=lambda _: hashes), []
+    demand, seconds = policy.Demand(TOKENS, {"picture": 1 << 20}, hashes=lambda _: hashes), []
     for _ in range(500):
         began = time.perf_counter()
-        route = routing.choose(demand, "auto", view.snapshot())
+        route = policy.choose(demand, "auto", view.snapshot())
         seconds.append(time.perf_counter() - began)
     assert route.prefill and route.prompt.cached > TOKENS // 2
     return {"median_ms": round(median(seconds) * 1000, 3), "p99_ms": round(sorted(seconds)[-5] * 1000, 3)}

@@ -10,18 +10,18 @@ from contextlib import asynccontextmanager
 from uuid import uuid4
 
 from benchmarks.figures import spread
-from ray_epd.actors.crew import until_unhealthy
-from ray_epd.actors.jobs import Jobs
-from ray_epd.actors.roster import Roster
-from ray_epd.app.dispatch import Dispatcher
-from ray_epd.app.membership import Membership
-from ray_epd.app.pipeline import Pipeline
-from ray_epd.app.routing import Demand
-from ray_epd.app.trace import Trace
-from ray_epd.app.traces import Traces
+from ray_epd.actors.fleet.registry import Roster
+from ray_epd.actors.fleet.supervisor import until_unhealthy
+from ray_epd.actors.worker.jobs import Jobs
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.observe.trace_store import Traces
+from ray_epd.app.pipeline.dispatch import Dispatcher
+from ray_epd.app.pipeline.retry import Pipeline
+from ray_epd.app.routing.membership import Membership
+from ray_epd.app.routing.policy import Demand
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.prefixes import CacheSpec, Group, Hashing
-from ray_epd.connectors.wire import Inbox, listen, until_closed
+from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
+from ray_epd.connectors.rpc.wire import Inbox, listen, until_closed
 
 HOST, RATE, SECONDS, ROUNDS, PROMPT, ANSWER = "127.0.0.1", 100, 2, 5, 1024, 48
 CACHE = CacheSpec(Hashing(16, ""), (Group(0, 16, None, 1 << 20),), "n", True)

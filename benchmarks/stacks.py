@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from ray_epd.actors.cpu_defaults import cpu_defaults
-from ray_epd.app.local_cluster import HOST, descendants, free_port
+from ray_epd.actors.cpu.defaults import cpu_defaults
+from ray_epd.app.driver.local_cluster import HOST, descendants, free_port
 from ray_epd.configs.schema import parse
 from tests.support.servers import ROOT, Cluster, Server, eventually, plain
 

@@ -1,1 +1,4 @@
-"""`epd verify`. The proxy plans the checks (`plan`), runs them (`run`) and judges them; `command` shows the report."""
+"""`epd verify` in the proxy, which plans the checks (`plan`), runs them (`run`) and judges them.
+
+May import from app: vllm_api, admission, observe, routing.
+"""

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ray_epd.app.routing import Pin
+from ray_epd.app.routing.policy import Pin
 from ray_epd.app.verify.plan import Check
 from ray_epd.configs.schema import Config
 

@@ -1,7 +1,7 @@
 """What a trace shows of a check: whether the request took its route, and how fast. Pure."""
 
-from ray_epd.app.routing import Pin
-from ray_epd.app.trace import Trace
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.routing.policy import Pin
 
 
 def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:

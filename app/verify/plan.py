@@ -7,9 +7,9 @@ from itertools import product
 from math import lcm
 from typing import Literal
 
-from ray_epd.app.routing import Pin
+from ray_epd.app.routing.policy import Pin
+from ray_epd.connectors.layout.prefix_keys import CacheSpec
 from ray_epd.connectors.messages import Member
-from ray_epd.connectors.prefixes import CacheSpec
 from ray_epd.connectors.records import EngineFacts
 
 STEPS = 4  # tokens that each request generates
@@ -44,7 +44,7 @@ class Skip:
 
 
 @dataclass(frozen=True)
-class Fleet:
+class FleetFacts:
     workers: Sequence[Member]  # those that are ready
     engines: Mapping[str, EngineFacts]  # by worker
     modalities: Sequence[str] = ()
@@ -62,7 +62,7 @@ class Fleet:
         return lcm(*(spec.block if (spec := specs[worker]) else self.engines[worker].block for worker in workers))
 
 
-def checks(fleet: Fleet) -> list[Check | Skip]:
+def checks(fleet: FleetFacts) -> list[Check | Skip]:
     if not fleet.ids("prefill", "decode"):
         return []
     return [*_whole(fleet), *_hand_offs(fleet), *_pools(fleet), *_media(fleet)]
@@ -83,14 +83,14 @@ def rounds(planned: Sequence[Check]) -> list[list[Check]]:
     return packed
 
 
-def _whole(fleet: Fleet) -> Iterator[Check]:
+def _whole(fleet: FleetFacts) -> Iterator[Check]:
     """Each worker against one of the other role, if any. This also shows how far right answers differ here."""
     workers, pairs = fleet.ids("prefill", "decode"), _cover(fleet.ids("prefill"), fleet.ids("decode"))
     for reference, worker in [*pairs, *((decode, prefill) for prefill, decode in pairs)] or _ring(workers):
         yield Check("whole", "whole request", Pin(worker), reference, min(_SHORT, fleet.room(*workers)))
 
 
-def _hand_offs(fleet: Fleet) -> Iterator[Check | Skip]:
+def _hand_offs(fleet: FleetFacts) -> Iterator[Check | Skip]:
     """Every pair gets a short and a long prompt. What does not depend on the link is asked once of each worker."""
     prefills, decodes = fleet.ids("prefill"), fleet.ids("decode")
     if not (prefills and decodes):
@@ -117,7 +117,7 @@ def _hand_offs(fleet: Fleet) -> Iterator[Check | Skip]:
             yield _cached(fleet, prefill, decode)
 
 
-def _cached(fleet: Fleet, prefill: str, decode: str) -> Check | Skip:
+def _cached(fleet: FleetFacts, prefill: str, decode: str) -> Check | Skip:
     name, room, block = "cached prefix", fleet.room(prefill, decode), fleet.block(prefill, decode)
     if not (fleet.engines[prefill].caches_prefixes or fleet.engines[decode].caches_prefixes):
         return Skip(name, "prefix caching is off", (prefill, decode))
@@ -127,7 +127,7 @@ def _cached(fleet: Fleet, prefill: str, decode: str) -> Check | Skip:
     return Check("hand-off", name, Pin(decode, prefill, prefix=prefix), decode, prefix + _SHORT)
 
 
-def _pools(fleet: Fleet) -> Iterator[Check | Skip]:
+def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
     """Each worker saves a prefix that the next loads. In the order of their nodes, so the ring passes every pool."""
     name = "prefix from a pool"
     alike: dict[CacheSpec | None, list[Member]] = defaultdict(list)
@@ -148,7 +148,7 @@ def _pools(fleet: Fleet) -> Iterator[Check | Skip]:
                 yield Check("pool", where, Pin(loader, prefix=prefix, pool=nodes[saver]), saver, prefix + 2)
 
 
-def _media(fleet: Fleet) -> Iterator[Check | Skip]:
+def _media(fleet: FleetFacts) -> Iterator[Check | Skip]:
     """First with no hand-off, so that a failure is the encoder's. Then through all stages."""
     encoders, prefills, decodes = fleet.ids("encoder"), fleet.ids("prefill"), fleet.ids("decode")
     if encoders and not fleet.modalities:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from ray_epd.app.membership import Membership
-from ray_epd.app.routing import PINNED, Pin
+from ray_epd.app.routing.membership import Membership
+from ray_epd.app.routing.policy import PINNED, Pin
 from ray_epd.app.verify import advice, evidence, logprobs, plan, report, samples
 from ray_epd.app.verify.plan import Check, Skip
 from ray_epd.app.verify.report import Result
-from ray_epd.app.verify.sender import Answer, NotAcceptedError, Prompt, Sender, SendError, SilenceError
+from ray_epd.app.verify.sender import CheckAnswer, NotAcceptedError, Prompt, Sender, SendError, SilenceError
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.wire import CallError, expect
+from ray_epd.connectors.rpc.wire import CallError, expect
 
 _TRIES = 3  # of a check whose KV other traffic has pushed out
 _SIDE_BY_SIDE = 64
@@ -28,7 +28,9 @@ async def verify(app: Any, membership: Membership, config: Config) -> dict[str, 
     answers = await asyncio.gather(*(_describe(membership, worker) for worker in members.workers))
     described = {worker.id: answer for worker, answer in zip(members.workers, answers, strict=True) if answer}
     engines = {worker: description.engine for worker, description in described.items()}
-    fleet = plan.Fleet([worker for worker in members.workers if worker.id in described], engines, sender.modalities())
+    fleet = plan.FleetFacts(
+        [worker for worker in members.workers if worker.id in described], engines, sender.modalities()
+    )
     planned = plan.checks(fleet)
     runner = _Runner(sender, membership, config, logprobs.floor(engines.values()))
     outcomes = [_readiness(worker, fleet) for worker in members.workers if worker.id not in described]
@@ -45,7 +47,7 @@ async def _describe(membership: Membership, worker: m.Member) -> m.Description |
     return None
 
 
-def _readiness(worker: m.Member, fleet: plan.Fleet) -> Result | Skip:
+def _readiness(worker: m.Member, fleet: plan.FleetFacts) -> Result | Skip:
     """One that comes or goes is no fault, unless it leaves its whole role unchecked."""
     name, workers = "worker is ready", (worker.id,)
     if worker.state in ("ready", "failed"):
@@ -58,7 +60,7 @@ def _readiness(worker: m.Member, fleet: plan.Fleet) -> Result | Skip:
     return Result("worker", name, False, workers, problem=problem, advice=advice.WORKER)
 
 
-def _unproven(outcomes: Sequence[Result | Skip], fleet: plan.Fleet) -> list[Result]:
+def _unproven(outcomes: Sequence[Result | Skip], fleet: plan.FleetFacts) -> list[Result]:
     """A worker fails if all its checks were skipped, or an encoder that nothing has passed would leave all green."""
     checked = {worker for outcome in outcomes if isinstance(outcome, Result) for worker in outcome.workers}
     reasons = {worker: skip.reason for skip in outcomes if isinstance(skip, Skip) for worker in skip.workers}
@@ -150,7 +152,7 @@ class _Runner:
             )
         return result
 
-    async def _send(self, prompt: Prompt, pin: Pin, salt: str | None = None, *, shares: bool = False) -> Answer:
+    async def _send(self, prompt: Prompt, pin: Pin, salt: str | None = None, *, shares: bool = False) -> CheckAnswer:
         answer = await self._sender.send(prompt, pin, salt)
         if answer.trace.reason == PINNED and (detour := evidence.detour(pin, answer.trace, salted_anew=not shares)):
             raise _DetourError(detour)
@@ -158,7 +160,7 @@ class _Runner:
             raise _DisturbedError(f"{pin.decode} had no room for it beside other requests")
         return answer
 
-    async def _whole(self, check: Check) -> tuple[Answer, Answer]:
+    async def _whole(self, check: Check) -> tuple[CheckAnswer, CheckAnswer]:
         """The reference's first token joins the prompt, so other kernels compute it. A hand-off shifts one likewise."""
         prompt = await self._sender.text(check.tokens)
         reference = await self._send(prompt, Pin(check.reference))
@@ -167,7 +169,7 @@ class _Runner:
         ours = await self._send([*prompt, reference.steps[0].token], check.pin)
         return ours, replace(reference, steps=reference.steps[1:])
 
-    async def _split(self, check: Check) -> tuple[Answer, Answer] | str:
+    async def _split(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
         """The reference comes second. vLLM reuses the page that it freed last, so a transfer that wrote nothing would
         otherwise find the right KV there."""
         prompt = samples.chat(check.modality) if check.modality else await self._sender.text(check.tokens)
@@ -176,7 +178,7 @@ class _Runner:
             return f"it cannot be split: {ours.trace.reason}"
         return ours, await self._send(prompt, Pin(check.reference))
 
-    async def _cached(self, check: Check) -> tuple[Answer, Answer]:
+    async def _cached(self, check: Check) -> tuple[CheckAnswer, CheckAnswer]:
         """The second request hands over only what follows the prefix."""
         prompt, salt = await self._sender.text(check.tokens), uuid4().hex
         await self._send(prompt[: check.pin.prefix + 2], check.pin, salt)
@@ -185,7 +187,7 @@ class _Runner:
             raise _DisturbedError("neither worker kept the prefix until the next request")
         return ours, await self._send(prompt, Pin(check.reference))
 
-    async def _pooled(self, check: Check) -> tuple[Answer, Answer] | str:
+    async def _pooled(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
         """The reference saves the prefix, and the other worker has never seen it."""
         prompt, salt = await self._sender.text(check.tokens), uuid4().hex
         reference = await self._send(prompt, Pin(check.reference, prefix=check.pin.prefix), salt)

@@ -9,13 +9,13 @@ from http import HTTPStatus
 from typing import Any
 from uuid import uuid4
 
-from ray_epd.app import inner_call
-from ray_epd.app.exchange import Capacity, Exchange
-from ray_epd.app.routing import Pin
-from ray_epd.app.trace import Trace
+from ray_epd.app.admission.request_budget import Capacity, Exchange
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.routing.policy import Pin
 from ray_epd.app.verify import samples
 from ray_epd.app.verify.logprobs import Step
 from ray_epd.app.verify.plan import STEPS
+from ray_epd.app.vllm_api import inner_call
 from ray_epd.configs.schema import LimitsConfig
 
 _TOP = 20
@@ -39,7 +39,7 @@ class SilenceError(SendError):
 
 
 @dataclass(frozen=True)
-class Answer:
+class CheckAnswer:
     steps: list[Step]
     trace: Trace
 
@@ -67,7 +67,7 @@ class Sender:
             raise SendError(f"/tokenize failed: {_message(reply)}")
         return list(json.loads(reply)["tokens"][:tokens])
 
-    async def send(self, prompt: Prompt, pin: Pin, salt: str | None = None) -> Answer:
+    async def send(self, prompt: Prompt, pin: Pin, salt: str | None = None) -> CheckAnswer:
         """Without a salt, it shares no cache with any other request. It names no model, so no adapter applies."""
         body = {"max_tokens": STEPS, "temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
         chat = not isinstance(prompt[0], int)
@@ -89,7 +89,7 @@ class Sender:
         logprobs = json.loads(reply)["choices"][0]["logprobs"]
         if not (found := logprobs and (_chat_steps if chat else _completion_steps)(logprobs)):
             raise SendError(f"{pin.decode} answered without logprobs")
-        return Answer(found, trace)
+        return CheckAnswer(found, trace)
 
     async def _post(self, path: str, body: object) -> tuple[int, bytes]:
         """Call within an Exchange, against which the API layer counts a request's work."""

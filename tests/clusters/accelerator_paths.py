@@ -9,12 +9,12 @@ from vllm import SamplingParams
 from vllm.platforms import current_platform
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsContext
 
-from ray_epd.actors import engine_config
-from ray_epd.actors.handoff import OwnHandoff
+from ray_epd.actors.engine import config as engine_config
+from ray_epd.actors.engine.handoff import OwnHandoff
 from ray_epd.configs.schema import parse
 from ray_epd.connectors.messages import Address
-from ray_epd.connectors.plugin_params import REPLAY, Settings
-from ray_epd.connectors.replay_plugin import Replay
+from ray_epd.connectors.messages.plugin_params import REPLAY, Settings
+from ray_epd.connectors.plugins.replay_plugin import Replay
 
 config = parse({"model": sys.argv[1], "encoder": {"device_fraction": 0.25}})
 settings = Settings(Address("127.0.0.1", 1, ""), "p2p", "tcp", "get", 1 << 30)

@@ -6,9 +6,9 @@ import sys
 
 import ray
 
-from ray_epd.actors.launcher import Launcher
-from ray_epd.actors.owner import Owner
-from ray_epd.actors.roster import Roster
+from ray_epd.actors.fleet.lifecycle import Launcher
+from ray_epd.actors.fleet.owner import Owner
+from ray_epd.actors.fleet.registry import Roster
 from ray_epd.configs.schema import ROLES, parse
 
 

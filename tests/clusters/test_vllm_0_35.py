@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from ray_epd.app.local_cluster import private_environment
+from ray_epd.app.driver.local_cluster import private_environment
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import yaml
 
-from ray_epd.app.local_cluster import descendants, free_port, kill_descendants, private_environment
+from ray_epd.app.driver.local_cluster import descendants, free_port, kill_descendants, private_environment
 from tests.support.media import ask, picture
 from tests.support.parity import assert_split
 from tests.support.processes import survivors

@@ -8,12 +8,12 @@ from math import prod
 import numpy as np
 import torch
 
-from ray_epd.connectors import channel, collectives
-from ray_epd.connectors.layout import Layout, Paging
-from ray_epd.connectors.page_copier import Pages
-from ray_epd.connectors.page_format import PageFormat
-from ray_epd.connectors.planes import Attention, attention_planes
-from ray_epd.connectors.streams import SideStream
+from ray_epd.connectors.device.page_copier import Pages
+from ray_epd.connectors.device.streams import SideStream
+from ray_epd.connectors.layout.layout import Layout, Paging
+from ray_epd.connectors.layout.page_format import PageFormat
+from ray_epd.connectors.layout.planes import Attention, attention_planes
+from ray_epd.connectors.transports import collectives, p2p_channel
 
 CPU = torch.device("cpu")
 
@@ -68,15 +68,15 @@ class End:
     def __init__(self, device, buffer_bytes):
         collectives.prepare(device)
         self.thread = SideStream(device).thread()
-        self.staging = channel.Staging(torch.empty(buffer_bytes, dtype=torch.uint8, device=device), 2)
+        self.staging = p2p_channel.Staging(torch.empty(buffer_bytes, dtype=torch.uint8, device=device), 2)
 
 
 def connect(sender, receiver, name="test"):
-    store = channel.host_store("127.0.0.1")
+    store = p2p_channel.host_store("127.0.0.1")
     with ThreadPoolExecutor(1) as joining:
-        stores = store, joining.submit(channel.join_store, "127.0.0.1", store.port).result()
+        stores = store, joining.submit(p2p_channel.join_store, "127.0.0.1", store.port).result()
     opened = [
-        end.thread.submit(channel.Channel, stores[rank], name, rank, "127.0.0.1", end.staging)
+        end.thread.submit(p2p_channel.Channel, stores[rank], name, rank, "127.0.0.1", end.staging)
         for rank, end in enumerate((sender, receiver))
     ]
     sender.channel, receiver.channel = (future.result(120) for future in opened)

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from ray_epd.connectors import crossing, pool_map
-from ray_epd.connectors.copies import Copies
-from ray_epd.connectors.device import Memory
-from ray_epd.connectors.page_copier import PageCopier
-from ray_epd.connectors.streams import SideStream, mark
+from ray_epd.connectors.device import crossing, pool_map
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.device.page_copier import PageCopier
+from ray_epd.connectors.device.streams import SideStream, mark
+from ray_epd.connectors.layout.copies import Copies
 from tests.device.rig import CPU, End, KVCache, PoolFile, connect, hand_over, noise
 
 CONTENT = noise(24 << 20)

@@ -12,12 +12,12 @@ pytest.importorskip("vllm")
 from vllm.distributed import parallel_state
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorRole
 
-from ray_epd.actors.engine_config import _embedding_connector
+from ray_epd.actors.engine.config import _embedding_connector
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.ec_plugin import EPDECConnector
-from ray_epd.connectors.plugin_params import ECParams, Settings
-from ray_epd.connectors.pool_server import PoolServer
-from ray_epd.connectors.wire import listen
+from ray_epd.connectors.messages.plugin_params import ECParams, Settings
+from ray_epd.connectors.plugins.ec_plugin import EPDECConnector
+from ray_epd.connectors.pool.server import PoolServer
+from ray_epd.connectors.rpc.wire import listen
 from tests.device.rig import noise
 from tests.device.worker import HOST, Worker, run, until
 

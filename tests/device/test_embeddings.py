@@ -6,11 +6,11 @@ import threading
 import pytest
 import torch
 
-pytest.importorskip("ray_epd.connectors.embedding_rank", reason="needs msgspec and pydantic")
+pytest.importorskip("ray_epd.connectors.ranks.embedding_rank", reason="needs msgspec and pydantic")
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.embedding_rank import EmbeddingRank
-from ray_epd.connectors.wire import listen
+from ray_epd.connectors.ranks.embedding_rank import EmbeddingRank
+from ray_epd.connectors.rpc.wire import listen
 from tests.device.rig import PoolFile, noise
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from ray_epd.connectors import crossing, page_copier
-from ray_epd.connectors.streams import SideStream, mark
+from ray_epd.connectors.device import crossing, page_copier
+from ray_epd.connectors.device.streams import SideStream, mark
 from tests.device import test_copies
 
 

@@ -11,21 +11,22 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("ray_epd.actors.jobs", reason="needs an installed ray-epd")
+pytest.importorskip("ray_epd.actors.worker.jobs", reason="needs an installed ray-epd")
 
 import msgspec
 
-from ray_epd.connectors import channel, collectives, embedding_rank, p2p
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.copies import Copies, TransferError
-from ray_epd.connectors.device import Memory
-from ray_epd.connectors.embedding_rank import EmbeddingRank
-from ray_epd.connectors.kv_rank import KVRank
-from ray_epd.connectors.kv_reader import Load
-from ray_epd.connectors.page_rank import Blocks, PageRank
-from ray_epd.connectors.plugin_params import Settings
-from ray_epd.connectors.pool_server import PoolServer
-from ray_epd.connectors.wire import listen, until_closed
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.layout.copies import Copies, TransferError
+from ray_epd.connectors.messages.plugin_params import Settings
+from ray_epd.connectors.pool.server import PoolServer
+from ray_epd.connectors.ranks import embedding_rank
+from ray_epd.connectors.ranks.embedding_rank import EmbeddingRank
+from ray_epd.connectors.ranks.kv_rank import KVRank
+from ray_epd.connectors.ranks.kv_reader import Load
+from ray_epd.connectors.ranks.prefix_rank import Blocks, PrefixRank
+from ray_epd.connectors.rpc.wire import listen, until_closed
+from ray_epd.connectors.transports import collectives, p2p, p2p_channel
 from tests.device.rig import End, KVCache, PoolFile, connect, hand_over, noise
 from tests.device.worker import HOST, LOOP, Worker, run, until
 from tests.support.fake_mooncake import Network
@@ -55,7 +56,7 @@ def test_8192_tokens_of_64_layers_are_saved_and_loaded_in_few_pinned_copies(pret
         torch.add(content, n, out=raw(storage))
     saved, loaded = (np.random.default_rng(seed).permutation(count + 40)[:count] for seed in (0, 1))
     pool, offsets = PoolFile(nbytes := count * cache.page_bytes), list(range(0, nbytes, cache.page_bytes))
-    rank = PageRank(worker.address, 0, 1, cache.layout, cache.layers)
+    rank = PrefixRank(worker.address, 0, 1, cache.layout, cache.layers)
     until(lambda: worker.jobs.prefixes.ranks.of(0).ranks)
 
     async def write_pages():
@@ -201,13 +202,13 @@ def test_a_stalled_peer_costs_one_transfer_and_its_late_bytes_harm_no_other(pret
     connect(sender, receiver, "stalls")
     network.stalled = True
     with monkeypatch.context() as impatient, pytest.raises(TransferError, match="no progress"):
-        impatient.setattr(channel, "TIMEOUT_S", 0.1)
+        impatient.setattr(p2p_channel, "TIMEOUT_S", 0.1)
         hand_over(sender, Memory([source]), receiver, Memory([target]), copies)
     until(lambda: all(group.aborted or getattr(group, "destroyed", False) for group in network.groups))
     assert not any(group.watchdog_ends_the_process for group in network.groups)
 
     def free_slots():
-        with patch.object(channel, "TIMEOUT_S", 0), pytest.raises(TransferError, match="no room"):
+        with patch.object(p2p_channel, "TIMEOUT_S", 0), pytest.raises(TransferError, match="no room"):
             slots = []
             while True:
                 slots.append(receiver.staging.take())
@@ -224,7 +225,7 @@ def test_a_stalled_peer_costs_one_transfer_and_its_late_bytes_harm_no_other(pret
 
 
 def test_a_peer_that_dies_while_it_connects_holds_nothing_up(pretending, monkeypatch):
-    model, meeting = pretending, channel.host_store(HOST)
+    model, meeting = pretending, p2p_channel.host_store(HOST)
 
     async def silent_peer(message, caller):
         caller.reply(m.Meet(meeting.port))

@@ -4,8 +4,8 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
-from ray_epd.actors.jobs import Jobs
-from ray_epd.connectors.wire import Inbox, Peers, listen
+from ray_epd.actors.worker.jobs import Jobs
+from ray_epd.connectors.rpc.wire import Inbox, Peers, listen
 
 HOST = "127.0.0.1"
 LOOP = asyncio.new_event_loop()  # never stopped, since a rank ends its process when its worker goes

@@ -13,9 +13,9 @@ import pytest
 import soundfile
 from PIL import Image
 
-from ray_epd.app import media_refusals
-from ray_epd.app.addresses import LOOPBACK, guarded_session
-from ray_epd.app.exchange import Capacity, Exchange
+from ray_epd.app.admission.request_budget import Capacity, Exchange
+from ray_epd.app.media import refusals
+from ray_epd.app.media.addresses import LOOPBACK, guarded_session
 from ray_epd.configs.schema import LimitsConfig
 from tests.support.checkpoints import checkpoint
 from tests.support.lone_proxy import lone_proxy
@@ -27,7 +27,7 @@ CHAT = "/v1/chat/completions"
 
 
 def connector(session=None, **options):
-    from ray_epd.app import media_fetch
+    from ray_epd.app.media import fetch as media_fetch
 
     with ThreadPoolExecutor(1) as thread:
         pictures = media_fetch.PictureCosts(SimpleNamespace(_mm_executor=thread, mm_processor=None))
@@ -115,7 +115,7 @@ def test_what_the_processor_cannot_use_is_refused_by_cause(lone):
 
 @pytest.mark.parametrize("sounds", [np.zeros(0), (np.zeros(0), 16_000), [np.ones(9), (np.zeros(0), 8000)]])
 def test_an_empty_upload_for_transcription_never_reaches_the_processor(sounds):
-    media_refusals.install(renderer := SimpleNamespace(_process_multimodal_async=None))
+    refusals.install(renderer := SimpleNamespace(_process_multimodal_async=None))
     with pytest.raises(ValueError, match="no samples"):
         asyncio.run(renderer._process_multimodal_async([], {"audio": sounds}))
 

@@ -8,13 +8,13 @@ from zlib import crc32
 
 import numpy as np
 
-from ray_epd.app.routing import Demand
+from ray_epd.app.routing.policy import Demand
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.copies import TransferError, UnsettledError
-from ray_epd.connectors.engine_limits import Item
-from ray_epd.connectors.kv_reader import KVReader, Load
-from ray_epd.connectors.layout import Layout, Paging, Plane
-from ray_epd.connectors.wire import Inbox, dial
+from ray_epd.connectors.layout.copies import TransferError, UnsettledError
+from ray_epd.connectors.layout.layout import Layout, Paging, Plane
+from ray_epd.connectors.messages.engine_limits import Item
+from ray_epd.connectors.ranks.kv_reader import KVReader, Load
+from ray_epd.connectors.rpc.wire import Inbox, dial
 
 BLOCK, PAGES, HEADS, EMBEDDING_BYTES = 4, 64, 2, 200
 

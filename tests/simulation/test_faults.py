@@ -10,15 +10,16 @@ from contextlib import suppress
 import pytest
 from msgspec.structs import astuple
 
-from ray_epd.actors import jobs
-from ray_epd.app.dispatch import Dispatcher, UnservableError
-from ray_epd.app.failures import MAX_STRIKES
-from ray_epd.app.membership import Membership
-from ray_epd.app.pipeline import Pipeline
-from ray_epd.app.trace import Trace
-from ray_epd.connectors import kv_reader, wire
+from ray_epd.actors.worker import jobs
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.pipeline.dispatch import Dispatcher, UnservableError
+from ray_epd.app.pipeline.failures import MAX_STRIKES
+from ray_epd.app.pipeline.retry import Pipeline
+from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.pool_server import PoolServer
+from ray_epd.connectors.pool.server import PoolServer
+from ray_epd.connectors.ranks import kv_reader
+from ray_epd.connectors.rpc import wire
 from tests.simulation import doubles
 from tests.simulation.world import Process, World
 
@@ -51,7 +52,7 @@ class Schedule:
         self.pools.append(server := PoolServer(self.pool_bytes, transport))
         if transport:
             transport.memory, transport.base, transport.process = server._memory, server._base, process
-        return server, m.Connector(process.name, process.node, 0, await wire.listen(process.node, server.handle))
+        return server, m.ConnectorInfo(process.name, process.node, 0, await wire.listen(process.node, server.handle))
 
     async def keep(self, role, node):
         """The fleet: it replaces what has died or stays frozen, and the proxies hear of it late."""
@@ -72,7 +73,9 @@ class Schedule:
         def tell(membership):
             members = list(self.members.values())
             membership.update(
-                m.Members(*(tuple(x for x in members if isinstance(x, kind)) for kind in (m.Member, m.Connector)), True)
+                m.Members(
+                    *(tuple(x for x in members if isinstance(x, kind)) for kind in (m.Member, m.ConnectorInfo)), True
+                )
             )
 
         for process, membership, _ in self.proxies:

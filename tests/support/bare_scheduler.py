@@ -23,8 +23,8 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 
-from ray_epd.actors import scheduler_limits
-from ray_epd.connectors.engine_limits import Item
+from ray_epd.actors.engine import scheduler_limits
+from ray_epd.connectors.messages.engine_limits import Item
 
 BLOCK, CONTEXT = 32, 1024
 BLOCKS = CONTEXT // BLOCK + 1  # the fewest that vLLM starts with

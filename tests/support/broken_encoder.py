@@ -15,7 +15,7 @@ def _broken(how):
 
 
 if "RAY_EPD_CLUSTER" in os.environ:
-    from ray_epd.connectors.ec_plugin import EPDECConnector
+    from ray_epd.connectors.plugins.ec_plugin import EPDECConnector
 
     _save, _load = EPDECConnector.save_caches, EPDECConnector.start_load_caches
 

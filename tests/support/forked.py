@@ -15,7 +15,7 @@ def main(connection):
 
 
 if __name__ == "__main__":
-    from ray_epd.actors.fork_server import fork
+    from ray_epd.actors.cpu.fork_server import fork
 
     print(json.dumps(fork(["tests.support.forked"]).recv()), flush=True)
     time.sleep(600)

@@ -12,8 +12,8 @@ from math import prod
 import numpy as np
 import torch
 
-from ray_epd.connectors.layout import Layout, Paging
-from ray_epd.connectors.planes import Attention, State, attention_planes, state_planes
+from ray_epd.connectors.layout.layout import Layout, Paging
+from ray_epd.connectors.layout.planes import Attention, State, attention_planes, state_planes
 
 ARENA_BYTES = 24 << 20
 UNTOUCHED = 0x5A

@@ -20,12 +20,12 @@ from unittest.mock import MagicMock, patch
 import psutil
 import uvicorn
 
-from ray_epd.app import proxy
-from ray_epd.app.local_cluster import HOST, kill_descendants, private_environment
-from ray_epd.app.membership import Membership
+from ray_epd.app.driver.local_cluster import HOST, kill_descendants, private_environment
+from ray_epd.app.http import proxy
+from ray_epd.app.routing.membership import Membership
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.plugin_params import Settings
+from ray_epd.connectors.messages.plugin_params import Settings
 from tests.support.servers import CPU_FLAGS, ROOT, Split, eventually
 
 TOKENS = 4  # in an answer, unless the request says `ignore_eos`
@@ -102,8 +102,8 @@ def _add_logprobs(output, params, prompt_tokens):
 
 
 async def _serve(listener, config, pipeline):
-    from ray_epd.actors import engine_config
-    from ray_epd.actors.handoff import OwnHandoff
+    from ray_epd.actors.engine import config as engine_config
+    from ray_epd.actors.engine.handoff import OwnHandoff
 
     settings = Settings(m.Address(HOST, 1, ""), "p2p", "tcp", "get", 1 << 20)
     built = engine_config.build(config, "decode", "cpu", settings, OwnHandoff(settings), 0)
@@ -122,7 +122,7 @@ async def _serve(listener, config, pipeline):
 
     context = MagicMock(**{"replica_id.unique_id": "lone"})
     with (
-        patch.object(importlib.import_module("ray_epd.app.front_end"), "_ask", ask_workers),
+        patch.object(importlib.import_module("ray_epd.app.vllm_api.build"), "_ask", ask_workers),
         patch.object(Membership, "follow", follow),
         patch.object(proxy.serve, "get_replica_context", lambda: context),
         patch.multiple(proxy, Pipeline=pkgutil.resolve_name(pipeline), _http_host=lambda: HOST, export_to_ray=export),

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from ray_epd.connectors.device import Memory
-from ray_epd.connectors.mooncake import Mooncake
-from ray_epd.connectors.p2p import P2P
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.transports.mooncake import Mooncake
+from ray_epd.connectors.transports.p2p import P2P
 from tests.support import layouts
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import psutil
 
-from ray_epd.connectors.copies import TransferError, UnsettledError
-from ray_epd.connectors.ec_plugin import EPDECConnector
-from ray_epd.connectors.kv_reader import KVReader
-from ray_epd.connectors.page_rank import PageRank
+from ray_epd.connectors.layout.copies import TransferError, UnsettledError
+from ray_epd.connectors.plugins.ec_plugin import EPDECConnector
+from ray_epd.connectors.ranks.kv_reader import KVReader
+from ray_epd.connectors.ranks.prefix_rank import PrefixRank
 
 POISON = 4242  # a prompt that starts with this token ends the engine's process,
 RAISES = 4243  # with this one makes its step raise,
@@ -43,7 +43,7 @@ async def _stall(what):
         await asyncio.sleep(0.05)
 
 
-async def _slow_save(rank, message, caller, save=PageRank._handle):
+async def _slow_save(rank, message, caller, save=PrefixRank._handle):
     await _stall("save")
     return await save(rank, message, caller)
 
@@ -120,6 +120,6 @@ if "RAY_EPD_CLUSTER" in os.environ:
 
     _init, _execute = KVReader.__init__, CPUWorker.execute_model
     KVReader.__init__ = lambda self, layout, transport: _init(self, layout, _Spoiling(transport))
-    PageRank._handle = _slow_save
+    PrefixRank._handle = _slow_save
     EPDECConnector.save_caches = _spoiling_save
     CPUWorker.execute_model = lambda self, step: _before_step(self, step) or _execute(self, step)

@@ -13,8 +13,8 @@ import httpx
 import openai
 import psutil
 
-from ray_epd.app import local_run
-from ray_epd.app.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
+from ray_epd.app.driver import deploy
+from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
 
 ROOT = Path(__file__).parents[2]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -107,12 +107,12 @@ class Cluster(LocalCluster):
         args = {"model": str(model), "routing": {"split": "always"}} | args
         url = f"http://{HOST}:{self.port}"
         key = args.get("api", {}).get("api_key") or (environment or {}).get("VLLM_API_KEY")
-        config = local_run.serve_config(args, self.port)
+        config = deploy.serve_config(args, self.port)
         config["applications"][0]["deployments"] = deployments
         if environment:
             config["applications"][0]["runtime_env"] = {"env_vars": environment}
         try:
-            local_run.deploy(self, config, url, print, key)
+            deploy.deploy(self, config, url, print, key)
             yield Split(url, str(model), key)
         finally:
             self.deploy(config | {"applications": []})

@@ -7,8 +7,8 @@ import signal
 import numpy as np
 import pytest
 
-from ray_epd.connectors.copies import Copies, TransferError
-from ray_epd.connectors.planner import Planner
+from ray_epd.connectors.layout.copies import Copies, TransferError
+from ray_epd.connectors.layout.planner import Planner
 from tests.support import layouts
 from tests.support.peer import open_transport, peer
 

@@ -9,14 +9,14 @@ import sys
 
 import pytest
 
-from ray_epd.connectors import rdma
-from ray_epd.connectors.mooncake import load_engine
+from ray_epd.connectors.transports import rdma
+from ray_epd.connectors.transports.mooncake import load_engine
 from tests.support import fake_mooncake
 
 TWO_ENGINES = """
 import asyncio, sys, numpy as np
-from ray_epd.connectors.copies import Copies
-from ray_epd.connectors.mooncake import Mooncake
+from ray_epd.connectors.layout.copies import Copies
+from ray_epd.connectors.transports.mooncake import Mooncake
 source, target = np.full(4096, 7, np.uint8), np.zeros(4096, np.uint8)
 there, here = Mooncake(sys.argv[1], "tcp"), Mooncake(sys.argv[1], "tcp")
 there.register({source.ctypes.data: 4096})
@@ -46,7 +46,7 @@ sys.path.insert(0, sys.argv[1])
 pathlib.Path(sys.argv[1], "mooncake").mkdir()
 pathlib.Path(sys.argv[1], "mooncake/__init__.py").touch()
 pathlib.Path(sys.argv[1], "mooncake/engine.py").write_text("import ctypes; TransferEngine = ctypes.CDLL('libc10.so')")
-from ray_epd.connectors.mooncake import load_engine
+from ray_epd.connectors.transports.mooncake import load_engine
 print(load_engine()._name)
 """
 

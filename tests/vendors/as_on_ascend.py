@@ -7,11 +7,11 @@ from pathlib import Path
 def load():
     from vllm.tool_parsers import ToolParserManager
 
-    from ray_epd.actors import engine_config
-    from ray_epd.connectors.prefix_plugin import EPDPrefixConnector
+    from ray_epd.actors.engine import config
+    from ray_epd.connectors.plugins.prefix_plugin import EPDPrefixConnector
 
     ToolParserManager.register_module("from_plugin", module=ToolParserManager.get_tool_parser("hermes"))
-    connect, results = engine_config._connect, EPDPrefixConnector.get_transfer_results
+    connect, results = config._connect, EPDPrefixConnector.get_transfer_results
 
     def connect_as_on_ascend(engine, _, *connectors):
         connect(engine, {"kv_role": engine.additional_config["role"], "kv_load_failure_policy": "fail"}, *connectors)
@@ -22,4 +22,4 @@ def load():
             ended.failed_recving.update(ended.finished_recving)
         return ended
 
-    engine_config._connect, EPDPrefixConnector.get_transfer_results = connect_as_on_ascend, lose_prefixes
+    config._connect, EPDPrefixConnector.get_transfer_results = connect_as_on_ascend, lose_prefixes

@@ -9,8 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
-from ray_epd.app import inner_call, proxy
-from ray_epd.app.media_cache import MediaCache
+from ray_epd.app.http import proxy
+from ray_epd.app.media.cache import MediaCache
+from ray_epd.app.vllm_api import inner_call
 from ray_epd.configs.schema import parse
 from tests.support.media import ask, picture
 from tests.vendors import hardware

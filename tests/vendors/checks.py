@@ -25,16 +25,16 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 
-from ray_epd.actors.engine import VllmEngine
-from ray_epd.actors.handoff import OwnHandoff
-from ray_epd.app.vllm_request import Model
+from ray_epd.actors.engine.client import VllmEngine
+from ray_epd.actors.engine.handoff import OwnHandoff
+from ray_epd.app.vllm_api.request import Model
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.connectors import kv_plugin
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.device import Memory
-from ray_epd.connectors.planner import Planner, UnmappableError
-from ray_epd.connectors.plugin_params import KVParams, PrefixParams
-from ray_epd.connectors.wire import CallError
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.layout.planner import Planner, UnmappableError
+from ray_epd.connectors.messages.plugin_params import KVParams, PrefixParams
+from ray_epd.connectors.plugins import kv_plugin
+from ray_epd.connectors.rpc.wire import CallError
 from tests.vendors.engines import Engine, build
 from tests.vendors.pages import hand_off
 

@@ -22,13 +22,13 @@ from vllm.v1.worker.gpu import attn_utils, model_runner
 from vllm.v1.worker.utils import AttentionGroup
 from vllm.v1.worker.worker_base import WorkerBase
 
-from ray_epd.actors import engine_config
-from ray_epd.actors.handoff import OwnHandoff
+from ray_epd.actors.engine import config as engine_config
+from ray_epd.actors.engine.handoff import OwnHandoff
 from ray_epd.configs.schema import parse
-from ray_epd.connectors import kv_plugin
-from ray_epd.connectors.layout import Layout
+from ray_epd.connectors.layout.layout import Layout
 from ray_epd.connectors.messages import Address
-from ray_epd.connectors.plugin_params import Settings
+from ray_epd.connectors.messages.plugin_params import Settings
+from ray_epd.connectors.plugins import kv_plugin
 from tests.vendors.hardware import NoMemory
 
 CPU = torch.device("cpu")
@@ -89,7 +89,7 @@ class Engine:
         """The vendor's scheduler, with our plugins' other halves in it."""
         config, cache = self.config, self.scheduler_cache
         block, hashed = resolve_kv_cache_block_sizes(cache, config)
-        with self.as_rank(0), patch("ray_epd.connectors.prefix_store.RankLink"):
+        with self.as_rank(0), patch("ray_epd.connectors.plugins.prefix_store.RankLink"):
             return config.scheduler_config.get_scheduler_cls()(config, cache, MagicMock(), block, hashed)
 
     def _plan(self):
@@ -121,7 +121,7 @@ class Engine:
             else:
                 caches = attn_utils.init_kv_cache(layers, plan, CPU, kernel_blocks, config)
             started = mocks.enter_context(patch.object(kv_plugin, "KVRank"))
-            mocks.enter_context(patch("ray_epd.connectors.prefix_plugin.PageRank"))
+            mocks.enter_context(patch("ray_epd.connectors.plugins.prefix_plugin.PrefixRank"))
             connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, plan)
             connector.register_kv_caches(caches)
         described = next(arg for arg in started.call_args.args if isinstance(arg, Layout))

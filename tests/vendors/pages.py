@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from vllm.v1.kv_cache_interface import MambaSpec
 
-from ray_epd.connectors.device import Memory
-from ray_epd.connectors.layout import NO_PAGE
-from ray_epd.connectors.planner import Planner
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.layout.layout import NO_PAGE
+from ray_epd.connectors.layout.planner import Planner
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # its multiples differ in every byte, and are quicker to make than random ones
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ray_epd.app.proxy import WITHOUT_A_DEVICE
+from ray_epd.app.http.proxy import WITHOUT_A_DEVICE
 from tests.support.checkpoints import checkpoint
 from tests.support.servers import ROOT
 from tests.vendors.install import environment, fake_package

@@ -1,0 +1,203 @@
+"""Drives one vLLM engine, or one data-parallel group of them, through vLLM's own client."""
+
+import os
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+from uuid import uuid4
+
+import msgspec
+import numpy as np
+from prometheus_client import REGISTRY
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.executor import Executor
+from vllm.v1.metrics.loggers import PrometheusStatLogger
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from ray_epd.actors import metrics
+from ray_epd.actors.engine import scheduler_limits
+from ray_epd.actors.engine.autopsy import Autopsy
+from ray_epd.actors.engine.config import EngineConfig
+from ray_epd.actors.engine.handoff import Handoff
+from ray_epd.actors.engine.speeds import Meter
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams
+from ray_epd.connectors.records import EngineFacts, Family
+from ray_epd.connectors.rpc.wire import CallError, Inbox
+
+_PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
+
+
+@dataclass
+class _Running:
+    job: m.Job
+    engine: int
+    tokens: int
+    steps: Inbox
+    last_output: float | None = None
+
+
+class VllmEngine:
+    def __init__(self, config: EngineConfig, handoff: Handoff, address: m.Address, meter: Meter) -> None:
+        """Blocks until the weights are loaded."""
+        self._config, self._handoff, self._address = config.vllm, handoff, address
+        self._meter, self._shares_prefixes = meter, config.shares_prefixes
+        if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
+            os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
+        self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
+        self._autopsy = Autopsy(self._client.resources.engine_manager)
+        self.limits = scheduler_limits.read(config.vllm)
+        self._decoder = MsgpackDecoder(EngineCoreRequest)
+        self._running: dict[str, _Running] = {}
+        self._stats: dict[int, Any] = {}
+        self._encode = MsgpackEncoder().encode
+        self.engines = tuple(self._client.engine_ranks_managed)
+        self._prometheus = PrometheusStatLogger(config.vllm, list(self.engines))
+        self._prometheus.log_engine_initialized()
+
+    async def pump(self) -> None:
+        """Hands outputs to their jobs. Raises when the engine dies."""
+        while True:
+            step = await self._client.get_output_async()
+            if step.scheduler_stats is not None:
+                self._stats[step.engine_index] = step.scheduler_stats
+                self._prometheus.record(step.scheduler_stats, None, engine_idx=step.engine_index)
+            for output in step.outputs:
+                if running := self._running.get(output.request_id):
+                    self._measure(running, output, step.timestamp)
+                    running.steps.put(self._translate(running, output, step))
+                    if output.finished:
+                        del self._running[output.request_id]
+
+    @asynccontextmanager
+    async def run(
+        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
+    ) -> AsyncIterator[Inbox]:
+        """On leaving, the request is gone, its held pages are released, and what ranks still read is not used."""
+        request = self._decoder.decode(job.request)
+        params = {}
+        if embeddings or job.publish:
+            sizes = {key: extent.shape.nbytes for key, extent in embeddings.items()}
+            params["ec_transfer_params"] = ECParams(sizes, tuple(job.publish)).dump()
+        if job.stage == "prefill":
+            params["kv_transfer_params"] = self._handoff.to_hold(job)
+        elif job.kv:
+            params["kv_transfer_params"] = self._handoff.to_load(job.kv)
+        if self._shares_prefixes:
+            pool = next((extent.path for extent in pages.values()), "")
+            prefix = PrefixParams(job.attempt, job.boundary, pool, {key: page.offset for key, page in pages.items()})
+            params["kv_transfer_params"] = params.get("kv_transfer_params", {}) | prefix.dump()
+        if params:
+            request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
+        request.request_id, request.data_parallel_rank = job.id, engine
+        tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
+        running = self._running[job.id] = _Running(job, engine, tokens, Inbox())
+        try:
+            await self._client.add_request_async(request)
+            yield running.steps
+        finally:
+            if self._running.pop(job.id, None):
+                await self._client.abort_requests_async([job.id])
+                if embeddings or job.publish or (pages and running.last_output is None):
+                    await self.ping()
+            if job.stage == "prefill" and not self._handoff.stock:
+                await self.release(job.id, engine)
+
+    async def release(self, job: str, engine: int) -> None:
+        """Frees a job's held pages, if any. A request that aborts itself is vLLM's way to reach a connector."""
+        params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
+        request = _request([0], params)
+        request.data_parallel_rank, request.abort_immediately = engine, True
+        await self._client.add_request_async(request)
+
+    async def ping(self) -> None:
+        """Returns once every rank has finished the steps that were already scheduled."""
+        await self._client.collective_rpc_async("get_supported_tasks")  # any cheap call will do
+
+    def cause_of_death(self) -> str | None:
+        """None unless the engine has failed by itself."""
+        return self._autopsy.cause() if self._client.resources.engine_dead else None
+
+    async def supported_tasks(self) -> tuple[str, ...]:
+        return tuple(await self._client.get_supported_tasks_async())
+
+    async def add_lora(self, lora: Any) -> None:
+        await self._client.add_lora_async(lora)
+
+    def probe_requests(self) -> tuple[m.Frames, m.Frames]:
+        """A short prompt that no cache has, as prefill and as decode see it."""
+        lengths = (4 if self._handoff.stock else 3, 4)
+        prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in lengths)
+        prefill.cache_salt = decode.cache_salt = uuid4().hex
+        return encode_request(prefill), encode_request(decode)
+
+    def status(self) -> m.WorkerStatus:
+        reported = sum(stats.num_running_reqs for stats in self._stats.values())  # as of the end of the last step
+        running = min(len(self._running), reported or int(any(not r.job.kv for r in self._running.values())))
+        blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
+        held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
+        return m.WorkerStatus(running, len(self._running) - running, held, blocks * len(self.engines))
+
+    def facts(self) -> EngineFacts:
+        model, cache = self._config.model_config, self._config.cache_config
+        return EngineFacts(
+            dtype=str(model.dtype).removeprefix("torch."),
+            kv_dtype=cache.cache_dtype,
+            quantization=model.quantization,
+            block=cache.block_size,
+            chunk=self._config.scheduler_config.max_num_batched_tokens,
+            max_model_len=model.max_model_len,
+            caches_prefixes=bool(cache.enable_prefix_caching),
+        )
+
+    def metrics(self) -> list[Family]:
+        return metrics.collect(REGISTRY, metrics.OF_ENGINES.match)
+
+    def _measure(self, running: _Running, output: EngineCoreOutput, now: float) -> None:
+        last, running.last_output = running.last_output, now
+        if last is not None:
+            self._meter.stepped(now - last)
+        elif (stats := output.prefill_stats) and not running.job.publish:
+            began = [event.timestamp for event in output.events or () if event.type == EngineCoreEventType.SCHEDULED]
+            if began:
+                self._meter.computed(now - began[-1], stats.num_computed_tokens)
+
+    def _translate(
+        self, running: _Running, output: EngineCoreOutput, step: EngineCoreOutputs
+    ) -> m.Output | m.HeldKV | CallError:
+        job, stats = running.job, output.prefill_stats
+        stock_load = self._handoff.stock and job.kv is not None
+        if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or self._lost_load(job, output)):
+            return CallError(f"the engine failed the {job.stage} job")
+        if job.stage != "prefill":
+            if stock_load and stats and stats.num_external_cached_tokens:
+                name = self._config.kv_transfer_config.kv_connector
+                running.steps.put(m.Loaded(job.id, name, stats.num_external_cached_tokens, 0, 0))
+            return m.Output(list(self._encode(output)), step.timestamp, output.finished, step.weight_version)
+        if not (where := self._handoff.held(job, running.engine, output.kv_transfer_params)):
+            return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")
+        cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens
+        return m.HeldKV(
+            self._address, job.id, running.engine, running.tokens, stats.num_cached_tokens, cacheable, **where
+        )
+
+    def _lost_load(self, job: m.Job, failed: EngineCoreOutput) -> bool:
+        """Under the `fail` policy the engine does not compute what it could not load. The proxy then tries again."""
+        transfer = self._config.kv_transfer_config
+        loads = job.kv is not None or bool(job.pages)
+        blames_request = getattr(failed, "error", None) is not None  # as for a bad grammar, from vLLM 0.35 on
+        return loads and transfer.kv_load_failure_policy == "fail" and not blames_request
+
+
+def encode_request(request: EngineCoreRequest) -> m.Frames:
+    if _PACKS_PROMPTS and request.prompt_token_ids is not None:
+        request = msgspec.structs.replace(request, prompt_token_ids=np.array(request.prompt_token_ids, np.int32))
+    return list(MsgpackEncoder().encode(request))
+
+
+def _request(tokens: list[int], params: SamplingParams) -> EngineCoreRequest:
+    return EngineCoreRequest(uuid4().hex, tokens, None, params, None, time.time(), None, None, None)

@@ -1,0 +1,213 @@
+"""Turns a role's part of our config into vLLM's, through the parser of `vllm serve`."""
+
+import argparse
+import json
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from ray import cloudpickle
+from vllm.config import DeviceConfig, ECTransferConfig, KVEventsConfig, KVTransferConfig, VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from ray_epd.actors.cpu.defaults import cpu_defaults
+from ray_epd.actors.engine import ascend
+from ray_epd.actors.engine.handoff import Handoff
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.connectors.messages.plugin_params import Settings
+
+try:
+    from vllm.entrypoints.common import cli_args
+except ImportError:  # before vLLM 0.35
+    from vllm.entrypoints.launchers import cli_args
+
+_DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves it unset until the engine starts
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    args: argparse.Namespace
+    vllm: VllmConfig
+    shares_prefixes: bool
+
+    def pickled(self) -> bytes:
+        """For the proxy, whose node may have no driver: without what only the device's libraries can unpickle."""
+        maybe_register_config_serialize_by_value()  # for models whose config class is remote code
+        config = copy(self.vllm)
+        config.device_config, config.quant_config = DeviceConfig("cpu"), None
+        return bytes(cloudpickle.dumps((self.args, config)))
+
+
+def build(
+    config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
+) -> EngineConfig | None:
+    """Loads no weights. Returns None for an encoder of a model that takes no media."""
+    arguments = (cpu_defaults(config, role) if device == "cpu" else {}) | config.engine_of(role)
+    arguments["distributed_executor_backend"] = _executor(config, role)
+    try:
+        args = _parse(config, role, arguments)
+        engine = AsyncEngineArgs.from_cli_args(args)
+        engine.seed += index  # or all workers would draw the same samples
+        engine._api_process_count = 2  # selects the media cache that never leaves out data it has sent before
+        model = engine.create_model_config()
+        _refuse_unsupported(model)
+        if model.supports_multimodal_inputs:
+            engine.ec_transfer_config = _embedding_connector(role, settings)
+        elif role == "encoder":
+            return None
+        caches = (
+            model.is_prefix_caching_supported if engine.enable_prefix_caching is None else engine.enable_prefix_caching
+        )
+        shares = bool(caches and config.transfer.share_prefixes and role != "encoder" and not handoff.stock)
+        if role == "encoder":
+            _strip_language_model(engine)
+        else:
+            common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+            if device == "npu":
+                common = ascend.prepare(engine, model, role, split=config.prefill.replicas > 0)
+            _connect(engine, common, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
+        if device != "cpu":
+            _share_device(engine, config, role, settings)
+        return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)), shares)
+    except (ValueError, TypeError, OSError) as error:
+        raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
+
+
+def _connect(
+    engine: AsyncEngineArgs, common: dict[str, str], connectors: list[dict[str, Any]], prefix_cache: Settings | None
+) -> None:
+    """vLLM reads the role from MultiConnector or from its children, depending on the place, so all get `common`."""
+    connectors = [common | connector for connector in connectors]
+    if prefix_cache:
+        store = {
+            "spec_name": "Spec",
+            "spec_module_path": "ray_epd.connectors.plugins.prefix_store",
+            "offload_prompt_only": False,
+        }
+        plugin = {
+            "kv_connector": "EPDPrefixConnector",
+            "kv_connector_module_path": "ray_epd.connectors.plugins.prefix_plugin",
+        }
+        connectors = [*connectors, common | plugin | {"kv_connector_extra_config": prefix_cache.dump() | store}]
+        engine.kv_events_config = engine.kv_events_config or KVEventsConfig(
+            enable_kv_cache_events=True, publisher="null"
+        )
+    if len(connectors) > 1:
+        both = {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": connectors}}
+        connectors = [common | both]
+    if connectors:
+        engine.kv_transfer_config = KVTransferConfig(**connectors[0])
+
+
+def _executor(config: Config, role: Role) -> str:
+    """Inside a placement group, vLLM would choose `ray` even for ranks that share a node."""
+    if config.spans_nodes(role):
+        return "ray"
+    return "mp" if config.ranks(role) > config.parallel_size(role, "data") else "uni"
+
+
+def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings: Settings) -> None:
+    """Leaves room for the other encoders on the device, or for the p2p buffer, before vLLM sizes its cache."""
+    share = engine.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
+    if role == "encoder":
+        if config.encoder.device_fraction < 1 and "gpu_memory_utilization" not in config.encoder.engine:
+            engine.gpu_memory_utilization = share * config.encoder.device_fraction
+    elif settings.backend == "p2p" and config.prefill.replicas:
+        try:
+            total = current_platform.get_device_total_memory()
+        except NotImplementedError:
+            total = 32 << 30  # the smallest Ascend 910
+        engine.gpu_memory_utilization = share - settings.buffer_size / total
+
+
+def _with_replay(config: VllmConfig) -> VllmConfig:
+    """Only now is the model runner known. vLLM takes no logits processor beside some features."""
+    v2 = getattr(config, "use_v2_model_runner", True)  # vLLM 0.35 has no other
+    refused = config.model_config.return_sampling_mask or (config.speculative_config and not v2)
+    plain_cpu_runner = getattr(type(current_platform), "uses_standalone_cpu_model_runner", bool)()
+    if not (refused or plain_cpu_runner or config.is_mm_encoder_only):
+        replay = "ray_epd.connectors.plugins." + ("replay_plugin:Replay" if v2 else "replay_v1_plugin:ReplayV1")
+        config.model_config.logits_processors = [*(config.model_config.logits_processors or ()), replay]
+    return config
+
+
+def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Namespace:
+    parser = cli_args.make_arg_parser(FlexibleArgumentParser())
+
+    def refuse(message: str) -> NoReturn:
+        flag, _, problem = message.removeprefix("argument --").partition(": ")
+        key = flag.partition("/")[0].replace("-", "_")
+        section = "api" if key in config.api else f"{role}.engine" if key in config.role(role).engine else "engine"
+        raise DeploymentError(f"{section}.{key}: {problem}" if problem else message)
+
+    parser.error = refuse
+    argv = [word for key, value in {**engine, **config.api}.items() for word in _words(parser, key, value)]
+    args: argparse.Namespace = parser.parse_args(["--model", config.model, *argv])
+    cli_args.validate_parsed_serve_args(args)
+    return args
+
+
+def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[str]:
+    flag = key.replace("_", "-")
+    action = parser._option_string_actions.get(f"--{flag}")
+    if action is None:
+        raise DeploymentError(f"{key}: not an argument of `vllm serve`")
+    if value is None:
+        return
+    if action.nargs == "?" and isinstance(value, bool):  # as `hf_token`, which may stand alone
+        yield from [f"--{flag}"] * value
+        return
+    if action.nargs == 0:
+        if str(value).lower() not in ("true", "false"):
+            parser.error(f"argument --{flag}: must be true or false")
+        if str(value).lower() == "true":
+            yield f"--{flag}"
+        elif isinstance(action, argparse.BooleanOptionalAction):  # vLLM 0.35 takes this form, but lists another
+            yield f"--no-{flag}"
+        return
+    several, repeated = action.nargs in ("+", "*"), isinstance(action, argparse._AppendAction)
+    items = value if isinstance(value, list) and (several or repeated) else [value]
+    words = [json.dumps(item) if isinstance(item, dict | list) else str(item) for item in items]
+    if not several or len(words) < 2:
+        yield from (f"--{flag}={word}" for word in words)  # joined, so that no value is read as a flag
+    elif any(word.startswith("-") and not word[1:].isdigit() for word in words):
+        parser.error(f"argument --{flag}: no item of the list may begin with a dash")
+    else:
+        yield from (f"--{flag}", *words)
+
+
+def _refuse_unsupported(model: Any) -> None:
+    if model.runner_type != "generate":
+        raise DeploymentError(
+            f"model: '{model.model}' runs as a {model.runner_type} model, and only generation is served"
+        )
+    if model.is_encoder_decoder:
+        raise DeploymentError(f"model: '{model.model}' is an encoder-decoder model, which cannot be split")
+
+
+def _strip_language_model(engine: AsyncEngineArgs) -> None:
+    engine.mm_encoder_only = True
+    engine.enable_prefix_caching = False
+    engine.speculative_config = None
+    engine.enable_lora = engine.enable_lora and engine.enable_tower_connector_lora
+
+
+def _embedding_connector(role: Role, settings: Settings) -> ECTransferConfig:
+    return ECTransferConfig(
+        ec_connector="EPDECConnector",
+        ec_connector_module_path="ray_epd.connectors.plugins.ec_plugin",
+        ec_role="ec_producer" if role == "encoder" else "ec_consumer",
+        ec_connector_extra_config=settings.dump(),
+    )
+
+
+def _brief(error: Exception) -> str:
+    """Leaves out pydantic's dump of the input, which is long and may hold a key."""
+    details = error.errors() if hasattr(error, "errors") else []
+    return "; ".join(f"{'.'.join(map(str, d['loc']))} {d['msg']}".strip() for d in details) or str(error)

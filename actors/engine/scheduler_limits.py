@@ -1,0 +1,62 @@
+"""Reads from a started engine's config what its scheduler can take. The rules are those of vLLM's `Scheduler`."""
+
+from vllm import __version_tuple__
+from vllm.config import VllmConfig
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.encoder_budget import MultiModalBudget
+from vllm.utils.math_utils import round_up
+
+from ray_epd.connectors.messages.engine_limits import UNLIMITED, EngineLimits
+
+_BEFORE_0_35 = __version_tuple__[:2] < (0, 35)
+
+
+def read(config: VllmConfig) -> EngineLimits:
+    """Blocks while it loads the model's media processor."""
+    cuts_prompts = config.scheduler_config.enable_chunked_prefill or config.is_mm_encoder_only
+    return EngineLimits(
+        sequence=config.model_config.max_model_len,  # vLLM has made sure that the KV cache holds one such sequence
+        prompt=UNLIMITED if cuts_prompts else _step(config),
+        item=_item(config),
+        embeddings=_embeddings(config),
+        gap=_gap(config, cuts_prompts),
+        load=_load(config),
+    )
+
+
+def _step(config: VllmConfig) -> int:
+    scheduler, draft = config.scheduler_config, config.speculative_config
+    room = scheduler.max_num_batched_tokens - (draft.max_num_new_slots_for_drafting if draft else 0)
+    return int(min(room, scheduler.max_num_scheduled_tokens or room))
+
+
+def _item(config: VllmConfig) -> int:
+    """A draft model reads ahead, so the step that takes an item starts a little before it."""
+    scheduler, lookahead = config.scheduler_config, int(config.num_prefill_lookahead_tokens)
+    if not scheduler.disable_chunked_mm_input or (_BEFORE_0_35 and not lookahead):  # 0.32 cuts an item if it must
+        return UNLIMITED
+    # The threshold is lifted for a request that is alone, but two with longer items would wait for each other.
+    threshold = scheduler.long_prefill_token_threshold if scheduler.enable_chunked_prefill else 0
+    return min(_step(config), threshold or UNLIMITED) - lookahead
+
+
+def _embeddings(config: VllmConfig) -> int:
+    """The scheduler checks an embedding that is only loaded against its compute budget too."""
+    if not config.model_config.supports_multimodal_inputs:
+        return 0 if config.model_config.is_multimodal_model else UNLIMITED  # as with `language_model_only`
+    return int(MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False).get_encoder_budget())
+
+
+def _gap(config: VllmConfig, cuts_prompts: bool) -> int:
+    if _BEFORE_0_35:  # for a draft model, it takes each item that much earlier and lets go of it that much later
+        return 2 * int(config.num_prefill_lookahead_tokens)
+    return 0 if cuts_prompts else UNLIMITED
+
+
+def _load(config: VllmConfig) -> int:
+    """With speculative decoding, a load starts only if it leaves pages for a step's drafts. One more is vLLM's own."""
+    cache = config.cache_config
+    if not config.num_speculative_tokens or not cache.kv_cache_size_tokens:
+        return UNLIMITED
+    drafts = 1 + config.num_speculative_tokens + config.num_lookahead_tokens
+    return int(cache.kv_cache_size_tokens - round_up(drafts, cache.block_size) - cache.block_size)

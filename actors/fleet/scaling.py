@@ -1,0 +1,54 @@
+"""What it takes to get from the workers that there are to the numbers that are wanted. Pure functions."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ray_epd.actors.placement import resolve_device
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config, Role, check_roles
+
+PARTNER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
+
+
+class ResizePlan(NamedTuple):
+    roles: list[Role | None]  # for each worker that there is; None if it leaves
+    new: list[Role]
+
+
+def relabels(config: Config) -> bool:
+    """Whether a prefill and a decode worker are the same thing.
+
+    A stock connector is built for one side, and Ascend chooses kernels and quantisation by the role as it loads.
+    """
+    if config.transfer.backend == "vllm" or resolve_device(config) == "npu":
+        return False
+    prefill, decode = (
+        (config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})) for role in PARTNER
+    )
+    return prefill == decode and config.prefill.replicas > 0
+
+
+def check(config: Config, wanted: Mapping[Role, int], takes_media: bool) -> None:
+    """Raises DeploymentError if the running workers could not work with the wanted ones."""
+    if wanted["encoder"] and not takes_media:
+        raise DeploymentError("encoder: the model takes no media, so there is nothing to encode")
+    if wanted["prefill"] and not config.prefill.replicas:
+        raise DeploymentError("prefill: decode was started without a KV connector; set `prefill.replicas` above 0")
+    check_roles(config, [role for role, count in wanted.items() if count])
+
+
+def plan(workers: Sequence[tuple[Role, bool]], wanted: Mapping[Role, int], may_relabel: bool) -> ResizePlan:
+    """Takes each worker's role and whether it is ready, oldest first. Those that are not go first, then the newest."""
+    have = Counter(role for role, _ in workers)
+    lacking, surplus = Counter(wanted) - have, have - Counter(wanted)
+    roles: list[Role | None] = [role for role, _ in workers]
+    for index in sorted(range(len(workers)), key=lambda index: (workers[index][1], -index)):
+        role, ready = workers[index]
+        if surplus[role]:
+            surplus[role] -= 1
+            roles[index] = None
+            if may_relabel and ready and role in PARTNER and lacking[PARTNER[role]]:
+                lacking[PARTNER[role]] -= 1
+                roles[index] = PARTNER[role]
+    return ResizePlan(roles, list(lacking.elements()))

@@ -1,0 +1,122 @@
+"""A worker's traffic with the pool on its node, for embeddings. Every lease ends with the job's exit stack."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from ray_epd.actors.worker.pool_access import PoolAccess
+from ray_epd.actors.worker.ranks import Ranks
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.rank_link import machine
+from ray_epd.connectors.rpc.wire import CallError, Link, expect
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Borrowed:
+    engine: int
+    extents: dict[str, m.Extent]
+    imports: ExitStack  # the calls by which ranks hold them
+
+
+@dataclass(frozen=True)
+class Encoded:
+    exporter: Link
+    shape: m.Shape
+
+
+class Embeddings:
+    def __init__(self, ranks: Ranks, pools: PoolAccess) -> None:
+        self._ranks, self._pools, self._machine = ranks, pools, machine()
+        self._borrowed: dict[str, _Borrowed] = {}  # by job
+
+    async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
+        """Those of the job's embeddings that could be had."""
+        if job.pool is None or not job.borrow:
+            return {}
+        keys = {pool: [key for key in job.borrow if job.borrow[key] == pool] for pool in job.borrow.values()}
+        extents = await self._pools.borrow(held, job.pool, keys, job.attempt)
+        held.enter_context(self.offered(job, engine, extents))
+        return extents
+
+    @contextmanager
+    def offered(self, job: m.Job, engine: int, extents: dict[str, m.Extent]) -> Iterator[None]:
+        """Lets the engine's ranks fetch these for the job. On leaving, they drop what they still hold."""
+        with ExitStack() as imports:
+            self._borrowed[job.id] = _Borrowed(engine, extents, imports)
+            imports.callback(self._borrowed.pop, job.id)
+            yield
+
+    async def fetch(self, order: m.FetchEmbeddings) -> m.FetchEmbeddings | None:
+        """Returns once all ranks that feed the model have them. None if the job has ended."""
+        if (borrowed := self._borrowed.get(order.job)) is None:
+            return None
+        extents, calls = {name: borrowed.extents[name] for name in order.names}, []
+        for link, rank in self._ranks.importers.items():
+            if rank.engine == borrowed.engine:
+                message = m.Import(order.id, order.job, extents, opens_pool=rank.machine == self._machine)
+                calls.append(borrowed.imports.enter_context(link.open(message)))
+        for call in calls:
+            expect(m.Imported, await call.next(timeout=None))
+        return order
+
+    def read(self, order: m.ReadEmbedding) -> m.Blob | None:
+        """For a rank on another node."""
+        if (borrowed := self._borrowed.get(order.job)) is None:
+            return None
+        extent = borrowed.extents[order.name]
+        with Path(extent.path).open("rb") as pool:
+            return m.Blob(os.pread(pool.fileno(), order.nbytes, extent.offset + order.start))
+
+    async def computed(self, job: m.Job) -> dict[str, Encoded]:
+        """What the engine has encoded for the job, by name. Returns when the device is done with it."""
+        found = {}
+        for name in job.publish:
+            for exporter in self._ranks.exporters:
+                if isinstance(shape := await exporter.call(m.Inspect(name), timeout=None), m.Shape):
+                    found[name] = Encoded(exporter, shape)
+                    break
+        return found
+
+    async def publish(
+        self, held: AsyncExitStack, job: m.Job, computed: Mapping[str, Encoded], seconds: float
+    ) -> m.Published:
+        """Stores what took so many seconds to compute, as far as the pool has room."""
+        sizes = {}
+        for name, item in computed.items():
+            key, nbytes = job.publish[name], item.shape.nbytes
+            shape = replace(item.shape, worth=max(seconds, 1e-3) / len(job.publish) / nbytes)
+            try:
+                if job.pool:
+                    reserve = m.Reserve(uuid4().hex, {key: shape}, job.attempt)
+                    await self._store(held, job.pool, item.exporter, name, reserve)
+                    sizes[key] = nbytes
+            except (CallError, OSError) as error:
+                logger.warning("An embedding was not stored, and will be computed again: %s", error)
+        await self.forget(job)
+        return m.Published(sizes)
+
+    async def forget(self, job: m.Job) -> None:
+        forget = m.Forget(tuple(job.publish))
+        await asyncio.gather(*(exporter.call(forget, timeout=None) for exporter in self._ranks.exporters))
+
+    async def _store(self, held: AsyncExitStack, address: m.Address, rank: Link, name: str, reserve: m.Reserve) -> None:
+        pool, room = await self._pools.reserve(held, address, reserve)
+        if not room:
+            raise CallError("the pool has no room for it; raise `transfer.pool_size`")
+        (extent,) = room.values()
+        with rank.open(m.Export(name, extent)) as export:
+            try:
+                expect(m.Extent, await export.next(timeout=None))
+            except asyncio.CancelledError:
+                await export.next(timeout=None)  # the room must stay ours until the rank has stopped writing
+                raise
+        await pool.call(m.Commit(reserve.ticket))

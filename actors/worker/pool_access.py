@@ -1,0 +1,50 @@
+"""A worker's leases on the pool of its node. Each ends with the exit stack that it was given."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+
+from msgspec.structs import replace
+
+from ray_epd.actors.engine.speeds import Meter
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CallError, Link, Peers, expect
+
+_FETCH_TIMEOUT_S = 30.0
+
+Held = ExitStack | AsyncExitStack
+
+
+class PoolAccess:
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
+        self._pools = Peers(watched=False)  # an engine goes on copying while this process stalls
+
+    async def borrow(
+        self, held: Held, pool: m.Address, keys: Mapping[m.Address, Sequence[str]], user: str
+    ) -> dict[str, m.Extent]:
+        """Takes the keys by the pool that has them. Returns those that could be had."""
+        found: dict[str, m.Extent] = {}
+        clock = asyncio.get_running_loop().time
+        with suppress(CallError, OSError):
+            link, began = await self._pools.link(pool), clock()
+            leases = [m.Lease(tuple(keys[source]), user, None if source == pool else source) for source in keys]
+            for call in [held.enter_context(link.open(lease)) for lease in leases]:
+                leased = expect(m.Extents, await call.next(_FETCH_TIMEOUT_S))
+                self._meter.crossed(clock() - began, leased.fetched)
+                found |= _pinned(held, leased.found)
+        return found
+
+    async def reserve(self, held: Held, pool: m.Address, reserve: m.Reserve) -> tuple[Link, dict[str, m.Extent]]:
+        link = await self._pools.link(pool)
+        return link, _pinned(held, expect(m.Extents, await held.enter_context(link.open(reserve)).next()).found)
+
+
+def _pinned(held: Held, extents: dict[str, m.Extent]) -> dict[str, m.Extent]:
+    """With a path of our own, which stays good if the pool's actor dies."""
+    if not extents:
+        return {}
+    held.callback(os.close, fd := os.open(next(iter(extents.values())).path, os.O_RDWR))
+    path = f"/proc/{os.getpid()}/fd/{fd}"
+    return {key: replace(extent, path=path) for key, extent in extents.items()}

@@ -1,0 +1,41 @@
+"""A prefill job's KV as it grows, so that decode can read each chunk while the next is computed."""
+
+import asyncio
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import Caller, Link
+
+
+def _order(chunk: m.Computed) -> tuple[int, int]:
+    return chunk.preemptions, chunk.tokens
+
+
+class GrowingKV:
+    def __init__(self) -> None:
+        self.so_far: m.Computed | None = None  # what every rank has
+        self._by_rank: dict[Link, m.Computed] = {}
+        self._ended = False
+        self._whole: m.HeldKV | None = None
+        self._changed = asyncio.Event()
+
+    def grow(self, chunk: m.Computed, rank: Link, ranks: int) -> None:
+        self._by_rank[rank] = max(chunk, self._by_rank.get(rank, chunk), key=_order)
+        if len(self._by_rank) == ranks and not self._ended:
+            self.so_far = min(self._by_rank.values(), key=_order)
+            self._wake()
+
+    def end(self, whole: m.HeldKV | None) -> None:
+        self._ended, self._whole = True, whole
+        self._wake()
+
+    async def follow(self, reader: Caller) -> m.HeldKV | None:
+        told = None
+        while not self._ended:
+            if self.so_far is not None and self.so_far is not told:
+                reader.reply(told := self.so_far)
+            await self._changed.wait()
+        return self._whole
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

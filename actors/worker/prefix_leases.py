@@ -1,0 +1,85 @@
+"""A worker's part in the prefix cache: it leases pages for its engine to load, and room for those that it saves."""
+
+import asyncio
+import logging
+from contextlib import ExitStack, suppress
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from ray_epd.actors.engine.speeds import Meter
+from ray_epd.actors.worker.pool_access import PoolAccess
+from ray_epd.actors.worker.ranks import Ranks
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.page_format import PageFormat
+from ray_epd.connectors.layout.prefix_keys import CacheSpec
+from ray_epd.connectors.pool.feed import Feed
+from ray_epd.connectors.rpc.wire import Caller, CallError, Link
+
+logger = logging.getLogger(__name__)
+
+
+class Prefixes:
+    def __init__(self, pools: PoolAccess, meter: Meter, *, near_pool: bool) -> None:
+        self._pools, self._meter, self._near = pools, meter, near_pool
+        self.ranks = Ranks()
+        self.feed = Feed()
+        self.spec: CacheSpec | None = None
+        self.pool: m.Address | None = None  # as the last job named it
+        self._joined = asyncio.Condition()
+        self._format: PageFormat | None = None
+        self._schedulers = 0
+
+    async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        match message:
+            case m.JoinPrefixRanks(rank=rank, ranks=count):
+                self.ranks.add(rank, caller.link)
+                async with self._joined:
+                    if len(self.ranks.of(rank.engine).ranks) == count:
+                        self._format = PageFormat([other.layout for other in self.ranks.of(rank.engine).ranks])
+                        self._joined.notify_all()
+                    await self._joined.wait_for(lambda: len(self.ranks.of(rank.engine).ranks) == count)
+                return self.ranks.of(rank.engine)
+            case m.CacheShape(spec=spec):
+                async with self._joined:
+                    form = await self._joined.wait_for(lambda: self._format)
+                assert form is not None
+                groups = tuple(replace(group, page_bytes=form.page_bytes[group.index]) for group in spec.groups)
+                self.spec = replace(spec, groups=groups, namespace=form.namespace, pooled=spec.pooled and self._near)
+                self._schedulers += 1
+            case m.CacheChanged() if self.spec and self._schedulers == 1:  # a job may land on any engine of a group
+                self.feed.update(self._named(message.added), self._named(message.removed))
+            case m.Save():
+                await self._save(message, caller.link)
+        return None
+
+    async def borrow(self, held: ExitStack, job: m.Job) -> dict[str, m.Extent]:
+        """Those of the job's pages that could be had, under the engine's names for them."""
+        if not (job.pages and job.pool and self.spec):
+            return {}
+        leased = await self._pools.borrow(held, job.pool, {job.pages_at or job.pool: job.pages}, job.attempt)
+        return {key.removeprefix(f"{self.spec.namespace}/"): extent for key, extent in leased.items()}
+
+    async def _save(self, save: m.Save, scheduler: Link) -> None:
+        """The ranks are called in any case, since the engine keeps stepping until they have answered."""
+        assert self.spec is not None
+        shapes, ticket = self.spec.shapes(save.pages, self._meter.speeds.token), uuid4().hex
+        with ExitStack() as held:
+            room: dict[str, m.Extent] = {}
+            if self.pool and self.spec.pooled:
+                with suppress(CallError, OSError):
+                    pool, room = await self._pools.reserve(
+                        held, self.pool, m.Reserve(ticket, shapes, save.attempt, True)
+                    )
+            path = next((extent.path for extent in room.values()), "")
+            offsets = [room[key].offset if key in room else None for key in shapes]
+            written = await self.ranks.ask(held, save.engine, m.WritePages(save.id, path, offsets))
+            self._meter.copied(written)
+            if await scheduler.call(m.Confirm(save.id), timeout=None) and room and not written.error:
+                with suppress(CallError):
+                    supersedes = self._named(save.supersedes) if len(room) == len(shapes) else ()
+                    await pool.call(m.Commit(ticket, tuple(supersedes)))
+
+    def _named(self, keys: list[str]) -> list[str]:
+        assert self.spec is not None
+        return [f"{self.spec.namespace}/{key}" for key in keys]

@@ -1,0 +1,162 @@
+"""The test requests that a worker must pass before it is ready: one that moves KV, and one with a picture."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+import torch
+from vllm.config import ModelConfig
+from vllm.config.multimodal import AudioDummyOptions, ImageDummyOptions, MultiModalDummyOptions, VideoDummyOptions
+from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.multimodal.processing import TimingContext
+from vllm.multimodal.utils import strip_covered_mm_data
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from ray_epd.actors.engine.client import VllmEngine, encode_request
+from ray_epd.actors.worker.embeddings import Embeddings
+from ray_epd.actors.worker.ranks import Ranks
+from ray_epd.actors.worker.spec import MediaSample
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.planner import Planner, UnmappableError
+from ray_epd.connectors.messages.engine_limits import Item
+from ray_epd.connectors.rpc.wire import CallError, Inbox, Peers, expect
+
+logger = logging.getLogger(__name__)
+
+_TIMEOUT_S = 300.0  # an engine's first step may compile kernels
+_NAME = "ray-epd-probe"  # no client's item has it, since their names are hashes
+# Some processors enlarge a picture and cut it into tiles, and then a strip has fewer than a square.
+_SMALL = {
+    "image": [ImageDummyOptions(width=224, height=224), ImageDummyOptions(width=224, height=56)],
+    "audio": [AudioDummyOptions(length=16_000)],
+    "video": [VideoDummyOptions(num_frames=4, width=224, height=224)],
+}
+
+
+async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: m.Address) -> None:
+    """Runs on the decode worker. Raises unless prefill's layout fits its own, and a short prompt really crosses."""
+    peers = Peers()
+    try:
+        sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks(0))).ranks]
+        for rank in ranks.of(0).ranks:
+            await asyncio.to_thread(Planner, sources, rank.layout)
+        head, whole = engine.probe_requests()
+        with ExitStack() as jobs:
+            held = jobs.enter_context(await peers.open(prefill, m.Job(uuid4().hex, "prefill", head)))
+            while isinstance(reply := await held.next(_TIMEOUT_S), m.Computed):
+                pass
+            kv = expect(m.HeldKV, reply)
+            decoding = jobs.enter_context(await peers.open(decode, m.Job(uuid4().hex, "decode", whole, kv=kv)))
+            while not isinstance(reply := await decoding.next(_TIMEOUT_S), m.Output):
+                if failure := expect(m.Loaded, reply).error:
+                    raise CallError(failure)
+    except (UnmappableError, CallError) as error:
+        raise DeploymentError(f"KV cannot move from prefill to decode: {error}") from None
+    finally:
+        peers.drop(prefill)
+        peers.drop(decode)
+
+
+async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaSample | None:
+    """Has the engine compute an embedding, and its rank hand it out. None if the model takes no such item."""
+    if (small := await asyncio.to_thread(small_item, model)) is None:
+        return None
+    prompt, feature = small
+    place = feature.mm_position
+    item = Item(_NAME, place.offset, place.offset + place.length, place.get_num_embeds())
+    if obstacle := engine.limits.obstacle(place.length, 0, [item]):
+        logger.warning("No %s is probed: %s", feature.modality, obstacle)
+        return None
+    alone = _request(prompt[place.offset :][: place.length], replace(feature, mm_position=replace(place, offset=0)))
+    for index in engine.engines:
+        async with engine.run(_job(alone), index, {}, {}) as steps:
+            await _succeed(steps)
+            shape, embedding = await _export(ranks)
+    (bare,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
+    return MediaSample(_request(prompt, bare), len(prompt), item, shape, embedding)
+
+
+async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) -> None:
+    """Has a language model compute the sample's prompt. It has no pixels, so it must load the embedding."""
+    with _scratch(sample.shape, sample.embedding) as (extent, _):
+        for index in engine.engines:
+            job, extents = _job(sample.request), {_NAME: extent}
+            with embeddings.offered(job, index, extents):
+                async with engine.run(job, index, extents, {}) as steps:
+                    await _succeed(steps)
+
+
+def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | None:
+    """A short prompt with one picture, or else with whatever the model takes, from vLLM's own dummy inputs."""
+    processor = MULTIMODAL_REGISTRY.create_processor(model)
+    allowed = [modality for modality, limit in processor.info.allowed_mm_limits.items() if limit]
+    if not allowed:  # it takes only ready embeddings
+        return None
+    modality = next((known for known in _SMALL if known in allowed), allowed[0])
+
+    def process(options: dict[str, Any]) -> Any:
+        inputs = processor.get_dummy_inputs(model.max_model_len, {modality: 1}, MultiModalDummyOptions(options))
+        return processor.apply(inputs, timing_ctx=TimingContext(enabled=False))
+
+    try:
+        tried = [process({modality: size}) for size in _SMALL[modality]]
+    except Exception as error:  # each model has a processor of its own; all take the size that vLLM profiles with
+        logger.info("The probe's %s has its full size, because a small one gave %r", modality, error)
+        tried = [process({})]
+    shortest = min(tried, key=lambda inputs: len(inputs["prompt_token_ids"]))
+    prompt = [*shortest["prompt_token_ids"], 1]  # so that it does not end inside the item
+    if len(prompt) >= model.max_model_len:
+        logger.warning("No %s is probed: its %d tokens do not fit `max_model_len`", modality, len(prompt))
+        return None
+    data, place = shortest["mm_kwargs"][modality][0], shortest["mm_placeholders"][modality][0]
+    return prompt, MultiModalFeatureSpec(data=data, modality=modality, identifier=_NAME, mm_position=place)
+
+
+async def _succeed(steps: Inbox) -> None:
+    output = MsgpackDecoder(EngineCoreOutput).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
+    if output.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
+        raise CallError(f"the engine ended the request with '{output.finish_reason}'")
+
+
+async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
+    for rank in ranks.exporters:
+        if isinstance(shape := await rank.call(m.Inspect(_NAME), _TIMEOUT_S), m.Shape):
+            break
+    else:
+        raise CallError("the engine ran, but no rank has the embedding")
+    with _scratch(shape, b"\xff" * shape.nbytes) as (extent, fd):  # what is left unwritten reads as NaN
+        expect(m.Extent, await rank.call(m.Export(_NAME, extent), _TIMEOUT_S))
+        embedding = os.pread(fd, shape.nbytes, 0)
+    await rank.call(m.Forget((_NAME,)))
+    if not torch.frombuffer(bytearray(embedding), dtype=getattr(torch, shape.dtype)).isfinite().all():
+        raise CallError(f"its embedding has values that are not finite; if {shape.dtype} overflows, set `engine.dtype`")
+    return shape, embedding
+
+
+@contextmanager
+def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
+    """Shared memory like a pool's. The node's own pool may be full or restarting, which is not this worker's fault."""
+    with os.fdopen(os.memfd_create(_NAME), "r+b") as memory:
+        memory.write(content)
+        memory.flush()
+        yield m.Extent(f"/proc/{os.getpid()}/fd/{memory.fileno()}", 0, shape), memory.fileno()
+
+
+def _job(request: m.Frames) -> m.Job:
+    """A whole request that publishes its item. Those are not timed, so a slow first step does not mislead routing."""
+    return m.Job(uuid4().hex, "decode", request, publish={_NAME: _NAME})
+
+
+def _request(prompt: list[int], feature: MultiModalFeatureSpec) -> m.Frames:
+    params = SamplingParams(max_tokens=1, temperature=0)
+    return encode_request(EngineCoreRequest("", prompt, [feature], params, None, time.time(), None, None, None))

@@ -1,0 +1,68 @@
+"""A worker's view of the processes of its engine, as their plugins introduce themselves."""
+
+import asyncio
+from collections import defaultdict
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import Link, expect
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.exporters: list[Link] = []
+        self.importers: dict[Link, m.Importer] = {}
+        self._engines: dict[int, list[m.Rank]] = defaultdict(list)
+        self._reports: dict[str, list[m.Loaded]] = defaultdict(list)
+        self._engine_of: dict[Link, int] = {}
+
+    def add(self, rank: m.Rank | m.Exporter | m.Importer, link: Link) -> None:
+        if isinstance(rank, m.Rank):
+            self._engines[rank.engine].append(rank)
+            self._engines[rank.engine].sort(key=lambda known: known.layout.rank)
+            self._engine_of[link] = rank.engine
+        elif isinstance(rank, m.Importer):
+            self.importers[link] = rank
+        else:
+            self.exporters.append(link)
+
+    def of(self, engine: int) -> m.RankList:
+        return m.RankList(tuple(self._engines[engine]))
+
+    def gather(self, report: m.Loaded, link: Link) -> tuple[m.Loaded, int] | None:
+        """With the last rank's report of a load, returns the sum of all, and the engine that they belong to."""
+        engine = self._engine_of[link]
+        self._reports[report.job].append(report)
+        if len(self._reports[report.job]) < len(self._engines[engine]):
+            return None
+        return _total(self._reports.pop(report.job)), engine
+
+    async def ask(self, held: ExitStack, engine: int, message: m.Message) -> m.Loaded:
+        calls = [held.enter_context(link.open(message)) for link in self._links_of(engine)]
+        return _total([expect(m.Loaded, await call.next(timeout=None)) for call in calls])
+
+    async def prefetch(self, held: ExitStack, engine: int, prefetch: m.Prefetch) -> m.Loaded:
+        """Has all ranks of the engine fetch the KV and keep it until `held` closes, or none of them."""
+        loaded = await self.ask(held, engine, prefetch)
+        if loaded.error:
+            held.close()
+        return loaded
+
+    async def settled(self, engine: int) -> None:
+        await asyncio.gather(*(link.call(m.Settle(), timeout=None) for link in self._links_of(engine)))
+
+    def _links_of(self, engine: int) -> list[Link]:
+        return [link for link, its in self._engine_of.items() if its == engine]
+
+
+def _total(reports: list[m.Loaded]) -> m.Loaded:
+    return replace(
+        reports[0],
+        nbytes=sum(report.nbytes for report in reports),
+        seconds=max(report.seconds for report in reports),
+        waited=max(report.waited for report in reports),
+        error=next((report.error for report in reports if report.error), None),
+        unsettled=any(report.unsettled for report in reports),
+    )

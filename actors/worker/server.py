@@ -1,0 +1,164 @@
+"""Runs one worker's engine and takes its jobs, in the worker's actor or in a forked process; see `worker.py`."""
+
+import asyncio
+import logging
+import os
+import pickle
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import psutil
+import torch
+from setproctitle import setproctitle
+
+from ray_epd.actors.engine import config as engine_config
+from ray_epd.actors.engine import resource_tracker
+from ray_epd.actors.engine.client import VllmEngine
+from ray_epd.actors.engine.handoff import OwnHandoff, StockHandoff
+from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_steps
+from ray_epd.actors.transport_choice import Choice
+from ray_epd.actors.worker import probe
+from ray_epd.actors.worker.jobs import Jobs
+from ray_epd.actors.worker.spec import START_METHOD, MediaSample, Started, WorkerSpec
+from ray_epd.actors.worker.witness import Witness
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.plugin_params import Settings
+from ray_epd.connectors.rpc.wire import CallError, listen
+from ray_epd.connectors.transports import collectives
+
+logger = logging.getLogger(__name__)
+
+_NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # on shared cores, running streams go first
+
+
+def main(actor: Connection) -> None:
+    asyncio.run(serve(actor))
+
+
+async def serve(actor: Connection) -> NoReturn:
+    """Answers the actor's calls, one at a time."""
+    resource_tracker.start_apart()
+    host = WorkerServer(*await asyncio.to_thread(actor.recv))
+    while True:
+        method, args = await asyncio.to_thread(actor.recv)
+        try:
+            actor.send(await getattr(host, method)(*args))
+        except DeploymentError as error:
+            actor.send(error)
+        except Exception as error:
+            logger.exception("%s failed", method)
+            actor.send(DeploymentError(repr(error)))
+
+
+class WorkerServer:
+    def __init__(self, spec: WorkerSpec, actor_pid: int) -> None:
+        self._spec, self._actor = spec, psutil.Process(actor_pid)
+        self._forked = actor_pid != os.getpid()
+        self._exiting: asyncio.Task[NoReturn] | None = None
+        if self._forked:
+            setproctitle(f"ray-epd::{spec.id}")
+
+    async def configure(self, choice: Choice) -> tuple[str, bytes] | None:
+        spec, transfer, host = self._spec, self._spec.config.transfer, os.environ["VLLM_HOST_IP"]
+        backend = choice.backend
+        self._jobs = Jobs(
+            prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
+        )
+        self._witness = Witness(self._jobs.handle, self._finish_steps)
+        self._address = await listen(host, self._witness.handle)
+        settings = Settings(self._address, backend, choice.protocol, transfer.mode, transfer.buffer_size)
+        if backend == "p2p" and spec.role != "encoder" and spec.config.prefill.replicas:
+            os.environ.update(collectives.engine_environment(spec.device))
+        self._handoff = (
+            StockHandoff(spec.config, spec.role, spec.id, host) if backend == "vllm" else OwnHandoff(settings)
+        )
+        config = await asyncio.to_thread(
+            engine_config.build, spec.config, spec.role, spec.device, settings, self._handoff, spec.index
+        )
+        if config is None:
+            return None
+        self._config = config
+        return str(config.vllm.model_config.dtype), config.pickled()
+
+    async def load(self) -> Started:
+        engine = await asyncio.to_thread(self._start_engine)
+        await self.take_priority(self._spec.role)  # only now, or the engines would start one after the other
+        self._jobs.engine = self._engine = engine
+        vital = (engine.pump(), watch_processes(self._actor), watch_steps(engine.ping))
+        self._vital = list(map(asyncio.create_task, vital))
+        for task in self._vital:
+            task.add_done_callback(self._exit)
+        config = self._config.vllm
+        kv_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size
+        tasks, takes_media = await engine.supported_tasks(), config.ec_transfer_config is not None
+        cache, limits = self._jobs.prefixes.spec, engine.limits
+        return Started(self._address, kv_tokens, cache, tasks, limits.sequence, takes_media, limits)
+
+    async def take_priority(self, role: Role) -> None:
+        """On Linux each thread has its own, and passes it on to those that it starts. Raising it takes privileges."""
+        for process in psutil.Process().children(recursive=True) if self._spec.device == "cpu" else ():
+            with suppress(psutil.NoSuchProcess):
+                for thread in process.threads():
+                    with suppress(OSError):
+                        os.setpriority(os.PRIO_PROCESS, thread.id, os.nice(0) + _NICENESS[role])
+
+    def _start_engine(self) -> VllmEngine:
+        if self._spec.device == "cpu":
+            threads = min(self._spec.threads, len(os.sched_getaffinity(0)))
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+            if self._forked:
+                os.environ[START_METHOD] = "fork"  # building the config has changed it
+                torch.set_num_threads(threads)
+        return VllmEngine(self._config, self._handoff, self._address, self._jobs.meter)
+
+    async def _finish_steps(self) -> None:
+        await self._engine.ping()
+
+    def _exit(self, vital: asyncio.Task[Any]) -> None:
+        self._exiting = self._exiting or asyncio.create_task(self._testify_and_exit(vital.exception()))
+
+    async def _testify_and_exit(self, error: BaseException | None) -> NoReturn:
+        try:
+            cause = str(error) if isinstance(error, StuckError) else self._engine.cause_of_death()
+            logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
+            if cause:
+                await self._witness.testify(cause)
+        finally:
+            for process in psutil.Process().children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            os._exit(1)
+
+    async def probe(self, prefill: m.Address) -> None:
+        await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address)
+
+    async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
+        """If the engine dies of it, this process stays to say so. The fleet then removes the worker."""
+        for task in self._vital:
+            task.remove_done_callback(self._exit)
+        trial = asyncio.create_task(self._try_media(sample))
+        await asyncio.wait([trial, *self._vital], return_when=asyncio.FIRST_COMPLETED)
+        if not trial.done():
+            trial.cancel()
+            raise DeploymentError("its engine has died")
+        for task in self._vital:
+            task.add_done_callback(self._exit)
+        try:
+            return trial.result()
+        except CallError as error:
+            raise DeploymentError(str(error)) from None
+
+    async def _try_media(self, sample: MediaSample | None) -> MediaSample | None:
+        model = self._config.vllm.model_config
+        if sample is not None and not self._engine.limits.obstacle(sample.tokens, 0, [sample.item]):
+            await probe.load(self._engine, self._jobs.embeddings, sample)
+            return None
+        if self._spec.config.spans_nodes(self._spec.role):  # its first rank may be unable to write this node's memory
+            return None
+        return await probe.encode(self._engine, self._jobs.ranks, model)
+
+    async def add_lora(self, lora: bytes) -> None:
+        await self._engine.add_lora(pickle.loads(lora))  # from our own proxy, through Ray

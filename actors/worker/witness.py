@@ -1,0 +1,133 @@
+"""Knows which jobs may have crashed a worker's engine, and tells their proxies before the worker exits.
+
+What a request brings (its prompt, media and options) is first used in its first steps. So a crash is laid to the jobs
+that are *starting*, and not to those that have long been streaming. That is only a suspicion. A suspect's next job is
+*on trial*: it starts alone, so that another crash can be laid to it and to nobody else.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import Caller, Handler
+
+_STARTING_OUTPUTS = 2  # the step that ends the prompt, and the first that decodes
+_FEW = 8  # if none was starting, so many streams are all suspects; among more, none is
+_MOST_SUSPECTS = 32  # the oldest that were starting; in a long queue, the engine has not come to the others
+_NEAR = 2  # outputs; an engine may be a step or two ahead of them
+_START_WAIT_S = 60.0  # after this, a trial that proves nothing is better than a worker that takes no jobs
+_TRIAL_WAIT_S = 10.0  # from its arrival, so that streams which resume together pause no longer than this
+_FAREWELL_S = 2.0
+_POLL_S = 0.005
+
+
+@dataclass(eq=False)
+class _WatchedJob:
+    job: m.Job
+    caller: Caller
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    outputs: int = 0
+    done: bool = False  # the engine computes nothing more for it
+
+    def reply(self, message: m.Message) -> None:
+        if isinstance(message, m.Output):
+            self.outputs += 1
+            self.done = message.finished
+        elif isinstance(message, m.HeldKV):
+            self.done = True
+        self.caller.reply(message)
+
+    @property
+    def content(self) -> str:
+        """The sequences of one request, and copies of it, have the same, and are one suspect."""
+        return self.job.fingerprint or self.job.id
+
+    @property
+    def running(self) -> bool:
+        return self.admitted.is_set() and not self.done
+
+    @property
+    def starting(self) -> bool:
+        return self.running and self.outputs < _STARTING_OUTPUTS
+
+    @property
+    def unproven(self) -> bool:
+        """Also a replayed stream is, as it passes the place where it broke off: it may have been the cause."""
+        at_its_break = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _NEAR
+        return self.running and (at_its_break or self.outputs < max(_STARTING_OUTPUTS, self.job.trial))
+
+
+class Witness:
+    def __init__(self, handle: Handler, finish_steps: Callable[[], Awaitable[None]]) -> None:
+        """Stands in front of `handle`. `finish_steps` returns when the engine has run the steps it had scheduled."""
+        self._handle, self._finish_steps = handle, finish_steps
+        self._entries: dict[_WatchedJob, None] = {}  # in the order of their arrival
+        self._door = asyncio.Lock()  # no job starts while somebody holds it
+        self._trials = asyncio.Lock()
+        self._cause: str | None = None
+
+    async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        if not isinstance(message, m.Job):
+            return await self._handle(message, caller)
+        if self._cause is not None:
+            return m.Crashed(self._cause)
+        entry = _WatchedJob(message, caller)
+        self._entries[entry] = None
+        trial = asyncio.create_task(self._try(entry)) if message.trial else None
+        try:
+            if trial:
+                await entry.admitted.wait()
+            else:
+                async with self._door:
+                    entry.admitted.set()
+            return await self._handle(message, Caller(caller.link, entry.reply))
+        finally:
+            del self._entries[entry]
+            if trial:
+                trial.cancel()
+
+    async def testify(self, cause: str) -> None:
+        """Call when the engine has failed by itself. Returns once the suspects' proxies have heard, or soon."""
+        self._cause = cause
+        suspects = self._suspects()
+        alone = len({entry.content for entry in suspects}) == 1
+        for entry in self._entries:
+            crashed = m.Crashed(cause, entry.running)
+            if entry in suspects:
+                crashed = m.Crashed(cause, True, entry.job.fingerprint, alone, entry.outputs)
+            entry.caller.reply(crashed)
+        await asyncio.sleep(_POLL_S)
+        await _until(lambda: suspects.isdisjoint(self._entries), _FAREWELL_S)
+
+    def _suspects(self) -> set[_WatchedJob]:
+        """Each will need a trial, which slows its worker down, so their number is bounded."""
+        if unproven := [entry for entry in self._entries if entry.unproven]:
+            oldest = list(dict.fromkeys(entry.content for entry in unproven))[:_MOST_SUSPECTS]
+            return {entry for entry in unproven if entry.content in oldest}
+        streams = {entry for entry in self._entries if entry.running}
+        return streams if len({entry.content for entry in streams}) <= _FEW else set()
+
+    async def _try(self, entry: _WatchedJob) -> None:
+        """Streams go on meanwhile. Other jobs wait while this one starts, and other trials until it has passed."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + _TRIAL_WAIT_S
+        async with self._trials:
+            async with self._door:
+                try:
+                    await _until(lambda: not any(other.starting for other in self._entries), _START_WAIT_S)
+                    with suppress(Exception):  # a dead engine fails the job too
+                        await self._finish_steps()  # they may hold a job whose client has left
+                finally:
+                    entry.admitted.set()
+                await _until(lambda: not entry.starting, _START_WAIT_S)
+            await _until(lambda: not entry.unproven, deadline - clock())
+
+
+async def _until(condition: Callable[[], bool], limit: float) -> None:
+    """Polls, so that the path of each token need not signal anything."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(limit):
+            while not condition():
+                await asyncio.sleep(_POLL_S)

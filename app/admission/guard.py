@@ -1,0 +1,111 @@
+"""Refuses, before vLLM sees it, what is too large, too much, or beyond a fleet."""
+
+import asyncio
+import io
+from http import HTTPStatus
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ray_epd.app.admission import json_body, upload
+from ray_epd.app.admission.request_budget import Capacity, Exchange, RefusedError, too_large
+from ray_epd.configs.schema import LimitsConfig
+from ray_epd.connectors.messages.plugin_params import REPLAY
+
+INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params", REPLAY)
+REFUSED_ROUTES = {
+    "/scale_elastic_ep": "set `replicas` in the config",
+    "/is_scaling_elastic_ep": "see /epd/status",
+    "/health_generate": "use /health",
+    "/kv_event_sources": "each worker has a cache of its own",
+    "/v1/load_lora_adapter": "list adapters in `api.lora_modules`",
+    "/v1/unload_lora_adapter": "list adapters in `api.lora_modules`",
+    "/v1/realtime": "streamed input cannot be split",
+}
+_COPIES_OF_A_BODY = 3  # as received, as parsed, and its base64 decoded
+_FORM_PIECE = 64 << 10  # forms are parsed on the event loop, as they arrive
+
+
+def error_response(status: HTTPStatus, message: str) -> JSONResponse:
+    """In the shape of vLLM's own errors."""
+    error = {"message": message, "type": status.phrase, "param": None, "code": status.value}
+    headers = {"Connection": "close"} if status == HTTPStatus.REQUEST_TIMEOUT else None
+    return JSONResponse({"error": error}, status, headers)
+
+
+def internal_field(name: str) -> RefusedError:
+    return RefusedError(HTTPStatus.BAD_REQUEST, f"`{name}` is not supported: ray-epd drives the engines itself.")
+
+
+def route_path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, limits: LimitsConfig) -> None:
+        self._app, self._capacity = app, Capacity(limits)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_retry_after(message: Message) -> None:
+            if message.get("status") == HTTPStatus.TOO_MANY_REQUESTS:
+                message["headers"] = [*message["headers"], (b"retry-after", b"1")]
+            await send(message)
+
+        try:
+            await self._admit(scope, receive, send_with_retry_after)
+        except RefusedError as refusal:
+            await error_response(refusal.status, str(refusal))(scope, receive, send_with_retry_after)
+        except ClientDisconnect:
+            return
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if hint := REFUSED_ROUTES.get(route_path(scope)):
+            raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{route_path(scope)} is not supported by ray-epd: {hint}.")
+        if scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+        with Exchange(self._capacity) as exchange:
+            with exchange.uploading():
+                exchange.body = await _read(Request(scope, receive), exchange)
+            await exchange.request_turn()
+            if _is_form(scope, exchange.body):
+                return await self._app(scope, _replay(exchange.body, _FORM_PIECE, receive), send)
+            scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
+            for name in INTERNAL_FIELDS:  # early enough for a status code; the relay refuses them in other places
+                if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
+                    raise internal_field(name)
+            piece = _FORM_PIECE if parsed.error else len(exchange.body)
+            return await self._app(scope, _replay(exchange.body, piece, receive), send)
+
+
+async def _read(request: Request, exchange: Exchange) -> bytes:
+    limit, declared = exchange.limits.body_size, request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit:
+        raise too_large("The body", "body_size", limit)
+    body = io.BytesIO()
+    async for chunk in upload.chunks(request, exchange.limits.upload_timeout_s):
+        if body.tell() + len(chunk) > limit:
+            raise too_large("The body", "body_size", limit)
+        exchange.reserve(_COPIES_OF_A_BODY * len(chunk))
+        body.write(chunk)
+    return body.getvalue()
+
+
+def _is_form(scope: Scope, body: bytes) -> bool:
+    """The content type alone does not tell, since some routes read JSON whatever it says."""
+    return Headers(scope=scope).get("content-type", "").startswith("multipart/") and body[:64].lstrip()[:2] == b"--"
+
+
+def _replay(body: bytes, piece: int, receive: Receive) -> Receive:
+    """Gives the body again, with a turn of the event loop between its pieces."""
+    starts = iter(range(0, len(body) or 1, piece))
+
+    async def replay() -> Message:
+        if (start := next(starts, None)) is None:
+            return await receive()
+        if start:
+            await asyncio.sleep(0)
+        return {"type": "http.request", "body": body[start : start + piece], "more_body": start + piece < len(body)}
+
+    return replay

@@ -1,0 +1,70 @@
+"""Parses a request's JSON once, within the limits."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ray_epd.app.admission import long_work, request_size
+from ray_epd.app.admission.json_size import NUMBERS_PER_VALUE, levels
+from ray_epd.app.admission.request_budget import Exchange, RefusedError, too_large
+from ray_epd.app.admission.surrogates import refuse_lone_surrogates
+from ray_epd.configs.schema import LimitsConfig
+
+SCOPE_KEY = "ray_epd.json"  # where the guard leaves a JsonBody for vLLM's routes
+# In any encoding that JSON may have, each value comes with one of these marks at least. They bound it before parsing.
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{},:"'))
+_MARKS_PER_VALUE = 4
+_BYTES_PER_MARK = 64
+# The parser gives other threads a turn only when it calls a function written in Python.
+_HOOKS: dict[str, Any] = {
+    "parse_int": lambda text: int(text),  # noqa: PLW0108
+    "parse_float": lambda text: float(text),  # noqa: PLW0108
+    "object_hook": lambda fields: fields,
+}
+
+
+@dataclass(frozen=True)
+class JsonBody:
+    raw: bytes
+    value: Any = None
+    error: ValueError | None = None  # vLLM words the answer to a body that is not JSON
+
+
+async def parse(exchange: Exchange) -> JsonBody:
+    """Raises RefusedError if the request is beyond a limit."""
+    body, kibibytes = exchange.body, len(exchange.body) >> 10
+    marks = await long_work.run(kibibytes, lambda: len(body.translate(None, _NOT_MARKS)))
+    if marks > exchange.limits.json_values * NUMBERS_PER_VALUE:
+        raise _too_many(exchange.limits)
+    exchange.reserve(_BYTES_PER_MARK * marks)
+    return await long_work.run(kibibytes + marks // _MARKS_PER_VALUE, lambda: _parse(exchange))
+
+
+def _parse(exchange: Exchange) -> JsonBody:
+    body, limits = exchange.body, exchange.limits
+    try:
+        value = json.loads(body, **_HOOKS)
+    except RecursionError:
+        raise _too_deep(limits) from None
+    except ValueError as error:
+        return JsonBody(body, error=error)
+    values, objects = 0, []
+    for depth, level in enumerate(levels(value), 1):
+        if depth > limits.json_depth:
+            raise _too_deep(limits)
+        values += sum(len(c) if type(c) is dict else sum(type(v) not in (int, float) for v in c) for c in level)
+        if values > limits.json_values:
+            raise _too_many(limits)
+        objects += [container for container in level if type(container) is dict]
+    refuse_lone_surrogates(objects)
+    if isinstance(value, dict):
+        request_size.check(value, exchange)
+    return JsonBody(body, value)
+
+
+def _too_many(limits: LimitsConfig) -> RefusedError:
+    return too_large("The number of values in the JSON", "json_values", limits.json_values)
+
+
+def _too_deep(limits: LimitsConfig) -> RefusedError:
+    return too_large("The nesting of the JSON", "json_depth", limits.json_depth)

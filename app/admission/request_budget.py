@@ -1,0 +1,157 @@
+"""One HTTP request, from its arrival until it is answered or its client has gone."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from http import HTTPStatus
+from typing import Any, Self
+
+from ray_epd.app.admission.pacer import Pacer
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.routing.policy import Pin
+from ray_epd.configs.schema import LimitsConfig
+
+# What may start in one turn of the event loop, and what each start costs, in units of roughly half a millisecond.
+_TURN_BUDGET = 32
+_REQUEST_COST = 8
+_BODY_BYTES_PER_UNIT = 64 << 10
+_TOKENS_PER_UNIT = 1024
+_OPTION_BYTES_PER_UNIT = 4096
+
+
+class RefusedError(Exception):
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def too_large(what: str, key: str, limit: int) -> RefusedError:
+    return RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"{what} is over `limits.{key}`, which is {limit}.")
+
+
+class Capacity:
+    """What one proxy replica has taken on. Media is decoded in threads, hence the lock."""
+
+    def __init__(self, limits: LimitsConfig) -> None:
+        self.limits = limits
+        self.lock = threading.Lock()
+        self.requests = 0
+        self.memory = 0
+        self.processing: dict[Exchange, int] = {}  # requests are processed in turn, so only the largest counts
+        self.pacer = Pacer(_TURN_BUDGET)
+
+
+class Exchange:
+    """Leaving it stops the request's work, and gives its share of the capacity back."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.trace = Trace()
+        self.limits = capacity.limits
+        self.body = b""
+        self.option_bytes = 0  # of the sampling options that each of its sequences gets a copy of
+        self.grammar_check = asyncio.Lock()  # its prompts may share a grammar, which the check changes
+        self.characters = 0  # given to the tokenizer so far
+        self.preamble: asyncio.Task[Sequence[int]] | None = None  # rendered once for all its sequences
+        self.pin: Pin | None = None  # only `epd verify` sets one; no field or header of a request can
+        self._capacity = capacity
+        self._memory = 0
+        self._borrowed = 0
+        self._work: set[asyncio.Task[Any]] = set()
+        self._open = True
+        self.afterwards: Callable[[], None] | None = None  # called when all its work has ended
+
+    def __enter__(self) -> Self:
+        self._need_a_place()
+        self._capacity.requests += 1
+        current_exchange.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._capacity.requests -= 1
+        with self._capacity.lock:
+            self._open = False
+            self._capacity.memory -= self._memory
+            self._capacity.processing.pop(self, None)
+        for task in self._work:
+            task.cancel()
+        if afterwards := self.afterwards:
+            asyncio.gather(*self._work, return_exceptions=True).add_done_callback(lambda _: afterwards())
+        self._work.clear()
+        self.body = b""  # the context of a kept connection, or a cycle of references, may keep this object alive
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """A request gives its place up while its body arrives, so that slow clients keep nobody out."""
+        self._capacity.requests -= 1
+        try:
+            yield
+            self._need_a_place()
+        finally:
+            self._capacity.requests += 1
+
+    def _need_a_place(self) -> None:
+        if self._capacity.requests >= self.limits.requests:
+            raise RefusedError(
+                HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
+            )
+
+    def own(self, task: asyncio.Task[Any]) -> None:
+        """When Serve cancels a request, vLLM's handler lives on and would neither stop its work nor start none."""
+        if self._open:
+            self._work.add(task)
+            task.add_done_callback(self._work.discard)  # a beam search starts new ones for each token
+        else:
+            task.cancel()
+
+    async def request_turn(self) -> None:
+        """Call once the body has been read, before it is parsed."""
+        await self._capacity.pacer.wait(self, _REQUEST_COST + len(self.body) // _BODY_BYTES_PER_UNIT)
+
+    async def sequence_turn(self, prompt_tokens: int) -> None:
+        """Call before each of its sequences is hashed, routed and sent."""
+        cost = 1 + prompt_tokens // _TOKENS_PER_UNIT + self.option_bytes // _OPTION_BYTES_PER_UNIT
+        await self._capacity.pacer.wait(self, cost)
+
+    def reserve(self, nbytes: int, for_processing: int = 0) -> None:
+        """Call before taking the memory. `for_processing` is needed only while vLLM's processor has this request."""
+        with self._capacity.lock:
+            processing = self._capacity.processing.get(self, 0) + for_processing
+            self._check(nbytes, 0, processing)
+            self._memory += nbytes
+            self._capacity.memory += nbytes
+            if processing:
+                self._capacity.processing[self] = processing
+
+    def processed(self) -> None:
+        """Gives back what was reserved `for_processing`."""
+        with self._capacity.lock:
+            self._capacity.processing.pop(self, None)
+
+    @contextmanager
+    def borrow(self, nbytes: int) -> Iterator[None]:
+        """Reserves memory until a decoder or a sequence has finished, which may be after the client has left."""
+        with self._capacity.lock:
+            self._check(0, nbytes, self._capacity.processing.get(self, 0))
+            self._borrowed += nbytes
+            self._capacity.memory += nbytes
+        try:
+            yield
+        finally:
+            with self._capacity.lock:
+                self._borrowed -= nbytes
+                self._capacity.memory -= nbytes
+
+    def _check(self, kept: int, borrowed: int, processing: int) -> None:
+        """A request is processed only after its decoders have given back what they borrowed."""
+        beyond_borrowed = max(0, processing - self._borrowed - borrowed)
+        if self._memory + kept + self._borrowed + borrowed + beyond_borrowed > self.limits.memory:
+            raise too_large("The memory that this request needs", "memory", self.limits.memory)
+        of_others = (nbytes for exchange, nbytes in self._capacity.processing.items() if exchange is not self)
+        needed = self._capacity.memory + kept + borrowed + max([beyond_borrowed, *of_others])
+        if not self._open or needed > self.limits.memory:
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "Other requests are using all of `limits.memory`.")
+
+
+current_exchange: ContextVar[Exchange] = ContextVar("current_exchange")

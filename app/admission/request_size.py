@@ -1,0 +1,80 @@
+"""Judges from a request's fields how much work it asks for, before vLLM starts on any of it.
+
+The route plays no part, since /invocations too finds that from the fields.
+"""
+
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from ray_epd.app.admission.json_size import NUMBERS_PER_VALUE, Size, measure
+from ray_epd.app.admission.request_budget import Exchange, too_large
+
+# Any other field counts as an option, which vLLM copies for each prompt, and we for each sequence.
+_PROMPT_FIELDS = {"prompt", "prompt_embeds", "messages", "input", "system", "instructions", "documents"}
+_PROMPT_FIELDS |= {"token_ids", "token_offsets", "features", "content_parts", "query", "items", "state", "questions"}
+_COPIED_PER_VALUE = 4  # the copies together may have this many times `limits.json_values`
+_CHARACTERS_PER_VALUE = 256  # take as long to copy
+_BYTES_PER_ENTRY = 64  # of a list or an object
+_WHOLE_NUMBER = TypeAdapter(int)
+
+
+def check(fields: dict[str, Any], exchange: Exchange) -> None:
+    """Raises RefusedError."""
+    limits, inner = exchange.limits, fields.get("sampling_params")
+    sampling = [fields, inner] if isinstance(inner, dict) else [fields]
+    prompts = _prompts(fields)
+    sequences = prompts * max(map(_answers_per_prompt, sampling))
+    if sequences > limits.sequences:
+        raise too_large("The number of sequences (prompts times `n`)", "sequences", limits.sequences)
+    for name in ("bad_words", "stop_token_ids", "allowed_token_ids"):  # vLLM works through these on the event loop
+        if any(_length(holder.get(name)) > limits.json_values for holder in sampling):
+            raise too_large(f"The length of `{name}`", "json_values", limits.json_values)
+    if sequences > 1:
+        _check_copies(fields, prompts, sequences, exchange)
+    exchange.reserve(_BYTES_PER_ENTRY * sequences * _length(fields.get("query")))  # scoring copies it for each item
+
+
+def _check_copies(fields: dict[str, Any], prompts: int, sequences: int, exchange: Exchange) -> None:
+    """Tools are walked once for each prompt. A sequence gets at most the text of a grammar that is made of them."""
+    options = measure({name: value for name, value in fields.items() if name not in _PROMPT_FIELDS | {"tools"}})
+    tools, limit = measure([fields.get("tools")]), exchange.limits.json_values
+    if (sequences - 1) * _as_values(options) + (prompts - 1) * _as_values(tools) > _COPIED_PER_VALUE * limit:
+        what = f"The size of the options, such as `logit_bias`, times 1/{_COPIED_PER_VALUE} of the number of sequences"
+        raise too_large(what, "json_values", limit)
+    entries = options.values + options.numbers
+    exchange.option_bytes = _BYTES_PER_ENTRY * entries + options.characters + tools.characters
+    exchange.reserve(sequences * exchange.option_bytes)
+
+
+def _as_values(size: Size) -> int:
+    return size.values + size.numbers // NUMBERS_PER_VALUE + size.characters // _CHARACTERS_PER_VALUE
+
+
+def _prompts(fields: dict[str, Any]) -> int:
+    def count(name: str, kinds: tuple[type, ...]) -> int:
+        if not (given := fields.get(name)):
+            return 0
+        return len(given) if isinstance(given, list) and isinstance(given[0], kinds) else 1
+
+    questions = fields.get("questions")
+    return max(
+        1,
+        count("prompt", (str, list)) + count("prompt_embeds", (str,)),
+        count("messages", (list,)),
+        count("items", (str, list)),
+        len(questions) if isinstance(questions, list | dict) else 0,
+    )
+
+
+def _answers_per_prompt(sampling: dict[str, Any]) -> int:
+    """`n` is also the width of a beam search. It is read as vLLM's routes read it, for which "8" and 8.0 are 8."""
+    try:
+        return max(1, _WHOLE_NUMBER.validate_python(sampling.get("n", 1)))
+    except ValidationError:
+        return 1
+
+
+def _length(value: Any) -> int:
+    """In characters or in token ids."""
+    return max(measure([value]).characters, len(value) if isinstance(value, list) else 0)

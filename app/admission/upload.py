@@ -1,0 +1,28 @@
+"""Receives a request's body, for as long as it keeps coming."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+from starlette.requests import Request
+
+from ray_epd.app.admission.request_budget import RefusedError
+
+_SLOWEST_BYTES_PER_S = 4096
+
+
+async def chunks(request: Request, patience_s: float) -> AsyncIterator[bytes]:
+    """Each byte earns the client some time, but never more than `patience_s` ahead. Raises RefusedError after that."""
+    stream, clock = request.stream(), asyncio.get_running_loop().time
+    deadline = clock() + patience_s
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            problem = f"The body stalled for longer than `limits.upload_timeout_s`, which is {patience_s:g}."
+            raise RefusedError(HTTPStatus.REQUEST_TIMEOUT, problem) from None
+        if chunk is None:
+            return
+        deadline = min(deadline + len(chunk) / _SLOWEST_BYTES_PER_S, clock() + patience_s)
+        yield chunk

@@ -1,0 +1,52 @@
+"""`epd demo`: one question about a picture, and what each stage did for it."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw
+
+from ray_epd.app.cli.report import table
+from ray_epd.app.driver.launch import launch
+from ray_epd.configs.errors import DeploymentError
+
+QUESTION = "What is in this picture?"
+_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_ENGINE = {"max_model_len": 2048, "mm_processor_kwargs": {"do_image_splitting": False}}
+
+
+def run(image: Path | None) -> None:
+    picture = _open(image) if image else _draw_house()
+    with launch(_MODEL, engine=_ENGINE, routing={"split": "always"}) as epd:
+        answer = epd.chat(QUESTION, picture, max_tokens=64, temperature=0)
+        print(f"\nQ: {QUESTION}\nA: {answer.text.strip()}\n\n{_table(epd.trace(answer))}", flush=True)
+
+
+def _table(trace: dict[str, Any]) -> str:
+    moved = {
+        "encode": "of embeddings",
+        "transfer": f"of KV, {trace['kv_tokens_transferred']} tokens by {trace['transport']}",
+    }
+    rows = [("stage", "worker", "time", "moved")]
+    for stage in sorted(trace["stages"], key=lambda stage: stage["end_ms"]):
+        load = f"{stage['bytes']:,} bytes {moved[stage['name']]}" if stage["bytes"] else "-"
+        rows.append((stage["name"], stage["worker"], f"{stage['end_ms'] - stage['start_ms']:.0f} ms", load))
+    return table(rows)
+
+
+def _open(path: Path) -> Image.Image:
+    try:
+        return Image.open(path).convert("RGB")
+    except OSError as error:
+        raise DeploymentError(f"--image: {error}") from None
+
+
+def _draw_house() -> Image.Image:
+    picture = Image.new("RGB", (512, 384), "skyblue")
+    draw = ImageDraw.Draw(picture)
+    draw.rectangle((0, 290, 512, 384), "forestgreen")
+    draw.ellipse((400, 30, 480, 110), "gold")
+    draw.rectangle((130, 170, 330, 310), "ivory", "black")
+    draw.polygon(((105, 170), (230, 70), (355, 170)), "firebrick", "black")
+    draw.rectangle((160, 225, 205, 310), "saddlebrown", "black")
+    draw.rectangle((245, 205, 300, 255), "lightblue", "black")
+    return picture

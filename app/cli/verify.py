@@ -1,0 +1,92 @@
+"""`epd verify` on the user's side: asks for the report, saves it and prints it."""
+
+import json
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ray_epd.app.cli.report import table
+from ray_epd.app.driver.client import connect, verification
+
+_FAILURES_SHOWN = 12
+
+_Checks = Sequence[Mapping[str, Any]]
+
+
+def run(url: str, *, as_json: bool) -> bool:
+    """Returns whether all checks passed."""
+    client = connect(url)
+    client.status()  # so that a wrong address or key is reported before any promise
+    print("Sending requests through every worker, pair and pool. This takes a minute or so.", file=sys.stderr)
+    report = verification(client)
+    path = save(report)
+    print(json.dumps(report, indent=2) if as_json else summary(report), flush=True)
+    where = f"The report is in {path}" if path else "No folder could take the report; `--json` prints it"
+    print(where, file=sys.stderr if as_json else sys.stdout)
+    return bool(report["ok"])
+
+
+def save(report: Mapping[str, Any]) -> Path | None:
+    """Under a new name in the current folder, or else in the temporary one."""
+    stamp = time.strftime("%Y%m%d-%H%M%S")
+    for folder in (Path.cwd, tempfile.gettempdir):
+        with suppress(OSError):
+            for number in count(1):
+                path = Path(folder(), f"epd-verify-{stamp}{f'-{number}' if number > 1 else ''}.json")
+                with suppress(FileExistsError), path.open("x") as file:
+                    file.write(json.dumps(report, indent=2) + "\n")
+                    return path
+    return None
+
+
+def summary(report: Mapping[str, Any]) -> str:
+    checks = report["checks"]
+    links: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
+    for check in checks:
+        links[check["kind"], _way(check)].append(check)
+    head = ("what", "workers", "passed", "distance", "GB/s", "by", "")
+    lines = [table([head, *((*link, *_figures(its)) for link, its in links.items())]), ""]
+    skipped: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for skip in report["skipped"]:
+        skipped[skip["name"], skip["reason"]] += skip["workers"]
+    for (name, reason), workers in skipped.items():
+        lines.append(f"Skipped {name}{' on ' if workers else ''}{', '.join(dict.fromkeys(workers))}: {reason}")
+    failed = [check for check in checks if not check["ok"]]
+    lines += _failures(failed)
+    verdict = f"{len(failed)} of {len(checks)} checks FAILED" if failed else f"All {len(checks)} checks passed"
+    return "\n".join([*lines, f"{verdict} in {report['seconds']:.0f} s." if checks else "FAILED: no worker is ready."])
+
+
+def _way(check: Mapping[str, Any]) -> str:
+    return (" = " if check["kind"] == "whole" else " -> ").join(check["workers"])
+
+
+def _figures(checks: _Checks) -> tuple[str, ...]:
+    """The speed is that of the link's largest copy, since small ones show only its latency."""
+    passed, largest = sum(check["ok"] for check in checks), max(checks, key=lambda check: check["bytes"])
+    compared = [check for check in checks if check["distance"] is not None]
+    worst = max(compared, key=lambda check: check["distance"], default=None)
+    return (
+        f"{passed}/{len(checks)}",
+        f"{worst['distance']:.2g} of {worst['tolerance']:.2g}" if worst else "-",
+        f"{largest['gb_per_s']:.3g}" if largest["gb_per_s"] else "-",
+        largest["transport"] or "-",
+        "ok" if passed == len(checks) else "FAILED",
+    )
+
+
+def _failures(failed: _Checks) -> Iterator[str]:
+    by_advice: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
+    for check in failed:
+        by_advice[check["advice"]].append(check)
+    for advice, checks in by_advice.items():
+        yield from (f"FAILED {c['name']}, {_way(c)}: {c['problem']}" for c in checks[:_FAILURES_SHOWN])
+        if len(checks) > _FAILURES_SHOWN:
+            yield f"FAILED {len(checks) - _FAILURES_SHOWN} more, which the report lists"
+        yield f"  Try {advice}."

@@ -1,0 +1,193 @@
+"""The driver's view of a running application."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import partial
+from http import HTTPStatus
+from operator import length_hint
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
+
+from anyio.from_thread import start_blocking_portal
+from tqdm.auto import tqdm
+
+from ray_epd.app.driver.chat_messages import Images, Prompt, messages
+from ray_epd.app.driver.connection import DEFAULT_URL, Channel, RequestError, over_handle, over_http
+from ray_epd.configs.errors import DeploymentError
+
+if TYPE_CHECKING:
+    from ray.serve.handle import DeploymentHandle
+
+T = TypeVar("T")
+_CHAT = "/v1/chat/completions"
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A whole answer, or one piece of a stream. `response` is all that the server sent for it."""
+
+    text: str
+    id: str
+    finish_reason: str | None
+    response: dict[str, Any] = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def connect(target: "str | DeploymentHandle[Any]" = DEFAULT_URL, *, api_key: str | None = None) -> "Client":
+    """Takes the application's URL, or a Serve handle to it. The key defaults to VLLM_API_KEY."""
+    if not isinstance(target, str):
+        return Client(None, over_handle(target))
+    url = (target if "://" in target else f"http://{target}").rstrip("/").removesuffix("/v1")
+    return Client(url, over_http(url, api_key or os.environ.get("VLLM_API_KEY")))
+
+
+class Client:
+    """Made by `launch` or `connect`. A call that the server refuses, or that cannot reach it, raises RequestError.
+
+    `options` are fields of OpenAI's chat request, or of vLLM's, such as `max_tokens`.
+    """
+
+    def __init__(self, url: str | None, channel: Channel) -> None:
+        self.url = url
+        self._channel = channel
+
+    def chat(self, prompt: Prompt, images: Images = (), **options: Any) -> Answer:
+        return _wait(partial(self.achat, prompt, images, **options))
+
+    async def achat(self, prompt: Prompt, images: Images = (), **options: Any) -> Answer:
+        if options.get("stream"):
+            raise TypeError("for a stream, call `stream` or `astream`")
+        return _answer(await self._json("POST", _CHAT, await _body(prompt, images, options)))
+
+    def stream(self, prompt: Prompt, images: Images = (), **options: Any) -> Iterator[Answer]:
+        """Leaving the loop early stops the request."""
+        pieces = self.astream(prompt, images, **options)
+        with start_blocking_portal() as portal:
+            while piece := portal.call(anext, pieces, None):
+                yield piece
+
+    async def astream(self, prompt: Prompt, images: Images = (), **options: Any) -> AsyncGenerator[Answer]:
+        body, unread = await _body(prompt, images, options | {"stream": True}), b""
+        async with aclosing(self._parts("POST", _CHAT, body)) as parts:
+            async for part in parts:
+                *lines, unread = (unread + part).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: [DONE]"):
+                        return
+                    if line.startswith(b"data: "):
+                        yield _answer(json.loads(line[6:]))
+        raise RequestError(None, "the stream broke off")
+
+    def map(
+        self,
+        requests: Iterable[Prompt | Mapping[str, Any]],
+        *,
+        concurrency: int = 16,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Answer | Exception]:
+        """Takes prompts, or mappings of `chat`'s arguments. Returns in order each one's answer, or what it raised."""
+        if concurrency < 1 or isinstance(requests, str):
+            raise ValueError("`map` takes several requests, and a `concurrency` of at least 1")
+        results: dict[int, Answer | Exception] = {}
+        total, numbered = length_hint(requests) or None, enumerate(requests)
+
+        async def work() -> None:
+            for index, request in numbered:
+                try:
+                    arguments = request if isinstance(request, Mapping) else {"prompt": request}
+                    results[index] = await self.achat(**{**options, **arguments})
+                except Exception as error:
+                    results[index] = error
+                bar.update()
+
+        with tqdm(total=total, unit="request", disable=not progress) as bar:
+            _wait(lambda: asyncio.gather(*(work() for _ in range(concurrency))))
+        return [results[index] for index in range(len(results))]
+
+    def status(self) -> dict[str, Any]:
+        return _wait(partial(self._json, "GET", "/epd/status"))
+
+    def trace(self, answer: Answer | str) -> dict[str, Any]:
+        """Takes an answer, a piece of one, or its id."""
+        request_id = answer if isinstance(answer, str) else answer.id
+        return _wait(partial(self._json, "GET", f"/epd/requests/{quote(request_id, safe='')}"))
+
+    def scale(
+        self, *, encoder: int | None = None, prefill: int | None = None, decode: int | None = None, wait: bool = True
+    ) -> dict[str, int]:
+        """Returns the numbers of all roles; with `wait`, once just those workers are there and ready.
+
+        Raises DeploymentError if one does not start. The fleet goes on trying until it is scaled back.
+        """
+        given = {"encoder": encoder, "prefill": prefill, "decode": decode}
+        body = {role: count for role, count in given.items() if count is not None}
+        replicas: dict[str, int] = _wait(partial(self._json, "POST", "/epd/scale", body))["replicas"]
+        while wait and not _settled(self.status()):
+            time.sleep(0.2)
+        return replicas
+
+    async def _json(self, method: str, path: str, body: object = None) -> dict[str, Any]:
+        answer = b"".join([part async for part in self._parts(method, path, body)])
+        try:
+            return dict(json.loads(answer))
+        except (ValueError, TypeError):
+            raise RequestError(None, f"{self.url} does not answer as ray-epd does") from None
+
+    async def _parts(self, method: str, path: str, body: object) -> AsyncGenerator[bytes]:
+        async with aclosing(self._channel(method, path, b"" if body is None else json.dumps(body).encode())) as parts:
+            async for status, part in parts:
+                if status >= HTTPStatus.MULTIPLE_CHOICES:
+                    raise _refusal(status, part + b"".join([rest async for _, rest in parts]))
+                yield part
+
+
+def verification(client: Client) -> dict[str, Any]:
+    """For `epd verify`: has the application run its checks, and returns their report."""
+    report = _wait(partial(client._json, "POST", "/epd/verify", {}))
+    if "format" not in report:
+        told = error.get("message") if isinstance(error := report.get("error"), dict) else None
+        raise RequestError(None, told or f"{client.url} does not answer as ray-epd does")
+    return report
+
+
+def _wait(call: Callable[[], Awaitable[T]]) -> T:
+    """In a thread, since the caller's may have an event loop of its own, as a notebook's does."""
+    with start_blocking_portal() as portal:
+        return portal.call(call)
+
+
+async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> dict[str, Any]:
+    return {"messages": await asyncio.to_thread(messages, prompt, images), **options}
+
+
+def _answer(response: dict[str, Any]) -> Answer:
+    if error := response.get("error"):  # within a stream
+        raise RequestError(error.get("code"), error["message"])
+    choice: dict[str, Any] = next(iter(response["choices"]), {})
+    text = (choice.get("message") or choice.get("delta") or {}).get("content") or ""
+    return Answer(text, response["id"], choice.get("finish_reason"), response)
+
+
+def _refusal(status: int, body: bytes) -> RequestError:
+    if status == HTTPStatus.UNAUTHORIZED:
+        return RequestError(status, "the API key is missing or wrong: set VLLM_API_KEY")
+    try:
+        return RequestError(status, json.loads(body)["error"]["message"])
+    except (ValueError, TypeError, KeyError):
+        return RequestError(status, f"HTTP {status}: {body[:200].decode(errors='replace')}")
+
+
+def _settled(status: Mapping[str, Any]) -> bool:
+    workers = status["workers"]
+    for worker in workers:
+        if worker["state"] == "failed":
+            raise DeploymentError(f"{worker['error']}\nThe fleet goes on trying until you scale back.")
+    return all(worker["state"] == "ready" for worker in workers) and len(workers) == sum(status["replicas"].values())

@@ -1,0 +1,58 @@
+"""Deploys a Serve config on a local cluster and follows it, for `epd` and `launch`."""
+
+import re
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TextIO
+from urllib.error import HTTPError
+
+from ray_epd.app.driver.local_cluster import HOST, LocalCluster, fetch
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.file import IMPORT_PATH
+
+QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any key among them
+
+
+def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
+    application = {"name": "epd", "import_path": IMPORT_PATH, "args": args}
+    return {"http_options": {"host": HOST, "port": port}, "logging_config": QUIET, "applications": [application]}
+
+
+def progress(out: TextIO) -> Callable[[str], None]:
+    began = time.monotonic()
+    return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=out, flush=True)
+
+
+def deploy(
+    cluster: LocalCluster, config: Mapping[str, Any], url: str, show: Callable[[str], None], key: str | None = None
+) -> None:
+    """Returns when `url` is healthy, showing each worker's progress. Raises DeploymentError if it never will be."""
+    try:
+        cluster.deploy(config)
+    except HTTPError as error:
+        raise DeploymentError(f"Ray Serve refuses the config: {error.read().decode()}") from None
+    shown = None
+    while True:
+        applications = cluster.applications().values()
+        for application in applications:
+            if application["status"] == "DEPLOY_FAILED":
+                raise DeploymentError(f"{failure(application)}\nThe logs are in {cluster.logs}")
+        with suppress(OSError):
+            if all(application["status"] == "RUNNING" for application in applications):
+                fetch(f"{url}/health")
+                return
+            workers = fetch(f"{url}/epd/status", key=key, timeout=2)["workers"]
+            if workers and (progress := ", ".join(f"{w['id']} {w['state']}" for w in workers)) != shown:
+                show(shown := progress)
+        time.sleep(0.5)
+
+
+def failure(application: Mapping[str, Any]) -> str:
+    return our_error("\n".join([application["message"], *(d["message"] for d in application["deployments"].values())]))
+
+
+def our_error(report: str) -> str:
+    """Out of the traceback that Serve reports."""
+    ours = re.findall(r"DeploymentError: (.+(?:\n  \S.*)*)", report)
+    return str(ours[-1]) if ours else report.strip()

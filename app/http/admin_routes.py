@@ -1,0 +1,126 @@
+"""Our own routes, which stand in front of vLLM's."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from http import HTTPStatus
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from ray_epd.app.admission import upload
+from ray_epd.app.admission.guard import error_response
+from ray_epd.app.admission.request_budget import RefusedError
+from ray_epd.app.observe import page, status
+from ray_epd.app.observe.metrics import Observer
+from ray_epd.app.routing.membership import Membership
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import parse_replicas
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CallError, expect
+
+logger = logging.getLogger(__name__)
+
+_SCALE_BODY_BYTES = 1024
+_KEEP_ALIVE_S = 5.0
+
+
+class Routes:
+    def __init__(
+        self,
+        membership: Membership,
+        observer: Observer,
+        verify: Callable[[], Awaitable[dict[str, Any]]],
+        upload_timeout_s: float,
+    ) -> None:
+        self._membership, self._observer, self._run_checks = membership, observer, verify
+        self._upload_timeout_s = upload_timeout_s
+
+    def table(self) -> list[Route]:
+        return [
+            Route("/health", self._health),
+            Route("/metrics", self._metrics),
+            Route("/epd/", self._page),
+            Route("/epd/status", self._status),
+            Route("/epd/scale", self._scale, methods=["POST"]),
+            Route("/epd/verify", self._verify, methods=["POST"]),
+            Route("/epd/requests", self._requests),
+            Route("/epd/requests/{id:path}", self._trace),
+        ]
+
+    async def _health(self, _: Request) -> Response:
+        membership = self._membership
+        serving = membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
+        return Response(status_code=HTTPStatus.OK if serving else HTTPStatus.SERVICE_UNAVAILABLE)
+
+    async def _metrics(self, _: Request) -> Response:
+        return Response(await self._observer.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _page(self, _: Request) -> Response:
+        return page.response(HTTPStatus.OK)
+
+    async def _status(self, _: Request) -> Response:
+        return JSONResponse(await status.status(self._membership))
+
+    async def _requests(self, _: Request) -> Response:
+        return JSONResponse(status.requests(await self._observer.traces.recent()))
+
+    async def _trace(self, request: Request) -> Response:
+        if trace := await self._observer.traces.find(request.path_params["id"]):
+            return JSONResponse(trace)
+        return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
+
+    async def _scale(self, request: Request) -> Response:
+        if refusal := _unless_json(request):
+            return refusal
+        body = b""
+        try:
+            async for chunk in upload.chunks(request, self._upload_timeout_s):
+                if len(body := body + chunk) > _SCALE_BODY_BYTES:
+                    raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for three numbers.")
+            answer = await self._membership.tell_fleet(m.Scale(parse_replicas(body)))
+            if isinstance(answer, m.Refused):
+                raise DeploymentError(answer.reason)
+            return JSONResponse({"replicas": expect(m.Scale, answer).replicas})
+        except RefusedError as error:
+            return error_response(error.status, str(error))
+        except ClientDisconnect:
+            return Response(status_code=HTTPStatus.BAD_REQUEST)
+        except DeploymentError as error:
+            return error_response(HTTPStatus.BAD_REQUEST, str(error))
+        except CallError:
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The fleet is starting; ask again in a moment.")
+
+    async def _verify(self, request: Request) -> Response:
+        if refusal := _unless_json(request):
+            return refusal
+        if not self._membership.members.started:
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The workers are starting; see `epd status`.")
+        return StreamingResponse(self._report(), media_type="application/json")
+
+    async def _report(self) -> AsyncIterator[str]:
+        """Blank lines come first, which JSON allows, so that no load balancer takes the call for dead."""
+        checks = asyncio.ensure_future(self._run_checks())
+        try:
+            while not checks.done():
+                yield "\n"
+                await asyncio.wait([checks], timeout=_KEEP_ALIVE_S)
+            yield json.dumps(checks.result())
+        except Exception as error:  # the status has been sent already
+            logger.exception("The checks of `epd verify` broke off")
+            yield json.dumps(
+                {"error": {"message": f"the checks broke off with {type(error).__name__}; see the proxy's log"}}
+            )
+        finally:
+            checks.cancel()
+
+
+def _unless_json(request: Request) -> Response | None:
+    """Any web page may post a form to this server, but only one that it allows may post JSON."""
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json":
+        return None
+    return error_response(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send `Content-Type: application/json`.")

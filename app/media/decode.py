@@ -1,0 +1,170 @@
+"""Has vLLM's decoders check our limits and reserve memory before they allocate, and refuses media with nothing in it.
+
+vLLM makes a decoder for each item, so changing one affects no other. They run in its pool of threads. What is
+put into a decoder refers to it only weakly: a cycle would keep the request in memory until garbage is next collected.
+"""
+
+import io
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from math import inf
+from typing import Any
+
+import numpy as np
+from vllm import envs
+from vllm.multimodal.image import open_image
+from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
+from vllm.multimodal.video import VideoLoader, VideoSourceMetadata
+
+from ray_epd.app.admission.request_budget import Exchange, too_large
+from ray_epd.app.media.headers import Sound, Video, measure_sound, measure_video, opened_video
+from ray_epd.app.media.memory import Cost, PictureCosts, sound_cost, video_cost
+
+Decode = Callable[[bytes], Any]
+
+
+class Decoders:
+    """The decoders of one conversation, which share `limits.pixels`."""
+
+    def __init__(self, pictures: PictureCosts) -> None:
+        self.pictures = pictures
+        self._pixels = 0
+        self._lock = threading.Lock()
+
+    def watch(self, media_io: Any, exchange: Exchange) -> None:
+        item = _DecodedItem(self, exchange, media_io)
+        if isinstance(media_io, ImageMediaIO):
+            item.wrap(media_io, item.picture)
+        elif isinstance(media_io, VideoMediaIO):
+            item.wrap(media_io, item.video)
+            item.wrap(media_io.image_io, item.frame)
+        elif isinstance(media_io, AudioMediaIO):
+            item.wrap(media_io, item.sound)
+            load_bytes = media_io.load_bytes
+            media_io.load_file = lambda path: load_bytes(path.read_bytes())  # as for the other two
+
+    def count(self, pixels: int, limit: int) -> None:
+        with self._lock:
+            self._pixels += pixels
+            if self._pixels > limit:
+                raise too_large("the number of pixels", "pixels", limit)
+
+
+class _DecodedItem:
+    def __init__(self, decoders: Decoders, exchange: Exchange, media_io: Any) -> None:
+        self._decoders, self._exchange = decoders, exchange
+        self._media_io: Any = weakref.proxy(media_io)
+        self._frames, self._pixels, self._reserved = 0, 0, Cost()
+        self._while_decoding = ExitStack()
+
+    def wrap(self, media_io: Any, checked: Callable[[bytes, Decode], Any]) -> None:
+        decode: Callable[[], Any] = weakref.WeakMethod(media_io.load_bytes)
+
+        def load_bytes(data: bytes) -> Any:
+            if not data:
+                raise ValueError("it is empty")
+            with self._while_decoding:
+                return checked(data, decode())
+
+        media_io.load_bytes = load_bytes
+
+    def picture(self, data: bytes, decode: Decode) -> Any:
+        width, height, file_format = _picture_header(data)
+        self._admit(1, width * height, self._decoders.pictures.of(width, height, file_format))
+        return decode(data)
+
+    def frame(self, data: bytes, decode: Decode) -> Any:
+        """One more of the pictures that a `video/jpeg` URL lists."""
+        width, height, file_format = _picture_header(data)
+        frames, pixels = self._frames + 1, self._pixels + width * height
+        decoding = self._decoders.pictures.of(width, height, file_format).decoding
+        self._admit(frames, pixels, video_cost(frames, pixels // frames)._replace(decoding=decoding))
+        return decode(data)
+
+    def video(self, data: bytes, decode: Decode) -> Any:
+        video, loader = measure_video(data), type(self._media_io.video_loader)
+
+        def admit(frames: int) -> None:
+            self._admit(frames, frames * video.frame_pixels, video_cost(frames, video.frame_pixels))
+
+        sampler = getattr(getattr(loader, "compute_frames_index_to_sample", None), "__func__", None)
+        if sampler in (None, VideoLoader.compute_frames_index_to_sample.__func__):
+            admit(video.frames)  # a plugin's loader does not say how many it will take
+            decoded = decode(data)
+        else:
+            with _watched_loader(loader, data, video, admit) as self._media_io.video_loader:
+                decoded = decode(data)
+        if len(decoded.media[0]) == 0:
+            raise ValueError("none of its frames can be decoded")
+        return decoded
+
+    def sound(self, data: bytes, decode: Decode) -> Any:
+        sound = measure_sound(data) or Sound(samples=len(data) // 2, channels=1, rate=16_000)  # as in a plain WAV
+        # vLLM decodes no further than these, unless they are 0.
+        seconds, nbytes = envs.VLLM_MAX_AUDIO_DECODE_DURATION_S or inf, envs.VLLM_MAX_AUDIO_DECODE_BYTES or inf
+        expected = int(min(sound.samples, seconds * sound.rate, nbytes / 4 / max(1, sound.channels)))
+        self._admit(0, 0, sound_cost(expected, sound.channels, sound.rate))
+        samples, rate = decoded = decode(data)
+        if samples.size == 0:
+            raise ValueError("it is a sound with no samples")
+        if not np.isfinite(samples).all():
+            raise ValueError("some of its samples are not finite numbers")
+        self._admit(0, 0, sound_cost(samples.size, 1, rate)._replace(decoding=0))  # its header may have been wrong
+        return decoded
+
+    def _admit(self, frames: int, pixels: int, cost: Cost) -> None:
+        """The arguments describe the whole item as it is known so far, so only their growth is counted."""
+        exchange, before = self._exchange, self._reserved
+        if frames > exchange.limits.frames:
+            raise too_large("the number of frames", "frames", exchange.limits.frames)
+        self._decoders.count(max(0, pixels - self._pixels), exchange.limits.pixels)
+        self._frames, self._pixels = frames, max(pixels, self._pixels)
+        self._reserved = after = Cost(*map(max, cost, before))
+        exchange.reserve(after.held - before.held, for_processing=after.processing - before.processing)
+        self._while_decoding.close()
+        self._while_decoding.enter_context(exchange.borrow(cost.decoding))
+
+
+def _picture_header(data: bytes) -> tuple[int, int, str | None]:
+    try:
+        with open_image(io.BytesIO(data)) as image:
+            return image.width, image.height, image.format
+    except OSError:
+        raise ValueError("it is not a picture in a known format") from None
+
+
+@contextmanager
+def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int], None]) -> Iterator[Any]:
+    """The model's own loader, given the true length of the video, and asking before it decodes what it has chosen."""
+
+    class Watched(loader):  # type: ignore[misc]
+        @classmethod
+        def _prepare_source(cls, source: VideoSourceMetadata) -> Any:
+            if video.counted:
+                source = VideoSourceMetadata(video.frames, video.fps, video.frames / video.fps)
+            return super()._prepare_source(source)
+
+        @classmethod
+        def compute_frames_index_to_sample(cls, *args: Any, **options: Any) -> Any:
+            chosen = super().compute_frames_index_to_sample(*args, **options)
+            if len(chosen) == 0:
+                raise ValueError("it is too short for the model to take a frame from it")
+            admit(len(chosen))
+            return chosen
+
+        @classmethod
+        def read_frames(cls, capture: Any, chosen: list[int], *args: Any, **options: Any) -> Any:
+            """vLLM seeks the end and then the start, which loses frames of an MPEG transport stream. So read again."""
+            frames, found = super().read_frames(capture, chosen, *args, **options)
+            if len(found) >= len(set(chosen)):
+                return frames, found
+            del frames
+            with opened_video(data) as from_start:
+                return super().read_frames(from_start, chosen, *args, **options)
+
+    try:
+        yield Watched()
+    finally:
+        data = b""  # a class is always part of a cycle

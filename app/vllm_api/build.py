@@ -1,0 +1,141 @@
+"""Builds vLLM's own API layer on top of our relay."""
+
+import asyncio
+import pickle
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from starlette.types import ASGIApp
+from vllm import envs
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.plugins import load_general_plugins
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+
+from ray_epd.app.admission.guard import REFUSED_ROUTES
+from ray_epd.app.media import fetch
+from ray_epd.app.media.addresses import Network
+from ray_epd.app.media.cache import MediaCache
+from ray_epd.app.media.checks import MediaChecks
+from ray_epd.app.media.rendered import RenderedMedia
+from ray_epd.app.observe.metrics import Observer
+from ray_epd.app.pipeline.retry import Pipeline
+from ray_epd.app.routing.membership import Membership
+from ray_epd.app.vllm_api import stalls, validation
+from ray_epd.app.vllm_api.early_refusal import HoldingStreams
+from ray_epd.app.vllm_api.engine_client import Relay
+from ray_epd.app.vllm_api.request import Model
+from ray_epd.app.vllm_api.request_checks import refuse_unprocessable_media
+from ray_epd.app.vllm_api.request_metrics import RequestMetrics
+from ray_epd.app.vllm_api.system_prompt import Preambles
+from ray_epd.configs.errors import DeploymentError
+
+_TASKS = ("generate", "transcription")
+_REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_SERVER_DEV_MODE")
+
+
+async def start(
+    membership: Membership,
+    pipeline: Pipeline,
+    observer: Observer,
+    media_cache: MediaCache,
+    media_networks: Sequence[Network],
+    lifetime: AsyncExitStack,
+) -> ASGIApp:
+    """Does most of its work while the workers load their weights."""
+    for name in _REFUSED_ENVIRONMENT:
+        if getattr(envs, name):
+            raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
+    await asyncio.to_thread(load_general_plugins)  # they bring models, tokenizers and parsers
+    configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
+    args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
+    stock = config.kv_transfer_config is not None and "ray_epd." not in repr(config.kv_transfer_config)
+    config.kv_transfer_config = config.ec_transfer_config = None
+    if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with a connector
+        multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
+
+    async def add_lora(lora: Any) -> None:
+        await _ask(membership, ("probing", "ready"), "add_lora", pickle.dumps(lora))
+
+    relay = Relay(Model(config, stock), pipeline, observer, add_lora)
+    metrics = RequestMetrics(membership, lambda: relay.answering)
+    llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
+    observer.of_vllm = metrics.collect
+    await media_cache.attach(llm.renderer)
+    fetch.install(media_networks, llm.renderer)
+    refuse_unprocessable_media(llm.renderer)
+
+    while not membership.members.started and any(w.address is None for w in membership.members.workers):
+        await membership.changed()
+    started = await _ask(membership, ("probing", "ready"), "started")
+    relay.tasks = tuple(task for task in started[0].tasks if task in _TASKS)
+    config.model_config.max_model_len = min(worker.max_model_len for worker in started)
+    # vLLM refuses a media item that is too large for decode, but prefill may be able to answer.
+    budgets = [w.limits.embeddings for w in membership.members.workers if w.role == "prefill" and w.address]
+    llm.input_processor.mm_encoder_cache_size = max([llm.input_processor.mm_encoder_cache_size, *budgets])
+
+    with validation.bounded():
+        app = build_app(args, relay.tasks, config.model_config)
+    for route in app.routes:
+        if route.path in REFUSED_ROUTES:
+            route.include_in_schema = False
+    app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
+    await init_app_state(llm, app.state, args, relay.tasks)
+    stalls.prevent(llm, app.state)
+    if route := getattr(app.state, "serving_tokens", None):
+        RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(route)
+    if any(w.cache and w.cache.sparse for w in membership.members.workers):
+        relay.preambles = Preambles(app)
+    await lifetime.enter_async_context(app.router.lifespan_context(app))
+    envs.enable_envs_cache()  # as its engines do; some are read for each token
+    return HoldingStreams(app)
+
+
+def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    with patch.object(EngineCoreClient, "make_async_mp_client", return_value=relay):
+        llm = AsyncLLM(
+            config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers
+        )
+    llm.renderer.start_mm_warmup_in_background()
+
+    def end(request_id: str, error: Exception | None) -> None:
+        if state := llm.output_processor.request_states.get(request_id):
+            if error is not None:
+                state.queue.put(error)
+            llm.output_processor.abort_requests([request_id], internal=True)
+
+    relay.end = end
+    return llm
+
+
+async def _ask(
+    membership: Membership, states: tuple[str, ...], method: str, *args: Any, only_decode: bool = False
+) -> list[Any]:
+    """Calls the workers that have a language model, and waits if there is none yet that answers."""
+    roles = ("decode",) if only_decode else ("prefill", "decode")
+    while True:
+        workers = [w for w in membership.members.workers if w.role in roles and w.state in states]
+        answers = []
+        for worker in workers[:1] if only_decode else workers:
+            try:
+                actor = ray.get_actor(worker.actor)
+            except ValueError:  # it has just died
+                continue
+            try:
+                answers.append(await getattr(actor, method).remote(*args))
+            except ray.exceptions.RayActorError:
+                continue
+        if answers:
+            return answers
+        await asyncio.sleep(0.2)

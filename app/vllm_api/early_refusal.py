@@ -1,0 +1,95 @@
+"""Gives a refused stream its status code.
+
+vLLM sends a stream's "200 OK" before it hands the request to its engine, which is where we first see what the engine
+would get. So the start of a stream is held back for the moment that our checks take.
+"""
+
+import asyncio
+from collections import deque
+from contextvars import ContextVar
+
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.types import Message, Receive, Scope, Send
+
+from ray_epd.app.admission.guard import error_response
+from ray_epd.app.admission.request_budget import RefusedError
+
+
+class HeldStream:
+    """One response. It is held from its start until every sequence that was announced is admitted, or one refused."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._held: deque[Message] = deque()
+        self._unchecked = 0
+        self._holding, self._sending = True, False
+        self._refusal: RefusedError | None = None
+        self._releasing: asyncio.Task[None] | None = None
+
+    @property
+    def refused(self) -> bool:
+        """It was refused in time, so nothing of vLLM's stream is sent."""
+        return self._refusal is not None and bool(self._held) and not self._sending
+
+    def announce(self) -> None:
+        self._unchecked += 1
+
+    def admit(self) -> None:
+        """A refusal that follows in the same turn of the event loop is still in time."""
+        self._unchecked -= 1
+        if not self._unchecked and self._holding and not self._releasing:
+            self._releasing = asyncio.create_task(self._release())
+
+    def refuse(self, refusal: RefusedError) -> None:
+        self._refusal = self._refusal or refusal
+
+    async def send(self, message: Message) -> None:
+        if self._holding and (self._held or _starts_stream(message)):
+            self._held.append(message)
+        else:
+            await self._send(message)
+
+    async def finish(self) -> None:
+        """Call when vLLM has said all. Its own errors stay inside the stream, where it puts them."""
+        await (self._releasing or self._release())
+        if self._refusal and self.refused:
+            response = error_response(self._refusal.status, str(self._refusal))
+            others = [header for header in self._held[0]["headers"] if not header[0].startswith(b"content-")]
+            await self._send(
+                {**self._held[0], "status": response.status_code, "headers": response.raw_headers + others}
+            )
+            await self._send({"type": "http.response.body", "body": response.body})
+
+    async def _release(self) -> None:
+        if self._refusal is None:
+            self._sending = True
+            while self._held:
+                await self._send(self._held[0])  # it stays in the queue meanwhile, so that nothing overtakes it
+                self._held.popleft()
+            self._holding = False
+
+
+current_stream: ContextVar[HeldStream] = ContextVar("current_stream")
+
+
+class HoldingStreams:
+    """Goes around vLLM's application, and has its `state`."""
+
+    def __init__(self, app: Starlette) -> None:
+        self._app, self.state = app, app.state
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        current_stream.set(stream := HeldStream(send))
+        try:
+            await self._app(scope, receive, stream.send)
+        except Exception:
+            if not stream.refused:  # some routes let the engine's error out of their stream
+                await stream.finish()
+                raise
+        await stream.finish()
+
+
+def _starts_stream(message: Message) -> bool:
+    is_start = message["type"] == "http.response.start"
+    return is_start and Headers(raw=message["headers"]).get("content-type", "").startswith("text/event-stream")

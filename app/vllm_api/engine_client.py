@@ -1,0 +1,137 @@
+"""Stands where vLLM's API layer expects the client of its engine, and sends requests through our pipeline instead."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.exceptions import GracefulHTTPError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+
+from ray_epd.app.admission.guard import INTERNAL_FIELDS, internal_field
+from ray_epd.app.admission.request_budget import RefusedError, current_exchange
+from ray_epd.app.observe.metrics import Observer
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.pipeline.dispatch import UnservableError
+from ray_epd.app.pipeline.quarantine import Content
+from ray_epd.app.pipeline.retry import Pipeline
+from ray_epd.app.routing.policy import UnschedulableError
+from ray_epd.app.vllm_api.early_refusal import HeldStream, current_stream
+from ray_epd.app.vllm_api.fingerprints import fingerprints
+from ray_epd.app.vllm_api.request import Model, VllmRequest
+from ray_epd.app.vllm_api.request_checks import RequestChecks
+from ray_epd.app.vllm_api.system_prompt import Preambles
+from ray_epd.connectors import messages as m
+
+logger = logging.getLogger(__name__)
+
+_BYTES_PER_SEQUENCE = 64 << 10
+
+
+class Relay:
+    engine_ranks_managed = (0,)
+    resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # workers die, the fleet does not
+    tasks: tuple[str, ...]
+    answering: m.Member  # the worker whose outputs the API layer took last
+    preambles: Preambles | None = None  # only hybrid models need them
+    end: Callable[[str, Exception | None], None]  # ends a request in the API layer, with an error or as aborted
+
+    def __init__(
+        self, model: Model, pipeline: Pipeline, observer: Observer, add_lora: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        self._model, self._pipeline, self._observer, self._add_lora = model, pipeline, observer, add_lora
+        self._checks = RequestChecks(model.config)
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._steps: deque[tuple[EngineCoreOutputs, m.Member]] = deque()
+        self._has_steps = asyncio.Event()
+
+    async def add_request_async(self, request: EngineCoreRequest) -> None:
+        if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
+            return
+        exchange = current_exchange.get()
+        exchange.processed()
+        self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
+        exchange.afterwards = partial(self._observer.finish, exchange.trace)
+        (stream := current_stream.get()).announce()
+        task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace, stream))
+        task.add_done_callback(partial(self._ended, request, exchange.trace))
+        exchange.own(task)
+
+    def _ended(self, request: EngineCoreRequest, trace: Trace, task: asyncio.Task[None]) -> None:
+        self._running.pop(request.request_id, None)
+        trace.end_sequence()
+        if task.cancelled():
+            self.end(request.request_id, None)
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            if task := self._running.pop(request_id, None):
+                task.cancel()
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        """Must never raise: that would end the API layer's output loop for good."""
+        while not self._steps:
+            self._has_steps.clear()
+            await self._has_steps.wait()
+        step, self.answering = self._steps.popleft()
+        return step
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return self.tasks
+
+    async def add_lora_async(self, lora: Any) -> bool:
+        await self._add_lora(lora)
+        return True
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """The workers belong to the fleet, and drop this proxy's jobs when its links close."""
+
+    async def _run(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
+        try:
+            with current_exchange.get().borrow(_BYTES_PER_SEQUENCE):
+                await self._check_and_send(request, trace, stream)
+        except UnservableError as error:
+            trace.error = str(error)
+            self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
+        except UnschedulableError as error:
+            self._refuse(request, trace, stream, RefusedError(HTTPStatus.BAD_REQUEST, str(error)))
+        except RefusedError as error:
+            self._refuse(request, trace, stream, error)
+        except Exception as error:
+            trace.error = type(error).__name__
+            logger.exception("Request %.100s failed", request.external_req_id)
+            self.end(request.request_id, error)
+
+    async def _check_and_send(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
+        for field in INTERNAL_FIELDS:
+            if field in (request.sampling_params.extra_args or ()):
+                raise internal_field(field)
+        exchange = current_exchange.get()
+        await exchange.sequence_turn(len(request.prompt_token_ids or ()))
+        await self._checks.check(request)
+        preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
+        features = await self._model.media_keys.keyed(request)
+        ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
+        content = Content(*await fingerprints(request, features), tuple(ours.media), ours.bare)
+        stream.admit()
+        if exchange.pin:
+            await self._pipeline.run_pinned(ours, trace, exchange.pin)
+        else:
+            await self._pipeline.run(ours, trace, content)
+
+    def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
+        trace.error = str(refusal)
+        stream.refuse(refusal)
+        self.end(request.request_id, GracefulHTTPError(str(refusal), refusal.status))
+
+    def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
+        """Outputs of one engine step share their timestamp, and become one batch again."""
+        if not self._steps or self._steps[-1][0].timestamp != step.timestamp:
+            batch = EngineCoreOutputs(outputs=[], timestamp=step.timestamp, weight_version=step.weight_version)
+            self._steps.append((batch, worker))
+            self._has_steps.set()
+        self._steps[-1][0].outputs.append(output)

@@ -1,0 +1,195 @@
+"""One of vLLM's engine requests, cut into what each stage needs."""
+
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import msgspec
+from vllm.config import VllmConfig
+from vllm.multimodal.utils import strip_covered_mm_data
+from vllm.sampling_params import SamplingParams
+from vllm.utils import length_from_prompt_token_ids_or_embeds
+from vllm.utils.hashing import get_hash_fn_by_name
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest
+from vllm.v1.request import Request
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from ray_epd.actors.engine.client import encode_request
+from ray_epd.app.media import placeholders
+from ray_epd.app.media.checks import embedding_width
+from ray_epd.app.media.keys import MediaKeys
+from ray_epd.app.observe.trace import Trace
+from ray_epd.app.routing.policy import Demand
+from ray_epd.app.vllm_api.resume import Progress
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, Hashing
+from ray_epd.connectors.messages.engine_limits import Item
+
+
+class Model:
+    """What all requests share."""
+
+    def __init__(self, config: VllmConfig, stock_connector: bool) -> None:
+        self.config, self.stock_connector = config, stock_connector
+        self.decode = MsgpackDecoder(EngineCoreOutput).decode
+        self.embedding_bytes = embedding_width(config.model_config) * config.model_config.dtype.itemsize
+        self.hasher, self.media_keys = cache(_hasher), MediaKeys(config)
+
+
+class VllmRequest:
+    def __init__(
+        self,
+        request: EngineCoreRequest,
+        features: list[Any],
+        model: Model,
+        trace: Trace,
+        emit: Callable[[EngineCoreOutput, m.Output, m.Member], None],
+        preamble: int,
+    ) -> None:
+        """`features` are the request's media, under our keys."""
+        self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
+        self.engine, self.preamble = request.data_parallel_rank, preamble
+        self._hashes: dict[tuple[Hashing, int], list[str]] = {}
+        self._features = placeholders.untangled(features)
+        self._separable = _separable(request, self._features)
+        items = [*map(_item, self._features)]
+        self.media = {item.key: item for item in items} if self._separable else {}
+        sizes = {key: item.embeddings * model.embedding_bytes for key, item in self.media.items()}
+        tokens = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
+        unsplittable, sequence = self._why_unsplittable(tokens), self._sequence(tokens)
+        self._demand = Demand(tokens, sizes, unsplittable, items=items, sequence=sequence)
+        self._progress = Progress(request, must_replay=not self._separable or self._config.aux_output_config.enabled)
+
+    @property
+    def demand(self) -> Demand:
+        def briefs(hashing: Hashing) -> list[str]:
+            return [digest[-BRIEF_DIGITS:] for digest in self.hashes(hashing)]
+
+        return replace(self._demand, tokens=self._demand.tokens + len(self._progress.extra_prompt), hashes=briefs)
+
+    def hashes(self, hashing: Hashing) -> list[str]:
+        """As an engine computes them, so they cover media, LoRA and salt. None if it would not read its cache."""
+        request, extra = self._request, self._progress.extra_prompt
+        if request.prompt_embeds is not None or request.sampling_params.skip_reading_prefix_cache:
+            return []
+        if (hashing, len(extra)) not in self._hashes:
+            hashed = Request(
+                "",
+                [*request.prompt_token_ids, *extra],
+                pooling_params=None,
+                mm_features=self._features,
+                lora_request=request.lora_request,
+                cache_salt=request.cache_salt,
+                block_hasher=self._model.hasher(hashing),
+                **_no_sampling(),
+            )
+            self._hashes[hashing, len(extra)] = [digest.hex() for digest in hashed.block_hashes]
+        return self._hashes[hashing, len(extra)]
+
+    @property
+    def sent(self) -> int:
+        return len(self._progress.sent)
+
+    @property
+    def replayed(self) -> int:
+        return self._progress.replayed
+
+    def bare(self) -> "VllmRequest":
+        """The same prompt with no sampling options, for one token that goes nowhere."""
+        request = msgspec.structs.replace(self._request, **_no_sampling())
+        return VllmRequest(request, self._features, self._model, Trace(), lambda *_: None, self.preamble)
+
+    def for_encoder(self, key: str, name: str) -> m.Frames:
+        """The item alone, with its own placeholder tokens as the prompt."""
+        feature = next(f for f in reversed(self._features) if f.identifier == key)
+        place, lora = feature.mm_position, self._config.lora_config
+        return self._render(
+            prompt_token_ids=self._request.prompt_token_ids[place.offset : place.offset + place.length],
+            mm_features=[replace(feature, identifier=name, mm_position=replace(place, offset=0))],
+            lora_request=self._request.lora_request if lora and lora.enable_tower_connector_lora else None,
+            **_no_sampling(),
+        )
+
+    def for_prefill(self, pixels: Collection[str]) -> m.Frames:
+        """All but the last token. Decode must compute that one to sample, and recurrent state cannot be rewound."""
+        tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
+        if not self._model.stock_connector:  # those cut it themselves
+            tokens.pop()
+        return self._render(prompt_token_ids=tokens, mm_features=self._with(pixels), **_no_sampling())
+
+    def for_decode(self, pixels: Collection[str]) -> m.Frames:
+        return encode_request(msgspec.structs.replace(self._progress.restart(), mm_features=self._with(pixels)))
+
+    def deliver(self, output: m.Output, kv: m.HeldKV | None, worker: m.Member) -> None:
+        decoded = self._model.decode(output.frames)
+        decoded.request_id = self._request.request_id
+        if (stats := decoded.prefill_stats) and not self.sent:
+            _count_true_reuse(stats, kv)
+            self._trace.cached_tokens += stats.num_cached_tokens
+        for event in decoded.events or ():
+            self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
+        if self._progress.advance(decoded):
+            self._trace.output_tokens += len(decoded.new_token_ids)
+            self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
+            self._emit(decoded, output, worker)
+
+    def _with(self, pixels: Collection[str]) -> list[Any] | None:
+        """Items without pixels keep the small grid fields from which M-RoPE models compute positions."""
+        if not self._separable:
+            return self._features or None
+        bare = strip_covered_mm_data(self._features, sys.maxsize, self._config.model_config.uses_mrope)
+        return [f if f.identifier in pixels else b for f, b in zip(self._features, bare, strict=True)] or None
+
+    def _render(self, **changes: Any) -> m.Frames:
+        return encode_request(msgspec.structs.replace(self._request, **changes))
+
+    def _sequence(self, tokens: int) -> int:
+        """vLLM lets a request without `max_tokens` fill the context. Such a request takes any worker's context."""
+        sequence = tokens + (self._request.sampling_params.max_tokens or 0)
+        return sequence if sequence < self._config.model_config.max_model_len else 0
+
+    def _why_unsplittable(self, tokens: int) -> str | None:
+        model = self._config.model_config
+        if not self._separable:
+            return "the prompt has embeddings or interleaved media"
+        if self._request.sampling_params.skip_reading_prefix_cache or self._config.aux_output_config.enabled:
+            return "the request asks about every prompt token"
+        if tokens < 2:
+            return "a prompt of one token leaves nothing to prefill"
+        if any(f.mm_position.offset + f.mm_position.length >= tokens for f in self._features):
+            return "the prompt ends inside a media item"
+        if self._features and model.multimodal_config.is_multimodal_pruning_enabled():
+            return "pruned media changes positions while the prompt is computed"
+        return None
+
+
+def _hasher(hashing: Hashing) -> Any:
+    init_none_hash(function := get_hash_fn_by_name(hashing.algorithm))
+    return get_request_block_hasher(hashing.unit, function, *([hashing.lookahead] if hashing.lookahead else []))
+
+
+def _item(feature: Any) -> Item:
+    place = feature.mm_position
+    return Item(feature.identifier, place.offset, place.offset + place.length, place.get_num_embeds())
+
+
+def _separable(request: EngineCoreRequest, features: list[Any]) -> bool:
+    if request.prompt_embeds is not None or any(f.modality == "prompt_embeds" for f in features):
+        return False
+    return not placeholders.overlap(features)
+
+
+def _no_sampling() -> dict[str, Any]:
+    return {"sampling_params": SamplingParams(max_tokens=1, temperature=0)}
+
+
+def _count_true_reuse(stats: Any, kv: m.HeldKV | None) -> None:
+    """vLLM counts KV that arrived from prefill as a cache hit. Only what some cache really had is one."""
+    if kv is None:
+        return
+    cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens if stats.num_cache_creation_tokens else 0
+    stats.set(stats.num_prompt_tokens, max(stats.num_local_cached_tokens, kv.cached_tokens), 0)
+    stats.finalize(max(cacheable, kv.cacheable_tokens))

@@ -1,0 +1,187 @@
+"""Mends the places where vLLM's API layer would hold the event loop, or take memory, as much as a client likes."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from http import HTTPStatus
+from typing import Any
+
+import regex  # type: ignore[import-untyped]
+from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
+from vllm.exceptions import GracefulHTTPError
+from vllm.sampling_params import SamplingParams
+
+from ray_epd.app.admission import long_work
+from ray_epd.app.admission.json_size import NUMBERS_PER_VALUE, measure
+from ray_epd.app.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
+from ray_epd.app.vllm_api.early_refusal import current_stream
+
+_ERROR_END_CHARS = 8192  # kept of each end of an error message
+# With vLLM's own module, since the word characters of `re` lack combining marks.
+_DEEP_PATH = regex.compile(r"((?:/[\w-]++){16})(?:/[\w-]++)+")
+_MOST_COPIED_TOKENS = 25_000_000  # half a second: vLLM gives `n` detokenizers their copies of a prompt in one turn
+_BYTES_PER_COPIED_TOKEN = 20
+_BYTES_PER_CHARACTER = 384  # that a tokenizer takes at worst
+_GRAMMAR_CHARACTERS_PER_VALUE = 8
+_GRAMMARS_AT_ONCE = 4
+_BODY_BYTES_PER_VALUE = 64  # a guess, which only chooses a thread
+_MEDIA_PARTS = ("image", "audio", "input_audio", "video")  # how their types begin
+
+_checked_grammar: ContextVar[Any] = ContextVar("checked_grammar", default=None)
+
+
+def prevent(llm: Any, state: Any) -> None:
+    """Call once the application's state is complete."""
+    _pace_prompts(llm)
+    _check_grammars_aside(llm)
+    _bound_text(llm.renderer)
+    _bound_tokenize_answers(state.serving_tokenization)
+    if scoring := getattr(state, "serving_generative_scoring", None):
+        _tokenize_aside(scoring)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.entrypoints.") and vars(module).get("sanitize_message") is sanitize_message:
+            vars(module)["sanitize_message"] = _sanitize_briefly
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Takes a refusal through vLLM's handlers with its status, also if the answer is a stream."""
+    try:
+        yield
+    except RefusedError as refusal:
+        if stream := current_stream.get(None):
+            stream.refuse(RefusedError(refusal.status, str(refusal)))  # a copy, whose traceback keeps nothing alive
+        raise GracefulHTTPError(str(refusal), refusal.status) from None
+
+
+def _pace_prompts(llm: Any) -> None:
+    """vLLM would prepare all the prompts of a batch in one turn of the loop."""
+    add_request = llm.add_request
+
+    async def in_turn(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
+        exchange = current_exchange.get()
+        tokens = params.n * len((prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None) or ())
+        with _refusing():
+            if tokens > _MOST_COPIED_TOKENS:
+                problem = f"`n` times the prompt's tokens is over {_MOST_COPIED_TOKENS}. Spread `n` over more requests."
+                raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
+            if params.detokenize or params.n > 1:  # not a step of a beam search, which is soon over
+                exchange.reserve(_BYTES_PER_COPIED_TOKEN * tokens)
+        await exchange.sequence_turn(tokens)
+        return await add_request(request_id, prompt, params, *args, **options)
+
+    llm.add_request = in_turn
+
+
+def _check_grammars_aside(llm: Any) -> None:
+    """vLLM would compile each prompt's grammar on the loop."""
+    add_request, check = llm.add_request, SamplingParams._validate_structured_outputs
+    inputs, threads = llm.input_processor, ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammar")
+
+    async def check_first(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
+        if (grammar := params.structured_outputs) is not None:
+            exchange = current_exchange.get()
+            async with exchange.grammar_check:
+                with _refusing():
+                    await asyncio.get_running_loop().run_in_executor(threads, check_within, params, exchange)
+        _checked_grammar.set(grammar)
+        return await add_request(request_id, prompt, params, *args, **options)
+
+    def check_within(params: Any, exchange: Exchange) -> None:
+        limit = exchange.limits.json_values
+        if measure(vars(params.structured_outputs)).characters > _GRAMMAR_CHARACTERS_PER_VALUE * limit:
+            what = f"1/{_GRAMMAR_CHARACTERS_PER_VALUE} of the length of the schema or grammar"
+            raise too_large(what, "json_values", limit)
+        check(params, inputs.model_config, inputs.structured_outputs_config, inputs.tokenizer)
+
+    def check_unless_done(params: Any, *args: Any, **options: Any) -> None:
+        if params.structured_outputs is not _checked_grammar.get():
+            check(params, *args, **options)
+
+    llm.add_request, SamplingParams._validate_structured_outputs = check_first, check_unless_done
+
+
+def _bound_text(renderer: Any) -> None:
+    """Text is counted where it is tokenized, since a chat template may take it from any field."""
+    tokenize = renderer._tokenize_singleton_prompt_async
+    apply_template = getattr(renderer, "_apply_chat_template_async", None)
+
+    async def count_and_tokenize(prompt: Any, *args: Any, **options: Any) -> Any:
+        if "prompt_token_ids" not in prompt and isinstance(text := prompt.get("prompt"), str):
+            _count_text(len(text))
+        return await tokenize(prompt, *args, **options)
+
+    renderer._tokenize_singleton_prompt_async = count_and_tokenize
+    if apply_template is None:
+        return
+
+    async def count_and_apply(*args: Any, **options: Any) -> Any:
+        if options.get("tokenize"):  # with Mistral's tokenizers, or `enable_prompt_embeds`
+            messages = [message for arg in args if isinstance(arg, list) for message in arg]
+            values = len(current_exchange.get().body) // _BODY_BYTES_PER_VALUE
+            size = await long_work.run(values, lambda: measure([*map(_without_media, messages), options]))
+            _count_text(size.characters)
+        return await apply_template(*args, **options)
+
+    renderer._apply_chat_template_async = count_and_apply
+
+
+def _without_media(message: Any) -> Any:
+    if not (isinstance(message, dict) and isinstance(parts := message.get("content"), list)):
+        return message
+    kept = [part for part in parts if not (isinstance(part, dict) and str(part.get("type")).startswith(_MEDIA_PARTS))]
+    return message | {"content": kept}
+
+
+def _count_text(characters: int) -> None:
+    """Nothing is reserved for tokenizing, since it is soon over and few requests do it at once."""
+    exchange = current_exchange.get()
+    exchange.characters += characters
+    with _refusing():
+        if exchange.characters * _BYTES_PER_CHARACTER > exchange.limits.memory:
+            raise too_large("The memory for tokenizing this much text", "memory", exchange.limits.memory)
+
+
+def _bound_tokenize_answers(serving: Any) -> None:
+    """No context length bounds the answer of /tokenize, and vLLM makes it on the loop."""
+    create, extract = serving.create_tokenize, serving._extract_prompt_components
+
+    def within_limit(*args: Any, **options: Any) -> Any:
+        prompt, limit = extract(*args, **options), current_exchange.get().limits.json_values
+        with _refusing():
+            if len(prompt.token_ids or ()) > NUMBERS_PER_VALUE * limit:
+                raise too_large(f"1/{NUMBERS_PER_VALUE} of the number of tokens", "json_values", limit)
+        return prompt
+
+    async def name_tokens_aside(request: Any, *args: Any, **options: Any) -> Any:
+        answer = await create(request.model_copy(update={"return_token_strs": False}), *args, **options)
+        if request.return_token_strs and hasattr(answer, "tokens"):  # if not, it is an error
+            answer.token_strs = await long_work.run(len(answer.tokens), lambda: names_of(answer.tokens))
+        return answer
+
+    def names_of(tokens: list[int]) -> list[str]:
+        names = serving.renderer.get_tokenizer().convert_ids_to_tokens(tokens)
+        return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in names]
+
+    serving.create_tokenize, serving._extract_prompt_components = name_tokens_aside, within_limit
+
+
+def _tokenize_aside(scoring: Any) -> None:
+    """/generative_scoring tokenizes by itself, and on the loop."""
+    build = scoring._build_prompts
+
+    async def build_aside(request: Any, *args: Any) -> Any:
+        _count_text(sum(len(text) for text in (request.query, *request.items) if isinstance(text, str)))
+        return await long_work.run(long_work.LARGE, lambda: asyncio.run(build(request, *args)))
+
+    scoring._build_prompts = build_aside
+
+
+def _sanitize_briefly(message: str) -> str:
+    """Errors quote the request, and vLLM's search for file paths in them takes time in the square of their depth."""
+    if len(message) > 2 * _ERROR_END_CHARS:
+        message = f"{message[:_ERROR_END_CHARS]} ... {message[-_ERROR_END_CHARS:]}"
+    return str(sanitize_message(_DEEP_PATH.sub(r"\1/...", message)))

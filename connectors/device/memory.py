@@ -1,0 +1,133 @@
+"""Tensors as plain memory on their device, and copies by address within one device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from ray_epd.connectors.device.streams import pinned_bytes
+from ray_epd.connectors.layout.copies import Copies, Ints
+from ray_epd.connectors.layout.planes import Cache
+
+# From these sizes on, a piece is worth a copy call of its own.
+_LARGE_ON_CPU = 128 << 10
+_LARGE_ON_DEVICE = 4 << 20
+_WIDE_ROW = 4096  # pieces that are multiples of this move together, whatever their lengths
+
+
+class Memory:
+    """The bytes behind some tensors, all on one device.
+
+    `regions` gives the size of each stretch by its address: one for each storage, from its lowest view to the end of
+    its highest. Ascend registers only memory that starts on 2 MiB, and vllm-ascend aligns the views, not the storages.
+    """
+
+    def __init__(self, caches: Iterable[Cache]) -> None:
+        views: dict[int, list[torch.Tensor]] = {}
+        for cache in caches:
+            for tensor in [cache] if isinstance(cache, torch.Tensor) else cache:
+                if tensor.numel():
+                    views.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
+        self._bytes = sorted(map(_span, views.values()), key=lambda span: span.data_ptr())
+        self.device = self._bytes[0].device
+        self.regions = {span.data_ptr(): span.numel() for span in self._bytes}
+        self._starts, self._sizes = np.array(list(self.regions)), np.array(list(self.regions.values()))
+
+    def at(self, address: int, nbytes: int) -> torch.Tensor:
+        """A view of these bytes."""
+        region = int(self._locate(np.array([address]), np.array([nbytes]))[0])
+        return self._bytes[region].narrow(0, int(address - self._starts[region]), int(nbytes))
+
+    def copy_from(self, source: "Memory", copies: Copies) -> None:
+        """Queues the copies on this thread's stream: a kernel or two for each region that they touch.
+
+        Both memories are on the same device. Needs scratch memory of at most the size of the copies.
+        """
+        copies = copies.joined()
+        pairs = source._locate(copies.source, copies.size) * len(self._bytes) + self._locate(copies.target, copies.size)
+        large = copies.size >= (_LARGE_ON_CPU if self.device.type == "cpu" else _LARGE_ON_DEVICE)
+        for i in np.flatnonzero(large):
+            self.at(copies.target[i], copies.size[i]).copy_(source.at(copies.source[i], copies.size[i]))
+
+        small = copies[~large]
+        kinds = pairs[~large] * (_WIDE_ROW + 1) + np.minimum(small.size & -small.size, _WIDE_ROW)
+        tables = [table for kind in np.unique(kinds) for table in _as_tables(source, self, small[kinds == kind])]
+        indexes = _uploaded([table.chosen for table in tables], self.device)
+        for i in range(0, len(tables), 2):
+            _move_rows(tables[i].rows, indexes[i], tables[i + 1].rows, indexes[i + 1])
+
+    def _locate(self, addresses: Ints, sizes: Ints) -> Ints:
+        regions = np.searchsorted(self._starts, addresses, "right") - 1
+        if (regions < 0).any() or (addresses + sizes > (self._starts + self._sizes)[regions]).any():
+            raise ValueError("a copy reaches outside the cache")
+        return regions
+
+
+def _span(views: list[torch.Tensor]) -> torch.Tensor:
+    """The bytes of one storage from the first that these views reach to the last."""
+
+    def end(view: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        return view.data_ptr() + (last + 1) * view.element_size()
+
+    storage = max((view.untyped_storage() for view in views), key=lambda storage: storage.nbytes())
+    low, high = min(view.data_ptr() for view in views), max(map(end, views))
+    with torch.inference_mode(False):  # vLLM calls us in that mode, and other threads could not write such tensors
+        whole = torch.empty(0, dtype=torch.uint8, device=views[0].device).set_(storage)
+        return whole.narrow(0, low - storage.data_ptr(), high - low)
+
+
+@dataclass(frozen=True)
+class _Table:
+    """One side of some copies as rows of equal width. It is contiguous, or Ascend would first copy all of it."""
+
+    rows: torch.Tensor
+    chosen: Ints | None  # None: all of them, in order
+
+
+def _as_tables(source: Memory, target: Memory, copies: Copies) -> tuple[_Table, _Table]:
+    """With the widest rows that fit all pieces. The pieces lie in one region on each side."""
+    width = int(np.gcd.reduce(np.concatenate((copies.size, np.diff(copies.source), np.diff(copies.target)))))
+    alignment = width | int(copies.source[0]) | int(copies.target[0])
+    word = torch.int32 if alignment % 4 == 0 else torch.uint8
+    counts = copies.size // width
+    within_piece = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+    def table(memory: Memory, addresses: Ints) -> _Table:
+        first, end = int(addresses.min()), int((addresses + copies.size).max())
+        rows = memory.at(first, end - first).view(word).view(-1, width // word.itemsize)
+        if (np.diff(addresses) == copies.size[:-1]).all():
+            return _Table(rows, None)
+        return _Table(rows, np.repeat((addresses - first) // width, counts) + within_piece)
+
+    return table(source, copies.source), table(target, copies.target)
+
+
+def _uploaded(indexes: list[Ints | None], device: torch.device) -> list[torch.Tensor | None]:
+    """All in one copy, which is queued and not waited for."""
+    given = [index for index in indexes if index is not None]
+    if not given:
+        return [None] * len(indexes)
+    lengths = [0 if index is None else len(index) for index in indexes]
+    on_host = pinned_bytes(sum(lengths) * 8, device).view(torch.int64)
+    np.concatenate(given, out=on_host.numpy())
+    on_device = on_host.to(device, non_blocking=True)
+    return [on_device[end - n : end] if n else None for n, end in zip(lengths, accumulate(lengths), strict=True)]
+
+
+def _move_rows(
+    source: torch.Tensor, from_rows: torch.Tensor | None, target: torch.Tensor, to_rows: torch.Tensor | None
+) -> None:
+    if to_rows is None:
+        if from_rows is None:
+            target.copy_(source)
+        else:
+            torch.index_select(source, 0, from_rows, out=target)
+        return
+    rows = source if from_rows is None else source.index_select(0, from_rows)
+    if target.device.type == "cpu":  # NumPy moves a row at a time, and torch a word
+        target.numpy()[to_rows.numpy()] = rows.numpy()
+    else:
+        target.index_copy_(0, to_rows, rows)

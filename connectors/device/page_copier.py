@@ -1,0 +1,50 @@
+"""Copies blocks of one rank's cache to pages of the node's pool, and back, beside the model's work."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import torch
+
+from ray_epd.connectors.device import crossing
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.device.pool_map import PoolMap
+from ray_epd.connectors.device.streams import SideStream, wait
+from ray_epd.connectors.layout.copies import Ints
+from ray_epd.connectors.layout.page_format import Share
+
+
+@dataclass(frozen=True)
+class Pages:
+    """Block `blocks[i]` of cache group `groups[i]` belongs at `offsets[i]` of the pool that `path` opens."""
+
+    groups: Ints
+    blocks: Ints
+    path: str
+    offsets: Ints
+
+
+class PageCopier:
+    """Make it on the model's thread. Saves and loads have a stream and a thread each, so no load waits for a save.
+
+    Both start when the event `after` has passed, and their futures give the bytes copied.
+    """
+
+    def __init__(self, cache: Memory) -> None:
+        self._cache, self._pool = cache, PoolMap()
+        self._saver, self._loader = SideStream(cache.device).thread(), SideStream(cache.device).thread()
+
+    def save(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[int]:
+        return self._saver.submit(self._copy, share, pages, after, to_pool=True)
+
+    def load(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[int]:
+        return self._loader.submit(self._copy, share, pages, after, to_pool=False)
+
+    def _copy(self, share: Share, pages: Pages, after: torch.Event | None, *, to_pool: bool) -> int:
+        if not len(pages.blocks):
+            return 0
+        wait(after)
+        pool = self._pool.open(pages.path)
+        batches = share.batches(pages.groups, pages.blocks, pool.data_ptr() + pages.offsets, crossing.CHUNK_BYTES)
+        if to_pool:
+            return crossing.copy(self._cache, Memory([pool]), batches)
+        return crossing.copy(Memory([pool]), self._cache, (batch.reversed() for batch in batches))

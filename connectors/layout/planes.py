@@ -1,0 +1,105 @@
+"""Reads the planes of a layer from its cache tensors, in the forms that CPU, CUDA and Ascend use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import torch
+
+from ray_epd.connectors.layout.layout import Paging, Plane
+from ray_epd.connectors.layout.planner import UnmappableError
+
+Cache = torch.Tensor | Sequence[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """What the tensors of an attention layer do not tell."""
+
+    paging: Paging
+    pages: int
+    heads: int
+    share: int  # this rank has the share-th set of `heads` heads; ranks with the same share are replicas
+    order: str = ""  # names an order within a head other than token after token
+    head_major: bool = False  # what the engine chose; it decides only where a shape could be read both ways
+
+
+@dataclass(frozen=True)
+class State:
+    """One tensor of a recurrent layer. Along `axis` it is a row of `parts`, each split over the ranks."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    axis: int
+    parts: tuple[int, ...]
+
+
+def attention_planes(name: str, cache: Cache, layer: Attention) -> list[Plane]:
+    """Takes one (blocks, heads, tokens, content) tensor, or Ascend's several parts, such as K and V."""
+    tensors = [cache] if isinstance(cache, torch.Tensor) else [_heads_first(p, layer) for p in cache if p.numel()]
+    return [_attention_plane(f"{name}/{index}", tensor, layer) for index, tensor in enumerate(tensors)]
+
+
+def _heads_first(part: torch.Tensor, layer: Attention) -> torch.Tensor:
+    """Ascend's parts have their axes in the order of memory, and one layer's parts may differ in that order."""
+    blocks, second = part.shape[:2]
+    tokens = layer.paging.block_size * layer.pages // blocks  # in each of the kernel's blocks
+    head_major = second == layer.heads and (second != tokens or layer.head_major)
+    return part.flatten(3) if head_major else part.flatten(3).transpose(1, 2)
+
+
+def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane:
+    if tensor.ndim != 4 or tensor.stride(3) != 1:
+        raise UnmappableError(f"{name} has a cache of shape {tuple(tensor.shape)}: choose another attention backend")
+    blocks, slots, tokens, content = tensor.shape
+    block_stride, slot_stride, token_stride, width = (stride * tensor.element_size() for stride in tensor.stride())
+    kernel_blocks = blocks // layer.pages
+    form = f"{tensor.dtype} {layer.order}".strip() + (f" in blocks of {tokens}" if layer.order else "")
+    rows = [(kernel_blocks, block_stride), (tokens, token_stride)]
+    heads = slots
+    if slots != layer.heads:  # the backend packs heads in its own way, so only a rank with the same heads can read them
+        form, heads, rows = f"{form}, {layer.heads} heads packed in {slots}", 1, [(slots, slot_stride), *rows]
+    rows, row_bytes = [row for row in rows if row[0] > 1], content * width
+    while rows and rows[-1][1] == row_bytes:
+        row_bytes *= rows.pop()[0]
+    return Plane(
+        name=name,
+        form=form,
+        paging=layer.paging,
+        address=tensor.data_ptr(),
+        page_stride=block_stride * kernel_blocks,
+        first_head=layer.share * heads,
+        heads=heads,
+        head_stride=slot_stride,
+        row_bytes=row_bytes,
+        rows=tuple(rows),
+    )
+
+
+def state_planes(
+    name: str, cache: Cache, states: Sequence[State], paging: Paging, share: int, alignment: int = 1
+) -> list[Plane]:
+    """Takes one tensor of bytes with the states in a row in each page, or Ascend's one tensor for each state."""
+    planes = []
+    offset = 0
+    for index, state in enumerate(states):
+        tensor = cache if isinstance(cache, torch.Tensor) else cache[index]
+        address = tensor.data_ptr() + (offset if tensor is cache else 0)
+        offset += -(-prod(state.shape) * state.dtype.itemsize // alignment) * alignment
+        head_bytes = prod(state.shape[state.axis + 1 :]) * state.dtype.itemsize
+        for part, heads in enumerate(state.parts):
+            planes.append(
+                Plane(
+                    name=f"{name}/{index}.{part}",
+                    form=f"{state.dtype} split along axis {state.axis}",
+                    paging=paging,
+                    address=address + sum(state.parts[:part]) * head_bytes,
+                    page_stride=tensor.stride(0) * tensor.element_size(),
+                    first_head=share * heads,
+                    heads=heads,
+                    head_stride=head_bytes,
+                    row_bytes=head_bytes,
+                    rows=((prod(state.shape[: state.axis]), state.shape[state.axis] * head_bytes),),
+                )
+            )
+    return planes

@@ -1,0 +1,121 @@
+"""vLLM's encoder-cache connector: embeddings leave for the node's pool, and come back from it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import parallel_state
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata, ECConnectorRole
+from vllm.v1.request import Request
+
+from ray_epd.connectors.device.streams import current_device
+from ray_epd.connectors.messages.plugin_params import ECParams, Settings
+from ray_epd.connectors.plugins.embedding_fetches import Fetches
+from ray_epd.connectors.ranks.embedding_rank import EmbeddingRank
+from ray_epd.connectors.rpc.rank_link import RankLink
+
+
+@dataclass
+class _EmbeddingStep(ECConnectorMetadata):
+    loads: dict[str, str] = field(default_factory=dict)  # each embedding, and the fetch that brought it
+    exports: set[str] = field(default_factory=set)
+    drops: list[str] = field(default_factory=list)  # fetches that no later step needs
+
+
+class EPDECConnector(ECConnectorBase):
+    """The worker leases every embedding on its node before it adds a request.
+
+    The ranks fetch only those that the request will compute with, which is none if its KV arrives. It is scheduled once
+    they have them, so a load cannot miss or wait.
+    """
+
+    def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
+        super().__init__(vllm_config, role)
+        worker = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config).worker
+        self._params: dict[str, ECParams] = {}
+        self._requests: dict[str, Request] = {}
+        self._scheduling: dict[str, int] = {}
+        self._step = _EmbeddingStep()
+        self._rank: EmbeddingRank | None = None
+        if role is ECConnectorRole.SCHEDULER:
+            link = RankLink(worker, None)
+            self._fetches = Fetches(lambda order: link.start(link.link.call(order, timeout=None)))
+        elif parallel_state.get_pp_group().is_first_rank:
+            engine = vllm_config.parallel_config.data_parallel_index
+            device = current_device(vllm_config.device_config.device_type)  # a group's `device` is an int on Ascend
+            self._rank = EmbeddingRank(worker, engine, device, exports=parallel_state.get_tp_group().is_first_rank)
+
+    @property
+    def is_producer(self) -> bool:
+        """Any worker may be handed pixels. Saying so in the config would cost each a trial encode at start-up."""
+        return True
+
+    # The scheduler's half
+
+    def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
+        if request.request_id not in self._params:
+            self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
+            self._requests[request.request_id] = request
+        self._scheduling = self._params[request.request_id].embeddings  # for has_cache_item, which names no request
+        needed = {
+            feature.identifier: self._scheduling[feature.identifier]
+            for feature in request.mm_features
+            if feature.identifier in self._scheduling
+            and feature.mm_position.offset + feature.mm_position.length > num_computed_tokens
+        }
+        return self._fetches.ready(request.request_id, needed)
+
+    def take_unavailable_requests(self) -> set[str]:
+        return self._fetches.take_failed()
+
+    def has_cache_item(self, identifier: str) -> bool:
+        return identifier in self._scheduling
+
+    def update_state_after_alloc(self, request: Request, index: int) -> None:
+        identifier = request.mm_features[index].identifier
+        params = self._params[request.request_id]
+        if identifier in params.embeddings:
+            self._step.loads[identifier] = self._fetches.holding(request.request_id, identifier)
+        elif identifier in params.exports:
+            self._step.exports.add(identifier)
+
+    def build_connector_meta(self, scheduler_output: Any) -> _EmbeddingStep:
+        if not hasattr(scheduler_output, "encoder_input_updates"):  # from vLLM 0.35 on, this brings pixels back
+            self._keep_pixels(scheduler_output.scheduled_new_reqs)
+        if scheduler_output.total_num_scheduled_tokens:  # an empty step may never reach the ranks' connectors
+            self._step.drops = self._fetches.take_dropped()
+        step, self._step = self._step, _EmbeddingStep()
+        return step
+
+    def _keep_pixels(self, starting: list[Any]) -> None:
+        """Undoes vLLM's removal of the pixels that lie within a request's cached or received KV.
+
+        The V1 model runner keeps the request as it first got it. After a preemption it may have to encode those items
+        after all, and without their pixels the engine would die.
+        """
+        for for_ranks in starting:
+            if request := self._requests.get(for_ranks.req_id):
+                for_ranks.mm_features = request.mm_features
+
+    def request_finished(self, request: Request) -> tuple[bool, None]:
+        self._requests.pop(request.request_id, None)
+        self._params.pop(request.request_id, None)
+        self._fetches.end(request.request_id)
+        return False, None
+
+    # Each rank's half
+
+    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
+        if self._rank is None:
+            return
+        step = self._get_connector_metadata()
+        for identifier, fetch in step.loads.items():
+            if identifier not in encoder_cache:
+                encoder_cache[identifier] = self._rank.load(fetch, identifier)
+        for fetch in step.drops:
+            self._rank.drop(fetch)
+
+    def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any) -> None:
+        if self._rank is not None and mm_hash in self._get_connector_metadata().exports:
+            self._rank.offer(mm_hash, encoder_cache[mm_hash])

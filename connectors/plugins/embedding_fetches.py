@@ -1,0 +1,77 @@
+"""The scheduler's account of the embeddings that its ranks hold at hand for requests that will compute with them."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from uuid import uuid4
+
+from ray_epd.connectors import messages as m
+
+BUDGET_BYTES = 512 << 20  # of pinned memory on each rank; beyond it, requests that have not started wait
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    id: str
+    sizes: Mapping[str, int]
+    done: Future[m.Message | None]
+
+
+@dataclass
+class _JobFetches:
+    started: bool = False
+    fetches: list[_Fetch] = field(default_factory=list)
+
+
+class Fetches:
+    def __init__(self, send: Callable[[m.Message], Future[m.Message | None]]) -> None:
+        self._send = send
+        self._jobs: dict[str, _JobFetches] = {}
+        self._bytes = 0
+        self._dropped: list[str] = []
+        self._failed: set[str] = set()
+
+    def ready(self, job: str, needed: Mapping[str, int]) -> bool:
+        """Takes the size of each embedding that the job has still to compute with, and fetches those that are missing.
+
+        A job that was ready before may hold KV pages that the others wait for, so the budget never stops it.
+        """
+        state = self._jobs.setdefault(job, _JobFetches())
+        if not needed:
+            self._drop(state)
+        elif missing := {name: n for name, n in needed.items() if not any(name in f.sizes for f in state.fetches)}:
+            if self._bytes >= BUDGET_BYTES and not (state.started or state.fetches):
+                return False
+            order = m.FetchEmbeddings(uuid4().hex, job, tuple(missing))
+            state.fetches.append(_Fetch(order.id, missing, self._send(order)))
+            self._bytes += sum(missing.values())
+        if not all(fetch.done.done() for fetch in state.fetches):
+            return False
+        if any(fetch.done.exception() or not fetch.done.result() for fetch in state.fetches):
+            self._failed.add(job)
+            return False
+        state.started = True
+        return True
+
+    def holding(self, job: str, name: str) -> str:
+        """The id of the fetch that brought it. The job must be ready."""
+        return next(fetch.id for fetch in self._jobs[job].fetches if name in fetch.sizes)
+
+    def end(self, job: str) -> None:
+        self._drop(self._jobs.pop(job, _JobFetches()))
+        self._failed.discard(job)
+
+    def take_dropped(self) -> list[str]:
+        """The fetches that no later step needs."""
+        dropped, self._dropped = self._dropped, []
+        return dropped
+
+    def take_failed(self) -> set[str]:
+        failed, self._failed = self._failed, set()
+        return failed
+
+    def _drop(self, state: _JobFetches) -> None:
+        while state.fetches:
+            fetch = state.fetches.pop()
+            self._bytes -= sum(fetch.sizes.values())
+            self._dropped.append(fetch.id)

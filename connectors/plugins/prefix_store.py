@@ -1,0 +1,128 @@
+"""The store that vLLM's offloading scheduler sees. It knows only what the worker has leased for each request."""
+
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm.config import VllmConfig
+from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from vllm.v1.kv_offload import base as offload
+from vllm.v1.request import Request
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, CacheSpec, Group, Hashing
+from ray_epd.connectors.messages.plugin_params import PrefixParams
+from ray_epd.connectors.rpc.rank_link import RankLink
+from ray_epd.connectors.rpc.wire import Caller
+
+
+@dataclass
+class PageListSpec(offload.LoadStoreSpec):
+    """What the ranks are told about a load or a save, beside its blocks."""
+
+    groups: list[int]
+    ends: list[int] = field(default_factory=list)  # of a save
+    path: str = ""  # the rest is of a load
+    offsets: list[int] = field(default_factory=list)
+    tokens: int = 0
+
+
+@dataclass
+class Open:
+    request: Request
+    params: PrefixParams
+    loads: int = 0  # tokens
+    saved_at: float = field(default_factory=time.monotonic)
+
+
+class Spec(offload.OffloadingSpec):
+    def get_manager(self) -> "Store":
+        return Store()
+
+    def get_worker(self, kv_caches: object) -> None:
+        raise NotImplementedError("the connector has ranks of its own")
+
+
+class Store(offload.OffloadingManager):
+    def start(self, worker: m.Address, engine: int, config: VllmConfig, offloading: Any) -> None:
+        self.requests: dict[str, Open] = {}
+        self._engine, self._interval = engine, offloading.retention_interval
+        self._intact: set[str] = set()
+        self._groups = {
+            group.group_idx: Group(group.group_idx, group.tokens_per_block, group.sliding_window_size_in_chunks)
+            for group in offloading.kv_group_configs
+        }
+        # A platform turns caching off where its kernels cannot resume from a prefix. Routed experts stay in one engine.
+        caches = config.cache_config.enable_prefix_caching and not config.aux_output_config.enabled
+        algorithm = config.cache_config.prefix_caching_hash_algo
+        hashing = Hashing(offloading.tokens_per_hash, algorithm, getattr(config, "num_hash_lookahead_tokens", 0))
+        self.spec = CacheSpec(hashing, tuple(self._groups.values()), pooled=caches)
+        self._worker = RankLink(worker, self._confirm)
+        self._worker.introduce(m.CacheShape(self.spec))
+
+    def on_new_request(self, req_context: Any) -> Any:
+        return offload.RequestOffloadingContext()
+
+    def lookup(self, key: bytes, req_context: Any) -> Any:
+        leased = _name(key) in self.requests[req_context.req_id].params.pages
+        return offload.LookupResult.HIT if leased else offload.LookupResult.MISS
+
+    def prepare_load(self, keys: Collection[bytes], req_context: Any) -> PageListSpec:
+        state = self.requests[req_context.req_id]
+        offsets = [state.params.pages[_name(key)] for key in keys]
+        return PageListSpec(list(map(offload.get_offload_group_idx, keys)), [], state.params.pool, offsets, state.loads)
+
+    def prepare_store(self, keys: Collection[bytes], req_context: Any, **_: object) -> Any:
+        """Takes every whole block. The pool skips what it has."""
+        places = {key: (offload.get_offload_group_idx(key), req_context.get_offload_key_position(key)) for key in keys}
+        whole = {key: (group, end) for key, (group, end) in places.items() if end % self._groups[group].block == 0}
+        pages = PageListSpec([group for group, _ in whole.values()], [end for _, end in whole.values()])
+        return offload.PrepareStoreOutput(list(whole), pages, [])
+
+    def announce(self, step: Any) -> None:
+        """Call before the step can run, since it may overwrite blocks of the saves that it flushes."""
+        saves = [
+            self._save(str(save), self.requests[job.req_id], job.dst_spec) for save, job in step.store_jobs.items()
+        ]
+        self._intact.update(save.id for save in saves)
+        self._intact.difference_update(map(str, step.jobs_to_flush or ()))
+        for save in reversed(saves):  # recurrent state comes first, and builds on the KV that follows
+            self._tell(save)
+
+    def report(self, events: Iterable[Any]) -> None:
+        changes: dict[type, list[str]] = {BlockStored: [], BlockRemoved: []}
+        for event in events:
+            for digest in event.block_hashes if type(event) in changes else ():
+                short = digest.hex()[-BRIEF_DIGITS:] if isinstance(digest, bytes) else f"{digest:0{BRIEF_DIGITS}x}"
+                changes[type(event)].append(f"{event.group_idx}/{short}")
+        if any(changes.values()):
+            self._tell(m.CacheChanged(changes[BlockStored], changes[BlockRemoved]))
+
+    def _save(self, save: str, state: Open, pages: PageListSpec) -> m.Save:
+        """A state from within an answer is superseded by the next, unless the retention interval keeps it."""
+
+        def digest(tokens: int) -> str:
+            return bytes(state.request.block_hashes[tokens // self.spec.hashing.unit - 1]).hex()
+
+        prompt, saved, superseded = state.request.num_prompt_tokens, [], []
+        for group, end in zip(map(self._groups.__getitem__, pages.groups), pages.ends, strict=True):
+            saved.append(self.spec.page(group, end, prompt, digest))
+            span = (group.window or 0) * group.block
+            retained = self._interval is None or (self._interval and -(end - span) % self._interval < span)
+            if span and end - span > prompt and not retained:
+                superseded.append(f"{group.index}/{digest(end - span)}")
+        return m.Save(save, self._engine, state.params.attempt, saved, superseded)
+
+    def _tell(self, message: m.Message) -> None:
+        self._worker.start(self._worker.link.call(message, timeout=None))
+
+    async def _confirm(self, message: m.Message, _: Caller) -> m.Message | None:
+        if isinstance(message, m.Confirm) and message.job in self._intact:
+            self._intact.discard(message.job)
+            return message
+        return None
+
+
+def _name(key: bytes) -> str:
+    return f"{offload.get_offload_group_idx(key)}/{offload.get_offload_block_hash(key).hex()}"

@@ -1,0 +1,110 @@
+"""Describes this rank's layout from what vLLM knows about its cache."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed import parallel_state
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.core import single_type_kv_cache_manager as managers
+
+from ray_epd.connectors.layout.layout import Layout, Paging, Plane
+from ray_epd.connectors.layout.planes import Attention, Cache, State, attention_planes, state_planes
+from ray_epd.connectors.layout.planner import UnmappableError
+
+
+def layer_specs(group: Any) -> dict[str, Any]:
+    if hasattr(group, "kv_cache_specs"):  # from vLLM 0.35 on
+        return dict(group.kv_cache_specs)
+    shared = group.kv_cache_spec
+    return {name: getattr(shared, "kv_cache_specs", {}).get(name, shared) for name in group.layer_names}
+
+
+def _is_paged_by_token(group: Any, spec: Any) -> bool:
+    """In vLLM 0.35 it is the group's manager that tells the kinds of attention apart."""
+    if hasattr(group, "manager_cls"):
+        kinds = (managers.FullAttentionManager, managers.SlidingWindowManager, managers.ChunkedLocalAttentionManager)
+        return isinstance(spec, specs.AttentionSpec) and issubclass(group.manager_cls, kinds)
+    return isinstance(spec, specs.FullAttentionSpec | specs.SlidingWindowSpec | specs.ChunkedLocalAttentionSpec)
+
+
+def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapping[str, Cache]) -> Layout:
+    planes: list[Plane] = []
+    for index, group in enumerate(cache_config.kv_cache_groups):
+        for name, spec in layer_specs(group).items():
+            if name not in caches or not group.enable_kv_transfer:
+                continue
+            if isinstance(spec, specs.MambaSpec):
+                share = 0 if spec.tp_replicated else parallel_state.get_tp_group().rank_in_group
+                paging, alignment = Paging(index, spec.block_size), getattr(spec, "state_alignment", 1)
+                planes += state_planes(name, caches[name], _states(config, spec), paging, share, alignment)
+            elif _is_paged_by_token(group, spec):
+                layer = _attention(config, spec, index, cache_config.num_blocks)
+                cache = caches[name]
+                if config.device_config.device_type == "npu" and torch.is_tensor(cache):
+                    cache = cache.unbind() if cache.ndim == 5 else [cache]
+                planes += attention_planes(name, cache, layer)
+            else:
+                raise UnmappableError(f"a {type(spec).__name__} cache cannot be moved yet: set `prefill.replicas: 0`")
+    return Layout(parallel_state.get_world_group().rank_in_group, tuple(planes))
+
+
+def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attention:
+    parallel = config.parallel_config
+    span = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
+    shard = parallel_state.get_dcp_group().rank_in_group if span > 1 else None
+    if (copies := getattr(spec, "sfa_dcp_replicated_indexer_size", 1)) > 1:  # Ascend's sparse-attention indexer
+        span, shard, blocks = copies, None, blocks * copies
+    if getattr(spec, "indexer_cp_size", 1) > 1:
+        raise UnmappableError("an indexer that is sharded over tensor-parallel ranks cannot be moved yet")
+    paging = Paging(group, spec.block_size, span, shard, parallel.cp_kv_cache_interleave_size)
+
+    order = ""
+    if config.device_config.device_type == "cpu":
+        order = "in the CPU kernel's order"
+    elif isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
+        order = "in NZ order"
+    tp = parallel_state.get_tp_group()
+    if (shares := _shares(config, spec, tp.world_size)) is None:
+        shares, order = tp.world_size, f"{order} for {tp.world_size} ranks"
+    share = tp.rank_in_group * shares // tp.world_size
+    head_major = getattr(config.cache_config, "kv_cache_layout", None) in ("LBHNC", "BLHNC")
+    return Attention(paging, blocks, spec.num_kv_heads, share, order, head_major)
+
+
+def _shares(config: VllmConfig, spec: Any, ranks: int) -> int | None:
+    """Into how many different parts the ranks split this layer's heads. None if that cannot be told."""
+    if spec.max_tp_shards or spec.num_kv_heads > 1 or ranks == 1:
+        return min(ranks, spec.max_tp_shards or ranks)
+    models = [config.model_config, getattr(config.speculative_config, "draft_model_config", None)]
+    kinds = {(model.get_total_num_kv_heads(), model.get_head_size()) for model in models if model}
+    heads, head_size = kinds.pop()
+    return min(ranks, int(heads)) if not kinds and head_size == spec.head_size else None
+
+
+def _states(config: VllmConfig, spec: Any) -> list[State]:
+    """The convolution's state is the inputs of three projections side by side, and each is split on its own."""
+    kind = spec.mamba_type.name
+    states = [State(shape, dtype, 0, (shape[0],)) for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
+    axis = 0 if is_conv_state_dim_first() else 1
+    if kind in ("MAMBA1", "SHORT_CONV"):
+        parts: tuple[int, ...] = (spec.shapes[0][axis],)
+    elif kind == "GDN_ATTN" and len(states) == 2:
+        values = spec.shapes[1][0] * spec.shapes[1][1]
+        keys = (spec.shapes[0][axis] - values) // 2
+        parts = (keys, keys, values)
+    elif kind == "MAMBA2" and _groups(config) % config.parallel_config.tensor_parallel_size == 0:
+        inputs = spec.shapes[1][0] * spec.shapes[1][1]
+        gates = (spec.shapes[0][axis] - inputs) // 2
+        parts = (inputs, gates, gates)
+    else:  # one opaque head for each rank, which the planner only maps to a rank of the same size
+        return [State((1, *state.shape), state.dtype, 0, (1,)) for state in states]
+    return [State(spec.shapes[0], spec.dtypes[0], axis, parts), *states[1:]]
+
+
+def _groups(config: VllmConfig) -> int:
+    """When Mamba2's groups do not divide among the ranks, vLLM repeats them."""
+    hf = config.model_config.hf_text_config
+    return int(getattr(hf, "n_groups", None) or getattr(hf, "mamba_n_groups", 1))

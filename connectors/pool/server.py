@@ -1,0 +1,167 @@
+"""Serves one node's pool: shared memory for local workers, copies between nodes, and claims on who encodes what."""
+
+import asyncio
+import ctypes
+import logging
+import mmap
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Iterable
+from contextlib import ExitStack, aclosing
+from weakref import WeakValueDictionary, finalize
+
+import numpy as np
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.copies import Copies, TransferError
+from ray_epd.connectors.pool.pool import Entry, Pool
+from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.wire import Caller, CallError, Peers, expect, until_closed
+from ray_epd.connectors.transports.mooncake import Mooncake
+
+logger = logging.getLogger(__name__)
+
+_WRITER_GONE_S = 30.0  # by then, a rank whose worker has died is dead too
+_ANNOUNCEMENTS_KEPT = 65_536
+
+
+class PoolServer:
+    """The memory is a memfd: it has no name in /dev/shm, and the kernel frees it however its users die."""
+
+    def __init__(self, capacity: int, mooncake: Mooncake | None) -> None:
+        fd = os.memfd_create("ray-epd-pool")
+        finalize(self, os.close, fd)
+        os.ftruncate(fd, capacity)
+        self._path = f"/proc/{os.getpid()}/fd/{fd}"
+        self._memory = mmap.mmap(fd, capacity)
+        self._pool = Pool(capacity, self._memory.move)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._mooncake = mooncake
+        if mooncake:
+            mooncake.register({self._base: capacity})
+        self._peers = Peers()
+        self._resting = Background()
+        self._tickets: dict[str, tuple[ExitStack, dict[str, Entry]]] = {}
+        self._claims: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._fetches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._credit: Counter[str] = Counter()
+        self._spilled = 0
+        self._announced: OrderedDict[str, m.Address] = OrderedDict()
+
+    async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        match message:
+            case m.Lease(keys=keys, user=user, source=source):
+                with ExitStack() as held:
+                    entries = self._pool.borrow(held, keys, user)
+                    missing = tuple(key for key in keys if key not in entries)
+                    fetched = await self._fetch(held, missing, user, source) if missing and source else {}
+                    nbytes = sum(entry.shape.nbytes for entry in fetched.values())
+                    caller.reply(self._extents(entries | fetched, nbytes))
+                    await until_closed()
+            case m.Reserve():
+                await self._reserve(message, caller)
+            case m.Commit(ticket=ticket) if ticket in self._tickets:
+                self._publish(*self._tickets.pop(ticket))
+                for key in message.supersedes:
+                    self._pool.evict(key)
+            case m.Follow():
+                async with aclosing(self._pool.feed.changes()) as changes:
+                    async for change in changes:
+                        caller.reply(m.Report(*change))
+            case m.Credit():
+                await self._grant(message, caller)
+            case m.Read(key=key):
+                if entry := self._pool.find(key):
+                    return m.Blob(self._memory[entry.offset : entry.offset + entry.shape.nbytes])
+            case m.Claim(key=key):
+                async with self._claims.setdefault(key, asyncio.Lock()):
+                    caller.reply(m.Claimed(self._announced.get(key)))
+                    await until_closed()
+            case m.Announce(key=key, pool=pool):
+                self._announced[key] = pool
+                self._announced.move_to_end(key)
+                if len(self._announced) > _ANNOUNCEMENTS_KEPT:
+                    self._announced.popitem(last=False)
+            case m.GetStatus():
+                return m.PoolStatus(
+                    self._pool.memory.used, self._pool.memory.capacity, self._pool.leases, self._spilled
+                )
+        return None
+
+    def _publish(self, held: ExitStack, room: dict[str, Entry]) -> dict[str, Entry]:
+        return {key: held.enter_context(self._pool.lease(self._pool.publish(key, room[key]))) for key in room}
+
+    def _extents(self, entries: dict[str, Entry], fetched: int = 0) -> m.Extents:
+        return m.Extents({key: self._extent(entry) for key, entry in entries.items()}, fetched)
+
+    def _extent(self, entry: Entry) -> m.Extent:
+        endpoint = self._mooncake.endpoint if self._mooncake else None
+        return m.Extent(self._path, entry.offset, entry.shape, endpoint, self._base + entry.offset)
+
+    async def _reserve(self, message: m.Reserve, caller: Caller) -> None:
+        with ExitStack() as held:
+            room = self._pool.reserve(held, message.shapes, message.user, optional=message.optional)
+            self._tickets[message.ticket] = (held, room)
+            try:
+                caller.reply(self._extents(room))
+                await until_closed()
+            finally:
+                if self._tickets.pop(message.ticket, None) and caller.link.closed.is_set():
+                    self._rest(room.values(), asyncio.sleep(_WRITER_GONE_S))
+
+    async def _grant(self, credit: m.Credit, caller: Caller) -> None:
+        if self._credit[credit.buffer] + credit.nbytes <= credit.capacity:
+            granted = Counter({credit.buffer: credit.nbytes})
+            self._credit += granted
+            try:
+                caller.reply(credit)
+                await until_closed()
+            finally:
+                self._credit -= granted
+        if entry := self._pool.allocate(m.Shape("uint8", (credit.nbytes,), credit.nbytes)):
+            with self._pool.lease(entry):
+                self._spilled += credit.nbytes
+                caller.reply(self._extent(entry))
+                await until_closed()
+
+    async def _fetch(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
+        async with self._fetches.setdefault(keys[0], asyncio.Lock()):
+            entries = self._pool.borrow(held, keys, user)
+            try:
+                if missing := tuple(key for key in keys if key not in entries):
+                    entries |= await self._copy(held, missing, user, source)
+            except (CallError, TransferError) as error:
+                logger.warning("Could not fetch from the pool at %s: %s", source, error)
+            return entries
+
+    async def _copy(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
+        link = await self._peers.link(source)
+        with link.open(m.Lease(keys, user)) as lease:
+            remote = expect(m.Extents, await lease.next()).found
+            room = self._pool.reserve(held, {key: extent.shape for key, extent in remote.items()}, user, optional=False)
+            endpoint = next((remote[key].endpoint for key in room), None)
+            if self._mooncake and endpoint:
+                pieces = [(remote[key].address, self._base + e.offset, e.shape.nbytes) for key, e in room.items()]
+                try:
+                    await self._mooncake.read(endpoint, Copies(*np.array(pieces).T).merged())
+                except BaseException:
+                    self._rest(room.values(), self._mooncake.settled())
+                    raise
+                await link.call(m.GetStatus())  # the link is still up, so the lease was held throughout
+            else:
+                for key, entry in room.items():
+                    data = expect(m.Blob, await link.call(m.Read(key))).data
+                    self._memory[entry.offset : entry.offset + len(data)] = data
+        return self._publish(held, room)
+
+    def _rest(self, entries: Iterable[Entry], until: Awaitable[None]) -> None:
+        """Keeps bytes out of use while a writer that was given up on may still touch them."""
+
+        async def wait() -> None:
+            with held:
+                await until
+
+        held = ExitStack()
+        for entry in entries:
+            held.enter_context(self._pool.lease(entry))
+        self._resting.start(wait())

@@ -1,0 +1,105 @@
+"""One rank's part in moving embeddings between its device and the node's pool. No step waits for any of it."""
+
+import asyncio
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.device import crossing
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.device.pool_map import PoolMap
+from ray_epd.connectors.device.streams import SideStream, mark, pinned_bytes, wait
+from ray_epd.connectors.layout.copies import Copies
+from ray_epd.connectors.rpc.rank_link import RankLink, machine
+from ray_epd.connectors.rpc.wire import Caller, expect, until_closed
+
+_PIECE_BYTES = 16 << 20  # torch keeps pinned memory of each size for ever, so the sizes must be few
+_REMOTE_BYTES = 1 << 20  # asked of the worker at a time, whose event loop also carries tokens
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    shape: m.Shape
+    pieces: list[torch.Tensor]  # pinned
+
+
+class EmbeddingRank:
+    """Fetched embeddings wait in pinned memory, not on the device, where vLLM has counted only those in use."""
+
+    def __init__(self, worker: m.Address, engine: int, device: torch.device, *, exports: bool) -> None:
+        self._device, self._exports, self._pool = device, exports, PoolMap()
+        self._computed: dict[str, tuple[torch.Tensor, torch.Event | None]] = {}
+        self._fetched: dict[str, dict[str, _Fetched]] = {}  # by the id of the fetch, and by name
+        self._worker = RankLink(worker, self._handle, SideStream(device).enter)
+        self._worker.introduce(m.Importer(engine, machine()))
+        if exports:
+            self._worker.introduce(m.Exporter())
+
+    # On the model's thread
+
+    def offer(self, name: str, embedding: torch.Tensor) -> None:
+        """Call once the kernels that compute it are queued. The worker collects it."""
+        if self._exports:
+            self._computed[name] = (embedding, mark(self._device))
+
+    def load(self, fetch: str, name: str) -> torch.Tensor:
+        """Queues its copy to the device on the model's stream, so the kernels that follow may use it."""
+        fetched = self._fetched[fetch][name]
+        raw = torch.empty(fetched.shape.nbytes, dtype=torch.uint8, device=self._device)
+        for target, piece in zip(raw.split(_PIECE_BYTES), fetched.pieces, strict=True):
+            target.copy_(piece, non_blocking=True)
+        return raw.view(getattr(torch, fetched.shape.dtype)).view(fetched.shape.dims)
+
+    def drop(self, fetch: str) -> None:
+        self._fetched.pop(fetch, None)
+
+    # On the link's thread
+
+    async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        match message:
+            case m.Import():
+                self._fetched[message.id] = {name: await self._fetch(message, name) for name in message.extents}
+                try:
+                    caller.reply(m.Imported())
+                    await until_closed()
+                finally:
+                    self.drop(message.id)
+            case m.Inspect(name=name) if name in self._computed:
+                tensor, kernels = self._computed[name]
+                await asyncio.to_thread(wait, kernels)
+                return m.Shape(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.nbytes)
+            case m.Export(name=name, to=extent) if name in self._computed:
+                await asyncio.to_thread(self._write, *self._computed[name], extent)
+                return extent
+            case m.Forget(names=names):
+                for name in names:
+                    self._computed.pop(name, None)
+        return None
+
+    async def _fetch(self, order: m.Import, name: str) -> _Fetched:
+        extent, pieces = order.extents[name], []
+        for start in range(0, extent.shape.nbytes, _PIECE_BYTES):
+            piece = pinned_bytes(min(_PIECE_BYTES, extent.shape.nbytes - start), self._device)
+            if order.opens_pool:
+                await asyncio.to_thread(_read, extent.path, extent.offset + start, piece)
+            else:
+                for index, part in enumerate(piece.split(_REMOTE_BYTES)):
+                    read = m.ReadEmbedding(order.job, name, start + index * _REMOTE_BYTES, len(part))
+                    part.numpy().data[:] = expect(m.Blob, await self._worker.link.call(read, timeout=None)).data
+            pieces.append(piece)
+        return _Fetched(extent.shape, pieces)
+
+    def _write(self, embedding: torch.Tensor, kernels: torch.Event | None, extent: m.Extent) -> None:
+        wait(kernels)
+        embedding, pool = embedding.contiguous(), self._pool.open(extent.path)
+        whole = Copies(*np.array([[embedding.data_ptr()], [pool.data_ptr() + extent.offset], [embedding.nbytes]]))
+        crossing.copy(Memory([embedding]), Memory([pool]), [whole])
+
+
+def _read(path: str, offset: int, into: torch.Tensor) -> None:
+    with Path(path).open("rb", buffering=0) as pool:
+        os.preadv(pool.fileno(), [into.numpy().data], offset)

@@ -1,0 +1,115 @@
+"""One rank's part in KV transfers: it offers its cache to readers, and loads pages beside the engine's steps."""
+
+import asyncio
+from collections.abc import Iterable
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+
+import torch
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.device.streams import SideStream, mark
+from ray_epd.connectors.layout.layout import Layout
+from ray_epd.connectors.layout.planes import Cache
+from ray_epd.connectors.messages.plugin_params import Settings
+from ray_epd.connectors.ranks.kv_reader import KVReader, Load, Source, read_all, report
+from ray_epd.connectors.ranks.spool import Spool, SpoolRoom
+from ray_epd.connectors.rpc.rank_link import RankLink
+from ray_epd.connectors.rpc.wire import Caller, CallError, until_closed
+from ray_epd.connectors.transports.mooncake import Mooncake
+from ray_epd.connectors.transports.p2p import P2P
+
+_PUT_WAIT_S = 30.0
+
+
+class KVRank:
+    def __init__(self, settings: Settings, host: str, engine: int, layout: Layout, caches: Iterable[Cache]) -> None:
+        self._cache = Memory(caches)
+        self._side = SideStream(self._cache.device)
+        self._loads: dict[str, Future[bool]] = {}
+        self._spools: dict[str, tuple[Source, Spool]] = {}
+        self._worker = RankLink(settings.worker, self._handle, self._side.enter)
+        transport = (
+            self._start_p2p(settings, host) if settings.backend == "p2p" else self._start_mooncake(settings, host)
+        )
+        self._reader = KVReader(layout, transport)
+        self._worker.introduce(m.Rank(engine, layout, transport.endpoint))
+
+    def _start_mooncake(self, settings: Settings, host: str) -> Mooncake:
+        mooncake = Mooncake(host, settings.protocol, self._side.enter)
+        mooncake.register(self._cache.regions)
+        return mooncake
+
+    def _start_p2p(self, settings: Settings, host: str) -> P2P:
+        """In the put modes, a quarter of the buffer stages chunks and the rest holds KV that has arrived early."""
+        buffer = torch.empty(settings.buffer_size, dtype=torch.uint8, device=self._cache.device)
+        staging = len(buffer) // (1 if settings.mode == "get" else 4) // 256 * 256
+        self._p2p, self._room = P2P(host, self._cache, buffer[:staging]), SpoolRoom(buffer[staging:])
+        self._worker.start(self._p2p.listen()).result()
+        return self._p2p
+
+    def start(self, load: Load) -> None:
+        self._loads[load.job] = self._worker.start(self._load(load, mark(self._cache.device)))
+
+    def offer(self, chunks: list[m.Computed]) -> None:
+        self._worker.start(self._offer(chunks, mark(self._cache.device)))
+
+    def take_ended(self) -> dict[str, bool]:
+        """Whether the pages arrived, for each load that has ended. A load is reported once."""
+        return {job: self._loads.pop(job).result() for job, load in list(self._loads.items()) if load.done()}
+
+    def wait_until_sent(self, jobs: list[str]) -> None:
+        """Blocks the engine, which is what p2p's `put` mode is for."""
+        with suppress(CallError):
+            self._worker.start(self._worker.link.call(m.AwaitJobs(tuple(jobs)), _PUT_WAIT_S)).result()
+
+    async def _offer(self, chunks: list[m.Computed], their_kernels: torch.Event | None) -> None:
+        if their_kernels is not None:
+            await asyncio.to_thread(their_kernels.synchronize)
+        await asyncio.gather(*(self._worker.link.call(chunk, timeout=None) for chunk in chunks))
+
+    async def _load(self, load: Load, earlier_kernels: torch.Event | None) -> bool:
+        if earlier_kernels is not None:
+            await asyncio.to_thread(earlier_kernels.synchronize)
+        if load.job in self._spools:
+            loaded = await report(load.job, self._p2p.name, 0, self._unspool(load))
+        else:
+            loaded = await self._reader.load(load)
+        await self._worker.link.call(loaded, timeout=None)
+        return loaded.error is None
+
+    async def _unspool(self, load: Load) -> int:
+        source, spool = self._spools[load.job]
+        await read_all(spool, source.copies(load))
+        return 0  # the bytes were counted when they arrived
+
+    async def _handle(self, message: m.Message, caller: Caller) -> None:
+        if isinstance(message, m.Prefetch):
+            await self._prefetch(message, caller)
+        elif isinstance(message, m.Settle):
+            await self._reader.settled()
+
+    async def _prefetch(self, prefetch: m.Prefetch, caller: Caller) -> None:
+        job, kv = prefetch.job, prefetch.kv
+        filled: list[tuple[Source, Spool]] = []
+
+        async def pull(source: Source) -> int:
+            parts = source.everything(kv)
+            nbytes = sum(part.nbytes for part in parts.values())
+            if (room := await self._room.take(held, prefetch.pool, max(1, nbytes))) is None:
+                raise CallError("neither the transfer buffer nor the pool has room")
+            spool = Spool(room, parts, self._cache)
+            await spool.fill(self._p2p)
+            filled.append((source, spool))
+            return nbytes
+
+        with ExitStack() as held:
+            loaded = await self._reader.confirmed(job, kv, kv.tokens, pull)
+            caller.reply(loaded)
+            if loaded.error is None:
+                self._spools[job] = filled[0]
+                try:
+                    await until_closed()
+                finally:
+                    await self._spools.pop(job)[1].drain()

@@ -1,0 +1,150 @@
+"""Brings one request's KV pages to one decode rank."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass
+from typing import Protocol
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.copies import Copies, UnsettledError
+from ray_epd.connectors.layout.layout import Layout, Tables
+from ray_epd.connectors.layout.planner import Planner
+from ray_epd.connectors.rpc.wire import Call, Peers, expect
+
+logger = logging.getLogger(__name__)
+
+_SOURCES_KEPT = 256
+_CHUNK_WAIT_S = 600.0
+
+
+class Readable(Protocol):
+    async def read(self, endpoint: str, copies: Copies) -> None: ...
+
+
+class Transport(Readable, Protocol):
+    name: str
+
+    async def settled(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Load:
+    job: str
+    kv: m.HeldKV
+    tables: Tables
+    start: int  # the tokens before this one are cached here already
+
+
+@dataclass(frozen=True)
+class Source:
+    planner: Planner
+    endpoints: dict[int, str]
+
+    def copies(self, load: Load) -> dict[str, Copies]:
+        return self.part(load, load.kv, load.start, range(len(load.kv.tables)))
+
+    def part(self, load: Load, kv: m.HeldKV | m.Computed, start: int, groups: Container[int]) -> dict[str, Copies]:
+        """The copies from token `start` on, for some of prefill's cache groups."""
+        plan = self.planner.plan(kv.tables, load.tables, start, kv.tokens, _turn(load.kv), groups)
+        return {self.endpoints[rank]: copies for rank, copies in plan.items()}
+
+    def everything(self, kv: m.HeldKV) -> dict[str, Copies]:
+        """All that `copies` could ask for, whatever pages decode allocates and has cached."""
+        plan = self.planner.outline(kv.tables, kv.tokens, _turn(kv))
+        return {self.endpoints[rank]: copies for rank, copies in plan.items()}
+
+
+def _turn(kv: m.HeldKV) -> int:
+    return crc32(kv.job.encode())
+
+
+def _still_stands(read: m.Computed, now: m.Computed | m.HeldKV) -> bool:
+    same_pages = all(later[: len(earlier)] == earlier for earlier, later in zip(read.tables, now.tables, strict=True))
+    return same_pages and read.preemptions == now.preemptions
+
+
+class KVReader:
+    """Its loads never raise. What they wrote may be used only if their result has no error."""
+
+    def __init__(self, layout: Layout, transport: Transport) -> None:
+        self._layout = layout
+        self._transport = transport
+        self._peers = Peers()
+        self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
+
+    async def load(self, load: Load) -> m.Loaded:
+        waits: list[float] = []
+
+        async def pull(source: Source) -> int:
+            if load.kv.tables:
+                return await read_all(self._transport, source.copies(load))
+            with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
+                return await self._chunk_by_chunk(source, load, prefill, waits)
+
+        loaded = await self.confirmed(load.job, load.kv, load.kv.tokens - load.start, pull)
+        return replace(loaded, waited=sum(waits))
+
+    async def _chunk_by_chunk(self, source: Source, load: Load, prefill: Call, waits: list[float]) -> int:
+        """A page that a chunk has filled in part is read again with the next."""
+        clock, nbytes = asyncio.get_running_loop().time, 0
+        read: m.Computed | None = None
+        while True:
+            began, reply = clock(), await prefill.next(_CHUNK_WAIT_S)
+            waits.append(clock() - began)
+            kv = reply if isinstance(reply, m.Computed) else expect(m.HeldKV, reply)
+            early = {group for group, table in enumerate((read or kv).tables) if table}
+            start = max(load.start, read.tokens) if read and _still_stands(read, kv) else load.start
+            nbytes += await read_all(self._transport, source.part(load, kv, start, early))
+            if isinstance(kv, m.HeldKV):
+                rest = source.part(load, kv, load.start, set(range(len(kv.tables))) - early)
+                return nbytes + await read_all(self._transport, rest)
+            read = kv
+
+    async def confirmed(
+        self, job: str, kv: m.HeldKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
+    ) -> m.Loaded:
+        """Runs `pull`, then asks prefill whether it held the pages until the end."""
+
+        async def pull_and_confirm() -> int:
+            nbytes = await pull(await self._source(kv))
+            expect(m.Confirm, await self._peers.call(kv.worker, m.Confirm(kv.job)))
+            return nbytes
+
+        return await report(job, self._transport.name, tokens, pull_and_confirm())
+
+    async def settled(self) -> None:
+        await self._transport.settled()
+
+    async def _source(self, kv: m.HeldKV) -> Source:
+        key = (kv.worker, kv.engine)
+        if key not in self._sources:
+            ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
+            planner = Planner([rank.layout for rank in ranks], self._layout, self._transport.name != "mooncake")
+            self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})
+            if len(self._sources) > _SOURCES_KEPT:
+                self._sources.popitem(last=False)
+        self._sources.move_to_end(key)
+        return self._sources[key]
+
+
+async def read_all(transport: Readable, plan: dict[str, Copies]) -> int:
+    """Waits for every read to end, even after one has failed. Returns the bytes read."""
+    reads = (transport.read(endpoint, copies) for endpoint, copies in plan.items())
+    if errors := [error for error in await asyncio.gather(*reads, return_exceptions=True) if error]:
+        raise max(errors, key=lambda error: isinstance(error, UnsettledError))
+    return sum(copies.nbytes for copies in plan.values())
+
+
+async def report(job: str, transport: str, tokens: int, transfer: Awaitable[int]) -> m.Loaded:
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    try:
+        return m.Loaded(job, transport, tokens, await transfer, clock() - began)
+    except Exception as error:
+        logger.warning("KV for job %s did not arrive: %r", job, error)
+        return m.Loaded(job, transport, 0, 0, clock() - began, repr(error), isinstance(error, UnsettledError))

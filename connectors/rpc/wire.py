@@ -1,0 +1,430 @@
+"""Calls between our processes: msgpack over TCP, with no pickle.
+
+A call stays open until the handler returns, the caller closes it, or the link breaks. The last two cancel the handler.
+So a handler that holds something in a `with` block has exactly one owner, and cannot leak it:
+
+    with link.open(Lease(key)) as call:      # the pool holds the entry...
+        extent = await call.next(timeout=5)
+        ...                                  # ...until here, or until this process dies
+
+While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, and nothing of theirs is
+encoded. Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
+"""
+
+import asyncio
+import hmac
+import itertools
+import logging
+import math
+import secrets
+import struct
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import partial
+from typing import Any, NoReturn, Self, TypeVar, Union, cast
+
+import msgspec
+
+from ray_epd.connectors import messages
+from ray_epd.connectors.messages import Address, Message
+from ray_epd.connectors.rpc.background import Background
+
+logger = logging.getLogger(__name__)
+
+CALL_TIMEOUT_S = 10.0
+ASK_TIMEOUT_S = 2.0
+SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing, or read nothing, for this long
+
+_FULL_BYTES = 16 << 20  # while this much waits for the peer, all that can wait does
+_BACKLOG_LIMIT_BYTES = 1 << 30  # besides the largest message, which may have any size
+_WRITE_BYTES = 256 << 10  # the transport gets this much at a time, so that we see whether a large message moves
+_TOKEN_BYTES = 32
+_LENGTH = struct.Struct("<Q")
+_ENOUGH = Message()
+M = TypeVar("M", bound=Message)
+
+
+class CallError(Exception):
+    """The call failed, timed out, or was answered with something unexpected."""
+
+
+class LinkError(CallError):
+    """The peer is dead or hung."""
+
+
+class UnreachableError(LinkError):
+    """The peer never saw the call."""
+
+
+class CrashError(LinkError):
+    """The peer's engine has failed by itself."""
+
+    def __init__(self, crash: messages.Crashed) -> None:
+        super().__init__(f"its engine crashed ({crash.cause})")
+        self.crash = crash
+
+
+@dataclass(frozen=True)
+class Caller:
+    link: "Link"
+    reply: Callable[[Message], None]
+
+
+Handler = Callable[[Message, Caller], Coroutine[Any, Any, Message | None]]
+
+
+async def until_closed() -> NoReturn:
+    """Keeps a handler, and what it holds, until its call is closed."""
+    while True:
+        await asyncio.Event().wait()
+
+
+def expect(kind: type[M], message: Message | None) -> M:
+    if not isinstance(message, kind):
+        if isinstance(message, messages.Crashed):
+            raise CrashError(message)
+        raise CallError(f"expected {kind.__name__}, got {type(message).__name__}")
+    return message
+
+
+class _Op(IntEnum):
+    OPEN = 0
+    CLOSE = 1
+    REPLY = 2
+    RETURN = 3
+    RAISE = 4
+    BEAT = 5
+
+
+_DECODER = msgspec.msgpack.Decoder(tuple[_Op, int, Union[(*messages.ALL, str, None)]])  # type: ignore[valid-type]
+
+
+class Inbox:
+    """Messages in order, and then an end: None, or an error."""
+
+    def __init__(self) -> None:
+        self._items: asyncio.Queue[Message | Exception | None] = asyncio.Queue()
+        self._take: Callable[[Message], object] | None = None
+
+    def put(self, item: Message | Exception | None) -> None:
+        if self._take is not None and isinstance(item, Message):
+            try:
+                if not self._take(item):
+                    return
+                item = _ENOUGH
+            except Exception as error:
+                item = error
+        self._take = None
+        self._items.put_nowait(item)
+
+    async def next(self, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
+        """The next message, or the end for ever after."""
+        item = await (self._items.get() if timeout is None else self._get_within(timeout))
+        if isinstance(item, Message):
+            return item
+        self._items.put_nowait(item)
+        if item is not None:
+            raise item
+        return None
+
+    async def _get_within(self, timeout: float) -> Message | Exception | None:
+        """Waits a second at a time, so that a stall of our own counts as one second and is not blamed on the peer."""
+        for waited in range(math.ceil(timeout)):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(1, timeout - waited)):
+                    return await self._items.get()
+        if self._items.empty():
+            raise CallError(f"no reply in {timeout:g} s")
+        return self._items.get_nowait()
+
+    async def drain(self, take: Callable[[Message], object]) -> None:
+        """Hands over each message as it arrives, with no switch of tasks, until `take` returns something true."""
+        earlier = [self._items.get_nowait() for _ in range(self._items.qsize())]
+        self._take = take
+        try:
+            for item in earlier:
+                self.put(item)
+            if await self.next(timeout=None) is not _ENOUGH:
+                raise CallError("the replies ended early")
+        finally:
+            self._take = None
+
+
+class Call(Inbox):
+    """The caller's end: replies, then the handler's result. Leaving the `with` block closes it, harmlessly twice."""
+
+    def __init__(self, close: Callable[[], None]) -> None:
+        super().__init__()
+        self.close = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Backlog:
+    """The frames that the transport has not been given yet."""
+
+    def __init__(self) -> None:
+        self._parts: deque[bytes | memoryview] = deque()
+        self.size = 0
+        self.largest = 0  # of the frames since it was last empty
+
+    def add(self, frame: bytes) -> None:
+        self._parts += (_LENGTH.pack(len(frame)) + frame,) if len(frame) < _WRITE_BYTES else _in_parts(frame)
+        self.largest = max(self.largest if self.size else 0, len(frame))
+        self.size += _LENGTH.size + len(frame)
+
+    def take(self) -> bytes:
+        """The bytes for one write."""
+        parts, enough = [], max(0, self.size - _WRITE_BYTES)
+        while self.size > enough:
+            parts.append(self._parts.popleft())
+            self.size -= len(parts[-1])
+        return b"".join(parts)
+
+
+def _in_parts(frame: bytes) -> tuple[bytes | memoryview, ...]:
+    view = memoryview(frame)
+    return _LENGTH.pack(len(frame)), *(view[at : at + _WRITE_BYTES] for at in range(0, len(frame), _WRITE_BYTES))
+
+
+class Link(asyncio.Protocol):
+    """One connection, on which either side may call. Small messages of one turn of the event loop are one write."""
+
+    def __init__(self, handler: Handler | None, token: str, *, dialing: bool, watched: bool = True) -> None:
+        self._handler = handler
+        self._token = token.encode()
+        self._greeted = dialing
+        self._watched = watched
+        self._loop = asyncio.get_running_loop()
+        self._received = bytearray()
+        self._backlog = _Backlog()
+        self._unopened: dict[int, Message] = {}  # calls that wait for room in the backlog
+        self._has_room = asyncio.Event()
+        self._paused = False  # the transport takes no more until the peer has read some
+        self._ids = itertools.count()
+        self._calls: dict[int, Call] = {}
+        self._served: dict[int, asyncio.Task[None]] = {}
+        self._running = Background()  # also those that are cleaning up after a close
+        self._silent_s = self._paused_s = 0
+        self.closed = asyncio.Event()
+
+    def open(self, message: Message) -> Call:
+        call_id = next(self._ids)
+        call = Call(partial(self._close_call, call_id))
+        if self.closed.is_set():
+            call.put(LinkError("the link is closed"))
+        elif self._unopened or self._is_full():
+            self._calls[call_id], self._unopened[call_id] = call, message
+        else:
+            self._send(_Op.OPEN, call_id, message)
+            self._calls[call_id] = call
+        return call
+
+    async def call(self, message: Message, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
+        with self.open(message) as call:
+            return await call.next(timeout)
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        if self._greeted:
+            self._transport.write(self._token + bytes([self._watched]))
+        self._loop.call_later(1, self._tick)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+        self._backlog = _Backlog()
+        self._unopened.clear()
+        while self._calls:
+            self._calls.popitem()[1].put(LinkError("the link broke"))
+        while self._served:
+            self._served.popitem()[1].cancel()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+
+    def resume_writing(self) -> None:
+        self._paused, self._paused_s = False, 0
+        self._loop.call_soon(self._flush)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        if not self._greeted:
+            if len(received) <= _TOKEN_BYTES:
+                return
+            if not hmac.compare_digest(received[:_TOKEN_BYTES], self._token):
+                self.close()
+                return
+            self._greeted, self._watched = True, bool(received[_TOKEN_BYTES])
+            del received[: _TOKEN_BYTES + 1]
+        self._silent_s = 0
+        while len(received) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                break
+            envelope = _DECODER.decode(received[_LENGTH.size : end])
+            del received[:end]
+            self._dispatch(*envelope)
+
+    def _dispatch(self, op: _Op, call_id: int, body: Any) -> None:
+        if op is _Op.OPEN:
+            self._served[call_id] = self._running.start(self._serve(call_id, body))
+        elif op is _Op.CLOSE:
+            if served := self._served.pop(call_id, None):
+                served.cancel()
+        elif op is not _Op.BEAT and (call := self._calls.get(call_id)):
+            call.put(CallError(body) if op is _Op.RAISE else body)
+            if op is not _Op.REPLY:
+                call.put(None)
+                del self._calls[call_id]
+
+    async def _serve(self, call_id: int, message: Message) -> None:
+        try:
+            if self._handler is None:
+                raise CallError("this end of the link takes no calls")
+            await self._room()
+            result = await self._handler(message, Caller(self, partial(self._send, _Op.REPLY, call_id)))
+            await self._room()
+            self._send(_Op.RETURN, call_id, result)
+        except Exception as error:
+            if not isinstance(error, CallError):
+                logger.exception("%s failed", type(message).__name__)
+            self._send(_Op.RAISE, call_id, f"{type(error).__name__}: {error}")
+        finally:
+            self._served.pop(call_id, None)
+
+    def _close_call(self, call_id: int) -> None:
+        if call := self._calls.pop(call_id, None):
+            call.put(None)
+            if self._unopened.pop(call_id, None) is None:
+                self._send(_Op.CLOSE, call_id)
+
+    def _is_full(self) -> bool:
+        return self._backlog.size >= _FULL_BYTES
+
+    async def _room(self) -> None:
+        while self._is_full():
+            self._has_room.clear()
+            await self._has_room.wait()
+
+    def _send(self, op: _Op, call_id: int = 0, body: Message | str | None = None) -> None:
+        if self._transport.is_closing():
+            return
+        frame, backlog = msgspec.msgpack.encode((op, call_id, body)), self._backlog
+        if not backlog.size:
+            self._loop.call_soon(self._flush)
+        backlog.add(frame)
+        if backlog.size - backlog.largest > _BACKLOG_LIMIT_BYTES:
+            self._give_up()
+
+    def _flush(self) -> None:
+        while self._backlog.size and not self._paused and not self._transport.is_closing():
+            self._transport.write(self._backlog.take())
+        if not self._is_full():
+            self._has_room.set()
+            self._open_waiting()
+
+    def _open_waiting(self) -> None:
+        while self._unopened and not self._is_full():
+            call_id = next(iter(self._unopened))
+            try:
+                self._send(_Op.OPEN, call_id, self._unopened.pop(call_id))
+            except Exception as error:  # it cannot be encoded, which `open` would have raised
+                self._calls.pop(call_id).put(error)
+
+    def _give_up(self) -> None:
+        logger.warning("Closing a link whose peer does not read; %d bytes wait for it", self._backlog.size)
+        self.close()
+
+    def _tick(self) -> None:
+        """Counts ticks and not seconds, so that a stall of our own is not blamed on the peer."""
+        if self.closed.is_set() or not self._watched:
+            return
+        self._silent_s += 1
+        if self._silent_s > SILENCE_LIMIT_S:
+            self.close()
+            return
+        self._paused_s += self._paused
+        if self._paused_s > SILENCE_LIMIT_S:
+            self._give_up()
+            return
+        if self._greeted:
+            self._send(_Op.BEAT)
+        self._loop.call_later(1, self._tick)
+
+
+async def listen(host: str, handler: Handler) -> Address:
+    """Serves on a free port for as long as the event loop runs."""
+    token = secrets.token_hex(_TOKEN_BYTES // 2)
+    server = await asyncio.get_running_loop().create_server(lambda: Link(handler, token, dialing=False), host, 0)
+    return Address(host, server.sockets[0].getsockname()[1], token)
+
+
+async def dial(address: Address, handler: Handler | None = None, *, watched: bool = True) -> Link:
+    """An unwatched link has no limits in time, so what it holds outlasts any stall."""
+    try:
+        async with asyncio.timeout(CALL_TIMEOUT_S):
+            _, link = await asyncio.get_running_loop().create_connection(
+                lambda: Link(handler, address.token, dialing=True, watched=watched), address.host, address.port
+            )
+    except OSError as error:
+        raise UnreachableError(f"cannot reach {address}: {error!r}") from None
+    return link
+
+
+class Peers:
+    """One link to each address, dialed on first use and again after it breaks."""
+
+    def __init__(self, *, watched: bool = True) -> None:
+        self._watched = watched
+        self._links: dict[Address, Link] = {}
+        self._dialing: dict[Address, asyncio.Task[Link | UnreachableError]] = {}
+
+    async def link(self, address: Address) -> Link:
+        if (link := self._links.get(address)) and not link.closed.is_set():
+            return link
+        if address not in self._dialing:  # a burst of callers shares one try, or it would overrun the peer's listener
+            self._dialing[address] = asyncio.create_task(self._dial(address))
+        if isinstance(dialed := await asyncio.shield(self._dialing[address]), UnreachableError):
+            raise UnreachableError(*dialed.args)
+        return dialed
+
+    async def _dial(self, address: Address) -> Link | UnreachableError:
+        """Returns its error, since all who waited for it may have left."""
+        try:
+            link = await dial(address, watched=self._watched)
+        except UnreachableError as error:
+            return error
+        finally:
+            del self._dialing[address]
+        self._links = {known: other for known, other in self._links.items() if not other.closed.is_set()}
+        self._links[address] = link
+        return link
+
+    async def open(self, address: Address, message: Message) -> Call:
+        return (await self.link(address)).open(message)
+
+    async def call(self, address: Address, message: Message, timeout: float = CALL_TIMEOUT_S) -> Message | None:
+        return await (await self.link(address)).call(message, timeout)
+
+    async def ask(self, address: Address | None, message: Message) -> Message | None:
+        """For figures, which must not hang on one process. None unless it answers soon."""
+        with suppress(CallError, TimeoutError):
+            async with asyncio.timeout(ASK_TIMEOUT_S):
+                return await self.call(address, message) if address else None
+        return None
+
+    def drop(self, address: Address) -> None:
+        """Fails every call that is open to this address."""
+        if link := self._links.pop(address, None):
+            link.close()

@@ -1,0 +1,141 @@
+"""The point-to-point transport: pairs ranks on demand, and has one send what the other asks for."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, TypeVar
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+import msgspec
+import numpy as np
+import torch
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.device.memory import Memory
+from ray_epd.connectors.device.streams import SideStream
+from ray_epd.connectors.layout.copies import Copies, TransferError
+from ray_epd.connectors.rpc import wire
+from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.transports import collectives, p2p_channel
+from ray_epd.connectors.transports.p2p_channel import Staging
+
+T = TypeVar("T")
+
+_SLOTS = 2  # for each direction, so that one slow peer does not stop the others
+_CONNECT_LIMIT_S = 90.0
+
+
+class _End:
+    """One end of a channel, and the thread that uses it."""
+
+    channel: p2p_channel.Channel
+
+    def __init__(self, side: SideStream) -> None:
+        self.name = uuid4().hex
+        self._thread = side.thread()
+
+    async def connect(self, store: Callable[[], Any], name: str, end: int, host: str, staging: Staging) -> None:
+        """NCCL waits for ever for a peer that dies just now. The thread then stays behind, with no memory of ours."""
+
+        def connect() -> None:
+            self.channel = p2p_channel.Channel(store(), name, end, host, staging)
+
+        try:
+            await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(connect)), _CONNECT_LIMIT_S)
+        except (TimeoutError, RuntimeError) as error:
+            raise TransferError(f"p2p could not connect: {str(error) or 'the peer did not answer'}") from None
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Even if cancelled, it ends only when the thread has let go of the memory."""
+        work = asyncio.wrap_future(self._thread.submit(function, *args))
+        try:
+            return await asyncio.shield(work)
+        finally:
+            await asyncio.gather(work, return_exceptions=True)
+
+    def close(self) -> None:
+        def close() -> None:
+            if hasattr(self, "channel"):  # asked only now, since a `connect` that was given up on may have ended
+                self.channel.close()
+
+        self._thread.submit(close)
+        self._thread.shutdown(wait=False)
+
+
+class P2P:
+    name = "p2p"
+    endpoint: str
+
+    def __init__(self, host: str, cache: Memory, buffer: torch.Tensor) -> None:
+        """Make it on the model's thread, once vLLM has its own process groups."""
+        collectives.prepare(cache.device)
+        self._host, self._cache, self._side = host, cache, SideStream(cache.device)
+        self._outgoing, self._incoming = (Staging(half, _SLOTS) for half in buffer.chunk(2))
+        self._senders: dict[str, _End] = {}
+        self._receivers: dict[str, tuple[_End, wire.Link]] = {}
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._watchers = Background()
+
+    async def listen(self) -> None:
+        self.endpoint = msgspec.json.encode(await wire.listen(self._host, self._handle)).decode()
+
+    async def read(self, endpoint: str, copies: Copies, into: Memory | None = None) -> None:
+        """Transfers from one peer go one at a time. After a failure, the next one pairs anew."""
+        async with self._turns.setdefault(endpoint, asyncio.Lock()):
+            end, link = self._receivers.get(endpoint) or await self._pair(endpoint)
+            try:
+                with link.open(m.Send(end.name, copies.source.tobytes(), copies.size.tobytes())) as sent:
+                    await end.run(end.channel.receive, into or self._cache, copies)
+                    await sent.next()
+            except Exception as error:
+                self._receivers.pop(endpoint, None)
+                link.close()
+                raise TransferError(f"p2p could not read: {error}") from None
+
+    async def settled(self) -> None:
+        """A read that has ended writes nothing more."""
+
+    async def _pair(self, endpoint: str) -> tuple[_End, wire.Link]:
+        address, end = msgspec.json.decode(endpoint, type=m.Address), _End(self._side)
+        with ExitStack() as undo:
+            undo.callback(end.close)
+            link = await wire.dial(address)
+            undo.callback(link.close)
+            pairing = link.open(m.Pair(end.name))  # stays open for as long as the link
+            store = partial(p2p_channel.join_store, address.host, wire.expect(m.Meet, await pairing.next()).port)
+            await end.connect(store, end.name, p2p_channel.RECEIVER, self._host, self._incoming)
+            wire.expect(m.Pair, await pairing.next())
+            undo.pop_all()
+        self._receivers[endpoint] = (end, link)
+        self._watchers.start(self._unpair_with_link(endpoint, end, link))
+        return end, link
+
+    async def _unpair_with_link(self, endpoint: str, end: _End, link: wire.Link) -> None:
+        await link.closed.wait()
+        if self._receivers.get(endpoint) == (end, link):
+            del self._receivers[endpoint]
+        end.close()
+
+    async def _handle(self, message: m.Message, caller: wire.Caller) -> None:
+        match message:
+            case m.Pair(name=name):
+                store, end = p2p_channel.host_store(self._host), _End(self._side)
+                try:
+                    caller.reply(m.Meet(store.port))
+                    await end.connect(lambda: store, name, p2p_channel.SENDER, self._host, self._outgoing)
+                    self._senders[name] = end
+                    caller.reply(message)
+                    await wire.until_closed()
+                finally:
+                    self._senders.pop(name, None)
+                    end.close()
+            case m.Send(pair=name, addresses=addresses, sizes=sizes):
+                end, source = self._senders[name], np.frombuffer(addresses, np.int64)
+                with suppress(TransferError):
+                    return await end.run(
+                        end.channel.send, self._cache, Copies(source, source, np.frombuffer(sizes, np.int64))
+                    )
+                caller.link.close()
+        return None
