@@ -1,6 +1,13 @@
-"""The import rules of docs/architecture.md."""
+"""The rules of the source tree, as docs/architecture.md and each package's `__init__.py` state them."""
 
 import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -8,47 +15,52 @@ import pytest
 ROOT = Path(__file__).parents[2]
 LAYERS = ["app", "actors", "connectors", "configs"]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
+SUBPACKAGES = sorted({source.rpartition("/")[0] for source in SOURCES} - set(LAYERS))
 MAY_IMPORT_VLLM = {
-    "app/fingerprints.py",
-    "app/front_end.py",
-    "app/media_cache.py",
-    "app/media_checks.py",
-    "app/media_decode.py",
-    "app/media_download.py",
-    "app/media_fetch.py",
-    "app/media_keys.py",
-    "app/media_memory.py",
-    "app/relay.py",
-    "app/rendered_media.py",
-    "app/request_checks.py",
-    "app/request_metrics.py",
-    "app/stalls.py",
-    "app/validation.py",
-    "app/vllm_request.py",
-    "actors/engine.py",
-    "actors/engine_config.py",
-    "actors/probe.py",
-    "actors/scheduler_limits.py",
-    "connectors/ec_plugin.py",
-    "connectors/kv_plugin.py",
-    "connectors/prefix_plugin.py",
-    "connectors/prefix_store.py",
-    "connectors/replay_plugin.py",
-    "connectors/replay_v1_plugin.py",
-    "connectors/vllm_layout.py",
+    "actors/engine/client.py",
+    "actors/engine/config.py",
+    "actors/engine/scheduler_limits.py",
+    "actors/worker/probe.py",
+    "app/media/cache.py",
+    "app/media/checks.py",
+    "app/media/decode.py",
+    "app/media/download.py",
+    "app/media/fetch.py",
+    "app/media/keys.py",
+    "app/media/memory.py",
+    "app/media/rendered.py",
+    "app/vllm_api/build.py",
+    "app/vllm_api/engine_client.py",
+    "app/vllm_api/fingerprints.py",
+    "app/vllm_api/request.py",
+    "app/vllm_api/request_checks.py",
+    "app/vllm_api/request_metrics.py",
+    "app/vllm_api/stalls.py",
+    "app/vllm_api/validation.py",
+    "connectors/plugins/ec_plugin.py",
+    "connectors/plugins/kv_plugin.py",
+    "connectors/plugins/prefix_plugin.py",
+    "connectors/plugins/prefix_store.py",
+    "connectors/plugins/replay_plugin.py",
+    "connectors/plugins/replay_v1_plugin.py",
+    "connectors/plugins/vllm_layout.py",
 }
-NEED_ONLY_TORCH_AND_NUMPY = {
-    f"connectors/{name}.py"
-    for names in (
-        ("background", "layout", "planes", "copies", "planner", "page_format"),
-        ("streams", "device", "crossing", "page_copier", "pool_map", "collectives", "channel", "mooncake", "rdma"),
-    )
-    for name in names
+NEED_ONLY_TORCH_AND_NUMPY = {  # since `make test-device` runs where nothing else is installed
+    source
+    for source in SOURCES
+    if source.startswith(("connectors/layout", "connectors/device", "connectors/transports"))
+} - {"connectors/layout/prefix_keys.py", "connectors/transports/p2p.py"} | {
+    "connectors/rpc/__init__.py",
+    "connectors/rpc/background.py",
 }
+
+
+def nodes(source):
+    return ast.walk(ast.parse((ROOT / source).read_text()))
 
 
 def imports(source):
-    for node in ast.walk(ast.parse((ROOT / source).read_text())):
+    for node in nodes(source):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -56,10 +68,70 @@ def imports(source):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_imports_run_one_way(source):
-    used = {name[1] for name in imports(source) if name[0] == "ray_epd"}
-    assert used <= set(LAYERS[LAYERS.index(source.partition("/")[0]) :])
+def file_of(name):
+    """The source that defines a dotted name of ours, or None."""
+    for length in (len(name), len(name) - 1):
+        path = "/".join(name[1:length])
+        for source in (f"{path}.py", f"{path}/__init__.py"):
+            if source in SOURCES:
+                return source
+    return None
+
+
+IMPORTED = {source: {file_of(name) for name in imports(source) if name[0] == "ray_epd"} for source in SOURCES}
+
+
+def room_of(source):
+    """The sub-package, or the module that stands beside the sub-packages."""
+    return "/".join(source.split("/")[:2]).removesuffix(".py")
+
+
+def test_imports_run_down_the_four_layers():
+    for source, used in IMPORTED.items():
+        below = tuple(LAYERS[LAYERS.index(source.partition("/")[0]) :])
+        assert all(other.startswith(below) for other in used), source
+
+
+@pytest.mark.parametrize("package", SUBPACKAGES)
+def test_a_package_imports_from_its_layer_only_what_it_says(package):
+    layer, _, own = package.partition("/")
+    docstring = ast.get_docstring(ast.parse((ROOT / package / "__init__.py").read_text()))
+    said = re.search(rf"May import from {layer}: ([^.]+)\.", docstring)
+    assert said, "its docstring must say what it may import"
+    used = {room_of(other) for source in SOURCES if room_of(source) == package for other in IMPORTED[source]}
+    neighbours = {room.partition("/")[2] for room in used if room.startswith(layer)} - {own}
+    assert neighbours <= set(re.findall(r"\w+", said[1])) - {"nothing"}
+
+
+@pytest.mark.parametrize("unit", [str, room_of], ids=["modules", "packages"])
+def test_no_import_runs_in_a_circle(unit):
+    graph = defaultdict(set)
+    for source, used in IMPORTED.items():
+        graph[unit(source)] |= set(map(unit, used)) - {unit(source)}
+    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+
+
+@pytest.mark.parametrize("package", LAYERS + SUBPACKAGES)
+def test_a_package_has_about_a_dozen_modules_at_most(package):
+    assert len(list((ROOT / package).glob("[!_]*.py"))) <= 13
+
+
+def test_no_class_name_is_used_twice():
+    homes = defaultdict(list)
+    for source in SOURCES:
+        for node in nodes(source):
+            if isinstance(node, ast.ClassDef):
+                homes[node.name.lstrip("_")].append(source)
+    assert not {name: sources for name, sources in homes.items() if len(sources) > 1}
+
+
+def test_module_paths_in_strings_exist():
+    """vLLM, Ray and our child processes import these by name, so no other check would see a wrong one."""
+    for source in [*SOURCES, "Dockerfile", "pyproject.toml", "docs/api.md"]:
+        for path in re.findall(rf"ray_epd\.(?:{'|'.join(LAYERS)})[\w.]*\w", (ROOT / source).read_text()):
+            name = path.split(".")
+            assert (home := file_of(name)), f"{path} in {source}"
+            assert name[-1] in home or name[-1] in (ROOT / home).read_text(), f"{path} in {source}"
 
 
 def test_only_the_named_modules_import_vllm():
@@ -74,8 +146,33 @@ def test_connectors_and_configs_know_nothing_of_ray():
 
 @pytest.mark.parametrize("source", sorted(NEED_ONLY_TORCH_AND_NUMPY))
 def test_layouts_planner_and_transports_stand_alone(source):
-    from sys import stdlib_module_names
-
+    assert IMPORTED[source] <= NEED_ONLY_TORCH_AND_NUMPY
     for name in imports(source):
-        ours = name[0] == "ray_epd" and f"{name[1]}/{name[2]}.py" in NEED_ONLY_TORCH_AND_NUMPY
-        assert ours or name[0] in {"torch", "torch_npu", "numpy", "mooncake", *stdlib_module_names}, name
+        assert name[0] in {"ray_epd", "torch", "torch_npu", "numpy", "mooncake", *sys.stdlib_module_names}, name
+
+
+_IMPORT_ALL = """
+import importlib, sys
+for name in sys.argv[2:]:
+    file = importlib.import_module(name).__file__
+    assert file.startswith(sys.argv[1]), f"{name} came from {file}"
+"""
+
+
+@pytest.mark.ci
+def test_a_built_wheel_has_every_file_and_every_module_imports_from_it(tmp_path):
+    """An editable install finds a package that pyproject.toml has left out."""
+    tree, site = tmp_path / "tree", tmp_path / "site"
+    for layer in LAYERS:
+        shutil.copytree(ROOT / layer, tree / layer, ignore=shutil.ignore_patterns("__pycache__"))
+    files = {f"ray_epd/{path.relative_to(tree)}" for path in tree.rglob("*") if path.is_file()}
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tree)
+    subprocess.run([sys.executable, "-m", "uv", "build", "--quiet", "--wheel", "-o", tmp_path, tree], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if name.startswith("ray_epd/")} == files
+        wheel.extractall(site)
+    modules = [
+        "ray_epd." + source.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for source in SOURCES
+    ]
+    subprocess.run([sys.executable, "-c", _IMPORT_ALL, site, *modules], cwd=site, check=True)
