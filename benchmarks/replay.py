@@ -39,9 +39,10 @@ def full_attention(trace, utilisation=UTILISATION):
     spec = CacheSpec(Hashing(BLOCK, ""), (Group(0, BLOCK, None),))
     view = FleetView()
     members = [
-        m.Member(str(n), "decode", "ready", "", address=m.Address("", n, ""), cache=spec) for n in range(WORKERS)
+        m.Member(id=str(n), role="decode", state="ready", actor="", address=m.Address("", n, ""), cache=spec)
+        for n in range(WORKERS)
     ]
-    view.update(m.Members(tuple(members)))
+    view.update(m.Members(workers=tuple(members)))
     for worker in view.workers.values():
         worker.speeds = m.Speeds(token=token_s)
     caches = {name: OrderedDict() for name in view.workers}

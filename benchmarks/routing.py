@@ -27,12 +27,21 @@ def _measure(spec):
     rng, view = random.Random(0), FleetView()
     workers = [
         m.Member(
-            str(n), ("prefill", "decode")[n % 2], "ready", "", str(n // 8), address=m.Address("", n, ""), cache=spec
+            id=str(n),
+            role=("prefill", "decode")[n % 2],
+            state="ready",
+            actor="",
+            node=str(n // 8),
+            address=m.Address("", n, ""),
+            cache=spec,
         )
         for n in range(WORKERS)
     ]
     view.update(
-        m.Members(tuple(workers), tuple(m.ConnectorInfo("", str(n), 0, m.Address("p", n, "")) for n in range(NODES)))
+        m.Members(
+            workers=tuple(workers),
+            connectors=tuple(m.ConnectorInfo("", str(n), 0, m.Address("p", n, "")) for n in range(NODES)),
+        )
     )
     hashes = [rng.randbytes(8).hex() for _ in range(TOKENS // spec.block)]
     for holder in view.holders.values():

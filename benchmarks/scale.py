@@ -34,13 +34,23 @@ class _Engine:
     async def run(self, job, *_):
         steps = Inbox()
         if job.stage == "prefill":
-            steps.put(m.HeldKV(self.address, job.id, 0, PROMPT - 1, 0, 0, (tuple(range(PROMPT // 16)),)))
+            steps.put(
+                m.HeldKV(
+                    worker=self.address,
+                    job=job.id,
+                    engine=0,
+                    tokens=PROMPT - 1,
+                    cached_tokens=0,
+                    cacheable_tokens=0,
+                    tables=(tuple(range(PROMPT // 16)),),
+                )
+            )
         for n in range(ANSWER if job.stage == "decode" else 0):
             steps.put(m.Output([bytearray(64)], 0, n == ANSWER - 1))
         yield steps
 
     def status(self):
-        return m.WorkerStatus(0, 0, 0)
+        return m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0)
 
 
 class _Request:
@@ -65,7 +75,16 @@ def _workers(count, pipe):
         jobs.engine = _Engine()
         address = jobs.engine.address = await listen(HOST, jobs.handle)
         role = ("prefill", "decode")[n % 2]
-        return m.Member(str(n), role, "ready", "", str(n // 8), address=address, kv_tokens=1 << 24, cache=CACHE)
+        return m.Member(
+            id=str(n),
+            role=role,
+            state="ready",
+            actor="",
+            node=str(n // 8),
+            address=address,
+            kv_tokens=1 << 24,
+            cache=CACHE,
+        )
 
     async def main():
         pipe.send([await start(n) for n in range(count)])

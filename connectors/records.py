@@ -4,11 +4,11 @@ from msgspec import Struct
 
 
 class Record(Struct, frozen=True):
-    pass
+    """A part of a message."""
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    pass
+    """What can be sent by itself. On the wire it is an array: the name of its class, then its fields."""
 
 
 class Address(Record, frozen=True):
@@ -23,13 +23,13 @@ class Address(Record, frozen=True):
 
 
 class Shape(Message, frozen=True):
-    """An entry of a pool."""
+    """What an entry of a pool is: an embedding, or a page of a cached prefix."""
 
     dtype: str
     dims: tuple[int, ...]
     nbytes: int
     worth: float = 1e-9  # seconds of compute that each byte saves
-    parent: str | None = None  # the entry that it builds on
+    parent: str | None = None  # the key of the page before it in its prefix, without which it is useless
 
 
 class Speeds(Record, frozen=True):
@@ -50,7 +50,7 @@ class Usage(Record, frozen=True):
     busy_seconds: float = 0.0  # since the start
 
 
-class EngineFacts(Record, frozen=True):
+class EngineFacts(Record, frozen=True, kw_only=True):
     """Settings as vLLM and its platform have resolved them."""
 
     dtype: str

@@ -104,7 +104,7 @@ class VllmEngine:
                 await self._client.abort_requests_async([job.id])
                 if embeddings or job.publish or (pages and running.last_output is None):
                     await self.ping()
-            if job.stage == "prefill" and not self._handoff.stock:
+            if job.stage == "prefill" and self._handoff.needs_release:
                 await self.release(job.id, engine)
 
     async def release(self, job: str, engine: int) -> None:
@@ -130,7 +130,7 @@ class VllmEngine:
 
     def probe_requests(self) -> tuple[m.Frames, m.Frames]:
         """A short prompt that no cache has, as prefill and as decode see it."""
-        lengths = (4 if self._handoff.stock else 3, 4)
+        lengths = (4 if self._handoff.cuts_last_token else 3, 4)
         prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in lengths)
         prefill.cache_salt = decode.cache_salt = uuid4().hex
         return encode_request(prefill), encode_request(decode)
@@ -140,7 +140,12 @@ class VllmEngine:
         running = min(len(self._running), reported or int(any(not r.job.kv for r in self._running.values())))
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
-        return m.WorkerStatus(running, len(self._running) - running, held, blocks * len(self.engines))
+        return m.WorkerStatus(
+            running=running,
+            waiting=len(self._running) - running,
+            kv_blocks_held=held,
+            kv_blocks_total=blocks * len(self.engines),
+        )
 
     def facts(self) -> EngineFacts:
         model, cache = self._config.model_config, self._config.cache_config
@@ -168,22 +173,23 @@ class VllmEngine:
 
     def _translate(
         self, running: _Running, output: EngineCoreOutput, step: EngineCoreOutputs
-    ) -> m.Output | m.HeldKV | CallError:
+    ) -> m.Output | m.Prefilled | CallError:
         job, stats = running.job, output.prefill_stats
-        stock_load = self._handoff.stock and job.kv is not None
         if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or self._lost_load(job, output)):
             return CallError(f"the engine failed the {job.stage} job")
-        if job.stage != "prefill":
-            if stock_load and stats and stats.num_external_cached_tokens:
-                name = self._config.kv_transfer_config.kv_connector
-                running.steps.put(m.Loaded(job.id, name, stats.num_external_cached_tokens, 0, 0))
-            return m.Output(list(self._encode(output)), step.timestamp, output.finished, step.weight_version)
-        if not (where := self._handoff.held(job, running.engine, output.kv_transfer_params)):
+        if job.stage == "prefill":
+            return self._prefilled(running, output)
+        external_tokens = stats.num_external_cached_tokens if stats else 0
+        if job.kv and external_tokens and (loaded := self._handoff.loaded(job, external_tokens)):
+            running.steps.put(loaded)
+        return m.Output(list(self._encode(output)), step.timestamp, output.finished, step.weight_version)
+
+    def _prefilled(self, running: _Running, output: EngineCoreOutput) -> m.Prefilled | CallError:
+        where = m.PendingKV(worker=self._address, job=running.job.id, engine=running.engine, tokens=running.tokens)
+        if (kv := self._handoff.held(where, output.kv_transfer_params)) is None:
             return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")
-        cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens
-        return m.HeldKV(
-            self._address, job.id, running.engine, running.tokens, stats.num_cached_tokens, cacheable, **where
-        )
+        cached, added = output.prefill_stats.num_cached_tokens, output.prefill_stats.num_cache_creation_tokens
+        return msgspec.structs.replace(kv, cached_tokens=cached, cacheable_tokens=cached + added)
 
     def _lost_load(self, job: m.Job, failed: EngineCoreOutput) -> bool:
         """Under the `fail` policy the engine does not compute what it could not load. The proxy then tries again."""

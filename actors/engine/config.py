@@ -64,7 +64,7 @@ def build(
         caches = (
             model.is_prefix_caching_supported if engine.enable_prefix_caching is None else engine.enable_prefix_caching
         )
-        shares = bool(caches and config.transfer.share_prefixes and role != "encoder" and not handoff.stock)
+        shares = bool(caches and config.transfer.share_prefixes and role != "encoder" and handoff.shares_prefixes)
         if role == "encoder":
             _strip_language_model(engine)
         else:

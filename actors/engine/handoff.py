@@ -1,9 +1,12 @@
-"""How a job asks the engine's KV connector to hold or to load pages: our connector, or a stock one."""
+"""How a job asks its engine to hold KV pages or to load them.
+
+This is the one place that knows how our KV plugin differs from a stock connector (`transfer.backend: vllm`).
+"""
 
 import os
 import socket
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from msgspec.structs import asdict
 
@@ -11,9 +14,46 @@ from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.plugin_params import KVParams, KVResult, Settings
 
+Params = dict[str, Any]  # vLLM's `kv_transfer_params`
+
+
+class Handoff(Protocol):
+    config: dict[str, Any]  # for vLLM's KVTransferConfig
+    cuts_last_token: ClassVar[bool]  # it takes the last token off a prefill prompt itself, so we must leave that on
+    shares_prefixes: ClassVar[bool]  # our prefix plugin may run beside it
+    serves_both_roles: ClassVar[bool]  # an engine that has it can prefill or decode
+    needs_release: ClassVar[bool]  # it holds prefill's pages until it is told to let go
+
+    def to_hold(self, job: m.Job) -> Params:
+        """What a prefill request carries, so that its pages outlast it."""
+
+    def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
+        """Makes a prefill job's result from the params of its last output. None if no pages are held."""
+
+    def to_load(self, kv: m.AnyKV) -> Params:
+        """What a decode request carries, so that it loads these pages and does not compute them."""
+
+    def loaded(self, job: m.Job, external_tokens: int) -> m.Loaded | None:
+        """The report of a load that shows only in vLLM's statistics. None if the ranks report their loads."""
+
+
+def kind(config: Config) -> type[Handoff]:
+    return StockHandoff if config.transfer.backend == "vllm" else OwnHandoff
+
+
+def create(config: Config, role: Role, worker_id: str, settings: Settings) -> Handoff:
+    if kind(config) is StockHandoff:
+        return StockHandoff(config, role, worker_id, settings.worker.host)
+    return OwnHandoff(settings)
+
 
 class OwnHandoff:
-    stock = False
+    """Speaks to `connectors/plugins/kv_plugin.py`."""
+
+    cuts_last_token: ClassVar[bool] = False
+    shares_prefixes: ClassVar[bool] = True
+    serves_both_roles: ClassVar[bool] = True
+    needs_release: ClassVar[bool] = True
 
     def __init__(self, settings: Settings) -> None:
         self.config: dict[str, Any] = {
@@ -22,21 +62,27 @@ class OwnHandoff:
             "kv_connector_extra_config": settings.dump(),
         }
 
-    def to_hold(self, job: m.Job) -> dict[str, Any]:
+    def to_hold(self, job: m.Job) -> Params:
         return KVParams(hold=True).dump()
 
-    def held(self, job: m.Job, engine: int, result: dict[str, Any] | None) -> dict[str, Any] | None:
-        """The fields of HeldKV that say where the pages are, or None if none are held."""
-        return result and asdict(KVResult.load(result))
+    def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
+        return m.HeldKV(**asdict(where), **asdict(KVResult.load(result))) if result else None
 
-    def to_load(self, kv: m.HeldKV) -> dict[str, Any]:
+    def to_load(self, kv: m.AnyKV) -> Params:
+        assert isinstance(kv, m.ReadableKV)
         return KVParams(source=kv).dump()
+
+    def loaded(self, job: m.Job, external_tokens: int) -> m.Loaded | None:
+        return None
 
 
 class StockHandoff:
     """Speaks the `kv_transfer_params` of NIXL, vLLM's Mooncake connector and vllm-ascend's."""
 
-    stock = True
+    cuts_last_token: ClassVar[bool] = True
+    shares_prefixes: ClassVar[bool] = False
+    serves_both_roles: ClassVar[bool] = False
+    needs_release: ClassVar[bool] = False
 
     def __init__(self, config: Config, role: Role, worker_id: str, host: str) -> None:
         """These connectors bind their ports themselves, so the best we can do is to name free ones."""
@@ -53,24 +99,26 @@ class StockHandoff:
             "kv_load_failure_policy": "fail",  # the proxy then computes again, and the trace shows it
         }
 
-    def to_hold(self, job: m.Job) -> dict[str, Any]:
+    def to_hold(self, job: m.Job) -> Params:
         return {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": job.id}
 
-    def held(self, job: m.Job, engine: int, result: dict[str, Any] | None) -> dict[str, Any] | None:
-        mooncake = {  # it returns nothing, and expects the router to know
+    def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
+        """vLLM's Mooncake connector returns no result. It expects a router to tell decode where the pages are."""
+        for_mooncake = {
             "do_remote_decode": False,
             "do_remote_prefill": True,
-            "transfer_id": job.id,
-            "remote_engine_id": self._engine_id + (f"_dp{engine}" if self._data_parallel else ""),
+            "transfer_id": where.job,
+            "remote_engine_id": self._engine_id + (f"_dp{where.engine}" if self._data_parallel else ""),
             "remote_bootstrap_addr": self._bootstrap,
         }
-        return {"stock": result or mooncake}
+        return m.StockKV(params=result or for_mooncake)
 
-    def to_load(self, kv: m.HeldKV) -> dict[str, Any]:
-        return dict(kv.stock)
+    def to_load(self, kv: m.AnyKV) -> Params:
+        assert isinstance(kv, m.StockKV)
+        return dict(kv.params)
 
-
-Handoff = OwnHandoff | StockHandoff
+    def loaded(self, job: m.Job, external_tokens: int) -> m.Loaded | None:
+        return m.Loaded(job=job.id, transport=self.config["kv_connector"], tokens=external_tokens)
 
 
 def _free_ports(host: str, count: int) -> int:

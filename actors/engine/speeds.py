@@ -1,6 +1,6 @@
 """Measures a worker's speeds from the work that it does anyway."""
 
-from ray_epd.connectors.messages import Loaded, Speeds
+from ray_epd.connectors.messages import Copied, Speeds
 
 _DECAY = 0.9
 _FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead
@@ -51,7 +51,7 @@ class Meter:
     def stepped(self, seconds: float) -> None:
         self._step.add(seconds, 1)
 
-    def copied(self, copy: Loaded) -> None:
+    def copied(self, copy: Copied) -> None:
         if copy.nbytes >= _FEW_BYTES:
             self._copy.add(copy.seconds, copy.nbytes)
 

@@ -44,15 +44,18 @@ class Charges:
 
     def copy(self, fingerprints: Iterable[str] | None = None) -> m.Charged:
         """All that is known, or what is known of these contents."""
-        return m.Charged({key: self.of(key) for key in list(self._charges if fingerprints is None else fingerprints)})
+        known = {key: self.of(key) for key in list(self._charges if fingerprints is None else fingerprints)}
+        acquitted = tuple(key for key, charges in known.items() if not charges)
+        return m.Charged({key: charges for key, charges in known.items() if charges}, acquitted)
 
     def update(self, news: m.Charged) -> None:
         """The same news may come twice, and in any order. Nothing but time ends a conviction."""
+        for fingerprint in news.acquitted:
+            if not conviction(self.of(fingerprint)):
+                self._charges.pop(fingerprint, None)
         for fingerprint, charges in news.charges.items():
-            if conviction(known := self.of(fingerprint)):
-                continue
-            self._charges.pop(fingerprint, None)
-            if charges:
+            if not conviction(known := self.of(fingerprint)):
+                self._charges.pop(fingerprint, None)
                 by_crash = {charge.worker: charge for charge in (*charges, *known)}
                 self._charges[fingerprint] = tuple(sorted(by_crash.values(), key=lambda c: c.at))[-_CHARGES_KEPT:]
         if (excess := len(self._charges) - CONTENTS_KEPT) > 0:  # the oldest suspects go first, and convicts last
@@ -75,7 +78,7 @@ class FleetCharges(Charges):
         match message:
             case m.Charged():
                 self.update(message)
-                news = self.copy(message.charges)
+                news = self.copy([*message.charges, *message.acquitted])
                 for follower in self._followers:
                     follower.reply(news)
             case m.FollowCharges():
@@ -87,5 +90,5 @@ class FleetCharges(Charges):
                     self._followers.remove(caller)
             case m.Try(fingerprint=fingerprint):
                 async with self.turn(fingerprint):
-                    caller.reply(m.Charged({}))  # it comes after the news of the trial before it
+                    caller.reply(m.YourTurn())
                     await until_closed()

@@ -126,7 +126,7 @@ class Fleet:
         roster.wanted = wanted
         self._crew.resize()
         await self._owner.notes.remote(members=roster.members())
-        return m.Scale(wanted)
+        return m.Scaled(wanted)
 
     def _ensure_connector(self, node: str) -> None:
         if node not in self._connector_nodes:

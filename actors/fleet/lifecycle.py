@@ -36,7 +36,9 @@ class Launcher:
         """Names a new worker. Its number is the lowest that no other of that name has, whatever its role is now."""
         names = {known.rpartition("-")[0] for known in self._roster.workers}
         worker_id = f"{role}-{next(n for n in count() if f'{role}-{n}' not in names)}-{uuid4().hex[:4]}"
-        self._roster.workers[worker_id] = m.Member(worker_id, role, "placing", self._name(worker_id))
+        self._roster.workers[worker_id] = m.Member(
+            id=worker_id, role=role, state="placing", actor=self._name(worker_id)
+        )
         self._roster.announce()
         return worker_id
 

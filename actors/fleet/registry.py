@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link
+from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
 _TRACES_KEPT = 10_000
 _TRACE_BYTES_KEPT = 64 << 20
@@ -26,7 +26,14 @@ class Roster:
 
     def members(self) -> m.Members:
         workers, connectors = tuple(self.workers.values()), tuple(self.connectors.values())
-        return m.Members(workers, connectors, self.started, self.wanted, self.relabels, self.guarded)
+        return m.Members(
+            workers=workers,
+            connectors=connectors,
+            started=self.started,
+            wanted=self.wanted,
+            relabels=self.relabels,
+            guarded=self.guarded,
+        )
 
     def announce(self) -> None:
         """Call after each change."""
@@ -63,8 +70,9 @@ class Roster:
                         await self.changed()
                 finally:
                     self._proxies.discard(caller.link)
-            case m.ProxyStarted(error=error) if not self.first_proxy.done():
-                self.first_proxy.set_result(error)
+            case m.ProxyStarted(error=error):
+                if not self.first_proxy.done():
+                    self.first_proxy.set_result(error)
             case m.PutTraces(traces=traces):
                 self._keep(traces)
             case m.GetTrace(ids=ids):
@@ -78,6 +86,8 @@ class Roster:
             case m.GetMetrics():
                 answers = await self.ask_proxies(message)
                 return m.Metrics([family for a in answers if isinstance(a, m.Metrics) for family in a.families])
+            case _:
+                raise UnknownMessageError(message)
         return None
 
     def _keep(self, traces: dict[str, bytes]) -> None:

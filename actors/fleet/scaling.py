@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ray_epd.actors.engine import handoff
 from ray_epd.actors.placement import resolve_device
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Role, check_roles
@@ -19,9 +20,9 @@ class ResizePlan(NamedTuple):
 def relabels(config: Config) -> bool:
     """Whether a prefill and a decode worker are the same thing.
 
-    A stock connector is built for one side, and Ascend chooses kernels and quantisation by the role as it loads.
+    Not on Ascend, which chooses kernels and quantisation by the role as it loads.
     """
-    if config.transfer.backend == "vllm" or resolve_device(config) == "npu":
+    if not handoff.kind(config).serves_both_roles or resolve_device(config) == "npu":
         return False
     prefill, decode = (
         (config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})) for role in PARTNER

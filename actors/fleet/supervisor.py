@@ -80,7 +80,7 @@ class Crew:
                 failure, backoff = None, 1.0
             except DeploymentError as error:
                 logger.error("A worker did not start, next try in %g s: %s", backoff, error)
-                failure = m.Member(slot.worker, slot.role, "failed", "", error=str(error))
+                failure = m.Member(id=slot.worker, role=slot.role, state="failed", actor="", error=str(error))
             await self._launcher.remove(slot.worker)
             if failure:
                 workers[failure.id] = failure

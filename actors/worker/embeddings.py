@@ -55,7 +55,7 @@ class Embeddings:
             imports.callback(self._borrowed.pop, job.id)
             yield
 
-    async def fetch(self, order: m.FetchEmbeddings) -> m.FetchEmbeddings | None:
+    async def fetch(self, order: m.FetchEmbeddings) -> m.Imported | None:
         """Returns once all ranks that feed the model have them. None if the job has ended."""
         if (borrowed := self._borrowed.get(order.job)) is None:
             return None
@@ -66,7 +66,7 @@ class Embeddings:
                 calls.append(borrowed.imports.enter_context(link.open(message)))
         for call in calls:
             expect(m.Imported, await call.next(timeout=None))
-        return order
+        return m.Imported()
 
     def read(self, order: m.ReadEmbedding) -> m.Blob | None:
         """For a rank on another node."""
@@ -115,7 +115,7 @@ class Embeddings:
         (extent,) = room.values()
         with rank.open(m.Export(name, extent)) as export:
             try:
-                expect(m.Extent, await export.next(timeout=None))
+                expect(m.Exported, await export.next(timeout=None))
             except asyncio.CancelledError:
                 await export.next(timeout=None)  # the room must stay ours until the rank has stopped writing
                 raise

@@ -21,7 +21,7 @@ from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.background import Background
-from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, expect
+from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError, expect
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
 
@@ -64,29 +64,13 @@ class Jobs:
         self._occupancy = Occupancy()
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        """Every call to a worker arrives here. `connectors/messages` says what each one means."""
         match message:
+            # From proxies and the fleet
             case m.Job():
                 return await self._run(message, caller)
-            case m.Confirm(job=job) if job in self._open and self._open[job].holds_kv:
-                return message
-            case m.AwaitKV(job=job) if job in self._open:
-                return await self._open[job].kv.follow(caller)
-            case m.Computed(job=job) if job in self._open:
-                self._computed(self._open[job], message, caller.link)
-            case m.AwaitJobs(jobs=jobs):
-                await asyncio.gather(*(self._open[job].ended.wait() for job in jobs if job in self._open))
-            case m.GetRanks(engine=engine):
-                return self.ranks.of(engine)
             case m.Follow():
                 await self._report(caller)
-            case m.Loaded():
-                self._loaded(message, caller.link)
-            case m.Rank() | m.Exporter() | m.Importer():
-                self.ranks.add(message, caller.link)
-            case m.FetchEmbeddings():
-                return await self.embeddings.fetch(message)
-            case m.ReadEmbedding():
-                return self.embeddings.read(message)
             case m.GetStatus():
                 return replace(self.engine.status(), usage=self._occupancy.read())
             case m.GetMetrics():
@@ -99,8 +83,40 @@ class Jobs:
             case m.Drain():
                 while self._open:
                     await next(iter(self._open.values())).ended.wait()
+
+            # From the ranks of a decode worker
+            case m.GetRanks(engine=engine):
+                return self.ranks.of(engine)
+            case m.AwaitKV(job=job):
+                return await self._open[job].kv.follow(caller) if job in self._open else None
+            case m.Confirm(job=job):
+                return m.Confirmed() if job in self._open and self._open[job].holds_kv else None
+
+            # From our own engine: KV, then cached prefixes, then embeddings
+            case m.Rank() | m.Exporter() | m.Importer():
+                self.ranks.add(message, caller.link)
+            case m.Computed():
+                self._computed(message, caller.link)
+            case m.Loaded():
+                self._loaded(message, caller.link)
+            case m.AwaitJobs(jobs=jobs):
+                await asyncio.gather(*(self._open[job].ended.wait() for job in jobs if job in self._open))
+            case m.JoinPrefixRanks():
+                return await self.prefixes.join(message, caller.link)
+            case m.CacheShape(spec=spec):
+                await self.prefixes.learn_spec(spec)
+            case m.CacheChanged():
+                self.prefixes.cache_changed(message)
+            case m.PrefixLoaded():
+                self._prefix_loaded(message, caller.link)
+            case m.Save():
+                await self.prefixes.save(message, caller.link)
+            case m.FetchEmbeddings():
+                return await self.embeddings.fetch(message)
+            case m.ReadEmbedding():
+                return self.embeddings.read(message)
             case _:
-                return await self.prefixes.handle(message, caller)
+                raise UnknownMessageError(message)
         return None
 
     async def _run(self, job: m.Job, caller: Caller) -> m.Message | None:
@@ -115,13 +131,13 @@ class Jobs:
                 return m.Missing(tuple(missing))
             if job.publish:
                 held.push_async_callback(self.embeddings.forget, job)
-            if self._prefetch and job.kv and job.pool:
+            if self._prefetch and isinstance(job.kv, m.HeldKV) and job.pool:
                 prefetch = m.Prefetch(job.id, job.kv, job.pool)
                 if (loaded := await self.ranks.prefetch(state.until_computed, state.engine, prefetch)).error is None:
                     reply(loaded)  # if not, prefill goes on holding the pages, and the ranks read them when they can
             pages, began = await self.prefixes.borrow(state.until_computed, job), clock()
             steps = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
-            reads_along = job.kv and not (job.kv.tables or job.kv.stock)  # so it is prefill that it waits for
+            reads_along = isinstance(job.kv, m.PendingKV)  # so it is prefill that it waits for
             with self._occupancy.job("computing", counts=not reads_along):
                 step = expect(m.Message, await steps.next(timeout=None))
                 computed = await self.embeddings.computed(job)
@@ -132,7 +148,7 @@ class Jobs:
             self.prefixes.feed.update()
             if job.publish:
                 reply(await self.embeddings.publish(held, job, computed, clock() - began))
-            if isinstance(step, m.HeldKV):
+            if isinstance(step, m.Prefilled):
                 state.holds_kv = True
                 held.callback(setattr, state, "holds_kv", False)  # before the engine lets the pages go
                 state.kv.end(step)
@@ -167,28 +183,39 @@ class Jobs:
         async with aclosing(self.prefixes.feed.changes()) as changes:
             async for held, gone in changes:
                 others = [state.tokens for state in self._open.values() if state.caller.link is not proxy.link]
-                if (report := m.Report(held, gone, self.meter.speeds, sum(others), len(others))) != last or held:
+                if (
+                    report := m.Report(
+                        held=held, gone=gone, speeds=self.meter.speeds, tokens=sum(others), jobs=len(others)
+                    )
+                ) != last or held:
                     proxy.reply(last := report)
 
-    def _computed(self, state: _OpenJob, chunk: m.Computed, rank: Link) -> None:
+    def _computed(self, chunk: m.Computed, rank: Link) -> None:
+        if (state := self._open.get(chunk.job)) is None:
+            return
         first = state.kv.so_far is None
         state.kv.grow(chunk, rank, len(self.ranks.of(state.engine).ranks))
         if first and state.kv.so_far:
             state.caller.reply(state.kv.so_far)
 
-    def _loaded(self, report: m.Loaded, rank: Link) -> None:
-        cached = report.transport == m.POOL
-        if (gathered := (self.prefixes.ranks if cached else self.ranks).gather(report, rank)) is None:
+    def _loaded(self, part: m.Loaded, rank: Link) -> None:
+        if (gathered := self.ranks.gather(part, rank)) is None:
             return
         loaded, engine = gathered
-        if (state := self._open.get(loaded.job)) and (loaded.tokens or loaded.error):
+        if (state := self._open.get(loaded.job)) and (loaded.error or not loaded.from_spool):
             state.caller.reply(loaded)
-        if cached:
-            self.meter.copied(loaded)
-        elif loaded.error:
+        if loaded.error:
             self._settling.start(self._release_when_settled(loaded, engine))
         else:
             self.meter.crossed(loaded.seconds - loaded.waited, loaded.nbytes)
+
+    def _prefix_loaded(self, part: m.PrefixLoaded, rank: Link) -> None:
+        if (gathered := self.prefixes.ranks.gather(part, rank)) is None:
+            return
+        loaded, _ = gathered
+        if state := self._open.get(loaded.job):
+            state.caller.reply(loaded)
+        self.meter.copied(loaded)
 
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
         if loaded.unsettled:

@@ -15,7 +15,7 @@ class GrowingKV:
         self.so_far: m.Computed | None = None  # what every rank has
         self._by_rank: dict[Link, m.Computed] = {}
         self._ended = False
-        self._whole: m.HeldKV | None = None
+        self._whole: m.Prefilled | None = None
         self._changed = asyncio.Event()
 
     def grow(self, chunk: m.Computed, rank: Link, ranks: int) -> None:
@@ -24,11 +24,11 @@ class GrowingKV:
             self.so_far = min(self._by_rank.values(), key=_order)
             self._wake()
 
-    def end(self, whole: m.HeldKV | None) -> None:
+    def end(self, whole: m.Prefilled | None) -> None:
         self._ended, self._whole = True, whole
         self._wake()
 
-    async def follow(self, reader: Caller) -> m.HeldKV | None:
+    async def follow(self, reader: Caller) -> m.Prefilled | None:
         told = None
         while not self._ended:
             if self.so_far is not None and self.so_far is not told:

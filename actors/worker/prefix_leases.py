@@ -14,7 +14,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.page_format import PageFormat
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
 from ray_epd.connectors.pool.feed import Feed
-from ray_epd.connectors.rpc.wire import Caller, CallError, Link
+from ray_epd.connectors.rpc.wire import CallError, Link
 
 logger = logging.getLogger(__name__)
 
@@ -30,28 +30,34 @@ class Prefixes:
         self._format: PageFormat | None = None
         self._schedulers = 0
 
-    async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
-        match message:
-            case m.JoinPrefixRanks(rank=rank, ranks=count):
-                self.ranks.add(rank, caller.link)
-                async with self._joined:
-                    if len(self.ranks.of(rank.engine).ranks) == count:
-                        self._format = PageFormat([other.layout for other in self.ranks.of(rank.engine).ranks])
-                        self._joined.notify_all()
-                    await self._joined.wait_for(lambda: len(self.ranks.of(rank.engine).ranks) == count)
-                return self.ranks.of(rank.engine)
-            case m.CacheShape(spec=spec):
-                async with self._joined:
-                    form = await self._joined.wait_for(lambda: self._format)
-                assert form is not None
-                groups = tuple(replace(group, page_bytes=form.page_bytes[group.index]) for group in spec.groups)
-                self.spec = replace(spec, groups=groups, namespace=form.namespace, pooled=spec.pooled and self._near)
-                self._schedulers += 1
-            case m.CacheChanged() if self.spec and self._schedulers == 1:  # a job may land on any engine of a group
-                self.feed.update(self._named(message.added), self._named(message.removed))
-            case m.Save():
-                await self._save(message, caller.link)
-        return None
+    async def join(self, joining: m.JoinPrefixRanks, link: Link) -> m.RankList:
+        """Returns when all ranks of that engine have joined. Together their layouts give the format of a page."""
+        engine = joining.rank.engine
+
+        def complete() -> bool:
+            return len(self.ranks.of(engine).ranks) == joining.ranks
+
+        self.ranks.add(joining.rank, link)
+        async with self._joined:
+            if complete():
+                self._format = PageFormat([rank.layout for rank in self.ranks.of(engine).ranks])
+                self._joined.notify_all()
+            await self._joined.wait_for(complete)
+        return self.ranks.of(engine)
+
+    async def learn_spec(self, spec: CacheSpec) -> None:
+        """Completes what a scheduler says of its blocks with what only the ranks know: their bytes and format."""
+        async with self._joined:
+            form = await self._joined.wait_for(lambda: self._format)
+        assert form is not None
+        groups = tuple(replace(group, page_bytes=form.page_bytes[group.index]) for group in spec.groups)
+        self.spec = replace(spec, groups=groups, namespace=form.namespace, pooled=spec.pooled and self._near)
+        self._schedulers += 1
+
+    def cache_changed(self, change: m.CacheChanged) -> None:
+        """Tells the proxies. A data-parallel group tells nothing, since a job may land on any of its engines."""
+        if self.spec and self._schedulers == 1:
+            self.feed.update(self._named(change.added), self._named(change.removed))
 
     async def borrow(self, held: ExitStack, job: m.Job) -> dict[str, m.Extent]:
         """Those of the job's pages that could be had, under the engine's names for them."""
@@ -60,7 +66,7 @@ class Prefixes:
         leased = await self._pools.borrow(held, job.pool, {job.pages_at or job.pool: job.pages}, job.attempt)
         return {key.removeprefix(f"{self.spec.namespace}/"): extent for key, extent in leased.items()}
 
-    async def _save(self, save: m.Save, scheduler: Link) -> None:
+    async def save(self, save: m.Save, scheduler: Link) -> None:
         """The ranks are called in any case, since the engine keeps stepping until they have answered."""
         assert self.spec is not None
         shapes, ticket = self.spec.shapes(save.pages, self._meter.speeds.token), uuid4().hex
@@ -69,13 +75,13 @@ class Prefixes:
             if self.pool and self.spec.pooled:
                 with suppress(CallError, OSError):
                     pool, room = await self._pools.reserve(
-                        held, self.pool, m.Reserve(ticket, shapes, save.attempt, True)
+                        held, self.pool, m.Reserve(ticket, shapes, save.attempt, optional=True)
                     )
             path = next((extent.path for extent in room.values()), "")
             offsets = [room[key].offset if key in room else None for key in shapes]
-            written = await self.ranks.ask(held, save.engine, m.WritePages(save.id, path, offsets))
+            written = await self.ranks.ask(held, save.engine, m.WritePages(save.id, path, offsets), m.Copied)
             self._meter.copied(written)
-            if await scheduler.call(m.Confirm(save.id), timeout=None) and room and not written.error:
+            if await scheduler.call(m.ConfirmSave(save.id), timeout=None) and room and not written.error:
                 with suppress(CallError):
                     supersedes = self._named(save.supersedes) if len(room) == len(shapes) else ()
                     await pool.call(m.Commit(ticket, tuple(supersedes)))

@@ -52,11 +52,13 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
             await asyncio.to_thread(Planner, sources, rank.layout)
         head, whole = engine.probe_requests()
         with ExitStack() as jobs:
-            held = jobs.enter_context(await peers.open(prefill, m.Job(uuid4().hex, "prefill", head)))
+            held = jobs.enter_context(await peers.open(prefill, m.Job(id=uuid4().hex, stage="prefill", request=head)))
             while isinstance(reply := await held.next(_TIMEOUT_S), m.Computed):
                 pass
-            kv = expect(m.HeldKV, reply)
-            decoding = jobs.enter_context(await peers.open(decode, m.Job(uuid4().hex, "decode", whole, kv=kv)))
+            kv = expect(m.Prefilled, reply)
+            decoding = jobs.enter_context(
+                await peers.open(decode, m.Job(id=uuid4().hex, stage="decode", request=whole, kv=kv))
+            )
             while not isinstance(reply := await decoding.next(_TIMEOUT_S), m.Output):
                 if failure := expect(m.Loaded, reply).error:
                     raise CallError(failure)
@@ -135,7 +137,7 @@ async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
     else:
         raise CallError("the engine ran, but no rank has the embedding")
     with _scratch(shape, b"\xff" * shape.nbytes) as (extent, fd):  # what is left unwritten reads as NaN
-        expect(m.Extent, await rank.call(m.Export(_NAME, extent), _TIMEOUT_S))
+        expect(m.Exported, await rank.call(m.Export(_NAME, extent), _TIMEOUT_S))
         embedding = os.pread(fd, shape.nbytes, 0)
     await rank.call(m.Forget((_NAME,)))
     if not torch.frombuffer(bytearray(embedding), dtype=getattr(torch, shape.dtype)).isfinite().all():
@@ -149,12 +151,12 @@ def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
     with os.fdopen(os.memfd_create(_NAME), "r+b") as memory:
         memory.write(content)
         memory.flush()
-        yield m.Extent(f"/proc/{os.getpid()}/fd/{memory.fileno()}", 0, shape), memory.fileno()
+        yield m.Extent(path=f"/proc/{os.getpid()}/fd/{memory.fileno()}", offset=0, shape=shape), memory.fileno()
 
 
 def _job(request: m.Frames) -> m.Job:
     """A whole request that publishes its item. Those are not timed, so a slow first step does not mislead routing."""
-    return m.Job(uuid4().hex, "decode", request, publish={_NAME: _NAME})
+    return m.Job(id=uuid4().hex, stage="decode", request=request, publish={_NAME: _NAME})
 
 
 def _request(prompt: list[int], feature: MultiModalFeatureSpec) -> m.Frames:

@@ -3,11 +3,15 @@
 import asyncio
 from collections import defaultdict
 from contextlib import ExitStack
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Link, expect
+
+C = TypeVar("C", bound=m.Copied)
+L = TypeVar("L", m.Loaded, m.PrefixLoaded)
 
 
 class Ranks:
@@ -15,7 +19,7 @@ class Ranks:
         self.exporters: list[Link] = []
         self.importers: dict[Link, m.Importer] = {}
         self._engines: dict[int, list[m.Rank]] = defaultdict(list)
-        self._reports: dict[str, list[m.Loaded]] = defaultdict(list)
+        self._reports: dict[str, list[Any]] = defaultdict(list)
         self._engine_of: dict[Link, int] = {}
 
     def add(self, rank: m.Rank | m.Exporter | m.Importer, link: Link) -> None:
@@ -31,7 +35,7 @@ class Ranks:
     def of(self, engine: int) -> m.RankList:
         return m.RankList(tuple(self._engines[engine]))
 
-    def gather(self, report: m.Loaded, link: Link) -> tuple[m.Loaded, int] | None:
+    def gather(self, report: L, link: Link) -> tuple[L, int] | None:
         """With the last rank's report of a load, returns the sum of all, and the engine that they belong to."""
         engine = self._engine_of[link]
         self._reports[report.job].append(report)
@@ -39,13 +43,13 @@ class Ranks:
             return None
         return _total(self._reports.pop(report.job)), engine
 
-    async def ask(self, held: ExitStack, engine: int, message: m.Message) -> m.Loaded:
+    async def ask(self, held: ExitStack, engine: int, message: m.Message, reply: type[C]) -> C:
         calls = [held.enter_context(link.open(message)) for link in self._links_of(engine)]
-        return _total([expect(m.Loaded, await call.next(timeout=None)) for call in calls])
+        return _total([expect(reply, await call.next(timeout=None)) for call in calls])
 
     async def prefetch(self, held: ExitStack, engine: int, prefetch: m.Prefetch) -> m.Loaded:
         """Has all ranks of the engine fetch the KV and keep it until `held` closes, or none of them."""
-        loaded = await self.ask(held, engine, prefetch)
+        loaded = await self.ask(held, engine, prefetch, m.Loaded)
         if loaded.error:
             held.close()
         return loaded
@@ -57,7 +61,7 @@ class Ranks:
         return [link for link, its in self._engine_of.items() if its == engine]
 
 
-def _total(reports: list[m.Loaded]) -> m.Loaded:
+def _total(reports: list[C]) -> C:
     return replace(
         reports[0],
         nbytes=sum(report.nbytes for report in reports),

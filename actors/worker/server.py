@@ -13,9 +13,8 @@ import torch
 from setproctitle import setproctitle
 
 from ray_epd.actors.engine import config as engine_config
-from ray_epd.actors.engine import resource_tracker
+from ray_epd.actors.engine import handoff, resource_tracker
 from ray_epd.actors.engine.client import VllmEngine
-from ray_epd.actors.engine.handoff import OwnHandoff, StockHandoff
 from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_steps
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
@@ -72,9 +71,7 @@ class WorkerServer:
         settings = Settings(self._address, backend, choice.protocol, transfer.mode, transfer.buffer_size)
         if backend == "p2p" and spec.role != "encoder" and spec.config.prefill.replicas:
             os.environ.update(collectives.engine_environment(spec.device))
-        self._handoff = (
-            StockHandoff(spec.config, spec.role, spec.id, host) if backend == "vllm" else OwnHandoff(settings)
-        )
+        self._handoff = handoff.create(spec.config, spec.role, spec.id, settings)
         config = await asyncio.to_thread(
             engine_config.build, spec.config, spec.role, spec.device, settings, self._handoff, spec.index
         )

@@ -35,7 +35,7 @@ class _WatchedJob:
         if isinstance(message, m.Output):
             self.outputs += 1
             self.done = message.finished
-        elif isinstance(message, m.HeldKV):
+        elif isinstance(message, m.Prefilled):
             self.done = True
         self.caller.reply(message)
 
@@ -72,7 +72,7 @@ class Witness:
         if not isinstance(message, m.Job):
             return await self._handle(message, caller)
         if self._cause is not None:
-            return m.Crashed(self._cause)
+            return m.Crashed(cause=self._cause)
         entry = _WatchedJob(message, caller)
         self._entries[entry] = None
         trial = asyncio.create_task(self._try(entry)) if message.trial else None
@@ -94,9 +94,11 @@ class Witness:
         suspects = self._suspects()
         alone = len({entry.content for entry in suspects}) == 1
         for entry in self._entries:
-            crashed = m.Crashed(cause, entry.running)
+            crashed = m.Crashed(cause=cause, running=entry.running)
             if entry in suspects:
-                crashed = m.Crashed(cause, True, entry.job.fingerprint, alone, entry.outputs)
+                crashed = m.Crashed(
+                    cause=cause, running=True, suspect=entry.job.fingerprint, alone=alone, outputs=entry.outputs
+                )
             entry.caller.reply(crashed)
         await asyncio.sleep(_POLL_S)
         await _until(lambda: suspects.isdisjoint(self._entries), _FAREWELL_S)

@@ -85,7 +85,7 @@ class Routes:
             answer = await self._membership.tell_fleet(m.Scale(parse_replicas(body)))
             if isinstance(answer, m.Refused):
                 raise DeploymentError(answer.reason)
-            return JSONResponse({"replicas": expect(m.Scale, answer).replicas})
+            return JSONResponse({"replicas": expect(m.Scaled, answer).replicas})
         except RefusedError as error:
             return error_response(error.status, str(error))
         except ClientDisconnect:

@@ -17,6 +17,7 @@ from ray.serve.context import _get_global_client
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ray_epd.actors.engine import handoff
 from ray_epd.actors.fleet import discovery
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
@@ -98,8 +99,10 @@ class Proxy:
     async def _answer_fleet(self, message: m.Message, _: Caller) -> m.Message | None:
         if isinstance(message, m.FindMedia):
             return self._media_cache.whereabouts(message.name)
-        while isinstance(message, m.Drain) and self._membership.view.may_use(message.worker):
-            await asyncio.sleep(0.1)
+        if isinstance(message, m.Drain):
+            while self._membership.view.may_use(message.worker):
+                await asyncio.sleep(0.1)
+            return None
         return await self._observer.answer(message)
 
     async def _start(self) -> ASGIApp:
@@ -118,7 +121,13 @@ class Proxy:
             gc.enable()
         pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
         self._vllm_app = await front_end.start(
-            self._membership, pipeline, self._observer, self._media_cache, networks, self._lifetime
+            self._membership,
+            pipeline,
+            handoff.kind(config),
+            self._observer,
+            self._media_cache,
+            networks,
+            self._lifetime,
         )
         return Guard(self._vllm_app, config.limits)
 

@@ -15,7 +15,7 @@ from ray import cloudpickle
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.rpc.wire import Caller, CallError, dial, expect, listen
+from ray_epd.connectors.rpc.wire import Caller, CallError, UnknownMessageError, dial, expect, listen
 
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
 _COPIES_OF_AN_ITEM = 3  # as received, as a message, and unpickled
@@ -126,7 +126,7 @@ class MediaCache:
     async def _lend(self, message: m.Message, _: Caller) -> m.Message | None:
         if isinstance(message, m.ReadMedia):
             return await self._on_its_thread(self._pickled, message.name.decode(errors="surrogatepass"))
-        return None
+        raise UnknownMessageError(message)
 
     def _pickled(self, name: str) -> m.Blob | None:
         """An entry holds functions of the model's processor, so nothing but a pickle can carry it."""

@@ -12,6 +12,7 @@ from ray_epd.app.observe.trace_store import Traces
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Family
+from ray_epd.connectors.rpc.wire import UnknownMessageError
 
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -70,7 +71,8 @@ class Observer:
                 return self.traces.own_recent()
             case m.GetMetrics():
                 return m.Metrics(await self.own_metrics())
-        return None
+            case _:
+                raise UnknownMessageError(message)
 
     async def own_metrics(self) -> list[Family]:
         present = {worker.id for worker in self._membership.members.workers}

@@ -28,7 +28,9 @@ async def status(membership: Membership) -> dict[str, Any]:
 
     async def worker(w: m.Member) -> dict[str, Any]:
         known = {"id": w.id, "role": w.role, "state": w.state, "pid": w.pid, "node": w.node, "devices": w.devices}
-        known |= await figures(w.address, m.WorkerStatus(0, 0, 0)) | ({"error": w.error} if w.error else {})
+        known |= await figures(w.address, m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0)) | (
+            {"error": w.error} if w.error else {}
+        )
         used: Any = known.pop("usage")
         if known["state"] == "ready":
             usage[w.role].append(used)
@@ -36,7 +38,7 @@ async def status(membership: Membership) -> dict[str, Any]:
 
     async def connector(c: m.ConnectorInfo) -> dict[str, Any]:
         known = {"id": c.id, "state": "ready", "pid": c.pid, "node": c.node}
-        return known | await figures(c.address, m.PoolStatus(0, 0, 0))
+        return known | await figures(c.address, m.PoolStatus(bytes_used=0, bytes_total=0, leases=0))
 
     workers, connectors = await asyncio.gather(
         asyncio.gather(*map(worker, members.workers)), asyncio.gather(*map(connector, members.connectors))

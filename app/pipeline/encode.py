@@ -10,8 +10,10 @@ from uuid import uuid4
 from zlib import crc32
 
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.dispatch import Dispatcher, Request, blaming
+from ray_epd.app.pipeline.dispatch import Dispatcher
+from ray_epd.app.pipeline.errors import blaming
 from ray_epd.app.pipeline.quarantine import Case
+from ray_epd.app.pipeline.request import Request
 from ray_epd.app.routing.policy import choose_encoder
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import Item
@@ -102,10 +104,10 @@ class Media:
         encoder, key, tokens = chosen.member, item.key, item.stop - item.start
         name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool
         job = m.Job(
-            name,
-            "encoder",
-            self._request.for_encoder(key, name),
-            self._membership.pool_of(encoder),
+            id=name,
+            stage="encoder",
+            request=self._request.for_encoder(key, name),
+            pool=self._membership.pool_of(encoder),
             publish={name: key},
             attempt=self._attempt,
             tokens=tokens,

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from ray_epd.app.pipeline.dispatch import UnservableError, WorkerError
+from ray_epd.app.pipeline.errors import UnservableError, WorkerError
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CrashError, LinkError, UnreachableError

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from ray_epd.actors.fleet.charges import EXPIRY_S, Charges, conviction
 from ray_epd.app.admission.request_budget import RefusedError
-from ray_epd.app.pipeline.dispatch import Request
+from ray_epd.app.pipeline.request import Request
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError
@@ -89,13 +89,20 @@ class Case:
         if self.screening:
             self._screened = True
         elif self.trial:
-            self._membership.spread(m.Charged(dict.fromkeys(self._content.fingerprints, ())))
+            self._membership.spread(m.Charged(acquitted=tuple(self._content.fingerprints)))
             self.trial = 0
 
     def crashed(self, worker: m.Member, crash: m.Crashed) -> None:
         """Raises if that convicts the request."""
         if crash.suspect:
-            charge = m.Charge(worker.id, time.time(), crash.cause, crash.alone, self._request.sent, crash.outputs)
+            charge = m.Charge(
+                worker=worker.id,
+                at=time.time(),
+                cause=crash.cause,
+                alone=crash.alone,
+                sent=self._request.sent,
+                outputs=crash.outputs,
+            )
             self._history.append(charge)
             known = [c for key in self._content.fingerprints for c in self._charges.of(key)] if self.trial else []
             self._membership.spread(m.Charged({crash.suspect: (*known, *self._history)}))

@@ -91,7 +91,7 @@ class FleetView:
         """Cancel it as soon as the address is gone, since its bit goes to another holder."""
         holder = self.holders[address]
         worker = next((w for w in self.workers.values() if w.holder == holder), None)
-        last = m.Report([], [])
+        last = m.Report(held=[], gone=[])
         while True:
             with suppress(CallError), await peers.open(address, m.Follow()) as reports:
                 while True:
@@ -101,6 +101,6 @@ class FleetView:
                         worker.speeds = report.speeds
                         worker.tokens += report.tokens - last.tokens
                         worker.jobs += report.jobs - last.jobs
-                        last = m.Report([], [], tokens=report.tokens, jobs=report.jobs)
+                        last = m.Report(held=[], gone=[], tokens=report.tokens, jobs=report.jobs)
             self.index.clear(holder)
             await asyncio.sleep(_RETRY_S)

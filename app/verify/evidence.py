@@ -3,6 +3,8 @@
 from ray_epd.app.observe.trace import Trace
 from ray_epd.app.routing.policy import Pin
 
+POOL = "pool"  # what a report gives as the transport of a cached prefix
+
 
 def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:
     """How the request left its route, if it did. A lost transfer is recomputed, so its answer would still be right."""
@@ -28,5 +30,5 @@ def moved(trace: Trace, *, across_nodes: bool) -> tuple[str | None, int, float]:
     stages = {stage.name: stage for stage in trace.stages}
     if load := stages.get("load"):
         began = stages["decode"].start_ms if across_nodes else load.start_ms  # the pool fetches before the load starts
-        return "pool", load.bytes, ((load.end_ms or began) - began) / 1000
+        return POOL, load.bytes, ((load.end_ms or began) - began) / 1000
     return trace.transport, trace.kv_bytes, trace.kv_copy_seconds

@@ -92,7 +92,7 @@ class _Runner:
         self._tolerance = logprobs.tolerance(self._floor, noise)
         outcomes |= await self._in_rounds([check for check in checks if check.kind != "whole"])
         used = (outcome.transport for outcome in outcomes.values() if isinstance(outcome, Result))
-        transport = next((name for name in used if name and name != m.POOL), None)
+        transport = next((name for name in used if name and name != evidence.POOL), None)
         failed = {check: result for check, result in outcomes.items() if isinstance(result, Result) and not result.ok}
         for check, result in failed.items():
             result.advice = result.advice or advice.after(check, failed, self._config, transport)

@@ -19,6 +19,7 @@ from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.core_client import EngineCoreClient
 
+from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.app.admission.guard import REFUSED_ROUTES
 from ray_epd.app.media import fetch
 from ray_epd.app.media.addresses import Network
@@ -44,6 +45,7 @@ _REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_ALLOW_RUNTIME_L
 async def start(
     membership: Membership,
     pipeline: Pipeline,
+    handoff: type[Handoff],
     observer: Observer,
     media_cache: MediaCache,
     media_networks: Sequence[Network],
@@ -56,7 +58,6 @@ async def start(
     await asyncio.to_thread(load_general_plugins)  # they bring models, tokenizers and parsers
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
-    stock = config.kv_transfer_config is not None and "ray_epd." not in repr(config.kv_transfer_config)
     config.kv_transfer_config = config.ec_transfer_config = None
     if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with a connector
         multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
@@ -64,7 +65,7 @@ async def start(
     async def add_lora(lora: Any) -> None:
         await _ask(membership, ("probing", "ready"), "add_lora", pickle.dumps(lora))
 
-    relay = Relay(Model(config, stock), pipeline, observer, add_lora)
+    relay = Relay(Model(config, handoff.cuts_last_token), pipeline, observer, add_lora)
     metrics = RequestMetrics(membership, lambda: relay.answering)
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect

@@ -16,7 +16,7 @@ from ray_epd.app.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.dispatch import UnservableError
+from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.app.pipeline.quarantine import Content
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.policy import UnschedulableError

@@ -32,8 +32,8 @@ from ray_epd.connectors.messages.engine_limits import Item
 class Model:
     """What all requests share."""
 
-    def __init__(self, config: VllmConfig, stock_connector: bool) -> None:
-        self.config, self.stock_connector = config, stock_connector
+    def __init__(self, config: VllmConfig, engine_cuts_last_token: bool) -> None:
+        self.config, self.engine_cuts_last_token = config, engine_cuts_last_token
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
         self.embedding_bytes = embedding_width(config.model_config) * config.model_config.dtype.itemsize
         self.hasher, self.media_keys = cache(_hasher), MediaKeys(config)
@@ -116,14 +116,14 @@ class VllmRequest:
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """All but the last token. Decode must compute that one to sample, and recurrent state cannot be rewound."""
         tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
-        if not self._model.stock_connector:  # those cut it themselves
+        if not self._model.engine_cuts_last_token:
             tokens.pop()
         return self._render(prompt_token_ids=tokens, mm_features=self._with(pixels), **_no_sampling())
 
     def for_decode(self, pixels: Collection[str]) -> m.Frames:
         return encode_request(msgspec.structs.replace(self._progress.restart(), mm_features=self._with(pixels)))
 
-    def deliver(self, output: m.Output, kv: m.HeldKV | None, worker: m.Member) -> None:
+    def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
         decoded = self._model.decode(output.frames)
         decoded.request_id = self._request.request_id
         if (stats := decoded.prefill_stats) and not self.sent:
@@ -186,7 +186,7 @@ def _no_sampling() -> dict[str, Any]:
     return {"sampling_params": SamplingParams(max_tokens=1, temperature=0)}
 
 
-def _count_true_reuse(stats: Any, kv: m.HeldKV | None) -> None:
+def _count_true_reuse(stats: Any, kv: m.Prefilled | None) -> None:
     """vLLM counts KV that arrived from prefill as a cache hit. Only what some cache really had is one."""
     if kv is None:
         return

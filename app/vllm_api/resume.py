@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ray_epd.app.pipeline.dispatch import UnservableError
+from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.connectors.messages.plugin_params import REPLAY
 
 # With any of these, it matters whether a token was given or generated.

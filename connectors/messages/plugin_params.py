@@ -5,7 +5,7 @@ from typing import Any, Self
 import msgspec
 
 from ray_epd.connectors.layout.layout import Tables
-from ray_epd.connectors.messages import Address, HeldKV
+from ray_epd.connectors.messages import Address, ReadableKV
 
 REPLAY = "epd_replay"  # in a request's extra_args: the length of its prompt, and the tokens to generate first
 
@@ -30,7 +30,7 @@ class Settings(_Params, frozen=True):
 
 class KVParams(_Params, frozen=True):
     hold: bool = False  # keep the pages when the request finishes
-    source: HeldKV | None = None  # load these pages instead of computing them
+    source: ReadableKV | None = None  # load these pages instead of computing them
     release: str | None = None  # not a request at all: let go of this job's pages
 
 

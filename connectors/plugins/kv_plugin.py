@@ -128,7 +128,14 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             tuple(block.block_id for block in row) if type(manager) is FullAttentionManager else ()
             for manager, row in zip(cache.coordinator.single_type_managers, cache.get_blocks(job).blocks, strict=True)
         )
-        return Computed(job, self._engine, tokens, request.num_prompt_tokens, tables, request.num_preemptions)
+        return Computed(
+            job=job,
+            engine=self._engine,
+            tokens=tokens,
+            total=request.num_prompt_tokens,
+            tables=tables,
+            preemptions=request.num_preemptions,
+        )
 
     def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
         for job in connector_output.finished_recving or ():

@@ -18,7 +18,7 @@ from ray_epd.connectors.layout.planes import Cache
 from ray_epd.connectors.layout.planner import UnmappableError
 from ray_epd.connectors.messages.plugin_params import PrefixParams, Settings
 from ray_epd.connectors.plugins.kv_plugin import EPDKVConnector
-from ray_epd.connectors.plugins.prefix_store import Open, Store
+from ray_epd.connectors.plugins.prefix_store import Open, PageListSpec, Store
 from ray_epd.connectors.plugins.vllm_layout import describe
 from ray_epd.connectors.ranks.prefix_rank import Blocks, PrefixRank
 

@@ -14,7 +14,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, CacheSpec, Group, Hashing
 from ray_epd.connectors.messages.plugin_params import PrefixParams
 from ray_epd.connectors.rpc.rank_link import RankLink
-from ray_epd.connectors.rpc.wire import Caller
+from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError
 
 
 @dataclass
@@ -112,16 +112,18 @@ class Store(offload.OffloadingManager):
             retained = self._interval is None or (self._interval and -(end - span) % self._interval < span)
             if span and end - span > prompt and not retained:
                 superseded.append(f"{group.index}/{digest(end - span)}")
-        return m.Save(save, self._engine, state.params.attempt, saved, superseded)
+        return m.Save(id=save, engine=self._engine, attempt=state.params.attempt, pages=saved, supersedes=superseded)
 
     def _tell(self, message: m.Message) -> None:
         self._worker.start(self._worker.link.call(message, timeout=None))
 
     async def _confirm(self, message: m.Message, _: Caller) -> m.Message | None:
-        if isinstance(message, m.Confirm) and message.job in self._intact:
-            self._intact.discard(message.job)
-            return message
-        return None
+        if not isinstance(message, m.ConfirmSave):
+            raise UnknownMessageError(message)
+        if message.save not in self._intact:
+            return None
+        self._intact.remove(message.save)
+        return m.Confirmed()
 
 
 def _name(key: bytes) -> str:

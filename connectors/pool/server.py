@@ -16,7 +16,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies, TransferError
 from ray_epd.connectors.pool.pool import Entry, Pool
 from ray_epd.connectors.rpc.background import Background
-from ray_epd.connectors.rpc.wire import Caller, CallError, Peers, expect, until_closed
+from ray_epd.connectors.rpc.wire import Caller, CallError, Peers, UnknownMessageError, expect, until_closed
 from ray_epd.connectors.transports.mooncake import Mooncake
 
 logger = logging.getLogger(__name__)
@@ -60,14 +60,12 @@ class PoolServer:
                     await until_closed()
             case m.Reserve():
                 await self._reserve(message, caller)
-            case m.Commit(ticket=ticket) if ticket in self._tickets:
-                self._publish(*self._tickets.pop(ticket))
-                for key in message.supersedes:
-                    self._pool.evict(key)
+            case m.Commit():
+                self._commit(message)
             case m.Follow():
                 async with aclosing(self._pool.feed.changes()) as changes:
-                    async for change in changes:
-                        caller.reply(m.Report(*change))
+                    async for came, gone in changes:
+                        caller.reply(m.Report(held=came, gone=gone))
             case m.Credit():
                 await self._grant(message, caller)
             case m.Read(key=key):
@@ -84,9 +82,20 @@ class PoolServer:
                     self._announced.popitem(last=False)
             case m.GetStatus():
                 return m.PoolStatus(
-                    self._pool.memory.used, self._pool.memory.capacity, self._pool.leases, self._spilled
+                    bytes_used=self._pool.memory.used,
+                    bytes_total=self._pool.memory.capacity,
+                    leases=self._pool.leases,
+                    kv_bytes_spilled=self._spilled,
                 )
+            case _:
+                raise UnknownMessageError(message)
         return None
+
+    def _commit(self, commit: m.Commit) -> None:
+        if commit.ticket in self._tickets:
+            self._publish(*self._tickets.pop(commit.ticket))
+            for key in commit.supersedes:
+                self._pool.evict(key)
 
     def _publish(self, held: ExitStack, room: dict[str, Entry]) -> dict[str, Entry]:
         return {key: held.enter_context(self._pool.lease(self._pool.publish(key, room[key]))) for key in room}
@@ -96,7 +105,13 @@ class PoolServer:
 
     def _extent(self, entry: Entry) -> m.Extent:
         endpoint = self._mooncake.endpoint if self._mooncake else None
-        return m.Extent(self._path, entry.offset, entry.shape, endpoint, self._base + entry.offset)
+        return m.Extent(
+            path=self._path,
+            offset=entry.offset,
+            shape=entry.shape,
+            endpoint=endpoint,
+            address=self._base + entry.offset,
+        )
 
     async def _reserve(self, message: m.Reserve, caller: Caller) -> None:
         with ExitStack() as held:
@@ -114,7 +129,7 @@ class PoolServer:
             granted = Counter({credit.buffer: credit.nbytes})
             self._credit += granted
             try:
-                caller.reply(credit)
+                caller.reply(m.Granted())
                 await until_closed()
             finally:
                 self._credit -= granted

@@ -15,7 +15,7 @@ from ray_epd.connectors.device.pool_map import PoolMap
 from ray_epd.connectors.device.streams import SideStream, mark, pinned_bytes, wait
 from ray_epd.connectors.layout.copies import Copies
 from ray_epd.connectors.rpc.rank_link import RankLink, machine
-from ray_epd.connectors.rpc.wire import Caller, expect, until_closed
+from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError, expect, until_closed
 
 _PIECE_BYTES = 16 << 20  # torch keeps pinned memory of each size for ever, so the sizes must be few
 _REMOTE_BYTES = 1 << 20  # asked of the worker at a time, whose event loop also carries tokens
@@ -68,16 +68,20 @@ class EmbeddingRank:
                     await until_closed()
                 finally:
                     self.drop(message.id)
-            case m.Inspect(name=name) if name in self._computed:
+            case m.Inspect(name=name) | m.Export(name=name) if name not in self._computed:
+                return None
+            case m.Inspect(name=name):
                 tensor, kernels = self._computed[name]
                 await asyncio.to_thread(wait, kernels)
                 return m.Shape(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.nbytes)
-            case m.Export(name=name, to=extent) if name in self._computed:
+            case m.Export(name=name, to=extent):
                 await asyncio.to_thread(self._write, *self._computed[name], extent)
-                return extent
+                return m.Exported()
             case m.Forget(names=names):
                 for name in names:
                     self._computed.pop(name, None)
+            case _:
+                raise UnknownMessageError(message)
         return None
 
     async def _fetch(self, order: m.Import, name: str) -> _Fetched:

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 
 import torch
+from msgspec.structs import asdict
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.memory import Memory
@@ -13,10 +14,10 @@ from ray_epd.connectors.device.streams import SideStream, mark
 from ray_epd.connectors.layout.layout import Layout
 from ray_epd.connectors.layout.planes import Cache
 from ray_epd.connectors.messages.plugin_params import Settings
-from ray_epd.connectors.ranks.kv_reader import KVReader, Load, Source, read_all, report
+from ray_epd.connectors.ranks.kv_reader import KVReader, Load, Source, outcome, read_all
 from ray_epd.connectors.ranks.spool import Spool, SpoolRoom
 from ray_epd.connectors.rpc.rank_link import RankLink
-from ray_epd.connectors.rpc.wire import Caller, CallError, until_closed
+from ray_epd.connectors.rpc.wire import Caller, CallError, UnknownMessageError, until_closed
 from ray_epd.connectors.transports.mooncake import Mooncake
 from ray_epd.connectors.transports.p2p import P2P
 
@@ -28,7 +29,7 @@ class KVRank:
         self._cache = Memory(caches)
         self._side = SideStream(self._cache.device)
         self._loads: dict[str, Future[bool]] = {}
-        self._spools: dict[str, tuple[Source, Spool]] = {}
+        self._spools: dict[str, tuple[m.HeldKV, Source, Spool]] = {}
         self._worker = RankLink(settings.worker, self._handle, self._side.enter)
         transport = (
             self._start_p2p(settings, host) if settings.backend == "p2p" else self._start_mooncake(settings, host)
@@ -73,15 +74,18 @@ class KVRank:
         if earlier_kernels is not None:
             await asyncio.to_thread(earlier_kernels.synchronize)
         if load.job in self._spools:
-            loaded = await report(load.job, self._p2p.name, 0, self._unspool(load))
+            copied = await outcome(f"Prefetched KV for job {load.job}", self._unspool(load))
+            loaded = m.Loaded(
+                job=load.job, transport=self._p2p.name, tokens=load.kv.tokens, from_spool=True, **asdict(copied)
+            )
         else:
             loaded = await self._reader.load(load)
         await self._worker.link.call(loaded, timeout=None)
         return loaded.error is None
 
     async def _unspool(self, load: Load) -> int:
-        source, spool = self._spools[load.job]
-        await read_all(spool, source.copies(load))
+        kv, source, spool = self._spools[load.job]
+        await read_all(spool, source.copies(load, kv))
         return 0  # the bytes were counted when they arrived
 
     async def _handle(self, message: m.Message, caller: Caller) -> None:
@@ -89,6 +93,8 @@ class KVRank:
             await self._prefetch(message, caller)
         elif isinstance(message, m.Settle):
             await self._reader.settled()
+        else:
+            raise UnknownMessageError(message)
 
     async def _prefetch(self, prefetch: m.Prefetch, caller: Caller) -> None:
         job, kv = prefetch.job, prefetch.kv
@@ -108,8 +114,8 @@ class KVRank:
             loaded = await self._reader.confirmed(job, kv, kv.tokens, pull)
             caller.reply(loaded)
             if loaded.error is None:
-                self._spools[job] = filled[0]
+                self._spools[job] = (kv, *filled[0])
                 try:
                     await until_closed()
                 finally:
-                    await self._spools.pop(job)[1].drain()
+                    await self._spools.pop(job)[-1].drain()

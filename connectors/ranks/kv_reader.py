@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 from zlib import crc32
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies, UnsettledError
@@ -35,7 +35,7 @@ class Transport(Readable, Protocol):
 @dataclass(frozen=True)
 class Load:
     job: str
-    kv: m.HeldKV
+    kv: m.ReadableKV
     tables: Tables
     start: int  # the tokens before this one are cached here already
 
@@ -45,8 +45,8 @@ class Source:
     planner: Planner
     endpoints: dict[int, str]
 
-    def copies(self, load: Load) -> dict[str, Copies]:
-        return self.part(load, load.kv, load.start, range(len(load.kv.tables)))
+    def copies(self, load: Load, kv: m.HeldKV) -> dict[str, Copies]:
+        return self.part(load, kv, load.start, range(len(kv.tables)))
 
     def part(self, load: Load, kv: m.HeldKV | m.Computed, start: int, groups: Container[int]) -> dict[str, Copies]:
         """The copies from token `start` on, for some of prefill's cache groups."""
@@ -59,7 +59,7 @@ class Source:
         return {self.endpoints[rank]: copies for rank, copies in plan.items()}
 
 
-def _turn(kv: m.HeldKV) -> int:
+def _turn(kv: m.ReadableKV) -> int:
     return crc32(kv.job.encode())
 
 
@@ -81,8 +81,8 @@ class KVReader:
         waits: list[float] = []
 
         async def pull(source: Source) -> int:
-            if load.kv.tables:
-                return await read_all(self._transport, source.copies(load))
+            if isinstance(load.kv, m.HeldKV):
+                return await read_all(self._transport, source.copies(load, load.kv))
             with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
                 return await self._chunk_by_chunk(source, load, prefill, waits)
 
@@ -106,21 +106,22 @@ class KVReader:
             read = kv
 
     async def confirmed(
-        self, job: str, kv: m.HeldKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
+        self, job: str, kv: m.ReadableKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
     ) -> m.Loaded:
         """Runs `pull`, then asks prefill whether it held the pages until the end."""
 
         async def pull_and_confirm() -> int:
             nbytes = await pull(await self._source(kv))
-            expect(m.Confirm, await self._peers.call(kv.worker, m.Confirm(kv.job)))
+            expect(m.Confirmed, await self._peers.call(kv.worker, m.Confirm(kv.job)))
             return nbytes
 
-        return await report(job, self._transport.name, tokens, pull_and_confirm())
+        copied = await outcome(f"KV for job {job}", pull_and_confirm())
+        return m.Loaded(job=job, transport=self._transport.name, tokens=tokens, **asdict(copied))
 
     async def settled(self) -> None:
         await self._transport.settled()
 
-    async def _source(self, kv: m.HeldKV) -> Source:
+    async def _source(self, kv: m.ReadableKV) -> Source:
         key = (kv.worker, kv.engine)
         if key not in self._sources:
             ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
@@ -140,11 +141,13 @@ async def read_all(transport: Readable, plan: dict[str, Copies]) -> int:
     return sum(copies.nbytes for copies in plan.values())
 
 
-async def report(job: str, transport: str, tokens: int, transfer: Awaitable[int]) -> m.Loaded:
+async def outcome(what: str, copy: Awaitable[int]) -> m.Copied:
+    """Runs and times a copy that returns its bytes. A failure is logged and returned, never raised."""
     clock = asyncio.get_running_loop().time
     began = clock()
     try:
-        return m.Loaded(job, transport, tokens, await transfer, clock() - began)
+        nbytes = await copy
     except Exception as error:
-        logger.warning("KV for job %s did not arrive: %r", job, error)
-        return m.Loaded(job, transport, 0, 0, clock() - began, repr(error), isinstance(error, UnsettledError))
+        logger.warning("%s did not arrive: %r", what, error)
+        return m.Copied(seconds=clock() - began, error=repr(error), unsettled=isinstance(error, UnsettledError))
+    return m.Copied(nbytes=nbytes, seconds=clock() - began)

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import asdict
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.memory import Memory
@@ -17,9 +18,11 @@ from ray_epd.connectors.layout.copies import Ints
 from ray_epd.connectors.layout.layout import Layout
 from ray_epd.connectors.layout.page_format import PageFormat, Share
 from ray_epd.connectors.layout.planes import Cache
-from ray_epd.connectors.ranks.kv_reader import report
+from ray_epd.connectors.ranks.kv_reader import outcome
 from ray_epd.connectors.rpc.rank_link import RankLink
-from ray_epd.connectors.rpc.wire import Caller, expect
+from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError, expect
+
+_Direction = Callable[[Share, Pages, torch.Event | None], Future[int]]  # the copier's `load` or `save`
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,8 @@ class PrefixRank:
 
     def load(self, job: str, tokens: int, blocks: Blocks, path: str, offsets: Sequence[int]) -> None:
         async def load(computed: _ComputedBlocks) -> bool:
-            loaded = await self._copy(job, tokens, computed, path, offsets)
+            copied = await outcome(f"The prefix of job {job}", self._copy(self._copier.load, computed, path, offsets))
+            loaded = m.PrefixLoaded(job=job, tokens=tokens, **asdict(copied))
             await self._worker.link.call(loaded, timeout=None)
             return loaded.error is None
 
@@ -70,25 +74,23 @@ class PrefixRank:
         ranks = expect(m.RankList, await self._worker.link.call(rank, timeout=None)).ranks
         return PageFormat([other.layout for other in ranks]).share(rank.rank.layout)
 
-    async def _handle(self, message: m.Message, _: Caller) -> m.Message:
-        write = expect(m.WritePages, message)
-        computed = await self._saves[write.id]
+    async def _handle(self, write: m.Message, _: Caller) -> m.Copied:
+        if not isinstance(write, m.WritePages):
+            raise UnknownMessageError(write)
+        computed = await self._saves[write.save]
         try:
-            return await self._copy(write.id, 0, computed, write.path, write.offsets)
+            copy = self._copy(self._copier.save, computed, write.path, write.offsets)
+            return await outcome(f"The pages of save {write.save}", copy)
         finally:
-            del self._saves[write.id]
-            self._saved.append(write.id)
+            del self._saves[write.save]
+            self._saved.append(write.save)
 
     async def _copy(
-        self, name: str, tokens: int, computed: _ComputedBlocks, path: str, offsets: Sequence[int | None]
-    ) -> m.Loaded:
-        """Loads so many tokens, or saves if there are none. Blocks without an offset are left out."""
-
-        async def copy() -> int:
-            chosen = [index for index, offset in enumerate(offsets) if offset is not None]
-            places = np.array([offsets[index] for index in chosen], np.int64)
-            pages = Pages(computed.blocks.groups[chosen], computed.blocks.ids[chosen], path, places)
-            start = self._copier.load if tokens else self._copier.save
-            return await asyncio.wrap_future(start(await asyncio.wrap_future(self._share), pages, computed.kernels))
-
-        return await report(name, m.POOL, tokens, copy())
+        self, direction: _Direction, computed: _ComputedBlocks, path: str, offsets: Sequence[int | None]
+    ) -> int:
+        """Leaves out the blocks that have no offset in the pool. Returns the bytes copied."""
+        chosen = [index for index, offset in enumerate(offsets) if offset is not None]
+        places = np.array([offsets[index] for index in chosen], np.int64)
+        pages = Pages(computed.blocks.groups[chosen], computed.blocks.ids[chosen], path, places)
+        share = await asyncio.wrap_future(self._share)
+        return await asyncio.wrap_future(direction(share, pages, computed.kernels))

@@ -67,7 +67,7 @@ class SpoolRoom:
                 on_device.callback(self._allocator.free, offset)
             credit = m.Credit(self._name, 0 if offset is None else self._buffer.numel(), nbytes)
             grant = await held.enter_context(await self._pools.open(pool, credit)).next()
-            if isinstance(grant, m.Credit) and offset is not None:
+            if isinstance(grant, m.Granted) and offset is not None:
                 held.push(on_device.pop_all())
                 return self._buffer.narrow(0, offset, nbytes)
         if not isinstance(grant, m.Extent):

@@ -59,6 +59,13 @@ class UnreachableError(LinkError):
     """The peer never saw the call."""
 
 
+class UnknownMessageError(CallError):
+    """A handler raises it for a call that is no part of its conversation."""
+
+    def __init__(self, message: Message) -> None:
+        super().__init__(f"this process does not answer {type(message).__name__}")
+
+
 class CrashError(LinkError):
     """The peer's engine has failed by itself."""
 
@@ -83,6 +90,7 @@ async def until_closed() -> NoReturn:
 
 
 def expect(kind: type[M], message: Message | None) -> M:
+    """Returns the reply if it is of that kind, and fails the call if not."""
     if not isinstance(message, kind):
         if isinstance(message, messages.Crashed):
             raise CrashError(message)

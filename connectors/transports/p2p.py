@@ -106,7 +106,7 @@ class P2P:
             pairing = link.open(m.Pair(end.name))  # stays open for as long as the link
             store = partial(p2p_channel.join_store, address.host, wire.expect(m.Meet, await pairing.next()).port)
             await end.connect(store, end.name, p2p_channel.RECEIVER, self._host, self._incoming)
-            wire.expect(m.Pair, await pairing.next())
+            wire.expect(m.Paired, await pairing.next())
             undo.pop_all()
         self._receivers[endpoint] = (end, link)
         self._watchers.start(self._unpair_with_link(endpoint, end, link))
@@ -126,7 +126,7 @@ class P2P:
                     caller.reply(m.Meet(store.port))
                     await end.connect(lambda: store, name, p2p_channel.SENDER, self._host, self._outgoing)
                     self._senders[name] = end
-                    caller.reply(message)
+                    caller.reply(m.Paired())
                     await wire.until_closed()
                 finally:
                     self._senders.pop(name, None)
@@ -138,4 +138,6 @@ class P2P:
                         end.channel.send, self._cache, Copies(source, source, np.frombuffer(sizes, np.int64))
                     )
                 caller.link.close()
+            case _:
+                raise wire.UnknownMessageError(message)
         return None

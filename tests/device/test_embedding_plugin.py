@@ -53,14 +53,14 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
         rank.start_load_caches(encoder_cache := {})
         yield encoder_cache
 
-    encode = worker.start(m.Job("encode", "encoder", [], pool, publish={"key": "key"}))
+    encode = worker.start(m.Job(id="encode", stage="encoder", request=[], pool=pool, publish={"key": "key"}))
     with step(request("encode", exports=("key",))) as encoder_cache:
         encoder_cache["key"] = torch.empty(content.shape, dtype=content.dtype, device=model.device).copy_(result)
         rank.save_caches(encoder_cache=encoder_cache, mm_hash="key")
     worker.output("encode", m.Output([], 0, True))
     assert run(encode.next()) == m.Published({"key": content.nbytes})
 
-    worker.start(m.Job("decode", "decode", [], pool, borrow={"key": pool}))
+    worker.start(m.Job(id="decode", stage="decode", request=[], pool=pool, borrow={"key": pool}))
     decode = request("decode", embeddings={"key": content.nbytes})
     assert scheduler.ensure_cache_available(decode, 20) and not rank._rank._fetched  # its KV covers the picture
     with step(decode) as encoder_cache:  # as after a preemption

@@ -25,7 +25,7 @@ def test_an_export_follows_the_encoder_and_a_load_comes_before_the_models_next_k
         links.append(caller.link)
 
     async def export_and_import():
-        extent = m.Extent(pool.path, 64, await links[0].call(m.Inspect("name")))
+        extent = m.Extent(path=pool.path, offset=64, shape=await links[0].call(m.Inspect("name")))
         await links[0].call(m.Export("name", extent))
         await links[0].open(m.Import("fetch", "job", {"name": extent}, opens_pool=True)).next()
 

@@ -61,7 +61,7 @@ def test_8192_tokens_of_64_layers_are_saved_and_loaded_in_few_pinned_copies(pret
 
     async def write_pages():
         async with AsyncExitStack() as held:
-            return await worker.jobs.prefixes.ranks.ask(held, 0, m.WritePages("save", pool.path, offsets))
+            return await worker.jobs.prefixes.ranks.ask(held, 0, m.WritePages("save", pool.path, offsets), m.Copied)
 
     with patch.object(mmap, "mmap", wraps=mmap.mmap) as mapping:
         rank.save("save", Blocks(np.zeros_like(saved), saved))
@@ -90,7 +90,7 @@ def test_an_embedding_goes_to_the_pool_and_back_beside_the_steps(pretending, nod
     result, embedding = model.prepare(content), torch.empty(content.shape, dtype=torch.int16, device=model.device)
     model.pretend.forget_counts()
 
-    encode = worker.start(m.Job("e", "encoder", [], pool, publish={"name": "key"}))
+    encode = worker.start(m.Job(id="e", stage="encoder", request=[], pool=pool, publish={"name": "key"}))
     model.write_late([embedding], [result])
     rank.offer("name", embedding)
     worker.output("e", m.Output([], 0, True))
@@ -98,7 +98,7 @@ def test_an_embedding_goes_to_the_pool_and_back_beside_the_steps(pretending, nod
     assert_crossed_once_and_pinned(model, 40 * MIB)
 
     model.pretend.forget_counts()
-    prefill = worker.start(m.Job("p", "prefill", [], pool, borrow={"key": pool}))
+    prefill = worker.start(m.Job(id="p", stage="prefill", request=[], pool=pool, borrow={"key": pool}))
     assert run(worker.peers.call(worker.address, m.FetchEmbeddings("fetch", "p", ("key",))))
     loaded = rank.load("fetch", "key")
     assert_crossed_once_and_pinned(model, 40 * MIB)
@@ -111,7 +111,7 @@ def test_an_embedding_goes_to_the_pool_and_back_beside_the_steps(pretending, nod
 def test_an_encoder_is_timed_until_its_device_is_done(pretending):
     model, worker, done = pretending, Worker(), threading.Event()
     rank = EmbeddingRank(worker.address, 0, model.device, exports=True)
-    encode = worker.start(m.Job("e", "encoder", [], publish={"name": "key"}, tokens=100))
+    encode = worker.start(m.Job(id="e", stage="encoder", request=[], publish={"name": "key"}, tokens=100))
     model.pretend.current_stream().put(done.is_set)
     rank.offer("name", torch.empty(8, device=model.device))
     worker.output("e", m.Output([], 0, True))
@@ -135,8 +135,10 @@ def test_kv_is_handed_over_after_the_steps_on_both_sides(pretending, mode, buffe
         raw(storage).copy_(noise(storage.numel(), n).view(storage.shape))
     zeros = model.prepare(torch.zeros_like(raw(target.storages[0])))
     pretend.forget_counts()
-    kv = m.HeldKV(prefill.address, "p", 0, 48, 0, 0, ((5, 1, 2),))
-    held = prefill.start(m.Job("p", "prefill", []))
+    kv = m.HeldKV(
+        worker=prefill.address, job="p", engine=0, tokens=48, cached_tokens=0, cacheable_tokens=0, tables=((5, 1, 2),)
+    )
+    held = prefill.start(m.Job(id="p", stage="prefill", request=[]))
     prefill.output("p", kv)
     run(held.next())
 
@@ -178,13 +180,24 @@ def test_mooncake_reads_what_the_device_has_finished_from_memory_that_ascend_reg
     content = noise(source.storages[0].numel()).view(source.storages[0].shape)
     result, zeros = model.prepare(content), model.prepare(torch.zeros_like(content))
     pretend.forget_counts()
-    job = prefill.start(m.Job("p", "prefill", []))
+    job = prefill.start(m.Job(id="p", stage="prefill", request=[]))
     model.write_late(source.storages, [result] * 3)
-    prefill_rank.offer([m.Computed("p", 0, 32, 48, ((5, 1),), 0)])
+    prefill_rank.offer([m.Computed(job="p", engine=0, tokens=32, total=48, tables=((5, 1),), preemptions=0)])
     assert isinstance(run(job.next()), m.Computed)
     assert all(torch.equal(raw(storage), content) for storage in source.storages)
 
-    prefill.output("p", kv := m.HeldKV(prefill.address, "p", 0, 48, 0, 0, ((5, 1, 2),)))
+    prefill.output(
+        "p",
+        kv := m.HeldKV(
+            worker=prefill.address,
+            job="p",
+            engine=0,
+            tokens=48,
+            cached_tokens=0,
+            cacheable_tokens=0,
+            tables=((5, 1, 2),),
+        ),
+    )
     run(job.next())
     model.write_late(target.storages, [zeros] * 3)
     decode_rank.start(Load("d", kv, ((0, 7, 3),), 0))

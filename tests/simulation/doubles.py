@@ -146,7 +146,7 @@ class Engine:
                 await asyncio.sleep(self.world.latency())
                 with open(extent.path, "r+b") as pool:  # noqa: PTH123
                     os.pwrite(pool.fileno(), data, extent.offset)
-                return extent
+                return m.Exported()
             case m.Forget(names=names):
                 for name in names:
                     self.computed.pop(name, None)
@@ -169,7 +169,9 @@ class Engine:
         self._free(self.held.pop(job, []))
 
     def status(self):
-        return m.WorkerStatus(len(self.running), len(self.computed), PAGES - len(self.free))
+        return m.WorkerStatus(
+            running=len(self.running), waiting=len(self.computed), kv_blocks_held=PAGES - len(self.free)
+        )
 
     def _free(self, pages):
         assert not set(pages) & set(self.free), "freed twice"
@@ -213,7 +215,9 @@ class Engine:
         for end in range(BLOCK + 1, len(tokens), BLOCK + 1):
             if job.id in self.running:
                 self._store(pages, kv_of(tokens[:end], [self._embedding(*item) for item in items]), 0)
-                chunk = m.Computed(job.id, 0, end, len(tokens), (tuple(pages),), count)
+                chunk = m.Computed(
+                    job=job.id, engine=0, tokens=end, total=len(tokens), tables=(tuple(pages),), preemptions=count
+                )
                 await asyncio.gather(*(link.call(chunk, timeout=None) for _, link in self.ranks))
 
     async def _compute(self, job, extents, steps):
@@ -238,7 +242,18 @@ class Engine:
                 self.computed |= {name: embedding(pixels) for name, pixels in items if pixels}
             if job.stage == "prefill":
                 self.held[job.id] = pages
-                return steps.put(m.HeldKV(self.address, job.id, 0, len(tokens), 0, 0, (tuple(pages),), preemptions))
+                return steps.put(
+                    m.HeldKV(
+                        worker=self.address,
+                        job=job.id,
+                        engine=0,
+                        tokens=len(tokens),
+                        cached_tokens=0,
+                        cacheable_tokens=0,
+                        tables=(tuple(pages),),
+                        preemptions=preemptions,
+                    )
+                )
             first, done, length = False, len(tokens), length - 1
             tokens.append(next_token(self._kv(pages, done)))
             steps.put(m.Output([bytearray(tokens[-1:])], 0, length <= 0))

@@ -12,7 +12,8 @@ from msgspec.structs import astuple
 
 from ray_epd.actors.worker import jobs
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.dispatch import Dispatcher, UnservableError
+from ray_epd.app.pipeline.dispatch import Dispatcher
+from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.app.pipeline.failures import MAX_STRIKES
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
@@ -45,7 +46,9 @@ class Schedule:
         handler = jobs.Jobs()
         handler.engine = doubles.Engine(self.world, process, role, self.rng.choice([1, 2]))
         await handler.engine.start(address := await wire.listen(process.node, handler.handle))
-        return handler, m.Member(process.name, role, "ready", "", process.node, address=address, kv_tokens=80)
+        return handler, m.Member(
+            id=process.name, role=role, state="ready", actor="", node=process.node, address=address, kv_tokens=80
+        )
 
     async def start_pool(self, process):
         transport = doubles.Transport(self.world, None, process.name) if self.rng.random() < 0.7 else None
@@ -72,11 +75,10 @@ class Schedule:
     def announce(self):
         def tell(membership):
             members = list(self.members.values())
-            membership.update(
-                m.Members(
-                    *(tuple(x for x in members if isinstance(x, kind)) for kind in (m.Member, m.ConnectorInfo)), True
-                )
+            workers, connectors = (
+                tuple(x for x in members if isinstance(x, kind)) for kind in (m.Member, m.ConnectorInfo)
             )
+            membership.update(m.Members(workers=workers, connectors=connectors, started=True))
 
         for process, membership, _ in self.proxies:
             self.world.call_later(self.world.latency(), tell, membership, context=process.context)
@@ -211,7 +213,7 @@ def test_the_simulation_notices_a_missing_safeguard(safeguard, monkeypatch):
     handle = jobs.Jobs.handle
 
     async def always_confirm(self, message, caller):
-        return message if isinstance(message, m.Confirm) else await handle(self, message, caller)
+        return m.Confirmed() if isinstance(message, m.Confirm) else await handle(self, message, caller)
 
     if safeguard == "confirmation":
         monkeypatch.setattr(jobs.Jobs, "handle", always_confirm)

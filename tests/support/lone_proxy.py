@@ -30,7 +30,7 @@ from tests.support.servers import CPU_FLAGS, ROOT, Split, eventually
 
 TOKENS = 4  # in an answer, unless the request says `ignore_eos`
 TOKEN_S = 0.02  # between the tokens of such a request, which makes it a bystander's stream
-DECODE = m.Member("decode-0", "decode", "ready", "", takes_media=True)
+DECODE = m.Member(id="decode-0", role="decode", state="ready", actor="", takes_media=True)
 
 
 @contextmanager
@@ -114,7 +114,7 @@ async def _serve(listener, config, pipeline):
 
     async def follow(membership, *_):
         await asyncio.sleep(0)
-        membership.update(m.Members((DECODE,), started=True))
+        membership.update(m.Members(workers=(DECODE,), started=True))
         await asyncio.Future()
 
     async def export(*_):

@@ -137,7 +137,10 @@ def request(job, tokens, params, block=64):
 @ascend
 def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_pages_apart(start):
     engine = start("hybrid", "decode", 4)
-    scheduler, kv = engine.scheduler(), m.HeldKV(m.Address("127.0.0.1", 1, ""), "theirs", 0, 39, 0, 0)
+    scheduler, kv = (
+        engine.scheduler(),
+        m.PendingKV(worker=m.Address("127.0.0.1", 1, ""), job="theirs", engine=0, tokens=39),
+    )
     pool = scheduler.kv_cache_manager.block_pool
     free = pool.get_num_free_blocks()
     scheduler.add_request(request("job", 40, KVParams(source=kv).dump() | PrefixParams().dump()))
@@ -147,9 +150,14 @@ def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_page
 
     ours = VllmEngine.__new__(VllmEngine)
     ours._config, ours._handoff, ours._encode = engine.config, OwnHandoff, lambda _: []
-    for job in (m.Job("job", "decode", [], kv=kv), m.Job("job", "decode", [], pages=("0/ab",))):
+    for job in (
+        m.Job(id="job", stage="decode", request=[], kv=kv),
+        m.Job(id="job", stage="decode", request=[], pages=("0/ab",)),
+    ):
         assert isinstance(ours._translate(SimpleNamespace(job=job), failed, outputs[0]), CallError)
-    assert isinstance(ours._translate(SimpleNamespace(job=m.Job("job", "decode", [])), failed, outputs[0]), m.Output)
+    assert isinstance(
+        ours._translate(SimpleNamespace(job=m.Job(id="job", stage="decode", request=[])), failed, outputs[0]), m.Output
+    )
 
     assert pool.get_num_free_blocks() < free  # the failed copy may still write
     scheduler.add_request(request("release", 1, KVParams(release="job").dump()))

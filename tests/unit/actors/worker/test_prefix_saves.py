@@ -30,8 +30,8 @@ async def until(condition):
 def test_a_save_is_seen_only_if_every_rank_wrote_and_no_block_was_reused(intact, error, stored):
     async def plugin(message, _):
         if isinstance(message, m.WritePages):
-            return m.Loaded(message.id, m.POOL, 0, 0, 0, error)
-        return message if intact else None
+            return m.Copied(error=error)
+        return m.Confirmed() if intact else None
 
     async def main():
         jobs, planes = Jobs(), attention_planes("a", torch.empty(9, 2, 4, 8), Attention(Paging(0, 4), 9, 2, 0))
@@ -39,7 +39,7 @@ def test_a_save_is_seen_only_if_every_rank_wrote_and_no_block_was_reused(intact,
         engine = await dial(await listen(HOST, jobs.handle), plugin)
         await engine.call(m.JoinPrefixRanks(m.Rank(0, Layout(0, tuple(planes)), ""), 1))
         await engine.call(m.CacheShape(CacheSpec(Hashing(4, ""), (Group(0, 4, None),), pooled=True)))
-        await engine.call(m.Save("0", 0, "attempt", [Page("0/abc", None, 0, 4)], []))
+        await engine.call(m.Save(id="0", engine=0, attempt="attempt", pages=[Page("0/abc", None, 0, 4)], supersedes=[]))
         await asyncio.sleep(0.01)
         return await Peers().call(jobs.prefixes.pool, m.GetStatus())
 
@@ -61,7 +61,9 @@ def test_every_proxy_sees_a_workers_cache_and_counts_each_job_once():
         jobs.engine, address = Stalled(), await listen(HOST, jobs.handle)
         jobs.prefixes.feed.update(["n/0/early", "n/0/early", "n/0/evicted"])
         for proxy in (ours, theirs):
-            proxy.update(m.Members((m.Member("w", "decode", "ready", "", address=address),)))
+            proxy.update(
+                m.Members(workers=(m.Member(id="w", role="decode", state="ready", actor="", address=address),))
+            )
         await until(lambda: theirs.view.index.holders("n/0/evicted"))
         jobs.prefixes.feed.update(["n/0/late"], ["n/0/early", "n/0/evicted"])
 
@@ -70,7 +72,7 @@ def test_every_proxy_sees_a_workers_cache_and_counts_each_job_once():
 
         with (
             ours.view.booked(ours.view.workers["w"], tokens=70, jobs=1),
-            await ours.peers.open(address, m.Job("j", "decode", [], tokens=70)),
+            await ours.peers.open(address, m.Job(id="j", stage="decode", request=[], tokens=70)),
         ):
             await until(lambda: load() == [(70, 1)] * 2 and ours.view.index.holders("n/0/late"))
         await until(lambda: load() == [(0, 0)] * 2)

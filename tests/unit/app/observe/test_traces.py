@@ -13,12 +13,16 @@ from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import dial, listen
 
-WORKERS = tuple(m.Member(f"{role}-{n}-abcd", role, "ready", "") for role in ("prefill", "decode") for n in range(40))
+WORKERS = tuple(
+    m.Member(id=f"{role}-{n}-abcd", role=role, state="ready", actor="")
+    for role in ("prefill", "decode")
+    for n in range(40)
+)
 
 
 def observer():
     membership = Membership()
-    membership.members = m.Members(WORKERS)
+    membership.members = m.Members(workers=WORKERS)
     return Observer(membership, "replica")
 
 

@@ -7,12 +7,12 @@ from ray_epd.connectors.messages import Member, Members
 
 
 def test_a_full_decode_worker_holds_only_its_share_of_the_prefill_cache():
-    prefill = Member("p", "prefill", "ready", "", kv_tokens=400)
-    full, free = (Member(name, "decode", "ready", "") for name in ("full", "free"))
+    prefill = Member(id="p", role="prefill", state="ready", actor="", kv_tokens=400)
+    full, free = (Member(id=name, role="decode", state="ready", actor="") for name in ("full", "free"))
 
     async def main():
         membership = Membership()
-        membership.update(Members((prefill, full, free)))
+        membership.update(Members(workers=(prefill, full, free)))
         dispatcher, held = Dispatcher(membership, proxies=1), [ExitStack() for _ in range(4)]
         wants = [(full, 60), (full, 60), (full, 10), (free, 500)]
         tasks = [asyncio.create_task(dispatcher.pace(h, prefill, *want)) for h, want in zip(held, wants, strict=True)]

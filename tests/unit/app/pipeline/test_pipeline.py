@@ -7,7 +7,8 @@ import pytest
 
 from ray_epd.app.driver.local_cluster import HOST
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.dispatch import Dispatcher, UnservableError
+from ray_epd.app.pipeline.dispatch import Dispatcher
+from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.routing.policy import Demand, Pin
@@ -24,14 +25,19 @@ async def serve(jobs, run):
         if isinstance(message, m.Job):
             jobs.append(message)
             if message.pages:
-                caller.reply(m.Loaded(message.id, m.POOL, 0, 0, 0, "unreadable"))
+                caller.reply(m.PrefixLoaded(job=message.id, tokens=32, error="unreadable"))
                 raise CallError("the engine failed the job")
             caller.reply(m.Output([], 0, finished=True))
         await until_closed()
 
     membership, pool = Membership(), m.ConnectorInfo("pool", "node", 0, await listen(HOST, handle))
-    workers = [m.Member(w, "decode", "ready", "", "node", address=await listen(HOST, handle), cache=SPEC) for w in "xy"]
-    membership.update(m.Members(tuple(workers), (pool,)))
+    workers = [
+        m.Member(
+            id=w, role="decode", state="ready", actor="", node="node", address=await listen(HOST, handle), cache=SPEC
+        )
+        for w in "xy"
+    ]
+    membership.update(m.Members(workers=tuple(workers), connectors=(pool,)))
     membership.view.index.update(membership.view.holders[pool.address], SPEC.keys(HASHES, 32), ())
     request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, replayed=0, hashes=lambda _: HASHES)
     request.demand = Demand(40, hashes=request.hashes)

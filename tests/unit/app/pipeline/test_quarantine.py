@@ -90,7 +90,7 @@ class Engine:
                 if job.stage == "encoder":
                     caller.reply(m.Published({}))
                 finished = entry[2] == json.loads(job.request[0])[1]
-                held = m.HeldKV(address, job.id, 0, 8, 0, 0)
+                held = m.HeldKV(worker=address, job=job.id, engine=0, tokens=8, tables=())
                 caller.reply(held if job.stage == "prefill" else m.Output([], 0, finished))
                 if finished:
                     self.jobs.pop(job.id, None)
@@ -127,7 +127,9 @@ class Fleet:
             engine = Engine(self, process := self.process(role))
             address = await process.start(listen("node", engine.witness.handle))
             process.start(engine.run(address))
-            self.members[process] = m.Member(process.name, role, "ready", "", "node", address=address, kv_tokens=999)
+            self.members[process] = m.Member(
+                id=process.name, role=role, state="ready", actor="", node="node", address=address, kv_tokens=999
+            )
             self.announce()
             while not process.dead:
                 await asyncio.sleep(0.1)
@@ -137,7 +139,7 @@ class Fleet:
 
     def announce(self):
         def tell(membership):
-            membership.update(m.Members(tuple(self.members.values()), started=True))
+            membership.update(m.Members(workers=tuple(self.members.values()), started=True))
 
         for process, membership in self.proxies:
             self.world.call_later(0.01, tell, membership, context=process.context)
@@ -260,7 +262,7 @@ def verdicts(*jobs):
 
 
 def job(name, **fields):
-    return m.Job(name, "decode", [], fingerprint=name, **fields)
+    return m.Job(id=name, stage="decode", request=[], fingerprint=name, **fields)
 
 
 def test_a_crash_does_not_put_a_whole_queue_on_trial():
@@ -274,7 +276,7 @@ def test_a_trial_proves_nothing_while_a_replayed_stream_passes_the_place_where_i
 
 
 def charge(worker, alone=True, place=0, age=0.0):
-    return m.Charge(worker, time.time() - age, "ValueError", alone, place, place)
+    return m.Charge(worker=worker, at=time.time() - age, cause="ValueError", alone=alone, sent=place, outputs=place)
 
 
 @pytest.mark.parametrize(
@@ -298,7 +300,7 @@ def test_charges_are_bounded_and_expire_and_only_a_suspect_can_be_acquitted(monk
     known.update(m.Charged({"guilty": (charge("a"), charge("b")), "old": (charge("a", age=old), charge("b", age=old))}))
     assert not known.of("old")
     known.update(m.Charged({str(n): (charge("a"), charge("a")) for n in range(20)}))
-    known.update(m.Charged({"guilty": (), "19": ()}))
+    known.update(m.Charged(acquitted=("guilty", "19")))
     assert {key: len(record) for key, record in known.copy().charges.items()} == {
         "guilty": 2,
         "16": 1,

@@ -28,8 +28,11 @@ def address(name):
 def fleet(names, spec=DENSE, holds=None, **figures):
     """Worker p0 is on node 0, whose pool is called 0. `holds` gives blocks of KV, then where states are."""
     view = FleetView()
-    workers = [Member(n, ROLES[n[0]], "ready", "", n[1], address=address(n), cache=spec) for n in names.split()]
-    view.update(Members(tuple(workers), tuple(ConnectorInfo(n, n, 0, address(n)) for n in "01")))
+    workers = [
+        Member(id=n, role=ROLES[n[0]], state="ready", actor="", node=n[1], address=address(n), cache=spec)
+        for n in names.split()
+    ]
+    view.update(Members(workers=tuple(workers), connectors=tuple(ConnectorInfo(n, n, 0, address(n)) for n in "01")))
     for name, (blocks, *states) in (holds or {}).items():
         keys = [f"n/0/{n}" for n in range(1, blocks + 1)] + [f"n/1/{n}" for n in states]
         view.index.update(view.holders[address(name)], keys, ())
@@ -130,8 +133,11 @@ def test_items_spread_over_the_encoders():
 
 def limited(view=None, wanted=None, **limits):
     view = view or FleetView()
-    members = [Member(n, ROLES[n[0]], "ready", "", address=address(n), limits=its) for n, its in limits.items()]
-    view.update(Members(tuple(members), wanted=wanted or {}))
+    members = [
+        Member(id=n, role=ROLES[n[0]], state="ready", actor="", address=address(n), limits=its)
+        for n, its in limits.items()
+    ]
+    view.update(Members(workers=tuple(members), wanted=wanted or {}))
     return view
 
 
@@ -177,7 +183,7 @@ def test_an_item_goes_only_to_an_encoder_that_can_take_it():
 def test_a_prompt_that_leaves_no_room_to_load_it_is_computed():
     view = fleet("p0 d0", holds={"0": [9]})
     members = [replace_fields(w.member, limits=EngineLimits(load=1009)) for w in view.workers.values()]
-    view.update(Members(tuple(members), (ConnectorInfo("0", "0", 0, address("0")),)))
+    view.update(Members(workers=tuple(members), connectors=(ConnectorInfo("0", "0", 0, address("0")),)))
     route = choose(LONG, "always", view.snapshot())
     assert (route.prefill, route.prompt.pool) == (None, None)
     assert choose(replace(LONG, tokens=1009), "always", view.snapshot()).prompt.pool == address("0")
@@ -198,7 +204,11 @@ def test_items_that_are_needed_at_one_time_must_fit_together(second, gap, fits):
 
 def test_a_new_worker_does_not_inherit_the_cache_of_the_one_it_replaces():
     view = fleet("d0", holds={"d0": [9]})
-    view.update(Members((Member("new", "decode", "ready", "", address=address("new"), cache=DENSE),)))
+    view.update(
+        Members(
+            workers=(Member(id="new", role="decode", state="ready", actor="", address=address("new"), cache=DENSE),)
+        )
+    )
     assert choose(LONG, "auto", view.snapshot()).prompt.cached == 0
 
 

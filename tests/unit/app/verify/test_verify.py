@@ -23,14 +23,29 @@ from ray_epd.connectors.messages import Member
 from ray_epd.connectors.records import EngineFacts
 from tests.support.verify import epd_verify
 
-ENGINE = EngineFacts("bfloat16", "auto", None, block=16, chunk=2048, max_model_len=32768, caches_prefixes=True)
+ENGINE = EngineFacts(
+    dtype="bfloat16",
+    kv_dtype="auto",
+    quantization=None,
+    block=16,
+    chunk=2048,
+    max_model_len=32768,
+    caches_prefixes=True,
+)
 SPEC = CacheSpec(Hashing(16, "sha256"), (Group(0, 16, None, 1024),), "ns", pooled=True)
 
 
 def fleet(encoders=1, prefills=1, decodes=1, nodes=1, spec=SPEC, modalities=("image",), **engine):
     counts = {"encoder": encoders, "prefill": prefills, "decode": decodes}
     workers = [
-        Member(f"{role[0]}{n}", role, "ready", "", f"node{n % nodes}", cache=None if role == "encoder" else spec)
+        Member(
+            id=f"{role[0]}{n}",
+            role=role,
+            state="ready",
+            actor="",
+            node=f"node{n % nodes}",
+            cache=None if role == "encoder" else spec,
+        )
         for role, count in counts.items()
         for n in range(count)
     ]

@@ -1,0 +1,27 @@
+"""The two ways in which the pipeline fails: one attempt, which is tried again, or the whole request."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CallError
+
+
+class UnservableError(Exception):
+    """The request was given up. The message is for the client."""
+
+
+class WorkerError(Exception):
+    """An attempt has failed on this worker."""
+
+    def __init__(self, worker: m.Member, cause: CallError) -> None:
+        self.worker, self.cause = worker, cause
+
+
+@contextmanager
+def blaming(worker: m.Member) -> Iterator[None]:
+    """Turns a failed call within the block into a failure of that worker."""
+    try:
+        yield
+    except CallError as error:
+        raise WorkerError(worker, error) from None

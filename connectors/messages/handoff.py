@@ -1,0 +1,109 @@
+"""How a prompt's KV gets from prefill to decode: where it lies, and what decode's ranks ask of the prefill worker.
+
+A decode rank calls GetRanks once for each prefill engine. For each prompt it then reads the pages, and calls Confirm.
+If the prompt is still being computed, it learns from AwaitKV which pages it can read already.
+"""
+
+from typing import Any
+
+from ray_epd.connectors.layout.layout import Layout, Tables
+from ray_epd.connectors.records import Address, Message
+
+
+class Prefilled(Message, frozen=True, kw_only=True):
+    """The result of a prefill job, which is sent as a HeldKV or a StockKV. The figures are for the client's `usage`."""
+
+    cached_tokens: int = 0  # that prefill found in a cache
+    cacheable_tokens: int = 0  # those, and the ones that it has added to its cache
+
+
+class HeldKV(Prefilled, frozen=True, kw_only=True):
+    """A whole prompt's pages, which the worker keeps while its prefill job is open."""
+
+    worker: Address
+    job: str
+    engine: int  # which engine of a data-parallel group
+    tokens: int
+    tables: Tables  # the pages of each of vLLM's cache groups, in the order of the tokens
+    preemptions: int = 0  # each one makes the pages that were read before it worthless
+
+
+class PendingKV(Message, frozen=True, kw_only=True):
+    """A prompt that prefill is still computing. AwaitKV gives its pages."""
+
+    worker: Address
+    job: str
+    engine: int
+    tokens: int
+
+
+class StockKV(Prefilled, frozen=True, kw_only=True):
+    """A prompt's pages as a stock connector holds them. Only `actors/engine/handoff.py` looks inside."""
+
+    params: dict[str, Any]
+
+
+ReadableKV = HeldKV | PendingKV  # what our own ranks can load
+AnyKV = Prefilled | HeldKV | StockKV | PendingKV  # msgspec decodes only the classes that a union names
+
+
+class GetRanks(Message, frozen=True):
+    """Asks how an engine's ranks lay their caches out, and where they can be read.
+
+    Replies: RankList.
+    """
+
+    engine: int
+
+
+class Rank(Message, frozen=True):
+    """One process of an engine. As a call, it introduces that rank's KV plugin to its own worker.
+
+    Replies: nothing.
+    """
+
+    engine: int
+    layout: Layout
+    endpoint: str  # what a transport needs to read its memory
+
+
+class RankList(Message, frozen=True):
+    ranks: tuple[Rank, ...]
+
+
+class AwaitKV(Message, frozen=True):
+    """Follows a prefill job that is running.
+
+    Replies: Computed after each chunk, and then HeldKV. It ends without that if the job has been closed.
+    """
+
+    job: str
+
+
+class Computed(Message, frozen=True, kw_only=True):
+    """The start of a prompt whose prefill still runs. What is read of it counts only if it is not preempted again.
+
+    Each prefill rank sends it to its worker as a call. The worker passes on what all of its ranks have.
+
+    Replies: nothing.
+    """
+
+    job: str
+    engine: int
+    tokens: int  # computed so far
+    total: int
+    tables: Tables  # the pages that can be read now; a cache group whose pages may still change has none
+    preemptions: int
+
+
+class Confirm(Message, frozen=True):
+    """Asks, after a copy, whether the job has held its pages until now. If not, the copy must not be used.
+
+    Replies: Confirmed, or nothing if it has not.
+    """
+
+    job: str
+
+
+class Confirmed(Message, frozen=True):
+    pass

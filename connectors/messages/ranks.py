@@ -1,0 +1,230 @@
+"""Calls between a worker and the plugins in its engine, which run in vLLM's scheduler and in each rank.
+
+A plugin dials its worker and introduces itself. From then on, either side calls over that link.
+"""
+
+from ray_epd.connectors.layout.prefix_keys import CacheSpec, Page
+from ray_epd.connectors.messages.handoff import HeldKV, Rank
+from ray_epd.connectors.messages.pool import Extent
+from ray_epd.connectors.records import Address, Message
+
+
+class Copied(Message, frozen=True, kw_only=True):
+    """How a copy of pages ended. Each rank says so for its part, and the worker sums the parts."""
+
+    nbytes: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # those of the seconds that were spent waiting for prefill
+    error: str | None = None
+    unsettled: bool = False  # it failed, and may still write to the pages
+
+
+# KV from prefill. A rank introduces itself with Rank, and offers chunks with Computed; both are in `handoff`.
+
+
+class Loaded(Copied, frozen=True, kw_only=True):
+    """Rank to worker: KV from prefill has arrived, or will not. The worker passes the sum on to the job's proxy.
+
+    Replies: nothing.
+    """
+
+    job: str
+    transport: str
+    tokens: int
+    from_spool: bool = False  # the last step after a Prefetch, whose reply has told of the transfer itself
+
+
+class Prefetch(Message, frozen=True):
+    """Worker to rank: fetch KV before there are pages for it, and keep it while the call is open.
+
+    Replies: Loaded.
+    """
+
+    job: str
+    kv: HeldKV
+    pool: Address  # takes the KV if the rank's buffer is full
+
+
+class Settle(Message, frozen=True):
+    """Worker to rank, after a Loaded that was unsettled.
+
+    Replies: nothing. The call ends when no failed copy can write any more.
+    """
+
+
+class AwaitJobs(Message, frozen=True):
+    """Prefill rank to worker, in p2p's `put` mode, where no step runs until the last one's KV has left.
+
+    Replies: nothing. The call ends when all these jobs have.
+    """
+
+    jobs: tuple[str, ...]
+
+
+# Cached prefixes
+
+
+class JoinPrefixRanks(Message, frozen=True):
+    """Rank to worker: introduces a rank that copies pages to and from the pool.
+
+    Replies: RankList, once all ranks of the engine have called.
+    """
+
+    rank: Rank
+    ranks: int  # in its engine
+
+
+class CacheShape(Message, frozen=True):
+    """Scheduler to worker: how the engine cuts prompts into blocks and names them.
+
+    Replies: nothing.
+    """
+
+    spec: CacheSpec
+
+
+class CacheChanged(Message, frozen=True):
+    """Scheduler to worker: the brief keys of the blocks that have entered and left the engine's own cache.
+
+    Replies: nothing.
+    """
+
+    added: list[str]
+    removed: list[str]
+
+
+class PrefixLoaded(Copied, frozen=True, kw_only=True):
+    """Rank to worker: a prefix has come from the pool, or will not. The worker passes the sum on to the job's proxy.
+
+    Replies: nothing.
+    """
+
+    job: str
+    tokens: int
+
+
+class Save(Message, frozen=True, kw_only=True):
+    """Scheduler to worker: put these blocks into the pool. The worker goes on with WritePages and ConfirmSave.
+
+    Replies: nothing.
+    """
+
+    id: str
+    engine: int
+    attempt: str
+    pages: list[Page]
+    supersedes: list[str]  # the keys of earlier pages that these make useless
+
+
+class WritePages(Message, frozen=True):
+    """Worker to rank: copy your part of a save's blocks into the pool.
+
+    Replies: Copied.
+    """
+
+    save: str
+    path: str  # opens the pool
+    offsets: list[int | None]  # for each page of the save; None if the pool does not want it
+
+
+class ConfirmSave(Message, frozen=True):
+    """Worker to scheduler, after the ranks have written. Asks whether the blocks kept their content until now.
+
+    Replies: Confirmed, or nothing if one was given to another request.
+    """
+
+    save: str
+
+
+# Embeddings on their way into the model
+
+
+class Importer(Message, frozen=True):
+    """Rank to worker: introduces a rank that feeds embeddings to its model.
+
+    Replies: nothing.
+    """
+
+    engine: int
+    machine: str  # if the worker's is the same, the rank can open the pool
+
+
+class FetchEmbeddings(Message, frozen=True):
+    """Scheduler to worker: have the ranks import some of the embeddings that the job has borrowed.
+
+    Replies: Imported once every rank has them, or nothing if the job has ended.
+    """
+
+    id: str
+    job: str
+    names: tuple[str, ...]
+
+
+class Import(Message, frozen=True):
+    """Worker to rank: read embeddings, and keep them at most while the call is open.
+
+    Replies: Imported.
+    """
+
+    id: str  # of the FetchEmbeddings
+    job: str
+    extents: dict[str, Extent]
+    opens_pool: bool  # if not, it asks its worker with ReadEmbedding
+
+
+class Imported(Message, frozen=True):
+    pass
+
+
+class ReadEmbedding(Message, frozen=True):
+    """Rank to worker, from a rank on another node than the pool.
+
+    Replies: a Blob, or nothing if the job has ended.
+    """
+
+    job: str
+    name: str
+    start: int
+    nbytes: int
+
+
+# Embeddings on their way out
+
+
+class Exporter(Message, frozen=True):
+    """Rank to worker: introduces the one rank of an engine that hands out the embeddings that it computes.
+
+    Replies: nothing.
+    """
+
+
+class Inspect(Message, frozen=True):
+    """Worker to rank: asks how much room an embedding needs.
+
+    Replies: its Shape once the device has computed it, or nothing if this rank does not have it.
+    """
+
+    name: str
+
+
+class Export(Message, frozen=True):
+    """Worker to rank: write an embedding into the pool. The room must stay reserved until the reply.
+
+    Replies: Exported, or nothing if this rank does not have it.
+    """
+
+    name: str
+    to: Extent
+
+
+class Exported(Message, frozen=True):
+    pass
+
+
+class Forget(Message, frozen=True):
+    """Worker to rank: let go of embeddings that were kept for an Export.
+
+    Replies: nothing.
+    """
+
+    names: tuple[str, ...]
