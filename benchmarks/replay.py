@@ -15,6 +15,7 @@ from pathlib import Path
 from ray_epd.app.routing import policy
 from ray_epd.app.routing.cache_index import CacheIndex
 from ray_epd.app.routing.load import FleetView
+from ray_epd.app.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.pool.pool import Pool
@@ -50,7 +51,7 @@ def full_attention(trace, utilisation=UTILISATION):
     for serial, (now, tokens, hashes) in enumerate(trace):
         while running and running[0][0] <= now:
             heappop(running)[2].close()
-        demand = policy.Demand(tokens, hashes=lambda _, hashes=hashes: hashes)
+        demand = Demand(tokens, hashes=lambda _, hashes=hashes: hashes)
         plan = policy.choose(demand, "auto", view.snapshot()).prompt
         name, holder = plan.worker.member.id, plan.worker.holder
         keys = [f"/0/{digest}" for digest in hashes]

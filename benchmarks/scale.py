@@ -18,7 +18,7 @@ from ray_epd.app.observe.trace_store import Traces
 from ray_epd.app.pipeline.dispatch import Dispatcher
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
-from ray_epd.app.routing.policy import Demand
+from ray_epd.app.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.rpc.wire import Inbox, listen, until_closed

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Borrowed:
+    """The embeddings that are leased for one job."""
+
     engine: int
     extents: dict[str, m.Extent]
     imports: ExitStack  # the calls by which ranks hold them
@@ -29,7 +31,9 @@ class _Borrowed:
 
 @dataclass(frozen=True)
 class Encoded:
-    exporter: Link
+    """An embedding that the engine has computed, and that is still on the device."""
+
+    exporter: Link  # to the rank that has it
     shape: m.Shape
 
 
@@ -39,7 +43,10 @@ class Embeddings:
         self._borrowed: dict[str, _Borrowed] = {}  # by job
 
     async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
-        """Those of the job's embeddings that could be had."""
+        """Leases the job's embeddings in this node's pool, and offers them to the ranks, until `held` closes.
+
+        Returns those that could be had. The pool first fetches the ones that lie on other nodes.
+        """
         if job.pool is None or not job.borrow:
             return {}
         keys = {pool: [key for key in job.borrow if job.borrow[key] == pool] for pool in job.borrow.values()}
@@ -56,7 +63,7 @@ class Embeddings:
             yield
 
     async def fetch(self, order: m.FetchEmbeddings) -> m.Imported | None:
-        """Returns once all ranks that feed the model have them. None if the job has ended."""
+        """Has each rank that feeds the model import these embeddings, and waits for all. None if the job has ended."""
         if (borrowed := self._borrowed.get(order.job)) is None:
             return None
         extents, calls = {name: borrowed.extents[name] for name in order.names}, []
@@ -69,7 +76,7 @@ class Embeddings:
         return m.Imported()
 
     def read(self, order: m.ReadEmbedding) -> m.Blob | None:
-        """For a rank on another node."""
+        """A piece of a borrowed embedding, for a rank on another node, which cannot open the pool."""
         if (borrowed := self._borrowed.get(order.job)) is None:
             return None
         extent = borrowed.extents[order.name]
@@ -89,7 +96,10 @@ class Embeddings:
     async def publish(
         self, held: AsyncExitStack, job: m.Job, computed: Mapping[str, Encoded], seconds: float
     ) -> m.Published:
-        """Stores what took so many seconds to compute, as far as the pool has room."""
+        """Stores the embeddings as far as the pool has room, and keeps them leased until `held` closes.
+
+        `seconds` is how long the job took to compute them. The pool evicts first what saves least time per byte.
+        """
         sizes = {}
         for name, item in computed.items():
             key, nbytes = job.publish[name], item.shape.nbytes
@@ -105,10 +115,12 @@ class Embeddings:
         return m.Published(sizes)
 
     async def forget(self, job: m.Job) -> None:
+        """Lets the ranks drop what they keep on the device for `publish`. It may be called twice."""
         forget = m.Forget(tuple(job.publish))
         await asyncio.gather(*(exporter.call(forget, timeout=None) for exporter in self._ranks.exporters))
 
     async def _store(self, held: AsyncExitStack, address: m.Address, rank: Link, name: str, reserve: m.Reserve) -> None:
+        """Reserves room, has the rank write into it, and only then lets others see the entry."""
         pool, room = await self._pools.reserve(held, address, reserve)
         if not room:
             raise CallError("the pool has no room for it; raise `transfer.pool_size`")

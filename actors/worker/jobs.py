@@ -27,12 +27,18 @@ HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
 
 
 class Engine(Protocol):
-    engines: tuple[int, ...]  # more than one in a data-parallel group
+    """What jobs need of vLLM. `actors/engine/client.py` provides it, so nothing here imports vLLM."""
+
+    engines: tuple[int, ...]  # data-parallel ranks; only a data-parallel group has more than one
 
     def run(
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
-    ) -> AbstractAsyncContextManager[Inbox]: ...
-    async def release(self, job: str, engine: int) -> None: ...
+    ) -> AbstractAsyncContextManager[Inbox]:
+        """Adds the job to an engine, and gives its results. Leaving the block aborts it and frees its pages."""
+
+    async def release(self, job: str, engine: int) -> None:
+        """Lets the engine reuse the pages of a failed load. Safe only once no copy can write to them."""
+
     def status(self) -> m.WorkerStatus: ...
     def facts(self) -> EngineFacts: ...
     def metrics(self) -> list[Family]: ...
@@ -43,14 +49,14 @@ class _OpenJob:
     engine: int
     caller: Caller
     tokens: int  # of its prompt, until they are computed
-    holds_kv: bool = False
+    holds_kv: bool = False  # prefill has finished, and its pages are not yet released
     kv: GrowingKV = field(default_factory=GrowingKV)
-    until_computed: ExitStack = field(default_factory=ExitStack)  # holds KV that came early, and cached pages
+    until_computed: ExitStack = field(default_factory=ExitStack)  # prefetched KV, and leases on cached pages
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Jobs:
-    engine: Engine  # set once it has started; its ranks call before that
+    engine: Engine  # set once the engine has started; its ranks call `handle` before that
 
     def __init__(self, *, prefetch: bool = False, spans_nodes: bool = False) -> None:
         self.ranks = Ranks()
@@ -120,77 +126,107 @@ class Jobs:
         return None
 
     async def _run(self, job: m.Job, caller: Caller) -> m.Message | None:
-        reply, clock = caller.reply, asyncio.get_running_loop().time
+        """Gathers what the job needs, has the engine compute its prompt, and then holds the KV or streams the answer.
+
+        `m.Job` lists the replies. When the caller closes the job, this is cancelled, and `held` frees all that it had.
+        """
+        clock = asyncio.get_running_loop().time
         self.prefixes.pool = job.pool or self.prefixes.pool
         if job.token_seconds:
             self.meter.assume(job.token_seconds)
         async with AsyncExitStack() as held:
             state = held.enter_context(self._opened(job, caller))
+
             embeddings = await self.embeddings.borrow(held, job, state.engine)
             if missing := job.borrow.keys() - embeddings.keys():
                 return m.Missing(tuple(missing))
             if job.publish:
                 held.push_async_callback(self.embeddings.forget, job)
-            if self._prefetch and isinstance(job.kv, m.HeldKV) and job.pool:
-                prefetch = m.Prefetch(job.id, job.kv, job.pool)
-                if (loaded := await self.ranks.prefetch(state.until_computed, state.engine, prefetch)).error is None:
-                    reply(loaded)  # if not, prefill goes on holding the pages, and the ranks read them when they can
-            pages, began = await self.prefixes.borrow(state.until_computed, job), clock()
-            steps = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
-            reads_along = isinstance(job.kv, m.PendingKV)  # so it is prefill that it waits for
-            with self._occupancy.job("computing", counts=not reads_along):
-                step = expect(m.Message, await steps.next(timeout=None))
-                computed = await self.embeddings.computed(job)
+            await self._prefetch_kv(job, state)
+            pages = await self.prefixes.borrow(state.until_computed, job)
+
+            began = clock()
+            results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
+            waits_for_prefill = isinstance(job.kv, m.PendingKV)  # that time is not this worker's work
+            with self._occupancy.job("computing", counts=not waits_for_prefill):
+                first = expect(m.Message, await results.next(timeout=None))
+                encoded = await self.embeddings.computed(job)
             if job.stage == "encoder":
                 self.meter.encoded(began, clock(), job.tokens)
             state.until_computed.close()
             state.tokens = 0
-            self.prefixes.feed.update()
+            self._load_changed()
             if job.publish:
-                reply(await self.embeddings.publish(held, job, computed, clock() - began))
-            if isinstance(step, m.Prefilled):
-                state.holds_kv = True
-                held.callback(setattr, state, "holds_kv", False)  # before the engine lets the pages go
-                state.kv.end(step)
-                reply(step)
-                await asyncio.sleep(HOLD_LIMIT_S)
-                return None
-            reply(step)
-            with self._occupancy.job("streaming", counts=job.stage == "decode"):
-                await steps.drain(reply)  # the caller closes the job, once it has leased what was published
+                caller.reply(await self.embeddings.publish(held, job, encoded, clock() - began))
+
+            if isinstance(first, m.Prefilled):
+                await self._hold_kv(state, first)
+            else:
+                caller.reply(first)
+                with self._occupancy.job("streaming", counts=job.stage == "decode"):
+                    await results.drain(caller.reply)  # until the caller, having leased what was published, closes
             return None
+
+    async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:
+        """In p2p's `put` modes, takes the KV off prefill at once, before the engine has pages for it.
+
+        If that fails, prefill goes on holding the KV, and the ranks read it once they have pages.
+        """
+        if self._prefetch and isinstance(job.kv, m.HeldKV) and job.pool:
+            loaded = await self.ranks.prefetch(state.until_computed, state.engine, m.Prefetch(job.id, job.kv, job.pool))
+            if loaded.error is None:
+                state.caller.reply(loaded)
+
+    async def _hold_kv(self, state: _OpenJob, kv: m.Prefilled) -> None:
+        """Offers a prefill job's KV to decode, and confirms reads of it, until the job is closed or its time is up."""
+        state.holds_kv = True
+        try:
+            state.kv.end(kv)
+            state.caller.reply(kv)
+            await asyncio.sleep(HOLD_LIMIT_S)
+        finally:
+            state.holds_kv = False  # before `_run` lets the engine reuse the pages
 
     @contextmanager
     def _opened(self, job: m.Job, caller: Caller) -> Iterator[_OpenJob]:
-        engines = self.engine.engines
-        engine = job.engine if job.engine in engines else None
-        if engine is None:
-            load = Counter(other.engine for other in self._open.values()) if len(engines) > 1 else Counter()
-            engine = min(engines, key=load.__getitem__)
-        state = self._open[job.id] = _OpenJob(engine, caller, job.tokens)
-        self.prefixes.feed.update()
+        """Lists the job as open while the block lasts."""
+        state = self._open[job.id] = _OpenJob(self._engine_for(job), caller, job.tokens)
+        self._load_changed()
         try:
             with state.until_computed:
                 yield state
         finally:
             self._open.pop(job.id).ended.set()
             state.kv.end(None)
-            self.prefixes.feed.update()
+            self._load_changed()
+
+    def _engine_for(self, job: m.Job) -> int:
+        """In a data-parallel group, the engine that the client asked for, or else the one with the fewest jobs."""
+        engines = self.engine.engines
+        if job.engine is not None and job.engine in engines:
+            return job.engine
+        if len(engines) == 1:
+            return engines[0]
+        jobs = Counter(other.engine for other in self._open.values())
+        return min(engines, key=jobs.__getitem__)
+
+    def _load_changed(self) -> None:
+        """Wakes `_report`, whose messages carry the load along with the cache's changes."""
+        self.prefixes.feed.update()
 
     async def _report(self, proxy: Caller) -> None:
-        """A proxy counts its own jobs, and sooner than we can."""
+        """Tells a proxy of each change in the cache, and in the load from other proxies. It counts its own jobs."""
         last = None
         async with aclosing(self.prefixes.feed.changes()) as changes:
             async for held, gone in changes:
                 others = [state.tokens for state in self._open.values() if state.caller.link is not proxy.link]
-                if (
-                    report := m.Report(
-                        held=held, gone=gone, speeds=self.meter.speeds, tokens=sum(others), jobs=len(others)
-                    )
-                ) != last or held:
-                    proxy.reply(last := report)
+                report = m.Report(held=held, gone=gone, speeds=self.meter.speeds, tokens=sum(others), jobs=len(others))
+                if held or report != last:
+                    proxy.reply(report)
+                    last = report
 
     def _computed(self, chunk: m.Computed, rank: Link) -> None:
+        """One rank has computed more of a prompt. The proxy hears of the first chunk only, to open the decode job."""
         if (state := self._open.get(chunk.job)) is None:
             return
         first = state.kv.so_far is None
@@ -199,10 +235,12 @@ class Jobs:
             state.caller.reply(state.kv.so_far)
 
     def _loaded(self, part: m.Loaded, rank: Link) -> None:
+        """One rank has its part of prefill's KV, or has failed. Once all have spoken, the proxy hears the sum."""
         if (gathered := self.ranks.gather(part, rank)) is None:
             return
         loaded, engine = gathered
-        if (state := self._open.get(loaded.job)) and (loaded.error or not loaded.from_spool):
+        is_news = loaded.error or not loaded.from_spool  # the proxy has heard of a prefetch already
+        if is_news and (state := self._open.get(loaded.job)):
             state.caller.reply(loaded)
         if loaded.error:
             self._settling.start(self._release_when_settled(loaded, engine))
@@ -218,6 +256,7 @@ class Jobs:
         self.meter.copied(loaded)
 
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
+        """After a failed load, gives its pages back to the engine as soon as no copy can still write to them."""
         if loaded.unsettled:
             await self.ranks.settled(engine)
         await self.engine.release(loaded.job, engine)

@@ -16,10 +16,12 @@ class Occupancy:
         self._usage, self._since = Usage(), 0.0
 
     def read(self) -> Usage:
+        """Brings the moving averages up to now, and returns them. The counts have not changed since the last call."""
         now, old = asyncio.get_running_loop().time(), self._usage
         elapsed, self._since = now - self._since, now
-        computing, streams = self._jobs.values()
-        busy, queued, kept = bool(computing or streams), max(0, computing - 1), exp(-elapsed / _MEMORY_S)
+        computing, streams = self._jobs["computing"], self._jobs["streaming"]
+        busy, queued = bool(computing or streams), max(0, computing - 1)
+        kept = exp(-elapsed / _MEMORY_S)  # the weight that is left to the old averages
         self._usage = Usage(
             busy + (old.busy - busy) * kept,
             queued + (old.queued - queued) * kept,
@@ -30,7 +32,7 @@ class Occupancy:
 
     @contextmanager
     def job(self, phase: str, counts: bool = True) -> Iterator[None]:
-        """A job is `computing` until its first result, and then may be `streaming`."""
+        """Counts a job while the block lasts: as `computing` until its first result, and then as `streaming`."""
         self.read()
         self._jobs[phase] += counts
         try:

@@ -19,12 +19,16 @@ Held = ExitStack | AsyncExitStack
 class PoolAccess:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        self._pools = Peers(watched=False)  # an engine goes on copying while this process stalls
+        # The ranks go on copying while this process stalls, so its silence must not end the leases.
+        self._pools = Peers(watched=False)
 
     async def borrow(
         self, held: Held, pool: m.Address, keys: Mapping[m.Address, Sequence[str]], user: str
     ) -> dict[str, m.Extent]:
-        """Takes the keys by the pool that has them. Returns those that could be had."""
+        """Leases entries in `pool`, and returns those that could be had. They may be read until `held` closes.
+
+        `keys` groups them by the pool that has them now; `pool` fetches those that are elsewhere.
+        """
         found: dict[str, m.Extent] = {}
         clock = asyncio.get_running_loop().time
         with suppress(CallError, OSError):
@@ -33,16 +37,17 @@ class PoolAccess:
             for call in [held.enter_context(link.open(lease)) for lease in leases]:
                 leased = expect(m.Extents, await call.next(_FETCH_TIMEOUT_S))
                 self._meter.crossed(clock() - began, leased.fetched)
-                found |= _pinned(held, leased.found)
+                found |= _kept_open(held, leased.found)
         return found
 
     async def reserve(self, held: Held, pool: m.Address, reserve: m.Reserve) -> tuple[Link, dict[str, m.Extent]]:
+        """Returns the link on which to commit, and the room that was granted. It may be written until `held` closes."""
         link = await self._pools.link(pool)
-        return link, _pinned(held, expect(m.Extents, await held.enter_context(link.open(reserve)).next()).found)
+        return link, _kept_open(held, expect(m.Extents, await held.enter_context(link.open(reserve)).next()).found)
 
 
-def _pinned(held: Held, extents: dict[str, m.Extent]) -> dict[str, m.Extent]:
-    """With a path of our own, which stays good if the pool's actor dies."""
+def _kept_open(held: Held, extents: dict[str, m.Extent]) -> dict[str, m.Extent]:
+    """Opens the pool until `held` closes, and gives the extents a path that stays good even if the connector dies."""
     if not extents:
         return {}
     held.callback(os.close, fd := os.open(next(iter(extents.values())).path, os.O_RDWR))

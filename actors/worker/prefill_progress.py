@@ -7,6 +7,7 @@ from ray_epd.connectors.rpc.wire import Caller, Link
 
 
 def _order(chunk: m.Computed) -> tuple[int, int]:
+    """A preempted job starts over, so a report from after a preemption is the later one, even with fewer tokens."""
     return chunk.preemptions, chunk.tokens
 
 
@@ -19,16 +20,19 @@ class GrowingKV:
         self._changed = asyncio.Event()
 
     def grow(self, chunk: m.Computed, rank: Link, ranks: int) -> None:
+        """Records how far one of the engine's `ranks` ranks has come. `so_far` follows the slowest."""
         self._by_rank[rank] = max(chunk, self._by_rank.get(rank, chunk), key=_order)
         if len(self._by_rank) == ranks and not self._ended:
             self.so_far = min(self._by_rank.values(), key=_order)
             self._wake()
 
     def end(self, whole: m.Prefilled | None) -> None:
+        """Call with prefill's result, or with None when the job is closed and its KV is gone."""
         self._ended, self._whole = True, whole
         self._wake()
 
     async def follow(self, reader: Caller) -> m.Prefilled | None:
+        """Tells a decode rank of each advance. Returns the whole KV, or None if the job was closed first."""
         told = None
         while not self._ended:
             if self.so_far is not None and self.so_far is not told:

@@ -21,14 +21,15 @@ logger = logging.getLogger(__name__)
 
 class Prefixes:
     def __init__(self, pools: PoolAccess, meter: Meter, *, near_pool: bool) -> None:
+        """`near_pool` says that all ranks are on this node. If not, some cannot open its pool, so it is not used."""
         self._pools, self._meter, self._near = pools, meter, near_pool
         self.ranks = Ranks()
         self.feed = Feed()
         self.spec: CacheSpec | None = None
-        self.pool: m.Address | None = None  # as the last job named it
+        self.pool: m.Address | None = None  # this node's, as the last job named it
         self._joined = asyncio.Condition()
         self._format: PageFormat | None = None
-        self._schedulers = 0
+        self._schedulers = 0  # more than one in a data-parallel group
 
     async def join(self, joining: m.JoinPrefixRanks, link: Link) -> m.RankList:
         """Returns when all ranks of that engine have joined. Together their layouts give the format of a page."""
@@ -60,14 +61,19 @@ class Prefixes:
             self.feed.update(self._named(change.added), self._named(change.removed))
 
     async def borrow(self, held: ExitStack, job: m.Job) -> dict[str, m.Extent]:
-        """Those of the job's pages that could be had, under the engine's names for them."""
+        """Leases the job's cached pages until `held` closes. Returns those that could be had, by the engine's keys."""
         if not (job.pages and job.pool and self.spec):
             return {}
         leased = await self._pools.borrow(held, job.pool, {job.pages_at or job.pool: job.pages}, job.attempt)
         return {key.removeprefix(f"{self.spec.namespace}/"): extent for key, extent in leased.items()}
 
     async def save(self, save: m.Save, scheduler: Link) -> None:
-        """The ranks are called in any case, since the engine keeps stepping until they have answered."""
+        """Copies blocks into the pool: reserves room, has the ranks write, and commits if the copy can be trusted.
+
+        The engine does not pin blocks for a save, so it may give one to another request during the copy. The scheduler
+        is asked about that afterwards. The ranks are called even if there is no room, since the engine keeps stepping
+        until they have answered.
+        """
         assert self.spec is not None
         shapes, ticket = self.spec.shapes(save.pages, self._meter.speeds.token), uuid4().hex
         with ExitStack() as held:
@@ -81,11 +87,14 @@ class Prefixes:
             offsets = [room[key].offset if key in room else None for key in shapes]
             written = await self.ranks.ask(held, save.engine, m.WritePages(save.id, path, offsets), m.Copied)
             self._meter.copied(written)
-            if await scheduler.call(m.ConfirmSave(save.id), timeout=None) and room and not written.error:
+            intact = await scheduler.call(m.ConfirmSave(save.id), timeout=None)
+            if intact and room and not written.error:
                 with suppress(CallError):
+                    # Older pages are given up only if all that replace them have found room.
                     supersedes = self._named(save.supersedes) if len(room) == len(shapes) else ()
                     await pool.call(m.Commit(ticket, tuple(supersedes)))
 
     def _named(self, keys: list[str]) -> list[str]:
+        """The engine's keys as pools and proxies know them, with the namespace in front."""
         assert self.spec is not None
         return [f"{self.spec.namespace}/{key}" for key in keys]

@@ -16,10 +16,10 @@ L = TypeVar("L", m.Loaded, m.PrefixLoaded)
 
 class Ranks:
     def __init__(self) -> None:
-        self.exporters: list[Link] = []
-        self.importers: dict[Link, m.Importer] = {}
-        self._engines: dict[int, list[m.Rank]] = defaultdict(list)
-        self._reports: dict[str, list[Any]] = defaultdict(list)
+        self.exporters: list[Link] = []  # to the ranks that hand out the embeddings that they compute
+        self.importers: dict[Link, m.Importer] = {}  # the ranks that feed embeddings to the model
+        self._engines: dict[int, list[m.Rank]] = defaultdict(list)  # the ranks that have KV, by engine
+        self._reports: dict[str, list[Any]] = defaultdict(list)  # by job, until every rank has reported its load
         self._engine_of: dict[Link, int] = {}
 
     def add(self, rank: m.Rank | m.Exporter | m.Importer, link: Link) -> None:
@@ -36,7 +36,7 @@ class Ranks:
         return m.RankList(tuple(self._engines[engine]))
 
     def gather(self, report: L, link: Link) -> tuple[L, int] | None:
-        """With the last rank's report of a load, returns the sum of all, and the engine that they belong to."""
+        """Collects the ranks' reports of one load. None until the last; then their sum, and their engine."""
         engine = self._engine_of[link]
         self._reports[report.job].append(report)
         if len(self._reports[report.job]) < len(self._engines[engine]):
@@ -44,6 +44,7 @@ class Ranks:
         return _total(self._reports.pop(report.job)), engine
 
     async def ask(self, held: ExitStack, engine: int, message: m.Message, reply: type[C]) -> C:
+        """Has every rank of the engine make a copy, and sums their replies. The calls stay open until `held` closes."""
         calls = [held.enter_context(link.open(message)) for link in self._links_of(engine)]
         return _total([expect(reply, await call.next(timeout=None)) for call in calls])
 
@@ -55,13 +56,15 @@ class Ranks:
         return loaded
 
     async def settled(self, engine: int) -> None:
+        """Returns when no failed copy can write to the engine's pages any more."""
         await asyncio.gather(*(link.call(m.Settle(), timeout=None) for link in self._links_of(engine)))
 
     def _links_of(self, engine: int) -> list[Link]:
-        return [link for link, its in self._engine_of.items() if its == engine]
+        return [link for link, its_engine in self._engine_of.items() if its_engine == engine]
 
 
 def _total(reports: list[C]) -> C:
+    """Ranks copy side by side, so bytes add up, the slowest sets the time, and one failure fails all."""
     return replace(
         reports[0],
         nbytes=sum(report.nbytes for report in reports),

@@ -1,8 +1,8 @@
 """Knows which jobs may have crashed a worker's engine, and tells their proxies before the worker exits.
 
-What a request brings (its prompt, media and options) is first used in its first steps. So a crash is laid to the jobs
+What a request brings (its prompt, media and options) is first used in its first steps. So a crash is blamed on the jobs
 that are *starting*, and not to those that have long been streaming. That is only a suspicion. A suspect's next job is
-*on trial*: it starts alone, so that another crash can be laid to it and to nobody else.
+*on trial*: it starts alone, so that another crash can be blamed on it and on nobody else.
 """
 
 import asyncio
@@ -14,12 +14,12 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller, Handler
 
 _STARTING_OUTPUTS = 2  # the step that ends the prompt, and the first that decodes
-_FEW = 8  # if none was starting, so many streams are all suspects; among more, none is
+_FEW_STREAMS = 8  # if no job was starting, up to so many streams are all suspects; among more, none is
 _MOST_SUSPECTS = 32  # the oldest that were starting; in a long queue, the engine has not come to the others
-_NEAR = 2  # outputs; an engine may be a step or two ahead of them
+_SAME_PLACE = 2  # outputs; an engine may be a step or two ahead of them
 _START_WAIT_S = 60.0  # after this, a trial that proves nothing is better than a worker that takes no jobs
 _TRIAL_WAIT_S = 10.0  # from its arrival, so that streams which resume together pause no longer than this
-_FAREWELL_S = 2.0
+_FAREWELL_S = 2.0  # for proxies to hear of a crash before the worker exits
 _POLL_S = 0.005
 
 
@@ -41,7 +41,7 @@ class _WatchedJob:
 
     @property
     def content(self) -> str:
-        """The sequences of one request, and copies of it, have the same, and are one suspect."""
+        """What a crash is blamed on. All sequences and copies of one request share it, and so are one suspect."""
         return self.job.fingerprint or self.job.id
 
     @property
@@ -54,8 +54,11 @@ class _WatchedJob:
 
     @property
     def unproven(self) -> bool:
-        """Also a replayed stream is, as it passes the place where it broke off: it may have been the cause."""
-        at_its_break = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _NEAR
+        """Whether a crash now would be blamed on it: it is starting, or on trial, or passing its old break.
+
+        The last applies to a stream that is generated again after a failure, which that very token may have caused.
+        """
+        at_its_break = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _SAME_PLACE
         return self.running and (at_its_break or self.outputs < max(_STARTING_OUTPUTS, self.job.trial))
 
 
@@ -64,7 +67,7 @@ class Witness:
         """Stands in front of `handle`. `finish_steps` returns when the engine has run the steps it had scheduled."""
         self._handle, self._finish_steps = handle, finish_steps
         self._entries: dict[_WatchedJob, None] = {}  # in the order of their arrival
-        self._door = asyncio.Lock()  # no job starts while somebody holds it
+        self._admission = asyncio.Lock()  # no job starts while somebody holds it
         self._trials = asyncio.Lock()
         self._cause: str | None = None
 
@@ -75,12 +78,12 @@ class Witness:
             return m.Crashed(cause=self._cause)
         entry = _WatchedJob(message, caller)
         self._entries[entry] = None
-        trial = asyncio.create_task(self._try(entry)) if message.trial else None
+        trial = asyncio.create_task(self._hold_trial(entry)) if message.trial else None
         try:
             if trial:
                 await entry.admitted.wait()
             else:
-                async with self._door:
+                async with self._admission:
                     entry.admitted.set()
             return await self._handle(message, Caller(caller.link, entry.reply))
         finally:
@@ -104,19 +107,22 @@ class Witness:
         await _until(lambda: suspects.isdisjoint(self._entries), _FAREWELL_S)
 
     def _suspects(self) -> set[_WatchedJob]:
-        """Each will need a trial, which slows its worker down, so their number is bounded."""
+        """The jobs that may have caused a crash. Their number is bounded, since each one's trial slows a worker."""
         if unproven := [entry for entry in self._entries if entry.unproven]:
             oldest = list(dict.fromkeys(entry.content for entry in unproven))[:_MOST_SUSPECTS]
             return {entry for entry in unproven if entry.content in oldest}
         streams = {entry for entry in self._entries if entry.running}
-        return streams if len({entry.content for entry in streams}) <= _FEW else set()
+        return streams if len({entry.content for entry in streams}) <= _FEW_STREAMS else set()
 
-    async def _try(self, entry: _WatchedJob) -> None:
-        """Streams go on meanwhile. Other jobs wait while this one starts, and other trials until it has passed."""
+    async def _hold_trial(self, entry: _WatchedJob) -> None:
+        """Admits a suspect's job once no other is starting, and keeps new ones out until it has started itself.
+
+        Streams go on meanwhile. Other trials wait longer: until this one has given the outputs that clear it.
+        """
         clock = asyncio.get_running_loop().time
         deadline = clock() + _TRIAL_WAIT_S
         async with self._trials:
-            async with self._door:
+            async with self._admission:
                 try:
                     await _until(lambda: not any(other.starting for other in self._entries), _START_WAIT_S)
                     with suppress(Exception):  # a dead engine fails the job too

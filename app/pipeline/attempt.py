@@ -22,6 +22,7 @@ from ray_epd.app.pipeline.quarantine import Case
 from ray_epd.app.pipeline.request import Request
 from ray_epd.app.routing import policy
 from ray_epd.app.routing.membership import Membership
+from ray_epd.app.routing.route import Demand, Route
 from ray_epd.configs.schema import Split
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Call, expect
@@ -32,11 +33,11 @@ _JobStage = Literal["prefill", "decode"]
 
 
 async def find_route(
-    membership: Membership, demand: policy.Demand, split: Split, failed: Collection[str], deadline: float
-) -> policy.Route:
+    membership: Membership, demand: Demand, split: Split, failed: Collection[str], deadline: float
+) -> Route:
     """Waits until some workers can serve the request. Those on which it has `failed` are the last resort."""
 
-    async def wait_for_route(avoid: Collection[str], until: float) -> policy.Route:
+    async def wait_for_route(avoid: Collection[str], until: float) -> Route:
         async with asyncio.timeout_at(until):
             while not (route := policy.choose(demand, split, membership.view.snapshot(avoid))):
                 await membership.changed()
@@ -53,7 +54,7 @@ async def find_route(
 
 class Attempt:
     def __init__(
-        self, dispatcher: Dispatcher, request: Request, case: Case, trace: Trace, route: policy.Route, holds: Holds
+        self, dispatcher: Dispatcher, request: Request, case: Case, trace: Trace, route: Route, holds: Holds
     ) -> None:
         self._dispatcher, self._request, self._trace, self._route = dispatcher, request, trace, route
         self._case, self._holds = case, holds

@@ -10,7 +10,7 @@ from ray_epd.connectors.rpc.wire import Call
 
 
 class _Window:
-    """Tokens that one prefill worker computes or holds for one decode worker."""
+    """Bounds the tokens that one prefill worker computes or holds for one decode worker."""
 
     def __init__(self) -> None:
         self._tokens = 0
@@ -18,6 +18,7 @@ class _Window:
         self._shrunk = asyncio.Event()
 
     async def enter(self, held: ExitStack, tokens: int, limit: int) -> None:
+        """Waits for room, in order of arrival, and keeps it until `held` closes. An empty window takes any prompt."""
         async with self._queue:
             while self._tokens and self._tokens + tokens > limit:
                 self._shrunk.clear()
@@ -36,10 +37,15 @@ class Dispatcher:
         self._windows: WeakValueDictionary[tuple[str, str], _Window] = WeakValueDictionary()
 
     async def pace(self, held: ExitStack, prefill: m.Member, decode: m.Member, tokens: int) -> None:
-        """Half of prefill's cache is shared out, so a decode worker that is full cannot starve the others."""
+        """Waits until prefill may take `tokens` more for this decode worker. They count until `held` closes.
+
+        Prefill holds KV until decode has room for it. Each pair of a proxy and a decode worker gets an equal share of
+        half of prefill's cache, so that a decode worker that is full cannot fill prefill and starve the others.
+        """
         share = prefill.kv_tokens // (2 * self._proxies * max(1, len(self.membership.ready("decode"))))
         await self._windows.setdefault((prefill.id, decode.id), _Window()).enter(held, tokens, share)
 
     async def open(self, held: ExitStack, worker: m.Member, job: m.Job) -> Call:
+        """Sends the job. It runs until `held` closes."""
         assert worker.address is not None
         return held.enter_context(await self.membership.peers.open(worker.address, job))

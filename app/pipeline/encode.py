@@ -6,6 +6,7 @@ An item that is in no pool in the end travels as pixels, and the worker that nee
 import asyncio
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
+from typing import NamedTuple
 from uuid import uuid4
 from zlib import crc32
 
@@ -22,8 +23,15 @@ from ray_epd.connectors.rpc.wire import Call, CallError, expect
 _CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
 
 
+class _Claim(NamedTuple):
+    """Our turn to encode one item. Others who want it wait until the call is closed."""
+
+    connector: m.Address  # the one that keeps the queue for this key
+    call: Call
+
+
 class Media:
-    """One attempt's media. Leases and claims end with `held`."""
+    """One attempt's media. Its leases last until `held` closes, and its claims at most that long."""
 
     def __init__(
         self, dispatcher: Dispatcher, request: Request, case: Case, trace: Trace, held: ExitStack, attempt: str
@@ -31,23 +39,28 @@ class Media:
         self._case, self._attempt = case, attempt
         self._dispatcher, self._request, self._trace, self._held = dispatcher, request, trace, held
         self._membership = dispatcher.membership
-        self._claims: dict[str, tuple[m.Address, Call]] = {}
-        self.pooled: dict[str, m.Address] = {}
+        self._claims: dict[str, _Claim] = {}
+        self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
 
     @property
     def pixels(self) -> list[str]:
+        """The keys of the items that must travel as pixels, since no pool holds their embedding for us."""
         return [key for key in self._request.media if key not in self.pooled]
 
-    async def gather(self, use_encoders: bool, cached: int, suspects: Collection[str]) -> None:
-        """Items within the first `cached` tokens are not encoded. If that cache is gone, the worker has the pixels."""
+    async def gather(self, use_encoders: bool, cached: int, avoid: Collection[str]) -> None:
+        """Leases each item's embedding, and first has it computed, by an encoder not in `avoid`, if no pool has it.
+
+        Items within the first `cached` tokens are not encoded, since the worker has their KV. They travel as pixels,
+        in case it has lost that KV by then.
+        """
         encodes: list[asyncio.Task[None]] = []
         try:
             for key, item in sorted(self._request.media.items()):  # one order for all, so that claims cannot deadlock
                 if await self._claim(key) or item.stop <= cached:
                     self._trace.media_reused += 1
                 elif use_encoders:
-                    encodes.append(asyncio.create_task(self._encode(item, suspects)))
-                    if self._case.trial:  # or each item could crash an encoder of its own
+                    encodes.append(asyncio.create_task(self._encode(item, avoid)))
+                    if self._case.trial:  # one at a time, or each item could crash an encoder of its own
                         await encodes[-1]
             await asyncio.gather(*encodes)
         finally:  # not a TaskGroup: when a child fails just as the client leaves, that swallows the cancellation
@@ -55,31 +68,39 @@ class Media:
                 encode.cancel()
 
     async def published(self, worker: m.Member, published: m.Published) -> None:
-        """Takes over what a worker has stored. Its job must still be open."""
+        """Leases what a worker has stored. Call it before closing that job, which keeps the entries until then."""
         self._trace.media_encoded += len(published.sizes)
         if pool := self._membership.pool_of(worker):
             for key in published.sizes:
                 await self._lease(key, pool)
 
     def stop_claiming(self) -> None:
+        """Lets those who wait for our items go on, also for the items that never reached a pool."""
         while self._claims:
-            self._claims.popitem()[1][1].close()
+            _, claim = self._claims.popitem()
+            claim.call.close()
 
     def lose(self, keys: tuple[str, ...]) -> None:
+        """A worker could not get these embeddings, so from now on they travel as pixels."""
         for key in keys:
             self.pooled.pop(key, None)
         self._trace.recomputes += len(keys)
 
     async def _claim(self, key: str) -> bool:
-        """Leases the embedding if a pool has it. If not, others who want it now wait for us."""
+        """Waits for whoever is encoding the item, and returns whether a pool has it and we have leased it.
+
+        If not, we keep the claim, and others who want the item wait for us.
+        """
         connectors = self._membership.members.connectors
         if not connectors:
             return False
+        # Every proxy picks the same connector for a key, and few keys move when nodes come and go.
         home = max(connectors, key=lambda connector: crc32((connector.node + key).encode())).address
         with suppress(CallError):
             claim = self._held.enter_context(await self._membership.peers.open(home, m.Claim(key)))
-            self._claims[key] = (home, claim)
-            announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool  # sooner than the pool reports it
+            self._claims[key] = _Claim(home, claim)
+            # The last claimant says where it put the item, which our cache index may not have heard yet.
+            announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
             pools = [c.address for c in connectors if c.address == announced] + self._membership.view.pools_with(key)
             for pool in dict.fromkeys(pools):
                 if await self._lease(key, pool):
@@ -87,19 +108,21 @@ class Media:
         return False
 
     async def _lease(self, key: str, pool: m.Address) -> bool:
+        """Returns whether the pool has the embedding. If so, tells those who wait for our claim, and ends it."""
         peers = self._membership.peers
         with suppress(CallError):
             lease = self._held.enter_context(await peers.open(pool, m.Lease((key,), self._attempt)))
             if not expect(m.Extents, await lease.next()).found:
                 return False
             self.pooled[key] = pool
-            if claimed := self._claims.pop(key, None):
-                with claimed[1]:
-                    await peers.call(claimed[0], m.Announce(key, pool))
+            if claim := self._claims.pop(key, None):
+                with claim.call:
+                    await peers.call(claim.connector, m.Announce(key, pool))
         return key in self.pooled
 
-    async def _encode(self, item: Item, suspects: Collection[str]) -> None:
-        if (chosen := choose_encoder(item, self._membership.view.snapshot(suspects))) is None:
+    async def _encode(self, item: Item, avoid: Collection[str]) -> None:
+        """Has an encoder put the item into its pool, and leases it. Without a ready encoder, it does nothing."""
+        if (chosen := choose_encoder(item, self._membership.view.snapshot(avoid))) is None:
             return
         encoder, key, tokens = chosen.member, item.key, item.stop - item.start
         name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool

@@ -1,4 +1,8 @@
-"""Counts a request's failed attempts, and says when to give it up."""
+"""Counts a request's failed attempts, and says when to give it up.
+
+A failure counts only if the worker had begun the job. It is also a *strike* if the attempt gave the client nothing,
+unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token wipes them.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -17,14 +21,18 @@ WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 class Failures:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._strikes: list[m.Address | None] = []  # the pool beside each worker that failed
-        self._counted: list[str] = []
-        self.workers: set[str] = set()  # to avoid
-        self.of_handoff = False
+        self._strikes: list[m.Address | None] = []  # for each, the connector on the failed worker's node
+        self._counted: list[str] = []  # the worker of each failure that counts
+        self.workers: set[str] = set()  # all that failed, which later attempts avoid
+        self.of_handoff = False  # a job has failed on a worker that lives, so the cause may have been a transfer
         self._wait_anew()
 
     def add(self, failure: WorkerError, connectors: Iterable[m.ConnectorInfo], *, progressed: bool) -> bool:
-        """Returns whether the worker had begun the job. `connectors` are those from before the attempt."""
+        """Records a failed attempt, and returns whether the worker had begun the job.
+
+        `progressed` says that the attempt gave the client a token. `connectors` must be those from before the attempt,
+        since the node may have left the fleet by now.
+        """
         worker, cause = failure.worker, failure.cause
         crash = cause.crash if isinstance(cause, CrashError) else None
         self.workers.add(worker.id)
@@ -42,18 +50,25 @@ class Failures:
         return True
 
     async def wait_if_last_try(self, turn: asyncio.Lock, held: ExitStack) -> None:
-        """Last tries run one at a time, so that a request that gets workers killed loses alone."""
+        """Before a last try, takes `turn` until `held` closes.
+
+        A request that gets workers killed takes its neighbours' attempts with it. If last tries run one at a time, it
+        cannot take their last one.
+        """
         if len(self._strikes) == MAX_STRIKES - 1:
             await turn.acquire()
             held.callback(turn.release)
             self._wait_anew()
 
     async def give_up_if_hopeless(self) -> None:
-        if len(self._strikes) == MAX_STRIKES:  # a whole node's death is not the request's doing
+        """Raises UnservableError if the request has had all its attempts."""
+        if len(self._strikes) == MAX_STRIKES:
+            # If the connector has died too, the whole node has, and that is not the request's doing.
             self._strikes = [pool for pool in self._strikes if await self._membership.answers(pool)]
         if len(self._strikes) == MAX_STRIKES or len(self._counted) == MAX_FAILURES:
             workers = ", ".join(self._counted)
             raise UnservableError(f"The request was given up, because each worker that took it failed: {workers}.")
 
     def _wait_anew(self) -> None:
+        """Sets `deadline`, until which the next attempt may wait for a ready worker."""
         self.deadline = asyncio.get_running_loop().time() + WORKER_WAIT_S

@@ -1,7 +1,9 @@
 """Finds the request that crashes engines, and refuses it from then on; `actors/worker/witness.py` is the worker's half.
 
-A content is *suspected* after one crash. Its next attempt, whoever sends it, is a *trial*. If the engine survives that,
-the content is acquitted. If not, it is *convicted*, and every proxy refuses it until the charges expire.
+Requests are known by their *content*, so that a client's repeat is the same suspect. Each crash that a content may have
+caused is a *charge*, and one makes it *suspected*. Its next attempt, whoever sends it, is a *trial*, which starts alone
+on its worker. If the engine survives that, the content is acquitted. If not, it is *convicted*, and every proxy refuses
+it until the charges expire. `actors/fleet/charges.py` has the exact rule.
 """
 
 import math
@@ -21,7 +23,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError
 
 _TRIAL_MARGIN = 3  # outputs beyond the place of the crash
-_TURN_WAIT_S = 900.0
+_TURN_WAIT_S = 900.0  # for another proxy's trial, which may itself wait for a worker to be replaced
 
 
 class SuspectedError(Exception):
@@ -30,10 +32,10 @@ class SuspectedError(Exception):
 
 @dataclass(frozen=True)
 class Content:
-    """The fingerprints of a request. A crash is laid to the smallest part that the failed job had."""
+    """The fingerprints of a request. A crash is charged to the smallest part that the failed job had seen."""
 
     whole: str = ""  # the prompt with its sampling options
-    prompt: str = ""  # with its media
+    prompt: str = ""  # the prompt with its media, but without the options
     items: tuple[str, ...] = ()  # the keys of the media that may go to encoders
     bare: Callable[[], Request] | None = None  # makes a request for the prompt alone, whose outputs go nowhere
 
@@ -43,27 +45,32 @@ class Content:
 
 
 class Case:
-    """One request's standing, through all its attempts."""
+    """Whether one request is suspected, and what its present attempt must prove. It lasts through all attempts."""
 
     def __init__(self, membership: Membership, request: Request, content: Content) -> None:
         self._membership, self._request, self._content = membership, request, content
         self._charges: Charges = membership.charges
-        self._history: list[m.Charge] = []  # its own, which an acquittal does not wipe
-        self._screened = False
+        self._history: list[m.Charge] = []  # this request's own charges, which an acquittal does not wipe
+        self._screened = False  # its prompt has run alone and crashed nothing
         self.trial = 0  # how many outputs this attempt must give to pass, if it is a trial
-        self.screening: Request | None = None  # what this attempt runs in place of the request
+        self.screening: Request | None = None  # the prompt alone, if this attempt must run that first
 
     async def begin(self, held: ExitStack) -> None:
-        """Call before each attempt. A suspect waits for its turn, which lasts as long as `held`."""
+        """Call before each attempt; it sets `trial` and `screening`. Raises RefusedError if the content is convicted.
+
+        A suspect first waits until no other copy of it is on trial, here or in another proxy. That turn lasts until
+        `held` closes.
+        """
         self.trial, self.screening = 0, None
         if not (suspected := self._suspected()):
             return
-        await (turn := self._charges.turn(suspected[0])).acquire()
+        turn = self._charges.turn(suspected[0])
+        await turn.acquire()
         held.callback(turn.release)
         if fleet := self._membership.fleet:
             with suppress(CallError):  # without the fleet, each proxy holds its own trials
                 await held.enter_context(fleet.open(m.Try(suspected[0]))).next(_TURN_WAIT_S)
-        if not (suspected := self._suspected()):
+        if not (suspected := self._suspected()):  # another copy was acquitted while we waited
             held.close()
             return
         self.trial = _TRIAL_MARGIN + max(c.outputs for key in suspected for c in self._charges.of(key))
@@ -72,7 +79,10 @@ class Case:
             self.screening = self._content.bare()
 
     def stamped(self, job: m.Job) -> m.Job:
-        """Call just before a job is opened, since the request may have waited long for it."""
+        """The job with the fingerprint that a crash would be charged to.
+
+        Call it just before the job is opened: it raises if the content has been charged since `begin`.
+        """
         if self._suspected() and not self.trial:
             raise SuspectedError
         content = self._content
@@ -85,7 +95,7 @@ class Case:
         return structs.replace(job, fingerprint=fingerprint, trial=self.trial, replayed=self._request.replayed)
 
     def passed(self) -> None:
-        """The attempt has come further than where the engine crashed, or to its end."""
+        """Call when the attempt has come further than where the engine crashed, or to its end. It acquits a suspect."""
         if self.screening:
             self._screened = True
         elif self.trial:
@@ -93,7 +103,7 @@ class Case:
             self.trial = 0
 
     def crashed(self, worker: m.Member, crash: m.Crashed) -> None:
-        """Raises if that convicts the request."""
+        """Charges the content if the worker suspects it. Raises RefusedError if that convicts it."""
         if crash.suspect:
             charge = m.Charge(
                 worker=worker.id,
@@ -106,10 +116,10 @@ class Case:
             self._history.append(charge)
             known = [c for key in self._content.fingerprints for c in self._charges.of(key)] if self.trial else []
             self._membership.spread(m.Charged({crash.suspect: (*known, *self._history)}))
-            self._suspected()
+            self._suspected()  # for what it raises
 
     def _suspected(self) -> list[str]:
-        """The fingerprints that have charges. Raises if one is convicted."""
+        """The fingerprints that have charges. Raises RefusedError if one is convicted."""
         suspected = [fingerprint for fingerprint in self._content.fingerprints if self._charges.of(fingerprint)]
         for fingerprint in suspected:
             if proof := conviction(self._charges.of(fingerprint)):
@@ -118,8 +128,12 @@ class Case:
 
     def _refusal(self, fingerprint: str, proof: Sequence[m.Charge]) -> str:
         items, last, workers = self._content.items, proof[-1], " and ".join(charge.worker for charge in proof)
-        what = "its prompt" if fingerprint == self._content.prompt else "its prompt with these sampling options"
-        what = f"its media item {items.index(fingerprint) + 1}" if fingerprint in items else what
+        if fingerprint in items:
+            what = f"its media item {items.index(fingerprint) + 1}"
+        elif fingerprint == self._content.prompt:
+            what = "its prompt"
+        else:
+            what = "its prompt with these sampling options"
         minutes = math.ceil((last.at + EXPIRY_S - time.time()) / 60)
         return (
             f"This request is refused, because {what} has crashed the engines of {workers} ({last.cause}; see their "

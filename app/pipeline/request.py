@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
-from ray_epd.app.routing.policy import Demand
+from ray_epd.app.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import Hashing
 from ray_epd.connectors.messages.engine_limits import Item

@@ -13,6 +13,7 @@ from ray_epd.app.pipeline.holds import Holds
 from ray_epd.app.pipeline.quarantine import Case, Content, SuspectedError
 from ray_epd.app.pipeline.request import Request
 from ray_epd.app.routing import policy
+from ray_epd.app.routing.route import Route
 from ray_epd.configs.schema import Split
 from ray_epd.connectors.rpc.wire import CrashError
 
@@ -62,7 +63,7 @@ class Pipeline:
                         return
             await failures.give_up_if_hopeless()
 
-    async def _route(self, request: Request, failures: Failures) -> policy.Route:
+    async def _route(self, request: Request, failures: Failures) -> Route:
         demand = request.demand
         if failures.of_handoff:  # it may have been a load from a pool, so the next worker loads nothing at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
@@ -81,7 +82,7 @@ class Pipeline:
             except WorkerError as failure:
                 raise UnservableError(f"{failure.worker.id} failed: {failure.cause}") from None
 
-    async def _pinned_route(self, request: Request, pin: policy.Pin) -> policy.Route:
+    async def _pinned_route(self, request: Request, pin: policy.Pin) -> Route:
         """If the pin asks for a prefix from a pool, waits a while for it: saves end some time after their request."""
         clock, view = asyncio.get_running_loop().time, self._membership.view
         deadline = clock() + _SAVE_WAIT_S

@@ -1,4 +1,6 @@
-"""Which workers serve a request. `policy` decides; the rest keeps the picture of the fleet that it decides from.
+"""Which workers serve a request. `policy` decides, with the formula in `cost`, from a `snapshot` of the fleet.
+
+`membership`, `load` and `cache_index` keep that snapshot current.
 
 May import from app: nothing.
 """

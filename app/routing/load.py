@@ -7,28 +7,29 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from ray_epd.app.routing.cache_index import CacheIndex
-from ray_epd.app.routing.policy import PoolState, Snapshot, WorkerState
+from ray_epd.app.routing.snapshot import PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import EngineLimits
 from ray_epd.connectors.rpc.wire import CallError, Peers, expect
 
-_HALF_LIFE = 1024  # of `WorkerState.recent`, in jobs for each worker
+_HALF_LIFE = 1024  # `WorkerState.recent` is halved each time that so many jobs per worker have been booked
 _RETRY_S = 1.0
 
 
 class FleetView:
     def __init__(self) -> None:
         self.index = CacheIndex()
-        self.workers: dict[str, WorkerState] = {}
-        self.holders: dict[m.Address, int] = {}
+        self.workers: dict[str, WorkerState] = {}  # the ready ones, by id
+        self.holders: dict[m.Address, int] = {}  # the bit in `index` of each ready worker and each pool
         self._ready: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
         self._pools: dict[str | None, PoolState] = {}
         self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
-        self._bookings = 0
+        self._bookings = 0  # of jobs, since `recent` was last halved
         self._ours: Counter[str] = Counter()  # open bookings, by worker
 
     def update(self, members: m.Members) -> None:
+        """Takes the fleet's new list of members. A worker that stays keeps its load and what it has cached."""
         ready = [w for w in members.workers if w.state == "ready"]
         addresses = {w.address for w in ready if w.address} | {c.address for c in members.connectors}
         for address in self.holders.keys() - addresses:
@@ -37,7 +38,8 @@ class FleetView:
         random.shuffle(ready)  # so that proxy replicas do not all break ties the same way
         known, self.workers = self.workers, {}
         for member in ready:
-            least = min((w.recent for w in self._ready[member.role]), default=0.0)  # or a newcomer would be flooded
+            # A newcomer to a role starts level with the least used worker there. From zero, it would be flooded.
+            least = min((w.recent for w in self._ready[member.role]), default=0.0)
             holder = self.holders[member.address] if member.address else 0
             worker = self.workers[member.id] = known.get(member.id) or WorkerState(member, holder, recent=least)
             if worker.member.role != member.role:
@@ -48,13 +50,20 @@ class FleetView:
         self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
 
     def _expected_limits(self, role: Role, wanted: int) -> set[EngineLimits]:
-        """A missing worker is expected back like one that we have seen. If we have seen none, it may take anything."""
+        """The limits of the role's workers, counting those that are still starting or being replaced.
+
+        These are taken to be like ones seen before. If none has been seen, they may have no limits at all, so that no
+        request is refused that they might serve.
+        """
         present = {worker.member.limits for worker in self._ready[role]}
         if len(self._ready[role]) >= wanted:
             return present
-        return present | (self._limits[role] - {EngineLimits()}) or {EngineLimits()}
+        unlimited = {EngineLimits()}
+        seen = present | (self._limits[role] - unlimited)
+        return seen or unlimited
 
     def may_use(self, worker_id: str) -> bool:
+        """False once this proxy has no attempt on the worker and will route none there, so that it may be stopped."""
         return worker_id in self.workers or worker_id in self._ours
 
     def pools_with(self, key: str) -> list[m.Address]:
@@ -62,6 +71,7 @@ class FleetView:
         return [pool.address for pool in self._pools.values() if pool.holder & holders]
 
     def snapshot(self, avoid: Collection[str] = ()) -> Snapshot:
+        """The fleet as routing sees it, without the workers whose ids are in `avoid`."""
         ready = self._ready
         if avoid:
             ready = {role: [w for w in workers if w.member.id not in avoid] for role, workers in ready.items()}
@@ -69,6 +79,7 @@ class FleetView:
 
     @contextmanager
     def booked(self, worker: WorkerState, *, tokens: int = 0, jobs: int = 0) -> Iterator[None]:
+        """Adds to the worker's load while the block lasts, and to its `recent` work for longer."""
         worker.tokens += tokens
         worker.jobs += jobs
         worker.recent += (tokens + jobs) * worker.speeds.token
@@ -88,10 +99,13 @@ class FleetView:
                 del self._ours[worker.member.id]
 
     async def follow(self, peers: Peers, address: m.Address) -> None:
-        """Cancel it as soon as the address is gone, since its bit goes to another holder."""
+        """Applies the reports of one worker or pool for ever, and dials again if the link breaks.
+
+        Cancel it as soon as `update` has dropped the address, since its bit in the index then goes to another holder.
+        """
         holder = self.holders[address]
         worker = next((w for w in self.workers.values() if w.holder == holder), None)
-        last = m.Report(held=[], gone=[])
+        their_tokens = their_jobs = 0  # other proxies' part of the worker's load, as last reported
         while True:
             with suppress(CallError), await peers.open(address, m.Follow()) as reports:
                 while True:
@@ -99,8 +113,8 @@ class FleetView:
                     self.index.update(holder, report.held, report.gone)
                     if worker:
                         worker.speeds = report.speeds
-                        worker.tokens += report.tokens - last.tokens
-                        worker.jobs += report.jobs - last.jobs
-                        last = m.Report(held=[], gone=[], tokens=report.tokens, jobs=report.jobs)
+                        worker.tokens += report.tokens - their_tokens
+                        worker.jobs += report.jobs - their_jobs
+                        their_tokens, their_jobs = report.tokens, report.jobs
             self.index.clear(holder)
             await asyncio.sleep(_RETRY_S)

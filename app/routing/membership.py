@@ -1,4 +1,4 @@
-"""A proxy's copy of the fleet's roster. If the fleet dies, the last copy stays in force."""
+"""A proxy's link to the fleet, and its copy of the fleet's members. If the fleet dies, the last copy stays in force."""
 
 import asyncio
 import logging
@@ -27,6 +27,7 @@ class Membership:
         self._changed = asyncio.Event()
 
     async def follow(self, find_fleet: Callable[[], m.Address | None], handler: Handler | None = None) -> None:
+        """Keeps the copy current for ever, also across restarts of the fleet. `handler` takes the fleet's calls."""
         while True:
             with suppress(CallError):
                 if address := await asyncio.to_thread(find_fleet):
@@ -39,17 +40,18 @@ class Membership:
 
     async def _follow_charges(self, fleet: Link) -> None:
         with suppress(CallError):
-            await fleet.call(self.charges.copy())  # a new fleet knows none
+            await fleet.call(self.charges.copy())  # a fleet that has restarted has forgotten them
             with fleet.open(m.FollowCharges()) as news:
                 await news.drain(lambda charged: self.charges.update(expect(m.Charged, charged)))
 
     def spread(self, news: m.Charged) -> None:
-        """Holds here at once, and in the other proxies as soon as the fleet has told them."""
+        """Records charges or acquittals in this proxy at once, and has the fleet tell the others."""
         self.charges.update(news)
         if self.fleet:
             self.fleet.open(news)  # the call ends by itself; it is sent now, before a trial's turn is given up
 
     def update(self, members: m.Members) -> None:
+        """Drops the links to those who have left, follows the newcomers' reports, and wakes `changed`."""
         gone = _addresses(self.members) - _addresses(members)
         self.members = members
         for address in gone:
@@ -63,20 +65,23 @@ class Membership:
         self._changed = asyncio.Event()
 
     async def changed(self) -> None:
+        """Returns after the next update."""
         await self._changed.wait()
 
     async def tell_fleet(self, message: m.Message) -> m.Message | None:
+        """The fleet's reply. Raises a CallError if there is none."""
         if self.fleet is None:
             raise LinkError("the fleet has not started")
         return await self.fleet.call(message)
 
     async def ask_fleet(self, message: m.Message) -> m.Message | None:
-        """None unless it answers soon, though it may wait for another proxy first."""
+        """The fleet's reply, or None if none comes soon. The wait allows for the fleet asking other proxies first."""
         with suppress(CallError):
             return await self.fleet.call(message, 2 * ASK_TIMEOUT_S) if self.fleet else None
         return None
 
     async def answers(self, address: m.Address | None) -> bool:
+        """Whether the worker or connector at this address is alive."""
         with suppress(CallError):
             return address is not None and await self.peers.call(address, m.GetStatus()) is not None
         return False
@@ -85,6 +90,7 @@ class Membership:
         return [worker for worker in self.members.workers if worker.role == role and worker.state == "ready"]
 
     def pool_of(self, worker: m.Member) -> m.Address | None:
+        """The address of the connector on the worker's node."""
         return next((c.address for c in self.members.connectors if c.node == worker.node), None)
 
 

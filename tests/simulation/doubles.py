@@ -8,7 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
-from ray_epd.app.routing.policy import Demand
+from ray_epd.app.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import TransferError, UnsettledError
 from ray_epd.connectors.layout.layout import Layout, Paging, Plane

@@ -21,7 +21,7 @@ from ray_epd.app.pipeline.dispatch import Dispatcher
 from ray_epd.app.pipeline.quarantine import Content
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
-from ray_epd.app.routing.policy import Demand
+from ray_epd.app.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import Item
 from ray_epd.connectors.rpc.wire import Caller, dial, listen, until_closed

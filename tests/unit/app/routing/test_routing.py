@@ -7,7 +7,8 @@ from msgspec.structs import replace as replace_fields
 from ray_epd.actors.engine.speeds import Meter
 from ray_epd.app.routing.cache_index import CacheIndex, Match
 from ray_epd.app.routing.load import FleetView
-from ray_epd.app.routing.policy import Demand, Pin, UnschedulableError, choose, choose_encoder, pinned
+from ray_epd.app.routing.policy import Pin, UnschedulableError, choose, choose_encoder, pinned
+from ray_epd.app.routing.route import Demand
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.messages import Address, ConnectorInfo, Member, Members, Speeds
 from ray_epd.connectors.messages.engine_limits import EngineLimits, Item

@@ -15,6 +15,8 @@ from ray_epd.app.observe.trace import RouteTaken, Trace
 from ray_epd.app.routing import policy
 from ray_epd.app.routing.cache_index import CacheIndex
 from ray_epd.app.routing.policy import Pin
+from ray_epd.app.routing.route import Demand
+from ray_epd.app.routing.snapshot import Snapshot, WorkerState
 from ray_epd.app.verify import advice, evidence, logprobs, plan, redact
 from ray_epd.app.verify.logprobs import Step
 from ray_epd.configs.schema import Config
@@ -119,8 +121,8 @@ def test_what_does_not_apply_is_skipped(options, skipped, kinds):
 def test_a_pin_takes_its_workers_however_busy_and_no_others():
     workers = {role: [] for role in ("encoder", "prefill", "decode")}
     for member in fleet(1, 2, 2).workers:
-        workers[member.role].append(policy.WorkerState(member, jobs=1000 * member.id.endswith("1")))
-    snapshot, demand = policy.Snapshot(workers, {}, CacheIndex()), policy.Demand(5)
+        workers[member.role].append(WorkerState(member, jobs=1000 * member.id.endswith("1")))
+    snapshot, demand = Snapshot(workers, {}, CacheIndex()), Demand(5)
     route = policy.pinned(demand, Pin("d1", "p1"), snapshot)
     assert (route.prefill.member.id, route.decode.member.id, route.use_encoders) == ("p1", "d1", False)
     assert policy.pinned(demand, Pin("p1", encoder="e0"), snapshot).prefill is None

@@ -1,0 +1,38 @@
+"""What routing knows of the fleet at one moment. `load.py` keeps it current, and `policy.py` decides from it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ray_epd.app.routing.cache_index import CacheIndex
+from ray_epd.configs.schema import Role
+from ray_epd.connectors.messages import Address, Member, Speeds
+from ray_epd.connectors.messages.engine_limits import EngineLimits
+
+
+@dataclass(slots=True)
+class WorkerState:
+    """What one proxy knows of a worker. `tokens` and `jobs` include those that other proxies have sent."""
+
+    member: Member
+    holder: int = 0  # its bit in the cache index
+    speeds: Speeds = field(default_factory=Speeds)
+    tokens: int = 0  # of prompts, still to be computed
+    jobs: int = 0  # that are open
+    recent: float = 0.0  # seconds of prompts that this proxy has given it lately, finished or not
+
+
+@dataclass(frozen=True)
+class PoolState:
+    holder: int  # its bit in the cache index
+    address: Address
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """It refers to live state and copies none, so use it before the next `await`."""
+
+    workers: Mapping[Role, Sequence[WorkerState]]  # ready to serve; ties go to the earlier one
+    pools: Mapping[str | None, PoolState]  # by node
+    index: CacheIndex
+    # The different limits among each role's workers, including those that are not in `workers` for the moment.
+    limits: Mapping[Role, Collection[EngineLimits]] = field(default_factory=dict)
