@@ -135,6 +135,14 @@ def test_several_prompts_share_one_trace(servers):
     assert trace["kv_tokens_transferred"] == 9 + 19
 
 
+def test_an_assistant_item_without_content_fails_as_in_plain_vllm(servers):
+    """The fuzzer lets this 500 pass. Once vLLM has mended it, that exception can go."""
+    empty = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": []}
+    body = {"model": servers.split.model, "input": [empty], "max_output_tokens": 2}
+    for reply in servers.both(lambda server: server.http.post("/v1/responses", json=body)):
+        assert reply.status_code == 500 and "list index out of range" in reply.text
+
+
 def test_responses(servers):
     def respond(server):
         options = {"model": server.model, "max_output_tokens": 6, "temperature": 0}
