@@ -11,7 +11,8 @@ def cpu_defaults(config: Config, role: Role) -> dict[str, Any]:
     """vLLM's own defaults would give each engine most of the machine's memory, and compile for minutes."""
     pipelined = config.parallel_size(role, "pipeline") > 1
     native_bf16 = torch.cpu._is_avx512_bf16_supported()
-    one_by_one = {"max_num_seqs": 1} if role == "encoder" else {}  # a batch is no faster, and all wait for its end
+    # Encoding items as a batch is no faster, and each of them would wait for the whole batch.
+    one_by_one = {"max_num_seqs": 1} if role == "encoder" else {}
     return one_by_one | {
         "dtype": "auto" if native_bf16 else "float32",
         "enforce_eager": not pipelined,  # in eager mode, vLLM skips a warm-up without which pipeline stages crash

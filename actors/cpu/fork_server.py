@@ -1,7 +1,8 @@
 """Starts processes that have their modules imported already, so that a node pays for vLLM's import once.
 
-Whoever first needs a server starts it, and it ends with its last child. It runs none of their work, so its death harms
-nobody. The kernel kills each child, with all that it has started, when the process that asked for it ends.
+The first caller of `fork` starts the fork server, which ends with its last child. It runs none of the children's work,
+so they go on if it dies. Each child holds a *lifeline*: the read end of a pipe whose write end only its caller holds.
+When the caller ends, the pipe closes, and the kernel kills the child with all that it has started.
 """
 
 import errno
@@ -24,36 +25,44 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
+_STDOUT, _STDERR = 1, 2
+_FDS_PER_REQUEST = 4  # the child's end of the connection, its lifeline, and the caller's stdout and stderr
 
 
 def fork(modules: Sequence[str]) -> Connection:
     """Has a new process call `main(connection)` of the first module, with our environment and log files.
 
-    Raises EOFError if the modules cannot be imported.
+    Returns our end of that connection. If the modules cannot be imported, raises EOFError with the reason as its text.
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    sameness = repr((modules, os.getuid(), sys.executable, os.getcwd(), sorted(environment.items())))  # noqa: PTH109
-    name = f"\0ray-epd-{hashlib.sha256(sameness.encode()).hexdigest()[:32]}"
+    # Callers share a fork server only if they agree in all that could affect an import.
+    identity = repr((modules, os.getuid(), sys.executable, os.getcwd(), sorted(environment.items())))  # noqa: PTH109
+    name = f"\0ray-epd-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"  # an abstract socket, which leaves no file
     while True:
-        (ours, theirs), (lifeline, never_closed) = Pipe(), os.pipe()
+        ours, theirs = Pipe()
+        lifeline, held_until_exit = os.pipe()
         with theirs, socket.socket(socket.AF_UNIX) as request:
-            started = _start_server(name, lifeline, modules, environment)
+            we_started_it = _start_server(name, lifeline, theirs.fileno(), modules, environment)
             with suppress(ConnectionError):
                 request.connect(name)
                 if not _is_ours(request):
                     raise PermissionError("another user has taken the fork server's name")
-                socket.send_fds(request, [b"."], [theirs.fileno(), lifeline, 1, 2])
+                socket.send_fds(request, [b"."], [theirs.fileno(), lifeline, _STDOUT, _STDERR])
         os.close(lifeline)
         try:
-            ours.recv_bytes()
+            failure = ours.recv_bytes().decode()  # empty from a child; from the fork server, why its imports failed
+        except (EOFError, ConnectionError):
+            failure = "the fork server has died"
+        if not failure:
             return ours
-        except (EOFError, ConnectionError):  # unless it is our own, the server was just ending
-            os.close(never_closed)
-            if started:
-                raise EOFError from None
+        os.close(held_until_exit)
+        if we_started_it:
+            raise EOFError(failure)
+        # Another caller's fork server was just ending, so try again.
 
 
-def _start_server(name: str, lifeline: int, modules: Sequence[str], environment: dict[str, str]) -> bool:
+def _start_server(name: str, lifeline: int, starter: int, modules: Sequence[str], environment: dict[str, str]) -> bool:
+    """Starts a fork server, or returns False if one has the name already. Requests queue while it imports."""
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             listener.bind(name)
@@ -62,7 +71,7 @@ def _start_server(name: str, lifeline: int, modules: Sequence[str], environment:
                 raise
             return False
         listener.listen(socket.SOMAXCONN)
-        fds = (listener.fileno(), lifeline)
+        fds = (listener.fileno(), lifeline, starter)
         command = [sys.executable, "-u", "-m", __name__, *map(str, fds), *modules]
         subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=fds, process_group=0, check=True)
     return True
@@ -82,18 +91,25 @@ def _die_with(lifeline: int) -> None:
         os._exit(1)
 
 
-def _serve(listener: socket.socket, lifeline: int, modules: Sequence[str]) -> NoReturn:
+def _serve(listener: socket.socket, lifeline: int, starter: Connection, modules: Sequence[str]) -> NoReturn:
+    """The fork server's whole life. It dies with the caller that started it only while it is still importing."""
     _die_with(lifeline)
     gc.disable()
-    first, *_ = map(importlib.import_module, modules)
-    gc.freeze()  # or each child's first collection would copy all these pages
+    with starter:
+        try:
+            first, *_ = map(importlib.import_module, modules)
+        except Exception as error:
+            traceback.print_exc()  # first, since the starter closes our lifeline when it hears of the failure
+            starter.send_bytes(_root_cause(error).encode(errors="replace"))
+            os._exit(1)
+    gc.freeze()  # or each child's first collection would write to the imported objects, and so copy their memory
     gc.enable()
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, 0)  # undoes `_die_with`
     os.close(lifeline)
     signal.signal(signal.SIGCHLD, _reap)
     while True:
         with listener.accept()[0] as request:
-            fds = socket.recv_fds(request, 1, 4)[1] if _is_ours(request) else []
+            fds = socket.recv_fds(request, 1, _FDS_PER_REQUEST)[1] if _is_ours(request) else []
         if fds and os.fork() == 0:
             listener.close()
             _be_child(first.main, *fds)
@@ -101,7 +117,16 @@ def _serve(listener: socket.socket, lifeline: int, modules: Sequence[str]) -> No
             os.close(fd)
 
 
+def _root_cause(error: BaseException) -> str:
+    """The type and first line of the exception with which a traceback of `error` begins."""
+    report = traceback.TracebackException.from_exception(error)
+    while earlier := report.__cause__ or (None if report.__suppress_context__ else report.__context__):
+        report = earlier
+    return f"{report.exc_type.__name__}: {report}".splitlines()[0]
+
+
 def _reap(*_: object) -> None:
+    """Collects the children that have ended, and ends the fork server if none is left."""
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -110,14 +135,15 @@ def _reap(*_: object) -> None:
 
 
 def _be_child(main: Callable[[Connection], None], control: int, lifeline: int, out: int, err: int) -> NoReturn:
+    """Runs `main` with the caller's log files, in a process group of its own that dies with the caller."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.dup2(out, 1)
-        os.dup2(err, 2)
+        os.dup2(out, _STDOUT)
+        os.dup2(err, _STDERR)
         os.setpgid(0, 0)
         _die_with(lifeline)
         connection = Connection(control)
-        os.register_at_fork(after_in_child=connection.close)
+        os.register_at_fork(after_in_child=connection.close)  # or our own forks would hide our death from the caller
         connection.send_bytes(b"")
         main(connection)
     except Exception:
@@ -126,5 +152,6 @@ def _be_child(main: Callable[[Connection], None], control: int, lifeline: int, o
         os._exit(1)
 
 
-if __name__ == "__main__" and os.fork() == 0:  # so that it does not belong to the worker that happened to start it
-    _serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), sys.argv[3:])
+# The fork server detaches by a fork of its own, so that it is no child of the worker that happened to start it.
+if __name__ == "__main__" and os.fork() == 0:
+    _serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), Connection(int(sys.argv[3])), sys.argv[4:])

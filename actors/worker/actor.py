@@ -1,25 +1,24 @@
-"""The worker actors. The fleet takes each through `configure`, `load` and `probe`; requests come over its own socket.
+"""A worker's Ray actor, which the fleet takes through `configure`, `load` and the probes. Jobs do not pass through it.
 
-The work is done by a host (`host.py`), which imports vLLM. Inside a Ray actor, vLLM starts each of an engine's
-processes afresh. So where forking is safe, the host is a fork of the node's fork server, and forks its engine in turn.
+The actor hands these calls to its server (`server.py`), which imports vLLM and takes jobs on a socket of its own. The
+server is an object in the actor's process, except on a CPU that may fork; see `actors/cpu/forked_server.py`.
 """
 
 import asyncio
-import importlib
+import logging
 import os
-import re
-from collections.abc import Mapping
-from multiprocessing import Pipe
-from pathlib import Path
-from typing import Any
+import pkgutil
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import ray
 
-from ray_epd.actors.cpu import fork_server
-from ray_epd.actors.engine.autopsy import LOGS
+from ray_epd.actors.cpu import environment as cpu_environment
+from ray_epd.actors.cpu import forked_server
+from ray_epd.actors.engine.autopsy import EngineLog
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.transport_choice import Choice, Obstacles
-from ray_epd.actors.worker.spec import START_METHOD, MediaSample, Started, Whereabouts, WorkerSpec
+from ray_epd.actors.worker.spec import MediaSample, Started, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
@@ -27,27 +26,31 @@ from ray_epd.connectors.layout.copies import TransferError
 from ray_epd.connectors.transports import rdma
 from ray_epd.connectors.transports.mooncake import load_engine
 
+if TYPE_CHECKING:
+    from ray_epd.actors.worker.server import WorkerServer
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
 _VISIBLE_NPUS = "ASCEND_RT_VISIBLE_DEVICES"
-_HOST = "ray_epd.actors.worker.server"
-_PRELOAD = (_HOST, "vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", "ray_epd.connectors.plugins.prefix_plugin")
+_SERVER_CLASS = "ray_epd.actors.worker.server:WorkerServer"  # by name, since its module imports vLLM
 
 
 class Worker:
     def __init__(self, spec: WorkerSpec) -> None:
-        self._spec, self._turn, self._forks = spec, asyncio.Lock(), False
+        """Sets the environment that the server and the engine will inherit."""
+        self._spec, self._one_call_at_a_time, self._forks = spec, asyncio.Lock(), False
+        self._server: WorkerServer  # from `configure` on
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
-            # Ray lists them in the order of a set, and CANN takes only ascending ones.
+            # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
             os.environ[_VISIBLE_NPUS] = ",".join(sorted(visible.split(","), key=int))
         if spec.device == "cuda" and spec.config.ranks(spec.role) > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
             # Ray's default. vLLM would take it for the user's choice, and each rank would load weights on one thread.
             del os.environ["OMP_NUM_THREADS"]
         if spec.device == "cpu":
-            os.environ["OMP_NUM_THREADS"] = "1"  # until the engine starts
-            os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # a thread that waits soon leaves its core to the others
-            os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # or one rank would get a process of its own
-            binding = os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or all would bind the same cores
-            self._forks = binding == "nobind" and os.environ.get(START_METHOD, "fork") == "fork"
+            cpu_environment.prepare()
+            self._forks = cpu_environment.may_fork()
 
     def __repr__(self) -> str:
         return self._spec.id
@@ -55,15 +58,16 @@ class Worker:
     async def whereabouts(self) -> Whereabouts:
         context, spec = ray.get_runtime_context(), self._spec
         ids = context.get_accelerator_ids().get(RESOURCE[spec.device], [])
-        ids = sorted(ids, key=int) if spec.device == "npu" else ids  # as its ranks have them
-        devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)  # if it spans nodes, its ranks own them
+        ids = sorted(ids, key=int) if spec.device == "npu" else ids  # in the order of `_VISIBLE_NPUS`
+        # The actor has no device ids on a CPU, nor if the worker spans nodes, where the ranks' own actors hold them.
+        devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)
         return Whereabouts(context.get_node_id(), os.getpid(), devices)
 
     async def obstacles(self) -> Obstacles:
-        """Tries what Mooncake would have to do here, as far as the config may use it."""
+        """Tests whether Mooncake and RDMA work on this node, as far as the config may use them."""
         spec, transfer = self._spec, self._spec.config.transfer
         if not spec.config.prefill.replicas or transfer.backend not in ("auto", "mooncake"):
-            return Obstacles(to_rdma=rdma.missing())  # only the pools may use it
+            return Obstacles(to_rdma=rdma.missing())  # no hand-off will use Mooncake, but the pools may
         try:
             await asyncio.to_thread(load_engine)
         except TransferError as error:
@@ -73,17 +77,19 @@ class Worker:
         return Obstacles(to_rdma=await asyncio.to_thread(rdma.trial, os.environ["VLLM_HOST_IP"], spec.device))
 
     async def configure(self, choice: Choice) -> str | None:
-        """Checks the arguments, and loads no weights. Returns the dtype, or None if the model needs no such role."""
+        """Starts the server and checks the engine's arguments, without loading weights.
+
+        Returns the model's dtype, or None if the model needs no worker of this role.
+        """
+        args = (self._spec, os.getpid())
         if self._forks:
-            try:
-                self._host = await asyncio.to_thread(fork_server.fork, _PRELOAD)
-            except EOFError:
-                raise DeploymentError(f"vLLM cannot be imported: {_last_error()}") from None
+            title, preload = f"ray-epd::{self._spec.id}", forked_server.ENGINE_MODULES
+            stand_in = await asyncio.to_thread(forked_server.start, _SERVER_CLASS, args, title, preload)
+            self._server = cast("WorkerServer", stand_in)
         else:
-            self._host, theirs = Pipe()
-            self._serving = asyncio.create_task((await asyncio.to_thread(importlib.import_module, _HOST)).serve(theirs))
-        await asyncio.to_thread(self._host.send, (self._spec, os.getpid()))
-        configured: tuple[str, bytes] | None = await self._call("configure", choice)
+            server_class = await asyncio.to_thread(pkgutil.resolve_name, _SERVER_CLASS)
+            self._server = server_class(*args)
+        configured = await self._call(self._server.configure, choice)
         dtype, self._front_end_config = configured or (None, b"")
         return dtype
 
@@ -92,49 +98,49 @@ class Worker:
         return self._front_end_config
 
     async def load(self) -> Started:
+        """Starts the engine, and returns once it can take jobs."""
+        log = EngineLog()
         try:
-            started: Started = await self._call("load")
+            self._started = await self._call(self._server.load)
+        except forked_server.ServerDiedError as error:  # it could send no exception, so only the log can say why
+            raise DeploymentError(f"the engine did not start: {log.first_error() or error}") from None
         except DeploymentError as error:
-            raise DeploymentError(f"the engine did not start: {_last_error() or error}") from None
-        self._started = started
-        return started
+            raise DeploymentError(f"the engine did not start: {error}") from None
+        return self._started
 
     async def started(self) -> Started:
+        """What `load` returned, for the proxies."""
         return self._started
 
     async def probe(self, prefill: m.Address) -> None:
-        """Raises unless KV from that worker fits this one's layout, and a short prompt really crosses."""
-        await self._call("probe", prefill)
+        """Raises unless that prefill worker's KV layout fits this worker's, and a short prompt's KV arrives here."""
+        await self._call(self._server.probe, prefill)
 
     async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
-        """Raises unless the engine can load the sample's embedding. Given none, it must compute and export one."""
-        logged = _log_sizes()
+        """Raises unless the engine can load the sample's embedding. Given no sample, it must make and return one."""
         try:
-            made: MediaSample | None = await self._call("probe_media", sample)
+            return await self._call(self._server.probe_media, sample)
         except DeploymentError as error:
             what = "load an embedding" if sample else "encode a test picture or sound"
-            cause = f" ({logged_error})" if (logged_error := _last_error(logged)) else ""
-            raise DeploymentError(f"it cannot {what}: {error}{cause}") from None
-        return made
+            raise DeploymentError(f"it cannot {what}: {error}") from None
 
     async def relabel(self, role: Role) -> None:
-        await self._call("take_priority", role)
+        """Tells the worker of its new role. Prefill and decode are the same engine, so only its priority changes."""
+        await self._call(self._server.take_priority, role)
 
     async def add_lora(self, pickled: bytes) -> None:
-        await self._call("add_lora", pickled)
+        await self._call(self._server.add_lora, pickled)
 
-    async def _call(self, method: str, *args: Any) -> Any:
-        def exchange() -> Any:
+    async def _call(self, method: Callable[..., Awaitable[_T]], *args: Any) -> _T:
+        """Calls a method of the server once earlier calls have ended. Every failure is raised as a DeploymentError."""
+        async with self._one_call_at_a_time:
             try:
-                self._host.send((method, args))
-                return self._host.recv()
-            except (EOFError, OSError):
-                return DeploymentError("its host process has died")
-
-        async with self._turn:
-            if isinstance(answer := await asyncio.to_thread(exchange), DeploymentError):
-                raise answer
-        return answer
+                return await method(*args)
+            except DeploymentError:
+                raise
+            except Exception as error:
+                logger.exception("%s failed", getattr(method, "__name__", method))
+                raise DeploymentError(repr(error)) from None
 
 
 # One class for each role, so that the Ray dashboard tells them apart.
@@ -151,14 +157,3 @@ class DecodeWorker(Worker):
 
 
 WORKERS: dict[Role, type[Worker]] = {"encoder": EncoderWorker, "prefill": PrefillWorker, "decode": DecodeWorker}
-
-
-def _log_sizes() -> dict[Path, int]:
-    return {path: path.stat().st_size for path in LOGS if path.is_file()}
-
-
-def _last_error(since: Mapping[Path, int] | None = None) -> str | None:
-    """vLLM only says "see above". The engine shares this actor's log files, so look there."""
-    logs = b"".join(path.read_bytes()[(since or {}).get(path, 0) :] for path in LOGS if path.is_file())
-    errors = re.findall(r"\b\w+Error: .+", logs.decode(errors="replace"))
-    return next((str(error) for error in errors if "initialization failed" not in error), None)

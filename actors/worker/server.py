@@ -1,25 +1,28 @@
-"""Runs one worker's engine and takes its jobs, in the worker's actor or in a forked process; see `worker.py`."""
+"""A worker's server: it starts the engine, takes jobs for it, and ends the process if the engine fails.
+
+The worker's actor (`actor.py`) calls its public methods, one at a time.
+"""
 
 import asyncio
 import logging
 import os
 import pickle
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import psutil
-import torch
-from setproctitle import setproctitle
 
+from ray_epd.actors.cpu import cores
+from ray_epd.actors.cpu import environment as cpu_environment
 from ray_epd.actors.engine import config as engine_config
 from ray_epd.actors.engine import handoff, resource_tracker
+from ray_epd.actors.engine.autopsy import EngineLog, root_cause
 from ray_epd.actors.engine.client import VllmEngine
 from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_steps
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.actors.worker.spec import START_METHOD, MediaSample, Started, WorkerSpec
+from ray_epd.actors.worker.spec import MediaSample, Started, WorkerSpec
 from ray_epd.actors.worker.witness import Witness
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
@@ -30,37 +33,19 @@ from ray_epd.connectors.transports import collectives
 
 logger = logging.getLogger(__name__)
 
-_NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # on shared cores, running streams go first
-
-
-def main(actor: Connection) -> None:
-    asyncio.run(serve(actor))
-
-
-async def serve(actor: Connection) -> NoReturn:
-    """Answers the actor's calls, one at a time."""
-    resource_tracker.start_apart()
-    host = WorkerServer(*await asyncio.to_thread(actor.recv))
-    while True:
-        method, args = await asyncio.to_thread(actor.recv)
-        try:
-            actor.send(await getattr(host, method)(*args))
-        except DeploymentError as error:
-            actor.send(error)
-        except Exception as error:
-            logger.exception("%s failed", method)
-            actor.send(DeploymentError(repr(error)))
-
 
 class WorkerServer:
     def __init__(self, spec: WorkerSpec, actor_pid: int) -> None:
+        resource_tracker.start_apart()
         self._spec, self._actor = spec, psutil.Process(actor_pid)
         self._forked = actor_pid != os.getpid()
         self._exiting: asyncio.Task[NoReturn] | None = None
-        if self._forked:
-            setproctitle(f"ray-epd::{spec.id}")
 
     async def configure(self, choice: Choice) -> tuple[str, bytes] | None:
+        """Opens the socket for jobs and builds vLLM's config, without loading weights.
+
+        Returns the dtype and the config pickled for a proxy, or None if the model needs no worker of this role.
+        """
         spec, transfer, host = self._spec, self._spec.config.transfer, os.environ["VLLM_HOST_IP"]
         backend = choice.backend
         self._jobs = Jobs(
@@ -81,11 +66,24 @@ class WorkerServer:
         return str(config.vllm.model_config.dtype), config.pickled()
 
     async def load(self) -> Started:
+        """Starts the engine. If that fails, raises a DeploymentError whose text is the root cause.
+
+        The log is read for an error of the engine's own processes, of which vLLM raises only "see above" here.
+        """
+        log = EngineLog()
+        try:
+            return await self._load()
+        except Exception as error:
+            cause = log.first_error() or root_cause(error) or repr(error)
+            logger.exception("load failed")
+            raise DeploymentError(cause) from None
+
+    async def _load(self) -> Started:
         engine = await asyncio.to_thread(self._start_engine)
-        await self.take_priority(self._spec.role)  # only now, or the engines would start one after the other
+        await self.take_priority(self._spec.role)  # not earlier, or the roles' engines would load one after the other
         self._jobs.engine = self._engine = engine
         vital = (engine.pump(), watch_processes(self._actor), watch_steps(engine.ping))
-        self._vital = list(map(asyncio.create_task, vital))
+        self._vital = list(map(asyncio.create_task, vital))  # each ends only by raising, when the engine has failed
         for task in self._vital:
             task.add_done_callback(self._exit)
         config = self._config.vllm
@@ -95,20 +93,15 @@ class WorkerServer:
         return Started(self._address, kv_tokens, cache, tasks, limits.sequence, takes_media, limits)
 
     async def take_priority(self, role: Role) -> None:
-        """On Linux each thread has its own, and passes it on to those that it starts. Raising it takes privileges."""
-        for process in psutil.Process().children(recursive=True) if self._spec.device == "cpu" else ():
-            with suppress(psutil.NoSuchProcess):
-                for thread in process.threads():
-                    with suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, thread.id, os.nice(0) + _NICENESS[role])
+        """On a CPU, gives the engine the niceness of that role. On other devices it does nothing."""
+        if self._spec.device == "cpu":
+            cores.set_niceness(role)
 
     def _start_engine(self) -> VllmEngine:
         if self._spec.device == "cpu":
-            threads = min(self._spec.threads, len(os.sched_getaffinity(0)))
-            os.environ["OMP_NUM_THREADS"] = str(threads)
-            if self._forked:
-                os.environ[START_METHOD] = "fork"  # building the config has changed it
-                torch.set_num_threads(threads)
+            cores.set_threads(self._spec.threads, self._forked)
+        if self._forked:
+            cpu_environment.fork_engine()
         return VllmEngine(self._config, self._handoff, self._address, self._jobs.meter)
 
     async def _finish_steps(self) -> None:
@@ -118,6 +111,7 @@ class WorkerServer:
         self._exiting = self._exiting or asyncio.create_task(self._testify_and_exit(vital.exception()))
 
     async def _testify_and_exit(self, error: BaseException | None) -> NoReturn:
+        """Ends this process and the engine's. If a request may be to blame, the jobs' proxies are told first."""
         try:
             cause = str(error) if isinstance(error, StuckError) else self._engine.cause_of_death()
             logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
@@ -133,7 +127,22 @@ class WorkerServer:
         await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address)
 
     async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
-        """If the engine dies of it, this process stays to say so. The fleet then removes the worker."""
+        """Has the engine load the sample's embedding. Given no sample, has it make one, and returns that.
+
+        The log is read for the cause of a failure, since vLLM passes on no exception from the engine's processes.
+        """
+        log = EngineLog()
+        try:
+            return await self._try_media_and_stay(sample)
+        except (DeploymentError, CallError) as error:
+            problem, cause = str(error), log.first_error()
+        except Exception as error:
+            problem, cause = repr(error), log.first_error() or root_cause(error)
+            logger.exception("probe_media failed")
+        raise DeploymentError(f"{problem} ({cause})" if cause else problem)
+
+    async def _try_media_and_stay(self, sample: MediaSample | None) -> MediaSample | None:
+        """If the engine dies of the probe, this process stays alive to say so. The fleet then removes the worker."""
         for task in self._vital:
             task.remove_done_callback(self._exit)
         trial = asyncio.create_task(self._try_media(sample))
@@ -143,12 +152,10 @@ class WorkerServer:
             raise DeploymentError("its engine has died")
         for task in self._vital:
             task.add_done_callback(self._exit)
-        try:
-            return trial.result()
-        except CallError as error:
-            raise DeploymentError(str(error)) from None
+        return trial.result()
 
     async def _try_media(self, sample: MediaSample | None) -> MediaSample | None:
+        """Loads the sample if it is within the engine's limits. Otherwise the engine encodes an item of its own."""
         model = self._config.vllm.model_config
         if sample is not None and not self._engine.limits.obstacle(sample.tokens, 0, [sample.item]):
             await probe.load(self._engine, self._jobs.embeddings, sample)
