@@ -1,4 +1,4 @@
-"""The `epd` command: `main` parses it, and the other modules each hold a command or what several print.
+"""The `epd` command: `main` parses it and runs a subcommand. The longer subcommands have modules of their own.
 
 May import from app: driver, media.
 """
@@ -14,8 +14,8 @@ from ray_epd.app.cli import demo, doctor, report
 from ray_epd.app.cli import verify as verify_command
 from ray_epd.app.driver import deploy
 from ray_epd.app.driver.client import connect
-from ray_epd.app.driver.connection import DEFAULT_URL, RequestError
-from ray_epd.app.driver.local_cluster import HOST, LocalCluster, fetch, free_port
+from ray_epd.app.driver.connection import DEFAULT_URL, RequestError, fetch
+from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES
@@ -26,7 +26,7 @@ _CONFIG = Path("serve_config.yaml")
 def main() -> None:
     options = _parser().parse_args()
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.default_int_handler)
+        signal.signal(stop, signal.default_int_handler)  # raises KeyboardInterrupt, so that a cluster is cleaned up
     try:
         options.run(options)
     except (DeploymentError, RequestError) as error:
@@ -87,12 +87,13 @@ def _verify(options: argparse.Namespace) -> None:
 
 
 def _serve(options: argparse.Namespace) -> None:
+    """Runs the config on a private cluster. Never returns: it ends with Ctrl-C, or with an error if Ray exits."""
     served, show = file.read(options.config), deploy.progress(sys.stdout)
     key, host = served.config.api_key, served.host or HOST
     http = (served.serve.get("http_options") or {}) | {"host": host, "port": served.port}
     if free_port(served.port) != served.port:
         raise DeploymentError(f"port {served.port} is in use: change `http_options.port` in {options.config}")
-    url = f"http://{HOST if host == '0.0.0.0' else host}:{served.port}{served.route_prefix}".rstrip("/")
+    url = f"http://{_host_in_url(host)}:{served.port}{served.route_prefix}".rstrip("/")
 
     show("Starting Ray")
     with LocalCluster() as cluster:
@@ -105,3 +106,11 @@ def _serve(options: argparse.Namespace) -> None:
         show(f"Ready. Ctrl-C stops everything. Watch it at {url}/epd/ and try:")
         print(f"\ncurl {url}/v1/chat/completions {headers} -d '{json.dumps(chat)}'\n", flush=True)
         raise DeploymentError(f"Ray exited with status {cluster.wait()}; the logs are in {cluster.logs}")
+
+
+def _host_in_url(host: str) -> str:
+    """Returns how a URL on this machine names a server that listens on `host`."""
+    if host == "0.0.0.0":
+        return HOST
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    return f"[{host}]" if is_bare_ipv6 else host

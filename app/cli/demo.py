@@ -22,6 +22,7 @@ def run(image: Path | None) -> None:
 
 
 def _table(trace: dict[str, Any]) -> str:
+    """Formats a trace as one row for each stage, in the order in which the stages ended."""
     moved = {
         "encode": "of embeddings",
         "transfer": f"of KV, {trace['kv_tokens_transferred']} tokens by {trace['transport']}",

@@ -50,6 +50,7 @@ def run(path: Path | None) -> bool:
 
 
 def findings(path: Path | None) -> Iterator[Finding]:
+    """Checks the install, then whether the config at `path`, or else the default one, fits the machine or cluster."""
     yield from _versions()
     served = None
     try:
@@ -69,7 +70,7 @@ def findings(path: Path | None) -> Iterator[Finding]:
     if device == "npu" and not _HCCN.exists():
         yield Finding(_WARNING, "Ascend links", f"{_HCCN} is missing", "mount the host's file into the container")
     yield _shared_memory()
-    if address := os.environ.get("RAY_ADDRESS", "").removesuffix("local"):
+    if address := os.environ.get("RAY_ADDRESS", "").removesuffix("local"):  # to Ray, "local" means a new cluster
         yield _on_cluster(config, device, address)
         return
     loads, count = _python(f"import torch; print({_COUNT_DEVICES[device]})") if device != "cpu" else (True, "0")
@@ -84,7 +85,10 @@ def findings(path: Path | None) -> Iterator[Finding]:
 
 
 def _python(code: str) -> tuple[bool, str]:
-    """In another process, since a broken install may crash. Whether it ran, and the last that it said."""
+    """Runs `code` in another process, since importing from a broken install may crash.
+
+    Returns whether it succeeded, and the last line of its stdout if so, or else of its stderr.
+    """
     try:
         ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=False)
     except subprocess.TimeoutExpired:
@@ -129,7 +133,7 @@ def _mooncake(config: Config) -> Finding:
 
 
 def _rdma(config: Config, device: Device) -> Iterator[Finding]:
-    """Makes the trial that each worker makes as it starts."""
+    """Tries to register memory for RDMA, as each worker does when it starts, and says what a failure leads to."""
     transfer = config.transfer
     if transfer.backend not in ("auto", "mooncake") or transfer.protocol not in ("auto", "rdma"):
         return
@@ -150,13 +154,15 @@ def _rdma(config: Config, device: Device) -> Iterator[Finding]:
 
 
 def _cuda_kernels() -> Iterator[Finding]:
-    """vLLM's own rules: with neither, it does without FlashInfer, and with only a compiler it starts minutes later."""
+    """Warns if FlashInfer's compiled kernels, or the tools that compile them, are missing.
+
+    With neither, vLLM runs without FlashInfer. With only the tools, it starts minutes later.
+    """
     if not (_installed("flashinfer-cubin") and _installed("flashinfer-jit-cache")):
         yield Finding(_WARNING, "kernels", "FlashInfer's compiled kernels are missing", "vllm download-kernels")
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    if missing := [
-        tool for tool in ("nvcc", "ninja") if not (shutil.which(tool) or shutil.which(f"{home}/bin/{tool}"))
-    ]:
+    missing = [tool for tool in ("nvcc", "ninja") if not (shutil.which(tool) or shutil.which(f"{home}/bin/{tool}"))]
+    if missing:
         remedy = "install the CUDA 13 toolkit and set CUDA_HOME; activate the virtual environment, which has ninja"
         yield Finding(_WARNING, "kernels", f"without {' and '.join(missing)}, vLLM cannot compile any more", remedy)
 
@@ -191,6 +197,7 @@ def _on_cluster(config: Config, device: Device, address: str) -> Finding:
 
 
 def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where: str) -> Finding:
+    """Says whether Ray could place all workers of the config on `nodes`, each given as its Ray resources."""
     try:
         workers = [placement.place(config, role, device) for role in ROLES for _ in range(config.role(role).replicas)]
     except DeploymentError as error:

@@ -8,11 +8,13 @@ from ray_epd.configs.schema import ROLES
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
+    """Returns the rows as lines of text, in left-aligned columns."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
 def status(found: Mapping[str, Any], url: str | None) -> str:
+    """Formats an answer of /epd/status. `url` goes into the command that is suggested for a bottleneck."""
     workers = sorted(found["workers"], key=lambda worker: ROLES.index(worker["role"]))
     head = ("worker", "role", "state", "node", "devices", "busy", "running", "waiting", "KV cache")
     lines = [table([head, *map(_row, workers)]), ""]

@@ -22,7 +22,7 @@ _Checks = Sequence[Mapping[str, Any]]
 def run(url: str, *, as_json: bool) -> bool:
     """Returns whether all checks passed."""
     client = connect(url)
-    client.status()  # so that a wrong address or key is reported before any promise
+    client.status()  # a wrong address or key fails here, before the message below
     print("Sending requests through every worker, pair and pool. This takes a minute or so.", file=sys.stderr)
     report = verification(client)
     path = save(report)
@@ -33,12 +33,16 @@ def run(url: str, *, as_json: bool) -> bool:
 
 
 def save(report: Mapping[str, Any]) -> Path | None:
-    """Under a new name in the current folder, or else in the temporary one."""
+    """Writes the report to a new file in the current folder, or else in the temporary one.
+
+    Returns the file's path, or None if neither folder can be written to.
+    """
     stamp = time.strftime("%Y%m%d-%H%M%S")
     for folder in (Path.cwd, tempfile.gettempdir):
         with suppress(OSError):
             for number in count(1):
-                path = Path(folder(), f"epd-verify-{stamp}{f'-{number}' if number > 1 else ''}.json")
+                suffix = f"-{number}" if number > 1 else ""
+                path = Path(folder(), f"epd-verify-{stamp}{suffix}.json")
                 with suppress(FileExistsError), path.open("x") as file:
                     file.write(json.dumps(report, indent=2) + "\n")
                     return path
@@ -46,12 +50,14 @@ def save(report: Mapping[str, Any]) -> Path | None:
 
 
 def summary(report: Mapping[str, Any]) -> str:
+    """Formats a report: a row for each kind of check and set of workers, then skips, failures and the verdict."""
     checks = report["checks"]
     links: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
     for check in checks:
-        links[check["kind"], _way(check)].append(check)
+        links[check["kind"], _workers_label(check)].append(check)
     head = ("what", "workers", "passed", "distance", "GB/s", "by", "")
-    lines = [table([head, *((*link, *_figures(its)) for link, its in links.items())]), ""]
+    rows = [(*link, *_figures(of_link)) for link, of_link in links.items()]
+    lines = [table([head, *rows]), ""]
     skipped: dict[tuple[str, str], list[str]] = defaultdict(list)
     for skip in report["skipped"]:
         skipped[skip["name"], skip["reason"]] += skip["workers"]
@@ -63,12 +69,13 @@ def summary(report: Mapping[str, Any]) -> str:
     return "\n".join([*lines, f"{verdict} in {report['seconds']:.0f} s." if checks else "FAILED: no worker is ready."])
 
 
-def _way(check: Mapping[str, Any]) -> str:
+def _workers_label(check: Mapping[str, Any]) -> str:
+    """Joins the workers with `=` if their answers are only compared, and with `->` if data passes between them."""
     return (" = " if check["kind"] == "whole" else " -> ").join(check["workers"])
 
 
 def _figures(checks: _Checks) -> tuple[str, ...]:
-    """The speed is that of the link's largest copy, since small ones show only its latency."""
+    """Returns one row's cells from `passed` on. The speed is the largest copy's, as small ones show only latency."""
     passed, largest = sum(check["ok"] for check in checks), max(checks, key=lambda check: check["bytes"])
     compared = [check for check in checks if check["distance"] is not None]
     worst = max(compared, key=lambda check: check["distance"], default=None)
@@ -82,11 +89,12 @@ def _figures(checks: _Checks) -> tuple[str, ...]:
 
 
 def _failures(failed: _Checks) -> Iterator[str]:
+    """Yields lines for the failed checks, grouped so that each piece of advice is printed once."""
     by_advice: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
     for check in failed:
         by_advice[check["advice"]].append(check)
     for advice, checks in by_advice.items():
-        yield from (f"FAILED {c['name']}, {_way(c)}: {c['problem']}" for c in checks[:_FAILURES_SHOWN])
+        yield from (f"FAILED {c['name']}, {_workers_label(c)}: {c['problem']}" for c in checks[:_FAILURES_SHOWN])
         if len(checks) > _FAILURES_SHOWN:
             yield f"FAILED {len(checks) - _FAILURES_SHOWN} more, which the report lists"
         yield f"  Try {advice}."

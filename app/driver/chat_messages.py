@@ -16,7 +16,7 @@ Images = Picture | Iterable[Picture]
 
 
 def messages(prompt: Prompt, images: Images) -> list[Mapping[str, Any]]:
-    """The pictures go before the text of the last message."""
+    """Returns the prompt as OpenAI-style messages, with the pictures before the content of the last one."""
     turns: list[Mapping[str, Any]] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
     several = [images] if isinstance(images, str | os.PathLike | bytes | Image.Image) else images
     if parts := [{"type": "image_url", "image_url": {"url": _url(image)}} for image in several]:
@@ -28,6 +28,7 @@ def messages(prompt: Prompt, images: Images) -> list[Mapping[str, Any]]:
 
 
 def _url(image: Picture) -> str:
+    """Returns a URL as it is, and a file, bytes or a PIL image as a data URL."""
     kind = None
     if isinstance(image, str) and image.lower().startswith(("http://", "https://", "data:", "file://")):
         return image

@@ -1,29 +1,28 @@
-"""The driver's view of a running application."""
+"""The Python client of a running application: it chats, reads status and traces, and resizes the fleet."""
 
 import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
 from operator import length_hint
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from anyio.from_thread import start_blocking_portal
 from tqdm.auto import tqdm
 
 from ray_epd.app.driver.chat_messages import Images, Prompt, messages
-from ray_epd.app.driver.connection import DEFAULT_URL, Channel, RequestError, over_handle, over_http
+from ray_epd.app.driver.connection import DEFAULT_URL, Channel, RequestError, over_handle, over_http, run_blocking
 from ray_epd.configs.errors import DeploymentError
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
 
-T = TypeVar("T")
 _CHAT = "/v1/chat/completions"
 
 
@@ -41,7 +40,10 @@ class Answer:
 
 
 def connect(target: "str | DeploymentHandle[Any]" = DEFAULT_URL, *, api_key: str | None = None) -> "Client":
-    """Takes the application's URL, or a Serve handle to it. The key defaults to VLLM_API_KEY."""
+    """Returns a client for the application at a URL, or behind a Serve handle. Sends nothing yet.
+
+    The key defaults to VLLM_API_KEY. A handle needs none.
+    """
     if not isinstance(target, str):
         return Client(None, over_handle(target))
     url = (target if "://" in target else f"http://{target}").rstrip("/").removesuffix("/v1")
@@ -59,7 +61,8 @@ class Client:
         self._channel = channel
 
     def chat(self, prompt: Prompt, images: Images = (), **options: Any) -> Answer:
-        return _wait(partial(self.achat, prompt, images, **options))
+        """Returns the whole answer to a question or to OpenAI-style messages. `images` join the last message."""
+        return run_blocking(partial(self.achat, prompt, images, **options))
 
     async def achat(self, prompt: Prompt, images: Images = (), **options: Any) -> Answer:
         if options.get("stream"):
@@ -67,7 +70,7 @@ class Client:
         return _answer(await self._json("POST", _CHAT, await _body(prompt, images, options)))
 
     def stream(self, prompt: Prompt, images: Images = (), **options: Any) -> Iterator[Answer]:
-        """Leaving the loop early stops the request."""
+        """Yields the answer in pieces as they are generated. Leaving the loop early stops the request."""
         pieces = self.astream(prompt, images, **options)
         with start_blocking_portal() as portal:
             while piece := portal.call(anext, pieces, None):
@@ -82,7 +85,7 @@ class Client:
                     if line.startswith(b"data: [DONE]"):
                         return
                     if line.startswith(b"data: "):
-                        yield _answer(json.loads(line[6:]))
+                        yield _answer(json.loads(line.removeprefix(b"data: ")))
         raise RequestError(None, "the stream broke off")
 
     def map(
@@ -93,14 +96,17 @@ class Client:
         progress: bool = True,
         **options: Any,
     ) -> list[Answer | Exception]:
-        """Takes prompts, or mappings of `chat`'s arguments. Returns in order each one's answer, or what it raised."""
+        """Runs many requests, `concurrency` at a time. Returns in order each one's answer, or what it raised.
+
+        A request is a prompt, or a mapping of `chat`'s arguments, which override `options`.
+        """
         if concurrency < 1 or isinstance(requests, str):
             raise ValueError("`map` takes several requests, and a `concurrency` of at least 1")
         results: dict[int, Answer | Exception] = {}
         total, numbered = length_hint(requests) or None, enumerate(requests)
 
         async def work() -> None:
-            for index, request in numbered:
+            for index, request in numbered:  # all tasks share this iterator, so each request is taken once
                 try:
                     arguments = request if isinstance(request, Mapping) else {"prompt": request}
                     results[index] = await self.achat(**{**options, **arguments})
@@ -109,27 +115,29 @@ class Client:
                 bar.update()
 
         with tqdm(total=total, unit="request", disable=not progress) as bar:
-            _wait(lambda: asyncio.gather(*(work() for _ in range(concurrency))))
+            run_blocking(lambda: asyncio.gather(*(work() for _ in range(concurrency))))
         return [results[index] for index in range(len(results))]
 
     def status(self) -> dict[str, Any]:
-        return _wait(partial(self._json, "GET", "/epd/status"))
+        """Returns /epd/status: the workers, the connectors and the bottleneck."""
+        return run_blocking(partial(self._json, "GET", "/epd/status"))
 
     def trace(self, answer: Answer | str) -> dict[str, Any]:
-        """Takes an answer, a piece of one, or its id."""
+        """Returns the trace of a recent request, given its answer, a piece of its stream, or its id."""
         request_id = answer if isinstance(answer, str) else answer.id
-        return _wait(partial(self._json, "GET", f"/epd/requests/{quote(request_id, safe='')}"))
+        return run_blocking(partial(self._json, "GET", f"/epd/requests/{quote(request_id, safe='')}"))
 
     def scale(
         self, *, encoder: int | None = None, prefill: int | None = None, decode: int | None = None, wait: bool = True
     ) -> dict[str, int]:
-        """Returns the numbers of all roles; with `wait`, once just those workers are there and ready.
+        """Changes the number of workers of each given role, and returns the wanted numbers of all roles.
 
-        Raises DeploymentError if one does not start. The fleet goes on trying until it is scaled back.
+        With `wait`, returns only when exactly those workers exist and are ready, and raises DeploymentError if one does
+        not start. The fleet then goes on trying until it is scaled back.
         """
         given = {"encoder": encoder, "prefill": prefill, "decode": decode}
         body = {role: count for role, count in given.items() if count is not None}
-        replicas: dict[str, int] = _wait(partial(self._json, "POST", "/epd/scale", body))["replicas"]
+        replicas: dict[str, int] = run_blocking(partial(self._json, "POST", "/epd/scale", body))["replicas"]
         while wait and not _settled(self.status()):
             time.sleep(0.2)
         return replicas
@@ -142,6 +150,7 @@ class Client:
             raise RequestError(None, f"{self.url} does not answer as ray-epd does") from None
 
     async def _parts(self, method: str, path: str, body: object) -> AsyncGenerator[bytes]:
+        """Sends `body` as JSON and yields the answer's bytes. Raises RequestError unless the status is 2xx."""
         async with aclosing(self._channel(method, path, b"" if body is None else json.dumps(body).encode())) as parts:
             async for status, part in parts:
                 if status >= HTTPStatus.MULTIPLE_CHOICES:
@@ -151,17 +160,12 @@ class Client:
 
 def verification(client: Client) -> dict[str, Any]:
     """For `epd verify`: has the application run its checks, and returns their report."""
-    report = _wait(partial(client._json, "POST", "/epd/verify", {}))
+    report = run_blocking(partial(client._json, "POST", "/epd/verify", {}))
     if "format" not in report:
-        told = error.get("message") if isinstance(error := report.get("error"), dict) else None
-        raise RequestError(None, told or f"{client.url} does not answer as ray-epd does")
+        error = report.get("error")
+        message = error.get("message") if isinstance(error, dict) else None
+        raise RequestError(None, message or f"{client.url} does not answer as ray-epd does")
     return report
-
-
-def _wait(call: Callable[[], Awaitable[T]]) -> T:
-    """In a thread, since the caller's may have an event loop of its own, as a notebook's does."""
-    with start_blocking_portal() as portal:
-        return portal.call(call)
 
 
 async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -169,7 +173,7 @@ async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> d
 
 
 def _answer(response: dict[str, Any]) -> Answer:
-    if error := response.get("error"):  # within a stream
+    if error := response.get("error"):  # a stream that fails has already sent status 200
         raise RequestError(error.get("code"), error["message"])
     choice: dict[str, Any] = next(iter(response["choices"]), {})
     text = (choice.get("message") or choice.get("delta") or {}).get("content") or ""
@@ -186,6 +190,7 @@ def _refusal(status: int, body: bytes) -> RequestError:
 
 
 def _settled(status: Mapping[str, Any]) -> bool:
+    """Whether just the wanted workers exist and are ready. Raises DeploymentError if one has failed."""
     workers = status["workers"]
     for worker in workers:
         if worker["state"] == "failed":

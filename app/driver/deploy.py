@@ -1,13 +1,13 @@
-"""Deploys a Serve config on a local cluster and follows it, for `epd` and `launch`."""
+"""Deploys a Serve config on a local cluster and waits until it serves, for `epd serve` and `launch`."""
 
 import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TextIO
-from urllib.error import HTTPError
 
-from ray_epd.app.driver.local_cluster import HOST, LocalCluster, fetch
+from ray_epd.app.driver.connection import RequestError, fetch
+from ray_epd.app.driver.local_cluster import HOST, LocalCluster
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.file import IMPORT_PATH
 
@@ -15,11 +15,13 @@ QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any 
 
 
 def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
+    """Returns a Serve config that runs one application with these `args` on a loopback port."""
     application = {"name": "epd", "import_path": IMPORT_PATH, "args": args}
     return {"http_options": {"host": HOST, "port": port}, "logging_config": QUIET, "applications": [application]}
 
 
 def progress(out: TextIO) -> Callable[[str], None]:
+    """Returns a function that prints a line to `out`, with the seconds since this call."""
     began = time.monotonic()
     return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=out, flush=True)
 
@@ -30,29 +32,34 @@ def deploy(
     """Returns when `url` is healthy, showing each worker's progress. Raises DeploymentError if it never will be."""
     try:
         cluster.deploy(config)
-    except HTTPError as error:
-        raise DeploymentError(f"Ray Serve refuses the config: {error.read().decode()}") from None
+    except RequestError as error:
+        if error.status is None:  # the dashboard gave no answer, which says nothing about the config
+            raise
+        raise DeploymentError(f"Ray Serve refuses the config: {error}") from None
     shown = None
     while True:
         applications = cluster.applications().values()
         for application in applications:
             if application["status"] == "DEPLOY_FAILED":
                 raise DeploymentError(f"{failure(application)}\nThe logs are in {cluster.logs}")
-        with suppress(OSError):
+        with suppress(RequestError):  # the proxy does not listen yet, or is not healthy yet
             if all(application["status"] == "RUNNING" for application in applications):
                 fetch(f"{url}/health")
                 return
             workers = fetch(f"{url}/epd/status", key=key, timeout=2)["workers"]
-            if workers and (progress := ", ".join(f"{w['id']} {w['state']}" for w in workers)) != shown:
-                show(shown := progress)
+            states = ", ".join(f"{w['id']} {w['state']}" for w in workers)
+            if workers and states != shown:
+                show(states)
+                shown = states
         time.sleep(0.5)
 
 
 def failure(application: Mapping[str, Any]) -> str:
+    """Returns why an application failed, given its entry in `serve status`."""
     return our_error("\n".join([application["message"], *(d["message"] for d in application["deployments"].values())]))
 
 
 def our_error(report: str) -> str:
-    """Out of the traceback that Serve reports."""
+    """Returns the last DeploymentError's message in a traceback from Serve, or else the whole traceback."""
     ours = re.findall(r"DeploymentError: (.+(?:\n  \S.*)*)", report)
     return str(ours[-1]) if ours else report.strip()

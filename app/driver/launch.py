@@ -17,11 +17,13 @@ from ray_epd.configs.schema import Config, parse
 
 @contextmanager
 def launch(model: str | os.PathLike[str], **args: Any) -> Iterator[Client]:
-    """`args` are the keys of the config. Raises DeploymentError if it has a mistake, or the workers do not start.
+    """Starts an application, yields a client once it serves, and stops the application when the block ends.
 
-    After `ray.init`, the application runs on that cluster. Otherwise it gets a private one on this machine.
+    `args` are the keys of the config. Raises DeploymentError if they have a mistake, or the workers do not start. After
+    `ray.init`, the application runs on that cluster. Otherwise it gets a private one on this machine.
     """
-    config = parse(args := {"model": os.fspath(model)} | args)
+    args = {"model": os.fspath(model)} | args
+    config = parse(args)
     on_cluster = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     with _on_this_cluster(config) if on_cluster else _on_a_private_cluster(args, config) as client:
         yield client
@@ -32,7 +34,8 @@ def _on_a_private_cluster(args: Mapping[str, Any], config: Config) -> Iterator[C
     show, key = deploy.progress(sys.stderr), config.api_key
     show(f"Starting {config.model}")
     with LocalCluster() as cluster:
-        url = f"http://{HOST}:{(port := cluster.hold_port())}"
+        port = cluster.hold_port()
+        url = f"http://{HOST}:{port}"
         deploy.deploy(cluster, deploy.serve_config(args, port), url, show, key)
         show(f"Ready. Status: {url}/epd/, dashboard: {cluster.dashboard}")
         yield connect(url, api_key=key)
@@ -40,7 +43,7 @@ def _on_a_private_cluster(args: Mapping[str, Any], config: Config) -> Iterator[C
 
 @contextmanager
 def _on_this_cluster(config: Config) -> Iterator[Client]:
-    """Under a name and a route of its own, so that it replaces nothing that runs there."""
+    """Deploys under a random name and route prefix, so that no other application on the cluster is replaced."""
     from ray import serve
     from ray.serve.context import _get_global_client
 

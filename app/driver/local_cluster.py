@@ -1,7 +1,6 @@
 """A Ray cluster on this machine that stays on loopback, reports to nobody, and leaves nothing behind."""
 
 import ctypes
-import json
 import os
 import re
 import secrets
@@ -13,7 +12,6 @@ import sys
 import tempfile
 import threading
 import time
-import urllib.request
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -22,13 +20,16 @@ from typing import Any, Self
 
 import psutil
 
+from ray_epd.app.driver.connection import RequestError, fetch
 from ray_epd.configs.errors import DeploymentError
 
 HOST = "127.0.0.1"
 _START_TIMEOUT_S = 120
-_PR_SET_PDEATHSIG = 1
-# This is the `ray` command without its two fixed ports, which no flag can ask for. As under `ray.init()`, the dashboard
-# then binds the first free port from 8265 on, and there is no client server on port 10001.
+_TRACKER_GRACE_S = 10
+_OBJECT_STORE_BYTES = 256 << 20  # small, since pixels, embeddings and KV do not pass through Ray's store
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
+# The `ray` command, patched to drop two fixed ports that no flag can drop. As under `ray.init()`, the dashboard then
+# binds the first free port from 8265 on, and there is no client server on port 10001.
 _RAY_COMMAND = """
 from ray.scripts import scripts
 next(option for option in scripts.start.params if option.name == "dashboard_port").default = None
@@ -36,8 +37,8 @@ scripts.get_ray_client_dependency_error = lambda: "not wanted"
 scripts.main()
 """
 _DASHBOARD_LINE = re.compile(r"view the dashboard at\s.*?(127\.0\.0\.1:\d+)\D", re.DOTALL)
-# Ray's own periods suit a cluster with cores to spare. Here its housekeeping would take them from the engines.
-_CALM = {
+# Ray's default periods suit a cluster with cores to spare. Here its housekeeping would take CPU time from the engines.
+_SLOWER_HOUSEKEEPING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_raylet_report_resources_period_milliseconds": "1000",
@@ -48,10 +49,11 @@ _CALM = {
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """The variables for a Ray that contacts nothing. Writes one file into `home`.
+    """Returns the whole environment for a Ray that contacts no other machine. Writes one file into `home`.
 
-    Even with usage statistics off, Ray asks cloud metadata addresses where it runs unless its HOME describes the
-    cluster, and posts one last report.
+    Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless a file in its HOME describes
+    the cluster. It also posts one last report, which is sent to the discard port on loopback. The user's variables
+    override the entries before `os.environ`, but not those after it.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
@@ -59,16 +61,16 @@ def private_environment(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": str(Path.home() / ".local"),
         "TRITON_HOME": str(Path.home()),  # compiled kernels outlive the cluster
         "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
-        **_CALM,
+        **_SLOWER_HOUSEKEEPING,
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ray_epd.app.serve_proxy.middleware",
         **os.environ,
         "HOME": str(home),
         "XDG_CACHE_HOME": cache,  # models and tokens stay where the user has them
-        "RAY_EPD_CLUSTER": str(home),
-        "SPT_NOENV": "1",  # or setting a process's title would erase that mark
+        "RAY_EPD_CLUSTER": str(home),  # how `descendants` finds the cluster's processes
+        "SPT_NOENV": "1",  # otherwise setproctitle overwrites the environment that `descendants` reads
         "RAY_AUTH_TOKEN": _ray_token(),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray replaces 127.0.0.1 with the machine's address
-        "RAY_worker_niceness": "0",  # Ray's 15 would leave little room to put decode before the other roles
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray replaces 127.0.0.1 with the machine's address
+        "RAY_worker_niceness": "0",  # Ray's default of 15 leaves little room to make other roles nicer than decode
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -80,7 +82,10 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 def _ray_token() -> str:
-    """The user's own, so that `serve status` is let in. Like `ray.init()`, this makes one if there is none."""
+    """Returns the user's Ray token, so that their `serve status` can reach the cluster.
+
+    Like `ray.init()`, this creates the token's file if there is none.
+    """
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token
     path = Path(os.environ.get("RAY_AUTH_TOKEN_PATH") or Path.home() / ".ray" / "auth_token")
@@ -89,7 +94,7 @@ def _ray_token() -> str:
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
             draft.write(secrets.token_hex(32))
             draft.flush()
-            os.link(draft.name, path)  # it appears whole, and of several that start at once, one wins
+            os.link(draft.name, path)  # atomic: no reader sees half a token, and the first of several writers wins
     return path.read_text().strip()
 
 
@@ -104,8 +109,11 @@ def descendants(home: Path) -> list[psutil.Process]:
 
 
 def kill_descendants(home: Path) -> None:
-    """Python's resource trackers are spared for a while: they unlink the shared memory of the others, then exit."""
-    deadline = time.monotonic() + 10
+    """Kills the processes that `descendants` finds, and returns when none is left.
+
+    Python's resource trackers get some time to exit by themselves, since they unlink the shared memory of the others.
+    """
+    deadline = time.monotonic() + _TRACKER_GRACE_S
     while processes := descendants(home):
         for process in processes:
             with suppress(psutil.Error):
@@ -115,6 +123,7 @@ def kill_descendants(home: Path) -> None:
 
 
 def free_port(preferred: int = 0) -> int:
+    """Returns `preferred` if it is free on loopback, or else any free port. The port is not reserved."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -124,18 +133,11 @@ def free_port(preferred: int = 0) -> int:
         return int(probe.getsockname()[1])
 
 
-def fetch(url: str, body: Any = None, *, method: str | None = None, key: str | None = None, timeout: float = 10) -> Any:
-    """JSON from a local server, past any HTTP proxy. Raises OSError on failure."""
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    request = urllib.request.Request(url, body and json.dumps(body, default=str).encode(), headers, method=method)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as response:
-        return json.loads(response.read() or "null")
-
-
 class LocalCluster:
-    """A context manager. The logs are kept only if it ends with an error.
+    """A context manager that starts a one-node Ray cluster, and kills all its processes at the end.
 
-    Ray binds its ports first and tells them after, so clusters that start at the same time cannot choose the same.
+    The cluster's folder, with the logs, is kept only if the block ends with an error. Ray picks its ports by binding
+    them and we read them afterwards, so clusters that start at the same time cannot choose the same.
     """
 
     address: str  # known once it has started, as is the dashboard's URL
@@ -160,7 +162,7 @@ class LocalCluster:
             )
             deadline = time.monotonic() + _START_TIMEOUT_S
             while head.poll() is None and time.monotonic() < deadline:
-                with suppress(OSError):
+                with suppress(OSError, RequestError):  # Ray's files or its dashboard are not there yet
                     if self._learn_addresses() and self.listing("nodes"):
                         return self
                 time.sleep(0.2)
@@ -181,11 +183,12 @@ class LocalCluster:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     def hold_port(self, port: int = 0) -> int:
-        """Keeps a port, by default any free one, for Serve's HTTP server until the cluster ends.
+        """Reserves a port, by default any free one, for Serve's HTTP proxy until the cluster ends. Returns it.
 
-        Serve binds it many seconds later, and in a way that would silently share it with another cluster's server.
-        While our socket is bound, the kernel gives the port to nobody who asks for a free one. The name of a second
-        socket turns away those of our own clusters that ask for this very port.
+        Serve binds the port many seconds later, with SO_REUSEPORT, so it would silently share it with another cluster.
+        Two sockets prevent that. While a TCP socket is bound to the port, the kernel gives it to nobody who asks for a
+        free one. An abstract Unix socket named after the port is a lock against other `LocalCluster`s that ask for this
+        very port. Raises DeploymentError if the port is taken.
         """
         if port not in self._ports:
             holder = self._port_holders.enter_context(socket.socket())
@@ -202,13 +205,14 @@ class LocalCluster:
         return port
 
     def wait(self) -> int | None:
+        """Blocks until `ray start` exits, and returns its exit status, or None if it was never started."""
         return self._head.wait() if self._head else None
 
     def processes(self) -> list[psutil.Process]:
         return descendants(self.home)
 
     def deploy(self, serve_config: Mapping[str, Any]) -> None:
-        """Does what `serve deploy` does."""
+        """Submits the config, as `serve deploy` does, and does not wait. Raises RequestError if it is refused."""
         if port := (serve_config.get("http_options") or {}).get("port"):
             self.hold_port(port)
         self._api("serve/applications/", serve_config, "PUT")
@@ -222,11 +226,12 @@ class LocalCluster:
         return list(self._api(f"v0/{kind}?limit=10000&detail=1")["data"]["result"]["result"])
 
     def _api(self, path: str, body: Any = None, method: str = "GET") -> Any:
+        """Calls the REST API of Ray's dashboard."""
         key = self.environment["RAY_AUTH_TOKEN"]
         return fetch(f"{self.dashboard}/api/{path}", body, method=method, key=key, timeout=_START_TIMEOUT_S)
 
     def _learn_addresses(self) -> bool:
-        """False, or an OSError, until Ray has told both."""
+        """Sets `address` and `dashboard` from Ray's files. Returns False or raises OSError until both are there."""
         self.address = (self.home / "ray" / "ray_current_cluster").read_text()
         if line := _DASHBOARD_LINE.search((self.home / "ray.log").read_text(errors="replace")):
             self.dashboard = f"http://{line[1]}"
@@ -236,7 +241,7 @@ class LocalCluster:
         command: Sequence[str] = (
             *(sys.executable, "-c", _RAY_COMMAND, "start", "--head", "--block", f"--node-ip-address={HOST}"),
             *("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"),
-            *(f"--object-store-memory={256 << 20}", *options),  # pixels, embeddings and KV go past Ray's store
+            *(f"--object-store-memory={_OBJECT_STORE_BYTES}", *options),
         )
         with (self.home / "ray.log").open("ab") as log:
             return _start_for_life(
@@ -245,7 +250,7 @@ class LocalCluster:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                process_group=0,  # Ctrl-C is ours to handle
+                process_group=0,  # so that Ctrl-C in the terminal reaches only us, and we stop Ray
             )
 
 
@@ -266,7 +271,7 @@ def _start_for_life(command: Sequence[str], **options: Any) -> "subprocess.Popen
         else:
             started.set_result(process)
             with suppress(ChildProcessError):
-                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # its status is left for `wait`
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # leaves the exit status for `Popen.wait`
 
     threading.Thread(target=run, name="ray-epd-head", daemon=True).start()
     return started.result()
