@@ -26,6 +26,7 @@ class Connector:
         return self._id
 
     async def start(self) -> m.ConnectorInfo:
+        """Creates the pool and starts to listen. A second call returns the first one's result."""
         if self._started is None:
             host = ray.util.get_node_ip_address()
             server = self._pool(host)
@@ -34,8 +35,10 @@ class Connector:
         return self._started
 
     def _pool(self, host: str) -> PoolServer:
+        """The pool copies between nodes through Mooncake where that works, and else over our own link."""
         size, protocol = self._config.transfer.pool_size, self._choice.protocol
-        if self._choice.backend != "p2p" and self._device != "npu":  # the Ascend build needs a device, and we have none
+        # Mooncake's build for Ascend needs a device, and a connector has none.
+        if self._choice.backend != "p2p" and self._device != "npu":
             try:
                 return PoolServer(size, Mooncake(host, protocol))
             except TransferError as error:

@@ -26,6 +26,8 @@ _EXPORT_PERIOD_S = 5.0  # Ray forgets a gauge that is not set again
 
 
 def collect(registry: CollectorRegistry, wanted: Callable[[str], object] = bool) -> list[Family]:
+    """The registry's metrics whose names pass `wanted`, without the `_created` timestamps."""
+
     def samples(found: Iterable[tuple[str, dict[str, str], float]]) -> list[Sample]:
         return [Sample(name, labels, value) for name, labels, value in found if not name.endswith("_created")]
 
@@ -38,13 +40,13 @@ def labelled(families: Iterable[Family], **labels: str) -> list[Family]:
 
 
 def single(name: str, meaning: str, value: float, labels: Mapping[str, str] = {}) -> Family:
-    """A counter if its name ends as one, else a gauge."""
+    """A family with one sample: a counter if the name ends in `_total`, else a gauge."""
     kind = "counter" if name.endswith("_total") else "gauge"
     return Family(name.removesuffix("_total"), kind, meaning, [Sample(name, dict(labels), value)])
 
 
 async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
-    """Whoever does not answer is left out."""
+    """Asks every worker and pool for its metrics, and counts the workers. Any that does not answer is left out."""
 
     async def worker(member: m.Member) -> list[Family]:
         answer = await peers.ask(member.address, m.GetMetrics())
@@ -67,12 +69,18 @@ async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
 
 
 async def export_to_ray(gather: Callable[[], Awaitable[list[Family]]]) -> NoReturn:
-    """Each sample becomes a gauge of its own name. So queries work as on /metrics, and no token pays for a call."""
+    """Copies our metrics and vLLM's from `gather` into Ray's, every few seconds.
+
+    Every sample, a histogram's buckets included, becomes a Ray gauge named after it. So the queries for /metrics also
+    work on Ray's endpoint, and recording a token costs no call into Ray.
+    """
     gauges: dict[tuple[str, ...], Gauge] = {}
 
     def export(families: list[Family]) -> None:
         for family in families:
-            for sample in family.samples if family.name.startswith(("vllm:", "epd:")) else ():
+            if not family.name.startswith(("vllm:", "epd:")):
+                continue
+            for sample in family.samples:
                 if (key := (sample.name, *sample.labels)) not in gauges:
                     gauges[key] = Gauge(sample.name.replace(":", "_"), family.meaning, key[1:])
                 gauges[key].set(sample.value, sample.labels)

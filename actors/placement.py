@@ -21,16 +21,22 @@ _KEEP_VISIBLE_DEVICES = (
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
     "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
 )
-_ACCELERATOR_TYPE = 0.001  # how Ray asks for a label that is a resource
+_ACCELERATOR_TYPE = 0.001  # Ray offers a node's type of accelerator as a resource, and itself asks for this much of it
+_ROUNDING = 1e-6  # allowed for in sums of fractional resources
 
 
 @dataclass(frozen=True)
 class Placement:
+    """One worker's placement group: a single bundle, or one for each rank if the worker spans nodes."""
+
     bundles: tuple[Bundle, ...]  # the actor lives in the first
     spans_nodes: bool = False
 
     def actor_options(self) -> dict[str, Any]:
-        if self.spans_nodes:  # vLLM starts an actor in each bundle, and those inherit the devices that this one sees
+        """The options for the worker's actor. It takes all of its bundle, unless the worker spans nodes."""
+        if self.spans_nodes:
+            # vLLM starts an actor for each rank, which takes its bundle's device. Those actors inherit the devices
+            # that ours sees, so Ray must hide none from ours.
             keep_devices = dict.fromkeys(_KEEP_VISIBLE_DEVICES, "1")
             return {"num_cpus": self.bundles[0]["CPU"], "runtime_env": {"env_vars": keep_devices}}
         rest = dict(self.bundles[0])
@@ -65,13 +71,16 @@ def place(config: Config, role: Role, device: Device) -> Placement:
 
 
 def cpu_threads(config: Config, role: Role, cluster_cpus: float) -> int:
-    """Each rank's even share of the cores. An encoder may use as many again, which it gets only while they are idle."""
+    """The threads for each rank on a CPU: an even share of the cluster's cores.
+
+    An encoder gets twice that. It runs at the lowest priority, so the extra threads mostly use cores that are idle.
+    """
     share = max(1, int(cluster_cpus // sum(config.role(other).replicas * config.ranks(other) for other in ROLES)))
     return 2 * share if role == "encoder" else share
 
 
 def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) -> str | None:
-    """What a cluster with these nodes lacks, even when it runs nothing else."""
+    """Says what these nodes lack for these workers, even if they run nothing else. None if no lack is found."""
     bundles = [bundle for placement in placements for bundle in placement.bundles]
     needed: Counter[str] = Counter()
     for bundle in bundles:
@@ -79,7 +88,7 @@ def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) 
     lacking = [
         f"the workers need {_amount(name, amount)} and the cluster has {_amount(name, have)}"
         for name, amount in needed.items()
-        if (have := sum(node.get(name, 0) for node in nodes)) < amount - 1e-6
+        if (have := sum(node.get(name, 0) for node in nodes)) < amount - _ROUNDING
     ]
     if lacking:
         return "; ".join(lacking)

@@ -9,7 +9,7 @@ from ray_epd.configs.schema import Backend, Device, TransferConfig
 
 @dataclass(frozen=True)
 class Obstacles:
-    """What one worker has found on its node. Each is a reason, or None if that works."""
+    """Why Mooncake, or RDMA, cannot be used on one worker's node. None where the worker has found no obstacle."""
 
     to_mooncake: str | None = None
     to_rdma: str | None = None
@@ -23,7 +23,10 @@ class Choice:
 
 
 def choose(wanted: TransferConfig, device: Device, found: Mapping[str, Obstacles]) -> Choice:
-    """Takes the obstacles by worker. What the config names is used or refused, never replaced."""
+    """Resolves `auto` to what works on every worker; `found` has the obstacles by worker id.
+
+    A backend or protocol that the config names is never replaced. If it cannot work, this raises DeploymentError.
+    """
     no_mooncake = next((f"{worker}: {o.to_mooncake}" for worker, o in found.items() if o.to_mooncake), None)
     no_rdma = next((f"{worker}: {o.to_rdma}" for worker, o in found.items() if o.to_rdma), None)
     protocol: str = wanted.protocol

@@ -1,4 +1,7 @@
-"""What a worker says of itself for a bug report. It reads files only, since asking a device would open a context."""
+"""What a worker says of itself for a bug report: its versions, environment and KV layout.
+
+Drivers' versions are read from files, since asking a device would open a context on it.
+"""
 
 import os
 import platform
@@ -22,7 +25,7 @@ _DRIVERS = {"nvidia-driver": "/proc/driver/nvidia/version", "ascend-driver": "/u
 
 def describe(engine: EngineFacts, layouts: Sequence[Layout]) -> Description:
     environment = {name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLES)}
-    return Description(engine, _versions(), environment, [kind for layout in layouts for kind in _kinds(layout)])
+    return Description(engine, _versions(), environment, [kind for layout in layouts for kind in _plane_kinds(layout)])
 
 
 def _versions() -> dict[str, str]:
@@ -36,8 +39,8 @@ def _versions() -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def _kinds(layout: Layout) -> list[dict[str, Any]]:
-    """One entry for all planes of a rank that differ only in name and address."""
+def _plane_kinds(layout: Layout) -> list[dict[str, Any]]:
+    """Shortens a rank's layout: planes that differ only in name and address become one entry, with their count."""
     counts = Counter(replace(plane, name="", address=0) for plane in layout.planes)
     return [
         {"rank": layout.rank, "planes": count}

@@ -18,6 +18,8 @@ Params = dict[str, Any]  # vLLM's `kv_transfer_params`
 
 
 class Handoff(Protocol):
+    """One worker's way to address whatever moves KV inside its engine. "It" below is that plugin or connector."""
+
     config: dict[str, Any]  # for vLLM's KVTransferConfig
     cuts_last_token: ClassVar[bool]  # it takes the last token off a prefill prompt itself, so we must leave that on
     shares_prefixes: ClassVar[bool]  # our prefix plugin may run beside it
@@ -25,16 +27,16 @@ class Handoff(Protocol):
     needs_release: ClassVar[bool]  # it holds prefill's pages until it is told to let go
 
     def to_hold(self, job: m.Job) -> Params:
-        """What a prefill request carries, so that its pages outlast it."""
+        """The params with which the engine keeps a prefill request's pages after the request has ended."""
 
     def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
         """Makes a prefill job's result from the params of its last output. None if no pages are held."""
 
     def to_load(self, kv: m.AnyKV) -> Params:
-        """What a decode request carries, so that it loads these pages and does not compute them."""
+        """The params with which a decode request loads these pages instead of computing them."""
 
     def loaded(self, job: m.Job, external_tokens: int) -> m.Loaded | None:
-        """The report of a load that shows only in vLLM's statistics. None if the ranks report their loads."""
+        """Reports a load from vLLM's count of externally cached tokens. None if the ranks report loads themselves."""
 
 
 def kind(config: Config) -> type[Handoff]:
@@ -85,9 +87,13 @@ class StockHandoff:
     needs_release: ClassVar[bool] = False
 
     def __init__(self, config: Config, role: Role, worker_id: str, host: str) -> None:
-        """These connectors bind their ports themselves, so the best we can do is to name free ones."""
+        """Sets the connectors' ports in this process's environment, so call it before the engine starts.
+
+        The connectors bind those ports themselves, later. The best that we can do is to name ports that are free now.
+        """
         port = _free_ports(host, config.ranks(role) + 1)
-        self._bootstrap = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url_host = f"[{host}]" if ":" in host else host
+        self._bootstrap = f"http://{url_host}:{port}"
         os.environ["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port)
         os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"], os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = host, str(port + 1)
         self._engine_id, self._data_parallel = worker_id, config.parallel_size(role, "data") > 1
@@ -96,7 +102,7 @@ class StockHandoff:
             **config.transfer.connector,
             "engine_id": worker_id,
             "kv_port": port + 1,
-            "kv_load_failure_policy": "fail",  # the proxy then computes again, and the trace shows it
+            "kv_load_failure_policy": "fail",  # the proxy then makes another attempt, which shows in the trace
         }
 
     def to_hold(self, job: m.Job) -> Params:

@@ -1,26 +1,32 @@
-"""Measures a worker's speeds from the work that it does anyway."""
+"""Measures a worker's speeds, by which proxies route, from the work that it does anyway."""
 
 from ray_epd.connectors.messages import Copied, Speeds
 
-_DECAY = 0.9
-_FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead
-_FEW_TOKENS = 32
-_OUTLIER = 4.0  # times the estimate; the first copy from a peer also sets up the connection
-_DOUBT = 0.95  # a link that seems slow is not used, and would never be measured again
+_DECAY = 0.9  # the weight that earlier measurements keep at each new one
+_FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead, and is not measured
+_FEW_TOKENS = 32  # likewise for a prompt
+_SHORTEST_S = 1e-6  # keeps every rate above zero
+# A copy counts as at most this many times slower than the estimate, since the first from a peer also has to connect.
+_OUTLIER = 4.0
+# Routing avoids a link that seems slow, which would then never be measured again. So each computed prompt shrinks a
+# slow link's estimate by this factor, until it is back at the default.
+_SLOW_LINK_DECAY = 0.95
 
 
 class _Rate:
-    """Recent seconds over recent amounts, so that large pieces of work count most."""
+    """Seconds per unit of work: recent seconds over recent amounts, so that large pieces of work count most."""
 
     def __init__(self, assumed: float) -> None:
         self.value, self.amount = assumed, 0.0
 
     def add(self, seconds: float, amount: float) -> None:
         self.amount = self.amount * _DECAY + amount
-        self.value += (max(seconds, 1e-6) / amount - self.value) * amount / self.amount
+        self.value += (max(seconds, _SHORTEST_S) / amount - self.value) * amount / self.amount
 
 
 class Meter:
+    """Is told of each piece of work as it ends, and keeps `speeds` current."""
+
     def __init__(self) -> None:
         assumed = Speeds()
         self._token, self._step, self._copy, self._link = map(
@@ -33,28 +39,35 @@ class Meter:
         return Speeds(self._token.value, self._step.value, self._copy.value, self._link.value)
 
     def assume(self, token_seconds: float) -> None:
-        """A decode worker may never compute a prompt, and then goes by what prefill has measured."""
+        """Adopts prefill's seconds per token until this worker has computed a prompt, which decode may never do."""
         if not self._token.amount:
             self._token.value = token_seconds
 
     def computed(self, seconds: float, tokens: int) -> None:
+        """Records the time that the engine took for so many tokens of a prompt."""
         if tokens > _FEW_TOKENS:
             self._token.add(seconds, tokens)
             if self._link.value > Speeds().link:
-                self._link.value *= _DOUBT
+                self._link.value *= _SLOW_LINK_DECAY
 
     def encoded(self, began: float, ended: float, tokens: int) -> None:
-        """An encoder's step returns before its device is done. So it is timed from outside, less its time in line."""
+        """Records an encoder's whole job, without the time that it waited for the job before.
+
+        The engine's own timing would not do, since an encoder's step returns before its device is done.
+        """
         self.computed(ended - max(began, self._encoded_at), tokens)
         self._encoded_at = ended
 
     def stepped(self, seconds: float) -> None:
+        """Records the time between two outputs of a stream."""
         self._step.add(seconds, 1)
 
     def copied(self, copy: Copied) -> None:
+        """Records a copy between the engine's cache and its node's pool."""
         if copy.nbytes >= _FEW_BYTES:
             self._copy.add(copy.seconds, copy.nbytes)
 
     def crossed(self, seconds: float, nbytes: int) -> None:
+        """Records a copy from another worker or node."""
         if nbytes >= _FEW_BYTES:
             self._link.add(min(seconds, _OUTLIER * self._link.value * nbytes), nbytes)

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import psutil
 
-_STOPPED_LIMIT_S = 5  # a profiler stops a process for moments only
+_STOPPED_LIMIT_S = 5  # longer than a profiler stops a process for
 _STEP_LIMIT_S = 600.0
 _PING_PERIOD_S = 10.0
 
@@ -16,6 +16,7 @@ class StuckError(RuntimeError):
 
 
 async def watch_processes(actor: psutil.Process) -> NoReturn:
+    """Raises once the actor or a process of the engine has been stopped, as by SIGSTOP, for several seconds."""
     processes, stopped_s = [actor, *psutil.Process().children(recursive=True)], 0
     while stopped_s < _STOPPED_LIMIT_S:
         await asyncio.sleep(1)
@@ -24,6 +25,7 @@ async def watch_processes(actor: psutil.Process) -> NoReturn:
 
 
 async def watch_steps(ping: Callable[[], Awaitable[None]]) -> NoReturn:
+    """Raises StuckError once a step takes too long. `ping` must return when the scheduled steps have ended."""
     while True:
         await asyncio.sleep(_PING_PERIOD_S)
         try:

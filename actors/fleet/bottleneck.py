@@ -8,30 +8,38 @@ from ray_epd.actors.fleet.scaling import PARTNER
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.records import Usage
 
-_SATURATED = 0.75  # of the time
-_CROWD = 0.5  # requests beyond the first, for each worker; more workers would not speed up a lone one
+# A role is saturated if its workers are busy for this share of the time, and have this many requests each beyond the
+# one that keeps them busy. The second condition is there because more workers would not speed up a lone request.
+_SATURATED = 0.75
+_CROWD = 0.5
 
 
 @dataclass(frozen=True)
 class Bottleneck:
     role: Role
     reason: str
-    replicas: dict[Role, int]  # the change that would help
-    command: str
+    replicas: dict[Role, int]  # the numbers of workers that would help; empty if more are starting already
+    command: str  # asks for those numbers
 
 
 def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], relabels: bool) -> Bottleneck | None:
-    """Of the saturated stages, the one with the longest queue. Streams share a worker without queueing."""
+    """Returns the saturated role with the longest queue, or None. `usage` has one entry for each worker.
+
+    The advice is one more worker of that role. With `relabels`, it comes from the partner role if that can spare one.
+    """
 
     def saturated(role: Role) -> bool:
+        # Streams share a worker without queueing, so all but one of them count as well.
         crowd = fmean(u.queued + max(0, u.streams - u.busy) for u in usage[role])
         return fmean(u.busy for u in usage[role]) >= _SATURATED and crowd >= _CROWD
 
     def queued(role: Role) -> float:
         return sum(u.queued for u in usage[role])
 
-    if (role := max((role for role in usage if usage[role] and saturated(role)), key=queued, default=None)) is None:
+    candidates = [role for role in usage if usage[role] and saturated(role)]
+    if not candidates:
         return None
+    role = max(candidates, key=queued)
     streams = fmean(u.streams for u in usage[role])
     reason = f"busy {fmean(u.busy for u in usage[role]):.0%} of the time, with {queued(role):.1f} requests queued"
     if streams >= 1:
@@ -40,7 +48,8 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     if wanted.get(role, 0) >= replicas[role]:
         return Bottleneck(role, f"{reason}; more workers are on their way", {}, "")
     others = usage[PARTNER[role]] if relabels and role in PARTNER else ()
-    if len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < _SATURATED:
+    can_spare_one = len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < _SATURATED
+    if can_spare_one:
         replicas[PARTNER[role]] = len(others) - 1
     flags = " ".join(f"--{name} {replicas[name]}" for name in usage if name in replicas)
     return Bottleneck(role, reason, replicas, f"epd scale {flags}")

@@ -1,4 +1,9 @@
-"""The record of which contents were running when an engine crashed. The fleet keeps it, and each proxy a copy."""
+"""The record of which requests were running when an engine crashed. The fleet keeps it, and each proxy a copy.
+
+A *content* is what a request asks for, known by its fingerprint, so that copies of a request count as one. A *charge*
+says that a content was a suspect in one crash. A content is *convicted* when its charges prove that it crashes engines,
+and *acquitted* when it has since run without harm. `app/pipeline/quarantine.py` acts on this record.
+"""
 
 import asyncio
 import time
@@ -8,25 +13,30 @@ from weakref import WeakValueDictionary
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller, until_closed
 
-EXPIRY_S = 3600.0
+EXPIRY_S = 3600.0  # after a content's latest charge
 CONTENTS_KEPT = 4096
 _CHARGES_KEPT = 8  # for each content
 _SAME_PLACE = 2  # tokens; an engine may be a step or two ahead of its outputs
 
 
 def conviction(charges: Sequence[m.Charge]) -> Sequence[m.Charge]:
-    """The crashes that prove a content guilty, if any do. They must be in the order of time.
+    """Returns the charges that convict a content, or none. `charges` must be in the order of time.
 
-    One crash proves nothing, since devices fail too. A second does if the content was its only suspect, and had come
-    as far as the first time. A third does anywhere, if it was the only suspect in all three.
+    One crash proves nothing, since devices fail too. A later crash in which the content was the only suspect convicts
+    it, if either an earlier crash came at the same place in its output, or it was the only suspect in two earlier ones.
     """
     for index, last in enumerate(charges):
         earlier = charges[:index]
-        same = [c for c in earlier if min(abs(c.sent - last.sent), abs(c.outputs - last.outputs)) <= _SAME_PLACE]
-        alone = [c for c in earlier if c.alone]
-        if last.alone and (same or len(alone) > 1):
-            return [*(same or alone), last]
+        same_place = [charge for charge in earlier if _at_same_place(charge, last)]
+        alone = [charge for charge in earlier if charge.alone]
+        if last.alone and (same_place or len(alone) > 1):
+            return [*(same_place or alone), last]
     return []
+
+
+def _at_same_place(one: m.Charge, other: m.Charge) -> bool:
+    """Whether two crashes came equally far into the client's answer, or equally far into their jobs."""
+    return abs(one.sent - other.sent) <= _SAME_PLACE or abs(one.outputs - other.outputs) <= _SAME_PLACE
 
 
 class Charges:
@@ -37,38 +47,39 @@ class Charges:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def of(self, fingerprint: str) -> tuple[m.Charge, ...]:
+        """A content's charges, oldest first. Forgets them if they have expired."""
         if (charges := self._charges.get(fingerprint, ())) and charges[-1].at + EXPIRY_S < time.time():
             del self._charges[fingerprint]
             return ()
         return charges
 
     def copy(self, fingerprints: Iterable[str] | None = None) -> m.Charged:
-        """All that is known, or what is known of these contents."""
+        """A message with the charges of these contents, or of all. One that has none is listed as acquitted."""
         known = {key: self.of(key) for key in list(self._charges if fingerprints is None else fingerprints)}
         acquitted = tuple(key for key, charges in known.items() if not charges)
         return m.Charged({key: charges for key, charges in known.items() if charges}, acquitted)
 
     def update(self, news: m.Charged) -> None:
-        """The same news may come twice, and in any order. Nothing but time ends a conviction."""
+        """Merges news into the record. Charges may come twice, and in any order. No news changes a conviction."""
         for fingerprint in news.acquitted:
             if not conviction(self.of(fingerprint)):
                 self._charges.pop(fingerprint, None)
         for fingerprint, charges in news.charges.items():
             if not conviction(known := self.of(fingerprint)):
                 self._charges.pop(fingerprint, None)
-                by_crash = {charge.worker: charge for charge in (*charges, *known)}
+                by_crash = {charge.worker: charge for charge in (*charges, *known)}  # a worker crashes only once
                 self._charges[fingerprint] = tuple(sorted(by_crash.values(), key=lambda c: c.at))[-_CHARGES_KEPT:]
         if (excess := len(self._charges) - CONTENTS_KEPT) > 0:  # the oldest suspects go first, and convicts last
             for fingerprint in sorted(self._charges, key=lambda key: bool(conviction(self._charges[key])))[:excess]:
                 del self._charges[fingerprint]
 
     def turn(self, fingerprint: str) -> asyncio.Lock:
-        """One copy of a suspect is tried at a time, or each could crash an engine of its own."""
+        """The lock to hold while a suspect runs, since copies that ran together could each crash an engine."""
         return self._turns.setdefault(fingerprint, asyncio.Lock())
 
 
 class FleetCharges(Charges):
-    """Passes what one proxy finds on to all of them. After a restart of the fleet, they tell it what they know."""
+    """The fleet's record, which passes each proxy's news on to all proxies. After a restart, the proxies refill it."""
 
     def __init__(self) -> None:
         super().__init__()

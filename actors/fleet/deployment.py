@@ -1,4 +1,7 @@
-"""Starts the workers and connectors, keeps them running, and resizes on request. It is never on a request's path."""
+"""The fleet's Serve deployment: it starts the workers and connectors, keeps them running, and resizes on request.
+
+It is on no request's usual path. If it is replaced, its successor takes over the running actors from the owner.
+"""
 
 import asyncio
 import logging
@@ -24,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 OWNER = "owner"
 _PROXY_START_S = 600.0
+_CONNECTOR_RETRY_S = 5.0
 
 
 class Fleet:
@@ -63,6 +67,7 @@ class Fleet:
         self._crew.resize()
 
     async def _start_or_clean_up(self) -> None:
+        """A start that fails removes every actor that it has created, so that their devices are free again."""
         try:
             await self._start()
         except BaseException:
@@ -104,6 +109,7 @@ class Fleet:
         roster.announce()
 
     async def _start_worker(self, worker_id: str) -> None:
+        """Starts one worker in a running fleet, as a replacement or an addition."""
         await self._launcher.place(worker_id)
         self._ensure_connector(str(self._roster.workers[worker_id].node))
         await self._launcher.configure(worker_id, self._choice)
@@ -134,13 +140,14 @@ class Fleet:
             self._spawn(self._keep_connector(node))
 
     async def _keep_connector(self, node: str) -> None:
+        """Keeps a connector running on a node for as long as the node lives."""
         connectors = self._roster.connectors
         while node in connectors or any(n["NodeID"] == node and n["Alive"] for n in ray.nodes()):
             try:
                 connector = connectors.get(node) or await self._launcher.start_connector(node, self._choice)
             except DeploymentError as error:
                 logger.error("A connector did not start: %s", error)
-                await asyncio.sleep(5)
+                await asyncio.sleep(_CONNECTOR_RETRY_S)
                 continue
             connectors[node] = connector
             self._roster.announce()
@@ -150,17 +157,19 @@ class Fleet:
         self._connector_nodes.remove(node)
 
     async def _leave_notes(self) -> NoReturn:
+        """Keeps the owner's copy of the roster current, for this fleet's successor."""
         while True:
             self._owner.notes.remote(members=self._roster.members())
             await self._roster.changed()
 
     def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Starts a background task, which `check_health` watches."""
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         return task
 
     def check_health(self) -> None:
-        """Should a keeper ever crash, Serve replaces the fleet, and its successor adopts the workers."""
+        """Raises if a background task has crashed. Serve then replaces the fleet, and the new one adopts the actors."""
         for task in [task for task in self._tasks if task.done()]:
             self._tasks.remove(task)
             if not task.cancelled():

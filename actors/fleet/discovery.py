@@ -1,4 +1,7 @@
-"""Where proxies find the fleet. A Serve handle would not do, since it answers only once every worker is up."""
+"""Tells the proxies the fleet's address, through Ray's key-value store.
+
+A Serve handle would not do: it answers only once the fleet has started, and that start waits for a proxy.
+"""
 
 import msgspec
 from ray.experimental import internal_kv

@@ -24,8 +24,13 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
 
+_PLACEMENT_POLL_S = 0.2
+_PEER_REMOVAL_S = 1.0  # time for the fleet to notice that a worker has died, and to take it off the roster
+
 
 class Launcher:
+    """A worker goes through `enlist`, `place`, `configure`, `load` and `probe`. Failures raise DeploymentError."""
+
     def __init__(self, application: str, config: Config, owner: Any, roster: Roster) -> None:
         self._application, self._config, self._owner, self._roster = application, config, owner, roster
         self._device = placement.resolve_device(config)
@@ -33,9 +38,13 @@ class Launcher:
         self.actors: dict[str, Any] = {}
 
     def enlist(self, role: Role) -> str:
-        """Names a new worker. Its number is the lowest that no other of that name has, whatever its role is now."""
-        names = {known.rpartition("-")[0] for known in self._roster.workers}
-        worker_id = f"{role}-{next(n for n in count() if f'{role}-{n}' not in names)}-{uuid4().hex[:4]}"
+        """Adds a new worker to the roster and returns its id, such as `decode-0-1a2b`. Creates no actor yet.
+
+        The number is the lowest that is free among the ids of that role. A relabelled worker keeps its id.
+        """
+        taken = {known.rpartition("-")[0] for known in self._roster.workers}
+        number = next(n for n in count() if f"{role}-{n}" not in taken)
+        worker_id = f"{role}-{number}-{uuid4().hex[:4]}"
         self._roster.workers[worker_id] = m.Member(
             id=worker_id, role=role, state="placing", actor=self._name(worker_id)
         )
@@ -43,12 +52,13 @@ class Launcher:
         return worker_id
 
     async def place(self, worker_id: str) -> None:
-        """Creates the actor."""
+        """Creates the worker's actor, and waits until Ray has found room for it."""
         role, name = self._roster.workers[worker_id].role, self._name(worker_id)
         threads = placement.cpu_threads(self._config, role, ray.cluster_resources().get("CPU", 1))
-        # The first decode worker keeps the configured seed.
-        unique = int(worker_id.split("-")[1]) * len(ROLES) + ROLES[::-1].index(role)
-        spec = WorkerSpec(worker_id, role, unique, self._config, self._device, threads)
+        # The index is added to the seed. Roles count from decode, so the first decode worker keeps the configured one.
+        number = int(worker_id.split("-")[1])
+        index = number * len(ROLES) + ROLES[::-1].index(role)
+        spec = WorkerSpec(worker_id, role, index, self._config, self._device, threads)
         where = placement.place(self._config, role, self._device)
         create = self._owner.create.remote(name, WORKERS[role], (spec,), where.actor_options(), list(where.bundles))
         self.actors[worker_id] = await create
@@ -59,13 +69,13 @@ class Launcher:
                 deadline = time.monotonic() + self._config.placement_timeout_s
             elif time.monotonic() > deadline:
                 raise DeploymentError(self._why_unplaced(worker_id))
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(_PLACEMENT_POLL_S)
         async with self._step(worker_id):
             found: Whereabouts = await self.actors[worker_id].whereabouts.remote()
         self.update(worker_id, state="configuring", node=found.node, pid=found.pid, devices=found.devices)
 
     async def choose_transport(self) -> Choice:
-        """Asks each placed worker that has a language model."""
+        """Chooses by what works on the nodes of all prefill and decode workers. Call once they are placed."""
 
         async def ask(worker_id: str) -> Obstacles:
             async with self._step(worker_id):
@@ -77,6 +87,7 @@ class Launcher:
         return choose(self._config.transfer, self._device, found)
 
     async def configure(self, worker_id: str, choice: Choice) -> str | None:
+        """Returns the worker's dtype, or None if the model needs no worker of its role."""
         async with self._step(worker_id):
             dtype: str | None = await self.actors[worker_id].configure.remote(choice)
         return dtype
@@ -89,23 +100,28 @@ class Launcher:
         self.update(worker_id, state="probing", **facts)
 
     async def probe(self, worker_id: str) -> None:
+        """Has the worker pass its test requests, and then marks it ready, so that proxies route to it."""
         await self._probe_kv(worker_id)
         if self._roster.workers[worker_id].takes_media:
             await self._probe_media(worker_id)
         self.update(worker_id, state="ready")
 
     async def _probe_media(self, worker_id: str) -> None:
-        """Each encoder encodes a picture, and the other workers load the result. With no encoder, they encode it."""
+        """Each encoder encodes a picture, and the other workers load the result. With no result, they encode it."""
         workers = self._roster.workers
         encodes = workers[worker_id].role == "encoder"
-        while not (encodes or self._sample) and ("encoder", "probing") in {(w.role, w.state) for w in workers.values()}:
+
+        def sample_is_coming() -> bool:
+            return not self._sample and any(w.role == "encoder" and w.state == "probing" for w in workers.values())
+
+        while not encodes and sample_is_coming():
             await self._roster.changed()
         async with self._step(worker_id):
             made = await self.actors[worker_id].probe_media.remote(None if encodes else self._sample)
         self._sample = made or self._sample
 
     async def _probe_kv(self, worker_id: str) -> None:
-        """Passes a test transfer with one worker of the other role, if there is one yet."""
+        """Tests a hand-off with one worker of the partner role, if any has loaded. If that one dies, tries another."""
         worker = self._roster.workers[worker_id]
         partner, workers = PARTNER.get(worker.role), self._roster.workers.values()
         while peer := next((w for w in workers if w.role == partner and w.state in ("probing", "ready")), None):
@@ -115,7 +131,7 @@ class Launcher:
                     await self.actors[decode.id].probe.remote(prefill.address)
                 break
             except DeploymentError:
-                await asyncio.sleep(1)
+                await asyncio.sleep(_PEER_REMOVAL_S)
                 if peer.id in self._roster.workers:  # if not, it was the peer that failed
                     raise
 
@@ -147,12 +163,14 @@ class Launcher:
                 await self.remove(actor_id)
 
     async def remove(self, actor_id: str) -> None:
+        """Kills a worker or connector at once, and frees its resources. A worker also leaves the roster."""
         self.actors.pop(actor_id, None)
         self._roster.workers.pop(actor_id, None)
         self._roster.announce()
         await self._owner.remove.remote(self._name(actor_id))
 
     def update(self, worker_id: str, **changes: Any) -> None:
+        """Changes fields of the worker's entry in the roster, and tells the proxies."""
         self._roster.workers[worker_id] = replace(self._roster.workers[worker_id], **changes)
         self._roster.announce()
 
@@ -170,7 +188,7 @@ class Launcher:
 
     @asynccontextmanager
     async def _step(self, actor_id: str) -> AsyncIterator[None]:
-        """Turns whatever goes wrong with a remote call into one line that names the actor."""
+        """Limits a remote call to `start_timeout_s`, and turns its failure into one line that names the actor."""
         limit = self._config.start_timeout_s
         try:
             async with asyncio.timeout(limit):

@@ -1,7 +1,7 @@
-"""The actor in whose name everything is created. It has no logic that could fail.
+"""The actor that creates every worker, connector and placement group. It has no logic that could fail.
 
-Ray ends actors and placement groups with their creator. So engines survive the fleet and the proxies, and go away
-with the application.
+Ray ends actors and placement groups when their creator ends. Since this actor lives as long as the application, the
+engines survive a restart of the fleet or of a proxy, and go away with the application.
 """
 
 from typing import Any
@@ -20,6 +20,7 @@ class Owner:
     def create(
         self, name: str, cls: type, args: tuple[Any, ...], options: dict[str, Any], bundles: list[dict[str, float]]
     ) -> Any:
+        """Returns a new actor's handle before it is placed. With bundles, it gets a placement group of its name."""
         if bundles:
             group = self._groups[name] = placement_group(bundles, strategy="PACK", name=name)
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, 0)
@@ -36,6 +37,6 @@ class Owner:
         return self._actors
 
     def notes(self, **changes: Any) -> dict[str, Any]:
-        """What one fleet leaves for its successor."""
+        """Stores what a fleet leaves for its successor, and returns all that is stored."""
         self._notes |= changes
         return self._notes

@@ -13,12 +13,15 @@ _TRACE_BYTES_KEPT = 64 << 20
 
 
 class Roster:
+    """The fleet's list of its actors, and its links to the proxies. Whoever changes the list calls `announce`."""
+
     def __init__(self) -> None:
         self.workers: dict[str, m.Member] = {}
         self.connectors: dict[str, m.ConnectorInfo] = {}  # by node
-        self.started = self.relabels = self.guarded = False
+        self.started = self.relabels = self.guarded = False  # see `m.Members`
         self.wanted: dict[Role, int] = {}
         self._proxies: set[Link] = set()
+        # Set by the first proxy that has tried to start: to its error, or to None if it can serve.
         self.first_proxy: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         self._changed = asyncio.Event()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
@@ -36,7 +39,7 @@ class Roster:
         )
 
     def announce(self) -> None:
-        """Call after each change."""
+        """Wakes all that wait in `changed`, which sends each proxy the new list."""
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -44,11 +47,11 @@ class Roster:
         await self._changed.wait()
 
     async def ask_proxies(self, message: m.Message, timeout: float | None = ASK_TIMEOUT_S) -> list[object]:
-        """Their answers, and an error for each that gave none."""
+        """Calls every proxy. Returns their answers, with an exception in place of each that failed or came late."""
         return await asyncio.gather(*(proxy.call(message, timeout) for proxy in self._proxies), return_exceptions=True)
 
     async def _first_answer(self, message: m.Message) -> m.Message | None:
-        """From any proxy that has one. A proxy that is stalled delays only a question that no other can answer."""
+        """Calls every proxy, and returns the first answer that is not empty, without waiting for a stalled proxy."""
         asked = [asyncio.ensure_future(proxy.call(message, ASK_TIMEOUT_S)) for proxy in self._proxies]
         try:
             for call in asyncio.as_completed(asked):
@@ -76,6 +79,7 @@ class Roster:
             case m.PutTraces(traces=traces):
                 self._keep(traces)
             case m.GetTrace(ids=ids):
+                # We have the traces of requests that have ended. Only its proxy has that of a running one.
                 ended = next((m.Blob(self._traces[i]) for i in ids if i in self._traces), None)
                 return ended or next((a for a in await self.ask_proxies(message) if isinstance(a, m.Blob)), None)
             case m.FindMedia():
@@ -91,6 +95,7 @@ class Roster:
         return None
 
     def _keep(self, traces: dict[str, bytes]) -> None:
+        """Stores these traces, and drops the oldest beyond the limits."""
         for key, trace in traces.items():
             self._trace_bytes += len(trace) - len(self._traces.pop(key, b""))
             self._traces[key] = trace

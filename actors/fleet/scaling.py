@@ -13,14 +13,14 @@ PARTNER: dict[Role, Role] = {"prefill": "decode", "decode": "prefill"}
 
 
 class ResizePlan(NamedTuple):
-    roles: list[Role | None]  # for each worker that there is; None if it leaves
-    new: list[Role]
+    roles: list[Role | None]  # for each existing worker, its role from now on; None if it leaves
+    new: list[Role]  # one entry for each worker to start
 
 
 def relabels(config: Config) -> bool:
-    """Whether a prefill and a decode worker are the same thing.
+    """Whether a running worker can change between prefill and decode, which needs both to be configured alike.
 
-    Not on Ascend, which chooses kernels and quantisation by the role as it loads.
+    On Ascend it cannot, since vllm-ascend chooses kernels and quantisation by the role as it loads.
     """
     if not handoff.kind(config).serves_both_roles or resolve_device(config) == "npu":
         return False
@@ -40,11 +40,17 @@ def check(config: Config, wanted: Mapping[Role, int], takes_media: bool) -> None
 
 
 def plan(workers: Sequence[tuple[Role, bool]], wanted: Mapping[Role, int], may_relabel: bool) -> ResizePlan:
-    """Takes each worker's role and whether it is ready, oldest first. Those that are not go first, then the newest."""
+    """Decides which workers leave, which change their role, and which are new.
+
+    `workers` has each one's role and whether it is ready, oldest first. A role with too many gives up first those that
+    are not ready, and then the newest. With `may_relabel`, a ready one joins the partner role if that has too few.
+    """
     have = Counter(role for role, _ in workers)
     lacking, surplus = Counter(wanted) - have, have - Counter(wanted)
     roles: list[Role | None] = [role for role, _ in workers]
-    for index in sorted(range(len(workers)), key=lambda index: (workers[index][1], -index)):
+    newest_first = reversed(range(len(workers)))
+    unready_first = sorted(newest_first, key=lambda index: workers[index][1])
+    for index in unready_first:
         role, ready = workers[index]
         if surplus[role]:
             surplus[role] -= 1

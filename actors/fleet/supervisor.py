@@ -18,12 +18,15 @@ from ray_epd.connectors.rpc.wire import CallError, dial
 logger = logging.getLogger(__name__)
 
 _CHECK_PERIOD_S = 1.0
+_FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 60.0
 _DRAIN_LIMIT_S = 300.0  # what is still running then resumes on other workers
 
 
 @dataclass
 class _Slot:
+    """A place for one wanted worker. Its `keeper` task puts a new worker there whenever the current one fails."""
+
     role: Role
     worker: str
     keeper: asyncio.Task[Any] = field(init=False)
@@ -47,7 +50,7 @@ class Crew:
                 self._add(worker.role, worker.id)
 
     def resize(self) -> None:
-        """Call when the wanted numbers have changed. The roster shows the whole change at once."""
+        """Begins to start, relabel and dismiss workers to match `roster.wanted`. Proxies see it as one change."""
         ready = {worker.id for worker in self._roster.workers.values() if worker.state == "ready"}
         slots, self._slots = self._slots, []
         plan = scaling.plan([(s.role, s.worker in ready) for s in slots], self._roster.wanted, self._roster.relabels)
@@ -71,13 +74,14 @@ class Crew:
         slot.keeper = self._spawn(self._keep(slot))
 
     async def _keep(self, slot: _Slot) -> NoReturn:
-        workers, backoff = self._roster.workers, 1.0
+        """Starts the slot's worker and replaces it when it fails. A failed start is listed until the next try."""
+        workers, backoff = self._roster.workers, _FIRST_BACKOFF_S
         while True:
             try:
                 if workers[slot.worker].state != "ready":
                     await self._start(slot.worker)
                 await until_unhealthy(slot.worker, workers[slot.worker].address)
-                failure, backoff = None, 1.0
+                failure, backoff = None, _FIRST_BACKOFF_S
             except DeploymentError as error:
                 logger.error("A worker did not start, next try in %g s: %s", backoff, error)
                 failure = m.Member(id=slot.worker, role=slot.role, state="failed", actor="", error=str(error))
@@ -91,7 +95,11 @@ class Crew:
             slot.worker = self._launcher.enlist(slot.role)
 
     async def _dismiss(self, worker_id: str) -> None:
-        """A proxy may have chosen the worker for a later stage, and a worker may serve a proxy that we cannot reach."""
+        """Removes a draining worker once nothing needs it, or after `_DRAIN_LIMIT_S`.
+
+        The proxies are asked first, since one may have chosen the worker for a stage that has not begun. Then the
+        worker itself is asked, since it may serve a proxy that we cannot reach.
+        """
         if (worker := self._roster.workers.get(worker_id)) and worker.address:
             with suppress(TimeoutError, CallError):
                 async with asyncio.timeout(_DRAIN_LIMIT_S):
@@ -102,6 +110,7 @@ class Crew:
 
 
 async def until_unhealthy(actor_id: str, address: m.Address | None) -> None:
+    """Returns once the worker or connector at this address has died, or has stopped answering."""
     assert address is not None
     try:
         with closing(await dial(address)) as link:

@@ -34,8 +34,9 @@ from ray_epd.connectors.rpc.wire import CallError, Inbox, Peers, expect
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 300.0  # an engine's first step may compile kernels
-_NAME = "ray-epd-probe"  # no client's item has it, since their names are hashes
-# Some processors enlarge a picture and cut it into tiles, and then a strip has fewer than a square.
+_NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
+# The sizes to try; the one with the fewest tokens is used. A processor that enlarges a picture and cuts it into tiles
+# makes fewer tiles of a strip than of a square.
 _SMALL = {
     "image": [ImageDummyOptions(width=224, height=224), ImageDummyOptions(width=224, height=56)],
     "audio": [AudioDummyOptions(length=16_000)],
@@ -44,12 +45,12 @@ _SMALL = {
 
 
 async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: m.Address) -> None:
-    """Runs on the decode worker. Raises unless prefill's layout fits its own, and a short prompt really crosses."""
+    """Runs on the decode worker. Raises unless prefill's layout fits decode's, and a short prompt's KV arrives."""
     peers = Peers()
     try:
         sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks(0))).ranks]
         for rank in ranks.of(0).ranks:
-            await asyncio.to_thread(Planner, sources, rank.layout)
+            await asyncio.to_thread(Planner, sources, rank.layout)  # raises if the layouts do not fit
         head, whole = engine.probe_requests()
         with ExitStack() as jobs:
             held = jobs.enter_context(await peers.open(prefill, m.Job(id=uuid4().hex, stage="prefill", request=head)))
@@ -70,7 +71,7 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
 
 
 async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaSample | None:
-    """Has the engine compute an embedding, and its rank hand it out. None if the model takes no such item."""
+    """Has the engine compute a small item's embedding, and a rank export it. None if it can take no such item."""
     if (small := await asyncio.to_thread(small_item, model)) is None:
         return None
     prompt, feature = small
@@ -79,17 +80,18 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaS
     if obstacle := engine.limits.obstacle(place.length, 0, [item]):
         logger.warning("No %s is probed: %s", feature.modality, obstacle)
         return None
-    alone = _request(prompt[place.offset :][: place.length], replace(feature, mm_position=replace(place, offset=0)))
+    placeholders = prompt[place.offset : place.offset + place.length]
+    item_alone = _request(placeholders, replace(feature, mm_position=replace(place, offset=0)))
     for index in engine.engines:
-        async with engine.run(_job(alone), index, {}, {}) as steps:
+        async with engine.run(_job(item_alone), index, {}, {}) as steps:
             await _succeed(steps)
             shape, embedding = await _export(ranks)
-    (bare,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
-    return MediaSample(_request(prompt, bare), len(prompt), item, shape, embedding)
+    (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
+    return MediaSample(_request(prompt, without_pixels), len(prompt), item, shape, embedding)
 
 
 async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) -> None:
-    """Has a language model compute the sample's prompt. It has no pixels, so it must load the embedding."""
+    """Has a language model compute the sample's prompt. The prompt has no pixels, so the embedding must load."""
     with _scratch(sample.shape, sample.embedding) as (extent, _):
         for index in engine.engines:
             job, extents = _job(sample.request), {_NAME: extent}
@@ -99,10 +101,13 @@ async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) 
 
 
 def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | None:
-    """A short prompt with one picture, or else with whatever the model takes, from vLLM's own dummy inputs."""
+    """A short prompt with one picture, or else with whatever the model takes, made from vLLM's own dummy inputs.
+
+    None if the model takes no media, or if the prompt would not fit `max_model_len`.
+    """
     processor = MULTIMODAL_REGISTRY.create_processor(model)
     allowed = [modality for modality, limit in processor.info.allowed_mm_limits.items() if limit]
-    if not allowed:  # it takes only ready embeddings
+    if not allowed:  # the model takes only ready-made embeddings
         return None
     modality = next((known for known in _SMALL if known in allowed), allowed[0])
 
@@ -116,7 +121,7 @@ def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | 
         logger.info("The probe's %s has its full size, because a small one gave %r", modality, error)
         tried = [process({})]
     shortest = min(tried, key=lambda inputs: len(inputs["prompt_token_ids"]))
-    prompt = [*shortest["prompt_token_ids"], 1]  # so that it does not end inside the item
+    prompt = [*shortest["prompt_token_ids"], 1]  # one more token, so that the prompt does not end with the item
     if len(prompt) >= model.max_model_len:
         logger.warning("No %s is probed: its %d tokens do not fit `max_model_len`", modality, len(prompt))
         return None
@@ -125,12 +130,14 @@ def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | 
 
 
 async def _succeed(steps: Inbox) -> None:
+    """Waits for a request's first output, and raises if the engine failed or aborted the request."""
     output = MsgpackDecoder(EngineCoreOutput).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
     if output.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
         raise CallError(f"the engine ended the request with '{output.finish_reason}'")
 
 
 async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
+    """Takes the test item's embedding from the rank that has it. Raises unless all its values are finite."""
     for rank in ranks.exporters:
         if isinstance(shape := await rank.call(m.Inspect(_NAME), _TIMEOUT_S), m.Shape):
             break
@@ -147,7 +154,10 @@ async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
 
 @contextmanager
 def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
-    """Shared memory like a pool's. The node's own pool may be full or restarting, which is not this worker's fault."""
+    """Yields shared memory with this content, as an extent for the ranks and as a file descriptor for us.
+
+    The node's pool is not used, since it may be full or restarting, and that must not fail this worker's probe.
+    """
     with os.fdopen(os.memfd_create(_NAME), "r+b") as memory:
         memory.write(content)
         memory.flush()
@@ -155,7 +165,7 @@ def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
 
 
 def _job(request: m.Frames) -> m.Job:
-    """A whole request that publishes its item. Those are not timed, so a slow first step does not mislead routing."""
+    """A decode job that publishes the test item. Such jobs are not timed, so a slow first step misleads no routing."""
     return m.Job(id=uuid4().hex, stage="decode", request=request, publish={_NAME: _NAME})
 
 
