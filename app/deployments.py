@@ -1,4 +1,4 @@
-"""The two Serve deployments, and their options."""
+"""Declares the application's two Serve deployments, the fleet and the proxy, with their options."""
 
 import logging
 import os
@@ -16,7 +16,8 @@ from ray_epd.configs.vllm_args import installed_vllm
 
 logger = logging.getLogger(__name__)
 
-# Nothing of ours blocks, and each token would change threads.
+# By default Serve runs a replica's code on a second thread, which every token would have to cross. The proxy does not
+# block its event loop, so it can share Serve's.
 _ON_SERVES_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 # Serve replaces a replica that has died at once, and a silent one after three checks in a row have timed out. A check
 # queues behind the replica's requests, so a short timeout would take a burst on busy cores for a hang.
@@ -24,7 +25,7 @@ _HEALTH_CHECK_TIMEOUT_S = 15
 
 
 def bind(config: Config) -> serve.Application:
-    installed_vllm()
+    installed_vllm()  # raises if vLLM is missing or unsupported
     if config.api.get("api_key") and logging.getLogger("ray.serve").isEnabledFor(logging.INFO):
         logger.warning("Ray Serve has just logged `args`, with `api.api_key`. Set VLLM_API_KEY instead")
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
@@ -33,7 +34,7 @@ def bind(config: Config) -> serve.Application:
         name="Fleet",
         ray_actor_options={"num_cpus": 0},
         deployment_actors=[DeploymentActorConfig(name=OWNER, actor_class=ray.remote(Owner), actor_options=on_head)],
-        max_constructor_retry_count=1,  # a mistake in the config stays a mistake
+        max_constructor_retry_count=1,  # a second try would meet the same mistake in the config
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
         graceful_shutdown_wait_loop_s=0,
@@ -53,9 +54,11 @@ def bind(config: Config) -> serve.Application:
 
 
 def _proxy_environment() -> dict[str, Any]:
-    """A deployment's own `runtime_env` replaces the application's, so ours must contain that one.
+    """Returns the proxy's `runtime_env` option: the application's, plus `_ON_SERVES_THREAD`.
 
-    Serve builds an application within its environment. A driver that has not joined Ray yet cannot know it.
+    A deployment's own `runtime_env` replaces the application's, so ours must contain that one. Serve calls `build`
+    within the application's environment, so it can be read here. A driver that has not joined Ray yet cannot read it,
+    and sets no option.
     """
     if not ray.is_initialized():
         return {}

@@ -17,7 +17,10 @@ def middleware() -> list[Middleware]:
 
 
 class _Paced:
-    """Serve starts all requests of a burst in one turn of its event loop, and relays no token meanwhile."""
+    """Lets only a few POST requests start in each turn of the event loop.
+
+    Otherwise Serve's HTTP proxy starts all requests of a burst in one turn, and relays no token meanwhile.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app, self._pacer = app, Pacer(_REQUESTS_PER_TURN)

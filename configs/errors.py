@@ -9,5 +9,6 @@ class DeploymentError(Exception):
 
 
 def unknown_key(key: str, valid: Iterable[str]) -> str:
+    """Returns the message for a key that does not exist, with the most similar valid one."""
     nearest = get_close_matches(key, list(valid), n=1, cutoff=0)
     return f"unknown key; the nearest valid one is '{nearest[0]}'"

@@ -12,15 +12,15 @@ IMPORT_PATH = "ray_epd.app:build"
 
 
 class ServeFile(NamedTuple):
-    serve: dict[str, Any]  # all of it
-    config: Config
+    serve: dict[str, Any]  # the whole file
+    config: Config  # our application's `args`
     host: str | None
     port: int
     route_prefix: str
 
 
 def read(path: Path) -> ServeFile:
-    """Raises DeploymentError."""
+    """Raises DeploymentError if the file cannot be read, lacks our application, or has a mistake in its config."""
     try:
         with path.open("rb") as file:
             serve = yaml.safe_load(file)

@@ -42,7 +42,7 @@ def _bytes(size: Any) -> int:
 
 
 def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Takes every spelling of vLLM's, and sizes such as `512MiB`."""
+    """Gives each of vLLM's arguments its one name, checks parallel sizes, and turns `512MiB` into bytes."""
     named = vllm_spelling.normalize(arguments)
     for key, value in named.items():
         if key.endswith("_parallel_size") and not (str(value).isdigit() and int(value)):
@@ -63,7 +63,7 @@ class _Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, given: Any) -> Any:
-        """YAML reads a section whose lines are all commented out as null."""
+        """Drops known keys whose value is null, as YAML reads a section whose lines are all commented out."""
         if not isinstance(given, Mapping):
             return given
         return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
@@ -137,7 +137,8 @@ class Config(_Section):
 
     @field_validator(*ROLES, mode="before")
     @classmethod
-    def _parts_over_shared(cls, given: Any, info: ValidationInfo) -> Any:
+    def _inherit_shared_engine(cls, given: Any, info: ValidationInfo) -> Any:
+        """Applies the dotted keys in a role's `engine` to the values of the top-level `engine`."""
         with suppress(KeyError, TypeError, AttributeError, ValueError):  # the role's own validation names the mistake
             return {**given, "engine": vllm_spelling.inherit(info.data["engine"], given["engine"])}
         return given
@@ -146,18 +147,21 @@ class Config(_Section):
         return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]
 
     def engine_of(self, role: Role) -> dict[str, Any]:
+        """Returns the role's engine arguments: the top-level ones, overridden by its own."""
         return self.engine | self.role(role).engine
 
     def parallel_size(self, role: Role, kind: str) -> int:
         return int(self.engine_of(role).get(f"{kind}_parallel_size") or 1)
 
     def ranks(self, role: Role) -> int:
+        """Returns the number of ranks in one worker of this role."""
         return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context", "data"))
 
     def spans_nodes(self, role: Role) -> bool:
         return bool(getattr(self.role(role), "span_nodes", False))
 
     def api_keys(self) -> list[str]:
+        """Returns the keys that clients may use: `api.api_key`, or else this process's VLLM_API_KEY."""
         keys = self.api.get("api_key") or os.environ.get("VLLM_API_KEY") or []
         return [str(key) for key in keys] if isinstance(keys, list) else [str(keys)]
 
@@ -167,7 +171,7 @@ class Config(_Section):
 
     @property
     def generation(self) -> str:
-        """Differs between any two configs, so that a proxy never meets the workers of another."""
+        """A hash of the config, by which a proxy avoids the workers of an earlier or later deployment."""
         return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
 
@@ -178,7 +182,7 @@ class _Replicas(_Section):
 
 
 def parse(args: Mapping[str, Any]) -> Config:
-    """Raises DeploymentError with one line for each mistake."""
+    """Returns the config for an application's `args`. Raises DeploymentError with one line for each mistake."""
     try:
         config = Config.model_validate(args)
         roles = [role for role in ROLES if config.role(role).replicas]
@@ -191,7 +195,7 @@ def parse(args: Mapping[str, Any]) -> Config:
 
 
 def parse_replicas(body: bytes) -> dict[Role, int]:
-    """The numbers in a request to resize. Raises DeploymentError."""
+    """Returns the numbers of the roles that a body of /epd/scale names. Raises DeploymentError for a bad body."""
     try:
         given = _Replicas.model_validate_json(body)
     except ValidationError as error:
@@ -206,6 +210,7 @@ def check_roles(config: Config, roles: Collection[Role]) -> None:
 
 
 def _describe(section: Any, detail: ErrorDetails, whole: str = "args") -> str:
+    """Words one of pydantic's errors about the model `section`. `whole` names the input, for an error of no key."""
     path = [str(part) for part in detail["loc"]]
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "extra_forbidden":
@@ -226,7 +231,11 @@ def _unusable_arguments(config: Config) -> Iterator[str]:
 
 
 def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
-    rules = ((vllm_args.SAME_FOR_ALL_ROLES, ROLES), (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ROLES[1:]))
+    """Yields a mistake for each engine argument that the `present` roles must share and do not."""
+    rules: list[tuple[Collection[str], Collection[Role]]] = [
+        (vllm_args.SAME_FOR_ALL_ROLES, ROLES),
+        (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ("prefill", "decode")),
+    ]
     for keys, roles in rules:
         for key in keys:
             values = {r: config.engine_of(r).get(key, "the default") for r in roles if r in present}
@@ -236,6 +245,7 @@ def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
 
 
 def _conflicts(config: Config) -> Iterator[str]:
+    """Yields a mistake for each of our own settings that another one rules out."""
     transfer = config.transfer
     applies_to = {
         "protocol": ("auto", "mooncake"),

@@ -14,10 +14,12 @@ from ray_epd.configs.errors import DeploymentError, unknown_key
 Section = Literal["engine", "api"]
 
 _SUPPORTED = ("0.32", "0.35")
+# Where vLLM declares each section's arguments: a glob within its package, and the dataclasses there.
 _SOURCES: dict[Section, tuple[str, tuple[str, ...]]] = {
     "engine": ("engine/arg_utils.py", ("EngineArgs", "AsyncEngineArgs")),
     "api": ("entrypoints/*/cli_args.py", ("BaseFrontendArgs", "FrontendArgs")),
 }
+# Arguments that a deployment may not set, as globs with spaces between them, and the reason that the user is given.
 _REFUSED = {
     "model": "set `model` at the top of `args`",
     "device": "set `device` at the top of `args`",
@@ -39,7 +41,7 @@ _REFUSED = {
     ),
 }
 
-# The proxy renders a request once for all roles, and what one role computes another continues.
+# The roles must agree on these, since the proxy renders a request once for all, and each continues another's work.
 SAME_FOR_ALL_ROLES = (
     "dtype",
     "revision",
@@ -62,6 +64,7 @@ SAME_FOR_ALL_ROLES = (
     "logprobs_mode",
 )
 SAME_FOR_PREFILL_AND_DECODE = ("block_size", "kv_cache_dtype")
+# Mappings that vLLM passes on without checking their types, so we turn text such as "false" or "8" into values.
 UNTYPED = (
     "mm_processor_kwargs",
     "media_io_kwargs",
@@ -81,7 +84,7 @@ class Meaning(NamedTuple):
 
 def problem_with(section: Section, key: str, value: Any) -> str | None:
     """Why the normalized `key` cannot stand in `section` with this value, or None if it can."""
-    if key == "disable_cascade_attn" and key in _fields(section) and str(value).lower() == "true":  # as we need it
+    if key == "disable_cascade_attn" and key in _fields(section) and str(value).lower() == "true":  # vLLM's default
         return None
     if key.startswith("enable_") and key in _fields(section) and str(value).lower() == "false":  # off does no harm
         return None
@@ -98,17 +101,18 @@ def problem_with(section: Section, key: str, value: Any) -> str | None:
 
 @cache
 def spellings() -> dict[str, Meaning]:
-    """Every flag of `vllm serve`, without its leading dashes and with underscores."""
+    """Maps every flag of `vllm serve`, without its leading dashes and with underscores, to what it sets."""
     fields = _fields("engine") | _fields("api")
     known = {name: Meaning(name, switch) for name, switch in fields.items()}
     for name, *aliases in _added_flags():
         known |= dict.fromkeys([name, *aliases], known.get(name, Meaning(name)))
-    for name in filter(fields.get, fields):
+    switches = [name for name, switch in fields.items() if switch]
+    for name in switches:
         verb, _, rest = name.partition("_")
         opposites = [f"no_{name}"]
         if opposite := {"enable": "disable", "disable": "enable"}.get(verb):
             opposites.append(f"{opposite}_{rest}")
-        known = dict.fromkeys(opposites, Meaning(name, switch=True, negated=True)) | known
+        known = dict.fromkeys(opposites, Meaning(name, switch=True, negated=True)) | known  # a real flag wins
     return known
 
 
@@ -118,7 +122,7 @@ class Installed(NamedTuple):
 
 
 def installed_vllm() -> Installed:
-    """Raises if it is missing, or a version that we do not support."""
+    """Finds vLLM without importing it. Raises DeploymentError if it is missing, or of an unsupported version."""
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:
         raise DeploymentError("vLLM is not installed: install ray-epd with its `cpu`, `cuda` or `npu` extra")
@@ -133,7 +137,10 @@ def installed_vllm() -> Installed:
 
 @cache
 def _fields(section: Section) -> dict[str, bool]:
-    """Whether each field is a switch. Read from vLLM's source, since importing it is slow and may need a GPU."""
+    """Maps each field of a section to whether it is a switch.
+
+    The fields are read from vLLM's source, since importing vLLM is slow and may need a GPU.
+    """
     return {
         field.target.id: ast.unparse(field.annotation) in ("bool", "bool | None")
         for node in _statements(section)
@@ -144,7 +151,7 @@ def _fields(section: Section) -> dict[str, bool]:
 
 
 def _added_flags() -> Iterator[list[str]]:
-    """The names in each call such as `add_argument("--tensor-parallel-size", "-tp")`."""
+    """Yields the names in each call in vLLM's source such as `add_argument("--tensor-parallel-size", "-tp")`."""
     for statement in (*_statements("engine"), *_statements("api")):
         for node in ast.walk(statement):
             if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "add_argument":

@@ -16,11 +16,15 @@ _POWERS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
 def normalize(arguments: Mapping[str, Any], shared: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Raises ValueError if two keys set the same thing differently. A key with a `+` may extend a `shared` list."""
+    """Returns the arguments by their field names, with dotted keys folded into nested mappings.
+
+    A dotted key that ends in `+` extends a list, which may come from `shared`. Raises ValueError if two keys set the
+    same thing differently.
+    """
     named: dict[str, Any] = {}
     for key in sorted(arguments, key=lambda key: (key.count("."), key.endswith("+"))):  # wholes before their parts
         flag, *path = key.split(".")
-        name, value = (_part if path else _whole)(flag, arguments[key])
+        name, value = (_read_dotted if path else _read_undotted)(flag, arguments[key])
         _put(named, [name, *path], value, key, shared)
     return {name: _unquoted(value) if name in vllm_args.UNTYPED else value for name, value in named.items()}
 
@@ -33,27 +37,29 @@ def inherit(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _meaning(flag: str) -> vllm_args.Meaning:
+    """Returns what a flag or its abbreviation sets. An unknown flag stands for itself."""
     word, known = flag.lstrip("-").replace("-", "_"), vllm_args.spellings()
     if word in known:
         return known[word]
-    # vLLM takes any beginning that only one flag has. Only whole words count here, so that a typo is still reported.
+    # vLLM accepts any prefix that only one flag has. Here it must end at a word, so that a typo is still reported.
     longer = {meaning for spelling, meaning in known.items() if spelling.startswith(word)}
     if len(longer) == 1 and any(spelling.startswith(f"{word}_") for spelling in known):
         return longer.pop()
     return vllm_args.Meaning(word)
 
 
-def _whole(flag: str, value: Any) -> tuple[str, Any]:
+def _read_undotted(flag: str, value: Any) -> tuple[str, Any]:
+    """Returns the field that a key without dots sets, and its value. None leaves the field at its default."""
     if level := re.fullmatch(r"-?O=?(\d?)", flag):
         if level[1]:  # as in -O3
             value = int(level[1]) if value is None or _is_on(flag, value) else None
         return "optimization_level", value
     meaning = _meaning(flag)
-    if meaning.negated and not flag.lstrip("-").startswith("no") and value is not None:
+    if meaning.negated and not flag.lstrip("-").startswith("no") and value is not None:  # `disable_x` for `enable_x`
         return meaning.name, not _is_on(flag, value)
     if meaning.negated:  # `no-x: false` is a flag that was not given, as in vLLM's own config files
         return meaning.name, False if value is None or _is_on(flag, value) else None
-    if value is None and flag.startswith("-") and meaning.switch:
+    if value is None and flag.startswith("-") and meaning.switch:  # a bare `--x`, as on a command line
         return meaning.name, True
     return meaning.name, value
 
@@ -64,8 +70,11 @@ def _is_on(flag: str, value: Any) -> bool:
     return str(value).lower() == "true"
 
 
-def _part(flag: str, value: Any) -> tuple[str, Any]:
-    """vLLM reads the value of a dotted key as JSON, or else as a number such as 8k or 8K, or else as text."""
+def _read_dotted(flag: str, value: Any) -> tuple[str, Any]:
+    """Returns the field that a dotted key sets a part of, and the part's value.
+
+    As in vLLM, `8k` is 8,000 and `8K` is 8,192. Other text is left for `_put` to read as JSON.
+    """
     if isinstance(value, str) and (number := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", value)):
         digits, unit = filter(None, number.groups())
         value = int(float(digits) * (1000 if unit.islower() else 1024) ** _POWERS[unit.lower()])
@@ -73,6 +82,11 @@ def _part(flag: str, value: Any) -> tuple[str, Any]:
 
 
 def _put(named: dict[str, Any], path: list[str], value: Any, key: str, shared: Any) -> None:
+    """Sets the value at `path` within `named`, creating the mappings on the way.
+
+    If a dotted path ends in `+`, the value is appended to the list there, or else to the one at the same path in
+    `shared`. `key` is the user's spelling, for error messages.
+    """
     *parents, last = path
     for parent in parents:
         inner = _decoded(named.get(parent)) or {}
@@ -100,6 +114,7 @@ def _merged(under: Any, over: Any) -> Any:
 
 
 def _decoded(value: Any) -> Any:
+    """Returns what a text spells in JSON, and any other value as it is."""
     if isinstance(value, str):
         with suppress(ValueError):
             return json.loads(value)
@@ -107,7 +122,7 @@ def _decoded(value: Any) -> Any:
 
 
 def _unquoted(value: Any) -> Any:
-    """For the options that vLLM passes on unchecked, where the text "false" would count as true."""
+    """Turns text that spells a boolean or a number into one, at any depth, since "false" would count as true."""
     if isinstance(value, dict):
         return {key: _unquoted(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Refuses, before vLLM sees it, what is too large, too much, or beyond a fleet."""
+"""Refuses a request before vLLM sees it, if it exceeds `limits` or needs what a fleet cannot offer."""
 
 import asyncio
 import io
@@ -14,7 +14,9 @@ from ray_epd.app.admission.request_budget import Capacity, Exchange, RefusedErro
 from ray_epd.configs.schema import LimitsConfig
 from ray_epd.connectors.messages.plugin_params import REPLAY
 
+# Request fields with which we steer the engines, and which a client therefore may not set.
 INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params", REPLAY)
+# Routes of vLLM's that make no sense for a fleet, each with the hint that its refusal gives.
 REFUSED_ROUTES = {
     "/scale_elastic_ep": "set `replicas` in the config",
     "/is_scaling_elastic_ep": "see /epd/status",
@@ -29,7 +31,7 @@ _FORM_PIECE = 64 << 10  # forms are parsed on the event loop, as they arrive
 
 
 def error_response(status: HTTPStatus, message: str) -> JSONResponse:
-    """In the shape of vLLM's own errors."""
+    """Returns an error in the shape of vLLM's own."""
     error = {"message": message, "type": status.phrase, "param": None, "code": status.value}
     headers = {"Connection": "close"} if status == HTTPStatus.REQUEST_TIMEOUT else None
     return JSONResponse({"error": error}, status, headers)
@@ -44,6 +46,8 @@ def route_path(scope: Scope) -> str:
 
 
 class Guard:
+    """ASGI middleware that reads and checks the body of each POST, and runs the request within an `Exchange`."""
+
     def __init__(self, app: ASGIApp, limits: LimitsConfig) -> None:
         self._app, self._capacity = app, Capacity(limits)
 
@@ -72,14 +76,16 @@ class Guard:
             if _is_form(scope, exchange.body):
                 return await self._app(scope, _replay(exchange.body, _FORM_PIECE, receive), send)
             scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
-            for name in INTERNAL_FIELDS:  # early enough for a status code; the relay refuses them in other places
+            # Here a refusal can still set the status code. `Relay` refuses them among the sampling options too.
+            for name in INTERNAL_FIELDS:
                 if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
                     raise internal_field(name)
-            piece = _FORM_PIECE if parsed.error else len(exchange.body)
+            piece = _FORM_PIECE if parsed.error else len(exchange.body)  # what is not JSON may be parsed as a form
             return await self._app(scope, _replay(exchange.body, piece, receive), send)
 
 
 async def _read(request: Request, exchange: Exchange) -> bytes:
+    """Returns the whole body, reserving memory for each chunk as it arrives. Raises RefusedError at a limit."""
     limit, declared = exchange.limits.body_size, request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise too_large("The body", "body_size", limit)
@@ -93,12 +99,15 @@ async def _read(request: Request, exchange: Exchange) -> bytes:
 
 
 def _is_form(scope: Scope, body: bytes) -> bool:
-    """The content type alone does not tell, since some routes read JSON whatever it says."""
+    """Looks for a multipart boundary too, since some routes read JSON whatever the content type says."""
     return Headers(scope=scope).get("content-type", "").startswith("multipart/") and body[:64].lstrip()[:2] == b"--"
 
 
 def _replay(body: bytes, piece: int, receive: Receive) -> Receive:
-    """Gives the body again, with a turn of the event loop between its pieces."""
+    """Returns an ASGI `receive` that delivers the body again, in pieces of `piece` bytes.
+
+    The event loop gets a turn between pieces. Later calls go to the real `receive`, which reports a disconnect.
+    """
     starts = iter(range(0, len(body) or 1, piece))
 
     async def replay() -> Message:

@@ -11,11 +11,12 @@ from ray_epd.app.admission.surrogates import refuse_lone_surrogates
 from ray_epd.configs.schema import LimitsConfig
 
 SCOPE_KEY = "ray_epd.json"  # where the guard leaves a JsonBody for vLLM's routes
-# In any encoding that JSON may have, each value comes with one of these marks at least. They bound it before parsing.
+# A mark is one of JSON's punctuation bytes. In any encoding that JSON may have, each value comes with at least one,
+# so counting them bounds the number of values before anything is parsed.
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{},:"'))
-_MARKS_PER_VALUE = 4
-_BYTES_PER_MARK = 64
-# The parser gives other threads a turn only when it calls a function written in Python.
+_MARKS_PER_VALUE = 4  # an estimate, to choose where the parsing runs
+_BYTES_PER_MARK = 64  # memory to reserve for the parsed objects
+# These hooks change no value. The C parser lets go of the GIL only while it calls a function written in Python.
 _HOOKS: dict[str, Any] = {
     "parse_int": lambda text: int(text),  # noqa: PLW0108
     "parse_float": lambda text: float(text),  # noqa: PLW0108
@@ -31,7 +32,7 @@ class JsonBody:
 
 
 async def parse(exchange: Exchange) -> JsonBody:
-    """Raises RefusedError if the request is beyond a limit."""
+    """Parses `exchange.body`, on a thread if it is large. Raises RefusedError if the request is beyond a limit."""
     body, kibibytes = exchange.body, len(exchange.body) >> 10
     marks = await long_work.run(kibibytes, lambda: len(body.translate(None, _NOT_MARKS)))
     if marks > exchange.limits.json_values * NUMBERS_PER_VALUE:
@@ -52,7 +53,7 @@ def _parse(exchange: Exchange) -> JsonBody:
     for depth, level in enumerate(levels(value), 1):
         if depth > limits.json_depth:
             raise _too_deep(limits)
-        values += sum(len(c) if type(c) is dict else sum(type(v) not in (int, float) for v in c) for c in level)
+        values += sum(map(_count_values, level))
         if values > limits.json_values:
             raise _too_many(limits)
         objects += [container for container in level if type(container) is dict]
@@ -60,6 +61,13 @@ def _parse(exchange: Exchange) -> JsonBody:
     if isinstance(value, dict):
         request_size.check(value, exchange)
     return JsonBody(body, value)
+
+
+def _count_values(container: dict[str, Any] | list[Any]) -> int:
+    """Counts an object's fields, or a list's entries that are not numbers. The count of marks bounds the numbers."""
+    if type(container) is dict:
+        return len(container)
+    return sum(type(entry) not in (int, float) for entry in container)
 
 
 def _too_many(limits: LimitsConfig) -> RefusedError:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-NUMBERS_PER_VALUE = 10  # a number in a list costs that much less than other values, and a prompt may be a million
+# This many numbers in a list count as one value: they are cheap, and a prompt may have a million token ids.
+NUMBERS_PER_VALUE = 10
 
 
 class Size(NamedTuple):
@@ -21,7 +22,7 @@ def levels(value: Any) -> Iterator[list[Any]]:
 
 
 def measure(value: Any) -> Size:
-    """Of what is inside a list or an object."""
+    """Returns the size of all that a list or an object contains, at any depth. Any other value has size zero."""
     entries, numbers, characters = 0, 0, 0
     for level in levels(value):
         for container in level:

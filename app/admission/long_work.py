@@ -5,17 +5,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-# Sizes are in JSON values, or in what takes as long.
+# A size is a number of JSON values. Other work is given as the number of values that would take as long.
 SMALL = 1024
 LARGE = 32_768
-# Python runs one thread at a time, so each further one would only take turns away from the event loop.
+# One thread only: under the GIL, each further one would just take time away from the event loop.
 _FOR_THE_LARGE = ThreadPoolExecutor(1, "large-body")
 
 _T = TypeVar("_T")
 
 
 async def run(size: int, work: Callable[[], _T]) -> _T:
-    """Small work runs at once, and large work queues for a thread of its own."""
+    """Returns `work()`. Small work runs inline, medium in the default executor, and large on one shared thread."""
     if size <= SMALL:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_FOR_THE_LARGE if size >= LARGE else None, work)

@@ -17,7 +17,7 @@ class Pacer:
         self._waiting: dict[Hashable, deque[tuple[int, asyncio.Future[None]]]] = {}
 
     async def wait(self, owner: Hashable, cost: int) -> None:
-        """Returns at once while this turn has room. The cost must be at least 1."""
+        """Returns when the work may start: at once if this turn has room and nobody waits. `cost` must be >= 1."""
         if not self._waiting and self._spend(cost):
             return
         released = asyncio.get_running_loop().create_future()
@@ -25,6 +25,7 @@ class Pacer:
         await released
 
     def _spend(self, cost: int) -> bool:
+        """Charges this turn if it has room, and returns whether it did. A turn's first charge schedules the next."""
         if not self._spent:
             asyncio.get_running_loop().call_soon(self._next_turn)
         elif self._spent + cost > self._budget:
@@ -33,6 +34,7 @@ class Pacer:
         return True
 
     def _next_turn(self) -> None:
+        """Renews the budget, and releases waiters until it is spent, one of each owner in rotation."""
         self._spent = 0
         while self._waiting:
             owner, queue = next(iter(self._waiting.items()))
@@ -44,4 +46,4 @@ class Pacer:
             queue.popleft()
             del self._waiting[owner]
             if queue:
-                self._waiting[owner] = queue
+                self._waiting[owner] = queue  # to the back of the rotation

@@ -1,4 +1,4 @@
-"""One HTTP request, from its arrival until it is answered or its client has gone."""
+"""Charges each HTTP request to its proxy replica's `limits`, until it is answered or its client has gone."""
 
 import asyncio
 import threading
@@ -22,6 +22,8 @@ _OPTION_BYTES_PER_UNIT = 4096
 
 
 class RefusedError(Exception):
+    """The request is refused. `Guard` answers with this status and message."""
+
     def __init__(self, status: HTTPStatus, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -32,38 +34,48 @@ def too_large(what: str, key: str, limit: int) -> RefusedError:
 
 
 class Capacity:
-    """What one proxy replica has taken on. Media is decoded in threads, hence the lock."""
+    """What all requests of one proxy replica hold. The lock guards the memory, since media is decoded in threads."""
 
     def __init__(self, limits: LimitsConfig) -> None:
         self.limits = limits
         self.lock = threading.Lock()
         self.requests = 0
         self.memory = 0
-        self.processing: dict[Exchange, int] = {}  # requests are processed in turn, so only the largest counts
+        # Bytes that each request will need in vLLM's media processor. That takes one request at a time, so only the
+        # largest entry counts against the limit.
+        self.processing: dict[Exchange, int] = {}
         self.pacer = Pacer(_TURN_BUDGET)
 
 
 class Exchange:
-    """Leaving it stops the request's work, and gives its share of the capacity back."""
+    """One HTTP request's share of the capacity, and the state that its sequences have in common.
+
+    Entering takes one of the `limits.requests` places, or raises RefusedError, and sets `current_exchange`. Leaving
+    cancels the request's tasks, and gives back its place and memory. It holds memory in three ways:
+
+        reserve(nbytes)                  until the exchange is left
+        reserve(..., for_processing=n)   until `processed` is called, or the exchange is left
+        borrow(nbytes)                   until that block ends, even after the exchange is left
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         self.trace = Trace()
         self.limits = capacity.limits
         self.body = b""
-        self.option_bytes = 0  # of the sampling options that each of its sequences gets a copy of
-        self.grammar_check = asyncio.Lock()  # its prompts may share a grammar, which the check changes
+        self.option_bytes = 0  # size of the sampling options, which are copied for each sequence
+        self.grammar_check = asyncio.Lock()  # the request's prompts may share a grammar, and checking changes it
         self.characters = 0  # given to the tokenizer so far
-        self.preamble: asyncio.Task[Sequence[int]] | None = None  # rendered once for all its sequences
+        self.preamble: asyncio.Task[Sequence[int]] | None = None  # see vllm_api/system_prompt.py
         self.pin: Pin | None = None  # only `epd verify` sets one; no field or header of a request can
         self._capacity = capacity
         self._memory = 0
         self._borrowed = 0
         self._work: set[asyncio.Task[Any]] = set()
         self._open = True
-        self.afterwards: Callable[[], None] | None = None  # called when all its work has ended
+        self.afterwards: Callable[[], None] | None = None  # called after leaving, once all owned tasks have ended
 
     def __enter__(self) -> Self:
-        self._need_a_place()
+        self._require_free_place()
         self._capacity.requests += 1
         current_exchange.set(self)
         return self
@@ -79,26 +91,32 @@ class Exchange:
         if afterwards := self.afterwards:
             asyncio.gather(*self._work, return_exceptions=True).add_done_callback(lambda _: afterwards())
         self._work.clear()
-        self.body = b""  # the context of a kept connection, or a cycle of references, may keep this object alive
+        self.body = b""  # a keep-alive connection's context, or a reference cycle, may keep this object alive
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """A request gives its place up while its body arrives, so that slow clients keep nobody out."""
+        """Gives up the request's place while its body arrives, so that slow clients keep nobody out.
+
+        Raises RefusedError at the end if no place is free any more.
+        """
         self._capacity.requests -= 1
         try:
             yield
-            self._need_a_place()
+            self._require_free_place()
         finally:
             self._capacity.requests += 1
 
-    def _need_a_place(self) -> None:
+    def _require_free_place(self) -> None:
         if self._capacity.requests >= self.limits.requests:
             raise RefusedError(
                 HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
             )
 
     def own(self, task: asyncio.Task[Any]) -> None:
-        """When Serve cancels a request, vLLM's handler lives on and would neither stop its work nor start none."""
+        """Has `task` cancelled when the exchange is left, or at once if it has been left already.
+
+        When Serve cancels a request, vLLM's handler lives on: it does not stop its work, and may even start more.
+        """
         if self._open:
             self._work.add(task)
             task.add_done_callback(self._work.discard)  # a beam search starts new ones for each token
@@ -106,16 +124,19 @@ class Exchange:
             task.cancel()
 
     async def request_turn(self) -> None:
-        """Call once the body has been read, before it is parsed."""
+        """Waits for the pacer to let the request start. Call once the body has been read, before it is parsed."""
         await self._capacity.pacer.wait(self, _REQUEST_COST + len(self.body) // _BODY_BYTES_PER_UNIT)
 
     async def sequence_turn(self, prompt_tokens: int) -> None:
-        """Call before each of its sequences is hashed, routed and sent."""
+        """Waits for the pacer to let one sequence start. Call before the sequence is hashed, routed and sent."""
         cost = 1 + prompt_tokens // _TOKENS_PER_UNIT + self.option_bytes // _OPTION_BYTES_PER_UNIT
         await self._capacity.pacer.wait(self, cost)
 
     def reserve(self, nbytes: int, for_processing: int = 0) -> None:
-        """Call before taking the memory. `for_processing` is needed only while vLLM's processor has this request."""
+        """Charges memory to the request, or raises RefusedError. Call before allocating, from any thread.
+
+        `for_processing` is further memory that is needed only while vLLM's media processor works on this request.
+        """
         with self._capacity.lock:
             processing = self._capacity.processing.get(self, 0) + for_processing
             self._check(nbytes, 0, processing)
@@ -144,7 +165,12 @@ class Exchange:
                 self._capacity.memory -= nbytes
 
     def _check(self, kept: int, borrowed: int, processing: int) -> None:
-        """A request is processed only after its decoders have given back what they borrowed."""
+        """Raises RefusedError unless `kept` and `borrowed` more bytes fit. Call with the lock held.
+
+        `processing` is the request's total for the media processor. That runs only after the decoders have given back
+        what they borrowed, so only the excess over the borrowed bytes counts. The status is 413 if the request would
+        not fit even alone, and 429 if other requests are in the way or the exchange has been left.
+        """
         beyond_borrowed = max(0, processing - self._borrowed - borrowed)
         if self._memory + kept + self._borrowed + borrowed + beyond_borrowed > self.limits.memory:
             raise too_large("The memory that this request needs", "memory", self.limits.memory)

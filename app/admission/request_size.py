@@ -1,6 +1,6 @@
 """Judges from a request's fields how much work it asks for, before vLLM starts on any of it.
 
-The route plays no part, since /invocations too finds that from the fields.
+The URL is ignored, since /invocations takes any kind of request and tells the kind from the fields.
 """
 
 from typing import Any
@@ -14,16 +14,16 @@ from ray_epd.app.admission.request_budget import Exchange, too_large
 _PROMPT_FIELDS = {"prompt", "prompt_embeds", "messages", "input", "system", "instructions", "documents"}
 _PROMPT_FIELDS |= {"token_ids", "token_offsets", "features", "content_parts", "query", "items", "state", "questions"}
 _COPIED_PER_VALUE = 4  # the copies together may have this many times `limits.json_values`
-_CHARACTERS_PER_VALUE = 256  # take as long to copy
-_BYTES_PER_ENTRY = 64  # of a list or an object
+_CHARACTERS_PER_VALUE = 256  # this many characters take as long to copy as one value
+_BYTES_PER_ENTRY = 64  # memory for one entry of a list or an object
 _WHOLE_NUMBER = TypeAdapter(int)
 
 
 def check(fields: dict[str, Any], exchange: Exchange) -> None:
-    """Raises RefusedError."""
+    """Reserves memory for the copies that the request will cause. Raises RefusedError if it is beyond a limit."""
     limits, inner = exchange.limits, fields.get("sampling_params")
     sampling = [fields, inner] if isinstance(inner, dict) else [fields]
-    prompts = _prompts(fields)
+    prompts = _count_prompts(fields)
     sequences = prompts * max(map(_answers_per_prompt, sampling))
     if sequences > limits.sequences:
         raise too_large("The number of sequences (prompts times `n`)", "sequences", limits.sequences)
@@ -36,7 +36,11 @@ def check(fields: dict[str, Any], exchange: Exchange) -> None:
 
 
 def _check_copies(fields: dict[str, Any], prompts: int, sequences: int, exchange: Exchange) -> None:
-    """Tools are walked once for each prompt. A sequence gets at most the text of a grammar that is made of them."""
+    """Bounds the work of copying options for each sequence, reserves the memory, and sets `exchange.option_bytes`.
+
+    Tools count apart from other options. vLLM walks them once for each prompt, and a sequence gets at most the text of
+    a grammar that is made from them.
+    """
     options = measure({name: value for name, value in fields.items() if name not in _PROMPT_FIELDS | {"tools"}})
     tools, limit = measure([fields.get("tools")]), exchange.limits.json_values
     if (sequences - 1) * _as_values(options) + (prompts - 1) * _as_values(tools) > _COPIED_PER_VALUE * limit:
@@ -51,7 +55,9 @@ def _as_values(size: Size) -> int:
     return size.values + size.numbers // NUMBERS_PER_VALUE + size.characters // _CHARACTERS_PER_VALUE
 
 
-def _prompts(fields: dict[str, Any]) -> int:
+def _count_prompts(fields: dict[str, Any]) -> int:
+    """A field holds several prompts if it is a list of `kinds`. Any other, such as a list of token ids, is one."""
+
     def count(name: str, kinds: tuple[type, ...]) -> int:
         if not (given := fields.get(name)):
             return 0
@@ -68,7 +74,7 @@ def _prompts(fields: dict[str, Any]) -> int:
 
 
 def _answers_per_prompt(sampling: dict[str, Any]) -> int:
-    """`n` is also the width of a beam search. It is read as vLLM's routes read it, for which "8" and 8.0 are 8."""
+    """Returns `n`, which is also the width of a beam search. As in vLLM's routes, "8" and 8.0 count as 8."""
     try:
         return max(1, _WHOLE_NUMBER.validate_python(sampling.get("n", 1)))
     except ValidationError:
@@ -76,5 +82,5 @@ def _answers_per_prompt(sampling: dict[str, Any]) -> int:
 
 
 def _length(value: Any) -> int:
-    """In characters or in token ids."""
+    """Returns the characters in all strings of `value`, or its number of entries if it is a list with more."""
     return max(measure([value]).characters, len(value) if isinstance(value, list) else 0)

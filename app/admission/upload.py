@@ -12,7 +12,11 @@ _SLOWEST_BYTES_PER_S = 4096
 
 
 async def chunks(request: Request, patience_s: float) -> AsyncIterator[bytes]:
-    """Each byte earns the client some time, but never more than `patience_s` ahead. Raises RefusedError after that."""
+    """Yields the body as it arrives. Raises RefusedError if the client stalls or sends too slowly.
+
+    The deadline starts `patience_s` ahead. Each chunk moves it on by the time that the chunk would take at the slowest
+    allowed rate, but never to more than `patience_s` from now.
+    """
     stream, clock = request.stream(), asyncio.get_running_loop().time
     deadline = clock() + patience_s
     while True:

@@ -1,4 +1,4 @@
-"""Our own routes, which stand in front of vLLM's."""
+"""Our own routes: /health, /metrics and those under /epd/. They are matched before vLLM's."""
 
 import asyncio
 import json
@@ -53,6 +53,7 @@ class Routes:
         ]
 
     async def _health(self, _: Request) -> Response:
+        """Answers 200 if the fleet has started and some worker can generate; prefill too can run a whole request."""
         membership = self._membership
         serving = membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
         return Response(status_code=HTTPStatus.OK if serving else HTTPStatus.SERVICE_UNAVAILABLE)
@@ -75,12 +76,14 @@ class Routes:
         return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
     async def _scale(self, request: Request) -> Response:
-        if refusal := _unless_json(request):
+        """Passes new numbers of workers to the fleet, and answers without waiting for workers to start or drain."""
+        if refusal := _refusal_unless_json(request):
             return refusal
         body = b""
         try:
             async for chunk in upload.chunks(request, self._upload_timeout_s):
-                if len(body := body + chunk) > _SCALE_BODY_BYTES:
+                body += chunk
+                if len(body) > _SCALE_BODY_BYTES:
                     raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for three numbers.")
             answer = await self._membership.tell_fleet(m.Scale(parse_replicas(body)))
             if isinstance(answer, m.Refused):
@@ -96,21 +99,24 @@ class Routes:
             return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The fleet is starting; ask again in a moment.")
 
     async def _verify(self, request: Request) -> Response:
-        if refusal := _unless_json(request):
+        if refusal := _refusal_unless_json(request):
             return refusal
         if not self._membership.members.started:
             return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The workers are starting; see `epd status`.")
         return StreamingResponse(self._report(), media_type="application/json")
 
     async def _report(self) -> AsyncIterator[str]:
-        """Blank lines come first, which JSON allows, so that no load balancer takes the call for dead."""
+        """Runs the checks of `epd verify`, and yields their report as JSON.
+
+        Until then it yields blank lines, which JSON allows, so that no load balancer takes the call for dead.
+        """
         checks = asyncio.ensure_future(self._run_checks())
         try:
             while not checks.done():
                 yield "\n"
                 await asyncio.wait([checks], timeout=_KEEP_ALIVE_S)
             yield json.dumps(checks.result())
-        except Exception as error:  # the status has been sent already
+        except Exception as error:  # status 200 has been sent, so only the body can carry the error
             logger.exception("The checks of `epd verify` broke off")
             yield json.dumps(
                 {"error": {"message": f"the checks broke off with {type(error).__name__}; see the proxy's log"}}
@@ -119,8 +125,12 @@ class Routes:
             checks.cancel()
 
 
-def _unless_json(request: Request) -> Response | None:
-    """Any web page may post a form to this server, but only one that it allows may post JSON."""
+def _refusal_unless_json(request: Request) -> Response | None:
+    """Returns a 415 response unless the request's content type is JSON.
+
+    This stops cross-site requests: a browser lets any page post a form here, but lets it post JSON only if CORS allows
+    its origin.
+    """
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json":
         return None
     return error_response(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send `Content-Type: application/json`.")

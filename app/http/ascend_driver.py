@@ -11,7 +11,10 @@ logger = logging.getLogger(__name__)
 
 
 def hide_if_missing() -> None:
-    """Call before vLLM is imported: transformers imports torch_npu wherever it is installed, as do Ascend's plugins."""
+    """If torch_npu is installed but does not load, hides it and vllm-ascend's plugins from this process.
+
+    Call before vLLM is imported: transformers imports torch_npu wherever it is installed, as do those plugins.
+    """
     try:
         if find_spec("torch_npu"):
             import_module("torch_npu")

@@ -14,18 +14,27 @@ from ray_epd.app.observe import page
 
 
 class KeyGuard:
-    """vLLM's own guard covers a few prefixes, and /invocations generates without it. Preflights carry no key."""
+    """Requires one of `keys`, if there are any, for everything but /health and CORS preflights, which carry no key.
+
+    vLLM's own guard is not enough: it covers only a few path prefixes, and /invocations generates outside them.
+    """
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._keys and scope["type"] != "lifespan" and route_path(scope) != "/health" and not is_preflight(scope):
-            scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not any(hmac.compare_digest(key.encode(), ours) for ours in self._keys):
-                refusal = JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
-                asks_for_key = route_path(scope) == "/epd/" and page.response(
-                    HTTPStatus.UNAUTHORIZED
-                )  # it holds no data
-                return await (asks_for_key or refusal)(scope, receive, send)
-        return await self._app(scope, receive, send)
+        if not self._needs_key(scope) or self._has_key(scope):
+            await self._app(scope, receive, send)
+        elif route_path(scope) == "/epd/":  # the page holds no data, and asks its user for the key
+            await page.response(HTTPStatus.UNAUTHORIZED)(scope, receive, send)
+        else:
+            await JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)(scope, receive, send)
+
+    def _needs_key(self, scope: Scope) -> bool:
+        if not self._keys or scope["type"] == "lifespan":
+            return False
+        return route_path(scope) != "/health" and not is_preflight(scope)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and any(hmac.compare_digest(key.encode(), ours) for ours in self._keys)

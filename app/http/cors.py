@@ -14,14 +14,16 @@ def is_preflight(scope: Scope) -> bool:
 
 
 class Cors(CORSMiddleware):
-    """Reads vLLM's flags from the config, since it answers before vLLM has been imported."""
+    """Takes vLLM's CORS flags from the config's `api` section, since it must answer before vLLM is imported."""
 
     def __init__(self, app: ASGIApp, api: Mapping[str, Any]) -> None:
         def listed(flag: str, default: list[str]) -> Any:
             given = api.get(flag)
+            if given is None:
+                return default
             try:
-                return default if given is None else given if isinstance(given, list) else json.loads(str(given))
-            except ValueError:  # vLLM's parser is about to say so, and the application will not start
+                return given if isinstance(given, list) else json.loads(str(given))
+            except ValueError:  # vLLM's parser will report the bad value, and the application will not start
                 return []
 
         super().__init__(
@@ -34,10 +36,10 @@ class Cors(CORSMiddleware):
         self._left_to_middleware = bool(api.get("middleware")) and not self.allow_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """A deployment that allows no origin by vLLM's flags may do so in a middleware of its own."""
+        """Does nothing if the flags allow no origin and `api.middleware` is set, since that may handle CORS."""
         await (self.app if self._left_to_middleware else super().__call__)(scope, receive, send)
 
     async def send(self, message: Message, send: Send, request_headers: Headers) -> None:
         if message["type"] == "http.response.start" and "Origin" in Headers(scope=message).get("vary", ""):
-            return await send(message)  # vLLM's own middleware has seen it
+            return await send(message)  # vLLM's own CORS middleware has added the headers
         return await super().send(message, send, request_headers)

@@ -20,7 +20,10 @@ class Restored:
 
 
 class AsUtf8:
-    """Runs in Serve's proxy. Recodes the headers, and sends the originals along for `Restored`."""
+    """Runs in Serve's HTTP proxy, and recodes each header value that is not valid UTF-8.
+
+    The original values travel in the ASGI scope, for `Restored`.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -33,7 +36,7 @@ class AsUtf8:
             return await self._app(scope, receive, send)
 
         async def send_originals(message: Message) -> None:
-            if "headers" in message:  # Serve repeats the request's id
+            if "headers" in message:  # Serve echoes the request's id in a response header
                 message["headers"] = _restored(message["headers"], originals)
             await send(message)
 

@@ -1,4 +1,4 @@
-"""What one proxy replica has seen, as traces and metrics, and the metrics of the whole fleet."""
+"""Counts one proxy replica's requests as Prometheus metrics, and gathers the whole application's for /metrics."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -18,9 +18,11 @@ _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Observer:
+    """Turns the requests of one proxy replica into stored traces and metrics."""
+
     def __init__(self, membership: Membership, replica: str) -> None:
         self.traces = Traces(membership)
-        self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # until the API layer has started
+        self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # set once vLLM's API layer has started
         self._membership, self._replica = membership, replica
         self._registry = registry = CollectorRegistry()
 
@@ -34,15 +36,15 @@ class Observer:
         self._tokens = counter("prompt_tokens", "Prompt tokens, by where their KV came from.", "source")
         self._media = counter("media_items", "Media items, by where their embeddings came from.", "source")
         self._recomputes = counter("recomputes", "Work that was done again because something was lost.")
-        self._workers: set[str] = set()
+        self._workers: set[str] = set()  # those that occur in the metrics' labels
 
     def begin(self, engine_id: str, trace: Trace, prompt_tokens: int) -> None:
-        """Call as each sequence of a request starts."""
+        """Stores the trace, and has its stages counted as they end. Call as each sequence of a request starts."""
         trace.on_stage = self._count_stage
         self.traces.add(engine_id, trace, prompt_tokens)
 
     def finish(self, trace: Trace) -> None:
-        """Call once, when the request has ended."""
+        """Counts the request, and queues its trace for the fleet. Call once, when the request has ended."""
         self.traces.share(trace)
         self._requests.labels("failed" if trace.error else "split" if trace.route.prefill else "whole").inc()
         pooled = min(trace.pool_tokens, trace.cached_tokens)
@@ -63,7 +65,7 @@ class Observer:
                 self._bytes.labels(stage.name, role, stage.worker).inc(stage.bytes)
 
     async def answer(self, message: m.Message) -> m.Message | None:
-        """To the fleet, which asks for another replica."""
+        """Answers the fleet, which gathers traces and metrics from every replica on behalf of one."""
         match message:
             case m.GetTrace(ids=keys):
                 return self.traces.own(keys)
@@ -75,6 +77,7 @@ class Observer:
                 raise UnknownMessageError(message)
 
     async def own_metrics(self) -> list[Family]:
+        """Returns this replica's metrics, after dropping the series of workers that have left the fleet."""
         present = {worker.id for worker in self._membership.members.workers}
         for gone in self._workers - present:
             for metric in (self._seconds, self._bytes):
@@ -87,7 +90,7 @@ class Observer:
         return metrics.labelled([*of_vllm, *metrics.collect(self._registry), *of_http], proxy=self._replica)
 
     async def exposition(self) -> bytes:
-        """For /metrics."""
+        """Returns the text of /metrics. If the fleet does not answer, the other proxy replicas are missing."""
         membership = self._membership
         of_fleet, answer = await asyncio.gather(
             metrics.of_fleet(membership.members, membership.peers), membership.ask_fleet(m.GetMetrics())
@@ -97,6 +100,7 @@ class Observer:
 
 
 def _text(families: Iterable[Family]) -> bytes:
+    """Merges the families of the same name, and renders them in Prometheus' text format."""
     merged: dict[str, Metric] = {}
     for family in families:
         metric = merged.setdefault(family.name, Metric(family.name, family.meaning, family.kind))

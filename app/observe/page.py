@@ -1,4 +1,4 @@
-"""The page at /epd/. It holds no data, and its policy lets it run only its own script and talk only to us."""
+"""Serves the status page at /epd/. The page holds no data: its script fetches that from our routes."""
 
 import base64
 import hashlib
@@ -11,6 +11,7 @@ from starlette.responses import HTMLResponse
 
 @cache
 def _page() -> tuple[str, str]:
+    """Returns the HTML, and a Content-Security-Policy that lets it run only its own script and talk only to us."""
     html, style, script = (
         files(__package__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
     )

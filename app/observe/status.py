@@ -1,4 +1,4 @@
-"""The answers of /epd/status, where each figure is asked from the process that has it, and of /epd/requests."""
+"""Builds the answers of /epd/status and /epd/requests."""
 
 import asyncio
 import time
@@ -18,19 +18,20 @@ from ray_epd.connectors.records import Usage
 
 
 async def status(membership: Membership) -> dict[str, Any]:
+    """Asks every worker and connector for its figures. One that does not answer shows as `unreachable`."""
     members = membership.members
     usage: dict[Role, list[Usage]] = {role: [] for role in ROLES}
 
-    async def figures(address: m.Address | None, unknown: m.Message) -> dict[str, Any]:
+    async def figures(address: m.Address | None, fallback: m.Message) -> dict[str, Any]:
         answer = await membership.peers.ask(address, m.GetStatus())
         silent = {"state": "unreachable"} if address and not answer else {}
-        return asdict(answer or unknown) | {"host": address and address.host} | silent
+        return asdict(answer or fallback) | {"host": address and address.host} | silent
 
     async def worker(w: m.Member) -> dict[str, Any]:
         known = {"id": w.id, "role": w.role, "state": w.state, "pid": w.pid, "node": w.node, "devices": w.devices}
-        known |= await figures(w.address, m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0)) | (
-            {"error": w.error} if w.error else {}
-        )
+        known |= await figures(w.address, m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0))
+        if w.error:
+            known["error"] = w.error
         used: Any = known.pop("usage")
         if known["state"] == "ready":
             usage[w.role].append(used)
@@ -48,9 +49,14 @@ async def status(membership: Membership) -> dict[str, Any]:
 
 
 def requests(traces: Sequence[Trace]) -> dict[str, Any]:
+    """Returns the traces with the percentiles of their latencies."""
     firsts = [trace.first_token_ms for trace in traces if trace.first_token_ms]
     ended = [(t, t.first_token_ms, t.end_ms) for t in traces if t.first_token_ms and t.end_ms]
-    gaps = [(end - first) / steps for t, first, end in ended if (steps := t.output_tokens / t.sequences - 1) >= 1]
+    gaps = []
+    for trace, first, end in ended:
+        tokens_after_first = trace.output_tokens / trace.sequences - 1  # in the mean sequence
+        if tokens_after_first >= 1:
+            gaps.append((end - first) / tokens_after_first)
     latency = {"first_token_ms": firsts, "token_gap_ms": gaps, "total_ms": [end for *_, end in ended]}
     return {
         "now": time.time(),

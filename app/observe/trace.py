@@ -13,12 +13,14 @@ _SEVERAL_WORKERS = "several"
 
 
 class Stage(msgspec.Struct):
+    """One worker's part in a request, such as encode or transfer. Times count from the request's arrival."""
+
     name: str
     worker: str
     start_ms: float
     end_ms: float | None = None
     bytes: int = 0
-    count: int = 1  # of the stages that this entry stands for
+    count: int = 1  # how many stages this entry sums up
 
 
 class RouteTaken(msgspec.Struct):
@@ -28,7 +30,10 @@ class RouteTaken(msgspec.Struct):
 
 
 class Trace(msgspec.Struct, dict=True):
-    """With `n` > 1, several prompts or beams, counts are sums, and `route` names the workers that were chosen last."""
+    """The record that /epd/requests/{id} shows; docs/api.md describes its fields. Create it on the event loop.
+
+    With `n` > 1, several prompts or beams, counts are sums, and `route` names the workers that were chosen last.
+    """
 
     id: str = ""
     route: RouteTaken = msgspec.field(default_factory=RouteTaken)
@@ -59,28 +64,32 @@ class Trace(msgspec.Struct, dict=True):
         self._arrival = self._clock()
         self._ended = 0
         self._unfinished: Counter[int] = Counter()  # stages under way, by their entry's place in `stages`
-        self.key = ""  # under which it is stored
+        self.key = ""  # the trace's key in `Traces`
         self.on_stage: Callable[[Stage], None] | None = None  # hears of every stage as it ends, listed or not
-        # For `epd verify`. These are no fields, so no route shows them.
+        # For `epd verify`. These are not msgspec fields, so no route shows them.
         self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
         self.pool_offered = 0  # tokens of its prefix that the pinned pool had
         self.last_loss: str | None = None  # why KV did not arrive
 
     def end_sequence(self) -> None:
+        """Notes that one sequence has ended, and sets `end_ms` if no other is running."""
         self._ended += 1
         self.end_ms = self.now_ms() if self._ended >= self.sequences else None
 
     @contextmanager
     def fetching(self) -> Iterator[None]:
+        """Widens `fetch_ms` to cover the block, unless the block raises."""
         start = self.now_ms()
         yield
         self.fetch_ms = (min(start, self.fetch_ms[0]) if self.fetch_ms else start, self.now_ms())
 
     def now_ms(self) -> float:
+        """Returns the time since the request arrived."""
         return round((self._clock() - self._arrival) * 1000, 1)
 
     @contextmanager
     def stage(self, name: str, worker: str) -> Iterator[Stage]:
+        """Records the block as a stage, even if it raises. The caller may set `bytes` on what is yielded."""
         stage = Stage(name, worker, self.now_ms())
         place = self._begin(stage)
         try:
@@ -94,7 +103,10 @@ class Trace(msgspec.Struct, dict=True):
         self._end(stage, self._begin(stage))
 
     def _begin(self, stage: Stage) -> int:
-        """Returns the place of the entry that stands for the stage."""
+        """Adds the stage to `stages`, and returns the index of its entry.
+
+        The first `_STAGES_LISTED` stages get an entry each. Later ones share one entry for each name.
+        """
         sums = range(_STAGES_LISTED, len(self.stages))
         place = next((place for place in sums if self.stages[place].name == stage.name), len(self.stages))
         if place == len(self.stages):
@@ -107,6 +119,7 @@ class Trace(msgspec.Struct, dict=True):
         return place
 
     def _end(self, stage: Stage, place: int) -> None:
+        """Adds the stage's bytes to its entry. The entry ends with the last of the stages that it sums up."""
         self.stages[place].bytes += stage.bytes
         self._unfinished[place] -= 1
         if not self._unfinished[place]:

@@ -1,4 +1,4 @@
-"""`epd verify` in the proxy, which plans the checks (`plan`), runs them (`run`) and judges them.
+"""The proxy's side of `epd verify`: `plan` chooses the checks, `run` runs and judges them, `report` writes them up.
 
 May import from app: vllm_api, admission, observe, routing.
 """

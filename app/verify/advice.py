@@ -6,6 +6,7 @@ from ray_epd.app.routing.policy import Pin
 from ray_epd.app.verify.plan import Check
 from ray_epd.configs.schema import Config
 
+# Each piece of advice completes the sentence "Try ...".
 UNPROVEN = "again when that is mended, since no check could go through this worker"
 WORKER = "again once `epd status` shows it ready or replaced; its log is on the Ray dashboard"
 _WHOLE = (
@@ -22,18 +23,21 @@ _WHOLE_ONLY = "`routing.split: never` serves without hand-offs"
 
 
 def after(check: Check, failed: Collection[Check], config: Config, transport: str | None) -> str:
-    """A check of several things gets the advice of the simpler one that failed too.
+    """Returns the advice for a failed check, given all the checks that `failed`.
 
-    `transport` is the one that the fleet was seen to use, if any.
+    A check that covers several features gets the advice of a simpler check, if that failed too. `transport` is the one
+    that the fleet was seen to use, if any.
     """
     pin = check.pin
     if check.kind == "whole":
         return _WHOLE
     if check.kind == "pool":
         return _POOL
-    if not pin.prefill or any(pin.encoder == c.pin.encoder and not c.pin.prefill for c in failed if c.pin.encoder):
+    failed_without_hand_off = {c.pin.encoder for c in failed if c.pin.encoder and not c.pin.prefill}
+    if not pin.prefill or pin.encoder in failed_without_hand_off:
         return _ENCODER
-    if pin.prefix and not any(c.pin == Pin(pin.decode, pin.prefill) for c in failed):
+    plain_hand_off_failed = any(c.pin == Pin(pin.decode, pin.prefill) for c in failed)
+    if pin.prefix and not plain_hand_off_failed:
         return _CACHE
     return _hand_off(config, transport or config.transfer.backend)
 
@@ -43,10 +47,13 @@ def _hand_off(config: Config, transport: str) -> str:
     if transfer.backend == "vllm":
         settings = ["`transfer.backend: auto` in place of the stock connector"]
     elif transport == "p2p":
-        settings = [*(["`transfer.mode: get`"] if transfer.mode != "get" else []), "`transfer.backend: mooncake`"]
+        settings = ["`transfer.backend: mooncake`"]
+        if transfer.mode != "get":
+            settings.insert(0, "`transfer.mode: get`")
     else:
         settings = [f"`transfer.backend: {'p2p' if transport == 'mooncake' else 'p2p` or `mooncake'}`"]
-        settings += ["`transfer.protocol: tcp`"] if transfer.protocol == "rdma" else []
+        if transfer.protocol == "rdma":
+            settings.append("`transfer.protocol: tcp`")
     if config.ranks("prefill") != config.ranks("decode"):
         settings.append("the same parallel sizes for prefill and decode")
     return f"{', or '.join(settings)}; {_WHOLE_ONLY}"

@@ -7,7 +7,11 @@ POOL = "pool"  # what a report gives as the transport of a cached prefix
 
 
 def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:
-    """How the request left its route, if it did. A lost transfer is recomputed, so its answer would still be right."""
+    """Returns how the request left its pinned route, or None if it did not.
+
+    The answer cannot show this, since a lost transfer is recomputed. `salted_anew` says that no earlier request had
+    this `cache_salt`, so that nothing may come from a cache.
+    """
     if pin.encoder and trace.route.encode != [pin.encoder]:
         return f"{pin.encoder} left no embedding in its pool, so the item was encoded again"
     if trace.recomputes and trace.last_loss:
@@ -26,7 +30,7 @@ def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:
 
 
 def moved(trace: Trace, *, across_nodes: bool) -> tuple[str | None, int, float]:
-    """The transport, bytes and seconds of the request's KV. A stock connector tells neither figure."""
+    """Returns the transport, bytes and seconds of the KV that moved. A stock connector reports neither figure."""
     stages = {stage.name: stage for stage in trace.stages}
     if load := stages.get("load"):
         began = stages["decode"].start_ms if across_nodes else load.start_ms  # the pool fetches before the load starts

@@ -16,7 +16,7 @@ FAR = 99.0  # the greatest distance, and that of answers with nothing to compare
 # The least tolerance, by the coarsest numbers in use. docs/verify.md has the measurements.
 _FLOORS = {"float32": 0.01, "float16": 0.03, "bfloat16": 0.15}
 _QUANTIZED_FLOOR = 0.25
-_NOISE_FACTOR = 3
+_NOISE_FACTOR = 3  # times the median distance between whole runs
 _NEAR_MISS = 3  # times the tolerance
 _WIDEST = 3  # times the floor; beyond that, noise would excuse real faults
 
@@ -27,9 +27,10 @@ class Step(NamedTuple):
 
 
 def distance(ours: Sequence[Step], theirs: Sequence[Step]) -> float:
-    """The mean difference of the top logprobs, up to and with the first step that chose different tokens.
+    """Returns the mean difference of the top logprobs, up to and including the first step whose tokens differ.
 
-    A token that only one side lists is at most as likely on the other as the last that is listed there.
+    Each direction adds only the amounts by which its side is higher, so a token that both list counts once. For a token
+    that one side does not list, that side's lowest listed logprob stands in, as an upper bound.
     """
     total, shared = 0.0, 0
     for our, their in zip(ours, theirs, strict=False):
@@ -38,12 +39,14 @@ def distance(ours: Sequence[Step], theirs: Sequence[Step]) -> float:
         for one, other in ((our.top, their.top), (their.top, our.top)):
             total += sum(max(0, one[token] - other.get(token, min(other.values()))) for token in one)
         shared += len(our.top.keys() & their.top.keys())
-        if our.token != their.token:  # a near tie may fall either way, and what follows has another history
+        if our.token != their.token:  # a near tie may fall either way, and later steps continue different texts
             break
     return min(FAR, total / max(1, shared)) if ours and theirs else FAR
 
 
 def floor(engines: Iterable[EngineFacts]) -> float:
+    """Returns the least tolerance for these engines, which the coarsest type of weights or KV among them sets."""
+
     def of(engine: EngineFacts) -> float:
         quantized = engine.quantization or engine.kv_dtype not in ("auto", *_FLOORS)
         types = (engine.dtype, engine.dtype if engine.kv_dtype == "auto" else engine.kv_dtype)
@@ -53,15 +56,22 @@ def floor(engines: Iterable[EngineFacts]) -> float:
 
 
 def widest(least: float) -> float:
+    """Returns the most that noise may widen the least tolerance to."""
     return _WIDEST * least
 
 
 def tolerance(least: float, noise: Iterable[float]) -> float:
-    """`noise` has the distances between whole runs. Those that are too large are faults, and widen nothing."""
+    """Returns the distance that a check may have, between `least` and `widest(least)`.
+
+    `noise` has the distances between runs without a hand-off. Those beyond the widest are faults, and are ignored.
+    """
     sound = [value for value in noise if value <= widest(least)]
     return min(widest(least), max(least, _NOISE_FACTOR * median(sound or [0])))
 
 
 def is_near_miss(found: float, allowed: float) -> bool:
-    """Among a thousand checks, noise alone brings a few this far, but hardly the same one twice."""
+    """Whether a distance is over the tolerance by so little that the check is worth repeating.
+
+    Among a thousand checks, noise alone brings a few this far, but hardly the same one twice.
+    """
     return allowed < found <= _NEAR_MISS * allowed

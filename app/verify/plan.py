@@ -13,16 +13,20 @@ from ray_epd.connectors.messages import Member
 from ray_epd.connectors.records import EngineFacts
 
 STEPS = 4  # tokens that each request generates
-_SHORT = 24  # tokens; few enough for one page of one layer to move the answer
+PAST_PREFIX = 2  # tokens that follow the prefix, in a prompt that is only meant to save or load it
+# Lengths of prompts, in tokens.
+_SHORT = 24  # so few that one wrong page of one layer changes the logprobs
 _LONG = 1024  # enough to time a link
-_LONGEST = 40_000
-_POOLED = 512
+_LONGEST = 40_000  # no check sends more, whatever `max_model_len` allows
+_POOLED = 512  # the prefix that goes through a pool, if there is room
 
 Kind = Literal["whole", "hand-off", "pool", "media"]
 
 
 @dataclass(frozen=True)
 class Check:
+    """A request on the route `pin`, whose answer is compared with that of the `reference` worker."""
+
     kind: Kind
     name: str
     pin: Pin
@@ -32,7 +36,7 @@ class Check:
 
     @property
     def workers(self) -> tuple[str, ...]:
-        """In the order in which the data passes them."""
+        """All workers that the check uses, in the order in which the data passes them."""
         return self.pin.workers if self.reference in self.pin.workers else (self.reference, *self.pin.workers)
 
 
@@ -57,7 +61,7 @@ class FleetFacts:
         return min(_LONGEST, *(self.engines[worker].max_model_len - STEPS - 1 for worker in workers))
 
     def block(self, *workers: str) -> int:
-        """Where the pages of all their cache groups end together."""
+        """The fewest tokens that fill whole pages in every cache group of these workers."""
         specs = {worker.id: worker.cache for worker in self.workers}
         return lcm(*(spec.block if (spec := specs[worker]) else self.engines[worker].block for worker in workers))
 
@@ -69,7 +73,10 @@ def checks(fleet: FleetFacts) -> list[Check | Skip]:
 
 
 def rounds(planned: Sequence[Check]) -> list[list[Check]]:
-    """No worker is in two checks of a round, so each link is timed alone and no check makes noise for another."""
+    """Packs the checks into rounds that can run side by side, each check into the first round where it fits.
+
+    No worker is in two checks of a round, so each link is timed alone and no check makes noise for another.
+    """
     packed: list[list[Check]] = []
     busy: dict[str, set[int]] = defaultdict(set)
     for check in planned:
@@ -84,14 +91,23 @@ def rounds(planned: Sequence[Check]) -> list[list[Check]]:
 
 
 def _whole(fleet: FleetFacts) -> Iterator[Check]:
-    """Each worker against one of the other role, if any. This also shows how far right answers differ here."""
+    """Compares each worker's unsplit answer with one of the other role, or of its own if there is no other.
+
+    This also measures how far right answers differ on this fleet.
+    """
     workers, pairs = fleet.ids("prefill", "decode"), _cover(fleet.ids("prefill"), fleet.ids("decode"))
-    for reference, worker in [*pairs, *((decode, prefill) for prefill, decode in pairs)] or _ring(workers):
+    both_ways = [*pairs, *((decode, prefill) for prefill, decode in pairs)]
+    compared = both_ways if pairs else list(_ring(workers))
+    for reference, worker in compared:
         yield Check("whole", "whole request", Pin(worker), reference, min(_SHORT, fleet.room(*workers)))
 
 
 def _hand_offs(fleet: FleetFacts) -> Iterator[Check | Skip]:
-    """Every pair gets a short and a long prompt. What does not depend on the link is asked once of each worker."""
+    """Gives every prefill-decode pair a short and a long prompt.
+
+    Page edges, chunks and cached prefixes depend on the workers and not on the link between them, so they are checked
+    only on enough pairs to include every worker.
+    """
     prefills, decodes = fleet.ids("prefill"), fleet.ids("decode")
     if not (prefills and decodes):
         yield Skip("hand-off", f"there is no {'decode' if prefills else 'prefill'} worker to hand KV over")
@@ -105,7 +121,8 @@ def _hand_offs(fleet: FleetFacts) -> Iterator[Check | Skip]:
         if pair in in_depth:
             lengths |= {"full page": block + 1, "page and a token": block + 2}
             lengths["several chunks"] = max(chunk + 2, min(2 * chunk + 2, room))
-        if lengths.get("several chunks", room + 1) > room:
+        sends_several_chunks = pair in in_depth and lengths["several chunks"] <= room
+        if not sends_several_chunks:
             lengths["long prompt"] = min(_LONG, room)
         for name, tokens in lengths.items():
             if tokens <= room:
@@ -118,6 +135,7 @@ def _hand_offs(fleet: FleetFacts) -> Iterator[Check | Skip]:
 
 
 def _cached(fleet: FleetFacts, prefill: str, decode: str) -> Check | Skip:
+    """Plans a hand-off whose prompt begins with a prefix that an earlier request has left in the caches."""
     name, room, block = "cached prefix", fleet.room(prefill, decode), fleet.block(prefill, decode)
     if not (fleet.engines[prefill].caches_prefixes or fleet.engines[decode].caches_prefixes):
         return Skip(name, "prefix caching is off", (prefill, decode))
@@ -128,7 +146,10 @@ def _cached(fleet: FleetFacts, prefill: str, decode: str) -> Check | Skip:
 
 
 def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
-    """Each worker saves a prefix that the next loads. In the order of their nodes, so the ring passes every pool."""
+    """Has each worker save a prefix that the next one with the same kind of pages loads.
+
+    The ring of workers is sorted by node, so that it passes from each node's pool to the next.
+    """
     name = "prefix from a pool"
     alike: dict[CacheSpec | None, list[Member]] = defaultdict(list)
     for worker in sorted(fleet.workers, key=lambda worker: worker.node or ""):
@@ -138,18 +159,23 @@ def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
         ids, nodes = tuple(worker.id for worker in workers), {worker.id: worker.node for worker in workers}
         if spec is None:
             yield Skip(name, "with this config, they keep no prefixes in pools", ids)
-        elif len(ids) == 1:
+            continue
+        if len(ids) == 1:
             yield Skip(name, "no other worker has its kind of pages, and it has what it saves in its own cache", ids)
-        elif (prefix := _prefix(spec.block, (room := fleet.room(*ids)) - 2, min(_POOLED, room // 3))) + 2 > room:
-            yield _too_long(name, prefix + 2, room, ids)
-        else:
-            for saver, loader in _ring(ids):
-                where = name if nodes[saver] == nodes[loader] else "prefix from another node"
-                yield Check("pool", where, Pin(loader, prefix=prefix, pool=nodes[saver]), saver, prefix + 2)
+            continue
+        room = fleet.room(*ids)
+        prefix = _prefix(spec.block, room - PAST_PREFIX, min(_POOLED, room // 3))
+        tokens = prefix + PAST_PREFIX
+        if tokens > room:
+            yield _too_long(name, tokens, room, ids)
+            continue
+        for saver, loader in _ring(ids):
+            where = name if nodes[saver] == nodes[loader] else "prefix from another node"
+            yield Check("pool", where, Pin(loader, prefix=prefix, pool=nodes[saver]), saver, tokens)
 
 
 def _media(fleet: FleetFacts) -> Iterator[Check | Skip]:
-    """First with no hand-off, so that a failure is the encoder's. Then through all stages."""
+    """Checks each modality first with no hand-off, so that a failure is the encoder's, then through all stages."""
     encoders, prefills, decodes = fleet.ids("encoder"), fleet.ids("prefill"), fleet.ids("decode")
     if encoders and not fleet.modalities:
         yield Skip("media", "the model takes no image, audio or video", tuple(encoders))
@@ -164,7 +190,10 @@ def _media(fleet: FleetFacts) -> Iterator[Check | Skip]:
 
 
 def _prefix(block: int, room: int, wanted: int) -> int:
-    """Two blocks or more if they fit, since a draft model cannot reuse the last."""
+    """Returns a prefix length in whole blocks: about `wanted` tokens, within `room`, but at least one block.
+
+    It takes two blocks or more if they fit, since a draft model cannot reuse the last one.
+    """
     return max(1, min(max(2, wanted // block), room // block)) * block
 
 
@@ -174,6 +203,7 @@ def _too_long(name: str, tokens: int, room: int, workers: tuple[str, ...]) -> Sk
 
 
 def _ring(workers: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Pairs each worker with the next, and the last with the first."""
     return zip(workers, (*workers[1:], workers[0]), strict=True)
 
 

@@ -45,6 +45,7 @@ def redacted(report: dict[str, Any], secrets: Iterable[str]) -> dict[str, Any]:
 
 
 def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
+    """Yields each value that lies under a secret's name, at any depth. `secret` says that `value` itself does."""
     if isinstance(value, dict):
         for name, item in value.items():
             yield from secrets_in(item, secret=secret or _is_secret(name, item))
@@ -56,14 +57,14 @@ def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
 
 
 def _is_secret(name: str, value: Any) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # of a name in camel case
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # splits a name in camel case
     if name in ("PWD", "OLDPWD", "pass_config"):  # the shell's folders, and vLLM's compiler passes
         return False
     return bool(_SECRET_NAME.search(words)) and not isinstance(value, bool | None)
 
 
 def _parsed(text: str) -> Any:
-    """vLLM takes a section of arguments as JSON text too."""
+    """Returns the object that `text` spells in JSON, if any, since vLLM takes nested arguments as JSON text too."""
     try:
         return json.loads(text) if text.lstrip().startswith("{") else None
     except ValueError:

@@ -40,6 +40,7 @@ def build(
     config: Config,
     seconds: float,
 ) -> dict[str, Any]:
+    """Returns the report as JSON-ready data, with secrets hidden. Blocks on a call to Ray."""
     accelerators = {node["NodeID"]: node["Labels"].get("ray.io/accelerator-type") for node in ray.nodes()}
 
     def worker(w: m.Member) -> dict[str, Any]:

@@ -18,11 +18,12 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, expect
 
 _TRIES = 3  # of a check whose KV other traffic has pushed out
-_SIDE_BY_SIDE = 64
+_SIDE_BY_SIDE = 64  # the most checks that run at once
+_PASSES_AFTER_NEAR_MISS = 2
 
 
 async def verify(app: Any, membership: Membership, config: Config) -> dict[str, Any]:
-    """`app` is vLLM's API layer."""
+    """Runs all checks on the workers that are ready, through `app`, vLLM's API layer. Returns the report."""
     clock, members = asyncio.get_running_loop().time, membership.members
     began, sender = clock(), Sender(app, config.api_key)
     answers = await asyncio.gather(*(_describe(membership, worker) for worker in members.workers))
@@ -41,6 +42,7 @@ async def verify(app: Any, membership: Membership, config: Config) -> dict[str, 
 
 
 async def _describe(membership: Membership, worker: m.Member) -> m.Description | None:
+    """Returns the worker's account of its engine, or None if it is not ready or does not answer."""
     with suppress(CallError):
         if worker.state == "ready" and worker.address:
             return expect(m.Description, await membership.peers.call(worker.address, m.Describe(), timeout=60))
@@ -48,7 +50,10 @@ async def _describe(membership: Membership, worker: m.Member) -> m.Description |
 
 
 def _readiness(worker: m.Member, fleet: plan.FleetFacts) -> Result | Skip:
-    """One that comes or goes is no fault, unless it leaves its whole role unchecked."""
+    """Judges a worker that gave no description, and so is in no check.
+
+    A failed or silent worker fails. A draining one is skipped, and so is a starting one if its role has a ready worker.
+    """
     name, workers = "worker is ready", (worker.id,)
     if worker.state in ("ready", "failed"):
         return Result(
@@ -61,7 +66,7 @@ def _readiness(worker: m.Member, fleet: plan.FleetFacts) -> Result | Skip:
 
 
 def _unproven(outcomes: Sequence[Result | Skip], fleet: plan.FleetFacts) -> list[Result]:
-    """A worker fails if all its checks were skipped, or an encoder that nothing has passed would leave all green."""
+    """Fails each worker whose checks were all skipped, so that a report cannot pass with an untested worker."""
     checked = {worker for outcome in outcomes if isinstance(outcome, Result) for worker in outcome.workers}
     reasons = {worker: skip.reason for skip in outcomes if isinstance(skip, Skip) for worker in skip.workers}
     return [
@@ -87,6 +92,7 @@ class _Runner:
         self._turns = asyncio.Semaphore(_SIDE_BY_SIDE)
 
     async def run(self, checks: Sequence[Check]) -> list[Result | Skip]:
+        """Returns each check's outcome, in order. The whole requests run first: their noise sets the tolerance."""
         outcomes = await self._in_rounds([check for check in checks if check.kind == "whole"])
         noise = [o.distance for o in outcomes.values() if isinstance(o, Result) and o.distance is not None]
         self._tolerance = logprobs.tolerance(self._floor, noise)
@@ -105,7 +111,8 @@ class _Runner:
         return outcomes
 
     async def _outcome(self, check: Check) -> Result | Skip:
-        if silent := self._silent.intersection(check.workers):  # or each of its checks would wait as long
+        """Runs a check, again if other traffic disturbs it, and turns its errors into a failure or a skip."""
+        if silent := self._silent.intersection(check.workers):  # each of its checks would wait for the timeout again
             return Skip(check.name, f"{min(silent)} gave no answer to an earlier check", check.workers)
         for _ in range(_TRIES):
             try:
@@ -123,19 +130,19 @@ class _Runner:
         return Skip(check.name, reason, check.workers)
 
     async def _confirmed(self, check: Check) -> Result | Skip:
-        """A near miss is forgiven only if the check then passes twice, with new prompts."""
+        """Judges a check. A near miss is forgiven only if the check then passes twice, with new prompts."""
         outcome = await self._judged(check)
         if isinstance(outcome, Result) and logprobs.is_near_miss(outcome.distance or 0, self._tolerance):
-            for _ in range(2):
+            for _ in range(_PASSES_AFTER_NEAR_MISS):
                 if not (isinstance(again := await self._judged(check), Result) and again.ok):
                     return outcome
             return again
         return outcome
 
     async def _judged(self, check: Check) -> Result | Skip:
-        split = self._cached if check.pin.prefix else self._split
-        runs = {"whole": self._whole, "pool": self._pooled}.get(check.kind, split)
-        if isinstance(answers := await runs(check), str):
+        """Runs a check once, and compares its answer with the reference's."""
+        answers = await self._answers(check)
+        if isinstance(answers, str):
             return Skip(check.name, answers, check.workers)
         ours, reference = answers
         distance = logprobs.distance(ours.steps, reference.steps)
@@ -152,26 +159,44 @@ class _Runner:
             )
         return result
 
+    async def _answers(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
+        """Sends a check's requests. Returns the answer under test and the reference's, or a reason to skip it."""
+        if check.kind == "whole":
+            return await self._whole(check)
+        if check.kind == "pool":
+            return await self._pooled(check)
+        if check.pin.prefix:
+            return await self._cached(check)
+        return await self._split(check)
+
     async def _send(self, prompt: Prompt, pin: Pin, salt: str | None = None, *, shares: bool = False) -> CheckAnswer:
+        """Sends one request, and raises if it left its route or was preempted. With `shares`, it may hit a cache."""
         answer = await self._sender.send(prompt, pin, salt)
         if answer.trace.reason == PINNED and (detour := evidence.detour(pin, answer.trace, salted_anew=not shares)):
             raise _DetourError(detour)
-        if answer.trace.preemptions:  # it then computed the KV for itself
+        if answer.trace.preemptions:  # a preempted request recomputes its KV, which would hide a bad transfer
             raise _DisturbedError(f"{pin.decode} had no room for it beside other requests")
         return answer
 
     async def _whole(self, check: Check) -> tuple[CheckAnswer, CheckAnswer]:
-        """The reference's first token joins the prompt, so other kernels compute it. A hand-off shifts one likewise."""
+        """Runs a prompt on the reference, then on the other worker with the reference's first token appended.
+
+        One side thus computes that token in a decode step, and the other within its prompt, with other kernels. A
+        hand-off does the same to the prompt's last token, so this measures the noise that a hand-off may have.
+        """
         prompt = await self._sender.text(check.tokens)
         reference = await self._send(prompt, Pin(check.reference))
-        if len(reference.steps) == 1:  # the server caps `max_tokens`
+        if len(reference.steps) == 1:  # the deployment caps `max_tokens`
             return await self._send(prompt, check.pin), reference
         ours = await self._send([*prompt, reference.steps[0].token], check.pin)
         return ours, replace(reference, steps=reference.steps[1:])
 
     async def _split(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
-        """The reference comes second. vLLM reuses the page that it freed last, so a transfer that wrote nothing would
-        otherwise find the right KV there."""
+        """Runs a prompt on the pinned route, then whole on the reference.
+
+        The order matters. vLLM reuses the page that it freed last, so after the reference, a transfer that wrote
+        nothing would find the right KV there.
+        """
         prompt = samples.chat(check.modality) if check.modality else await self._sender.text(check.tokens)
         ours = await self._send(prompt, check.pin)
         if ours.trace.reason != PINNED:
@@ -179,16 +204,16 @@ class _Runner:
         return ours, await self._send(prompt, Pin(check.reference))
 
     async def _cached(self, check: Check) -> tuple[CheckAnswer, CheckAnswer]:
-        """The second request hands over only what follows the prefix."""
+        """Caches the prefix with one request, so that a second hands over only what follows it."""
         prompt, salt = await self._sender.text(check.tokens), uuid4().hex
-        await self._send(prompt[: check.pin.prefix + 2], check.pin, salt)
+        await self._send(prompt[: check.pin.prefix + plan.PAST_PREFIX], check.pin, salt)
         ours = await self._send(prompt, check.pin, salt, shares=True)
         if not ours.trace.cached_tokens:
             raise _DisturbedError("neither worker kept the prefix until the next request")
         return ours, await self._send(prompt, Pin(check.reference))
 
     async def _pooled(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
-        """The reference saves the prefix, and the other worker has never seen it."""
+        """Has the reference save the prefix to its pool, and a worker that has never seen it load it from there."""
         prompt, salt = await self._sender.text(check.tokens), uuid4().hex
         reference = await self._send(prompt, Pin(check.reference, prefix=check.pin.prefix), salt)
         ours = await self._send(prompt, check.pin, salt, shares=True)
@@ -203,7 +228,11 @@ class _Runner:
         )
 
     async def _is_crowded(self, worker_id: str, tokens: int) -> bool:
-        """A pool declines a prefix that is worth less than all it holds, and lets saves write to half of it at most."""
+        """Whether the worker's pool may have declined a prefix of `tokens` for lack of room, which is no fault.
+
+        A pool declines a prefix that is worth less than all it holds, and lets saves write to half of it at most. So it
+        counts as crowded unless twice the prefix's size is free.
+        """
         worker = next((worker for worker in self._membership.members.workers if worker.id == worker_id), None)
         pool = worker and await self._membership.peers.ask(self._membership.pool_of(worker), m.GetStatus())
         if not (isinstance(pool, m.PoolStatus) and worker and worker.cache):

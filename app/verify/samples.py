@@ -1,4 +1,4 @@
-"""The content of the checks' requests. Each call gives another, so that no memory can hold its KV or embedding yet."""
+"""Random content for the checks' requests, new at each call, so that no cache or stale page holds its result."""
 
 import base64
 import io
@@ -19,7 +19,7 @@ _PICTURE = (224, 224)
 
 
 def text(words: int) -> str:
-    """Plain sentences, since a model is far noisier on random tokens. At least so many words."""
+    """Returns at least `words` words, in plain sentences, since a model is far noisier on random tokens."""
     pick = random.choice
     return " ".join(
         f"{pick(_PEOPLE)} {pick(_DEEDS)} {random.randint(2, 99)} {pick(_LOOKS)} {pick(_THINGS)} in {pick(_PLACES)}."
@@ -28,12 +28,14 @@ def text(words: int) -> str:
 
 
 def chat(modality: str) -> list[dict[str, Any]]:
+    """Returns the messages of a chat about one new image, audio clip or video."""
     url = {"image": _image, "audio": _audio, "video": _video}[modality]()
     item = {"type": f"{modality}_url", f"{modality}_url": {"url": url}}
     return [{"role": "user", "content": [item, {"type": "text", "text": "Describe this."}]}]
 
 
 def _tiles(form: str) -> str:
+    """Returns a picture of 3 x 3 random colours, in the file format `form`, as base64."""
     colours, encoded = np.random.default_rng().integers(0, 256, (3, 3, 3), np.uint8), io.BytesIO()
     Image.fromarray(colours).resize(_PICTURE, Image.Resampling.NEAREST).save(encoded, form)
     return base64.b64encode(encoded.getvalue()).decode()
@@ -48,7 +50,7 @@ def _video() -> str:
 
 
 def _audio() -> str:
-    """One second with four tones."""
+    """Returns one second of four random tones, as a data URL of 16-bit mono WAV."""
     rate, encoded = 16_000, io.BytesIO()
     pitch = np.repeat(np.random.default_rng().uniform(200, 2000, 4), rate // 4)
     with wave.open(encoded, "wb") as writer:

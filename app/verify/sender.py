@@ -18,7 +18,7 @@ from ray_epd.app.verify.plan import STEPS
 from ray_epd.app.vllm_api import inner_call
 from ray_epd.configs.schema import LimitsConfig
 
-_TOP = 20
+_TOP = 20  # logprobs to ask for at each step
 _TIMEOUT_S = 300.0  # an engine may compile kernels for a shape that is new to it
 
 Prompt = list[int] | list[dict[str, Any]]  # tokens, or a chat
@@ -29,10 +29,12 @@ class SendError(Exception):
 
 
 class NotAcceptedError(SendError):
-    """vLLM's API layer refused it, so it reached no worker."""
+    """vLLM's API layer refused the request, so it reached no worker."""
 
 
 class SilenceError(SendError):
+    """A request timed out while it waited for `workers`."""
+
     def __init__(self, workers: tuple[str, ...]) -> None:
         super().__init__(f"{' and '.join(workers)} gave no answer in {_TIMEOUT_S:g} s")
         self.workers = workers
@@ -46,19 +48,21 @@ class CheckAnswer:
 
 class Sender:
     def __init__(self, app: Any, key: str | None) -> None:
-        """Takes vLLM's own application. The `limits` are for clients, whose load must not fail a check."""
+        """`app` is vLLM's, without `Guard`. Checks get their own capacity, so that clients' load cannot fail them."""
         self._app, self._key, self._capacity = app, key, Capacity(LimitsConfig())
         self._model = app.state.vllm_config.model_config
         self._top = _TOP if self._model.max_logprobs < 0 else min(_TOP, self._model.max_logprobs)
 
     def modalities(self) -> list[str]:
-        """A video takes an image's way, so it is sent only to a model that takes nothing else."""
+        """Returns the kinds of media to check. Video travels as images do, so it is checked only as a last resort."""
         processor = self._app.state.engine_client.renderer.mm_processor
         limits = processor.info.allowed_mm_limits if processor else {}
-        taken = {"image" if kind == "vision_chunk" else kind for kind, limit in limits.items() if limit}  # as Kimi has
+        # Kimi's models take images under the name "vision_chunk".
+        taken = {"image" if kind == "vision_chunk" else kind for kind, limit in limits.items() if limit}
         return [kind for kind in ("image", "audio") if kind in taken] or (["video"] if "video" in taken else [])
 
     async def text(self, tokens: int) -> list[int]:
+        """Returns a new random prompt of `tokens` token ids."""
         if self._model.skip_tokenizer_init:
             return random.choices(range(self._model.get_vocab_size() // 2), k=tokens)
         with Exchange(self._capacity):
@@ -68,12 +72,16 @@ class Sender:
         return list(json.loads(reply)["tokens"][:tokens])
 
     async def send(self, prompt: Prompt, pin: Pin, salt: str | None = None) -> CheckAnswer:
-        """Without a salt, it shares no cache with any other request. It names no model, so no adapter applies."""
+        """Generates a few greedy tokens on the route `pin`, and returns their logprobs and trace. Raises SendError.
+
+        Without a `salt`, the request shares no cache with any other. It names no model, so no adapter applies.
+        """
         body = {"max_tokens": STEPS, "temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
         chat = not isinstance(prompt[0], int)
-        path = "/v1/chat/completions" if chat else "/v1/completions"
-        asked = {"messages": prompt, "logprobs": True, "top_logprobs": self._top}
-        asked = asked if chat else {"prompt": prompt, "logprobs": self._top}
+        if chat:
+            path, asked = "/v1/chat/completions", {"messages": prompt, "logprobs": True, "top_logprobs": self._top}
+        else:
+            path, asked = "/v1/completions", {"prompt": prompt, "logprobs": self._top}
         with Exchange(self._capacity) as exchange:
             exchange.pin, trace = pin, exchange.trace
             try:
@@ -87,9 +95,11 @@ class Sender:
         if status != HTTPStatus.OK:
             raise SendError(trace.error or _message(reply))
         logprobs = json.loads(reply)["choices"][0]["logprobs"]
-        if not (found := logprobs and (_chat_steps if chat else _completion_steps)(logprobs)):
+        read_steps = _chat_steps if chat else _completion_steps
+        steps = read_steps(logprobs) if logprobs else []
+        if not steps:
             raise SendError(f"{pin.decode} answered without logprobs")
-        return CheckAnswer(found, trace)
+        return CheckAnswer(steps, trace)
 
     async def _post(self, path: str, body: object) -> tuple[int, bytes]:
         """Call within an Exchange, against which the API layer counts a request's work."""
@@ -109,7 +119,7 @@ def _chat_steps(logprobs: dict[str, Any]) -> list[Step]:
 
 
 def _step(token: str, top: dict[str, float | None]) -> Step:
-    """JSON has no NaN, so it comes as null."""
+    """Reads tokens that are named `token_id:N`. A null logprob stands for NaN, which JSON cannot spell."""
     ids = {int(name.removeprefix("token_id:")): float("nan") if value is None else value for name, value in top.items()}
     return Step(int(token.removeprefix("token_id:")), ids)
 
