@@ -41,6 +41,7 @@ class Worker:
         """Sets the environment that the server and the engine will inherit."""
         self._spec, self._one_call_at_a_time, self._forks = spec, asyncio.Lock(), False
         self._server: WorkerServer  # from `configure` on
+        self._front_end_config: bytes
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
             # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
