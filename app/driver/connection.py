@@ -44,7 +44,7 @@ def over_http(url: str, key: str | None, timeout: aiohttp.ClientTimeout = _TIMEO
                 async for part in reply.content.iter_any():
                     yield reply.status, part
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise RequestError(None, f"no answer from {url}: {error or 'timed out'}") from None
+            raise RequestError(None, f"no answer from {url}: {str(error) or 'timed out'}") from None
 
     return channel
 

@@ -37,4 +37,7 @@ class KeyGuard:
 
     def _has_key(self, scope: Scope) -> bool:
         scheme, _, key = Headers(scope=scope).get("Authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and any(hmac.compare_digest(key.encode(), ours) for ours in self._keys)
+        # Starlette reads a header as Latin-1. Clients send a key that is not ASCII either so, or as UTF-8.
+        readings = (key.encode(), key.encode("latin-1"))
+        matches = [hmac.compare_digest(reading, ours) for reading in readings for ours in self._keys]
+        return scheme.lower() == "bearer" and any(matches)

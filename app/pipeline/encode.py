@@ -23,7 +23,7 @@ from ray_epd.connectors.rpc.wire import Call, CallError, expect
 _CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
 
 
-class _Claim(NamedTuple):
+class _OpenClaim(NamedTuple):
     """Our turn to encode one item. Others who want it wait until the call is closed."""
 
     connector: m.Address  # the one that keeps the queue for this key
@@ -39,7 +39,7 @@ class Media:
         self._case, self._attempt = case, attempt
         self._dispatcher, self._request, self._trace, self._held = dispatcher, request, trace, held
         self._membership = dispatcher.membership
-        self._claims: dict[str, _Claim] = {}
+        self._claims: dict[str, _OpenClaim] = {}
         self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
 
     @property
@@ -98,7 +98,7 @@ class Media:
         home = max(connectors, key=lambda connector: crc32((connector.node + key).encode())).address
         with suppress(CallError):
             claim = self._held.enter_context(await self._membership.peers.open(home, m.Claim(key)))
-            self._claims[key] = _Claim(home, claim)
+            self._claims[key] = _OpenClaim(home, claim)
             # The last claimant says where it put the item, which our cache index may not have heard yet.
             announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
             pools = [c.address for c in connectors if c.address == announced] + self._membership.view.pools_with(key)

@@ -185,7 +185,7 @@ def test_a_refusal_and_its_preflight_follow_vllms_cors_flags(api, allowed):
     assert (status, headers.get("access-control-allow-origin")) == (200 if allowed else 400, allowed)
 
 
-@pytest.mark.parametrize(("key", "status"), [("cl\xe9", 200), ("cl\xe8", 401), ("cl\xc3\xa9", 401)])
-def test_a_key_in_latin_1_is_the_same_key_behind_serve(key, status):
+@pytest.mark.parametrize(("key", "status"), [("cl\xe9", 200), ("cl\xe8", 401), ("cl\xc3\xa9", 200)])
+def test_a_key_in_latin_1_or_utf_8_is_the_same_key_behind_serve(key, status):
     app = latin_headers.AsUtf8(latin_headers.Restored(KeyGuard(echo, ["cl\xe9"])))
     assert asyncio.run(call(app, authorization=f"Bearer {key}"))[0] == status
