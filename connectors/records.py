@@ -12,7 +12,7 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Address(Record, frozen=True):
-    """One start of one server. The token is its password, and tells it from a later server on the same port."""
+    """Where one run of a process takes calls. The token is its password, and tells it from a later one on that port."""
 
     host: str
     port: int
@@ -42,7 +42,7 @@ class Speeds(Record, frozen=True):
 
 
 class Usage(Record, frozen=True):
-    """Means over the last few seconds."""
+    """How loaded a worker is. All but `busy_seconds` are means over the last few seconds."""
 
     busy: float = 0.0  # the share of the time in which the engine had work
     queued: float = 0.0  # jobs without a first result, beyond the one that is being computed

@@ -1,4 +1,7 @@
-"""Which addresses media may be fetched from. Checked as each socket is made, so names and redirects cannot fool it."""
+"""Which addresses media may be fetched from.
+
+The address is checked as each socket is made, so neither a host name nor a redirect can get around the check.
+"""
 
 import asyncio
 import socket
@@ -26,6 +29,7 @@ def is_loopback(host: str | None) -> bool:
 
 
 def is_allowed(host: str, networks: Sequence[Network]) -> bool:
+    """Whether this IP address is public, or in one of `networks`. IPv4 that is wrapped in IPv6 is judged as IPv4."""
     address = ip_address(host.partition("%")[0])
     if isinstance(address, IPv6Address):
         translated = IPv4Address(int(address) & 0xFFFF_FFFF) if address in _NAT64 else None
@@ -34,7 +38,10 @@ def is_allowed(host: str, networks: Sequence[Network]) -> bool:
 
 
 class _Resolver(aiohttp.abc.AbstractResolver):
-    """A lookup cannot be cancelled, so a few slow names would fill the loop's own threads, which other work needs."""
+    """Looks names up on threads of its own.
+
+    A lookup cannot be cancelled, so a few slow names would fill the event loop's threads, which other work needs.
+    """
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_LOOKUPS_AT_ONCE, "lookup")
@@ -58,7 +65,10 @@ class _Resolver(aiohttp.abc.AbstractResolver):
 def guarded_session(
     networks: Sequence[Network], resolver: aiohttp.abc.AbstractResolver | None = None
 ) -> aiohttp.ClientSession:
-    """It uses no HTTP proxy, which would hide the real address, and keeps no cookies between users."""
+    """Returns a session that raises RefusedError instead of connecting to an address that is not allowed.
+
+    It uses no HTTP proxy, which would hide the real address, and keeps no cookies between users.
+    """
 
     def open_socket(target: Any) -> socket.socket:
         family, kind, protocol, _, (host, *_) = target
@@ -67,6 +77,6 @@ def guarded_session(
         return socket.socket(family, kind, protocol)
 
     resolver = resolver or _Resolver()
-    # aiohttp's limit on connections would let one client's slow URLs hold up all others. Each request has its own.
+    # A limit on all connections would let one client's slow URLs hold up the others. `Downloads` limits each request.
     connector = aiohttp.TCPConnector(limit=0, resolver=resolver, socket_factory=open_socket, happy_eyeballs_delay=None)
     return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def reserve(nbytes: int) -> None:
-    """Reserves memory for the current request from within vLLM's handlers, which answer 500 to errors of ours."""
+    """Reserves memory for the current request. A refusal is raised as vLLM's error, as ours would become a 500."""
     from vllm.exceptions import GracefulHTTPError  # the proxy imports this module before vLLM
 
     try:
@@ -42,7 +42,7 @@ class _MissError(ValueError):
 
 
 class MediaCache:
-    """It has nothing, and finds nothing, until it is attached."""
+    """This replica's processor cache, shared with the other replicas. Until `attach`, it has and finds nothing."""
 
     def __init__(self, membership: Membership, host: str) -> None:
         """Other replicas reach this one at `host`."""
@@ -50,12 +50,16 @@ class MediaCache:
         self._cache: Any = None
 
     async def attach(self, renderer: Any) -> None:
-        """Hooks into vLLM's renderer, which owns the cache."""
+        """Starts to serve the other replicas, and patches vLLM's renderer to borrow from them when its cache misses.
+
+        Does nothing if vLLM's processor cache is turned off.
+        """
         if renderer.mm_processor_cache is None:
             return
         self._address = await listen(self._host, self._lend)
         self._cache, self._thread = renderer.mm_processor_cache, renderer._mm_executor
-        # /render and /tokenize have a cache of their own, since vLLM's first may mirror its engine's. Here it does not.
+        # vLLM gives /render and /tokenize a second cache, since its main one may have to mirror one in the engine.
+        # Our engines have none, so all routes can share the main one.
         renderer._mm_processor_only_cache = self._cache
         processor = renderer.mm_processor
         find_missing, process = processor._get_cache_missing_items, renderer._process_multimodal_async
@@ -64,8 +68,13 @@ class MediaCache:
             try:
                 return find_missing(cache=cache, mm_data_items=mm_data_items, mm_hashes=mm_hashes)
             except ValueError as error:
-                items = [(h, mm_data_items[kind][i]) for kind, hs in mm_hashes.items() for i, h in enumerate(hs)]
-                raise _MissError(error, [name for name, data in items if data is None]) from None
+                without_data = [
+                    name
+                    for modality, names in mm_hashes.items()
+                    for index, name in enumerate(names)
+                    if mm_data_items[modality][index] is None
+                ]
+                raise _MissError(error, without_data) from None
 
         async def process_or_borrow(*args: Any, **options: Any) -> Any:
             try:
@@ -79,7 +88,7 @@ class MediaCache:
         renderer._process_multimodal_async = process_or_borrow
 
     def whereabouts(self, name: bytes) -> m.MediaAt | None:
-        """This replica's answer to the fleet, if it has the item."""
+        """Answers the fleet's FindMedia: where to read the item if this replica has it, or else None."""
         return m.MediaAt(self._address) if self._has(name.decode(errors="surrogatepass")) else None
 
     async def borrow(self, hashes: Iterable[str]) -> bool:
@@ -99,7 +108,7 @@ class MediaCache:
         return await self._on_its_thread(self._item, name) if await self.borrow([name]) else None
 
     async def keep(self, name: str, item: Any) -> None:
-        """Takes an item that was processed elsewhere, in place of any other of that name."""
+        """Caches an item that a client sent already processed, in place of any other of that name."""
         if self._cache is not None:
             await self._on_its_thread(self._replace, name, item)
 
@@ -114,6 +123,7 @@ class MediaCache:
         return self._cache is not None and self._cache.is_cached_item(name)
 
     async def _read(self, name: str) -> bytes | None:
+        """Returns the pickled item from whichever replica has it, or None."""
         sent = name.encode(errors="surrogatepass")  # a client's `uuid` may be any text
         if not isinstance(found := await self._membership.ask_fleet(m.FindMedia(sent)), m.MediaAt):
             return None
@@ -136,5 +146,5 @@ class MediaCache:
         self._cache.get_and_update_item(pickle.loads(pickled), name)
 
     async def _on_its_thread(self, work: Callable[..., T], *args: Any) -> T:
-        """Only one thread may change vLLM's cache."""
+        """Runs `work` on the thread of vLLM's processor, the only one that may change the cache."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)

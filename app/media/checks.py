@@ -1,4 +1,4 @@
-"""What an engine takes for granted about a media item that a client, and not the model's processor, has made."""
+"""Checks embeddings and processed items that a client has made. An engine trusts them as it does its processor's."""
 
 import math
 from typing import Any
@@ -12,14 +12,17 @@ _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 
 
 def embedding_width(model: Any) -> int:
-    """Qwen3-VL and its kin append the features of some inner vision layers ("deepstack") to each embedding."""
+    """The width of a picture's or video's embeddings.
+
+    Qwen3-VL and related models append the features of some inner vision layers ("deepstack") to each embedding.
+    """
     whole = getattr(model.hf_config, "thinker_config", model.hf_config)
     inner = getattr(getattr(whole, "vision_config", None), "deepstack_visual_indexes", None) or ()
     return int(model.get_inputs_embeds_size()) * (1 + len(inner))
 
 
 class MediaChecks:
-    """Each check returns what is wrong with an item that stands for so many `tokens`, or None."""
+    """Each `of_` method returns what is wrong with an item that fills `tokens` tokens of the prompt, or None."""
 
     def __init__(self, model: Any) -> None:
         whole = getattr(model.hf_config, "thinker_config", model.hf_config)
@@ -32,7 +35,7 @@ class MediaChecks:
 
     @staticmethod
     def embeddings_of(modality: str, item: Any) -> list[Any]:
-        """Empty unless the item is a ready embedding. Some models take one in several parts."""
+        """Returns the item's embeddings, which some models take in several parts. Empty if it is not given as such."""
         name = "embedding" if modality == "prompt_embeds" else f"{modality}_embeds"
         if name not in item:
             return []
@@ -40,6 +43,7 @@ class MediaChecks:
         return list(given) if isinstance(given, list | tuple) and given else [given]
 
     def of_embeddings(self, modality: str, item: Any, tokens: int) -> str | None:
+        """Checks the type, width and number of the item's embeddings. An item that has none passes."""
         if not (parts := self.embeddings_of(modality, item)):
             return None
         if modality == "prompt_embeds" and self._vision_width != self._text_width:
@@ -57,7 +61,10 @@ class MediaChecks:
         return self._of_grid(modality, item, tokens) if has_grid else None
 
     def of_processed(self, modality: str, item: Any, tokens: int) -> str | None:
-        """Each family of models has fields of its own. Only those of Qwen's pictures and videos are known here."""
+        """Checks an item that claims to be the processor's output.
+
+        Each family of models has fields of its own. Beyond embeddings, only Qwen's pictures and videos are checked.
+        """
         if not item:
             return "it has no fields"
         if problem := self.of_embeddings(modality, item, tokens):
@@ -69,15 +76,19 @@ class MediaChecks:
         if self.embeddings_of(modality, item):
             return None
         vision, name = self._vision, _PIXELS[modality]
-        patch = getattr(vision, "in_channels", 3) * getattr(vision, "temporal_patch_size", 2)
-        shape = (math.prod(item[f"{modality}_grid_thw"].data.tolist()), patch * getattr(vision, "patch_size", 14) ** 2)
+        channels, frames = getattr(vision, "in_channels", 3), getattr(vision, "temporal_patch_size", 2)
+        patches = math.prod(item[f"{modality}_grid_thw"].data.tolist())
+        shape = (patches, channels * frames * getattr(vision, "patch_size", 14) ** 2)  # one row for each patch
         pixels = item[name].data if name in item else None
         if not isinstance(pixels, torch.Tensor) or pixels.dtype not in (*_FLOATS, torch.uint8) or pixels.shape != shape:
             return f"`{name}` must be pixels of the shape {shape}"
         return None
 
     def finite(self, tensors: Any) -> bool:
-        """In the model's dtype. Any other value would spread through the KV cache, whose pages others use next."""
+        """Whether all floats are finite once they are in the model's dtype.
+
+        A NaN or an infinity would spread through the KV cache, whose pages other requests use next.
+        """
         floats = (t for t in json_iter_leaves(tensors) if isinstance(t, torch.Tensor) and t.is_floating_point())
         return all(tensor.to(self._dtype).isfinite().all() for tensor in floats)
 

@@ -1,7 +1,7 @@
-"""Has vLLM's decoders check our limits and reserve memory before they allocate, and refuses media with nothing in it.
+"""Has vLLM's decoders check our limits and reserve memory before they allocate, and refuses empty media.
 
-vLLM makes a decoder for each item, so changing one affects no other. They run in its pool of threads. What is
-put into a decoder refers to it only weakly: a cycle would keep the request in memory until garbage is next collected.
+vLLM makes a decoder (a `MediaIO`) for each item, so patching one affects no other. They run in its pool of threads. Our
+wrappers refer to their decoder only weakly: a cycle would keep the request in memory until the next garbage collection.
 """
 
 import io
@@ -24,6 +24,8 @@ from ray_epd.app.media.memory import Cost, PictureCosts, sound_cost, video_cost
 
 Decode = Callable[[bytes], Any]
 
+_SAMPLE_BYTES = 4  # sound is decoded to float32
+
 
 class Decoders:
     """The decoders of one conversation, which share `limits.pixels`."""
@@ -34,6 +36,7 @@ class Decoders:
         self._lock = threading.Lock()
 
     def watch(self, media_io: Any, exchange: Exchange) -> None:
+        """Patches one item's decoder, so that it measures the item and charges `exchange` before it decodes."""
         item = _DecodedItem(self, exchange, media_io)
         if isinstance(media_io, ImageMediaIO):
             item.wrap(media_io, item.picture)
@@ -43,9 +46,11 @@ class Decoders:
         elif isinstance(media_io, AudioMediaIO):
             item.wrap(media_io, item.sound)
             load_bytes = media_io.load_bytes
-            media_io.load_file = lambda path: load_bytes(path.read_bytes())  # as for the other two
+            # Files must pass through our `load_bytes` too, as those of pictures and videos do by themselves.
+            media_io.load_file = lambda path: load_bytes(path.read_bytes())
 
     def count(self, pixels: int, limit: int) -> None:
+        """Adds to the conversation's pixels, and raises RefusedError if they are then over the limit."""
         with self._lock:
             self._pixels += pixels
             if self._pixels > limit:
@@ -53,6 +58,8 @@ class Decoders:
 
 
 class _DecodedItem:
+    """What one item has been charged. `picture`, `frame`, `video` and `sound` each measure, admit and then decode."""
+
     def __init__(self, decoders: Decoders, exchange: Exchange, media_io: Any) -> None:
         self._decoders, self._exchange = decoders, exchange
         self._media_io: Any = weakref.proxy(media_io)
@@ -60,6 +67,7 @@ class _DecodedItem:
         self._while_decoding = ExitStack()
 
     def wrap(self, media_io: Any, checked: Callable[[bytes, Decode], Any]) -> None:
+        """Routes the decoder's `load_bytes` through `checked`, which gets the data and the original method."""
         decode: Callable[[], Any] = weakref.WeakMethod(media_io.load_bytes)
 
         def load_bytes(data: bytes) -> Any:
@@ -76,7 +84,7 @@ class _DecodedItem:
         return decode(data)
 
     def frame(self, data: bytes, decode: Decode) -> Any:
-        """One more of the pictures that a `video/jpeg` URL lists."""
+        """Decodes one more of the pictures that a `video/jpeg` URL lists."""
         width, height, file_format = _picture_header(data)
         frames, pixels = self._frames + 1, self._pixels + width * height
         decoding = self._decoders.pictures.of(width, height, file_format).decoding
@@ -101,10 +109,10 @@ class _DecodedItem:
         return decoded
 
     def sound(self, data: bytes, decode: Decode) -> Any:
-        sound = measure_sound(data) or Sound(samples=len(data) // 2, channels=1, rate=16_000)  # as in a plain WAV
+        sound = measure_sound(data) or Sound(samples=len(data) // 2, channels=1, rate=16_000)  # as if 16-bit mono
         # vLLM decodes no further than these, unless they are 0.
         seconds, nbytes = envs.VLLM_MAX_AUDIO_DECODE_DURATION_S or inf, envs.VLLM_MAX_AUDIO_DECODE_BYTES or inf
-        expected = int(min(sound.samples, seconds * sound.rate, nbytes / 4 / max(1, sound.channels)))
+        expected = int(min(sound.samples, seconds * sound.rate, nbytes / _SAMPLE_BYTES / max(1, sound.channels)))
         self._admit(0, 0, sound_cost(expected, sound.channels, sound.rate))
         samples, rate = decoded = decode(data)
         if samples.size == 0:
@@ -115,7 +123,11 @@ class _DecodedItem:
         return decoded
 
     def _admit(self, frames: int, pixels: int, cost: Cost) -> None:
-        """The arguments describe the whole item as it is known so far, so only their growth is counted."""
+        """Checks the limits and reserves the item's memory, or raises RefusedError.
+
+        The arguments describe the whole item as it is known so far, so a later call is charged only for their growth.
+        `cost.decoding` is held just until the next call, or until the decoder returns.
+        """
         exchange, before = self._exchange, self._reserved
         if frames > exchange.limits.frames:
             raise too_large("the number of frames", "frames", exchange.limits.frames)
@@ -137,7 +149,11 @@ def _picture_header(data: bytes) -> tuple[int, int, str | None]:
 
 @contextmanager
 def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int], None]) -> Iterator[Any]:
-    """The model's own loader, given the true length of the video, and asking before it decodes what it has chosen."""
+    """Yields the model's own video loader, changed in three ways.
+
+    It is told the video's true length, calls `admit` with the number of frames that it has chosen before it decodes
+    them, and reads again if frames were lost.
+    """
 
     class Watched(loader):  # type: ignore[misc]
         @classmethod
@@ -167,4 +183,4 @@ def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int
     try:
         yield Watched()
     finally:
-        data = b""  # a class is always part of a cycle
+        data = b""  # `Watched` closes over it, and a class lives until the next garbage collection

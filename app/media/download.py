@@ -1,4 +1,4 @@
-"""Downloads media with vLLM's timeouts and retries. Unlike vLLM, it counts what arrives, and no error holds a URL."""
+"""Downloads media with vLLM's timeouts and retries, but charges it to the request, and keeps URLs out of errors."""
 
 import asyncio
 from http import HTTPStatus
@@ -9,11 +9,11 @@ from vllm.connections import HTTPConnection, _async_retry, _is_retryable
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange, too_large
 
 _AT_ONCE = 8  # for each conversation; none waits for the connections of another
-_COPIES = 2  # as it arrives, and joined
+_COPIES = 2  # of a download in memory: the buffer that it arrives in, and the bytes made from that
 
 
 class _TransientError(RefusedError, ConnectionError):
-    """vLLM tries again after any ConnectionError, and logs its text."""
+    """A refusal that is worth another try. vLLM retries after any ConnectionError, and logs its text."""
 
 
 class Downloads(HTTPConnection):
@@ -34,7 +34,7 @@ class Downloads(HTTPConnection):
         limit = min(max_bytes or exchange.limits.body_size, exchange.limits.body_size)
 
         def make_room(size: int) -> None:
-            """A second attempt uses the room of the first."""
+            """Reserves memory for `size` bytes in all. A retry uses what the earlier tries have reserved."""
             nonlocal reserved
             if size > limit:
                 raise too_large("its size", "body_size", limit)
@@ -62,7 +62,7 @@ class Downloads(HTTPConnection):
 
 
 def _without_url(error: Exception) -> RefusedError:
-    """A URL may hold a signature or a password."""
+    """Restates a download's error without the URL, which may hold a signature or a password."""
     problem = f"its URL cannot be fetched ({type(error).__name__})"
     if isinstance(error, aiohttp.ClientResponseError) and error.status:
         problem = f"its URL answers with HTTP {error.status}"

@@ -1,4 +1,4 @@
-"""vLLM's media connector, within our limits. Whatever is wrong with an item becomes a 4xx that names it."""
+"""Fetches and decodes media as vLLM's `MediaConnector` does, but within our limits. A bad item gets a 4xx naming it."""
 
 import asyncio
 import os
@@ -21,8 +21,9 @@ from ray_epd.app.media.memory import PictureCosts
 
 
 def install(networks: Sequence[Network], renderer: Any) -> None:
+    """Has vLLM in this process load media through us, unless VLLM_MEDIA_CONNECTOR names another loader."""
     refusals.install(renderer)
-    if envs.VLLM_MEDIA_CONNECTOR != "http":  # the site has a connector of its own
+    if envs.VLLM_MEDIA_CONNECTOR != "http":  # "http" is vLLM's default
         return
     session, pictures = guarded_session(networks), PictureCosts(renderer)
     MEDIA_CONNECTOR_REGISTRY.register("ray-epd")(lambda **options: _LimitedMediaConnector(session, pictures, **options))
@@ -40,7 +41,10 @@ class _LimitedMediaConnector(MediaConnector):
         self._failure: tuple[str, HTTPStatus] | None = None
 
     async def load_from_url_async(self, url: str, media_io: Any, **options: Any) -> Any:
-        """The load is a task of its own, which ends when the client leaves or another item fails."""
+        """Loads one item, in a task that is cancelled when the client leaves or another item fails.
+
+        Once one item has failed, the loads that it cancels raise its error too, so the client sees the first cause.
+        """
         kind = type(media_io).__name__.removesuffix("MediaIO").lower()
         self._items[kind] += 1
         name, exchange = f"{kind} {self._items[kind]}", current_exchange.get()

@@ -1,4 +1,4 @@
-"""Finds the size of a video or a sound without decoding it, also where its header does not tell.
+"""Finds the size of a video or a sound without decoding it, even if its header lacks the length or has it wrong.
 
 A recorder that streams, as a browser's does, cannot go back to write the length into the header.
 """
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import cv2
 
 _LEEWAY = 2  # a header within this factor of what the file holds is believed, as vLLM believes it
+_RAW_PACKETS = -1  # as OpenCV's CAP_PROP_FORMAT: `grab` reads a packet and decodes nothing
 
 
 class Video(NamedTuple):
@@ -37,24 +38,26 @@ def opened_video(data: bytes, *parameters: int) -> Iterator[cv2.VideoCapture]:
 
 
 def measure_video(data: bytes) -> Video:
-    """Raises ValueError if it is none."""
-    with opened_video(data, cv2.CAP_PROP_FORMAT, -1) as video:
+    """Counts the video's packets to check its header. Raises ValueError if the data is not a video with frames."""
+    with opened_video(data, cv2.CAP_PROP_FORMAT, _RAW_PACKETS) as video:
         properties = (cv2.CAP_PROP_FRAME_COUNT, cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT)
         claimed, fps, width, height = map(video.get, properties)
         frames, last_ms = 0, 0.0
-        while video.grab():  # in this format, it reads a packet and decodes nothing
+        while video.grab():
             frames, last_ms = frames + 1, max(last_ms, video.get(cv2.CAP_PROP_POS_MSEC))
     if min(frames, fps, width, height) <= 0:
         raise ValueError("it is not a video with frames")
     if _near(claimed, frames):
         return Video(int(claimed), fps, int(width * height), counted=False)
-    if frames > 1 and last_ms > 0 and not _near(fps, timed := (frames - 1) / last_ms * 1000):
-        fps = timed  # frames that come at uneven times are reported at the rate of their clock, such as 1,000
+    if frames > 1 and last_ms > 0:
+        timed_fps = (frames - 1) / last_ms * 1000
+        if not _near(fps, timed_fps):  # for unevenly timed frames, OpenCV gives their clock's rate, such as 1,000
+            fps = timed_fps
     return Video(frames, fps, int(width * height), counted=True)
 
 
 def measure_sound(data: bytes) -> Sound | None:
-    """None if PyAV is absent or cannot tell. Another of vLLM's decoders may read it all the same."""
+    """Returns None if PyAV is absent or cannot tell. Another of vLLM's decoders may read the sound all the same."""
     with suppress(Exception):
         import av
 

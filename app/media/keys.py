@@ -18,16 +18,18 @@ from vllm.multimodal.hasher import MultiModalHasher
 from vllm.utils.jsontree import json_map_leaves
 from vllm.v1.engine import EngineCoreRequest
 
+_KEY_DIGITS = 40
+
 
 class MediaKeys:
     def __init__(self, config: VllmConfig) -> None:
         self._config = config
-        # One thread, so that sequences which share an item find its digest. vLLM processes items on one too.
+        # One thread, so that an item which several sequences share is hashed once. vLLM processes items on one too.
         self._thread = ThreadPoolExecutor(1, "media-keys")
         self._digests: dict[int, str] = {}  # by the id of an item, for as long as vLLM's cache or a request has it
 
     async def keyed(self, request: EngineCoreRequest) -> list[Any]:
-        """The request's media features, with our keys as their identifiers. Each must have its data."""
+        """Returns copies of the request's media features, with our keys as identifiers. Each must have its data."""
         lora, tuned = self._config.lora_config, request.lora_request
         tower = (tuned.lora_name, tuned.lora_path) if tuned and lora and lora.enable_tower_connector_lora else None
         features = []
@@ -35,7 +37,8 @@ class MediaKeys:
             digest = self._digests.get(id(feature.data))
             digest = digest or await asyncio.wrap_future(self._thread.submit(self._digest, feature.data))
             parts = (digest, feature.modality, feature.mm_position.get_num_embeds(), tower, request.cache_salt)
-            features.append(replace(feature, identifier=hashlib.sha256(ascii(parts).encode()).hexdigest()[:40]))
+            key = hashlib.sha256(ascii(parts).encode()).hexdigest()[:_KEY_DIGITS]
+            features.append(replace(feature, identifier=key))
         return features
 
     def _digest(self, item: Any) -> str:

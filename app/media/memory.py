@@ -24,15 +24,15 @@ _MODEL_SAMPLE_RATE = 16_000
 
 
 class Cost(NamedTuple):
-    """In bytes. The last two come on top of the first, but never at the same time."""
+    """An item's memory in bytes. `decoding` and `processing` come on top of `held`, but never both at once."""
 
     held: int = 0  # until the request ends: the decoded item, and then the processed one and its copy in a job
-    decoding: int = 0
-    processing: int = 0
+    decoding: int = 0  # while its decoder runs
+    processing: int = 0  # while the model's processor has it
 
 
 def video_cost(frames: int, frame_pixels: int) -> Cost:
-    """A decoder's threads keep frames of their own, and processors enlarge small frames."""
+    """Not just in proportion to the pixels: a decoder's threads keep frames, and processors enlarge small ones."""
     pixels = frames * frame_pixels
     return Cost(
         held=max(4 * pixels, 2 * _MIB * frames, _LEAST_HELD),
@@ -42,7 +42,7 @@ def video_cost(frames: int, frame_pixels: int) -> Cost:
 
 
 def sound_cost(samples: int, channels: int, rate: float) -> Cost:
-    """Most of it goes to resampling, whose input or output may be the larger."""
+    """Most of the cost is resampling, whose input or output may be the larger."""
     resampled = int(samples / rate * _MODEL_SAMPLE_RATE)
     return Cost(
         held=max(4 * samples, _LEAST_HELD),
@@ -58,13 +58,16 @@ class _ProcessorTrial(NamedTuple):
 
 
 class PictureCosts:
-    """One processor shrinks a picture to 1 MiB, and another cuts any picture into 60 MiB of tiles. So we try it."""
+    """Estimates a picture's cost from trial runs of the model's processor.
+
+    No one formula would do: one processor shrinks a picture to 1 MiB, and another cuts any into 60 MiB of tiles.
+    """
 
     def __init__(self, renderer: Any) -> None:
         self._samples = renderer._mm_executor.submit(_try_pictures, renderer.mm_processor)  # the processor's thread
 
     def of(self, width: int, height: int, file_format: str | None) -> Cost:
-        """Blocks until the processor has been tried."""
+        """Interpolates between the trials. Blocks until they have run, so do not call it on the event loop."""
         pixels = width * height + 8 * max(width, height)  # each line has a pointer, and weights for resizing
         sizes, *columns = zip(*self._samples.result(), strict=True)
         result, floats = (int(np.interp(pixels, sizes, column)) for column in columns)
@@ -75,7 +78,7 @@ class PictureCosts:
 
 
 def _try_pictures(processor: Any) -> list[_ProcessorTrial]:
-    """From a small picture up to the largest that the model takes without shrinking it."""
+    """Processes three blank pictures: small, medium, and at least the largest that the model takes unshrunk."""
     samples = []
     if processor is not None and processor.info.allowed_mm_limits.get("image"):
         try:

@@ -7,6 +7,7 @@ import numpy as np
 
 
 def install(renderer: Any) -> None:
+    """Wraps the renderer's processing of media, so that its errors give the reason, and empty sound is refused."""
     process = renderer._process_multimodal_async
 
     async def process_or_explain(prompt: Any, media: Mapping[str, Any], *args: Any, **options: Any) -> Any:
@@ -25,7 +26,7 @@ def install(renderer: Any) -> None:
 
 
 def _has_empty_sound(sounds: Any) -> bool:
-    """They come as samples, as samples with their rate, or as a list of either."""
+    """`sounds` may be an array of samples, a pair of samples and their rate, or a list of either."""
     if isinstance(sounds, list | tuple):
         return any(map(_has_empty_sound, sounds))
     return isinstance(sounds, np.ndarray) and sounds.size == 0

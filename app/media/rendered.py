@@ -13,7 +13,8 @@ from vllm.exceptions import VLLMValidationError
 from ray_epd.app.media.cache import MediaCache, reserve
 from ray_epd.app.media.checks import MediaChecks
 
-# Keeps what clients claim apart from what the processor has made. No client's text may hold a lone surrogate.
+# Starts the cache name of an item that a client sent ready-made, so that it never replaces one that the processor has
+# made. No client can forge such a name, since a request's text may not hold a lone surrogate.
 _CLAIMED = "\ud800"
 _COPIES_OF_AN_ITEM = 3  # in base64, as bytes, and as tensors
 
@@ -23,7 +24,7 @@ class RenderedMedia:
         self._cache, self._checks = cache, checks
 
     def attach(self, route: Any) -> None:
-        """Goes in front of vLLM's handler of the route."""
+        """Wraps vLLM's handler of the route, so that each request's media is completed and checked first."""
         serve = route.serve_tokens
         processor = route.renderer.mm_processor
         self._limits = processor.info.allowed_mm_limits if processor else {}
@@ -36,6 +37,7 @@ class RenderedMedia:
         route.serve_tokens = complete_and_serve
 
     async def _complete(self, features: Any, prompt: list[int]) -> None:
+        """Checks every item, and fills `features.kwargs_data` with those that came as a hash alone."""
         data = features.kwargs_data or {kind: [None] * len(hashes) for kind, hashes in features.mm_hashes.items()}
         references = getattr(features, "kwargs_refs", None) or {}  # from vLLM 0.35 on, which loads and checks those
         for modality, hashes in features.mm_hashes.items():
@@ -51,15 +53,20 @@ class RenderedMedia:
         features.kwargs_data = data
 
     async def _checked(self, modality: str, name: str, sent: str | None, tokens: int) -> str:
-        """The item's data, as the route takes it."""
+        """Returns the item's encoded data: as `sent`, which is then cached, or from the cache if none was sent.
+
+        Raises ValueError if the item is not to be found, or the model could not take it.
+        """
         claimed = f"{_CLAIMED}{modality} {tokens} {name}"
         if sent is not None:
             item = await asyncio.to_thread(_decode, sent)
         elif (item := await self._cache.item(name) or await self._cache.item(claimed)) is None:
             raise ValueError("it has no `kwargs_data`, and no item with its hash is cached; send it with its data")
-        if not (
-            self._limits.get(modality) or (modality in self._limits and self._checks.embeddings_of(modality, item))
-        ):
+        # A modality whose limit is 0 may still be given as embeddings.
+        takes_it = self._limits.get(modality) or (
+            modality in self._limits and self._checks.embeddings_of(modality, item)
+        )
+        if not takes_it:
             raise ValueError("the model takes no such items")
         if problem := self._checks.of_processed(modality, item, tokens):
             raise ValueError(problem)

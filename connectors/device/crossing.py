@@ -18,7 +18,10 @@ CHUNK_BYTES = 32 << 20  # a copy in progress takes about this much device memory
 
 
 def copy(source: Memory, target: Memory, batches: Iterable[Copies]) -> int:
-    """Returns the bytes copied. When it returns or raises, neither memory is touched any more.
+    """Carries out the copies, blocking, and returns their bytes.
+
+    When it returns, any stream may read the targets. When it returns or raises, neither memory is touched any more. It
+    does not wait for the model's kernels, so the caller must first wait for those that use the same bytes.
 
     Call it from a thread that has entered a SideStream. A batch is quickest if it touches few regions of the device.
     """
@@ -45,6 +48,8 @@ def copy(source: Memory, target: Memory, batches: Iterable[Copies]) -> int:
 
 
 def _download(device: Memory, host: Memory, chunks: Iterable[Copies]) -> None:
+    """Queues each chunk's copy to pinned memory, and meanwhile unpacks the chunk before it."""
+
     def unpack(chunk: Copies, pinned: torch.Tensor, arrived: torch.Event | None) -> None:
         wait(arrived)
         _scatter(pinned, host, chunk.target, chunk.size)
@@ -66,6 +71,7 @@ def _download(device: Memory, host: Memory, chunks: Iterable[Copies]) -> None:
 
 
 def _upload(host: Memory, device: Memory, chunks: Iterable[Copies]) -> None:
+    """Packs each chunk into pinned memory while the device takes the chunk before it. The last is only queued."""
     previous = None
     for chunk in (_by_address(chunk, chunk.target) for chunk in chunks):
         pinned = pinned_bytes(chunk.nbytes, device.device)
@@ -79,7 +85,10 @@ def _upload(host: Memory, device: Memory, chunks: Iterable[Copies]) -> None:
 
 
 def _by_address(chunk: Copies, on_device: Ints) -> Copies:
-    """Packed in the device's order, each region takes one kernel, and any reordering within pages is the host's."""
+    """Sorts the pieces by their address on the device.
+
+    Each region of the device then takes one kernel, and any reordering within pages is done in host memory.
+    """
     return chunk[np.argsort(on_device)]
 
 

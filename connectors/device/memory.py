@@ -18,10 +18,11 @@ _WIDE_ROW = 4096  # pieces that are multiples of this move together, whatever th
 
 
 class Memory:
-    """The bytes behind some tensors, all on one device.
+    """The bytes behind some tensors, all on one device. It keeps them allocated.
 
-    `regions` gives the size of each stretch by its address: one for each storage, from its lowest view to the end of
-    its highest. Ascend registers only memory that starts on 2 MiB, and vllm-ascend aligns the views, not the storages.
+    `regions` gives the size of each stretch by its address. There is one for each storage, from its lowest view to the
+    end of its highest. A region is not the whole storage because Ascend registers only memory that starts on 2 MiB, and
+    vllm-ascend aligns the views, not the storages.
     """
 
     def __init__(self, caches: Iterable[Cache]) -> None:
@@ -36,29 +37,35 @@ class Memory:
         self._starts, self._sizes = np.array(list(self.regions)), np.array(list(self.regions.values()))
 
     def at(self, address: int, nbytes: int) -> torch.Tensor:
-        """A view of these bytes."""
+        """Returns a view of these bytes. Raises ValueError unless they lie within one region."""
         region = int(self._locate(np.array([address]), np.array([nbytes]))[0])
         return self._bytes[region].narrow(0, int(address - self._starts[region]), int(nbytes))
 
     def copy_from(self, source: "Memory", copies: Copies) -> None:
-        """Queues the copies on this thread's stream: a kernel or two for each region that they touch.
+        """Queues the copies on this thread's stream. On a device, they are done only after `wait(mark(device))`.
 
-        Both memories are on the same device. Needs scratch memory of at most the size of the copies.
+        Both memories are on the same device. A large piece gets a copy call of its own. The small ones take a kernel or
+        two for each region that they touch, and scratch memory of at most their size.
         """
         copies = copies.joined()
-        pairs = source._locate(copies.source, copies.size) * len(self._bytes) + self._locate(copies.target, copies.size)
+        from_regions, to_regions = source._locate(copies.source, copies.size), self._locate(copies.target, copies.size)
+        region_pairs = from_regions * len(self._bytes) + to_regions  # one number for each pair
         large = copies.size >= (_LARGE_ON_CPU if self.device.type == "cpu" else _LARGE_ON_DEVICE)
         for i in np.flatnonzero(large):
             self.at(copies.target[i], copies.size[i]).copy_(source.at(copies.source[i], copies.size[i]))
 
+        # Small pieces move together, as rows of one table, if they have the same regions and the same grain. The grain
+        # is the largest power of two that divides the size, so that a few odd pieces do not narrow everyone's rows.
         small = copies[~large]
-        kinds = pairs[~large] * (_WIDE_ROW + 1) + np.minimum(small.size & -small.size, _WIDE_ROW)
+        grains = np.minimum(small.size & -small.size, _WIDE_ROW)
+        kinds = region_pairs[~large] * (_WIDE_ROW + 1) + grains  # one number for each pair of regions and grain
         tables = [table for kind in np.unique(kinds) for table in _as_tables(source, self, small[kinds == kind])]
         indexes = _uploaded([table.chosen for table in tables], self.device)
-        for i in range(0, len(tables), 2):
+        for i in range(0, len(tables), 2):  # each source table is followed by its target
             _move_rows(tables[i].rows, indexes[i], tables[i + 1].rows, indexes[i + 1])
 
     def _locate(self, addresses: Ints, sizes: Ints) -> Ints:
+        """Returns the index of the region that each piece lies in."""
         regions = np.searchsorted(self._starts, addresses, "right") - 1
         if (regions < 0).any() or (addresses + sizes > (self._starts + self._sizes)[regions]).any():
             raise ValueError("a copy reaches outside the cache")
@@ -81,18 +88,24 @@ def _span(views: list[torch.Tensor]) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class _Table:
-    """One side of some copies as rows of equal width. It is contiguous, or Ascend would first copy all of it."""
+    """One side of some copies, viewed as rows of equal width.
+
+    `rows` also covers the bytes between the pieces. It must be contiguous, or Ascend would first copy all of it.
+    """
 
     rows: torch.Tensor
-    chosen: Ints | None  # None: all of them, in order
+    chosen: Ints | None  # the rows that take part; None for all of them, in order
 
 
 def _as_tables(source: Memory, target: Memory, copies: Copies) -> tuple[_Table, _Table]:
-    """With the widest rows that fit all pieces. The pieces lie in one region on each side."""
+    """Returns the source's table and the target's, with the widest rows that fit all pieces.
+
+    The pieces must lie in one region on each side.
+    """
     width = int(np.gcd.reduce(np.concatenate((copies.size, np.diff(copies.source), np.diff(copies.target)))))
     alignment = width | int(copies.source[0]) | int(copies.target[0])
     word = torch.int32 if alignment % 4 == 0 else torch.uint8
-    counts = copies.size // width
+    counts = copies.size // width  # the rows in each piece; with counts of 2 and 3, `within_piece` is 0 1 0 1 2
     within_piece = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
     def table(memory: Memory, addresses: Ints) -> _Table:
@@ -106,12 +119,12 @@ def _as_tables(source: Memory, target: Memory, copies: Copies) -> tuple[_Table, 
 
 
 def _uploaded(indexes: list[Ints | None], device: torch.device) -> list[torch.Tensor | None]:
-    """All in one copy, which is queued and not waited for."""
+    """Returns the indexes as tensors on the device. They all go in one copy, which is queued and not waited for."""
     given = [index for index in indexes if index is not None]
     if not given:
         return [None] * len(indexes)
     lengths = [0 if index is None else len(index) for index in indexes]
-    on_host = pinned_bytes(sum(lengths) * 8, device).view(torch.int64)
+    on_host = pinned_bytes(sum(lengths) * torch.int64.itemsize, device).view(torch.int64)
     np.concatenate(given, out=on_host.numpy())
     on_device = on_host.to(device, non_blocking=True)
     return [on_device[end - n : end] if n else None for n, end in zip(lengths, accumulate(lengths), strict=True)]
@@ -120,6 +133,7 @@ def _uploaded(indexes: list[Ints | None], device: torch.device) -> list[torch.Te
 def _move_rows(
     source: torch.Tensor, from_rows: torch.Tensor | None, target: torch.Tensor, to_rows: torch.Tensor | None
 ) -> None:
+    """Does `target[to_rows] = source[from_rows]`, where None stands for all rows."""
     if to_rows is None:
         if from_rows is None:
             target.copy_(source)

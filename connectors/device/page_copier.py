@@ -26,7 +26,8 @@ class Pages:
 class PageCopier:
     """Make it on the model's thread. Saves and loads have a stream and a thread each, so no load waits for a save.
 
-    Both start when the event `after` has passed, and their futures give the bytes copied.
+    A copy starts when the event `after` has passed, and its future gives the bytes copied. Keep the pool's pages leased
+    until that future is done; from then on neither cache nor pool is touched, even if the copy failed.
     """
 
     def __init__(self, cache: Memory) -> None:

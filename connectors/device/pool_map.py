@@ -1,4 +1,4 @@
-"""The node's pool as one of a rank's memories."""
+"""Maps the node's pool into a rank's process, as a tensor of bytes."""
 
 import mmap
 import threading
@@ -13,7 +13,7 @@ _IDLE_S = 60.0
 class PoolMap:
     """Keeps the pool mapped between copies, since a new mapping costs a page fault for every 4 KiB.
 
-    When copies stop it lets go, or it would keep the memory of a pool whose actor has died.
+    It unmaps a pool that has been idle for a while. Otherwise it would keep the memory of a connector that has died.
     """
 
     def __init__(self) -> None:
@@ -22,7 +22,10 @@ class PoolMap:
         self._used_at = 0.0
 
     def open(self, path: str) -> torch.Tensor:
-        """All its bytes. Each lease has a path of its own, so it is the inode that tells a restarted pool."""
+        """Returns all of the pool's bytes, which stay mapped while the tensor lives. Touch only those that are leased.
+
+        Different paths may open the same pool, so it is known by its inode. A restarted connector's pool has a new one.
+        """
         inode = Path(path).stat().st_ino
         with self._lock:
             self._used_at = time.monotonic()
@@ -35,7 +38,7 @@ class PoolMap:
             return self._mapped[1]
 
     def _let_go_when_idle(self) -> None:
-        """A copy that still runs has the tensor, and so the mapping."""
+        """Drops our reference to the mapping. A copy that is still running has its own, so it is not disturbed."""
         while True:
             time.sleep(_IDLE_S)
             with self._lock:

@@ -6,16 +6,16 @@ import torch
 
 
 def mark(device: torch.device) -> torch.Event | None:
-    """An event behind all work that this thread has queued on the device."""
+    """Returns an event that passes when all that is now queued on this thread's stream has run. None on a CPU."""
     if device.type == "cpu":
         return None
-    event: torch.Event = torch.get_device_module(device).Event(blocking=True)  # who waits for it sleeps, not spins
+    event: torch.Event = torch.get_device_module(device).Event(blocking=True)  # a waiter sleeps instead of spinning
     event.record()
     return event
 
 
 def wait(event: torch.Event | None) -> None:
-    """Blocks, so never call it on the model's thread. The thread must have entered a SideStream."""
+    """Blocks until the event has passed. Call it on a thread that has entered a SideStream, never on the model's."""
     if event is not None:
         event.synchronize()
 
@@ -26,14 +26,15 @@ def current_device(kind: str) -> torch.device:
 
 
 def pinned_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Host memory that the device can copy on its own. Torch reuses it, but not before the queued copies have run."""
+    """Returns host memory for asynchronous copies. Once dropped, torch reuses it only after those have run."""
     return torch.empty(nbytes, dtype=torch.uint8, pin_memory=device.type != "cpu")
 
 
 class SideStream:
     """A stream whose work runs beside the model's.
 
-    Make it on the model's thread, and keep it: torch deals out the same 32 streams in turn, and one is the model's.
+    Torch hands out the same 32 streams in turn, and one of them may be the model's. So make this on the model's thread,
+    where it can see which one to skip, and keep it instead of making new ones.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -45,10 +46,14 @@ class SideStream:
                 self._stream = self._module.Stream(device)
 
     def enter(self) -> None:
-        """Call first in each new thread. A thread starts on device 0, and even a wait would open a context there."""
+        """Makes this the calling thread's device and stream. Call it first in each new thread.
+
+        A thread starts on device 0, where even a wait would open a context.
+        """
         if self.device.type != "cpu":
             self._module.set_device(self.device)
             self._module.set_stream(self._stream)
 
     def thread(self) -> ThreadPoolExecutor:
+        """Returns an executor with one thread, which has entered this stream."""
         return ThreadPoolExecutor(1, "ray-epd", self.enter)

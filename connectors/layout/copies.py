@@ -10,16 +10,16 @@ Ints = NDArray[np.int64]
 
 
 class TransferError(Exception):
-    """The copies were not all made, and none will be made any more."""
+    """A transfer failed. Unless this is an UnsettledError, nothing writes to its targets any more."""
 
 
 class UnsettledError(TransferError):
-    """The copies were not all made, and some may still be, until the transport has settled."""
+    """A transfer failed, and may still write to its targets. Reuse them only after the transport's `settled`."""
 
 
 @dataclass(frozen=True)
 class Copies:
-    """Copy `size[i]` bytes from address `source[i]` to address `target[i]`."""
+    """Copy `size[i]` bytes from address `source[i]` to address `target[i]`. Each i is called a piece."""
 
     source: Ints
     target: Ints
@@ -37,6 +37,7 @@ class Copies:
 
     @staticmethod
     def join(parts: Sequence["Copies"]) -> "Copies":
+        """Concatenates the lists, and merges no pieces. There must be at least one list."""
         if len(parts) == 1:
             return parts[0]
         return Copies(*(np.concatenate([getattr(p, name) for p in parts]) for name in ("source", "target", "size")))
@@ -47,12 +48,14 @@ class Copies:
 
     def joined(self) -> "Copies":
         """The same bytes in the same order, with neighbours that are adjacent on both sides made one."""
-        if not len(size := self.size):
+        size = self.size
+        if not len(size):
             return self
         starts = run_starts((np.diff(self.source) == size[:-1]) & (np.diff(self.target) == size[:-1]))
         return Copies(self.source[starts], self.target[starts], np.add.reduceat(size, starts))
 
     def reversed(self) -> "Copies":
+        """The same pieces in the same order, copied in the other direction."""
         return Copies(self.target, self.source, self.size)
 
     def packed(self, address: int) -> Ints:
@@ -60,15 +63,16 @@ class Copies:
         return address + np.cumsum(self.size) - self.size
 
     def chunks(self, limit: int) -> Iterator["Copies"]:
-        """Runs of `limit` bytes and a shorter last one. A piece that crosses a boundary is cut."""
-        starts, total = self.packed(0), self.nbytes
-        for low in range(0, total, limit):
-            part = slice(np.searchsorted(starts, low, "right") - 1, np.searchsorted(starts, low + limit))
-            skip = np.maximum(low - starts[part], 0)
-            size = np.minimum(self.size[part], low + limit - starts[part]) - skip
+        """Splits the list into lists of `limit` bytes and a shorter last one. A piece on a boundary is cut there."""
+        starts = self.packed(0)
+        for low in range(0, self.nbytes, limit):
+            high = low + limit
+            part = slice(np.searchsorted(starts, low, "right") - 1, np.searchsorted(starts, high))
+            skip = np.maximum(low - starts[part], 0)  # what earlier chunks have taken of the first piece
+            size = np.minimum(self.size[part], high - starts[part]) - skip
             yield Copies(self.source[part] + skip, self.target[part] + skip, size)
 
 
 def run_starts(continues: NDArray[np.bool_]) -> Ints:
-    """Takes, for each item but the first, whether it continues the one before."""
+    """Returns the index at which each run of items starts. `continues[i]` says that item i + 1 continues item i."""
     return np.flatnonzero(np.concatenate(([True], ~continues)))

@@ -11,42 +11,44 @@ blocks has that many times more.
 
 from dataclasses import dataclass
 
-NO_PAGE = -1  # in a block table: slid out of the window, or a state that is not kept
+NO_PAGE = -1  # in a block table: the block has left a sliding window, or its recurrent state is not kept
 
 Tables = tuple[tuple[int, ...], ...]  # a request's block table for each cache group
 
 
 @dataclass(frozen=True)
 class Paging:
-    """How a block table finds the page of block g, the request's g-th run of `block_size` tokens.
+    """How a plane's pages are found in a request's block table. Usually entry b is the page of block b.
 
-    With decode context parallelism one table entry spans `span` blocks. A rank then holds either the tokens of its
-    `shard`, dealt out in turns of `interleave`, or (`shard` is None) all of them, in `span` pages for each entry.
+    With decode context parallelism, one entry stands for `span` blocks. Either their tokens are dealt out to `span`
+    ranks, `interleave` tokens at a time, and this rank keeps those of its `shard` in one page. Or `shard` is None, and
+    this rank keeps all of them, in `span` consecutive pages. `planner._wanted_blocks` has a picture.
     """
 
-    group: int
-    block_size: int
+    group: int  # vLLM's KV cache group, which selects the block table
+    block_size: int  # in tokens
     span: int = 1
     shard: int | None = None
     interleave: int = 1
 
     @property
     def deals_whole_blocks(self) -> bool:
+        """Whether each page holds consecutive tokens."""
         return self.shard is None or self.interleave == self.block_size
 
 
 @dataclass(frozen=True)
 class Plane:
-    name: str
+    name: str  # the same in every rank and engine that holds this part of this layer
     form: str  # the type and order of the elements within a head; bytes are only copied between equal forms
     paging: Paging
-    address: int
+    address: int  # of page 0
     page_stride: int
     first_head: int  # among the heads of the whole model
     heads: int
     head_stride: int
     row_bytes: int
-    rows: tuple[tuple[int, int], ...] = ()  # nested (count, stride) pairs that give row_offsets
+    rows: tuple[tuple[int, int], ...] = ()  # nested (count, stride) pairs that give row_offsets, outermost first
 
 
 @dataclass(frozen=True)

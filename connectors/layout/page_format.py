@@ -1,7 +1,11 @@
-"""How a block's KV lies in the pool: each plane of its group with all the model's heads, whoever computed it. Pure.
+"""How one block's KV is arranged in a page of the pool. Pure.
 
-A plane lies head after head. But where its heads take turns in small pieces, as in token-major pages, it keeps that
-order, row after row: sorting such pieces by head would take several times as long as copying them.
+A page holds each plane of the block's cache group with all of the model's heads, so engines that split the heads
+differently can share it. Each rank copies only its own part, its `Share`.
+
+Within a plane, the page has one head after another. The exception is a plane whose heads alternate in small rows, as in
+token-major caches. It keeps that order, since sorting such rows by head would take several times as long as copying
+them.
 """
 
 import hashlib
@@ -15,31 +19,35 @@ from ray_epd.connectors.layout.copies import Copies, Ints
 from ray_epd.connectors.layout.layout import Layout, Plane
 from ray_epd.connectors.layout.planner import addresses, head_bytes
 
-_PAGES_AT_ONCE = 256
-_SLICE_GRAIN = 4096
-_SMALL_ROW = 2048
+_PAGES_AT_ONCE = 256  # in one batch
+_SLICE_GRAIN_BYTES = 4096  # a batch takes a multiple of this from each page
+_SMALL_ROW = 2048  # bytes; shorter rows are not sorted by head
 
 
 class PageFormat:
-    """Engines share pages exactly if their namespaces are equal."""
+    """The arrangement of an engine's pages, from the layouts of all its ranks.
+
+    `namespace` is a digest of the arrangement. Two engines can read each other's pages if theirs are equal.
+    """
 
     def __init__(self, ranks: Sequence[Layout]) -> None:
-        heads: dict[tuple[object, ...], int] = defaultdict(int)
-        self._heads = heads  # of the whole model
-        planes = [_whole(plane) for layout in ranks for plane in layout.planes]
+        planes = [_one_page_per_entry(plane) for layout in ranks for plane in layout.planes]
+        self._heads: dict[tuple[object, ...], int] = defaultdict(int)  # of each plane, over all ranks
         for plane in planes:
-            heads[_identity(plane)] = max(heads[_identity(plane)], plane.first_head + plane.heads)
+            identity = _identity(plane)
+            self._heads[identity] = max(self._heads[identity], plane.first_head + plane.heads)
         self.page_bytes: Counter[int] = Counter()  # by group
-        self._starts: dict[tuple[object, ...], int] = {}
+        self._starts: dict[tuple[object, ...], int] = {}  # each plane's offset in its group's page
         for plane in sorted(planes, key=lambda plane: repr(_identity(plane))):
-            if _identity(plane) not in self._starts:
-                self._starts[_identity(plane)] = self.page_bytes[plane.paging.group]
-                self.page_bytes[plane.paging.group] += heads[_identity(plane)] * head_bytes(plane)
+            identity, group = _identity(plane), plane.paging.group
+            if identity not in self._starts:
+                self._starts[identity] = self.page_bytes[group]
+                self.page_bytes[group] += self._heads[identity] * head_bytes(plane)
         self.namespace = hashlib.sha256(repr((self._starts, self.page_bytes)).encode()).hexdigest()[:12]
 
     def share(self, rank: Layout) -> "Share":
         parts: dict[tuple[int, int], list[Copies]] = defaultdict(list)
-        for plane in map(_whole, rank.planes):
+        for plane in map(_one_page_per_entry, rank.planes):
             parts[plane.paging.group, plane.page_stride].append(self._first_page(plane))
         return Share({lane: Copies.join(copies).merged() for lane, copies in parts.items()})
 
@@ -65,32 +73,37 @@ class Share:
         self._first_page = {lane: copies[np.argsort(copies.source)] for lane, copies in first_page.items()}
 
     def batches(self, groups: Ints, blocks: Ints, pages: Ints, limit: int) -> Iterator[Copies]:
-        """The copies from these blocks of the cache to the pages at these addresses, about `limit` bytes at a time.
+        """Yields the copies from this rank's cache to the pool, about `limit` bytes at a time.
 
-        A batch is the same slice of many pages, not a few whole pages. So it touches few layers, each of which costs
-        a kernel of its own on a device.
+        Block `blocks[i]` of cache group `groups[i]` goes to the page at address `pages[i]`. A batch is the same slice
+        of many pages, not a few whole pages. So it touches few layers, each of which costs a kernel of its own on a
+        device.
         """
         for (group, stride), first in self._first_page.items():
             ours = np.flatnonzero(groups == group)
             for start in range(0, len(ours), _PAGES_AT_ONCE):
                 some = ours[start : start + _PAGES_AT_ONCE]
-                for part in first.chunks(max(1, limit // len(some) // _SLICE_GRAIN) * _SLICE_GRAIN):
+                slice_bytes = max(1, limit // len(some) // _SLICE_GRAIN_BYTES) * _SLICE_GRAIN_BYTES
+                for part in first.chunks(slice_bytes):
                     source = np.add.outer(blocks[some] * stride, part.source).ravel()
-                    yield Copies(source, np.add.outer(pages[some], part.target).ravel(), np.tile(part.size, len(some)))
+                    target = np.add.outer(pages[some], part.target).ravel()
+                    yield Copies(source, target, np.tile(part.size, len(some)))
 
 
-def _whole(plane: Plane) -> Plane:
-    """A plane that has several pages for each block, as one that has a single page with more rows."""
+def _one_page_per_entry(plane: Plane) -> Plane:
+    """Describes a plane that has `span` pages for each table entry as having one page with more rows."""
     span = plane.paging.span if plane.paging.shard is None else 1
     return replace(plane, page_stride=plane.page_stride * span, rows=((span, plane.page_stride), *plane.rows))
 
 
 def _keeps_rows(plane: Plane) -> bool:
+    """Whether the plane's heads alternate in rows so small that the pool keeps them in that order."""
     take_turns = plane.heads > 1 and plane.head_stride == plane.row_bytes < head_bytes(plane)
     return take_turns and plane.row_bytes < _SMALL_ROW
 
 
 def _identity(plane: Plane) -> tuple[object, ...]:
+    """Equal for the planes, of any rank, whose heads belong side by side in one part of a page."""
     paging = plane.paging
     dealt = (paging.span, paging.shard, paging.interleave) if paging.span > 1 else ()
     order = plane.row_bytes if _keeps_rows(plane) else "by head"

@@ -17,8 +17,8 @@ class Attention:
     """What the tensors of an attention layer do not tell."""
 
     paging: Paging
-    pages: int
-    heads: int
+    pages: int  # in the cache
+    heads: int  # KV heads on this rank
     share: int  # this rank has the share-th set of `heads` heads; ranks with the same share are replicas
     order: str = ""  # names an order within a head other than token after token
     head_major: bool = False  # what the engine chose; it decides only where a shape could be read both ways
@@ -26,7 +26,11 @@ class Attention:
 
 @dataclass(frozen=True)
 class State:
-    """One tensor of a recurrent layer. Along `axis` it is a row of `parts`, each split over the ranks."""
+    """One tensor of a recurrent layer, for one page.
+
+    Along `axis` it consists of sections with the lengths `parts`, such as a convolution's Q, K and V. Tensor
+    parallelism splits each section on its own, so each becomes a plane, whose "heads" are its indexes along `axis`.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -35,13 +39,16 @@ class State:
 
 
 def attention_planes(name: str, cache: Cache, layer: Attention) -> list[Plane]:
-    """Takes one (blocks, heads, tokens, content) tensor, or Ascend's several parts, such as K and V."""
+    """Returns a plane for each tensor: one of (blocks, heads, tokens, content), or Ascend's parts, such as K and V."""
     tensors = [cache] if isinstance(cache, torch.Tensor) else [_heads_first(p, layer) for p in cache if p.numel()]
     return [_attention_plane(f"{name}/{index}", tensor, layer) for index, tensor in enumerate(tensors)]
 
 
 def _heads_first(part: torch.Tensor, layer: Attention) -> torch.Tensor:
-    """Ascend's parts have their axes in the order of memory, and one layer's parts may differ in that order."""
+    """Views one of Ascend's parts as (blocks, heads, tokens, content).
+
+    A part has its axes in the order of memory, heads or tokens first, and the parts of one layer may differ in that.
+    """
     blocks, second = part.shape[:2]
     tokens = layer.paging.block_size * layer.pages // blocks  # in each of the kernel's blocks
     head_major = second == layer.heads and (second != tokens or layer.head_major)
@@ -53,15 +60,17 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
         raise UnmappableError(f"{name} has a cache of shape {tuple(tensor.shape)}: choose another attention backend")
     blocks, slots, tokens, content = tensor.shape
     block_stride, slot_stride, token_stride, width = (stride * tensor.element_size() for stride in tensor.stride())
-    kernel_blocks = blocks // layer.pages
+    kernel_blocks = blocks // layer.pages  # in one page
     form = f"{tensor.dtype} {layer.order}".strip() + (f" in blocks of {tokens}" if layer.order else "")
     rows = [(kernel_blocks, block_stride), (tokens, token_stride)]
     heads = slots
     if slots != layer.heads:  # the backend packs heads in its own way, so only a rank with the same heads can read them
         form, heads, rows = f"{form}, {layer.heads} heads packed in {slots}", 1, [(slots, slot_stride), *rows]
-    rows, row_bytes = [row for row in rows if row[0] > 1], content * width
-    while rows and rows[-1][1] == row_bytes:
-        row_bytes *= rows.pop()[0]
+    rows = [(count, stride) for count, stride in rows if count > 1]
+    row_bytes = content * width
+    while rows and rows[-1][1] == row_bytes:  # the innermost rows lie back to back, so they are one longer row
+        count, _ = rows.pop()
+        row_bytes *= count
     return Plane(
         name=name,
         form=form,
@@ -79,13 +88,18 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
 def state_planes(
     name: str, cache: Cache, states: Sequence[State], paging: Paging, share: int, alignment: int = 1
 ) -> list[Plane]:
-    """Takes one tensor of bytes with the states in a row in each page, or Ascend's one tensor for each state."""
+    """Returns a plane for each part of each state.
+
+    `cache` is one tensor of bytes, each page of which has the states one after another, padded to `alignment`. On
+    Ascend it is one tensor for each state. `share` is as in `Attention`.
+    """
     planes = []
     offset = 0
     for index, state in enumerate(states):
         tensor = cache if isinstance(cache, torch.Tensor) else cache[index]
         address = tensor.data_ptr() + (offset if tensor is cache else 0)
-        offset += -(-prod(state.shape) * state.dtype.itemsize // alignment) * alignment
+        state_bytes = prod(state.shape) * state.dtype.itemsize
+        offset += -(-state_bytes // alignment) * alignment  # rounded up
         head_bytes = prod(state.shape[state.axis + 1 :]) * state.dtype.itemsize
         for part, heads in enumerate(state.parts):
             planes.append(

@@ -1,8 +1,9 @@
-"""How a prompt's prefix is cut into pages, and what they are called. Pure.
+"""How a prompt's prefix is cut into pages, and what their keys are. Pure.
 
 vLLM hashes each block together with all before it. A page's key is `namespace/group/hash`, where the namespace stands
-for the form of its bytes. A *dense* group (full attention) needs every page of a prefix. A *sparse* one needs only the
-last `window`: a sliding window's, or one of recurrent state.
+for the form of its bytes, and the group is one of vLLM's KV cache groups. To reuse a prefix, a *dense* group (full
+attention) needs every page of it. A *sparse* group needs only the last `window` pages: those of a sliding window, or
+the one with a recurrent state.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,14 +18,17 @@ BRIEF_DIGITS = 16  # vLLM's cache events carry 64 bits of a hash: enough to rout
 
 
 def brief(key: str) -> str:
+    """Shortens a key's hash to the digits that vLLM's cache events carry."""
     table, _, digest = key.rpartition("/")
     return f"{table}/{digest[-BRIEF_DIGITS:]}"
 
 
 class Hashing(Struct, frozen=True):
-    unit: int  # tokens
+    """How an engine hashes a prompt, so that a proxy can compute the same hashes."""
+
+    unit: int  # there is one hash for every so many tokens
     algorithm: str
-    lookahead: int = 0
+    lookahead: int = 0  # vLLM's `num_hash_lookahead_tokens`
 
 
 class Group(Struct, frozen=True):
@@ -35,7 +39,7 @@ class Group(Struct, frozen=True):
 
 
 class Page(Struct, frozen=True, array_like=True):
-    """Its keys lack the namespace, which an engine's scheduler does not know."""
+    """A page that an engine is saving. `key` and `parent` lack the namespace, which its scheduler does not know."""
 
     key: str
     parent: str | None  # the page without which this one is of no use
@@ -44,10 +48,12 @@ class Page(Struct, frozen=True, array_like=True):
 
 
 class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
+    """How one engine caches prefixes. Wherever a method takes `hashes`, they are a prompt's, one for each unit."""
+
     hashing: Hashing
     groups: tuple[Group, ...]
     namespace: str = ""
-    pooled: bool = False  # it saves to the pool, and loads from it
+    pooled: bool = False  # the engine saves prefixes to the pool, and loads them from it
 
     @cached_property
     def block(self) -> int:
@@ -64,21 +70,28 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
 
     @cached_property
     def token_bytes(self) -> float:
+        """What each token of a prefix takes in the dense groups."""
         return sum(group.page_bytes / group.block for group in self.dense)
 
     @cached_property
     def state_bytes(self) -> int:
+        """What a prefix takes in the sparse groups, once it fills their windows."""
         return sum(group.page_bytes * (group.window or 0) for group in self.sparse)
 
     def table(self, group: Group) -> str:
+        """What the keys of this group's pages start with."""
         return f"{self.namespace}/{group.index}"
 
     def blocks(self, group: Group, hashes: Sequence[str]) -> Sequence[str]:
+        """The hash of each of the group's whole blocks, which is that of the block's last unit."""
         stride = group.block // self.hashing.unit
         return hashes[stride - 1 :: stride]
 
     def keys(self, hashes: Sequence[str], tokens: int) -> list[str]:
-        """The pages of a prefix, and the next of each group, since a draft model looks one block ahead."""
+        """The keys of the pages needed to reuse `tokens` tokens, and the next key of each group.
+
+        The next is there because a draft model looks one block ahead.
+        """
         keys: list[str] = []
         for group in self.groups:
             table, end = self.table(group), tokens // group.block
@@ -87,14 +100,29 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
         return keys
 
     def page(self, group: Group, end: int, prompt: int, digest: Callable[[int], str]) -> Page:
-        """The page that ends at token `end`. `digest` gives the hash of the prefix of any length."""
-        base = group if group.window is None else next(iter(self.dense), None)
-        base_end = base and (end - group.block if base is group else end - end % base.block)
-        parent = f"{base.index}/{digest(base_end)}" if base and base_end else None
-        return Page(f"{group.index}/{digest(end)}", parent, group.index, max(end, prompt) if base is group else end)
+        """Describes the page that ends at token `end`, in a request whose prompt has `prompt` tokens.
+
+        `digest(n)` gives the hash of the first n tokens. A dense page's parent is the page before it. A sparse page's
+        parent is the last whole page up to `end` of the first dense group, if the model has one.
+        """
+
+        def key(of: Group, tokens: int) -> str:
+            return f"{of.index}/{digest(tokens)}"
+
+        if group.window is None:
+            parent_end = end - group.block
+            parent = key(group, parent_end) if parent_end else None
+            return Page(key(group, end), parent, group.index, prefix=max(end, prompt))
+        parent_end = end - end % self.dense[0].block if self.dense else 0
+        parent = key(self.dense[0], parent_end) if parent_end else None
+        return Page(key(group, end), parent, group.index, prefix=end)
 
     def shapes(self, pages: Sequence[Page], token_seconds: float) -> dict[str, Shape]:
-        """What the pool must know of each page. All pages of a prefix are worth the same, as all are needed."""
+        """Returns what the pool must know of each page, by its full key.
+
+        A page's worth is the time to compute its whole prefix, at `token_seconds` a token, over the bytes of that
+        prefix. So all pages of a prefix are worth the same, as all are needed.
+        """
         sizes, shapes = {group.index: group.page_bytes for group in self.groups}, {}
         for page in pages:
             worth = page.prefix * token_seconds / (page.prefix * self.token_bytes + self.state_bytes)

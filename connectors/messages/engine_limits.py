@@ -1,4 +1,4 @@
-"""What an engine's scheduler can never take. vLLM does not refuse such a request: it keeps it waiting for ever."""
+"""Which requests an engine's scheduler can never run. vLLM does not refuse them: it keeps them waiting for ever."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,23 +12,26 @@ class Item(NamedTuple):
     """One occurrence of a media item in a prompt."""
 
     key: str
-    start: int
+    start: int  # its tokens are prompt[start:stop]
     stop: int
     embeddings: int  # fewer than its tokens if some of those are text, such as a video's timestamps
 
 
 class EngineLimits(Record, frozen=True):
-    """All in tokens."""
+    """The most that one engine can take, all in tokens. `actors/engine/scheduler_limits.py` reads them from vLLM."""
 
     sequence: int = UNLIMITED  # a prompt and its answer
     prompt: int = UNLIMITED  # limited if a prompt cannot be cut into chunks
     item: int = UNLIMITED  # limited if a media item cannot be cut into chunks
-    embeddings: int = UNLIMITED  # that it can have at hand at one time
-    gap: int = 0  # items with fewer tokens between them must be at hand at the same time
+    embeddings: int = UNLIMITED  # that the engine can hold at one time: vLLM's encoder budget
+    gap: int = 0  # items with fewer tokens between them must be held at the same time
     load: int = UNLIMITED  # the longest prompt whose KV it can take from a pool or from prefill
 
     def obstacle(self, prompt: int, sequence: int, items: Sequence[Item]) -> str | None:
-        """Why the engine could never compute this request, or None if it can. The items are in the prompt's order."""
+        """Returns why the engine could never compute this request, or None if it can.
+
+        `prompt` is the length of the prompt, and `sequence` that with its answer. `items` are in the prompt's order.
+        """
         if (sequence := max(sequence, prompt + 1)) > self.sequence:
             return f"the prompt and its answer need {sequence} tokens, and `max_model_len` is {self.sequence}"
         if prompt > self.prompt:
@@ -49,6 +52,7 @@ class EngineLimits(Record, frozen=True):
         return None
 
     def _most_at_hand(self, items: Sequence[Item]) -> int:
+        """The most embeddings that the engine must hold at one time. Repeats of an item share theirs."""
         at_hand: dict[str, Item] = {}
         most = 0
         for item in items:

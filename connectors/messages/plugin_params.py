@@ -21,33 +21,41 @@ class _Params(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Settings(_Params, frozen=True):
-    worker: Address
-    backend: str
+    """Given once, in the extra config of each of an engine's plugins."""
+
+    worker: Address  # the server that the plugins dial
+    backend: str  # this and the rest are the config's `transfer` keys, with `auto` resolved
     protocol: str
     mode: str
     buffer_size: int
 
 
 class KVParams(_Params, frozen=True):
+    """For the hand-off's plugin, in a request's `kv_transfer_params`."""
+
     hold: bool = False  # keep the pages when the request finishes
     source: ReadableKV | None = None  # load these pages instead of computing them
-    release: str | None = None  # not a request at all: let go of this job's pages
+    release: str | None = None  # a job whose held pages to free; the request exists only to carry this
 
 
 class PrefixParams(_Params, frozen=True):
-    """Shares `kv_transfer_params` with KVParams."""
+    """For the prefix cache's plugin, in the same `kv_transfer_params` as KVParams."""
 
-    attempt: str = ""
-    boundary: int = 0
-    pool: str = ""  # the path that opens it
-    pages: dict[str, int] = {}  # the offset of each page that is leased
+    attempt: str = ""  # the pool counts all that one attempt does with a page as one use
+    boundary: int = 0  # the token at which other prompts part from this one; a hybrid model keeps its state there
+    pool: str = ""  # the path that opens the node's pool
+    pages: dict[str, int] = {}  # the offset in the pool of each page that the worker has leased, by key
 
 
 class KVResult(_Params, frozen=True):
-    tables: Tables
-    preemptions: int
+    """The plugin's answer to `hold`, in the `kv_transfer_params` of the request's last output."""
+
+    tables: Tables  # the pages that are held
+    preemptions: int  # how often the request was preempted
 
 
 class ECParams(_Params, frozen=True):
-    embeddings: dict[str, int] = {}  # the size of each that the worker has leased
+    """For the embeddings' plugin, in a request's `ec_transfer_params`. Items go by the engine's names for them."""
+
+    embeddings: dict[str, int] = {}  # the bytes of each embedding that the worker has leased
     exports: tuple[str, ...] = ()  # the items that the worker will collect, or tell the rank to forget

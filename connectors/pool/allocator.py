@@ -4,43 +4,50 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 _ALIGNMENT = 64
-_RUNS = 16
+_RUNS = 16  # `runs` starts from at most this many gaps
 
 
 class Allocator:
-    """Best fit, so that pages of one size reuse each other's room."""
+    """Best fit, so that pages of one size reuse each other's room. It deals in offsets, and touches no memory."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
         self._taken: dict[int, int] = {}  # start: end
         self._gaps: list[tuple[int, int]] = []  # sorted (size, start), never adjacent
-        self._gap_end: dict[int, int] = {}
-        self._gap_start: dict[int, int] = {}
-        self._open(0, capacity)
+        self._gap_end: dict[int, int] = {}  # by the gap's start
+        self._gap_start: dict[int, int] = {}  # by the gap's end
+        self._add_gap(0, capacity)
 
     def allocate(self, nbytes: int) -> int | None:
+        """Takes `nbytes`, rounded up to the alignment, and returns their start. None if no gap is large enough."""
         size = max(1, -(-nbytes // _ALIGNMENT)) * _ALIGNMENT
         if (index := bisect_left(self._gaps, (size, 0))) == len(self._gaps):
             return None
         start = self._gaps[index][1]
-        self._open(start + size, self._close(start))
+        gap_end = self._remove_gap(start)
+        self._add_gap(start + size, gap_end)
         self._taken[start] = start + size
         self.used += size
         return start
 
     def free(self, start: int) -> None:
+        """Gives back the piece at `start`, which the very next `allocate` may hand out. Adjacent gaps become one."""
         end = self._taken.pop(start)
         self.used -= end - start
         if end in self._gap_end:
-            end = self._close(end)
+            end = self._remove_gap(end)
         if start in self._gap_start:
-            self._close(start := self._gap_start[start])
-        self._open(start, end)
+            start = self._gap_start[start]
+            self._remove_gap(start)
+        self._add_gap(start, end)
 
     def runs(self, nbytes: int) -> Iterator[list[int]]:
-        """The starts of the pieces, free or taken, that make up `nbytes` from each of the largest gaps on."""
-        for _, start in self._gaps[: -_RUNS - 1 : -1]:
+        """Yields stretches of at least `nbytes` that could be cleared to make one gap.
+
+        Each begins at one of the largest gaps, and is given as the starts of its consecutive pieces, free or taken.
+        """
+        for _, start in reversed(self._gaps[-_RUNS:]):
             run, end = [], start
             while end - start < nbytes and end < self.capacity:
                 run.append(end)
@@ -52,15 +59,17 @@ class Allocator:
         return start in self._taken
 
     def take_gap(self, start: int) -> None:
-        self._taken[start] = self._close(start)
+        """Takes the whole gap at `start`, as if it had been allocated."""
+        self._taken[start] = self._remove_gap(start)
         self.used += self._taken[start] - start
 
-    def _open(self, start: int, end: int) -> None:
+    def _add_gap(self, start: int, end: int) -> None:
         if start < end:
             insort(self._gaps, (end - start, start))
             self._gap_end[start], self._gap_start[end] = end, start
 
-    def _close(self, start: int) -> int:
+    def _remove_gap(self, start: int) -> int:
+        """Returns the gap's end."""
         end = self._gap_end.pop(start)
         del self._gap_start[end], self._gaps[bisect_left(self._gaps, (end - start, start))]
         return end

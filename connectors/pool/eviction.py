@@ -1,16 +1,17 @@
-"""What a pool's entry is worth keeping. Pure.
+"""Gives each entry of a pool a priority; the lowest is evicted first. Pure.
 
 Keeping a byte is worth `rate of use * seconds saved per byte * exp(-age / horizon)`. The logarithm of that, times the
 horizon, orders entries the same way and does not change as they age, so it can sit in a heap:
 
     priority = time of last use + horizon * log(rate of use * seconds saved per byte)
 
-Time is counted in bytes used, so a quiet night ages nothing. The horizon is how long a second use usually takes to
-come. The rate is learnt for entries that have been used once, 2 to 3 times, 4 to 7 times and so on. A pool far smaller
-than the horizon thus keeps what has proved itself, and a large one keeps what is recent.
+The clock advances by an entry's size each time one is used, so nothing ages while the pool is idle. The horizon is the
+mean wait between an entry's first use and its second. The rate is learnt separately for entries that have been used
+once, 2 to 3 times, 4 to 7 times and so on. A pool far smaller than the horizon thus keeps what is used often, and a
+large one keeps what is recent.
 
-A new page starts with its share of its parent's uses: all of them if a conversation goes on, and next to none after a
-system prompt that many different requests share.
+A page is credited with its parent's uses, divided by the number of different pages that have followed that parent. So
+the next page of a conversation gets all of them, and a page after a widely shared system prompt next to none.
 """
 
 from collections import OrderedDict
@@ -19,18 +20,22 @@ from math import log
 
 from ray_epd.connectors.records import Shape
 
-_MEMORY = 16  # in pools: how far back uses are remembered, so also those of evicted entries
-_CLASSES = 6
+_POOLS_REMEMBERED = 16  # uses are remembered for this many times the pool's content, so also after an eviction
+_SPARE_ENTRIES = 64  # added to the pool's count of entries, so that a pool with few still remembers some
+_CLASSES = 6  # 1 use, 2 to 3, 4 to 7, and so on; the last has all from 32 up
 
 
-class _Class:
-    """What became of entries with about this many uses. Until it has seen any, it takes the rate to grow with them."""
+class _UseClass:
+    """Learns how many of the entries with about `uses` uses are used once more, and how soon.
+
+    It starts from a guess: half of them are, after a wait of `capacity / uses`.
+    """
 
     def __init__(self, uses: int, capacity: int) -> None:
-        self._span = _MEMORY * _MEMORY * capacity
-        self._kept = capacity / _MEMORY  # all in bytes
-        self._reused = self._kept / 2
-        self._waited = self._reused * capacity / uses
+        self._span = _POOLS_REMEMBERED * _POOLS_REMEMBERED * capacity
+        self._entered = capacity / _POOLS_REMEMBERED  # bytes that have come into this class
+        self._reused = self._entered / 2  # those of them that were used again
+        self._waited = self._reused * capacity / uses  # the sum of their waits for that use
 
     @property
     def wait(self) -> float:
@@ -38,12 +43,12 @@ class _Class:
 
     @property
     def rate(self) -> float:
-        return self._reused / self._kept / self.wait
+        return self._reused / self._entered / self.wait
 
     def enter(self, nbytes: int) -> None:
-        self._kept += nbytes
-        if self._kept > self._span:  # a little is left, so that nothing becomes 0
-            self._kept, self._reused, self._waited = self._kept / 2, self._reused / 2 + 1, self._waited / 2 + 1
+        self._entered += nbytes
+        if self._entered > self._span:  # old figures fade; the 1 keeps a divisor from reaching 0
+            self._entered, self._reused, self._waited = self._entered / 2, self._reused / 2 + 1, self._waited / 2 + 1
 
     def reuse(self, nbytes: int, wait: int) -> None:
         self._reused += nbytes
@@ -53,45 +58,60 @@ class _Class:
 @dataclass(slots=True)
 class _History:
     uses: int = 0
-    time: int = 0
-    user: str | None = None
-    promise: float = 0.0  # its uses, or its share of its parent's if that is more
+    time: int = 0  # of the last use
+    user: str | None = None  # the last one
+    credited_uses: float = 0.0  # its uses, or its share of its parent's if that is more
     branches: int = 0  # different pages that have followed it
 
 
 class Ranking:
+    """Remembers how each key has been used, whether or not the pool still has it."""
+
     def __init__(self, capacity: int) -> None:
-        self._time, self._span = 0, _MEMORY * capacity
-        self._histories: OrderedDict[int, _History] = OrderedDict()
-        self._classes = [_Class(1 << n, capacity) for n in range(_CLASSES)]
-        self._usual_worth = 0.0  # a mean of logarithms, subtracted so that a change of horizon shifts nothing
+        self._time, self._span = 0, _POOLS_REMEMBERED * capacity
+        self._histories: OrderedDict[int, _History] = OrderedDict()  # by the key's hash, least recently used first
+        self._classes = [_UseClass(1 << n, capacity) for n in range(_CLASSES)]
+        # The running mean of log(worth). Priorities are relative to it, so that when the horizon changes, those of
+        # typical entries stay comparable with the ones already in the heap.
+        self._usual_worth = 0.0
 
     def use(self, key: str, shape: Shape, user: str) -> float:
-        """Returns the priority. Use a parent before its child. The stages of one request count as one user."""
+        """Records a use of the key, and returns its new priority. Call it for a parent before its child.
+
+        Consecutive uses by the same `user`, such as the stages of one attempt, count as one.
+        """
         history = self._histories.setdefault(hash(key), _History())
         self._histories.move_to_end(hash(key))
         if history.user != user:
             self._count(key, shape, history)
             history.user = user
-        history.time, once = self._time, self._classes[0]
-        rate = self._class_of(history).rate / once.rate
-        return self._time + once.wait * (log(rate * shape.worth) - self._usual_worth)
+        history.time = self._time
+        used_once = self._classes[0]
+        horizon, rate = used_once.wait, self._class_of(history).rate / used_once.rate
+        return self._time + horizon * (log(rate * shape.worth) - self._usual_worth)
 
     def trim(self, entries: int) -> None:
-        while len(self._histories) > _MEMORY * (entries + 64):
+        """Forgets the keys that were used longest ago, keeping enough for a pool that has this many entries."""
+        while len(self._histories) > _POOLS_REMEMBERED * (entries + _SPARE_ENTRIES):
             self._histories.popitem(last=False)
 
     def _count(self, key: str, shape: Shape, history: _History) -> None:
+        """Advances the clock, and moves the key from the class that it was in to the one for its new count of uses."""
         self._time += shape.nbytes
-        self._usual_worth += (log(shape.worth) - self._usual_worth) * min(1, shape.nbytes / min(self._time, self._span))
+        weight = min(1, shape.nbytes / min(self._time, self._span))
+        self._usual_worth += (log(shape.worth) - self._usual_worth) * weight
         if history.uses:
             self._class_of(history).reuse(shape.nbytes, self._time - history.time)
-        history.promise = history.uses = history.uses + 1
+        history.credited_uses = history.uses = history.uses + 1
         if shape.parent and (parent := self._histories.get(hash(shape.parent))):
-            follows = key.rpartition("/")[0] == shape.parent.rpartition("/")[0]  # a state lies beside its parent
-            parent.branches += follows and history.uses == 1
-            history.promise = max(history.uses, parent.promise / max(1, parent.branches if follows else 1))
+            # A parent in the same cache group is the page before this one. One in another group is the full-attention
+            # page that this recurrent state or window page goes with: that is no branch, and passes on all its uses.
+            follows = key.rpartition("/")[0] == shape.parent.rpartition("/")[0]
+            if follows and history.uses == 1:
+                parent.branches += 1
+            heirs = max(1, parent.branches) if follows else 1
+            history.credited_uses = max(history.uses, parent.credited_uses / heirs)
         self._class_of(history).enter(shape.nbytes)
 
-    def _class_of(self, history: _History) -> _Class:
-        return self._classes[min(int(history.promise).bit_length(), _CLASSES) - 1]
+    def _class_of(self, history: _History) -> _UseClass:
+        return self._classes[min(int(history.credited_uses).bit_length(), _CLASSES) - 1]

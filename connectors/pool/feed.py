@@ -8,12 +8,14 @@ _PERIOD_S = 0.01  # changes that come faster travel together
 
 
 class Feed:
+    """The names that one cache holds, and what each follower has yet to be told about them."""
+
     def __init__(self) -> None:
         self._copies: Counter[str] = Counter()  # an engine may hold a block twice
-        self._unsent: dict[asyncio.Event, set[str]] = {}  # by follower
+        self._unsent: dict[asyncio.Event, set[str]] = {}  # changed names, by the event that wakes each follower
 
     def update(self, added: Iterable[str] = (), removed: Iterable[str] = ()) -> None:
-        """Also wakes the followers when given nothing."""
+        """Records the changes and wakes every follower. Called with none, it makes each send a report all the same."""
         added, removed = list(added), list(removed)
         self._copies.update(added)
         for name in removed:
@@ -25,15 +27,16 @@ class Feed:
             changed.set()
 
     async def changes(self) -> AsyncGenerator[tuple[list[str], list[str]], None]:
-        """The names that are held now, and those that no longer are."""
+        """Yields (held, gone): at once with all that the cache holds, and then with the names that have changed."""
         changed = asyncio.Event()
         names = self._unsent[changed] = set(self._copies)
         try:
             while True:
-                change = [n for n in names if n in self._copies], [n for n in names if n not in self._copies]
+                held = [name for name in names if name in self._copies]
+                gone = [name for name in names if name not in self._copies]
                 names.clear()
                 changed.clear()
-                yield change
+                yield held, gone
                 await asyncio.sleep(_PERIOD_S)
                 await changed.wait()
         finally:

@@ -1,4 +1,13 @@
-"""The book-keeping of a pool: which bytes hold what, who has leased it, and what goes first when room is needed."""
+"""The book-keeping of a pool: which bytes hold what, who has leased it, and what goes first when room is needed.
+
+    reserve ──▶ leased, being written ──publish──▶ leased, readable ◀──borrow / last lease ends──▶ idle
+                    │ last lease ends                                                               │ evict
+                    ▼                                                                               ▼
+                  freed                                                                           freed
+
+An entry's bytes may be touched only under a lease: written before it is published, and read after. An idle entry may be
+moved or evicted by any call that allocates, so its offset is good only while it is leased.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,19 +23,21 @@ from ray_epd.connectors.pool.allocator import Allocator
 from ray_epd.connectors.pool.eviction import Ranking
 from ray_epd.connectors.pool.feed import Feed
 
+_HEAP_SLACK = 64  # the heap is rebuilt when it has this many items more than twice the entries
+
 
 @dataclass(eq=False, slots=True)
 class Entry:
     offset: int
     shape: Shape
     priority: float = 0.0
-    key: str | None = None  # None until it is published
+    key: str | None = None  # None until it is published, and again once it is evicted
     leases: int = 0
-    turn: int = -1  # its place among the evictable; older ones are stale
+    heap_stamp: int = -1  # that of its latest item in the heap of evictable entries; its other items are stale
 
 
 class Pool:
-    """A leased entry never moves. Nor is a page evicted before those that build on it, which it would make useless."""
+    """A leased entry is never moved or evicted. Nor is a parent evicted before its children, which need it."""
 
     def __init__(self, capacity: int, move: Callable[[int, int, int], object] = lambda *_: None) -> None:
         """`move` copies bytes within the memory, and takes target, source and size."""
@@ -37,26 +48,31 @@ class Pool:
         self._ranking = Ranking(capacity)
         self._entries: dict[str, Entry] = {}
         self._at: dict[int, Entry] = {}  # the same, by offset
-        self._children: Counter[str | None] = Counter()
-        self._writing: set[str] = set()
+        self._children: Counter[str | None] = Counter()  # how many published entries have each key as their parent
+        self._writing: set[str] = set()  # the keys of open reservations
         self._writing_bytes = 0
-        self._evictable: list[tuple[float, int, Entry]] = []  # a heap
-        self._turns = count()
+        self._evictable: list[tuple[float, int, Entry]] = []  # a heap of (priority, stamp, entry)
+        self._stamps = count()
 
     def find(self, key: str) -> Entry | None:
+        """Returns the published entry without leasing it."""
         return self._entries.get(key)
 
     def borrow(self, held: ExitStack, keys: Iterable[str], user: str) -> dict[str, Entry]:
-        """Leases those that are here, and counts a use of each."""
+        """Returns the entries that the pool has of these keys, leased until `held` closes. Counts a use of each."""
         found = {key: held.enter_context(self.lease(self._entries[key])) for key in keys if key in self._entries}
         for key, entry in found.items():
             entry.priority = self._ranking.use(key, entry.shape, user)
         return found
 
     def reserve(self, held: ExitStack, shapes: Mapping[str, Shape], user: str, *, optional: bool) -> dict[str, Entry]:
-        """Leases room for these, in order, as far as there is any.
+        """Returns room to write these entries into, leased until `held` closes. What is not published by then is freed.
 
-        Optional ones get none if they are here or on their way, or if all that could make way is worth more.
+        It goes through `shapes` in order, and stops at the first that gets no room, so the result may lack keys.
+
+        `optional` entries are those that nobody waits for, such as saved prefixes. One that the pool has already is
+        leased but not returned, and one that another caller is writing is skipped. The rest evict nothing of a higher
+        priority, and get no room while more than half of the pool is reserved.
         """
         here = self.borrow(held, shapes, user) if optional else {}
         missing = {key: shape for key, shape in shapes.items() if key not in here}
@@ -75,24 +91,34 @@ class Pool:
         return room
 
     def allocate(self, shape: Shape, priority: float = inf) -> Entry | None:
-        """Room that the caller must lease at once, or None if evicting entries of lower priority makes none."""
+        """Returns an unpublished entry, which the caller must lease at once: only the end of a lease frees it.
+
+        To make room, it evicts idle entries of at most this priority, and may move others. Returns None if that is not
+        enough; what was evicted on the way stays evicted.
+        """
         if not 0 < shape.nbytes <= self.memory.capacity:
             return None
-        enough = self.memory.used - shape.nbytes
+        # Evicting until some gap happens to fit could empty the pool. So each time that evictions have freed as many
+        # bytes as are needed, try to join the gaps instead.
+        join_at = self.memory.used - shape.nbytes
         while (offset := self.memory.allocate(shape.nbytes)) is None:
-            if self.memory.used <= enough:  # to go on until a gap happens to fit could empty the pool
+            if self.memory.used <= join_at:
                 self._join_gaps(shape.nbytes)
-                enough = self.memory.used - shape.nbytes
+                join_at = self.memory.used - shape.nbytes
                 continue
             if not self._evictable or self._evictable[0][0] > priority:
                 return None
-            _, turn, entry = heappop(self._evictable)
-            if entry.key is not None and entry.turn == turn:
+            _, stamp, entry = heappop(self._evictable)
+            if entry.key is not None and entry.heap_stamp == stamp:
                 self.evict(entry.key)
         return Entry(offset, shape)
 
     def publish(self, key: str, entry: Entry) -> Entry:
-        """Makes a leased entry findable. If the key is taken, the older entry stays and is returned."""
+        """Lets others find and read a leased entry, so call it only once the entry is completely written.
+
+        Returns the entry that now has the key. If the key was taken, that is the older entry, on which this call takes
+        no lease, and `entry` is freed when its last lease ends.
+        """
         if key not in self._entries:
             entry.key, self._entries[key], self._at[entry.offset] = key, entry, entry
             self._children[entry.shape.parent] += 1
@@ -100,7 +126,7 @@ class Pool:
         return self._entries[key]
 
     def evict(self, key: str) -> None:
-        """Does nothing to an entry that is leased or built on."""
+        """Frees the entry's bytes for reuse at once. Does nothing if it is absent, leased, or the parent of another."""
         if (entry := self._entries.get(key)) is None or entry.leases or self._children[key]:
             return
         entry.key, parent = None, entry.shape.parent
@@ -111,11 +137,11 @@ class Pool:
         if not self._children[parent]:
             del self._children[parent]
             if parent in self._entries:
-                self._offer(self._entries[parent])
+                self._mark_evictable(self._entries[parent])
 
     @contextmanager
     def lease(self, entry: Entry) -> Iterator[Entry]:
-        """An entry that was never published is freed with its last lease."""
+        """Keeps the entry in place. After its last lease, it is evictable if published, and is freed if not."""
         entry.leases += 1
         self.leases += 1
         try:
@@ -124,7 +150,7 @@ class Pool:
             entry.leases -= 1
             self.leases -= 1
             if entry.key is not None:
-                self._offer(entry)
+                self._mark_evictable(entry)
             elif not entry.leases:
                 self.memory.free(entry.offset)
 
@@ -139,31 +165,42 @@ class Pool:
             self._writing_bytes -= nbytes
 
     def _join_gaps(self, nbytes: int) -> None:
-        """Empties a run of `nbytes` into the other gaps, if there is one whose entries can all move."""
+        """Tries to make one gap of `nbytes`, by moving the entries of some stretch of memory into gaps elsewhere.
+
+        A stretch will do only if all its entries are published and idle, and all find a new place. If none will do,
+        nothing changes.
+        """
         for run in self.memory.runs(nbytes):
             taken = [start for start in run if self.memory.is_taken(start)]
             if any(start not in self._at or self._at[start].leases for start in taken):
                 continue
             gaps = set(run) - set(taken)
-            for start in gaps:
+            for start in gaps:  # so that no entry gets its new place within the stretch
                 self.memory.take_gap(start)
             found = [self.memory.allocate(self._at[start].shape.nbytes) for start in taken]
             targets = [target for target in found if target is not None]
-            if fits := len(targets) == len(taken):
-                for start, target in zip(taken, targets, strict=True):
-                    entry = self._at[target] = self._at.pop(start)
-                    self._move(target, start, entry.shape.nbytes)
-                    entry.offset = target
-            for start in (*gaps, *(taken if fits else targets)):
+            if len(targets) < len(taken):  # undo, and try the next stretch
+                for start in (*gaps, *targets):
+                    self.memory.free(start)
+                continue
+            for start, target in zip(taken, targets, strict=True):
+                entry = self._at[target] = self._at.pop(start)
+                self._move(target, start, entry.shape.nbytes)
+                entry.offset = target
+            for start in (*gaps, *taken):
                 self.memory.free(start)
-            if fits:
-                return
+            return
 
-    def _offer(self, entry: Entry) -> None:
+    def _mark_evictable(self, entry: Entry) -> None:
+        """Puts the entry on the heap at its present priority, unless it is leased or has children."""
         if entry.leases or self._children[entry.key]:
             return
-        entry.turn = next(self._turns)
-        heappush(self._evictable, (entry.priority, entry.turn, entry))
-        if len(self._evictable) > 2 * len(self._entries) + 64:
-            self._evictable = [item for item in self._evictable if item[2].key and item[2].turn == item[1]]
+        entry.heap_stamp = next(self._stamps)
+        heappush(self._evictable, (entry.priority, entry.heap_stamp, entry))
+        if len(self._evictable) > 2 * len(self._entries) + _HEAP_SLACK:
+            self._evictable = [
+                (priority, stamp, other)
+                for priority, stamp, other in self._evictable
+                if other.key and other.heap_stamp == stamp
+            ]
             heapify(self._evictable)

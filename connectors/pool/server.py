@@ -1,4 +1,8 @@
-"""Serves one node's pool: shared memory for local workers, copies between nodes, and claims on who encodes what."""
+"""Serves one node's pool: shared memory for local workers, copies between nodes, and claims on who encodes what.
+
+Callers read and write the memory themselves, at the extents that they are given. An extent is safe to use only while
+the call that returned it is open. `messages/pool.py` describes each call.
+"""
 
 import asyncio
 import ctypes
@@ -40,15 +44,16 @@ class PoolServer:
         if mooncake:
             mooncake.register({self._base: capacity})
         self._peers = Peers()
-        self._resting = Background()
-        self._tickets: dict[str, tuple[ExitStack, dict[str, Entry]]] = {}
+        self._late_leases = Background()
+        self._tickets: dict[str, tuple[ExitStack, dict[str, Entry]]] = {}  # reservations that await their Commit
         self._claims: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._credit: Counter[str] = Counter()
-        self._spilled = 0
-        self._announced: OrderedDict[str, m.Address] = OrderedDict()
+        self._credit: Counter[str] = Counter()  # bytes now granted, by the name of a rank's buffer
+        self._spilled = 0  # bytes of early KV that have gone to the pool instead, since the start
+        self._announced: OrderedDict[str, m.Address] = OrderedDict()  # the pool that last had each embedding
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        """Answers one call. A case that awaits `until_closed` holds what it has taken until the call ends."""
         match message:
             case m.Lease(keys=keys, user=user, source=source):
                 with ExitStack() as held:
@@ -93,12 +98,18 @@ class PoolServer:
 
     def _commit(self, commit: m.Commit) -> None:
         if commit.ticket in self._tickets:
-            self._publish(*self._tickets.pop(commit.ticket))
+            held, room = self._tickets.pop(commit.ticket)
+            self._publish(held, room)
             for key in commit.supersedes:
                 self._pool.evict(key)
 
     def _publish(self, held: ExitStack, room: dict[str, Entry]) -> dict[str, Entry]:
-        return {key: held.enter_context(self._pool.lease(self._pool.publish(key, room[key]))) for key in room}
+        """Publishes written room. Returns the entry that each key now has, ours or an older one, leased to `held`."""
+        published = {}
+        for key, written in room.items():
+            entry = self._pool.publish(key, written)
+            published[key] = held.enter_context(self._pool.lease(entry))
+        return published
 
     def _extents(self, entries: dict[str, Entry], fetched: int = 0) -> m.Extents:
         return m.Extents({key: self._extent(entry) for key, entry in entries.items()}, fetched)
@@ -114,6 +125,11 @@ class PoolServer:
         )
 
     async def _reserve(self, message: m.Reserve, caller: Caller) -> None:
+        """Holds room while the call is open. Room that was not committed is then freed.
+
+        A caller that closes the call says that its ranks have stopped writing. If the link broke instead, they may not
+        have, so the room stays out of use for a while longer.
+        """
         with ExitStack() as held:
             room = self._pool.reserve(held, message.shapes, message.user, optional=message.optional)
             self._tickets[message.ticket] = (held, room)
@@ -121,16 +137,21 @@ class PoolServer:
                 caller.reply(self._extents(room))
                 await until_closed()
             finally:
-                if self._tickets.pop(message.ticket, None) and caller.link.closed.is_set():
-                    self._rest(room.values(), asyncio.sleep(_WRITER_GONE_S))
+                uncommitted = self._tickets.pop(message.ticket, None) is not None
+                if uncommitted and caller.link.closed.is_set():
+                    self._keep_leased(room.values(), asyncio.sleep(_WRITER_GONE_S))
 
     async def _grant(self, credit: m.Credit, caller: Caller) -> None:
+        """Holds room for KV that a rank fetches early: in the rank's own buffer if it fits there, or else in the pool.
+
+        With no room in either, it returns without a reply.
+        """
         if self._credit[credit.buffer] + credit.nbytes <= credit.capacity:
             granted = Counter({credit.buffer: credit.nbytes})
             self._credit += granted
             try:
                 caller.reply(m.Granted())
-                await until_closed()
+                await until_closed()  # ends only by cancellation, so the pool's room below is not taken as well
             finally:
                 self._credit -= granted
         if entry := self._pool.allocate(m.Shape("uint8", (credit.nbytes,), credit.nbytes)):
@@ -140,16 +161,24 @@ class PoolServer:
                 await until_closed()
 
     async def _fetch(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
+        """Copies entries from another node's pool, and returns those that could be had, leased to `held`.
+
+        Fetches that start with the same key take turns, so that the later one finds what the earlier has brought. A
+        failed copy is logged, not raised.
+        """
         async with self._fetches.setdefault(keys[0], asyncio.Lock()):
             entries = self._pool.borrow(held, keys, user)
             try:
                 if missing := tuple(key for key in keys if key not in entries):
-                    entries |= await self._copy(held, missing, user, source)
+                    entries |= await self._copy_from_peer(held, missing, user, source)
             except (CallError, TransferError) as error:
                 logger.warning("Could not fetch from the pool at %s: %s", source, error)
             return entries
 
-    async def _copy(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
+    async def _copy_from_peer(
+        self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address
+    ) -> dict[str, Entry]:
+        """Leases the entries at `source`, copies those that get room here, and publishes them once all have arrived."""
         link = await self._peers.link(source)
         with link.open(m.Lease(keys, user)) as lease:
             remote = expect(m.Extents, await lease.next()).found
@@ -159,8 +188,8 @@ class PoolServer:
                 pieces = [(remote[key].address, self._base + e.offset, e.shape.nbytes) for key, e in room.items()]
                 try:
                     await self._mooncake.read(endpoint, Copies(*np.array(pieces).T).merged())
-                except BaseException:
-                    self._rest(room.values(), self._mooncake.settled())
+                except BaseException:  # a read that failed or was cancelled may go on writing
+                    self._keep_leased(room.values(), self._mooncake.settled())
                     raise
                 await link.call(m.GetStatus())  # the link is still up, so the lease was held throughout
             else:
@@ -169,8 +198,8 @@ class PoolServer:
                     self._memory[entry.offset : entry.offset + len(data)] = data
         return self._publish(held, room)
 
-    def _rest(self, entries: Iterable[Entry], until: Awaitable[None]) -> None:
-        """Keeps bytes out of use while a writer that was given up on may still touch them."""
+    def _keep_leased(self, entries: Iterable[Entry], until: Awaitable[None]) -> None:
+        """Leases the entries until `until` ends, so that a writer that was given up on cannot spoil reused bytes."""
 
         async def wait() -> None:
             with held:
@@ -179,4 +208,4 @@ class PoolServer:
         held = ExitStack()
         for entry in entries:
             held.enter_context(self._pool.lease(entry))
-        self._resting.start(wait())
+        self._late_leases.start(wait())

@@ -28,7 +28,13 @@ class _Fetched:
 
 
 class EmbeddingRank:
-    """Fetched embeddings wait in pinned memory, not on the device, where vLLM has counted only those in use."""
+    """Exports the embeddings that this rank computes, and imports those that its requests have borrowed.
+
+        out   `offer`, then the worker's Inspect and Export, which writes to the pool, then its Forget
+        in    the worker's Import, which reads the pool, then `load` in each step that needs one, then `drop`
+
+    Imported embeddings wait in pinned memory, since vLLM has set device memory aside only for those in use.
+    """
 
     def __init__(self, worker: m.Address, engine: int, device: torch.device, *, exports: bool) -> None:
         self._device, self._exports, self._pool = device, exports, PoolMap()
@@ -42,12 +48,12 @@ class EmbeddingRank:
     # On the model's thread
 
     def offer(self, name: str, embedding: torch.Tensor) -> None:
-        """Call once the kernels that compute it are queued. The worker collects it."""
+        """Keeps the embedding until the worker says Forget. Call it once the kernels that compute it are queued."""
         if self._exports:
             self._computed[name] = (embedding, mark(self._device))
 
     def load(self, fetch: str, name: str) -> torch.Tensor:
-        """Queues its copy to the device on the model's stream, so the kernels that follow may use it."""
+        """Returns an imported embedding on the device. Its copy is only queued, so use it on the model's stream."""
         fetched = self._fetched[fetch][name]
         raw = torch.empty(fetched.shape.nbytes, dtype=torch.uint8, device=self._device)
         for target, piece in zip(raw.split(_PIECE_BYTES), fetched.pieces, strict=True):
@@ -55,6 +61,7 @@ class EmbeddingRank:
         return raw.view(getattr(torch, fetched.shape.dtype)).view(fetched.shape.dims)
 
     def drop(self, fetch: str) -> None:
+        """Frees a fetch's pinned memory. Copies that `load` has queued are safe: torch reuses it only after them."""
         self._fetched.pop(fetch, None)
 
     # On the link's thread
@@ -85,6 +92,7 @@ class EmbeddingRank:
         return None
 
     async def _fetch(self, order: m.Import, name: str) -> _Fetched:
+        """Reads one embedding into pinned memory: from the pool if this rank can open it, or else from the worker."""
         extent, pieces = order.extents[name], []
         for start in range(0, extent.shape.nbytes, _PIECE_BYTES):
             piece = pinned_bytes(min(_PIECE_BYTES, extent.shape.nbytes - start), self._device)
@@ -98,9 +106,11 @@ class EmbeddingRank:
         return _Fetched(extent.shape, pieces)
 
     def _write(self, embedding: torch.Tensor, kernels: torch.Event | None, extent: m.Extent) -> None:
+        """Waits for the embedding's kernels, and returns once all of it is in the pool."""
         wait(kernels)
         embedding, pool = embedding.contiguous(), self._pool.open(extent.path)
-        whole = Copies(*np.array([[embedding.data_ptr()], [pool.data_ptr() + extent.offset], [embedding.nbytes]]))
+        source, target = embedding.data_ptr(), pool.data_ptr() + extent.offset
+        whole = Copies(np.array([source]), np.array([target]), np.array([embedding.nbytes]))
         crossing.copy(Memory([embedding]), Memory([pool]), [whole])
 
 

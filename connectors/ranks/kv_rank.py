@@ -21,15 +21,18 @@ from ray_epd.connectors.rpc.wire import Caller, CallError, UnknownMessageError, 
 from ray_epd.connectors.transports.mooncake import Mooncake
 from ray_epd.connectors.transports.p2p import P2P
 
-_PUT_WAIT_S = 30.0
+_PUT_WAIT_S = 30.0  # the longest that `put` mode holds up a step
+_STAGING_ALIGNMENT = 256
 
 
 class KVRank:
+    """The public methods are for the model's thread. The coroutines run on the thread of the link to the worker."""
+
     def __init__(self, settings: Settings, host: str, engine: int, layout: Layout, caches: Iterable[Cache]) -> None:
         self._cache = Memory(caches)
         self._side = SideStream(self._cache.device)
         self._loads: dict[str, Future[bool]] = {}
-        self._spools: dict[str, tuple[m.HeldKV, Source, Spool]] = {}
+        self._spools: dict[str, tuple[m.HeldKV, Source, Spool]] = {}  # KV that was fetched early, by job
         self._worker = RankLink(settings.worker, self._handle, self._side.enter)
         transport = (
             self._start_p2p(settings, host) if settings.backend == "p2p" else self._start_mooncake(settings, host)
@@ -45,23 +48,33 @@ class KVRank:
     def _start_p2p(self, settings: Settings, host: str) -> P2P:
         """In the put modes, a quarter of the buffer stages chunks and the rest holds KV that has arrived early."""
         buffer = torch.empty(settings.buffer_size, dtype=torch.uint8, device=self._cache.device)
-        staging = len(buffer) // (1 if settings.mode == "get" else 4) // 256 * 256
+        staging = len(buffer) if settings.mode == "get" else len(buffer) // 4
+        staging -= staging % _STAGING_ALIGNMENT
         self._p2p, self._room = P2P(host, self._cache, buffer[:staging]), SpoolRoom(buffer[staging:])
         self._worker.start(self._p2p.listen()).result()
         return self._p2p
 
     def start(self, load: Load) -> None:
+        """Starts to fill the load's pages. They may not be read or reused until `take_ended` has reported the job.
+
+        The copy begins after the kernels that are queued by now, which may still use those pages.
+        """
         self._loads[load.job] = self._worker.start(self._load(load, mark(self._cache.device)))
 
     def offer(self, chunks: list[m.Computed]) -> None:
+        """Tells the worker that decode may read these chunks, once the kernels that are queued by now have run."""
         self._worker.start(self._offer(chunks, mark(self._cache.device)))
 
     def take_ended(self) -> dict[str, bool]:
-        """Whether the pages arrived, for each load that has ended. A load is reported once."""
+        """Returns whether the pages arrived, for each load that has ended since the last call.
+
+        Pages that arrived are safe to read. A failed load may still write to its pages, so they must stay allocated
+        until the worker releases them, which it does once the transport has settled.
+        """
         return {job: self._loads.pop(job).result() for job, load in list(self._loads.items()) if load.done()}
 
     def wait_until_sent(self, jobs: list[str]) -> None:
-        """Blocks the engine, which is what p2p's `put` mode is for."""
+        """For p2p's `put` mode: blocks the engine until these prefill jobs have ended, or `_PUT_WAIT_S` has passed."""
         with suppress(CallError):
             self._worker.start(self._worker.link.call(m.AwaitJobs(tuple(jobs)), _PUT_WAIT_S)).result()
 
@@ -71,6 +84,7 @@ class KVRank:
         await asyncio.gather(*(self._worker.link.call(chunk, timeout=None) for chunk in chunks))
 
     async def _load(self, load: Load, earlier_kernels: torch.Event | None) -> bool:
+        """Fills the pages from the job's spool, or else from prefill. Tells the worker, and returns True on success."""
         if earlier_kernels is not None:
             await asyncio.to_thread(earlier_kernels.synchronize)
         if load.job in self._spools:
@@ -97,6 +111,10 @@ class KVRank:
             raise UnknownMessageError(message)
 
     async def _prefetch(self, prefetch: m.Prefetch, caller: Caller) -> None:
+        """Reads a prompt's KV into a spool, replies how that went, and keeps the spool while the call is open.
+
+        The spool's room is given back only when no copy out of it is running any more.
+        """
         job, kv = prefetch.job, prefetch.kv
         filled: list[tuple[Source, Spool]] = []
 
@@ -114,8 +132,10 @@ class KVRank:
             loaded = await self._reader.confirmed(job, kv, kv.tokens, pull)
             caller.reply(loaded)
             if loaded.error is None:
-                self._spools[job] = (kv, *filled[0])
+                source, spool = filled[0]
+                self._spools[job] = (kv, source, spool)
                 try:
                     await until_closed()
                 finally:
-                    await self._spools.pop(job)[-1].drain()
+                    _, _, spool = self._spools.pop(job)
+                    await spool.drain()

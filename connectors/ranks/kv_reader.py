@@ -1,4 +1,8 @@
-"""Brings one request's KV pages to one decode rank."""
+"""Brings one request's KV pages to one decode rank.
+
+Prefill may let go of its pages at any moment, for instance when the proxy falls silent, and a transport would then copy
+another request's bytes without an error. So a load reads first, and then asks prefill whether it still holds the pages.
+"""
 
 import asyncio
 import logging
@@ -18,34 +22,42 @@ from ray_epd.connectors.rpc.wire import Call, Peers, expect
 
 logger = logging.getLogger(__name__)
 
-_SOURCES_KEPT = 256
-_CHUNK_WAIT_S = 600.0
+_SOURCES_KEPT = 256  # prefill engines whose planners are cached
+_CHUNK_WAIT_S = 600.0  # for prefill to compute its next chunk
 
 
 class Readable(Protocol):
+    """A transport or a spool. When `read` returns, the targets are written; see TransferError for a failure."""
+
     async def read(self, endpoint: str, copies: Copies) -> None: ...
 
 
 class Transport(Readable, Protocol):
     name: str
 
-    async def settled(self) -> None: ...
+    async def settled(self) -> None:
+        """Returns when no read that was started before this call can write any more."""
 
 
 @dataclass(frozen=True)
 class Load:
+    """The scheduler's order to fill a request's pages from prefill."""
+
     job: str
     kv: m.ReadableKV
-    tables: Tables
+    tables: Tables  # decode's own pages, which are to be filled
     start: int  # the tokens before this one are cached here already
 
 
 @dataclass(frozen=True)
 class Source:
+    """One prefill engine, as this rank reads from it. The methods return copies by the endpoint to read from."""
+
     planner: Planner
-    endpoints: dict[int, str]
+    endpoints: dict[int, str]  # by rank
 
     def copies(self, load: Load, kv: m.HeldKV) -> dict[str, Copies]:
+        """All that the load lacks."""
         return self.part(load, kv, load.start, range(len(kv.tables)))
 
     def part(self, load: Load, kv: m.HeldKV | m.Computed, start: int, groups: Container[int]) -> dict[str, Copies]:
@@ -60,16 +72,22 @@ class Source:
 
 
 def _turn(kv: m.ReadableKV) -> int:
+    """Picks among prefill ranks that hold the same bytes. It is the same for every read of one job."""
     return crc32(kv.job.encode())
 
 
 def _still_stands(read: m.Computed, now: m.Computed | m.HeldKV) -> bool:
+    """Whether the chunks that were read are still good: prefill has not been preempted, and has the same pages."""
     same_pages = all(later[: len(earlier)] == earlier for earlier, later in zip(read.tables, now.tables, strict=True))
     return same_pages and read.preemptions == now.preemptions
 
 
 class KVReader:
-    """Its loads never raise. What they wrote may be used only if their result has no error."""
+    """Reads from any prefill engine over one transport.
+
+    A failure is returned in the Loaded, not raised. The pages may be read only if that has no `error`. If it is
+    `unsettled`, they may not be reused either until `settled` has returned.
+    """
 
     def __init__(self, layout: Layout, transport: Transport) -> None:
         self._layout = layout
@@ -78,6 +96,7 @@ class KVReader:
         self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
 
     async def load(self, load: Load) -> m.Loaded:
+        """Fills the load's pages: at once if prefill has ended, or else chunk by chunk as it computes them."""
         waits: list[float] = []
 
         async def pull(source: Source) -> int:
@@ -90,25 +109,31 @@ class KVReader:
         return replace(loaded, waited=sum(waits))
 
     async def _chunk_by_chunk(self, source: Source, load: Load, prefill: Call, waits: list[float]) -> int:
-        """A page that a chunk has filled in part is read again with the next."""
+        """Reads each chunk as prefill reports it, and returns the bytes read. Adds each wait for a chunk to `waits`.
+
+        Only full-attention groups can be read early, since the pages of the others still change; those are read at the
+        end. A page that a chunk has filled in part is read again with the next. After a preemption, it starts over.
+        """
         clock, nbytes = asyncio.get_running_loop().time, 0
-        read: m.Computed | None = None
+        read: m.Computed | None = None  # the last chunk that was read
         while True:
             began, reply = clock(), await prefill.next(_CHUNK_WAIT_S)
             waits.append(clock() - began)
             kv = reply if isinstance(reply, m.Computed) else expect(m.HeldKV, reply)
-            early = {group for group, table in enumerate((read or kv).tables) if table}
+            # A Computed has tables only for the groups that can be read early, and a HeldKV has them for all.
+            early_groups = {group for group, table in enumerate((read or kv).tables) if table}
             start = max(load.start, read.tokens) if read and _still_stands(read, kv) else load.start
-            nbytes += await read_all(self._transport, source.part(load, kv, start, early))
+            nbytes += await read_all(self._transport, source.part(load, kv, start, early_groups))
             if isinstance(kv, m.HeldKV):
-                rest = source.part(load, kv, load.start, set(range(len(kv.tables))) - early)
+                late_groups = set(range(len(kv.tables))) - early_groups
+                rest = source.part(load, kv, load.start, late_groups)
                 return nbytes + await read_all(self._transport, rest)
             read = kv
 
     async def confirmed(
         self, job: str, kv: m.ReadableKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
     ) -> m.Loaded:
-        """Runs `pull`, then asks prefill whether it held the pages until the end."""
+        """Runs `pull`, which returns the bytes that it read, then asks prefill whether it held the pages throughout."""
 
         async def pull_and_confirm() -> int:
             nbytes = await pull(await self._source(kv))
@@ -122,10 +147,12 @@ class KVReader:
         await self._transport.settled()
 
     async def _source(self, kv: m.ReadableKV) -> Source:
+        """Returns the engine's Source. The first call fetches its layouts, and may raise UnmappableError."""
         key = (kv.worker, kv.engine)
         if key not in self._sources:
             ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
-            planner = Planner([rank.layout for rank in ranks], self._layout, self._transport.name != "mooncake")
+            gathering = self._transport.name != "mooncake"
+            planner = Planner([rank.layout for rank in ranks], self._layout, gathering)
             self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})
             if len(self._sources) > _SOURCES_KEPT:
                 self._sources.popitem(last=False)
@@ -134,10 +161,16 @@ class KVReader:
 
 
 async def read_all(transport: Readable, plan: dict[str, Copies]) -> int:
-    """Waits for every read to end, even after one has failed. Returns the bytes read."""
+    """Reads from all endpoints at once, and returns the bytes read.
+
+    It waits for every read to end, even after one has failed. Of several errors it raises an UnsettledError if there is
+    one, so that the caller learns that the pages may still be written.
+    """
     reads = (transport.read(endpoint, copies) for endpoint, copies in plan.items())
-    if errors := [error for error in await asyncio.gather(*reads, return_exceptions=True) if error]:
-        raise max(errors, key=lambda error: isinstance(error, UnsettledError))
+    errors = [error for error in await asyncio.gather(*reads, return_exceptions=True) if error]
+    if errors:
+        unsettled = [error for error in errors if isinstance(error, UnsettledError)]
+        raise (unsettled or errors)[0]
     return sum(copies.nbytes for copies in plan.values())
 
 

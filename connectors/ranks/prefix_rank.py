@@ -27,6 +27,8 @@ _Direction = Callable[[Share, Pages, torch.Event | None], Future[int]]  # the co
 
 @dataclass(frozen=True)
 class Blocks:
+    """Block `ids[i]` of cache group `groups[i]`, for each i."""
+
     groups: Ints
     ids: Ints
 
@@ -34,21 +36,28 @@ class Blocks:
 @dataclass(frozen=True)
 class _ComputedBlocks:
     blocks: Blocks
-    kernels: torch.Event | None
+    kernels: torch.Event | None  # a copy of the blocks may start once this has passed
 
 
 class PrefixRank:
+    """The public methods are for the model's thread, and none of them waits for a copy."""
+
     def __init__(self, worker: m.Address, engine: int, ranks: int, layout: Layout, caches: Iterable[Cache]) -> None:
         self._cache = Memory(caches)
+        # `save` gives a save's blocks, and the worker's WritePages their places. Either may come first.
         self._saves: dict[str, asyncio.Future[_ComputedBlocks]] = defaultdict(asyncio.Future)
-        self._saved: list[str] = []
+        self._saved: list[str] = []  # appended to by the link's thread, emptied by the model's
         self._loads: dict[str, Future[bool]] = {}
         self._copier = PageCopier(self._cache)
         self._worker = RankLink(worker, self._handle, SideStream(self._cache.device).enter)
         self._share = self._worker.start(self._introduce(m.JoinPrefixRanks(m.Rank(engine, layout, ""), ranks)))
 
     def save(self, save: str, blocks: Blocks) -> None:
-        """Call once the step that fills the blocks is queued. The worker says where they go."""
+        """Offers blocks for the pool; the worker says where they go. Call it once the step that fills them is queued.
+
+        Nothing here keeps the blocks from being reused during the copy. The worker asks the scheduler afterwards, and
+        publishes the pages only if they were not.
+        """
 
         async def offer(computed: _ComputedBlocks) -> None:
             self._saves[save].set_result(computed)
@@ -56,6 +65,11 @@ class PrefixRank:
         self._worker.start(offer(_ComputedBlocks(blocks, mark(self._cache.device))))
 
     def load(self, job: str, tokens: int, blocks: Blocks, path: str, offsets: Sequence[int]) -> None:
+        """Starts to fill the blocks from these offsets of the pool at `path`, where the worker has leased the pages.
+
+        The blocks may not be read or reused until `take_loaded` has reported the job.
+        """
+
         async def load(computed: _ComputedBlocks) -> bool:
             copied = await outcome(f"The prefix of job {job}", self._copy(self._copier.load, computed, path, offsets))
             loaded = m.PrefixLoaded(job=job, tokens=tokens, **asdict(copied))
@@ -65,12 +79,18 @@ class PrefixRank:
         self._loads[job] = self._worker.start(load(_ComputedBlocks(blocks, mark(self._cache.device))))
 
     def take_saved(self) -> list[str]:
+        """Returns the saves that have ended since the last call, well or not. Their blocks are no longer being read."""
         return [self._saved.pop() for _ in range(len(self._saved))]
 
     def take_loaded(self) -> dict[str, bool]:
+        """Returns whether the prefix arrived, for each load that has ended since the last call.
+
+        Even a failed load writes nothing more by then.
+        """
         return {job: self._loads.pop(job).result() for job, load in list(self._loads.items()) if load.done()}
 
     async def _introduce(self, rank: m.JoinPrefixRanks) -> Share:
+        """Waits until all of the engine's ranks have joined, and returns this rank's part of each page."""
         ranks = expect(m.RankList, await self._worker.link.call(rank, timeout=None)).ranks
         return PageFormat([other.layout for other in ranks]).share(rank.rank.layout)
 

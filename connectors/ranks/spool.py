@@ -1,4 +1,4 @@
-"""Where KV waits that was sent before decode had pages for it: in the device buffer, or else in the node's pool."""
+"""Holds KV that p2p's put modes fetch before decode has pages for it: in the device buffer, or else in the pool."""
 
 import asyncio
 from collections.abc import Mapping
@@ -19,14 +19,15 @@ from ray_epd.connectors.transports.p2p import P2P
 
 
 class Spool:
-    """A copy of parts of the source ranks' memory. Reading it looks like reading them.
+    """A local copy of parts of the prefill ranks' memory, which is read by their addresses, as a transport would.
 
-    Use it on the loop of a RankLink, whose threads have the device.
+    `room` must stay reserved from `fill` until `drain` has returned. Use it on the loop of a RankLink, whose threads
+    have entered the device.
     """
 
     def __init__(self, room: torch.Tensor, parts: Mapping[str, Copies], cache: Memory) -> None:
         self._memory, self._cache = Memory([room]), cache
-        self._parts: dict[str, Copies] = {}
+        self._parts: dict[str, Copies] = {}  # by endpoint: from its addresses, which are sorted, to those in `room`
         address = room.data_ptr()
         for endpoint, part in parts.items():
             self._parts[endpoint] = Copies(part.source, part.packed(address), part.size)
@@ -34,12 +35,14 @@ class Spool:
         self._reads: list[asyncio.Future[int]] = []
 
     async def fill(self, transport: P2P) -> None:
+        """Fetches the parts. Do not read them unless prefill has confirmed afterwards that it still held its pages."""
         for endpoint, part in self._parts.items():
             await transport.read(endpoint, part, self._memory)
 
     async def read(self, endpoint: str, copies: Copies) -> None:
+        """Carries out copies that were planned from `endpoint` to the cache, but takes the bytes from the spool."""
         part = self._parts[endpoint]
-        index = np.searchsorted(part.source, copies.source, "right") - 1
+        index = np.searchsorted(part.source, copies.source, "right") - 1  # the spooled piece that each lies in
         offset = copies.source - part.source[index]
         if (index < 0).any() or (offset + copies.size > part.size[index]).any():
             raise TransferError("decode needs a page that prefill did not send")
@@ -48,11 +51,16 @@ class Spool:
         await self._reads[-1]
 
     async def drain(self) -> None:
+        """Waits for the reads that have been started."""
         await asyncio.gather(*self._reads, return_exceptions=True)
 
 
 class SpoolRoom:
-    """The connector grants the credit. Offsets are our own, so a restarted connector cannot hand one out twice."""
+    """Finds room for spools: in this rank's buffer if the node's connector grants it, or else in the pool.
+
+    The connector only counts the buffer's bytes. We allocate the offsets, so a restarted connector cannot hand one out
+    twice.
+    """
 
     def __init__(self, buffer: torch.Tensor) -> None:
         self._buffer, self._name = buffer, uuid4().hex
@@ -60,15 +68,16 @@ class SpoolRoom:
         self._pools, self._pool = Peers(watched=False), PoolMap()
 
     async def take(self, held: ExitStack, pool: m.Address, nbytes: int) -> torch.Tensor | None:
-        """`nbytes` that are ours until `held` closes, or None if buffer and pool are full."""
+        """Returns `nbytes` that are the caller's until `held` closes, or None if buffer and pool are both full."""
         offset = self._allocator.allocate(nbytes)
         with ExitStack() as on_device:
             if offset is not None:
                 on_device.callback(self._allocator.free, offset)
-            credit = m.Credit(self._name, 0 if offset is None else self._buffer.numel(), nbytes)
+            capacity = 0 if offset is None else self._buffer.numel()  # with 0, the connector can only offer the pool
+            credit = m.Credit(self._name, capacity, nbytes)
             grant = await held.enter_context(await self._pools.open(pool, credit)).next()
             if isinstance(grant, m.Granted) and offset is not None:
-                held.push(on_device.pop_all())
+                held.push(on_device.pop_all())  # the buffer's bytes are now freed with `held`, not on leaving here
                 return self._buffer.narrow(0, offset, nbytes)
         if not isinstance(grant, m.Extent):
             return None

@@ -5,9 +5,10 @@ import socket
 
 
 def own_address(worker_host: str) -> str:
-    """A rank under vLLM's Ray executor is not given VLLM_HOST_IP, and vLLM would then take the default route's address.
+    """Returns VLLM_HOST_IP if it is set, or else this machine's address on the route to the rank's worker.
 
-    That is often a network that the nodes do not share. The route to the rank's own worker is one that they do.
+    A rank under vLLM's Ray executor is not given that variable. vLLM would then take the default route's address, which
+    is often on a network that the nodes do not share.
     """
     if given := os.environ.get("VLLM_HOST_IP"):
         return given

@@ -1,4 +1,4 @@
-"""A plugin's link to the worker actor, on a thread of its own so that no engine step waits for it."""
+"""A plugin's link to its worker's server, on a thread of its own so that no engine step waits for it."""
 
 import asyncio
 import os
@@ -15,11 +15,13 @@ T = TypeVar("T")
 
 
 def machine() -> str:
-    """Equal for two processes exactly if they see each other in /proc, which is how a rank opens the pool."""
+    """Returns a name that two processes share if they see each other in /proc, through which a rank opens the pool."""
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
 
 
 class RankLink:
+    """Dials the worker, and ends this whole process if the link ever breaks. Use `link` only through `start`."""
+
     def __init__(
         self, worker: Address, handler: Handler | None, enter_device: Callable[[], None] = lambda: None
     ) -> None:
@@ -32,9 +34,11 @@ class RankLink:
         self._watchdog = self.start(self._die_with_worker())
 
     def start(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        """Runs the coroutine on the link's thread. Any thread may call this, and it returns at once."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def introduce(self, message: Message) -> None:
+        """Calls the worker, and blocks until it has answered. Calling it on the link's own thread would deadlock."""
         self.start(self.link.call(message, timeout=None)).result()
 
     async def _die_with_worker(self) -> None:

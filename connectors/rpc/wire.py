@@ -1,14 +1,17 @@
 """Calls between our processes: msgpack over TCP, with no pickle.
 
 A call stays open until the handler returns, the caller closes it, or the link breaks. The last two cancel the handler.
-So a handler that holds something in a `with` block has exactly one owner, and cannot leak it:
+So what a handler holds in a `with` block belongs to its caller, and cannot leak:
 
-    with link.open(Lease(key)) as call:      # the pool holds the entry...
-        extent = await call.next(timeout=5)
-        ...                                  # ...until here, or until this process dies
+    with link.open(Lease(keys, user)) as call:   # the pool holds the entries...
+        extents = await call.next(timeout=5)
+        ...                                      # ...until here, or until this process dies
 
-While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, and nothing of theirs is
-encoded. Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
+A connection starts with the listener's token and one byte that says whether the link is watched. Each frame after that
+is a length of 8 bytes and then (operation, call id, body). Both ends of a watched link send a beat every second.
+
+While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, before they are encoded.
+Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
 """
 
 import asyncio
@@ -38,12 +41,12 @@ CALL_TIMEOUT_S = 10.0
 ASK_TIMEOUT_S = 2.0
 SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing, or read nothing, for this long
 
-_FULL_BYTES = 16 << 20  # while this much waits for the peer, all that can wait does
-_BACKLOG_LIMIT_BYTES = 1 << 30  # besides the largest message, which may have any size
+_FULL_BYTES = 16 << 20  # while this much waits for the peer, new calls, handlers and results are held back
+_BACKLOG_LIMIT_BYTES = 1 << 30  # the link breaks above this, not counting its largest waiting message
 _WRITE_BYTES = 256 << 10  # the transport gets this much at a time, so that we see whether a large message moves
 _TOKEN_BYTES = 32
 _LENGTH = struct.Struct("<Q")
-_ENOUGH = Message()
+_ENOUGH = Message()  # wakes `Inbox.drain` when its `take` has returned something true
 M = TypeVar("M", bound=Message)
 
 
@@ -76,6 +79,8 @@ class CrashError(LinkError):
 
 @dataclass(frozen=True)
 class Caller:
+    """What a handler gets beside its message. `reply` sends the caller a message, and leaves the call open."""
+
     link: "Link"
     reply: Callable[[Message], None]
 
@@ -99,12 +104,12 @@ def expect(kind: type[M], message: Message | None) -> M:
 
 
 class _Op(IntEnum):
-    OPEN = 0
-    CLOSE = 1
-    REPLY = 2
-    RETURN = 3
-    RAISE = 4
-    BEAT = 5
+    OPEN = 0  # from the caller, with its message
+    CLOSE = 1  # from the caller: cancel the handler
+    REPLY = 2  # from the handler; more may follow
+    RETURN = 3  # from the handler, with its result; ends the call
+    RAISE = 4  # from the handler, with the text of its error; ends the call
+    BEAT = 5  # a sign of life
 
 
 _DECODER = msgspec.msgpack.Decoder(tuple[_Op, int, Union[(*messages.ALL, str, None)]])  # type: ignore[valid-type]
@@ -118,6 +123,7 @@ class Inbox:
         self._take: Callable[[Message], object] | None = None
 
     def put(self, item: Message | Exception | None) -> None:
+        """Adds a message or the end. During a `drain`, a message goes straight to its `take` instead."""
         if self._take is not None and isinstance(item, Message):
             try:
                 if not self._take(item):
@@ -129,7 +135,10 @@ class Inbox:
         self._items.put_nowait(item)
 
     async def next(self, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
-        """The next message, or the end for ever after."""
+        """Returns the next message. After the last, every call returns None, or raises the error that ended them.
+
+        Raises CallError if nothing comes within `timeout` seconds; that does not close a call.
+        """
         item = await (self._items.get() if timeout is None else self._get_within(timeout))
         if isinstance(item, Message):
             return item
@@ -149,7 +158,10 @@ class Inbox:
         return self._items.get_nowait()
 
     async def drain(self, take: Callable[[Message], object]) -> None:
-        """Hands over each message as it arrives, with no switch of tasks, until `take` returns something true."""
+        """Passes each message to `take` as it arrives, with no switch of tasks, until `take` returns something true.
+
+        Raises what `take` raises, or the error that ends the messages, or CallError if they simply end first.
+        """
         earlier = [self._items.get_nowait() for _ in range(self._items.qsize())]
         self._take = take
         try:
@@ -162,7 +174,11 @@ class Inbox:
 
 
 class Call(Inbox):
-    """The caller's end: replies, then the handler's result. Leaving the `with` block closes it, harmlessly twice."""
+    """The caller's end: replies, then the handler's result.
+
+    Leaving the `with` block closes it, and closing twice is harmless. Closing does not wait for the handler, which may
+    still be running when `close` returns.
+    """
 
     def __init__(self, close: Callable[[], None]) -> None:
         super().__init__()
@@ -184,20 +200,24 @@ class _Backlog:
         self.largest = 0  # of the frames since it was last empty
 
     def add(self, frame: bytes) -> None:
-        self._parts += (_LENGTH.pack(len(frame)) + frame,) if len(frame) < _WRITE_BYTES else _in_parts(frame)
+        if len(frame) < _WRITE_BYTES:
+            self._parts.append(_LENGTH.pack(len(frame)) + frame)
+        else:
+            self._parts.extend(_in_parts(frame))
         self.largest = max(self.largest if self.size else 0, len(frame))
         self.size += _LENGTH.size + len(frame)
 
     def take(self) -> bytes:
-        """The bytes for one write."""
-        parts, enough = [], max(0, self.size - _WRITE_BYTES)
-        while self.size > enough:
+        """Removes and returns the bytes for one write: about `_WRITE_BYTES`, or all if there are fewer."""
+        parts, left_over = [], max(0, self.size - _WRITE_BYTES)
+        while self.size > left_over:
             parts.append(self._parts.popleft())
             self.size -= len(parts[-1])
         return b"".join(parts)
 
 
 def _in_parts(frame: bytes) -> tuple[bytes | memoryview, ...]:
+    """A large frame's length, and then its bytes in slices that copy nothing."""
     view = memoryview(frame)
     return _LENGTH.pack(len(frame)), *(view[at : at + _WRITE_BYTES] for at in range(0, len(frame), _WRITE_BYTES))
 
@@ -208,7 +228,7 @@ class Link(asyncio.Protocol):
     def __init__(self, handler: Handler | None, token: str, *, dialing: bool, watched: bool = True) -> None:
         self._handler = handler
         self._token = token.encode()
-        self._greeted = dialing
+        self._greeted = dialing  # the listening end takes no frame before it has seen the token
         self._watched = watched
         self._loop = asyncio.get_running_loop()
         self._received = bytearray()
@@ -217,13 +237,14 @@ class Link(asyncio.Protocol):
         self._has_room = asyncio.Event()
         self._paused = False  # the transport takes no more until the peer has read some
         self._ids = itertools.count()
-        self._calls: dict[int, Call] = {}
-        self._served: dict[int, asyncio.Task[None]] = {}
-        self._running = Background()  # also those that are cleaning up after a close
+        self._calls: dict[int, Call] = {}  # our open calls to the peer
+        self._served: dict[int, asyncio.Task[None]] = {}  # the handlers of its open calls to us
+        self._running = Background()  # those handlers, and the cancelled ones that are still cleaning up
         self._silent_s = self._paused_s = 0
         self.closed = asyncio.Event()
 
     def open(self, message: Message) -> Call:
+        """Starts a call without waiting; the caller must close it. On a closed link, its `next` raises LinkError."""
         call_id = next(self._ids)
         call = Call(partial(self._close_call, call_id))
         if self.closed.is_set():
@@ -236,10 +257,12 @@ class Link(asyncio.Protocol):
         return call
 
     async def call(self, message: Message, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
+        """Returns a call's first reply, or its result, and closes it. Use `open` if the call is to hold something."""
         with self.open(message) as call:
             return await call.next(timeout)
 
     def close(self) -> None:
+        """Breaks the link, and drops what is unsent. Open calls fail, and the handlers on both ends are cancelled."""
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -321,6 +344,7 @@ class Link(asyncio.Protocol):
         return self._backlog.size >= _FULL_BYTES
 
     async def _room(self) -> None:
+        """Waits until the backlog is no longer full."""
         while self._is_full():
             self._has_room.clear()
             await self._has_room.wait()
@@ -355,7 +379,10 @@ class Link(asyncio.Protocol):
         self.close()
 
     def _tick(self) -> None:
-        """Counts ticks and not seconds, so that a stall of our own is not blamed on the peer."""
+        """Sends a beat each second, and breaks the link if the peer has been silent, or has not read, for too long.
+
+        It counts ticks and not seconds, so that a stall of our own is not blamed on the peer.
+        """
         if self.closed.is_set() or not self._watched:
             return
         self._silent_s += 1
@@ -379,7 +406,10 @@ async def listen(host: str, handler: Handler) -> Address:
 
 
 async def dial(address: Address, handler: Handler | None = None, *, watched: bool = True) -> Link:
-    """An unwatched link has no limits in time, so what it holds outlasts any stall."""
+    """Connects, or raises UnreachableError. `handler` answers the calls that the peer makes over this link.
+
+    A link that is not `watched` never breaks for silence, so what its calls hold outlasts any stall.
+    """
     try:
         async with asyncio.timeout(CALL_TIMEOUT_S):
             _, link = await asyncio.get_running_loop().create_connection(
@@ -408,7 +438,7 @@ class Peers:
         return dialed
 
     async def _dial(self, address: Address) -> Link | UnreachableError:
-        """Returns its error, since all who waited for it may have left."""
+        """Returns its error instead of raising it, since every caller that waited for it may have been cancelled."""
         try:
             link = await dial(address, watched=self._watched)
         except UnreachableError as error:
@@ -426,7 +456,7 @@ class Peers:
         return await (await self.link(address)).call(message, timeout)
 
     async def ask(self, address: Address | None, message: Message) -> Message | None:
-        """For figures, which must not hang on one process. None unless it answers soon."""
+        """Like `call`, but returns None on any failure or after ASK_TIMEOUT_S, so no status hangs on one process."""
         with suppress(CallError, TimeoutError):
             async with asyncio.timeout(ASK_TIMEOUT_S):
                 return await self.call(address, message) if address else None

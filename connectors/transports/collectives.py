@@ -10,27 +10,30 @@ import torch.distributed as dist
 from ray_epd.connectors.layout.copies import TransferError
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
-_NEVER = timedelta(days=365)  # a channel keeps its deadlines itself
+_NEVER = timedelta(days=365)  # as a group's timeout, since a Channel enforces its own deadlines
 
 
 def engine_environment(device: str) -> dict[str, str]:
-    """What an engine that pairs with others must start with.
+    """Returns the variables that an engine must start with if it uses p2p.
 
-    torch_npu launches all work of a device from one queue. There the model's kernels would wait behind a send that is
-    still connecting, and a send that fails would end the process.
+    By default, torch_npu launches all work of a device from one queue. There the model's kernels would wait behind a
+    send that is still connecting, and a send that fails would end the process.
     """
     return {"TASK_QUEUE_ENABLE": "0"} if device == "npu" else {}
 
 
 def prepare(device: torch.device) -> None:
-    """Call once, after vLLM has made its own groups, which this leaves as they are."""
+    """Sets the variables that our groups read when they are made. Raises TransferError if HCCL could not pair.
+
+    Call it once, after vLLM has made its own groups, so that those keep their settings.
+    """
     if device.type == "cpu":
         return
-    # A group's watchdog ends the whole process when a peer is slow or dies. Groups in this mode give it nothing to do.
+    # A group's watchdog ends the whole process when a peer is slow or dies. With blocking waits, it watches no work.
     os.environ["TORCH_NCCL_BLOCKING_WAIT" if device.type == "cuda" else "TORCH_HCCL_BLOCKING_WAIT"] = "1"
     if device.type == "cuda":
         return
-    os.environ["TORCH_HCCL_HIGH_PRIORITY"] = "1"  # as `is_high_priority_stream` below, an option that HCCL ignores
+    os.environ["TORCH_HCCL_HIGH_PRIORITY"] = "1"  # HCCL ignores the option `is_high_priority_stream`
     for name in ("RANK_TABLE_FILE", "ROOTINFO_SUBCOMM_ENABLE"):
         if os.environ.get(name, "") not in ("", "0"):
             raise TransferError(
@@ -40,7 +43,7 @@ def prepare(device: torch.device) -> None:
 
 
 def group(store: dist.Store, name: str, rank: int, host: str, device: torch.device) -> Any:
-    """NCCL and HCCL connect only within the first send or receive."""
+    """Returns this `rank`'s end of a group of two. NCCL and HCCL connect only within its first send or receive."""
     backend: Any
     if device.type == "cpu":
         backend = dist.ProcessGroupGloo
@@ -50,7 +53,8 @@ def group(store: dist.Store, name: str, rank: int, host: str, device: torch.devi
         backend = dist.ProcessGroupNCCL
         options = backend.Options()
         options._timeout = _NEVER
-        options.is_high_priority_stream = True  # each group takes one of 32 streams, and these are never the model's
+        # Each group takes one of torch's 32 streams of its priority. Those of high priority are never the model's.
+        options.is_high_priority_stream = True
     else:
         import torch_npu
 
@@ -62,6 +66,7 @@ def group(store: dist.Store, name: str, rank: int, host: str, device: torch.devi
 
 
 def abort(group: Any, device: torch.device) -> None:
+    """Aborts a group's communicator, which ends its pending sends and receives. Does nothing for gloo."""
     if device.type == "cuda":
         group.abort()
     elif device.type != "cpu":

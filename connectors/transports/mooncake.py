@@ -1,4 +1,11 @@
-"""The Mooncake transport: reads another process's registered memory over TCP, RDMA or Ascend's links."""
+"""The Mooncake transport: reads another process's registered memory over TCP, RDMA or Ascend's links.
+
+Mooncake cannot cancel a batch. When one times out, its pieces stay queued, and are written if the peer wakes up, even
+minutes later. So the targets of a failed read are safe to reuse only once `Mooncake.settled` has returned:
+
+    read fails ──▶ probe the peer until it answers or is dead ──▶ wait for pieces in flight ──▶ settled
+                   (at most `queued_s`; new reads from it fail)   (`moving_s`)
+"""
 
 import asyncio
 import os
@@ -21,6 +28,7 @@ _TRIAL_BYTES = 128 << 20  # more than the usual limits on locked memory
 _HANDSHAKE_S = 65  # how long Mooncake waits for a peer to accept an RDMA connection, and to answer
 _RDMA_TRIES = 9  # of each piece
 _ASCEND_TRIES = 2  # of each batch
+_REFUSED_WITHIN_S = 1  # a read that fails this soon was refused; one that takes longer has met a silent peer
 # The system's libraries that Mooncake's wheels link against, and the Debian package of each.
 SYSTEM_LIBRARIES = {
     "libibverbs.so.1": "libibverbs1",
@@ -31,6 +39,7 @@ SYSTEM_LIBRARIES = {
 
 
 def load_engine() -> Any:
+    """Imports and returns Mooncake's TransferEngine class. Raises TransferError, with advice, if it cannot."""
     try:
         if not any(metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
             import_module("torch")  # the CUDA build needs libcudart, which only torch knows where to find
@@ -43,7 +52,7 @@ def load_engine() -> Any:
 
 
 def try_rdma(host: str, device: str) -> NoReturn:
-    """The process of `rdma.trial`."""
+    """The body of the process that `rdma.trial` starts. Exits with 0 if memory can be registered, or else raises."""
     import torch
 
     memory = torch.empty(_TRIAL_BYTES, dtype=torch.uint8, device=device)
@@ -56,12 +65,15 @@ def try_rdma(host: str, device: str) -> NoReturn:
 class _Aftermath:
     """How long the pieces of a failed batch may still be written."""
 
-    queued_s: float  # they may wait for a silent peer so long
-    moving_s: float  # once nothing is queued, or the peer answers again
+    queued_s: float  # the longest that they stay queued for a silent peer
+    moving_s: float  # the longest that they are in flight after that, or after the peer answers again
 
 
 def _configure(host: str, protocol: str, *, for_device: bool) -> _Aftermath:
-    """Mooncake ignores its `protocol` argument and reads the environment. Values of the user's own are kept."""
+    """Selects the protocol and its timeouts, and returns how long a failed batch may write under them.
+
+    It sets environment variables, since Mooncake ignores its `protocol` argument. Any that the user has set are kept.
+    """
     default = os.environ.setdefault
     default("MC_LOG_LEVEL", "WARNING")
     if ":" in host:
@@ -99,17 +111,24 @@ class Mooncake:
         self._check(self._engine.initialize(host, "P2PHANDSHAKE", protocol, ""), f"start with protocol {protocol}")
         self.endpoint = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
         self._threads = ThreadPoolExecutor(_PEERS_AT_ONCE, "mooncake", enter_device)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._stalled: set[str] = set()
-        self._unsettled = Background()
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by endpoint
+        self._stalled: set[str] = set()  # the endpoints that are being probed after a failed read
+        self._unsettled = Background()  # a task for each read, which ends when that read can write no more
 
     def register(self, regions: Mapping[int, int]) -> None:
-        """Takes the size of each region by its address."""
+        """Makes memory usable as the source or target of reads. `regions` has each size by its address.
+
+        Nothing unregisters it, so it must stay allocated for as long as this transport lives.
+        """
         code = self._engine.batch_register_memory(list(regions), list(regions.values()))
         self._check(code, f"register {sum(regions.values()) >> 20:,} MiB in {len(regions)} regions")
 
     async def read(self, endpoint: str, copies: Copies) -> None:
-        """After UnsettledError or a cancellation, the targets may be written until `settled` returns."""
+        """Copies from the peer's memory to ours, and returns when all targets are written.
+
+        After UnsettledError or a cancellation, the targets may still be written until `settled` returns. Any other
+        TransferError means that the read was never started.
+        """
         outcome = asyncio.get_running_loop().create_future()
         self._unsettled.start(self._read(endpoint, copies, outcome))
         if error := await asyncio.shield(outcome):
@@ -121,39 +140,47 @@ class Mooncake:
             await asyncio.wait(self._unsettled)
 
     async def _read(self, endpoint: str, copies: Copies, outcome: asyncio.Future[TransferError | None]) -> None:
-        """Each peer has one batch in flight, and its transfers go in order of arrival."""
+        """Gives `outcome` its result as soon as that is known, but itself ends only when the read can write no more.
+
+        Reads from one peer go one at a time, in order of arrival.
+        """
         async with self._turns.setdefault(endpoint, asyncio.Lock()):
             if endpoint in self._stalled:
                 return outcome.set_result(TransferError(f"{endpoint} has stopped answering"))
-            if await self._in_thread(endpoint, copies):
+            if await self._try_read(endpoint, copies):
                 return outcome.set_result(None)
             self._stalled.add(endpoint)
         outcome.set_result(UnsettledError(f"Mooncake could not read from {endpoint}"))
-        await self._fence(endpoint, next(copies.chunks(1)))
+        await self._probe_until_dequeued(endpoint, next(copies.chunks(1)))
         self._stalled.remove(endpoint)
         return await asyncio.sleep(self._aftermath.moving_s)
 
-    async def _fence(self, endpoint: str, byte: Copies) -> None:
-        """Mooncake keeps the pieces of a failed batch queued, and writes them if the peer wakes, minutes later too.
+    async def _probe_until_dequeued(self, endpoint: str, byte: Copies) -> None:
+        """Returns when no piece of a failed batch is waiting for the peer any more.
 
-        Nothing waits for the peer any more once a later read succeeds, or is refused by a dead peer. That read may have
-        overtaken them, on another connection or card, which is why the caller waits some more.
+        It repeats the read of one `byte` until that succeeds, or is refused by a dead peer, or the queue has surely
+        timed out. A probe may overtake the old pieces on another connection or card, so the caller must wait some more.
         """
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._aftermath.queued_s
         while True:
             began = clock()
-            if await self._in_thread(endpoint, byte) or clock() - began < 1 or clock() > deadline:
+            answered = await self._try_read(endpoint, byte)
+            if answered or clock() - began < _REFUSED_WITHIN_S or clock() > deadline:
                 return
-            await asyncio.sleep(1)  # Mooncake spins while it waits
+            await asyncio.sleep(1)  # Mooncake spins during a read, so give the core a rest between probes
 
-    def _in_thread(self, endpoint: str, copies: Copies) -> asyncio.Future[bool]:
+    def _try_read(self, endpoint: str, copies: Copies) -> asyncio.Future[bool]:
+        """Reads batch by batch on one of our threads. The result is False as soon as a batch has failed."""
+
         def read() -> bool:
-            batches = (
-                c[i : i + _BATCH_PIECES] for c in copies.chunks(_BATCH_BYTES) for i in range(0, len(c), _BATCH_PIECES)
-            )
-            lists = ((b.target.tolist(), b.source.tolist(), b.size.tolist()) for b in batches)
-            return all(self._engine.batch_transfer_sync_read(endpoint, *batch) == 0 for batch in lists)
+            for chunk in copies.chunks(_BATCH_BYTES):
+                for first in range(0, len(chunk), _BATCH_PIECES):
+                    batch = chunk[first : first + _BATCH_PIECES]
+                    targets, sources, sizes = batch.target.tolist(), batch.source.tolist(), batch.size.tolist()
+                    if self._engine.batch_transfer_sync_read(endpoint, targets, sources, sizes) != 0:
+                        return False
+            return True
 
         return asyncio.get_running_loop().run_in_executor(self._threads, read)
 

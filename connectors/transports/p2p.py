@@ -1,8 +1,12 @@
-"""The point-to-point transport: pairs ranks on demand, and has one send what the other asks for."""
+"""The point-to-point transport: pairs ranks on demand, and has one send what the other asks for.
+
+The request goes over the wire (see `messages/p2p.py`), and the bytes over the pair's Channel. NCCL, HCCL and gloo touch
+only a staging buffer, never the cache. So a read that has ended, in whatever way, writes nothing more to its targets.
+"""
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -23,7 +27,7 @@ from ray_epd.connectors.transports.p2p_channel import Staging
 
 T = TypeVar("T")
 
-_SLOTS = 2  # for each direction, so that one slow peer does not stop the others
+_SLOTS = 2  # staging slots for each direction, so that one slow peer does not stop the others
 _CONNECT_LIMIT_S = 90.0
 
 
@@ -37,7 +41,10 @@ class _End:
         self._thread = side.thread()
 
     async def connect(self, store: Callable[[], Any], name: str, end: int, host: str, staging: Staging) -> None:
-        """NCCL waits for ever for a peer that dies just now. The thread then stays behind, with no memory of ours."""
+        """Makes the channel, or raises TransferError after `_CONNECT_LIMIT_S`.
+
+        NCCL waits for ever for a peer that dies while connecting. The thread is then left behind, but holds no slot.
+        """
 
         def connect() -> None:
             self.channel = p2p_channel.Channel(store(), name, end, host, staging)
@@ -48,7 +55,7 @@ class _End:
             raise TransferError(f"p2p could not connect: {str(error) or 'the peer did not answer'}") from None
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Even if cancelled, it ends only when the thread has let go of the memory."""
+        """Runs `function` on this end's thread. Even if cancelled, it waits until that has stopped touching memory."""
         work = asyncio.wrap_future(self._thread.submit(function, *args))
         try:
             return await asyncio.shield(work)
@@ -56,8 +63,10 @@ class _End:
             await asyncio.gather(work, return_exceptions=True)
 
     def close(self) -> None:
+        """Returns at once. The channel closes when the thread has finished its earlier work."""
+
         def close() -> None:
-            if hasattr(self, "channel"):  # asked only now, since a `connect` that was given up on may have ended
+            if hasattr(self, "channel"):  # checked on the thread: a `connect` that timed out may succeed later
                 self.channel.close()
 
         self._thread.submit(close)
@@ -69,20 +78,24 @@ class P2P:
     endpoint: str
 
     def __init__(self, host: str, cache: Memory, buffer: torch.Tensor) -> None:
-        """Make it on the model's thread, once vLLM has its own process groups."""
+        """Make it on the model's thread, once vLLM has its own process groups. `buffer` is split into staging slots."""
         collectives.prepare(cache.device)
         self._host, self._cache, self._side = host, cache, SideStream(cache.device)
         self._outgoing, self._incoming = (Staging(half, _SLOTS) for half in buffer.chunk(2))
-        self._senders: dict[str, _End] = {}
-        self._receivers: dict[str, tuple[_End, wire.Link]] = {}
+        self._senders: dict[str, _End] = {}  # by the name of the pair
+        self._receivers: dict[str, tuple[_End, wire.Link]] = {}  # by the sender's endpoint
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._watchers = Background()
 
     async def listen(self) -> None:
+        """Starts to answer other ranks, and sets `endpoint`."""
         self.endpoint = msgspec.json.encode(await wire.listen(self._host, self._handle)).decode()
 
     async def read(self, endpoint: str, copies: Copies, into: Memory | None = None) -> None:
-        """Transfers from one peer go one at a time. After a failure, the next one pairs anew."""
+        """Copies from the peer's cache to ours, or to `into`, and returns when all targets are written.
+
+        Reads from one peer go one at a time. After a failure, the next one pairs anew.
+        """
         async with self._turns.setdefault(endpoint, asyncio.Lock()):
             end, link = self._receivers.get(endpoint) or await self._pair(endpoint)
             try:
@@ -95,16 +108,18 @@ class P2P:
                 raise TransferError(f"p2p could not read: {error}") from None
 
     async def settled(self) -> None:
-        """A read that has ended writes nothing more."""
+        """Returns at once, since a read that has ended writes nothing more."""
 
     async def _pair(self, endpoint: str) -> tuple[_End, wire.Link]:
+        """Opens a channel from the rank at `endpoint` to this one. It lasts as long as the returned link."""
         address, end = msgspec.json.decode(endpoint, type=m.Address), _End(self._side)
         with ExitStack() as undo:
             undo.callback(end.close)
             link = await wire.dial(address)
             undo.callback(link.close)
             pairing = link.open(m.Pair(end.name))  # stays open for as long as the link
-            store = partial(p2p_channel.join_store, address.host, wire.expect(m.Meet, await pairing.next()).port)
+            meet = wire.expect(m.Meet, await pairing.next())
+            store = partial(p2p_channel.join_store, address.host, meet.port)
             await end.connect(store, end.name, p2p_channel.RECEIVER, self._host, self._incoming)
             wire.expect(m.Paired, await pairing.next())
             undo.pop_all()
@@ -119,6 +134,7 @@ class P2P:
         end.close()
 
     async def _handle(self, message: m.Message, caller: wire.Caller) -> None:
+        """The sender's side of `_pair` and `read`."""
         match message:
             case m.Pair(name=name):
                 store, end = p2p_channel.host_store(self._host), _End(self._side)
@@ -133,11 +149,10 @@ class P2P:
                     end.close()
             case m.Send(pair=name, addresses=addresses, sizes=sizes):
                 end, source = self._senders[name], np.frombuffer(addresses, np.int64)
-                with suppress(TransferError):
-                    return await end.run(
-                        end.channel.send, self._cache, Copies(source, source, np.frombuffer(sizes, np.int64))
-                    )
-                caller.link.close()
+                pieces = Copies(source, source, np.frombuffer(sizes, np.int64))  # a send ignores the targets
+                try:
+                    await end.run(end.channel.send, self._cache, pieces)
+                except TransferError:
+                    caller.link.close()  # ends the pair on both sides
             case _:
                 raise wire.UnknownMessageError(message)
-        return None

@@ -23,22 +23,25 @@ from ray_epd.connectors.transports.collectives import CONNECT_TIMEOUT
 TIMEOUT_S = 20.0  # for one chunk
 SENDER, RECEIVER = 0, 1
 _POLL_S = 0.0001
+_SLOT_ALIGNMENT = 64
+_GREETING_BYTES = 64  # a first message with no meaning, which makes the group connect
 
 
 class Staging:
-    """Equal slots in which scattered pieces are packed for the way."""
+    """A buffer cut into equal slots, in which channels pack scattered pieces. The channels' threads share it."""
 
     def __init__(self, buffer: torch.Tensor, slots: int) -> None:
         self.memory = Memory([buffer])
-        self.slot_bytes = buffer.numel() // slots // 64 * 64
+        self.slot_bytes = buffer.numel() // slots // _SLOT_ALIGNMENT * _SLOT_ALIGNMENT
         self._free: queue.SimpleQueue[torch.Tensor] = queue.SimpleQueue()
-        self._resting: dict[torch.Tensor, Any] = {}
+        self._abandoned: dict[torch.Tensor, Any] = {}  # slots, each with the send or receive that may still touch it
         for slot in range(slots):
             self._free.put(buffer.narrow(0, slot * self.slot_bytes, self.slot_bytes))
 
     def take(self) -> torch.Tensor:
-        for slot, work in list(self._resting.items()):
-            if work.is_completed() and self._resting.pop(slot, None):
+        """Blocks until a slot is free, and returns it. Raises TransferError after TIMEOUT_S."""
+        for slot, work in list(self._abandoned.items()):
+            if work.is_completed() and self._abandoned.pop(slot, None):
                 self._free.put(slot)
         try:
             return self._free.get(timeout=TIMEOUT_S)
@@ -46,15 +49,15 @@ class Staging:
             raise TransferError("no room in the transfer buffer") from None
 
     def give_back(self, slot: torch.Tensor, unfinished: Any) -> None:
-        """A slot rests for as long as a send or receive that was given up on may still touch it."""
+        """Frees the slot. If a send or receive on it is `unfinished`, it is reused only once that has completed."""
         if unfinished is None:
             self._free.put(slot)
         else:
-            self._resting[slot] = unfinished
+            self._abandoned[slot] = unfinished
 
 
 def host_store(host: str) -> dist.TCPStore:
-    """Where the two ends meet. We bind the socket, or the store would listen on all interfaces."""
+    """Starts the store at which the two ends meet. We bind its socket, or it would listen on all interfaces."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port, fd = listener.getsockname()[1], listener.detach()
     return dist.TCPStore(host, port, None, True, CONNECT_TIMEOUT, wait_for_workers=False, master_listen_fd=fd)
@@ -65,7 +68,11 @@ def join_store(host: str, port: int) -> dist.TCPStore:
 
 
 class Channel:
-    """Use it from one thread, which has entered a SideStream. After an error it is closed, and writes nothing more."""
+    """One end, SENDER or RECEIVER. Use it from one thread, which has entered a SideStream.
+
+    The two ends must have slots of one size, and be given pieces of the same sizes. A transfer that fails midway closes
+    the channel. Once a call has returned or raised, it no longer touches the caller's memory.
+    """
 
     def __init__(self, store: dist.Store, name: str, end: int, host: str, staging: Staging) -> None:
         """Returns when the peer has connected, so that no transfer waits for that while it holds a slot."""
@@ -73,13 +80,14 @@ class Channel:
         self._group: Any = collectives.group(store, name, end, host, self._device)
         self._unfinished: Any = None
         try:
-            self._move(torch.empty(64, dtype=torch.uint8, device=self._device), CONNECT_TIMEOUT.total_seconds())
+            greeting = torch.empty(_GREETING_BYTES, dtype=torch.uint8, device=self._device)
+            self._move(greeting, CONNECT_TIMEOUT.total_seconds())
         except Exception:
             self.close()
             raise
 
     def send(self, memory: Memory, copies: Copies) -> None:
-        """Sends the sources of the copies."""
+        """Sends the bytes at the sources of the copies, one slot's worth at a time."""
         with self._slot() as slot:
             for chunk in copies.chunks(slot.numel()):
                 packing = Copies(chunk.source, chunk.packed(slot.data_ptr()), chunk.size)
@@ -87,7 +95,7 @@ class Channel:
                 self._move(slot[: chunk.nbytes], TIMEOUT_S)
 
     def receive(self, memory: Memory, copies: Copies) -> None:
-        """Returns when the targets of the copies are written."""
+        """Returns when the targets of the copies are written. After an error, some of them may be."""
         with self._slot() as slot:
             for chunk in copies.chunks(slot.numel()):
                 self._move(slot[: chunk.nbytes], TIMEOUT_S)
@@ -101,6 +109,7 @@ class Channel:
 
     @contextmanager
     def _slot(self) -> Iterator[torch.Tensor]:
+        """Lends a slot for one transfer. An error within closes the channel, and becomes a TransferError."""
         if self._group is None:
             raise TransferError("the channel is closed")
         slot = self._staging.take()
@@ -113,7 +122,7 @@ class Channel:
             self._staging.give_back(slot, self._unfinished)
 
     def _move(self, tensor: torch.Tensor, seconds: float) -> None:
-        """Sends or receives it, as this end does."""
+        """Blocks until the tensor is sent or received. If it fails on a device, `_unfinished` stays set."""
         work = self._group.send([tensor], RECEIVER, 0) if self._end == SENDER else self._group.recv([tensor], SENDER, 0)
         if self._device.type == "cpu":
             work.wait(timedelta(seconds=seconds))

@@ -19,7 +19,7 @@ def has_port() -> bool:
 
 
 def missing() -> str | None:
-    """Why Mooncake would find no network card."""
+    """Returns why Mooncake would find no network card, or None if it would find one."""
     if not has_port():
         return f"no port in {_PORTS} is active"
     if not any(os.access(device, os.R_OK | os.W_OK) for device in _DEVICES.glob("uverbs*")):
@@ -28,7 +28,7 @@ def missing() -> str | None:
 
 
 def memory_limit() -> str | None:
-    """Registered memory counts as locked, unless the process has CAP_IPC_LOCK."""
+    """Returns advice if locked memory is limited. Registered memory counts as locked, except with CAP_IPC_LOCK."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
         return None
@@ -57,9 +57,9 @@ def _gpu_advice() -> str | None:
 
 
 def trial(host: str, device: str) -> str | None:
-    """Registers some memory of the device, and returns why that failed.
+    """Registers some memory of the device for RDMA. Returns why that failed, or None if it worked.
 
-    It takes a process of its own, since neither a CUDA context nor a failed engine can be given back.
+    It runs in a process of its own, since a process can give back neither a CUDA context nor a failed Mooncake engine.
     """
     if reason := missing():
         return reason

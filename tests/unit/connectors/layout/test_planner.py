@@ -10,7 +10,7 @@ import torch
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies
-from ray_epd.connectors.layout.layout import NO_PAGE, Layout, Paging
+from ray_epd.connectors.layout.layout import NO_PAGE, Layout, Paging, Plane
 from ray_epd.connectors.layout.planes import Attention, attention_planes
 from ray_epd.connectors.layout.planner import Planner, UnmappableError
 from ray_epd.connectors.ranks.kv_reader import KVReader, Load
@@ -105,6 +105,27 @@ def test_only_mooncake_refuses_to_read_token_by_token(transport, refused):
 
     loaded = asyncio.run(load())
     assert "transfer.backend: p2p" in loaded.error if refused else (loaded.error, loaded.nbytes) == (None, 256)
+
+
+@pytest.mark.parametrize(
+    ("first_head", "heads", "expected"), [(1, 1, [(1088, 5024, 8), (1104, 5032, 8)]), (0, 2, [(1080, 5048, 32)])]
+)
+def test_the_example_in_the_planners_docstring_holds(first_head, heads, expected):
+    def rank(address, first_head, heads):
+        plane = Plane("a", "", Paging(0, 4), address, 8 * heads, first_head, heads, head_stride=8, row_bytes=8)
+        return Layout(0, (plane,))
+
+    planner = Planner([rank(1000, 0, 2)], rank(5000, first_head, heads))
+    (copies,) = planner.plan(((2, 5, 6),), ((0, 3, 4),), 4, 12).values()
+    assert list(zip(copies.source, copies.target, copies.size, strict=True)) == expected
+
+
+@pytest.mark.parametrize(("shard", "entry"), [(0, 1), (1, 0)])
+def test_a_shard_reads_only_the_entries_in_which_it_has_a_token_of_the_range(shard, entry):
+    """The example in the docstring of `_wanted_blocks`: block 2 is shard 0's part of entry 1."""
+    ranks = [layout(rank, span=2, shard=rank, interleave=2) for rank in range(2)]
+    plan = Planner(ranks, ranks[shard]).plan(((0, 1),), ((0, 1),), 6, 10)
+    assert list(plan) == [shard] and (plan[shard].target.tolist(), plan[shard].nbytes) == ([entry * 128], 128)
 
 
 def test_adjacent_pages_are_one_piece():
