@@ -44,7 +44,7 @@ class ForkedServer:
             self._child.send((method, args))
             answer = self._child.recv()
         except (EOFError, OSError):
-            raise ServerDiedError("its host process has died") from None
+            raise ServerDiedError("its server process has died") from None
         if isinstance(answer, DeploymentError):
             raise answer
         return answer

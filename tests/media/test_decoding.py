@@ -31,7 +31,7 @@ def connector(session=None, **options):
 
     with ThreadPoolExecutor(1) as thread:
         pictures = media_fetch.PictureCosts(SimpleNamespace(_mm_executor=thread, mm_processor=None))
-    return media_fetch._Connector(session, pictures, media_io_kwargs=options)
+    return media_fetch._LimitedMediaConnector(session, pictures, media_io_kwargs=options)
 
 
 def load(kind, data, options=None, **limits):

@@ -77,14 +77,14 @@ def victim(cluster, split, kind):
         return (split.status()["connectors"][0]["pid"],) * 2
     engine, titles = psutil.Process(int((cluster.home / "decodes-min-tokens").read_text())), cluster.titles()
 
-    def host(worker):
+    def server(worker):
         return next((process.pid for process, title in titles.items() if worker["id"] in title), worker["pid"])
 
     if kind in ("encoder", "prefill"):
         (worker,) = split.workers(kind)
     else:
-        (worker,) = (worker for worker in split.workers("decode") if host(worker) == engine.ppid())
-    return worker["pid"], {"engine": engine.pid, "actor": worker["pid"]}.get(kind, host(worker))
+        (worker,) = (worker for worker in split.workers("decode") if server(worker) == engine.ppid())
+    return worker["pid"], {"engine": engine.pid, "actor": worker["pid"]}.get(kind, server(worker))
 
 
 def hit(cluster, servers, kind, signal):
@@ -121,7 +121,7 @@ def hit(cluster, servers, kind, signal):
             actor, pid = victim(cluster, split, kind)
             os.kill(actor if signal == SIGKILL else pid, signal)
             began = time.monotonic()
-            if signal == SIGKILL:  # a host outlives its actor by a moment, in which it could finish the stalled work
+            if signal == SIGKILL:  # a server outlives its actor by a moment, in which it could finish the stalled work
                 eventually(lambda: is_dead(pid), period=0.01)
         ours = {name: answer.result() for name, answer in answers.items()}
     times = [began, *(at for at, _ in arrivals["plain"] if at > began)]

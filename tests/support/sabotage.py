@@ -23,7 +23,7 @@ ENGINE = {"worker_extension_cls": "tests.support.sabotage.Extension"}
 
 @contextmanager
 def sabotage(cluster, how, worker=""):
-    """An encoder's sabotage can be confined to one `worker`, if hosts are forked."""
+    """An encoder's sabotage can be confined to one `worker`, if servers are forked."""
     flag = cluster.home / how
     flag.write_text(worker)
     try:

@@ -27,7 +27,7 @@ CPU_FLAGS = {
     "skip_mm_profiling": True,
     "max_model_len": 1024,
 }
-AS_ON_ACCELERATORS = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # hosts live in their actors, and nothing is forked
+AS_ON_ACCELERATORS = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # servers live in their actors, and nothing is forked
 SMOLVLM_FLAGS = CPU_FLAGS | {"mm_processor_kwargs": {"do_image_splitting": False}}
 
 

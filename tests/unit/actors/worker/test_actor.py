@@ -72,7 +72,7 @@ def test_a_forked_server_has_its_workers_name_and_its_death_is_explained(worker,
         assert (await server_process(worker)).cmdline()[0] == "ray-epd::decode-0"
         with pytest.raises(DeploymentError, match=r"^the engine did not start: MemoryError: last words$"):
             await worker.load()
-        with pytest.raises(DeploymentError, match=r"^it cannot load an embedding: its host process has died$"):
+        with pytest.raises(DeploymentError, match=r"^it cannot load an embedding: its server process has died$"):
             await worker.probe_media("sample")
 
     asyncio.run(run(worker("cpu")))
