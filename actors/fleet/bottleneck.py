@@ -29,7 +29,7 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     """
 
     def saturated(role: Role) -> bool:
-        # Streams share a worker without queueing, so all but one of them count as well.
+        # Streams share a worker without queueing, so they count too, less the one that it takes to keep it busy.
         crowd = fmean(u.queued + max(0, u.streams - u.busy) for u in usage[role])
         return fmean(u.busy for u in usage[role]) >= _SATURATED and crowd >= _CROWD
 

@@ -1,4 +1,4 @@
-"""The steps that bring one actor to life or end it. Each step is shown in the roster."""
+"""The steps that bring one actor to life or end it. `supervisor.py` decides when to take them."""
 
 import asyncio
 import time
@@ -55,7 +55,7 @@ class Launcher:
         """Creates the worker's actor, and waits until Ray has found room for it."""
         role, name = self._roster.workers[worker_id].role, self._name(worker_id)
         threads = placement.cpu_threads(self._config, role, ray.cluster_resources().get("CPU", 1))
-        # The index is added to the seed. Roles count from decode, so the first decode worker keeps the configured one.
+        # The index is added to the seed. ROLES is reversed so that the first decode worker gets 0, the seed unchanged.
         number = int(worker_id.split("-")[1])
         index = number * len(ROLES) + ROLES[::-1].index(role)
         spec = WorkerSpec(worker_id, role, index, self._config, self._device, threads)

@@ -128,9 +128,11 @@ class Jobs:
     async def _run(self, job: m.Job, caller: Caller) -> m.Message | None:
         """Gathers what the job needs, has the engine compute its prompt, and then holds the KV or streams the answer.
 
-        `m.Job` lists the replies. When the caller closes the job, this is cancelled, and `held` frees all that it had.
+        `m.Job` lists the replies. Those about KV that is loaded or computed come from the ranks, through `handle`, and
+        Crashed from `witness.py`. When the caller closes the job, this is cancelled, and `held` frees all that it had.
         """
         clock = asyncio.get_running_loop().time
+        # The worker learns from its jobs where its pool is, and how fast a prompt is computed if it computes none.
         self.prefixes.pool = job.pool or self.prefixes.pool
         if job.token_seconds:
             self.meter.assume(job.token_seconds)
@@ -164,7 +166,8 @@ class Jobs:
             else:
                 caller.reply(first)
                 with self._occupancy.job("streaming", counts=job.stage == "decode"):
-                    await results.drain(caller.reply)  # until the caller, having leased what was published, closes
+                    # Until the caller closes: after decode's last output, or once it has leased an encoder's result.
+                    await results.drain(caller.reply)
             return None
 
     async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:

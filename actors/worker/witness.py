@@ -17,7 +17,7 @@ _STARTING_OUTPUTS = 2  # the step that ends the prompt, and the first that decod
 _FEW_STREAMS = 8  # if no job was starting, up to so many streams are all suspects; among more, none is
 _MOST_SUSPECTS = 32  # the oldest that were starting; in a long queue, the engine has not come to the others
 _SAME_PLACE = 2  # outputs; an engine may be a step or two ahead of them
-_START_WAIT_S = 60.0  # after this, a trial that proves nothing is better than a worker that takes no jobs
+_START_WAIT_S = 60.0  # the longest wait for a trial to start alone; after it, jobs are admitted anyway
 _TRIAL_WAIT_S = 10.0  # from its arrival, so that streams which resume together pause no longer than this
 _FAREWELL_S = 2.0  # for proxies to hear of a crash before the worker exits
 _POLL_S = 0.005
@@ -54,9 +54,9 @@ class _WatchedJob:
 
     @property
     def unproven(self) -> bool:
-        """Whether a crash now would be blamed on it: it is starting, or on trial, or passing its old break.
+        """Whether a crash now would be blamed on it: it is starting, is on trial, or is repeating a fatal token.
 
-        The last applies to a stream that is generated again after a failure, which that very token may have caused.
+        A stream that is generated again after a failure passes the token at which it failed, which may be the cause.
         """
         at_its_break = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _SAME_PLACE
         return self.running and (at_its_break or self.outputs < max(_STARTING_OUTPUTS, self.job.trial))
@@ -126,7 +126,7 @@ class Witness:
                 try:
                     await _until(lambda: not any(other.starting for other in self._entries), _START_WAIT_S)
                     with suppress(Exception):  # a dead engine fails the job too
-                        await self._finish_steps()  # they may hold a job whose client has left
+                        await self._finish_steps()  # scheduled steps may still include an aborted job
                 finally:
                     entry.admitted.set()
                 await _until(lambda: not entry.starting, _START_WAIT_S)

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ray_epd.app.admission import long_work, request_size
+from ray_epd.app.admission import long_work, requested_work
 from ray_epd.app.admission.json_size import NUMBERS_PER_VALUE, levels
 from ray_epd.app.admission.request_budget import Exchange, RefusedError, too_large
 from ray_epd.app.admission.surrogates import refuse_lone_surrogates
@@ -59,7 +59,7 @@ def _parse(exchange: Exchange) -> JsonBody:
         objects += [container for container in level if type(container) is dict]
     refuse_lone_surrogates(objects)
     if isinstance(value, dict):
-        request_size.check(value, exchange)
+        requested_work.check(value, exchange)
     return JsonBody(body, value)
 
 

@@ -1,7 +1,7 @@
 """Counts a request's failed attempts, and says when to give it up.
 
 A failure counts only if the worker had begun the job. It is also a *strike* if the attempt gave the client nothing,
-unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token wipes them.
+unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token resets the strikes.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ class Failures:
         self._strikes: list[m.Address | None] = []  # for each, the connector on the failed worker's node
         self._counted: list[str] = []  # the worker of each failure that counts
         self.workers: set[str] = set()  # all that failed, which later attempts avoid
-        self.of_handoff = False  # a job has failed on a worker that lives, so the cause may have been a transfer
+        self.handoff_suspected = False  # a job has failed on a worker that lives, perhaps because of a transfer
         self._wait_anew()
 
     def add(self, failure: WorkerError, connectors: Iterable[m.ConnectorInfo], *, progressed: bool) -> bool:
@@ -46,14 +46,14 @@ class Failures:
         elif not crash or crash.suspect is not None:
             self._strikes.append(next((c.address for c in connectors if c.node == worker.node), None))
         self._counted.append(worker.id)
-        self.of_handoff |= not isinstance(cause, LinkError)
+        self.handoff_suspected |= not isinstance(cause, LinkError)
         return True
 
     async def wait_if_last_try(self, turn: asyncio.Lock, held: ExitStack) -> None:
         """Before a last try, takes `turn` until `held` closes.
 
-        A request that gets workers killed takes its neighbours' attempts with it. If last tries run one at a time, it
-        cannot take their last one.
+        A request that gets a worker killed also fails the other requests there. Last tries run one at a time, so that
+        they cannot do that to each other.
         """
         if len(self._strikes) == MAX_STRIKES - 1:
             await turn.acquire()

@@ -116,7 +116,7 @@ class Case:
             self._history.append(charge)
             known = [c for key in self._content.fingerprints for c in self._charges.of(key)] if self.trial else []
             self._membership.spread(m.Charged({crash.suspect: (*known, *self._history)}))
-            self._suspected()  # for what it raises
+            self._suspected()  # raises if the content is now convicted
 
     def _suspected(self) -> list[str]:
         """The fingerprints that have charges. Raises RefusedError if one is convicted."""

@@ -1,4 +1,7 @@
-"""Makes attempts at a request until one has answered it, or it must be given up. `attempt.py` has a single one."""
+"""Makes attempts at a request until one has answered it, or it must be given up.
+
+`attempt.py` has a single attempt, and `failures.py` says how many a request gets.
+"""
 
 import asyncio
 import logging
@@ -65,7 +68,7 @@ class Pipeline:
 
     async def _route(self, request: Request, failures: Failures) -> Route:
         demand = request.demand
-        if failures.of_handoff:  # it may have been a load from a pool, so the next worker loads nothing at all
+        if failures.handoff_suspected:  # it may have been a load from a pool, so the next worker loads nothing at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
         return await find_route(self._membership, demand, self._split, failures.workers, failures.deadline)
 

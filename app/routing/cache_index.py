@@ -77,7 +77,8 @@ class CacheIndex:
         """Each holder's longest prefix of at most `limit` tokens, for a prompt with these brief hashes.
 
         To resume after a block, a holder needs what every KV cache group needs there. So the groups' rows are ANDed,
-        and each group is looked up only as far as somebody is still in the running.
+        and each group is looked up only as far as somebody is still in the running. Dense groups come first,
+        since what they alone allow is `Match.shared`.
         """
         hashes_per_block = spec.block // spec.hashing.unit
         blocks, shared = min(limit // spec.block, len(hashes) // hashes_per_block), 0
@@ -87,7 +88,7 @@ class CacheIndex:
             rows = self._rows(spec, group, hashes[: blocks * hashes_per_block])[stride - 1 :: stride]
             usable = rows if usable is None else usable[: len(rows)] & rows
             nonzero_words = np.flatnonzero(usable != 0)
-            if not len(nonzero_words):
+            if not len(nonzero_words):  # in a dense group, nobody has any KV; in a sparse one, only states are lacking
                 return Match({}, shared if group.window else 0)
             blocks = int(nonzero_words[-1]) // usable.shape[1] + 1  # up to the last row that has any bit
             if group.window is None:

@@ -1,9 +1,12 @@
-"""What a request would cost on each worker, in seconds. Every term of the routing formula is here. Pure.
+"""What a request would cost on each worker, in seconds. Pure. `policy.py` decides whether to split it.
+
+For the worker that computes the prompt:
 
     cost = waiting + _WORK_WEIGHT * work
 
 *Waiting* is what the worker has to do already. *Work* is what this request adds: computing the part of the prompt that
-is not cached, and loading the rest.
+is not cached, loading the rest, and fetching embeddings from other nodes. A worker that has lately had more than its
+share of work is charged the excess too. For a worker that only receives KV, the cost is waiting plus the hand-off.
 """
 
 from collections.abc import Sequence
@@ -56,6 +59,7 @@ class Costs:
             near pool   |    free     |  copy        |  compute                   |
             far pool    |    free     |  copy        |  link + copy |  compute    |
 
+        A pool's way is tried only if it has more than those to its left in this picture.
         A *copy* goes from the node's pool to the device. The *link* brings pages from another node into that pool.
         The loop is written out in one piece because it runs for every worker at every request.
         """

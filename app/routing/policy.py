@@ -109,7 +109,7 @@ def _not_worth_a_hop(plan: PromptPlan, demand: Demand) -> str | None:
     spec, speeds = plan.worker.member.cache, plan.worker.speeds
     uncached = demand.tokens - plan.cached
     hand_off = (uncached * spec.token_bytes + spec.state_bytes) * speeds.link if spec else 0.0
-    partial_block = spec.block if spec and plan.cached else 0  # caches hold whole blocks, so a hit leaves this over
+    partial_block = spec.block if spec and plan.cached else 0  # even a full hit can leave a block uncached
     is_long = uncached > SHORT_PROMPT + partial_block
     if is_long and uncached * speeds.token > speeds.step + hand_off:
         return None

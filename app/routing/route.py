@@ -16,7 +16,7 @@ class Demand:
     tokens: int  # of its prompt
     media: Mapping[str, int] = field(default_factory=dict)  # the bytes of each embedding, by key
     unsplittable: str | None = None  # why its prompt must be computed where it is decoded
-    hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()  # gives its blocks' brief hashes; none match no cache
+    hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()  # brief ones; without any, no cache will match
     items: Sequence[Item] = ()  # all media, whether or not it can travel as embeddings
     sequence: int = 0  # tokens of prompt and answer, if the client has said how long the answer may be
 

@@ -56,18 +56,29 @@ def _heads_first(part: torch.Tensor, layer: Attention) -> torch.Tensor:
 
 
 def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane:
+    """Describes a (blocks, slots, tokens, content) view by its strides. A slot is a head, unless heads are packed.
+
+    With 2 heads, one block of 16 tokens to a page, and 256 bytes of content, the two orders in memory give:
+
+        head-major     head_stride 4096    row_bytes 4096    rows ()             a head's tokens lie back to back
+        token-major    head_stride  256    row_bytes  256    rows ((16, 512),)   the other head lies between them
+    """
     if tensor.ndim != 4 or tensor.stride(3) != 1:
         raise UnmappableError(f"{name} has a cache of shape {tuple(tensor.shape)}: choose another attention backend")
     blocks, slots, tokens, content = tensor.shape
-    block_stride, slot_stride, token_stride, width = (stride * tensor.element_size() for stride in tensor.stride())
+    block_stride, slot_stride, token_stride, element_bytes = (
+        stride * tensor.element_size() for stride in tensor.stride()
+    )
     kernel_blocks = blocks // layer.pages  # in one page
     form = f"{tensor.dtype} {layer.order}".strip() + (f" in blocks of {tokens}" if layer.order else "")
     rows = [(kernel_blocks, block_stride), (tokens, token_stride)]
     heads = slots
     if slots != layer.heads:  # the backend packs heads in its own way, so only a rank with the same heads can read them
-        form, heads, rows = f"{form}, {layer.heads} heads packed in {slots}", 1, [(slots, slot_stride), *rows]
+        form = f"{form}, {layer.heads} heads packed in {slots}"
+        heads = 1  # they all count as one, and the slots as rows within it
+        rows.insert(0, (slots, slot_stride))
     rows = [(count, stride) for count, stride in rows if count > 1]
-    row_bytes = content * width
+    row_bytes = content * element_bytes
     while rows and rows[-1][1] == row_bytes:  # the innermost rows lie back to back, so they are one longer row
         count, _ = rows.pop()
         row_bytes *= count

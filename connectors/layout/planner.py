@@ -2,7 +2,8 @@
 
 All pages of a plane have the same form, so planning has two steps. `Planner._match_planes` finds, once, the copies that
 would take the source's page 0 to the target's page 0. `Planner.plan` then shifts those to the pages that a request's
-block tables name. See `layout.py` for the words plane, page and row.
+block tables name. Planes whose pages are found and spaced alike form a *lane*, and are shifted together. See
+`layout.py` for the words plane, page and row.
 
 For example, take one plane with blocks of 4 tokens, in which a head has 8 bytes of each page. The source rank holds
 heads 0 and 1, and the target rank only head 1:
@@ -86,7 +87,7 @@ class Planner:
         """
         source_tables, target_tables = _arrays(source), _arrays(target)
         parts: dict[int, list[Copies]] = defaultdict(list)
-        for lane, first_page in self._lanes_of(turn).items():
+        for lane, page_0_copies in self._lanes_of(turn).items():
             if start >= end or (groups is not None and lane.source.group not in groups):
                 continue
             blocks = _wanted_blocks(lane, start, end)
@@ -96,7 +97,7 @@ class Planner:
             if (from_pages == NO_PAGE).any():
                 raise UnmappableError("the source no longer holds a page that the target needs")
             if live.any():
-                parts[lane.source_rank] += _shift_to_pages(lane, first_page, from_pages, to_pages[live])
+                parts[lane.source_rank] += _shift_to_pages(lane, page_0_copies, from_pages, to_pages[live])
         return {rank: Copies.join(copies) for rank, copies in parts.items()}
 
     def outline(self, source: Tables, end: int, turn: int = 0) -> dict[int, Copies]:
@@ -107,11 +108,11 @@ class Planner:
         """
         tables = _arrays(source)
         parts: dict[int, list[Copies]] = defaultdict(list)
-        for lane, first_page in self._lanes_of(turn).items():
+        for lane, page_0_copies in self._lanes_of(turn).items():
             pages = _pages_of(lane.source, tables, _wanted_blocks(lane, 0, end))
             pages = pages[pages != NO_PAGE]
             if len(pages):
-                for copies in _shift_to_pages(lane, first_page, pages, pages):
+                for copies in _shift_to_pages(lane, page_0_copies, pages, pages):
                     parts[lane.source_rank].append(Copies(copies.source, copies.source, copies.size))
         return {rank: Copies.join(copies).merged() for rank, copies in parts.items()}
 
@@ -261,20 +262,20 @@ def _pages_of(paging: Paging, tables: list[Ints], blocks: Ints) -> Ints:
     return np.where(entries == NO_PAGE, NO_PAGE, entries * paging.span + blocks % paging.span)
 
 
-def _shift_to_pages(lane: _Lane, first_page: Copies, from_pages: Ints, to_pages: Ints) -> Iterator[Copies]:
+def _shift_to_pages(lane: _Lane, page_0_copies: Copies, from_pages: Ints, to_pages: Ints) -> Iterator[Copies]:
     """Yields the copies of page 0, shifted to each pair of pages.
 
     A piece that fills its page on both sides becomes one long copy for each run of pages that are neighbours on both
     sides. Any other piece is repeated for every page.
     """
-    fills = (first_page.size == lane.source_stride) & (first_page.size == lane.target_stride)
+    fills = (page_0_copies.size == lane.source_stride) & (page_0_copies.size == lane.target_stride)
     runs = run_starts((np.diff(from_pages) == 1) & (np.diff(to_pages) == 1))
     single_pages = np.arange(len(to_pages))
     for pieces, starts in ((fills, runs), (~fills, single_pages)):
         if pieces.any():
             pages_in_run = np.diff(starts, append=len(to_pages))
             yield Copies(
-                np.add.outer(first_page.source[pieces], from_pages[starts] * lane.source_stride).ravel(),
-                np.add.outer(first_page.target[pieces], to_pages[starts] * lane.target_stride).ravel(),
-                np.multiply.outer(first_page.size[pieces], pages_in_run).ravel(),
+                np.add.outer(page_0_copies.source[pieces], from_pages[starts] * lane.source_stride).ravel(),
+                np.add.outer(page_0_copies.target[pieces], to_pages[starts] * lane.target_stride).ravel(),
+                np.multiply.outer(page_0_copies.size[pieces], pages_in_run).ravel(),
             )

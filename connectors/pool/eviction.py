@@ -21,6 +21,8 @@ from math import log
 from ray_epd.connectors.records import Shape
 
 _POOLS_REMEMBERED = 16  # uses are remembered for this many times the pool's content, so also after an eviction
+_LEARNING_POOLS = 256  # a class halves its figures once this many times the pool's size has entered it
+_GUESS_POOLS = 1 / 16  # its first guess weighs as much as this share of the pool's size
 _SPARE_ENTRIES = 64  # added to the pool's count of entries, so that a pool with few still remembers some
 _CLASSES = 6  # 1 use, 2 to 3, 4 to 7, and so on; the last has all from 32 up
 
@@ -32,8 +34,8 @@ class _UseClass:
     """
 
     def __init__(self, uses: int, capacity: int) -> None:
-        self._span = _POOLS_REMEMBERED * _POOLS_REMEMBERED * capacity
-        self._entered = capacity / _POOLS_REMEMBERED  # bytes that have come into this class
+        self._span = _LEARNING_POOLS * capacity
+        self._entered = _GUESS_POOLS * capacity  # bytes that have come into this class
         self._reused = self._entered / 2  # those of them that were used again
         self._waited = self._reused * capacity / uses  # the sum of their waits for that use
 
@@ -86,6 +88,7 @@ class Ranking:
             self._count(key, shape, history)
             history.user = user
         history.time = self._time
+        # The module's formula, with the rate relative to that of entries used once, and the worth to the usual one.
         used_once = self._classes[0]
         horizon, rate = used_once.wait, self._class_of(history).rate / used_once.rate
         return self._time + horizon * (log(rate * shape.worth) - self._usual_worth)

@@ -154,7 +154,7 @@ class PoolServer:
                 await until_closed()  # ends only by cancellation, so the pool's room below is not taken as well
             finally:
                 self._credit -= granted
-        if entry := self._pool.allocate(m.Shape("uint8", (credit.nbytes,), credit.nbytes)):
+        if entry := self._pool.allocate(m.Shape(dtype="uint8", dims=(credit.nbytes,), nbytes=credit.nbytes)):
             with self._pool.lease(entry):
                 self._spilled += credit.nbytes
                 caller.reply(self._extent(entry))

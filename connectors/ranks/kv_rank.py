@@ -129,7 +129,7 @@ class KVRank:
             return nbytes
 
         with ExitStack() as held:
-            loaded = await self._reader.confirmed(job, kv, kv.tokens, pull)
+            loaded = await self._reader.read_and_confirm(job, kv, kv.tokens, pull)
             caller.reply(loaded)
             if loaded.error is None:
                 source, spool = filled[0]

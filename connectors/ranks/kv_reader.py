@@ -33,7 +33,9 @@ class Readable(Protocol):
 
 
 class Transport(Readable, Protocol):
-    name: str
+    """Carries KV from other ranks. It also has an `endpoint`, by which they read from this one."""
+
+    name: str  # as in `transfer.backend`
 
     async def settled(self) -> None:
         """Returns when no read that was started before this call can write any more."""
@@ -96,7 +98,10 @@ class KVReader:
         self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
 
     async def load(self, load: Load) -> m.Loaded:
-        """Fills the load's pages: at once if prefill has ended, or else chunk by chunk as it computes them."""
+        """Fills the load's pages: at once if prefill has ended, or else chunk by chunk as it computes them.
+
+        KV that was prefetched does not come this way: `kv_rank.py` copies it from its spool.
+        """
         waits: list[float] = []
 
         async def pull(source: Source) -> int:
@@ -105,7 +110,7 @@ class KVReader:
             with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
                 return await self._chunk_by_chunk(source, load, prefill, waits)
 
-        loaded = await self.confirmed(load.job, load.kv, load.kv.tokens - load.start, pull)
+        loaded = await self.read_and_confirm(load.job, load.kv, load.kv.tokens - load.start, pull)
         return replace(loaded, waited=sum(waits))
 
     async def _chunk_by_chunk(self, source: Source, load: Load, prefill: Call, waits: list[float]) -> int:
@@ -115,22 +120,23 @@ class KVReader:
         end. A page that a chunk has filled in part is read again with the next. After a preemption, it starts over.
         """
         clock, nbytes = asyncio.get_running_loop().time, 0
-        read: m.Computed | None = None  # the last chunk that was read
+        last_chunk: m.Computed | None = None  # that has been read
         while True:
             began, reply = clock(), await prefill.next(_CHUNK_WAIT_S)
             waits.append(clock() - began)
             kv = reply if isinstance(reply, m.Computed) else expect(m.HeldKV, reply)
-            # A Computed has tables only for the groups that can be read early, and a HeldKV has them for all.
-            early_groups = {group for group, table in enumerate((read or kv).tables) if table}
-            start = max(load.start, read.tokens) if read and _still_stands(read, kv) else load.start
+            # A Computed has tables only for the groups that can be read early, and a HeldKV has them for all. So if the
+            # very first reply is a HeldKV, every group counts as early, and none is left for the end.
+            early_groups = {group for group, table in enumerate((last_chunk or kv).tables) if table}
+            start = max(load.start, last_chunk.tokens) if last_chunk and _still_stands(last_chunk, kv) else load.start
             nbytes += await read_all(self._transport, source.part(load, kv, start, early_groups))
             if isinstance(kv, m.HeldKV):
                 late_groups = set(range(len(kv.tables))) - early_groups
                 rest = source.part(load, kv, load.start, late_groups)
                 return nbytes + await read_all(self._transport, rest)
-            read = kv
+            last_chunk = kv
 
-    async def confirmed(
+    async def read_and_confirm(
         self, job: str, kv: m.ReadableKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
     ) -> m.Loaded:
         """Runs `pull`, which returns the bytes that it read, then asks prefill whether it held the pages throughout."""
@@ -151,7 +157,7 @@ class KVReader:
         key = (kv.worker, kv.engine)
         if key not in self._sources:
             ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
-            gathering = self._transport.name != "mooncake"
+            gathering = self._transport.name != "mooncake"  # which sends each piece by itself, however small
             planner = Planner([rank.layout for rank in ranks], self._layout, gathering)
             self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})
             if len(self._sources) > _SOURCES_KEPT:
