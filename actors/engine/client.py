@@ -25,20 +25,21 @@ from ray_epd.actors.engine.config import EngineConfig
 from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.actors.engine.speeds import Meter
 from ray_epd.connectors import messages as m
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
 
-_PACKS_PROMPTS = "ndarray" in str(EngineCoreRequest.__annotations__["prompt_token_ids"])  # from vLLM 0.35 on
-
 
 @dataclass
 class _Running:
+    """A job whose request is in the engine."""
+
     job: m.Job
-    engine: int
-    tokens: int
+    engine: int  # its data-parallel rank
+    tokens: int  # of a prefill job's prompt; 0 for other jobs
     steps: Inbox
-    last_output: float | None = None
+    last_output: float | None = None  # the engine's timestamp
 
 
 class VllmEngine:
@@ -77,7 +78,12 @@ class VllmEngine:
     async def run(
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AsyncIterator[Inbox]:
-        """On leaving, the request is gone, its held pages are released, and what ranks still read is not used."""
+        """Adds the job's request to the engine of this data-parallel rank, and yields the inbox for its outputs.
+
+        `embeddings` and `pages` are the entries of the node's pool that the caller has leased for the job. Leaving the
+        block aborts an unfinished request and releases the pages that prefill holds. The caller may then end its
+        leases: a rank may still be reading them, but nothing will use what it reads.
+        """
         request = self._decoder.decode(job.request)
         params = {}
         if embeddings or job.publish:
@@ -102,13 +108,14 @@ class VllmEngine:
         finally:
             if self._running.pop(job.id, None):
                 await self._client.abort_requests_async([job.id])
-                if embeddings or job.publish or (pages and running.last_output is None):
-                    await self.ping()
+                may_be_loading_pages = pages and running.last_output is None
+                if embeddings or job.publish or may_be_loading_pages:
+                    await self.ping()  # steps that were scheduled before the abort may still use the pool
             if job.stage == "prefill" and self._handoff.needs_release:
                 await self.release(job.id, engine)
 
     async def release(self, job: str, engine: int) -> None:
-        """Frees a job's held pages, if any. A request that aborts itself is vLLM's way to reach a connector."""
+        """Frees a job's held pages, if any. A request that aborts itself is vLLM's way to reach a plugin."""
         params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
         request = _request([0], params)
         request.data_parallel_rank, request.abort_immediately = engine, True
@@ -129,7 +136,7 @@ class VllmEngine:
         await self._client.add_lora_async(lora)
 
     def probe_requests(self) -> tuple[m.Frames, m.Frames]:
-        """A short prompt that no cache has, as prefill and as decode see it."""
+        """Returns a prefill request and a decode request for one prompt of four tokens, salted to miss every cache."""
         lengths = (4 if self._handoff.cuts_last_token else 3, 4)
         prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in lengths)
         prefill.cache_salt = decode.cache_salt = uuid4().hex
@@ -137,7 +144,9 @@ class VllmEngine:
 
     def status(self) -> m.WorkerStatus:
         reported = sum(stats.num_running_reqs for stats in self._stats.values())  # as of the end of the last step
-        running = min(len(self._running), reported or int(any(not r.job.kv for r in self._running.values())))
+        # An engine reports nothing during its first step, so count one job as running unless all may be waiting for KV.
+        at_least = int(any(not running.job.kv for running in self._running.values()))
+        running = min(len(self._running), reported or at_least)
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
         held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
         return m.WorkerStatus(
@@ -163,6 +172,7 @@ class VllmEngine:
         return metrics.collect(REGISTRY, metrics.OF_ENGINES.match)
 
     def _measure(self, running: _Running, output: EngineCoreOutput, now: float) -> None:
+        """Gives the meter the time of a decode step or, at a job's first output, the time that its prompt took."""
         last, running.last_output = running.last_output, now
         if last is not None:
             self._meter.stepped(now - last)
@@ -174,6 +184,7 @@ class VllmEngine:
     def _translate(
         self, running: _Running, output: EngineCoreOutput, step: EngineCoreOutputs
     ) -> m.Output | m.Prefilled | CallError:
+        """Returns the job's reply for an output. May first put a report of loaded KV into the job's inbox."""
         job, stats = running.job, output.prefill_stats
         if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or self._lost_load(job, output)):
             return CallError(f"the engine failed the {job.stage} job")
@@ -192,15 +203,18 @@ class VllmEngine:
         return msgspec.structs.replace(kv, cached_tokens=cached, cacheable_tokens=cached + added)
 
     def _lost_load(self, job: m.Job, failed: EngineCoreOutput) -> bool:
-        """Under the `fail` policy the engine does not compute what it could not load. The proxy then tries again."""
+        """Whether a decode request may have failed because its KV did not arrive, so that the proxy should try again.
+
+        That happens only under the `fail` policy. Under `recompute`, the engine computes what it could not load.
+        """
         transfer = self._config.kv_transfer_config
         loads = job.kv is not None or bool(job.pages)
-        blames_request = getattr(failed, "error", None) is not None  # as for a bad grammar, from vLLM 0.35 on
-        return loads and transfer.kv_load_failure_policy == "fail" and not blames_request
+        return loads and transfer.kv_load_failure_policy == "fail" and not vllm_version.blames_request(failed)
 
 
 def encode_request(request: EngineCoreRequest) -> m.Frames:
-    if _PACKS_PROMPTS and request.prompt_token_ids is not None:
+    """Encodes a request in the form that vLLM's decoder of EngineCoreRequest takes."""
+    if vllm_version.PACKS_PROMPTS and request.prompt_token_ids is not None:
         request = msgspec.structs.replace(request, prompt_token_ids=np.array(request.prompt_token_ids, np.int32))
     return list(MsgpackEncoder().encode(request))
 

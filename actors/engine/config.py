@@ -20,24 +20,26 @@ from ray_epd.actors.engine import ascend
 from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Device, Role
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.plugin_params import Settings
 
-try:
+if vllm_version.CLI_ARGS_IN_COMMON:
     from vllm.entrypoints.common import cli_args
-except ImportError:  # before vLLM 0.35
+else:
     from vllm.entrypoints.launchers import cli_args
 
-_DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves it unset until the engine starts
+_DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves `gpu_memory_utilization` unset until the engine starts
+_SMALLEST_NPU_BYTES = 32 << 30  # of an Ascend 910; assumed where the platform cannot tell a device's memory
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    args: argparse.Namespace
+    args: argparse.Namespace  # as `vllm serve` would have parsed them; the proxy builds vLLM's API layer from these
     vllm: VllmConfig
-    shares_prefixes: bool
+    shares_prefixes: bool  # the engine has our prefix plugin
 
     def pickled(self) -> bytes:
-        """For the proxy, whose node may have no driver: without what only the device's libraries can unpickle."""
+        """Returns `(args, vllm)` for the proxy, whose node may have no driver, less the parts that would need one."""
         maybe_register_config_serialize_by_value()  # for models whose config class is remote code
         config = copy(self.vllm)
         config.device_config, config.quant_config = DeviceConfig("cpu"), None
@@ -47,14 +49,18 @@ class EngineConfig:
 def build(
     config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
 ) -> EngineConfig | None:
-    """Loads no weights. Returns None for an encoder of a model that takes no media."""
+    """Returns the config of a worker's engine with our plugins in it, or None for an encoder of a model without media.
+
+    Loads no weights. `index` is added to the seed. Raises DeploymentError if vLLM refuses the model or an argument.
+    """
     arguments = (cpu_defaults(config, role) if device == "cpu" else {}) | config.engine_of(role)
     arguments["distributed_executor_backend"] = _executor(config, role)
     try:
         args = _parse(config, role, arguments)
         engine = AsyncEngineArgs.from_cli_args(args)
         engine.seed += index  # or all workers would draw the same samples
-        engine._api_process_count = 2  # selects the media cache that never leaves out data it has sent before
+        # With one API process, vLLM sends an engine each media item only once. Our requests go to many engines.
+        engine._api_process_count = 2
         model = engine.create_model_config()
         _refuse_unsupported(model)
         if model.supports_multimodal_inputs:
@@ -82,7 +88,11 @@ def build(
 def _connect(
     engine: AsyncEngineArgs, common: dict[str, str], connectors: list[dict[str, Any]], prefix_cache: Settings | None
 ) -> None:
-    """vLLM reads the role from MultiConnector or from its children, depending on the place, so all get `common`."""
+    """Sets the engine's `kv_transfer_config` to `connectors`, and our prefix plugin if `prefix_cache` is given.
+
+    Several go inside a MultiConnector. Some of vLLM reads the options in `common` from that, and some from its
+    children, so all get them.
+    """
     connectors = [common | connector for connector in connectors]
     if prefix_cache:
         store = {
@@ -122,15 +132,18 @@ def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings:
         try:
             total = current_platform.get_device_total_memory()
         except NotImplementedError:
-            total = 32 << 30  # the smallest Ascend 910
+            total = _SMALLEST_NPU_BYTES
         engine.gpu_memory_utilization = share - settings.buffer_size / total
 
 
 def _with_replay(config: VllmConfig) -> VllmConfig:
-    """Only now is the model runner known. vLLM takes no logits processor beside some features."""
-    v2 = getattr(config, "use_v2_model_runner", True)  # vLLM 0.35 has no other
+    """Adds our replay plugin to a finished config, unless vLLM takes no logits processor with the config's features.
+
+    It cannot be an engine argument: its class depends on the model runner, which only the finished config tells.
+    """
+    v2 = vllm_version.uses_v2_runner(config)
     refused = config.model_config.return_sampling_mask or (config.speculative_config and not v2)
-    plain_cpu_runner = getattr(type(current_platform), "uses_standalone_cpu_model_runner", bool)()
+    plain_cpu_runner = vllm_version.uses_standalone_cpu_runner(current_platform)
     if not (refused or plain_cpu_runner or config.is_mm_encoder_only):
         replay = "ray_epd.connectors.plugins." + ("replay_plugin:Replay" if v2 else "replay_v1_plugin:ReplayV1")
         config.model_config.logits_processors = [*(config.model_config.logits_processors or ()), replay]
@@ -138,15 +151,16 @@ def _with_replay(config: VllmConfig) -> VllmConfig:
 
 
 def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Namespace:
-    parser = cli_args.make_arg_parser(FlexibleArgumentParser())
+    """Parses the engine's and the API's keys as flags of `vllm serve`. A DeploymentError names the key at fault."""
 
-    def refuse(message: str) -> NoReturn:
-        flag, _, problem = message.removeprefix("argument --").partition(": ")
-        key = flag.partition("/")[0].replace("-", "_")
-        section = "api" if key in config.api else f"{role}.engine" if key in config.role(role).engine else "engine"
-        raise DeploymentError(f"{section}.{key}: {problem}" if problem else message)
+    class RaisingParser(FlexibleArgumentParser):  # type: ignore[misc]
+        def error(self, message: str) -> NoReturn:
+            flag, _, problem = message.removeprefix("argument --").partition(": ")
+            key = flag.partition("/")[0].replace("-", "_")
+            section = "api" if key in config.api else f"{role}.engine" if key in config.role(role).engine else "engine"
+            raise DeploymentError(f"{section}.{key}: {problem}" if problem else message)
 
-    parser.error = refuse
+    parser = cli_args.make_arg_parser(RaisingParser())
     argv = [word for key, value in {**engine, **config.api}.items() for word in _words(parser, key, value)]
     args: argparse.Namespace = parser.parse_args(["--model", config.model, *argv])
     cli_args.validate_parsed_serve_args(args)
@@ -154,6 +168,7 @@ def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Na
 
 
 def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[str]:
+    """Yields the words of a command line that set one key to this value."""
     flag = key.replace("_", "-")
     action = parser._option_string_actions.get(f"--{flag}")
     if action is None:
@@ -161,7 +176,8 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
     if value is None:
         return
     if action.nargs == "?" and isinstance(value, bool):  # as `hf_token`, which may stand alone
-        yield from [f"--{flag}"] * value
+        if value:
+            yield f"--{flag}"
         return
     if action.nargs == 0:
         if str(value).lower() not in ("true", "false"):
@@ -208,6 +224,6 @@ def _embedding_connector(role: Role, settings: Settings) -> ECTransferConfig:
 
 
 def _brief(error: Exception) -> str:
-    """Leaves out pydantic's dump of the input, which is long and may hold a key."""
+    """The error's text without pydantic's dump of the input, which is long and may hold an API key."""
     details = error.errors() if hasattr(error, "errors") else []
     return "; ".join(f"{'.'.join(map(str, d['loc']))} {d['msg']}".strip() for d in details) or str(error)

@@ -1,14 +1,12 @@
 """Reads from a started engine's config what its scheduler can take. The rules are those of vLLM's `Scheduler`."""
 
-from vllm import __version_tuple__
 from vllm.config import VllmConfig
 from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.utils.math_utils import round_up
 
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.engine_limits import UNLIMITED, EngineLimits
-
-_BEFORE_0_35 = __version_tuple__[:2] < (0, 35)
 
 
 def read(config: VllmConfig) -> EngineLimits:
@@ -25,15 +23,16 @@ def read(config: VllmConfig) -> EngineLimits:
 
 
 def _step(config: VllmConfig) -> int:
+    """The most tokens of one request that a step can take."""
     scheduler, draft = config.scheduler_config, config.speculative_config
     room = scheduler.max_num_batched_tokens - (draft.max_num_new_slots_for_drafting if draft else 0)
     return int(min(room, scheduler.max_num_scheduled_tokens or room))
 
 
 def _item(config: VllmConfig) -> int:
-    """A draft model reads ahead, so the step that takes an item starts a little before it."""
+    """The longest media item, in tokens. A draft model reads ahead, so an item's step starts a little before it."""
     scheduler, lookahead = config.scheduler_config, int(config.num_prefill_lookahead_tokens)
-    if not scheduler.disable_chunked_mm_input or (_BEFORE_0_35 and not lookahead):  # 0.32 cuts an item if it must
+    if not scheduler.disable_chunked_mm_input or (vllm_version.CUTS_OVERSIZED_ITEMS and not lookahead):
         return UNLIMITED
     # The threshold is lifted for a request that is alone, but two with longer items would wait for each other.
     threshold = scheduler.long_prefill_token_threshold if scheduler.enable_chunked_prefill else 0
@@ -41,20 +40,25 @@ def _item(config: VllmConfig) -> int:
 
 
 def _embeddings(config: VllmConfig) -> int:
-    """The scheduler checks an embedding that is only loaded against its compute budget too."""
+    """The most embeddings at one time. Even one that is only loaded must fit the scheduler's budget for encoding."""
     if not config.model_config.supports_multimodal_inputs:
         return 0 if config.model_config.is_multimodal_model else UNLIMITED  # as with `language_model_only`
     return int(MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False).get_encoder_budget())
 
 
 def _gap(config: VllmConfig, cuts_prompts: bool) -> int:
-    if _BEFORE_0_35:  # for a draft model, it takes each item that much earlier and lets go of it that much later
-        return 2 * int(config.num_prefill_lookahead_tokens)
-    return 0 if cuts_prompts else UNLIMITED
+    """The scheduler needs the embeddings of two items at the same time if fewer tokens than this lie between them."""
+    if vllm_version.HOLDS_ITEMS_FOR_LOOKAHEAD:
+        return 2 * int(config.num_prefill_lookahead_tokens)  # the first is freed late, and the second is taken early
+    return UNLIMITED if vllm_version.NEEDS_ALL_EMBEDDINGS_AT_ONCE and not cuts_prompts else 0
 
 
 def _load(config: VllmConfig) -> int:
-    """With speculative decoding, a load starts only if it leaves pages for a step's drafts. One more is vLLM's own."""
+    """The longest prompt whose KV can be loaded.
+
+    With speculative decoding, a load starts only if it leaves blocks for a step's draft tokens. One more block is
+    vLLM's null block.
+    """
     cache = config.cache_config
     if not config.num_speculative_tokens or not cache.kv_cache_size_tokens:
         return UNLIMITED

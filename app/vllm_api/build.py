@@ -1,4 +1,4 @@
-"""Builds vLLM's own API layer on top of our relay."""
+"""Builds vLLM's own API layer, with our `Relay` in place of the client of an engine."""
 
 import asyncio
 import pickle
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import ray
 from starlette.types import ASGIApp
@@ -32,6 +31,7 @@ from ray_epd.app.routing.membership import Membership
 from ray_epd.app.vllm_api import stalls, validation
 from ray_epd.app.vllm_api.early_refusal import HoldingStreams
 from ray_epd.app.vllm_api.engine_client import Relay
+from ray_epd.app.vllm_api.patching import replaced
 from ray_epd.app.vllm_api.request import Model
 from ray_epd.app.vllm_api.request_checks import refuse_unprocessable_media
 from ray_epd.app.vllm_api.request_metrics import RequestMetrics
@@ -51,7 +51,10 @@ async def start(
     media_networks: Sequence[Network],
     lifetime: AsyncExitStack,
 ) -> ASGIApp:
-    """Does most of its work while the workers load their weights."""
+    """Returns vLLM's application once the workers have started. Most of the work is done while they load weights.
+
+    The application runs until `lifetime` is closed. Call once in a process, since this patches vLLM and FastAPI.
+    """
     for name in _REFUSED_ENVIRONMENT:
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
@@ -59,7 +62,7 @@ async def start(
     configured = await _ask(membership, ("loading", "probing", "ready"), "front_end_config", only_decode=True)
     args, config = await asyncio.to_thread(pickle.loads, configured[0])  # from our own worker, through Ray
     config.kv_transfer_config = config.ec_transfer_config = None
-    if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with a connector
+    if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with our plugins
         multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
 
     async def add_lora(lora: Any) -> None:
@@ -95,16 +98,17 @@ async def start(
     if any(w.cache and w.cache.sparse for w in membership.members.workers):
         relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))
-    envs.enable_envs_cache()  # as its engines do; some are read for each token
+    envs.enable_envs_cache()  # as vLLM's engines do, since some variables are read for each token
     return HoldingStreams(app)
 
 
 def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
+    """Builds an AsyncLLM that starts no engine and talks to `relay`, and gives the relay its way to end a request."""
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-    with patch.object(EngineCoreClient, "make_async_mp_client", return_value=relay):
+    with replaced(EngineCoreClient, "make_async_mp_client", staticmethod(lambda *_, **__: relay)):
         llm = AsyncLLM(
             config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers
         )
@@ -123,12 +127,17 @@ def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> Asy
 async def _ask(
     membership: Membership, states: tuple[str, ...], method: str, *args: Any, only_decode: bool = False
 ) -> list[Any]:
-    """Calls the workers that have a language model, and waits if there is none yet that answers."""
+    """Calls `method` of each prefill and decode worker in one of `states`, and returns the answers of those alive.
+
+    Tries again until there is an answer. With `only_decode`, it asks just one decode worker.
+    """
     roles = ("decode",) if only_decode else ("prefill", "decode")
     while True:
         workers = [w for w in membership.members.workers if w.role in roles and w.state in states]
+        if only_decode:
+            workers = workers[:1]
         answers = []
-        for worker in workers[:1] if only_decode else workers:
+        for worker in workers:
             try:
                 actor = ray.get_actor(worker.actor)
             except ValueError:  # it has just died

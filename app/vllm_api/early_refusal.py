@@ -29,14 +29,18 @@ class HeldStream:
 
     @property
     def refused(self) -> bool:
-        """It was refused in time, so nothing of vLLM's stream is sent."""
+        """Whether a refusal came before anything was sent, so that an error response takes the stream's place."""
         return self._refusal is not None and bool(self._held) and not self._sending
 
     def announce(self) -> None:
+        """Counts one more sequence whose checks the stream must wait for."""
         self._unchecked += 1
 
     def admit(self) -> None:
-        """A refusal that follows in the same turn of the event loop is still in time."""
+        """Notes that a sequence has passed its checks. After the last one, the stream starts in the loop's next turn.
+
+        A refusal that follows in the same turn is therefore still in time.
+        """
         self._unchecked -= 1
         if not self._unchecked and self._holding and not self._releasing:
             self._releasing = asyncio.create_task(self._release())
@@ -51,7 +55,10 @@ class HeldStream:
             await self._send(message)
 
     async def finish(self) -> None:
-        """Call when vLLM has said all. Its own errors stay inside the stream, where it puts them."""
+        """Sends what is still held, or the refusal instead. Call once vLLM's application has returned.
+
+        vLLM's own errors keep the status 200, since it puts them inside the stream.
+        """
         await (self._releasing or self._release())
         if self._refusal and self.refused:
             response = error_response(self._refusal.status, str(self._refusal))
@@ -74,7 +81,7 @@ current_stream: ContextVar[HeldStream] = ContextVar("current_stream")
 
 
 class HoldingStreams:
-    """Goes around vLLM's application, and has its `state`."""
+    """Wraps vLLM's application so that each response passes through a HeldStream, which is `current_stream`."""
 
     def __init__(self, app: Starlette) -> None:
         self._app, self.state = app, app.state

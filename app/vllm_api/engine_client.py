@@ -29,12 +29,14 @@ from ray_epd.connectors import messages as m
 
 logger = logging.getLogger(__name__)
 
-_BYTES_PER_SEQUENCE = 64 << 10
+_BYTES_PER_SEQUENCE = 64 << 10  # charged to `limits.memory` while a sequence runs
 
 
 class Relay:
+    """The part of vLLM's EngineCoreClient that AsyncLLM uses. Each sequence runs through the pipeline as a task."""
+
     engine_ranks_managed = (0,)
-    resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # workers die, the fleet does not
+    resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # a worker's death must not end the proxy
     tasks: tuple[str, ...]
     answering: m.Member  # the worker whose outputs the API layer took last
     preambles: Preambles | None = None  # only hybrid models need them
@@ -50,7 +52,7 @@ class Relay:
         self._has_steps = asyncio.Event()
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
-        if request.abort_immediately:  # vLLM's notice to a stock connector; our stages release for themselves
+        if request.abort_immediately:  # vLLM's notice to a stock connector; our jobs release their own pages
             return
         exchange = current_exchange.get()
         exchange.processed()
@@ -73,7 +75,7 @@ class Relay:
                 task.cancel()
 
     async def get_output_async(self) -> EngineCoreOutputs:
-        """Must never raise: that would end the API layer's output loop for good."""
+        """Waits for the next batch of outputs, and sets `answering`. An error would end vLLM's output loop for good."""
         while not self._steps:
             self._has_steps.clear()
             await self._has_steps.wait()
@@ -88,7 +90,7 @@ class Relay:
         return True
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """The workers belong to the fleet, and drop this proxy's jobs when its links close."""
+        """Does nothing: the workers belong to the fleet, and drop this proxy's jobs when its links close."""
 
     async def _run(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
         try:
@@ -129,7 +131,7 @@ class Relay:
         self.end(request.request_id, GracefulHTTPError(str(refusal), refusal.status))
 
     def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
-        """Outputs of one engine step share their timestamp, and become one batch again."""
+        """Queues an output for vLLM. Outputs with the same timestamp come from one engine step, and form one batch."""
         if not self._steps or self._steps[-1][0].timestamp != step.timestamp:
             batch = EngineCoreOutputs(outputs=[], timestamp=step.timestamp, weight_version=step.weight_version)
             self._steps.append((batch, worker))

@@ -20,7 +20,10 @@ _LEFT_OUT = frozenset(
 
 
 async def fingerprints(request: EngineCoreRequest, features: Sequence[Any]) -> tuple[str, str]:
-    """That of the prompt with its sampling options, and that of the prompt alone. `features` have our media keys."""
+    """Returns a hash of the prompt with its sampling options, and one of the prompt alone.
+
+    `features` are the request's media items, with our keys as their identifiers.
+    """
     media = [(f.identifier, f.mm_position.offset) for f in features]
     embedded = "" if request.prompt_embeds is None else await asyncio.to_thread(_of_tensor, request.prompt_embeds)
     lora = request.lora_request and request.lora_request.lora_name

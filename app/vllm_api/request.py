@@ -30,7 +30,7 @@ from ray_epd.connectors.messages.engine_limits import Item
 
 
 class Model:
-    """What all requests share."""
+    """What all requests to the model share. `engine_cuts_last_token` is the hand-off's `cuts_last_token`."""
 
     def __init__(self, config: VllmConfig, engine_cuts_last_token: bool) -> None:
         self.config, self.engine_cuts_last_token = config, engine_cuts_last_token
@@ -40,6 +40,8 @@ class Model:
 
 
 class VllmRequest:
+    """The pipeline's `Request`. `app/pipeline/request.py` says what each public member promises."""
+
     def __init__(
         self,
         request: EngineCoreRequest,
@@ -49,7 +51,7 @@ class VllmRequest:
         emit: Callable[[EngineCoreOutput, m.Output, m.Member], None],
         preamble: int,
     ) -> None:
-        """`features` are the request's media, under our keys."""
+        """`features` are the request's media, under our keys. `emit` is called with each output for the client."""
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
@@ -71,7 +73,7 @@ class VllmRequest:
         return replace(self._demand, tokens=self._demand.tokens + len(self._progress.extra_prompt), hashes=briefs)
 
     def hashes(self, hashing: Hashing) -> list[str]:
-        """As an engine computes them, so they cover media, LoRA and salt. None if it would not read its cache."""
+        """The prompt's block hashes, which cover media, LoRA and salt. Empty if no cache may serve the request."""
         request, extra = self._request, self._progress.extra_prompt
         if request.prompt_embeds is not None or request.sampling_params.skip_reading_prefix_cache:
             return []
@@ -98,7 +100,7 @@ class VllmRequest:
         return self._progress.replayed
 
     def bare(self) -> "VllmRequest":
-        """The same prompt with no sampling options, for one token that goes nowhere."""
+        """Returns a request for one token from the same prompt, with no sampling options. No client gets its output."""
         request = msgspec.structs.replace(self._request, **_no_sampling())
         return VllmRequest(request, self._features, self._model, Trace(), lambda *_: None, self.preamble)
 
@@ -114,14 +116,16 @@ class VllmRequest:
         )
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
-        """All but the last token. Decode must compute that one to sample, and recurrent state cannot be rewound."""
+        """Leaves out the last token: decode must compute that one to sample, and recurrent state cannot be rewound."""
         tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
         if not self._model.engine_cuts_last_token:
             tokens.pop()
-        return self._render(prompt_token_ids=tokens, mm_features=self._with(pixels), **_no_sampling())
+        return self._render(prompt_token_ids=tokens, mm_features=self._features_with(pixels), **_no_sampling())
 
     def for_decode(self, pixels: Collection[str]) -> m.Frames:
-        return encode_request(msgspec.structs.replace(self._progress.restart(), mm_features=self._with(pixels)))
+        return encode_request(
+            msgspec.structs.replace(self._progress.restart(), mm_features=self._features_with(pixels))
+        )
 
     def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
         decoded = self._model.decode(output.frames)
@@ -136,8 +140,11 @@ class VllmRequest:
             self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
             self._emit(decoded, output, worker)
 
-    def _with(self, pixels: Collection[str]) -> list[Any] | None:
-        """Items without pixels keep the small grid fields from which M-RoPE models compute positions."""
+    def _features_with(self, pixels: Collection[str]) -> list[Any] | None:
+        """Returns the media items, with data only for those whose keys are in `pixels`.
+
+        The others keep the small grid fields from which M-RoPE models compute positions.
+        """
         if not self._separable:
             return self._features or None
         bare = strip_covered_mm_data(self._features, sys.maxsize, self._config.model_config.uses_mrope)
@@ -147,7 +154,10 @@ class VllmRequest:
         return encode_request(msgspec.structs.replace(self._request, **changes))
 
     def _sequence(self, tokens: int) -> int:
-        """vLLM lets a request without `max_tokens` fill the context. Such a request takes any worker's context."""
+        """The tokens of the prompt and its longest answer, or 0 if the answer may simply fill the context.
+
+        vLLM gives that much room to a request without `max_tokens`, so any worker's context will do for it.
+        """
         sequence = tokens + (self._request.sampling_params.max_tokens or 0)
         return sequence if sequence < self._config.model_config.max_model_len else 0
 
@@ -177,6 +187,7 @@ def _item(feature: Any) -> Item:
 
 
 def _separable(request: EngineCoreRequest, features: list[Any]) -> bool:
+    """Whether each media item can be encoded on its own, and the rest of the prompt is token ids."""
     if request.prompt_embeds is not None or any(f.modality == "prompt_embeds" for f in features):
         return False
     return not placeholders.overlap(features)
@@ -187,7 +198,7 @@ def _no_sampling() -> dict[str, Any]:
 
 
 def _count_true_reuse(stats: Any, kv: m.Prefilled | None) -> None:
-    """vLLM counts KV that arrived from prefill as a cache hit. Only what some cache really had is one."""
+    """Corrects decode's `stats`, which count all KV from prefill as a cache hit, to what a cache really had."""
     if kv is None:
         return
     cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens if stats.num_cache_creation_tokens else 0

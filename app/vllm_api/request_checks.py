@@ -18,10 +18,12 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.media.checks import MediaChecks
+from ray_epd.connectors import vllm_version
 
 _FLOAT32 = torch.finfo(torch.float32)
 _MOST_TOKENS = 1 << 30  # with any prompt, it fits into the 32 bits that an engine has for it
 _CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")  # any value that the wire carries will do
+# The large fields, which are left out when we try whether a request can be encoded.
 _UNSENT = {"prompt_token_ids": None, "mm_features": None, "prompt_embeds": None}
 _CANNOT_TRAVEL = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
@@ -37,12 +39,12 @@ class RequestChecks:
         self._takes_embeddings = bool(model.multimodal_config and model.multimodal_config.enable_mm_embeds)
         self._vocabulary = model.get_vocab_size()
         self._encode, self._decode = MsgpackEncoder().encode, MsgpackDecoder(EngineCoreRequest).decode
-        # vLLM 0.35 has no other runner. Before, the worker's choice shows in its plugin; a proxy might choose another.
+        # The worker's runner shows in which replay plugin it chose. Asked here, the config might name another runner.
         plugins = str(model.logits_processors)
-        self._v2_runner = not hasattr(VllmConfig, "use_v2_model_runner") or "replay_plugin:" in plugins
+        self._v2_runner = not vllm_version.HAS_V1_RUNNER or "replay_plugin:" in plugins
 
     async def check(self, request: EngineCoreRequest) -> None:
-        """Raises RefusedError, with a message that names the field or the item."""
+        """Caps the request's `max_tokens`. Raises RefusedError, with a message that names the field or the item."""
         if (params := request.sampling_params).min_tokens > _MOST_TOKENS:
             raise RefusedError(HTTPStatus.BAD_REQUEST, f"`min_tokens` may be at most {_MOST_TOKENS}.")
         if params.max_tokens:  # clients say "no limit" with a huge number
@@ -58,6 +60,7 @@ class RequestChecks:
             raise RefusedError(HTTPStatus.BAD_REQUEST, problem)
 
     def _of_options(self, request: EngineCoreRequest) -> Iterator[str]:
+        """Yields a sentence for the client about each problem, as the other `_of_` methods do."""
         params = request.sampling_params
         options = msgspec.structs.asdict(params)
         try:
@@ -112,7 +115,7 @@ class RequestChecks:
 
 
 def refuse_unprocessable_media(renderer: Any) -> None:
-    """vLLM trusts embeddings to load, and items to fit their prompt. It answers 500 if they do not."""
+    """Patches the renderer to answer 400, not 500, if embeddings do not load or an item does not fit its prompt."""
     render, process = renderer.render_messages_async, renderer._process_multimodal_async
 
     async def render_or_refuse(*args: Any, **options: Any) -> Any:

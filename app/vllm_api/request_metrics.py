@@ -17,7 +17,7 @@ _OF_THE_PROXY = ("vllm:admission_", "vllm:mm_cache_")
 
 
 class _Logger(PrometheusStatLogger):
-    """With a registry of its own, so that a process can have several."""
+    """vLLM's logger with a Prometheus registry of its own, so that a process can have several."""
 
     def __init__(self, vllm_config: Any, engine_indexes: list[int] | None = None) -> None:
         self.registry = CollectorRegistry()
@@ -29,7 +29,8 @@ class _Logger(PrometheusStatLogger):
 
 class RequestMetrics:
     def __init__(self, membership: Membership, answering: Callable[[], m.Member]) -> None:
-        self._membership, self._own = membership, None
+        """`answering` returns the worker whose outputs vLLM is recording."""
+        self._membership, self._own = membership, None  # `_own` is the logger that AsyncLLM makes
         self._loggers: dict[tuple[str, str], _Logger] = {}
 
         class ByWorker(_Logger):
@@ -44,7 +45,7 @@ class RequestMetrics:
         self.logger: type = ByWorker  # for AsyncLLM, which takes a class
 
     async def collect(self) -> list[Family]:
-        """In a thread, since a large fleet has thousands of series. Those of a worker that has left end with it."""
+        """Returns all series but those of workers that have left. Reads in a thread, as there may be thousands."""
         if self._own is None:
             return []
         present = {worker.id for worker in self._membership.members.workers}

@@ -50,7 +50,7 @@ class Progress:
         return len(self.sent) if self._replays else 0
 
     def restart(self) -> Any:
-        """The request for a new decode job."""
+        """Returns the request for a new decode job. From then on, `advance` expects that job's outputs."""
         self._seen = len(self.extra_prompt)
         if not self.sent:
             return self._request

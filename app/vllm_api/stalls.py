@@ -1,4 +1,4 @@
-"""Mends the places where vLLM's API layer would hold the event loop, or take memory, as much as a client likes."""
+"""Patches the places where one request could make vLLM's API layer hold the event loop, or take memory, unbounded."""
 
 import asyncio
 import sys
@@ -20,7 +20,7 @@ from ray_epd.app.admission.request_budget import Exchange, RefusedError, current
 from ray_epd.app.vllm_api.early_refusal import current_stream
 
 _ERROR_END_CHARS = 8192  # kept of each end of an error message
-# With vLLM's own module, since the word characters of `re` lack combining marks.
+# A path of more than 16 parts. Uses `regex`, as vLLM does, since the word characters of `re` lack combining marks.
 _DEEP_PATH = regex.compile(r"((?:/[\w-]++){16})(?:/[\w-]++)+")
 _MOST_COPIED_TOKENS = 25_000_000  # half a second: vLLM gives `n` detokenizers their copies of a prompt in one turn
 _BYTES_PER_COPIED_TOKEN = 20
@@ -30,11 +30,12 @@ _GRAMMARS_AT_ONCE = 4
 _BODY_BYTES_PER_VALUE = 64  # a guess, which only chooses a thread
 _MEDIA_PARTS = ("image", "audio", "input_audio", "video")  # how their types begin
 
+# The `structured_outputs` that this task has already checked in a thread, which vLLM need not check again.
 _checked_grammar: ContextVar[Any] = ContextVar("checked_grammar", default=None)
 
 
 def prevent(llm: Any, state: Any) -> None:
-    """Call once the application's state is complete."""
+    """Applies all the patches, for good. Call once, after vLLM's `init_app_state` has filled `state`."""
     _pace_prompts(llm)
     _check_grammars_aside(llm)
     _bound_text(llm.renderer)
@@ -48,7 +49,7 @@ def prevent(llm: Any, state: Any) -> None:
 
 @contextmanager
 def _refusing() -> Iterator[None]:
-    """Takes a refusal through vLLM's handlers with its status, also if the answer is a stream."""
+    """Turns a RefusedError into an error whose status vLLM's handlers keep, and refuses the stream if there is one."""
     try:
         yield
     except RefusedError as refusal:
@@ -58,7 +59,7 @@ def _refusing() -> Iterator[None]:
 
 
 def _pace_prompts(llm: Any) -> None:
-    """vLLM would prepare all the prompts of a batch in one turn of the loop."""
+    """Makes each prompt wait for the pacer. vLLM would prepare all the prompts of a batch in one turn of the loop."""
     add_request = llm.add_request
 
     async def in_turn(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
@@ -77,7 +78,7 @@ def _pace_prompts(llm: Any) -> None:
 
 
 def _check_grammars_aside(llm: Any) -> None:
-    """vLLM would compile each prompt's grammar on the loop."""
+    """Checks each prompt's grammar in a thread, and has vLLM skip its own check, which compiles it on the loop."""
     add_request, check = llm.add_request, SamplingParams._validate_structured_outputs
     inputs, threads = llm.input_processor, ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammar")
 
@@ -105,7 +106,7 @@ def _check_grammars_aside(llm: Any) -> None:
 
 
 def _bound_text(renderer: Any) -> None:
-    """Text is counted where it is tokenized, since a chat template may take it from any field."""
+    """Limits the text of a request. It is counted where it is tokenized, as a template may take it from any field."""
     tokenize = renderer._tokenize_singleton_prompt_async
     apply_template = getattr(renderer, "_apply_chat_template_async", None)
 
@@ -137,7 +138,10 @@ def _without_media(message: Any) -> Any:
 
 
 def _count_text(characters: int) -> None:
-    """Nothing is reserved for tokenizing, since it is soon over and few requests do it at once."""
+    """Refuses the request once tokenizing all its text could take more than `limits.memory`.
+
+    Nothing is reserved, since tokenizing is soon over and few requests do it at once.
+    """
     exchange = current_exchange.get()
     exchange.characters += characters
     with _refusing():
@@ -146,7 +150,7 @@ def _count_text(characters: int) -> None:
 
 
 def _bound_tokenize_answers(serving: Any) -> None:
-    """No context length bounds the answer of /tokenize, and vLLM makes it on the loop."""
+    """Limits the answer of /tokenize, which no context length bounds, and looks up its tokens' names in a thread."""
     create, extract = serving.create_tokenize, serving._extract_prompt_components
 
     def within_limit(*args: Any, **options: Any) -> Any:
@@ -170,7 +174,7 @@ def _bound_tokenize_answers(serving: Any) -> None:
 
 
 def _tokenize_aside(scoring: Any) -> None:
-    """/generative_scoring tokenizes by itself, and on the loop."""
+    """Counts the text of /generative_scoring and tokenizes it in a thread. That route would do so on the loop."""
     build = scoring._build_prompts
 
     async def build_aside(request: Any, *args: Any) -> Any:
@@ -181,7 +185,10 @@ def _tokenize_aside(scoring: Any) -> None:
 
 
 def _sanitize_briefly(message: str) -> str:
-    """Errors quote the request, and vLLM's search for file paths in them takes time in the square of their depth."""
+    """Shortens an error message and the paths in it before vLLM's `sanitize_message` sees it.
+
+    Errors quote the request, and vLLM's search for file paths takes time in the square of a path's depth.
+    """
     if len(message) > 2 * _ERROR_END_CHARS:
         message = f"{message[:_ERROR_END_CHARS]} ... {message[-_ERROR_END_CHARS:]}"
     return str(sanitize_message(_DEEP_PATH.sub(r"\1/...", message)))

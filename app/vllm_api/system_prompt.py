@@ -23,8 +23,8 @@ from ray_epd.app.vllm_api import inner_call
 
 logger = logging.getLogger(__name__)
 
-_KEPT = 256
-_BYTES_PER_VALUE = 64  # take as long to parse as one value takes to validate
+_KEPT = 256  # rendered preambles; the least recently used goes first
+_BYTES_PER_VALUE = 64  # so many bytes take as long to parse as one JSON value takes to validate
 _OPTIONS = ("model", "chat_template", "chat_template_kwargs", "add_special_tokens")
 
 
@@ -34,13 +34,16 @@ class Preambles:
         self._rendered: OrderedDict[bytes, Sequence[int]] = OrderedDict()
 
     async def end(self, exchange: Exchange, prompt: Sequence[int]) -> int:
-        """0 if the request has none."""
+        """Returns how many of the prompt's first tokens are its preamble: 0 if it has none, or if rendering fails."""
         if exchange.preamble is None:
             exchange.preamble = asyncio.create_task(self._render(exchange.body))
             exchange.own(exchange.preamble)
-        return sum(takewhile(bool, map(eq, await asyncio.shield(exchange.preamble), prompt)))
+        other_prompt = await asyncio.shield(exchange.preamble)  # all sequences of the request share the task
+        matches = map(eq, other_prompt, prompt)
+        return sum(takewhile(bool, matches))
 
     async def _render(self, body: bytes) -> Sequence[int]:
+        """Returns the tokens of a chat with this body's preamble and another question, or none."""
         try:
             if (request := await long_work.run(len(body) // _BYTES_PER_VALUE, lambda: _request_for(body))) is None:
                 return ()
@@ -64,9 +67,14 @@ def _request_for(body: bytes) -> bytes | None:
 
 
 def _another_chat(body: dict[str, Any]) -> dict[str, Any] | None:
-    """Takes the body of a chat completion, an Anthropic message or a response."""
+    """Returns a body for /tokenize with the same system prompt and tools, or None if there are neither.
+
+    `body` is that of a chat completion, an Anthropic message or a response.
+    """
     turns = body.get("messages") or body.get("input")
-    opening = takewhile(lambda t: t.get("role") in ("system", "developer"), turns if isinstance(turns, list) else ())
+    if not isinstance(turns, list):
+        turns = []
+    opening = takewhile(lambda turn: turn.get("role") in ("system", "developer"), turns)
     messages = [{"role": turn["role"], "content": _text(turn["content"])} for turn in opening]
     if system := body.get("system") or body.get("instructions"):
         text = system if isinstance(system, str) else "".join(filter(_not_billing, (part["text"] for part in system)))

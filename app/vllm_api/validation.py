@@ -10,7 +10,6 @@ from copy import copy
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import fastapi.dependencies.utils
 import fastapi.routing
@@ -21,25 +20,27 @@ from starlette.requests import Request
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 
 from ray_epd.app.admission import json_body, json_size, long_work
+from ray_epd.app.vllm_api.patching import replaced
 
 _FEW_VALUES = 64  # up to here, a client is told of every mistake, as by `vllm serve`
+# Each kind of collection in a pydantic schema, and the key under which it has the one schema of all its entries.
 _COLLECTIONS = {"list": "items_schema", "set": "items_schema", "dict": "values_schema", "tuple": None}
-_NOT_SCHEMAS = ("default", "metadata", "serialization")
+_NOT_SCHEMAS = ("default", "metadata", "serialization")  # keys of a schema whose values are left as they are
 
 
 @contextmanager
 def bounded() -> Iterator[None]:
-    """Build vLLM's application inside this. FastAPI stays changed, in this process."""
+    """Build vLLM's application inside this block. The patches of FastAPI outlast it, for the whole process."""
     fastapi.routing.Request = _ParsedRequest  # type: ignore[attr-defined,assignment]
     fastapi.dependencies.utils.request_body_to_args = _validate
     # /invocations validates by itself, with adapters that it makes as it is built.
-    with patch.object(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=_invocation_adapter)):
+    with replaced(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=_invocation_adapter)):
         yield
 
 
 class _ParsedRequest(Request):
     async def json(self) -> Any:
-        """What the guard has parsed, unless a middleware has changed the body since."""
+        """Returns what the guard has already parsed, unless a middleware has changed the body since."""
         parsed: json_body.JsonBody | None = self.scope.get(json_body.SCOPE_KEY)
         if parsed is None or parsed.raw != await self.body():
             return await super().json()
@@ -49,6 +50,7 @@ class _ParsedRequest(Request):
 
 
 async def _validate(body_fields: list[Any], received_body: Any, embed_body_fields: bool) -> Any:
+    """Stands in for FastAPI's `request_body_to_args`. A large body is checked in a thread, up to its first mistakes."""
     values = 0
     for level in json_size.levels(received_body):
         if (values := values + sum(map(len, level))) >= long_work.LARGE:
@@ -85,7 +87,7 @@ def _field_failing_fast(field: Any) -> Any:
 
 
 def _failing_fast(adapter: TypeAdapter[Any]) -> TypeAdapter[Any]:
-    """It accepts the same values, and makes the same of them."""
+    """Returns a copy that gives the same results for valid input, but reports only a collection's first bad entry."""
     adapter, schema = copy(adapter), _rewritten(adapter.core_schema)
     try:
         adapter.validator = SchemaValidator(schema, _use_prebuilt=False)  # or inner models would keep their validators

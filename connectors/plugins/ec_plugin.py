@@ -1,4 +1,4 @@
-"""vLLM's encoder-cache connector: embeddings leave for the node's pool, and come back from it."""
+"""The plugin for embeddings (vLLM's "EC connector"): it moves them between the encoder cache and the node's pool."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +9,7 @@ from vllm.distributed import parallel_state
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata, ECConnectorRole
 from vllm.v1.request import Request
 
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.streams import current_device
 from ray_epd.connectors.messages.plugin_params import ECParams, Settings
 from ray_epd.connectors.plugins.embedding_fetches import Fetches
@@ -18,16 +19,19 @@ from ray_epd.connectors.rpc.rank_link import RankLink
 
 @dataclass
 class _EmbeddingStep(ECConnectorMetadata):
-    loads: dict[str, str] = field(default_factory=dict)  # each embedding, and the fetch that brought it
-    exports: set[str] = field(default_factory=set)
+    """What the scheduler tells the ranks with one step."""
+
+    loads: dict[str, str] = field(default_factory=dict)  # each embedding to load, and the fetch that brought it
+    exports: set[str] = field(default_factory=set)  # the embeddings to offer to the worker once they are computed
     drops: list[str] = field(default_factory=list)  # fetches that no later step needs
 
 
 class EPDECConnector(ECConnectorBase):
-    """The worker leases every embedding on its node before it adds a request.
+    """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
 
-    The ranks fetch only those that the request will compute with, which is none if its KV arrives. It is scheduled once
-    they have them, so a load cannot miss or wait.
+    The worker leases all of a request's embeddings in the node's pool before it adds the request. The ranks then fetch
+    those that its uncomputed tokens need, which is none if its KV arrives. The request is scheduled only once the ranks
+    have them, so a step's load can neither miss nor wait.
     """
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
@@ -35,7 +39,7 @@ class EPDECConnector(ECConnectorBase):
         worker = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config).worker
         self._params: dict[str, ECParams] = {}
         self._requests: dict[str, Request] = {}
-        self._scheduling: dict[str, int] = {}
+        self._scheduling: dict[str, int] = {}  # the leased embeddings of the request that is being scheduled
         self._step = _EmbeddingStep()
         self._rank: EmbeddingRank | None = None
         if role is ECConnectorRole.SCHEDULER:
@@ -54,6 +58,7 @@ class EPDECConnector(ECConnectorBase):
     # The scheduler's half
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:
+        """Starts to fetch what the request still needs. vLLM leaves the request waiting until this returns True."""
         if request.request_id not in self._params:
             self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
             self._requests[request.request_id] = request
@@ -81,9 +86,9 @@ class EPDECConnector(ECConnectorBase):
             self._step.exports.add(identifier)
 
     def build_connector_meta(self, scheduler_output: Any) -> _EmbeddingStep:
-        if not hasattr(scheduler_output, "encoder_input_updates"):  # from vLLM 0.35 on, this brings pixels back
+        if not vllm_version.RESENDS_PIXELS:
             self._keep_pixels(scheduler_output.scheduled_new_reqs)
-        if scheduler_output.total_num_scheduled_tokens:  # an empty step may never reach the ranks' connectors
+        if scheduler_output.total_num_scheduled_tokens:  # an empty step may never reach the ranks' plugins
             self._step.drops = self._fetches.take_dropped()
         step, self._step = self._step, _EmbeddingStep()
         return step

@@ -1,4 +1,4 @@
-"""The scheduler's account of the embeddings that its ranks hold at hand for requests that will compute with them."""
+"""The scheduler's record of the embeddings that its ranks have fetched from the pool for each job."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -19,12 +19,13 @@ class _Fetch:
 
 @dataclass
 class _JobFetches:
-    started: bool = False
+    started: bool = False  # `ready` has returned True for the job
     fetches: list[_Fetch] = field(default_factory=list)
 
 
 class Fetches:
     def __init__(self, send: Callable[[m.Message], Future[m.Message | None]]) -> None:
+        """`send` asks the worker to have the ranks fetch. Its future has a reply if they did, and None if not."""
         self._send = send
         self._jobs: dict[str, _JobFetches] = {}
         self._bytes = 0
@@ -32,8 +33,10 @@ class Fetches:
         self._failed: set[str] = set()
 
     def ready(self, job: str, needed: Mapping[str, int]) -> bool:
-        """Takes the size of each embedding that the job has still to compute with, and fetches those that are missing.
+        """Returns whether the ranks have all of `needed`, and starts to fetch what is missing. Never waits.
 
+        `needed` has the bytes of each embedding that the job has still to compute with. If empty, the job's fetches are
+        dropped.
         A job that was ready before may hold KV pages that the others wait for, so the budget never stops it.
         """
         state = self._jobs.setdefault(job, _JobFetches())
@@ -54,19 +57,21 @@ class Fetches:
         return True
 
     def holding(self, job: str, name: str) -> str:
-        """The id of the fetch that brought it. The job must be ready."""
+        """The id of the fetch that brought this embedding. Call only after `ready` has returned True for the job."""
         return next(fetch.id for fetch in self._jobs[job].fetches if name in fetch.sizes)
 
     def end(self, job: str) -> None:
+        """Forgets the job. Its fetches leave the budget, and `take_dropped` returns them."""
         self._drop(self._jobs.pop(job, _JobFetches()))
         self._failed.discard(job)
 
     def take_dropped(self) -> list[str]:
-        """The fetches that no later step needs."""
+        """Returns the fetches that the ranks may free, each only once."""
         dropped, self._dropped = self._dropped, []
         return dropped
 
     def take_failed(self) -> set[str]:
+        """Returns the jobs for which `ready` has found a failed fetch since the last call."""
         failed, self._failed = self._failed, set()
         return failed
 

@@ -1,4 +1,4 @@
-"""vLLM's KV connector. One instance runs in the scheduler and one in each rank; each uses its half of the methods."""
+"""The plugin for the hand-off (a "KV connector" to vLLM): prefill holds a prompt's pages, and decode loads them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,27 +31,35 @@ from ray_epd.connectors.rpc.own_address import own_address
 
 @dataclass
 class _KVStep(KVConnectorMetadata):
+    """What the scheduler tells the ranks with one step."""
+
     loads: list[Load]
     sending: list[str]  # jobs whose KV must have left before this step runs
-    computed: list[Computed]  # by earlier steps
-    ends_prefill: bool  # this step's output tells decode to read
+    computed: list[Computed]  # what earlier steps have computed of unfinished prompts, which decode may read
+    ends_prefill: bool  # this step finishes a prompt, so its output will make decode read
 
 
 class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
-    """Pages are held by a reference in the block pool, not by an unfinished request, so the engine can sleep."""
+    """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
+
+    Pages are held by a reference in the block pool, not by an unfinished request, so an engine that only holds pages
+    can sleep. They are freed by a later request whose KVParams have `release`.
+    """
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._settings = Settings.load(self._kv_transfer_config.kv_connector_extra_config)
+        self._config, self._cache_config = vllm_config, kv_cache_config
+        self._settings = Settings.load(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._engine = vllm_config.parallel_config.data_parallel_index
         self._sending: list[str] = []
-        self._prefilling: dict[str, Request] = {}
-        self._scheduled: dict[str, int] = {}  # how often each had been preempted when it last ran
+        self._loads: list[Load] = []  # like `_sending`, gathered for the next step
+        # The rest are by job id, which is also the request's id.
         self._params: dict[str, KVParams] = {}
-        self._cached: dict[str, int] = {}
-        self._loads: list[Load] = []
-        self._loading: dict[str, list[Any]] = {}
-        self._held: dict[str, list[Any]] = {}
+        self._prefilling: dict[str, Request] = {}  # the requests whose pages will be held
+        self._scheduled: dict[str, int] = {}  # how often each of those had been preempted when it last ran
+        self._cached: dict[str, int] = {}  # the tokens that this engine has cached, and so need not load
+        self._loading: dict[str, list[Any]] = {}  # the blocks that a load is writing to
+        self._held: dict[str, list[Any]] = {}  # the blocks that we keep a reference to until the job is released
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -71,6 +79,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     # The scheduler's half
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._cache_manager = kv_cache_manager
+
     def may_load_async(self, request: Request) -> bool:
         return self._params[request.request_id].source is not None
 
@@ -80,7 +92,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._prefilling[request.request_id] = request
         if params.release is not None:
             self._loading.pop(params.release, None)
-            self._kv_cache_manager.block_pool.free_blocks(reversed(self._held.pop(params.release, [])))
+            self._cache_manager.block_pool.free_blocks(reversed(self._held.pop(params.release, [])))
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         source = self._params[request.request_id].source
@@ -90,7 +102,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         return source.tokens - num_computed_tokens, True
 
     def get_loaded_kv_cache_group_ids(self, request: Request) -> tuple[int, ...]:
-        return tuple(self._kv_cache_config.transfer_group_ids)
+        return tuple(self._cache_config.transfer_group_ids)
 
     def update_state_after_alloc(self, request: Request, blocks: KVCacheBlocks, num_external_tokens: int) -> None:
         job = request.request_id
@@ -103,17 +115,26 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._loading[job] = _flatten(blocks)
 
     def build_connector_meta(self, scheduler_output: Any) -> _KVStep:
+        scheduled = scheduler_output.num_scheduled_tokens
+        decode_reads_chunks = self._settings.backend != "p2p" or self._settings.mode == "get"
+        computed = self._progress(scheduled) if decode_reads_chunks else []
+        step = _KVStep(self._loads, self._sending, computed, self._ends_prefill(scheduled))
+        self._loads, self._sending = [], []
+        return step
+
+    def _progress(self, scheduled: dict[str, int]) -> list[Computed]:
+        """Returns what earlier steps have computed of each prompt that this step goes on with.
+
+        A request is left out at its first step, also after a preemption: its cached prefix may be what another request
+        computes in that very step.
+        """
         computed = []
-        read_along = self._settings.backend != "p2p" or self._settings.mode == "get"
-        for job in self._prefilling.keys() & scheduler_output.num_scheduled_tokens.keys() if read_along else ():
+        for job in self._prefilling.keys() & scheduled.keys():
             request = self._prefilling[job]
-            # Not at its first step, when its cached prefix may be what another request computes in that very step.
             if self._scheduled.get(job) == request.num_preemptions:
                 computed.append(self._computed(request))
             self._scheduled[job] = request.num_preemptions
-        step = _KVStep(self._loads, self._sending, computed, self._ends_prefill(scheduler_output.num_scheduled_tokens))
-        self._loads, self._sending = [], []
-        return step
+        return computed
 
     def _ends_prefill(self, scheduled: dict[str, int]) -> bool:
         return any(
@@ -123,7 +144,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def _computed(self, request: Request) -> Computed:
-        job, cache, tokens = request.request_id, self._kv_cache_manager, request.num_computed_tokens
+        """Lists only the pages of full attention. Later steps may free or overwrite those of other cache groups."""
+        job, cache, tokens = request.request_id, self._cache_manager, request.num_computed_tokens
         tables = tuple(
             tuple(block.block_id for block in row) if type(manager) is FullAttentionManager else ()
             for manager, row in zip(cache.coordinator.single_type_managers, cache.get_blocks(job).blocks, strict=True)
@@ -144,24 +166,26 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
                 self._hold(job, blocks)  # the worker releases them once the failed copy cannot write any more
 
     def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
+        """Holds a finished prefill's pages and returns their tables. False lets vLLM drop its own references."""
         job = request.request_id
         for notes in (self._cached, self._prefilling, self._scheduled):
             notes.pop(job, None)
         if not self._params.pop(job).hold or request.status != RequestStatus.FINISHED_LENGTH_CAPPED:
             return False, None
-        blocks = self._kv_cache_manager.get_blocks(job)
+        blocks = self._cache_manager.get_blocks(job)
         self._hold(job, _flatten(blocks))
         if (self._settings.backend, self._settings.mode) == ("p2p", "put"):
             self._sending.append(job)
         return False, KVResult(self._tables(blocks, request.num_prompt_tokens), request.num_preemptions).dump()
 
     def _hold(self, job: str, blocks: list[Any]) -> None:
-        self._kv_cache_manager.block_pool.touch(blocks)
+        self._cache_manager.block_pool.touch(blocks)
         self._held[job] = blocks
 
     def _tables(self, blocks: KVCacheBlocks, tokens: int) -> Tables:
+        """Returns each cache group's block ids for a prompt of this length, with NO_PAGE where nothing is to move."""
         tables = []
-        for manager, row in zip(self._kv_cache_manager.coordinator.single_type_managers, blocks.blocks, strict=True):
+        for manager, row in zip(self._cache_manager.coordinator.single_type_managers, blocks.blocks, strict=True):
             pages: Sequence[int] = [NO_PAGE if block.is_null else block.block_id for block in row]
             if isinstance(manager, MambaManager):  # only the state after the last token matters
                 last = (tokens - 1) // manager.block_size
@@ -172,12 +196,15 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     # Each rank's half
 
     def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
-        layout = describe(self._vllm_config, self._kv_cache_config, kv_caches)
+        layout = describe(self._config, self._cache_config, kv_caches)
         host = own_address(self._settings.worker.host)
         self._rank = KVRank(self._settings, host, self._engine, layout, kv_caches.values())
 
     def handle_preemptions(self, kv_connector_metadata: _KVStep) -> None:
-        """The one hook that runs before each step's forward pass. vllm-ascend calls it twice, so it takes its work."""
+        """Offers computed chunks and waits for sends, here because no other hook runs before each step's forward pass.
+
+        vllm-ascend calls it twice in a step, so it empties the lists that it has dealt with.
+        """
         step = kv_connector_metadata
         computed, sending, step.computed, step.sending = step.computed, step.sending, [], []
         if computed:
@@ -195,17 +222,17 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """Requests are only scheduled once all their pages have arrived."""
+        """Does nothing: a request is scheduled only once all its pages have arrived."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: object, attn_metadata: object, **kwargs: Any) -> None:
-        """Pages are read where they are."""
+        """Does nothing: decode reads the pages from where they lie in the cache."""
 
     def wait_for_save(self) -> None:
         """Keeps a prompt's last step from ending before a draft model (MTP, EAGLE) has written its pages.
 
         A step's output waits only for the sampler, and the draft's kernels come after that, but before this hook.
         """
-        config = self._vllm_config
+        config = self._config
         if config.speculative_config is None or not self._get_connector_metadata().ends_prefill:
             return
         if kernels := mark(config.device_config.device):

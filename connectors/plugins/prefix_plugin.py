@@ -1,4 +1,4 @@
-"""The prefix cache's KV connector. vLLM's offloading scheduler decides what to load and save; the pool is the store."""
+"""The plugin for cached prefixes. vLLM's offloading scheduler decides what to load from the pool and save to it."""
 
 import time
 from collections.abc import Iterable
@@ -14,6 +14,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.layout.planes import Cache
 from ray_epd.connectors.layout.planner import UnmappableError
 from ray_epd.connectors.messages.plugin_params import PrefixParams, Settings
@@ -28,19 +29,24 @@ _DEVICE_SAVE_PERIOD_S = 10.0
 
 
 class EPDPrefixConnector(OffloadingConnector):
-    """No step waits for a save. If a block is reused while it is being copied, the save is spoilt and never seen."""
+    """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
+
+    Saves run beside the steps, so no step waits for one. If vLLM reuses a block while it is being copied, the store
+    does not confirm that save, and the pool never publishes its pages.
+    """
 
     get_required_kvcache_layout = EPDKVConnector.get_required_kvcache_layout
     kv_cache_access = EPDKVConnector.kv_cache_access
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._worker = Settings.load(self._kv_transfer_config.kv_connector_extra_config).worker
+        self._config, self._cache_config = vllm_config, kv_cache_config
+        self._worker = Settings.load(vllm_config.kv_transfer_config.kv_connector_extra_config).worker
         self._engine = vllm_config.parallel_config.data_parallel_index
         on_cpu = vllm_config.device_config.device_type == "cpu"
         self._save_period_s = _CPU_SAVE_PERIOD_S if on_cpu else _DEVICE_SAVE_PERIOD_S
-        self._unsaved: dict[int, Blocks] = {}
-        self._loading: dict[str, int] = {}
+        self._unsaved: dict[int, Blocks] = {}  # the last step's saves, by vLLM's id; they start with the next step
+        self._loading: dict[str, int] = {}  # vLLM's id of each job's load
         self._done = OffloadingWorkerMetadata()
         if role is KVConnectorRole.SCHEDULER:
             self._store: Store = self.scheduler.manager
@@ -50,6 +56,7 @@ class EPDPrefixConnector(OffloadingConnector):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        self._cache_manager = kv_cache_manager
         self._events = kv_cache_manager.block_pool.kv_event_queue
 
     def on_new_request(self, request: Request) -> None:
@@ -58,6 +65,10 @@ class EPDPrefixConnector(OffloadingConnector):
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
+        """Also chooses where a hybrid model keeps its state, which vLLM does at `shared_prefix_boundary`.
+
+        That is where other prompts part from this one, unless the cached prefix already reaches so far.
+        """
         found: tuple[int | None, bool] = super().get_num_new_matched_tokens(request, num_computed_tokens)
         if self._store.spec.sparse:
             boundary = max(request.shared_prefix_boundary, self._store.requests[request.request_id].params.boundary)
@@ -76,22 +87,30 @@ class EPDPrefixConnector(OffloadingConnector):
         state.params.pages.clear()  # their lease ends with the first token
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
-        step = super().build_connector_meta(
-            scheduler_output if self._store.spec.sparse else self._news(scheduler_output)
-        )
+        sparse = self._store.spec.sparse
+        step = super().build_connector_meta(scheduler_output if sparse else self._without_streams(scheduler_output))
         self._store.announce(step)
-        for job, tokens in scheduler_output.num_scheduled_tokens.items() if self._store.spec.sparse else ():
-            request = self._store.requests[job].request
-            if request.num_computed_tokens + tokens >= request.num_prompt_tokens:  # any edge may be the answer's last
-                request.shared_prefix_boundary = self._next_edge(request)
+        if sparse:
+            self._keep_states_of_answers(scheduler_output.num_scheduled_tokens)
         for job in scheduler_output.finished_req_ids:
             self._store.requests.pop(job, None)
         return step
 
-    def _news(self, step: Any) -> Any:
-        """Hides streams from vLLM between their saves, since looking at each would cost more than its token."""
-        news, running, now = copy(step), step.scheduled_cached_reqs, time.monotonic()
-        resumed = getattr(running, "resumed_req_ids", ())  # vLLM 0.32 only
+    def _keep_states_of_answers(self, scheduled: dict[str, int]) -> None:
+        """Has vLLM keep a state at the end of each answer's current block, since any block may be its last."""
+        for job, tokens in scheduled.items():
+            request = self._store.requests[job].request
+            if request.num_computed_tokens + tokens >= request.num_prompt_tokens:
+                request.shared_prefix_boundary = self._next_edge(request)
+
+    def _without_streams(self, step: Any) -> Any:
+        """Returns a copy of a SchedulerOutput that lacks the running requests for which no save is due.
+
+        The offloading scheduler looks at every request of every step, which would cost more than the request's token.
+        A save is due when a request gets new blocks: always within its prompt, and once a period within its answer.
+        """
+        shown, running, now = copy(step), step.scheduled_cached_reqs, time.monotonic()
+        resumed = running.resumed_req_ids if vllm_version.LISTS_RESUMED_REQUESTS else ()
         rows = zip(running.req_ids, running.new_block_ids, strict=True)
         grown = {job: blocks for job, blocks in rows if blocks or job in resumed}
         hidden = set(running.req_ids)
@@ -100,31 +119,35 @@ class EPDPrefixConnector(OffloadingConnector):
             if not state.request.num_output_tokens or now - state.saved_at > self._save_period_s:
                 state.saved_at = now
                 hidden.remove(job)
-        news.num_scheduled_tokens = {job: n for job, n in step.num_scheduled_tokens.items() if job not in hidden}
-        if hasattr(running, "resumed_req_ids"):  # only 0.32 also walks this list
-            news.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
-        return news
+        shown.num_scheduled_tokens = {job: n for job, n in step.num_scheduled_tokens.items() if job not in hidden}
+        if vllm_version.LISTS_RESUMED_REQUESTS:  # that version's offloading scheduler also walks all cached requests
+            shown.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
+        return shown
 
     def _next_edge(self, request: Request) -> int:
+        """The first length beyond the request's tokens at which a cached prefix may end."""
         return int(request.num_tokens // self._store.spec.block + 1) * self._store.spec.block
 
     def take_events(self) -> Iterable[Any]:
-        """The scheduler has just taken the block pool's list of events, which we still have."""
-        events, self._events = self._events, self._kv_cache_manager.block_pool.kv_event_queue
+        """Tells the worker which blocks the engine has cached or evicted, and gives vLLM no events of our own.
+
+        The scheduler has just taken the block pool's list of events and left a new one. We kept a reference to the old.
+        """
+        events, self._events = self._events, self._cache_manager.block_pool.kv_event_queue
         self._store.report(events)
         return ()
 
     def get_kv_connector_stats(self) -> None:
-        super().get_kv_connector_stats()  # or they pile up
+        super().get_kv_connector_stats()  # empties vLLM's statistics, which would otherwise pile up
 
     # Each rank's half
 
     def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
-        config, groups = self._vllm_config, self._kv_cache_config.kv_cache_groups
+        config, groups = self._config, self._cache_config.kv_cache_groups
         try:
-            if not all(groups[i].enable_kv_transfer for i in self._kv_cache_config.prefix_cacheable_group_ids):
+            if not all(groups[i].enable_kv_transfer for i in self._cache_config.prefix_cacheable_group_ids):
                 raise UnmappableError("a part of this model's cache cannot be moved")
-            layout = describe(config, self._kv_cache_config, kv_caches)
+            layout = describe(config, self._cache_config, kv_caches)
         except UnmappableError as error:
             raise UnmappableError(f"{error}, and set `transfer.share_prefixes: false`") from None
         self._rank = PrefixRank(
@@ -132,10 +155,10 @@ class EPDPrefixConnector(OffloadingConnector):
         )
 
     def handle_preemptions(self, kv_connector_metadata: object) -> None:
-        """Too late to protect a save, since a model runner may have zeroed its blocks by now."""
+        """Does nothing. vLLM would wait here for saves from reused blocks, but those may have been zeroed already."""
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        """Saves start one step late, when the draft model has written its part too."""
+        """Starts this step's loads and the last step's saves, whose blocks a draft model has by now written too."""
         step = self._get_connector_metadata()
         for save, blocks in self._unsaved.items():
             self._rank.save(str(save), blocks)
@@ -145,7 +168,7 @@ class EPDPrefixConnector(OffloadingConnector):
             self._rank.load(job.req_id, pages.tokens, _blocks(pages, job.dst_spec), pages.path, pages.offsets)
 
     def wait_for_save(self) -> None:
-        """Never."""
+        """Does nothing: saves run beside the steps, so no step waits for one."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         loaded = self._rank.take_loaded()

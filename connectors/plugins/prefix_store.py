@@ -11,6 +11,7 @@ from vllm.v1.kv_offload import base as offload
 from vllm.v1.request import Request
 
 from ray_epd.connectors import messages as m
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, CacheSpec, Group, Hashing
 from ray_epd.connectors.messages.plugin_params import PrefixParams
 from ray_epd.connectors.rpc.rank_link import RankLink
@@ -21,22 +22,26 @@ from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError
 class PageListSpec(offload.LoadStoreSpec):
     """What the ranks are told about a load or a save, beside its blocks."""
 
-    groups: list[int]
-    ends: list[int] = field(default_factory=list)  # of a save
-    path: str = ""  # the rest is of a load
-    offsets: list[int] = field(default_factory=list)
-    tokens: int = 0
+    groups: list[int]  # each page's cache group
+    ends: list[int] = field(default_factory=list)  # of a save: the token at which each page ends
+    path: str = ""  # of a load: opens the pool
+    offsets: list[int] = field(default_factory=list)  # of a load: each page's place in the pool
+    tokens: int = 0  # of a load: how many it brings
 
 
 @dataclass
 class Open:
+    """A request that the scheduler has, and what the prefix plugin notes about it."""
+
     request: Request
     params: PrefixParams
-    loads: int = 0  # tokens
+    loads: int = 0  # how many of its tokens are loaded from the pool
     saved_at: float = field(default_factory=time.monotonic)
 
 
 class Spec(offload.OffloadingSpec):
+    """vLLM loads this class by name, and gets the store from it."""
+
     def get_manager(self) -> "Store":
         return Store()
 
@@ -46,9 +51,10 @@ class Spec(offload.OffloadingSpec):
 
 class Store(offload.OffloadingManager):
     def start(self, worker: m.Address, engine: int, config: VllmConfig, offloading: Any) -> None:
+        """Dials the worker and tells it how this engine caches. Call before any other method."""
         self.requests: dict[str, Open] = {}
         self._engine, self._interval = engine, offloading.retention_interval
-        self._intact: set[str] = set()
+        self._intact: set[str] = set()  # the unconfirmed saves none of whose blocks has been reused
         self._groups = {
             group.group_idx: Group(group.group_idx, group.tokens_per_block, group.sliding_window_size_in_chunks)
             for group in offloading.kv_group_configs
@@ -56,7 +62,7 @@ class Store(offload.OffloadingManager):
         # A platform turns caching off where its kernels cannot resume from a prefix. Routed experts stay in one engine.
         caches = config.cache_config.enable_prefix_caching and not config.aux_output_config.enabled
         algorithm = config.cache_config.prefix_caching_hash_algo
-        hashing = Hashing(offloading.tokens_per_hash, algorithm, getattr(config, "num_hash_lookahead_tokens", 0))
+        hashing = Hashing(offloading.tokens_per_hash, algorithm, vllm_version.hash_lookahead_tokens(config))
         self.spec = CacheSpec(hashing, tuple(self._groups.values()), pooled=caches)
         self._worker = RankLink(worker, self._confirm)
         self._worker.introduce(m.CacheShape(self.spec))
@@ -74,33 +80,43 @@ class Store(offload.OffloadingManager):
         return PageListSpec(list(map(offload.get_offload_group_idx, keys)), [], state.params.pool, offsets, state.loads)
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, **_: object) -> Any:
-        """Takes every whole block. The pool skips what it has."""
+        """Accepts every whole block for saving. The pool later skips the pages that it has."""
         places = {key: (offload.get_offload_group_idx(key), req_context.get_offload_key_position(key)) for key in keys}
         whole = {key: (group, end) for key, (group, end) in places.items() if end % self._groups[group].block == 0}
         pages = PageListSpec([group for group, _ in whole.values()], [end for _, end in whole.values()])
         return offload.PrepareStoreOutput(list(whole), pages, [])
 
     def announce(self, step: Any) -> None:
-        """Call before the step can run, since it may overwrite blocks of the saves that it flushes."""
+        """Tells the worker of a step's new saves, and spoils the earlier saves whose blocks the step reuses.
+
+        vLLM lists those as `jobs_to_flush`. Call before the step can run, or a spoilt save could still be confirmed.
+        """
         saves = [
             self._save(str(save), self.requests[job.req_id], job.dst_spec) for save, job in step.store_jobs.items()
         ]
         self._intact.update(save.id for save in saves)
         self._intact.difference_update(map(str, step.jobs_to_flush or ()))
-        for save in reversed(saves):  # recurrent state comes first, and builds on the KV that follows
+        for save in reversed(saves):  # vLLM lists recurrent states first, but the pool needs their parent pages first
             self._tell(save)
 
     def report(self, events: Iterable[Any]) -> None:
+        """Passes vLLM's cache events on to the worker, so that proxies can route by what this engine has cached."""
         changes: dict[type, list[str]] = {BlockStored: [], BlockRemoved: []}
         for event in events:
-            for digest in event.block_hashes if type(event) in changes else ():
+            if type(event) not in changes:
+                continue
+            for digest in event.block_hashes:
                 short = digest.hex()[-BRIEF_DIGITS:] if isinstance(digest, bytes) else f"{digest:0{BRIEF_DIGITS}x}"
                 changes[type(event)].append(f"{event.group_idx}/{short}")
         if any(changes.values()):
             self._tell(m.CacheChanged(changes[BlockStored], changes[BlockRemoved]))
 
     def _save(self, save: str, state: Open, pages: PageListSpec) -> m.Save:
-        """A state from within an answer is superseded by the next, unless the retention interval keeps it."""
+        """Describes a save to the worker.
+
+        In a sparse group, each page supersedes the one that lies a window before it, if that is within the answer. The
+        older page stays if its window spans a multiple of vLLM's retention interval, or if no interval is set.
+        """
 
         def digest(tokens: int) -> str:
             return bytes(state.request.block_hashes[tokens // self.spec.hashing.unit - 1]).hex()
@@ -108,7 +124,7 @@ class Store(offload.OffloadingManager):
         prompt, saved, superseded = state.request.num_prompt_tokens, [], []
         for group, end in zip(map(self._groups.__getitem__, pages.groups), pages.ends, strict=True):
             saved.append(self.spec.page(group, end, prompt, digest))
-            span = (group.window or 0) * group.block
+            span = (group.window or 0) * group.block  # in tokens; 0 for a dense group
             retained = self._interval is None or (self._interval and -(end - span) % self._interval < span)
             if span and end - span > prompt and not retained:
                 superseded.append(f"{group.index}/{digest(end - span)}")
@@ -118,6 +134,7 @@ class Store(offload.OffloadingManager):
         self._worker.start(self._worker.link.call(message, timeout=None))
 
     async def _confirm(self, message: m.Message, _: Caller) -> m.Message | None:
+        """The worker asks once the ranks have copied a save. It is confirmed only if no block was reused."""
         if not isinstance(message, m.ConfirmSave):
             raise UnknownMessageError(message)
         if message.save not in self._intact:
@@ -127,4 +144,5 @@ class Store(offload.OffloadingManager):
 
 
 def _name(key: bytes) -> str:
+    """Turns vLLM's key of a page into ours, without the namespace."""
     return f"{offload.get_offload_group_idx(key)}/{offload.get_offload_block_hash(key).hex()}"

@@ -1,6 +1,6 @@
-"""A logits processor that forces the tokens which a client already has.
+"""A logits processor that makes a request generate again the tokens which its client got from a worker that died.
 
-The engine thus passes through the same states as the dead one: grammar, penalties, random numbers and all.
+The new engine thus passes through the same states as the dead one: grammar, penalties, random numbers and all.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from ray_epd.connectors.messages.plugin_params import REPLAY
 
 
 def force(logits: torch.Tensor, sent: list[int], position: int) -> torch.Tensor:
+    """Changes `logits` in place so that only `sent[position]` can be sampled, if `sent` has that position."""
     if 0 <= position < len(sent):
         logits.fill_(-torch.inf)[sent[position]] = 0
     return logits
@@ -19,7 +20,7 @@ def force(logits: torch.Tensor, sent: list[int], position: int) -> torch.Tensor:
 
 class Replay(LogitsProcessor):
     def __init__(self, vllm_config: object, req_states: object) -> None:
-        self._replays: dict[int, tuple[int, list[int]]] = {}
+        self._replays: dict[int, tuple[int, list[int]]] = {}  # by slot: the prompt's length, and the tokens sent
 
     def add_request(self, req_idx: int, sampling_params: Any) -> bool:
         self._replays.pop(req_idx, None)

@@ -10,27 +10,30 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.layout.layout import Layout, Paging, Plane
 from ray_epd.connectors.layout.planes import Attention, Cache, State, attention_planes, state_planes
 from ray_epd.connectors.layout.planner import UnmappableError
 
 
 def layer_specs(group: Any) -> dict[str, Any]:
-    if hasattr(group, "kv_cache_specs"):  # from vLLM 0.35 on
+    """The cache spec of each layer in one of vLLM's cache groups."""
+    if vllm_version.GROUPS_NAME_THEIR_MANAGER:
         return dict(group.kv_cache_specs)
     shared = group.kv_cache_spec
     return {name: getattr(shared, "kv_cache_specs", {}).get(name, shared) for name in group.layer_names}
 
 
 def _is_paged_by_token(group: Any, spec: Any) -> bool:
-    """In vLLM 0.35 it is the group's manager that tells the kinds of attention apart."""
-    if hasattr(group, "manager_cls"):
+    """Whether the layer has full, sliding-window or chunked local attention, the kinds that we can move."""
+    if vllm_version.GROUPS_NAME_THEIR_MANAGER:
         kinds = (managers.FullAttentionManager, managers.SlidingWindowManager, managers.ChunkedLocalAttentionManager)
         return isinstance(spec, specs.AttentionSpec) and issubclass(group.manager_cls, kinds)
     return isinstance(spec, specs.FullAttentionSpec | specs.SlidingWindowSpec | specs.ChunkedLocalAttentionSpec)
 
 
 def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapping[str, Cache]) -> Layout:
+    """Returns the layout of `caches`, the tensors by layer. Raises UnmappableError if they cannot be moved."""
     planes: list[Plane] = []
     for index, group in enumerate(cache_config.kv_cache_groups):
         for name, spec in layer_specs(group).items():
@@ -38,13 +41,13 @@ def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapp
                 continue
             if isinstance(spec, specs.MambaSpec):
                 share = 0 if spec.tp_replicated else parallel_state.get_tp_group().rank_in_group
-                paging, alignment = Paging(index, spec.block_size), getattr(spec, "state_alignment", 1)
+                paging, alignment = Paging(index, spec.block_size), vllm_version.state_alignment(spec)
                 planes += state_planes(name, caches[name], _states(config, spec), paging, share, alignment)
             elif _is_paged_by_token(group, spec):
                 layer = _attention(config, spec, index, cache_config.num_blocks)
                 cache = caches[name]
                 if config.device_config.device_type == "npu" and torch.is_tensor(cache):
-                    cache = cache.unbind() if cache.ndim == 5 else [cache]
+                    cache = cache.unbind() if cache.ndim == 5 else [cache]  # five axes: K and V are stacked
                 planes += attention_planes(name, cache, layer)
             else:
                 raise UnmappableError(f"a {type(spec).__name__} cache cannot be moved yet: set `prefill.replicas: 0`")
@@ -52,6 +55,7 @@ def describe(config: VllmConfig, cache_config: specs.KVCacheConfig, caches: Mapp
 
 
 def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attention:
+    """Says which tokens and heads of an attention layer this rank has, and in what order their bytes are."""
     parallel = config.parallel_config
     span = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
     shard = parallel_state.get_dcp_group().rank_in_group if span > 1 else None
@@ -61,7 +65,7 @@ def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attent
         raise UnmappableError("an indexer that is sharded over tensor-parallel ranks cannot be moved yet")
     paging = Paging(group, spec.block_size, span, shard, parallel.cp_kv_cache_interleave_size)
 
-    order = ""
+    order = ""  # empty for the plain order; pages move only between ranks that name the same one
     if config.device_config.device_type == "cpu":
         order = "in the CPU kernel's order"
     elif isinstance(config.additional_config, dict) and config.additional_config.get("enable_kv_nz"):
@@ -78,6 +82,7 @@ def _shares(config: VllmConfig, spec: Any, ranks: int) -> int | None:
     """Into how many different parts the ranks split this layer's heads. None if that cannot be told."""
     if spec.max_tp_shards or spec.num_kv_heads > 1 or ranks == 1:
         return min(ranks, spec.max_tp_shards or ranks)
+    # One head on each rank may be a repeated one. The model's count tells, unless a draft model has another.
     models = [config.model_config, getattr(config.speculative_config, "draft_model_config", None)]
     kinds = {(model.get_total_num_kv_heads(), model.get_head_size()) for model in models if model}
     heads, head_size = kinds.pop()
@@ -85,7 +90,10 @@ def _shares(config: VllmConfig, spec: Any, ranks: int) -> int | None:
 
 
 def _states(config: VllmConfig, spec: Any) -> list[State]:
-    """The convolution's state is the inputs of three projections side by side, and each is split on its own."""
+    """Describes a recurrent layer's states, of which the first is its convolution's.
+
+    In GDN and Mamba2 that state has three sections side by side, and tensor parallelism splits each on its own.
+    """
     kind = spec.mamba_type.name
     states = [State(shape, dtype, 0, (shape[0],)) for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
     axis = 0 if is_conv_state_dim_first() else 1
@@ -105,6 +113,6 @@ def _states(config: VllmConfig, spec: Any) -> list[State]:
 
 
 def _groups(config: VllmConfig) -> int:
-    """When Mamba2's groups do not divide among the ranks, vLLM repeats them."""
+    """The number of Mamba2's groups. If they do not divide among the ranks, vLLM repeats them."""
     hf = config.model_config.hf_text_config
     return int(getattr(hf, "n_groups", None) or getattr(hf, "mamba_n_groups", 1))

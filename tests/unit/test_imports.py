@@ -44,6 +44,7 @@ MAY_IMPORT_VLLM = {
     "connectors/plugins/replay_plugin.py",
     "connectors/plugins/replay_v1_plugin.py",
     "connectors/plugins/vllm_layout.py",
+    "connectors/vllm_version.py",
 }
 NEED_ONLY_TORCH_AND_NUMPY = {  # since `make test-device` runs where nothing else is installed
     source
@@ -136,6 +137,10 @@ def test_module_paths_in_strings_exist():
 
 def test_only_the_named_modules_import_vllm():
     assert {source for source in SOURCES if any(name[0] == "vllm" for name in imports(source))} == MAY_IMPORT_VLLM
+
+
+def test_the_package_imports_no_test_tools():
+    assert not [source for source in SOURCES if any(name[0] in ("unittest", "pytest") for name in imports(source))]
 
 
 def test_connectors_and_configs_know_nothing_of_ray():

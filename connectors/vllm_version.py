@@ -1,0 +1,65 @@
+"""What differs between the two versions of vLLM that we support, 0.32 and 0.35.
+
+Other modules ask here instead of probing vLLM. tests/contracts checks the answers against both versions.
+"""
+
+from typing import Any
+
+from vllm import __version_tuple__
+
+_FROM_0_35: bool = __version_tuple__[:2] >= (0, 35)
+
+# The API layer
+
+# The parser of `vllm serve` is in `vllm.entrypoints.common`, not in `vllm.entrypoints.launchers`.
+CLI_ARGS_IN_COMMON = _FROM_0_35
+# An encoded EngineCoreRequest has its prompt as an int32 array, not as a list.
+PACKS_PROMPTS = _FROM_0_35
+
+# The scheduler
+
+# Despite `disable_chunked_mm_input`, it cuts a media item that fits in no step, unless a draft model reads ahead.
+CUTS_OVERSIZED_ITEMS = not _FROM_0_35
+# Without chunked prefill, all embeddings of a prompt must fit in the encoder budget together.
+NEEDS_ALL_EMBEDDINGS_AT_ONCE = _FROM_0_35
+# With a draft model, it takes each media item earlier and frees it later, by the tokens that the draft reads ahead.
+HOLDS_ITEMS_FOR_LOOKAHEAD = not _FROM_0_35
+# It sends the ranks an item's pixels again when a preempted request needs them (`encoder_input_updates`).
+RESENDS_PIXELS = _FROM_0_35
+# A step lists requests that resume after a preemption among its cached requests (`resumed_req_ids`).
+LISTS_RESUMED_REQUESTS = not _FROM_0_35
+
+# The KV cache
+
+# A cache group has each layer's spec and names its manager. Otherwise its one spec's class tells the kind of attention.
+GROUPS_NAME_THEIR_MANAGER = _FROM_0_35
+
+# The model runner
+
+HAS_V1_RUNNER = not _FROM_0_35
+
+
+def uses_v2_runner(config: Any) -> bool:
+    """Takes a VllmConfig. Only a worker gets the true answer, since it depends on the platform."""
+    return bool(getattr(config, "use_v2_model_runner", True))
+
+
+def uses_standalone_cpu_runner(platform: Any) -> bool:
+    """Whether the model runs on 0.35's runner without Triton, as it does on CPUs other than x86."""
+    ask = getattr(type(platform), "uses_standalone_cpu_model_runner", None)
+    return ask is not None and bool(ask())
+
+
+def hash_lookahead_tokens(config: Any) -> int:
+    """How many tokens beyond its end a block's hash covers, under this VllmConfig. Always 0 in 0.32."""
+    return int(getattr(config, "num_hash_lookahead_tokens", 0))
+
+
+def state_alignment(mamba_spec: Any) -> int:
+    """Each state in a page starts at a multiple of this many bytes. Always 1 in 0.32."""
+    return int(getattr(mamba_spec, "state_alignment", 1))
+
+
+def blames_request(failed_output: Any) -> bool:
+    """Whether an EngineCoreOutput says that the request itself was at fault, as with a bad grammar. 0.32 never does."""
+    return getattr(failed_output, "error", None) is not None

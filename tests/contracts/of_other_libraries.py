@@ -1,0 +1,82 @@
+"""What we use of the insides of Ray, torch and Python. Nothing here starts a cluster."""
+
+import argparse
+import inspect
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import MagicMock, patch
+
+import torch
+import torch.distributed as dist
+from ray._common.constants import HEAD_NODE_RESOURCE_NAME
+from ray.experimental import internal_kv
+from ray.scripts import scripts
+from ray.serve import context
+from ray.serve._private.client import ServeControllerClient
+from ray.serve.config import HTTPOptions
+
+from ray_epd.actors.engine import config as engine_config
+from tests.support.servers import eventually
+
+_LEAK = """
+import os
+from multiprocessing import resource_tracker, shared_memory
+from ray_epd.actors.engine.resource_tracker import start_apart
+start_apart()
+ours = resource_tracker._resource_tracker._fd
+memory = shared_memory.SharedMemory(create=True, size=1)
+print(memory.name, resource_tracker.getfd() == ours, flush=True)
+os._exit(0)
+"""
+
+
+def test_serves_client_knows_the_url_and_the_host():
+    inspect.signature(context._get_global_client).bind()
+    with patch("ray.get", side_effect=[HTTPOptions(host="127.0.0.1"), "http://127.0.0.1:8000"]):
+        client = ServeControllerClient(MagicMock())
+    assert (client.http_config.host, client.root_url) == ("127.0.0.1", "http://127.0.0.1:8000")
+
+
+def test_rays_store_takes_a_key_and_a_namespace_and_overwrites():
+    put = inspect.signature(internal_kv._internal_kv_put)
+    put.bind("key", b"value", namespace="ours")
+    assert put.parameters["overwrite"].default is True
+    inspect.signature(internal_kv._internal_kv_get).bind("key", namespace="ours")
+
+
+def test_the_head_node_has_the_resource_that_we_ask_for():
+    assert HEAD_NODE_RESOURCE_NAME == "node:__internal_head__"
+
+
+def test_ray_start_takes_its_two_fixed_ports_from_where_we_change_them():
+    assert [option.default for option in scripts.start.params if option.name == "dashboard_port"] == [8265]
+    assert callable(scripts.get_ray_client_dependency_error)
+    assert "get_ray_client_dependency_error() is None" in inspect.getsource(scripts.start.callback)
+
+
+def test_torch_tells_whether_the_cpu_has_bfloat16():
+    assert torch.cpu._is_avx512_bf16_supported() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+def test_a_process_groups_options_take_a_device_and_a_timeout():
+    """The options are compiled classes, which refuse an attribute that they lack."""
+    gloo = dist.ProcessGroupGloo._Options()
+    gloo._devices, gloo._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], timedelta(seconds=5)
+    assert dist.ProcessGroupGloo(dist.HashStore(), 0, 1, gloo).options._timeout == timedelta(seconds=5)
+    if dist.is_nccl_available():
+        dist.ProcessGroupNCCL.Options()._timeout = timedelta(days=365)
+
+
+def test_argparse_tells_how_a_flag_takes_its_values():
+    parser = argparse.ArgumentParser()
+    repeated = parser.add_argument_group().add_argument("--repeated", action="append")
+    assert parser._option_string_actions["--repeated"] is repeated and isinstance(repeated, argparse._AppendAction)
+    assert list(engine_config._words(parser, "repeated", [1, 2])) == ["--repeated=1", "--repeated=2"]
+
+
+def test_python_uses_the_resource_tracker_that_we_start():
+    name, kept = subprocess.check_output([sys.executable, "-c", _LEAK], text=True, stderr=subprocess.DEVNULL).split()
+    assert kept == "True"
+    eventually(lambda: not Path("/dev/shm", name).exists())

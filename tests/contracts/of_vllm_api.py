@@ -1,0 +1,260 @@
+"""vLLM's real API layer still goes through each name that we replace, in the way that our replacement expects."""
+
+import asyncio
+import io
+import pickle
+import sys
+import threading
+import time
+from base64 import b64encode
+from types import SimpleNamespace
+from unittest.mock import AsyncMock, MagicMock, patch
+
+import aiohttp
+import cv2
+import httpx
+import numpy as np
+import pytest
+from PIL import Image
+from prometheus_client import REGISTRY
+from vllm import SamplingParams, connections
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
+from vllm.exceptions import GracefulHTTPError
+from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
+from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine.core_client import EngineCoreClient
+
+from ray_epd.app.vllm_api import build, request_metrics, stalls, validation
+from ray_epd.app.vllm_api.engine_client import Relay
+from ray_epd.app.vllm_api.request import Model
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+MAKE_CLIENT = vars(EngineCoreClient)["make_async_mp_client"]
+
+
+class OneTokenRelay(Relay):
+    """Answers each request at once with one token, or ends it with `error`."""
+
+    error = None
+
+    async def add_request_async(self, request):
+        if self.error:
+            return self.end(request.request_id, self.error)
+        output = EngineCoreOutput(request.request_id, [7], finish_reason=FinishReason.LENGTH)
+        return self._emit(output, SimpleNamespace(timestamp=time.monotonic(), weight_version="default"), None)
+
+
+@pytest.fixture(scope="module")
+def api(built):
+    """The API layer as `build.start` assembles it, but without our wrappers. Requests reach it within this process."""
+    args, config = pickle.loads(built.pickled())
+    config.kv_transfer_config = config.ec_transfer_config = None
+    relay = OneTokenRelay(Model(config, False), None, None, None)
+    relay.tasks = ("generate",)
+    llm = build._async_llm(args, config, relay, [])
+    adapters = MagicMock(wraps=validation._invocation_adapter)
+    with patch.object(validation, "_invocation_adapter", adapters), validation.bounded():
+        app = build_app(args, relay.tasks, config.model_config)
+    app.state.server = SimpleNamespace()
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(app, raise_app_exceptions=False), base_url="http://test")
+    with asyncio.Runner() as runner:
+        runner.run(init_app_state(llm, app.state, args, relay.tasks))
+
+        def post(path, **body):
+            return runner.run(client.post(path, json=body))
+
+        yield SimpleNamespace(post=post, llm=llm, renderer=llm.renderer, state=app.state, adapters=adapters)
+
+
+def spy(owner, name):
+    """Fails if there is no such attribute."""
+    return patch.object(owner, name, MagicMock(wraps=getattr(owner, name)))
+
+
+def png(shade):
+    Image.new("RGB", (64, 64), (shade, 0, 0)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def picture(shade=None, uuid=None):
+    """A chat with one picture. Without a shade, it has only the `uuid`."""
+    url = shade and {"url": f"data:image/png;base64,{b64encode(png(shade)).decode()}"}
+    return [{"role": "user", "content": [{"type": "image_url", "image_url": url, "uuid": uuid}]}]
+
+
+def test_async_llm_takes_our_relay_from_make_async_mp_client(api):
+    assert isinstance(api.llm.engine_core, Relay)
+    assert api.post(TEXT, prompt="a").json()["usage"]["completion_tokens"] == 1
+    assert vars(EngineCoreClient)["make_async_mp_client"] is MAKE_CLIENT
+
+
+def test_an_error_put_into_request_states_reaches_that_client_alone(api):
+    with patch.object(api.llm.engine_core, "error", GracefulHTTPError("no worker", httpx.codes.SERVICE_UNAVAILABLE)):
+        answer = api.post(TEXT, prompt="a")
+    assert answer.status_code == 503 and "no worker" in answer.text
+    assert not api.llm.output_processor.request_states and api.post(TEXT, prompt="a").status_code == 200
+
+
+def test_a_failed_request_needs_no_real_server_in_the_applications_state(api):
+    with patch.object(api.llm.engine_core, "error", RuntimeError("a bug")):
+        answer = api.post(TEXT, prompt="a")
+    assert answer.json()["error"]["code"] == 500 and not vars(api.state.server)
+
+
+def test_mm_encoder_cache_size_decides_which_item_is_too_large(api):
+    with patch.object(api.llm.input_processor, "mm_encoder_cache_size", 1):
+        assert api.post(CHAT, messages=picture(1)).status_code == 400
+    assert api.post(CHAT, messages=picture(1)).status_code == 200
+
+
+def test_a_logger_makes_the_metrics_of_requests_through_its_three_classes(built):
+    """They are `_gauge_cls`, `_counter_cls` and `_histogram_cls`."""
+    one_of_each = {"vllm:num_requests_running", "vllm:prompt_tokens", "vllm:time_to_first_token_seconds"}
+    for logger in [request_metrics._Logger(built.vllm) for _ in range(2)]:
+        assert one_of_each <= {family.name for family in logger.registry.collect()}
+    assert not one_of_each & {family.name for family in REGISTRY.collect()}
+
+
+def test_each_prompt_passes_add_request_and_the_check_of_its_grammar(api):
+    check, inputs = SamplingParams._validate_structured_outputs, api.llm.input_processor
+    with (
+        spy(api.llm, "add_request") as added,
+        patch.object(SamplingParams, "_validate_structured_outputs", autospec=True, side_effect=check) as checked,
+    ):
+        assert api.post(TEXT, prompt="a", structured_outputs={"choice": ["a", "b"]}).status_code == 200
+    _, prompt, params = added.call_args.args
+    assert prompt["prompt_token_ids"] and checked.call_args.args[0].structured_outputs is params.structured_outputs
+    assert checked.call_args.args[1:] == (inputs.model_config, inputs.structured_outputs_config, inputs.tokenizer)
+
+
+def test_text_is_rendered_and_tokenized_where_we_count_it(api):
+    with (
+        spy(api.renderer, "render_messages_async") as rendered,
+        spy(api.renderer, "_apply_chat_template_async") as applied,
+        spy(api.renderer, "_tokenize_singleton_prompt_async") as tokenized,
+    ):
+        assert api.post(CHAT, messages=[{"role": "user", "content": "Hello"}]).status_code == 200
+    assert rendered.called and "Hello" in tokenized.call_args.args[0]["prompt"]
+    assert applied.call_args.kwargs["tokenize"] is False
+    assert [len(arg) for arg in applied.call_args.args if isinstance(arg, list)] == [1]
+
+
+def test_tokenize_goes_through_create_tokenize_and_extract_prompt_components(api):
+    serving = api.state.serving_tokenization
+    extract = serving._extract_prompt_components
+    with spy(serving, "create_tokenize") as created, spy(serving, "_extract_prompt_components") as extracted:
+        tokens = api.post("/tokenize", prompt="Hello you").json()["tokens"]
+    assert created.call_args.args[0].return_token_strs is False
+    assert list(extract(*extracted.call_args.args).token_ids) == tokens
+
+
+def test_generative_scoring_builds_its_prompts_in_a_coroutine_that_runs_on_any_loop(api):
+    scoring = api.state.serving_generative_scoring
+    build_prompts = scoring._build_prompts
+    with spy(scoring, "_build_prompts") as called:
+        api.post("/generative_scoring", query="a", items=["b"], label_token_ids=[1, 2])
+    assert called.call_args.args[0].query == "a" and not called.call_args.kwargs
+    assert asyncio.run(build_prompts(*called.call_args.args))
+
+
+def test_error_handlers_find_sanitize_message_in_their_own_modules(api, monkeypatch):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.entrypoints.") and vars(module).get("sanitize_message") is sanitize_message:
+            monkeypatch.setattr(module, "sanitize_message", stalls._sanitize_briefly)
+    assert len(api.post(TEXT, prompt="a", model="m" * 100_000).text) < 20_000
+
+
+def test_the_route_for_tokens_goes_through_serve_tokens(api):
+    with spy(api.state.serving_tokens, "serve_tokens") as served:
+        api.post("/inference/v1/generate", token_ids=[5, 6], sampling_params={"max_tokens": 1})
+    assert served.call_args.args[0].token_ids == [5, 6] and not served.call_args.kwargs
+
+
+def test_invocations_makes_its_adapters_through_its_modules_pydantic(api):
+    assert api.adapters.called and api.post("/invocations", prompt="a").status_code == 200
+
+
+def test_fastapi_reads_and_validates_bodies_through_the_names_that_we_replace(api):
+    read = validation._ParsedRequest.json
+    with (
+        patch.object(validation._ParsedRequest, "json", autospec=True, side_effect=read) as parsed,
+        spy(validation, "_field_failing_fast") as swapped,
+    ):
+        answer = api.post(CHAT, messages=[{}] * 5000)
+    assert parsed.called and answer.status_code == 400
+    field = swapped.call_args.args[0]
+    assert validation._field_failing_fast(field)._type_adapter is not field._type_adapter
+    # Without `_use_prebuilt`, the inner model would report each of the 5000.
+    assert 0 < len(validation._field_failing_fast(field).validate({"messages": [{}] * 5000})[1]) < 500
+
+
+def test_media_is_processed_on_one_thread_and_a_miss_is_a_value_error(api):
+    processor, threads = api.renderer.mm_processor, []
+    find_missing = processor._get_cache_missing_items
+
+    def watched(cache, mm_data_items, mm_hashes):
+        threads.append(threading.current_thread())
+        with pytest.raises(ValueError) as miss:
+            find_missing(cache=cache, mm_data_items=mm_data_items, mm_hashes=mm_hashes)
+        raise miss.value
+
+    with (
+        patch.object(processor, "_get_cache_missing_items", watched),
+        spy(api.renderer, "_process_multimodal_async") as processed,
+    ):
+        assert api.post(CHAT, messages=picture(uuid="never sent")).status_code == 400
+    assert "image" in processed.call_args.args[1]
+    executor = api.renderer._mm_executor
+    assert executor._max_workers == 1 and threads == [executor.submit(threading.current_thread).result()]
+
+
+def test_tokenize_fills_the_processor_only_cache_and_an_entry_can_be_popped(api):
+    cache = api.renderer.mm_processor_cache
+    with patch.object(api.renderer, "_mm_processor_only_cache", cache):
+        before = set(cache._cache)
+        assert api.post("/tokenize", messages=picture(2)).status_code == 200
+    (name,) = set(cache._cache) - before
+    assert cache.get_and_update_item(None, name)[0] is not None  # `_api_process_count` chose a cache that keeps data
+    cache._cache.pop(name, None)
+    assert not cache.is_cached_item(name)
+
+
+def test_each_decoder_decodes_through_its_own_load_bytes():
+    for decoder in (ImageMediaIO(), VideoMediaIO(ImageMediaIO()), AudioMediaIO()):
+        decoder.load_bytes = lambda data: data
+        assert decoder.load_base64("any/type", b64encode(b"bytes").decode()) == b"bytes"
+
+
+def test_a_video_loader_prepares_chooses_and_reads_through_its_class_methods(tmp_path):
+    writer = cv2.VideoWriter(str(path := tmp_path / "a.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 4, (64, 64))
+    for _ in range(8):
+        writer.write(np.zeros((64, 64, 3), np.uint8))
+    writer.release()
+    decoder = VideoMediaIO(ImageMediaIO())
+    loader = type("Loader", (type(decoder.video_loader),), {})
+    decoder.video_loader = loader()
+    with (
+        spy(loader, "_prepare_source") as prepared,
+        spy(loader, "compute_frames_index_to_sample") as chosen,
+        spy(loader, "read_frames") as read,
+    ):
+        decoder.load_bytes(path.read_bytes())
+    assert prepared.call_args.args[0].total_frames_num == 8 and chosen.called and read.called
+
+
+def test_a_download_is_tried_again_only_after_a_transient_error(monkeypatch):
+    timeouts = []
+
+    async def attempt(timeout, **_):
+        timeouts.append(timeout)
+        if len(timeouts) == 1:
+            raise ConnectionError
+        return b"data"
+
+    monkeypatch.setattr(asyncio, "sleep", AsyncMock())
+    assert asyncio.run(connections._async_retry(attempt)(url="a media item", timeout=1)) == b"data"
+    errors = [aiohttp.ClientResponseError(None, (), status=status) for status in (503, 404)]
+    assert list(map(connections._is_retryable, errors)) == [True, False]
+    assert "User-Agent" in connections.HTTPConnection()._headers()

@@ -1,0 +1,179 @@
+"""What a worker and its plugins use of vLLM's insides, and each answer of connectors/vllm_version.py."""
+
+import importlib.util
+import inspect
+import os
+from copy import deepcopy
+from dataclasses import fields
+from unittest.mock import MagicMock, patch
+
+import pytest
+import torch
+import vllm
+from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
+from vllm.multimodal.cache import factories
+from vllm.platforms import current_platform
+from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.hashing import sha256
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine.core import EngineCoreProc
+from vllm.v1.engine.core_client import BackgroundResources
+from vllm.v1.engine.utils import CoreEngineProcManager
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from ray_epd.actors.engine import client
+from ray_epd.connectors import messages as m
+from ray_epd.connectors import vllm_version
+from ray_epd.connectors.messages.plugin_params import KVParams, KVResult
+from ray_epd.connectors.plugins import ec_plugin, prefix_store, vllm_layout
+
+BLOCK, BLOCKS = 32, 40
+FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"
+
+
+def field_names(dataclass):
+    return {field.name for field in fields(dataclass)}
+
+
+def cache_group(config):
+    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
+    if vllm_version.GROUPS_NAME_THEIR_MANAGER:
+        return kv.KVCacheGroup({"layer": kv.AttentionSpec(**shape)}, managers.FullAttentionManager.config(), BLOCK)
+    managers.register_all_kvcache_specs(config)
+    return kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
+
+
+@pytest.fixture
+def scheduler(built):
+    """vLLM's scheduler with our three plugins in it. Their links to the worker are mocks."""
+    config = deepcopy(built.vllm)
+    config.cache_config.num_gpu_blocks = BLOCKS
+    cache = kv.KVCacheConfig(BLOCKS, [], [cache_group(config)])
+    with patch.object(prefix_store, "RankLink"), patch.object(ec_plugin, "RankLink"):
+        return Scheduler(config, cache, MagicMock(), BLOCK)
+
+
+def prefill(scheduler, **params):
+    """Schedules a prompt of two blocks and a token, and returns its request and the step."""
+    init_none_hash(sha256)
+    sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(**params).dump()})
+    hasher = get_request_block_hasher(BLOCK, sha256)
+    scheduler.add_request(request := Request("job", [5] * (2 * BLOCK + 1), sampling, None, block_hasher=hasher))
+    return request, scheduler.schedule()
+
+
+def test_this_is_the_version_that_was_asked_for():
+    assert vllm.__version__.startswith(os.environ["EXPECTED_VLLM"])
+
+
+def test_api_process_count_keeps_vllm_from_leaving_out_media_that_it_has_sent(built):
+    config = deepcopy(built.vllm)
+    assert factories._get_cache_type(config) == "processor_only"
+    config.parallel_config._api_process_count = 1
+    assert factories._get_cache_type(config) != "processor_only"
+
+
+def test_a_save_is_flushed_when_its_blocks_are_in_current_batch_allocated_block_ids(scheduler):
+    _, prefixes = scheduler.connector._connectors
+    _, step = prefill(scheduler)
+    ((save, job),) = step.kv_connector_metadata.metadata[1].store_jobs.items()
+    scheduler.finish_requests("job", RequestStatus.FINISHED_ABORTED)
+    assert not scheduler.schedule().kv_connector_metadata.metadata[1].jobs_to_flush
+    prefixes.scheduler._current_batch_allocated_block_ids.update(job.src_spec.block_ids.tolist())
+    assert save in scheduler.schedule().kv_connector_metadata.metadata[1].jobs_to_flush
+
+
+def test_the_block_pool_swaps_its_kv_event_queue_for_a_new_list(scheduler):
+    _, prefixes = scheduler.connector._connectors
+    prefill(scheduler)
+    assert scheduler.kv_cache_manager.take_events()  # as the scheduler does just before it asks the plugins
+    prefixes.take_events()
+    told = prefixes._store._worker.link.call.call_args.args[0]
+    assert isinstance(told, m.CacheChanged) and len(told.added) == 2
+
+
+def test_a_reference_in_the_block_pool_holds_pages_until_they_are_released(scheduler):
+    handoff, _ = scheduler.connector._connectors
+    pool = scheduler.kv_cache_manager.block_pool
+    free = pool.get_num_free_blocks()
+    request, _ = prefill(scheduler, hold=True)
+    request.status = RequestStatus.FINISHED_LENGTH_CAPPED
+    _, result = handoff.request_finished_all_groups(request, ())
+    scheduler.kv_cache_manager.free(request)
+    assert len(KVResult.load(result).tables[0]) == free - pool.get_num_free_blocks() == 3
+    handoff.on_new_request(MagicMock(kv_transfer_params=KVParams(release="job").dump()))
+    assert pool.get_num_free_blocks() == free
+
+
+def test_a_request_has_the_fields_that_the_prefix_plugin_sets(scheduler):
+    request = Request("job", [5], SamplingParams(extra_args={"kv_cache_report_mode": "full"}), None)
+    assert (request.kv_cache_report_mode, request.shared_prefix_boundary) == ("full", 0)
+
+
+def test_a_plugin_gets_the_bound_step_from_get_connector_metadata(scheduler):
+    assert isinstance(scheduler.ec_connector, ECConnectorBase)
+    for plugin in (*scheduler.connector._connectors, scheduler.ec_connector):
+        plugin.bind_connector_metadata(step := object())
+        assert plugin._get_connector_metadata() is step
+
+
+def test_the_client_and_the_log_show_how_an_engine_died():
+    """These exist only beside a running engine, so this reads vLLM's source."""
+    assert {"engine_manager", "engine_dead"} <= field_names(BackgroundResources)
+    manager = inspect.getsource(CoreEngineProcManager)
+    assert "self.processes" in manager and "self.failed_proc_name = " in manager
+    assert "EngineCore encountered a fatal error" in inspect.getsource(EngineCoreProc)
+    assert "died unexpectedly (exit code: %s)" in inspect.getsource(MultiprocExecutor)
+
+
+def test_our_config_check_finds_the_version_in_the_source():
+    from ray_epd.configs import vllm_args
+
+    assert vllm_args.installed_vllm().version == vllm._version.version
+    assert vllm_args.spellings()["enforce_eager"].switch and not vllm_args.spellings()["max_model_len"].switch
+
+
+# connectors/vllm_version.py. Its three rules of scheduling are checked by tests/support/bare_scheduler.py.
+
+
+def test_the_parser_is_where_we_import_it_from():
+    package = "common" if vllm_version.CLI_ARGS_IN_COMMON else "launchers"
+    assert importlib.import_module(f"vllm.entrypoints.{package}.cli_args").make_arg_parser
+
+
+def test_an_engine_can_decode_the_prompt_that_we_encode():
+    frames = client.encode_request(client._request([5, 6], SamplingParams()))
+    prompt = MsgpackDecoder(EngineCoreRequest).decode(frames).prompt_token_ids
+    assert list(prompt) == [5, 6] and isinstance(prompt, list) != vllm_version.PACKS_PROMPTS
+
+
+def test_a_step_has_the_fields_that_we_expect_of_this_version():
+    assert ("encoder_input_updates" in field_names(SchedulerOutput)) == vllm_version.RESENDS_PIXELS
+    assert ("resumed_req_ids" in field_names(CachedRequestData)) == vllm_version.LISTS_RESUMED_REQUESTS
+
+
+def test_we_read_the_layers_of_a_cache_group(built):
+    group = cache_group(built.vllm)
+    assert hasattr(group, "manager_cls") == hasattr(group, "kv_cache_specs") == vllm_version.GROUPS_NAME_THEIR_MANAGER
+    assert vllm_layout._is_paged_by_token(group, vllm_layout.layer_specs(group)["layer"])
+
+
+def test_a_default_stands_in_only_for_what_this_version_lacks(built):
+    """If vLLM renamed one of these, its probe would silently answer as for the other version."""
+    assert hasattr(VllmConfig, "use_v2_model_runner") == vllm_version.HAS_V1_RUNNER != FROM_0_35
+    assert hasattr(CpuPlatform, "uses_standalone_cpu_model_runner") == FROM_0_35
+    assert hasattr(built.vllm, "num_hash_lookahead_tokens") == FROM_0_35
+    assert ("state_alignment" in field_names(kv.MambaSpec)) == FROM_0_35
+    assert ("error" in EngineCoreOutput.__struct_fields__) == FROM_0_35
+    assert not vllm_version.blames_request(EngineCoreOutput("job", []))
+    assert not vllm_version.uses_standalone_cpu_runner(current_platform)
+    assert vllm_version.hash_lookahead_tokens(built.vllm) == 0
