@@ -22,7 +22,7 @@ from ray_epd.app.media import placeholders
 from ray_epd.app.media.checks import embedding_width
 from ray_epd.app.media.keys import MediaKeys
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.routing.policy import Demand
+from ray_epd.app.routing.route import Demand
 from ray_epd.app.vllm_api.resume import Progress
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, Hashing
