@@ -15,6 +15,10 @@ _FROM_0_35: bool = __version_tuple__[:2] >= (0, 35)
 CLI_ARGS_IN_COMMON = _FROM_0_35
 # An encoded EngineCoreRequest has its prompt as an int32 array, not as a list.
 PACKS_PROMPTS = _FROM_0_35
+# A rendered request may name an item by reference (`kwargs_refs`), which vLLM loads and checks itself.
+RENDERS_REFERENCES = _FROM_0_35
+# A rendered request's placeholder says which of its tokens stand for the item (`is_embed`).
+RENDERS_EMBED_MASKS = _FROM_0_35
 
 # The scheduler
 

@@ -58,7 +58,9 @@ class Launcher:
         # The index is added to the seed. ROLES is reversed so that the first decode worker gets 0, the seed unchanged.
         number = int(worker_id.split("-")[1])
         index = number * len(ROLES) + ROLES[::-1].index(role)
-        spec = WorkerSpec(worker_id, role, index, self._config, self._device, threads)
+        spec = WorkerSpec(
+            id=worker_id, role=role, index=index, config=self._config, device=self._device, threads=threads
+        )
         where = placement.place(self._config, role, self._device)
         create = self._owner.create.remote(name, WORKERS[role], (spec,), where.actor_options(), list(where.bundles))
         self.actors[worker_id] = await create

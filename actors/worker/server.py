@@ -53,7 +53,13 @@ class WorkerServer:
         )
         self._witness = Witness(self._jobs.handle, self._finish_steps)
         self._address = await listen(host, self._witness.handle)
-        settings = Settings(self._address, backend, choice.protocol, transfer.mode, transfer.buffer_size)
+        settings = Settings(
+            worker=self._address,
+            backend=backend,
+            protocol=choice.protocol,
+            mode=transfer.mode,
+            buffer_size=transfer.buffer_size,
+        )
         if backend == "p2p" and spec.role != "encoder" and spec.config.prefill.replicas:
             os.environ.update(collectives.engine_environment(spec.device))
         self._handoff = handoff.create(spec.config, spec.role, spec.id, settings)
@@ -88,9 +94,16 @@ class WorkerServer:
             task.add_done_callback(self._exit)
         config = self._config.vllm
         kv_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size
-        tasks, takes_media = await engine.supported_tasks(), config.ec_transfer_config is not None
-        cache, limits = self._jobs.prefixes.spec, engine.limits
-        return Started(self._address, kv_tokens, cache, tasks, limits.sequence, takes_media, limits)
+        tasks = await engine.supported_tasks()
+        return Started(
+            address=self._address,
+            kv_tokens=kv_tokens,
+            cache=self._jobs.prefixes.spec,
+            tasks=tasks,
+            max_model_len=engine.limits.sequence,
+            takes_media=config.ec_transfer_config is not None,
+            limits=engine.limits,
+        )
 
     async def take_priority(self, role: Role) -> None:
         """On a CPU, gives the engine the niceness of that role. On other devices it does nothing."""

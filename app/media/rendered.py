@@ -12,6 +12,7 @@ from vllm.exceptions import VLLMValidationError
 
 from ray_epd.app.media.cache import MediaCache, reserve
 from ray_epd.app.media.checks import MediaChecks
+from ray_epd.connectors import vllm_version
 
 # Starts the cache name of an item that a client sent ready-made, so that it never replaces one that the processor has
 # made. No client can forge such a name, since a request's text may not hold a lone surrogate.
@@ -39,7 +40,7 @@ class RenderedMedia:
     async def _complete(self, features: Any, prompt: list[int]) -> None:
         """Checks every item, and fills `features.kwargs_data` with those that came as a hash alone."""
         data = features.kwargs_data or {kind: [None] * len(hashes) for kind, hashes in features.mm_hashes.items()}
-        references = getattr(features, "kwargs_refs", None) or {}  # from vLLM 0.35 on, which loads and checks those
+        references = (features.kwargs_refs or {}) if vllm_version.RENDERS_REFERENCES else {}
         for modality, hashes in features.mm_hashes.items():
             for index, (name, place) in enumerate(zip(hashes, features.mm_placeholders[modality], strict=True)):
                 if modality in references and references[modality][index]:
@@ -82,7 +83,7 @@ class RenderedMedia:
 
 def _embedded_tokens(place: Any, prompt: list[int]) -> int:
     """How many of a placeholder's tokens stand for the item. On some models, text lies between them."""
-    if hasattr(place, "is_embed"):
+    if vllm_version.RENDERS_EMBED_MASKS:
         return int(place.length if place.is_embed is None else sum(place.is_embed))
     if len(set(prompt[place.offset : place.offset + place.length])) > 1:
         raise ValueError("its placeholder has text in it, and vLLM 0.32 cannot say where; send it as a chat")

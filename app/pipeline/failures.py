@@ -1,7 +1,8 @@
 """Counts a request's failed attempts, and says when to give it up.
 
 A failure counts only if the worker had begun the job. It is also a *strike* if the attempt gave the client nothing,
-unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token resets the strikes.
+unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token resets the
+strikes.
 """
 
 import asyncio

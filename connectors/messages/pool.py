@@ -97,7 +97,7 @@ class Credit(Message, frozen=True):
     """
 
     buffer: str  # names the rank's buffer
-    capacity: int  # the most bytes that this buffer may have been granted, with these
+    capacity: int  # the most bytes that this buffer may have been granted, with these; 0 if it has no room for them
     nbytes: int
 
 

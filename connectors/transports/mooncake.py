@@ -91,7 +91,8 @@ def _configure(host: str, protocol: str, *, for_device: bool) -> _Aftermath:
         default("MC_FORCE_HCA", "1")  # or with no usable card it would quietly use TCP
         if for_device:
             default("WITH_NVIDIA_PEERMEM", str(int(rdma.needs_peermem())))  # vLLM's own connector prefers DMA-BUF too
-        # Each card has its own queues. One that is behind may be in a handshake, and then has to send its pieces.
+        # Each try at a queued piece may wait out a handshake. And each card has its own queues, so after one card has
+        # answered, another may still be in a handshake, and then gets the transfer's 10 s to send its pieces.
         return _Aftermath(_RDMA_TRIES * _HANDSHAKE_S, _HANDSHAKE_S + 10)
     default("MC_FORCE_TCP", "1")
     return _Aftermath(inf, int(default("MC_TCP_PROGRESS_TIMEOUT_SEC", "5")) + 1)

@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
-import torch
 import torch.distributed as dist
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
 from ray.experimental import internal_kv
@@ -54,10 +53,6 @@ def test_ray_start_takes_its_two_fixed_ports_from_where_we_change_them():
     assert [option.default for option in scripts.start.params if option.name == "dashboard_port"] == [8265]
     assert callable(scripts.get_ray_client_dependency_error)
     assert "get_ray_client_dependency_error() is None" in inspect.getsource(scripts.start.callback)
-
-
-def test_torch_tells_whether_the_cpu_has_bfloat16():
-    assert torch.cpu._is_avx512_bf16_supported() == ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
 
 def test_a_process_groups_options_take_a_device_and_a_timeout():

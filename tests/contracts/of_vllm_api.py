@@ -17,18 +17,23 @@ import numpy as np
 import pytest
 from PIL import Image
 from prometheus_client import REGISTRY
+from starlette.responses import Response
 from vllm import SamplingParams, connections
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import MultiModalFeatures, PlaceholderRangeInfo
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
 from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
 from vllm.v1.engine import EngineCoreOutput, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
 
+from ray_epd.app.http.auth import KeyGuard
 from ray_epd.app.vllm_api import build, request_metrics, stalls, validation
 from ray_epd.app.vllm_api.engine_client import Relay
 from ray_epd.app.vllm_api.request import Model
+from ray_epd.connectors import vllm_version
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MAKE_CLIENT = vars(EngineCoreClient)["make_async_mp_client"]
@@ -170,6 +175,18 @@ def test_the_route_for_tokens_goes_through_serve_tokens(api):
     with spy(api.state.serving_tokens, "serve_tokens") as served:
         api.post("/inference/v1/generate", token_ids=[5, 6], sampling_params={"max_tokens": 1})
     assert served.call_args.args[0].token_ids == [5, 6] and not served.call_args.kwargs
+
+
+def test_a_rendered_request_has_the_fields_that_we_expect_of_this_version():
+    assert ("kwargs_refs" in MultiModalFeatures.model_fields) == vllm_version.RENDERS_REFERENCES
+    assert ("is_embed" in PlaceholderRangeInfo.model_fields) == vllm_version.RENDERS_EMBED_MASKS
+
+
+@pytest.mark.parametrize(("key", "status"), [(b"cl\xe9", 200), (b"cl\xc3\xa9", 200), (b"cle", 401)])
+def test_vllms_guard_takes_each_form_of_a_key_that_ours_does(key, status):
+    guarded = KeyGuard(AuthenticationMiddleware(Response(), ["clé"]), ["clé"])
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(guarded), headers={"Authorization": b"Bearer " + key})
+    assert asyncio.run(client.get("http://proxy/v1/models")).status_code == status
 
 
 def test_invocations_makes_its_adapters_through_its_modules_pydantic(api):

@@ -19,7 +19,8 @@ from tests.support.servers import ROOT
 CONTRACTS = sorted(Path(__file__).parent.glob("of_*.py"))
 
 
-@pytest.mark.parametrize("version", ["0.32", pytest.param("0.35", marks=pytest.mark.ci)])
+@pytest.mark.ci
+@pytest.mark.parametrize("version", ["0.32", "0.35"])
 def test_the_libraries_have_the_internals_that_we_rely_on(version, tmp_path):
     environment = private_environment(tmp_path) | (gpu_runners() if version == "0.35" else {})
     folders = [environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
