@@ -44,7 +44,9 @@ class MediaKeys:
     def _digest(self, item: Any) -> str:
         if id(item) not in self._digests:
             algorithm = self._config.model_config.get_multimodal_config().mm_hasher_algorithm
-            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=_detached(item.get_data()))
+            # vLLM lists an item's fields in the order of a set, which differs from one process to the next.
+            fields = dict(sorted(item.get_data().items()))
+            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=_detached(fields))
             finalize(item, self._digests.pop, id(item))
         return self._digests[id(item)]
 

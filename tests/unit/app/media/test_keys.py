@@ -18,9 +18,11 @@ def key():
     model = SimpleNamespace(get_multimodal_config=lambda: media)
     keys = MediaKeys(SimpleNamespace(model_config=model, lora_config=SimpleNamespace(enable_tower_connector_lora=True)))
 
-    def key(name="renderer0-mm-1-image-0", pixel=0.0, grid=(1, 2, 4), dtype=torch.bfloat16, salt=None, lora=None):
+    def key(
+        name="renderer0-mm-1-image-0", pixel=0.0, grid=(1, 2, 4), dtype=torch.bfloat16, salt=None, lora=None, order=list
+    ):
         tensors = {"pixel_values": torch.full((8, 3), pixel, dtype=dtype), "image_grid_thw": torch.tensor(grid)}
-        fields = {k: inputs.MultiModalFieldElem(v, inputs.MultiModalBatchedField()) for k, v in tensors.items()}
+        fields = {k: inputs.MultiModalFieldElem(v, inputs.MultiModalBatchedField()) for k, v in order(tensors.items())}
         item, place = inputs.MultiModalKwargsItem(fields), inputs.PlaceholderRange(0, 2)
         features = [inputs.MultiModalFeatureSpec(data=item, modality="image", identifier=name, mm_position=place)]
         tuned = lora and SimpleNamespace(lora_name=lora, lora_path=lora)
@@ -30,6 +32,11 @@ def key():
     yield key
     gc.collect()
     assert len(keys._digests) <= 1  # its thread may still hold the last item
+
+
+def test_the_order_of_an_items_fields_does_not_change_its_key(key):
+    """vLLM takes that order from a set, so each proxy has its own."""
+    assert key(order=reversed) == key()
 
 
 def test_an_item_is_known_by_its_content_whatever_vllm_or_the_client_calls_it(key):
