@@ -54,7 +54,7 @@ class _Engine:
 
 
 class _Request:
-    preamble, engine, sent = 0, None, 0
+    preamble, engine, sent, replayed = 0, None, 0, 0
 
     def __init__(self):
         self.media, hashes = {}, [uuid4().hex[:16]] * (PROMPT // 16)

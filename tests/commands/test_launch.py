@@ -68,10 +68,10 @@ def test_launch_uses_the_drivers_cluster_and_the_application_can_be_bound_into_a
 @pytest.mark.full
 def test_several_launches_at_once_each_get_their_own_application():
     model, names = checkpoint("llama"), ["first", "second", "third"]
-    args = {"engine": CPU_FLAGS, "prefill": {"replicas": 0}}
+    engines = [CPU_FLAGS | {"served_model_name": name} for name in names]
     with no_shared_memory_left(), ExitStack() as running:
         with ThreadPoolExecutor(len(names)) as threads:
-            launches = [launch(model, api={"served_model_name": name}, **args) for name in names]
+            launches = [launch(model, engine=engine, prefill={"replicas": 0}) for engine in engines]
             clients = list(threads.map(running.enter_context, launches))
         for name, client in zip(names, clients, strict=True):
             assert {client.chat("Tell.", max_tokens=2).response["model"] for _ in range(5)} == {name}
