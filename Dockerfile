@@ -25,7 +25,13 @@ RUN pip install --no-cache-dir --no-deps . \
     && sed -i 's/host: 127.0.0.1/host: 0.0.0.0/' serve_config.yaml \
     && useradd --create-home ray
 
-# Paces bursts in Ray Serve's own HTTP proxy, and gets headers in Latin-1 past it.
+# HAProxy relays the tokens in place of Serve's HTTP proxy; docs/operating.md says why the others are set.
+ENV RAY_SERVE_ENABLE_HA_PROXY=1 \
+    RAY_SERVE_HAPROXY_BINARY_PATH=/usr/local/bin/epd-haproxy \
+    RAY_SERVE_HAPROXY_RETRIES=60 \
+    RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600 \
+    RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S=2
+# Paces bursts as Serve takes them in, and gets headers in Latin-1 past it.
 ENV RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app.serve_proxy.middleware
 USER ray
 EXPOSE 8000

@@ -10,8 +10,10 @@ MOONCAKE_NEEDS := libibverbs1 ibverbs-providers libcurl4 libnuma1
 APT = $$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq --no-install-recommends $(1)' >/dev/null 2>&1
 # Makes the four folders importable as `ray_epd` from another folder.
 LINK = mkdir -p $(1)/ray_epd && for p in $(PACKAGES); do ln -sfn $(CURDIR)/$$p $(1)/ray_epd/$$p; done
+# HAProxy binds ports on all interfaces, so it is tested in a network namespace that has only loopback.
+BEHIND_HAPROXY := RAY_SERVE_ENABLE_HA_PROXY=1 HF_HUB_OFFLINE=1 unshare -rn sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: install serve demo test test-unit test-ci test-full test-device bench lint lock libibverbs chromium
+.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-device bench lint lock libibverbs chromium models
 
 install: $(INSTALLED) libibverbs
 
@@ -36,6 +38,11 @@ libibverbs: $(INSTALLED)
 chromium:
 	@command -v chromium >/dev/null || $(call APT,chromium fonts-dejavu-core) || echo "The test of the status page needs Chromium"
 
+# For runs that have no network.
+models: install
+	@for name in SmolVLM-256M-Instruct SmolLM2-135M-Instruct; do \
+	$(BIN)/hf download --quiet HuggingFaceTB/$$name --exclude 'onnx/*' --exclude 'runs/*' >/dev/null || exit; done
+
 serve: install
 	@$(BIN)/epd serve $(CONFIG)
 
@@ -51,8 +58,11 @@ test-ci: install chromium
 test-unit: install
 	$(BIN)/pytest tests/unit -m "not ci and not full"
 
-test-full: install chromium
+test-full: install chromium test-haproxy
 	$(BIN)/pytest
+
+test-haproxy: models
+	$(BEHIND_HAPROXY) $(BIN)/pytest tests/engines/test_clients.py tests/engines/test_ingress.py
 
 # Needs no install: any Python with torch, NumPy and pytest will do.
 test-device: DEVICE_PYTHON = PYTHONPATH=.venv-links:$$PYTHONPATH $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))
@@ -61,8 +71,8 @@ test-device:
 	$(DEVICE_PYTHON) -m pytest tests/device
 	$(DEVICE_PYTHON) -m benchmarks.device
 
-bench: install
-	$(BIN)/python -m benchmarks $(BENCH) $(if $(TRACE),--trace "$(TRACE)")
+bench: install $(if $(HAPROXY),models)
+	$(if $(HAPROXY),$(BEHIND_HAPROXY)) $(BIN)/python -m benchmarks $(BENCH) $(if $(TRACE),--trace "$(TRACE)")
 
 # mypy cannot follow the package-dir mapping, so it reads the folders through links.
 lint: $(INSTALLED)
@@ -72,5 +82,5 @@ lint: $(INSTALLED)
 	MYPYPATH=.venv/typed $(BIN)/mypy -p ray_epd
 
 lock:
-	$(LOCK) --extra cpu --override requirements/cpu-override.txt -o requirements/cpu.txt
+	$(LOCK) --extra cpu --extra data --override requirements/cpu-override.txt -o requirements/cpu.txt
 	$(LOCK) --extra cuda -o requirements/cuda.txt

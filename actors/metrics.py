@@ -64,6 +64,10 @@ async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
 
     counts = Counter((member.role, member.state) for member in members.workers)
     families = [single("epd:workers", "Workers.", n, {"role": r, "state": s}) for (r, s), n in counts.items()]
+    families.append(single("epd:state", "1 for the state that the fleet is in.", 1, {"state": members.state}))
+    for kind, failure, count in members.event_counts:
+        labels = {"kind": kind, "failure": str(failure).lower()}
+        families.append(single("epd:events_total", "Starts, deaths, updates and the like.", count, labels))
     parts = await asyncio.gather(*map(worker, members.workers), *map(pool, members.connectors))
     return families + [family for part in parts for family in part]
 

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any
@@ -17,10 +18,12 @@ RESOURCE: dict[Device, str] = {"cpu": "CPU", "cuda": "GPU", "npu": "NPU"}
 _GIB = 1 << 30
 # On a CPU, workers share cores by priority, so what they reserve is a floor and not a share.
 _CPU_RANK: Bundle = {"CPU": 0.25, "memory": 2 * _GIB}
-_KEEP_VISIBLE_DEVICES = (
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES",
-    "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES",
-)
+SEEING_ALL_DEVICES = {  # a `runtime_env` in which Ray hides none of the node's
+    "env_vars": {
+        "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",
+    }
+}
 _ACCELERATOR_TYPE = 0.001  # Ray offers a node's type of accelerator as a resource, and itself asks for this much of it
 _ROUNDING = 1e-6  # allowed for in sums of fractional resources
 
@@ -37,8 +40,7 @@ class Placement:
         if self.spans_nodes:
             # vLLM starts an actor for each rank, which takes its bundle's device. Those actors inherit the devices
             # that ours sees, so Ray must hide none from ours.
-            keep_devices = dict.fromkeys(_KEEP_VISIBLE_DEVICES, "1")
-            return {"num_cpus": self.bundles[0]["CPU"], "runtime_env": {"env_vars": keep_devices}}
+            return {"num_cpus": self.bundles[0]["CPU"], "runtime_env": SEEING_ALL_DEVICES}
         rest = dict(self.bundles[0])
         named = {"num_cpus": rest.pop("CPU", 0), "num_gpus": rest.pop("GPU", 0), "memory": rest.pop("memory", None)}
         return named | {"resources": rest}
@@ -46,8 +48,11 @@ class Placement:
 
 def resolve_device(config: Config) -> Device:
     """`auto` follows the installed build of vLLM, which can only drive one kind of device."""
-    if config.device != "auto":
-        return config.device
+    return _installed_device() if config.device == "auto" else config.device
+
+
+@cache
+def _installed_device() -> Device:
     if find_spec("vllm_ascend"):
         return "npu"
     cuda_build = any("cpu" not in build.version for build in metadata.distributions(name="vllm"))
@@ -66,8 +71,7 @@ def place(config: Config, role: Role, device: Device) -> Placement:
     if config.spans_nodes(role):
         rank = {RESOURCE[device]: 1.0} | extra
         return Placement(({"CPU": 1.0} | rank, *[rank] * (ranks - 1)), spans_nodes=True)
-    share = config.encoder.device_fraction if role == "encoder" else 1
-    return Placement(({"CPU": 1.0, RESOURCE[device]: ranks * share} | extra,))
+    return Placement(({"CPU": 1.0, RESOURCE[device]: ranks * settings.device_fraction} | extra,))
 
 
 def cpu_threads(config: Config, role: Role, cluster_cpus: float) -> int:
@@ -93,9 +97,14 @@ def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) 
     if lacking:
         return "; ".join(lacking)
     for bundle in bundles:
-        if not any(all(node.get(name, 0) >= amount for name, amount in bundle.items()) for node in nodes):
+        if not any(fits(bundle, node) for node in nodes):
             return f"one worker needs {describe(bundle)} on a single node, and no node has that"
     return None
+
+
+def fits(bundle: Bundle, node: Mapping[str, float]) -> bool:
+    """Whether a node with these resources could hold the bundle, if it ran nothing else."""
+    return all(node.get(name, 0) >= amount for name, amount in bundle.items())
 
 
 def describe(bundle: Mapping[str, float]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from ray_epd.app.batch.stage import ChatStage
 from ray_epd.app.driver.client import Answer, Client, connect
 from ray_epd.app.driver.connection import RequestError
 from ray_epd.app.driver.launch import launch
@@ -12,7 +13,7 @@ from ray_epd.configs.schema import parse
 if TYPE_CHECKING:
     from ray.serve import Application
 
-__all__ = ["Answer", "Client", "DeploymentError", "RequestError", "build", "connect", "launch"]
+__all__ = ["Answer", "ChatStage", "Client", "DeploymentError", "RequestError", "build", "connect", "launch"]
 
 
 def build(args: Mapping[str, Any]) -> "Application":

@@ -6,11 +6,14 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import DeploymentActorConfig
 
-from ray_epd.actors.fleet.deployment import OWNER, Fleet
-from ray_epd.actors.fleet.owner import Owner
+from ray_epd.actors.control.supervisor import DRAIN_LIMIT_S
+from ray_epd.actors.fleet import serve_config
+from ray_epd.actors.fleet.deployment import Fleet
+from ray_epd.app import proxy_scaling
 from ray_epd.app.http.proxy import Proxy
+from ray_epd.configs import digests
+from ray_epd.configs.file import FLEET, PROXY
 from ray_epd.configs.schema import Config
 from ray_epd.configs.vllm_args import installed_vllm
 
@@ -22,18 +25,20 @@ _ON_SERVES_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 # Serve replaces a replica that has died at once, and a silent one after three checks in a row have timed out. A check
 # queues behind the replica's requests, so a short timeout would take a burst on busy cores for a hang.
 _HEALTH_CHECK_TIMEOUT_S = 15
+_KEY_VARIABLES = ("VLLM_API_KEY", "EPD_READ_KEY", "EPD_ADMIN_KEY")
 
 
 def bind(config: Config) -> serve.Application:
     installed_vllm()  # raises if vLLM is missing or unsupported
     if config.api.get("api_key") and logging.getLogger("ray.serve").isEnabledFor(logging.INFO):
         logger.warning("Ray Serve has just logged `args`, with `api.api_key`. Set VLLM_API_KEY instead")
-    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    environment = digests.digest(dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {})
     fleet = serve.deployment(
         Fleet,
-        name="Fleet",
+        name=FLEET,
         ray_actor_options={"num_cpus": 0},
-        deployment_actors=[DeploymentActorConfig(name=OWNER, actor_class=ray.remote(Owner), actor_options=on_head)],
+        user_config=serve_config.NO_USER_CONFIG,
+        max_surge_percent=100,  # the old one goes on if the new one cannot start
         max_constructor_retry_count=1,  # a second try would meet the same mistake in the config
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
@@ -42,14 +47,17 @@ def bind(config: Config) -> serve.Application:
     )
     proxy = serve.deployment(
         serve.ingress()(Proxy),
-        name="EPDProxy",
-        num_replicas=config.proxy.replicas,
+        name=PROXY,
+        **proxy_scaling.options(config.proxy),
         ray_actor_options={"num_cpus": 0.1, **_proxy_environment()},
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
+        max_surge_percent=100,  # old replicas serve until the new ones do
+        graceful_shutdown_timeout_s=DRAIN_LIMIT_S,  # Serve's default of 20 s would cut streams
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
     )
-    application: serve.Application = proxy.bind(config, os.environ.get("VLLM_API_KEY"), fleet.bind(config))
+    keys = {name: key for name in _KEY_VARIABLES if (key := os.environ.get(name))}
+    application: serve.Application = proxy.bind(config, keys, environment, fleet.bind(config, environment))
     return application
 
 

@@ -1,17 +1,14 @@
 """Text and pictures at random times, on ray-epd and on each peer in turn, with the same arrivals."""
 
 import json
-import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 from benchmarks.load import Load, goodput, measure
-from benchmarks.stacks import STACKS, tools
+from benchmarks.stacks import STACKS
 
 RATES = (0.25, 0.5, 0.75, 1, 1.5, 2)
 ALL_AT_ONCE = 1000  # requests a second
-HERE = Path(__file__).parent
 
 
 def run(rates=RATES, repeats=2):
@@ -23,6 +20,4 @@ def run(rates=RATES, repeats=2):
             saturated = measure(server.url, server.model, ALL_AT_ONCE, replace(load, requests=16))
         figures[name] = {"runs": runs, "goodput": goodput(runs), "saturated": saturated}
         print(f"{name}: {json.dumps(figures[name])}", file=sys.stderr, flush=True)
-    plot = [tools() / "python", HERE / "plot.py", HERE / "results" / "mixed.svg"]
-    subprocess.run(plot, input=json.dumps(figures), text=True, check=True)
     return figures

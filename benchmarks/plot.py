@@ -1,4 +1,4 @@
-"""Draws the figures of `mixed`, read from standard input, into the named file. It runs in the peers' environment."""
+"""Draws the figures of `sustained`, read from standard input, into the named file. It runs in the peers' venv."""
 
 import json
 import sys
@@ -22,7 +22,8 @@ for panel, (title, value) in zip(panels, PANELS.items(), strict=True):
         rates, repeats = list(values), values.values()
         (line,) = panel.plot(rates, list(map(median, repeats)), "o-", label=name, lw=3 if name == "ray-epd" else 1.3)
         panel.vlines(rates, list(map(min, repeats)), list(map(max, repeats)), line.get_color())
-    panel.set(title=title, xlabel="offered requests a second", xscale="log", xticks=rates)
+    offered = sorted({run["rate"] for stack in stacks.values() for run in stack["runs"]})
+    panel.set(title=title, xlabel="offered requests a second", xscale="log", xticks=offered)
     if title.endswith("(s)"):
         panel.set_yscale("log")
         panel.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))

@@ -10,12 +10,11 @@ from contextlib import asynccontextmanager
 from uuid import uuid4
 
 from benchmarks.figures import spread
-from ray_epd.actors.fleet.registry import Roster
-from ray_epd.actors.fleet.supervisor import until_unhealthy
+from ray_epd.actors.control.liveness import until_dead
+from ray_epd.actors.fleet.registry import Registry
 from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.app.observe.trace import Trace
 from ray_epd.app.observe.trace_store import Traces
-from ray_epd.app.pipeline.dispatch import Dispatcher
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.routing.route import Demand
@@ -29,6 +28,7 @@ CACHE = CacheSpec(Hashing(16, ""), (Group(0, 16, None, 1 << 20),), "n", True)
 
 class _Engine:
     engines = (0,)
+    cache_used = float
 
     @asynccontextmanager
     async def run(self, job, *_):
@@ -94,12 +94,12 @@ def _workers(count, pipe):
 
 
 async def _costs(workers):
-    roster, membership = Roster(), Membership()
-    roster.workers, fleet = {worker.id: worker for worker in workers}, await listen(HOST, roster.handle)
-    tasks = [asyncio.create_task(until_unhealthy(worker.id, worker.address)) for worker in workers]
-    tasks.append(asyncio.create_task(membership.follow(lambda: fleet)))
+    registry, membership = Registry(), Membership()
+    registry.members, fleet = m.Members(workers=tuple(workers)), await listen(HOST, registry.handle)
+    tasks = [asyncio.create_task(until_dead(worker.address)) for worker in workers]
+    tasks.append(asyncio.create_task(membership.follow(lambda: asyncio.sleep(0, fleet))))
     await membership.changed()
-    pipeline, traces = Pipeline(Dispatcher(membership, 1), "auto"), Traces(membership)
+    pipeline, traces = Pipeline(membership, "auto"), Traces(membership)
 
     async def request(at):
         await asyncio.sleep(at)

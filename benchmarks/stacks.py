@@ -46,6 +46,13 @@ def one_server(threads=CORES):
 
 
 @contextmanager
+def both():
+    """ray-epd with `token_gap: 1s` and one server, to take a load by turns."""
+    with ray_epd(targets={"token_gap": 1}) as ours, one_server() as theirs:
+        yield ours, theirs
+
+
+@contextmanager
 def two_behind_a_router():
     with _two_servers(FLAGS, dict) as urls, _router("--policy", "power_of_two", "--worker-urls", *urls) as router:
         yield router

@@ -1,4 +1,4 @@
-"""Text only, one request at a time and by turns: ray-epd, and one vLLM server with the threads of our decode worker."""
+"""Text only, one request at a time and by turns: ray-epd, and one vLLM server with the same cores."""
 
 import asyncio
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from benchmarks.figures import spread
 from benchmarks.load import session, stream
-from benchmarks.stacks import CORES, one_server, ray_epd
+from benchmarks.stacks import both
 from tests.support.media import ask
 
 ROUNDS, TOKENS = 12, 16
@@ -14,8 +14,12 @@ PROMPTS = {"short": "tell a story.", "long": "tell a long story about the colour
 
 
 def run():
-    with ray_epd() as ours, one_server(max(1, CORES // 3)) as theirs:
-        return {name: asyncio.run(_compare(ours, theirs, prompt)) for name, prompt in PROMPTS.items()}
+    with both() as (ours, theirs):
+        return compare(ours, theirs)
+
+
+def compare(ours, theirs):
+    return {name: asyncio.run(_compare(ours, theirs, prompt)) for name, prompt in PROMPTS.items()}
 
 
 async def _compare(ours, theirs, prompt):

@@ -1,14 +1,20 @@
 """Reads a Serve config file, and finds our application in it."""
 
+import re
+from copy import deepcopy
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
+from pydantic import ValidationError
 
+from ray_epd.configs import serve_keys, vllm_args
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Config, parse
+from ray_epd.configs.schema import ROLES, Config, parse
 
 IMPORT_PATH = "ray_epd.app:build"
+FLEET, PROXY = "Fleet", "EPDProxy"  # the names of our deployments
 
 
 class ServeFile(NamedTuple):
@@ -19,23 +25,88 @@ class ServeFile(NamedTuple):
     route_prefix: str
 
 
+class Reading(NamedTuple):
+    served: ServeFile | None  # less the keys that have mistakes; None if not even a model is named
+    mistakes: list[str]
+    doubts: list[str]  # about keys that have no effect, and may not be meant to
+
+
 def read(path: Path) -> ServeFile:
-    """Raises DeploymentError if the file cannot be read, lacks our application, or has a mistake in its config."""
+    """Raises DeploymentError if the file cannot be read, lacks our application, or has mistakes, one on each line."""
+    served, mistakes, _ = examine(path)
+    if mistakes or served is None:
+        raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
+    return served
+
+
+def examine(path: Path) -> Reading:
+    """Reads on past mistakes, to find them all. Raises DeploymentError only if the file is no YAML."""
+    serve, document = _load(path)
+    ignored = list(serve_keys.ignored(serve, document)) if document else []
+    mistakes, doubts = [str(key) for key in ignored if key.is_slip], [str(key) for key in ignored if not key.is_slip]
     try:
-        with path.open("rb") as file:
-            serve = yaml.safe_load(file)
+        application = next(app for app in serve["applications"] if app.get("import_path") == IMPORT_PATH)
+    except (TypeError, KeyError, AttributeError, StopIteration):
+        return Reading(None, [*mistakes, f"{path} has no application with `import_path: {IMPORT_PATH}`"], doubts)
+    config, in_args = _sound_part(application.get("args") or {})
+    mistakes += in_args
+    http = serve.get("http_options") or {}
+    port = str(http.get("port", 8000)) if isinstance(http, dict) else ""
+    if not (port.isdecimal() and 0 < int(port) < 65536):
+        mistakes.append(f"http_options.port in {path} must be a number from 1 to 65535")
+        http, port = {}, "8000"
+    prefix = str(application.get("route_prefix") or "/")
+    if not re.fullmatch(r"/|/[^{}]*[^{}/]", prefix):  # Serve would say so only once it builds the application
+        mistakes.append(f"route_prefix: '{prefix}' must begin with a slash, not end with one, and hold no braces")
+    served = ServeFile(serve, config, http.get("host"), int(port), prefix) if config else None
+    return Reading(served, mistakes, doubts)
+
+
+def _load(path: Path) -> tuple[Any, yaml.Node | None]:
+    """Returns the file's values, and its nodes, which still show anchors and repeated keys."""
+    try:
+        data = path.read_bytes()  # once, since it may be a pipe
+        # From a stream, so that YAML's errors do not quote the line, which may hold a key.
+        return yaml.safe_load(BytesIO(data)), yaml.compose(data, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         raise DeploymentError(
             f"cannot read {path}: byte {error.position} is not text; save the file as UTF-8"
         ) from None
-    except (OSError, yaml.YAMLError) as error:
-        raise DeploymentError(f"cannot read {path}: {error}") from None
-    try:
-        application = next(app for app in serve["applications"] if app["import_path"] == IMPORT_PATH)
-    except (TypeError, KeyError, StopIteration):
-        raise DeploymentError(f"{path} has no application with `import_path: {IMPORT_PATH}`") from None
-    config, http = parse(application.get("args") or {}), serve.get("http_options") or {}
-    port = str(http.get("port", 8000)) if isinstance(http, dict) else ""
-    if not (port.isdecimal() and 0 < int(port) < 65536):
-        raise DeploymentError(f"http_options.port in {path} must be a number from 1 to 65535")
-    return ServeFile(serve, config, http.get("host"), int(port), application.get("route_prefix") or "/")
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise DeploymentError(f"cannot read {path}: {str(error).replace('<file>', path.name)}") from None
+
+
+def _sound_part(args: Any) -> tuple[Config | None, list[str]]:
+    """Returns the config without the keys that are at fault, and all mistakes, also those that others hide."""
+    args, mistakes = deepcopy(args), dict[str, None]()
+    while True:
+        try:
+            return parse(args), list(mistakes)
+        except DeploymentError as error:
+            mistakes |= dict.fromkeys(line.strip() for line in str(error).splitlines()[1:] or [str(error)])
+        try:
+            return _with_usable_arguments(Config.model_validate(args)), list(mistakes)
+        except ValidationError as error:
+            removed = [_remove(args, detail["loc"]) for detail in error.errors()]
+            if not any(removed) or "model" not in args:
+                return None, list(mistakes)
+
+
+def _remove(section: Any, place: tuple[int | str, ...]) -> bool:
+    """Removes the innermost key on the way to `place`. Returns whether there was one."""
+    if not (place and isinstance(section, dict) and place[0] in section):
+        return False
+    if not _remove(section[place[0]], place[1:]):
+        del section[place[0]]
+    return True
+
+
+def _with_usable_arguments(config: Config) -> Config:
+    def usable(section: vllm_args.Section, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in arguments.items() if not vllm_args.problem_with(section, key, value)}
+
+    roles: dict[str, Any] = {
+        r: config.role(r).model_copy(update={"engine": usable("engine", config.role(r).engine)}) for r in ROLES
+    }
+    shared = {"engine": usable("engine", config.engine), "api": usable("api", config.api)}
+    return config.model_copy(update={**shared, **roles})

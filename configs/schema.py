@@ -1,11 +1,11 @@
 """The `args` of a Serve application, as a pydantic model."""
 
-import hashlib
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from math import prod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +25,7 @@ from pydantic_core import ErrorDetails
 
 from ray_epd.configs import vllm_args, vllm_spelling
 from ray_epd.configs.errors import DeploymentError, unknown_key
+from ray_epd.configs.packing import whole_devices
 
 Role = Literal["encoder", "prefill", "decode"]
 Device = Literal["cpu", "cuda", "npu"]
@@ -41,6 +42,13 @@ def _bytes(size: Any) -> int:
         raise ValueError(f"'{size}' is not a size such as 512MiB") from None
 
 
+def _seconds(duration: Any) -> float:
+    match = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(ms|s|min|)\s*", str(duration), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"'{duration}' is not a time such as 2s or 100ms")
+    return float(match[1]) / {"ms": 1000, "min": 1 / 60}.get(match[2].lower(), 1)
+
+
 def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
     """Gives each of vLLM's arguments its one name, checks parallel sizes, and turns `512MiB` into bytes."""
     named = vllm_spelling.normalize(arguments)
@@ -55,6 +63,7 @@ def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
 VllmArguments = Annotated[dict[str, Any], AfterValidator(_normalize)]
 _ANY_CASE = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
+Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
 
 
 class _Section(BaseModel):
@@ -74,9 +83,6 @@ class RoleConfig(_Section):
     engine: VllmArguments = {}
     accelerator_type: str | None = None
     resources: dict[str, float] = {}
-
-
-class EncoderConfig(RoleConfig):
     device_fraction: float = Field(default=1, gt=0, le=1)
 
 
@@ -90,6 +96,17 @@ class DecodeConfig(PrefillConfig):
 
 class ProxyConfig(_Section):
     replicas: int = Field(default=1, ge=1)
+    max_replicas: int | None = Field(default=None, ge=1)
+
+    @model_validator(mode="after")
+    def _bounds_agree(self) -> Self:
+        if self.max_replicas is not None and self.max_replicas < self.replicas:
+            raise ValueError(f"`max_replicas` must be at least `replicas`, which is {self.replicas}")
+        return self
+
+    @property
+    def scales(self) -> bool:
+        return (self.max_replicas or 0) > self.replicas
 
 
 class TransferConfig(_Section):
@@ -104,6 +121,26 @@ class TransferConfig(_Section):
 
 class RoutingConfig(_Section):
     split: Annotated[Split, _ANY_CASE] = "auto"
+
+
+class TargetsConfig(_Section):
+    """In seconds. One that is left out follows from the fleet's measured speeds."""
+
+    first_token: Duration | None = None
+    token_gap: Duration | None = None
+
+
+class _Bounds(_Section):
+    encoder: int | None = Field(default=None, ge=0)
+    prefill: int | None = Field(default=None, ge=0)
+    decode: int | None = Field(default=None, ge=1)
+
+
+class AutoscaleConfig(_Section):
+    max_devices: int = Field(ge=1)
+    min_replicas: _Bounds = _Bounds()
+    max_replicas: _Bounds = _Bounds()
+    advise_only: bool = False
 
 
 class LimitsConfig(_Section):
@@ -125,12 +162,14 @@ class Config(_Section):
     device: Annotated[Literal["auto", Device], _ANY_CASE] = "auto"
     engine: VllmArguments = {}
     api: VllmArguments = {}
-    encoder: EncoderConfig = EncoderConfig()
+    encoder: RoleConfig = RoleConfig()
     prefill: PrefillConfig = PrefillConfig()
     decode: DecodeConfig = DecodeConfig()
     proxy: ProxyConfig = ProxyConfig()
     transfer: TransferConfig = TransferConfig()
     routing: RoutingConfig = RoutingConfig()
+    targets: TargetsConfig = TargetsConfig()
+    autoscale: AutoscaleConfig | None = None
     limits: LimitsConfig = LimitsConfig()
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
@@ -157,6 +196,40 @@ class Config(_Section):
         """Returns the number of ranks in one worker of this role."""
         return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context", "data"))
 
+    def devices(self, replicas: Mapping[Role, int]) -> float:
+        """How many these workers take. On a CPU, each rank counts as one."""
+        return round(sum(n * self.ranks(role) * self.role(role).device_fraction for role, n in replicas.items()), 6)
+
+    def occupied(self, replicas: Mapping[Role, int]) -> int:
+        """The same in whole devices."""
+        return whole_devices(size for role, count in replicas.items() for size in [self.devices({role: 1})] * count)
+
+    def replica_bounds(self, role: Role) -> tuple[int, int]:
+        """The fewest and the most workers that `autoscale` allows. A role with `replicas: 0` stays off unless named."""
+        assert self.autoscale is not None
+        least, most = getattr(self.autoscale.min_replicas, role), getattr(self.autoscale.max_replicas, role)
+        is_on = bool(self.role(role).replicas or least) and most != 0
+        if least is None:
+            least = int(is_on and (role == "decode" or (role == "prefill" and self.routing.split == "always")))
+        return least, _MOST_REPLICAS * is_on if most is None else most
+
+    @property
+    def device_budget(self) -> int | None:
+        """The devices that workers must stay within at every moment."""
+        return self.autoscale.max_devices if self.autoscale and not self.autoscale.advise_only else None
+
+    def beyond_autoscale(self, replicas: Mapping[Role, int]) -> Iterator[str]:
+        """Yields each limit of `autoscale` that these numbers of all three roles would break."""
+        if self.device_budget is None:
+            return
+        for role, count in replicas.items():
+            least, most = self.replica_bounds(role)
+            if not least <= count <= most:
+                key, bound = ("min", least) if count < least else ("max", most)
+                yield f"autoscale.{key}_replicas.{role}: it is {bound}, and {role} would have {count} workers"
+        if (devices := self.occupied(replicas)) > self.device_budget:
+            yield f"autoscale.max_devices: it is {self.device_budget}, and the workers would take {devices:g}"
+
     def spans_nodes(self, role: Role) -> bool:
         return bool(getattr(self.role(role), "span_nodes", False))
 
@@ -168,11 +241,6 @@ class Config(_Section):
     @property
     def api_key(self) -> str | None:
         return next(iter(self.api_keys()), None)
-
-    @property
-    def generation(self) -> str:
-        """A hash of the config, by which a proxy avoids the workers of an earlier or later deployment."""
-        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()[:16]
 
 
 class _Replicas(_Section):
@@ -187,6 +255,7 @@ def parse(args: Mapping[str, Any]) -> Config:
         config = Config.model_validate(args)
         roles = [role for role in ROLES if config.role(role).replicas]
         mistakes = [*_unusable_arguments(config), *_disagreements(config, roles), *_conflicts(config)]
+        mistakes += _autoscale_mistakes(config)
     except ValidationError as error:
         mistakes = [_describe(Config, detail) for detail in error.errors()]
     if mistakes:
@@ -215,7 +284,8 @@ def _describe(section: Any, detail: ErrorDetails, whole: str = "args") -> str:
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "extra_forbidden":
         for name in path[:-1]:
-            section = section.model_fields[name].annotation
+            kind = section.model_fields[name].annotation
+            section = next(iter(get_args(kind)), kind)  # a section that may be absent is a union with None
         message = unknown_key(path[-1], section.model_fields)
     elif path == ["model"]:
         message = "required: a hub name or a folder"
@@ -244,6 +314,20 @@ def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
                 yield f"{key}: the roles disagree ({seen}); set it once, under `engine`"
 
 
+def _autoscale_mistakes(config: Config) -> Iterator[str]:
+    """`replicas` are the numbers that the fleet starts with, so they must lie within the limits too."""
+    if config.autoscale is None:
+        return
+    bounds = {role: config.replica_bounds(role) for role in ROLES}
+    if crossed := [role for role, (least, most) in bounds.items() if least > most]:
+        yield from (f"autoscale.min_replicas.{role}: must not be above `max_replicas.{role}`" for role in crossed)
+    elif bounds["prefill"][1] and not config.prefill.replicas:
+        yield "autoscale: prefill can only be scaled if it starts with `prefill.replicas` above 0"
+    else:
+        numbers = {role: config.role(role).replicas for role in ROLES}
+        yield from (f"{mistake} at the start; change `replicas`" for mistake in config.beyond_autoscale(numbers))
+
+
 def _conflicts(config: Config) -> Iterator[str]:
     """Yields a mistake for each of our own settings that another one rules out."""
     transfer = config.transfer
@@ -258,8 +342,9 @@ def _conflicts(config: Config) -> Iterator[str]:
             yield f"transfer.{key}: only applies to `transfer.backend: {backends[-1]}`"
     if transfer.backend == "vllm" and "kv_connector" not in transfer.connector:
         yield "transfer.connector.kv_connector: required, such as NixlConnector"
-    if config.encoder.device_fraction < 1 < config.ranks("encoder"):
-        yield "encoder.device_fraction: only for encoders of one rank"
+    for role in ROLES:
+        if config.role(role).device_fraction < 1 and (config.ranks(role) > 1 or config.spans_nodes(role)):
+            yield f"{role}.device_fraction: only for workers of one rank"
     for role in filter(config.spans_nodes, ROLES):
         if config.parallel_size(role, "data") > 1:
             yield f"{role}.span_nodes: not supported with data_parallel_size; use `replicas` across nodes"

@@ -91,7 +91,7 @@ def problem_with(section: Section, key: str, value: Any) -> str | None:
     for patterns, reason in _REFUSED.items():
         if any(fnmatch(key, pattern) for pattern in patterns.split()):
             return f"not supported: {reason}"
-    if key in _fields(section):
+    if key in _fields(section) or find_spec("vllm") is None:  # without vLLM a config can be simulated, but not served
         return None
     other: Section = "api" if section == "engine" else "engine"
     if key in _fields(other):
@@ -161,5 +161,5 @@ def _added_flags() -> Iterator[list[str]]:
 
 
 def _statements(section: Section) -> Iterator[ast.stmt]:
-    for path in installed_vllm().folder.glob(_SOURCES[section][0]):
+    for path in installed_vllm().folder.glob(_SOURCES[section][0]) if find_spec("vllm") else ():
         yield from ast.parse(path.read_bytes()).body

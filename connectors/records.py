@@ -32,15 +32,6 @@ class Shape(Message, frozen=True):
     parent: str | None = None  # the key of the page before it in its prefix, without which it is useless
 
 
-class Speeds(Record, frozen=True):
-    """Seconds that a worker takes. The defaults hold until it has measured its own."""
-
-    token: float = 1e-3  # to compute one token of a prompt
-    step: float = 2e-2  # between two tokens of a stream
-    copy: float = 1e-9  # for a byte between its cache and its node's pool
-    link: float = 1e-9  # for a byte from another worker or node
-
-
 class Usage(Record, frozen=True):
     """How loaded a worker is. All but `busy_seconds` are means over the last few seconds."""
 

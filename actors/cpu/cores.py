@@ -11,9 +11,13 @@ from ray_epd.configs.schema import Role
 _NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # so that running streams keep their pace
 
 
+def available(wanted: int) -> int:
+    return min(wanted, len(os.sched_getaffinity(0)))
+
+
 def set_threads(wanted: int, forked: bool) -> None:
     """Gives each rank that starts from here `wanted` threads, or as many as this process has cores if that is fewer."""
-    threads = min(wanted, len(os.sched_getaffinity(0)))
+    threads = available(wanted)
     os.environ["OMP_NUM_THREADS"] = str(threads)
     if forked:  # a fork inherits our torch, which has read the variable already
         torch.set_num_threads(threads)

@@ -12,6 +12,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+import uvloop
 from setproctitle import setproctitle
 
 from ray_epd.actors.cpu import fork_server
@@ -64,7 +65,7 @@ def start(server_class: str, args: tuple[Any, ...], title: str, preload: Sequenc
 
 
 def main(actor: Connection) -> None:
-    asyncio.run(_serve(actor))
+    uvloop.run(_serve(actor))  # as Ray runs an actor, in which the server lives on other devices
 
 
 async def _serve(actor: Connection) -> NoReturn:

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from ray_epd.configs.plain_text import plain, without_colour
+
 _LOGS = (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))  # an engine shares its worker's log files
 _TAIL_BYTES = 1 << 20
 # The signals that a process brings on itself. Any other was sent to it.
@@ -33,8 +35,8 @@ class EngineLog:
     def first_error(self) -> str | None:
         """The first line like "ValueError: ...". Read from the log, since vLLM passes no exception to its client."""
         logged = b"".join(path.read_bytes()[start:] for path, start in self._starts.items())
-        errors: list[str] = _ERROR_LINE.findall(logged.decode(errors="replace"))
-        return next((error for error in errors if _SEE_ABOVE not in error), None)
+        errors: list[str] = _ERROR_LINE.findall(without_colour(logged.decode(errors="replace")))
+        return next((plain(error) for error in errors if _SEE_ABOVE not in error), None)
 
 
 def root_cause(error: BaseException) -> str | None:
@@ -42,7 +44,7 @@ def root_cause(error: BaseException) -> str | None:
     cause = None
     report: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
     while report:
-        line = _ERROR_LINE.match(f"{report.exc_type.__name__}: {report}")
+        line = _ERROR_LINE.match(f"{report.exc_type.__name__}: {plain(str(report))}")
         if line and _SEE_ABOVE not in line[0]:
             cause = line[0]
         report = report.__cause__ or (None if report.__suppress_context__ else report.__context__)
@@ -107,4 +109,4 @@ def _log_tail() -> str:
         with suppress(OSError), path.open("rb") as log:
             log.seek(max(0, path.stat().st_size - _TAIL_BYTES))
             tails.append(log.read().decode(errors="replace"))
-    return "\n".join(tails)
+    return without_colour("\n".join(tails))

@@ -5,12 +5,15 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from operator import is_
 from typing import Any
 from uuid import uuid4
 
 import msgspec
 import numpy as np
+from msgspec.structs import asdict, astuple
 from prometheus_client import REGISTRY
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
@@ -23,12 +26,17 @@ from ray_epd.actors.engine import scheduler_limits
 from ray_epd.actors.engine.autopsy import Autopsy
 from ray_epd.actors.engine.config import EngineConfig
 from ray_epd.actors.engine.handoff import Handoff
-from ray_epd.actors.engine.speeds import Meter
 from ray_epd.connectors import messages as m
 from ray_epd.connectors import vllm_version
-from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams
+from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams, Timing
+from ray_epd.connectors.plugins import scheduler_plugin
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
+
+_PRIORITY_STEP_S = 60  # in the engine's own queue, a request that has waited so long counts as one priority more urgent
+_PRIORITY_STEPS = 5  # in each direction, at most
+_NOTABLE_WAIT_S = 0.005
+_UNSET = astuple(EngineCoreOutput("", []))[2:]  # an output's fields after its request's id and its tokens
 
 
 @dataclass
@@ -39,14 +47,15 @@ class _Running:
     engine: int  # its data-parallel rank
     tokens: int  # of a prefill job's prompt; 0 for other jobs
     steps: Inbox
-    last_output: float | None = None  # the engine's timestamp
+    has_output: bool = False
 
 
 class VllmEngine:
-    def __init__(self, config: EngineConfig, handoff: Handoff, address: m.Address, meter: Meter) -> None:
+    def __init__(self, config: EngineConfig, handoff: Handoff, timing: Timing) -> None:
         """Blocks until the weights are loaded."""
-        self._config, self._handoff, self._address = config.vllm, handoff, address
-        self._meter, self._shares_prefixes = meter, config.shares_prefixes
+        self._config, self._handoff, self._address = config.vllm, handoff, timing.worker
+        self._shares_prefixes = config.shares_prefixes
+        scheduler_plugin.install(config.vllm, timing)
         if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
             os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
@@ -68,11 +77,17 @@ class VllmEngine:
                 self._stats[step.engine_index] = step.scheduler_stats
                 self._prometheus.record(step.scheduler_stats, None, engine_idx=step.engine_index)
             for output in step.outputs:
-                if running := self._running.get(output.request_id):
-                    self._measure(running, output, step.timestamp)
-                    running.steps.put(self._translate(running, output, step))
-                    if output.finished:
-                        del self._running[output.request_id]
+                if (running := self._running.get(output.request_id)) is None:
+                    continue
+                if not running.has_output:
+                    running.has_output = True
+                    self._tell_wait(running, output)
+                elif all(map(is_, astuple(output)[2:], _UNSET)):  # it has nothing but tokens, as nearly all do
+                    running.steps.put(m.Output([], step.timestamp, False, step.weight_version, output.new_token_ids))
+                    continue
+                running.steps.put(self._translate(running, output, step))
+                if output.finished:
+                    del self._running[output.request_id]
 
     @asynccontextmanager
     async def run(
@@ -86,10 +101,11 @@ class VllmEngine:
         """
         request = self._decoder.decode(job.request)
         params = {}
-        if embeddings or job.publish:
+        if embeddings or job.publish or job.left_out:
             sizes = {key: extent.shape.nbytes for key, extent in embeddings.items()}
-            params["ec_transfer_params"] = ECParams(sizes, tuple(job.publish)).dump()
-        if job.stage == "prefill":
+            params["ec_transfer_params"] = ECParams(sizes, tuple(job.publish), job.left_out).dump()
+        holds_kv = job.stage == "prefill" and not job.is_head
+        if holds_kv:
             params["kv_transfer_params"] = self._handoff.to_hold(job)
         elif job.kv:
             params["kv_transfer_params"] = self._handoff.to_load(job.kv)
@@ -100,6 +116,8 @@ class VllmEngine:
         if params:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
         request.request_id, request.data_parallel_rank = job.id, engine
+        if self._config.scheduler_config.policy == "fcfs":  # `scheduler_plugin.py` then goes by our ranks
+            request.priority = _rank(job.urgency.priority if job.urgency else 0)
         tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
         running = self._running[job.id] = _Running(job, engine, tokens, Inbox())
         try:
@@ -108,10 +126,10 @@ class VllmEngine:
         finally:
             if self._running.pop(job.id, None):
                 await self._client.abort_requests_async([job.id])
-                may_be_loading_pages = pages and running.last_output is None
+                may_be_loading_pages = pages and not running.has_output
                 if embeddings or job.publish or may_be_loading_pages:
                     await self.ping()  # steps that were scheduled before the abort may still use the pool
-            if job.stage == "prefill" and self._handoff.needs_release:
+            if holds_kv and self._handoff.needs_release:
                 await self.release(job.id, engine)
 
     async def release(self, job: str, engine: int) -> None:
@@ -132,8 +150,8 @@ class VllmEngine:
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())
 
-    async def add_lora(self, lora: Any) -> None:
-        await self._client.add_lora_async(lora)
+    async def add_lora(self, adapter: m.Adapter) -> None:
+        await self._client.add_lora_async(lora_request(adapter))
 
     def probe_requests(self) -> tuple[m.Frames, m.Frames]:
         """Returns a prefill request and a decode request for one prompt of four tokens, salted to miss every cache."""
@@ -156,6 +174,9 @@ class VllmEngine:
             kv_blocks_total=blocks * len(self.engines),
         )
 
+    def cache_used(self) -> float:
+        return float(sum(stats.kv_cache_usage for stats in self._stats.values()) / len(self.engines))
+
     def facts(self) -> EngineFacts:
         model, cache = self._config.model_config, self._config.cache_config
         return EngineFacts(
@@ -171,21 +192,20 @@ class VllmEngine:
     def metrics(self) -> list[Family]:
         return metrics.collect(REGISTRY, metrics.OF_ENGINES.match)
 
-    def _measure(self, running: _Running, output: EngineCoreOutput, now: float) -> None:
-        """Gives the meter the time of a decode step or, at a job's first output, the time that its prompt took."""
-        last, running.last_output = running.last_output, now
-        if last is not None:
-            self._meter.stepped(now - last)
-        elif (stats := output.prefill_stats) and not running.job.publish:
-            began = [event.timestamp for event in output.events or () if event.type == EngineCoreEventType.SCHEDULED]
-            if began:
-                self._meter.computed(now - began[-1], stats.num_computed_tokens)
+    def _tell_wait(self, running: _Running, first: EngineCoreOutput) -> None:
+        """Tells the job how long it lay in the engine's own queue. That includes the time of a load."""
+        times = {event.type: event.timestamp for event in reversed(first.events or ())}
+        queued, scheduled = times.get(EngineCoreEventType.QUEUED), times.get(EngineCoreEventType.SCHEDULED)
+        if running.job.urgency and queued and scheduled and scheduled - queued > _NOTABLE_WAIT_S:
+            running.steps.put(m.Waited(scheduled - queued))
 
     def _translate(
         self, running: _Running, output: EngineCoreOutput, step: EngineCoreOutputs
-    ) -> m.Output | m.Prefilled | CallError:
+    ) -> m.Output | m.Prefilled | m.NeedsPixels | CallError:
         """Returns the job's reply for an output. May first put a report of loaded KV into the job's inbox."""
         job, stats = running.job, output.prefill_stats
+        if output.finish_reason == FinishReason.ERROR and job.left_out:  # any other cause will show in the next attempt
+            return m.NeedsPixels()
         if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or self._lost_load(job, output)):
             return CallError(f"the engine failed the {job.stage} job")
         if job.stage == "prefill":
@@ -197,7 +217,10 @@ class VllmEngine:
 
     def _prefilled(self, running: _Running, output: EngineCoreOutput) -> m.Prefilled | CallError:
         where = m.PendingKV(worker=self._address, job=running.job.id, engine=running.engine, tokens=running.tokens)
-        if (kv := self._handoff.held(where, output.kv_transfer_params)) is None:
+        kv: m.Prefilled | None
+        if running.job.is_head:
+            kv = m.HeldKV(**asdict(where), tables=())
+        elif (kv := self._handoff.held(where, output.kv_transfer_params)) is None:
             return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")
         cached, added = output.prefill_stats.num_cached_tokens, output.prefill_stats.num_cache_creation_tokens
         return msgspec.structs.replace(kv, cached_tokens=cached, cacheable_tokens=cached + added)
@@ -210,6 +233,16 @@ class VllmEngine:
         transfer = self._config.kv_transfer_config
         loads = job.kv is not None or bool(job.pages)
         return loads and transfer.kv_load_failure_policy == "fail" and not vllm_version.blames_request(failed)
+
+
+def _rank(priority: int) -> int:
+    """A request's place in the engine's queue, for when the engine is full."""
+    steps = max(-_PRIORITY_STEPS, min(priority, _PRIORITY_STEPS))
+    return int((time.monotonic() + steps * _PRIORITY_STEP_S) * 1e6)
+
+
+def lora_request(adapter: m.Adapter) -> LoRARequest:
+    return LoRARequest(adapter.name, adapter.id, adapter.path, adapter.base_model_name, is_3d_lora_weight=adapter.is_3d)
 
 
 def encode_request(request: EngineCoreRequest) -> m.Frames:

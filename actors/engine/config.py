@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ray import cloudpickle
-from vllm.config import DeviceConfig, ECTransferConfig, KVEventsConfig, KVTransferConfig, VllmConfig
+from vllm.config import DeviceConfig, ECTransferConfig, KVEventsConfig, KVTransferConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
@@ -16,8 +17,9 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from ray_epd.actors.cpu.defaults import cpu_defaults
-from ray_epd.actors.engine import ascend
+from ray_epd.actors.engine import ascend, preflight
 from ray_epd.actors.engine.handoff import Handoff
+from ray_epd.actors.engine.mistakes import Ledger, Mistake, place_of
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Device, Role
 from ray_epd.connectors import vllm_version
@@ -27,6 +29,8 @@ if vllm_version.CLI_ARGS_IN_COMMON:
     from vllm.entrypoints.common import cli_args
 else:
     from vllm.entrypoints.launchers import cli_args
+
+logger = logging.getLogger(__name__)
 
 _DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves `gpu_memory_utilization` unset until the engine starts
 _SMALLEST_NPU_BYTES = 32 << 30  # of an Ascend 910; assumed where the platform cannot tell a device's memory
@@ -46,43 +50,109 @@ class EngineConfig:
         return bytes(cloudpickle.dumps((self.args, config)))
 
 
+class Review(NamedTuple):
+    built: EngineConfig | None  # fit to start an engine only if there is no mistake
+    args: argparse.Namespace | None  # None if they cannot be parsed
+    mistakes: list[Mistake]
+
+
 def build(
     config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
 ) -> EngineConfig | None:
     """Returns the config of a worker's engine with our plugins in it, or None for an encoder of a model without media.
 
-    Loads no weights. `index` is added to the seed. Raises DeploymentError if vLLM refuses the model or an argument.
+    Loads no weights. `index` is added to the seed. Raises DeploymentError, with a line for each mistake, if vLLM
+    refuses the model or an argument, or surely would once the weights have loaded.
     """
-    arguments = (cpu_defaults(config, role) if device == "cpu" else {}) | config.engine_of(role)
-    arguments["distributed_executor_backend"] = _executor(config, role)
-    try:
-        args = _parse(config, role, arguments)
-        engine = AsyncEngineArgs.from_cli_args(args)
-        engine.seed += index  # or all workers would draw the same samples
-        # With one API process, vLLM sends an engine each media item only once. Our requests go to many engines.
-        engine._api_process_count = 2
-        model = engine.create_model_config()
-        _refuse_unsupported(model)
-        if model.supports_multimodal_inputs:
-            engine.ec_transfer_config = _embedding_connector(role, settings)
-        elif role == "encoder":
-            return None
-        caches = (
-            model.is_prefix_caching_supported if engine.enable_prefix_caching is None else engine.enable_prefix_caching
+    built, _, mistakes = review(config, role, device, settings, handoff, index)
+    if mistakes:
+        lines = "".join(f"\n  {mistake.line(config, role)}" for mistake in mistakes)
+        raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments:{lines}")
+    return built
+
+
+def review(
+    config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int, on_device: bool = True
+) -> Review:
+    """As `build`, but returns the mistakes. vLLM stops at its first, so we leave that key out and try again.
+
+    Without `on_device`, vLLM runs on another platform than the worker's will, and gets only as far as the model.
+    """
+    ledger, first_args = Ledger(config, role), None
+    memory = preflight.total_memory(device, config.role(role)) if on_device else None
+    while True:
+        sound = ledger.sound
+        arguments = (cpu_defaults(sound, role) if device == "cpu" else {}) | sound.engine_of(role)
+        try:
+            args = _parse(sound, role, arguments | {"distributed_executor_backend": _executor(sound, role)})
+            if first_args is None:
+                first_args = args
+                ledger.add(preflight.of_arguments(args, role, device, memory))
+            engine = AsyncEngineArgs.from_cli_args(args)
+            engine.seed += index  # or all workers would draw the same samples
+            # With one API process, vLLM sends an engine each media item only once. Our requests go to many engines.
+            engine._api_process_count = 2
+            model = _model(engine)
+            if role == "decode":  # the API layer takes its settings from there
+                ledger.add(preflight.of_tokenizer(args, model))
+            if role == "encoder" and not model.supports_multimodal_inputs:
+                return Review(None, first_args, ledger.mistakes)
+            if not on_device:
+                _check_parallel_sizes(engine, model)
+                return Review(None, first_args, ledger.mistakes)
+            built = _assemble(sound, role, device, settings, handoff, args, engine, model)
+            if role != "encoder" and sound is config:  # a key that was left out may have changed the cache's size
+                ledger.add(preflight.of_cache(built.vllm, memory))
+            return Review(built, first_args, ledger.mistakes)
+        except Exception as error:  # vLLM refuses a config with errors of many types, and with assertions
+            if not isinstance(error, DeploymentError | ValueError | TypeError | OSError | KeyError):
+                logger.exception("vLLM could not build the config of %s", role)
+            if not ledger.blame(error):
+                return Review(None, first_args, ledger.mistakes)
+
+
+def _model(engine: AsyncEngineArgs) -> Any:
+    """Returns vLLM's ModelConfig, if the model is of a kind that we serve."""
+    model = engine.create_model_config()
+    if model.runner_type != "generate":
+        raise DeploymentError(
+            f"model: '{model.model}' runs as a {model.runner_type} model, and only generation is served"
         )
-        shares = bool(caches and config.transfer.share_prefixes and role != "encoder" and handoff.shares_prefixes)
-        if role == "encoder":
-            _strip_language_model(engine)
-        else:
-            common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
-            if device == "npu":
-                common = ascend.prepare(engine, model, role, split=config.prefill.replicas > 0)
-            _connect(engine, common, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
-        if device != "cpu":
-            _share_device(engine, config, role, settings)
-        return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)), shares)
-    except (ValueError, TypeError, OSError) as error:
-        raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments: {_brief(error)}") from None
+    if model.is_encoder_decoder:
+        raise DeploymentError(f"model: '{model.model}' is an encoder-decoder model, which cannot be split")
+    return model
+
+
+def _check_parallel_sizes(engine: AsyncEngineArgs, model: Any) -> None:
+    sizes = {name: getattr(engine, name) for name in ("tensor_parallel_size", "pipeline_parallel_size")}
+    model.verify_with_parallel_config(ParallelConfig(**sizes, distributed_executor_backend="mp"))
+
+
+def _assemble(
+    config: Config,
+    role: Role,
+    device: Device,
+    settings: Settings,
+    handoff: Handoff,
+    args: argparse.Namespace,
+    engine: AsyncEngineArgs,
+    model: Any,
+) -> EngineConfig:
+    """Puts the role's plugins into `engine`, and has vLLM finish the config."""
+    if model.supports_multimodal_inputs:
+        engine.ec_transfer_config = _embedding_connector(role, settings)
+    caches = model.is_prefix_caching_supported if engine.enable_prefix_caching is None else engine.enable_prefix_caching
+    shares = bool(caches and config.transfer.share_prefixes and role != "encoder" and handoff.shares_prefixes)
+    if role == "encoder":
+        _strip_language_model(engine)
+    else:
+        common = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
+        if device == "npu":
+            common = ascend.prepare(engine, model, role, split=config.prefill.replicas > 0)
+        _connect(engine, common, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
+    if device != "cpu":
+        _share_device(engine, config, role, settings)
+    return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)), shares)
 
 
 def _connect(
@@ -123,12 +193,12 @@ def _executor(config: Config, role: Role) -> str:
 
 
 def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings: Settings) -> None:
-    """Leaves room for the other encoders on the device, or for the p2p buffer, before vLLM sizes its cache."""
+    """Leaves room for the other workers on the device, and for the p2p buffer, before vLLM sizes its cache."""
     share = engine.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
-    if role == "encoder":
-        if config.encoder.device_fraction < 1 and "gpu_memory_utilization" not in config.encoder.engine:
-            engine.gpu_memory_utilization = share * config.encoder.device_fraction
-    elif settings.backend == "p2p" and config.prefill.replicas:
+    own = config.role(role)
+    if own.device_fraction < 1 and "gpu_memory_utilization" not in own.engine:
+        share = engine.gpu_memory_utilization = share * own.device_fraction
+    if role != "encoder" and settings.backend == "p2p" and config.prefill.replicas:
         try:
             total = current_platform.get_device_total_memory()
         except NotImplementedError:
@@ -157,8 +227,8 @@ def _parse(config: Config, role: Role, engine: Mapping[str, Any]) -> argparse.Na
         def error(self, message: str) -> NoReturn:
             flag, _, problem = message.removeprefix("argument --").partition(": ")
             key = flag.partition("/")[0].replace("-", "_")
-            section = "api" if key in config.api else f"{role}.engine" if key in config.role(role).engine else "engine"
-            raise DeploymentError(f"{section}.{key}: {problem}" if problem else message)
+            named = problem and message.startswith("argument --")
+            raise DeploymentError(f"{place_of(key, config, role)}: {problem}" if named else message)
 
     parser = cli_args.make_arg_parser(RaisingParser())
     argv = [word for key, value in {**engine, **config.api}.items() for word in _words(parser, key, value)]
@@ -198,15 +268,6 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
         yield from (f"--{flag}", *words)
 
 
-def _refuse_unsupported(model: Any) -> None:
-    if model.runner_type != "generate":
-        raise DeploymentError(
-            f"model: '{model.model}' runs as a {model.runner_type} model, and only generation is served"
-        )
-    if model.is_encoder_decoder:
-        raise DeploymentError(f"model: '{model.model}' is an encoder-decoder model, which cannot be split")
-
-
 def _strip_language_model(engine: AsyncEngineArgs) -> None:
     engine.mm_encoder_only = True
     engine.enable_prefix_caching = False
@@ -221,9 +282,3 @@ def _embedding_connector(role: Role, settings: Settings) -> ECTransferConfig:
         ec_role="ec_producer" if role == "encoder" else "ec_consumer",
         ec_connector_extra_config=settings.dump(),
     )
-
-
-def _brief(error: Exception) -> str:
-    """The error's text without pydantic's dump of the input, which is long and may hold an API key."""
-    details = error.errors() if hasattr(error, "errors") else []
-    return "; ".join(f"{'.'.join(map(str, d['loc']))} {d['msg']}".strip() for d in details) or str(error)

@@ -19,6 +19,7 @@ def read(config: VllmConfig) -> EngineLimits:
         embeddings=_embeddings(config),
         gap=_gap(config, cuts_prompts),
         load=_load(config),
+        streams=config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size,
     )
 
 

@@ -1,7 +1,6 @@
-"""The deployment that starts, replaces and resizes workers, and tells the proxies who is serving.
+"""The fleet on Ray: its deployment, the owner of its actors, and its links to Serve and to the proxies.
 
-`deployment` is the entry point. `lifecycle` has the steps that start one actor, `supervisor` keeps the workers at their
-wanted numbers, and `registry` lists them for the proxies.
+`deployment` is the entry point. What it decides is in `actors/control`, which `ray_launcher` carries out.
 
-May import from actors: worker, engine, connector, metrics, placement, transport_choice.
+May import from actors: autoscale, control, worker, engine, connector, metrics, placement, transport_choice.
 """

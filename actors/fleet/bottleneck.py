@@ -3,27 +3,37 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
-from ray_epd.actors.fleet.scaling import PARTNER
+from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.records import Usage
 
 # A role is saturated if its workers are busy for this share of the time, and have this many requests each beyond the
 # one that keeps them busy. The second condition is there because more workers would not speed up a lone request.
-_SATURATED = 0.75
+SATURATED = 0.75
 _CROWD = 0.5
+_PROXY_CORES = 0.8
 
 
 @dataclass(frozen=True)
 class Bottleneck:
-    role: Role
+    role: Role | Literal["proxy"]
     reason: str
     replicas: dict[Role, int]  # the numbers of workers that would help; empty if more are starting already
     command: str  # asks for those numbers
 
 
+def with_proxy(stage: Bottleneck | None, cores: float) -> Bottleneck | None:
+    """Names a saturated proxy, unless work queues behind it all the same. Decode's streams are no such queue."""
+    if cores < _PROXY_CORES or (stage and stage.role != "decode"):
+        return stage
+    advice = "raise `proxy.replicas` or `proxy.max_replicas`, and run `epd apply`"
+    return Bottleneck("proxy", f"a replica uses {cores:.0%} of a core: {advice}", {}, "")
+
+
 def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], relabels: bool) -> Bottleneck | None:
-    """Returns the saturated role with the longest queue, or None. `usage` has one entry for each worker.
+    """Returns the saturated role with the longest queue, or None. `usage` is from `stage_usage.of`.
 
     The advice is one more worker of that role. With `relabels`, it comes from the partner role if that can spare one.
     """
@@ -31,7 +41,7 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     def saturated(role: Role) -> bool:
         # Streams share a worker without queueing, so they count too, less the one that it takes to keep it busy.
         crowd = fmean(u.queued + max(0, u.streams - u.busy) for u in usage[role])
-        return fmean(u.busy for u in usage[role]) >= _SATURATED and crowd >= _CROWD
+        return fmean(u.busy for u in usage[role]) >= SATURATED and crowd >= _CROWD
 
     def queued(role: Role) -> float:
         return sum(u.queued for u in usage[role])
@@ -48,7 +58,7 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     if wanted.get(role, 0) >= replicas[role]:
         return Bottleneck(role, f"{reason}; more workers are on their way", {}, "")
     others = usage[PARTNER[role]] if relabels and role in PARTNER else ()
-    can_spare_one = len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < _SATURATED
+    can_spare_one = len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < SATURATED
     if can_spare_one:
         replicas[PARTNER[role]] = len(others) - 1
     flags = " ".join(f"--{name} {replicas[name]}" for name in usage if name in replicas)

@@ -1,176 +1,205 @@
-"""The fleet's Serve deployment: it starts the workers and connectors, keeps them running, and resizes on request.
+"""The fleet's Serve deployment: it runs the supervisor, and passes on what Serve, proxies and operators ask for.
 
-It is on no request's usual path. If it is replaced, its successor takes over the running actors from the owner.
+It is on no request's usual path. Its successor, after a crash or a new version, takes over the roster from the owner.
 """
 
 import asyncio
-import logging
-from collections.abc import Coroutine
+import json
+import os
+import pickle
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 
 from ray_epd.actors import metrics
-from ray_epd.actors.fleet import discovery, scaling
+from ray_epd.actors.autoscale.watcher import Watcher
+from ray_epd.actors.control import changes, rollout, summary
+from ray_epd.actors.control.launcher import SupersededError
+from ray_epd.actors.control.state import Roster, Version
+from ray_epd.actors.control.supervisor import Supervisor
+from ray_epd.actors.fleet import preview, serve_config
 from ray_epd.actors.fleet.charges import FleetCharges
-from ray_epd.actors.fleet.lifecycle import Launcher
-from ray_epd.actors.fleet.registry import Roster
-from ray_epd.actors.fleet.supervisor import Crew, until_unhealthy
-from ray_epd.actors.transport_choice import Choice
+from ray_epd.actors.fleet.ray_launcher import RayLauncher
+from ray_epd.actors.fleet.registry import Registry
+from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import ROLES, Config
+from ray_epd.configs.schema import Config, parse
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller, CallError, Peers, listen
 
-logger = logging.getLogger(__name__)
-
-OWNER = "owner"
-_PROXY_START_S = 600.0
-_CONNECTOR_RETRY_S = 5.0
+_UNDO_POLL_S = 2.0
+_NEWS_WAIT_S = 4.0
 
 
 class Fleet:
-    async def __init__(self, config: Config) -> None:  # type: ignore[misc]
-        """Returns once the application can serve. What it raises shows in `serve status`."""
-        application = serve.get_replica_context().app_name
-        self._config = config
-        self._owner = serve.get_deployment_actor(OWNER)
-        self._roster = roster = Roster()
-        self._launcher = Launcher(application, config, self._owner, roster)
+    async def __init__(self, config: Config, environment: str) -> None:  # type: ignore[misc]
+        """`environment` is a digest of the application's `runtime_env`. Serve calls `reconfigure` next."""
+        self._application = serve.get_replica_context().app_name
+        self._config, self._environment = config, environment
+        self._runtime_env = dict(ray.get_runtime_context().runtime_env)
         self._charges = FleetCharges()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._connector_nodes: set[str] = set()
-        self._choice: Choice
-        self._takes_media: bool
-        self._crew: Crew | None = None
-        roster.relabels, roster.guarded = scaling.relabels(config), bool(config.api_keys())
+        self._registry = Registry(lambda: summary.members(self._roster, has_key=bool(os.environ.get("VLLM_API_KEY"))))
+        self._has_roster = asyncio.Event()
+        self._running: asyncio.Task[Any] | None = None
 
-        notes = await self._owner.notes.remote()
-        if roster_of_predecessor := notes.get("members"):
-            roster.workers = {w.id: w for w in roster_of_predecessor.workers if w.state in ("ready", "draining")}
-            roster.connectors = {c.node: c for c in roster_of_predecessor.connectors}
-            roster.started, roster.wanted = True, roster_of_predecessor.wanted
-            self._choice, self._takes_media = notes["choice"], notes["takes_media"]
-        await self._launcher.adopt({*roster.workers, *(c.id for c in roster.connectors.values())})
-        discovery.publish(application, config, await listen(ray.util.get_node_ip_address(), self._handle))
-        if not roster.started:
-            await self._start_or_clean_up()
+    async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
+        """Takes the config that Serve has for us. If it is the application's first, waits until that serves.
 
-        await self._owner.notes.remote(choice=self._choice, takes_media=self._takes_media, members=roster.members())
-        self._spawn(self._leave_notes())
+        What this raises shows in `serve status`. A later config that fails shows there through its proxies.
+        """
+        config = parse(user_config["args"]) if user_config.get("args") else self._config
+        if self._running is None:
+            await self._take_over()
+        entry = await asyncio.to_thread(serve_config.get, self._application)  # no older than the roster
+        roster = self._roster
+        version = changes.version_of(config, self._environment, self._runtime_env, roster)
+        latest = self._id_of(entry)  # Serve may have been given a later config meanwhile
+        if latest == version.id:
+            version.entry = entry
+        if latest in (None, version.id) or roster.current is None:  # if not, Serve is about to bring the later one
+            changes.deployed(roster, version)
+        self._deployed = version.id, user_config
+        self._supervisor.wake()
+        self._running = self._running or asyncio.create_task(self._run())
+        while roster.current is None:
+            await asyncio.sleep(0.05)
+            await self.check_health()
+            if roster.current is None and roster.update is None and roster.outcome:
+                await asyncio.sleep(0.1)  # for the supervisor to begin removing the actors, and to tell the proxies
+                await self._supervisor.save()
+                raise DeploymentError(roster.outcome.error)
+
+    def _id_of(self, entry: serve_config.Entry | None) -> str | None:
+        """The id of the version that an entry of Serve's config stands for. None if Serve could not build it."""
+        with suppress(DeploymentError):
+            return digests.whole(parse(serve_config.args_of(entry)), self._environment) if entry else None
+        return None
+
+    async def _latest(self) -> str | None:
+        """The id of the version that Serve was given last."""
+        try:
+            return self._id_of(await asyncio.to_thread(serve_config.get, self._application))
+        except RayError as error:
+            raise DeploymentError(f"Serve did not give its config: {error}") from None
+
+    async def _serve_has_news(self) -> bool:
+        return await self._latest() not in (None, *self._roster.expected)
+
+    async def _notice_undoing(self) -> NoReturn:
+        """Serve does not call us if an operator deploys our own config again before one that we declared has begun."""
+        roster = self._roster
+        while True:
+            await asyncio.sleep(_UNDO_POLL_S)
+            (ours, user_config), expected = self._deployed, roster.expected
+            if ours not in expected:
+                with suppress(DeploymentError):
+                    if await self._latest() == ours and roster.expected == expected:
+                        await self.reconfigure(user_config)
+
+    async def _take_over(self) -> None:
+        launcher = RayLauncher(self._application)
+        saved = await launcher.take_over(await listen(ray.util.get_node_ip_address(), self._handle))
+        roster: Roster = pickle.loads(saved) if saved else Roster()  # from our own predecessor, through Ray
+        if roster.current is None:  # a first start begins anew, and keeps only its history
+            roster = Roster(events=roster.events, event_counts=roster.event_counts, departed=roster.departed)
+        self._roster = roster
+        self._supervisor = Supervisor(roster, launcher, self._registry, self._application, self._serve_has_news)
+
+    async def _run(self) -> None:
         peers = Peers(watched=False)
-        self._spawn(metrics.export_to_ray(lambda: metrics.of_fleet(roster.members(), peers)))
-        for node in {*roster.connectors, *(w.node for w in roster.workers.values() if w.node)}:
-            self._ensure_connector(node)
-        self._crew = Crew(self._launcher, roster, self._start_worker, self._spawn)
-        self._crew.resize()
-
-    async def _start_or_clean_up(self) -> None:
-        """A start that fails removes every actor that it has created, so that their devices are free again."""
+        exporting = asyncio.create_task(metrics.export_to_ray(lambda: metrics.of_fleet(self._registry.members, peers)))
+        noticing = asyncio.create_task(self._notice_undoing())
+        watcher = Watcher(self._roster, self._registry.ask_proxies, self._supervisor.wake)
+        loops = [asyncio.create_task(loop) for loop in (self._supervisor.run(), watcher.run())]
+        self._registry.announce()
+        self._has_roster.set()
         try:
-            await self._start()
-        except BaseException:
-            for task in self._tasks:
+            await asyncio.gather(*loops)
+        finally:
+            for task in (exporting, noticing, *loops):
                 task.cancel()
-            for actor_id in {*self._roster.workers, *self._launcher.actors}:
-                await self._launcher.remove(actor_id)
-            raise
+            self._registry.close()  # so that the proxies look for our successor
 
-    async def _start(self) -> None:
-        """Starts all workers in step, so that no weights load before every role's config has passed."""
-        launcher, roster = self._launcher, self._roster
-        ids = [launcher.enlist(role) for role in ROLES[::-1] for _ in range(self._config.role(role).replicas)]
-        await asyncio.gather(*map(launcher.place, ids))
-        self._choice = await launcher.choose_transport()
-        if self._choice.warning and self._config.prefill.replicas:
-            logger.warning("%s", self._choice.warning)
-        for worker in roster.workers.values():
-            self._ensure_connector(str(worker.node))
-        dtypes = dict(zip(ids, await asyncio.gather(*(launcher.configure(i, self._choice) for i in ids)), strict=True))
-        for unneeded in [worker_id for worker_id in ids if dtypes[worker_id] is None]:
-            del dtypes[unneeded]
-            await launcher.remove(unneeded)
-        if len(set(dtypes.values())) > 1:
-            raise DeploymentError(f"dtype: the workers disagree ({dtypes}); set `engine.dtype`")
-        await asyncio.gather(*map(launcher.load, dtypes))
-        await asyncio.gather(*map(launcher.probe, dtypes))
-        try:
-            async with asyncio.timeout(_PROXY_START_S):
-                if error := await roster.first_proxy:
-                    raise DeploymentError(f"the proxy did not start: {error}")
-                while not all(w.node in roster.connectors for w in roster.workers.values()):
-                    await roster.changed()
-        except TimeoutError:
-            raise DeploymentError(f"no proxy or connector was ready {_PROXY_START_S:g} s after the workers") from None
-        self._takes_media = any(worker.takes_media for worker in roster.workers.values())
-        roster.wanted = {role: sum(worker.role == role for worker in roster.workers.values()) for role in ROLES}
-        roster.started = True
-        roster.announce()
-
-    async def _start_worker(self, worker_id: str) -> None:
-        """Starts one worker in a running fleet, as a replacement or an addition."""
-        await self._launcher.place(worker_id)
-        self._ensure_connector(str(self._roster.workers[worker_id].node))
-        await self._launcher.configure(worker_id, self._choice)
-        await self._launcher.load(worker_id)
-        await self._launcher.probe(worker_id)
+    async def check_health(self) -> None:
+        """Raises for good once the supervisor has crashed. Serve then replaces the fleet, and no worker is lost."""
+        if self._running and self._running.done():
+            self._running.result()
 
     async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        await self._has_roster.wait()
+        if self._running is None or self._running.done():
+            caller.link.close()
+            raise CallError("this fleet has been replaced")
+        match message:
+            case m.Charged() | m.FollowCharges() | m.Try():
+                await self._charges.handle(message, caller)
+                return None
+            case m.ProxyReport():
+                verdict = rollout.verdict(self._roster, message)
+                if changes.hear_proxy(self._roster, message, verdict):
+                    self._supervisor.wake()
+                return verdict
+            case m.Scale() | m.Apply() | m.SetAdapter():
+                try:
+                    return await self._change(message)
+                except DeploymentError as error:
+                    return m.Refused(str(error))
+                except SupersededError:
+                    raise CallError("this fleet has been replaced") from None
+        return await self._registry.handle(message, caller)
+
+    async def _change(self, message: m.Scale | m.Apply | m.SetAdapter) -> m.Message | None:
+        """Answers once a successor would know of the change, and every proxy does."""
         roster = self._roster
-        if isinstance(message, m.Charged | m.FollowCharges | m.Try):
-            await self._charges.handle(message, caller)
-            return None
-        if not isinstance(message, m.Scale):
-            return await roster.handle(message, caller)
-        if self._crew is None:
+        reply: m.Message | None = None
+        if roster.current is None:
             raise CallError("the fleet is starting")
-        try:
-            scaling.check(self._config, wanted := roster.wanted | message.replicas, self._takes_media)
-        except DeploymentError as error:
-            return m.Refused(str(error))
-        roster.wanted = wanted
-        self._crew.resize()
-        await self._owner.notes.remote(members=roster.members())
-        return m.Scaled(wanted)
+        with suppress(TimeoutError, DeploymentError):  # a `serve deploy` that came just before must not overtake this
+            async with asyncio.timeout(_NEWS_WAIT_S):
+                while isinstance(message, m.Apply) and await self._serve_has_news():
+                    await asyncio.sleep(0.2)
+        match message:
+            case m.Scale():
+                reply = m.Scaled(changes.scale(roster, message.replicas))
+            case m.Apply():
+                reply = self._apply(json.loads(message.entry), roster.current, dry_run=message.dry_run)
+            case m.SetAdapter():
+                changes.set_adapter(roster, message)
+        last_event = roster.last_event
+        self._supervisor.wake()
+        await self._supervisor.save()
+        await self._registry.ask_proxies(m.Sync(last_event))
+        return reply
 
-    def _ensure_connector(self, node: str) -> None:
-        if node not in self._connector_nodes:
-            self._connector_nodes.add(node)
-            self._spawn(self._keep_connector(node))
-
-    async def _keep_connector(self, node: str) -> None:
-        """Keeps a connector running on a node for as long as the node lives."""
-        connectors = self._roster.connectors
-        while node in connectors or any(n["NodeID"] == node and n["Alive"] for n in ray.nodes()):
-            try:
-                connector = connectors.get(node) or await self._launcher.start_connector(node, self._choice)
-            except DeploymentError as error:
-                logger.error("A connector did not start: %s", error)
-                await asyncio.sleep(_CONNECTOR_RETRY_S)
-                continue
-            connectors[node] = connector
-            self._roster.announce()
-            await until_unhealthy(connector.id, connector.address)
-            del connectors[node]
-            await self._launcher.remove(connector.id)
-        self._connector_nodes.remove(node)
-
-    async def _leave_notes(self) -> NoReturn:
-        """Keeps the owner's copy of the roster current, for this fleet's successor."""
-        while True:
-            self._owner.notes.remote(members=self._roster.members())
-            await self._roster.changed()
-
-    def _spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Starts a background task, which `check_health` watches."""
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        return task
-
-    def check_health(self) -> None:
-        """Raises if a background task has crashed. Serve then replaces the fleet, and the new one adopts the actors."""
-        for task in [task for task in self._tasks if task.done()]:
-            self._tasks.remove(task)
-            if not task.cancelled():
-                task.result()
+    def _apply(self, entry: Mapping[str, Any], current: Version, *, dry_run: bool) -> m.Applied:
+        roster, args = self._roster, entry.get("args") or {}
+        if entry.get("name", self._application) != self._application:
+            raise DeploymentError(
+                f"the config is for the application '{entry['name']}', and this is '{self._application}'"
+            )
+        config = parse(args)
+        version = changes.version_of(config, current.environment, current.runtime_env, self._roster)
+        new_proxies = version.api != current.api
+        proxies = config.proxy.replicas if config.proxy != current.config.proxy and not config.proxy.scales else None
+        costs = list(preview.costs(current, version))
+        if current.entry:
+            version.entry = serve_config.with_args(current.entry, args, new_proxies=new_proxies, proxies=proxies)
+            ignored = serve_config.other_differences(current.entry, entry)
+            costs += [f"`{key}` is left as it is: only `serve deploy` changes it." for key in ignored]
+        elif new_proxies or proxies:
+            raise DeploymentError(
+                "this change needs new proxies, and the application was not deployed from a config of its own: "
+                "deploy it again the way it was deployed"
+            )
+        differences, last_event = preview.differences(current, version), roster.last_event
+        under_way = roster.update is not None and not preview.differences(roster.update.version, version)
+        mends_serve = roster.serve_has_failed or roster.survey.build_error
+        wanted = not (dry_run or under_way) and (differences or roster.update or mends_serve)
+        if wanted and roster.survey.build_error:
+            roster.declared = ""  # Serve has none of our versions, so it must be given one
+        update = changes.propose(roster, version, by_serve=False) if wanted else None
+        return m.Applied(differences=differences, costs=costs, update=update, last_event=last_event)

@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
-from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
@@ -12,39 +13,27 @@ _TRACES_KEPT = 10_000
 _TRACE_BYTES_KEPT = 64 << 20
 
 
-class Roster:
-    """The fleet's list of its actors, and its links to the proxies. Whoever changes the list calls `announce`."""
+class Registry:
+    """The fleet's links to the proxies. `summarize` gives the list of members as it is now."""
 
-    def __init__(self) -> None:
-        self.workers: dict[str, m.Member] = {}
-        self.connectors: dict[str, m.ConnectorInfo] = {}  # by node
-        self.started = self.relabels = self.guarded = False  # see `m.Members`
-        self.wanted: dict[Role, int] = {}
-        self._proxies: set[Link] = set()
-        # Set by the first proxy that has tried to start: to its error, or to None if it can serve.
-        self.first_proxy: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+    def __init__(self, summarize: Callable[[], m.Members] = m.Members) -> None:
+        self.summarize = summarize
+        self.members = m.Members()  # as last announced
+        self._proxies: dict[Link, None] = {}  # in order, so that the simulation replays
         self._changed = asyncio.Event()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
         self._trace_bytes = 0
 
-    def members(self) -> m.Members:
-        workers, connectors = tuple(self.workers.values()), tuple(self.connectors.values())
-        return m.Members(
-            workers=workers,
-            connectors=connectors,
-            started=self.started,
-            wanted=self.wanted,
-            relabels=self.relabels,
-            guarded=self.guarded,
-        )
+    def announce(self, members: m.Members | None = None) -> None:
+        """Sends each proxy this list of members, or else the present one, if that is news."""
+        if (members := members or self.summarize()) != self.members:
+            self.members = members
+            self._changed.set()
+            self._changed = asyncio.Event()
 
-    def announce(self) -> None:
-        """Wakes all that wait in `changed`, which sends each proxy the new list."""
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    async def changed(self) -> None:
-        await self._changed.wait()
+    def close(self) -> None:
+        for proxy in list(self._proxies):
+            proxy.close()
 
     async def ask_proxies(self, message: m.Message, timeout: float | None = ASK_TIMEOUT_S) -> list[object]:
         """Calls every proxy. Returns their answers, with an exception in place of each that failed or came late."""
@@ -66,16 +55,13 @@ class Roster:
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         match message:
             case m.Watch():
-                self._proxies.add(caller.link)
+                self._proxies[caller.link] = None
                 try:
                     while True:
-                        caller.reply(self.members())
-                        await self.changed()
+                        caller.reply(self.members)
+                        await self._changed.wait()
                 finally:
-                    self._proxies.discard(caller.link)
-            case m.ProxyStarted(error=error):
-                if not self.first_proxy.done():
-                    self.first_proxy.set_result(error)
+                    self._proxies.pop(caller.link, None)
             case m.PutTraces(traces=traces):
                 self._keep(traces)
             case m.GetTrace(ids=ids):
@@ -86,7 +72,13 @@ class Roster:
                 return await self._first_answer(message)
             case m.GetRecent():
                 answers = await self.ask_proxies(message)
-                return m.Recent([trace for a in answers if isinstance(a, m.Recent) for trace in a.traces])
+                of_proxies = [trace for a in answers if isinstance(a, m.Recent) for trace in a.traces]
+                return m.Recent(message.candidates(self._traces) + of_proxies)
+            case m.GetEnded(count=count):
+                return m.Recent(list(islice(reversed(self._traces.values()), count)))
+            case m.GetSent():
+                answers = await self.ask_proxies(message)
+                return m.SentLately([sent for a in answers if isinstance(a, m.SentLately) for sent in a.requests])
             case m.GetMetrics():
                 answers = await self.ask_proxies(message)
                 return m.Metrics([family for a in answers if isinstance(a, m.Metrics) for family in a.families])

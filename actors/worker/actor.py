@@ -18,9 +18,9 @@ from ray_epd.actors.cpu import forked_server
 from ray_epd.actors.engine.autopsy import EngineLog
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.transport_choice import Choice, Obstacles
-from ray_epd.actors.worker.spec import MediaSample, Started, Whereabouts, WorkerSpec
+from ray_epd.actors.worker.spec import Configured, MediaSample, Started, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Role
+from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import TransferError
 from ray_epd.connectors.transports import rdma
@@ -41,7 +41,8 @@ class Worker:
         """Sets the environment that the server and the engine will inherit."""
         self._spec, self._one_call_at_a_time, self._forks = spec, asyncio.Lock(), False
         self._server: WorkerServer  # from `configure` on
-        self._front_end_config: bytes
+        for name in spec.unset:
+            os.environ.pop(name, None)
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
             # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
@@ -64,10 +65,10 @@ class Worker:
         devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)
         return Whereabouts(context.get_node_id(), os.getpid(), devices)
 
-    async def obstacles(self) -> Obstacles:
-        """Tests whether Mooncake and RDMA work on this node, as far as the config may use them."""
-        spec, transfer = self._spec, self._spec.config.transfer
-        if not spec.config.prefill.replicas or transfer.backend not in ("auto", "mooncake"):
+    async def obstacles(self, config: Config) -> Obstacles:
+        """Tests whether Mooncake and RDMA work on this node, as far as that config may use them."""
+        spec, transfer = self._spec, config.transfer
+        if not config.prefill.replicas or transfer.backend not in ("auto", "mooncake"):
             return Obstacles(to_rdma=rdma.missing())  # no hand-off will use Mooncake, but the pools may
         try:
             await asyncio.to_thread(load_engine)
@@ -77,10 +78,10 @@ class Worker:
             return Obstacles()
         return Obstacles(to_rdma=await asyncio.to_thread(rdma.trial, os.environ["VLLM_HOST_IP"], spec.device))
 
-    async def configure(self, choice: Choice) -> str | None:
+    async def configure(self, choice: Choice) -> Configured | None:
         """Starts the server and checks the engine's arguments, without loading weights.
 
-        Returns the model's dtype, or None if the model needs no worker of this role.
+        Returns None if the model needs no worker of this role.
         """
         args = (self._spec, os.getpid())
         if self._forks:
@@ -90,28 +91,18 @@ class Worker:
         else:
             server_class = await asyncio.to_thread(pkgutil.resolve_name, _SERVER_CLASS)
             self._server = server_class(*args)
-        configured = await self._call(self._server.configure, choice)
-        dtype, self._front_end_config = configured or (None, b"")
-        return dtype
-
-    async def front_end_config(self) -> bytes:
-        """This worker's resolved config, for a proxy on a node that may have no accelerator to resolve it against."""
-        return self._front_end_config
+        return await self._call(self._server.configure, choice)
 
     async def load(self) -> Started:
         """Starts the engine, and returns once it can take jobs."""
         log = EngineLog()
         try:
-            self._started = await self._call(self._server.load)
+            return await self._call(self._server.load)
         except forked_server.ServerDiedError as error:  # it could send no exception, so only the log can say why
-            raise DeploymentError(f"the engine did not start: {log.first_error() or error}") from None
+            cause = self._spec.without_secrets(log.first_error() or str(error))
+            raise DeploymentError(f"the engine did not start: {cause}") from None
         except DeploymentError as error:
             raise DeploymentError(f"the engine did not start: {error}") from None
-        return self._started
-
-    async def started(self) -> Started:
-        """What `load` returned, for the proxies."""
-        return self._started
 
     async def probe(self, prefill: m.Address) -> None:
         """Raises unless that prefill worker's KV layout fits this worker's, and a short prompt's KV arrives here."""
@@ -129,19 +120,21 @@ class Worker:
         """Tells the worker of its new role. Prefill and decode are the same engine, so only its priority changes."""
         await self._call(self._server.take_priority, role)
 
-    async def add_lora(self, pickled: bytes) -> None:
-        await self._call(self._server.add_lora, pickled)
+    async def add_lora(self, adapter: m.Adapter) -> None:
+        await self._call(self._server.add_lora, adapter)
 
     async def _call(self, method: Callable[..., Awaitable[_T]], *args: Any) -> _T:
         """Calls a method of the server once earlier calls have ended. Every failure is raised as a DeploymentError."""
         async with self._one_call_at_a_time:
             try:
                 return await method(*args)
-            except DeploymentError:
+            except forked_server.ServerDiedError:
                 raise
+            except DeploymentError as error:
+                raise DeploymentError(self._spec.without_secrets(str(error))) from None
             except Exception as error:
                 logger.exception("%s failed", getattr(method, "__name__", method))
-                raise DeploymentError(repr(error)) from None
+                raise DeploymentError(self._spec.without_secrets(repr(error))) from None
 
 
 # One class for each role, so that the Ray dashboard tells them apart.

@@ -1,6 +1,7 @@
 """What a worker does for each call: runs jobs on its engine, and answers for the KV that they hold."""
 
 import asyncio
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, contextmanager
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 
 from ray_epd.actors import metrics
 from ray_epd.actors.engine.description import describe
-from ray_epd.actors.engine.speeds import Meter
+from ray_epd.actors.timing.meter import Meter
+from ray_epd.actors.timing.step_fit import FEW_TOKENS
+from ray_epd.actors.timing.turns import Need, Turns
 from ray_epd.actors.worker.embeddings import Embeddings
 from ray_epd.actors.worker.occupancy import Occupancy
 from ray_epd.actors.worker.pool_access import PoolAccess
@@ -40,6 +43,7 @@ class Engine(Protocol):
         """Lets the engine reuse the pages of a failed load. Safe only once no copy can write to them."""
 
     def status(self) -> m.WorkerStatus: ...
+    def cache_used(self) -> float: ...
     def facts(self) -> EngineFacts: ...
     def metrics(self) -> list[Family]: ...
 
@@ -48,10 +52,11 @@ class Engine(Protocol):
 class _OpenJob:
     engine: int
     caller: Caller
-    tokens: int  # of its prompt, until they are computed
+    burden: m.Burden
     holds_kv: bool = False  # prefill has finished, and its pages are not yet released
     kv: GrowingKV = field(default_factory=GrowingKV)
-    until_computed: ExitStack = field(default_factory=ExitStack)  # prefetched KV, and leases on cached pages
+    until_computed: ExitStack = field(default_factory=ExitStack)  # its turn, prefetched KV, leases on cached pages
+    until_end: ExitStack = field(default_factory=ExitStack)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -61,7 +66,8 @@ class Jobs:
     def __init__(self, *, prefetch: bool = False, spans_nodes: bool = False) -> None:
         self.ranks = Ranks()
         self._prefetch = prefetch
-        self.meter = Meter()
+        self.meter, self.turns = Meter(), Turns()
+        self._gap = 0.0  # the target that the last job brought
         pools = PoolAccess(self.meter)
         self.embeddings = Embeddings(self.ranks, pools)
         self.prefixes = Prefixes(pools, self.meter, near_pool=not spans_nodes)
@@ -78,11 +84,15 @@ class Jobs:
             case m.Follow():
                 await self._report(caller)
             case m.GetStatus():
-                return replace(self.engine.status(), usage=self._occupancy.read())
+                status = self.engine.status()
+                return replace(status, waiting=status.waiting + self.turns.waiting, usage=self._occupancy.read())
             case m.GetMetrics():
                 busy = self._occupancy.read().busy_seconds
                 ours = metrics.single("epd:worker_busy_seconds_total", "Time in which the engine had work.", busy)
                 return m.Metrics([*self.engine.metrics(), ours])
+            case m.GetSpeeds():
+                chunk, cores = self.engine.facts().chunk, len(os.sched_getaffinity(0))
+                return m.Measured(self.meter.speeds, self.meter.unhindered, chunk, cores)
             case m.Describe():
                 ranks = self.ranks.of(0).ranks or self.prefixes.ranks.of(0).ranks
                 return await asyncio.to_thread(describe, self.engine.facts(), [rank.layout for rank in ranks])
@@ -98,7 +108,11 @@ class Jobs:
             case m.Confirm(job=job):
                 return m.Confirmed() if job in self._open and self._open[job].holds_kv else None
 
-            # From our own engine: KV, then cached prefixes, then embeddings
+            # From our own engine: its steps, KV, then cached prefixes, then embeddings
+            case m.Stepped(steps=steps):
+                self.meter.stepped(steps)
+                self._load_changed()
+                return m.Pace(self.meter.speeds, self._gap)
             case m.Rank() | m.Exporter() | m.Importer():
                 self.ranks.add(message, caller.link)
             case m.Computed():
@@ -132,10 +146,11 @@ class Jobs:
         Crashed from `witness.py`. When the caller closes the job, this is cancelled, and `held` frees all that it had.
         """
         clock = asyncio.get_running_loop().time
-        # The worker learns from its jobs where its pool is, and how fast a prompt is computed if it computes none.
+        # The worker learns from its jobs where its pool is, the gap to keep, and how fast its peers are.
         self.prefixes.pool = job.pool or self.prefixes.pool
-        if job.token_seconds:
-            self.meter.assume(job.token_seconds)
+        self._gap = job.urgency.gap if job.urgency else self._gap
+        if job.speeds:
+            self.meter.assume(job.speeds)
         async with AsyncExitStack() as held:
             state = held.enter_context(self._opened(job, caller))
 
@@ -145,18 +160,21 @@ class Jobs:
             if job.publish:
                 held.push_async_callback(self.embeddings.forget, job)
             await self._prefetch_kv(job, state)
-            pages = await self.prefixes.borrow(state.until_computed, job)
+            with self._occupancy.job("queued"):
+                await self._take_turn(job, state)
+            pages = await self.prefixes.borrow(state.until_computed, job)  # not before, or a queue would pin the pool
 
             began = clock()
             results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
             waits_for_prefill = isinstance(job.kv, m.PendingKV)  # that time is not this worker's work
             with self._occupancy.job("computing", counts=not waits_for_prefill):
-                first = expect(m.Message, await results.next(timeout=None))
+                while isinstance(first := expect(m.Message, await results.next(timeout=None)), m.Waited):
+                    caller.reply(first)
                 encoded = await self.embeddings.computed(job)
             if job.stage == "encoder":
-                self.meter.encoded(began, clock(), job.tokens)
+                self.meter.encoded(began, clock(), job.embeddings)
             state.until_computed.close()
-            state.tokens = 0
+            state.burden = m.Burden(jobs=state.burden.jobs, context=state.burden.context)
             self._load_changed()
             if job.publish:
                 caller.reply(await self.embeddings.publish(held, job, encoded, clock() - began))
@@ -169,6 +187,17 @@ class Jobs:
                     # Until the caller closes: after decode's last output, or once it has leased an encoder's result.
                     await results.drain(caller.reply)
             return None
+
+    async def _take_turn(self, job: m.Job, state: _OpenJob) -> None:
+        """A job that brings its KV, or has only a few tokens to compute, delays nobody and goes ahead."""
+        if job.urgency is None:
+            return
+        speeds = self.meter.speeds
+        seconds = speeds.embedding * job.embeddings
+        if job.tokens > FEW_TOKENS:
+            seconds += speeds.prompt_seconds(job.length, job.length - job.tokens)
+        need = Need(seconds, job.length if job.stage == "prefill" else 0, may_stick=job.stage != "encoder")
+        await self.turns.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)
 
     async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:
         """In p2p's `put` modes, takes the KV off prefill at once, before the engine has pages for it.
@@ -193,10 +222,12 @@ class Jobs:
     @contextmanager
     def _opened(self, job: m.Job, caller: Caller) -> Iterator[_OpenJob]:
         """Lists the job as open while the block lasts."""
-        state = self._open[job.id] = _OpenJob(self._engine_for(job), caller, job.tokens)
+        generates = job.stage == "decode"
+        burden = m.Burden(job.tokens, job.embeddings, int(generates), job.length * generates, job.length)
+        state = self._open[job.id] = _OpenJob(self._engine_for(job), caller, burden)
         self._load_changed()
         try:
-            with state.until_computed:
+            with state.until_end, state.until_computed:
                 yield state
         finally:
             self._open.pop(job.id).ended.set()
@@ -222,8 +253,10 @@ class Jobs:
         last = None
         async with aclosing(self.prefixes.feed.changes()) as changes:
             async for held, gone in changes:
-                others = [state.tokens for state in self._open.values() if state.caller.link is not proxy.link]
-                report = m.Report(held=held, gone=gone, speeds=self.meter.speeds, tokens=sum(others), jobs=len(others))
+                burdens = [state.burden for state in self._open.values() if state.caller.link is not proxy.link]
+                others = m.Burden(*map(sum, zip(*burdens, strict=True)))
+                used = round(self.engine.cache_used(), 2) if self._open else 0.0
+                report = m.Report(held=held, gone=gone, speeds=self.meter.speeds, others=others, cache_used=used)
                 if held or report != last:
                     proxy.reply(report)
                     last = report
@@ -261,5 +294,5 @@ class Jobs:
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
         """After a failed load, gives its pages back to the engine as soon as no copy can still write to them."""
         if loaded.unsettled:
-            await self.ranks.settled(engine)
+            await self.ranks.settled(engine, loaded.job)
         await self.engine.release(loaded.job, engine)

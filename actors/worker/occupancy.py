@@ -12,7 +12,7 @@ _MEMORY_S = 5.0  # what lies this far back counts 1/e
 
 class Occupancy:
     def __init__(self) -> None:
-        self._jobs = {"computing": 0, "streaming": 0}
+        self._jobs = {"queued": 0, "computing": 0, "streaming": 0}
         self._usage, self._since = Usage(), 0.0
 
     def read(self) -> Usage:
@@ -20,7 +20,7 @@ class Occupancy:
         now, old = asyncio.get_running_loop().time(), self._usage
         elapsed, self._since = now - self._since, now
         computing, streams = self._jobs["computing"], self._jobs["streaming"]
-        busy, queued = bool(computing or streams), max(0, computing - 1)
+        busy, queued = bool(computing or streams), self._jobs["queued"] + max(0, computing - 1)
         kept = exp(-elapsed / _MEMORY_S)  # the weight that is left to the old averages
         self._usage = Usage(
             busy + (old.busy - busy) * kept,
@@ -32,7 +32,7 @@ class Occupancy:
 
     @contextmanager
     def job(self, phase: str, counts: bool = True) -> Iterator[None]:
-        """Counts a job while the block lasts: as `computing` until its first result, and then as `streaming`."""
+        """Counts a job while the block lasts: `queued`, then `computing` until its first result, then `streaming`."""
         self.read()
         self._jobs[phase] += counts
         try:

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from msgspec.structs import replace
 
-from ray_epd.actors.engine.speeds import Meter
+from ray_epd.actors.timing.meter import Meter
 from ray_epd.actors.worker.pool_access import PoolAccess
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m
@@ -25,6 +25,7 @@ class Prefixes:
         self._pools, self._meter, self._near = pools, meter, near_pool
         self.ranks = Ranks()
         self.feed = Feed()
+        self.values = ""  # a digest of all that decides the values in a page, beside its tokens; set before the start
         self.spec: CacheSpec | None = None
         self.pool: m.Address | None = None  # this node's, as the last job named it
         self._joined = asyncio.Condition()
@@ -52,7 +53,8 @@ class Prefixes:
             form = await self._joined.wait_for(lambda: self._format)
         assert form is not None
         groups = tuple(replace(group, page_bytes=form.page_bytes[group.index]) for group in spec.groups)
-        self.spec = replace(spec, groups=groups, namespace=form.namespace, pooled=spec.pooled and self._near)
+        namespace = form.namespace + self.values
+        self.spec = replace(spec, groups=groups, namespace=namespace, pooled=spec.pooled and self._near)
         self._schedulers += 1
 
     def cache_changed(self, change: m.CacheChanged) -> None:

@@ -55,9 +55,9 @@ class Ranks:
             held.close()
         return loaded
 
-    async def settled(self, engine: int) -> None:
-        """Returns when no failed copy can write to the engine's pages any more."""
-        await asyncio.gather(*(link.call(m.Settle(), timeout=None) for link in self._links_of(engine)))
+    async def settled(self, engine: int, job: str) -> None:
+        """Returns when the job's failed load can no longer write to the engine's pages, on any rank."""
+        await asyncio.gather(*(link.call(m.AwaitJobs((job,)), timeout=None) for link in self._links_of(engine)))
 
     def _links_of(self, engine: int) -> list[Link]:
         return [link for link, its_engine in self._engine_of.items() if its_engine == engine]
@@ -65,7 +65,7 @@ class Ranks:
 
 def _total(reports: list[C]) -> C:
     """Ranks copy side by side, so bytes add up, the slowest sets the time, and one failure fails all."""
-    return replace(
+    total = replace(
         reports[0],
         nbytes=sum(report.nbytes for report in reports),
         seconds=max(report.seconds for report in reports),
@@ -73,3 +73,6 @@ def _total(reports: list[C]) -> C:
         error=next((report.error for report in reports if report.error), None),
         unsettled=any(report.unsettled for report in reports),
     )
+    if isinstance(total, m.Loaded):  # if a prefetch has failed on one rank, the others may still use their spools
+        return replace(total, from_spool=all(isinstance(part, m.Loaded) and part.from_spool for part in reports))
+    return total

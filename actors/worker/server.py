@@ -6,8 +6,9 @@ The worker's actor (`actor.py`) calls its public methods, one at a time.
 import asyncio
 import logging
 import os
-import pickle
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
@@ -22,16 +23,19 @@ from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_st
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.actors.worker.spec import MediaSample, Started, WorkerSpec
+from ray_epd.actors.worker.spec import Configured, MediaSample, Started, WorkerSpec
 from ray_epd.actors.worker.witness import Witness
+from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.plugin_params import Settings
-from ray_epd.connectors.rpc.wire import CallError, listen
+from ray_epd.connectors.messages.plugin_params import Settings, Timing
+from ray_epd.connectors.rpc.wire import Caller, CallError, listen
 from ray_epd.connectors.transports import collectives
 
 logger = logging.getLogger(__name__)
+
+_LAST_WORDS_S = 0.02  # for them to be written to the fleet's link
 
 
 class WorkerServer:
@@ -41,18 +45,19 @@ class WorkerServer:
         self._forked = actor_pid != os.getpid()
         self._exiting: asyncio.Task[NoReturn] | None = None
 
-    async def configure(self, choice: Choice) -> tuple[str, bytes] | None:
+    async def configure(self, choice: Choice) -> Configured | None:
         """Opens the socket for jobs and builds vLLM's config, without loading weights.
 
-        Returns the dtype and the config pickled for a proxy, or None if the model needs no worker of this role.
+        Returns None if the model needs no worker of this role.
         """
         spec, transfer, host = self._spec, self._spec.config.transfer, os.environ["VLLM_HOST_IP"]
         backend = choice.backend
         self._jobs = Jobs(
             prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
         )
+        self._last_words: asyncio.Future[m.Crashed] = asyncio.get_running_loop().create_future()
         self._witness = Witness(self._jobs.handle, self._finish_steps)
-        self._address = await listen(host, self._witness.handle)
+        self._address = await listen(host, self._handle)
         settings = Settings(
             worker=self._address,
             backend=backend,
@@ -64,12 +69,14 @@ class WorkerServer:
             os.environ.update(collectives.engine_environment(spec.device))
         self._handoff = handoff.create(spec.config, spec.role, spec.id, settings)
         config = await asyncio.to_thread(
-            engine_config.build, spec.config, spec.role, spec.device, settings, self._handoff, spec.index
+            engine_config.build, spec.pinned_config, spec.role, spec.device, settings, self._handoff, spec.index
         )
         if config is None:
             return None
         self._config = config
-        return str(config.vllm.model_config.dtype), config.pickled()
+        model = config.vllm.model_config
+        self._jobs.prefixes.values = digests.kv_values(spec.config, spec.role)
+        return Configured(str(model.dtype), config.pickled(), getattr(model.revision, "resolved", None))
 
     async def load(self) -> Started:
         """Starts the engine. If that fails, raises a DeploymentError whose text is the root cause.
@@ -94,13 +101,14 @@ class WorkerServer:
             task.add_done_callback(self._exit)
         config = self._config.vllm
         kv_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size
+        self._jobs.turns.most_held = kv_tokens // 2
+        self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
         return Started(
             address=self._address,
             kv_tokens=kv_tokens,
             cache=self._jobs.prefixes.spec,
             tasks=tasks,
-            max_model_len=engine.limits.sequence,
             takes_media=config.ec_transfer_config is not None,
             limits=engine.limits,
         )
@@ -115,12 +123,34 @@ class WorkerServer:
             cores.set_threads(self._spec.threads, self._forked)
         if self._forked:
             cpu_environment.fork_engine()
-        return VllmEngine(self._config, self._handoff, self._address, self._jobs.meter)
+        return VllmEngine(self._config, self._handoff, self._timing())
+
+    def _timing(self) -> Timing:
+        """Data-parallel engines step together, so none may wait. Only a lone rank runs in its scheduler's process."""
+        spec, config = self._spec, self._spec.config
+        if spec.device != "cpu" and config.role(spec.role).device_fraction == 1:
+            return Timing(self._address)
+        device = os.environ.get("CUDA_VISIBLE_DEVICES" if spec.device == "cuda" else "ASCEND_RT_VISIBLE_DEVICES", "")
+        name = f"ray-epd-{os.geteuid()}-{spec.device}{'' if spec.device == 'cpu' else device}"
+        threads_move = spec.device == "cpu" and config.ranks(spec.role) == 1 and cpu_environment.threads_are_free()
+        return Timing(
+            self._address,
+            neighbours=str(Path(tempfile.gettempdir(), name)),
+            may_pace=config.parallel_size(spec.role, "data") == 1,
+            most_threads=cores.available(spec.cores) if threads_move else 0,
+        )
+
+    async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        if isinstance(message, m.AwaitDeath):
+            return await asyncio.shield(self._last_words)
+        return await self._witness.handle(message, caller)
 
     async def _finish_steps(self) -> None:
         await self._engine.ping()
 
     def _exit(self, vital: asyncio.Task[Any]) -> None:
+        if vital.cancelled():  # the event loop is closing, and the engine has not failed
+            return
         self._exiting = self._exiting or asyncio.create_task(self._testify_and_exit(vital.exception()))
 
     async def _testify_and_exit(self, error: BaseException | None) -> NoReturn:
@@ -128,8 +158,9 @@ class WorkerServer:
         try:
             cause = str(error) if isinstance(error, StuckError) else self._engine.cause_of_death()
             logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
-            if cause:
-                await self._witness.testify(cause)
+            told = f"its engine crashed ({cause})" if cause else f"its engine was killed or stopped ({error})"
+            self._last_words.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
+            await (self._witness.testify(cause) if cause else asyncio.sleep(_LAST_WORDS_S))
         finally:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
@@ -177,5 +208,5 @@ class WorkerServer:
             return None
         return await probe.encode(self._engine, self._jobs.ranks, model)
 
-    async def add_lora(self, lora: bytes) -> None:
-        await self._engine.add_lora(pickle.loads(lora))  # from our own proxy, through Ray
+    async def add_lora(self, adapter: m.Adapter) -> None:
+        await self._engine.add_lora(adapter)

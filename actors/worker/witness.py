@@ -28,6 +28,7 @@ class _WatchedJob:
     job: m.Job
     caller: Caller
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    queued: bool = False  # it waits for its turn, outside the engine
     outputs: int = 0
     done: bool = False  # the engine computes nothing more for it
 
@@ -35,8 +36,10 @@ class _WatchedJob:
         if isinstance(message, m.Output):
             self.outputs += 1
             self.done = message.finished
-        elif isinstance(message, m.Prefilled):
+        elif isinstance(message, m.Prefilled | m.NeedsPixels):
             self.done = True
+        elif isinstance(message, m.Queued | m.Waited):
+            self.queued = isinstance(message, m.Queued)
         self.caller.reply(message)
 
     @property
@@ -97,7 +100,7 @@ class Witness:
         suspects = self._suspects()
         alone = len({entry.content for entry in suspects}) == 1
         for entry in self._entries:
-            crashed = m.Crashed(cause=cause, running=entry.running)
+            crashed = m.Crashed(cause=cause, running=entry.running and not entry.queued)
             if entry in suspects:
                 crashed = m.Crashed(
                     cause=cause, running=True, suspect=entry.job.fingerprint, alone=alone, outputs=entry.outputs
@@ -108,10 +111,11 @@ class Witness:
 
     def _suspects(self) -> set[_WatchedJob]:
         """The jobs that may have caused a crash. Their number is bounded, since each one's trial slows a worker."""
-        if unproven := [entry for entry in self._entries if entry.unproven]:
+        in_engine = [entry for entry in self._entries if not entry.queued]
+        if unproven := [entry for entry in in_engine if entry.unproven]:
             oldest = list(dict.fromkeys(entry.content for entry in unproven))[:_MOST_SUSPECTS]
             return {entry for entry in unproven if entry.content in oldest}
-        streams = {entry for entry in self._entries if entry.running}
+        streams = {entry for entry in in_engine if entry.running}
         return streams if len({entry.content for entry in streams}) <= _FEW_STREAMS else set()
 
     async def _hold_trial(self, entry: _WatchedJob) -> None:

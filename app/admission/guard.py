@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import os
+from collections.abc import Awaitable
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -9,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ray_epd.app.admission import json_body, upload
+from ray_epd.app.admission import json_body, outcomes, upload
 from ray_epd.app.admission.request_budget import Capacity, Exchange, RefusedError, too_large
 from ray_epd.configs.schema import LimitsConfig
 from ray_epd.connectors.messages.plugin_params import REPLAY
@@ -22,10 +24,11 @@ REFUSED_ROUTES = {
     "/is_scaling_elastic_ep": "see /epd/status",
     "/health_generate": "use /health",
     "/kv_event_sources": "each worker has a cache of its own",
-    "/v1/load_lora_adapter": "list adapters in `api.lora_modules`",
-    "/v1/unload_lora_adapter": "list adapters in `api.lora_modules`",
     "/v1/realtime": "streamed input cannot be split",
 }
+TENANT = "epd.tenant"  # in a request's scope: a name for the API key that it carries
+_LORA_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_LORA_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _COPIES_OF_A_BODY = 3  # as received, as parsed, and its base64 decoded
 _FORM_PIECE = 64 << 10  # forms are parsed on the event loop, as they arrive
 
@@ -48,18 +51,28 @@ def route_path(scope: Scope) -> str:
 class Guard:
     """ASGI middleware that reads and checks the body of each POST, and runs the request within an `Exchange`."""
 
-    def __init__(self, app: ASGIApp, limits: LimitsConfig) -> None:
-        self._app, self._capacity = app, Capacity(limits)
+    def __init__(self, app: ASGIApp, limits: LimitsConfig, tenants: int = 1) -> None:
+        self._app, self._capacity = app, Capacity(limits, tenants)
+
+    @property
+    def limits(self) -> LimitsConfig:
+        return self._capacity.limits
+
+    @limits.setter
+    def limits(self, limits: LimitsConfig) -> None:
+        self._capacity.limits = limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_with_retry_after(message: Message) -> None:
+        def send_with_retry_after(message: Message) -> Awaitable[None]:
             if message.get("status") == HTTPStatus.TOO_MANY_REQUESTS:
                 message["headers"] = [*message["headers"], (b"retry-after", b"1")]
-            await send(message)
+            return send(message)
 
         try:
             await self._admit(scope, receive, send_with_retry_after)
         except RefusedError as refusal:
+            if trace := scope.get(outcomes.SCOPE_KEY):
+                trace.refuse(refusal.reason)
             await error_response(refusal.status, str(refusal))(scope, receive, send_with_retry_after)
         except ClientDisconnect:
             return
@@ -67,9 +80,12 @@ class Guard:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         if hint := REFUSED_ROUTES.get(route_path(scope)):
             raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{route_path(scope)} is not supported by ray-epd: {hint}.")
+        if route_path(scope) in _LORA_ROUTES and os.environ.get(_LORA_SWITCH, "").strip().lower() not in ("1", "true"):
+            hint = f"list adapters in `api.lora_modules`, or give the application {_LORA_SWITCH}=1"
+            raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{route_path(scope)} is turned off: {hint}.")
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        with Exchange(self._capacity) as exchange:
+        with Exchange(self._capacity, scope.get(outcomes.SCOPE_KEY), scope.get(TENANT, "")) as exchange:
             with exchange.uploading():
                 exchange.body = await _read(Request(scope, receive), exchange)
             await exchange.request_turn()
@@ -80,6 +96,9 @@ class Guard:
             for name in INTERNAL_FIELDS:
                 if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
                     raise internal_field(name)
+            priority = parsed.value.get("priority") if isinstance(parsed.value, dict) else None
+            if isinstance(priority, int) and priority > 0:
+                exchange.leave_room()
             piece = _FORM_PIECE if parsed.error else len(exchange.body)  # what is not JSON may be parsed as a form
             return await self._app(scope, _replay(exchange.body, piece, receive), send)
 

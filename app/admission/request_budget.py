@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,11 +23,14 @@ _OPTION_BYTES_PER_UNIT = 4096
 
 
 class RefusedError(Exception):
-    """The request is refused. `Guard` answers with this status and message."""
+    """The request is refused. `Guard` answers with this status and message.
 
-    def __init__(self, status: HTTPStatus, message: str) -> None:
+    If the message quotes the request, give a `reason` that does not, for the trace.
+    """
+
+    def __init__(self, status: HTTPStatus, message: str, reason: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.reason = status, reason or message
 
 
 def too_large(what: str, key: str, limit: int) -> RefusedError:
@@ -36,10 +40,11 @@ def too_large(what: str, key: str, limit: int) -> RefusedError:
 class Capacity:
     """What all requests of one proxy replica hold. The lock guards the memory, since media is decoded in threads."""
 
-    def __init__(self, limits: LimitsConfig) -> None:
-        self.limits = limits
+    def __init__(self, limits: LimitsConfig, tenants: int = 1) -> None:
+        self.limits, self.tenants = limits, tenants
         self.lock = threading.Lock()
         self.requests = 0
+        self.of_tenant: Counter[str] = Counter()  # those requests
         self.memory = 0
         # Bytes that each request will need in vLLM's media processor. That takes one request at a time, so only the
         # largest entry counts against the limit.
@@ -58,8 +63,8 @@ class Exchange:
         borrow(nbytes)                   until that block ends, even after the exchange is left
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.trace = Trace()
+    def __init__(self, capacity: Capacity, trace: Trace | None = None, tenant: str = "") -> None:
+        self.trace, self.tenant = trace or Trace(), tenant
         self.limits = capacity.limits
         self.body = b""
         self.option_bytes = 0  # size of the sampling options, which are copied for each sequence
@@ -76,12 +81,12 @@ class Exchange:
 
     def __enter__(self) -> Self:
         self._require_free_place()
-        self._capacity.requests += 1
+        self._count(1)
         current_exchange.set(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._capacity.requests -= 1
+        self._count(-1)
         with self._capacity.lock:
             self._open = False
             self._capacity.memory -= self._memory
@@ -99,18 +104,32 @@ class Exchange:
 
         Raises RefusedError at the end if no place is free any more.
         """
-        self._capacity.requests -= 1
+        self._count(-1)
         try:
             yield
             self._require_free_place()
         finally:
-            self._capacity.requests += 1
+            self._count(1)
+
+    def _count(self, change: int) -> None:
+        self._capacity.requests += change
+        self._capacity.of_tenant[self.tenant] += change
 
     def _require_free_place(self) -> None:
-        if self._capacity.requests >= self.limits.requests:
+        """A tenant that has under half of an equal share gets a place even if others have taken them all."""
+        capacity, limit = self._capacity, self.limits.requests
+        crowded_out = capacity.tenants > 1 and capacity.of_tenant[self.tenant] < limit / (2 * capacity.tenants)
+        if capacity.requests >= limit and not crowded_out:
             raise RefusedError(
                 HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
             )
+
+    def leave_room(self) -> None:
+        """For a request of low priority: raises RefusedError if it would take the last part of either limit."""
+        capacity, limits = self._capacity, self.limits
+        of_others = capacity.memory - self._memory
+        if capacity.requests > limits.requests - limits.requests // 10 or of_others > limits.memory * 3 // 4:
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "The rest of `limits` is kept for more urgent requests.")
 
     def own(self, task: asyncio.Task[Any]) -> None:
         """Has `task` cancelled when the exchange is left, or at once if it has been left already.

@@ -18,7 +18,7 @@ def refuse_lone_surrogates(objects: Iterable[dict[str, Any]]) -> None:
             for text in (name, *entries):
                 if type(text) is str and not text.isascii() and not _is_unicode(text):
                     message = f"`{ascii(name[:50])[1:-1]}` is not valid Unicode: it has a lone surrogate."
-                    raise RefusedError(HTTPStatus.BAD_REQUEST, message)
+                    raise RefusedError(HTTPStatus.BAD_REQUEST, message, "The body has a lone surrogate.")
 
 
 def _is_unicode(text: str) -> bool:

@@ -3,21 +3,22 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
 from ray_epd.actors import placement
 from ray_epd.actors.transport_choice import Obstacles, choose
-from ray_epd.app.driver.local_cluster import free_port
+from ray_epd.app.cli import doctor_ingress
+from ray_epd.app.cli.doctor_config import by_serve, by_vllm
+from ray_epd.app.cli.findings import OK, PROBLEM, WARNING, Finding, python
+from ray_epd.app.driver.local_cluster import HOST, free_port
 from ray_epd.app.media.addresses import is_loopback
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.plain_text import one_line
 from ray_epd.configs.schema import ROLES, Config, Device
 from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors.transports import rdma
@@ -30,14 +31,6 @@ _COUNT_DEVICES = {"cpu": "0", "cuda": "torch.cuda.device_count()", "npu": "__imp
 _LIST_NODES = """import json, ray
 ray.init(log_to_driver=False)
 print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))"""
-_OK, _WARNING, _PROBLEM = "ok", "warning", "PROBLEM"
-
-
-class Finding(NamedTuple):
-    level: str
-    topic: str
-    seen: str
-    remedy: str = ""
 
 
 def run(path: Path | None) -> bool:
@@ -45,90 +38,103 @@ def run(path: Path | None) -> bool:
     healthy = True
     for level, topic, seen, remedy in findings(path):
         print(f"{level:<9}{topic + ':':<15}{seen}" + (f"\n{'':<24}To mend it: {remedy}" if remedy else ""), flush=True)
-        healthy &= level != _PROBLEM
+        healthy &= level != PROBLEM
     return healthy
 
 
 def findings(path: Path | None) -> Iterator[Finding]:
-    """Checks the install, then whether the config at `path`, or else the default one, fits the machine or cluster."""
+    """Checks the install, the file at `path`, and whether its config, or a default one, fits the machine or cluster."""
     yield from _versions()
-    served = None
-    try:
-        if served := path and file.read(path):
-            yield Finding(_OK, "config", f"{path} serves {served.config.model}")
-            yield from _address(served)
-    except DeploymentError as error:
-        yield Finding(_PROBLEM, "config", str(error))
+    served = (yield from _file(path)) if path else None
     config = served.config if served else Config(model="any")
     device = placement.resolve_device(config)
     yield _torchvision()
     yield (mooncake := _mooncake(config))
-    if mooncake.level == _OK and device != "npu":
+    if mooncake.level == OK and device != "npu":
         yield from _rdma(config, device)
     if device == "cuda":
         yield from _cuda_kernels()
     if device == "npu" and not _HCCN.exists():
-        yield Finding(_WARNING, "Ascend links", f"{_HCCN} is missing", "mount the host's file into the container")
+        yield Finding(WARNING, "Ascend links", f"{_HCCN} is missing", "mount the host's file into the container")
     yield _shared_memory()
-    if address := os.environ.get("RAY_ADDRESS", "").removesuffix("local"):  # to Ray, "local" means a new cluster
+    address = os.environ.get("RAY_ADDRESS", "").removesuffix("local")  # to Ray, "local" means a new cluster
+    devices, node = _devices(device)
+    if address:
         yield _on_cluster(config, device, address)
-        return
-    loads, count = _python(f"import torch; print({_COUNT_DEVICES[device]})") if device != "cpu" else (True, "0")
+    else:
+        yield devices
+        yield _fit(config, device, [node], "this machine")
+    if served:
+        yield from (doctor_ingress.of_cluster if address else doctor_ingress.of_this_machine)(served, device)
+    if served:  # last, since it takes longest
+        is_local = not address or address.startswith(f"{HOST}:")  # as the cluster of `epd serve` is
+        yield from by_vllm(served, device, has_device=devices.level == OK, is_local=is_local)
+
+
+def _devices(device: Device) -> tuple[Finding, dict[str, float]]:
+    """Returns what this machine has, in words and as Ray's resources."""
+    loads, count = python(f"import torch; print({_COUNT_DEVICES[device]})") if device != "cpu" else (True, "0")
     node: dict[str, float] = {"CPU": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().available}
     if device == "cpu" or (loads and int(count)):
         node.setdefault(placement.RESOURCE[device], int(count))
-        yield Finding(_OK, "devices", f"{device}: {placement.describe(node)} free")
-    else:
-        remedy = "install the driver and give the container its devices, or use the `cpu` extra with `device: cpu`"
-        yield Finding(_PROBLEM, "devices", f"torch finds no {device} device" + ("" if loads else f" ({count})"), remedy)
-    yield _fit(config, device, [node], "this machine")
+        return Finding(OK, "devices", f"{device}: {placement.describe(node)} free"), node
+    remedy = "install the driver and give the container its devices, or use the `cpu` extra with `device: cpu`"
+    return Finding(
+        PROBLEM, "devices", f"torch finds no {device} device" + ("" if loads else f" ({count})"), remedy
+    ), node
 
 
-def _python(code: str) -> tuple[bool, str]:
-    """Runs `code` in another process, since importing from a broken install may crash.
-
-    Returns whether it succeeded, and the last line of its stdout if so, or else of its stderr.
-    """
+def _file(path: Path) -> Generator[Finding, None, file.ServeFile | None]:
+    """Yields the file's mistakes, and returns the rest of it."""
     try:
-        ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60, check=False)
-    except subprocess.TimeoutExpired:
-        return False, "no answer in 60 s"
-    said = ran.stderr if ran.returncode else ran.stdout
-    return not ran.returncode, said.strip().rpartition("\n")[2]
+        served, mistakes, doubts = file.examine(path)
+    except DeploymentError as error:
+        served, mistakes, doubts = None, [one_line(str(error))], []
+    found = [Finding(PROBLEM, "config", mistake) for mistake in mistakes]
+    if served is None:
+        found.append(
+            Finding(WARNING, "not checked", "the model and vLLM's arguments; the rest is for a default config")
+        )
+    else:
+        found += by_serve(served, mistakes)
+        found = [*(found or [Finding(OK, "config", f"{path} serves {served.config.model}")]), *_address(served)]
+    yield from found
+    yield from (Finding(WARNING, "config", doubt) for doubt in doubts)
+    return served
 
 
 def _versions() -> Iterator[Finding]:
     if (ray := metadata.version("ray")).startswith(f"{_RAY}."):
-        yield Finding(_OK, "Ray", ray)
+        yield Finding(OK, "Ray", ray)
     else:
-        yield Finding(_PROBLEM, "Ray", f"{ray} is not supported", f"pip install 'ray[serve]=={_RAY}.*'")
+        yield Finding(PROBLEM, "Ray", f"{ray} is not supported", f"pip install 'ray[serve]=={_RAY}.*'")
     try:
-        yield Finding(_OK, "vLLM", installed_vllm().version)
+        yield Finding(OK, "vLLM", installed_vllm().version)
     except DeploymentError as error:
-        yield Finding(_PROBLEM, "vLLM", *str(error).split(": ", 1))
+        yield Finding(PROBLEM, "vLLM", *str(error).split(": ", 1))
 
 
 def _torchvision() -> Finding:
-    loads, said = _python("import torch, torchvision as v; print(f'{torch.__version__}, torchvision {v.__version__}')")
+    loads, said = python("import torch, torchvision as v; print(f'{torch.__version__}, torchvision {v.__version__}')")
     if loads:
-        return Finding(_OK, "torch", said)
+        return Finding(OK, "torch", said)
     remedy = (
         "install both from one source, as `make install` does; PyPI's torchvision does not load beside a +cpu torch"
     )
-    return Finding(_PROBLEM, "torch", f"torch and torchvision do not load ({said})", remedy)
+    return Finding(PROBLEM, "torch", f"torch and torchvision do not load ({said})", remedy)
 
 
 def _mooncake(config: Config) -> Finding:
-    loads, said = _python("from ray_epd.connectors.transports.mooncake import load_engine; load_engine()")
+    loads, said = python("from ray_epd.connectors.transports.mooncake import load_engine; load_engine()")
     if loads:
-        return Finding(_OK, "Mooncake", "loads, and so do the libraries that it needs")
+        return Finding(OK, "Mooncake", "loads, and so do the libraries that it needs")
     remedy = "install the mooncake-transfer-engine build of your device, which each of ray-epd's extras brings"
     if any(library in said for library in SYSTEM_LIBRARIES):
         packages = " ".join(SYSTEM_LIBRARIES.values())
         remedy = f"sudo apt-get install {packages}, or sudo dnf install libibverbs libcurl numactl-libs"
     elif "libcuda.so" in said:
         remedy = "install NVIDIA's driver, and give the container its GPUs"
-    level = _PROBLEM if config.transfer.backend == "mooncake" else _WARNING
+    level = PROBLEM if config.transfer.backend == "mooncake" else WARNING
     return Finding(level, "Mooncake", said.rpartition("TransferError: ")[2].partition(" (on Debian")[0], remedy)
 
 
@@ -138,19 +144,19 @@ def _rdma(config: Config, device: Device) -> Iterator[Finding]:
     if transfer.backend not in ("auto", "mooncake") or transfer.protocol not in ("auto", "rdma"):
         return
     if (failure := rdma.trial("127.0.0.1", device)) is None:
-        yield Finding(_OK, "RDMA", f"registers {device} memory")
+        yield Finding(OK, "RDMA", f"registers {device} memory")
         if limit := rdma.memory_limit():
-            yield Finding(_WARNING, "RDMA", "a whole cache or pool may be too much to register", limit)
+            yield Finding(WARNING, "RDMA", "a whole cache or pool may be too much to register", limit)
     elif transfer.protocol == "rdma":
-        yield Finding(_PROBLEM, "RDMA", failure, "mend RDMA, or remove `transfer.protocol`")
+        yield Finding(PROBLEM, "RDMA", failure, "mend RDMA, or remove `transfer.protocol`")
     else:
         choice = choose(transfer, device, {"this machine": Obstacles(to_rdma=failure)})
         by_tcp = choice.backend == "mooncake"
         seen = f"KV will move {'over TCP' if by_tcp else 'by p2p'}, because {failure}"
         if by_tcp and device == "cuda":
-            yield Finding(_WARNING, "RDMA", seen, "TCP is slow from a GPU; set `transfer.backend: p2p`")
+            yield Finding(WARNING, "RDMA", seen, "TCP is slow from a GPU; set `transfer.backend: p2p`")
         else:
-            yield Finding(_WARNING if rdma.has_port() else _OK, "RDMA", seen)
+            yield Finding(WARNING if rdma.has_port() else OK, "RDMA", seen)
 
 
 def _cuda_kernels() -> Iterator[Finding]:
@@ -159,12 +165,12 @@ def _cuda_kernels() -> Iterator[Finding]:
     With neither, vLLM runs without FlashInfer. With only the tools, it starts minutes later.
     """
     if not (_installed("flashinfer-cubin") and _installed("flashinfer-jit-cache")):
-        yield Finding(_WARNING, "kernels", "FlashInfer's compiled kernels are missing", "vllm download-kernels")
+        yield Finding(WARNING, "kernels", "FlashInfer's compiled kernels are missing", "vllm download-kernels")
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
     missing = [tool for tool in ("nvcc", "ninja") if not (shutil.which(tool) or shutil.which(f"{home}/bin/{tool}"))]
     if missing:
         remedy = "install the CUDA 13 toolkit and set CUDA_HOME; activate the virtual environment, which has ninja"
-        yield Finding(_WARNING, "kernels", f"without {' and '.join(missing)}, vLLM cannot compile any more", remedy)
+        yield Finding(WARNING, "kernels", f"without {' and '.join(missing)}, vLLM cannot compile any more", remedy)
 
 
 def _installed(distribution: str) -> bool:
@@ -174,26 +180,26 @@ def _installed(distribution: str) -> bool:
 def _shared_memory() -> Finding:
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
     if free >= _SHARED_MEMORY:
-        return Finding(_OK, "shared memory", f"{free >> 20:,} MiB free in /dev/shm")
+        return Finding(OK, "shared memory", f"{free >> 20:,} MiB free in /dev/shm")
     remedy = "docker run --shm-size=8g; on Kubernetes, mount an emptyDir with `medium: Memory` there"
-    return Finding(_PROBLEM, "shared memory", f"/dev/shm has only {free >> 20} MiB free, of the 1,024 needed", remedy)
+    return Finding(PROBLEM, "shared memory", f"/dev/shm has only {free >> 20} MiB free, of the 1,024 needed", remedy)
 
 
 def _address(served: file.ServeFile) -> Iterator[Finding]:
     if not is_loopback(served.host) and not served.config.api_keys():
         remedy = "set VLLM_API_KEY, or `http_options.host: 127.0.0.1`"
-        yield Finding(_WARNING, "address", "`serve run` would let anyone on the network use the model", remedy)
+        yield Finding(WARNING, "address", "`serve run` would let anyone on the network use the model", remedy)
     if free_port(served.port) != served.port:
         remedy = "stop what listens there, or change `http_options.port`"
-        yield Finding(_WARNING, "address", f"port {served.port} is in use", remedy)
+        yield Finding(WARNING, "address", f"port {served.port} is in use", remedy)
 
 
 def _on_cluster(config: Config, device: Device, address: str) -> Finding:
-    reached, said = _python(_LIST_NODES)
+    reached, said = python(_LIST_NODES)
     if reached:
         return _fit(config, device, json.loads(said), f"the cluster at {address}")
     remedy = "start it, or unset RAY_ADDRESS to check this machine; for `epd serve`, export all that it has printed"
-    return Finding(_PROBLEM, "cluster", f"{address} cannot be reached ({said})", remedy)
+    return Finding(PROBLEM, "cluster", f"{address} cannot be reached ({said})", remedy)
 
 
 def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where: str) -> Finding:
@@ -201,7 +207,7 @@ def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where
     try:
         workers = [placement.place(config, role, device) for role in ROLES for _ in range(config.role(role).replicas)]
     except DeploymentError as error:
-        return Finding(_PROBLEM, "fit", str(error), "remove that key")
+        return Finding(PROBLEM, "fit", str(error), "remove that key")
     if lack := placement.shortage(workers, nodes):
-        return Finding(_PROBLEM, "fit", f"on {where}, {lack}", "add nodes, or lower `replicas` or the parallel sizes")
-    return Finding(_OK, "fit", f"Ray can place {len(workers)} workers on {where}")
+        return Finding(PROBLEM, "fit", f"on {where}, {lack}", "add nodes, or lower `replicas` or the parallel sizes")
+    return Finding(OK, "fit", f"Ray can place {len(workers)} workers on {where}")

@@ -27,10 +27,14 @@ def messages(prompt: Prompt, images: Images) -> list[Mapping[str, Any]]:
     return turns
 
 
+def is_url(text: str) -> bool:
+    return text[:8].lower().startswith(("http://", "https://", "data:", "file://"))
+
+
 def _url(image: Picture) -> str:
     """Returns a URL as it is, and a file, bytes or a PIL image as a data URL."""
     kind = None
-    if isinstance(image, str) and image.lower().startswith(("http://", "https://", "data:", "file://")):
+    if isinstance(image, str) and is_url(image):
         return image
     if isinstance(image, Image.Image):
         upright, encoded = ImageOps.exif_transpose(image), io.BytesIO()

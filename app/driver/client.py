@@ -4,26 +4,53 @@ import asyncio
 import json
 import os
 import time
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
-from contextlib import aclosing
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+)
+from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
 from operator import length_hint
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote
 
 from anyio.from_thread import start_blocking_portal
 from tqdm.auto import tqdm
 
 from ray_epd.app.driver.chat_messages import Images, Prompt, messages
-from ray_epd.app.driver.connection import DEFAULT_URL, Channel, RequestError, over_handle, over_http, run_blocking
+from ray_epd.app.driver.completions import Completions
+from ray_epd.app.driver.connection import (
+    DEFAULT_URL,
+    Channel,
+    RequestError,
+    base_url,
+    closed_at_exit,
+    kept_alive,
+    over_handle,
+    over_http,
+    refusal,
+    run_blocking,
+)
+from ray_epd.app.driver.flow import LOW_PRIORITY, PATIENCE_S, Flow, ServerAwayError
 from ray_epd.configs.errors import DeploymentError
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
 
-_CHAT = "/v1/chat/completions"
+CHAT = "/v1/chat/completions"
+
+_Question = Prompt | Mapping[str, Any]  # a prompt, or the arguments of `chat`
+_Item = TypeVar("_Item")
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -42,12 +69,12 @@ class Answer:
 def connect(target: "str | DeploymentHandle[Any]" = DEFAULT_URL, *, api_key: str | None = None) -> "Client":
     """Returns a client for the application at a URL, or behind a Serve handle. Sends nothing yet.
 
-    The key defaults to VLLM_API_KEY. A handle needs none.
+    The key defaults to VLLM_API_KEY, or else EPD_READ_KEY. A handle needs none.
     """
     if not isinstance(target, str):
         return Client(None, over_handle(target))
-    url = (target if "://" in target else f"http://{target}").rstrip("/").removesuffix("/v1")
-    return Client(url, over_http(url, api_key or os.environ.get("VLLM_API_KEY")))
+    url = base_url(target)
+    return Client(url, over_http(url, api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("EPD_READ_KEY")))
 
 
 class Client:
@@ -67,18 +94,22 @@ class Client:
     async def achat(self, prompt: Prompt, images: Images = (), **options: Any) -> Answer:
         if options.get("stream"):
             raise TypeError("for a stream, call `stream` or `astream`")
-        return _answer(await self._json("POST", _CHAT, await _body(prompt, images, options)))
+        return _answer(await self._json("POST", CHAT, await _body(prompt, images, options)))
 
     def stream(self, prompt: Prompt, images: Images = (), **options: Any) -> Iterator[Answer]:
         """Yields the answer in pieces as they are generated. Leaving the loop early stops the request."""
         pieces = self.astream(prompt, images, **options)
-        with start_blocking_portal() as portal:
-            while piece := portal.call(anext, pieces, None):
-                yield piece
+
+        def blocking() -> Generator[Answer]:
+            with start_blocking_portal() as portal:
+                while piece := portal.call(anext, pieces, None):
+                    yield piece
+
+        return closed_at_exit(blocking())
 
     async def astream(self, prompt: Prompt, images: Images = (), **options: Any) -> AsyncGenerator[Answer]:
         body, unread = await _body(prompt, images, options | {"stream": True}), b""
-        async with aclosing(self._parts("POST", _CHAT, body)) as parts:
+        async with aclosing(self._parts("POST", CHAT, body)) as parts:
             async for part in parts:
                 *lines, unread = (unread + part).split(b"\n")
                 for line in lines:
@@ -90,7 +121,7 @@ class Client:
 
     def map(
         self,
-        requests: Iterable[Prompt | Mapping[str, Any]],
+        requests: Iterable[_Question],
         *,
         concurrency: int = 16,
         progress: bool = True,
@@ -102,24 +133,37 @@ class Client:
         """
         if concurrency < 1 or isinstance(requests, str):
             raise ValueError("`map` takes several requests, and a `concurrency` of at least 1")
-        results: dict[int, Answer | Exception] = {}
-        total, numbered = length_hint(requests) or None, enumerate(requests)
-
-        async def work() -> None:
-            for index, request in numbered:  # all tasks share this iterator, so each request is taken once
-                try:
-                    arguments = request if isinstance(request, Mapping) else {"prompt": request}
-                    results[index] = await self.achat(**{**options, **arguments})
-                except Exception as error:
-                    results[index] = error
-                bar.update()
-
-        with tqdm(total=total, unit="request", disable=not progress) as bar:
-            run_blocking(lambda: asyncio.gather(*(work() for _ in range(concurrency))))
+        completions = self.as_completed(requests, concurrency=concurrency, patience=0, **{"priority": None, **options})
+        with closing(completions):
+            results = dict(tqdm(completions, total=length_hint(requests) or None, unit="request", disable=not progress))
         return [results[index] for index in range(len(results))]
 
+    def as_completed(
+        self,
+        requests: Iterable[_Question] | AsyncIterable[_Question],
+        *,
+        concurrency: int | None = None,
+        patience: float = PATIENCE_S,
+        priority: int | None = LOW_PRIORITY,
+        **options: Any,
+    ) -> Completions[_Question, Answer]:
+        """Runs any number of requests as `map` takes them. Use `for` or `async for` on the result.
+
+        That gives each request's index with its answer, or what it raised, as it finishes. Without a `concurrency`, it
+        finds one that keeps the fleet busy. It waits out 429s, and for `patience` seconds a server that is away; with 0
+        it sends nothing twice.
+        """
+        if isinstance(requests, str):
+            raise ValueError("`as_completed` takes several requests")
+        options = options if priority is None else {"priority": priority, **options}
+
+        def ask(client: Client, request: _Question) -> Awaitable[Answer]:
+            return client.achat(**{**options, **(request if isinstance(request, Mapping) else {"prompt": request})})
+
+        return many(self, requests, ask, Flow(concurrency, patience))
+
     def status(self) -> dict[str, Any]:
-        """Returns /epd/status: the workers, the connectors and the bottleneck."""
+        """Returns /epd/status: the state, the workers, the connectors, the bottleneck and recent events."""
         return run_blocking(partial(self._json, "GET", "/epd/status"))
 
     def trace(self, answer: Answer | str) -> dict[str, Any]:
@@ -154,8 +198,38 @@ class Client:
         async with aclosing(self._channel(method, path, b"" if body is None else json.dumps(body).encode())) as parts:
             async for status, part in parts:
                 if status >= HTTPStatus.MULTIPLE_CHOICES:
-                    raise _refusal(status, part + b"".join([rest async for _, rest in parts]))
+                    raise refusal(status, part + b"".join([rest async for _, rest in parts]))
                 yield part
+
+
+def many(
+    client: Client,
+    items: Iterable[_Item] | AsyncIterable[_Item],
+    job: Callable[[Client, _Item], Awaitable[_Value]],
+    flow: Flow,
+) -> Completions[_Item, _Value]:
+    """Runs `job` for each item, with a client that keeps its connections and waits out what `flow` does."""
+
+    @asynccontextmanager
+    async def workshop() -> AsyncIterator[Callable[[_Item], Awaitable[_Value]]]:
+        async with kept_alive(client._channel) as channel:
+            yield partial(job, Client(client.url, flow.persistent(channel)))
+
+    return Completions(items, workshop, flow)
+
+
+def ends_a_job(error: Exception) -> bool:
+    """Whether every other request would fail in the same way."""
+    refuses_the_key = isinstance(error, RequestError) and error.status in (
+        HTTPStatus.UNAUTHORIZED,
+        HTTPStatus.FORBIDDEN,
+    )
+    return refuses_the_key or isinstance(error, ServerAwayError)
+
+
+async def post(client: Client, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
+    """For `epd batch`, whose bodies are ready."""
+    return await client._json("POST", path, body)
 
 
 def verification(client: Client) -> dict[str, Any]:
@@ -169,7 +243,11 @@ def verification(client: Client) -> dict[str, Any]:
 
 
 async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> dict[str, Any]:
-    return {"messages": await asyncio.to_thread(messages, prompt, images), **options}
+    has_none = isinstance(images, tuple | list) and not images
+    return {
+        "messages": messages(prompt, ()) if has_none else await asyncio.to_thread(messages, prompt, images),
+        **options,
+    }
 
 
 def _answer(response: dict[str, Any]) -> Answer:
@@ -178,15 +256,6 @@ def _answer(response: dict[str, Any]) -> Answer:
     choice: dict[str, Any] = next(iter(response["choices"]), {})
     text = (choice.get("message") or choice.get("delta") or {}).get("content") or ""
     return Answer(text, response["id"], choice.get("finish_reason"), response)
-
-
-def _refusal(status: int, body: bytes) -> RequestError:
-    if status == HTTPStatus.UNAUTHORIZED:
-        return RequestError(status, "the API key is missing or wrong: set VLLM_API_KEY")
-    try:
-        return RequestError(status, json.loads(body)["error"]["message"])
-    except (ValueError, TypeError, KeyError):
-        return RequestError(status, f"HTTP {status}: {body[:200].decode(errors='replace')}")
 
 
 def _settled(status: Mapping[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """Deploys a Serve config on a local cluster and waits until it serves, for `epd serve` and `launch`."""
 
-import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -8,7 +7,8 @@ from typing import Any, TextIO
 
 from ray_epd.app.driver.connection import RequestError, fetch
 from ray_epd.app.driver.local_cluster import HOST, LocalCluster
-from ray_epd.configs.errors import DeploymentError
+from ray_epd.app.driver.narrator import Narrator
+from ray_epd.configs.errors import DeploymentError, our_error
 from ray_epd.configs.file import IMPORT_PATH
 
 QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any key among them
@@ -26,40 +26,27 @@ def progress(out: TextIO) -> Callable[[str], None]:
     return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=out, flush=True)
 
 
-def deploy(
-    cluster: LocalCluster, config: Mapping[str, Any], url: str, show: Callable[[str], None], key: str | None = None
-) -> None:
-    """Returns when `url` is healthy, showing each worker's progress. Raises DeploymentError if it never will be."""
+def deploy(cluster: LocalCluster, config: Mapping[str, Any], url: str, narrator: Narrator) -> None:
+    """Returns when `url` is healthy, showing events and steps meanwhile. Raises DeploymentError if it never will be."""
     try:
         cluster.deploy(config)
     except RequestError as error:
         if error.status is None:  # the dashboard gave no answer, which says nothing about the config
             raise
         raise DeploymentError(f"Ray Serve refuses the config: {error}") from None
-    shown = None
     while True:
         applications = cluster.applications().values()
         for application in applications:
             if application["status"] == "DEPLOY_FAILED":
                 raise DeploymentError(f"{failure(application)}\nThe logs are in {cluster.logs}")
-        with suppress(RequestError):  # the proxy does not listen yet, or is not healthy yet
+        narrator.poll()
+        with suppress(RequestError):  # the proxy is not healthy yet
             if all(application["status"] == "RUNNING" for application in applications):
                 fetch(f"{url}/health")
                 return
-            workers = fetch(f"{url}/epd/status", key=key, timeout=2)["workers"]
-            states = ", ".join(f"{w['id']} {w['state']}" for w in workers)
-            if workers and states != shown:
-                show(states)
-                shown = states
         time.sleep(0.5)
 
 
 def failure(application: Mapping[str, Any]) -> str:
     """Returns why an application failed, given its entry in `serve status`."""
     return our_error("\n".join([application["message"], *(d["message"] for d in application["deployments"].values())]))
-
-
-def our_error(report: str) -> str:
-    """Returns the last DeploymentError's message in a traceback from Serve, or else the whole traceback."""
-    ours = re.findall(r"DeploymentError: (.+(?:\n  \S.*)*)", report)
-    return str(ours[-1]) if ours else report.strip()

@@ -11,7 +11,8 @@ from ray_epd.app.driver import deploy
 from ray_epd.app.driver.client import Client, connect
 from ray_epd.app.driver.connection import over_handle
 from ray_epd.app.driver.local_cluster import HOST, LocalCluster
-from ray_epd.configs.errors import DeploymentError
+from ray_epd.app.driver.narrator import Narrator
+from ray_epd.configs.errors import DeploymentError, our_error
 from ray_epd.configs.schema import Config, parse
 
 
@@ -36,9 +37,16 @@ def _on_a_private_cluster(args: Mapping[str, Any], config: Config) -> Iterator[C
     with LocalCluster() as cluster:
         port = cluster.hold_port()
         url = f"http://{HOST}:{port}"
-        deploy.deploy(cluster, deploy.serve_config(args, port), url, show, key)
+        deploy.deploy(cluster, deploy.serve_config(args, port), url, narrator := Narrator(url, show, key))
         show(f"Ready. Status: {url}/epd/, dashboard: {cluster.dashboard}")
-        yield connect(url, api_key=key)
+        try:
+            yield connect(url, api_key=key)
+        except KeyboardInterrupt:
+            narrator.poll()
+            cluster.keep_logs = narrator.saw_failure
+            if cluster.keep_logs:
+                show(f"Something failed in this run, so its logs stay in {cluster.logs}")
+            raise
 
 
 @contextmanager
@@ -56,7 +64,7 @@ def _on_this_cluster(config: Config) -> Iterator[Client]:
         try:
             handle = serve.run(bind(config), name=name, route_prefix=f"/{name}")
         except RuntimeError as error:
-            raise DeploymentError(deploy.our_error(str(error))) from None
+            raise DeploymentError(our_error(str(error))) from None
         controller = _get_global_client()  # Serve has no public way to ask for its URL
         yield Client(f"{controller.root_url}/{name}" if controller else None, over_handle(handle))
     finally:

@@ -21,6 +21,7 @@ from typing import Any, Self
 import psutil
 
 from ray_epd.app.driver.connection import RequestError, fetch
+from ray_epd.configs import haproxy
 from ray_epd.configs.errors import DeploymentError
 
 HOST = "127.0.0.1"
@@ -46,6 +47,15 @@ _SLOWER_HOUSEKEEPING = {
     "RAY_task_events_report_interval_ms": "5000",
     "RAY_memory_monitor_refresh_ms": "1000",
 }
+# Serve would keep them in /tmp/haproxy-serve, for good.
+_HAPROXY_FILES = {
+    "CONFIG_FILE_LOC": "haproxy.cfg",
+    "SOCKET_PATH": "admin",
+    "EXPORTER_SOCKET_PATH": "exporter",
+    "METRICS_SOCKET_PATH": "metrics",
+    "SERVER_STATE_BASE": "",
+    "SERVER_STATE_FILE": "state",
+}
 
 
 def private_environment(home: Path) -> dict[str, str]:
@@ -62,6 +72,8 @@ def private_environment(home: Path) -> dict[str, str]:
         "TRITON_HOME": str(Path.home()),  # compiled kernels outlive the cluster
         "FLASHINFER_WORKSPACE_BASE": str(Path.home()),
         **_SLOWER_HOUSEKEEPING,
+        **haproxy.settings(),
+        **{f"RAY_SERVE_HAPROXY_{name}": str(home / "hap" / file) for name, file in _HAPROXY_FILES.items()},
         "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "ray_epd.app.serve_proxy.middleware",
         **os.environ,
         "HOME": str(home),
@@ -136,8 +148,8 @@ def free_port(preferred: int = 0) -> int:
 class LocalCluster:
     """A context manager that starts a one-node Ray cluster, and kills all its processes at the end.
 
-    The cluster's folder, with the logs, is kept only if the block ends with an error. Ray picks its ports by binding
-    them and we read them afterwards, so clusters that start at the same time cannot choose the same.
+    The cluster's folder, with the logs, is kept only if the block ends with an error or `keep_logs` is set. Ray picks
+    its ports by binding them and we read them afterwards, so clusters that start together cannot choose the same.
     """
 
     address: str  # known once it has started, as is the dashboard's URL
@@ -147,6 +159,7 @@ class LocalCluster:
         self.home = Path(tempfile.mkdtemp(prefix="epd-", dir="/tmp"))  # short, for Ray's socket paths
         self.environment = {**private_environment(self.home), **environment}
         self.logs = self.home / "ray" / "session_latest" / "logs"
+        self.keep_logs = False
         self._ports: set[int] = set()
         self._port_holders = ExitStack()
         self._ray_options = ray_options
@@ -177,7 +190,7 @@ class LocalCluster:
             kill_descendants(self.home)
             self.wait()
             self._port_holders.close()
-            if kind is None or not issubclass(kind, Exception):
+            if not self.keep_logs and (kind is None or not issubclass(kind, Exception)):
                 shutil.rmtree(self.home, ignore_errors=True)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
@@ -208,6 +221,10 @@ class LocalCluster:
         """Blocks until `ray start` exits, and returns its exit status, or None if it was never started."""
         return self._head.wait() if self._head else None
 
+    def exit_status(self) -> int | None:
+        """That of `ray start`, or None while it runs."""
+        return self._head.poll() if self._head else None
+
     def processes(self) -> list[psutil.Process]:
         return descendants(self.home)
 
@@ -217,18 +234,18 @@ class LocalCluster:
             self.hold_port(port)
         self._api("serve/applications/", serve_config, "PUT")
 
-    def applications(self) -> dict[str, Any]:
+    def applications(self, timeout: float = _START_TIMEOUT_S) -> dict[str, Any]:
         """What `serve status` shows."""
-        return dict(self._api("serve/applications/")["applications"])
+        return dict(self._api("serve/applications/", timeout=timeout)["applications"])
 
     def listing(self, kind: str) -> list[dict[str, Any]]:
         """What `ray list` shows."""
         return list(self._api(f"v0/{kind}?limit=10000&detail=1")["data"]["result"]["result"])
 
-    def _api(self, path: str, body: Any = None, method: str = "GET") -> Any:
+    def _api(self, path: str, body: Any = None, method: str = "GET", timeout: float = _START_TIMEOUT_S) -> Any:
         """Calls the REST API of Ray's dashboard."""
         key = self.environment["RAY_AUTH_TOKEN"]
-        return fetch(f"{self.dashboard}/api/{path}", body, method=method, key=key, timeout=_START_TIMEOUT_S)
+        return fetch(f"{self.dashboard}/api/{path}", body, method=method, key=key, timeout=timeout)
 
     def _learn_addresses(self) -> bool:
         """Sets `address` and `dashboard` from Ray's files. Returns False or raises OSError until both are there."""

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from typing import Any
 
+import msgspec
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -15,8 +16,9 @@ from starlette.routing import Route
 from ray_epd.app.admission import upload
 from ray_epd.app.admission.guard import error_response
 from ray_epd.app.admission.request_budget import RefusedError
-from ray_epd.app.observe import page, status
+from ray_epd.app.observe import page, profile, status
 from ray_epd.app.observe.metrics import Observer
+from ray_epd.app.observe.trace import OUTCOMES
 from ray_epd.app.routing.membership import Membership
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse_replicas
@@ -35,7 +37,7 @@ class Routes:
         membership: Membership,
         observer: Observer,
         verify: Callable[[], Awaitable[dict[str, Any]]],
-        upload_timeout_s: float,
+        upload_timeout_s: Callable[[], float],
     ) -> None:
         self._membership, self._observer, self._run_checks = membership, observer, verify
         self._upload_timeout_s = upload_timeout_s
@@ -44,8 +46,11 @@ class Routes:
         return [
             Route("/health", self._health),
             Route("/metrics", self._metrics),
+            Route("/epd", self._page),
             Route("/epd/", self._page),
             Route("/epd/status", self._status),
+            Route("/epd/profile", self._profile),
+            Route("/epd/traffic", self._traffic),
             Route("/epd/scale", self._scale, methods=["POST"]),
             Route("/epd/verify", self._verify, methods=["POST"]),
             Route("/epd/requests", self._requests),
@@ -53,10 +58,7 @@ class Routes:
         ]
 
     async def _health(self, _: Request) -> Response:
-        """Answers 200 if the fleet has started and some worker can generate; prefill too can run a whole request."""
-        membership = self._membership
-        serving = membership.members.started and (membership.ready("decode") or membership.ready("prefill"))
-        return Response(status_code=HTTPStatus.OK if serving else HTTPStatus.SERVICE_UNAVAILABLE)
+        return Response(status_code=HTTPStatus.OK if self._membership.can_serve else HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def _metrics(self, _: Request) -> Response:
         return Response(await self._observer.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
@@ -65,10 +67,25 @@ class Routes:
         return page.response(HTTPStatus.OK)
 
     async def _status(self, _: Request) -> Response:
-        return JSONResponse(await status.status(self._membership))
+        return JSONResponse(await status.status(self._membership, self._observer.traces, self._observer.load.cores))
 
-    async def _requests(self, _: Request) -> Response:
-        return JSONResponse(status.requests(await self._observer.traces.recent()))
+    async def _profile(self, _: Request) -> Response:
+        if found := await profile.measure(self._membership, self._observer.load):
+            return JSONResponse(msgspec.to_builtins(found))
+        return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "No decode worker is ready; see `epd status`.")
+
+    async def _traffic(self, _: Request) -> Response:
+        if isinstance(sent := await self._membership.ask_fleet(m.GetSent()), m.SentLately):
+            body = await asyncio.to_thread(lambda: msgspec.json.encode({"requests": profile.as_trace(sent.requests)}))
+            return Response(body, media_type="application/json")
+        return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The fleet does not answer; ask again in a moment.")
+
+    async def _requests(self, request: Request) -> Response:
+        text, outcome = request.query_params.get("q", ""), request.query_params.get("outcome", "")
+        if outcome and outcome not in OUTCOMES:
+            return error_response(HTTPStatus.BAD_REQUEST, f"`outcome` must be one of {', '.join(OUTCOMES)}.")
+        listing = await self._observer.traces.recent(text, outcome)
+        return JSONResponse(status.requests(listing.traces, listing.partial))
 
     async def _trace(self, request: Request) -> Response:
         if trace := await self._observer.traces.find(request.path_params["id"]):
@@ -81,7 +98,7 @@ class Routes:
             return refusal
         body = b""
         try:
-            async for chunk in upload.chunks(request, self._upload_timeout_s):
+            async for chunk in upload.chunks(request, self._upload_timeout_s()):
                 body += chunk
                 if len(body) > _SCALE_BODY_BYTES:
                     raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for three numbers.")
@@ -103,6 +120,8 @@ class Routes:
             return refusal
         if not self._membership.members.started:
             return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The workers are starting; see `epd status`.")
+        if self._membership.members.outdated:  # workers with different settings may well answer differently
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "An update is under way; see `epd status`.")
         return StreamingResponse(self._report(), media_type="application/json")
 
     async def _report(self) -> AsyncIterator[str]:

@@ -8,8 +8,8 @@ import gc
 import importlib
 import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, suppress
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -20,26 +20,28 @@ from ray.serve.context import _get_global_client
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ray_epd.actors.engine import handoff
-from ray_epd.actors.fleet import discovery
+from ray_epd.actors.fleet import owner
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
-from ray_epd.app.http import ascend_driver, latin_headers
+from ray_epd.app.admission.outcomes import Recorded
+from ray_epd.app.http import apply_route, ascend_driver, latin_headers, logs
 from ray_epd.app.http.admin_routes import Routes
 from ray_epd.app.http.auth import KeyGuard
 from ray_epd.app.http.cors import Cors
-from ray_epd.app.media.addresses import LOOPBACK, is_loopback
+from ray_epd.app.http.presence import Presence
+from ray_epd.app.http.route_names import NamedRoutes
+from ray_epd.app.media.addresses import LOOPBACK, Network, is_loopback
 from ray_epd.app.media.cache import MediaCache
 from ray_epd.app.observe.metrics import Observer
-from ray_epd.app.pipeline.dispatch import Dispatcher
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.verify.run import verify
 from ray_epd.app.vllm_api import inner_call
+from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Config
+from ray_epd.configs.schema import Config, LimitsConfig, TargetsConfig
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.rpc.wire import Caller, CallError
+from ray_epd.connectors.rpc.wire import Caller
 
 logger = logging.getLogger(__name__)
 
@@ -54,35 +56,50 @@ WITHOUT_A_DEVICE = {
 
 
 class Proxy:
-    async def __init__(self, config: Config, key: str | None, _fleet: object) -> None:  # type: ignore[misc]
-        """`key` is the VLLM_API_KEY of whoever built the application; one in this process's environment wins.
+    async def __init__(self, config: Config, keys: Mapping[str, str], environment: str, _fleet: object) -> None:  # type: ignore[misc]
+        """`keys` are those in the environment of whoever built the application; one in this process's own wins.
 
-        `_fleet` is not used. Binding that handle is what makes Serve deploy the fleet with the proxy.
+        `environment` is a digest of the application's `runtime_env`. `_fleet` is not used: binding that handle is what
+        makes Serve deploy the fleet with the proxy. Serve sends traffic, and retires an old replica, once this returns.
         """
         os.environ.update(WITHOUT_A_DEVICE)
-        if key and not os.environ.get("VLLM_API_KEY"):
-            os.environ["VLLM_API_KEY"] = key
-        self._config = config
-        self._membership = Membership()
+        os.environ.update({name: key for name, key in keys.items() if not os.environ.get(name)})
+        self._config, self._limits, self._api = config, config.limits, digests.api(config, environment)
+        self._membership = Membership(config)
         self._media_cache = MediaCache(self._membership, ray.util.get_node_ip_address())
         context = serve.get_replica_context()
         self._observer = Observer(self._membership, context.replica_id.unique_id)
-        routes = Routes(self._membership, self._observer, self._verify, config.limits.upload_timeout_s)
-        self._router = Router(routes.table(), default=self._forward)
+        routes = Routes(self._membership, self._observer, self._verify, lambda: self._limits.upload_timeout_s)
+        ours = [*routes.table(), logs.route(self._membership, config), apply_route.route(self._membership)]
+        self._router = Router(ours, default=Recorded(self._forward, self._observer))
         self._lifetime = AsyncExitStack()
         self._verifying = asyncio.Lock()
-        find_fleet = partial(discovery.find, context.app_name, config)
+        find_fleet = partial(owner.read_note, context.app_name, "address")
         self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
         self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics))
         await self._membership.changed()  # until the fleet has sent its first list of members
         self._require_key_if_fleet_has_one()
-        self._starting = asyncio.create_task(self._start())
-        self._reporting = asyncio.create_task(self._report_start())
-        if self._membership.members.started:  # other replicas can serve meanwhile, so take no traffic yet
-            await self._starting
+        self._on_loopback = is_loopback(await asyncio.to_thread(_http_host))
+        self._starting = asyncio.create_task(self._start(context.app_name))
+        self._has_died: Callable[[], bool] = bool
+        self._membership.own_problem = self._problem
+        identity = m.ProxyReport(
+            id=context.replica_id.unique_id,
+            version=digests.whole(config, environment),
+            api=self._api,
+            model=self._membership.model,
+        )
+        self._presence = Presence(self._membership, identity, self._starting)
+        await self._presence.admitted()
+
+    async def __del__(self) -> None:
+        """Serve awaits this once a replica that leaves has finished its requests."""
+        if hasattr(self, "_presence"):
+            await self._presence.leave()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return latin_headers.Restored(Cors(KeyGuard(self._router, self._config.api_keys()), self._config.api))
+        guarded = KeyGuard(self._router, self._config.api_keys(), os.environ.get("EPD_READ_KEY"))
+        return NamedRoutes(latin_headers.Restored(Cors(guarded, self._config.api)), self._router.routes)
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
         """Serves one request of `connect(handle)`, yielding the status with each part of the answer.
@@ -93,11 +110,23 @@ class Proxy:
             async for part in parts:
                 yield part
 
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Serve calls this for `app/proxy_scaling.py`."""
+        return {"cores": self._observer.load.cores}
+
     async def check_health(self) -> None:
         """Serve calls this, and replaces the replica if it keeps raising."""
         if self._following.done():
             self._following.result()  # raises what made this replica stop following the fleet
         self._require_key_if_fleet_has_one()
+        if self._membership.members.started and (problem := self._problem()):  # at the first start, the fleet raises it
+            raise DeploymentError(problem)
+
+    def _problem(self) -> str | None:
+        """Why this replica will never answer a request, if that is so."""
+        if self._starting.done() and not self._starting.cancelled() and (error := self._starting.exception()):
+            return str(error) if isinstance(error, DeploymentError) else repr(error)
+        return "the output loop of vLLM's API layer has died; see the proxy's log" if self._has_died() else None
 
     def _require_key_if_fleet_has_one(self) -> None:
         if self._membership.members.guarded and not self._config.api_keys():
@@ -113,14 +142,23 @@ class Proxy:
             while self._membership.view.may_use(message.worker):
                 await asyncio.sleep(0.1)
             return None
+        if isinstance(message, m.Sync):
+            while max((event.id for event in self._membership.members.events), default=0) < message.event:
+                await self._membership.changed()
+            return None
         return await self._observer.answer(message)
 
-    async def _start(self) -> ASGIApp:
+    async def _start(self, application: str) -> ASGIApp:
+        try:
+            return await self._build(application)
+        except Exception:
+            logger.exception("vLLM's API layer did not start")
+            raise
+
+    async def _build(self, application: str) -> ASGIApp:
         """Imports and starts vLLM's API layer, and returns it behind the admission guard."""
-        config, networks = self._config, list(self._config.limits.media_networks)
-        if is_loopback(await asyncio.to_thread(_http_host)):
-            networks += LOOPBACK  # only local clients can reach us, so media URLs may point at this machine
-        elif not config.api_keys():
+        config = self._config
+        if not self._on_loopback and not config.api_keys():
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
         gc.disable()  # the import's objects live for good, so collecting during it only costs time
         try:
@@ -130,46 +168,39 @@ class Proxy:
             gc.freeze()
             gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
             gc.enable()
-        pipeline = Pipeline(Dispatcher(self._membership, config.proxy.replicas), config.routing.split)
-        self._vllm_app = await front_end.start(
-            self._membership,
-            pipeline,
-            handoff.kind(config),
-            self._observer,
-            self._media_cache,
-            networks,
-            self._lifetime,
-        )
-        return Guard(self._vllm_app, config.limits)
+        pipeline, networks = Pipeline(self._membership, config.routing.split), list[Network]()
+        parts = self._membership, pipeline, self._observer, self._media_cache, networks
+        self._vllm_app, self._has_died = await front_end.start(application, config, self._api, *parts, self._lifetime)
+        guard = Guard(self._vllm_app, config.limits, tenants=len(set(config.api_keys())))
+
+        def follow_config(members: m.Members) -> None:
+            """Takes from the fleet what applies in place. Requests that are running keep the limits that they met."""
+            if live := members.live:
+                guard.limits = self._limits = LimitsConfig.model_validate_json(live.limits)
+                pipeline.split, pipeline.targets = live.split, TargetsConfig.model_validate_json(live.targets)
+            # If only local clients can reach us, media URLs may point at this machine.
+            networks[:] = [*guard.limits.media_networks, *(LOOPBACK if self._on_loopback else ())]
+
+        self._membership.subscribe(follow_config)
+        self._measuring = asyncio.create_task(self._observer.load.measure())
+        return guard
 
     async def _verify(self) -> dict[str, Any]:
         await asyncio.shield(self._starting)
         async with self._verifying:  # one run at a time: `limits` does not bound runs, and they would skew timings
-            return await verify(self._vllm_app, self._membership, self._config)
-
-    async def _report_start(self) -> None:
-        """Tells every starting fleet, a restarted one too, whether vLLM's API layer has started here.
-
-        The fleet waits for such a report, and shows a failure in `serve status`.
-        """
-        failure = None
-        try:
-            await self._starting
-        except Exception as error:
-            logger.exception("vLLM's API layer did not start")
-            failure = str(error) if isinstance(error, DeploymentError) else repr(error)
-        while True:
-            while not self._membership.members.started:
-                with suppress(CallError):
-                    await self._membership.tell_fleet(m.ProxyStarted(failure))
-                await asyncio.sleep(0.25)
-            await self._membership.changed()
+            live = self._membership.members.live  # an update may have changed the workers and kept this proxy
+            config = Config.model_validate_json(live.config) if live else self._config
+            return await verify(self._vllm_app, self._membership, config)
 
     async def _forward(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Passes a request that matches none of our routes to vLLM's API layer."""
         if not self._membership.members.started:
             starting = error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The workers are starting; see /epd/status.")
             return await starting(scope, receive, send)
+        if problem := self._problem():
+            return await error_response(HTTPStatus.SERVICE_UNAVAILABLE, f"This proxy is broken: {problem}")(
+                scope, receive, send
+            )
         del scope["router"]  # Starlette keeps the first router that it meets, and vLLM's app must find its own there
         app = self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
         return await app(scope, receive, send)

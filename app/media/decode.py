@@ -24,6 +24,7 @@ from ray_epd.app.media.memory import Cost, PictureCosts, sound_cost, video_cost
 
 Decode = Callable[[bytes], Any]
 
+_PICTURES_TAKEN = "JPEG, PNG, WebP, GIF, BMP and TIFF are taken; of several pages or frames, only the first is read"
 _SAMPLE_BYTES = 4  # sound is decoded to float32
 
 
@@ -144,7 +145,12 @@ def _picture_header(data: bytes) -> tuple[int, int, str | None]:
         with open_image(io.BytesIO(data)) as image:
             return image.width, image.height, image.format
     except OSError:
-        raise ValueError("it is not a picture in a known format") from None
+        seen = (
+            "a PDF, whose pages must be sent as pictures"
+            if data.startswith(b"%PDF")
+            else "not a picture in a known format"
+        )
+        raise ValueError(f"it is {seen}. {_PICTURES_TAKEN}") from None
 
 
 @contextmanager

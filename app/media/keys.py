@@ -22,8 +22,9 @@ _KEY_DIGITS = 40
 
 
 class MediaKeys:
-    def __init__(self, config: VllmConfig) -> None:
-        self._config = config
+    def __init__(self, config: VllmConfig, model: str = "") -> None:
+        """`model` is the digest of the model, so that a pool serves nothing that an earlier one has left in it."""
+        self._config, self._model = config, model
         # One thread, so that an item which several sequences share is hashed once. vLLM processes items on one too.
         self._thread = ThreadPoolExecutor(1, "media-keys")
         self._digests: dict[int, str] = {}  # by the id of an item, for as long as vLLM's cache or a request has it
@@ -31,12 +32,13 @@ class MediaKeys:
     async def keyed(self, request: EngineCoreRequest) -> list[Any]:
         """Returns copies of the request's media features, with our keys as identifiers. Each must have its data."""
         lora, tuned = self._config.lora_config, request.lora_request
-        tower = (tuned.lora_name, tuned.lora_path) if tuned and lora and lora.enable_tower_connector_lora else None
+        tower = tuned.lora_int_id if tuned and lora and lora.enable_tower_connector_lora else None
         features = []
         for feature in request.mm_features or ():
             digest = self._digests.get(id(feature.data))
             digest = digest or await asyncio.wrap_future(self._thread.submit(self._digest, feature.data))
-            parts = (digest, feature.modality, feature.mm_position.get_num_embeds(), tower, request.cache_salt)
+            embeddings = feature.mm_position.get_num_embeds()
+            parts = (self._model, digest, feature.modality, embeddings, tower, request.cache_salt)
             key = hashlib.sha256(ascii(parts).encode()).hexdigest()[:_KEY_DIGITS]
             features.append(replace(feature, identifier=key))
         return features

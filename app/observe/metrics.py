@@ -1,13 +1,15 @@
 """Counts one proxy replica's requests as Prometheus metrics, and gathers the whole application's for /metrics."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from types import SimpleNamespace
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric, generate_latest
 
 from ray_epd.actors import metrics
-from ray_epd.app.observe.trace import Stage, Trace
+from ray_epd.app.observe import targets
+from ray_epd.app.observe.proxy_load import ProxyLoad
+from ray_epd.app.observe.trace import OUTCOMES, QUEUEING_STAGES, Stage, Trace
 from ray_epd.app.observe.trace_store import Traces
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
@@ -15,13 +17,14 @@ from ray_epd.connectors.records import Family
 from ray_epd.connectors.rpc.wire import UnknownMessageError
 
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 10)
 
 
 class Observer:
     """Turns the requests of one proxy replica into stored traces and metrics."""
 
     def __init__(self, membership: Membership, replica: str) -> None:
-        self.traces = Traces(membership)
+        self.traces, self.load = Traces(membership), ProxyLoad(membership.traffic.handled)
         self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # set once vLLM's API layer has started
         self._membership, self._replica = membership, replica
         self._registry = registry = CollectorRegistry()
@@ -29,10 +32,22 @@ class Observer:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"epd:{name}", meaning, labels, registry=registry)
 
+        def histogram(name: str, meaning: str, *labels: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+            return Histogram(f"epd:{name}", meaning, labels, registry=registry, buckets=buckets)
+
         stage = ("stage", "role", "worker")
-        self._seconds = Histogram("epd:stage_seconds", "Time in a stage.", stage, registry=registry, buckets=_SECONDS)
+        self._seconds = histogram("stage_seconds", "Time in a stage.", *stage)
+        self._queued = histogram("stage_queued_seconds", "Time in a stage, waiting for the worker.", "stage", "role")
+        self._worked = histogram("stage_work_seconds", "Time in a stage, without that waiting.", "stage", "role")
         self._bytes = counter("moved_bytes", "Embeddings stored, prefixes loaded and KV transferred.", *stage)
         self._requests = counter("requests", "Requests, by how they were served.", "route")
+        self._outcomes = counter("request_outcomes", "Requests, by how they ended; also refused ones.", "outcome")
+        for outcome in OUTCOMES:
+            if outcome != "running":
+                self._outcomes.labels(outcome)  # a series that starts at zero shows its first increase
+        judged = counter("request_targets", "Requests, by whether they kept their latency targets.", "result")
+        self._judged = {True: judged.labels("within"), False: judged.labels("missed")}
+        self._ratio = histogram("first_token_ratio", "Real over predicted time to the first token.", buckets=_RATIOS)
         self._tokens = counter("prompt_tokens", "Prompt tokens, by where their KV came from.", "source")
         self._media = counter("media_items", "Media items, by where their embeddings came from.", "source")
         self._recomputes = counter("recomputes", "Work that was done again because something was lost.")
@@ -45,6 +60,7 @@ class Observer:
 
     def finish(self, trace: Trace) -> None:
         """Counts the request, and queues its trace for the fleet. Call once, when the request has ended."""
+        self._conclude(trace)
         self.traces.share(trace)
         self._requests.labels("failed" if trace.error else "split" if trace.route.prefill else "whole").inc()
         pooled = min(trace.pool_tokens, trace.cached_tokens)
@@ -54,13 +70,31 @@ class Observer:
         self._media.labels("encoded").inc(trace.media_encoded)
         self._media.labels("reused").inc(trace.media_reused)
         self._recomputes.inc(trace.recomputes)
+        if trace.within_targets is not None and trace.priority <= 0:
+            self._judged[trace.within_targets].inc()
+            self._membership.traffic.judged(within=trace.within_targets)
+        if trace.first_token_ms and trace.predicted_first_token_ms:
+            self._ratio.observe(trace.first_token_ms / trace.predicted_first_token_ms)
+
+    def turn_away(self, request_id: str, trace: Trace) -> None:
+        """Counts and stores a request that has ended before any sequence began. Call instead of `finish`."""
+        self._conclude(trace)
+        self.traces.add_unstarted(request_id, trace)
+
+    def _conclude(self, trace: Trace) -> None:
+        trace.conclude()
+        self._outcomes.labels(trace.outcome).inc()
 
     def _count_stage(self, stage: Stage) -> None:
         """Each stage is counted as it ends, since a long trace keeps only their sums."""
         role = next((worker.role for worker in self._membership.members.workers if worker.id == stage.worker), None)
         if role and stage.end_ms is not None:
             self._workers.add(stage.worker)
-            self._seconds.labels(stage.name, role, stage.worker).observe((stage.end_ms - stage.start_ms) / 1000)
+            seconds, queued = (stage.end_ms - stage.start_ms) / 1000, stage.queued_ms / 1000
+            self._seconds.labels(stage.name, role, stage.worker).observe(seconds)
+            if stage.name in QUEUEING_STAGES:
+                self._queued.labels(stage.name, role).observe(queued)
+                self._worked.labels(stage.name, role).observe(max(0.0, seconds - queued))
             if stage.bytes:
                 self._bytes.labels(stage.name, role, stage.worker).inc(stage.bytes)
 
@@ -70,7 +104,12 @@ class Observer:
             case m.GetTrace(ids=keys):
                 return self.traces.own(keys)
             case m.GetRecent():
-                return self.traces.own_recent()
+                return self.traces.own_recent(message)
+            case m.TakeTraffic():
+                membership = self._membership
+                return membership.traffic.take(membership.view.snapshot(), targets.configured(membership))
+            case m.GetSent():
+                return m.SentLately(list(self._membership.traffic.recent))
             case m.GetMetrics():
                 return m.Metrics(await self.own_metrics())
             case _:

@@ -1,4 +1,4 @@
-"""Serves the status page at /epd/. The page holds no data: its script fetches that from our routes."""
+"""Serves the status page at /epd/ and /epd. The page holds no data: its script fetches that from our routes."""
 
 import base64
 import hashlib

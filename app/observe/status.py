@@ -9,18 +9,20 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
-from ray_epd.actors.fleet import bottleneck
+from ray_epd.actors.fleet import bottleneck, stage_usage
+from ray_epd.app.observe import targets
 from ray_epd.app.observe.trace import Trace
+from ray_epd.app.observe.trace_store import Traces
 from ray_epd.app.routing.membership import Membership
-from ray_epd.configs.schema import ROLES, Role
+from ray_epd.app.routing.snapshot import WorkerState
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Usage
 
 
-async def status(membership: Membership) -> dict[str, Any]:
+async def status(membership: Membership, traces: Traces, proxy_cores: float = 0.0) -> dict[str, Any]:
     """Asks every worker and connector for its figures. One that does not answer shows as `unreachable`."""
-    members = membership.members
-    usage: dict[Role, list[Usage]] = {role: [] for role in ROLES}
+    members, gap = membership.members, targets.in_effect(membership).token_gap
+    loads: list[stage_usage.WorkerLoad] = []
 
     async def figures(address: m.Address | None, fallback: m.Message) -> dict[str, Any]:
         answer = await membership.peers.ask(address, m.GetStatus())
@@ -32,23 +34,72 @@ async def status(membership: Membership) -> dict[str, Any]:
         known |= await figures(w.address, m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0))
         if w.error:
             known["error"] = w.error
+        if w.step:
+            known |= {"step": w.step, "step_seconds": max(0, round(time.time() - w.since))}
+        known["outdated"] = w.id in members.outdated
         used: Any = known.pop("usage")
+        seen = membership.view.workers.get(w.id)
+        known["speeds"] = msgspec.to_builtins(seen.speeds) if seen else None
         if known["state"] == "ready":
-            usage[w.role].append(used)
+            loads.append(_load(w, used, seen or WorkerState(w), gap))
         return known | {name: round(getattr(used, name), 2) for name in ("busy", "queued", "streams")}
 
     async def connector(c: m.ConnectorInfo) -> dict[str, Any]:
         known = {"id": c.id, "state": "ready", "pid": c.pid, "node": c.node}
         return known | await figures(c.address, m.PoolStatus(bytes_used=0, bytes_total=0, leases=0))
 
-    workers, connectors = await asyncio.gather(
-        asyncio.gather(*map(worker, members.workers)), asyncio.gather(*map(connector, members.connectors))
+    workers, connectors, ended = await asyncio.gather(
+        asyncio.gather(*map(worker, members.workers)),
+        asyncio.gather(*map(connector, members.connectors)),
+        traces.ended(),
     )
-    slowest = msgspec.to_builtins(bottleneck.find(usage, members.wanted, members.relabels))
-    return {"workers": workers, "connectors": connectors, "replicas": members.wanted, "bottleneck": slowest}
+    usage = stage_usage.of(loads)
+    slowest = bottleneck.with_proxy(bottleneck.find(usage, members.wanted, members.relabels), proxy_cores)
+    silent = [found["id"] for found in (*workers, *connectors) if found["state"] == "unreachable"]
+    return _health(membership, silent) | {
+        "workers": workers,
+        "connectors": connectors,
+        "replicas": members.wanted,
+        "proxy_cores": round(proxy_cores, 2),
+        "bottleneck": msgspec.to_builtins(slowest),
+        "targets": targets.summary(membership, ended),
+        "history": msgspec.to_builtins(members.history),
+        "update": msgspec.to_builtins(members.update),
+        "events": msgspec.to_builtins(members.events),
+    }
 
 
-def requests(traces: Sequence[Trace]) -> dict[str, Any]:
+def _load(member: m.Member, usage: Usage, seen: WorkerState, gap: float) -> stage_usage.WorkerLoad:
+    """Joins what a worker has measured with what routing knows of its jobs."""
+    speeds = seen.speeds
+    return stage_usage.WorkerLoad(
+        role=member.role,
+        usage=usage,
+        devices=frozenset((member.node, device) for device in member.devices),
+        prompts=seen.tokens * speeds.token,
+        media=seen.embeddings * speeds.embedding,
+        cache_used=seen.cache_used,
+        has_slack=speeds.pace(gap, seen.jobs, seen.context) > speeds.step_seconds(seen.jobs, seen.context),
+    )
+
+
+def _health(membership: Membership, silent: Sequence[str]) -> dict[str, Any]:
+    """The fleet's last word on its state, made worse by whatever this proxy sees for itself."""
+    members, fleet = membership.members, membership.fleet
+    problems = [f"{', '.join(silent)} did not answer"] if silent and members.started else []
+    if members.started and (fleet is None or fleet.closed.is_set()):
+        problems.append("the fleet does not answer, so no worker is replaced for now")
+    if own := membership.own_problem():
+        problems.append(f"this proxy is broken: {own}")
+    generators = {worker.id for worker in (*membership.ready("prefill"), *membership.ready("decode"))}
+    serving = membership.can_serve and not generators <= set(silent)
+    state = members.state
+    if problems:
+        state = "degraded" if serving else "failed"
+    return {"state": state, "serving": serving, "error": "; ".join(filter(None, (members.error, *problems))) or None}
+
+
+def requests(traces: Sequence[Trace], partial: bool = False) -> dict[str, Any]:
     """Returns the traces with the percentiles of their latencies."""
     firsts = [trace.first_token_ms for trace in traces if trace.first_token_ms]
     ended = [(t, t.first_token_ms, t.end_ms) for t in traces if t.first_token_ms and t.end_ms]
@@ -57,10 +108,12 @@ def requests(traces: Sequence[Trace]) -> dict[str, Any]:
         tokens_after_first = trace.output_tokens / trace.sequences - 1  # in the mean sequence
         if tokens_after_first >= 1:
             gaps.append((end - first) / tokens_after_first)
-    latency = {"first_token_ms": firsts, "token_gap_ms": gaps, "total_ms": [end for *_, end in ended]}
+    totals = [end for trace, _, end in ended if trace.outcome in ("answered", "resumed")]  # the others were cut short
+    latency = {"first_token_ms": firsts, "token_gap_ms": gaps, "total_ms": totals}
     return {
         "now": time.time(),
         "requests": msgspec.to_builtins(traces),
+        "partial": partial,
         "latency": {name: _percentiles(values) for name, values in latency.items()},
     }
 

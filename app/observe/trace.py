@@ -5,11 +5,17 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import msgspec
 
 _STAGES_LISTED = 32  # later ones are summed up, in one entry for each name
 _SEVERAL_WORKERS = "several"
+QUEUEING_STAGES = ("encode", "prefill", "decode")  # each is a job; the others are copies within one
+
+Outcome = Literal["running", "answered", "resumed", "abandoned", "refused", "failed"]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 
 
 class Stage(msgspec.Struct):
@@ -21,6 +27,21 @@ class Stage(msgspec.Struct):
     end_ms: float | None = None
     bytes: int = 0
     count: int = 1  # how many stages this entry sums up
+    queued_ms: float = 0.0  # the part of it in which the job waited for the worker
+    waiting: bool = False  # its job is in the worker's queue now; `queued_ms` grows when that wait ends
+
+
+@dataclass
+class _UnderWay:
+    """What a trace knows of a stage until it ends."""
+
+    place: int  # of its entry in `stages`
+    queued_at: float | None = None  # while it waits
+
+
+class TargetsMs(msgspec.Struct):
+    first_token_ms: float
+    token_gap_ms: float
 
 
 class RouteTaken(msgspec.Struct):
@@ -56,16 +77,28 @@ class Trace(msgspec.Struct, dict=True):
     fetch_ms: tuple[float, float] | None = None
     prepared_ms: float | None = None
     first_token_ms: float | None = None
+    predicted_first_token_ms: float | None = None
+    longest_gap_ms: float | None = None
+    targets: TargetsMs | None = None
+    within_targets: bool | None = None
+    priority: int = 0  # above 0, it only fills idle time, and counts in no share within targets
     end_ms: float | None = None
     error: str | None = None
+    outcome: Outcome = "running"
+    status: int | None = None
+    failed_on: list[str] = []
 
     def __post_init__(self) -> None:
         self._clock = asyncio.get_running_loop().time
         self._arrival = self._clock()
         self._ended = 0
         self._unfinished: Counter[int] = Counter()  # stages under way, by their entry's place in `stages`
+        self._waiting: Counter[int] = Counter()  # those of them whose job is queued
+        self._under_way: dict[int, _UnderWay] = {}  # by the `id` of the stage
         self.key = ""  # the trace's key in `Traces`
         self.on_stage: Callable[[Stage], None] | None = None  # hears of every stage as it ends, listed or not
+        self.refused = False  # `error` is a refusal, and no failure of ours
+        self.abandoned = False  # the client left before the end of the answer, and before any error
         # For `epd verify`. These are not msgspec fields, so no route shows them.
         self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
         self.pool_offered = 0  # tokens of its prefix that the pinned pool had
@@ -76,6 +109,34 @@ class Trace(msgspec.Struct, dict=True):
         self._ended += 1
         self.end_ms = self.now_ms() if self._ended >= self.sequences else None
 
+    def refuse(self, reason: str) -> None:
+        """Notes that the request is refused. `reason` must not quote it."""
+        self.error, self.refused = reason, True
+
+    def conclude(self) -> None:
+        """Sets `outcome`. Call when the request has ended."""
+        if self.abandoned:
+            self.outcome = "abandoned"
+        elif self.error:
+            self.outcome = "refused" if self.refused else "failed"
+        else:
+            self.outcome = "resumed" if self.failed_on else "answered"
+        self.within_targets = self._judge()
+
+    def _judge(self) -> bool | None:
+        """Whether it kept both targets. None if it was refused, or its client left while all was still on time."""
+        if self.targets is None or self.outcome == "refused":
+            return None
+        waited = self.now_ms() if self.first_token_ms is None else self.first_token_ms
+        if waited > self.targets.first_token_ms or (self.longest_gap_ms or 0) > self.targets.token_gap_ms:
+            return False
+        return None if self.outcome == "abandoned" else self.outcome != "failed"
+
+    def mentions(self, text: str) -> bool:
+        """Whether `text` is part of the id, of the error, or of the id of a worker that the request has used."""
+        workers = [stage.worker for stage in self.stages]
+        return text in "\n".join([self.id, self.error or "", self.route.decode or "", *self.failed_on, *workers])
+
     @contextmanager
     def fetching(self) -> Iterator[None]:
         """Widens `fetch_ms` to cover the block, unless the block raises."""
@@ -85,22 +146,58 @@ class Trace(msgspec.Struct, dict=True):
 
     def now_ms(self) -> float:
         """Returns the time since the request arrived."""
-        return round((self._clock() - self._arrival) * 1000, 1)
+        return round(self.exact_ms(), 1)
+
+    def exact_ms(self) -> float:
+        """The same without rounding, which would cost a token more than reading the clock does."""
+        return (self._clock() - self._arrival) * 1000
 
     @contextmanager
     def stage(self, name: str, worker: str) -> Iterator[Stage]:
-        """Records the block as a stage, even if it raises. The caller may set `bytes` on what is yielded."""
+        """Records the block as a stage, even if it raises. The caller may set its `bytes`."""
         stage = Stage(name, worker, self.now_ms())
-        place = self._begin(stage)
+        state = self._under_way[id(stage)] = _UnderWay(self._begin(stage))
         try:
             yield stage
         finally:
+            if state.queued_at is not None:  # it was cut off in the queue, so no worker will say for how long
+                self.waited(stage, (self.now_ms() - state.queued_at) / 1000)
+            del self._under_way[id(stage)]
             stage.end_ms = self.now_ms()
-            self._end(stage, place)
+            self._end(stage, state.place)
+
+    def queued(self, stage: Stage) -> None:
+        """Notes that the job of a stage that is under way has begun to wait for its turn."""
+        state = self._under_way[id(stage)]
+        self._waiting[state.place] += state.queued_at is None
+        state.queued_at = self.now_ms()
+        self._show_waiting(state.place)
+
+    def waited(self, stage: Stage, seconds: float) -> None:
+        """Notes that a wait is over. Only what fits into the stage counts: decode's job may be older than its stage."""
+        state = self._under_way[id(stage)]
+        added = max(0.0, min(seconds * 1000, self.now_ms() - stage.start_ms - stage.queued_ms))
+        for record in (stage, self.stages[state.place]):
+            record.queued_ms = round(record.queued_ms + added, 1)
+        self._waiting[state.place] -= state.queued_at is not None
+        state.queued_at = None
+        self._show_waiting(state.place)
+
+    def longest_waits_ms(self) -> dict[str, float]:
+        """The longest wait of a job, for each name of a stage that queues. An entry of several counts by its mean."""
+        waits: dict[str, float] = {}
+        for entry in self.stages:
+            if entry.name in QUEUEING_STAGES:
+                waits[entry.name] = max(waits.get(entry.name, 0.0), entry.queued_ms / entry.count)
+        return waits
 
     def add_stage(self, stage: Stage) -> None:
         """Records a stage that has already ended."""
         self._end(stage, self._begin(stage))
+
+    def _show_waiting(self, place: int) -> None:
+        """An entry that sums up several stages is waiting only while none of them is being worked on."""
+        self.stages[place].waiting = 0 < self._waiting[place] == self._unfinished[place]
 
     def _begin(self, stage: Stage) -> int:
         """Adds the stage to `stages`, and returns the index of its entry.
@@ -116,12 +213,14 @@ class Trace(msgspec.Struct, dict=True):
         if entry.worker != stage.worker:
             entry.worker = _SEVERAL_WORKERS
         self._unfinished[place] += 1
+        self._show_waiting(place)
         return place
 
     def _end(self, stage: Stage, place: int) -> None:
         """Adds the stage's bytes to its entry. The entry ends with the last of the stages that it sums up."""
         self.stages[place].bytes += stage.bytes
         self._unfinished[place] -= 1
+        self._show_waiting(place)
         if not self._unfinished[place]:
             del self._unfinished[place]
             self.stages[place].end_ms = stage.end_ms

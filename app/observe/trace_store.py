@@ -1,4 +1,8 @@
-"""Keeps the traces of recent requests, and finds one by its response's id on any proxy replica."""
+"""Keeps the traces of recent requests, and finds them on any proxy replica, by a response's id or by a search.
+
+Requests that were *turned away* (refused, or ended before they had a sequence) cost their sender next to nothing. They
+have a store and a share of the list of their own, so that a flood of them pushes out no other trace.
+"""
 
 import asyncio
 import hashlib
@@ -6,6 +10,7 @@ import re
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -18,13 +23,23 @@ from ray_epd.connectors.rpc.wire import CallError
 
 _KEPT = 10_000  # traces, of a few KB at most each
 _LISTED = 200  # traces in /epd/requests
+_TURNED_AWAY_KEPT = 1000
+_TURNED_AWAY_LISTED = 50  # of those listed, unless it is a search
 _ID_SHOWN = 100  # characters
+_TEXT_SOUGHT = 64  # characters; fewer than are kept of an id, so that a search for a long one finds it
 _ERROR_SHOWN = 500  # characters
+_ENDED_WAIT_S = 0.5  # for the fleet, since the status must not hang on it
 _PUSH_PERIOD_S = 0.05
 _PUSHED_AT_ONCE = 500
 # On some routes, vLLM names an engine request by the response's id plus the prompt's number.
 _FIRST_PROMPT = ("-0", "_0")
 _BEAM = re.compile(r"-[0-9a-f]{16}-beam-\d+$")
+
+
+@dataclass(frozen=True)
+class Listing:
+    traces: list[Trace]  # the newest first
+    partial: bool = False  # the fleet is silent, so these are only one replica's
 
 
 def _without_beam(request_id: str) -> str:
@@ -37,6 +52,28 @@ def _key(request_id: str) -> str:
     return hashlib.sha256(request_id.encode(errors="replace")).hexdigest()
 
 
+def _key_of_header(request_id: str) -> str:
+    """The key of a request that has only its X-Request-Id, which must not pass for the id of another's response."""
+    return f"header-{_key(request_id)}"
+
+
+def _shown(request_id: str) -> str:
+    return request_id[:_ID_SHOWN].encode(errors="replace").decode()
+
+
+def _is_turned_away(trace: Trace) -> bool:
+    return trace.outcome == "refused" or not trace.sequences
+
+
+def _matching(traces: Iterable[Trace], query: m.GetRecent) -> Iterable[Trace]:
+    text, outcome = query.text, query.outcome
+    return (trace for trace in traces if outcome in ("", trace.outcome) and (not text or trace.mentions(text)))
+
+
+def _turned_away_listed(query: m.GetRecent) -> int:
+    return _LISTED if query.text or query.outcome else _TURNED_AWAY_LISTED
+
+
 def _is_nearer_to_the_response(engine_id: str, known: str) -> bool:
     """Whether a trace that is stored under the id `known` should move to `engine_id`.
 
@@ -46,11 +83,11 @@ def _is_nearer_to_the_response(engine_id: str, known: str) -> bool:
     return engine_id.endswith(_FIRST_PROMPT) or known.startswith(engine_id + "-")
 
 
-def _keep(store: OrderedDict[str, Trace], trace: Trace) -> None:
+def _keep(store: OrderedDict[str, Trace], trace: Trace, most: int = _KEPT) -> None:
     """Stores the trace as the newest, and drops the oldest if the store is full."""
     store[trace.key] = trace
     store.move_to_end(trace.key)
-    if len(store) > _KEPT:
+    if len(store) > most:
         store.popitem(last=False)
 
 
@@ -60,28 +97,43 @@ class Traces:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._recent: OrderedDict[str, Trace] = OrderedDict()
+        self._turned_away: OrderedDict[str, Trace] = OrderedDict()  # these do not go to the fleet
         self._unpushed: OrderedDict[str, Trace] = OrderedDict()
         self._push: asyncio.Task[None] | None = None
 
     def add(self, engine_id: str, trace: Trace, prompt_tokens: int) -> None:
         """Counts a starting sequence into the trace. The trace is stored once, however many sequences it has."""
+        if trace.outcome != "running":  # vLLM's handler may go on after its client has left
+            return
         engine_id = _without_beam(engine_id)
         if not trace.sequences:
             trace.prepared_ms = trace.now_ms()
         if not trace.sequences or _is_nearer_to_the_response(engine_id, trace.id):
-            if self._recent.get(trace.key) is trace:
-                del self._recent[trace.key]
-            trace.id, trace.key = engine_id[:_ID_SHOWN].encode(errors="replace").decode(), _key(engine_id)
+            self._forget(trace)
+            trace.id, trace.key = _shown(engine_id), _key(engine_id)
             _keep(self._recent, trace)
         trace.sequences, trace.end_ms = trace.sequences + 1, None
         trace.prompt_tokens += prompt_tokens
 
+    def add_unstarted(self, request_id: str, trace: Trace) -> None:
+        """Stores the trace of a request that has ended without a sequence, under its X-Request-Id."""
+        trace.id, trace.key, trace.end_ms = _shown(request_id), _key_of_header(request_id), trace.now_ms()
+        self.share(trace)
+
+    def _forget(self, trace: Trace) -> None:
+        if self._recent.get(trace.key) is trace:
+            del self._recent[trace.key]
+
     def share(self, trace: Trace) -> None:
-        """Queues the trace to be sent to the fleet. Call once, when the request has ended.
+        """Queues the trace to be sent to the fleet, unless it was turned away. Call once, when it has an outcome.
 
         Until the trace arrives, the fleet finds it by asking the proxies.
         """
         trace.error = trace.error and trace.error[:_ERROR_SHOWN]
+        if _is_turned_away(trace):
+            self._forget(trace)
+            _keep(self._turned_away, trace, _TURNED_AWAY_KEPT)
+            return
         _keep(self._unpushed, trace)
         if self._push is None or self._push.done():
             self._push = asyncio.create_task(self._push_all())
@@ -89,21 +141,39 @@ class Traces:
     async def find(self, response_id: str) -> dict[str, Any] | None:
         """Returns the trace for a response's id, from this replica or else through the fleet, or None."""
         keys = tuple(_key(_without_beam(response_id + suffix)) for suffix in ("", *_FIRST_PROMPT))
+        keys += (_key_of_header(response_id),)
         found = self.own(keys) or await self._membership.ask_fleet(m.GetTrace(keys))
         return msgspec.json.decode(found.data) | {"id": response_id} if isinstance(found, m.Blob) else None
 
-    async def recent(self) -> list[Trace]:
-        """Returns the latest traces, newest first: of all replicas, or only of this one if the fleet is silent."""
-        found = await self._membership.ask_fleet(m.GetRecent())
-        blobs = (found if isinstance(found, m.Recent) else self.own_recent()).traces
-        traces = [msgspec.json.decode(blob, type=Trace) for blob in blobs]
-        return sorted(traces, key=lambda trace: -trace.arrived_at)[:_LISTED]
+    async def recent(self, text: str = "", outcome: str = "") -> Listing:
+        """Returns the latest traces of all replicas. With `text` or `outcome`, it searches all that are kept."""
+        query = m.GetRecent(text[:_TEXT_SOUGHT], outcome)
+        found = await self._membership.ask_fleet(query)
+        blobs = (found if isinstance(found, m.Recent) else self.own_recent(query)).traces
+        decoded = (msgspec.json.decode(blob, type=Trace) for blob in blobs)
+        distinct = {(trace.id, trace.arrived_at): trace for trace in decoded}  # the fleet and a proxy may both have it
+        traces = sorted(_matching(distinct.values(), query), key=lambda trace: -trace.arrived_at)
+        surplus = {id(trace) for trace in islice(filter(_is_turned_away, traces), _turned_away_listed(query), None)}
+        listed = [trace for trace in traces if id(trace) not in surplus]
+        return Listing(listed[:_LISTED], partial=not isinstance(found, m.Recent))
+
+    async def ended(self) -> Listing:
+        """Returns the traces of the requests that have ended last on any replica, but for those turned away."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ENDED_WAIT_S):
+                if isinstance(found := await self._membership.ask_fleet(m.GetEnded(_LISTED)), m.Recent):
+                    return Listing([msgspec.json.decode(blob, type=Trace) for blob in found.traces])
+        ours = (trace for trace in reversed(self._recent.values()) if trace.outcome != "running")
+        return Listing(list(islice(ours, _LISTED)), partial=True)
 
     def own(self, keys: Iterable[str]) -> m.Blob | None:
-        return next((m.Blob(msgspec.json.encode(self._recent[key])) for key in keys if key in self._recent), None)
+        found = (store[key] for key in keys for store in (self._recent, self._turned_away) if key in store)
+        return next((m.Blob(msgspec.json.encode(trace)) for trace in found), None)
 
-    def own_recent(self) -> m.Recent:
-        return m.Recent([msgspec.json.encode(trace) for trace in islice(reversed(self._recent.values()), _LISTED)])
+    def own_recent(self, query: m.GetRecent) -> m.Recent:
+        started = islice(_matching(reversed(self._recent.values()), query), _LISTED)
+        turned_away = islice(_matching(reversed(self._turned_away.values()), query), _turned_away_listed(query))
+        return m.Recent([msgspec.json.encode(trace) for trace in (*started, *turned_away)])
 
     async def _push_all(self) -> None:
         """Sends the queued traces to the fleet in batches. A batch that fails is not sent again."""

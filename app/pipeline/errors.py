@@ -1,4 +1,4 @@
-"""The two ways in which the pipeline fails: one attempt, which is tried again, or the whole request."""
+"""The ways in which the pipeline fails: one attempt, which is tried again, or the whole request."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,10 @@ class WorkerError(Exception):
 
     def __init__(self, worker: m.Member, cause: CallError) -> None:
         self.worker, self.cause = worker, cause
+
+
+class PixelsNeededError(Exception):
+    """An attempt has left out the pixels of a cached prefix, and the cache has gone. No worker is at fault."""
 
 
 @contextmanager

@@ -24,9 +24,10 @@ class Failures:
         self._membership = membership
         self._strikes: list[m.Address | None] = []  # for each, the connector on the failed worker's node
         self._counted: list[str] = []  # the worker of each failure that counts
+        self._last_address: m.Address | None = None  # of the last of those
         self.workers: set[str] = set()  # all that failed, which later attempts avoid
         self.handoff_suspected = False  # a job has failed on a worker that lives, perhaps because of a transfer
-        self._wait_anew()
+        self.wait_anew()
 
     def add(self, failure: WorkerError, connectors: Iterable[m.ConnectorInfo], *, progressed: bool) -> bool:
         """Records a failed attempt, and returns whether the worker had begun the job.
@@ -39,7 +40,7 @@ class Failures:
         self.workers.add(worker.id)
         if isinstance(cause, UnreachableError):  # it was dead before the request came
             return False
-        self._wait_anew()
+        self.wait_anew()
         if crash and not crash.running:
             return False
         if progressed:
@@ -47,6 +48,7 @@ class Failures:
         elif not crash or crash.suspect is not None:
             self._strikes.append(next((c.address for c in connectors if c.node == worker.node), None))
         self._counted.append(worker.id)
+        self._last_address = worker.address
         self.handoff_suspected |= not isinstance(cause, LinkError)
         return True
 
@@ -59,10 +61,13 @@ class Failures:
         if len(self._strikes) == MAX_STRIKES - 1:
             await turn.acquire()
             held.callback(turn.release)
-            self._wait_anew()
+            self.wait_anew()
 
     async def give_up_if_hopeless(self) -> None:
         """Raises UnservableError if the request has had all its attempts."""
+        on_one_worker = len(self._strikes) == MAX_STRIKES and len(set(self._counted[-MAX_STRIKES:])) == 1
+        if on_one_worker and not await self._membership.answers(self._last_address):
+            del self._strikes[1:]  # all met the same hang, of which the fleet had not told us yet
         if len(self._strikes) == MAX_STRIKES:
             # If the connector has died too, the whole node has, and that is not the request's doing.
             self._strikes = [pool for pool in self._strikes if await self._membership.answers(pool)]
@@ -70,6 +75,6 @@ class Failures:
             workers = ", ".join(self._counted)
             raise UnservableError(f"The request was given up, because each worker that took it failed: {workers}.")
 
-    def _wait_anew(self) -> None:
+    def wait_anew(self) -> None:
         """Sets `deadline`, until which the next attempt may wait for a ready worker."""
         self.deadline = asyncio.get_running_loop().time() + WORKER_WAIT_S

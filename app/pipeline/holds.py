@@ -14,7 +14,7 @@ class Holds:
         until_end ----------------------------------------------------------------------------------+
 
     until_computed  the prompt's tokens, booked as load on the worker that computes them
-    until_loaded    the prefill job, and with it the KV pages; its booking; its room in the `Dispatcher`'s window
+    until_loaded    the prefill job, and with it the KV pages; the room that decode will need for them
     until_output    a turn, if the attempt must run alone: as a suspect's trial, or as a request's last try
     until_end       the decode job and its booking, and the leases on embeddings, which a preempted job needs again
 

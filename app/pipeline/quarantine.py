@@ -87,7 +87,8 @@ class Case:
             raise SuspectedError
         content = self._content
         if job.stage == "encoder":
-            fingerprint = next((key for key in job.publish.values() if key in content.items), content.prompt)
+            items = (self._request.media[key].whole for key in job.publish.values())  # a picture answers for its tiles
+            fingerprint = next((key for key in items if key in content.items), content.prompt)
         elif self.screening or (job.stage == "prefill" and not self._request.sent):
             fingerprint = content.prompt
         else:

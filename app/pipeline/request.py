@@ -17,7 +17,10 @@ class Request(Protocol):
 
     @property
     def media(self) -> Mapping[str, Item]:
-        """By key, the items that may travel as embeddings, each at the last place where it occurs."""
+        """By key, the items that may travel as embeddings, each at the last place where it occurs.
+
+        A picture may have been cut into several; see `app/media/tiles.py`.
+        """
 
     @property
     def demand(self) -> Demand:
@@ -36,6 +39,12 @@ class Request(Protocol):
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
         """An engine request for that one item, which the engine will know by `name`."""
+
+    def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
+        """Like `for_prefill`, for the prompt's first tokens only. `length` must not end inside an item."""
+
+    def computed_early(self, tokens: range) -> None:
+        """Notes that a head has put these tokens into a cache, so that `usage` does not count them as cached."""
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """An engine request that computes the prompt. Only the items whose keys are in `pixels` carry their data."""

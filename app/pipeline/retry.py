@@ -9,15 +9,18 @@ from dataclasses import replace
 
 from ray_epd.app.observe.trace import Trace
 from ray_epd.app.pipeline.attempt import Attempt, find_route
-from ray_epd.app.pipeline.dispatch import Dispatcher
-from ray_epd.app.pipeline.errors import UnservableError, WorkerError
+from ray_epd.app.pipeline.deadline import Deadline, Origin
+from ray_epd.app.pipeline.errors import PixelsNeededError, UnservableError, WorkerError
 from ray_epd.app.pipeline.failures import Failures
+from ray_epd.app.pipeline.fillers import Fillers
 from ray_epd.app.pipeline.holds import Holds
 from ray_epd.app.pipeline.quarantine import Case, Content, SuspectedError
 from ray_epd.app.pipeline.request import Request
-from ray_epd.app.routing import policy
+from ray_epd.app.routing import policy, targets
+from ray_epd.app.routing.membership import Membership
 from ray_epd.app.routing.route import Route
-from ray_epd.configs.schema import Split
+from ray_epd.app.routing.traffic import Metered
+from ray_epd.configs.schema import Split, TargetsConfig
 from ray_epd.connectors.rpc.wire import CrashError
 
 logger = logging.getLogger(__name__)
@@ -26,32 +29,59 @@ _SAVE_WAIT_S = 10.0
 
 
 class Pipeline:
-    def __init__(self, dispatcher: Dispatcher, split: Split) -> None:
-        self._dispatcher, self._membership = dispatcher, dispatcher.membership
-        self._split = split
-        self._last_tries = asyncio.Lock()
+    def __init__(self, membership: Membership, split: Split) -> None:
+        self._membership = membership
+        self.split, self.targets = split, TargetsConfig()  # an update may change them
+        self._last_tries, self._fillers = asyncio.Lock(), Fillers(membership.view)
 
-    async def run(self, request: Request, trace: Trace, content: Content | None = None) -> None:
+    async def run(
+        self, request: Request, trace: Trace, content: Content | None = None, origin: Origin | None = None
+    ) -> None:
         """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold.
 
         All sequences of one HTTP request share `trace`. It shows the attempts of the one that needed most.
         """
+        origin = origin or Origin()
+        trace.priority = origin.priority
+        with self._membership.traffic.following(request, origin.priority, trace.exact_ms() / 1000) as metered:
+            if origin.priority <= 0:
+                return await self._attempts(request, trace, content or Content(), origin, metered)
+            gap = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
+            async with self._fillers.admitted(request, gap):
+                return await self._attempts(request, trace, content or Content(), origin, metered)
+
+    async def _attempts(
+        self, request: Request, trace: Trace, content: Content, origin: Origin, metered: Metered
+    ) -> None:
         membership = self._membership
-        case, failures, attempts = Case(membership, request, content or Content()), Failures(membership), 0
+        case, failures, attempts = Case(membership, request, content), Failures(membership), 0
+        deadline = self._deadline(request, trace, origin)
         while True:
             with Holds() as holds:
                 await case.begin(holds.until_output)
                 await failures.wait_if_last_try(self._last_tries, holds.until_output)
                 # A suspect's prompt first runs by itself, for a token that nobody gets and that leaves no trace.
                 subject, record = (case.screening, Trace()) if case.screening else (request, trace)
-                route = await self._route(subject, failures)
+                route = await self._route(subject, failures, deadline)
+                if not attempts:
+                    first_token, fleet = deadline.targets.first_token, membership.view.snapshot()
+                    membership.traffic.routed(metered, request.demand, route, first_token, fleet)
                 attempts += 1
                 trace.attempts = max(trace.attempts, attempts)
                 trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
                 sent, recomputes, connectors = request.sent, trace.recomputes, membership.members.connectors
                 try:
-                    await Attempt(self._dispatcher, subject, case, record, route, holds).run(failures.workers)
+                    due = deadline if subject is request else self._deadline(subject, record, origin)
+                    attempt = Attempt(membership, subject, case, record, due, holds, trusts_caches=attempts == 1)
+                    await attempt.run(route, failures.workers)
+                except asyncio.CancelledError:
+                    deadline.note_gap()
+                    raise
                 except SuspectedError:
+                    continue
+                except PixelsNeededError:
+                    trace.recomputes += 1
+                    failures.wait_anew()
                     continue
                 except WorkerError as failure:
                     logger.warning("A request failed on %s: %s", failure.worker.id, failure.cause)
@@ -60,17 +90,23 @@ class Pipeline:
                     had_begun = failures.add(failure, connectors, progressed=request.sent > sent)
                     if had_begun:  # one recompute, unless a failed load in this attempt has counted it already
                         trace.recomputes = max(trace.recomputes, recomputes + 1)
+                        if failure.worker.id not in trace.failed_on:
+                            trace.failed_on.append(failure.worker.id)
                 else:
                     case.passed()
                     if subject is request:
                         return
             await failures.give_up_if_hopeless()
 
-    async def _route(self, request: Request, failures: Failures) -> Route:
-        demand = request.demand
+    def _deadline(self, request: Request, trace: Trace, origin: Origin | None = None) -> Deadline:
+        fleet = self._membership.view.snapshot()
+        return Deadline(origin or Origin(), targets.of(request.demand, self.targets, fleet), trace)
+
+    async def _route(self, request: Request, failures: Failures, deadline: Deadline) -> Route:
+        demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left))
         if failures.handoff_suspected:  # it may have been a load from a pool, so the next worker loads nothing at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
-        return await find_route(self._membership, demand, self._split, failures.workers, failures.deadline)
+        return await find_route(self._membership, demand, self.split, failures.workers, failures.deadline)
 
     async def run_pinned(self, request: Request, trace: Trace, pin: policy.Pin) -> None:
         """For `epd verify`: one attempt on the named workers, so that a sound one cannot cover for a broken one."""
@@ -79,9 +115,10 @@ class Pipeline:
         trace.pool_offered = route.prompt.pooled
         other_encoders = [worker.id for worker in self._membership.ready("encoder") if worker.id != pin.encoder]
         case = Case(self._membership, request, Content())  # with no fingerprints, a crash is never laid to a check
+        deadline = self._deadline(request, trace)
         with Holds() as holds:
             try:
-                await Attempt(self._dispatcher, request, case, trace, route, holds).run(other_encoders)
+                await Attempt(self._membership, request, case, trace, deadline, holds).run(route, other_encoders)
             except WorkerError as failure:
                 raise UnservableError(f"{failure.worker.id} failed: {failure.cause}") from None
 

@@ -9,12 +9,15 @@ So one walk along a prompt answers for all holders. With three of them, and full
       2        1 1 0                  1 0 0       so from the left, they could resume after 3, 1 and 2 blocks
 
 The right column is a `_Rows`. Keys are the brief ones of `connectors/layout/prefix_keys.py`: `table/digest`.
+
+No call walks the whole index, since it lives on the proxy's event loop. A holder that is cleared is only marked as
+*stale*, which hides its bit from every answer. A *sweep* then takes the bit out of the entries, a few at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat, takewhile
+from itertools import islice, repeat, takewhile
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,8 @@ from numpy.typing import NDArray
 
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, brief
 
+_SWEPT_AT_ONCE = 512  # entries, in one call of `sweep`
+_SWEPT_WITH_UPDATE = 64  # entries, and one more for each that the update adds
 _WORD = np.dtype("<u8")
 _Rows = NDArray[np.uint64]  # a row for each block of a prompt, and a column for each 64 holders
 
@@ -36,29 +41,46 @@ class CacheIndex:
     def __init__(self) -> None:
         self._tables: dict[str, dict[str, bytes]] = defaultdict(dict)  # table, then digest, to holders' bits
         self._holders = 0  # the bits that are taken
-        self._width = _WORD.itemsize  # bytes of every entry; they are equal, so that entries join into an array
+        self._filled = 0  # those that have been given a key since they were last cleared
+        self._stale = 0  # those that have been cleared, but may still be set in entries
+        self._width = _WORD.itemsize  # bytes of an entry; entries of equal width join into an array
+        self._narrowest = self._width  # less, after the width has grown, until a sweep has padded the older entries
+        self._sweep = self._walk()  # it starts when it is first advanced
 
     def join(self) -> int:
         """Returns a new holder's bit, which is its name in all other calls."""
-        holder = ~self._holders & (self._holders + 1)  # the lowest free bit
+        holder = _lowest(~(self._holders | self._stale))
         self._holders |= holder
         if holder.bit_length() > 8 * self._width:
             self._width += _WORD.itemsize
-            for table in self._tables.values():
-                table.update({digest: bits.ljust(self._width, b"\0") for digest, bits in table.items()})
         return holder
 
     def leave(self, holder: int) -> None:
-        """Forgets the holder. The next `join` may give its bit to another."""
+        """Forgets the holder. Once its bit has been swept, `join` may give it to another."""
         self.clear(holder)
         self._holders &= ~holder
 
     def clear(self, holder: int) -> None:
-        """Forgets all that the holder has, but not the holder. It walks the whole index."""
-        for name, table in self._tables.items():
-            self.update(holder, (), [f"{name}/{digest}" for digest, bits in table.items() if _number(bits) & holder])
+        """Forgets at once all that the holder has, but not the holder. Call `sweep` before its next `update`."""
+        self._stale |= holder & self._filled
+        self._filled &= ~holder
 
-    def update(self, holder: int, held: Iterable[str], gone: Iterable[str]) -> None:
+    def sweep(self, holder: int) -> bool:
+        """Does a little of the work that `clear` has left, and returns whether the holder needs more calls.
+
+        One sweep serves all stale holders. So only the calls of one of them do any work, however many are waiting.
+        """
+        if holder == _lowest(self._stale & self._holders):
+            self._advance(_SWEPT_AT_ONCE)
+        return bool(holder & self._stale)
+
+    def update(self, holder: int, held: Collection[str], gone: Iterable[str]) -> None:
+        """Records a report. It also sweeps a little, since nobody calls `sweep` for a holder that has left."""
+        while holder & self._stale:  # only if the caller has not swept
+            self._advance(_SWEPT_AT_ONCE)
+        self._advance(_SWEPT_WITH_UPDATE + len(held))
+        if held:
+            self._filled |= holder
         for key in held:
             name, _, digest = key.rpartition("/")
             table = self._tables[name]
@@ -71,7 +93,7 @@ class CacheIndex:
     def holders(self, key: str) -> int:
         """The bits of all who hold this key, which may be a full one."""
         name, _, digest = brief(key).rpartition("/")
-        return _number(self._tables[name].get(digest, b""))
+        return _number(self._tables[name].get(digest, b"")) & ~self._stale
 
     def match(self, spec: CacheSpec, hashes: Sequence[str], limit: int) -> Match:
         """Each holder's longest prefix of at most `limit` tokens, for a prompt with these brief hashes.
@@ -114,7 +136,35 @@ class CacheIndex:
         return rows
 
     def _array(self, entries: Iterable[Any]) -> _Rows:
-        return np.frombuffer(b"".join(entries), _WORD).reshape(-1, self._width // _WORD.itemsize)
+        """The entries as rows, without the stale bits."""
+        if self._narrowest < self._width:
+            entries = map(bytes.ljust, entries, repeat(self._width), repeat(b"\0"))
+        rows = np.frombuffer(b"".join(entries), _WORD).reshape(-1, self._width // _WORD.itemsize)
+        return rows & ~np.frombuffer(self._stale.to_bytes(self._width, "little"), _WORD) if self._stale else rows
+
+    def _advance(self, entries: int) -> None:
+        """Sweeps at most so many entries, if any need it. When one sweep has ended, the next call starts another."""
+        if (self._stale or self._narrowest < self._width) and sum(islice(self._sweep, entries)) < entries:
+            self._sweep = self._walk()
+
+    def _walk(self) -> Iterator[bool]:
+        """One sweep, for the bits that are stale as it starts. It yields at each entry, and tables change meanwhile."""
+        stale, width = self._stale, self._width
+        for table in list(self._tables.values()):
+            digests = list(table)
+            while digests:
+                bits = table.get(digest := digests.pop(), b"")
+                if not (others := _number(bits) & ~stale):
+                    table.pop(digest, None)
+                elif others != _number(bits) or len(bits) < width:
+                    table[digest] = others.to_bytes(self._width, "little")
+                yield True
+        self._stale &= ~stale
+        self._narrowest = width
+
+
+def _lowest(bits: int) -> int:
+    return bits & -bits
 
 
 def _number(bits: bytes) -> int:

@@ -1,15 +1,17 @@
-"""What a request would cost on each worker, in seconds. Pure. `policy.py` decides whether to split it.
+"""What a request would cost on each worker, in seconds of its step-time model. Pure. `policy.py` decides from it.
 
-For the worker that computes the prompt:
+For the worker that computes the prompt, among those that would be in time if there are any:
 
     cost = waiting + _WORK_WEIGHT * work
 
 *Waiting* is what the worker has to do already. *Work* is what this request adds: computing the part of the prompt that
 is not cached, loading the rest, and fetching embeddings from other nodes. A worker that has lately had more than its
-share of work is charged the excess too. For a worker that only receives KV, the cost is waiting plus the hand-off.
+share of work is charged the excess too. If all would be late, the time until the prompt is computed stands in place of
+waiting. For a worker that only receives KV, the cost is waiting plus the hand-off.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -18,11 +20,13 @@ from ray_epd.app.routing.route import Demand, PromptPlan
 from ray_epd.app.routing.snapshot import Snapshot, WorkerState
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
 from ray_epd.connectors.messages import Address, Member
+from ray_epd.connectors.messages.speeds import GAP_SHARE
 
 _WORK_WEIGHT = 16.0  # work counts more than waiting, since it also delays those who come later
-_STEPS_PER_JOB = 2.0  # what it costs to share a worker with one more open job
 _RECENT_WEIGHT = 0.002  # so small that it only decides among idle workers, and evens out their work
 _FAIR_SHARE = 1.05  # of the mean of recent work; a worker's excess counts as work, so a popular prefix gets spread
+PLANNED_SHARE = 0.5  # of the time to the first token, that a route may be predicted to take; the rest is for errors
+_FULL = 0.95  # of a KV cache; the rest is for its streams to grow into
 
 
 class _Offer(NamedTuple):
@@ -34,7 +38,12 @@ class _Offer(NamedTuple):
     media_bytes: int  # of embeddings that only other nodes have
 
 
-_NO_POOL = _Offer(0, 0, None, 0)
+_NO_POOL, _NO_MATCH = _Offer(0, 0, None, 0), Match({})
+
+
+class Encoding(NamedTuple):
+    work: float  # seconds, were the encoders idle
+    seconds: float
 
 
 class Costs:
@@ -43,11 +52,45 @@ class Costs:
     def __init__(self, demand: Demand, fleet: Snapshot) -> None:
         self._demand, self._fleet = demand, fleet
         self._matches: dict[tuple[CacheSpec, int], Match] = {}
+        self._gap = demand.targets.token_gap
+        self.encoding = Encoding(0.0, 0.0)
         self._media_bytes = dict.fromkeys(fleet.pools, 0)
         for key, nbytes in demand.media.items():
             if holders := fleet.index.holders(key):
                 for node, pool in fleet.pools.items():
                     self._media_bytes[node] += 0 if holders & pool.holder else nbytes
+
+    def count_encoding(self) -> None:
+        """Sets `encoding`, for the items that no pool has. They spread over the encoders, or else fall to decode."""
+        unknown = {i.key: i.embeddings for i in self._demand.items if not self._fleet.index.holders(i.key)}.values()
+        workers = self._fleet.workers
+        if unknown and (encoders := workers["encoder"] or workers["decode"][:1] or workers["prefill"][:1]):
+            idlest = min(encoders, key=encoding_backlog)
+            work = idlest.speeds.embedding * max(*unknown, sum(unknown) / len(encoders))
+            self.encoding = Encoding(work, encoding_backlog(idlest) + work)
+
+    def in_time(self, seconds: float) -> bool:
+        """Whether a prompt that takes so long, once its media are encoded, leaves the first token a safe margin."""
+        return seconds <= PLANNED_SHARE * (self._demand.targets.first_token - self.encoding.seconds)
+
+    def has_room(self, worker: WorkerState) -> bool:
+        """Whether the request's prompt fits into what is free of the worker's KV cache."""
+        member = worker.member
+        needed = (worker.reserved + self._demand.tokens) / member.kv_tokens if member.kv_tokens else 0.0
+        return worker.cache_used + needed <= _FULL or not (worker.cache_used or worker.reserved)
+
+    def can_stream(self, worker: WorkerState) -> bool:
+        """Whether one more stream would start there at once, and all would keep their gaps."""
+        step = worker.speeds.step_seconds(worker.jobs + 1, worker.context + self._demand.tokens)
+        keeps_gap = step <= GAP_SHARE * self._gap or not worker.jobs
+        return keeps_gap and worker.jobs < worker.member.limits.streams and self.has_room(worker)
+
+    def hand_off(self, worker: WorkerState) -> float:
+        """Seconds from the end of prefill to the first token there. Only KV that it has not cached must travel."""
+        spec, speeds = worker.member.cache, worker.speeds
+        missing = self._demand.tokens - self._match(worker.member).tokens.get(worker.holder, 0)
+        copy = (missing * spec.token_bytes + spec.state_bytes) * speeds.link if spec else 0.0
+        return copy + speeds.step_seconds(worker.jobs + 1, worker.context + self._demand.tokens)
 
     def best(self, workers: Sequence[WorkerState]) -> PromptPlan:
         """The worker on which the prompt costs least, and what it should load.
@@ -66,39 +109,37 @@ class Costs:
         spec, tokens = workers[0].member.cache, self._demand.tokens
         match = self._match(workers[0].member)
         token_bytes, state_bytes = (spec.token_bytes, spec.state_bytes) if spec else (0.0, 0)
-        offers = self._offers(match if spec and spec.pooled else Match({}))
+        offers = self._offers(match if spec and spec.pooled else _NO_MATCH)
         fair = _FAIR_SHARE * sum([worker.recent for worker in workers]) / len(workers)
-        lowest = inf
+        lowest = (True, inf)
         for worker in workers:
             speeds = worker.speeds
             near, far, _, media_bytes = offers.get(worker.member.node, _NO_POOL)
             local = match.tokens.get(worker.holder, 0)
-            work, cached = (tokens - local) * speeds.token, local
+            work, cached = speeds.prompt_seconds(tokens, local), local
             if near > local:
                 copy = ((near - local) * token_bytes + state_bytes) * speeds.copy
-                if (from_near := copy + (tokens - near) * speeds.token) < work:
+                if (from_near := copy + speeds.prompt_seconds(tokens, near)) < work:
                     work, cached = from_near, near
             if far > near and far > local:
                 link = ((far - near) * token_bytes + state_bytes) * speeds.link
                 copy = ((far - local) * token_bytes + state_bytes) * speeds.copy
-                if (from_far := link + (tokens - far) * speeds.token + copy) < work:
+                if (from_far := link + speeds.prompt_seconds(tokens, far) + copy) < work:
                     work, cached = from_far, far
             excess = worker.recent - fair if worker.recent > fair else 0
-            work += media_bytes * speeds.link + excess
-            if (cost := _waiting(worker) + _WORK_WEIGHT * work) < lowest:
-                lowest, best, best_cached = cost, worker, cached
-        return self._plan(best, best_cached, match, offers.get(best.member.node, _NO_POOL))
+            work += media_bytes * speeds.link
+            seconds = (backlog(worker) + work) * stretch(worker, self._gap) + speeds.step
+            is_late = not self.in_time(seconds)
+            if (cost := (is_late, (seconds if is_late else waiting(worker)) + _WORK_WEIGHT * (work + excess))) < lowest:
+                lowest, best, best_cached, times = cost, worker, cached, (work + speeds.step, seconds)
+        plan = self._plan(best, best_cached, match, offers.get(best.member.node, _NO_POOL))
+        return replace(plan, work=times[0], seconds=times[1])
 
     def best_receiver(self, workers: Sequence[WorkerState]) -> WorkerState:
-        """The decode worker for a prompt that prefill computes. Only the KV that it has not cached must travel."""
-        spec = workers[0].member.cache
-        cached, token_bytes = self._match(workers[0].member).tokens, spec.token_bytes if spec else 0.0
-
-        def cost(worker: WorkerState) -> float:
-            hand_off = (self._demand.tokens - cached.get(worker.holder, 0)) * token_bytes * worker.speeds.link
-            return hand_off + _waiting(worker)
-
-        return min(workers, key=cost)
+        """The decode worker for a prompt that prefill computes. If all are full, it is the least full."""
+        if roomy := [worker for worker in workers if self.can_stream(worker)] or [*filter(self.has_room, workers)]:
+            return min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
+        return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
 
     def _plan(self, worker: WorkerState, cached: int, match: Match, offer: _Offer) -> PromptPlan:
         """Names the pool, if any, from which the chosen worker gets its `cached` tokens."""
@@ -113,8 +154,8 @@ class Costs:
 
     def _match(self, worker: Member) -> Match:
         """Who has how much of the prompt, in the form in which this worker's role caches it."""
-        if (spec := worker.cache) is None:
-            return Match({})
+        if (spec := worker.cache) is None or not self._demand.hashes(spec.hashing):
+            return _NO_MATCH
         # An engine always computes its prompt's last token, and prefill is given the prompt without the last token.
         computed_anyway = 2 if worker.role == "prefill" else 1
         limit = max(0, self._demand.tokens - computed_anyway) // spec.block * spec.block
@@ -133,7 +174,24 @@ class Costs:
         }
 
 
-def _waiting(worker: WorkerState) -> float:
-    """Seconds by which the worker's present load would delay a new request."""
-    speeds = worker.speeds
-    return worker.tokens * speeds.token + _STEPS_PER_JOB * worker.jobs * speeds.step + _RECENT_WEIGHT * worker.recent
+def encoding_backlog(worker: WorkerState) -> float:
+    return worker.embeddings * worker.speeds.embedding
+
+
+def backlog(worker: WorkerState) -> float:
+    """Seconds of prompts and media that the worker has been given and has not computed."""
+    return worker.tokens * worker.speeds.token + worker.embeddings * worker.speeds.embedding
+
+
+def stretch(worker: WorkerState, gap: float) -> float:
+    """How many times longer prompts take on this worker, since each of its steps also serves its streams."""
+    if not worker.jobs:
+        return 1.0
+    speeds, jobs, context = worker.speeds, worker.jobs, worker.context
+    return 1 + speeds.step_seconds(jobs, context) / speeds.room(gap, jobs, context)
+
+
+def waiting(worker: WorkerState) -> float:
+    """The worker's present load: its backlog, and one step's time for each of its streams."""
+    streams = worker.jobs * worker.speeds.step_seconds(worker.jobs, worker.context)
+    return backlog(worker) + streams + _RECENT_WEIGHT * worker.recent

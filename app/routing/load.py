@@ -11,10 +11,12 @@ from ray_epd.app.routing.snapshot import PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import EngineLimits
+from ray_epd.connectors.messages.speeds import TERMS
 from ray_epd.connectors.rpc.wire import CallError, Peers, expect
 
 _HALF_LIFE = 1024  # `WorkerState.recent` is halved each time that so many jobs per worker have been booked
 _RETRY_S = 1.0
+_NEWS = 0.2  # a speed must differ by this share from the one that stands in for others, to take its place
 
 
 class FleetView:
@@ -25,16 +27,18 @@ class FleetView:
         self._ready: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
         self._pools: dict[str | None, PoolState] = {}
         self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
+        self._mixed = False
+        self._peers_speeds = m.Speeds()
         self._bookings = 0  # of jobs, since `recent` was last halved
         self._ours: Counter[str] = Counter()  # open bookings, by worker
 
     def update(self, members: m.Members) -> None:
         """Takes the fleet's new list of members. A worker that stays keeps its load and what it has cached."""
         ready = [w for w in members.workers if w.state == "ready"]
-        addresses = {w.address for w in ready if w.address} | {c.address for c in members.connectors}
-        for address in self.holders.keys() - addresses:
+        addresses = [w.address for w in ready if w.address] + [c.address for c in members.connectors]
+        for address in self.holders.keys() - set(addresses):
             self.index.leave(self.holders.pop(address))
-        self.holders |= {address: self.index.join() for address in addresses - self.holders.keys()}
+        self.holders |= {address: self.index.join() for address in addresses if address not in self.holders}
         random.shuffle(ready)  # so that proxy replicas do not all break ties the same way
         known, self.workers = self.workers, {}
         for member in ready:
@@ -46,6 +50,9 @@ class FleetView:
                 worker.recent = least
             worker.member = member
         self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
+        kinds = {(member.role, member.settings) for member in ready}
+        unfit = len({member.handoff for member in ready if member.role != "encoder"}) > 1 or any(w.unfit for w in ready)
+        self._mixed = unfit or len(kinds) > len({role for role, _ in kinds})
         self._pools = {c.node: PoolState(self.holders[c.address], c.address) for c in members.connectors}
         self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
 
@@ -75,16 +82,16 @@ class FleetView:
         ready = self._ready
         if avoid:
             ready = {role: [w for w in workers if w.member.id not in avoid] for role, workers in ready.items()}
-        return Snapshot(ready, self._pools, self.index, self._limits)
+        return Snapshot(ready, self._pools, self.index, self._limits, self._mixed)
 
     @contextmanager
-    def booked(self, worker: WorkerState, *, tokens: int = 0, jobs: int = 0) -> Iterator[None]:
-        """Adds to the worker's load while the block lasts, and to its `recent` work for longer."""
-        worker.tokens += tokens
-        worker.jobs += jobs
-        worker.recent += (tokens + jobs) * worker.speeds.token
+    def booked(self, worker: WorkerState, **amounts: int) -> Iterator[None]:
+        """Adds a `m.Burden` to the worker's load while the block lasts, and to its `recent` work for longer."""
+        burden, speeds = m.Burden(**amounts), worker.speeds
+        worker.add(burden)
+        worker.recent += (burden.tokens + burden.jobs) * speeds.token + burden.embeddings * speeds.embedding
         self._ours[worker.member.id] += 1
-        self._bookings += jobs
+        self._bookings += bool(burden.tokens or burden.jobs or burden.embeddings)
         if self._bookings >= _HALF_LIFE * len(self.workers):
             self._bookings = 0
             for other in self.workers.values():
@@ -92,11 +99,25 @@ class FleetView:
         try:
             yield
         finally:
-            worker.tokens -= tokens
-            worker.jobs -= jobs
+            worker.add(burden, -1)
             self._ours[worker.member.id] -= 1
             if not self._ours[worker.member.id]:
                 del self._ours[worker.member.id]
+
+    def _learn(self, worker: WorkerState, speeds: m.Speeds) -> None:
+        """A worker that has never had some kind of work is taken to be as fast at it as one that has."""
+        worker.speeds = speeds.taking(speeds.guessed, self._peers_speeds)
+        known = self._peers_speeds
+        news = [
+            part
+            for part, (main, *_) in TERMS.items()
+            if part not in speeds.guessed and abs(getattr(speeds, main) / getattr(known, main) - 1) > _NEWS
+        ]
+        if news:
+            self._peers_speeds = known.taking(news, speeds)
+            for other in self.workers.values():
+                if other.speeds.guessed:
+                    other.speeds = other.speeds.taking(other.speeds.guessed, self._peers_speeds)
 
     async def follow(self, peers: Peers, address: m.Address) -> None:
         """Applies the reports of one worker or pool for ever, and dials again if the link breaks.
@@ -105,16 +126,18 @@ class FleetView:
         """
         holder = self.holders[address]
         worker = next((w for w in self.workers.values() if w.holder == holder), None)
-        their_tokens = their_jobs = 0  # other proxies' part of the worker's load, as last reported
+        others = m.Burden()  # other proxies' part of the worker's load, as last reported
         while True:
             with suppress(CallError), await peers.open(address, m.Follow()) as reports:
                 while True:
                     report = expect(m.Report, await reports.next(timeout=None))
                     self.index.update(holder, report.held, report.gone)
                     if worker:
-                        worker.speeds = report.speeds
-                        worker.tokens += report.tokens - their_tokens
-                        worker.jobs += report.jobs - their_jobs
-                        their_tokens, their_jobs = report.tokens, report.jobs
+                        self._learn(worker, report.speeds)
+                        worker.add(others, -1)
+                        worker.add(others := report.others)
+                        worker.cache_used = report.cache_used
             self.index.clear(holder)
+            while self.index.sweep(holder):
+                await asyncio.sleep(0)
             await asyncio.sleep(_RETRY_S)

@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+
+from msgspec.structs import replace
 
 from ray_epd.actors.fleet.charges import Charges
 from ray_epd.app.routing.load import FleetView
-from ray_epd.configs.schema import Role
+from ray_epd.app.routing.traffic import TrafficMeter
+from ray_epd.configs import digests
+from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, CallError, Handler, Link, LinkError, Peers, dial, expect
@@ -16,21 +20,30 @@ logger = logging.getLogger(__name__)
 
 
 class Membership:
-    def __init__(self) -> None:
+    def __init__(self, config: Config | None = None) -> None:
+        """`config` is this proxy's. During an update, some workers have another, and it may be unable to use them."""
+        self.base = digests.base(config) if config else ""
+        self.model = digests.model(config) if config else ""
+        self.embeddings = digests.embeddings(config) if config else ""
         self.members = m.Members()
+        self.own_problem: Callable[[], str | None] = lambda: None  # why this proxy cannot serve
+        self._subscribers: list[Callable[[m.Members], None]] = []
         self.peers = Peers()
         self.view = FleetView()
         self.charges = Charges()
+        self.traffic = TrafficMeter()
         self._errands = Background()
         self._following: dict[m.Address, asyncio.Task[None]] = {}
         self.fleet: Link | None = None
         self._changed = asyncio.Event()
 
-    async def follow(self, find_fleet: Callable[[], m.Address | None], handler: Handler | None = None) -> None:
+    async def follow(
+        self, find_fleet: Callable[[], Awaitable[m.Address | None]], handler: Handler | None = None
+    ) -> None:
         """Keeps the copy current for ever, also across restarts of the fleet. `handler` takes the fleet's calls."""
         while True:
             with suppress(CallError):
-                if address := await asyncio.to_thread(find_fleet):
+                if address := await find_fleet():
                     self.fleet = await dial(address, handler)
                     self._errands.start(self._follow_charges(self.fleet))
                     with self.fleet.open(m.Watch()) as watch:
@@ -52,17 +65,25 @@ class Membership:
 
     def update(self, members: m.Members) -> None:
         """Drops the links to those who have left, follows the newcomers' reports, and wakes `changed`."""
-        gone = _addresses(self.members) - _addresses(members)
+        staying = _addresses(members)
+        gone = [address for address in _addresses(self.members) if address not in staying]
         self.members = members
         for address in gone:
             self.peers.drop(address)
-        self.view.update(members)
-        for address in self._following.keys() - self.view.holders.keys():
+        self.view.update(replace(members, workers=self.usable))
+        for address in [known for known in self._following if known not in self.view.holders]:
             self._following.pop(address).cancel()
-        for address in self.view.holders.keys() - self._following.keys():
+        for address in [new for new in self.view.holders if new not in self._following]:
             self._following[address] = asyncio.create_task(self.view.follow(self.peers, address))
+        for subscriber in self._subscribers:
+            subscriber(members)
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def subscribe(self, subscriber: Callable[[m.Members], None]) -> None:
+        """Calls it with the members, now and at each update."""
+        self._subscribers.append(subscriber)
+        subscriber(self.members)
 
     async def changed(self) -> None:
         """Returns after the next update."""
@@ -86,13 +107,29 @@ class Membership:
             return address is not None and await self.peers.call(address, m.GetStatus()) is not None
         return False
 
+    @property
+    def usable(self) -> tuple[m.Member, ...]:
+        """The workers of this proxy's model, in any state."""
+        return tuple(w for w in self.members.workers if w.model == self.model and w.embeddings in ("", self.embeddings))
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether a request would be answered now. Prefill too can run a whole request."""
+        return self.members.started and bool(self.ready("decode") or self.ready("prefill")) and not self.own_problem()
+
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether the fleet has gone over to another model, so that no worker will come for this proxy."""
+        return bool(self.members.models) and self.model not in self.members.models
+
     def ready(self, role: Role) -> list[m.Member]:
-        return [worker for worker in self.members.workers if worker.role == role and worker.state == "ready"]
+        return [worker for worker in self.usable if worker.role == role and worker.state == "ready"]
 
     def pool_of(self, worker: m.Member) -> m.Address | None:
         """The address of the connector on the worker's node."""
         return next((c.address for c in self.members.connectors if c.node == worker.node), None)
 
 
-def _addresses(members: m.Members) -> set[m.Address]:
-    return {w.address for w in members.workers if w.address} | {c.address for c in members.connectors}
+def _addresses(members: m.Members) -> dict[m.Address, None]:
+    """In the fleet's order, so that the simulation replays."""
+    return dict.fromkeys([w.address for w in members.workers if w.address] + [c.address for c in members.connectors])

@@ -1,15 +1,17 @@
 """Which workers serve a request, and whether it is split. Pure functions of a snapshot; `cost.py` has the formula."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ray_epd.app.routing.cost import Costs
-from ray_epd.app.routing.route import Demand, PromptPlan, Route
+from ray_epd.app.routing.cost import PLANNED_SHARE, Costs, backlog, encoding_backlog, stretch, waiting
+from ray_epd.app.routing.route import Demand, PromptPlan, Route, Targets
 from ray_epd.app.routing.snapshot import Snapshot, WorkerState
 from ray_epd.configs.schema import Role, Split
+from ray_epd.connectors.messages import Burden
 from ray_epd.connectors.messages.engine_limits import Item
 
 SHORT_PROMPT = 32  # tokens; computing so few on decode costs no more than one of its steps
+_ALIKE = 1.25  # two predicted times that differ by no more than this factor may differ only by noise
 PINNED = "epd verify chose the route"
 
 
@@ -41,31 +43,82 @@ def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
     prefills, prefill_obstacle = _able(demand, "prefill", fleet)
     decodes, decode_obstacle = _able(demand, "decode", fleet)
     if decode_obstacle and (prefill_obstacle or not fleet.limits.get("prefill")):
-        on_prefill = f" On prefill, {prefill_obstacle}." if prefill_obstacle else ""
-        raise UnschedulableError(f"No worker can compute this request. On decode, {decode_obstacle}.{on_prefill}")
+        also = f" On prefill, {prefill_obstacle}." if prefill_obstacle else ""
+        raise UnschedulableError(f"No worker can compute this request. On decode, {decode_obstacle}.{also}")
     if any(demand.tokens > limits.load for role in ("prefill", "decode") for limits in fleet.limits.get(role, ())):
         demand = replace(demand, unsplittable="the prompt nearly fills a worker's KV cache", hashes=lambda _: ())
+    if fleet.mixed:
+        decodes = _one_kind(decodes)
+        fitting = [worker for worker in prefills if all(worker.member.fits(other.member) for other in decodes)]
+        if prefills and not fitting:
+            prefill_obstacle = "no worker fits decode until the update is done"
+        prefills = _one_kind(fitting)
     costs = Costs(demand, fleet)
+    costs.count_encoding()
 
-    def unsplit(plan: PromptPlan, reason: str) -> Route:
-        return Route(split != "never", plan, plan.worker, reason)
+    def route(plan: PromptPlan, reason: str, receiver: WorkerState | None = None) -> Route:
+        hand_off = costs.hand_off(receiver) if receiver else 0.0
+        first_token, work = costs.encoding.seconds + plan.seconds + hand_off, costs.encoding.work + plan.work + hand_off
+        return Route(split != "never", plan, receiver or plan.worker, reason, first_token, work, split == "auto")
 
     if not decodes:
         reason = f"on decode, {decode_obstacle}" if decode_obstacle else "no decode worker is ready"
-        return unsplit(costs.best(prefills), reason) if prefills else None
+        return route(_best(costs, prefills, costs.can_stream), reason) if prefills else None
     if split == "never":
-        return unsplit(costs.best(decodes), "routing.split is never")
+        return route(_best(costs, decodes, costs.can_stream), "routing.split is never")
     if demand.unsplittable:
-        return unsplit(costs.best(decodes), demand.unsplittable)
+        return route(_best(costs, decodes, costs.can_stream), demand.unsplittable)
     if not prefills:
         reason = f"on prefill, {prefill_obstacle}" if prefill_obstacle else "no prefill worker is ready"
-        return unsplit(costs.best(decodes), reason)
-    if split == "auto":
-        on_decode = costs.best(decodes)
-        if reason_to_stay := _not_worth_a_hop(on_decode, demand):
-            return unsplit(on_decode, reason_to_stay)
-    reason = "routing.split is always" if split == "always" else "the prompt would stall other streams on decode"
-    return Route(True, costs.best(prefills), costs.best_receiver(decodes), reason)
+        return route(_best(costs, decodes, costs.can_stream), reason)
+    on_prefill, receiver = _best(costs, prefills, costs.has_room), costs.best_receiver(decodes)
+    if split == "always":
+        return route(on_prefill, "routing.split is always", receiver)
+    if whole := _whole(costs, demand, on_prefill, receiver, prefills, decodes):
+        return route(*whole)
+    return route(on_prefill, "the prompt would stall other streams on decode", receiver)
+
+
+def _whole(
+    costs: Costs,
+    demand: Demand,
+    on_prefill: PromptPlan,
+    receiver: WorkerState,
+    prefills: Sequence[WorkerState],
+    decodes: Sequence[WorkerState],
+) -> tuple[PromptPlan, str] | None:
+    """Where and why the request should run whole, or None if it should be split. A role is only a preference."""
+    if not costs.can_stream(receiver):  # nor then can any other decode worker
+        keepers = [worker for worker in prefills if costs.can_stream(worker)]
+        if keepers:
+            return costs.best(keepers), "no decode worker has room for another stream"
+    on_decode = _best(costs, decodes, costs.can_stream)
+    if reason := _not_worth_a_hop(on_decode, demand):
+        return on_decode, reason
+    if not costs.can_stream(on_decode.worker):
+        return None
+    with_hop = on_prefill.seconds + costs.hand_off(receiver)
+    if idle := [worker for worker in decodes if not (worker.jobs or worker.tokens or worker.embeddings)]:
+        on_idle = costs.best(idle)
+        if on_idle.seconds <= _ALIKE * with_hop and on_idle.cached >= on_decode.cached:
+            return on_idle, "a decode worker was idle"
+    if not costs.in_time(with_hop) and on_decode.seconds < with_hop:
+        return on_decode, "the first token would be late through prefill"
+    return None
+
+
+def _best(costs: Costs, workers: Sequence[WorkerState], suits: Callable[[WorkerState], bool]) -> PromptPlan:
+    """The best of the workers that suit, or of all if none does."""
+    return costs.best([*filter(suits, workers)] or workers)
+
+
+def choose_receiver(demand: Demand, route: Route, fleet: Snapshot) -> WorkerState:
+    """The decode worker for a prompt that prefill has computed. Much may have changed since the route was chosen."""
+    prefill, first_choice = route.prompt.worker.member, route.decode.member
+    able, _ = _able(demand, "decode", fleet)
+    alike = [w for w in able if w.member.settings == first_choice.settings and w.member.fits(prefill)]
+    alike = [w for w in alike if w.member.id != prefill.id]  # which may have been relabelled meanwhile
+    return Costs(replace(demand, media={}), fleet).best_receiver(alike) if alike else route.decode
 
 
 def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
@@ -89,7 +142,23 @@ def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
 def choose_encoder(item: Item, fleet: Snapshot) -> WorkerState | None:
     """The encoder with the least work ahead of it, or None if none that can take the item is ready."""
     able, _ = _able(Demand(item.stop - item.start, items=[item]), "encoder", fleet)
-    return min(able, key=lambda w: (w.tokens * w.speeds.token, w.jobs, w.recent), default=None)
+    return min(able, key=lambda w: (encoding_backlog(w), w.recent), default=None)
+
+
+def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: Burden, targets: Targets) -> bool:
+    """Whether the worker that computes the prompt should encode the item too, since the encoder would be late.
+
+    `own` is this request's part of its load. An item cannot be cut into chunks, so it must fit between two tokens.
+    """
+    if (worker.member.node, worker.member.devices) == (encoder.member.node, encoder.member.devices):
+        return False  # it would take its time from the encoder
+    speeds, streams = worker.speeds, worker.jobs - own.jobs
+    there = encoding_backlog(encoder) + item.embeddings * encoder.speeds.embedding
+    work = item.embeddings * speeds.embedding
+    if streams and work > speeds.room(targets.token_gap, streams, worker.context):
+        return False
+    here = (backlog(worker) - own.tokens * speeds.token + work) * stretch(worker, targets.token_gap)
+    return there > PLANNED_SHARE * targets.first_token and _ALIKE * here < there
 
 
 def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerState], str | None]:
@@ -102,6 +171,12 @@ def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerS
     if len(obstacles) < len(kinds):
         return able, None
     return able, min(obstacles.values())  # any would do, but each request should be told the same one
+
+
+def _one_kind(workers: Sequence[WorkerState]) -> Sequence[WorkerState]:
+    """The workers with the settings of the least loaded one. Costs can only be compared among alike workers."""
+    idlest = min(workers, key=waiting, default=None)
+    return [worker for worker in workers if idlest and worker.member.settings == idlest.member.settings]
 
 
 def _not_worth_a_hop(plan: PromptPlan, demand: Demand) -> str | None:

@@ -5,20 +5,31 @@ from dataclasses import dataclass, field
 
 from ray_epd.app.routing.cache_index import CacheIndex
 from ray_epd.configs.schema import Role
-from ray_epd.connectors.messages import Address, Member, Speeds
+from ray_epd.connectors.messages import Address, Burden, Member, Speeds
 from ray_epd.connectors.messages.engine_limits import EngineLimits
 
 
 @dataclass(slots=True)
 class WorkerState:
-    """What one proxy knows of a worker. `tokens` and `jobs` include those that other proxies have sent."""
+    """What one proxy knows of a worker. The fields of `m.Burden` include what other proxies have sent."""
 
     member: Member
     holder: int = 0  # its bit in the cache index
     speeds: Speeds = field(default_factory=Speeds)
-    tokens: int = 0  # of prompts, still to be computed
-    jobs: int = 0  # that are open
+    tokens: int = 0
+    embeddings: int = 0
+    jobs: int = 0
+    context: int = 0
+    reserved: int = 0
+    cache_used: float = 0.0  # as a share, when it last reported
     recent: float = 0.0  # seconds of prompts that this proxy has given it lately, finished or not
+
+    def add(self, burden: Burden, sign: int = 1) -> None:
+        self.tokens += sign * burden.tokens
+        self.embeddings += sign * burden.embeddings
+        self.jobs += sign * burden.jobs
+        self.context += sign * burden.context
+        self.reserved += sign * burden.reserved
 
 
 @dataclass(frozen=True)
@@ -36,3 +47,4 @@ class Snapshot:
     index: CacheIndex
     # The different limits among each role's workers, including those that are not in `workers` for the moment.
     limits: Mapping[Role, Collection[EngineLimits]] = field(default_factory=dict)
+    mixed: bool = False  # the workers differ by more than their roles, as during an update

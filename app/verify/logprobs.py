@@ -21,12 +21,12 @@ _NEAR_MISS = 3  # times the tolerance
 _WIDEST = 3  # times the floor; beyond that, noise would excuse real faults
 
 
-class Step(NamedTuple):
+class Generated(NamedTuple):
     token: int
     top: Mapping[int, float]  # logprobs by token, the chosen one among them
 
 
-def distance(ours: Sequence[Step], theirs: Sequence[Step]) -> float:
+def distance(ours: Sequence[Generated], theirs: Sequence[Generated]) -> float:
     """Returns the mean difference of the top logprobs, up to and including the first step whose tokens differ.
 
     Each direction adds only the amounts by which its side is higher, so a token that both list counts once. For a token

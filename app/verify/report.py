@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import ray
 
-from ray_epd.app.verify import redact
 from ray_epd.app.verify.plan import Skip
+from ray_epd.configs import redact
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
 

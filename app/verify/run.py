@@ -96,7 +96,9 @@ class _Runner:
         outcomes = await self._in_rounds([check for check in checks if check.kind == "whole"])
         noise = [o.distance for o in outcomes.values() if isinstance(o, Result) and o.distance is not None]
         self._tolerance = logprobs.tolerance(self._floor, noise)
-        outcomes |= await self._in_rounds([check for check in checks if check.kind != "whole"])
+        others = [check for check in checks if check.kind != "whole"]
+        others.sort(key=lambda check: check.kind != "pool")  # before the rest fill the pools, which then decline more
+        outcomes |= await self._in_rounds(others)
         used = (outcome.transport for outcome in outcomes.values() if isinstance(outcome, Result))
         transport = next((name for name in used if name and name != evidence.POOL), None)
         failed = {check: result for check, result in outcomes.items() if isinstance(result, Result) and not result.ok}

@@ -13,7 +13,7 @@ from ray_epd.app.admission.request_budget import Capacity, Exchange
 from ray_epd.app.observe.trace import Trace
 from ray_epd.app.routing.policy import Pin
 from ray_epd.app.verify import samples
-from ray_epd.app.verify.logprobs import Step
+from ray_epd.app.verify.logprobs import Generated
 from ray_epd.app.verify.plan import STEPS
 from ray_epd.app.vllm_api import inner_call
 from ray_epd.configs.schema import LimitsConfig
@@ -42,7 +42,7 @@ class SilenceError(SendError):
 
 @dataclass(frozen=True)
 class CheckAnswer:
-    steps: list[Step]
+    steps: list[Generated]
     trace: Trace
 
 
@@ -108,20 +108,20 @@ class Sender:
         return parts[-1][0], b"".join(part for _, part in parts)
 
 
-def _completion_steps(logprobs: dict[str, Any]) -> list[Step]:
+def _completion_steps(logprobs: dict[str, Any]) -> list[Generated]:
     rows = zip(logprobs["tokens"], logprobs["token_logprobs"], logprobs["top_logprobs"], strict=True)
     return [_step(token, (top or {}) | {token: value}) for token, value, top in rows]
 
 
-def _chat_steps(logprobs: dict[str, Any]) -> list[Step]:
+def _chat_steps(logprobs: dict[str, Any]) -> list[Generated]:
     rows = logprobs["content"] or ()
     return [_step(row["token"], {top["token"]: top["logprob"] for top in (*row["top_logprobs"], row)}) for row in rows]
 
 
-def _step(token: str, top: dict[str, float | None]) -> Step:
+def _step(token: str, top: dict[str, float | None]) -> Generated:
     """Reads tokens that are named `token_id:N`. A null logprob stands for NaN, which JSON cannot spell."""
     ids = {int(name.removeprefix("token_id:")): float("nan") if value is None else value for name, value in top.items()}
-    return Step(int(token.removeprefix("token_id:")), ids)
+    return Generated(int(token.removeprefix("token_id:")), ids)
 
 
 def _message(reply: bytes) -> str:

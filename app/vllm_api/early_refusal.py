@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from ray_epd.app.admission.guard import error_response
-from ray_epd.app.admission.request_budget import RefusedError
+from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 
 
 class HeldStream:
@@ -46,7 +46,10 @@ class HeldStream:
             self._releasing = asyncio.create_task(self._release())
 
     def refuse(self, refusal: RefusedError) -> None:
+        """Marks the request as refused, in its trace too, since a stream that has begun keeps its status."""
         self._refusal = self._refusal or refusal
+        if exchange := current_exchange.get(None):
+            exchange.trace.refuse(self._refusal.reason)
 
     async def send(self, message: Message) -> None:
         if self._holding and (self._held or _starts_stream(message)):

@@ -16,6 +16,7 @@ from ray_epd.app.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
+from ray_epd.app.pipeline.deadline import Origin
 from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.app.pipeline.quarantine import Content
 from ray_epd.app.pipeline.retry import Pipeline
@@ -117,13 +118,16 @@ class Relay:
         await self._checks.check(request)
         preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
         features = await self._model.media_keys.keyed(request)
+        if lora := request.lora_request:  # vLLM's caches go by its name and path, which other weights may have had
+            request.cache_salt = f"{lora.lora_int_id}/{request.cache_salt or ''}"
         ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
-        content = Content(*await fingerprints(request, features), tuple(ours.media), ours.bare)
+        items = tuple(dict.fromkeys(item.whole for item in ours.media.values()))
+        content = Content(*await fingerprints(request, features), items, ours.bare)
         stream.admit()
         if exchange.pin:
             await self._pipeline.run_pinned(ours, trace, exchange.pin)
         else:
-            await self._pipeline.run(ours, trace, content)
+            await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority))
 
     def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
         trace.error = str(refusal)

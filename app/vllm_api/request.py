@@ -21,6 +21,7 @@ from ray_epd.actors.engine.client import encode_request
 from ray_epd.app.media import placeholders
 from ray_epd.app.media.checks import embedding_width
 from ray_epd.app.media.keys import MediaKeys
+from ray_epd.app.media.tiles import Tiling
 from ray_epd.app.observe.trace import Trace
 from ray_epd.app.routing.route import Demand
 from ray_epd.app.vllm_api.resume import Progress
@@ -32,11 +33,12 @@ from ray_epd.connectors.messages.engine_limits import Item
 class Model:
     """What all requests to the model share. `engine_cuts_last_token` is the hand-off's `cuts_last_token`."""
 
-    def __init__(self, config: VllmConfig, engine_cuts_last_token: bool) -> None:
+    def __init__(self, config: VllmConfig, engine_cuts_last_token: bool, digest: str = "") -> None:
         self.config, self.engine_cuts_last_token = config, engine_cuts_last_token
         self.decode = MsgpackDecoder(EngineCoreOutput).decode
         self.embedding_bytes = embedding_width(config.model_config) * config.model_config.dtype.itemsize
-        self.hasher, self.media_keys = cache(_hasher), MediaKeys(config)
+        self.hasher, self.media_keys = cache(_hasher), MediaKeys(config, digest)
+        self.tiling = Tiling(config.model_config)
 
 
 class VllmRequest:
@@ -55,9 +57,12 @@ class VllmRequest:
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
-        self._features = placeholders.untangled(features)
-        self._separable = _separable(request, self._features)
-        items = [*map(_item, self._features)]
+        self._early = range(0)  # the tokens that its own heads have computed
+        self._uncut = placeholders.untangled(features)
+        self._separable = _separable(request, self._uncut)
+        parts = [(part, f) for f in self._uncut for part in (model.tiling.cut(f) if self._separable else [f])]
+        self._features = [part for part, _ in parts]
+        items = [_item(part, whole) for part, whole in parts]
         self.media = {item.key: item for item in items} if self._separable else {}
         sizes = {key: item.embeddings * model.embedding_bytes for key, item in self.media.items()}
         tokens = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
@@ -102,7 +107,7 @@ class VllmRequest:
     def bare(self) -> "VllmRequest":
         """Returns a request for one token from the same prompt, with no sampling options. No client gets its output."""
         request = msgspec.structs.replace(self._request, **_no_sampling())
-        return VllmRequest(request, self._features, self._model, Trace(), lambda *_: None, self.preamble)
+        return VllmRequest(request, self._uncut, self._model, Trace(), lambda *_: None, self.preamble)
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
         """The item alone, with its own placeholder tokens as the prompt."""
@@ -114,6 +119,15 @@ class VllmRequest:
             lora_request=self._request.lora_request if lora and lora.enable_tower_connector_lora else None,
             **_no_sampling(),
         )
+
+    def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
+        features = [f for f in self._features_with(pixels) or () if f.mm_position.offset < length]
+        tokens = self._request.prompt_token_ids[:length]
+        return self._render(prompt_token_ids=tokens, mm_features=features or None, **_no_sampling())
+
+    def computed_early(self, tokens: range) -> None:
+        known = self._early or tokens
+        self._early = range(min(known.start, tokens.start), max(known.stop, tokens.stop))
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """Leaves out the last token: decode must compute that one to sample, and recurrent state cannot be rewound."""
@@ -128,17 +142,25 @@ class VllmRequest:
         )
 
     def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
-        decoded = self._model.decode(output.frames)
-        decoded.request_id = self._request.request_id
-        if (stats := decoded.prefill_stats) and not self.sent:
-            _count_true_reuse(stats, kv)
-            self._trace.cached_tokens += stats.num_cached_tokens
-        for event in decoded.events or ():
-            self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
+        if output.frames:
+            decoded = self._decoded(output.frames, kv)
+        else:
+            decoded = EngineCoreOutput(self._request.request_id, output.tokens)
         if self._progress.advance(decoded):
             self._trace.output_tokens += len(decoded.new_token_ids)
             self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
             self._emit(decoded, output, worker)
+
+    def _decoded(self, frames: m.Frames, kv: m.Prefilled | None) -> EngineCoreOutput:
+        """Also notes in the trace what the output says of cached tokens and preemptions."""
+        decoded = self._model.decode(frames)
+        decoded.request_id = self._request.request_id
+        if (stats := decoded.prefill_stats) and not self.sent:
+            _count_true_reuse(stats, kv, self._early)
+            self._trace.cached_tokens += stats.num_cached_tokens
+        for event in decoded.events or ():
+            self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
+        return decoded
 
     def _features_with(self, pixels: Collection[str]) -> list[Any] | None:
         """Returns the media items, with data only for those whose keys are in `pixels`.
@@ -181,9 +203,9 @@ def _hasher(hashing: Hashing) -> Any:
     return get_request_block_hasher(hashing.unit, function, *([hashing.lookahead] if hashing.lookahead else []))
 
 
-def _item(feature: Any) -> Item:
-    place = feature.mm_position
-    return Item(feature.identifier, place.offset, place.offset + place.length, place.get_num_embeds())
+def _item(feature: Any, whole: Any) -> Item:
+    place, tile_of = feature.mm_position, "" if feature is whole else whole.identifier
+    return Item(feature.identifier, place.offset, place.offset + place.length, place.get_num_embeds(), tile_of)
 
 
 def _separable(request: EngineCoreRequest, features: list[Any]) -> bool:
@@ -197,10 +219,22 @@ def _no_sampling() -> dict[str, Any]:
     return {"sampling_params": SamplingParams(max_tokens=1, temperature=0)}
 
 
-def _count_true_reuse(stats: Any, kv: m.Prefilled | None) -> None:
-    """Corrects decode's `stats`, which count all KV from prefill as a cache hit, to what a cache really had."""
-    if kv is None:
+def _count_true_reuse(stats: Any, kv: m.Prefilled | None, early: range) -> None:
+    """Corrects decode's `stats` to what a cache had before the request came.
+
+    They count all KV from prefill as a cache hit, and also the `early` tokens, which the request's own heads computed.
+    """
+    if kv is None and not early:
         return
+
+    def reused(cached: int) -> int:
+        return cached - len(range(early.start, min(early.stop, cached)))
+
     cacheable = stats.num_cached_tokens + stats.num_cache_creation_tokens if stats.num_cache_creation_tokens else 0
-    stats.set(stats.num_prompt_tokens, max(stats.num_local_cached_tokens, kv.cached_tokens), 0)
-    stats.finalize(max(cacheable, kv.cacheable_tokens))
+    if kv is None:
+        cached, cacheable = reused(stats.num_cached_tokens), max(cacheable, stats.num_cached_tokens)
+    else:
+        cached = max(stats.num_local_cached_tokens, reused(kv.cached_tokens))
+        cacheable = max(cacheable, kv.cacheable_tokens)
+    stats.set(stats.num_prompt_tokens, cached, 0)
+    stats.finalize(cacheable)

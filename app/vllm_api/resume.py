@@ -68,11 +68,10 @@ class Progress:
     def advance(self, output: Any) -> bool:
         """Cuts what the client already has from the output. Returns whether anything is left to deliver."""
         tokens = output.new_token_ids
-        known = self.sent[self._seen : self._seen + len(tokens)]
-        self._seen += len(tokens)
-        if tokens[: len(known)] != known:
-            raise UnservableError("The worker died, and its successor could not retrace the answer so far.")
-        if known:
+        seen, self._seen = self._seen, self._seen + len(tokens)
+        if seen < len(self.sent) and (known := self.sent[seen : self._seen]):
+            if tokens[: len(known)] != known:
+                raise UnservableError("The worker died, and its successor could not retrace the answer so far.")
             output.new_token_ids = tokens[len(known) :]
             for name in ("new_logprobs", "new_sampling_mask"):
                 if (rows := getattr(output, name)) is not None and output.new_token_ids:

@@ -15,6 +15,7 @@ spec:
           model: Qwen/Qwen3-VL-8B-Instruct
           device: cuda
           engine: {max_model_len: 16384}
+          proxy: {max_replicas: 3}
           placement_timeout_s: 1800  # pods may still be pulling the image
   rayClusterConfig:
     rayVersion: "2.61.0"
@@ -28,6 +29,11 @@ spec:
               env: &env
                 - name: VLLM_API_KEY
                   valueFrom: {secretKeyRef: {name: epd, key: key}}
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_HAPROXY_BINARY_PATH, value: "/usr/local/bin/epd-haproxy"}
+                - {name: RAY_SERVE_HAPROXY_RETRIES, value: "60"}
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "3600"}
+                - {name: RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S, value: "2"}
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}

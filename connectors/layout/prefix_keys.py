@@ -1,9 +1,9 @@
 """How a prompt's prefix is cut into pages, and what their keys are. Pure.
 
 vLLM hashes each block together with all before it. A page's key is `namespace/group/hash`, where the namespace stands
-for the form of its bytes, and the group is one of vLLM's KV cache groups. To reuse a prefix, a *dense* group (full
-attention) needs every page of it. A *sparse* group needs only the last `window` pages: those of a sliding window, or
-the one with a recurrent state.
+for the model and the form of its bytes, and the group is one of vLLM's KV cache groups. To reuse a prefix, a *dense*
+group (full attention) needs every page of it. A *sparse* group needs only the last `window` pages: those of a sliding
+window, or the one with a recurrent state.
 """
 
 from collections.abc import Callable, Sequence

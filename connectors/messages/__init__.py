@@ -3,34 +3,45 @@
     jobs        proxy -> worker                 pool    anyone -> connector
     handoff     decode rank -> prefill worker   fleet   proxy <-> fleet
     p2p         decode rank -> prefill rank     ranks   worker <-> the plugins in its engine
-    monitoring  proxy or fleet -> anyone
+    monitoring  proxy or fleet -> anyone        traffic fleet -> proxy
 
 A message that opens a call says under "Replies:" what may come back, and in which order. Any call may also fail.
 A new message must be imported here, since the wire decodes only those in `ALL`. Beside the conversations stand
-`plugin_params`, which travel inside vLLM's requests, and `engine_limits`, which each worker publishes.
+`plugin_params`, which travel inside vLLM's requests, and `engine_limits` and `speeds`, which each worker publishes.
 
 May import from connectors: layout, records.
 """
 
 from ray_epd.connectors.messages.fleet import (
+    Adapter,
+    Admitted,
+    Applied,
+    Apply,
     Charge,
     Charged,
     ConnectorInfo,
+    Difference,
     FindMedia,
+    FleetEvent,
     FollowCharges,
+    GetEnded,
     GetRecent,
     GetTrace,
+    Live,
     MediaAt,
     Member,
     Members,
-    ProxyStarted,
+    ProxyReport,
     PutTraces,
     ReadMedia,
     Recent,
     Refused,
     Scale,
     Scaled,
+    SetAdapter,
+    Sync,
     Try,
+    UpdateStatus,
     Watch,
     YourTurn,
 )
@@ -49,12 +60,30 @@ from ray_epd.connectors.messages.handoff import (
     ReadableKV,
     StockKV,
 )
-from ray_epd.connectors.messages.jobs import Crashed, Describe, Description, Frames, Job, Missing, Output, Published
+from ray_epd.connectors.messages.jobs import (
+    Crashed,
+    Describe,
+    Description,
+    Frames,
+    Job,
+    Missing,
+    NeedsPixels,
+    Output,
+    Outputs,
+    Published,
+    Queued,
+    Urgency,
+    Waited,
+)
 from ray_epd.connectors.messages.monitoring import (
+    AwaitDeath,
+    Burden,
     Drain,
     Follow,
     GetMetrics,
+    GetSpeeds,
     GetStatus,
+    Measured,
     Metrics,
     PoolStatus,
     Report,
@@ -92,13 +121,17 @@ from ray_epd.connectors.messages.ranks import (
     Inspect,
     JoinPrefixRanks,
     Loaded,
+    Pace,
     Prefetch,
     PrefixLoaded,
     ReadEmbedding,
     Save,
     Settle,
+    Stepped,
     WritePages,
 )
-from ray_epd.connectors.records import Address, Message, Shape, Speeds
+from ray_epd.connectors.messages.speeds import Speeds
+from ray_epd.connectors.messages.traffic import GetSent, HistoryPoint, Sent, SentLately, TakeTraffic, TrafficSample
+from ray_epd.connectors.records import Address, Message, Shape
 
 ALL = tuple(kind for kind in globals().values() if isinstance(kind, type) and Message in kind.__mro__[1:])

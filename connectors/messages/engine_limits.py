@@ -15,10 +15,16 @@ class Item(NamedTuple):
     start: int  # its tokens are prompt[start:stop]
     stop: int
     embeddings: int  # fewer than its tokens if some of those are text, such as a video's timestamps
+    tile_of: str = ""  # the key of a picture, if this is one of its tiles
+
+    @property
+    def whole(self) -> str:
+        """The key of the item as the client sent it."""
+        return self.tile_of or self.key
 
 
 class EngineLimits(Record, frozen=True):
-    """The most that one engine can take, all in tokens. `actors/engine/scheduler_limits.py` reads them from vLLM."""
+    """The most that one engine can take, in tokens. `actors/engine/scheduler_limits.py` reads them from vLLM."""
 
     sequence: int = UNLIMITED  # a prompt and its answer
     prompt: int = UNLIMITED  # limited if a prompt cannot be cut into chunks
@@ -26,6 +32,7 @@ class EngineLimits(Record, frozen=True):
     embeddings: int = UNLIMITED  # that the engine can hold at one time: vLLM's encoder budget
     gap: int = 0  # items with fewer tokens between them must be held at the same time
     load: int = UNLIMITED  # the longest prompt whose KV it can take from a pool or from prefill
+    streams: int = UNLIMITED  # requests at one time; further ones wait
 
     def obstacle(self, prompt: int, sequence: int, items: Sequence[Item]) -> str | None:
         """Returns why the engine could never compute this request, or None if it can.

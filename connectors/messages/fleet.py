@@ -2,9 +2,12 @@
 
 from typing import Literal
 
-from ray_epd.configs.schema import Role
+import msgspec
+
+from ray_epd.configs.schema import Role, Split
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
 from ray_epd.connectors.messages.engine_limits import EngineLimits
+from ray_epd.connectors.messages.traffic import HistoryPoint
 from ray_epd.connectors.records import Address, Message, Record
 
 # Who is serving
@@ -26,6 +29,19 @@ class Member(Record, frozen=True, kw_only=True):
     error: str | None = None
     takes_media: bool = False
     limits: EngineLimits = EngineLimits()
+    tasks: tuple[str, ...] = ()  # that vLLM supports with its model
+    # See `configs/digests.py`.
+    settings: str = ""
+    model: str = ""
+    handoff: str = ""
+    embeddings: str = ""  # only an encoder has it
+    unfit: tuple[str, ...] = ()  # the settings of workers with which its test of a hand-off has failed
+    step: str | None = None  # what it is doing, until it is ready
+    since: float = 0.0  # when that step began, by the wall clock
+
+    def fits(self, other: "Member") -> bool:
+        """Whether KV may move between the two."""
+        return self.handoff == other.handoff and other.settings not in self.unfit and self.settings not in other.unfit
 
 
 class ConnectorInfo(Record, frozen=True):
@@ -35,6 +51,48 @@ class ConnectorInfo(Record, frozen=True):
     node: str
     pid: int
     address: Address
+
+
+FleetState = Literal["starting", "ready", "updating", "degraded", "failed"]
+EventKind = Literal["start", "death", "update", "resize", "drain", "adapter", "autoscale"]
+
+
+class FleetEvent(Record, frozen=True, kw_only=True):
+    """Something that an operator would want to know has happened."""
+
+    id: int  # counts up for as long as the application lives
+    time: float  # by the wall clock
+    kind: EventKind
+    message: str
+    worker: str | None = None
+    failure: bool = False
+
+
+class UpdateStatus(Record, frozen=True, kw_only=True):
+    id: int
+    state: Literal["running", "done", "failed"]
+    step: str | None = None
+    error: str | None = None
+
+
+class Live(Record, frozen=True):
+    """The parts of the config that a running proxy takes from the fleet."""
+
+    limits: str  # JSON
+    split: Split
+    targets: str  # JSON
+    config: str = ""  # all of it as JSON, for the report of `epd verify`
+
+
+class Adapter(Record, frozen=True, kw_only=True):
+    """A LoRA."""
+
+    name: str
+    path: str  # empty if it has been unloaded
+    base: str  # `digests.base` of the config that it was loaded for
+    id: int = 0  # by which engines and caches know it; each load has its own
+    base_model_name: str | None = None
+    is_3d: bool = False
 
 
 class Watch(Message, frozen=True):
@@ -51,15 +109,82 @@ class Members(Message, frozen=True, kw_only=True):
     wanted: dict[Role, int] = {}
     relabels: bool = False  # a worker can move between prefill and decode as it is
     guarded: bool = False  # the fleet has an API key
+    state: FleetState = "starting"
+    error: str | None = None
+    events: tuple[FleetEvent, ...] = ()  # the latest, oldest first
+    departed: tuple[Member, ...] = ()  # the workers that left last, so that their logs can be found
+    event_counts: tuple[tuple[EventKind, bool, int], ...] = ()  # by kind and `failure`, since the start
+    update: UpdateStatus | None = None  # the latest
+    outdated: tuple[str, ...] = ()  # the workers that will be replaced
+    models: tuple[str, ...] = ()  # the digests of those that are served, or about to be
+    apis: dict[str, tuple[str, ...]] = {}  # each API layer that can be built, and the settings of its workers
+    live: Live | None = None
+    adapters: tuple[Adapter, ...] = ()  # what has been loaded and unloaded at run time
+    history: tuple[HistoryPoint, ...] = ()  # the last hour, oldest first
+    start_seconds: float = 0.0  # that the slowest role's last worker took to start
 
 
-class ProxyStarted(Message, frozen=True):
-    """Says that a proxy can serve, or why it cannot. The fleet's own start waits for the first of these.
+class Sync(Message, frozen=True):
+    """From the fleet to a proxy, so that a change is answered only when every proxy knows of it.
 
-    Replies: nothing.
+    Replies: nothing. The call ends when the proxy's Members have this event.
     """
 
-    error: str | None
+    event: int
+
+
+class ProxyReport(Message, frozen=True, kw_only=True):
+    """Each proxy sends one every second. It is `built` when its API layer could serve, and `leaving` when it is idle.
+
+    Replies: Admitted if a new proxy may take traffic, Refused if it never will, or nothing if it must wait.
+    """
+
+    id: str
+    version: str  # these three are in `configs/digests.py`
+    api: str
+    model: str
+    phase: Literal["starting", "built", "serving", "leaving", "failed"] = "starting"
+    error: str | None = None
+
+
+class Admitted(Message, frozen=True):
+    pass
+
+
+# What operators ask for
+
+
+class Apply(Message, frozen=True):
+    """Begins an update, or with `dry_run` only describes it.
+
+    Replies: Applied, before any worker is touched, or Refused.
+    """
+
+    entry: bytes  # the application's, from a Serve config, as JSON
+    dry_run: bool
+
+
+class Difference(Record, frozen=True):
+    key: str
+    old: str
+    new: str
+
+
+class Applied(Message, frozen=True, kw_only=True):
+    differences: list[Difference]
+    costs: list[str]
+    update: int | None  # its id; None if none has begun
+    last_event: int  # before it
+
+
+class SetAdapter(Message, frozen=True):
+    """Lists a LoRA on every proxy, or takes one off the list.
+
+    Replies: nothing, or Refused.
+    """
+
+    adapter: Adapter
+    configured: bool = False  # `api.lora_modules` has one of this name, which must then stay hidden
 
 
 class Scale(Message, frozen=True):
@@ -149,6 +274,26 @@ class GetRecent(Message, frozen=True):
 
     Replies: Recent.
     """
+
+    text: str = ""  # with either of these it is a search, which covers all that are kept
+    outcome: str = ""
+
+    def candidates(self, traces: dict[str, bytes]) -> list[bytes]:
+        """The last few hundred of the fleet's traces that may match a search. The proxy that asked looks closer."""
+        if not self.text and not self.outcome:
+            return []
+        text = msgspec.json.encode(self.text)[1:-1]
+        outcome = f'"outcome":"{self.outcome}'.encode()
+        return [trace for trace in traces.values() if text in trace and outcome in trace][-500:]
+
+
+class GetEnded(Message, frozen=True):
+    """To the fleet, for the traces of the requests that have ended last. It asks no proxy, so none can delay it.
+
+    Replies: Recent.
+    """
+
+    count: int
 
 
 class Recent(Message, frozen=True):

@@ -4,9 +4,19 @@ from typing import Any
 
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.messages.handoff import AnyKV
-from ray_epd.connectors.records import Address, EngineFacts, Message
+from ray_epd.connectors.messages.speeds import Speeds
+from ray_epd.connectors.records import Address, EngineFacts, Message, Record
 
 Frames = list[bytearray]  # a request or an output, in vLLM's own encoding
+
+
+class Urgency(Record, frozen=True, kw_only=True):
+    """What decides a job's place in a worker's queue. It has no time of day, since nodes' clocks differ."""
+
+    slack: float  # seconds from now within which its result must come, if the first token is to be on time
+    gap: float  # the target for the time between tokens
+    priority: int = 0
+    tenant: str = ""
 
 
 class Job(Message, frozen=True, kw_only=True):
@@ -19,19 +29,22 @@ class Job(Message, frozen=True, kw_only=True):
         decode    [Loaded or PrefixLoaded], [Published], then an Output for each step, up to the finished one
 
     A decode job gets a second Loaded if KV that was fetched early then fails to reach its pages.
-    Missing may come in place of them all, and Crashed at any point.
+    Queued comes first if the job must wait for its turn, and Waited after each wait, there or in the engine.
+    Missing may come in place of them all, and NeedsPixels or Crashed at any point.
     """
 
     id: str
     stage: Role
     request: Frames
     attempt: str = ""  # the same in all stages
+    is_head: bool = False  # a prefill job that is only to fill the prefix cache; its HeldKV has no pages
     engine: int | None = None  # the data-parallel rank that the client asked for
 
     # Embeddings
     pool: Address | None = None  # the pool on the worker's node
     borrow: dict[str, Address] = {}  # to use: each key, and the pool that has it
     publish: dict[str, str] = {}  # to compute and store: the engine's name for each item, and its key
+    left_out: tuple[str, ...] = ()  # the keys that have neither pixels nor an embedding, since their KV is expected
 
     # KV that the worker need not compute
     kv: AnyKV | None = None  # from prefill
@@ -39,14 +52,25 @@ class Job(Message, frozen=True, kw_only=True):
     pages_at: Address | None = None  # the pool that has them
     boundary: int = 0  # where other prompts part from this one, so that a hybrid model must keep its state there
 
-    # For the worker's reports of its load and speed
-    tokens: int = 0  # how much of the prompt it is expected to compute
-    token_seconds: float = 0.0  # the speed of the worker that computes the prompt
+    # For the worker's queue, and its reports of its load and speed
+    urgency: Urgency | None = None  # a job without one does not queue
+    length: int = 0  # of the prompt
+    tokens: int = 0  # how much of it the worker is expected to compute
+    embeddings: int = 0  # that it is expected to encode
+    speeds: Speeds | None = None  # its own as the proxy sees them, with its peers' for what it has not measured
 
     # For `actors/worker/witness.py`, should the engine crash
     fingerprint: str = ""  # of what it brings to the engine
     trial: int = 0  # how many outputs it must give before it is cleared of an earlier crash
     replayed: int = 0  # tokens that the client already has, and that it generates again
+
+
+class Queued(Message, frozen=True):
+    """The engine does not have the job yet."""
+
+
+class Waited(Message, frozen=True):
+    seconds: float
 
 
 class Missing(Message, frozen=True):
@@ -55,17 +79,31 @@ class Missing(Message, frozen=True):
     keys: tuple[str, ...]
 
 
+class NeedsPixels(Message, frozen=True):
+    """The job has ended, because the engine has lost the KV of an item that was left out, or never had it."""
+
+
 class Published(Message, frozen=True):
     """The embeddings that are now in the pool. They stay there at least until the job is closed."""
 
     sizes: dict[str, int]  # bytes, by key
 
 
-class Output(Message, frozen=True):
+class Output(Message, frozen=True, gc=False):
+    """What one engine step has for one job. Most are *plain*: they have only `tokens`, and so need no `frames`."""
+
     frames: Frames
     timestamp: float
     finished: bool
     weight_version: str | None = None
+    tokens: list[int] = []
+
+
+class Outputs(Message, frozen=True):
+    """Only the wire sees it: the plain outputs that it has gathered, and the call to which each is a reply."""
+
+    calls: list[int]
+    outputs: list[Output]
 
 
 class Crashed(Message, frozen=True, kw_only=True):

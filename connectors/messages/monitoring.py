@@ -1,6 +1,9 @@
 """What proxies and the fleet ask of any process, to show its state and to route by its load."""
 
-from ray_epd.connectors.records import Family, Message, Speeds, Usage
+from typing import NamedTuple
+
+from ray_epd.connectors.messages.speeds import Speeds
+from ray_epd.connectors.records import Family, Message, Usage
 
 
 class GetStatus(Message, frozen=True):
@@ -36,6 +39,20 @@ class Metrics(Message, frozen=True):
     families: list[Family]
 
 
+class GetSpeeds(Message, frozen=True):
+    """To a worker, for `epd profile`.
+
+    Replies: Measured.
+    """
+
+
+class Measured(Message, frozen=True):
+    speeds: Speeds
+    unhindered: Speeds  # as if it had its device or cores to itself
+    chunk: int  # the most tokens in one step
+    cores: int  # of its machine
+
+
 class Follow(Message, frozen=True):
     """From a proxy to a worker or a connector, to keep its picture of their caches and load current.
 
@@ -43,12 +60,22 @@ class Follow(Message, frozen=True):
     """
 
 
+class Burden(NamedTuple):
+    """What some jobs ask of a worker."""
+
+    tokens: int = 0  # of prompts, still to be computed
+    embeddings: int = 0  # of media, still to be encoded
+    jobs: int = 0  # that generate, or soon will
+    context: int = 0  # tokens in those jobs' prompts
+    reserved: int = 0  # tokens for which jobs that have not begun to generate will need pages
+
+
 class Report(Message, frozen=True, kw_only=True):
     held: list[str]  # brief keys; in the first report all that the cache has, and later those that have come
     gone: list[str]  # brief keys that have left the cache since the last report
     speeds: Speeds = Speeds()
-    tokens: int = 0  # of prompts that other proxies have sent and that are still to be computed
-    jobs: int = 0  # that other proxies have open
+    others: Burden = Burden()  # of the jobs that other proxies have open
+    cache_used: float = 0.0  # the share of its KV cache that requests hold
 
 
 class Drain(Message, frozen=True):
@@ -58,3 +85,10 @@ class Drain(Message, frozen=True):
     """
 
     worker: str
+
+
+class AwaitDeath(Message, frozen=True):
+    """From the fleet to a worker, to learn why it ends.
+
+    Replies: Crashed, just before a worker whose engine has failed exits.
+    """

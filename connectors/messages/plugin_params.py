@@ -30,6 +30,15 @@ class Settings(_Params, frozen=True):
     buffer_size: int
 
 
+class Timing(_Params, frozen=True):
+    """For the plugin around the scheduler."""
+
+    worker: Address
+    neighbours: str = ""  # the file that it has in common with the engines on the same device or cores, if any
+    may_pace: bool = False
+    most_threads: int = 0  # that it may take while it is alone; 0 if its threads must stay as they are
+
+
 class KVParams(_Params, frozen=True):
     """For the hand-off's plugin, in a request's `kv_transfer_params`."""
 
@@ -59,3 +68,4 @@ class ECParams(_Params, frozen=True):
 
     embeddings: dict[str, int] = {}  # the bytes of each embedding that the worker has leased
     exports: tuple[str, ...] = ()  # the items that the worker will collect, or tell the rank to forget
+    left_out: tuple[str, ...] = ()  # the items that the request cannot be computed with, so that it needs their KV

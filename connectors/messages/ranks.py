@@ -6,6 +6,7 @@ A plugin dials its worker and introduces itself. From then on, either side calls
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Page
 from ray_epd.connectors.messages.handoff import HeldKV, Rank
 from ray_epd.connectors.messages.pool import Extent
+from ray_epd.connectors.messages.speeds import Speeds, Work
 from ray_epd.connectors.records import Address, Message
 
 
@@ -59,6 +60,23 @@ class AwaitJobs(Message, frozen=True):
     """
 
     jobs: tuple[str, ...]
+
+
+# The time of steps
+
+
+class Stepped(Message, frozen=True):
+    """Scheduler to worker: what some recent steps did, and how many seconds each took.
+
+    Replies: Pace.
+    """
+
+    steps: list[tuple[Work, float]]
+
+
+class Pace(Message, frozen=True):
+    speeds: Speeds
+    gap: float  # the target for the time between a stream's tokens; 0 until a proxy has given one
 
 
 # Cached prefixes

@@ -34,6 +34,8 @@ class EPDECConnector(ECConnectorBase):
     have them, so a step's load can neither miss nor wait.
     """
 
+    replay_tokens = 0  # some models compute so many of a cache hit's last tokens again; `scheduler_plugin.py` sets it
+
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         worker = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config).worker
@@ -62,14 +64,16 @@ class EPDECConnector(ECConnectorBase):
         if request.request_id not in self._params:
             self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
             self._requests[request.request_id] = request
-        self._scheduling = self._params[request.request_id].embeddings  # for has_cache_item, which names no request
-        needed = {
-            feature.identifier: self._scheduling[feature.identifier]
-            for feature in request.mm_features
-            if feature.identifier in self._scheduling
-            and feature.mm_position.offset + feature.mm_position.length > num_computed_tokens
-        }
-        return self._fetches.ready(request.request_id, needed)
+        job, params = request.request_id, self._params[request.request_id]
+        self._scheduling = params.embeddings  # for has_cache_item, which names no request
+        num_computed_tokens -= self.replay_tokens
+        if num_computed_tokens > request.num_prompt_tokens and self._fetches.is_idle(job):  # vLLM asks at each step
+            return True
+        ahead = [f.identifier for f in request.mm_features if _end(f.mm_position) > num_computed_tokens]
+        if not set(params.left_out).isdisjoint(ahead):
+            self._fetches.fail(job)
+            return False
+        return self._fetches.ready(job, {name: params.embeddings[name] for name in ahead if name in params.embeddings})
 
     def take_unavailable_requests(self) -> set[str]:
         return self._fetches.take_failed()
@@ -124,3 +128,7 @@ class EPDECConnector(ECConnectorBase):
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any) -> None:
         if self._rank is not None and mm_hash in self._get_connector_metadata().exports:
             self._rank.offer(mm_hash, encoder_cache[mm_hash])
+
+
+def _end(place: Any) -> int:
+    return int(place.offset + place.length)

@@ -56,6 +56,14 @@ class Fetches:
         state.started = True
         return True
 
+    def is_idle(self, job: str) -> bool:
+        """Whether the job has been ready, and holds no fetch any more."""
+        state = self._jobs.get(job)
+        return state is not None and state.started and not state.fetches
+
+    def fail(self, job: str) -> None:
+        self._failed.add(job)
+
     def holding(self, job: str, name: str) -> str:
         """The id of the fetch that brought this embedding. Call only after `ready` has returned True for the job."""
         return next(fetch.id for fetch in self._jobs[job].fetches if name in fetch.sizes)
@@ -71,7 +79,7 @@ class Fetches:
         return dropped
 
     def take_failed(self) -> set[str]:
-        """Returns the jobs for which `ready` has found a failed fetch since the last call."""
+        """Returns the jobs that have failed, by `fail` or by a failed fetch, since the last call."""
         failed, self._failed = self._failed, set()
         return failed
 

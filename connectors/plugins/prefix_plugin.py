@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,8 @@ from ray_epd.connectors.plugins.prefix_store import Open, PageListSpec, Store
 from ray_epd.connectors.plugins.vllm_layout import describe
 from ray_epd.connectors.ranks.prefix_rank import Blocks, PrefixRank
 
-# An answer's blocks are saved together, this often and when it ends. From a device, any save costs a kernel a layer.
-_CPU_SAVE_PERIOD_S = 1.0
-_DEVICE_SAVE_PERIOD_S = 10.0
+# An answer's blocks are saved together, this often and when it ends. Any save costs calls, and a kernel for each layer.
+_SAVE_PERIOD_S = 10.0
 
 
 class EPDPrefixConnector(OffloadingConnector):
@@ -43,8 +43,7 @@ class EPDPrefixConnector(OffloadingConnector):
         self._config, self._cache_config = vllm_config, kv_cache_config
         self._worker = Settings.load(vllm_config.kv_transfer_config.kv_connector_extra_config).worker
         self._engine = vllm_config.parallel_config.data_parallel_index
-        on_cpu = vllm_config.device_config.device_type == "cpu"
-        self._save_period_s = _CPU_SAVE_PERIOD_S if on_cpu else _DEVICE_SAVE_PERIOD_S
+        self._save_period_s = _SAVE_PERIOD_S
         self._unsaved: dict[int, Blocks] = {}  # the last step's saves, by vLLM's id; they start with the next step
         self._loading: dict[str, int] = {}  # vLLM's id of each job's load
         self._done = OffloadingWorkerMetadata()
@@ -110,16 +109,18 @@ class EPDPrefixConnector(OffloadingConnector):
         A save is due when a request gets new blocks: always within its prompt, and once a period within its answer.
         """
         shown, running, now = copy(step), step.scheduled_cached_reqs, time.monotonic()
-        resumed = running.resumed_req_ids if vllm_version.LISTS_RESUMED_REQUESTS else ()
         rows = zip(running.req_ids, running.new_block_ids, strict=True)
-        grown = {job: blocks for job, blocks in rows if blocks or job in resumed}
-        hidden = set(running.req_ids)
+        if resumed := running.resumed_req_ids if vllm_version.LISTS_RESUMED_REQUESTS else ():
+            grown = {job: blocks for job, blocks in rows if blocks or job in resumed}
+        else:
+            grown = dict(compress(rows, running.new_block_ids))
+        due = [new.req_id for new in step.scheduled_new_reqs]
         for job in grown:
             state = self._store.requests[job]
             if not state.request.num_output_tokens or now - state.saved_at > self._save_period_s:
                 state.saved_at = now
-                hidden.remove(job)
-        shown.num_scheduled_tokens = {job: n for job, n in step.num_scheduled_tokens.items() if job not in hidden}
+                due.append(job)
+        shown.num_scheduled_tokens = {job: step.num_scheduled_tokens[job] for job in due}
         if vllm_version.LISTS_RESUMED_REQUESTS:  # that version's offloading scheduler also walks all cached requests
             shown.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
         return shown

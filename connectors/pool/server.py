@@ -186,10 +186,11 @@ class PoolServer:
             endpoint = next((remote[key].endpoint for key in room), None)
             if self._mooncake and endpoint:
                 pieces = [(remote[key].address, self._base + e.offset, e.shape.nbytes) for key, e in room.items()]
+                copies = Copies(*np.array(pieces).T).merged()
                 try:
-                    await self._mooncake.read(endpoint, Copies(*np.array(pieces).T).merged())
+                    await self._mooncake.read(endpoint, copies)
                 except BaseException:  # a read that failed or was cancelled may go on writing
-                    self._keep_leased(room.values(), self._mooncake.settled())
+                    self._keep_leased(room.values(), self._mooncake.settled(copies))
                     raise
                 await link.call(m.GetStatus())  # the link is still up, so the lease was held throughout
             else:

@@ -105,8 +105,8 @@ class KVRank:
     async def _handle(self, message: m.Message, caller: Caller) -> None:
         if isinstance(message, m.Prefetch):
             await self._prefetch(message, caller)
-        elif isinstance(message, m.Settle):
-            await self._reader.settled()
+        elif isinstance(message, m.AwaitJobs):
+            await asyncio.gather(*map(self._reader.settled, message.jobs))
         else:
             raise UnknownMessageError(message)
 

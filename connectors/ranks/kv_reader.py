@@ -37,8 +37,8 @@ class Transport(Readable, Protocol):
 
     name: str  # as in `transfer.backend`
 
-    async def settled(self) -> None:
-        """Returns when no read that was started before this call can write any more."""
+    async def settled(self, copies: Copies) -> None:
+        """Returns when no read that was started before this call can write to the targets of these copies any more."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class KVReader:
     """Reads from any prefill engine over one transport.
 
     A failure is returned in the Loaded, not raised. The pages may be read only if that has no `error`. If it is
-    `unsettled`, they may not be reused either until `settled` has returned.
+    `unsettled`, they may not be reused either until `settled` has returned for that job.
     """
 
     def __init__(self, layout: Layout, transport: Transport) -> None:
@@ -96,6 +96,7 @@ class KVReader:
         self._transport = transport
         self._peers = Peers()
         self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
+        self._settling: dict[str, asyncio.Task[None]] = {}  # by job, while its failed load may still write
 
     async def load(self, load: Load) -> m.Loaded:
         """Fills the load's pages: at once if prefill has ended, or else chunk by chunk as it computes them.
@@ -106,7 +107,7 @@ class KVReader:
 
         async def pull(source: Source) -> int:
             if isinstance(load.kv, m.HeldKV):
-                return await read_all(self._transport, source.copies(load, load.kv))
+                return await self._read(load.job, source.copies(load, load.kv))
             with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
                 return await self._chunk_by_chunk(source, load, prefill, waits)
 
@@ -129,11 +130,11 @@ class KVReader:
             # very first reply is a HeldKV, every group counts as early, and none is left for the end.
             early_groups = {group for group, table in enumerate((last_chunk or kv).tables) if table}
             start = max(load.start, last_chunk.tokens) if last_chunk and _still_stands(last_chunk, kv) else load.start
-            nbytes += await read_all(self._transport, source.part(load, kv, start, early_groups))
+            nbytes += await self._read(load.job, source.part(load, kv, start, early_groups))
             if isinstance(kv, m.HeldKV):
                 late_groups = set(range(len(kv.tables))) - early_groups
                 rest = source.part(load, kv, load.start, late_groups)
-                return nbytes + await read_all(self._transport, rest)
+                return nbytes + await self._read(load.job, rest)
             last_chunk = kv
 
     async def read_and_confirm(
@@ -149,8 +150,21 @@ class KVReader:
         copied = await outcome(f"KV for job {job}", pull_and_confirm())
         return m.Loaded(job=job, transport=self._transport.name, tokens=tokens, **asdict(copied))
 
-    async def settled(self) -> None:
-        await self._transport.settled()
+    async def settled(self, job: str) -> None:
+        """Returns when this job's load, which has ended, can write no more. It waits for no other job's."""
+        if settling := self._settling.get(job):
+            await asyncio.shield(settling)
+
+    async def _read(self, job: str, plan: dict[str, Copies]) -> int:
+        async def settle() -> None:
+            await self._transport.settled(Copies.join(list(plan.values())))
+            del self._settling[job]
+
+        try:
+            return await read_all(self._transport, plan)
+        except UnsettledError:
+            self._settling[job] = asyncio.create_task(settle())
+            raise
 
     async def _source(self, kv: m.ReadableKV) -> Source:
         """Returns the engine's Source. The first call fetches its layouts, and may raise UnmappableError."""

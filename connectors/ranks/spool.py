@@ -33,6 +33,7 @@ class Spool:
             self._parts[endpoint] = Copies(part.source, part.packed(address), part.size)
             address += part.nbytes
         self._reads: list[asyncio.Future[int]] = []
+        self._draining = False
 
     async def fill(self, transport: P2P) -> None:
         """Fetches the parts. Do not read them unless prefill has confirmed afterwards that it still held its pages."""
@@ -41,6 +42,8 @@ class Spool:
 
     async def read(self, endpoint: str, copies: Copies) -> None:
         """Carries out copies that were planned from `endpoint` to the cache, but takes the bytes from the spool."""
+        if self._draining:
+            raise TransferError("the prefetched KV has been given up")
         part = self._parts[endpoint]
         index = np.searchsorted(part.source, copies.source, "right") - 1  # the spooled piece that each lies in
         offset = copies.source - part.source[index]
@@ -51,7 +54,8 @@ class Spool:
         await self._reads[-1]
 
     async def drain(self) -> None:
-        """Waits for the reads that have been started."""
+        """Waits for the reads that have been started, and refuses later ones."""
+        self._draining = True
         await asyncio.gather(*self._reads, return_exceptions=True)
 
 

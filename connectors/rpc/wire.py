@@ -8,7 +8,8 @@ So what a handler holds in a `with` block belongs to its caller, and cannot leak
         ...                                      # ...until here, or until this process dies
 
 A connection starts with the listener's token and one byte that says whether the link is watched. Each frame after that
-is a length of 8 bytes and then (operation, call id, body). Both ends of a watched link send a beat every second.
+(see `frames.py`) is (operation, call id, body). Both ends of a watched link send a beat every second. Two messages
+travel in a way of their own: a large job's request as attachments, and an engine step's plain outputs as one frame.
 
 While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, before they are encoded.
 Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
@@ -20,8 +21,6 @@ import itertools
 import logging
 import math
 import secrets
-import struct
-from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,6 +33,7 @@ import msgspec
 from ray_epd.connectors import messages
 from ray_epd.connectors.messages import Address, Message
 from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.frames import PIECE_BYTES, Backlog, Reader
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +43,8 @@ SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing, or
 
 _FULL_BYTES = 16 << 20  # while this much waits for the peer, new calls, handlers and results are held back
 _BACKLOG_LIMIT_BYTES = 1 << 30  # the link breaks above this, not counting its largest waiting message
-_WRITE_BYTES = 256 << 10  # the transport gets this much at a time, so that we see whether a large message moves
+_WRITES_PER_TURN = 8  # of the event loop; a peer that reads quickly would never make the transport pause
 _TOKEN_BYTES = 32
-_LENGTH = struct.Struct("<Q")
 _ENOUGH = Message()  # wakes `Inbox.drain` when its `take` has returned something true
 M = TypeVar("M", bound=Message)
 
@@ -110,6 +109,7 @@ class _Op(IntEnum):
     RETURN = 3  # from the handler, with its result; ends the call
     RAISE = 4  # from the handler, with the text of its error; ends the call
     BEAT = 5  # a sign of life
+    OUTPUTS = 6  # from several handlers, a reply each
 
 
 _DECODER = msgspec.msgpack.Decoder(tuple[_Op, int, Union[(*messages.ALL, str, None)]])  # type: ignore[valid-type]
@@ -191,37 +191,6 @@ class Call(Inbox):
         self.close()
 
 
-class _Backlog:
-    """The frames that the transport has not been given yet."""
-
-    def __init__(self) -> None:
-        self._parts: deque[bytes | memoryview] = deque()
-        self.size = 0
-        self.largest = 0  # of the frames since it was last empty
-
-    def add(self, frame: bytes) -> None:
-        if len(frame) < _WRITE_BYTES:
-            self._parts.append(_LENGTH.pack(len(frame)) + frame)
-        else:
-            self._parts.extend(_in_parts(frame))
-        self.largest = max(self.largest if self.size else 0, len(frame))
-        self.size += _LENGTH.size + len(frame)
-
-    def take(self) -> bytes:
-        """Removes and returns the bytes for one write: about `_WRITE_BYTES`, or all if there are fewer."""
-        parts, left_over = [], max(0, self.size - _WRITE_BYTES)
-        while self.size > left_over:
-            parts.append(self._parts.popleft())
-            self.size -= len(parts[-1])
-        return b"".join(parts)
-
-
-def _in_parts(frame: bytes) -> tuple[bytes | memoryview, ...]:
-    """A large frame's length, and then its bytes in slices that copy nothing."""
-    view = memoryview(frame)
-    return _LENGTH.pack(len(frame)), *(view[at : at + _WRITE_BYTES] for at in range(0, len(frame), _WRITE_BYTES))
-
-
 class Link(asyncio.Protocol):
     """One connection, on which either side may call. Small messages of one turn of the event loop are one write."""
 
@@ -231,8 +200,10 @@ class Link(asyncio.Protocol):
         self._greeted = dialing  # the listening end takes no frame before it has seen the token
         self._watched = watched
         self._loop = asyncio.get_running_loop()
-        self._received = bytearray()
-        self._backlog = _Backlog()
+        self._greeting = b""
+        self._reader = Reader(self._take_frame)
+        self._outputs = messages.Outputs([], [])  # replies that are not yet in the backlog
+        self._backlog = Backlog()
         self._unopened: dict[int, Message] = {}  # calls that wait for room in the backlog
         self._has_room = asyncio.Event()
         self._paused = False  # the transport takes no more until the peer has read some
@@ -273,7 +244,7 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
-        self._backlog = _Backlog()
+        self._backlog = Backlog()
         self._unopened.clear()
         while self._calls:
             self._calls.popitem()[1].put(LinkError("the link broke"))
@@ -288,24 +259,28 @@ class Link(asyncio.Protocol):
         self._loop.call_soon(self._flush)
 
     def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
         if not self._greeted:
-            if len(received) <= _TOKEN_BYTES:
+            data = self._greeting = self._greeting + data
+            if len(data) <= _TOKEN_BYTES:
                 return
-            if not hmac.compare_digest(received[:_TOKEN_BYTES], self._token):
+            if not hmac.compare_digest(data[:_TOKEN_BYTES], self._token):
                 self.close()
                 return
-            self._greeted, self._watched = True, bool(received[_TOKEN_BYTES])
-            del received[: _TOKEN_BYTES + 1]
+            self._greeted, self._greeting, self._watched = True, b"", bool(data[_TOKEN_BYTES])
+            data = data[_TOKEN_BYTES + 1 :]
         self._silent_s = 0
-        while len(received) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
-            if len(received) < end:
-                break
-            envelope = _DECODER.decode(received[_LENGTH.size : end])
-            del received[:end]
-            self._dispatch(*envelope)
+        self._reader.feed(data)
+
+    def _take_frame(self, frame: bytearray, attachments: list[memoryview]) -> None:
+        op, call_id, body = _DECODER.decode(frame)
+        if isinstance(body, messages.Outputs):
+            for call, output in zip(map(self._calls.get, body.calls), body.outputs, strict=True):
+                if call is not None:
+                    call.put(output)
+        elif attachments and isinstance(body, messages.Job):
+            self._dispatch(op, call_id, msgspec.structs.replace(body, request=attachments))
+        else:
+            self._dispatch(op, call_id, body)
 
     def _dispatch(self, op: _Op, call_id: int, body: Any) -> None:
         if op is _Op.OPEN:
@@ -324,7 +299,7 @@ class Link(asyncio.Protocol):
             if self._handler is None:
                 raise CallError("this end of the link takes no calls")
             await self._room()
-            result = await self._handler(message, Caller(self, partial(self._send, _Op.REPLY, call_id)))
+            result = await self._handler(message, Caller(self, partial(self._reply, call_id)))
             await self._room()
             self._send(_Op.RETURN, call_id, result)
         except Exception as error:
@@ -349,18 +324,44 @@ class Link(asyncio.Protocol):
             self._has_room.clear()
             await self._has_room.wait()
 
+    def _reply(self, call_id: int, message: Message) -> None:
+        """Gathers the plain outputs of one turn of the event loop. Every token passes here."""
+        if type(message) is not messages.Output or message.frames:
+            return self._send(_Op.REPLY, call_id, message)
+        if not self._outputs.calls:
+            self._loop.call_soon(self._flush)
+        self._outputs.calls.append(call_id)
+        return self._outputs.outputs.append(message)
+
+    def _send_outputs(self) -> None:
+        if (gathered := self._outputs).calls:
+            self._outputs = messages.Outputs([], [])
+            self._add_frame(_Op.OUTPUTS, 0, gathered)
+
     def _send(self, op: _Op, call_id: int = 0, body: Message | str | None = None) -> None:
+        if not self._backlog.size:
+            self._loop.call_soon(self._flush)
+        self._send_outputs()  # nothing may overtake them
+        self._add_frame(op, call_id, body)
+
+    def _add_frame(self, op: _Op, call_id: int, body: Message | str | None) -> None:
         if self._transport.is_closing():
             return
-        frame, backlog = msgspec.msgpack.encode((op, call_id, body)), self._backlog
-        if not backlog.size:
-            self._loop.call_soon(self._flush)
-        backlog.add(frame)
-        if backlog.size - backlog.largest > _BACKLOG_LIMIT_BYTES:
+        attachments: list[memoryview] = []
+        if isinstance(body, messages.Job) and sum(memoryview(part).nbytes for part in body.request) >= PIECE_BYTES:
+            attachments = [memoryview(part).cast("B") for part in body.request]
+            body = msgspec.structs.replace(body, request=[])
+        self._backlog.add(msgspec.msgpack.encode((op, call_id, body)), attachments)
+        if self._backlog.size - self._backlog.largest > _BACKLOG_LIMIT_BYTES:
             self._give_up()
 
     def _flush(self) -> None:
+        self._send_outputs()
+        writes = 0
         while self._backlog.size and not self._paused and not self._transport.is_closing():
+            if (writes := writes + 1) > _WRITES_PER_TURN:
+                self._loop.call_soon(self._flush)
+                break
             self._transport.write(self._backlog.take())
         if not self._is_full():
             self._has_room.set()

@@ -5,6 +5,9 @@ minutes later. So the targets of a failed read are safe to reuse only once `Moon
 
     read fails ──▶ probe the peer until it answers or is dead ──▶ wait for pieces in flight ──▶ settled
                    (at most `queued_s`; new reads from it fail)   (`moving_s`)
+
+Over TCP, a peer that has vanished cannot be told from one that is frozen, so its read may never settle. Nothing else
+waits for it: `settled` looks only at reads into the memory that it is asked about, and probes have their own threads.
 """
 
 import asyncio
@@ -17,18 +20,22 @@ from math import inf
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from ray_epd.connectors.layout.copies import Copies, TransferError, UnsettledError
-from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.transports import rdma
 
 _BATCH_PIECES = 512  # over TCP, a few thousand overflow a queue and fail the next batch as well
 _BATCH_BYTES = 64 << 20  # so that a slow link still finishes a batch within the timeout
 _PEERS_AT_ONCE = 8
+_PROBES_AT_ONCE = 8
 _TRIAL_BYTES = 128 << 20  # more than the usual limits on locked memory
 _HANDSHAKE_S = 65  # how long Mooncake waits for a peer to accept an RDMA connection, and to answer
 _RDMA_TRIES = 9  # of each piece
 _ASCEND_TRIES = 2  # of each batch
 _REFUSED_WITHIN_S = 1  # a read that fails this soon was refused; one that takes longer has met a silent peer
+_REST_SHARE = 0.25  # of the time for which a peer has been silent; the next probe waits that long
+_LONGEST_REST_S = 300
 # The system's libraries that Mooncake's wheels link against, and the Debian package of each.
 SYSTEM_LIBRARIES = {
     "libibverbs.so.1": "libibverbs1",
@@ -98,6 +105,13 @@ def _configure(host: str, protocol: str, *, for_device: bool) -> _Aftermath:
     return _Aftermath(inf, int(default("MC_TCP_PROGRESS_TIMEOUT_SEC", "5")) + 1)
 
 
+def _targets_overlap(some: Copies, others: Copies) -> bool:
+    """A piece meets as many of the others as start before its end, less those that have ended by its start."""
+    started = np.searchsorted(np.sort(others.target), some.target + some.size)
+    ended = np.searchsorted(np.sort(others.target + others.size), some.target, "right")
+    return bool((started > ended).any())
+
+
 class Mooncake:
     name = "mooncake"
 
@@ -112,9 +126,11 @@ class Mooncake:
         self._check(self._engine.initialize(host, "P2PHANDSHAKE", protocol, ""), f"start with protocol {protocol}")
         self.endpoint = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
         self._threads = ThreadPoolExecutor(_PEERS_AT_ONCE, "mooncake", enter_device)
+        self._probe_threads = ThreadPoolExecutor(_PROBES_AT_ONCE, "mooncake-probe", enter_device)
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by endpoint
         self._stalled: set[str] = set()  # the endpoints that are being probed after a failed read
-        self._unsettled = Background()  # a task for each read, which ends when that read can write no more
+        self._probing = asyncio.Semaphore(_PROBES_AT_ONCE)  # so that a wait for a thread is not taken for silence
+        self._unsettled: dict[asyncio.Task[None], Copies] = {}  # each read's task ends when it can write no more
 
     def register(self, regions: Mapping[int, int]) -> None:
         """Makes memory usable as the source or target of reads. `regions` has each size by its address.
@@ -131,14 +147,16 @@ class Mooncake:
         TransferError means that the read was never started.
         """
         outcome = asyncio.get_running_loop().create_future()
-        self._unsettled.start(self._read(endpoint, copies, outcome))
+        task = asyncio.create_task(self._read(endpoint, copies, outcome))
+        self._unsettled[task] = copies
+        task.add_done_callback(self._unsettled.pop)
         if error := await asyncio.shield(outcome):
             raise error
 
-    async def settled(self) -> None:
-        """Returns when no read that was started before can write any more."""
-        if self._unsettled:
-            await asyncio.wait(self._unsettled)
+    async def settled(self, copies: Copies) -> None:
+        """Returns when no read that was started before can write to the targets of these copies any more."""
+        if reads := [task for task, other in self._unsettled.items() if _targets_overlap(copies, other)]:
+            await asyncio.wait(reads)
 
     async def _read(self, endpoint: str, copies: Copies, outcome: asyncio.Future[TransferError | None]) -> None:
         """Gives `outcome` its result as soon as that is known, but itself ends only when the read can write no more.
@@ -148,7 +166,7 @@ class Mooncake:
         async with self._turns.setdefault(endpoint, asyncio.Lock()):
             if endpoint in self._stalled:
                 return outcome.set_result(TransferError(f"{endpoint} has stopped answering"))
-            if await self._try_read(endpoint, copies):
+            if await self._try_read(self._threads, endpoint, copies):
                 return outcome.set_result(None)
             self._stalled.add(endpoint)
         outcome.set_result(UnsettledError(f"Mooncake could not read from {endpoint}"))
@@ -163,16 +181,18 @@ class Mooncake:
         timed out. A probe may overtake the old pieces on another connection or card, so the caller must wait some more.
         """
         clock = asyncio.get_running_loop().time
-        deadline = clock() + self._aftermath.queued_s
+        failed_at = clock()
         while True:
-            began = clock()
-            answered = await self._try_read(endpoint, byte)
-            if answered or clock() - began < _REFUSED_WITHIN_S or clock() > deadline:
+            async with self._probing:
+                began = clock()
+                answered = await self._try_read(self._probe_threads, endpoint, byte)
+            silent_s = clock() - failed_at
+            if answered or clock() - began < _REFUSED_WITHIN_S or silent_s > self._aftermath.queued_s:
                 return
-            await asyncio.sleep(1)  # Mooncake spins during a read, so give the core a rest between probes
+            await asyncio.sleep(min(silent_s * _REST_SHARE, _LONGEST_REST_S))  # Mooncake spins a core during a read
 
-    def _try_read(self, endpoint: str, copies: Copies) -> asyncio.Future[bool]:
-        """Reads batch by batch on one of our threads. The result is False as soon as a batch has failed."""
+    def _try_read(self, threads: ThreadPoolExecutor, endpoint: str, copies: Copies) -> asyncio.Future[bool]:
+        """Reads batch by batch on one of the threads. The result is False as soon as a batch has failed."""
 
         def read() -> bool:
             for chunk in copies.chunks(_BATCH_BYTES):
@@ -183,7 +203,7 @@ class Mooncake:
                         return False
             return True
 
-        return asyncio.get_running_loop().run_in_executor(self._threads, read)
+        return asyncio.get_running_loop().run_in_executor(threads, read)
 
     def _check(self, code: int, action: str) -> None:
         if code == 0:

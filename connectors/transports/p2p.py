@@ -107,7 +107,7 @@ class P2P:
                 link.close()
                 raise TransferError(f"p2p could not read: {error}") from None
 
-    async def settled(self) -> None:
+    async def settled(self, copies: Copies) -> None:
         """Returns at once, since a read that has ended writes nothing more."""
 
     async def _pair(self, endpoint: str) -> tuple[_End, wire.Link]:

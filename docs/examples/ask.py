@@ -8,8 +8,9 @@ from ray_epd.app import launch
 
 picture = sys.argv[1] if len(sys.argv) > 1 else Image.new("RGB", (256, 256), "red")
 engine = {"max_model_len": 2048, "mm_processor_kwargs": {"do_image_splitting": False}}
+routing = {"split": "always"}  # to show every stage; by default an idle decode worker computes the prompt itself
 
-with launch("HuggingFaceTB/SmolVLM-256M-Instruct", engine=engine) as epd:
+with launch("HuggingFaceTB/SmolVLM-256M-Instruct", engine=engine, routing=routing) as epd:
     answer = epd.chat("What colour is this?", picture, max_tokens=16, temperature=0)
     print(answer.text)
     for stage in epd.trace(answer)["stages"]:

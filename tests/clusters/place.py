@@ -6,24 +6,26 @@ import sys
 
 import ray
 
-from ray_epd.actors.fleet.lifecycle import Launcher
-from ray_epd.actors.fleet.owner import Owner
-from ray_epd.actors.fleet.registry import Roster
+from ray_epd.actors.control.changes import version_of
+from ray_epd.actors.fleet.ray_launcher import RayLauncher
 from ray_epd.configs.schema import ROLES, parse
 
 
 async def place(args):
-    config, roster = parse(args | {"placement_timeout_s": 60}), Roster()
-    launcher = Launcher("epd", config, ray.remote(num_cpus=0)(Owner).remote(), roster)
-    ids = [launcher.enlist(role) for role in ROLES[::-1] for _ in range(config.role(role).replicas)]
-    await asyncio.gather(*map(launcher.place, ids))
+    config, launcher = parse(args), RayLauncher("epd", served=False)
+    await launcher.take_over(None)
+    version = version_of(config, "", {}, None)
+    roles = {f"{role}-{n}-test": role for role in ROLES[::-1] for n in range(config.role(role).replicas)}
+    async with asyncio.timeout(60):
+        await asyncio.gather(*(launcher.reserve(worker, role, version) for worker, role in roles.items()))
     placed = []
-    for worker in list(roster.workers.values()):
-        group = ray.util.placement_group_table(ray.util.get_placement_group(worker.actor))
-        seen = await launcher.actors[worker.id].__ray_call__.remote(lambda _: dict(__import__("os").environ))
+    for name, role in roles.items():
+        worker = await launcher.locate(name)
+        group = ray.util.placement_group_table(ray.util.get_placement_group(f"epd/{name}"))
+        seen = await launcher.actors[name].__ray_call__.remote(lambda _: dict(__import__("os").environ))
         placed.append(
             {
-                "role": worker.role,
+                "role": role,
                 "threads": seen.get("OMP_NUM_THREADS"),
                 "node": worker.node,
                 "devices": worker.devices,
@@ -31,7 +33,8 @@ async def place(args):
                 "visible": seen.get("CUDA_VISIBLE_DEVICES" if config.device == "cuda" else "ASCEND_RT_VISIBLE_DEVICES"),
             }
         )
-        await launcher.remove(worker.id)
+        await launcher.remove(name)
+    ray.kill(ray.get_actor("epd/owner"))
     return placed
 
 

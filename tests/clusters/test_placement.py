@@ -50,7 +50,7 @@ def test_every_worker_gets_its_own_valid_devices(cluster, name):
             ids = [device.removeprefix(f"{config.device}:") for device in worker["devices"]]
             assert worker["visible"].split(",") == ids and len(set(ids)) == config.ranks(role)
             assert set(ids) <= set("01234567")
-            use.update({(worker["node"], i): config.encoder.device_fraction if role == "encoder" else 1 for i in ids})
+            use.update({(worker["node"], i): config.role(role).device_fraction for i in ids})
     assert all(share <= 1 for share in use.values())
     assert Counter(worker["role"] for worker in workers) == +Counter(
         encoder=config.encoder.replicas, prefill=config.prefill.replicas, decode=config.decode.replicas

@@ -1,18 +1,25 @@
 """A Ray cluster of two nodes on this machine, with encoder and decode on one and prefill on the other."""
 
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+import pyarrow
 import pytest
+from PIL import Image
+from pyarrow import parquet
 
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import LONG, STREAMS, stream
 from tests.support.media import IDS, ask, picture, tokens
 from tests.support.parity import Pair, assert_same, assert_split
 from tests.support.sabotage import ENGINE, sabotage
-from tests.support.servers import CPU_FLAGS, Cluster, eventually, plain
+from tests.support.servers import CPU_FLAGS, ROOT, Cluster, eventually, plain
+from tests.support.traffic import go_on, steady
 from tests.support.verify import assert_verified
 
 pytestmark = pytest.mark.full
@@ -74,3 +81,56 @@ def test_a_stream_outlives_the_node_that_decodes_it(nodes):
         eventually(lambda: [worker["state"] for worker in split.workers("decode")] == ["ready"], 300, 1)
         assert survivors < {worker["pid"] for worker in split.status()["workers"]}
         split.wait_until_idle(timeout=45)
+
+
+def test_a_node_that_ray_drains_is_left_only_once_the_replacement_is_ready(nodes):
+    cluster, reference = nodes
+    cluster.add_node(resources={"spot": 9})
+    roles = {"encoder": {"replicas": 0}, "prefill": {"replicas": 0}, "decode": {"resources": {"spot": 1}}}
+    deployments = [{"name": name, "ray_actor_options": {"resources": {"east": 1}}} for name in ("EPDProxy", "Fleet")]
+    with cluster.split(reference.model, engine=CPU_FLAGS, deployments=deployments, **roles) as split:
+        (old,) = split.workers("decode")
+        cluster.add_node(resources={"spot": 9})
+        notice = ["--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=test", "--deadline-remaining-seconds=900"]
+        ray = [Path(sys.executable).parent / "ray", "drain-node", f"--address={cluster.address}"]
+
+        def send(_):
+            answer = split.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 16}).raise_for_status()
+            return split.trace(answer.json()["id"])
+
+        with steady(send) as traces:
+            go_on(traces)
+            subprocess.run([*ray, f"--node-id={old['node']}", *notice], env=cluster.environment, check=True)
+            eventually(lambda: old["node"] not in {c["node"] for c in split.status()["connectors"]}, 300, 1)
+            go_on(traces)
+        (new,) = split.workers("decode")
+        assert {(t["attempts"], t["route"]["decode"]) for t in traces} == {(1, old["id"]), (1, new["id"])}
+        order = [(event["kind"], event["worker"]) for event in split.status()["events"]]
+        assert order[-3:] == [("drain", None), ("start", new["id"]), ("drain", old["id"])]
+
+
+def test_the_ray_data_example_captions_a_folder_and_a_table(nodes, tmp_path):
+    cluster, reference = nodes
+    (folder := tmp_path / "pictures").mkdir()
+    for n in range(8):
+        Image.effect_noise((112, 112), 10 + n).convert("RGB").save(folder / f"{n}.png")
+    (folder / "broken.png").write_text("no picture")
+    paths = sorted(folder.iterdir())
+    table = pyarrow.table({"path": map(str, paths), "bytes": [path.read_bytes() for path in paths], "n": range(9)})
+    parquet.write_table(table, tmp_path / "pictures.parquet")
+    east, west = {"resources": {"east": 1}}, {"resources": {"west": 1}}
+    with cluster.split(reference.model, engine=CPU_FLAGS, encoder=east, prefill=west, decode=east) as split:
+        for source in (folder, tmp_path / "pictures.parquet"):
+            command = [
+                sys.executable,
+                ROOT / "docs/examples/caption_dataset.py",
+                source,
+                target := f"{source}-captions",
+            ]
+            subprocess.run(command, env=cluster.environment | {"RAY_ADDRESS": cluster.address}, check=True, timeout=240)
+            rows = {Path(row["path"]).name: row for row in parquet.read_table(target).to_pylist()}
+            assert "not a picture" in rows.pop("broken.png")["error"] and len(rows) == 8
+            assert all(row["answer"] is not None and row["error"] is None for row in rows.values())
+        assert rows["3.png"]["n"] == 3
+        traces = [trace for trace in split.http.get("/epd/requests").json()["requests"] if trace["status"] == 200]
+        assert len(traces) == 16 and all(trace["route"]["prefill"] for trace in traces)

@@ -27,6 +27,7 @@ def config(tmp_path):
     """The repository's own, on a free port."""
     deployment = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
     port = deployment["http_options"]["port"] = free_port()
+    deployment["applications"][0]["args"]["routing"] = {"split": "always"}  # or an idle decode worker would do all
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(deployment))
     return tmp_path / "config.yaml", Split(f"http://127.0.0.1:{port}", SMOLVLM)
 
@@ -70,6 +71,10 @@ def test_epd_status_names_the_address_where_nothing_listens():
     url = f"http://127.0.0.1:{free_port()}"
     result = subprocess.run([BIN / "epd", "status", "--url", url], capture_output=True, text=True, check=False)
     assert result.returncode == 1 and result.stderr.startswith(f"epd: no answer from {url}")
+
+
+def test_epd_version_names_the_release():
+    assert re.fullmatch(r"ray-epd \d\S+\n", subprocess.check_output([BIN / "epd", "--version"], text=True))
 
 
 @pytest.mark.ci

@@ -2,21 +2,27 @@
 
 import argparse
 import inspect
+import os
 import subprocess
 import sys
 from datetime import timedelta
+from fnmatch import fnmatch
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
 import torch.distributed as dist
 from ray._common.constants import HEAD_NODE_RESOURCE_NAME
-from ray.experimental import internal_kv
+from ray._private import node, ray_logging, state
 from ray.scripts import scripts
 from ray.serve import context
 from ray.serve._private.client import ServeControllerClient
+from ray.serve._private.controller import ServeController
+from ray.serve._private.thirdparty.get_asgi_route_name import extract_route_patterns, get_asgi_route_name
 from ray.serve.config import HTTPOptions
+from starlette.routing import Route
 
 from ray_epd.actors.engine import config as engine_config
+from ray_epd.app.http.route_names import NamedRoutes
 from tests.support.servers import eventually
 
 _LEAK = """
@@ -38,11 +44,28 @@ def test_serves_client_knows_the_url_and_the_host():
     assert (client.http_config.host, client.root_url) == ("127.0.0.1", "http://127.0.0.1:8000")
 
 
-def test_rays_store_takes_a_key_and_a_namespace_and_overwrites():
-    put = inspect.signature(internal_kv._internal_kv_put)
-    put.bind("key", b"value", namespace="ours")
-    assert put.parameters["overwrite"].default is True
-    inspect.signature(internal_kv._internal_kv_get).bind("key", namespace="ours")
+def test_serves_client_reads_and_takes_a_config_as_the_dashboard_does():
+    inspect.signature(ServeControllerClient.get_serve_details).bind("self")
+    assert inspect.signature(ServeController.apply_config).bind("self", "schema").arguments["config"] == "schema"
+
+
+def test_ray_tells_which_nodes_drain_and_what_each_has_free():
+    inspect.signature(state.state.get_draining_nodes).bind()
+    inspect.signature(state.available_resources_per_node).bind()
+
+
+def test_serve_names_a_request_by_the_routes_that_we_show_it():
+    app = NamedRoutes(None, [Route("/epd/logs/{worker}", print)])
+    assert {"/epd/logs/{worker}", "/v1/completions"} < {pattern.path for pattern in extract_route_patterns(app)}
+    requests = [("GET", "/epd/logs/a"), ("POST", "/v1/completions"), ("GET", "/unknown")]
+    names = [get_asgi_route_name(app, {"type": "http", "method": method, "path": path}) for method, path in requests]
+    assert names == ["/epd/logs/{worker}", "/v1/completions", None]
+
+
+def test_an_actors_log_is_named_after_its_pid_in_the_sessions_folder():
+    with patch("ray._private.worker._global_node"), patch("ray.get_runtime_context"):
+        assert fnmatch(ray_logging.get_worker_log_file_name("WORKER"), f"worker-*-{os.getpid()}")
+    assert 'os.path.join(self._session_dir, "logs")' in inspect.getsource(node.Node)
 
 
 def test_the_head_node_has_the_resource_that_we_ask_for():

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import pickle
 import sys
 import threading
@@ -17,7 +18,6 @@ import numpy as np
 import pytest
 from PIL import Image
 from prometheus_client import REGISTRY
-from starlette.responses import Response
 from vllm import SamplingParams, connections
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
@@ -26,10 +26,12 @@ from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
 from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
-from vllm.v1.engine import EngineCoreOutput, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason, output_processor
 from vllm.v1.engine.core_client import EngineCoreClient
+from vllm.v1.metrics.stats import IterationStats
 
-from ray_epd.app.http.auth import KeyGuard
+from ray_epd.app.observe import spans
+from ray_epd.app.observe.trace import Stage, Trace
 from ray_epd.app.vllm_api import build, request_metrics, stalls, validation
 from ray_epd.app.vllm_api.engine_client import Relay
 from ray_epd.app.vllm_api.request import Model
@@ -93,6 +95,25 @@ def test_async_llm_takes_our_relay_from_make_async_mp_client(api):
     assert isinstance(api.llm.engine_core, Relay)
     assert api.post(TEXT, prompt="a").json()["usage"]["completion_tokens"] == 1
     assert vars(EngineCoreClient)["make_async_mp_client"] is MAKE_CLIENT
+
+
+def test_do_tracing_writes_a_span_with_our_waiting_through_instrument_manual():
+    unset = dict.fromkeys(("mm_features", "pooling_params", "lora_request", "cache_salt", "data_parallel_rank"))
+    ours = {"request_id": "a", "external_req_id": "a", "prompt_token_ids": [1], "arrival_time": time.time()}
+    request = EngineCoreRequest(**unset, **ours, sampling_params=SamplingParams(detokenize=False))
+    stats = {"collect_stats" if os.environ["EXPECTED_VLLM"] == "0.35" else "log_stats": True}
+    processor = output_processor.OutputProcessor(None, **stats, tracing_enabled=True)
+
+    async def answer():
+        processor.add_request(request, None)
+        output = EngineCoreOutput("a", [7], finish_reason=FinishReason.LENGTH)
+        processor.process_outputs([output], time.monotonic(), IterationStats())
+
+    with patch.object(output_processor, "instrument_manual") as write:
+        spans.add_waiting(processor, lambda: Trace(stages=[Stage("encode", "encoder-0", 0, 90, queued_ms=70)]))
+        asyncio.run(answer())
+    attributes = write.call_args.kwargs["attributes"]
+    assert (attributes["epd.latency.time_in_queue.encode"], attributes["gen_ai.request.id"]) == (0.07, "a")
 
 
 def test_an_error_put_into_request_states_reaches_that_client_alone(api):
@@ -182,11 +203,13 @@ def test_a_rendered_request_has_the_fields_that_we_expect_of_this_version():
     assert ("is_embed" in PlaceholderRangeInfo.model_fields) == vllm_version.RENDERS_EMBED_MASKS
 
 
-@pytest.mark.parametrize(("key", "status"), [(b"cl\xe9", 200), (b"cl\xc3\xa9", 200), (b"cle", 401)])
-def test_vllms_guard_takes_each_form_of_a_key_that_ours_does(key, status):
-    guarded = KeyGuard(AuthenticationMiddleware(Response(), ["clé"]), ["clé"])
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(guarded), headers={"Authorization": b"Bearer " + key})
-    assert asyncio.run(client.get("http://proxy/v1/models")).status_code == status
+@pytest.mark.parametrize(("keys", "guards"), [(None, True), ([""], False)])
+def test_one_empty_key_turns_vllms_guard_off_whatever_the_environment(built, monkeypatch, keys, guards):
+    monkeypatch.setenv("VLLM_API_KEY", "key")
+    args, config = pickle.loads(built.pickled())
+    args.api_key = keys
+    app = build_app(args, ("generate",), config.model_config)
+    assert (AuthenticationMiddleware in [layer.cls for layer in app.user_middleware]) == guards
 
 
 def test_invocations_makes_its_adapters_through_its_modules_pydantic(api):

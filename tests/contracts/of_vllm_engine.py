@@ -3,6 +3,8 @@
 import importlib.util
 import inspect
 import os
+import pickle
+from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import fields
 from unittest.mock import MagicMock, patch
@@ -14,6 +16,7 @@ from vllm import SamplingParams
 from vllm.config import VllmConfig
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 from vllm.multimodal.cache import factories
+from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.platforms import current_platform
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.hashing import sha256
@@ -27,14 +30,16 @@ from vllm.v1.engine.core import EngineCoreProc
 from vllm.v1.engine.core_client import BackgroundResources
 from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import client
 from ray_epd.connectors import messages as m
 from ray_epd.connectors import vllm_version
-from ray_epd.connectors.messages.plugin_params import KVParams, KVResult
-from ray_epd.connectors.plugins import ec_plugin, prefix_store, vllm_layout
+from ray_epd.connectors.device.neighbours import Neighbours
+from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, KVResult, Timing
+from ray_epd.connectors.plugins import ec_plugin, prefix_store, scheduler_plugin, vllm_layout
 
 BLOCK, BLOCKS = 32, 40
 FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"
@@ -177,3 +182,94 @@ def test_a_default_stands_in_only_for_what_this_version_lacks(built):
     assert not vllm_version.blames_request(EngineCoreOutput("job", []))
     assert not vllm_version.uses_standalone_cpu_runner(current_platform)
     assert vllm_version.hash_lookahead_tokens(built.vllm) == 0
+
+
+@pytest.fixture
+def timed(built, tmp_path):
+    """vLLM's scheduler inside our plugin, with one stream. A step may take 0.8 s, of which a prompt's token is 0.01."""
+    config = deepcopy(built.vllm)
+    config.cache_config.num_gpu_blocks, config.kv_transfer_config, config.ec_transfer_config = BLOCKS, None, None
+    scheduler_plugin.install(config, Timing(m.Address("", 0, ""), str(tmp_path / "device"), may_pace=True))
+    config = pickle.loads(pickle.dumps(config))  # as on its way to a spawned engine
+    cache, grammars = kv.KVCacheConfig(BLOCKS, [], [cache_group(config)]), MagicMock()
+    grammars.should_advance.return_value = False
+    link = MagicMock(start=lambda work: work.close() or Future())
+    with patch.object(scheduler_plugin, "RankLink", return_value=link):
+        scheduler = config.scheduler_config.get_scheduler_cls()(config, cache, grammars, BLOCK)
+    scheduler._pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01), gap=1.0)
+    add(scheduler, "stream", 10)
+    assert step(scheduler) == {"stream": 10}
+    return scheduler
+
+
+def add(scheduler, name, tokens, pictures=None, rank=0, **extra_args):
+    init_none_hash(sha256)
+    hasher, sampling = get_request_block_hasher(BLOCK, sha256), SamplingParams(max_tokens=99, extra_args=extra_args)
+    scheduler.add_request(
+        Request(name, [len(name)] * tokens, sampling, None, mm_features=pictures, block_hasher=hasher, priority=rank)
+    )
+
+
+def step(scheduler):
+    scheduled = scheduler.schedule()
+    ids = list(scheduled.num_scheduled_tokens)
+    output = {"req_ids": ids, "sampled_token_ids": [[5] * (not scheduler.requests[i].is_prefill_chunk) for i in ids]}
+    if "req_id_to_index" in field_names(ModelRunnerOutput):
+        output["req_id_to_index"] = {name: index for index, name in enumerate(ids)}
+    scheduler.update_from_output(scheduled, ModelRunnerOutput(**output))
+    return scheduled.num_scheduled_tokens
+
+
+def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wait_for_it(timed):
+    add(timed, "long", 200)
+    assert step(timed) == {"stream": 1, "long": 60}
+    add(timed, "new", 1)
+    assert [step(timed), step(timed)] == [{"stream": 1, "long": 60, "new": 1}] * 2
+    assert [tuple(work)[:3] for work, _ in timed._timed] == [(0, 0, 10), (1, 11, 60), (2, 13, 60), (2, 15, 60)]
+
+
+def test_a_chunk_leaves_room_for_a_picture_until_it_has_been_encoded(timed):
+    timed._pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01, embedding=0.01), gap=1.0)
+    pixels = MultiModalKwargsItem({"pixel_values": MultiModalKwargsItem.dummy()["dummy"]})
+    picture = MultiModalFeatureSpec(pixels, "image", "new", PlaceholderRange(5, 20))
+    add(timed, "long", 200, [picture], ec_transfer_params=ECParams(exports=("new",)).dump())
+    assert [step(timed)["long"], step(timed)["long"]] == [40, 60]
+
+
+def test_a_prompt_is_not_cut_once_the_streams_have_ended(timed):
+    add(timed, "long", 200)
+    step(timed)
+    timed.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    assert step(timed) == {"long": 140}
+
+
+def test_streams_wait_only_while_a_neighbour_computes_and_their_gap_allows(timed, tmp_path):
+    timed._pace, neighbour = m.Pace(timed._pace.speeds, gap=1000.0), Neighbours(str(tmp_path / "device"))
+    assert [step(timed), step(timed)] == [{"stream": 1}] * 2
+    neighbour.tell("prompts", active=True)
+    assert step(timed) == {}
+    timed._stepped_at -= 1000
+    assert [step(timed), step(timed)] == [{"stream": 1}, {}]
+    add(timed, "long", 200)
+    assert [step(timed), step(timed)] == [{"stream": 1, "long": 4}, {"stream": 1, "long": 196}]
+
+
+def test_waiting_requests_start_by_rank_and_a_preempted_prompt_leaves_only_what_was_computed(timed):
+    add(timed, "last in rank", 700, rank=9)
+    add(timed, "first", 700, rank=1)
+    assert list(step(timed))[:2] == ["stream", "first"]
+    for _ in range(40):
+        before = {name: request.num_computed_tokens for name, request in timed.requests.items()}
+        step(timed)
+        for name, request in timed.requests.items():
+            if request.status == RequestStatus.PREEMPTED and before[name]:
+                assert timed.kv_cache_manager.get_computed_blocks(request)[1] <= before[name]
+    assert timed.policy.value == "fcfs"  # whose victim is never one that the step has scheduled
+
+
+def test_vllms_schedulers_are_known_by_one_method_and_torch_has_an_inner_switch_for_threads():
+    assert callable(Scheduler._update_after_schedule)
+    before = torch.get_num_threads()
+    torch._C.set_num_threads(before + 1)
+    assert torch.get_num_threads() == before + 1
+    torch._C.set_num_threads(before)

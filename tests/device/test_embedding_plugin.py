@@ -40,7 +40,8 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
     model.pretend.forget_counts()
 
     def request(job, **params):
-        return Record(request_id=job, mm_features=[PICTURE], ec_transfer_params=ECParams(**params).dump())
+        given = ECParams(**params).dump()
+        return Record(request_id=job, mm_features=[PICTURE], num_prompt_tokens=24, ec_transfer_params=given)
 
     @contextmanager
     def step(*computing):
@@ -69,4 +70,7 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
     assert scheduler.ensure_cache_available(decode, 20)
     with step():
         assert not rank._rank._fetched
+    bare = request("bare", left_out=("key",))
+    assert scheduler.ensure_cache_available(bare, 20) and scheduler.ensure_cache_available(bare, 30)
+    assert not scheduler.ensure_cache_available(bare, 16) and scheduler.take_unavailable_requests() == {"bare"}
     assert model.pretend.contexts <= {model.device.index, model.other.index}

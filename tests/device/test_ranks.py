@@ -111,13 +111,13 @@ def test_an_embedding_goes_to_the_pool_and_back_beside_the_steps(pretending, nod
 def test_an_encoder_is_timed_until_its_device_is_done(pretending):
     model, worker, done = pretending, Worker(), threading.Event()
     rank = EmbeddingRank(worker.address, 0, model.device, exports=True)
-    encode = worker.start(m.Job(id="e", stage="encoder", request=[], publish={"name": "key"}, tokens=100))
+    encode = worker.start(m.Job(id="e", stage="encoder", request=[], publish={"name": "key"}, embeddings=100))
     model.pretend.current_stream().put(done.is_set)
     rank.offer("name", torch.empty(8, device=model.device))
     worker.output("e", m.Output([], 0, True))
     threading.Timer(0.3, done.set).start()
     run(encode.next())
-    assert 100 * worker.jobs.meter.speeds.token >= 0.3
+    assert 100 * worker.jobs.meter.speeds.embedding >= 0.3
 
 
 @pytest.mark.parametrize(("mode", "buffer_size"), [("get", MIB), ("put_async", MIB), ("put_async", 64 << 10)])

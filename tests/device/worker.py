@@ -29,6 +29,7 @@ class Worker:
     """It is its own engine, whose outputs the test gives."""
 
     engines = (0,)
+    cache_used = float
 
     def __init__(self):
         self.jobs, self.steps, self.peers = Jobs(), {}, Peers()

@@ -102,7 +102,7 @@ def test_scaling_back_ends_workers_that_are_still_starting(epd, split, cluster):
     epd.scale(decode=3, wait=False)
     epd.scale(decode=1)
     assert ids(split, "decode") == before
-    eventually(lambda: sum(name.startswith("epd/") for name in cluster.leftovers()) == 4 + 4 + 1)
+    eventually(lambda: sum(name.startswith("epd/") for name in cluster.leftovers()) == 4 + 4 + 1 + 1)
 
 
 @pytest.mark.full

@@ -77,6 +77,7 @@ def test_a_request_is_a_span_in_its_callers_trace(split, collector):
     attributes = {attribute.key: attribute.value for attribute in span.attributes}
     assert span.name == "llm_request" and attributes["gen_ai.request.id"].string_value == answer["id"]
     assert attributes["gen_ai.usage.completion_tokens"].int_value == 4
+    assert "epd.latency.time_in_queue.decode" in attributes
 
 
 def test_the_page_asks_for_the_key_and_shows_workers_and_waterfalls_as_text(split):

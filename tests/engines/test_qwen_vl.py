@@ -195,9 +195,10 @@ class TestThreeStages:
 
 
 @pytest.mark.ci
-def test_a_picture_inside_a_cached_prefix_is_not_encoded_and_its_prompt_runs_whole(cluster, reference, api):
+def test_a_cached_prompt_an_idle_decode_worker_and_a_full_one_each_make_a_request_run_whole(cluster, reference, api):
     pool = {"pool_size": "128KiB"}  # too small for the embedding
-    with cluster.split(reference.model, engine=ENGINE, api=api, transfer=pool, routing={}) as split:
+    decode = {"engine": {"max_num_seqs": 1, **sabotage.ENGINE}}
+    with cluster.split(reference.model, engine=ENGINE, api=api, transfer=pool, routing={}, decode=decode) as split:
         servers = Pair(split, reference.wait())
         opening = picture(14, (448, 448)), "Look at it closely. " * 8
         servers.chat(ask(*opening, "First?"))
@@ -205,6 +206,17 @@ def test_a_picture_inside_a_cached_prefix_is_not_encoded_and_its_prompt_runs_who
         assert (trace["reason"], trace["route"]["prefill"]) == ("most of the prompt is cached", None)
         assert [stage["name"] for stage in trace["stages"]] == ["decode"]
         assert (trace["media_encoded"], trace["media_reused"], trace["recomputes"]) == (0, 1, 0)
+        split.wait_until_idle()
+
+        _, trace = servers.complete(tokens(91, 200))
+        assert (trace["route"]["prefill"], trace["attempts"]) == (None, 1) and "decode" in trace["route"]["decode"]
+        endless = {"prompt": "a", "max_tokens": 380, "ignore_eos": True, "stream": True}
+        with sabotage.sabotage(cluster, "slow"), split.http.stream("POST", "/v1/completions", json=endless) as stream:
+            next(lines := stream.iter_lines())  # it has taken decode's only place
+            _, trace = servers.chat(ask(picture(15), "Who has room?"))
+            assert "no decode worker has room" in trace["reason"] and "prefill" in trace["route"]["decode"]
+            assert (trace["recomputes"], trace["kv_bytes"]) == (0, 0)
+            lines.close()
         split.wait_until_idle()
 
 

@@ -20,8 +20,8 @@ def slow(*case):
         slow(ALONE | {"start_timeout_s": 4}, "still starting after 4 s"),
         slow(ALONE | {"engine": {"dtype": "float33"}}, r"engine\.dtype: invalid choice: 'float33'"),
         slow(ALONE | {"model": "/no/such/folder"}, "vLLM refuses model '/no/such/folder'"),
-        slow(ALONE | {"engine": {"kv_cache_memory_bytes": "1MiB"}}, "the engine did not start: .*KV cache"),
-        slow(ALONE | {"api": {"enable_auto_tool_choice": True, "tool_call_parser": "nil"}}, "proxy did not start.*nil"),
+        slow(ALONE | {"engine": {"kv_cache_memory_bytes": "1MiB"}}, r"engine\.max_model_len: .* of KV cache"),
+        slow(ALONE | {"api": {"enable_auto_tool_choice": True, "tool_call_parser": "nil"}}, "has no parser 'nil'"),
     ],
 )
 def test_the_reason_is_given(cluster, args, expected):

@@ -86,7 +86,7 @@ class TestLittleKVOnPrefill:
 
     @pytest.mark.parametrize("cache", ["own", "pool"])
     def test_preempted_requests_whose_pictures_lay_in_a_cached_prefix(self, servers, cluster, cache):
-        """No pool has their embeddings, so they travel as pixels."""
+        """No pool has their embeddings, and their pixels are left out. So the one that loses its KV starts again."""
         options = {"extra_body": UNSHRUNK | {"ignore_eos": True, "cache_salt": cache}}
 
         def opening(n):
@@ -98,7 +98,8 @@ class TestLittleKVOnPrefill:
                 servers.split.wait_until_idle()
             chats = [partial(servers.chat, ask(*opening(n), "Second?"), max_tokens=300, **options) for n in range(2)]
             traces = together(servers, cluster, "prefill", chats)
-        assert_preempted_and_unharmed(traces)
+        assert sorted((trace["attempts"], trace["recomputes"]) for trace in traces) == [(1, 0), (2, 1)], traces
+        assert {trace["outcome"] for trace in traces} == {"answered"}
         assert all(trace["cached_tokens"] >= 644 for trace in traces), traces
         assert all(bool(trace["pool_tokens"]) == (cache == "pool") for trace in traces), traces
 

@@ -206,7 +206,7 @@ def test_pictures_keep_the_proxy_within_its_memory(model):
         return proxy.http.post(CHAT, json={"messages": ask(*parts), "max_tokens": 1}).status_code
 
     tiles = "/" in model  # its processor cuts the smallest picture into 17 tiles
-    engine = {"max_model_len": 8192} if tiles else {}
+    engine = {"max_model_len": 8192, "kv_cache_memory_bytes": 512 << 20} if tiles else {}
     with lone_proxy(model if tiles else checkpoint(model), engine, limits={"memory": "1GiB"}) as proxy:
         assert chat(encoded("RGB", (8, 8))) == 200
         assert chat(encoded("1", (10_000, 10_000))) == 413

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextvars
+import heapq
+import itertools
 import struct
 from types import SimpleNamespace
 
 import msgspec
 
 current = contextvars.ContextVar("process", default=None)
+_ENVELOPE = msgspec.msgpack.Decoder(tuple[int, int, msgspec.Raw])
 _REPEATABLE = (1, 3, 4, 5)  # the wire's CLOSE, RETURN, RAISE and BEAT
 
 
@@ -15,6 +18,7 @@ class Process:
     def __init__(self, world, name, node):
         self.world, self.name, self.node = world, name, node
         self.dead, self.frozen_until, self.ends, self.backlog = False, 0.0, [], []
+        self.ended = world.create_future()
         self.context = contextvars.Context()
         self.context.run(current.set, self)
 
@@ -26,6 +30,8 @@ class Process:
     def kill(self, silently=False):
         """Silently, as when a node loses power: peers on other nodes get no reset."""
         self.dead = True
+        if not self.ended.done():
+            self.ended.set_result(None)
         for end in self.ends:
             if not (silently and end.peer.process.node != self.node):
                 end.abort()
@@ -51,7 +57,7 @@ class End:
         while data:
             size = 8 + struct.unpack_from("<Q", data)[0]
             frame, data = data[:size], data[size:]
-            op, call, _ = msgspec.msgpack.decode(frame[8:], type=tuple[int, int, msgspec.Raw])
+            op, call, _ = _ENVELOPE.decode(frame[8:])
             stream = (op <= 1, call)
             at = self.arrivals[stream] = (
                 max(world.time() + world.latency(), self.arrivals.get(stream, self.greeted_at)) + 1e-6
@@ -81,12 +87,25 @@ class End:
             self.protocol.connection_lost(None)
 
 
+class Callback:
+    __slots__ = ("args", "context", "function")
+
+    def __init__(self, function, args, context):
+        self.function, self.args = function, args
+        self.context = contextvars.copy_context() if context is None else context
+
+    def cancel(self):
+        self.function = None
+
+
 class World(asyncio.BaseEventLoop):
+    """It keeps its own queues, since asyncio's handles would take a third of a schedule's time."""
+
     def __init__(self, rng):
         super().__init__()
         self.rng, self.now = rng, 0.0
         self.started, self.servers, self.errors, self.unfinished = [], [], [], []
-        self._selector = SimpleNamespace(select=self._pass_time)
+        self._timers, self._order = [], itertools.count()
         self.set_exception_handler(lambda _, context: self.errors.append(context))
 
     def time(self):
@@ -95,40 +114,57 @@ class World(asyncio.BaseEventLoop):
     def latency(self):
         return self.rng.random() * (1.5 if self.rng.random() < 0.02 else 0.02)
 
-    def _pass_time(self, timeout):
-        assert timeout is not None, "everything waits, and nothing will ever happen"
-        self.now += timeout
-        return []
-
-    def _process_events(self, events):
-        pass
-
-    def _write_to_self(self):
-        pass
-
     def call_soon(self, callback, *args, context=None):
-        return super().call_soon(self._in_process, callback, args, context or contextvars.copy_context())
+        self._ready.append(handle := Callback(callback, args, context))
+        return handle
 
     def call_at(self, when, callback, *args, context=None):
-        return super().call_at(when, self._in_process, callback, args, context or contextvars.copy_context())
+        heapq.heappush(self._timers, (when, next(self._order), handle := Callback(callback, args, context)))
+        return handle
 
-    def _in_process(self, callback, args, context):
-        process = context.get(current)
-        if process and process.dead:
-            process.world.unfinished.append((callback, args, context))
-        elif process and (process.frozen_until > self.now or process.backlog):
-            process.backlog.append((callback, args, context))
-        else:
-            context.run(callback, *args)
+    def call_later(self, delay, callback, *args, context=None):
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
+    def _run_once(self):
+        ready, timers = self._ready, self._timers
+        while not self._stopping:
+            if ready:
+                handle = ready.popleft()
+            else:
+                assert timers, "everything waits, and nothing will ever happen"
+                when, _, handle = heapq.heappop(timers)
+                if handle.function and when > self.now:
+                    self.now = when
+            if handle.function is None:
+                continue
+            process = handle.context.get(current)
+            if process and process.dead:
+                self.unfinished.append(handle)
+            elif process and (process.frozen_until > self.now or process.backlog):
+                process.backlog.append(handle)
+            else:
+                try:
+                    handle.context.run(handle.function, *handle.args)
+                except Exception as error:
+                    self.errors.append(error)
 
     def freeze(self, process, seconds):
         def thaw():
-            backlog, process.backlog = process.backlog, []
-            for item in backlog:
-                self._in_process(*item)
+            if process.frozen_until < self.now:
+                self._ready.extend(process.backlog)
+                process.backlog = []
 
         process.frozen_until = max(process.frozen_until, self.now + seconds)
         self.call_at(process.frozen_until + 1e-6, thaw, context=contextvars.Context())
+
+    def run_in_executor(self, executor, function, *args):
+        """There are no threads: the function runs on the loop, a little later."""
+
+        async def run():
+            await asyncio.sleep(self.latency())
+            return function(*args)
+
+        return self.create_task(run())
 
     async def create_server(self, factory, host, port):
         self.servers.append((current.get(), factory))
@@ -153,8 +189,7 @@ class World(asyncio.BaseEventLoop):
             process.dead, process.frozen_until, process.backlog = False, 0.0, []
             for end in process.ends:
                 end.abort()
-        for item in self.unfinished:
-            self.call_soon(self._in_process, *item)
+        self._ready.extend(self.unfinished)
         while tasks := asyncio.all_tasks(self):
             for task in tasks:
                 task.cancel()

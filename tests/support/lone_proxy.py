@@ -14,18 +14,22 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import psutil
 import uvicorn
+from msgspec.structs import replace
 
 from ray_epd.app.driver.local_cluster import HOST, kill_descendants, private_environment
 from ray_epd.app.http import proxy
+from ray_epd.app.routing import adapters
 from ray_epd.app.routing.membership import Membership
+from ray_epd.configs import digests
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.engine_limits import EngineLimits
 from ray_epd.connectors.messages.plugin_params import Settings
+from ray_epd.connectors.rpc.wire import dial, listen
 from tests.support.servers import CPU_FLAGS, ROOT, Split, eventually
 
 TOKENS = 4  # in an answer, unless the request says `ignore_eos`
@@ -65,7 +69,7 @@ class StandIn:
     def __init__(self, *_):
         pass
 
-    async def run(self, request, trace, content):
+    async def run(self, request, trace, *_):
         from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
@@ -107,28 +111,40 @@ async def _serve(listener, config, pipeline):
 
     settings = Settings(m.Address(HOST, 1, ""), "p2p", "tcp", "get", 1 << 20)
     built = engine_config.build(config, "decode", "cpu", settings, OwnHandoff(settings), 0)
-    started = SimpleNamespace(tasks=("generate",), max_model_len=built.vllm.model_config.max_model_len)
+    limits = EngineLimits(sequence=built.vllm.model_config.max_model_len, embeddings=0)
+    worker = replace(DECODE, model=digests.model(config), limits=limits, tasks=("generate",))
 
-    async def ask_workers(membership, states, method, *_, **__):
-        return [started if method == "started" else built.pickled()]
+    async def front_end(*_):
+        return built.pickled()
+
+    async def loaded(*_):
+        return [worker]
+
+    async def load_on_workers(*_):
+        pass
 
     async def follow(membership, *_):
         await asyncio.sleep(0)
-        membership.update(m.Members(workers=(DECODE,), started=True))
+        membership.fleet = await dial(await listen(HOST, admit))
+        membership.update(m.Members(workers=(worker,), started=True, state="ready"))
         await asyncio.Future()
+
+    async def admit(message, _):
+        return m.Admitted() if isinstance(message, m.ProxyReport) and message.phase == "built" else None
 
     async def export(*_):
         pass
 
     context = MagicMock(**{"replica_id.unique_id": "lone"})
     with (
-        patch.object(importlib.import_module("ray_epd.app.vllm_api.build"), "_ask", ask_workers),
+        patch.multiple(importlib.import_module("ray_epd.app.vllm_api.build"), _front_end=front_end, _loaded=loaded),
+        patch.object(adapters, "load_on_workers", load_on_workers),
         patch.object(Membership, "follow", follow),
         patch.object(proxy.serve, "get_replica_context", lambda: context),
         patch.multiple(proxy, Pipeline=pkgutil.resolve_name(pipeline), _http_host=lambda: HOST, export_to_ray=export),
     ):
         replica = object.__new__(proxy.Proxy)
-        await replica.__init__(config, None, None)
+        await replica.__init__(config, {}, "", None)
         options = uvicorn.Config(replica.__serve_build_asgi_app__(), lifespan="off", access_log=False, backlog=4096)
         server = uvicorn.Server(options)
         # Its input ends when the test does, however that dies.

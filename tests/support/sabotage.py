@@ -52,10 +52,10 @@ class _Spoiling:
     def __init__(self, transport):
         self._transport, self.name = transport, transport.name
 
-    async def settled(self):
+    async def settled(self, copies):
         while _flag("fail").exists():
             await asyncio.sleep(0.1)
-        await self._transport.settled()
+        await self._transport.settled(copies)
 
     async def read(self, endpoint, copies):
         await _stall("transfer")

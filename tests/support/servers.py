@@ -15,6 +15,8 @@ import psutil
 
 from ray_epd.app.driver import deploy
 from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
+from ray_epd.app.driver.narrator import Narrator
+from ray_epd.configs import haproxy
 
 ROOT = Path(__file__).parents[2]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -89,6 +91,8 @@ class Cluster(LocalCluster):
             environment={"PYTHONPATH": str(ROOT), "UCX_TLS": "tcp,sm,self", "UCX_NET_DEVICES": "lo"}
             | (environment or {}),
         )
+        if haproxy.is_on(self.environment):
+            assert [*psutil.net_if_addrs()] == ["lo"], "HAProxy binds all interfaces: use `make test-haproxy`"
         self.port = self.hold_port()
 
     def __exit__(self, kind=None, *_):
@@ -109,11 +113,15 @@ class Cluster(LocalCluster):
         key = args.get("api", {}).get("api_key") or (environment or {}).get("VLLM_API_KEY")
         config = deploy.serve_config(args, self.port)
         config["applications"][0]["deployments"] = deployments
+        if args.get("engine", {}).get("dtype") == "bfloat16":  # in which another number of threads changes logprobs
+            environment = {"OMP_NUM_THREADS": "1"} | (environment or {})
         if environment:
             config["applications"][0]["runtime_env"] = {"env_vars": environment}
         try:
-            deploy.deploy(self, config, url, print, key)
-            yield Split(url, str(model), key)
+            deploy.deploy(self, config, url, Narrator(url, print, key))
+            server = Split(url, str(model), key)
+            server.serve_config = config
+            yield server
         finally:
             self.deploy(config | {"applications": []})
             eventually(lambda: not self.applications(), timeout=120, period=0.5)

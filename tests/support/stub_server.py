@@ -3,6 +3,7 @@
 import asyncio
 import os
 
+from ray_epd.actors.worker.spec import Configured
 from ray_epd.configs.errors import DeploymentError
 
 
@@ -11,7 +12,7 @@ class StubServer:
         self.calls = 0
 
     async def configure(self, choice):
-        return "float32", str(os.getpid()).encode()
+        return Configured("float32", str(os.getpid()).encode())
 
     async def load(self):
         os.write(2, b"MemoryError: last words\n")

@@ -50,7 +50,7 @@ def test_many_pieces_arrive_and_a_dead_peer_harms_no_other(backend):
             assert int(arena.sum()) == 7 * 10_000 * 64
         with pytest.raises(TransferError):
             await transport.read(first.endpoint, whole(first, arena))
-        await asyncio.wait_for(transport.settled(), 60)
+        await asyncio.wait_for(transport.settled(whole(first, arena)), 60)
         with peer(backend, 1 << 20) as joined_later:
             arena.zero_()
             await transport.read(joined_later.endpoint, whole(joined_later, arena))
@@ -70,7 +70,7 @@ def test_a_read_from_a_frozen_peer_fails_and_writes_nothing_once_settled(backend
         with pytest.raises(TransferError):
             await transport.read(source.endpoint, whole(source, arena, 1000))
         asyncio.get_running_loop().call_later(25, os.kill, source.process.pid, signal.SIGCONT)
-        await transport.settled()
+        await transport.settled(whole(source, arena, 1000))
         arena.zero_()
         os.kill(source.process.pid, signal.SIGCONT)
         await asyncio.sleep(3)

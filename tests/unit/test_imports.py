@@ -19,6 +19,8 @@ SUBPACKAGES = sorted({source.rpartition("/")[0] for source in SOURCES} - set(LAY
 MAY_IMPORT_VLLM = {
     "actors/engine/client.py",
     "actors/engine/config.py",
+    "actors/engine/preflight.py",
+    "actors/engine/rehearsal.py",
     "actors/engine/scheduler_limits.py",
     "actors/worker/probe.py",
     "app/media/cache.py",
@@ -43,6 +45,7 @@ MAY_IMPORT_VLLM = {
     "connectors/plugins/prefix_store.py",
     "connectors/plugins/replay_plugin.py",
     "connectors/plugins/replay_v1_plugin.py",
+    "connectors/plugins/scheduler_plugin.py",
     "connectors/plugins/vllm_layout.py",
     "connectors/vllm_version.py",
 }

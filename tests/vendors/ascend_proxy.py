@@ -11,36 +11,42 @@ from unittest.mock import MagicMock, patch
 
 from ray_epd.app.http import proxy
 from ray_epd.app.media.cache import MediaCache
+from ray_epd.app.observe.proxy_load import ProxyLoad
+from ray_epd.app.routing.membership import Membership
 from ray_epd.app.vllm_api import inner_call
 from ray_epd.configs.schema import parse
 from tests.support.media import ask, picture
 from tests.vendors import hardware
 
 
-async def ask_worker(membership, states, method, **_):
-    started = SimpleNamespace(tasks=("generate",), max_model_len=256)
-    return [started if method == "started" else Path(sys.argv[1]).read_bytes()]
+async def read_config(*_):
+    return Path(sys.argv[1]).read_bytes()
+
+
+async def loaded(*_):
+    return [SimpleNamespace(tasks=("generate",), limits=SimpleNamespace(sequence=256), cache=None)]
 
 
 def import_front_end(name):
     front_end = importlib.import_module(name)
-    front_end._ask = ask_worker
+    front_end._front_end, front_end._loaded = read_config, loaded
     return front_end
 
 
 async def main():
     routed = asyncio.get_running_loop().create_future()
 
-    async def route(request, trace, content):
+    async def route(request, *_):
         routed.set_result(request)
         await asyncio.Future()
 
     replica = MagicMock(
         _config=parse({"model": "any"}), _lifetime=AsyncExitStack(), _media_cache=MediaCache(None, "127.0.0.1")
     )
-    outside_serve = {"_http_host": lambda: "127.0.0.1", "importlib": SimpleNamespace(import_module=import_front_end)}
+    replica._membership, replica._observer.load = Membership(replica._config), ProxyLoad()
+    outside_serve = {"importlib": SimpleNamespace(import_module=import_front_end)}
     with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
-        app = await proxy.Proxy._start(replica)
+        app = await proxy.Proxy._build(replica, "epd")
     body = json.dumps({"messages": ask(picture(1), "What is it?"), "max_tokens": 1}).encode()
     answer = asyncio.ensure_future(anext(inner_call.call(app, "POST", "/v1/chat/completions", body)))
     await asyncio.wait([routed, answer], return_when=asyncio.FIRST_COMPLETED)

@@ -1,9 +1,6 @@
 """What the fleet, a worker and a connector settle before any engine starts."""
 
-import asyncio
 import os
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import pytest
 from ray._private.accelerators import NPUAcceleratorManager
@@ -12,10 +9,8 @@ from ray_epd.actors.connector import Connector
 from ray_epd.actors.transport_choice import Choice, Obstacles, choose
 from ray_epd.actors.worker import actor
 from ray_epd.actors.worker.spec import WorkerSpec
-from ray_epd.app.http.proxy import Proxy
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import TransferConfig, parse
-from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.own_address import own_address
 from tests.support.fake_mooncake import Network
 
@@ -84,13 +79,3 @@ def test_a_rank_that_was_given_no_address_takes_the_one_that_leads_to_its_worker
     assert own_address("127.0.0.1") == "127.0.0.1"
     environment["VLLM_HOST_IP"] = "127.0.0.2"
     assert own_address("127.0.0.1") == "127.0.0.2"
-
-
-@pytest.mark.parametrize("key", ["", "sk-own"])
-def test_a_proxy_without_a_key_refuses_a_fleet_that_has_one(monkeypatch, key):
-    monkeypatch.setenv("VLLM_API_KEY", key)
-    replica = object.__new__(Proxy)
-    replica._config, replica._following = parse({"model": "m"}), SimpleNamespace(done=bool)
-    replica._membership = SimpleNamespace(members=m.Members(guarded=True))
-    with nullcontext() if key else pytest.raises(DeploymentError, match="would serve anyone"):
-        asyncio.run(replica.check_health())

@@ -6,7 +6,7 @@ import re
 import msgspec
 import pytest
 
-from ray_epd.actors.fleet.registry import Roster
+from ray_epd.actors.fleet.registry import Registry
 from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.routing.membership import Membership
@@ -31,7 +31,7 @@ def test_every_message_is_a_call_that_names_its_replies_or_one_of_those_replies(
     replies = {kind: kind.__doc__.partition("Replies:")[2] for kind in m.ALL if "Replies:" in (kind.__doc__ or "")}
     named = set(re.findall(r"\w+", " ".join(replies.values())))
     others = {kind for kind in m.ALL if kind not in replies and kind.__name__ not in named}
-    assert others == {m.Prefilled, m.PendingKV}  # a base, and a part of a Job
+    assert others == {m.Prefilled, m.PendingKV, m.Outputs}  # a base, a part of a Job, and the wire's own
 
 
 @pytest.mark.parametrize("kv", KINDS_OF_KV, ids=lambda kv: type(kv).__name__)
@@ -48,7 +48,7 @@ def test_the_plugin_gets_the_kind_of_kv_that_the_job_had(kv):
 SERVERS = {
     "worker": lambda: Jobs().handle,
     "connector": lambda: PoolServer(4096, None).handle,
-    "fleet": lambda: Roster().handle,
+    "fleet": lambda: Registry().handle,
     "proxy": lambda: lambda message, _: Observer(Membership(), "replica").answer(message),
 }
 

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from ray_epd.actors.fleet import bottleneck, scaling
+from ray_epd.actors.control import scaling
+from ray_epd.actors.fleet import bottleneck
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, parse
 from ray_epd.connectors.records import Usage

@@ -31,8 +31,9 @@ def worker(monkeypatch):
 
 
 async def server_process(worker):
-    assert await worker.configure(Choice("p2p", "tcp")) == "float32"
-    return psutil.Process(int(await worker.front_end_config()))
+    configured = await worker.configure(Choice("p2p", "tcp"))
+    assert configured.dtype == "float32"
+    return psutil.Process(int(configured.front_end))
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def test_a_save_is_seen_only_if_every_rank_wrote_and_no_block_was_reused(intact,
 
 class Stalled:
     engines = (0,)
+    cache_used = float
 
     @asynccontextmanager
     async def run(self, *_):

@@ -142,7 +142,7 @@ def test_a_body_may_take_as_long_as_it_keeps_coming(pieces, status):
 
 def test_uploads_that_stall_keep_nobody_out_and_are_sent_away():
     guard = Guard(echo, LimitsConfig())
-    scale = next(route for route in Routes(None, None, None, 20).table() if route.path == "/epd/scale").app
+    scale = next(route for route in Routes(None, None, None, lambda: 20).table() if route.path == "/epd/scale").app
 
     async def main():
         stalled = asyncio.gather(*(call(app, b"{", 1e6, b"}") for app in [guard] * 2000 + [scale]))

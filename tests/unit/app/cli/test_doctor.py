@@ -17,13 +17,14 @@ def examine(tmp_path, monkeypatch):
             return next(((False, said) for word, said in (broken or {}).items() if word in code), (True, str(gpus)))
 
         monkeypatch.delenv("RAY_ADDRESS", raising=False)
-        monkeypatch.setattr(doctor, "_python", python)
+        monkeypatch.setattr(doctor, "python", python)
+        monkeypatch.setattr(doctor, "by_vllm", lambda *_, **__: ())
         monkeypatch.setattr(doctor.rdma, "trial", lambda *_: no_rdma)
         monkeypatch.setattr(doctor.rdma, "has_port", lambda: port)
         monkeypatch.setattr(
             doctor.rdma.resource, "getrlimit", lambda _: (limit or doctor.rdma.resource.RLIM_INFINITY, 0)
         )
-        monkeypatch.setattr(doctor.shutil, "which", lambda tool: tool)
+        monkeypatch.setattr(doctor.shutil, "which", lambda tool, **_: tool)
         monkeypatch.setattr(doctor, "_installed", lambda _: kernels)
         monkeypatch.setattr(doctor.shutil, "disk_usage", lambda _: SimpleNamespace(free=shared_memory))
         monkeypatch.setattr(doctor.psutil, "virtual_memory", lambda: SimpleNamespace(available=16 << 30))

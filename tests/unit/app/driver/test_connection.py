@@ -9,10 +9,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from ray_epd.app.cli import _host_in_url
+from ray_epd.app.cli.serve import _host_in_url
 from ray_epd.app.driver import deploy
 from ray_epd.app.driver.connection import RequestError, fetch
 from ray_epd.app.driver.local_cluster import HOST, LocalCluster
+from ray_epd.app.driver.narrator import Narrator
 from ray_epd.configs.errors import DeploymentError
 
 REFUSAL = "a long reason " * 100
@@ -85,10 +86,10 @@ def test_only_a_refusal_is_blamed_on_the_config_and_it_is_shown_whole(url, close
     try:
         cluster.dashboard = url
         with pytest.raises(DeploymentError, match=f"^Ray Serve refuses the config: {REFUSAL}$"):
-            deploy.deploy(cluster, {"applications": []}, url, print)
+            deploy.deploy(cluster, {"applications": []}, url, Narrator(url, print))
         cluster.dashboard = closed_url
         with pytest.raises(RequestError, match="no answer"):
-            deploy.deploy(cluster, {"applications": []}, url, print)
+            deploy.deploy(cluster, {"applications": []}, url, Narrator(url, print))
     finally:
         cluster.__exit__()
 

@@ -25,7 +25,7 @@ def key():
         fields = {k: inputs.MultiModalFieldElem(v, inputs.MultiModalBatchedField()) for k, v in order(tensors.items())}
         item, place = inputs.MultiModalKwargsItem(fields), inputs.PlaceholderRange(0, 2)
         features = [inputs.MultiModalFeatureSpec(data=item, modality="image", identifier=name, mm_position=place)]
-        tuned = lora and SimpleNamespace(lora_name=lora, lora_path=lora)
+        tuned = lora and SimpleNamespace(lora_int_id=ord(lora))
         (keyed,) = asyncio.run(keys.keyed(SimpleNamespace(mm_features=features, lora_request=tuned, cache_salt=salt)))
         return keyed.identifier
 

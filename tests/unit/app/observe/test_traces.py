@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 
 from ray_epd.actors.fleet import registry
+from ray_epd.app.observe import status
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Stage, Trace
 from ray_epd.app.routing.membership import Membership
@@ -39,7 +40,7 @@ def test_sums_and_metrics_cover_the_stages_that_a_long_trace_does_not_list():
             assert {stage.name for stage in trace.stages if stage.end_ms is None} == {"decode"}
         trace.error = "x" * 100_000
         seen.finish(trace)
-        return trace, await seen.own_metrics(), seen.traces.own_recent()
+        return trace, await seen.own_metrics(), seen.traces.own_recent(m.GetRecent())
 
     trace, families, recent = asyncio.run(main())
     assert len(recent.traces) == 1 and len(recent.traces[0]) < 6000
@@ -73,7 +74,7 @@ def beams(request_id):
 )
 def test_a_trace_is_stored_once_and_found_by_its_responses_id_on_any_replica(response_id, engine_ids):
     async def main():
-        fleet, ours, other, trace = registry.Roster(), observer(), observer(), Trace()
+        fleet, ours, other, trace = registry.Registry(), observer(), observer(), Trace()
         address = await listen("127.0.0.1", fleet.handle)
         ours._membership.fleet, other._membership.fleet = await dial(address), await dial(address)
         for engine_id in engine_ids:
@@ -92,9 +93,101 @@ def test_the_fleet_keeps_the_newest_traces_that_fit(monkeypatch):
     monkeypatch.setattr(registry, "_TRACE_BYTES_KEPT", 1000)
 
     async def main():
-        fleet = registry.Roster()
+        fleet = registry.Registry()
         for key in "abcaad":
             await fleet.handle(m.PutTraces({key: bytes(300)}), None)
         return [key for key in "abcd" if await fleet.handle(m.GetTrace((key,)), None)]
 
     assert asyncio.run(main()) == ["a", "c", "d"]
+
+
+def served(replica, request_id, **fields):
+    replica.begin(request_id, trace := Trace(**fields), 1)
+    trace.end_sequence()
+    replica.finish(trace)
+
+
+async def replicas(count):
+    """Proxy replicas that follow one fleet."""
+    address, found = await listen("127.0.0.1", registry.Registry().handle), [observer() for _ in range(count)]
+    for replica in found:
+        replica._membership.fleet = await dial(address, lambda message, _, replica=replica: replica.answer(message))
+        replica.watch = replica._membership.fleet.open(m.Watch())
+        await replica.watch.next(timeout=5)
+    return found
+
+
+def test_a_flood_of_refusals_pushes_no_other_trace_out():
+    async def main():
+        ours, other = await replicas(2)
+        for n in range(300):
+            served(ours, f"chatcmpl-{n}")
+        for n in range(11_000):
+            (late := Trace()).refuse("Too large.")  # as a check of a sequence does
+            ours.begin(f"chatcmpl-late-{n}", late, 1)
+            ours.finish(late)
+            (early := Trace()).refuse("Too many.")
+            other.turn_away(f"early-{n}", early)
+        await ours.traces._push
+        assert len(ours.traces._turned_away) == len(other.traces._turned_away) == 1000
+        assert (await other.traces.find("chatcmpl-0"))["outcome"] == "answered"
+        assert (await ours.traces.find("early-10999"))["outcome"] == "refused"
+        assert len((await ours.traces.recent(outcome="refused")).traces) == 200
+        return Counter(trace.outcome for trace in (await ours.traces.recent()).traces)
+
+    assert asyncio.run(main()) == {"answered": 150, "refused": 50}
+
+
+def test_a_refused_request_cannot_take_the_place_of_a_responses_trace():
+    async def main():
+        (ours,) = await replicas(1)
+        served(ours, "chatcmpl-a")
+        (refused := Trace()).refuse("Too many.")
+        ours.turn_away("chatcmpl-a", refused)
+        return await ours.traces.find("chatcmpl-a")
+
+    assert asyncio.run(main())["outcome"] == "answered"
+
+
+@pytest.mark.parametrize("replica_has_left", [False, True])
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [
+        ({"text": "needle"}, ['cmpl-"needle"é']),
+        ({"text": '"needle"é'}, ['cmpl-"needle"é']),
+        ({"text": "decode-7"}, ["cmpl-moved"]),
+        ({"outcome": "resumed"}, ["cmpl-moved"]),
+        ({"text": "given up", "outcome": "failed"}, ["cmpl-lost"]),
+        ({"text": "given up", "outcome": "resumed"}, []),
+        ({"text": "x" * 300}, ["cmpl-" + "x" * 95]),
+        ({"text": "prompt_tokens"}, []),
+    ],
+)
+def test_a_search_covers_all_that_any_replica_or_the_fleet_keeps(query, expected, replica_has_left):
+    async def main():
+        ours, other = await replicas(2)
+        served(other, 'cmpl-"needle"é')
+        served(other, "cmpl-moved", failed_on=["decode-7-abcd"])
+        served(other, "cmpl-lost", error="It was given up.")
+        served(other, "cmpl-" + "x" * 300)
+        for n in range(600):
+            served(other, f"cmpl-{n}")
+        await other.traces._push
+        if replica_has_left:
+            other.watch.close()
+            await other._membership.tell_fleet(m.PutTraces({}))  # by its reply, the fleet has seen the close
+        return await ours.traces.recent(**query)
+
+    listing = asyncio.run(main())
+    assert [trace.id for trace in listing.traces] == expected and not listing.partial
+
+
+def test_a_list_without_the_fleet_says_so_and_requests_cut_short_are_not_in_its_total_times():
+    async def main():
+        served(alone := observer(), "cmpl-a", first_token_ms=1, error="It was given up.")
+        listing = await alone.traces.recent()
+        listing.traces[0].end_ms = 2
+        return status.requests(listing.traces, listing.partial)
+
+    answer = asyncio.run(main())
+    assert answer["partial"] and answer["latency"]["first_token_ms"] and answer["latency"]["total_ms"] is None

@@ -7,7 +7,6 @@ import pytest
 
 from ray_epd.app.driver.local_cluster import HOST
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.dispatch import Dispatcher
 from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
@@ -43,7 +42,7 @@ async def serve(jobs, run):
     request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, replayed=0, hashes=lambda _: HASHES)
     request.demand = Demand(40, hashes=request.hashes)
     request.for_decode, request.deliver = lambda _: [], lambda *_: None
-    await run(Pipeline(Dispatcher(membership, 1), "auto"), request, trace := Trace())
+    await run(Pipeline(membership, "auto"), request, trace := Trace())
     return trace
 
 
@@ -51,6 +50,8 @@ def test_a_prefix_that_cannot_be_loaded_is_computed_at_the_second_attempt():
     trace = asyncio.run(serve(jobs := [], Pipeline.run))
     assert [bool(job.pages) for job in jobs] == [True, False]
     assert (trace.attempts, trace.recomputes) == (2, 1)
+    trace.conclude()
+    assert trace.outcome == "resumed" and {*trace.failed_on, trace.route.decode} == {"x", "y"}
 
 
 def test_a_pinned_request_gets_no_second_attempt():

@@ -17,7 +17,6 @@ from ray_epd.actors.fleet.charges import Charges, FleetCharges, conviction
 from ray_epd.actors.worker.witness import Witness
 from ray_epd.app.admission.request_budget import RefusedError
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.dispatch import Dispatcher
 from ray_epd.app.pipeline.quarantine import Content
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
@@ -110,7 +109,7 @@ class Fleet:
 
     async def start(self, *roles):
         self.proxies = [(self.process("proxy"), Membership()) for _ in range(2)]
-        self.pipelines = [Pipeline(Dispatcher(membership, 2), "always") for _, membership in self.proxies]
+        self.pipelines = [Pipeline(membership, "always") for _, membership in self.proxies]
         await self.restart_fleet()
         self.world.started += [asyncio.create_task(self.keep(role)) for role in roles]
         await asyncio.sleep(1)

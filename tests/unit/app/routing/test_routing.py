@@ -4,14 +4,15 @@ from dataclasses import replace
 import pytest
 from msgspec.structs import replace as replace_fields
 
-from ray_epd.actors.engine.speeds import Meter
+from ray_epd.actors.timing.meter import Meter
 from ray_epd.app.routing.cache_index import CacheIndex, Match
 from ray_epd.app.routing.load import FleetView
 from ray_epd.app.routing.policy import Pin, UnschedulableError, choose, choose_encoder, pinned
-from ray_epd.app.routing.route import Demand
+from ray_epd.app.routing.route import Demand, Targets
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.messages import Address, ConnectorInfo, Member, Members, Speeds
 from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
+from ray_epd.connectors.messages.speeds import Work
 
 DENSE = CacheSpec(Hashing(100, ""), (Group(0, 100, None, 100_000),), "n", pooled=True)
 HYBRID = CacheSpec(Hashing(100, ""), (*DENSE.groups, Group(1, 100, 1, 100_000)), "n", pooled=True)
@@ -19,6 +20,7 @@ LONG = Demand(1010, hashes=lambda _: [str(n) for n in range(1, 11)])
 PICTURE = Item("picture", 5, 415, 400)
 WITH_PICTURE = replace(LONG, items=[PICTURE], sequence=1100)
 SMALL, LARGE = EngineLimits(embeddings=256), EngineLimits(embeddings=2048)
+BUSY = {"jobs": 1}
 ROLES = {"p": "prefill", "d": "decode", "e": "encoder"}
 
 
@@ -51,23 +53,29 @@ def workers(demand, split, view):
 @pytest.mark.parametrize(
     ("demand", "split", "view", "expected"),
     [
-        (LONG, "auto", fleet("p0 d0"), ("p0", "d0")),
-        (LONG, "auto", fleet("p0 p1 d0 d1", p0={"tokens": 200}, p1={"tokens": 100}, d1={"jobs": 1}), ("p1", "d0")),
+        (LONG, "auto", fleet("p0 d0"), (None, "d0")),
+        (LONG, "auto", fleet("p0 d0", d0=BUSY), ("p0", "d0")),
+        (LONG, "always", fleet("p0 p1 d0 d1", p0={"tokens": 200}, p1={"tokens": 100}, d1={"jobs": 1}), ("p1", "d0")),
         (Demand(8), "auto", fleet("p0 d0"), (None, "d0")),
         (Demand(8), "always", fleet("p0 d0"), ("p0", "d0")),
         (LONG, "never", fleet("e0 p0 d0"), (None, "d0")),
         (replace(LONG, unsplittable="prompt logprobs"), "always", fleet("p0 d0"), (None, "d0")),
         (LONG, "always", fleet("d0"), (None, "d0")),
         (LONG, "always", fleet("p0", spec=None), (None, "p0")),
-        (LONG, "auto", fleet("p0 p1 d0", holds={"p1": [5]}, p1={"tokens": 900}), ("p1", "d0")),
-        (LONG, "auto", fleet("p0 p1 d0", holds={"p1": [5]}, p1={"tokens": 90_000}), ("p0", "d0")),
-        (LONG, "auto", fleet("p0 p1 d0", p0={"speeds": Speeds(token=1e-2)}, p1={"tokens": 900}), ("p1", "d0")),
+        (LONG, "always", fleet("p0 p1 d0", holds={"p1": [5]}, p1={"tokens": 900}), ("p1", "d0")),
+        (LONG, "always", fleet("p0 p1 d0", holds={"p1": [5]}, p1={"tokens": 90_000}), ("p0", "d0")),
+        (LONG, "always", fleet("p0 p1 d0", p0={"speeds": Speeds(token=1e-2)}, p1={"tokens": 900}), ("p1", "d0")),
         (LONG, "always", fleet("p0 d0 d1", holds={"d1": [5]}), ("p0", "d1")),
         (LONG, "auto", fleet("p0 p1 d0", HYBRID, {"p0": [9, 2], "p1": [4, 4]}), ("p1", "d0")),
     ],
 )
 def test_routes(demand, split, view, expected):
     assert workers(demand, split, view) == expected
+
+
+def test_when_all_would_be_late_a_prompt_goes_where_it_ends_soonest():
+    view = fleet("d0 d1", d0={"tokens": 5000, "jobs": 100}, d1={"tokens": 8000})
+    assert workers(replace(LONG, targets=Targets(1.0, 1.0)), "never", view) == (None, "d0")
 
 
 def test_there_is_no_route_without_a_language_model():
@@ -89,7 +97,7 @@ def test_a_prefix_is_computed_when_that_is_faster_than_loading_it(holder, speeds
 
 def splits(meter):
     spec = CacheSpec(DENSE.hashing, (Group(0, 100, None, 5_000_000),))
-    return workers(Demand(80), "auto", fleet("p0 d0", spec, d0={"speeds": meter.speeds})) == ("p0", "d0")
+    return workers(Demand(80), "auto", fleet("p0 d0", spec, d0=BUSY | {"speeds": meter.speeds})) == ("p0", "d0")
 
 
 def test_a_first_copy_that_sets_up_its_connection_does_not_stop_the_splitting():
@@ -103,7 +111,7 @@ def test_a_link_that_was_slow_is_avoided_and_then_tried_again():
         meter.crossed(0.4, 4_000_000)
     assert meter.speeds.link == pytest.approx(1e-7, rel=0.2) and not splits(meter)
     for _ in range(40):
-        meter.computed(0.08, 80)
+        meter.stepped([(Work(tokens=80), 0.1)])
     assert splits(meter)
 
 
@@ -115,7 +123,7 @@ def test_kv_without_a_state_marks_a_boundary_for_any_worker():
 def test_a_prompt_goes_where_its_embedding_is():
     view = fleet("p0 p1 d0", p1={"tokens": 5})
     view.index.update(view.holders[address("1")], ["/picture"], ())
-    assert workers(replace(LONG, media={"picture": 10**7}), "auto", view) == ("p1", "d0")
+    assert workers(replace(LONG, media={"picture": 10**7}), "always", view) == ("p1", "d0")
 
 
 def test_a_worker_that_is_twice_as_fast_gets_twice_the_work():
@@ -128,7 +136,7 @@ def test_a_worker_that_is_twice_as_fast_gets_twice_the_work():
 
 def test_items_spread_over_the_encoders():
     view = fleet("e0 e1")
-    with view.booked(first := choose_encoder(PICTURE, view.snapshot()), tokens=64, jobs=1):
+    with view.booked(first := choose_encoder(PICTURE, view.snapshot()), embeddings=64):
         assert choose_encoder(PICTURE, view.snapshot()) is not first
 
 
@@ -227,3 +235,20 @@ def test_the_index_agrees_with_looking_at_each_holder(seed):
             if spec.dense and all((g, at) in held for g in spec.dense for at in range(end, 0, -g.block)):
                 shared = max(shared, end)
     assert index.match(spec, [str(end) for end in range(2, 49, 2)], limit) == Match(expected, shared)
+
+
+@pytest.mark.parametrize(
+    ("changed", "expected"),
+    [
+        ({"p0": {"handoff": "new"}}, ("p1", "d0")),
+        ({"p0": {"handoff": "new"}, "p1": {"handoff": "new"}}, (None, "d0")),
+        ({"p0": {"settings": "new", "unfit": ("",)}}, ("p1", "d0")),
+        ({"p0": {"settings": "old"}, "d0": {"settings": "new", "unfit": ("old",)}}, ("p1", "d0")),
+        ({"d0": {"settings": "new"}}, ("p0", "d0")),
+    ],
+)
+def test_during_an_update_only_workers_that_fit_are_paired(changed, expected):
+    view = fleet("p0 p1 d0", p1={"tokens": 5000})
+    members = [worker.member for workers in view.snapshot().workers.values() for worker in workers]
+    view.update(Members(workers=tuple(replace_fields(w, **changed.get(w.id, {})) for w in members)))
+    assert workers(LONG, "always", view) == expected

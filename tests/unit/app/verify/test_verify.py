@@ -17,8 +17,9 @@ from ray_epd.app.routing.cache_index import CacheIndex
 from ray_epd.app.routing.policy import Pin
 from ray_epd.app.routing.route import Demand
 from ray_epd.app.routing.snapshot import Snapshot, WorkerState
-from ray_epd.app.verify import advice, evidence, logprobs, plan, redact
-from ray_epd.app.verify.logprobs import Step
+from ray_epd.app.verify import advice, evidence, logprobs, plan
+from ray_epd.app.verify.logprobs import Generated
+from ray_epd.configs import redact
 from ray_epd.configs.schema import Config
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.messages import Member
@@ -130,7 +131,7 @@ def test_a_pin_takes_its_workers_however_busy_and_no_others():
 
 
 def steps(*tops):
-    return [Step(max(top, key=top.get), top) for top in tops]
+    return [Generated(max(top, key=top.get), top) for top in tops]
 
 
 def test_distance_is_the_mean_difference():
@@ -145,7 +146,7 @@ def test_a_near_tie_may_fall_either_way():
 
 @pytest.mark.parametrize(
     "theirs",
-    [[], steps({n: -5 - n % 100 / 50 for n in range(100, 120)}), [Step(0, {0: float("nan")})]],
+    [[], steps({n: -5 - n % 100 / 50 for n in range(100, 120)}), [Generated(0, {0: float("nan")})]],
     ids=["nothing", "other tokens as unlikely", "nan"],
 )
 def test_answers_with_nothing_in_common_are_far_apart(theirs):

@@ -9,7 +9,7 @@ from ray_epd.app.observe.trace import RouteTaken, Trace
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.routing.policy import PINNED, Pin
 from ray_epd.app.verify import run
-from ray_epd.app.verify.logprobs import Step
+from ray_epd.app.verify.logprobs import Generated
 from ray_epd.app.verify.plan import Check, FleetFacts, Skip
 from ray_epd.app.verify.sender import CheckAnswer, SilenceError
 from ray_epd.configs.schema import Config
@@ -33,7 +33,7 @@ class Scripted:
             raise SilenceError((pin.prefill,))
         route, preempted = RouteTaken([], pin.prefill, pin.decode), error == "preempted"
         trace = Trace("", route, PINNED, kv_tokens_transferred=len(prompt) - 1, preemptions=int(preempted))
-        return CheckAnswer([Step(7, {7: -1 if preempted else -1 - error})], trace)
+        return CheckAnswer([Generated(7, {7: -1 if preempted else -1 - error})], trace)
 
 
 def outcomes(errors, *pairs):

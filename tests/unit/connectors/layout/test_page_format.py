@@ -36,7 +36,7 @@ def test_token_major_pages_are_not_sorted_by_head_and_are_shared_whatever_the_ra
     assert form.namespace == PageFormat(token_major(1)).namespace
 
 
-@pytest.mark.parametrize("all_by_head", [False, True])
+@pytest.mark.parametrize("all_by_head", [False, pytest.param(True, marks=pytest.mark.ci)])
 def test_pages_that_one_layout_saved_load_into_any_other_of_the_same_namespace(all_by_head, monkeypatch):
     if all_by_head:  # the rows of these tiny caches are all small
         monkeypatch.setattr(page_format, "_SMALL_ROW", 0)

@@ -25,7 +25,7 @@ def arenas():
     return [layouts.new_arena() for _ in range(3)]
 
 
-@pytest.mark.parametrize("first", range(0, CASES, 250))
+@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.ci) for n in range(250, CASES, 250))])
 def test_plans_write_what_the_oracle_expects_and_nothing_else(arenas, first):
     source_arena, target_arena, scratch = arenas
     for seed in range(first, first + 250):

@@ -2,6 +2,7 @@ import asyncio
 from contextlib import nullcontext
 from unittest.mock import AsyncMock
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -268,5 +269,44 @@ def test_a_burst_of_callers_dials_once_even_if_the_first_leaves(monkeypatch):
         await turns(1)
         first.cancel()
         assert await asyncio.gather(*others) == [m.Blob(b"x")] * 299 and dial.call_count == 1
+
+    asyncio.run(main())
+
+
+def test_a_steps_plain_outputs_are_one_frame_and_nothing_overtakes_them(monkeypatch):
+    frames, take_frame = [], wire.Link._take_frame
+    monkeypatch.setattr(wire.Link, "_take_frame", lambda *given: frames.append(given) or take_frame(*given))
+    callers, last = [], m.Output([bytearray(b"all fields")], 2.0, True)
+
+    async def handle(_, caller):
+        callers.append(caller)
+        if len(callers) == 50:
+            frames.clear()
+            for number, each in enumerate(callers):
+                each.reply(m.Output([], 1.0, False, tokens=[number]))
+            callers[0].reply(last)
+        await wire.until_closed()
+
+    async def main():
+        link = await wire.dial(await wire.listen("127.0.0.1", handle), watched=False)
+        calls = [link.open(m.Follow()) for _ in range(50)]
+        assert [(await call.next()).tokens for call in calls] == [[number] for number in range(50)]
+        assert await calls[0].next() == last and len(frames) == 2
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("nbytes", [100, 40 << 20])
+def test_a_jobs_request_arrives_writable_and_whole(nbytes):
+    pixels = np.random.default_rng(0).integers(0, 256, (2, nbytes // 4), np.uint16)
+    request = [b"head", pixels.data, b""]
+
+    async def handle(job, _):
+        assert not any(memoryview(part).readonly for part in job.request)  # torch warns of a tensor that is
+        return m.Claimed(None) if [*map(bytes, job.request)] == [*map(bytes, request)] and job.id == "j" else None
+
+    async def main():
+        link = await wire.dial(await wire.listen("127.0.0.1", handle))
+        assert await link.call(m.Job(id="j", stage="encoder", request=request)) == m.Claimed(None)
 
     asyncio.run(main())

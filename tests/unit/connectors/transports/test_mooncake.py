@@ -32,12 +32,14 @@ class Rank:
             self.environment = dict(os.environ)
         self.transport.register({self.memory.ctypes.data: SIZE})
 
-    async def read(self, other, pieces=1):
+    def copies(self, other, pieces=1):
         offsets = np.arange(pieces) * (SIZE // pieces)
-        copies = Copies(
+        return Copies(
             other.memory.ctypes.data + offsets, self.memory.ctypes.data + offsets, np.full(pieces, SIZE // pieces)
         )
-        await self.transport.read(other.transport.endpoint, copies)
+
+    async def read(self, other, pieces=1):
+        await self.transport.read(other.transport.endpoint, self.copies(other, pieces))
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
@@ -89,7 +91,7 @@ def test_pages_stay_out_of_use_while_a_piece_that_was_overtaken_may_land(monkeyp
         network.fail_next = True
         with pytest.raises(UnsettledError):
             await target.read(source)
-        await target.transport.settled()
+        await target.transport.settled(target.copies(source))
 
     monkeypatch.setattr(asyncio, "sleep", pass_time)
     asyncio.run(main())
@@ -110,7 +112,7 @@ def test_pages_come_back_although_a_dead_npu_fails_each_read_slowly(monkeypatch)
         monkeypatch.setattr(asyncio, "sleep", lambda _: sleep(0))
         with suppress(UnsettledError):
             await target.read(source)
-        await asyncio.wait_for(target.transport.settled(), 1000)
+        await asyncio.wait_for(target.transport.settled(target.copies(source)), 1000)
 
     asyncio.run(main())
     assert len(network.refusals) == 2

@@ -1,0 +1,193 @@
+"""Writes into the roster what operators and proxies tell the fleet. The reconciler does the rest."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from msgspec import structs
+
+from ray_epd.actors import placement
+from ray_epd.actors.control import scaling
+from ray_epd.actors.control.state import Roster, TrackedProxy, Update, Version
+from ray_epd.configs import digests
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.connectors import messages as m
+
+logger = logging.getLogger(__name__)
+
+PROXY_SILENCE_S = 15.0
+AUTOSCALE_PAUSE_S = 600.0
+_MOST_ADAPTERS = 1024
+
+
+def version_of(config: Config, environment: str, runtime_env: Mapping[str, Any], roster: Roster | None) -> Version:
+    """Makes a version of a config. It inherits from the current one whatever is sure to hold for it too."""
+    replicas = {role: config.role(role).replicas for role in ROLES}
+    version = Version(digests.whole(config, environment), config, environment, runtime_env, replicas)
+    for role in filter(replicas.__getitem__, ROLES):
+        placement.place(config, role, placement.resolve_device(config))  # raises for what can never be placed
+    if roster is None or (current := roster.current) is None:
+        return version
+    if current.config.prefill.replicas and not config.prefill.replicas:  # decode keeps its connector, and its process
+        prefill = config.prefill.model_copy(update={"replicas": 1})
+        kept: dict[str, Any] = {"prefill": prefill}
+        if scales := config.autoscale:
+            most = scales.max_replicas.model_copy(update={"prefill": 0})
+            kept["autoscale"] = scales.model_copy(update={"max_replicas": most})
+        version = replace(version, config=config.model_copy(update=kept))
+    if config.device_budget and current.config.device_budget:
+        placed = Counter(w.member.role for w in roster.workers.values() if w.member.node)
+        replicas |= scaling.carried_over(config, current.config, placed & Counter(current.replicas))
+    version.commits = current.commits
+    if version.model == current.model:
+        version.dtype, version.takes_media = current.dtype, current.takes_media
+        replicas["encoder"] *= current.takes_media
+    if version.api == current.api:
+        version.front_end = current.front_end
+    if _transport(version.config) == _transport(current.config):
+        version.choice = current.choice
+    return version
+
+
+def _transport(config: Config) -> tuple[object, ...]:
+    return config.device, config.transfer.backend, config.transfer.protocol, config.prefill.replicas > 0
+
+
+def restarted_roles(current: Version, new: Version) -> list[Role]:
+    return [role for role in ROLES if new.replicas[role] and new.settings[role] != current.settings[role]]
+
+
+def propose(roster: Roster, version: Version, *, by_serve: bool) -> int:
+    """Begins an update, in place of any that is under way. Returns its id."""
+    if roster.update:
+        end_update(roster, "a later update took its place")
+    current = roster.current
+    roster.updates += 1
+    update = roster.update = Update(roster.updates, version, by_serve, workers_moved=roster.now)
+    roster.serve_has_failed = roster.proxy_lost = False
+    if current is None:
+        update.checked = True  # its workers check their own configs, all before any loads
+        return update.id
+    new_roles = [role for role in ROLES if version.replicas[role] and not current.replicas[role]]
+    changed = restarted_roles(current, version) or new_roles or version.api != current.api or version.choice is None
+    update.checked = not changed
+    roster.failed_starts.clear()
+    roster.record("update", f"Update {update.id} has begun, by `{'serve deploy' if by_serve else 'epd apply'}`")
+    return update.id
+
+
+def deployed(roster: Roster, version: Version) -> None:
+    """Serve has this version. It says so at each start of the fleet, so only a change is an operator's wish.
+
+    If an earlier fleet ended before it could give Serve another version, that is now seen to be still to do.
+    """
+    for known in roster.versions:
+        if known.id == version.id:
+            known.entry = version.entry = version.entry or known.entry
+    is_news = version.id not in roster.expected
+    settled = is_news or version.id == roster.declared
+    roster.declared, roster.declared_before = version.id, frozenset() if settled else roster.expected
+    if is_news or not roster.versions:
+        propose(roster, version, by_serve=True)
+
+
+def end_update(roster: Roster, error: str | None) -> None:
+    update, before = roster.update, roster.current
+    assert update is not None
+    version, roster.update = update.version, None
+    roster.outcome = m.UpdateStatus(id=update.id, state="failed" if error else "done", error=error)
+    if error is None:
+        roster.current = version
+        _forget_adapters(roster, version, before)
+        roster.record("update" if before else "start", f"Update {update.id} is done" if before else "Ready to serve")
+        return
+    logger.error("The %s failed: %s", "update" if before else "start", error)
+    roster.failed_starts.clear()
+    # Serve is left to show its own failed deployment, unless a proxy must be replaced: a lost one, or any update's.
+    proxies_are_old = not roster.proxy_lost and all(
+        proxy.version != version.id and (before is None or proxy.api == before.api) for proxy in roster.serving_proxies
+    )
+    roster.serve_has_failed = update.by_serve and proxies_are_old and not (before and before.id == version.id)
+    if before:
+        roster.record("update", f"Update {update.id} failed, and is being undone: {error}", failure=True)
+    else:
+        roster.record("start", f"The application did not start: {error}", failure=True)
+
+
+def _forget_adapters(roster: Roster, version: Version, before: Version | None) -> None:
+    """A LoRA goes with the model that it was loaded for. A new `api.lora_modules` brings back any that it lists."""
+    listed = str(version.config.api.get("lora_modules"))
+    relisted = before is not None and listed != str(before.config.api.get("lora_modules"))
+    for name, adapter in list(roster.adapters.items()):
+        if adapter.base != version.base:
+            del roster.adapters[name]
+            roster.record("adapter", f"LoRA '{name}' was unloaded, since the model has changed")
+        elif relisted and not adapter.path:
+            del roster.adapters[name]
+
+
+def scale(roster: Roster, replicas: Mapping[Role, int]) -> dict[Role, int]:
+    """Sets an operator's numbers of workers, and returns those of all roles. The autoscaler leaves them for a while."""
+    latest = roster.versions[-1]
+    changed = [f"{count} {role}" for role, count in replicas.items() if count != latest.replicas[role]]
+    set_replicas(roster, replicas)
+    if changed:
+        roster.record("resize", f"Wanted: {', '.join(changed)}")
+    if latest.config.device_budget:
+        roster.autoscale_resumes = roster.now + AUTOSCALE_PAUSE_S
+        roster.record("autoscale", f"Autoscale pauses for {AUTOSCALE_PAUSE_S / 60:g} minutes, after `epd scale`")
+    return dict(latest.replicas)
+
+
+def set_replicas(roster: Roster, replicas: Mapping[Role, int]) -> None:
+    """They hold whether or not an update succeeds."""
+    for version in roster.versions:
+        scaling.check(version.config, version.replicas | dict(replicas), version.takes_media)
+    for version in roster.versions:
+        version.replicas |= replicas
+
+
+def set_adapter(roster: Roster, change: m.SetAdapter) -> None:
+    adapter = change.adapter
+    if adapter.path and adapter.name not in roster.adapters and len(roster.adapters) >= _MOST_ADAPTERS:
+        raise DeploymentError(f"{_MOST_ADAPTERS} LoRAs are loaded already; unload one first")
+    roster.adapters[adapter.name] = adapter
+    if not (adapter.path or change.configured):
+        del roster.adapters[adapter.name]
+    roster.record("adapter", f"LoRA '{adapter.name}' was {'loaded' if adapter.path else 'unloaded'}")
+
+
+def hear_proxy(roster: Roster, report: m.ProxyReport, verdict: m.Admitted | m.Refused | None = None) -> bool:
+    """Notes a proxy's report, and returns whether it is news. The `verdict` that it gets counts at once."""
+    if report.phase == "serving" and roster.serve_has_failed and report.version == roster.declared:
+        # An earlier fleet has admitted it at its last moment. Only the last good config can make Serve replace it.
+        roster.serve_has_failed = False
+    elif verdict and report.phase in ("built", "serving"):
+        report = structs.replace(report, phase="serving" if isinstance(verdict, m.Admitted) else "leaving")
+    known = roster.proxies.get(report.id)
+    roster.proxies[report.id] = TrackedProxy(report, roster.now)
+    if report.error and not (known and known.report.error):
+        roster.record("death", f"Proxy {report.id} has failed: {report.error}", failure=True)
+    return known is None or known.report != report
+
+
+def forget_silent_proxies(roster: Roster) -> bool:
+    """Returns whether there were any."""
+    known = len(roster.proxies)
+    for proxy_id, proxy in list(roster.proxies.items()):
+        if roster.now > proxy.heard + PROXY_SILENCE_S:
+            del roster.proxies[proxy_id]
+            if proxy.report.phase == "serving" and not _was_retired(roster, proxy.report):
+                # Serve replaces no replica of a deployment that has failed, so it must get the last good one back.
+                roster.proxy_lost, roster.serve_has_failed = True, False
+                roster.record("death", f"Proxy {proxy_id} has died, or cannot reach the fleet", failure=True)
+    return len(roster.proxies) < known
+
+
+def _was_retired(roster: Roster, proxy: m.ProxyReport) -> bool:
+    """Whether proxies of another version have taken its place. Its farewell is lost if the fleet changes just then."""
+    others = [other for other in roster.serving_proxies if other.version != proxy.version]
+    return roster.goal is not None and len(others) >= roster.goal.config.proxy.replicas

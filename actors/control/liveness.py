@@ -1,0 +1,48 @@
+"""Tells a dead or hung process from one whose link broke, or that was not heard because we stalled ourselves."""
+
+import asyncio
+from contextlib import closing, suppress
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CALL_TIMEOUT_S, CallError, LinkError, dial
+
+SILENT = f"it has not answered for {CALL_TIMEOUT_S:g} s"
+_PERIOD_S = 1.0
+_TRIES = 3  # links in a row that break, or are refused, before their first answer
+_RETRY_S = 0.05
+
+
+async def until_dead(address: m.Address, *, has_last_words: bool = False) -> str | None:
+    """Returns once the process has died or stopped answering, with the cause if that is known here.
+
+    The links are not watched, so the peer keeps them open however long we stall. A call's timeout counts only the
+    seconds in which we ran.
+    """
+    failures = 0
+    while failures < _TRIES:
+        try:
+            with closing(await dial(address, watched=False)) as link:
+                last_words = link.open(m.AwaitDeath()) if has_last_words else None
+                try:
+                    while True:
+                        await link.call(m.GetStatus())
+                        failures = 0
+                        with suppress(TimeoutError):
+                            async with asyncio.timeout(_PERIOD_S):
+                                await link.closed.wait()
+                except LinkError:
+                    if last_words and isinstance(crash := await last_words.next(), m.Crashed):
+                        return crash.cause
+                    raise
+        except LinkError:
+            failures += 1
+            await asyncio.sleep(_RETRY_S)
+        except CallError:
+            return SILENT
+    return None
+
+
+async def answers(address: m.Address) -> bool:
+    with suppress(CallError), closing(await dial(address, watched=False)) as link:
+        return await link.call(m.GetStatus()) is not None
+    return False

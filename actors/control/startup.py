@@ -1,0 +1,183 @@
+"""Carries out the check of an update and the steps of a worker's start, and writes what they find into the roster."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from msgspec.structs import asdict, replace
+
+from ray_epd.actors import placement
+from ray_epd.actors.control import liveness, rollout
+from ray_epd.actors.control.launcher import Launcher
+from ray_epd.actors.control.scaling import PARTNER
+from ray_epd.actors.control.state import Roster, Step, Tracked, Version
+from ray_epd.actors.worker.spec import Configured, MediaSample
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import ROLES, Role
+from ray_epd.connectors import messages as m
+
+logger = logging.getLogger(__name__)
+
+# A worker's `state` and `step` in the status
+_SHOWN = {
+    Step.RESERVE: ("placing", "waiting for Ray to find room"),
+    Step.START: ("placing", "starting its process"),
+    Step.CONFIGURE: ("configuring", "importing vLLM and checking its config"),
+    Step.LOAD: ("loading", "fetching and loading weights, and warming up"),
+    Step.PROBE_KV: ("probing", "testing a hand-off of KV"),
+    Step.PROBE_MEDIA: ("probing", "running a test picture, which may compile kernels"),
+}
+
+
+class Startup:
+    """Failures raise DeploymentError."""
+
+    def __init__(self, roster: Roster, launcher: Launcher) -> None:
+        self._roster, self._launcher = roster, launcher
+        self._samples: dict[str, MediaSample] = {}  # what an encoder made of the test picture, by model
+
+    def begin(self, worker: Tracked, step: Step) -> None:
+        state, doing = _SHOWN[step]
+        worker.step, worker.step_done, worker.since = step, False, self._roster.now
+        worker.member = replace(worker.member, state=state, step=doing, since=time.time())
+
+    async def take_step(self, worker: Tracked, version: Version) -> None:
+        member = worker.member
+        if worker.step == Step.RESERVE:  # the reconciler says how long this may take
+            await self._launcher.reserve(member.id, member.role, version)
+            for other in self._roster.workers.values():  # the room that was made for it may just have been taken
+                other.displaced.clear()
+        else:
+            async with _limit(member.id, version):
+                await self._limited_step(worker, version)
+        worker.step_done = True
+        worker.member = replace(worker.member, step="waiting for the other workers", since=time.time())
+
+    async def _limited_step(self, worker: Tracked, version: Version) -> None:
+        launcher, member = self._launcher, worker.member
+        match worker.step:
+            case Step.START:
+                found = await launcher.locate(member.id)
+                worker.member = replace(member, node=found.node, pid=found.pid, devices=found.devices)
+            case Step.CONFIGURE:
+                assert version.choice is not None
+                _learn(version, member.role, member.id, await launcher.configure(member.id, version.choice))
+            case Step.LOAD:
+                worker.member = replace(member, **asdict(await launcher.load(member.id)))
+                version.takes_media = worker.member.takes_media
+            case Step.PROBE_KV if member.role != "encoder":
+                await self._probe_kv(worker, version)
+                await self._add_adapters(worker, version)
+            case Step.PROBE_MEDIA if member.takes_media:
+                # An encoder encodes a picture, and the others load the result. With no result, they encode it.
+                sample = None if member.role == "encoder" else self._samples.get(member.model)
+                if made := await launcher.probe_media(member.id, sample):
+                    self._samples = {member.model: made}
+
+    async def _probe_kv(self, worker: Tracked, version: Version) -> None:
+        """Tests a hand-off with one peer of each kind. An outdated kind that fails is only never paired with it."""
+        tested: set[str] = set()  # settings
+        dead: set[str] = set()
+        while peer := self._next_peer(worker.member, tested, dead):
+            member = worker.member
+            prefill, decode = (member, peer.member) if member.role == "prefill" else (peer.member, member)
+            try:
+                await self._launcher.probe_kv(prefill, decode)
+            except DeploymentError as error:
+                assert peer.member.address is not None
+                if not await liveness.answers(peer.member.address) or peer.member.id not in self._roster.workers:
+                    dead.add(peer.member.id)
+                    continue
+                if not rollout.outdated(peer, version):
+                    raise
+                logger.warning("%s will not be paired with workers like %s: %s", member.id, peer.member.id, error)
+                worker.member = replace(member, unfit=(*member.unfit, peer.member.settings))
+            tested.add(peer.member.settings)
+
+    def _next_peer(self, member: m.Member, tested: set[str], dead: set[str]) -> Tracked | None:
+        for peer in self._roster.workers.values():
+            other = peer.member
+            loaded = other.state in ("probing", "ready") and not peer.gone and other.id not in dead
+            fits = other.role == PARTNER[member.role] and other.handoff == member.handoff
+            if loaded and fits and other.settings not in tested:
+                return peer
+        return None
+
+    async def _add_adapters(self, worker: Tracked, version: Version) -> None:
+        """Loads the LoRAs that came at run time. An engine would load one for its first request, and die if it failed.
+
+        One that can no longer be loaded fails an update. At other times it is unloaded, or no worker could start again.
+        """
+        roster, member = self._roster, worker.member
+        for adapter in [a for a in roster.adapters.values() if a.path and a.base == version.base]:
+            try:
+                await self._launcher.add_adapter(member.id, adapter)
+            except DeploymentError as error:
+                assert member.address is not None
+                if version is not roster.current or not await liveness.answers(member.address):
+                    raise
+                if roster.adapters.get(adapter.name) == adapter:
+                    del roster.adapters[adapter.name]
+                    roster.record("adapter", f"LoRA '{adapter.name}' was unloaded: {error}", member.id, failure=True)
+
+    async def choose_transport(self, version: Version) -> None:
+        placed = [w for w in self._roster.workers.values() if w.member.node and w.member.state != "draining"]
+        async with _limit("the test of transports", version):
+            ids = [w.member.id for w in placed if w.member.role != "encoder"]
+            version.choice = await self._launcher.choose_transport(version, ids)
+        if version.choice.warning and version.config.prefill.replicas:
+            logger.warning("%s", version.choice.warning)
+
+    async def check(self, version: Version) -> None:
+        """Has vLLM check each role's config on a node that could run its workers, since their devices count.
+
+        If the cluster has no such node yet, the role's first new worker checks its own.
+        """
+        if version.choice is None:
+            await self.choose_transport(version)
+        nodes = {role: node for role in ROLES[::-1] if version.replicas[role] and (node := self._node(role, version))}
+        checks = (self._launcher.check(role, version, node) for role, node in nodes.items())
+        async with _limit("the check of the config", version):
+            results = await asyncio.gather(*checks, return_exceptions=True)
+        for role, result in zip(nodes, results, strict=True):
+            if isinstance(result, BaseException):
+                raise result
+            _learn(version, role, role, result)
+
+    def _node(self, role: Role, version: Version) -> str | None:
+        """A node of the kind that the role wants, and at best one that runs the role now."""
+        roster, config = self._roster, version.config
+        bundle = placement.place(config, role, placement.resolve_device(config)).bundles[0]
+        in_use = {w.member.node for w in roster.workers.values() if w.ready and w.member.role == role}
+        fitting = [node for node, has in roster.survey.nodes.items() if placement.fits(bundle, has)]
+        return min(fitting, key=lambda node: (node in roster.survey.draining, node not in in_use), default=None)
+
+
+def _learn(version: Version, role: str, worker: str, configured: Configured | None) -> None:
+    """Notes what vLLM has made of a role's config. `dtype: auto` may give another result on another kind of node."""
+    if configured is None:
+        version.takes_media, version.replicas["encoder"] = False, 0
+        return
+    version.dtype = version.dtype or configured.dtype
+    if configured.dtype != version.dtype:
+        seen = f"{worker} has {configured.dtype}, and others have {version.dtype}"
+        raise DeploymentError(f"dtype: the workers disagree ({seen}); set `engine.dtype`")
+    if configured.commit and configured.commit != (
+        first := version.commits.setdefault(version.revision, configured.commit)
+    ):
+        seen = f"{worker} has commit {configured.commit[:8]}, and others have {first[:8]}"
+        raise DeploymentError(f"revision: the workers disagree ({seen}); set `engine.revision` to one commit")
+    if role == "decode":
+        version.front_end = version.front_end or configured.front_end
+
+
+@asynccontextmanager
+async def _limit(what: str, version: Version) -> AsyncIterator[None]:
+    limit = version.config.start_timeout_s
+    try:
+        async with asyncio.timeout(limit):
+            yield
+    except TimeoutError:
+        raise DeploymentError(f"{what}: still starting after {limit:g} s; see `start_timeout_s`") from None

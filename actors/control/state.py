@@ -1,0 +1,235 @@
+"""What the fleet wants and what it has observed. A copy lies with the owner, for the fleet's successor."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+from ray_epd.actors.control import scaling
+from ray_epd.actors.transport_choice import Choice
+from ray_epd.configs import digests
+from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.fleet import EventKind
+
+_EVENTS_KEPT = 100
+_DEPARTED_KEPT = 32
+_HISTORY_KEPT = 120  # an hour
+
+
+@dataclass
+class Version:
+    """One config of the application, and what has been learnt about it."""
+
+    id: str  # `digests.whole`
+    config: Config
+    environment: str  # a digest of the `runtime_env` in which Serve built the application
+    runtime_env: Mapping[str, Any]
+    replicas: dict[Role, int]  # wanted; `epd scale` changes them
+    entry: Mapping[str, Any] | None = None  # of a Serve config, with which Serve runs it; None if Python deployed it
+    choice: Choice | None = None
+    dtype: str | None = None
+    commits: dict[str, str] = field(default_factory=dict)  # by `revision`; all versions of an application share it
+    takes_media: bool = True
+    front_end: bytes = b""  # vLLM's resolved config, from which a proxy builds its API layer
+
+    @cached_property
+    def settings(self) -> dict[Role, str]:
+        return {role: digests.settings(self.config, role, self.runtime_env) for role in ROLES}
+
+    @property
+    def revision(self) -> str:
+        return f"{self.config.model}@{self.config.engine_of('decode').get('revision')}"
+
+    @cached_property
+    def base(self) -> str:
+        return digests.base(self.config)
+
+    @cached_property
+    def model(self) -> str:
+        return digests.model(self.config)
+
+    @cached_property
+    def api(self) -> str:
+        return digests.api(self.config, self.environment)
+
+    @cached_property
+    def handoff(self) -> str:
+        return digests.handoff(self.config, self.runtime_env)
+
+    @cached_property
+    def relabels(self) -> bool:
+        return scaling.relabels(self.config)
+
+    def devices(self, role: Role) -> float:
+        """How many one worker takes."""
+        return self.config.devices({role: 1})
+
+    @property
+    def pool(self) -> tuple[object, ...]:
+        """A connector must be replaced when this changes."""
+        assert self.choice is not None
+        transport = self.choice.backend == "p2p", self.choice.protocol
+        return self.config.transfer.pool_size, transport, digests.code(self.runtime_env)
+
+
+@dataclass
+class Update:
+    """A version on its way in. The application's first start is one too."""
+
+    id: int
+    version: Version
+    by_serve: bool  # Serve has deployed it; if not, `epd apply` has asked for it
+    checked: bool = False
+    busy: bool = False  # it is being checked, or its transport is being chosen
+    workers_moved: float = 0.0  # when a worker last started, drained or left
+
+
+class Step(IntEnum):
+    """The steps of a worker's start, in order."""
+
+    RESERVE = 0
+    START = 1
+    CONFIGURE = 2
+    LOAD = 3
+    PROBE_KV = 4
+    PROBE_MEDIA = 5
+
+
+@dataclass
+class Tracked:
+    """A worker: what the proxies know of it, and what only the fleet needs."""
+
+    member: m.Member
+    devices: float  # that it takes
+    since: float  # when its step began, or when its start failed
+    step: Step = Step.RESERVE
+    step_done: bool = False
+    gone: bool = False  # it has died, or has drained
+    displaced: list["Tracked"] = field(default_factory=list)  # the workers that were dismissed to make room for it
+    enlisted: float = 0.0  # when it was first wanted
+    held_back: bool = False  # it has not asked Ray for devices, since `autoscale.max_devices` has not allowed it yet
+
+    @property
+    def ready(self) -> bool:
+        return self.member.state == "ready" and not self.gone
+
+    @property
+    def starting(self) -> bool:
+        return self.member.state not in ("ready", "draining", "failed")
+
+    @property
+    def waits_for_room(self) -> bool:
+        return self.starting and self.step == Step.RESERVE and not self.step_done
+
+
+@dataclass
+class TrackedPool:
+    """A node's connector."""
+
+    id: str
+    settings: tuple[object, ...]  # `Version.pool`
+    since: float  # when its node last had a worker, or when its start failed
+    info: m.ConnectorInfo | None = None  # once it has started
+    failed: bool = False
+    gone: bool = False
+
+
+@dataclass
+class TrackedProxy:
+    report: m.ProxyReport
+    heard: float
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What Ray says of the cluster."""
+
+    nodes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # the resources of each that lives
+    draining: frozenset[str] = frozenset()  # nodes that are about to go
+    build_error: str | None = None  # why Serve could not build its latest config, of which we hear in no other way
+
+
+@dataclass
+class Roster:
+    """Times are by `now`, which counts the supervisor's ticks. So a stall of the fleet makes nothing expire."""
+
+    now: float = 0.0
+
+    # Wanted
+    current: Version | None = None  # None until the first start has succeeded
+    update: Update | None = None
+    adapters: dict[str, m.Adapter] = field(default_factory=dict)  # loaded or unloaded at run time, by name
+    autoscale_resumes: float = 0.0  # after an operator has set the numbers
+
+    # Observed
+    workers: dict[str, Tracked] = field(default_factory=dict)  # oldest first
+    pools: dict[str, TrackedPool] = field(default_factory=dict)  # by node
+    proxies: dict[str, TrackedProxy] = field(default_factory=dict)
+    survey: Survey = Survey()
+    declared: str = ""  # the id of the version that Serve has, or has been asked for
+    declared_before: frozenset[str] = frozenset()  # those that Serve may have instead, until it has answered
+    room_freed: float = 0.0  # when a worker last left
+    start_seconds: dict[Role, float] = field(default_factory=dict)  # that each role's last new worker took
+
+    # What has gone wrong
+    failed_starts: Counter[Role] = field(default_factory=Counter)  # in a row
+    troubles: dict[str, str] = field(default_factory=dict)  # by role or node, until it is whole again
+    outcome: m.UpdateStatus | None = None  # of the last update that has ended
+    serve_has_failed: bool = False  # `declared` is a version that failed, and `serve status` is left to show that
+    proxy_lost: bool = False  # since the last update began
+
+    # For operators
+    updates: int = 0
+    events: deque[m.FleetEvent] = field(default_factory=lambda: deque(maxlen=_EVENTS_KEPT))
+    event_counts: Counter[tuple[EventKind, bool]] = field(default_factory=Counter)
+    departed: deque[m.Member] = field(default_factory=lambda: deque(maxlen=_DEPARTED_KEPT))
+    history: deque[m.HistoryPoint] = field(default_factory=lambda: deque(maxlen=_HISTORY_KEPT))
+
+    @property
+    def goal(self) -> Version | None:
+        """The version that workers should have. An update touches none until it has been checked.
+
+        If it needs new proxies, Serve must have it first, since Serve then replaces the fleet too.
+        """
+        update = self.update
+        if update and update.checked and (self.declared == update.version.id or not self.needs_new_proxies):
+            return update.version
+        return self.current
+
+    @property
+    def needs_new_proxies(self) -> bool:
+        update, current = self.update, self.current
+        return update is not None and (update.by_serve or current is None or update.version.api != current.api)
+
+    @property
+    def versions(self) -> list[Version]:
+        return [version for version in (self.current, self.update and self.update.version) if version]
+
+    @property
+    def expected(self) -> frozenset[str]:
+        """The ids of the versions that Serve may have by our own doing. Any other is an operator's new wish."""
+        return self.declared_before | {self.declared}
+
+    @property
+    def serving_proxies(self) -> list[m.ProxyReport]:
+        return [proxy.report for proxy in self.proxies.values() if proxy.report.phase == "serving"]
+
+    @property
+    def last_event(self) -> int:
+        return self.events[-1].id if self.events else 0
+
+    def generators(self, model: str) -> list[Tracked]:
+        """The ready workers that can answer a proxy of this model. Prefill too can run a whole request."""
+        return [w for w in self.workers.values() if w.ready and w.member.role != "encoder" and w.member.model == model]
+
+    def record(self, kind: EventKind, message: str, worker: str | None = None, *, failure: bool = False) -> None:
+        self.event_counts[kind, failure] += 1
+        self.events.append(
+            m.FleetEvent(
+                id=self.last_event + 1, time=time.time(), kind=kind, message=message, worker=worker, failure=failure
+            )
+        )

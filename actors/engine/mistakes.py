@@ -1,0 +1,111 @@
+"""A mistake in a role's config, and how to tell from one of vLLM's errors which key has it."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ray_epd.configs import vllm_args
+from ray_epd.configs.plain_text import one_line
+from ray_epd.configs.schema import Config, Role
+
+# Where else a mistake is one: anywhere, on nodes with these files and this memory, or on this kind of device.
+Scope = Literal["anywhere", "node", "device"]
+
+_OF_THE_DEVICE = ("dtype", "quantization", "quantization_config", "kv_cache_dtype", "attention_backend")
+_OF_THE_NODE = ("chat_template", "tokenizer", "hf_config_path", "generation_config", "speculative_config")
+# How vLLM, transformers and the hub's library say it.
+_NO_SUCH_MODEL = re.compile(
+    r"Invalid repository ID or local directory|not a valid model identifier|Repo id must|Repository Not Found"
+    r"|Can't load the configuration of"
+)
+
+
+class Mistake(NamedTuple):
+    key: str  # one of vLLM's arguments, or "" if the problem names its own subject
+    problem: str
+    scope: Scope = "anywhere"
+
+    def line(self, config: Config, role: Role) -> str:
+        """The problem, after the key's place in the config."""
+        return f"{place_of(self.key, config, role)}: {self.problem}" if self.key else self.problem
+
+
+class Ledger:
+    """Gathers the mistakes of one role, while vLLM is tried again and again with fewer of its arguments."""
+
+    def __init__(self, config: Config, role: Role) -> None:
+        self.sound = config  # less the arguments that vLLM has refused
+        self.mistakes: list[Mistake] = []
+        self._config, self._role = config, role
+        self._last_problem: str | None = None
+        self._before_last: list[Mistake] = []
+
+    def add(self, mistakes: Iterable[Mistake]) -> None:
+        self.mistakes += [mistake for mistake in mistakes if mistake not in self.mistakes]
+
+    def blame(self, error: Exception) -> bool:
+        """Records the error, and takes the argument that it names out of `sound`. Returns whether it named one."""
+        problem = wording(error)
+        if problem == self._last_problem:  # it outlived the key that we blamed, which it only mentioned
+            self.mistakes, left = self._before_last, []
+        else:
+            left = _named_in(problem, self.sound.engine_of(self._role) | self.sound.api)
+        self._last_problem, self._before_last = problem, list(self.mistakes)
+        if _NO_SUCH_MODEL.search(problem) and (name := self._config.model) in problem:
+            self.add([Mistake("model", _not_found(name), "node")])
+            return False
+        follows = _named_in(problem, {mistake.key for mistake in self.mistakes} - {""})  # from one that is known
+        if not follows:
+            self.add([self._mistake(left[0], problem) if left else Mistake("", problem, "device")])
+        if left:
+            self.sound = _without(left[0], self.sound, self._role)
+        return bool(left)
+
+    def _mistake(self, key: str, problem: str) -> Mistake:
+        for prefix in (place_of(key, self._config, self._role), key):
+            problem = problem.removeprefix(f"{prefix}: ")
+        scope: Scope = "device" if key in _OF_THE_DEVICE else "node" if key in _OF_THE_NODE else "anywhere"
+        return Mistake(key, problem, scope)
+
+
+def place_of(key: str, config: Config, role: Role) -> str:
+    if key == "model":
+        return key
+    if key in config.role(role).engine:
+        return f"{role}.engine.{key}"
+    return f"api.{key}" if key in config.api or not vllm_args.problem_with("api", key, None) else f"engine.{key}"
+
+
+def wording(error: BaseException) -> str:
+    """An error's text on one line. Of pydantic's, the first, less its dump of the input, which may hold an API key."""
+    if callable(details := getattr(error, "errors", None)):
+        first = details()[0]
+        where = ".".join(map(str, first["loc"]))
+        return one_line(f"{where}{': ' if where else ''}{first['msg'].removeprefix('Value error, ')}")
+    text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
+    return one_line(text).removeprefix("Error: ") or type(error).__name__
+
+
+def _named_in(problem: str, keys: Iterable[str]) -> list[str]:
+    """The keys that a text mentions, as a field, a flag or in words, in the order of their first mention."""
+    found = {key: re.search(rf"(?<![\w/]){key.replace('_', '[-_ ]')}(?![\w/-])", problem, re.I) for key in keys}
+    return [key for _, key in sorted((match.start(), key) for key, match in found.items() if match)]
+
+
+def _without(key: str, config: Config, role: Role) -> Config:
+    """The config as if it did not set this argument for the role."""
+
+    def less(arguments: dict[str, object]) -> dict[str, object]:
+        return {name: value for name, value in arguments.items() if name != key}
+
+    own = config.role(role).model_copy(update={"engine": less(config.role(role).engine)})
+    return config.model_copy(update={"engine": less(config.engine), "api": less(config.api), role: own})
+
+
+def _not_found(model: str) -> str:
+    if Path(model).is_dir():
+        return f"the folder '{model}' has no config.json that can be read"
+    if model.startswith(("/", ".", "~")):
+        return f"there is no folder '{model}'"
+    return f"'{model}' is neither a folder nor a model that the hub gives us; check its spelling, and HF_TOKEN"

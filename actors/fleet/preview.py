@@ -1,0 +1,76 @@
+"""What an update would change and what it would cost, in words for `epd apply`. Pure."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ray_epd.actors.control.changes import restarted_roles
+from ray_epd.actors.control.state import Version
+from ray_epd.configs import digests, redact
+from ray_epd.configs.schema import ROLES
+from ray_epd.connectors import messages as m
+
+
+def differences(current: Version, new: Version) -> list[m.Difference]:
+    before, after = _flat(current), _flat(new)
+    changed = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+    return [m.Difference(key, _shown(key, before), _shown(key, after)) for key in changed]
+
+
+def costs(current: Version, new: Version) -> Iterator[str]:
+    restarted = [role for role in restarted_roles(current, new) if current.replicas[role]]
+    for role in ROLES:
+        have, want = current.replicas[role], new.replicas[role]
+        if role in restarted:
+            yield f"{role}: {_workers(min(have, want))} will be replaced"
+        if have != want:
+            yield f"{role}: {_workers(abs(want - have))} will {'start' if want > have else 'drain and leave'}"
+    if not restarted:
+        yield "No engine restarts."
+    else:
+        yield "A new worker starts before an old one leaves. With no free device, old ones leave first, one by one."
+        if current.replicas["prefill"] + current.replicas["decode"] == 1 and "decode" in restarted:
+            fate = "wait for the new one" if new.model == current.model else "fail until the new one is ready"
+            yield f"Only one worker generates: with no free device, requests {fate}."
+        elif new.handoff != current.handoff:
+            yield "Old and new workers cannot exchange KV, so some requests run unsplit meanwhile."
+    if new.api != current.api:
+        yield "The proxies will be replaced. The old ones finish their streams."
+    yield _pools(current, new)
+
+
+def _pools(current: Version, new: Version) -> str:
+    if new.config.transfer.pool_size != current.config.transfer.pool_size:
+        return "Each node's pool will be replaced by an empty one."
+    if new.base != current.base:
+        return "LoRAs loaded at run time do not carry over, nor does what the pools hold for other weights."
+    if digests.embeddings(new.config) != digests.embeddings(current.config):
+        return "Cached embeddings, and prefixes that hold media, do not carry over."
+    if new.choice is None:
+        return "The pools will be emptied if the transport changes."
+    if any(digests.kv_values(new.config, role) != digests.kv_values(current.config, role) for role in ROLES[1:]):
+        return "The pools keep their embeddings. Cached prefixes do not carry over."
+    return "The pools keep what they hold."
+
+
+def _workers(count: int) -> str:
+    return f"{count} worker{'s' * (count != 1)}"
+
+
+def _flat(version: Version) -> dict[str, Any]:
+    def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if not isinstance(value, Mapping):
+            yield path.removeprefix("."), value
+            return
+        for key, inner in value.items():
+            yield from leaves(f"{path}.{key}", inner)
+
+    counts = {f"{role}.replicas": count for role, count in version.replicas.items()}
+    return dict(leaves("", version.config.model_dump(mode="json"))) | counts
+
+
+def _shown(key: str, values: Mapping[str, Any]) -> str:
+    if (value := values.get(key)) is None:
+        return "(not set)"
+    value = redact.redacted({key: value}, ())[key]
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

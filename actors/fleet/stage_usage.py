@@ -1,0 +1,75 @@
+"""Turns what each worker measures into the usage of each stage, by which `bottleneck.py` judges. Pure.
+
+The two differ in two ways:
+
+- A role is only a preference. Prompts that queue on decode because prefill is full are prefill's queue. The same goes
+  for media that another role encodes, and for streams that prefill keeps.
+- Streams pile up on a worker that paces itself for a neighbour on its device, though it could go faster.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from ray_epd.actors.fleet.bottleneck import SATURATED
+from ray_epd.configs.schema import ROLES, Role
+from ray_epd.connectors.records import Usage
+
+_FULL_CACHE = 0.9  # from this share on, jobs are taken to wait for pages, whatever they have to compute
+
+
+@dataclass(frozen=True)
+class WorkerLoad:
+    """One ready worker."""
+
+    role: Role
+    usage: Usage
+    devices: frozenset[tuple[str | None, str]] = frozenset()  # each with its node
+    prompts: float = 0.0  # seconds of prompts that it has yet to compute
+    media: float = 0.0  # seconds of media that it has yet to encode
+    cache_used: float = 0.0
+    has_slack: bool = False  # its streams could step far more often than their target asks
+
+
+def of(loads: Sequence[WorkerLoad]) -> dict[Role, list[Usage]]:
+    """Returns one entry for each worker. Work that others do for a busy role is spread over that role's workers."""
+    by_role = {role: [load for load in loads if load.role == role] for role in ROLES}
+    # Work that passes an idle role by, such as a short prompt, would not go to one more worker of that role either.
+    busy = {role for role, own in by_role.items() if own and fmean(load.usage.busy for load in own) >= SATURATED}
+    queued, streams = dict.fromkeys(ROLES, 0.0), dict.fromkeys(ROLES, 0.0)  # what each role has left to others
+    kept: dict[Role, list[Usage]] = {role: [] for role in ROLES}
+    for load in loads:
+        usage = load.usage
+        for role, share in _shares_of_queue(load).items():
+            if role != load.role and role in busy:
+                queued[role] += share * load.usage.queued
+                usage = replace(usage, queued=max(0.0, usage.queued - share * load.usage.queued))
+        if load.role == "prefill" and "decode" in busy:
+            streams["decode"] += usage.streams
+            usage = replace(usage, streams=0.0)
+        elif _is_paced(load, loads):
+            usage = replace(usage, streams=0.0)
+        kept[load.role].append(usage)
+    return {
+        role: [
+            replace(u, queued=u.queued + queued[role] / len(own), streams=u.streams + streams[role] / len(own))
+            for u in own
+        ]
+        for role, own in kept.items()
+    }
+
+
+def _shares_of_queue(load: WorkerLoad) -> dict[Role, float]:
+    """The roles for whose kind of work a worker's jobs wait. Empty if they wait for something else."""
+    work = load.prompts + load.media
+    if work <= 0 or load.cache_used >= _FULL_CACHE:
+        return {}
+    return {"encoder": load.media / work, "prefill": load.prompts / work}
+
+
+def _is_paced(load: WorkerLoad, loads: Sequence[WorkerLoad]) -> bool:
+    """Whether it leaves so much of its time to prompts and media next door that it is not saturated itself."""
+    neighbours = (other for other in loads if other.role != "decode" and other is not load)
+    return load.has_slack and any(n.usage.busy > 1 - SATURATED and n.devices & load.devices for n in neighbours)

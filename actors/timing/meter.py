@@ -1,0 +1,81 @@
+"""Measures a worker's speeds, by which proxies route, from the work that it does anyway."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ray_epd.actors.timing.step_fit import FEW_TOKENS, StepFit
+from ray_epd.connectors.messages import Copied, Speeds
+from ray_epd.connectors.messages.speeds import Work
+
+_DECAY = 0.9  # the weight that earlier measurements keep at each new one
+_FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead, and is not measured
+_SHORTEST_S = 1e-6  # keeps every rate above zero
+# A copy counts as at most this many times slower than the estimate, since the first from a peer also has to connect.
+_OUTLIER = 4.0
+# Routing avoids a link that seems slow, which would then never be measured again. So each computed prompt shrinks a
+# slow link's estimate by this factor, until it is back at the default.
+_SLOW_LINK_DECAY = 0.95
+
+
+class _Rate:
+    """Seconds per unit of work: recent seconds over recent amounts, so that large pieces of work count most."""
+
+    def __init__(self, assumed: float) -> None:
+        self.value, self.amount = assumed, 0.0
+
+    def add(self, seconds: float, amount: float) -> None:
+        self.amount = self.amount * _DECAY + amount
+        self.value += (max(seconds, _SHORTEST_S) / amount - self.value) * amount / self.amount
+
+
+class Meter:
+    """Is told of each piece of work as it ends, and keeps `speeds` current."""
+
+    def __init__(self) -> None:
+        self._assumed, self._fit = Speeds(), StepFit()
+        self._fitted: Speeds | None = None  # None when it must be fitted again
+        self._copy, self._link = _Rate(self._assumed.copy), _Rate(self._assumed.link)
+        self._encoded_at = 0.0
+
+    @property
+    def speeds(self) -> Speeds:
+        self._fitted = self._fitted or self._fit.fitted(self._assumed)
+        return replace(self._fitted, copy=self._copy.value, link=self._link.value)
+
+    @property
+    def unhindered(self) -> Speeds:
+        """The speeds that it would have with its device or cores to itself."""
+        return replace(self._fit.fitted(self._assumed, unhindered=True), copy=self._copy.value, link=self._link.value)
+
+    def assume(self, speeds: Speeds) -> None:
+        """Takes these for the kinds of work that this worker has not had. Decode may never compute a prompt."""
+        if (assumed := self._assumed.taking(self.speeds.guessed, speeds)) != self._assumed:
+            self._assumed, self._fitted = assumed, None
+
+    def stepped(self, steps: Iterable[tuple[Work, float]]) -> None:
+        """Records what each step did, and its seconds."""
+        self._fitted = None
+        for work, seconds in steps:
+            self._fit.add(work, seconds)
+            if work.tokens > FEW_TOKENS and self._link.value > self._assumed.link:
+                self._link.value *= _SLOW_LINK_DECAY
+
+    def encoded(self, began: float, ended: float, embeddings: int) -> None:
+        """Records an encoder's whole job, without the time that it waited for the job before.
+
+        The engine's own timing would not do, since an encoder's step returns before its device is done.
+        """
+        if embeddings:
+            self.stepped([(Work(embeddings=embeddings), ended - max(began, self._encoded_at))])
+        self._encoded_at = ended
+
+    def copied(self, copy: Copied) -> None:
+        """Records a copy between the engine's cache and its node's pool."""
+        if copy.nbytes >= _FEW_BYTES:
+            self._copy.add(copy.seconds, copy.nbytes)
+
+    def crossed(self, seconds: float, nbytes: int) -> None:
+        """Records a copy from another worker or node."""
+        if nbytes >= _FEW_BYTES:
+            self._link.add(min(seconds, _OUTLIER * self._link.value * nbytes), nbytes)

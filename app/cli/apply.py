@@ -1,0 +1,92 @@
+"""`epd apply`: shows what a config would change in a running application, applies it, and follows the update."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+from ray_epd.app.driver import deploy
+from ray_epd.app.driver.connection import RequestError
+from ray_epd.app.driver.news import News
+from ray_epd.app.driver.remote import Remote, keys_in, our_application
+from ray_epd.app.http import local_proof
+from ray_epd.configs import file
+from ray_epd.configs.errors import DeploymentError
+
+_POLL_S = 0.5
+_PATIENCE_S = 300.0  # without word of the update, while proxies are replaced
+_ANSWER_S = 120
+
+
+def run(path: Path, url: str, *, dry_run: bool) -> None:
+    """Returns when the config is in effect, or after the plan in a dry run. Otherwise it raises or exits with 1."""
+    application = our_application(file.read(path).serve)
+    remote, consequence = Remote(url, keys_in(application)), "Nothing was changed."
+    try:
+        print(_plan(_send(remote, application, dry_run=True)), flush=True)
+        if not dry_run:
+            consequence = "The update goes on; `epd status` shows it."
+            _apply(remote, application)
+    except KeyboardInterrupt:
+        sys.exit(f"Stopped. {consequence}")
+
+
+def _plan(answer: Mapping[str, Any]) -> str:
+    changes = [f"  {change['key']}: {change['old']} -> {change['new']}" for change in answer["changes"]]
+    costs = [f"  {cost}" for cost in answer["costs"]]
+    lines = ["Changes:", *changes] if changes else ["The config has no changes."]
+    return "\n".join(lines + (["Costs:", *costs] if costs else []))
+
+
+def _send(remote: Remote, application: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
+    headers = {"X-Admin-Key": key} if (key := os.environ.get("EPD_ADMIN_KEY")) else {}
+    body = {"application": application, "dry_run": dry_run}
+    try:
+        with local_proof.offered() as proof:
+            headers["X-Local-Proof"] = proof
+            return remote.ask("/epd/apply", "changes", body, headers=headers, timeout=_ANSWER_S)
+    except RequestError as error:
+        if error.status == HTTPStatus.NOT_FOUND:
+            raise DeploymentError(f"{remote.url} has no /epd/apply: check --url, or use `serve deploy`") from None
+        if error.status is None and not dry_run:
+            raise DeploymentError(f"{error}\nThe update may have begun; `epd status` shows it.") from None
+        raise
+
+
+def _apply(remote: Remote, application: Mapping[str, Any]) -> None:
+    answer = _send(remote, application, dry_run=False)
+    if (update_id := answer["update"]) is None:
+        latest = remote.status().get("update")
+        if not latest or latest["state"] != "running":
+            return
+        update_id = latest["id"]  # an earlier command has sent the same config, which is not in effect yet
+    _follow(remote, update_id, News(answer["last_event"]))
+
+
+def _follow(remote: Remote, update_id: int, news: News) -> None:
+    """Prints the update's progress until it is done. Raises DeploymentError if it ends in any other way."""
+    show, heard = deploy.progress(sys.stdout), time.monotonic()
+    while True:
+        try:
+            status = remote.status()
+            update = status.get("update")
+            if not update or update["id"] < update_id:
+                raise RequestError(None, f"{remote.url} does not know of it")  # a proxy replica may lag behind
+        except RequestError as error:
+            if time.monotonic() - heard > _PATIENCE_S:
+                silence = f"no word of the update for {_PATIENCE_S:.0f} s"
+                raise DeploymentError(f"{silence}: {error}\nIt may go on; `epd status` shows it.") from None
+        else:
+            heard = time.monotonic()
+            for line in news.lines(status):
+                show(line)
+            if update["id"] > update_id:
+                raise DeploymentError("a later update has superseded this one; `epd status` shows it")
+            if update["state"] == "failed":
+                raise DeploymentError(f"the update failed: {update['error']}")
+            if update["state"] == "done":
+                return show("The update is done.")
+        time.sleep(_POLL_S)

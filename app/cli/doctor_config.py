@@ -1,0 +1,104 @@
+"""The part of `epd doctor` that has Serve and vLLM judge a config, with no cluster and no weights."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import msgspec
+import psutil
+from pydantic import ValidationError
+
+from ray_epd.actors.engine.rehearsal import Outcome, Script
+from ray_epd.app.cli.findings import OK, PROBLEM, WARNING, Finding, python
+from ray_epd.app.driver.remote import our_application
+from ray_epd.configs.file import FLEET, PROXY, ServeFile
+from ray_epd.configs.plain_text import one_line
+from ray_epd.configs.schema import Config, Device
+
+_TIMEOUT_S = 300  # for importing vLLM, fetching the model's config, and vLLM's first look at its class
+_REHEARSE = "from ray_epd.actors.engine import rehearsal; rehearsal.main()"
+# Without the device, vLLM is imported as a proxy imports it.
+_AS_IN_A_PROXY = "from ray_epd.app.http import ascend_driver; ascend_driver.hide_if_missing(); "
+_WITHOUT_A_DEVICE = {"VLLM_TARGET_DEVICE": "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+_GIB = 1 << 30
+
+
+def by_serve(served: ServeFile, known: Collection[str]) -> Iterator[Finding]:
+    """Yields what Serve's own schema refuses, but for the keys of the mistakes that are `known` already."""
+    from ray.serve.schema import ServeDeploySchema  # not at the top, since no other command should wait for it
+
+    try:
+        ServeDeploySchema.model_validate(served.serve)
+    except ValidationError as error:
+        for detail in error.errors():
+            place = ".".join(map(str, detail["loc"]))
+            if not any(mistake.startswith((f"{place}:", f"{place} in ")) for mistake in known):
+                problem = one_line(detail["msg"]).removeprefix("Value error, ")
+                yield Finding(PROBLEM, "config", f"{place}: {problem}" if place else problem)
+    except Exception as error:  # some of its validators import what the file names, or trip over a wrong type
+        yield Finding(WARNING, "config", f"Serve's schema fails on the file here: {one_line(str(error))}")
+    deployments = _application(served).get("deployments")
+    for deployment in deployments if isinstance(deployments, list) else ():
+        if isinstance(deployment, dict) and (name := deployment.get("name")) and name not in (PROXY, FLEET):
+            yield Finding(PROBLEM, "config", f"deployments: there is no '{name}', only {PROXY} and {FLEET}")
+
+
+def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool) -> Iterator[Finding]:
+    """Yields what the workers would refuse, and what cannot be told here. `is_local`: they will run on this machine."""
+    config, environment = served.config, _mapping(_application(served).get("runtime_env"))
+    variables = {str(name): str(value) for name, value in _mapping(environment.get("env_vars")).items()}
+    script = msgspec.json.encode(Script(config.model_dump_json(), device, has_device)).decode()
+    if has_device:
+        ran, said = python(_REHEARSE, script, variables, _TIMEOUT_S)
+    else:
+        ran, said = python(_AS_IN_A_PROXY + _REHEARSE, script, variables | _WITHOUT_A_DEVICE, _TIMEOUT_S)
+    try:
+        outcome = msgspec.json.decode(said, type=Outcome)
+    except msgspec.DecodeError:
+        seen = f"the model and vLLM's arguments, since vLLM failed here ({one_line(said)})"
+        yield Finding(PROBLEM if has_device and is_local and not ran else WARNING, "not checked", seen)
+        return
+
+    same_code = not environment.keys() - {"env_vars", "config"}  # its other keys bring files or packages
+    is_sure = {"anywhere": True, "node": is_local and same_code, "device": outcome.on_device and same_code}
+    for line, scope in outcome.mistakes.items():
+        if is_sure[scope]:
+            yield Finding(PROBLEM, "engines", line)
+        else:
+            yield Finding(WARNING, "engines", f"on this machine, which may differ from the workers': {line}")
+    if not outcome.mistakes:
+        yield Finding(OK, "engines", f"vLLM finds {config.model}, and takes each role's arguments")
+    if device == "cpu" and is_local and not any("kv_cache_memory_bytes:" in line for line in outcome.mistakes):
+        yield from _caches_together(config, outcome)
+    yield from _gaps(outcome, device)
+
+
+def _caches_together(config: Config, outcome: Outcome) -> Iterator[Finding]:
+    """On a CPU all ranks take their caches from the same memory, which no single worker can know."""
+    need = sum(size * config.role(role).replicas * config.ranks(role) for role, size in outcome.cache_bytes.items())
+    memory = psutil.virtual_memory()
+    seen = f"the workers' KV caches take {need / _GIB:.1f} GiB together, and this machine has"
+    remedy = "lower `kv_cache_memory_bytes` or `replicas`"
+    if need > memory.total:
+        yield Finding(PROBLEM, "memory", f"{seen} {memory.total / _GIB:.1f} GiB", remedy)
+    elif need > memory.available:
+        yield Finding(WARNING, "memory", f"{seen} only {memory.available / _GIB:.1f} GiB free now", remedy)
+
+
+def _gaps(outcome: Outcome, device: Device) -> Iterator[Finding]:
+    if not outcome.found_model:
+        yield Finding(WARNING, "not checked", "the arguments that depend on the model, such as `max_model_len`")
+    if not outcome.on_device:
+        seen = f"with no {device} device here: the KV cache's size, dtypes, quantisation, kernels and the scheduler"
+        yield Finding(WARNING, "not checked", seen, "run `epd doctor` on a node that has one")
+    elif not outcome.knows_memory:
+        yield Finding(WARNING, "not checked", f"whether the KV cache fits the memory of the workers' {device} devices")
+    elif not outcome.sized_cache:
+        yield Finding(WARNING, "not checked", "for this kind of model, whether the KV cache holds `max_model_len`")
+
+
+def _application(served: ServeFile) -> Mapping[str, Any]:
+    return our_application(served.serve)
+
+
+def _mapping(value: Any) -> Mapping[Any, Any]:
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,85 @@
+"""`epd serve`: runs a config on a private cluster, and tells what happens to it until Ctrl-C."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ray_epd.app.driver import deploy
+from ray_epd.app.driver.connection import RequestError, fetch
+from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port
+from ray_epd.app.driver.narrator import Narrator
+from ray_epd.app.driver.remote import keys_in, our_application
+from ray_epd.configs import file, haproxy
+from ray_epd.configs.errors import DeploymentError
+
+_POLL_S = 2.0
+
+
+def run(path: Path, *, with_haproxy: bool = False) -> NoReturn:
+    """Ends with Ctrl-C, or with an error if the first start fails or Ray exits."""
+    served, show = file.read(path), deploy.progress(sys.stdout)
+    keys, host = keys_in(our_application(served.serve)) or served.config.api_keys(), served.host or HOST
+    key = next(iter(keys), None)
+    http = (served.serve.get("http_options") or {}) | {"host": host, "port": served.port}
+    if free_port(served.port) != served.port:
+        raise DeploymentError(f"port {served.port} is in use: change `http_options.port` in {path}")
+    url = f"http://{_host_in_url(host)}:{served.port}{served.route_prefix}".rstrip("/")
+
+    show("Starting Ray")
+    cluster = LocalCluster(environment={haproxy.SWITCH: "1"} if with_haproxy else {})
+    narrator = Narrator(url, show, key)
+    if haproxy.is_on(cluster.environment):
+        show("HAProxy takes the requests. Its metrics are open on all interfaces; see docs/operating.md")
+    try:
+        with cluster:
+            show(f"Dashboard: {cluster.dashboard}, logs: {cluster.logs}")
+            show(f"For Ray drivers: export RAY_ADDRESS={cluster.address} RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0")
+            try:
+                deploy.deploy(
+                    cluster, {"logging_config": deploy.QUIET, **served.serve, "http_options": http}, url, narrator
+                )
+                _greet(url, key, show)
+                while cluster.exit_status() is None:
+                    _look(cluster, narrator)
+                    time.sleep(_POLL_S)
+            except KeyboardInterrupt:
+                with suppress(KeyboardInterrupt):  # a second Ctrl-C skips this last look
+                    _look(cluster, narrator)
+                cluster.keep_logs = narrator.saw_failure
+                raise
+            raise DeploymentError(f"Ray exited with status {cluster.exit_status()}; the logs are in {cluster.logs}")
+    except KeyboardInterrupt:
+        if cluster.logs.exists():
+            show(f"Something failed in this run, so its logs stay in {cluster.logs}")
+        raise
+
+
+def _greet(url: str, key: str | None, show: Callable[[str], None]) -> None:
+    model = fetch(f"{url}/v1/models", key=key)["data"][0]["id"]
+    chat = {"model": model, "messages": [{"role": "user", "content": "Say hello."}], "max_tokens": 32}
+    headers = "-H 'Content-Type: application/json'" + (' -H "Authorization: Bearer $API_KEY"' if key else "")
+    show(f"Ready. Ctrl-C stops everything. Watch it at {url}/epd/ and try:")
+    print(f"\ncurl {url}/v1/chat/completions {headers} -d '{json.dumps(chat)}'\n", flush=True)
+
+
+def _look(cluster: LocalCluster, narrator: Narrator) -> None:
+    """Asks Serve too, which alone knows of a config that never reached the fleet, and of a new key."""
+    keys = []
+    with suppress(RequestError):
+        for name, application in cluster.applications(timeout=5).items():
+            keys += keys_in(application.get("deployed_app_config") or {})
+            failed = application["status"] == "DEPLOY_FAILED"
+            narrator.problem(f"Serve's {name}", f"FAILURE Ray Serve: {deploy.failure(application)}" if failed else None)
+    narrator.poll(keys)
+
+
+def _host_in_url(host: str) -> str:
+    """Returns how a URL on this machine names a server that listens on `host`."""
+    if host == "0.0.0.0":
+        return HOST
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    return f"[{host}]" if is_bare_ipv6 else host

@@ -1,0 +1,77 @@
+"""POST /epd/apply, which passes a new config to the fleet.
+
+A config can name code for the workers to run, so the key of the model's clients is not enough for this route.
+"""
+
+import hmac
+import json
+import os
+from http import HTTPStatus
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ray_epd.app.admission import upload
+from ray_epd.app.admission.guard import error_response
+from ray_epd.app.admission.request_budget import RefusedError
+from ray_epd.app.http import local_proof
+from ray_epd.app.routing.membership import Membership
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CallError, expect
+
+_BODY_BYTES = 1 << 20
+_UPLOAD_TIMEOUT_S = 20.0
+
+
+class _ApplyBody(msgspec.Struct, forbid_unknown_fields=True):
+    application: dict[str, object]
+    dry_run: bool = False
+
+
+def route(membership: Membership) -> Route:
+    async def apply(request: Request) -> Response:
+        try:
+            _authorize(request)
+            body = await _read(request)
+            answer = await membership.tell_fleet(m.Apply(json.dumps(body.application).encode(), body.dry_run))
+            if isinstance(answer, m.Refused):
+                raise RefusedError(HTTPStatus.BAD_REQUEST, answer.reason)
+            applied = expect(m.Applied, answer)
+        except RefusedError as error:
+            return error_response(error.status, str(error))
+        except ClientDisconnect:
+            return Response(status_code=HTTPStatus.BAD_REQUEST)
+        except CallError:
+            return error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The fleet is starting; ask again in a moment.")
+        changes = msgspec.to_builtins(applied.differences)
+        return JSONResponse(
+            {"changes": changes, "costs": applied.costs, "update": applied.update, "last_event": applied.last_event}
+        )
+
+    return Route("/epd/apply", apply, methods=["POST"])
+
+
+def _authorize(request: Request) -> None:
+    if key := os.environ.get("EPD_ADMIN_KEY"):
+        if not hmac.compare_digest(request.headers.get("x-admin-key", "").encode("latin-1"), key.encode()):
+            raise RefusedError(HTTPStatus.FORBIDDEN, "The admin key is missing or wrong: set EPD_ADMIN_KEY.")
+    elif not local_proof.holds(request.headers.get("x-local-proof", "")):
+        raise RefusedError(
+            HTTPStatus.FORBIDDEN,
+            "A config can run code on the cluster, so only the proxy's own user, on its machine, may apply one. "
+            "Give the application and this command the same EPD_ADMIN_KEY, or use `serve deploy`.",
+        )
+
+
+async def _read(request: Request) -> _ApplyBody:
+    body = b""
+    async for chunk in upload.chunks(request, _UPLOAD_TIMEOUT_S):
+        body += chunk
+        if len(body) > _BODY_BYTES:
+            raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "The body is too large for a config.")
+    try:
+        return msgspec.json.decode(body, type=_ApplyBody)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, f"body: {error}") from None

@@ -1,0 +1,46 @@
+"""Tells Ray Serve our routes, by which it names a request in its access log and its metrics."""
+
+from collections.abc import Sequence
+
+from starlette.routing import BaseRoute, Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+# Serve asks once, before vLLM is imported. Any other path goes by the route prefix, so clients cannot add names.
+_OF_VLLM = (
+    "/detokenize",
+    "/generative_scoring",
+    "/inference/v1/generate",
+    "/invocations",
+    "/load",
+    "/openapi.json",
+    "/ping",
+    "/tokenize",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v1/chat/completions",
+    "/v1/chat/completions/batch",
+    "/v1/chat/completions/render",
+    "/v1/completions",
+    "/v1/completions/render",
+    "/v1/load_lora_adapter",
+    "/v1/messages",
+    "/v1/messages/count_tokens",
+    "/v1/models",
+    "/v1/responses",
+    "/v1/responses/{response_id}",
+    "/v1/responses/{response_id}/cancel",
+    "/v1/unload_lora_adapter",
+    "/version",
+)
+
+
+class NamedRoutes:
+    """Is `app`, with the `routes` and `router` that Serve looks for. No request passes through these."""
+
+    def __init__(self, app: ASGIApp, ours: Sequence[BaseRoute]) -> None:
+        self._app = app
+        self.router = Router([*ours, *(Route(path, self) for path in _OF_VLLM)])
+        self.routes = self.router.routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)

@@ -1,0 +1,4 @@
+"""What stands in for the parts that take time: an `engine`, a `worker`'s and a `pool`'s copies, the `proxy`, `cores`.
+
+May import from app: observe, routing.
+"""

@@ -1,0 +1,232 @@
+"""vLLM's scheduler in outline, with steps that take the time that `Speeds` gives them.
+
+    waiting --pages--> [loading] --> prompts --computed--> streams --> done
+       ^----------------- preempted, when the streams have no room to grow
+
+Each step serves all streams, and then prompts in the order of their arrival until its budget of tokens is spent. With
+a `gap`, the engine also does what `connectors/plugins/scheduler_plugin.py` does. Steps that have only streams are
+taken many at a time.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from math import inf
+
+from ray_epd.app.planning.blueprint import Workers
+from ray_epd.app.planning.timed.cache import BlockCache
+from ray_epd.app.planning.timed.cores import SharedCores
+from ray_epd.app.planning.timed.streams import Resident, Streams
+from ray_epd.app.planning.workload import BLOCK
+from ray_epd.connectors.messages.speeds import Work
+
+_LONGEST_RUN = 64  # of steps that are taken as one; each counts with their mean time
+_NAP_S, _AFTER_A_NAP = 0.03, 4  # as in the plugin
+
+
+class TimedEngine:
+    def __init__(
+        self,
+        kind: Workers,
+        *,
+        gap: float = inf,
+        encodes_only: bool = False,
+        cores: SharedCores | None = None,
+        threads: int = 1,
+        niceness: int = 0,
+    ) -> None:
+        """`threads` and `niceness` are those that it has on `cores`, while others have work too."""
+        self._kind, self._speeds, self._gap, self._encodes_only = kind, kind.speeds, gap, encodes_only
+        self._cores, self._threads, self._niceness = cores, threads, niceness
+        self._loop = asyncio.get_running_loop()
+        self.cache, self.streams = BlockCache(kind.kv_tokens), Streams()
+        self.on_step: Callable[[], None] = lambda: None
+        self.busy_seconds = 0.0
+        self.preemptions = self.computed_tokens = 0
+        self._waiting: deque[Resident] = deque()
+        self._loading = 0
+        self._prompts: list[Resident] = []
+        self._chunks: list[tuple[Resident, int]] = []  # the prompts in the present step, and their tokens in it
+        self._active = self._has_napped = False
+        self._began, self._steps, self._seconds = 0.0, 1, 0.0  # of the present run of steps
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, request: Resident) -> None:
+        self._waiting.append(request)
+        self._wake()
+
+    def loaded(self, request: Resident) -> None:
+        """The copy that `request.load` began has ended."""
+        self._loading -= 1
+        self._prompts.insert(0, request)
+        self._wake()
+
+    def release(self, request: Resident) -> None:
+        """Frees the pages of a request that is neither waiting nor running, such as those that prefill holds."""
+        if request.named is not None:
+            self.cache.release(request.hashes[: request.named], request.length)
+            request.named = None
+            if self._waiting:
+                self._wake()
+
+    def _wake(self) -> None:
+        """Has the engine look at its requests after the step that it is in."""
+        if not self._active:
+            self._active = True
+            self._loop.call_soon(self._begin)
+        elif self._timer and self._steps > 1:
+            self._timer.cancel()
+            self._steps = min(self._steps, int((self._loop.time() - self._began) / self._seconds) + 1)
+            self._timer = self._loop.call_at(self._began + self._steps * self._seconds, self._end)
+
+    def _begin(self) -> None:
+        members = self.streams.members
+        while self.cache.free < len(members):
+            self._preempt(self._prompts[-1] if self._prompts else next(reversed(members)))
+        self.cache.grow(len(members))
+        work, self._has_napped = self._schedule(), False
+        if self._cores:
+            self._tell_neighbours(self._cores, work)
+        if not (members or self._chunks):
+            self._active = False
+        elif self._cores:
+            self._run_on_cores(self._cores, work)
+        else:
+            self._began, self._steps = self._loop.time(), 1
+            if not self._chunks:
+                self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
+                work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
+            self._seconds = self._speeds.seconds(work)
+            self._timer = self._loop.call_later(self._steps * self._seconds, self._end)
+
+    def _schedule(self) -> Work:
+        """Fills `_chunks`, and returns all that the step does."""
+        streams, context = len(self.streams.members), self.streams.context
+        if not (self._prompts or self._waiting):
+            return Work(streams, context)
+        budget, encoder_budget = self._budget(), self._kind.batch_tokens
+        tokens = pairs = embeddings = 0
+        while budget > 0 and (len(self._chunks) < len(self._prompts) or self._admit()):
+            request = self._prompts[len(self._chunks)]
+            start = request.computed
+            end = request.length if self._encodes_only else min(request.length, start + budget)
+            while request.pixels and (item := request.pixels[0]).start < end:
+                if item.stop > start:
+                    if embeddings and embeddings + item.embeddings > encoder_budget:
+                        end, budget = max(start, item.start), 0
+                        break
+                    embeddings += item.embeddings
+                del request.pixels[0]
+            self._chunks.append((request, count := end - start))
+            budget -= count
+            if count == 1:  # such as the last token of a prompt whose KV was loaded
+                streams, context = streams + 1, context + end
+            else:
+                tokens, pairs = tokens + count, pairs + count * (end - count // 2)
+        return Work(embeddings=embeddings) if self._encodes_only else Work(streams, context, tokens, pairs, embeddings)
+
+    def _budget(self) -> int:
+        """The tokens of prompts that the next step may have."""
+        streams = len(self.streams.members)
+        budget = self._kind.batch_tokens - streams
+        if not streams or self._gap == inf:
+            return budget
+        if self._has_napped:
+            return min(budget, _AFTER_A_NAP)
+        gap = self._gap / 2 if self._cores and self._cores.with_prompts - {self} else self._gap
+        begun = [request.computed for request in self._prompts if request.length - request.computed > 1]
+        depth = max(begun or [request.length for request in self._waiting], default=0)
+        pixels = [item.embeddings for request in (*self._prompts, *self._waiting) for item in request.pixels]
+        return min(budget, self._speeds.chunk(gap, streams, self.streams.context, depth, pixels))
+
+    def _admit(self) -> bool:
+        """Gives waiting requests their pages in order, until one can be computed now. Returns whether one can."""
+        while self._waiting and len(self.streams.members) + len(self._prompts) + self._loading < self._kind.streams:
+            request = self._waiting[0]
+            if not self._encodes_only:
+                request.named = self.cache.take(request.hashes, request.length)
+                if request.named is None:
+                    break
+                request.computed = request.named * BLOCK
+            self._waiting.popleft()
+            if not request.load():
+                self._prompts.append(request)
+                return True
+            self._loading += 1
+        return False
+
+    def _preempt(self, request: Resident) -> None:
+        """It starts over, with its answer so far as part of its prompt. What it has encoded or loaded is not redone."""
+        if request in self.streams.members:
+            self.streams.leave(request)
+        else:
+            self._prompts.remove(request)
+        self.release(request)
+        request.load = lambda: False
+        self._waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _end(self) -> None:
+        now, self._timer = self._loop.time(), None
+        self.busy_seconds += now - self._began
+        self.cache.grow((self._steps - 1) * len(self.streams.members))
+        for stream in self.streams.advance(self._steps, now):
+            self.release(stream)
+            stream.on_last()
+        chunks, self._chunks = self._chunks, []
+        for request, count in chunks:
+            request.computed += count
+            self.computed_tokens += count
+            if request.computed < request.length:
+                request.on_chunk()
+            else:
+                self._prompts.remove(request)
+                self._prompt_computed(request, now)
+        self.on_step()
+        self._pause_or_begin()
+
+    def _prompt_computed(self, request: Resident, now: float) -> None:
+        if request.named is not None:
+            whole = request.hashes[: request.length // BLOCK]
+            self.cache.name(whole[request.named :])
+            request.named = len(whole)
+        if request.token_at is None:
+            request.on_first()
+        else:
+            request.longest_gap = max(request.longest_gap, now - request.token_at)
+            self.streams.gaps.append((now - request.token_at, 1))
+        if request.left > 1:
+            request.left -= 1
+            self.streams.join(request)
+        elif request.left:
+            self.release(request)
+            request.on_last()
+
+    def _pause_or_begin(self) -> None:
+        """On shared cores, streams wait as long as their gap allows while a neighbour has a prompt."""
+        cores, streams = self._cores, len(self.streams.members)
+        if cores and streams and self._gap < inf and not (self._prompts or self._waiting):
+            wait = self._began + self._speeds.pace(self._gap, streams, self.streams.context) - self._loop.time()
+            if wait > 1e-6 and self not in cores.with_prompts and cores.with_prompts:
+                self._has_napped = True
+                self._loop.call_later(min(wait, _NAP_S), self._pause_or_begin)
+                return
+        self._begin()
+
+    def _tell_neighbours(self, cores: SharedCores, work: Work) -> None:
+        for engines, active in (
+            (cores.with_prompts, work.tokens or work.embeddings),
+            (cores.with_streams, work.streams),
+        ):
+            (engines.add if active else engines.discard)(self)
+
+    def _run_on_cores(self, cores: SharedCores, work: Work) -> None:
+        """An engine takes all cores while no other has work. Streams next door count only against other streams."""
+        shared = cores.with_prompts - {self} or (self not in cores.with_prompts and cores.with_streams - {self})
+        threads = self._threads if shared or self._gap == inf else cores.machine.cores
+        self._began = self._loop.time()
+        seconds, machine = self._speeds.seconds(work), cores.machine
+        for_prompts = self._speeds.token * work.tokens + self._speeds.pair * work.pairs
+        for_prompts += self._speeds.embedding * work.embeddings
+        on_one = for_prompts * machine.speedup + (seconds - for_prompts) * machine.stream_speedup
+        cores.run(on_one, self._end, threads, on_one / seconds, self._niceness)

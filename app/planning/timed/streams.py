@@ -1,0 +1,86 @@
+"""The requests in a timed engine, and those of them that get a token in every step. Pure.
+
+A step must cost the simulator the same for one stream as for a thousand. So no stream is touched between its first
+token and its last: its length follows from the count of steps, and its longest gap from the engine's.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+
+from ray_epd.connectors.messages.engine_limits import Item
+
+
+@dataclass(eq=False, slots=True)
+class Resident:
+    """One request in one engine."""
+
+    length: int  # tokens of its prompt and, as of the step in which it `joined` the streams, of its answer
+    left: int  # tokens still to generate as of then; 0 for a prefill or encoder job, which ends with its prompt
+    hashes: Sequence[str] = ()
+    pixels: list[Item] = field(default_factory=list)  # that the engine must encode, in the prompt's order
+    on_first: Callable[[], object] = lambda: None  # its prompt is computed, and it has its first token if it wants any
+    on_last: Callable[[], object] = lambda: None
+    on_chunk: Callable[[], object] = lambda: None  # a step has computed some of its prompt, but not all
+    # Is called once it has pages. Returns whether a copy into them has begun, after which `TimedEngine.loaded` is due.
+    load: Callable[[], bool] = lambda: False
+    computed: int = 0
+    named: int | None = None  # how many of its blocks other prompts can find; None while it has no pages
+    joined: int = 0
+    token_at: float | None = None  # the time of its last token before it joined the streams
+    longest_gap: float = 0.0
+
+
+class Streams:
+    def __init__(self) -> None:
+        self.members: dict[Resident, None] = {}  # oldest first
+        self.context = 0  # the sum of their lengths
+        self.gaps: list[tuple[float, int]] = []  # seconds, and how many tokens came after such a gap
+        self._step, self._ended_at = 0, 0.0
+        self._ends: list[tuple[int, int, int, Resident]] = []  # a heap of (last step, serial, joined, stream)
+        self._serials = count()
+        # Each step whose gap is longer than all since, with that gap. The first after a given step is the longest.
+        self._peak_steps: list[int] = []
+        self._peak_gaps: list[float] = []
+
+    def steps_to_next_end(self) -> int:
+        return self._ends[0][0] - self._step
+
+    def tokens_left(self, stream: Resident) -> int:
+        return stream.left - (self._step - stream.joined if stream in self.members else 0)
+
+    def join(self, stream: Resident) -> None:
+        self.members[stream], stream.joined = None, self._step
+        self.context += stream.length
+        heappush(self._ends, (self._step + stream.left, next(self._serials), self._step, stream))
+
+    def leave(self, stream: Resident) -> None:
+        """Takes it out, and brings its figures up to date."""
+        del self.members[stream]
+        steps = self._step - stream.joined
+        stream.length, stream.left, stream.token_at = stream.length + steps, stream.left - steps, self._ended_at
+        self.context -= stream.length
+        if steps:
+            peak = self._peak_gaps[bisect_right(self._peak_steps, stream.joined)]
+            stream.longest_gap = max(stream.longest_gap, peak)
+
+    def advance(self, steps: int, now: float) -> Iterator[Resident]:
+        """Counts like steps that have just ended. Takes out and yields the streams that have had their last token."""
+        gap, self._ended_at = (now - self._ended_at) / steps, now
+        self._step += steps
+        if not self.members:
+            self._ends.clear()
+            return
+        self.context += steps * len(self.members)
+        self.gaps.append((gap, steps * len(self.members)))
+        while self._peak_gaps and self._peak_gaps[-1] <= gap:
+            del self._peak_gaps[-1], self._peak_steps[-1]
+        self._peak_steps.append(self._step)
+        self._peak_gaps.append(gap)
+        while self._ends and self._ends[0][0] <= self._step:
+            _, _, joined, stream = heappop(self._ends)
+            if stream in self.members and stream.joined == joined:  # or it was preempted
+                self.leave(stream)
+                yield stream

@@ -1,0 +1,157 @@
+"""Estimates a worker's step-time model from what the model moves and multiplies, and what the device can. Pure.
+
+The step-time model is linear, and a few costs are not: more streams wake more experts, and a window ends. Those are
+taken at the `Usual` sizes of the load.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ray_epd.app.planning.blueprint import Workers
+from ray_epd.app.sizing.accelerators import Accelerator
+from ray_epd.app.sizing.architecture import Architecture
+from ray_epd.app.sizing.precision import Precision
+from ray_epd.configs.schema import Config, Role
+from ray_epd.connectors.messages import Speeds
+
+# Fitted to measurements on GPUs; see docs/sizing.md.
+MEMORY_SHARE = 0.88  # of the peak bandwidth, that a kernel gets
+FLOPS_SHARE = 0.8
+PEER_SHARE = 0.85
+LAYER_S = 65e-6  # for starting one layer's kernels
+ALL_REDUCE_S = 1e-6  # for each doubling of its ranks, however small it is
+STREAM_S = 27e-6  # for sampling and book-keeping
+ACTIVATION_PASSES = 25  # times in a layer that each rank reads or writes a token's activations
+
+_NETWORK_BYTES_PER_S = 40e9
+_HOST_SHARE = 0.8
+_GIB = 1 << 30
+_RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
+_MEMORY_UTILIZATION = 0.92  # vLLM's default
+_STATE_BYTES = 4
+
+
+class Usual(NamedTuple):
+    prompt: float  # tokens
+    sequence: float  # tokens, in the middle of an answer
+    picture: float  # embeddings
+    streams: float = 1  # on one worker
+
+
+@dataclass(frozen=True)
+class Roofline:
+    model: Architecture
+    bits: Precision
+    device: Accelerator
+    config: Config
+    role: Role
+    usual: Usual
+
+    def workers(self) -> Workers:
+        """`kv_tokens` is below 1 if the weights do not fit."""
+        engine, device, config = self._engine, self.device, self.config
+        is_large = device.memory_gib >= 70 and not device.name.startswith("A100")  # as vLLM chooses its defaults
+        batch = 16384 if device.memory_gib >= 160 else 8192 if is_large else 2048
+        longest = engine.get("max_model_len")
+        return Workers(
+            config.role(self.role).replicas,
+            self._speeds(),
+            kv_tokens=self._kv_tokens(),
+            batch_tokens=_number(engine.get("max_num_batched_tokens") or batch),
+            streams=_number(engine.get("max_num_seqs") or (1024 if is_large else 256)) * self._parallel("data"),
+            devices=config.devices({self.role: 1}),
+            longest=_number(longest) if longest not in (None, -1, "-1", "auto") else self.model.longest,
+        )
+
+    @property
+    def token_bytes(self) -> float:
+        """Of KV in all ranks, for an average token."""
+        return self.model.attended(self.usual.sequence) * self.model.kv_values * self.bits.kv / 8
+
+    @property
+    def _engine(self) -> Mapping[str, Any]:
+        return self.config.engine_of(self.role)
+
+    def _parallel(self, kind: str) -> int:
+        return self.config.parallel_size(self.role, kind)
+
+    @property
+    def _lanes(self) -> int:
+        """The batches that a worker has under way side by side."""
+        return self.config.ranks(self.role) // self._parallel("tensor")
+
+    @property
+    def _rank_token_bytes(self) -> float:
+        """Ranks beyond the number of KV heads hold copies."""
+        return self.token_bytes / min(self._parallel("tensor"), self.model.kv_heads)
+
+    def _speeds(self) -> Speeds:
+        model, bits, usual, lanes, ranks = self.model, self.bits, self.usual, self._lanes, self._parallel("tensor")
+        read = 1 / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)  # seconds for a byte
+        experts = read * model.expert_weights * bits.weights / 8 / ranks / self._parallel("data")
+        asleep = (1 - model.expert_share) ** usual.streams  # the share of the experts that no stream needs
+        woken = asleep * model.expert_share  # by one more stream
+        weights = read * (model.shared_weights * bits.weights + model.head_weights * bits.plain) / 8 / ranks
+        overhead = model.layers * (LAYER_S + 2 * ALL_REDUCE_S * (ranks - 1).bit_length())
+        active = model.shared_weights + model.expert_share * model.expert_weights
+        token = self._multiply(2 * active, bits.products) + self._activations(model.layers, model.width)
+        state = 2 * read * _STATE_BYTES * model.state_values / ranks
+        stream = token + self._multiply(2 * model.head_weights, bits.plain) + experts * woken + state + STREAM_S
+        link = _NETWORK_BYTES_PER_S * ranks
+        return Speeds(
+            step=weights + experts * max(0.0, 1 - asleep - woken * usual.streams) + overhead,
+            stream=stream / lanes,
+            context=read * self._rank_token_bytes / lanes,
+            token=(token + experts * asleep / max(256, usual.prompt)) / lanes,
+            pair=self._multiply(model.attended(usual.prompt / 2) * model.pair_flops, bits.plain) / lanes,
+            embedding=self._embedding() / self._parallel("data"),
+            copy=1 / (_HOST_SHARE * self.device.host_gb_per_s * 1e9 * ranks),
+            link=1 / link,
+        )
+
+    def _multiply(self, flops: float, bits: int) -> float:
+        """A device that lacks such narrow numbers widens them to 16 bits."""
+        table = self.device.tflops
+        tflops = table.get(bits, table[16] / (2 if bits > 16 else 1))
+        return flops / (FLOPS_SHARE * tflops * 1e12 * self._parallel("tensor"))
+
+    def _activations(self, layers: int, width: int) -> float:
+        """The seconds for one token's norms, sums and all-reduces, which more ranks do not shorten."""
+        nbytes, ranks = layers * width * self.bits.plain / 8, self._parallel("tensor")
+        sent = 2 * nbytes * 2 * (ranks - 1) / ranks  # two all-reduces, each once around the ring and back
+        local = ACTIVATION_PASSES * nbytes / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)
+        return local + sent / (PEER_SHARE * self.device.peer_gb_per_s * 1e9)
+
+    def _embedding(self) -> float:
+        if (tower := self.model.tower) is None:
+            return Speeds().embedding
+        picture = max(1.0, self.usual.picture)
+        pairs = min(tower.tile_patches, tower.patches * picture) * tower.global_layers
+        patch = self._multiply(2 * tower.weights + 4 * tower.width * pairs, self.bits.plain)
+        return tower.patches * (patch + self._activations(tower.layers, tower.width)) + tower.layers * LAYER_S / picture
+
+    def _kv_tokens(self) -> int:
+        model, bits, engine, own = self.model, self.bits, self._engine, self.config.role(self.role)
+        share = float(engine.get("gpu_memory_utilization") or _MEMORY_UTILIZATION)
+        share *= 1 if "gpu_memory_utilization" in own.engine else own.device_fraction
+        plain = model.tower.weights if model.tower else 0.0
+        layers = 0.0
+        if self.role != "encoder":
+            plain += model.head_weights + model.embedding_weights
+            layers = model.shared_weights + model.expert_weights / self._parallel("data")
+        ranks, stages = self._parallel("tensor"), self._parallel("pipeline")
+        weights = (plain * bits.plain + layers * bits.weights) / 8 / ranks / stages
+        free = share * self.device.memory_gib * _GIB - weights - _RESERVED_BYTES
+        if free > 0 and engine.get("kv_cache_memory_bytes"):
+            free = _number(engine["kv_cache_memory_bytes"])
+        state = _STATE_BYTES * model.state_values / ranks / self.usual.sequence
+        return int(free * self._lanes // (self._rank_token_bytes + state))
+
+
+def _number(given: Any) -> int:
+    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
+    text = str(given)
+    if text[-1] in "kmgKMG":
+        return int(float(text[:-1]) * (1000 if text[-1].islower() else 1024) ** ("kmg".index(text[-1].lower()) + 1))
+    return int(float(text))

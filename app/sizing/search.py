@@ -1,0 +1,207 @@
+"""`epd plan`: finds the lineup with the highest goodput on some devices, or the fewest devices that serve a load."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from ray_epd.actors.autoscale.policy import GOOD_SHARE
+from ray_epd.app.planning.prediction import Prediction
+from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.sizing.lineups import Lineup, Lineups
+from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.sources import SpeedSource, UnfitShapeError
+from ray_epd.app.sizing.trials import SAMPLE, Trials
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config, parse
+
+SPLIT_MUST_GAIN = 1.03  # over plain replicas, which are simpler; less is within a search's resolution
+_WORTH_A_FULL_RUN = 0.6  # the share within targets at the peak
+_MOST_CLIMBS = 2
+
+_Result = TypeVar("_Result")
+
+
+class TrialRunner(Protocol):
+    def __call__(self, step: str, trial: Callable[..., _Result], cases: Sequence[tuple[Any, ...]]) -> list[_Result]:
+        """Calls `trial` with each case's arguments, perhaps side by side. `step` says what for."""
+
+
+class Rated(NamedTuple):
+    lineup: Lineup
+    devices: int
+    goodput: float  # requests a second
+    within_targets: float | None = None  # of the given load, if all of it was simulated
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    args: dict[str, Any]  # of the best lineup
+    ranking: list[Rated]  # the best first
+    curve: list[Rated]  # the best that was tried for some numbers of devices
+    derived: list[str]  # the targets that the config had left out
+    adjusted: dict[str, int]  # other keys that had to change
+
+
+def plan(
+    args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad, devices: int | None, run: TrialRunner
+) -> Recommendation:
+    """Raises DeploymentError, with the reason, if no config can meet the targets."""
+    config = parse(args)
+    derived = [name for name, seconds in config.targets if seconds is None]
+    search = _Search({**args, "targets": _pinned_targets(args, source, load)} if derived else args, source, load, run)
+    if search.lineups.is_hopeless:
+        raise DeploymentError(f"no config can meet the targets: {search.why_not(search.lineups.quickest())}")
+    if devices is None:
+        shares, rate = search.fewest()
+        devices = max(map(search.lineups.devices, shares))
+        ranking = [rated._replace(within_targets=shares.get(rated.lineup)) for rated in search.rate(devices, shares)]
+        ranking.sort(key=lambda r: (0, r.devices) if (r.within_targets or 0) >= GOOD_SHARE else (1, 0))
+    else:
+        ranking = search.rate(devices)
+        if not (rate := ranking[0].goodput):
+            raise DeploymentError(
+                f"no config meets the targets on {devices} devices: {search.why_not(ranking[0].lineup)}"
+            )
+    best = _with_autoscale(search.trials.args_of(ranking[0].lineup, rate), args, config, ranking[0].devices)
+    return Recommendation(best, ranking, search.curve(ranking, devices), derived, _adjusted(config, parse(best)))
+
+
+def _adjusted(given: Config, best: Config) -> dict[str, int]:
+    before, after = (
+        {
+            "engine.max_model_len": one.engine.get("max_model_len"),
+            "autoscale.max_devices": one.autoscale and one.autoscale.max_devices,
+        }
+        for one in (given, best)
+    )
+    return {key: value for key, value in after.items() if isinstance(value, int) and value != before[key]}
+
+
+def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad) -> dict[str, Any]:
+    """Derived targets would tighten as a lineup gets quicker, so all get those of the config's larger requests."""
+    try:
+        fleet = source.blueprint(parse(args), load)
+    except UnfitShapeError:
+        fleet = Lineups(args, source, load).leanest
+    first_token = np.percentile([fleet.targets_of(arrival).first_token for arrival in load.arrivals], 95)
+    derived = {"first_token": f"{float(f'{first_token:.2g}'):g}s", "token_gap": f"{round(1000 * fleet.gap)}ms"}
+    return derived | {name: given for name, given in (args.get("targets") or {}).items() if given is not None}
+
+
+def _with_autoscale(best: dict[str, Any], args: Mapping[str, Any], config: Config, devices: int) -> dict[str, Any]:
+    """Its limits for each role were meant for other workers, and are left out."""
+    if config.autoscale is None:
+        return best
+    kept = {key: value for key, value in args["autoscale"].items() if not key.endswith("_replicas")}
+    return best | {"autoscale": kept | {"max_devices": max(devices, config.autoscale.max_devices)}}
+
+
+class _Search:
+    def __init__(self, args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad, run: TrialRunner) -> None:
+        self.lineups, self.trials = Lineups(args, source, load), Trials(args, source, load)
+        self._load, self._run = load, run
+
+    def rate(self, devices: int, also: Iterable[Lineup] = ()) -> list[Rated]:
+        """Finds the shortlist's goodputs, and then tries the neighbours of the best split. Returns the best first."""
+        if not (shortlist := list(dict.fromkeys([*self.lineups.shortlist(devices), *also]))):
+            fewest = self.lineups.fewest_devices(rate=0)
+            raise DeploymentError(
+                f"no config meets the targets on {devices} devices: to hold the model and answer a lone request in "
+                f"time, it takes at least {fewest}"
+            )
+        ranking = self._goodputs(f"{len(shortlist)} lineups for {devices} devices", shortlist)
+        tried = set(shortlist)
+        for _ in range(_MOST_CLIMBS):
+            best = max((rated for rated in ranking if not rated.lineup.is_plain), key=_merit, default=None)
+            if best and (untried := [n for n in self.lineups.neighbours(best.lineup, devices) if n not in tried]):
+                tried.update(untried)
+                ranking += [r for r in self._goodputs("Nearby ratios", untried, best.goodput) if r.goodput]
+        winner = max(ranking, key=_merit)
+        return sorted(ranking, key=lambda rated: (rated is not winner, -rated.goodput))
+
+    def curve(self, ranking: Sequence[Rated], devices: int) -> list[Rated]:
+        """At other sizes, only the two most promising lineups of the best one's family are tried."""
+        best = ranking[0].lineup
+        sizes = {devices // 4, devices // 2, 3 * devices // 4} if devices >= 8 else {devices // 2, 2 * devices}
+        candidates = set[Lineup]()
+        for size in sizes - {0}:
+            shortlist = self.lineups.shortlist(size)
+            candidates.update(sorted(shortlist, key=lambda other: -_likeness(best, other))[:2])
+        points = sorted(
+            [*self._goodputs("Other numbers of devices", sorted(candidates, key=str)), *ranking], key=_merit
+        )
+        return sorted({point.devices: point for point in points if point.goodput}.values(), key=lambda p: p.devices)
+
+    def _goodputs(self, step: str, lineups: Sequence[Lineup], at_least: float = 0.0) -> list[Rated]:
+        found = self._run(step, self.trials.goodput, [(one, self.lineups.ceiling(one), at_least) for one in lineups])
+        return [Rated(one, self.lineups.devices(one), goodput) for one, goodput in zip(lineups, found, strict=True)]
+
+    def fewest(self) -> tuple[dict[Lineup, float], float]:
+        """Strides up until some lineup holds, and then bisects. Returns what `_holds` gave for the fewest devices."""
+        low = self.lineups.fewest_devices(0 if self._load.at_once else self._load.rate) - 1
+        stride, most = max(1, low // 8), 4 * (low + 1) + (self._load.at_once or 16)
+        while not (found := self._holds(high := low + stride)):
+            if high >= most:
+                reason = self.why_not(self.lineups.shortlist(high)[-1], self._load)
+                raise DeploymentError(f"no config of up to {high} devices meets the targets: {reason}")
+            low, stride = high, 2 * stride
+        while high - low > 1:
+            if smaller := self._holds(middle := (low + high) // 2):
+                found, high = smaller, middle
+            else:
+                low = middle
+        return found
+
+    def _holds(self, devices: int) -> tuple[dict[Lineup, float], float] | None:
+        """Runs the shortlist at the load's peak, and its best plain and best split lineup on all of the load.
+
+        If one of those holds, returns their shares within targets, and the rate at the peak.
+        """
+        shortlist = self.lineups.shortlist(devices)
+        peaks = self._run(f"{devices} devices, at the peak", self.trials.at_the_peak, [(one,) for one in shortlist])
+        ranked = sorted(zip(shortlist, peaks, strict=True), key=lambda pair: _comfort(pair[1]))
+        finalists = {one.is_plain: one for one, peak in ranked if peak.within_targets >= _WORTH_A_FULL_RUN}.values()
+        if not finalists:
+            return None
+        peak = ranked[-1][1]
+        rate = peak.answered / peak.seconds if self._load.at_once else self._load.busiest(SAMPLE).rate
+        runs = self._run(f"{devices} devices, all of the load", self.trials.in_full, [(one, rate) for one in finalists])
+        shares = {one: run.within_targets for one, run in zip(finalists, runs, strict=True) if _holds(run)}
+        return (shares, rate) if shares else None
+
+    def why_not(self, lineup: Lineup, load: OfferedLoad | None = None) -> str:
+        """What goes wrong with this lineup, by default when it has one request at a time."""
+        source, arrivals = self.trials.source, self._load.arrivals
+        sample = load.busiest(SAMPLE) if load else OfferedLoad(arrivals[:: len(arrivals) // 200 + 1], at_once=1)
+        fleet = source.blueprint(parse(lineup.applied(self.trials.args)), self._load)
+        found = simulate(fleet, sample.arrivals, at_once=sample.at_once)
+        longest = fleet.roles["decode"].sequence
+        misses = {
+            f"are longer than the {longest:,} tokens that `max_model_len` and the KV cache allow": (
+                found.requests - found.answered
+            ),
+            f"miss `first_token`, with a p90 of {1000 * found.first_token.p90:,.0f} ms": found.late_first_tokens,
+            f"miss `token_gap`, with a p90 of {1000 * found.longest_gap.p90:,.1f} ms": found.long_gaps,
+        }
+        said = [f"{count / found.requests:.0%} of the requests {what}" for what, count in misses.items() if count]
+        if not said:
+            return "a lone request is in time, but too few are as soon as requests overlap; loosen the targets"
+        return f"even {'there' if load else 'one at a time on the quickest workers'}, {' and '.join(said)}"
+
+
+def _merit(rated: Rated) -> float:
+    return rated.goodput * (SPLIT_MUST_GAIN if rated.lineup.is_plain else 1)
+
+
+def _comfort(prediction: Prediction) -> tuple[float, float]:
+    return prediction.within_targets, -prediction.first_token.p99
+
+
+def _holds(prediction: Prediction) -> bool:
+    return prediction.within_targets >= GOOD_SHARE
+
+
+def _likeness(one: Lineup, other: Lineup) -> int:
+    return 2 * (one.family == other.family) + (one.decode_tensor == other.decode_tensor)

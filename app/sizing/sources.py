@@ -1,0 +1,215 @@
+"""Where speeds come from, and how a config with them becomes the simulator's blueprint."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from math import ceil
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+
+from ray_epd.actors.control import scaling
+from ray_epd.app.observe import profile
+from ray_epd.app.planning.blueprint import Blueprint, Elasticity, Machine, Proxies, Workers
+from ray_epd.app.sizing import accelerators, architecture, model_config, precision
+from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.roofline import Roofline
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import ROLES, Config, Role
+
+# A proxy's seconds of one core. They are assumed; docs/sizing.md says how they compare with the benchmarks.
+_REQUEST_S, _EMBEDDING_S, _TOKEN_S = 5e-3, 35e-6, 45e-6
+_START_S = 120.0
+# What each further core adds to a CPU engine's speed, for prompts and pictures, and for streams.
+_CORE_GAINS = 0.8, 0.3
+
+
+class UnfitShapeError(DeploymentError):
+    """A worker of this many devices cannot hold the model, or has no known speeds."""
+
+
+class SpeedSource(ABC):
+    name: str  # for a report
+    device: str  # what its devices are called
+    takes_media: bool
+    start_s = _START_S
+    machine: Machine | None = None
+
+    @abstractmethod
+    def accuracy(self, config: Config, load: OfferedLoad) -> list[str]:
+        """Says how far such speeds were found to be off, and what has not been checked."""
+
+    @abstractmethod
+    def tensor_sizes(self) -> list[int | None]:
+        """The tensor parallel sizes for which it has speeds. None stands for the config's own."""
+
+    @abstractmethod
+    def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers: ...
+
+    @abstractmethod
+    def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
+        """Of a token's KV, and of an embedding."""
+
+    def _proxies(self, load: OfferedLoad) -> Proxies:
+        sizes = [size for arrival in load.arrivals for size in arrival.pictures]
+        return Proxies(_REQUEST_S, _EMBEDDING_S * fmean(sizes or [0]), _TOKEN_S)
+
+    def blueprint(self, config: Config, load: OfferedLoad) -> Blueprint:
+        """Raises DeploymentError if such a fleet could not start, or could not take this kind of load."""
+        if load.usual.picture and not self.takes_media:
+            raise DeploymentError(f"the load has pictures, and {config.model} has no vision tower")
+        scales = config.device_budget is not None
+        bounds = {r: config.replica_bounds(r) if scales else (config.role(r).replicas,) * 2 for r in ROLES}
+        if not self.takes_media:
+            bounds["encoder"] = 0, 0
+        roles = {role: self._workers(config, role, load) for role in ROLES if bounds[role][1]}
+        token_bytes, embedding_bytes = self._bytes(config, load)
+        return Blueprint(
+            roles,
+            config.targets,
+            config.routing.split,
+            token_bytes=max(1, token_bytes),
+            embedding_bytes=embedding_bytes,
+            pool_bytes=config.transfer.pool_size,
+            share_prefixes=config.transfer.share_prefixes,
+            proxies=replace(self._proxies(load), replicas=config.proxy.max_replicas or config.proxy.replicas),
+            machine=self.machine,
+            elasticity=self._elasticity(config, bounds),
+        )
+
+    def _elasticity(self, config: Config, bounds: dict[Role, tuple[int, int]]) -> Elasticity | None:
+        if config.device_budget is None:
+            return None
+        relabels = scaling.relabels(config) and not self.device.startswith("Ascend")
+        return Elasticity(config.device_budget, bounds, self.start_s, relabels)
+
+
+class Estimate(SpeedSource):
+    """Speeds from the model's `config.json` and an accelerator's specification."""
+
+    def __init__(self, accelerator: str, config: Config) -> None:
+        self.accelerator = accelerators.named(accelerator)
+        self.device = self.accelerator.name
+        self.name = f"an estimate from the specification of the {self.device}"
+        self._file = model_config.read(config.model, config.engine_of("decode"))
+        try:
+            self._model = architecture.of(self._file)
+        except (ValueError, TypeError, ArithmeticError) as error:
+            raise DeploymentError(f"config.json of {config.model}: {error}") from None
+        self.takes_media = self._model.tower is not None and not config.engine_of("decode").get("language_model_only")
+
+    def accuracy(self, config: Config, load: OfferedLoad) -> list[str]:
+        model = self._model
+        unchecked = {
+            f"the {self.device}": not self.accelerator.checked,
+            "the vision tower": load.usual.picture,
+            "experts": model.expert_weights,
+            "MLA": self._file.text.get("kv_lora_rank"),
+            "recurrent or windowed layers": model.state_values or model.window_layers,
+            "moving KV between workers": config.prefill.replicas,
+            "pipeline and data parallelism": any(config.ranks(r) > config.parallel_size(r, "tensor") for r in ROLES),
+            "speculative decoding, which is left out": config.engine_of("decode").get("speculative_config"),
+        }
+        notes = [
+            "Against 246 measurements of Llama 3.1 on H100, H200 and B200, such estimates were off by a mean of "
+            "13% for the token gap and 45% for the first token."
+        ]
+        fleet = self.blueprint(config, load)
+        if fleet.kv_tokens < (longest := fleet.kind("decode").longest):
+            notes.append(
+                f"vLLM may refuse to start: a KV cache holds about {fleet.kv_tokens:,} tokens, and `max_model_len` is "
+                f"{longest:,}."
+            )
+        if names := [name for name, applies in unchecked.items() if applies]:
+            notes.append(f"Unchecked against any measurement: {'; '.join(names)}.")
+        return notes
+
+    def tensor_sizes(self) -> list[int | None]:
+        return [size for size in (1, 2, 4, 8) if self._model.heads % size == 0]
+
+    def _roofline(self, config: Config, role: Role, load: OfferedLoad) -> Roofline:
+        try:
+            bits = precision.of(self._file, config.engine_of(role))
+        except (ValueError, TypeError, KeyError) as error:
+            raise DeploymentError(f"{role}: {error}") from None
+        return Roofline(self._model, bits, self.accelerator, config, role, load.usual)
+
+    def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers:
+        if role != "encoder" and self._model.heads % (size := config.parallel_size(role, "tensor")):
+            raise DeploymentError(f"{role}: tensor_parallel_size {size} must divide the {self._model.heads} heads")
+        roofline, decodes = self._roofline(config, role, load), config.decode.replicas
+        try:
+            for _ in range(8 if self._model.expert_weights else 1):  # more streams wake more experts, and last longer
+                workers, streams = roofline.workers(), roofline.usual.streams
+                step = workers.speeds.step_seconds(ceil(streams), round(streams * load.usual.sequence))
+                streams = (load.at_once or load.rate * load.answer * step) / decodes
+                streams = max(1.0, min(streams, workers.streams, workers.kv_tokens / load.usual.sequence))
+                roofline = replace(roofline, usual=load.usual._replace(streams=streams))
+        except ValueError as error:
+            raise DeploymentError(f"{role}.engine: {error}") from None
+        if workers.kv_tokens < 1:
+            raise UnfitShapeError(
+                f"{role}: the model does not fit into {workers.devices:g} {self.device}; "
+                "raise `tensor_parallel_size` or `device_fraction`, or quantise it"
+            )
+        return workers
+
+    def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
+        return round(self._roofline(config, "decode", load).token_bytes), 2 * self._model.width
+
+
+class Profiled(SpeedSource):
+    """Speeds that `epd profile` has saved."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            stored = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
+            if stored.get("format", profile.FORMAT) != profile.FORMAT:
+                raise ValueError(f"it has format {stored['format']}, which needs a newer ray-epd")
+            self._profile = found = msgspec.convert(stored, profile.Profile)
+            if "decode" not in found.roles:
+                raise ValueError("it has no decode worker")
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise DeploymentError(f"cannot read {path} as a profile from `epd profile`: {error}") from None
+        self.name, self.device = f"the profile {path}, of {found.model}", "device"
+        self.takes_media, self.start_s = found.takes_media, found.start_seconds or _START_S
+        if cores := found.cpu_cores:
+            self.machine = Machine(cores, *(1 + gain * (cores - 1) for gain in _CORE_GAINS))
+
+    def accuracy(self, config: Config, load: OfferedLoad) -> list[str]:
+        notes = ["On a CPU, a profile predicted other loads to within 17%. On accelerators that is unchecked."]
+        if config.model != self._profile.model:
+            notes.append(f"The config has another model, {config.model}, and is simulated with the profile's speeds.")
+        if "prompts" in self._profile.roles["decode"].speeds.guessed:
+            notes.append("The application had seen no long prompt, so its speed for prompts is a guess.")
+        if self._profile.proxy is None:
+            notes.append("The proxy had seen too little traffic, so its costs are the usual ones.")
+        return notes
+
+    def tensor_sizes(self) -> list[int | None]:
+        return [None]
+
+    def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers:
+        """A role that the application did not have is like its decode workers."""
+        seen, engine = self._profile.roles.get(role, self._profile.roles["decode"]), config.engine_of(role)
+        if load.usual.picture and "media" in seen.speeds.guessed:
+            raise DeploymentError("the load has pictures, and the application had encoded none when it was profiled")
+        if config.ranks(role) != seen.ranks:
+            raise UnfitShapeError(f"{role}: the profile has speeds only for workers of {seen.ranks} ranks")
+        given = {key: value for key, value in engine.items() if isinstance(value, int) and value > 0}
+        return Workers(
+            config.role(role).replicas,
+            msgspec.structs.replace(seen.speeds, guessed=()),
+            kv_tokens=max(1, int(seen.kv_tokens * min(1.0, config.role(role).device_fraction / seen.device_fraction))),
+            batch_tokens=given.get("max_num_batched_tokens", seen.batch_tokens),
+            streams=given.get("max_num_seqs", seen.streams),
+            devices=config.devices({role: 1}),
+            longest=given.get("max_model_len", seen.longest),
+        )
+
+    def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
+        return self._profile.token_bytes, Blueprint.embedding_bytes
+
+    def _proxies(self, load: OfferedLoad) -> Proxies:
+        costs = self._profile.proxy
+        return Proxies(costs.request, costs.picture, costs.token) if costs else super()._proxies(load)

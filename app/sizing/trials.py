@@ -1,0 +1,72 @@
+"""The simulations by which `search.py` judges one lineup. Each may run in a process of its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from math import ceil
+from typing import Any
+
+from ray_epd.actors.autoscale.policy import GOOD_SHARE
+from ray_epd.app.planning import loading
+from ray_epd.app.planning.blueprint import Blueprint
+from ray_epd.app.planning.prediction import Prediction
+from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.sizing.lineups import Lineup, sets_a_length
+from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.sources import SpeedSource
+from ray_epd.configs.schema import parse
+
+SAMPLE = 2000  # requests, at most, in a run that only compares lineups
+_SAMPLE_S, _SMALLEST_SAMPLE = 60, 400
+_RESOLUTION, _LOWEST = 0.03, 0.01  # of a goodput; of the ceiling
+_SURE_SHARE = 0.9  # of an estimated KV cache
+_PROXY_LOAD = 0.5  # of a core, that each replica is given
+
+
+@dataclass(frozen=True)
+class Trials:
+    args: Mapping[str, Any]  # with both targets set
+    source: SpeedSource
+    load: OfferedLoad
+
+    def goodput(self, lineup: Lineup, ceiling: float, at_least: float = 0.0) -> float:
+        """The highest rate at which enough requests are within targets, or 0 if it is not above `at_least`."""
+        requests = min(SAMPLE, max(_SMALLEST_SAMPLE, round(_SAMPLE_S * ceiling)))
+        low, high, rate = 0.0, ceiling, at_least * (1 + _RESOLUTION) or 0.75 * ceiling
+        while high - low > _RESOLUTION * high and max(at_least, _LOWEST * ceiling) < rate < ceiling:
+            load = self.load.sped_up(rate, requests)
+            if (
+                simulate(self._fleet(lineup, load), load.arrivals, give_up_below=GOOD_SHARE).within_targets
+                >= GOOD_SHARE
+            ):
+                low = rate
+            else:
+                high = rate
+            rate = (low + high) / 2
+        return low
+
+    def at_the_peak(self, lineup: Lineup) -> Prediction:
+        load = self.load.busiest(SAMPLE)
+        return simulate(self._fleet(lineup, load), load.arrivals, at_once=load.at_once, give_up_below=0.5)
+
+    def in_full(self, lineup: Lineup, rate: float) -> Prediction:
+        """What `epd simulate` would say of its config, unless that is hopeless. `rate` is the load's at its peak."""
+        fleet = self.source.blueprint(parse(self.args_of(lineup, rate)), self.load)
+        return simulate(fleet, self.load.arrivals, at_once=self.load.at_once, give_up_below=GOOD_SHARE)
+
+    def args_of(self, lineup: Lineup, rate: float) -> dict[str, Any]:
+        """With enough proxy replicas for this rate, and a `max_model_len` that the caches hold, as vLLM demands."""
+        args = lineup.applied(self.args)
+        fleet, traffic = self.source.blueprint(parse(args), self.load), loading.traffic_of(self.load.arrivals)
+        needed = ceil(loading.proxy_cores(fleet, traffic, traffic.requests / rate) / _PROXY_LOAD)
+        if needed > fleet.proxies.replicas and not fleet.machine:
+            args["proxy"] = {"replicas": needed}
+        if not sets_a_length(args) and fleet.kv_tokens < fleet.kind("decode").longest:
+            args["engine"] = parse(args).engine | {
+                "max_model_len": int(_SURE_SHARE * fleet.kv_tokens) // 256 * 256 or 256
+            }
+        return args
+
+    def _fleet(self, lineup: Lineup, load: OfferedLoad) -> Blueprint:
+        """One proxy with as many cores as it wants stands for the replicas, since it is quicker to simulate."""
+        fleet = self.source.blueprint(parse(lineup.applied(self.args)), load)
+        return fleet if fleet.machine else replace(fleet, proxies=replace(fleet.proxies, replicas=1, cores=1024))

@@ -1,0 +1,229 @@
+"""Draws the docs' tables from the saved runs. `make bench` ends with it; `python -m benchmarks.tables` does only this.
+
+A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a function here that yields its rows.
+"""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+from benchmarks.results import FOLDER, load
+
+HERE = Path(__file__).parent
+PAGES = [
+    HERE.parent / "docs" / name for name in ("benchmarks.md", "simulator.md", "sizing.md", "autoscale.md", "batch.md")
+]
+_BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def redrawn(page):
+    def table(block):
+        head, *rows = ([_cell(value) for value in row] for row in globals()[block[2]]())
+        lines = ["| " + " | ".join(row) + " |\n" for row in (head, *rows)]
+        return "".join([block[1], lines[0], "|---" * len(head) + "|\n", *lines[1:], block[3]])
+
+    return _BLOCK.sub(table, page.read_text())
+
+
+def redraw(plot=False):
+    for page in PAGES:
+        page.write_text(redrawn(page))
+    if plot:
+        from benchmarks.stacks import tools
+
+        command = [tools() / "python", HERE / "plot.py", HERE.parent / "docs" / "sustained.svg"]
+        subprocess.run(command, input=json.dumps(load("sustained")), text=True, check=True)
+
+
+def _cell(value):
+    """A list is given in full, and a `spread` by its median."""
+    if isinstance(value, dict):
+        return _cell(value["median"])
+    if isinstance(value, list):
+        return ", ".join(map(_cell, value))
+    if isinstance(value, float):
+        return f"{float(f'{value:.3g}'):,g}"
+    return f"{value:,}" if isinstance(value, int) else value
+
+
+def _range(spread):
+    return f"{_cell(spread)} ({_cell(spread['min'])} to {_cell(spread['max'])})"
+
+
+def machines():
+    kinds = {}
+    for path in sorted(FOLDER.glob("*.json")):
+        kinds.setdefault(json.loads(path.read_text())["machine"].get("bf16", False), []).append(f"`{path.stem}`")
+    yield "Machine", "The model's dtype", "Saved runs"
+    yield "A, with AVX-512 BF16", "bfloat16", kinds.get(True, "")
+    yield "B, without it", "float32", kinds.get(False, "")
+
+
+def saturated():
+    figures = load("saturated")
+
+    def row(name, pick):
+        return name, *([pick(run) for run in figures[stack]] for stack in ("ray-epd", "vllm"))
+
+    yield "Each round", "ray-epd", "One vLLM server"
+    yield row("Tokens a second", lambda run: run["tokens_per_s"])
+    yield "The ratio of those", _range(figures["ratio"]), ""
+    yield row("Median first token, s", lambda run: run["first_token_s"]["p50"])
+    yield row("p99 gap, s", lambda run: run["gap_s"]["p99"])
+
+
+def text():
+    yield "Prompt", "vLLM's first token, s", "Ours over theirs", "vLLM's gap, s", "Ours over theirs"
+    for name, times in zip(("a few words", "200 words"), load("text").values(), strict=True):
+        first, gap = times["first_token_s"], times["gap_s"]
+        yield name, first["vllm"], _range(first["ratio"]), gap["vllm"], _range(gap["ratio"])
+
+
+def urgent():
+    figures = load("urgent")
+    yield "Seconds", "Each urgent picture waits", "The others wait", "One item takes"
+    yield "", figures["urgent_waits_s"], figures["flood_waits_s"], _range(figures["one_item_s"])
+
+
+def sustained():
+    yield "Stack", "Requests a second", "Within targets", "Median first token, s", "p99 gap, s", "Goodput"
+    for name, stack in load("sustained").items():
+        for number, run in enumerate(stack["runs"]):
+            goodput = stack["goodput"] or f"below {stack['runs'][0]['rate']:g}"
+            times = run["first_token_s"]["p50"], run["gap_s"]["p99"]
+            within = f"{run['within_targets']} of {run['requests']}"
+            yield "" if number else name, run["rate"], within, *times, "" if number else goodput
+
+
+def relay():
+    modes = load("relay-haproxy"), load("relay")
+
+    def row(name, pick):
+        return name, *map(pick, modes)
+
+    def beside(figure):
+        return f"{_cell(figure['ray-epd'])} / {_cell(figure['vllm'])}"
+
+    def ratio(figure):
+        return f"{beside(figure)} = **{_cell(figure['ratio'])}**"
+
+    yield "ray-epd / vLLM", "HAProxy", "Serve's HTTP proxy"
+    for case, name in (("paced", "64 streams, 15 ms a step"), ("few", "64 streams"), ("many", "1,000 streams")):
+        yield row(f"{name}: tokens a second", lambda mode, case=case: ratio(mode[case]["tokens_per_s"]))
+        yield row("CPU for a token, µs", lambda mode, case=case: ratio(mode[case]["cpu_us"]))
+        yield row("tokens in a chunk", lambda mode, case=case: beside(mode[case]["tokens_per_chunk"]))
+    yield row("First token, ms", lambda mode: beside(mode["first_token_ms"]))
+    yield row("added, ms", lambda mode: mode["first_token_ms"]["added"])
+
+
+def relay_by_process():
+    modes = load("relay-haproxy"), load("relay")
+    yield "Processes", "µs a token, HAProxy", "µs a token, Serve's HTTP proxy", "µs a token, vLLM", "Idle, % of a core"
+    for kind in ("engines", "workers", "proxy", "fleet", "ingress", "rest of Ray"):
+        with_haproxy, without = (mode["paced"][f"cpu_us {kind}"] for mode in modes)
+        theirs = with_haproxy["vllm"]["median"] or ""
+        yield kind, with_haproxy["ray-epd"], without["ray-epd"], theirs, modes[0]["idle"][kind]
+
+
+def pictures():
+    sizes = load("pictures-haproxy")
+    yield "ray-epd / vLLM", *sizes
+    for name, key in (
+        ("Pictures a second", "pictures_per_s"),
+        ("CPU of the proxy or API server for a picture, ms", "proxy_cpu_ms"),
+        ("CPU of all processes, ms", "cpu_ms"),
+    ):
+        each = [size[key] for size in sizes.values()]
+        yield name, *(f"{_cell(f['ray-epd'])} / {_cell(f['vllm'])} = **{_cell(f['ratio'])}**" for f in each)
+    for name, key in (("A stream beside them: p99 gap, ms", "p99"), ("longest gap, ms", "max")):
+        gaps = [size["gap_ms"] for size in sizes.values()]
+        yield name, *(f"{_cell(gap['ray-epd'][key])} / {_cell(gap['vllm'][key])}" for gap in gaps)
+
+
+def replay():
+    figures = load("replay")
+    yield "Cache", "Tokens that hit", "With vLLM's rule and LRU"
+    full = figures["full_attention"]
+    yield (
+        f"full attention; the busiest worker computes {full['busiest_over_mean']:.3f} of the mean",
+        f"{full['hit_rate']:.1%}",
+        "",
+    )
+    for size, rates in figures["hybrid"].items():
+        yield f"hybrid, {size} GiB", f"{rates['ours']:.1%}", f"{rates['lru']:.1%}"
+
+
+def fidelity():
+    yield "Stack", "Load", "Tokens a second, simulated / real", "Median first token, s"
+    for run in load("fidelity"):
+        pairs = (run["tokens_per_s"], run["first_token_s"])
+        yield run["stack"], run["load"], *(f"{_cell(a)} / {_cell(b)} ({a / b - 1:+.0%})" for a, b in pairs)
+
+
+def goodput():
+    cases = {
+        f"{name}, {devices}": load(f"goodput-{trace}_trace-{devices}")
+        for name, trace in (("Pictures", "image"), ("Conversations", "conversation"))
+        for devices in (8, 64)
+        if (FOLDER / f"goodput-{trace}_trace-{devices}.json").exists()
+    }
+    rates = [case["simulated requests a second"] for case in cases.values()]
+    yield "Requests a second, simulated", *cases
+    yield "Requests in a run", *(case["requests"] for case in cases.values())
+    yield "The replicas' chunk", *(case["chunk"] for case in cases.values())
+    yield "The split's encoders, prefill, decode", *(case["ratio"] for case in cases.values())
+    for stack in rates[0]:
+        yield stack.capitalize(), *(each.get(stack, "") for each in rates)
+    for other in ("plain", "fixed split"):
+        yield f"Ours over {other}", *(each["ours"] / each[other] for each in rates)
+
+
+def estimates():
+    yield "Rows", "Their number", "Token gap, mean error", "median", "First token, mean error", "median"
+    for name, group in load("estimates").items():
+        errors = (f"{error:.0%}" for key in ("token_gap_ms", "first_token_ms") for error in group[key].values())
+        yield name, group["rows"], *errors
+
+
+def profiled():
+    yield "Simulated / real", "Mean first token, ms", "Mean gap, ms", "Tokens a second", "Within targets"
+    for name, pairs in load("profiled").items():
+        yield name, *(f"{_cell(a)} / {_cell(b)} ({a / b - 1:+.0%})" for a, b in pairs.values())
+
+
+def sizing_times():
+    figures = load("sizing")
+    yield "Command", "Seconds"
+    yield "`epd simulate`", figures["fixed"]["seconds"]
+    yield "the same with `autoscale`", figures["autoscale"]["seconds"]
+    yield "`epd plan --devices 16`", figures["plan_seconds"]
+    yield "`epd plan`, for the fewest devices", figures["fewest_seconds"]
+
+
+def autoscale():
+    figures = load("sizing")
+    yield "Simulated", "Within targets", "Device hours", "Against the fixed fleet", "Most devices", "Decisions"
+    for name, key in (("The smallest fixed fleet that `epd plan` finds", "fixed"), ("`autoscale`", "autoscale")):
+        run, seconds = figures[key], figures[key]["device_seconds"]
+        share = seconds / figures["fixed"]["device_seconds"]
+        yield name, f"{run['within_targets']:.1%}", seconds / 3600, share, run["most_devices"], run["decisions"]
+
+
+def batch_client():
+    yield "Client", "Requests", "A second", "Peak memory, MiB"
+    for name, runs in load("batch_client").items():
+        yield from ((f"`{name}`", *run.values()) for run in runs)
+
+
+def batch():
+    figures = load("batch")
+    alone, saturated, others = figures["batch_tokens_per_s"], figures["saturated_tokens_per_s"], figures["interactive"]
+    yield "With real engines", "Figure"
+    yield "The job alone against all at once, tokens a second", f"{alone} / {saturated} = **{alone / saturated:.2f}**"
+    yield "Interactive requests beside it, within targets", f"{others['within_targets']} of {others['requests']}"
+    yield "The job meanwhile, tokens a second", figures["batch_beside_tokens_per_s"]
+
+
+if __name__ == "__main__":
+    redraw(plot=True)

@@ -1,0 +1,99 @@
+"""Short names for parts of a config. Comparing two configs' digests tells what must restart, and what fits together."""
+
+import hashlib
+import json
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatch
+from typing import Any
+
+from ray_epd.configs import vllm_args
+from ray_epd.configs.schema import Config, Role
+
+# The roles share these, but an API layer can use an engine that has other values.
+_FREE_FOR_THE_API = ("max_model_len", "served_model_name", "generation_config", "override_generation_config")
+# Globs of the arguments that change the numbers that an engine computes: all of them, embeddings only, and KV only.
+_WEIGHTS = (
+    *("dtype", "*revision", "hf_overrides", "hf_config_path", "config_format", "trust_remote_code"),
+    *("quantization*", "model_*", "language_model_only"),
+)
+_EMBEDDING_VALUES = ("mm_processor_kwargs", "mm_encoder_attn_dtype", "mm_encoder_fp8_*", "video_pruning_*")
+_KV_VALUES = (
+    *("max_model_len", "kv_cache_dtype*", "calculate_kv_scales", "disable_sliding_window"),
+    *("mamba_*cache_dtype", "lora_dtype", "lora_target_modules"),
+)
+# Globs of the arguments that vLLM's API layer does not read. A change of any other gets new proxies, to be safe.
+_ONLY_FOR_ENGINES = (
+    *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "enable_chunked_prefill"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "cpu_offload_gb"),
+    *("enforce_eager", "compilation_config", "*cudagraph*", "optimization_level", "async_scheduling"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel", "all2all_backend"),
+    *("worker_extension_cls", "max_loras", "max_cpu_loras", "max_lora_rank"),
+)
+_ONLY_FOR_PROXIES = ("VLLM_API_KEY", "EPD_READ_KEY", "EPD_ADMIN_KEY", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def whole(config: Config, environment: str) -> str:
+    """Names a config as it was deployed. `environment` is a digest of the application's `runtime_env`."""
+    return digest(config.model_dump(), environment)
+
+
+def base(config: Config) -> str:
+    """A LoRA that was loaded at run time stays for as long as this does."""
+    return digest(config.model, _only(config.engine_of("decode"), ("revision", "hf_overrides", "enable_lora")))
+
+
+def model(config: Config) -> str:
+    """A proxy uses only workers that share this."""
+    shared = set(vllm_args.SAME_FOR_ALL_ROLES) - set(_FREE_FOR_THE_API)
+    return digest(_only(config.engine_of("decode"), shared), _values(config, config.engine, _EMBEDDING_VALUES))
+
+
+def embeddings(config: Config) -> str:
+    """A proxy uses only encoders that share this too. It is part of every media key."""
+    return _values(config, config.engine_of("encoder"), _EMBEDDING_VALUES)
+
+
+def api(config: Config, environment: str) -> str:
+    """A proxy must be replaced when this changes."""
+    decode, stock = config.engine_of("decode"), config.transfer.backend == "vllm"
+    read = _only(decode, decode.keys() - _only(decode, _ONLY_FOR_ENGINES).keys())
+    scaling = config.proxy.model_dump() if config.proxy.scales else None
+    return digest(model(config), embeddings(config), config.api, read, config.device, stock, scaling, environment)
+
+
+def code(runtime_env: Mapping[str, Any]) -> str:
+    """Names the files and packages that an application brings."""
+    return digest({key: value for key, value in runtime_env.items() if key != "env_vars"})
+
+
+def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
+    """A worker must be replaced when this changes. Prefill and decode have the same if they are configured alike."""
+    variables = {k: v for k, v in runtime_env.get("env_vars", {}).items() if k not in _ONLY_FOR_PROXIES}
+    own = config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})
+    kv = None if role == "encoder" else (config.transfer.model_dump(exclude={"pool_size"}), config.prefill.replicas > 0)
+    return digest(model(config), config.device, own, kv, {**runtime_env, "env_vars": variables})
+
+
+def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
+    """KV moves only between workers that share this."""
+    shared = _only(config.engine_of("decode"), (*vllm_args.SAME_FOR_PREFILL_AND_DECODE, "max_model_len"))
+    transfer = config.transfer.model_dump(exclude={"pool_size", "share_prefixes"})
+    return digest(model(config), config.device, shared, transfer, config.prefill.replicas > 0, code(runtime_env))
+
+
+def kv_values(config: Config, role: Role) -> str:
+    """Workers use each other's cached prefixes only if they share this."""
+    return _values(config, config.engine_of(role), _KV_VALUES)
+
+
+def _values(config: Config, arguments: Mapping[str, Any], globs: Collection[str]) -> str:
+    """Of all ways to load weights, only `dummy` gives other numbers."""
+    return digest(config.model, _only(arguments, (*_WEIGHTS, *globs)), arguments.get("load_format") == "dummy")
+
+
+def _only(arguments: Mapping[str, Any], globs: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in arguments.items() if any(fnmatch(key, glob) for glob in globs)}

@@ -1,0 +1,81 @@
+"""Takes secrets out of what others may read: a bug report, a log, the status, an update's plan. Pure."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+# By whole words, so that `max_num_batched_tokens` and `tokenizer` stay.
+_SECRET_NAME = re.compile(
+    r"(?<![a-z])((api|access|secret|private)?keys?|(access|auth)?token|secrets?|pass(wd|word|phrase)?|pwd|credentials?"
+    r"|connection.?string|auth|authorization|cookies?|headers|signature)(?![a-z])",
+    re.I,
+)
+_PATTERNS = (
+    (re.compile(r"(?<=://)[^/\s]*@"), f"{HIDDEN}@"),  # a URL's user and password
+    (re.compile(r"(://[^\s?]*\?)\S+"), rf"\1{HIDDEN}"),  # its query, which may be signed
+    (re.compile(r"\bhf_[A-Za-z0-9]{20,}"), HIDDEN),
+    (re.compile(r"\b0x[0-9a-f]{8,}\b|(?<![\w.])\d{14,}\b", re.I), HIDDEN),  # memory addresses in error messages
+)
+_QUOTED_PAIR = re.compile(r"""(["'])([\w.-]+)\1\s*:\s*(["'])(.*?)\3""")  # as an error quotes a mapping or broken JSON
+_SHORTEST_SECRET = 6  # shorter ones are hidden under their names only, since they occur in ordinary words
+
+
+def redacted(report: dict[str, Any], secrets: Iterable[str]) -> dict[str, Any]:
+    """Hides each value that has a secret's name, and those values and `secrets` wherever else they occur."""
+    known = sorted({s for s in (*secrets, *secrets_in(report)) if len(s) >= _SHORTEST_SECRET}, key=len, reverse=True)
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: HIDDEN if _is_secret(name, item) else clean(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        if inner := _parsed(value):
+            return json.dumps(clean(inner))
+        for secret in known:
+            value = value.replace(secret, HIDDEN)
+        for pattern, replacement in _PATTERNS:
+            value = pattern.sub(replacement, value)
+        return _QUOTED_PAIR.sub(_hide_value, value)
+
+    return dict(clean(report))
+
+
+def text(message: str, *settings: Any) -> str:
+    """The message without the secrets that these mappings hold, and without whatever else looks like one."""
+    return str(redacted({"": message}, secrets_in(list(settings)))[""])
+
+
+def _hide_value(pair: re.Match[str]) -> str:
+    return pair[0][: pair.start(4) - pair.start()] + HIDDEN + pair[3] if _is_secret(pair[2], pair[4]) else pair[0]
+
+
+def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
+    """Yields each value that lies under a secret's name, at any depth. `secret` says that `value` itself does."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from secrets_in(item, secret=secret or _is_secret(name, item))
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item, secret=secret)
+    elif secret:
+        yield str(value)
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # splits a name in camel case
+    if name in ("PWD", "OLDPWD", "pass_config"):  # the shell's folders, and vLLM's compiler passes
+        return False
+    return bool(_SECRET_NAME.search(words)) and not isinstance(value, bool | None)
+
+
+def _parsed(text: str) -> Any:
+    """Returns the object that `text` spells in JSON, if any, since vLLM takes nested arguments as JSON text too."""
+    try:
+        return json.loads(text) if text.lstrip().startswith("{") else None
+    except ValueError:
+        return None

@@ -1,0 +1,91 @@
+"""What `epd serve` tells its terminal and keeps, with a scripted server in the place of Ray and the application."""
+
+import re
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from ray_epd.app.cli import serve
+from ray_epd.app.driver import deploy, narrator
+from ray_epd.app.driver.local_cluster import LocalCluster
+from tests.commands.answers import event, status, worker
+
+SERVE = "/api/serve/applications/"
+AWAY = (503, "no replica")
+
+
+def serve_says(state, message="", **entry):
+    return {"applications": {"epd": {"status": state, "message": message, "deployments": {}, **entry}}}
+
+
+@pytest.fixture
+def run(scripted, tmp_path, monkeypatch, capsys):
+    """Runs until Ctrl-C, which comes once the scripts are used up. Returns the lines, and whether the logs remain."""
+    cluster = LocalCluster()
+    cluster.address, cluster.dashboard, cluster.deploy = "address", scripted.url, lambda _: None
+    cluster.logs.mkdir(parents=True)
+
+    def pause(_):
+        if all(len(answers) <= 1 for answers in scripted.answers.values()):
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(LocalCluster, "__enter__", lambda self: self)
+    monkeypatch.setattr(serve, "LocalCluster", lambda environment: cluster)
+    monkeypatch.setattr(serve, "free_port", lambda port: port)
+    for module in (serve, deploy):
+        monkeypatch.setattr(module, "time", SimpleNamespace(sleep=pause, monotonic=lambda: 0))
+    application = {"import_path": "ray_epd.app:build", "args": {"model": "m"}}
+    config = {"http_options": {"port": scripted.server_port}, "applications": [application]}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    scripted.answers |= {"/health": [{}], "/v1/models": [{"data": [{"id": "m"}]}], SERVE: [serve_says("RUNNING")]}
+
+    def run(*statuses):
+        scripted.answers["/epd/status"] = list(statuses)
+        with pytest.raises(KeyboardInterrupt):
+            serve.run(tmp_path / "config.yaml")
+        lines = re.findall(r" s\] (.*)", capsys.readouterr().out)[3:]
+        assert lines[-1].endswith(f"logs stay in {cluster.logs}") == cluster.logs.exists()
+        return ["Ready" if line.startswith("Ready.") else line for line in lines], cluster.logs.exists()
+
+    yield run
+    shutil.rmtree(cluster.home, ignore_errors=True)
+
+
+def test_a_good_run_shows_steps_and_events_and_leaves_no_logs(run, scripted):
+    scripted.answers[SERVE][:0] = [serve_says("DEPLOYING")] * 2
+    loading = status(workers=[worker("decode-0", "loading", step="weights", step_seconds=1)])
+    events = [event(1, "decode-0 is ready"), event(2, "resized")]
+    lines = ["decode-0 loading: weights", "decode-0 is ready", "Ready", "resized"]
+    assert run(AWAY, loading, status(events=events[:1]), AWAY, status(events=events)) == (lines, False)
+
+
+def test_a_failure_just_before_ctrl_c_keeps_the_logs(run):
+    lines, kept = run(status(), status(), status(events=[event(1, "decode-0 died", failure=True)], error="died"))
+    assert lines[:-1] == ["Ready", "FAILURE decode-0 died"] and kept
+
+
+def test_ctrl_c_during_a_failed_start_keeps_the_logs(run, scripted):
+    scripted.answers[SERVE] = [serve_says("DEPLOYING")]
+    lines, kept = run(status(state="failed", serving=False, error="no room"))
+    assert lines[:-1] == ["FAILURE no room"] and kept
+
+
+def test_a_failed_serve_deploy_is_told_once_and_ends_nothing(run, scripted):
+    scripted.answers[SERVE] += [serve_says("DEPLOY_FAILED", "Traceback\nDeploymentError: a typo")] * 3
+    lines, kept = run(*[status()] * 4, status(events=[event(1, "resized")]))
+    assert lines[:-1] == ["Ready", "FAILURE Ray Serve: a typo", "resized"] and kept
+
+
+def test_a_new_key_is_learnt_from_serve(run, scripted, monkeypatch):
+    said = serve_says("RUNNING", deployed_app_config={"args": {"api": {"api-key": "new"}}})
+    monkeypatch.setattr(LocalCluster, "applications", lambda *_, **__: said["applications"])
+    updated = status(events=[event(1, "updated")])
+    assert run(status(), lambda: setattr(scripted, "key", "new"), updated) == (["Ready", "updated"], False)
+
+
+def test_a_long_silence_is_told_once(run, monkeypatch):
+    monkeypatch.setattr(narrator, "_SILENCE_S", 0)
+    lines, kept = run(status(), AWAY, AWAY, AWAY)
+    assert lines[:-1] == ["Ready", "No news can be shown here, since /epd/status does not answer"] and kept

@@ -1,0 +1,82 @@
+"""`epd status`, against a scripted server."""
+
+import json
+import re
+
+import pytest
+
+from tests.commands.answers import event, status, update, worker
+
+CALM = "No stage is holding requests up."
+
+
+@pytest.mark.parametrize("state", ["starting", "ready", "updating", "degraded", "failed"])
+@pytest.mark.parametrize("serving", [True, False])
+def test_it_fails_unless_the_fleet_serves_and_is_calm_only_when_ready(epd, scripted, state, serving):
+    scripted.answers["/epd/status"] = [answer := status(state=state, serving=serving)]
+    code, out, _ = epd("status")
+    assert code == (not serving) and out.startswith(f"State: {state}, {'serving' if serving else 'NOT SERVING'}\n")
+    assert (CALM in out) == (state == "ready" and serving)
+    code, out, _ = epd("status", "--json")
+    assert (code, json.loads(out)) == (not serving, answer)
+
+
+def test_it_shows_the_error_the_steps_and_the_last_failure_among_recent_events(epd, scripted):
+    events = [event(0, "out of memory", failure=True, worker="decode-9"), *(event(n, f"no. {n}") for n in range(1, 20))]
+    workers = [worker(outdated=True), worker("decode-1", "probing", step="trial encode", step_seconds=181.2)]
+    changed = {"state": "updating", "error": "it was undone", "update": update(1, "running", "replacing decode")}
+    scripted.answers["/epd/status"] = [status(workers=workers, events=events, **changed)]
+    out = epd("status")[1]
+    assert "Update: replacing decode\nError: it was undone\n" in out and "ready (outdated)" in out
+    assert "decode-1: trial encode, for 181 s\n" in out
+    assert re.findall(r":\d\d  (.*)", out) == ["FAILURE decode-9: out of memory", *(f"no. {n}" for n in range(10, 20))]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "states", "code", "calm"),
+    [
+        ({"decode": 1}, ["ready"], 0, True),
+        ({"decode": 2}, ["ready", "loading"], 0, False),
+        ({"decode": 1}, ["unreachable"], 1, False),
+        ({}, ["ready"], 1, False),
+        ({}, [], 1, False),
+    ],
+)
+def test_a_server_that_tells_no_state_is_judged_by_its_workers(epd, scripted, replicas, states, code, calm):
+    workers = [worker(state=state) for state in states]
+    scripted.answers["/epd/status"] = [{"workers": workers, "connectors": [], "replicas": replicas, "bottleneck": None}]
+    ended, out, _ = epd("status")
+    assert (ended, CALM in out) == (code, calm)
+
+
+def test_the_read_only_key_stands_in_for_the_api_key(epd, scripted, monkeypatch):
+    scripted.key, scripted.answers["/epd/status"] = "read", [status()]
+    assert epd("status") == (1, "", "epd: the API key is missing or wrong: set VLLM_API_KEY")
+    monkeypatch.setenv("EPD_READ_KEY", "read")
+    assert epd("status")[0] == 0
+
+
+KEPT = {"requests": 200, "share_within": 0.935, "first_token_ms": 1234.5, "predicted_first_token_ms": 980.2}
+MEDIANS = "Median first token: 1.23 s, predicted 980 ms"
+
+
+@pytest.mark.parametrize(
+    ("fields", "lines"),
+    [
+        ({"targets": KEPT}, ["Within targets: 94% of the last 200 requests", MEDIANS]),
+        (
+            {"targets": KEPT | {"share_within": 0.995, "partial": True}},
+            ["Within targets: 99% of the last 200 requests of one proxy replica", MEDIANS],
+        ),
+        (
+            {"targets": dict.fromkeys(KEPT) | {"requests": 1, "share_within": 0}},
+            ["Within targets: 0% of the last 1 requests"],
+        ),
+        ({"targets": dict.fromkeys(KEPT)}, []),
+        ({}, []),
+    ],
+)
+def test_it_shows_how_well_the_targets_are_kept_if_the_server_says(epd, scripted, fields, lines):
+    scripted.answers["/epd/status"] = [status(**fields)]
+    code, out, _ = epd("status")
+    assert (code, re.findall(r"(?:Within|Median).*", out)) == (0, lines)

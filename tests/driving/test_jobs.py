@@ -1,0 +1,55 @@
+"""`epd batch`, `epd profile` and `epd simulate` against real engines."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.driving.conftest import KEY
+from tests.support.model_shapes import serve_file
+
+pytestmark = pytest.mark.ci
+
+
+def run(folder, *words):
+    command = [Path(sys.executable).parent / "epd", *words]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | {"VLLM_API_KEY": KEY}, stdout=subprocess.PIPE, text=True, check=False
+    )
+
+
+def test_a_folder_is_answered_as_by_single_chats_and_its_traffic_can_be_simulated(epd, split, tmp_path):
+    (pictures := tmp_path / "pictures").mkdir()
+    for n in range(6):
+        Image.effect_noise((224, 224), 10 + n).convert("RGB").save(pictures / f"{n}.PNG")
+    (pictures / "broken.jpg").write_text("no picture")
+    options = "--prompt", "What is this?", "--max-tokens", "12", "--temperature", "0", "--url", split.url
+    assert run(tmp_path, "batch", pictures, "out.jsonl", *options).returncode == 1
+    results = {r["custom_id"]: r for r in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())}
+    assert "JPEG, PNG" in results.pop("broken.jpg")["error"]["message"] and len(results) == 6
+    for name, result in results.items():
+        body = result["response"]["body"]
+        trace = epd.trace(body["id"])
+        assert trace["route"]["prefill"] and trace["media_encoded"] == 1
+        assert trace["kv_tokens_transferred"] and trace["recomputes"] == 0
+        alone = epd.chat("What is this?", pictures / name, max_tokens=12, temperature=0)
+        assert body["choices"][0]["message"]["content"] == alone.text
+
+    assert run(tmp_path, "profile", "--url", split.url, "--trace", "trace.jsonl").returncode == 0
+    profile, lines = (
+        json.loads((tmp_path / "profile.json").read_text()),
+        (tmp_path / "trace.jsonl").read_text().splitlines(),
+    )
+    assert profile["cpu_cores"] and len(profile["roles"]) == 3 and not profile["roles"]["decode"]["speeds"]["guessed"]
+    last, usage = json.loads(lines[-1]), alone.response["usage"]
+    assert (last["input_length"] + sum(last["images"]), last["output_length"]) == (
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+    )
+    (tmp_path / "trace.jsonl").write_text("\n".join(lines[-12:]))
+    words = serve_file(tmp_path, model=split.model), "--profile", "profile.json", "--trace", "trace.jsonl", "--json"
+    assert json.loads(run(tmp_path, "simulate", *words).stdout)["answered"] == 12

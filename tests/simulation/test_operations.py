@@ -1,0 +1,128 @@
+"""The real fleet under seeded updates, resizes and faults, on small models of Ray and Serve, while requests flow."""
+
+import asyncio
+
+import pytest
+
+from ray_epd.actors.control import liveness, reconciler, rollout
+from ray_epd.actors.control.actions import RemovePool
+from ray_epd.actors.control.state import Roster
+from ray_epd.actors.control.supervisor import Supervisor
+from ray_epd.actors.fleet.deployment import Fleet
+from ray_epd.app.routing.membership import Membership
+from ray_epd.configs import digests
+from ray_epd.connectors.rpc.wire import dial
+from tests.simulation.cluster import simulate
+from tests.simulation.operations import CHANGES, FAULTS, Operations
+from tests.simulation.ray_double import Launcher
+
+SCHEDULES = 10  # for each seed
+COURSES = (
+    *("ended ready", "ended degraded", "made room", "overtaken", "too small", "relabelled", "unwanted"),
+    *("answered", "transferred", "reused", "loaded a prefix", "prefetched"),
+)
+
+
+def run(seeds, settings=(), **given):
+    def life(cluster):
+        vars(cluster).update(settings)
+        doubles.undo()  # or it would keep every earlier cluster alive
+        return Operations(cluster, doubles).run(SCHEDULES, **given)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.MonkeyPatch.context() as doubles:
+        # An idle second costs nearly as much as a busy one. A broken link still wakes a watcher at once.
+        patch.setattr(reconciler, "_IDLE_POOL_S", 2)
+        patch.setattr(liveness, "_PERIOD_S", 5)
+        return simulate(seeds, life)
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [range(20), pytest.param(range(20, 1020), marks=[pytest.mark.full, pytest.mark.timeout(3600)])],
+    ids=str,
+)
+def test_each_schedule_ends_as_wanted_and_loses_nothing(seeds):
+    seen = run(seeds)
+    assert not {*CHANGES, *FAULTS, *COURSES} - seen.keys()
+
+
+def taking_a_closed_link_for_death(patch):
+    patch.setattr(liveness, "_TRIES", 1)
+
+
+def watching_links_that_a_stall_breaks(patch):
+    taking_a_closed_link_for_death(patch)
+    patch.setattr(liveness, "dial", lambda address, watched: dial(address))
+
+
+def restarting_every_role(patch):
+    def outdated(worker, goal):
+        return versions.setdefault(worker.member.id, goal.id) != goal.id
+
+    versions = {}
+    patch.setattr(rollout, "outdated", outdated)
+
+
+def without_draining(patch):
+    async def drain(self, worker):
+        worker.gone = True
+
+    patch.setattr(Supervisor, "_drain", drain)
+
+
+def keeping_idle_connectors(patch):
+    def keep_pools(roster, goal, keep_pools=reconciler._keep_pools):
+        return (action for action in keep_pools(roster, goal) if not isinstance(action, RemovePool))
+
+    patch.setattr(reconciler, "_keep_pools", keep_pools)
+
+
+def keeping_a_predecessors_starts(patch):
+    patch.setattr(Launcher, "adopt", lambda *_: asyncio.sleep(0))
+
+
+def using_workers_of_any_model(patch):
+    patch.setattr(Membership, "usable", property(lambda self: self.members.workers))
+
+
+def with_media_keys_of_no_model(patch):
+    patch.setattr(Operations, "media_key", staticmethod(lambda _, item: item))
+
+
+def with_prefix_keys_of_no_model(patch):
+    patch.setattr(digests, "kv_values", lambda *_: "")
+
+
+def dismissing_what_old_proxies_need(patch):
+    patch.setattr(Roster, "serving_proxies", property(lambda self: []))
+    patch.setattr(rollout, "_is_done", lambda roster, update: rollout.workers_ready(roster, update.version))
+
+
+def overwriting_a_serve_deploy(patch):
+    async def has_no_news(self):
+        await self._latest()
+        return False
+
+    patch.setattr(Fleet, "_serve_has_news", has_no_news)
+
+
+SABOTAGES = [
+    (taking_a_closed_link_for_death, ["reset"], "a healthy actor was killed"),
+    (watching_links_that_a_stall_breaks, ["stall"], "a healthy actor was killed"),
+    (restarting_every_role, ["in place"], "a healthy actor was killed"),
+    (without_draining, ["all roles", "all roles"], "before it had drained"),
+    (keeping_idle_connectors, ["drain"], "left behind"),
+    (keeping_a_predecessors_starts, ["all roles", "fleet crash"], "left behind"),
+    (using_workers_of_any_model, ["model"], "a wrong token|unfit workers"),
+    (with_media_keys_of_no_model, ["model"], "a wrong token"),
+    (with_prefix_keys_of_no_model, ["model"], "a wrong token"),
+    (dismissing_what_old_proxies_need, ["model"], "a request failed"),
+    (overwriting_a_serve_deploy, ["api", "api"], "is not in force"),
+]
+
+
+@pytest.mark.parametrize(("sabotage", "steps", "complaint"), SABOTAGES, ids=[row[0].__name__ for row in SABOTAGES])
+def test_the_simulation_notices_a_fleet_that_is_sabotaged(sabotage, steps, complaint, monkeypatch):
+    sabotage(monkeypatch)
+    with pytest.raises(AssertionError, match=complaint):
+        run(range(40), {"share_prefixes": True, "pool_bytes": 4096}, steps=steps, spare=6)

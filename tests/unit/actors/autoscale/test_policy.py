@@ -1,0 +1,185 @@
+"""The autoscaler in the simulator, and the reconciler that it drives, against the ways in which others have failed."""
+
+import random
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import pytest
+
+from ray_epd.actors.autoscale import policy
+from ray_epd.actors.control import actions as do
+from ray_epd.actors.control import changes
+from ray_epd.actors.control.reconciler import reconcile
+from ray_epd.app.planning.blueprint import Blueprint, Elasticity, Workers
+from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.planning.workload import Arrival
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import ROLES, TargetsConfig, parse
+from ray_epd.connectors.messages import Speeds
+from ray_epd.connectors.messages.traffic import Traffic
+from tests.unit.actors.control.rosters import roster, version, worker
+
+SPEEDS = Speeds(token=1e-3, step=0.02, stream=5e-3, embedding=1e-2, copy=0.0, link=0.0)
+PROMPT, ANSWER, PICTURE = Arrival(0, 1000, 2), Arrival(0, 10, 300), Arrival(0, 10, 2, (100,))  # 1 to 2 s of work each
+START_S = 20
+
+
+def fleet(encoder=0, prefill=0, decode=1, max_devices=8, split="auto"):
+    roles = {role: Workers(count, SPEEDS) for role, count in zip(ROLES, (encoder, prefill, decode), strict=True)}
+    bounds = {"encoder": (0, 99), "prefill": (0, 99), "decode": (1, 99)}
+    targets = TargetsConfig(first_token=10, token_gap=0.1)
+    return Blueprint(roles, targets, split, elasticity=Elasticity(max_devices, bounds, START_S))
+
+
+def traffic(*phases):
+    """Each phase is a request, its rate, and the seconds that it lasts."""
+    chance, starts = random.Random(1), accumulate((seconds for *_, seconds in phases), initial=0)
+    return sorted(
+        request._replace(at=start + chance.uniform(0, seconds))
+        for start, (request, rate, seconds) in zip(starts, phases, strict=False)
+        for _ in range(round(rate * seconds))
+    )
+
+
+def decisions(blueprint, each_second, seconds, **situation):
+    """The policy alone. Its wishes come true at once, unless `starting` says otherwise."""
+    wanted, memory, made, series = {r: blueprint.count(r) for r in ROLES}, policy.Recollection(), [], []
+    for now in range(1, seconds):
+        series.append(each_second(now))
+        if now % policy.PERIOD_S == 0:
+            seen = policy.Situation(
+                now, series, blueprint.supply, wanted, blueprint.elasticity.max_devices, START_S, True
+            )
+            decision, memory = policy.decide(replace(seen, **situation), memory)
+            if decision:
+                made.append((now, tuple((wanted := decision.replicas).values())))
+    return made
+
+
+def prompts(rate, **more):
+    return Traffic(requests=rate, first_token=10 * rate, tokens=1000 * rate, ended=rate, **more)
+
+
+def test_a_load_on_the_edge_between_two_sizes_does_not_flap():
+    chance = random.Random(2)
+    made = decisions(fleet(0, 2, 1), lambda _: prompts(sum(chance.random() < 0.12 for _ in range(20))), 3600)
+    assert len([at for at, _ in made if at > 1000]) <= 4  # it has learnt to wait by then
+
+
+def test_no_traffic_at_all_shrinks_the_fleet_within_minutes_and_in_one_step():
+    assert decisions(fleet(2, 3, 3), lambda _: Traffic(), 1800) == [(3 * START_S, (0, 0, 1))]
+
+
+def test_a_queue_counts_though_the_arrivals_would_fit():
+    assert not decisions(fleet(0, 2, 1), lambda _: prompts(2), 50)
+    assert decisions(fleet(0, 2, 1), lambda _: prompts(2, waiting=100), 50)
+
+
+def test_misses_that_the_model_did_not_foresee_add_workers():
+    assert decisions(fleet(0, 2, 1), lambda _: prompts(2, judged=2, missed=1), 200)[-1][1][1] > 2
+
+
+def test_a_worker_that_cannot_be_placed_holds_up_no_later_decision():
+    made = decisions(fleet(), lambda now: prompts(3 if now < 60 else 0), 400, starting=True)
+    assert sum(made[0][1]) > 1 and made[-1][1] == (0, 0, 1)
+    wanted = version(decode=1, autoscale={"max_devices": 4})
+    stuck = roster(wanted, worker("decode-0", wanted), worker("decode-1", wanted, "placing", age=5))
+    assert [action.worker for action in reconcile(stuck)] == ["decode-1"]
+
+
+@pytest.mark.parametrize(("request_", "role"), [(PICTURE, "encoder"), (PROMPT, "prefill"), (ANSWER, "decode")])
+def test_each_role_grows_for_its_own_work(request_, role):
+    found = simulate(fleet(1, 1, 1), traffic((request_, 2.5, 50)))
+    first = found.resizes[0]
+    assert max(ROLES, key=first.replicas.get) == role and f"and {role} has 1" in first.reason
+
+
+def test_a_spare_worker_is_relabelled_before_one_is_started():
+    found = simulate(fleet(0, 4, 1), traffic((ANSWER, 1, 50)))
+    assert found.resizes[0].replicas["decode"] > 1 and found.most_devices == 5
+
+
+def test_shifting_traffic_stays_within_the_budget_and_loses_no_request():
+    load = traffic((PICTURE, 2.5, 60), (ANSWER, 1.5, 60), (PROMPT, 0.05, 300))
+    found = simulate(fleet(1, 1, 1, max_devices=4), load)
+    assert (found.answered, found.most_devices) == (len(load), 4)
+    sizes = [resize.replicas for resize in found.resizes]
+    assert any(b["encoder"] < a["encoder"] and b["decode"] > a["decode"] for a, b in pairwise(sizes))
+    assert sum(sizes[-1].values()) <= 2
+
+
+def test_a_new_worker_waits_for_the_devices_of_one_that_still_drains():
+    wanted = version(encoder=1, decode=1, autoscale={"max_devices": 2})
+    (new := worker("encoder-0", wanted, "placing")).held_back = True
+    staying = worker("decode-0", wanted), new
+    assert reconcile(roster(wanted, *staying, worker("decode-1", wanted, "draining"))) == []
+    assert reconcile(roster(wanted, *staying)) == [do.LetIn("encoder-0")]
+
+
+@pytest.mark.parametrize("why", ["its node goes", "the budget shrinks"])
+def test_at_the_budget_an_outgoing_worker_makes_room_for_its_replacement(why):
+    old, new = (version(decode=2, autoscale={"max_devices": n}, engine={"max_num_seqs": n}) for n in (4, 2))
+    (held := worker("decode-9", new, "placing", age=5)).held_back = True
+    if why == "its node goes":
+        fleet = roster(new, worker("decode-0", new), worker("decode-1", new, node="b"), held, draining="a")
+    else:
+        held.displaced = [worker("decode-3", old)]
+        fleet = roster(old, *(worker(f"decode-{n}", old) for n in range(2)), held, to=new)
+    assert reconcile(fleet) == [do.Dismiss("decode-0", "decode-9 needs its devices", "decode-9")]
+
+
+@pytest.mark.parametrize(
+    ("change", "numbers"),
+    [
+        ({}, (2, 6, 6)),  # without the one that could not be placed
+        ({"autoscale": {"max_devices": 12}}, (1, 5, 6)),
+        ({"decode": {"replicas": 2}, "autoscale": {"max_devices": 16, "min_replicas": {"decode": 2}}}, (2, 6, 6)),
+        ({"prefill": {"replicas": 0}}, (2, 0, 6)),
+    ],
+)
+def test_an_update_keeps_the_present_numbers_as_far_as_it_allows(change, numbers):
+    old = version(1, 1, 1, autoscale={"max_devices": 16})
+    old.replicas |= {"encoder": 2, "prefill": 6, "decode": 7}
+    workers = [worker(f"{role}-{n}", old) for role, count in zip(ROLES, (2, 6, 6), strict=True) for n in range(count)]
+    fleet = roster(old, *workers, worker("decode-6", old, "failed"))
+    new = changes.version_of(
+        parse({"model": "old", "device": "cuda", "autoscale": {"max_devices": 16}} | change), "", {}, fleet
+    )
+    assert tuple(new.replicas.values()) == numbers and bool(new.config.replica_bounds("prefill")[1]) == bool(numbers[1])
+
+
+def test_a_slow_first_start_does_not_delay_a_shrink_for_as_long():
+    made = decisions(fleet(), lambda now: prompts(3 if now < 60 else 0), 900, start_s=1800)
+    assert made[-1][1] == (0, 0, 1)
+
+
+def test_shrinking_drains_and_frees_the_emptiest_node():
+    wanted = version(decode=2)
+    workers = [worker(f"decode-{n}", wanted, node=node) for n, node in enumerate("baa")]
+    assert reconcile(roster(wanted, *workers)) == [do.Dismiss("decode-0", "fewer are wanted")]
+
+
+def test_an_operator_pauses_the_autoscaler_and_is_held_to_its_limits():
+    fleet = roster(version(autoscale={"max_devices": 3}))
+    with pytest.raises(DeploymentError, match=r"autoscale\.max_devices: it is 3, and the workers would take 4"):
+        changes.scale(fleet, {"decode": 4})
+    assert changes.scale(fleet, {"decode": 3})["decode"] == 3
+    assert fleet.autoscale_resumes == fleet.now + 600 and "pauses for 10 minutes" in fleet.events[-1].message
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"autoscale": {"max_devices": 6}, "decode": {"replicas": 5, "device_fraction": 0.8}}, "would take 7"),
+        ({"autoscale": {}}, "autoscale.max_devices: Field required"),
+        ({"autoscale": {"max_devices": 2}}, "the workers would take 3 at the start"),
+        ({"autoscale": {"max_devices": 8, "advice_only": True}}, "nearest valid one is 'advise_only'"),
+        (
+            {"autoscale": {"max_devices": 8, "min_replicas": {"decode": 3}, "max_replicas": {"decode": 2}}},
+            "not be above",
+        ),
+    ],
+)
+def test_mistakes_in_its_config_are_named(args, message):
+    with pytest.raises(DeploymentError, match=message):
+        parse({"model": "m", **args})

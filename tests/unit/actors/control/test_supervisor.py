@@ -1,0 +1,65 @@
+"""The real `Fleet` on the simulation's clock, in cases that its seeded schedules do not have."""
+
+import asyncio
+
+import pytest
+
+from ray_epd.actors.control import supervisor
+from ray_epd.actors.worker.spec import Configured
+from tests.simulation.cluster import simulate
+from tests.simulation.operations import Operations
+from tests.simulation.ray_double import Launcher
+
+
+@pytest.fixture
+def on_a_running_fleet(monkeypatch):
+    def run(check):
+        async def schedule(operations):
+            await operations.run(schedules=0)
+            await check(operations, operations.serve.fleets.running()[0].fleet)
+
+        simulate([0], lambda cluster: schedule(Operations(cluster, monkeypatch)))
+
+    return run
+
+
+def kill_a_decode_worker(operations):
+    victim = next(actor for actor in operations.ray.actors.values() if actor.role == "decode")
+    victim.harmed = True
+    victim.process.kill()
+    return victim
+
+
+def test_a_crashed_supervisor_fails_every_health_check(on_a_running_fleet, monkeypatch):
+    async def check(operations, fleet):
+        monkeypatch.setattr(operations.serve.fleets, "keep", lambda _: asyncio.sleep(0))
+        monkeypatch.setattr(supervisor, "reconcile", lambda _: 1 / 0)
+        await asyncio.sleep(2)
+        for _ in range(5):
+            with pytest.raises(ZeroDivisionError):
+                await fleet.check_health()
+
+    on_a_running_fleet(check)
+
+
+def test_a_replacement_with_another_dtype_is_refused(on_a_running_fleet, monkeypatch):
+    async def check(operations, fleet):
+        monkeypatch.setattr(Launcher, "configure", lambda *_: asyncio.sleep(0, Configured("float16", b"")))
+        kill_a_decode_worker(operations)
+        await asyncio.sleep(20)
+        members = fleet._registry.members
+        assert "has float16, and others have bfloat16" in members.error
+        assert sum(w.role == "decode" and w.state == "ready" for w in members.workers) < members.wanted["decode"]
+
+    on_a_running_fleet(check)
+
+
+def test_proxies_hear_of_a_death_even_while_the_roster_cannot_be_saved(on_a_running_fleet, monkeypatch):
+    async def check(operations, _):
+        monkeypatch.setattr(Launcher, "save", lambda *_: asyncio.Event().wait())
+        victim = kill_a_decode_worker(operations)
+        await asyncio.sleep(10)
+        (proxy,) = operations.serve.proxies.running()
+        assert victim.id not in [worker.id for worker in proxy.membership.members.workers]
+
+    on_a_running_fleet(check)

@@ -1,0 +1,51 @@
+import random
+
+import pytest
+
+from ray_epd.actors.timing.meter import Meter
+from ray_epd.connectors.messages.speeds import GAP_SHARE, Speeds, Work
+
+TRUE = Speeds(step=0.012, stream=5e-5, context=6e-8, token=7e-5, pair=2e-9, embedding=4e-5)
+
+
+def random_work(rng):
+    streams, tokens = rng.randrange(1, 200), rng.choice([0, 0, rng.randrange(64, 8000)])
+    embeddings = rng.choice([0, 0, 0, 2000]) if tokens else 0
+    return Work(
+        streams, streams * rng.randrange(100, 8000), tokens, tokens * rng.randrange(tokens + 1, 30_000), embeddings
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_fit_predicts_new_steps_despite_noise_and_stalls(seed):
+    rng, meter = random.Random(seed), Meter()
+    for work in (random_work(rng) for _ in range(3000)):
+        meter.stepped([(work, TRUE.seconds(work) * rng.uniform(0.95, 1.05) + 20 * (rng.random() < 0.02))])
+    errors = [meter.speeds.seconds(work) / TRUE.seconds(work) - 1 for work in (random_work(rng) for _ in range(100))]
+    assert max(map(abs, errors)) < 0.1 and meter.speeds.guessed == ()
+
+
+def test_many_decode_steps_do_not_drown_one_prompt_and_a_slower_engine_is_noticed():
+    meter, prompt, stream = Meter(), Work(tokens=1000), Work(streams=1, context=100)
+    meter.stepped([(prompt, 0.11), *[(stream, 0.01)] * 10_000])
+    assert meter.speeds.seconds(prompt) == pytest.approx(0.11)
+    meter.stepped([(stream, 0.03)] * 7)
+    assert meter.speeds.seconds(stream) == pytest.approx(0.03)
+
+
+def test_a_peers_speeds_stand_in_only_for_work_that_the_worker_has_not_had():
+    meter = Meter()
+    meter.stepped([(Work(streams=1), 0.5)])
+    meter.assume(TRUE)
+    assert (meter.speeds.step, meter.speeds.token) == (pytest.approx(0.5), TRUE.token)
+    assert meter.speeds.guessed == ("prompts", "media")
+
+
+@pytest.mark.parametrize("depth", [0, 100_000])
+def test_a_chunk_fills_a_step_up_to_its_share_of_the_gap(depth):
+    chunk = TRUE.chunk(0.1, 50, 100_000, depth)
+    assert TRUE.seconds(Work(50, 100_000, chunk, chunk * depth)) == pytest.approx(GAP_SHARE * 0.1, rel=0.01)
+
+
+def test_prompts_go_on_even_if_the_target_cannot_be_met():
+    assert TRUE.chunk(0.001, 50, 100_000, 0) * TRUE.token >= 0.4 * TRUE.step_seconds(50, 100_000)

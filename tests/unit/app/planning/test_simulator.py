@@ -1,0 +1,153 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from ray_epd.app.planning import workload
+from ray_epd.app.planning.blueprint import Blueprint, Machine, Proxies, Workers
+from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.planning.timed import engine
+from ray_epd.app.planning.workload import BLOCK, Arrival
+from ray_epd.configs.schema import TargetsConfig
+from ray_epd.connectors.messages import Speeds
+
+SPEEDS = Speeds(token=1e-4, step=0.01, stream=0.0, embedding=1e-3, copy=0.0, link=0.0)
+STREAM = Arrival(0, 10, 300)
+
+
+def fleet(split, encoder=0, prefill=0, decode=1, speeds=SPEEDS, kv_tokens=1 << 20, batch_tokens=8192, **settings):
+    counts = {"encoder": encoder, "prefill": prefill, "decode": decode}
+    roles = {role: Workers(count, speeds, kv_tokens, batch_tokens) for role, count in counts.items()}
+    return Blueprint(roles, TargetsConfig(first_token=2, token_gap=0.1), split, **settings)
+
+
+def blocks(count, name="a"):
+    return tuple(f"{name}{n}" for n in range(count))
+
+
+@pytest.mark.parametrize(
+    ("blueprint", "first_token"),
+    [
+        (fleet("plain"), 0.2 + 0.11),
+        (fleet("plain", batch_tokens=250), 0.2 + 0.14),
+        (fleet("plain", proxies=Proxies(request=0.01, picture=0.03)), 0.04 + 0.2 + 0.11),
+        (fleet("never"), 0.2 + 0.11),
+        (fleet("always", 1, 1), 0.2 + 0.11 + 0.01),
+        (fleet("always", 0, 1), 0.2 + 0.11 + 0.01),
+        (fleet("always", 1, 1, speeds=Speeds(1e-4, 0.01, 0.0, 1e-7, 0.0), token_bytes=1000), 0.2 + 0.11 + 0.1 + 0.01),
+    ],
+)
+def test_a_lone_request_takes_the_sum_of_its_stages(blueprint, first_token):
+    found = simulate(blueprint, [Arrival(5, 800, 101, (200,))])
+    assert found.first_token.p50 == pytest.approx(first_token, abs=1e-3)
+    assert found.seconds == pytest.approx(first_token + 1, abs=1e-3)
+    assert found.longest_gap.p50 == pytest.approx(0.01)
+    assert found.device_seconds == pytest.approx(found.seconds * sum(kind.count for kind in blueprint.roles.values()))
+
+
+@pytest.mark.parametrize(("split", "gap", "good"), [("plain", 0.51, 0.5), ("never", 0.08, 1.0)])
+def test_a_long_prompt_stalls_a_stream_unless_its_chunks_follow_the_target(split, gap, good):
+    found = simulate(fleet(split), [STREAM, Arrival(1, 5000, 1)])
+    assert found.longest_gap.p50 * 2 == pytest.approx(gap, abs=1e-3)  # the other request has no gap
+    assert found.gap.p50 == pytest.approx(0.01)
+    assert (found.within_targets, found.long_gaps) == (good, good < 1)
+
+
+def test_a_stream_is_not_charged_with_a_stall_from_before_it_began():
+    assert simulate(fleet("plain"), [STREAM, Arrival(1, 5000, 1), Arrival(2, 10, 20)]).long_gaps == 1
+
+
+def test_chunks_leave_room_for_the_pictures_that_the_engine_encodes():
+    assert simulate(fleet("never"), [STREAM, Arrival(1, 2000, 1, (40,) * 10)]).within_targets == 1
+
+
+def test_skipping_like_steps_changes_nothing(monkeypatch):
+    blueprint = fleet("plain", decode=2, speeds=Speeds(token=1e-4, step=0.01, stream=1e-3))
+    load = [Arrival(0.3137 * n, 100 + 37 * n, 40 + 13 * n) for n in range(12)]
+    skipping = simulate(blueprint, load)
+    monkeypatch.setattr(engine, "_LONGEST_RUN", 1)
+    one_by_one = simulate(blueprint, load)
+    for figure in ("seconds", "first_token", "longest_gap", "gap"):
+        assert getattr(skipping, figure) == pytest.approx(getattr(one_by_one, figure))
+
+
+@pytest.mark.parametrize("blueprint", [fleet("plain"), fleet("always", 0, 2, share_prefixes=False)])
+def test_a_prefix_is_computed_once(blueprint):
+    found = simulate(blueprint, [Arrival(at, 4 * BLOCK + 2, 2, hashes=blocks(4)) for at in (0, 1)])
+    assert found.cached_share == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize(("shared", "cached"), [(False, 0), (True, 1 / 3)])
+def test_a_prefix_that_the_engine_has_evicted_comes_from_the_pool(shared, cached):
+    load = [Arrival(at, 4 * BLOCK + 2, 2, hashes=blocks(4, name)) for at, name in enumerate("aba")]
+    found = simulate(fleet("never", kv_tokens=4 * BLOCK + 10, share_prefixes=shared), load)
+    assert found.cached_share == pytest.approx(cached, abs=0.01)
+
+
+@pytest.mark.parametrize("blueprint", [fleet("plain", kv_tokens=1000), fleet("always", 0, 1, kv_tokens=1000)])
+def test_streams_that_outgrow_the_cache_are_preempted_and_still_answered(blueprint):
+    found = simulate(blueprint, [Arrival(0, 200, 500)] * 2)
+    assert found.preemptions and (found.answered, found.long_gaps) == (2, 1)
+
+
+@pytest.mark.parametrize("split", ["plain", "auto"])
+def test_a_request_that_fits_no_worker_counts_as_a_miss(split):
+    found = simulate(fleet(split, kv_tokens=1000), [STREAM, Arrival(0, 2000, 1)])
+    assert (found.answered, found.within_targets) == (1, 0.5)
+
+
+def test_borrowing_saves_a_badly_chosen_ratio():
+    load = [Arrival(0.15 * n, 3000, 10) for n in range(40)]
+    fixed, ours = (simulate(fleet(split, 0, 1, 3), load) for split in ("always", "auto"))
+    assert fixed.within_targets < 0.6 and ours.within_targets == 1
+
+
+def test_under_overload_the_largest_requests_are_the_late_ones():
+    load = [Arrival(0, 100, 1), Arrival(0, 1000, 1), Arrival(0, 12_000, 1), *[Arrival(0, 2000, 1)] * 6]
+    assert simulate(fleet("always", 0, 1), load).late_first_tokens == 1
+
+
+def test_on_shared_cores_streams_slow_down_to_the_target_while_a_picture_is_encoded():
+    blueprint = fleet("always", 1, 1, machine=Machine(cores=2, speedup=2.0))
+    found = simulate(blueprint, [STREAM, Arrival(1, 10, 2, (1000,))])
+    assert found.within_targets == 1 and found.gap.p99 > 0.06
+    assert found.gap.p50 == pytest.approx(0.01)
+
+
+def test_engines_on_shared_cores_take_time_from_each_other():
+    apart = fleet("plain", decode=2)
+    together = replace(apart, machine=Machine(cores=1, speedup=1.0))
+    assert simulate(together, [STREAM] * 2).seconds == pytest.approx(2 * simulate(apart, [STREAM] * 2).seconds)
+
+
+def test_clients_can_keep_a_fixed_number_of_requests_open():
+    found = simulate(fleet("plain"), [Arrival(0, 100, 1)] * 5, at_once=1)
+    assert (found.seconds, found.first_token.p99) == pytest.approx((0.1, 0.02))
+
+
+def test_a_busy_proxy_is_the_bottleneck():
+    found = simulate(fleet("auto", proxies=Proxies(request=0.5)), [Arrival(0, 10, 1)] * 10)
+    assert found.utilisation["proxy"] > 0.99 > 0.1 > found.busy["decode"] > found.utilisation["decode"]
+
+
+def test_a_run_repeats_exactly_with_several_proxies_and_nodes():
+    blueprint = fleet("auto", 2, 2, 2, devices_per_node=2, proxies=Proxies(replicas=2))
+    load = [Arrival(0.02 * n, 500, 20, (100, 50)) for n in range(20)]
+    assert simulate(blueprint, load) == simulate(blueprint, load)
+
+
+def test_a_hopeless_run_is_given_up():
+    assert simulate(fleet("auto"), [Arrival(n, 30_000, 1) for n in range(20)], give_up_below=0.9).answered < 5
+
+
+def test_both_kinds_of_trace_are_read_and_compressed(tmp_path):
+    lines = [
+        {"timestamp": 9000, "input_length": 600, "output_length": 5, "hash_ids": [10, 11]},
+        {"timestamp": 1000, "input_length": 7, "output_length": 3, "images": [80]},
+    ]
+    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    expected = [Arrival(0, 7, 3, (80,)), Arrival(0.5, 600, 5, (), ("000000000000000a",))]
+    assert workload.at_rate(workload.read(path), 4) == expected
+    path.write_text('\n{"timestamp": 1}')
+    with pytest.raises(ValueError, match=r"line 2 .*input_length"):
+        workload.read(path)

@@ -1,0 +1,156 @@
+import json
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from ray_epd.app import cli
+from ray_epd.app.observe import profile
+from ray_epd.app.planning.workload import Arrival
+from ray_epd.app.sizing import reports, search, trials
+from ray_epd.app.sizing.lineups import Lineup, Lineups
+from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.sources import Estimate
+from ray_epd.configs import file
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import parse
+from ray_epd.connectors import messages as m
+from tests.support.model_shapes import folder_of, replicas, serve_file
+
+TARGETS = {"first_token": "2s", "token_gap": "100ms"}
+SIZES = ["--input-length", "1000", "--output-length", "101"]
+# As `epd profile` saved it in format 1. It must open in every later release.
+STORED = """{"format": 1, "model": "m", "takes_media": true, "cpu_cores": null, "token_bytes": 1000,
+"start_seconds": 30, "proxy": {"request": 0, "picture": 0, "token": 0},
+"roles": {"decode": {"ranks": 1, "device_fraction": 1,
+"kv_tokens": 100000, "batch_tokens": 8192, "streams": 256, "longest": 4096, "speeds": {"token": 1e-4, "step": 0.01,
+"copy": 1e-10, "link": 1e-10, "stream": 0, "context": 0, "pair": 0, "embedding": 1e-3, "guessed": ["media"]}}}}"""
+
+
+@pytest.fixture
+def epd(capsys):
+    def run(*words):
+        options = cli._parser().parse_args(map(str, words))
+        options.run(options)
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    """With small samples, and in this process."""
+    monkeypatch.setattr(trials, "SAMPLE", 60)
+    monkeypatch.setattr(trials, "_RESOLUTION", 0.2)
+
+    def run(name, load, devices, **args):
+        args = {"model": folder_of(name, tmp_path), "targets": TARGETS} | args
+        source = Estimate("H100", parse(args))
+        found = search.plan(args, source, load, devices, lambda _, trial, cases: [trial(*case) for case in cases])
+        return found, "\n".join(reports.recommendation(found, source, load))
+
+    return run
+
+
+def test_a_stored_profile_gives_its_own_speeds_back(epd, tmp_path):
+    (stored := tmp_path / "profile.json").write_text(STORED, "utf-8-sig")
+    words = "simulate", serve_file(tmp_path, model="m", **replicas(0, 0, 1)), "--profile", stored, "--concurrency", 1
+    found = json.loads(epd(*words, *SIZES, "--json"))
+    assert found["first_token_ms"] == dict.fromkeys(("mean", "p50", "p90", "p99"), 110)
+    assert (found["token_gap_ms"]["mean"], found["within_targets"], found["bottleneck"]) == (10, 1, "decode")
+    assert found["device_seconds"] == pytest.approx(1.11 * found["requests"], abs=0.1)
+    assert "profile.json" in found["source"] and "100.0% of 101 requests" in epd(*words, *SIZES)
+    with pytest.raises(DeploymentError, match="had encoded none"):
+        epd(*words, *SIZES, "--images", 1)
+    stored.write_text(STORED.replace('"format": 1', '"format": 2'))
+    with pytest.raises(DeploymentError, match="needs a newer ray-epd"):
+        epd(*words, *SIZES)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "has no requests"),
+        (b'{"timestamp": 1, "input_length": -1, "output_length": 1}', r"line 1 .*input_length"),
+        ("{}".encode("utf-16"), "save the file as UTF-8"),
+    ],
+)
+def test_a_bad_trace_is_named(tmp_path, content, message):
+    (trace := tmp_path / "trace.jsonl").write_bytes(content)
+    with pytest.raises(DeploymentError, match=message):
+        OfferedLoad.from_trace(trace)
+
+
+def test_exported_traffic_is_a_trace_with_shared_prefixes_and_none_of_the_real_hashes(tmp_path):
+    sent = [m.Sent(101.5, 1100, 7, (), b"secret_1secret_3"), m.Sent(100, 1100, 5, (), b"secret_1secret_2")]
+    lines = profile.as_trace([*sent, m.Sent(102, 9, 3, (64,), b"")])
+    assert [line["hash_ids"] for line in lines] == [[0, 1], [0, 2], []]
+    (trace := tmp_path / "trace.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(map(msgspec.json.encode, lines)))
+    assert [arrival[:4] for arrival in OfferedLoad.from_trace(trace).arrivals] == [
+        (0, 1100, 5, ()),
+        (1.5, 1100, 7, ()),
+        (2, 9, 3, (64,)),
+    ]
+
+
+def test_every_lineup_fits_its_devices_and_is_a_valid_config(tmp_path):
+    args = {"model": folder_of("Qwen2.5-VL-7B", tmp_path), "engine": {"tp": 2}, "targets": TARGETS}
+    lineups = Lineups(args, Estimate("H100", parse(args)), OfferedLoad([Arrival(0, 500, 100, (1000,))]))
+    for devices in (1, 2, 5, 16):
+        shortlist = lineups.shortlist(devices)
+        assert any(one.is_plain for one in shortlist) and any(one.shares for one in shortlist)
+        for one in [*shortlist, *(other for near in shortlist for other in lineups.neighbours(near, devices))]:
+            assert parse(one.applied(args)).devices(one.replicas) == lineups.devices(one) <= devices
+    assert Lineup(2, 0, 2, None, 1, shares=True).applied(args)["decode"]["device_fraction"] == 0.8
+
+
+def test_a_plan_says_when_splitting_does_not_pay(plan):
+    found, said = plan("Llama-3.1-8B", OfferedLoad.at_rate(Arrival(0, 20, 200), 1), 2)
+    assert found.ranking[0].lineup.is_plain and any(rated.lineup.prefill for rated in found.ranking)
+    assert "Splitting does not pay" in said and "Devices  Goodput" in said and "an estimate" in said
+
+
+def test_a_plan_finds_the_fewest_devices_that_hold(plan):
+    load = OfferedLoad.at_rate(Arrival(0, 4000, 10), 12, requests=150)  # a prompt takes a tenth of a second
+    found, _ = plan("Llama-3.1-8B", load, None, autoscale={"max_devices": 3, "max_replicas": {"decode": 1}})
+    assert found.ranking[0].devices == 2 and found.ranking[0].within_targets >= 0.95
+    assert parse(found.args).autoscale.max_devices == 3
+
+
+def test_a_plan_has_caches_that_hold_max_model_len(plan):
+    load = OfferedLoad.at_rate(Arrival(0, 1000, 10), 1, requests=20)
+    found, said = plan("Qwen2.5-VL-32B", load, 1)
+    assert 20_000 < found.args["engine"]["max_model_len"] < 30_000 and "To fit, `engine.max_model_len`" in said
+    with pytest.raises(DeploymentError, match="at least 2"):
+        plan("Qwen2.5-VL-32B", load, 1, engine={"max_model_len": 65536})
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "args", "reason"),
+    [
+        ("Llama-3.1-8B", 8, {"targets": {"token_gap": "1ms"}}, r"100% of the requests miss `token_gap`"),
+        ("Llama-3.1-8B", None, {"targets": {"first_token": "1ms"}}, r"100% of the requests miss `first_token`"),
+        ("Llama-3.1-8B", 8, {"engine": {"max_model_len": 512}}, "longer than the 512 tokens"),
+        ("Llama-3.1-70B", 1, {}, "it takes at least 2"),
+        ("DeepSeek-V3", 8, {}, "does not fit into 8 H100"),
+    ],
+)
+def test_a_plan_says_why_nothing_meets_the_targets(plan, name, devices, args, reason):
+    with pytest.raises(DeploymentError, match=reason):
+        plan(name, OfferedLoad.at_rate(Arrival(0, 1000, 10), 1, requests=20), devices, **args)
+
+
+@pytest.mark.ci
+def test_simulate_needs_no_vllm_and_no_torch(tmp_path):
+    config = serve_file(tmp_path, model=folder_of("Llama-3.1-8B", tmp_path), engine={"tensor_parallel_size": 2})
+    script = "import sys; sys.modules.update(vllm=None, torch=None); from ray_epd.app.cli import main; main()"
+    words = ["simulate", config, "--accelerator", "H100", "--concurrency", "2", *SIZES, "--json"]
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script, *words]))["most_devices"] == 4
+
+
+@pytest.mark.full
+def test_a_written_config_passes_the_doctor(epd, tmp_path):
+    config, best = serve_file(tmp_path, model="HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "best.yaml"
+    epd("plan", config, "--accelerator", "L4", "--rate", 1, *SIZES, "--devices", 1, "--output", best)
+    assert file.read(best).config.targets.first_token and cli.doctor.run(best)
