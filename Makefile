@@ -38,10 +38,10 @@ libibverbs: $(INSTALLED)
 chromium:
 	@command -v chromium >/dev/null || $(call APT,chromium fonts-dejavu-core) || echo "The test of the status page needs Chromium"
 
-# For runs that have no network.
+# For runs that have no network. Of SmolLM2, the tests use only the tokenizer.
 models: install
-	@for name in SmolVLM-256M-Instruct SmolLM2-135M-Instruct; do \
-	$(BIN)/hf download --quiet HuggingFaceTB/$$name --exclude 'onnx/*' --exclude 'runs/*' >/dev/null || exit; done
+	@$(BIN)/hf download --quiet HuggingFaceTB/SmolVLM-256M-Instruct --exclude 'onnx/*' >/dev/null
+	@$(BIN)/python -c 'from transformers import AutoTokenizer as T; T.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")'
 
 serve: install
 	@$(BIN)/epd serve $(CONFIG)
