@@ -37,7 +37,7 @@ from ray_epd.app.vllm_api.early_refusal import HoldingStreams
 from ray_epd.app.vllm_api.engine_client import Relay
 from ray_epd.app.vllm_api.patching import replaced
 from ray_epd.app.vllm_api.request import Model
-from ray_epd.app.vllm_api.request_checks import refuse_unprocessable_media
+from ray_epd.app.vllm_api.request_checks import refuse_internal_options, refuse_unprocessable_media
 from ray_epd.app.vllm_api.request_metrics import RequestMetrics
 from ray_epd.app.vllm_api.system_prompt import Preambles
 from ray_epd.configs.errors import DeploymentError
@@ -107,6 +107,7 @@ async def start(
     await init_app_state(llm, app.state, args, relay.tasks)
     adapters.attach(app.state.openai_serving_models)
     stalls.prevent(llm, app.state)
+    refuse_internal_options(llm)
     if route := getattr(app.state, "serving_tokens", None):
         RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(route)
     if any(w.cache and w.cache.sparse for w in loaded):

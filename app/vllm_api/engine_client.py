@@ -12,7 +12,6 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 
-from ray_epd.app.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
@@ -110,9 +109,6 @@ class Relay:
             self.end(request.request_id, error)
 
     async def _check_and_send(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
-        for field in INTERNAL_FIELDS:
-            if field in (request.sampling_params.extra_args or ()):
-                raise internal_field(field)
         exchange = current_exchange.get()
         await exchange.sequence_turn(len(request.prompt_token_ids or ()))
         await self._checks.check(request)

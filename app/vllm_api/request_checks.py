@@ -16,8 +16,10 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
+from ray_epd.app.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.media.checks import MediaChecks
+from ray_epd.app.vllm_api.stalls import refusing
 from ray_epd.connectors import vllm_version
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -112,6 +114,20 @@ class RequestChecks:
         except _CANNOT_TRAVEL:
             return False
         return True
+
+
+def refuse_internal_options(llm: Any) -> None:
+    """Refuses the fields of our plugins in `vllm_xargs`. vLLM reads some of them before our engine client is called."""
+    add_request = llm.add_request
+
+    async def checked(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
+        with refusing():
+            for field in INTERNAL_FIELDS:
+                if field in (params.extra_args or ()):
+                    raise internal_field(field)
+        return await add_request(request_id, prompt, params, *args, **options)
+
+    llm.add_request = checked
 
 
 def refuse_unprocessable_media(renderer: Any) -> None:

@@ -48,7 +48,7 @@ def prevent(llm: Any, state: Any) -> None:
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def refusing() -> Iterator[None]:
     """Turns a RefusedError into an error whose status vLLM's handlers keep, and refuses the stream if there is one."""
     try:
         yield
@@ -65,7 +65,7 @@ def _pace_prompts(llm: Any) -> None:
     async def in_turn(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
         exchange = current_exchange.get()
         tokens = params.n * len((prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None) or ())
-        with _refusing():
+        with refusing():
             if tokens > _MOST_COPIED_TOKENS:
                 problem = f"`n` times the prompt's tokens is over {_MOST_COPIED_TOKENS}. Spread `n` over more requests."
                 raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
@@ -86,7 +86,7 @@ def _check_grammars_aside(llm: Any) -> None:
         if (grammar := params.structured_outputs) is not None:
             exchange = current_exchange.get()
             async with exchange.grammar_check:
-                with _refusing():
+                with refusing():
                     await asyncio.get_running_loop().run_in_executor(threads, check_within, params, exchange)
         _checked_grammar.set(grammar)
         return await add_request(request_id, prompt, params, *args, **options)
@@ -144,7 +144,7 @@ def _count_text(characters: int) -> None:
     """
     exchange = current_exchange.get()
     exchange.characters += characters
-    with _refusing():
+    with refusing():
         if exchange.characters * _BYTES_PER_CHARACTER > exchange.limits.memory:
             raise too_large("The memory for tokenizing this much text", "memory", exchange.limits.memory)
 
@@ -155,7 +155,7 @@ def _bound_tokenize_answers(serving: Any) -> None:
 
     def within_limit(*args: Any, **options: Any) -> Any:
         prompt, limit = extract(*args, **options), current_exchange.get().limits.json_values
-        with _refusing():
+        with refusing():
             if len(prompt.token_ids or ()) > NUMBERS_PER_VALUE * limit:
                 raise too_large(f"1/{NUMBERS_PER_VALUE} of the number of tokens", "json_values", limit)
         return prompt

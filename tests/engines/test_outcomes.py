@@ -35,6 +35,7 @@ def ended(server, request_id):
         ({"logprobs": 1000}, "refused"),
         ({"kv_transfer_params": {}}, "refused"),
         ({"vllm_xargs": {"ec_transfer_params": 1}}, "refused"),
+        ({"vllm_xargs": {"kv_transfer_params": 1}}, "refused"),
     ],
 )
 def test_an_answer_and_a_refusal_are_told_apart(lone, fields, outcome, stream):

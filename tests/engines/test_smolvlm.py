@@ -196,6 +196,7 @@ def test_tokenize(servers):
         ("/v1/load_lora_adapter", {}, 501, "lora_modules"),
         ("/v1/completions", {"prompt": "a", "stream": True, "kv_transfer_params": {"a": 1}}, 400, "kv_transfer_params"),
         ("/v1/completions", {"prompt": "a", "vllm_xargs": {"ec_transfer_params": "a"}}, 400, "ec_transfer_params"),
+        ("/v1/completions", {"prompt": "a", "vllm_xargs": {"kv_transfer_params": 1}}, 400, "kv_transfer_params"),
     ],
 )
 def test_what_a_fleet_cannot_honour_is_refused_by_name(servers, route, body, status, name):
