@@ -73,12 +73,17 @@ def _is_on(flag: str, value: Any) -> bool:
 def _read_dotted(flag: str, value: Any) -> tuple[str, Any]:
     """Returns the field that a dotted key sets a part of, and the part's value.
 
-    As in vLLM, `8k` is 8,000 and `8K` is 8,192. Other text is left for `_put` to read as JSON.
+    Text that is no number with a unit is left for `_put` to read as JSON.
     """
+    return _meaning(flag).name, without_unit(value)
+
+
+def without_unit(value: Any) -> Any:
+    """As in vLLM, `8k` is 8,000 and `8K` is 8,192. Any other value is returned as it is."""
     if isinstance(value, str) and (number := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", value)):
         digits, unit = filter(None, number.groups())
-        value = int(float(digits) * (1000 if unit.islower() else 1024) ** _POWERS[unit.lower()])
-    return _meaning(flag).name, value
+        return int(float(digits) * (1000 if unit.islower() else 1024) ** _POWERS[unit.lower()])
+    return value
 
 
 def _put(named: dict[str, Any], path: list[str], value: Any, key: str, shared: Any) -> None:

@@ -13,6 +13,7 @@ from ray_epd.app.sizing.accelerators import Accelerator
 from ray_epd.app.sizing.architecture import Architecture
 from ray_epd.app.sizing.precision import Precision
 from ray_epd.configs.schema import Config, Role
+from ray_epd.configs.vllm_spelling import without_unit
 from ray_epd.connectors.messages import Speeds
 
 # Fitted to measurements on GPUs; see docs/sizing.md.
@@ -150,8 +151,4 @@ class Roofline:
 
 
 def _number(given: Any) -> int:
-    """As in vLLM, `8k` is 8,000 and `8K` is 8,192."""
-    text = str(given)
-    if text[-1] in "kmgKMG":
-        return int(float(text[:-1]) * (1000 if text[-1].islower() else 1024) ** ("kmg".index(text[-1].lower()) + 1))
-    return int(float(text))
+    return int(float(without_unit(given)))
