@@ -90,6 +90,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
         self._last = Work()  # the last step that was looked at
         self._has_prompts = self._has_napped = False
         self._has_newcomer = False  # since the last step
+        self._idle_stats: Any = None  # of the last step, if it was empty
         self._stepped_at = self._looked_at = self._ended_at = 0.0
         self._under_way: dict[int, tuple[Work, float]] = {}  # by the id of the scheduler's output
         self._timed: deque[tuple[Work, float]] = deque(maxlen=1024)
@@ -125,7 +126,26 @@ class _Timed(Scheduler):  # type: ignore[misc]
             if self._reporting.done():
                 self._reporting = self._link.start(self._report())
         self._ended_at = now
-        return super().update_from_output(scheduler_output, *args, **kwargs)
+        outputs = super().update_from_output(scheduler_output, *args, **kwargs)
+        if scheduler_output.total_num_scheduled_tokens:
+            self._idle_stats = None
+        elif self._is_old_news(outputs):
+            return {}
+        return outputs
+
+    def _is_old_news(self, outputs: dict[int, Any]) -> bool:
+        """Whether an empty step has nothing for the worker but the same statistics as the one before it.
+
+        While it waits for a copy, vLLM takes such a step every millisecond, and each would wake the worker.
+        """
+        if len(outputs) != 1:
+            return False
+        (step,) = outputs.values()
+        before, stats = self._idle_stats, step.scheduler_stats
+        self._idle_stats = stats
+        if step.outputs or step.finished_requests or stats is None:
+            return False
+        return not (stats.kv_connector_stats or stats.ec_connector_stats) and bool(stats == before)
 
     def _nap(self) -> bool:
         """Sleeps a little and returns True, if the streams can wait and a neighbour has better use for the time."""

@@ -26,7 +26,7 @@ class Backlog:
         self.largest = 0  # of the frames, each with its attachments, since it was last empty
 
     def add(self, frame: bytes, attachments: Sequence[memoryview] = ()) -> None:
-        """The attachments must not change until they have been taken."""
+        """The attachments must not change until they have been sent."""
         before = self.size
         for attachment in attachments:
             self._add_in_pieces(attachment, _ATTACHMENT)
@@ -37,13 +37,13 @@ class Backlog:
             self._add_in_pieces(memoryview(frame), 0)
         self.largest = max(self.largest if before else 0, self.size - before)
 
-    def take(self) -> bytes:
+    def take(self) -> bytes | memoryview:
         """Removes and returns the bytes for one write: about `PIECE_BYTES`, or all if there are fewer."""
         parts, left_over = [], max(0, self.size - PIECE_BYTES)
         while self.size > left_over:
             parts.append(self._parts.popleft())
             self.size -= len(parts[-1])
-        return b"".join(parts)
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def _add_in_pieces(self, data: memoryview, mark: int) -> None:
         self._parts.append(_LENGTH.pack(len(data) | mark))

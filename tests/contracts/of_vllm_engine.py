@@ -43,6 +43,7 @@ from ray_epd.connectors.plugins import ec_plugin, prefix_store, scheduler_plugin
 
 BLOCK, BLOCKS = 32, 40
 FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"
+WITH_STATS = {"collect_stats" if FROM_0_35 else "log_stats": True}
 
 
 def field_names(dataclass):
@@ -195,7 +196,7 @@ def timed(built, tmp_path):
     grammars.should_advance.return_value = False
     link = MagicMock(start=lambda work: work.close() or Future())
     with patch.object(scheduler_plugin, "RankLink", return_value=link):
-        scheduler = config.scheduler_config.get_scheduler_cls()(config, cache, grammars, BLOCK)
+        scheduler = config.scheduler_config.get_scheduler_cls()(config, cache, grammars, BLOCK, **WITH_STATS)
     scheduler._pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01), gap=1.0)
     add(scheduler, "stream", 10)
     assert step(scheduler) == {"stream": 10}
@@ -211,13 +212,31 @@ def add(scheduler, name, tokens, pictures=None, rank=0, **extra_args):
 
 
 def step(scheduler):
+    return step_and_news(scheduler)[0]
+
+
+def step_and_news(scheduler):
+    """The tokens that were scheduled for each request, and what the engine would send to its worker."""
     scheduled = scheduler.schedule()
     ids = list(scheduled.num_scheduled_tokens)
     output = {"req_ids": ids, "sampled_token_ids": [[5] * (not scheduler.requests[i].is_prefill_chunk) for i in ids]}
     if "req_id_to_index" in field_names(ModelRunnerOutput):
         output["req_id_to_index"] = {name: index for index, name in enumerate(ids)}
-    scheduler.update_from_output(scheduled, ModelRunnerOutput(**output))
-    return scheduled.num_scheduled_tokens
+    return scheduled.num_scheduled_tokens, scheduler.update_from_output(scheduled, ModelRunnerOutput(**output))
+
+
+def test_empty_steps_tell_the_worker_only_what_has_changed(timed):
+    def running():
+        news = step_and_news(timed)[1]
+        return news[0].scheduler_stats.num_running_reqs if news else "nothing"
+
+    assert [running(), running()] == [1, 1]
+    timed.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    assert [running(), running(), running()] == [0, "nothing", "nothing"]
+    add(timed, "next", 10)
+    assert running() == 1
+    timed.finish_requests("next", RequestStatus.FINISHED_ABORTED)
+    assert [running(), running()] == [0, "nothing"]
 
 
 def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wait_for_it(timed):
