@@ -43,7 +43,7 @@ def health(roster: Roster) -> tuple[FleetState, str | None]:
     failure = roster.outcome.error if roster.outcome and not roster.update else None
     if (goal := roster.goal) is None or roster.current is None:
         return ("failed", failure) if failure else ("starting", None)
-    problems = list(roster.troubles.values())
+    problems = list(dict.fromkeys(roster.troubles.values()))  # several roles may have the same
     if failure:
         problems.append(f"the last update failed: {failure}")
     if roster.serve_has_failed:

@@ -59,6 +59,15 @@ CASES = {
         roster(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "placing", age=5), to=NEW, devices=0),
         [],
     ),
+    "a worker that no proxy can use makes room even for a config that cannot fit": (
+        roster(
+            ONE,
+            *(worker("decode-0", OTHER_MODEL), worker("decode-1", ONE, "placing", age=5)),
+            proxies=[report(ONE)],
+            devices=0,
+        ),
+        [do.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
+    ),
     "after a failed start the fleet still gives up its own room": (
         roster(
             ONE, worker("decode-0", NEW), worker("decode-1", ONE, "placing", age=5), failed_starts=Counter(decode=1)
@@ -118,4 +127,4 @@ def test_room_is_taken_first_from_a_model_that_no_proxy_uses():
     served, overtaken, goal = version(), version(model="second"), version(model="third")
     workers = worker("decode-0", served), worker("decode-1", overtaken), worker("decode-2", goal, "placing", age=6)
     made = roster(served, *workers, to=goal, proxies=[report(served)])
-    assert [victim.member.id for victim in reconciler._victims(made, goal, workers[2])] == ["decode-1"]
+    assert [victim.member.id for victim in reconciler._victims(made, goal, workers[2], fits=True)] == ["decode-1"]

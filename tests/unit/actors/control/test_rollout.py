@@ -53,6 +53,11 @@ def test_a_failed_serve_deploy_refuses_its_proxies_and_shows_as_degraded():
     assert summary.health(observed)[0] == "degraded"
 
 
+def test_a_trouble_of_several_roles_is_told_once():
+    observed = roster(OLD, OLD_WORKER, troubles=dict.fromkeys(("encoder", "prefill"), "the cluster is too small"))
+    assert summary.health(observed) == ("degraded", "the cluster is too small")
+
+
 def test_a_version_that_an_earlier_fleet_did_not_get_to_declare_is_declared_and_not_undone():
     applied = version(limits={"requests": 1})
     applied.entry = {"args": {}}
