@@ -8,6 +8,7 @@ strikes.
 import asyncio
 from collections.abc import Iterable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from ray_epd.app.pipeline.errors import UnservableError, WorkerError
 from ray_epd.app.routing.membership import Membership
@@ -19,12 +20,16 @@ MAX_FAILURES = 10  # in all, since a request may kill each engine just after its
 WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 
 
+class _Strike(NamedTuple):
+    worker: m.Address | None
+    pool: m.Address | None  # the connector on its node
+
+
 class Failures:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._strikes: list[m.Address | None] = []  # for each, the connector on the failed worker's node
+        self._strikes: list[_Strike] = []
         self._counted: list[str] = []  # the worker of each failure that counts
-        self._last_address: m.Address | None = None  # of the last of those
         self.workers: set[str] = set()  # all that failed, which later attempts avoid
         self.handoff_suspected = False  # a job has failed on a worker that lives, perhaps because of a transfer
         self.wait_anew()
@@ -46,9 +51,9 @@ class Failures:
         if progressed:
             self._strikes.clear()
         elif not crash or crash.suspect is not None:
-            self._strikes.append(next((c.address for c in connectors if c.node == worker.node), None))
+            pool = next((c.address for c in connectors if c.node == worker.node), None)
+            self._strikes.append(_Strike(worker.address, pool))
         self._counted.append(worker.id)
-        self._last_address = worker.address
         self.handoff_suspected |= not isinstance(cause, LinkError)
         return True
 
@@ -65,12 +70,17 @@ class Failures:
 
     async def give_up_if_hopeless(self) -> None:
         """Raises UnservableError if the request has had all its attempts."""
-        on_one_worker = len(self._strikes) == MAX_STRIKES and len(set(self._counted[-MAX_STRIKES:])) == 1
-        if on_one_worker and not await self._membership.answers(self._last_address):
-            del self._strikes[1:]  # all met the same hang, of which the fleet had not told us yet
+        if len(self._strikes) == MAX_STRIKES:
+            # Attempts on a worker that is silent now met the same hang, of which the fleet had not told us yet.
+            kept: list[_Strike] = []
+            for strike in self._strikes:
+                is_repeat = any(other.worker == strike.worker for other in kept)
+                if not is_repeat or await self._membership.answers(strike.worker):
+                    kept.append(strike)
+            self._strikes = kept
         if len(self._strikes) == MAX_STRIKES:
             # If the connector has died too, the whole node has, and that is not the request's doing.
-            self._strikes = [pool for pool in self._strikes if await self._membership.answers(pool)]
+            self._strikes = [strike for strike in self._strikes if await self._membership.answers(strike.pool)]
         if len(self._strikes) == MAX_STRIKES or len(self._counted) == MAX_FAILURES:
             workers = ", ".join(self._counted)
             raise UnservableError(f"The request was given up, because each worker that took it failed: {workers}.")
