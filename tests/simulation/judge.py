@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from math import inf
 
 from ray_epd.actors.fleet import serve_config
 from ray_epd.configs import digests
@@ -22,8 +23,10 @@ class Judge:
         self.cluster, self.world, self.ray, self.serve = cluster, cluster.world, ray, serve
         self.wishes, self.faults = [], []  # all so far, and those of this schedule
         self._began, self._devices, self._spare, self._explained, self._struck = 0.0, 0, 0, None, 0.0
+        self._hidden = None  # the last deploy that the fleet may have taken for its own
         self._events = set()  # all that a proxy has heard of
         self._draining = set()  # the ids of the workers that have been listed so
+        self._ready_at = {}  # when each worker was first listed so
         self._listed = {}  # the roles in which each actor has been listed as ready
 
     async def eventually(self, problem):
@@ -67,6 +70,15 @@ class Judge:
             self._forget_others()
         wish.may_go_unnoticed = wish.by_serve and self.unheard() is not None
         self.wishes.append(wish)
+
+    def repeated(self, args):
+        """The fleet gives Serve the config that it has. If an operator has just deployed that, it hides the deploy.
+
+        docs/updates.md says that this can happen while an `epd apply` runs.
+        """
+        *earlier, last = self.wishes
+        if earlier and not earlier[-1].by_serve and last.by_serve and last.args == args:
+            self._hidden = last
 
     def resized(self, replicas):
         self.cluster.note(f"wanted: {replicas}")
@@ -134,6 +146,8 @@ class Judge:
             return f"config {wish.number} cannot work, and is in force"
         if wish is last or (last.may_go_unnoticed and wish.args == last.args):
             return None
+        if last is self._hidden and wish is self.wishes[-2]:
+            return None
         excused = last is self._explained or self._is_crowded() or not _MAY_FAIL_AN_UPDATE.isdisjoint(self.faults)
         if not error or error not in status.error:
             return f"config {last.number} is not in force, and the status does not say why"
@@ -199,9 +213,10 @@ class Judge:
     def _is_unwanted(self, actor):
         node, role, since = actor.process.node, actor.role, self._possible(since=max(actor.born, self._began))
         if role == "connector":
-            # A worker that is still starting may have come after the decision.
+            # A worker that is still starting may have come after the decision, and so may one that a later pool serves.
+            later = [other.born for other in self.ray.on(node) if other.role == role and other.born > actor.born]
             alone = not any(
-                self._has_served(other) and not self._has_drained(other)
+                self._ready_at.get(other.id, inf) < min(later, default=inf) and not self._has_drained(other)
                 for other in self.ray.on(node)
                 if other.role in ROLES
             )
@@ -220,6 +235,7 @@ class Judge:
         for member in members.workers:
             if member.state == "ready":
                 self._listed.setdefault(member.id, set()).add(member.role)
+                self._ready_at.setdefault(member.id, self.world.now)
             elif member.state == "draining":
                 self._draining.add(member.id)
         for connector in members.connectors:

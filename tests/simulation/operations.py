@@ -31,6 +31,7 @@ class Operations:
         self.serve = Serve(self.ray, patch)
         self.judge = Judge(cluster, self.ray, self.serve)
         self.ray.on_remove, self.serve.on_members = self.judge.removing, self.judge.heard
+        self.serve.on_repeat = self.judge.repeated
         self.operator = cluster.process("operator", "outside")
         self.documents = [(list(rng.randbytes(12)), rng.sample("wx", rng.randrange(2))) for _ in range(2)]
         self.clients = []

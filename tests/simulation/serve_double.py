@@ -173,6 +173,7 @@ class Serve:
         self.ray, self.cluster, self.world = ray, ray.cluster, ray.world
         self.entry, self._deploys, self._read = None, 0, {}
         self.on_members = lambda members: None  # sees each list of members that a proxy gets
+        self.on_repeat = lambda args: None  # sees each config that the fleet declares when Serve has it already
         self.fleets, self.proxies = Deployment(self, "fleet", FleetReplica), Deployment(self, "proxy", ProxyReplica)
         context = SimpleNamespace(app_name="app", runtime_env={})
         util = SimpleNamespace(get_node_ip_address=lambda: "fleet")
@@ -194,6 +195,8 @@ class Serve:
     def declare(self, entry):
         """Serve cannot compare and set. A `serve deploy` between a fleet's read and write counts as the later."""
         if self._read.get(current.get()) == self._deploys:
+            if entry["args"] == self.entry["args"]:
+                self.on_repeat(serve_config.args_of(entry))
             self._put(entry)
 
     def _put(self, entry):
