@@ -134,3 +134,4 @@ def test_the_ray_data_example_captions_a_folder_and_a_table(nodes, tmp_path):
         assert rows["3.png"]["n"] == 3
         traces = [trace for trace in split.http.get("/epd/requests").json()["requests"] if trace["status"] == 200]
         assert len(traces) == 16 and all(trace["route"]["prefill"] for trace in traces)
+        assert {(trace["recomputes"], trace["attempts"]) for trace in traces} == {(0, 1)}

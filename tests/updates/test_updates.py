@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,7 +13,7 @@ from tests.support import dying_engine
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import replicas
 from tests.support.parity import assert_split
-from tests.support.sabotage import ENGINE
+from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, Cluster, eventually
 from tests.support.updating import Operator
 
@@ -149,7 +150,7 @@ class TestWhileServing:
         tuned = operator.stream(1, model="tuned")[0]
         assert tuned != operator.stream(1)[0]
 
-        def answered_by():
+        def answered_by(_):
             text, last = operator.stream(1, model="tuned", cache_salt=os.urandom(4).hex())
             trace = operator.epd.trace(last)
             assert text == tuned and (trace["attempts"], trace["recomputes"]) == (1, 0)
@@ -160,7 +161,9 @@ class TestWhileServing:
         eventually(lambda: len(set(replicas(operator.cluster, "EPDProxy")) - {proxy}) == 2, 300, 0.5)
         operator.wait_for_serve("RUNNING")
         everyone = {w["id"] for w in operator.split.status()["workers"] if w["role"] != "encoder"}
-        assert set().union(*(answered_by() for _ in range(16))) == everyone
+        # Requests that came one at a time would all go to the worker that seems quickest.
+        with sabotage(operator.cluster, "slow"), ThreadPoolExecutor(16) as clients:
+            assert set().union(*clients.map(answered_by, range(16))) == everyone
 
         http.post("/v1/unload_lora_adapter", json={"lora_name": "tuned"}).raise_for_status()
         assert {
