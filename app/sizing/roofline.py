@@ -5,6 +5,7 @@ taken at the `Usual` sizes of the load.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,15 +55,15 @@ class Roofline:
         engine, device, config = self._engine, self.device, self.config
         is_large = device.memory_gib >= 70 and not device.name.startswith("A100")  # as vLLM chooses its defaults
         batch = 16384 if device.memory_gib >= 160 else 8192 if is_large else 2048
-        longest = engine.get("max_model_len")
+        is_full_length = engine.get("max_model_len") in (-1, "-1", "auto")
         return Workers(
             config.role(self.role).replicas,
             self._speeds(),
             kv_tokens=self._kv_tokens(),
-            batch_tokens=_number(engine.get("max_num_batched_tokens") or batch),
-            streams=_number(engine.get("max_num_seqs") or (1024 if is_large else 256)) * self._parallel("data"),
+            batch_tokens=self._number("max_num_batched_tokens", batch),
+            streams=self._number("max_num_seqs", 1024 if is_large else 256) * self._parallel("data"),
             devices=config.devices({self.role: 1}),
-            longest=_number(longest) if longest not in (None, -1, "-1", "auto") else self.model.longest,
+            longest=self.model.longest if is_full_length else self._number("max_model_len", self.model.longest),
         )
 
     @property
@@ -73,6 +74,14 @@ class Roofline:
     @property
     def _engine(self) -> Mapping[str, Any]:
         return self.config.engine_of(self.role)
+
+    def _number(self, argument: str, default: int) -> int:
+        if not (given := self._engine.get(argument)):
+            return default
+        with suppress(TypeError, ValueError, OverflowError):
+            if (number := int(float(without_unit(given)))) > 0:
+                return number
+        raise ValueError(f"`{argument}` must be a whole number above 0, such as 1500 or 1.5k, and is {given!r}")
 
     def _parallel(self, kind: str) -> int:
         return self.config.parallel_size(self.role, kind)
@@ -144,11 +153,7 @@ class Roofline:
         ranks, stages = self._parallel("tensor"), self._parallel("pipeline")
         weights = (plain * bits.plain + layers * bits.weights) / 8 / ranks / stages
         free = share * self.device.memory_gib * _GIB - weights - _RESERVED_BYTES
-        if free > 0 and engine.get("kv_cache_memory_bytes"):
-            free = _number(engine["kv_cache_memory_bytes"])
+        if free > 0:
+            free = self._number("kv_cache_memory_bytes", int(free))
         state = _STATE_BYTES * model.state_values / ranks / self.usual.sequence
         return int(free * self._lanes // (self._rank_token_bytes + state))
-
-
-def _number(given: Any) -> int:
-    return int(float(without_unit(given)))

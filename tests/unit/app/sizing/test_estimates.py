@@ -109,6 +109,9 @@ def test_a_text_model_gets_no_encoder_and_no_pictures(estimate):
         ({"changes": {"hidden_size": None}}, "no whole number for `hidden_size`"),
         ({"changes": {"quantization_config": {"quant_method": "new"}}}, "'new' is not known"),
         ({"tensor_parallel_size": 3}, "must divide the 32 heads"),
+        ({"max_model_len": "1.5K"}, "`max_model_len` must be a whole number above 0, .* and is '1.5K'"),
+        ({"max_model_len": float("inf")}, "`max_model_len` must be a whole number"),
+        ({"max_num_seqs": 0.5}, "`max_num_seqs` must be a whole number"),
     ],
 )
 def test_what_cannot_be_estimated_is_named(estimate, arguments, message):
