@@ -138,26 +138,28 @@ def _make_room(roster: Roster, goal: Version) -> Iterator[do.Action]:
 def _victims(roster: Roster, goal: Version, worker: Tracked, *, fits: bool) -> list[Tracked]:
     """The outdated workers whose devices may serve this one, best first. None once it has had enough of them.
 
-    One that no proxy can use may always go. One that serves stays unless the goal `fits` into the cluster. After a
-    failed start it also stays unless the fleet itself holds the room. Or else, where others take each device that comes
-    free, each new try would cost another worker.
+    Any may go if the goal `fits` into the cluster. After a failed start, the fleet itself must also hold the room. Or
+    else, where others take each device that comes free, each new try would cost another worker. Otherwise, only those
+    may go that neither a proxy nor the last good version can use.
     """
-    if worker.held_back:  # any that is to go makes room in `max_devices`, wherever it is
+    if worker.held_back and fits:  # any that is to go makes room in `max_devices`, wherever it is
         outgoing = [w for w in roster.workers.values() if w.ready and _outgoing(roster, goal, w)]
-        return sorted(outgoing, key=lambda w: w.member.role != worker.member.role) if fits else []
-    held = sum(w.devices for w in roster.workers.values() if w.ready)
-    wanted = sum(goal.devices(role) * count for role, count in goal.replicas.items())
-    others_hold_it = roster.failed_starts[worker.member.role] and held + worker.devices <= wanted
+        return sorted(outgoing, key=lambda w: w.member.role != worker.member.role)
     if sum(w.devices for w in worker.displaced) >= worker.devices:
         return []
-    nodes = {w.member.node for w in worker.displaced}
     outdated = [w for w in roster.workers.values() if w.ready and _replaceable(roster, goal, w)]
     outdated = [w for w in outdated if not _wanted_next(roster, goal, w)]
     served = {goal.model, *(proxy.model for proxy in roster.serving_proxies)}
     unused = [w for w in outdated if w.member.model not in served]  # left from an update that failed or was overtaken
-    serving = outdated if fits and not others_hold_it else []
-    ours = [w for w in serving if w.member.role == worker.member.role]
-    return sorted(unused or ours or serving, key=lambda w: w.member.node not in nodes)
+    held = sum(w.devices for w in roster.workers.values() if w.ready)
+    wanted = sum(goal.devices(role) * count for role, count in goal.replicas.items())
+    others_hold_it = roster.failed_starts[worker.member.role] and held + worker.devices <= wanted
+    if fits and not others_hold_it:
+        victims = unused or [w for w in outdated if w.member.role == worker.member.role] or outdated
+    else:
+        victims = [w for w in unused if w.member.model != (roster.current or goal).model]
+    nodes = {w.member.node for w in worker.displaced}
+    return sorted(victims, key=lambda w: w.member.node not in nodes)
 
 
 def _expendable(roster: Roster, goal: Version, victims: list[Tracked]) -> Tracked | None:

@@ -68,6 +68,12 @@ CASES = {
         ),
         [do.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
     ),
+    "the last good workers stay for a model that cannot fit, even while no proxy reports": (
+        roster(
+            ONE, worker("decode-0", ONE), worker("decode-1", OTHER_MODEL, "placing", age=5), to=OTHER_MODEL, devices=0
+        ),
+        [],
+    ),
     "after a failed start the fleet still gives up its own room": (
         roster(
             ONE, worker("decode-0", NEW), worker("decode-1", ONE, "placing", age=5), failed_starts=Counter(decode=1)
