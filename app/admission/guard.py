@@ -92,7 +92,7 @@ class Guard:
             if _is_form(scope, exchange.body):
                 return await self._app(scope, _replay(exchange.body, _FORM_PIECE, receive), send)
             scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
-            # Here a refusal can still set the status code. `Relay` refuses them among the sampling options too.
+            # `refuse_internal_options` refuses them among the sampling options too.
             for name in INTERNAL_FIELDS:
                 if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
                     raise internal_field(name)

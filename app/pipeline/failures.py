@@ -6,6 +6,7 @@ strikes.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -72,12 +73,9 @@ class Failures:
         """Raises UnservableError if the request has had all its attempts."""
         if len(self._strikes) == MAX_STRIKES:
             # Attempts on a worker that is silent now met the same hang, of which the fleet had not told us yet.
-            kept: list[_Strike] = []
-            for strike in self._strikes:
-                is_repeat = any(other.worker == strike.worker for other in kept)
-                if not is_repeat or await self._membership.answers(strike.worker):
-                    kept.append(strike)
-            self._strikes = kept
+            for strike, times in Counter(self._strikes).items():
+                if times > 1 and not await self._membership.answers(strike.worker):
+                    self._strikes = [strike, *(other for other in self._strikes if other != strike)]
         if len(self._strikes) == MAX_STRIKES:
             # If the connector has died too, the whole node has, and that is not the request's doing.
             self._strikes = [strike for strike in self._strikes if await self._membership.answers(strike.pool)]

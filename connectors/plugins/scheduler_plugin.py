@@ -145,7 +145,10 @@ class _Timed(Scheduler):  # type: ignore[misc]
         self._idle_stats = stats
         if step.outputs or step.finished_requests or stats is None:
             return False
-        return not (stats.kv_connector_stats or stats.ec_connector_stats) and bool(stats == before)
+        lookups = any(of and of.requests for of in (stats.prefix_cache_stats, stats.connector_prefix_cache_stats))
+        if lookups or stats.kv_connector_stats or stats.ec_connector_stats:  # counts, which may repeat and be news
+            return False
+        return bool(stats == before)
 
     def _nap(self) -> bool:
         """Sleeps a little and returns True, if the streams can wait and a neighbour has better use for the time."""
