@@ -23,6 +23,7 @@ class Judge:
         self.cluster, self.world, self.ray, self.serve = cluster, cluster.world, ray, serve
         self.wishes, self.faults = [], []  # all so far, and those of this schedule
         self._began, self._devices, self._spare, self._explained, self._struck = 0.0, 0, 0, None, 0.0
+        self._interrupting = None  # the last deploy that came while an apply was running
         self._hidden = None  # the last deploy that the fleet may have taken for its own
         self._events = set()  # all that a proxy has heard of
         self._draining = set()  # the ids of the workers that have been listed so
@@ -69,6 +70,9 @@ class Judge:
         if self._status() and self._status().state == "ready" and not self.difference():
             self._forget_others()
         wish.may_go_unnoticed = wish.by_serve and self.unheard() is not None
+        is_updating = self._status() and self._status().update.state == "running"
+        if wish.by_serve and is_updating and not self.wishes[-1].by_serve:
+            self._interrupting = wish
         self.wishes.append(wish)
 
     def repeated(self, args):
@@ -76,9 +80,8 @@ class Judge:
 
         docs/updates.md says that this can happen while an `epd apply` runs.
         """
-        *earlier, last = self.wishes
-        if earlier and not earlier[-1].by_serve and last.by_serve and last.args == args:
-            self._hidden = last
+        if self._interrupting is self.wishes[-1] and self._interrupting.args == args:
+            self._hidden = self._interrupting
 
     def resized(self, replicas):
         self.cluster.note(f"wanted: {replicas}")
@@ -146,7 +149,7 @@ class Judge:
             return f"config {wish.number} cannot work, and is in force"
         if wish is last or (last.may_go_unnoticed and wish.args == last.args):
             return None
-        if last is self._hidden and wish is self.wishes[-2]:
+        if last is self._hidden and wish is self.wishes[-2] and not error:
             return None
         excused = last is self._explained or self._is_crowded() or not _MAY_FAIL_AN_UPDATE.isdisjoint(self.faults)
         if not error or error not in status.error:
@@ -213,7 +216,7 @@ class Judge:
     def _is_unwanted(self, actor):
         node, role, since = actor.process.node, actor.role, self._possible(since=max(actor.born, self._began))
         if role == "connector":
-            # A worker that is still starting may have come after the decision, and so may one that a later pool serves.
+            # A worker may have come after the decision if it is still starting, or was when the next pool was born.
             later = [other.born for other in self.ray.on(node) if other.role == role and other.born > actor.born]
             alone = not any(
                 self._ready_at.get(other.id, inf) < min(later, default=inf) and not self._has_drained(other)
