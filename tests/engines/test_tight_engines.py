@@ -101,7 +101,9 @@ class TestLittleKVOnPrefill:
         assert sorted((trace["attempts"], trace["recomputes"]) for trace in traces) == [(1, 0), (2, 1)], traces
         assert {trace["outcome"] for trace in traces} == {"answered"}
         assert all(trace["cached_tokens"] >= 644 for trace in traces), traces
-        assert all(bool(trace["pool_tokens"]) == (cache == "pool") for trace in traces), traces
+        kept, restarted = sorted(traces, key=lambda trace: trace["attempts"])
+        assert bool(kept["pool_tokens"]) == (cache == "pool"), kept
+        assert restarted["pool_tokens"] or cache == "own", restarted  # what it lost may come from the pool in any case
 
 
 def test_gemmas_adjacent_pictures_are_encoded_apart_and_split(cluster):
