@@ -6,11 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
+from ray_epd.actors.fleet import trace_keys
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
 _TRACES_KEPT = 10_000
 _TRACE_BYTES_KEPT = 64 << 20
+_LATER_TRACE_WAIT_S = 0.25  # for a proxy to name a later request with the id of a trace that we have
 
 
 class Registry:
@@ -64,16 +66,18 @@ class Registry:
                     self._proxies.pop(caller.link, None)
             case m.PutTraces(traces=traces):
                 self._keep(traces)
-            case m.GetTrace(ids=ids):
+            case m.GetTrace(ids=beginnings):
                 # We have the traces of requests that have ended. Only its proxy has that of a running one.
-                ended = next((m.Blob(self._traces[i]) for i in ids if i in self._traces), None)
-                return ended or next((a for a in await self.ask_proxies(message) if isinstance(a, m.Blob)), None)
+                ended = [self._traces[key]] if (key := trace_keys.best(self._traces, beginnings)) else []
+                wait = _LATER_TRACE_WAIT_S if ended else ASK_TIMEOUT_S
+                return m.Recent(ended + await self._traces_of_proxies(message, wait))
             case m.FindMedia():
                 return await self._first_answer(message)
             case m.GetRecent():
-                answers = await self.ask_proxies(message)
-                of_proxies = [trace for a in answers if isinstance(a, m.Recent) for trace in a.traces]
-                return m.Recent(message.candidates(self._traces) + of_proxies)
+                query, tenant = trace_keys.sought(message)
+                of_proxies = await self._traces_of_proxies(message)
+                ours = {key: trace for key, trace in self._traces.items() if trace_keys.belongs_to(key, tenant)}
+                return m.Recent(query.candidates(ours) + of_proxies)
             case m.GetEnded(count=count):
                 return m.Recent(list(islice(reversed(self._traces.values()), count)))
             case m.GetSent():
@@ -85,6 +89,10 @@ class Registry:
             case _:
                 raise UnknownMessageError(message)
         return None
+
+    async def _traces_of_proxies(self, message: m.Message, timeout: float = ASK_TIMEOUT_S) -> list[bytes]:
+        answers = await self.ask_proxies(message, timeout)
+        return [trace for answer in answers if isinstance(answer, m.Recent) for trace in answer.traces]
 
     def _keep(self, traces: dict[str, bytes]) -> None:
         """Stores these traces, and drops the oldest beyond the limits."""

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ray_epd.app.admission import json_body, outcomes, upload
+from ray_epd.app.admission import json_body, upload
 from ray_epd.app.admission.request_budget import Capacity, Exchange, RefusedError, too_large
 from ray_epd.configs.schema import LimitsConfig
 from ray_epd.connectors.messages.plugin_params import REPLAY
@@ -27,6 +27,7 @@ REFUSED_ROUTES = {
     "/v1/realtime": "streamed input cannot be split",
 }
 TENANT = "epd.tenant"  # in a request's scope: a name for the API key that it carries
+TRACE = "ray_epd.trace"  # in a request's scope: its Trace, which `outcomes.py` puts there
 _LORA_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _LORA_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _COPIES_OF_A_BODY = 3  # as received, as parsed, and its base64 decoded
@@ -45,7 +46,10 @@ def internal_field(name: str) -> RefusedError:
 
 
 def route_path(scope: Scope) -> str:
-    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+    """The path by which Starlette finds the route: without the route prefix, if that is whole segments of it."""
+    path: str = scope["path"]
+    below = path.removeprefix(scope.get("root_path") or "")
+    return below if below[:1] in ("", "/") else path
 
 
 class Guard:
@@ -71,7 +75,7 @@ class Guard:
         try:
             await self._admit(scope, receive, send_with_retry_after)
         except RefusedError as refusal:
-            if trace := scope.get(outcomes.SCOPE_KEY):
+            if trace := scope.get(TRACE):
                 trace.refuse(refusal.reason)
             await error_response(refusal.status, str(refusal))(scope, receive, send_with_retry_after)
         except ClientDisconnect:
@@ -85,7 +89,7 @@ class Guard:
             raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{route_path(scope)} is turned off: {hint}.")
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        with Exchange(self._capacity, scope.get(outcomes.SCOPE_KEY), scope.get(TENANT, "")) as exchange:
+        with Exchange(self._capacity, scope.get(TRACE), scope.get(TENANT, "")) as exchange:
             with exchange.uploading():
                 exchange.body = await _read(Request(scope, receive), exchange)
             await exchange.request_turn()

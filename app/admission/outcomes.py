@@ -8,10 +8,10 @@ from uuid import uuid4
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ray_epd.app.admission.guard import TENANT, TRACE
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
 
-SCOPE_KEY = "ray_epd.trace"  # where the guard finds the request's Trace
 _ERROR_EVENTS = (b'data: {"error"', b"event: error")  # how vLLM reports an error once a stream has begun
 # A trace holds no user content, and vLLM's messages may quote the request.
 _UNQUOTED = "Only the client was told why."
@@ -30,7 +30,8 @@ class Recorded:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        scope[SCOPE_KEY] = trace = Trace()
+        scope[TRACE] = trace = Trace()
+        trace.tenant = scope.get(TENANT, "")
         client = _ClientSide(trace, receive, send)
         try:
             await self._app(scope, client.receive, client.send)

@@ -1,6 +1,6 @@
 """The `epd` command: `main` parses it and runs a subcommand. The longer subcommands have modules of their own.
 
-May import from app: batch, driver, http, media, planning, sizing.
+May import from app: batch, driver, media, planning, sizing.
 """
 
 import argparse
@@ -77,7 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     job = command("batch", batch.run, "answer a file of requests or a folder of pictures; run it again to resume")
     batch.add_options(job)
     for options in (status, scale, verify, apply, logs, profile, job):
-        options.add_argument("--url", default=DEFAULT_URL, help="default: %(default)s; the key is VLLM_API_KEY")
+        options.add_argument(
+            "--url", default=DEFAULT_URL, help="default: %(default)s; the keys are VLLM_API_KEY and EPD_ADMIN_KEY"
+        )
     return parser
 
 

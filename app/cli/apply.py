@@ -1,6 +1,5 @@
 """`epd apply`: shows what a config would change in a running application, applies it, and follows the update."""
 
-import os
 import sys
 import time
 from collections.abc import Mapping
@@ -12,7 +11,6 @@ from ray_epd.app.driver import deploy
 from ray_epd.app.driver.connection import RequestError
 from ray_epd.app.driver.news import News
 from ray_epd.app.driver.remote import Remote, keys_in, our_application
-from ray_epd.app.http import local_proof
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 
@@ -42,12 +40,9 @@ def _plan(answer: Mapping[str, Any]) -> str:
 
 
 def _send(remote: Remote, application: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
-    headers = {"X-Admin-Key": key} if (key := os.environ.get("EPD_ADMIN_KEY")) else {}
     body = {"application": application, "dry_run": dry_run}
     try:
-        with local_proof.offered() as proof:
-            headers["X-Local-Proof"] = proof
-            return remote.ask("/epd/apply", "changes", body, headers=headers, timeout=_ANSWER_S)
+        return remote.ask("/epd/apply", "changes", body, timeout=_ANSWER_S)
     except RequestError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             raise DeploymentError(f"{remote.url} has no /epd/apply: check --url, or use `serve deploy`") from None

@@ -66,15 +66,17 @@ class Answer:
         return self.text
 
 
-def connect(target: "str | DeploymentHandle[Any]" = DEFAULT_URL, *, api_key: str | None = None) -> "Client":
+def connect(
+    target: "str | DeploymentHandle[Any]" = DEFAULT_URL, *, api_key: str | None = None, admin_key: str | None = None
+) -> "Client":
     """Returns a client for the application at a URL, or behind a Serve handle. Sends nothing yet.
 
-    The key defaults to VLLM_API_KEY, or else EPD_READ_KEY. A handle needs none.
+    `api_key` defaults to VLLM_API_KEY, or else EPD_READ_KEY, and `admin_key` to EPD_ADMIN_KEY. A handle needs neither.
     """
     if not isinstance(target, str):
         return Client(None, over_handle(target))
-    url = base_url(target)
-    return Client(url, over_http(url, api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("EPD_READ_KEY")))
+    url, key = base_url(target), api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("EPD_READ_KEY")
+    return Client(url, over_http(url, key, admin_key=admin_key or os.environ.get("EPD_ADMIN_KEY")))
 
 
 class Client:

@@ -9,11 +9,14 @@ import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 import aiohttp
 from anyio.from_thread import start_blocking_portal
+
+from ray_epd.app.driver import credentials
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # Sends (method, path, body), and yields (HTTP status, bytes) as the answer arrives. Closing it ends the request.
@@ -53,11 +56,18 @@ def base_url(given: str) -> str:
 
 
 def over_http(
-    url: str, key: str | None, timeout: aiohttp.ClientTimeout = _TIMEOUT, headers: Mapping[str, str] = {}
+    url: str,
+    key: str | None,
+    timeout: aiohttp.ClientTimeout = _TIMEOUT,
+    headers: Mapping[str, str] = {},
+    admin_key: str | None = None,
 ) -> Channel:
-    """Returns a channel to the paths under `url`. It raises RequestError if the connection fails or times out."""
+    """Returns a channel to the paths under `url`. It raises RequestError if the connection fails or times out.
+
+    Only calls of the /epd/ routes carry the operator's credentials.
+    """
     headers = {"Content-Type": "application/json", **headers} | ({"Authorization": f"Bearer {key}"} if key else {})
-    return _Http(url, headers, timeout)
+    return _Http(url, headers, timeout, admin_key)
 
 
 @dataclass(frozen=True)
@@ -65,13 +75,13 @@ class _Http:
     url: str
     headers: Mapping[str, str] = field(repr=False)
     timeout: aiohttp.ClientTimeout
+    admin_key: str | None = field(repr=False)
     send: Callable[..., Any] = aiohttp.request  # which makes a connection for each call
 
     async def __call__(self, method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
+        send = partial(credentials.as_operator, self.admin_key) if path.startswith("/epd/") else self.send
         try:
-            async with self.send(
-                method, self.url + path, data=body, headers=self.headers, timeout=self.timeout
-            ) as reply:
+            async with send(method, self.url + path, data=body, headers=self.headers, timeout=self.timeout) as reply:
                 yield reply.status, b""  # so that an answer without a body still gives its status
                 async for part in reply.content.iter_any():
                     yield reply.status, part
@@ -120,20 +130,22 @@ def fetch(
     body: Any = None,
     *,
     method: str = "GET",
+    path: str = "",
     key: str | None = None,
+    admin_key: str | None = None,
     headers: Mapping[str, str] = {},
     timeout: float = 10,
 ) -> Any:
-    """Makes one blocking HTTP call, and returns the answer's JSON, or None if the answer has no body.
+    """Makes one blocking HTTP call of `url` + `path`, and returns the answer's JSON, or None if it has no body.
 
     Raises RequestError if the server is silent for `timeout` seconds, cannot be reached, or refuses. The message of a
     refusal is the answer's whole body.
     """
-    channel = over_http(url, key, aiohttp.ClientTimeout(connect=timeout, sock_read=timeout), headers)
+    channel = over_http(url, key, aiohttp.ClientTimeout(connect=timeout, sock_read=timeout), headers, admin_key)
     encoded = b"" if body is None else json.dumps(body, default=str).encode()
-    status, answer = run_blocking(lambda: whole(channel, method, "", encoded))
+    status, answer = run_blocking(lambda: whole(channel, method, path, encoded))
     if status >= HTTPStatus.MULTIPLE_CHOICES:
-        raise RequestError(status, answer.decode(errors="replace") or f"HTTP {status} from {url}")
+        raise RequestError(status, answer.decode(errors="replace") or f"HTTP {status} from {url}{path}")
     return json.loads(answer or "null")
 
 

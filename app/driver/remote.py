@@ -28,20 +28,18 @@ def our_application(serve: Mapping[str, Any]) -> dict[str, Any]:
 
 class Remote:
     def __init__(self, url: str, keys: Sequence[str] = ()) -> None:
-        """It tries VLLM_API_KEY, then `keys`, and EPD_READ_KEY last."""
-        self.url = base_url(url)
+        """It tries VLLM_API_KEY, then `keys`, and EPD_READ_KEY last. EPD_ADMIN_KEY goes with each of them."""
+        self.url, self._admin_key = base_url(url), os.environ.get("EPD_ADMIN_KEY")
         full, read_only = os.environ.get("VLLM_API_KEY"), os.environ.get("EPD_READ_KEY")
         self._keys: list[str | None] = [key for key in dict.fromkeys([full, *keys, read_only]) if key] or [None]
 
     def status(self, timeout: float = 30) -> dict[str, Any]:
         return self.ask("/epd/status", "workers", timeout=timeout)
 
-    def ask(
-        self, path: str, field: str, body: Any = None, *, headers: Mapping[str, str] = {}, timeout: float = 30
-    ) -> dict[str, Any]:
+    def ask(self, path: str, field: str, body: Any = None, *, timeout: float = 30) -> dict[str, Any]:
         """Posts `body`, or gets if there is none. Raises RequestError unless the answer is an object with `field`."""
         try:
-            answer = self._with_any_key(path, body, headers, timeout)
+            answer = self._with_any_key(path, body, timeout)
         except ValueError:
             answer = None
         except RequestError as error:
@@ -50,10 +48,10 @@ class Remote:
             raise RequestError(None, f"{self.url} does not answer as ray-epd does")
         return answer
 
-    def _with_any_key(self, path: str, body: Any, headers: Mapping[str, str], timeout: float) -> Any:
+    def _with_any_key(self, path: str, body: Any, timeout: float) -> Any:
         def call(key: str | None) -> Any:
             method = "GET" if body is None else "POST"
-            return fetch(self.url + path, body, method=method, key=key, headers=headers, timeout=timeout)
+            return fetch(self.url, body, method=method, path=path, key=key, admin_key=self._admin_key, timeout=timeout)
 
         *others, last = self._keys
         for key in others:

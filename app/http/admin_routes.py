@@ -14,8 +14,9 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from ray_epd.app.admission import upload
-from ray_epd.app.admission.guard import error_response
+from ray_epd.app.admission.guard import TENANT, error_response
 from ray_epd.app.admission.request_budget import RefusedError
+from ray_epd.app.http import auth
 from ray_epd.app.observe import page, profile, status
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import OUTCOMES
@@ -84,12 +85,18 @@ class Routes:
         text, outcome = request.query_params.get("q", ""), request.query_params.get("outcome", "")
         if outcome and outcome not in OUTCOMES:
             return error_response(HTTPStatus.BAD_REQUEST, f"`outcome` must be one of {', '.join(OUTCOMES)}.")
-        listing = await self._observer.traces.recent(text, outcome)
-        return JSONResponse(status.requests(listing.traces, listing.partial))
+        own_only = not auth.rights(request.scope).may_operate
+        if own_only and TENANT not in request.scope:  # without API keys, nothing tells whose a request was
+            return auth.only_the_operator(request.scope, "list requests")
+        listing = await self._observer.traces.recent(text, outcome, request.scope[TENANT] if own_only else None)
+        return JSONResponse(status.requests(listing.traces, listing.partial) | {"own_only": own_only})
 
     async def _trace(self, request: Request) -> Response:
-        if trace := await self._observer.traces.find(request.path_params["id"]):
+        tenant, own_only = request.scope.get(TENANT, ""), not auth.rights(request.scope).may_operate
+        if trace := await self._observer.traces.find(request.path_params["id"], tenant, own_only=own_only):
             return JSONResponse(trace)
+        if own_only:  # the same whether or not another key has used this id, so that the answer does not tell
+            return auth.only_the_operator(request.scope, "look for an id that none of your recent requests has")
         return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
     async def _scale(self, request: Request) -> Response:

@@ -3,9 +3,7 @@
 A config can name code for the workers to run, so the key of the model's clients is not enough for this route.
 """
 
-import hmac
 import json
-import os
 from http import HTTPStatus
 
 import msgspec
@@ -16,7 +14,7 @@ from starlette.routing import Route
 from ray_epd.app.admission import upload
 from ray_epd.app.admission.guard import error_response
 from ray_epd.app.admission.request_budget import RefusedError
-from ray_epd.app.http import local_proof
+from ray_epd.app.http import auth
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, expect
@@ -32,8 +30,9 @@ class _ApplyBody(msgspec.Struct, forbid_unknown_fields=True):
 
 def route(membership: Membership) -> Route:
     async def apply(request: Request) -> Response:
+        if not auth.rights(request.scope).is_operator:
+            return auth.only_the_operator(request.scope, "apply a config, since one can run code on the cluster")
         try:
-            _authorize(request)
             body = await _read(request)
             answer = await membership.tell_fleet(m.Apply(json.dumps(body.application).encode(), body.dry_run))
             if isinstance(answer, m.Refused):
@@ -51,18 +50,6 @@ def route(membership: Membership) -> Route:
         )
 
     return Route("/epd/apply", apply, methods=["POST"])
-
-
-def _authorize(request: Request) -> None:
-    if key := os.environ.get("EPD_ADMIN_KEY"):
-        if not hmac.compare_digest(request.headers.get("x-admin-key", "").encode("latin-1"), key.encode()):
-            raise RefusedError(HTTPStatus.FORBIDDEN, "The admin key is missing or wrong: set EPD_ADMIN_KEY.")
-    elif not local_proof.holds(request.headers.get("x-local-proof", "")):
-        raise RefusedError(
-            HTTPStatus.FORBIDDEN,
-            "A config can run code on the cluster, so only the proxy's own user, on its machine, may apply one. "
-            "Give the application and this command the same EPD_ADMIN_KEY, or use `serve deploy`.",
-        )
 
 
 async def _read(request: Request) -> _ApplyBody:

@@ -8,6 +8,7 @@ import gc
 import importlib
 import logging
 import os
+import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
@@ -24,9 +25,8 @@ from ray_epd.actors.fleet import owner
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
 from ray_epd.app.admission.outcomes import Recorded
-from ray_epd.app.http import apply_route, ascend_driver, latin_headers, logs
+from ray_epd.app.http import apply_route, ascend_driver, auth, latin_headers, local_proof, logs
 from ray_epd.app.http.admin_routes import Routes
-from ray_epd.app.http.auth import KeyGuard
 from ray_epd.app.http.cors import Cors
 from ray_epd.app.http.presence import Presence
 from ray_epd.app.http.route_names import NamedRoutes
@@ -37,7 +37,7 @@ from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.verify.run import verify
 from ray_epd.app.vllm_api import inner_call
-from ray_epd.configs import digests
+from ray_epd.configs import digests, haproxy
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, LimitsConfig, TargetsConfig
 from ray_epd.connectors import messages as m
@@ -80,6 +80,7 @@ class Proxy:
         await self._membership.changed()  # until the fleet has sent its first list of members
         self._require_key_if_fleet_has_one()
         self._on_loopback = is_loopback(await asyncio.to_thread(_http_host))
+        self._in_front = await asyncio.to_thread(_haproxy_listeners)
         self._starting = asyncio.create_task(self._start(context.app_name))
         self._has_died: Callable[[], bool] = bool
         self._membership.own_problem = self._problem
@@ -98,15 +99,17 @@ class Proxy:
             await self._presence.leave()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        guarded = KeyGuard(self._router, self._config.api_keys(), os.environ.get("EPD_READ_KEY"))
+        read_key, admin_key = os.environ.get("EPD_READ_KEY"), os.environ.get("EPD_ADMIN_KEY")
+        guarded = auth.KeyGuard(self._router, self._config.api_keys(), read_key, admin_key, self._in_front)
         return NamedRoutes(latin_headers.Restored(Cors(guarded, self._config.api)), self._router.routes)
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
         """Serves one request of `connect(handle)`, yielding the status with each part of the answer.
 
-        Whoever has a handle is inside the cluster, and needs no key.
+        Whoever has a handle is inside the cluster, so counts as the operator and needs no key.
         """
-        async with aclosing(inner_call.call(self._router, method, path, body, self._config.api_key)) as parts:
+        app = auth.trusting(self._router)
+        async with aclosing(inner_call.call(app, method, path, body, self._config.api_key)) as parts:
             async for part in parts:
                 yield part
 
@@ -210,3 +213,11 @@ def _http_host() -> str | None:
     """Returns the address on which Serve's HTTP proxy listens. Serve has no public way to ask."""
     client = _get_global_client()
     return client.http_config.host if client else None
+
+
+def _haproxy_listeners() -> list[local_proof.Endpoint]:
+    """Returns where clients reach HAProxy, if it is on. A request then shows only the port that HAProxy has dialled."""
+    if not (client := haproxy.is_on(os.environ) and _get_global_client()):
+        return []
+    host, port = client.http_config.host, client.http_config.port
+    return [(str(address[0]), port) for *_, address in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)]

@@ -101,8 +101,8 @@ class Observer:
     async def answer(self, message: m.Message) -> m.Message | None:
         """Answers the fleet, which gathers traces and metrics from every replica on behalf of one."""
         match message:
-            case m.GetTrace(ids=keys):
-                return self.traces.own(keys)
+            case m.GetTrace(ids=beginnings):
+                return self.traces.own(beginnings)
             case m.GetRecent():
                 return self.traces.own_recent(message)
             case m.TakeTraffic():

@@ -15,7 +15,7 @@ const today = (date) => date.toDateString() === new Date().toDateString();
 const clock = (date) => (today(date) ? date.toLocaleTimeString() : date.toLocaleString());
 const keyOf = (request) => String(request.arrived_at); // an id may be used twice, or change as the request starts
 
-let key = "", readOnly = false;
+let key = "", limited = false; // whether another key would show more requests
 let service = null, heardAt = null; // the last answer of /epd/status, and when it came
 let recent = null; // the last answer of /epd/requests, or null if it gave none
 let found = null; // the same for the search, with its `query`; without a search, the requests of `recent`
@@ -140,7 +140,7 @@ function showFlow() {
       el("div.faint", recent ? notes[role] : ""),
     );
   });
-  show("basis", recent && `of the last ${requests.length} requests, with ${total("recomputes")} recomputes`);
+  show("basis", recent && `of the last ${requests.length} requests${recent.own_only ? " of this key" : ""}, with ${total("recomputes")} recomputes`);
   show("flow", encoder, edge("encode", "embeddings"), prefill, edge("transfer", "KV hand-offs"), decode);
 }
 
@@ -371,7 +371,8 @@ async function loadRequests() {
 
 function gotRequests([latest, matches]) {
   const searched = matches.query !== found?.query;
-  [recent, found, readOnly] = [latest, matches, false];
+  [recent, found, limited] = [latest, matches, Boolean(latest.own_only)];
+  if (limited) askForKey("This key shows only its own requests. Enter the admin key (EPD_ADMIN_KEY) to see everyone's.");
   showOrHide("unlisted", found.partial && "The fleet does not answer, so these are one proxy replica's requests only.");
   Object.assign($("listing"), { hidden: false, className: "" });
   showLatency(recent.latency);
@@ -382,10 +383,10 @@ function gotRequests([latest, matches]) {
 function gotNoRequests(error) {
   const forbidden = error.status === 403;
   recent = null;
-  readOnly ||= forbidden;
+  limited ||= forbidden;
   Object.assign($("listing"), { hidden: forbidden || !found, className: "stale" });
-  showOrHide("unlisted", forbidden ? "Requests and their latency need the full key." : `Requests are not updated: ${why(error)}.`);
-  if (forbidden) askForKey("This key is read-only. Enter the full key to see requests too.");
+  showOrHide("unlisted", forbidden ? "Requests and their latency need the admin key or an API key." : `Requests are not updated: ${why(error)}.`);
+  if (forbidden) askForKey(`${key ? "This key does not open the requests. " : ""}Enter the admin key or an API key to see requests too.`);
   showLatency(null);
   if (service) showFlow();
 }
@@ -398,7 +399,7 @@ function askForKey(text, alarming = false) {
 function gotStatus(status) {
   [service, heardAt] = [status, new Date()];
   for (const draw of [showState, showBottleneck, showTargets, showHistory, showFlow, showWorkers, showEvents]) draw();
-  $("login").hidden = !readOnly;
+  $("login").hidden = !limited;
   Object.assign(main, { hidden: false, className: "" });
   $("silence").hidden = true;
   show("connection", `updated ${clock(heardAt)}`);
@@ -459,7 +460,7 @@ $("legend").append(
 $("outcome").append(...OUTCOMES.map((name) => el("option", name)));
 $("login").onsubmit = (event) => {
   event.preventDefault();
-  [key, readOnly] = [$("key").value.trim(), false];
+  [key, limited, found] = [$("key").value.trim(), false, null]; // so no row that the last key opened stays
   askForKey("Checking the key…");
   refresh();
 };

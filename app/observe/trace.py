@@ -96,6 +96,7 @@ class Trace(msgspec.Struct, dict=True):
         self._waiting: Counter[int] = Counter()  # those of them whose job is queued
         self._under_way: dict[int, _UnderWay] = {}  # by the `id` of the stage
         self.key = ""  # the trace's key in `Traces`
+        self.tenant = ""  # a name for the request's API key; no route shows it
         self.on_stage: Callable[[Stage], None] | None = None  # hears of every stage as it ends, listed or not
         self.refused = False  # `error` is a refusal, and no failure of ours
         self.abandoned = False  # the client left before the end of the answer, and before any error

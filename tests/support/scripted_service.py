@@ -19,6 +19,7 @@ from ray_epd.app.http.auth import KeyGuard
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import RouteTaken, Stage, Trace
 from ray_epd.app.routing.membership import Membership
+from ray_epd.configs import digests
 from ray_epd.configs.schema import ROLES, LimitsConfig
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import dial, listen
@@ -60,9 +61,9 @@ def ready():
 class Service:
     """Change `status` at will. `broken` maps the end of a path to an HTTP status, or to None for no answer at all."""
 
-    def __init__(self, url, prefix, keys, read_key):
+    def __init__(self, url, prefix, keys, read_key, admin_key):
         self.url, self.status, self.broken = url + prefix, ready(), {}
-        self._prefix, self._keys, self._read_key = prefix, keys, read_key
+        self._prefix, self._keys = prefix, (keys, read_key, admin_key)
         self._started = threading.Event()
 
     async def _serve(self, listener):
@@ -74,7 +75,7 @@ class Service:
         routes = Routes(membership, observer, None, lambda: 20)
         routes._status = self._status
         router = Router(routes.table(), default=Recorded(Guard(Response(status_code=404), LimitsConfig()), observer))
-        app = partial(self._answer, KeyGuard(router, self._keys, self._read_key))
+        app = partial(self._answer, KeyGuard(router, *self._keys))
         options = uvicorn.Config(app, lifespan="off", interface="asgi3", log_level="critical")
         self._server = uvicorn.Server(options)
         with membership.fleet.open(m.Watch()) as watch:
@@ -98,7 +99,7 @@ class Service:
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
-    def begin(self, request_id, prefill=PREFILL, **fields):
+    def begin(self, request_id, prefill=PREFILL, key=None, **fields):
         """Starts a request with a picture, which has had its first token."""
 
         def begin():
@@ -108,6 +109,7 @@ class Service:
             trace = Trace(route=RouteTaken([ENCODER], prefill, DECODE), stages=stages, first_token_ms=600, attempts=1)
             for name, value in ({"reason": "split is quicker", "output_tokens": 30, "status": 200} | fields).items():
                 setattr(trace, name, value)
+            trace.tenant = digests.digest(key) if key else ""
             self._observer.begin(request_id, trace, 100)
             return trace
 
@@ -132,9 +134,9 @@ async def _never(_scope, receive, _send):
 
 
 @contextmanager
-def scripted_service(prefix="", keys=(), read_key=None):
+def scripted_service(prefix="", keys=(), read_key=None, admin_key=None):
     with socket.create_server((HOST, 0)) as listener:
-        service = Service(f"http://{HOST}:{listener.getsockname()[1]}", prefix, keys, read_key)
+        service = Service(f"http://{HOST}:{listener.getsockname()[1]}", prefix, keys, read_key, admin_key)
         service._thread = threading.Thread(target=asyncio.run, args=[service._serve(listener)], daemon=True)
         service._thread.start()
         assert service._started.wait(10)

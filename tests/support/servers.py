@@ -111,6 +111,7 @@ class Cluster(LocalCluster):
         args = {"model": str(model), "routing": {"split": "always"}} | args
         url = f"http://{HOST}:{self.port}"
         key = args.get("api", {}).get("api_key") or (environment or {}).get("VLLM_API_KEY")
+        key = key[0] if isinstance(key, list) else key
         config = deploy.serve_config(args, self.port)
         config["applications"][0]["deployments"] = deployments
         if args.get("engine", {}).get("dtype") == "bfloat16":  # in which another number of threads changes logprobs

@@ -261,7 +261,7 @@ def test_a_wrong_key_a_read_only_key_and_the_full_key(page, prefix, path):
         expect(page.locator("#login")).to_contain_text("That key was not accepted.")
         expect(page.locator("main")).to_be_hidden()
         enter(page, "watch")
-        expect(page.locator("#unlisted")).to_contain_text("need the full key")
+        expect(page.locator("#unlisted")).to_contain_text("need the admin key or an API key")
         expect(page.locator("#bottleneck code")).to_have_text(f"epd scale --encoder 2 --url {service.url}")
         expect(page.locator("#flow")).not_to_contain_text("skipped prefill")
         expect(page.locator("#targets")).to_contain_text("94% within targets")
@@ -269,6 +269,31 @@ def test_a_wrong_key_a_read_only_key_and_the_full_key(page, prefix, path):
         expect(row(page, "chatcmpl-a")).to_be_visible()
         expect(page.locator("#login")).to_be_hidden()
         expect(page.locator("#unlisted")).to_be_hidden()
+
+
+def test_a_key_shows_its_own_requests_and_the_admin_key_everyones(page):
+    with scripted_service(keys=["one", "two"], admin_key="ключ") as service:
+        for key in ("one", "two"):
+            service.serve(f"chatcmpl-{key}", key=key)
+        page.goto(f"{service.url}/epd/")
+        listed = page.locator("#requests summary > :first-child")
+        enter(page, "one")
+        expect(listed).to_have_text(["chatcmpl-one"])
+        expect(page.locator("#login")).to_contain_text("only its own requests")
+        expect(page.locator("#basis")).to_contain_text("1 requests of this key")
+        enter(page, "ключ")
+        expect(listed).to_have_text(["chatcmpl-two", "chatcmpl-one"])
+        expect(page.locator("#login")).to_be_hidden()
+
+
+def test_with_only_an_admin_key_the_page_asks_for_it(page):
+    with scripted_service(admin_key="admin") as service:
+        service.serve("chatcmpl-a")
+        page.goto(f"{service.url}/epd/")
+        expect(page.locator("#state")).to_contain_text("Ready")
+        expect(page.locator("#login")).to_contain_text("Enter the admin key")
+        enter(page, "admin")
+        expect(row(page, "chatcmpl-a")).to_be_visible()
 
 
 def test_without_a_key_the_page_needs_no_slash(page):

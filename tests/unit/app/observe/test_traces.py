@@ -96,13 +96,14 @@ def test_the_fleet_keeps_the_newest_traces_that_fit(monkeypatch):
         fleet = registry.Registry()
         for key in "abcaad":
             await fleet.handle(m.PutTraces({key: bytes(300)}), None)
-        return [key for key in "abcd" if await fleet.handle(m.GetTrace((key,)), None)]
+        return [key for key in "abcd" if (await fleet.handle(m.GetTrace((key,)), None)).traces]
 
     assert asyncio.run(main()) == ["a", "c", "d"]
 
 
-def served(replica, request_id, **fields):
-    replica.begin(request_id, trace := Trace(**fields), 1)
+def served(replica, request_id, tenant="", **fields):
+    (trace := Trace(**fields)).tenant = tenant
+    replica.begin(request_id, trace, 1)
     trace.end_sequence()
     replica.finish(trace)
 
@@ -180,6 +181,60 @@ def test_a_search_covers_all_that_any_replica_or_the_fleet_keeps(query, expected
 
     listing = asyncio.run(main())
     assert [trace.id for trace in listing.traces] == expected and not listing.partial
+
+
+@pytest.mark.parametrize("places", ["000", "011", "101", "110"])
+def test_requests_that_repeat_an_id_keep_a_trace_each_and_the_id_finds_the_latest_on_any_replica(places):
+    async def main():
+        both = await replicas(2)
+        for n, place in enumerate(places):
+            served(both[int(place)], "chatcmpl-same", output_tokens=n)
+            (refused := Trace(output_tokens=n)).refuse("Too many.")
+            both[int(place)].turn_away("again", refused)
+            for replica in both:
+                assert [(await replica.traces.find(i))["output_tokens"] for i in ("chatcmpl-same", "again")] == [n, n]
+            await both[int(place)].traces._push
+        return [await both[0].traces.recent(text) for text in ("", "same", "again")], await both[0].traces.ended()
+
+    (listed, same, again), ended = asyncio.run(main())
+    assert len(listed.traces) == 6
+    for listing in (same, again, ended):
+        assert [trace.output_tokens for trace in listing.traces] == [2, 1, 0]
+
+
+def test_a_completion_is_not_taken_for_one_whose_id_ends_like_a_prompts_number():
+    async def main():
+        (ours,) = await replicas(1)
+        served(ours, "cmpl-job-0-0", output_tokens=1)
+        served(ours, "cmpl-job-0", output_tokens=2)
+        return [(await ours.traces.find(i))["output_tokens"] for i in ("cmpl-job-0", "cmpl-job")]
+
+    assert asyncio.run(main()) == [1, 2]
+
+
+@pytest.mark.parametrize("replica_has_left", [False, True])
+def test_a_key_finds_only_its_own_traces_however_many_another_has(replica_has_left):
+    async def main():
+        ours, other = await replicas(2)
+        served(other, "chatcmpl-same", "one", output_tokens=1)
+        served(other, "chatcmpl-same", "two", output_tokens=2)
+        for n in range(600):
+            served(other, f"chatcmpl-same-{n}", "two")
+        await other.traces._push
+        if replica_has_left:
+            other.watch.close()
+            await other._membership.tell_fleet(m.PutTraces({}))
+        find = ours.traces.find
+        for own_only in (True, False):
+            found = [await find("chatcmpl-same", tenant, own_only=own_only) for tenant in ("one", "two")]
+            assert [trace["output_tokens"] for trace in found] == [1, 2] and "key" not in found[0]
+        assert await find("chatcmpl-same-0", "one") and not await find("chatcmpl-same-0", "one", own_only=True)
+        searches = [{"text": "same"}, {"outcome": "answered"}, *([] if replica_has_left else [{}])]
+        for search in searches:
+            assert [t.output_tokens for t in (await ours.traces.recent(**search, tenant="one")).traces] == [1]
+            assert not (await ours.traces.recent(**search, tenant="three")).traces
+
+    asyncio.run(main())
 
 
 def test_a_list_without_the_fleet_says_so_and_requests_cut_short_are_not_in_its_total_times():
