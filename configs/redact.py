@@ -13,6 +13,15 @@ _SECRET_NAME = re.compile(
     r"|connection.?string|auth|authorization|cookies?|headers|signature)(?![a-z])",
     re.I,
 )
+# In these a token is a piece of a prompt, a key is attention's, and headers are only named.
+_HARMLESS_WORDS = re.compile(
+    r"(?<![a-z])((first|per|bos|eos|pad|unk|sep|cls|mask|image|video|audio)_token|token2wav|allowed_headers"
+    r"|auth_mode)(?![a-z])",
+    re.I,
+)
+# So they are in names such as `stop_token_ids` and `num_key_value_heads`, as long as the value is small numbers.
+_NAMES_A_NUMBER = re.compile(r"(?<![a-z])(?<!api_)(?<!access_)(?<!secret_)(?<!private_)(token|key)_(?=[a-z])", re.I)
+_SMALL_NUMBER = re.compile(r"-?\d{1,6}(\.\d+)?(e-\d+)?")
 _PATTERNS = (
     (re.compile(r"(?<=://)[^/\s]*@"), f"{HIDDEN}@"),  # a URL's user and password
     (re.compile(r"(://[^\s?]*\?)\S+"), rf"\1{HIDDEN}"),  # its query, which may be signed
@@ -70,6 +79,9 @@ def _is_secret(name: str, value: Any) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)  # splits a name in camel case
     if name in ("PWD", "OLDPWD", "pass_config"):  # the shell's folders, and vLLM's compiler passes
         return False
+    words = _HARMLESS_WORDS.sub("", words)
+    if all(_SMALL_NUMBER.fullmatch(str(item)) for item in (value if isinstance(value, list) else [value])):
+        words = _NAMES_A_NUMBER.sub("_", words)
     return bool(_SECRET_NAME.search(words)) and not isinstance(value, bool | None)
 
 

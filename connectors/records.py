@@ -39,6 +39,7 @@ class Usage(Record, frozen=True):
     queued: float = 0.0  # jobs without a first result, beyond the one that is being computed
     streams: float = 0.0
     busy_seconds: float = 0.0  # since the start
+    last_minute: "Usage | None" = None  # the same means over about a minute
 
 
 class EngineFacts(Record, frozen=True, kw_only=True):

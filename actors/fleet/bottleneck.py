@@ -1,7 +1,12 @@
-"""Which stage holds requests up now, and what resizing would help. A pure function of measured usage."""
+"""Which stage holds requests up now, and what resizing would help. A pure function of measured usage.
+
+A steady load often lies near a threshold, or loads two stages alike. So the `last` verdict stands until the load has
+clearly changed: it takes more to name a stage than to go on naming it.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from statistics import fmean
 from typing import Literal
 
@@ -14,6 +19,9 @@ from ray_epd.connectors.records import Usage
 SATURATED = 0.75
 _CROWD = 0.5
 _PROXY_CORES = 0.8
+# The same three for whichever the last verdict has named.
+_STILL_SATURATED, _STILL_A_CROWD, _STILL_PROXY_CORES = 0.5, 0.15, 0.65
+_SPARE_MARGIN = 0.1  # by which the partner's load must cross `SATURATED` to change the last verdict's advice
 
 
 @dataclass(frozen=True)
@@ -24,16 +32,43 @@ class Bottleneck:
     command: str  # asks for those numbers
 
 
-def with_proxy(stage: Bottleneck | None, cores: float) -> Bottleneck | None:
+@dataclass(frozen=True)
+class LastVerdict:
+    """What one proxy replica last said, or the latest word of several."""
+
+    found: Bottleneck | None = None
+    age_s: float = inf
+    proxy_cores: float = 0.0  # now, of the busiest replica
+
+
+def latest(verdicts: Sequence[LastVerdict]) -> LastVerdict:
+    last = min(verdicts, key=lambda verdict: verdict.age_s, default=LastVerdict())
+    return LastVerdict(last.found, last.age_s, max((verdict.proxy_cores for verdict in verdicts), default=0.0))
+
+
+def is_busy(role: Role, usage: Sequence[Usage], last: Bottleneck | None) -> bool:
+    """Whether a role's workers are busy for enough of the time to be saturated."""
+    return bool(usage) and fmean(u.busy for u in usage) >= (_STILL_SATURATED if _names(last, role) else SATURATED)
+
+
+def _names(verdict: Bottleneck | None, role: str) -> bool:
+    return verdict is not None and verdict.role == role
+
+
+def with_proxy(stage: Bottleneck | None, cores: float, last: Bottleneck | None = None) -> Bottleneck | None:
     """Names a saturated proxy, unless work queues behind it all the same. Decode's streams are no such queue."""
-    if cores < _PROXY_CORES or (stage and stage.role != "decode"):
+    if cores < (_STILL_PROXY_CORES if _names(last, "proxy") else _PROXY_CORES) or (stage and stage.role != "decode"):
         return stage
     advice = "raise `proxy.replicas` or `proxy.max_replicas`, and run `epd apply`"
     return Bottleneck("proxy", f"a replica uses {cores:.0%} of a core: {advice}", {}, "")
 
 
-def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], relabels: bool) -> Bottleneck | None:
+def find(
+    usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], relabels: bool, last: Bottleneck | None = None
+) -> Bottleneck | None:
     """Returns the saturated role with the longest queue, or None. `usage` is from `stage_usage.of`.
+
+    The role of the `last` verdict gives way only to one whose queue is three times as long.
 
     The advice is one more worker of that role. With `relabels`, it comes from the partner role if that can spare one.
     """
@@ -41,7 +76,7 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     def saturated(role: Role) -> bool:
         # Streams share a worker without queueing, so they count too, less the one that it takes to keep it busy.
         crowd = fmean(u.queued + max(0, u.streams - u.busy) for u in usage[role])
-        return fmean(u.busy for u in usage[role]) >= SATURATED and crowd >= _CROWD
+        return is_busy(role, usage[role], last) and crowd >= (_STILL_A_CROWD if _names(last, role) else _CROWD)
 
     def queued(role: Role) -> float:
         return sum(u.queued for u in usage[role])
@@ -49,7 +84,7 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     candidates = [role for role in usage if usage[role] and saturated(role)]
     if not candidates:
         return None
-    role = max(candidates, key=queued)
+    role = max(candidates, key=lambda role: 3 * queued(role) + _STILL_A_CROWD if _names(last, role) else queued(role))
     streams = fmean(u.streams for u in usage[role])
     reason = f"busy {fmean(u.busy for u in usage[role]):.0%} of the time, with {queued(role):.1f} requests queued"
     if streams >= 1:
@@ -58,7 +93,10 @@ def find(usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], rela
     if wanted.get(role, 0) >= replicas[role]:
         return Bottleneck(role, f"{reason}; more workers are on their way", {}, "")
     others = usage[PARTNER[role]] if relabels and role in PARTNER else ()
-    can_spare_one = len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < SATURATED
+    most_busy = SATURATED
+    if last and last.role == role and last.replicas:
+        most_busy += _SPARE_MARGIN if len(last.replicas) > 1 else -_SPARE_MARGIN
+    can_spare_one = len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < most_busy
     if can_spare_one:
         replicas[PARTNER[role]] = len(others) - 1
     flags = " ".join(f"--{name} {replicas[name]}" for name in usage if name in replicas)

@@ -6,13 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
-from ray_epd.actors.fleet import trace_keys
+import msgspec
+
+from ray_epd.actors.fleet import bottleneck, trace_keys
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
 _TRACES_KEPT = 10_000
 _TRACE_BYTES_KEPT = 64 << 20
 _LATER_TRACE_WAIT_S = 0.25  # for a proxy to name a later request with the id of a trace that we have
+_VERDICT_WAIT_S = 0.4  # less than the asking proxy waits, so that a stalled one hides no other's answer
 
 
 class Registry:
@@ -80,6 +83,10 @@ class Registry:
                 return m.Recent(query.candidates(ours) + of_proxies)
             case m.GetEnded(count=count):
                 return m.Recent(list(islice(reversed(self._traces.values()), count)))
+            case m.GetStatus():
+                blobs = [a.data for a in await self.ask_proxies(message, _VERDICT_WAIT_S) if isinstance(a, m.Blob)]
+                verdicts = [msgspec.msgpack.decode(blob, type=bottleneck.LastVerdict) for blob in blobs]
+                return m.Blob(msgspec.msgpack.encode(bottleneck.latest(verdicts)))
             case m.GetSent():
                 answers = await self.ask_proxies(message)
                 return m.SentLately([sent for a in answers if isinstance(a, m.SentLately) for sent in a.requests])

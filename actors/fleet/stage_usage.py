@@ -9,15 +9,15 @@ The two differ in two ways:
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 from msgspec.structs import replace
 
-from ray_epd.actors.fleet.bottleneck import SATURATED
+from ray_epd.actors.fleet.bottleneck import SATURATED, Bottleneck, is_busy
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors.records import Usage
 
 _FULL_CACHE = 0.9  # from this share on, jobs are taken to wait for pages, whatever they have to compute
+_MOST_OF_RECENT = 20  # a mean over a minute counts for at most this many times the mean of the last seconds
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,25 @@ class WorkerLoad:
     has_slack: bool = False  # its streams could step far more often than their target asks
 
 
-def of(loads: Sequence[WorkerLoad]) -> dict[Role, list[Usage]]:
+def steadied(recent: Usage) -> Usage:
+    """Returns the means of the last minute, so that no burst or lull of a few seconds decides a verdict.
+
+    They would be slow to show that a flood has begun or ended. So a worker is as busy as it has been in the last few
+    seconds, if that is more, and each mean fades once the last few seconds have had next to nothing.
+    """
+    minute = recent.last_minute or recent
+    busy = max(recent.busy, min(minute.busy, _MOST_OF_RECENT * recent.busy))
+    streams = min(minute.streams, _MOST_OF_RECENT * recent.streams)
+    if streams > minute.busy:  # one stream only keeps a worker busy; what counts is how many more there have been
+        streams += max(0.0, busy - minute.busy)
+    return Usage(busy, min(minute.queued, _MOST_OF_RECENT * recent.queued), streams)
+
+
+def of(loads: Sequence[WorkerLoad], last: Bottleneck | None = None) -> dict[Role, list[Usage]]:
     """Returns one entry for each worker. Work that others do for a busy role is spread over that role's workers."""
     by_role = {role: [load for load in loads if load.role == role] for role in ROLES}
     # Work that passes an idle role by, such as a short prompt, would not go to one more worker of that role either.
-    busy = {role for role, own in by_role.items() if own and fmean(load.usage.busy for load in own) >= SATURATED}
+    busy = {role for role, own in by_role.items() if is_busy(role, [load.usage for load in own], last)}
     queued, streams = dict.fromkeys(ROLES, 0.0), dict.fromkeys(ROLES, 0.0)  # what each role has left to others
     kept: dict[Role, list[Usage]] = {role: [] for role in ROLES}
     for load in loads:
@@ -49,7 +63,7 @@ def of(loads: Sequence[WorkerLoad]) -> dict[Role, list[Usage]]:
         if load.role == "prefill" and "decode" in busy:
             streams["decode"] += usage.streams
             usage = replace(usage, streams=0.0)
-        elif _is_paced(load, loads):
+        elif _is_paced(load, loads, last):
             usage = replace(usage, streams=0.0)
         kept[load.role].append(usage)
     return {
@@ -69,7 +83,8 @@ def _shares_of_queue(load: WorkerLoad) -> dict[Role, float]:
     return {"encoder": load.media / work, "prefill": load.prompts / work}
 
 
-def _is_paced(load: WorkerLoad, loads: Sequence[WorkerLoad]) -> bool:
+def _is_paced(load: WorkerLoad, loads: Sequence[WorkerLoad], last: Bottleneck | None) -> bool:
     """Whether it leaves so much of its time to prompts and media next door that it is not saturated itself."""
     neighbours = (other for other in loads if other.role != "decode" and other is not load)
-    return load.has_slack and any(n.usage.busy > 1 - SATURATED and n.devices & load.devices for n in neighbours)
+    least_busy = SATURATED if last and last.role == load.role else 1 - SATURATED
+    return load.has_slack and any(n.usage.busy > least_busy and n.devices & load.devices for n in neighbours)

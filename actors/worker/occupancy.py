@@ -1,4 +1,4 @@
-"""How busy a worker's engine has been in the last few seconds, and how many jobs have queued for it."""
+"""How busy a worker's engine has been, and how many jobs have queued for it, in the last seconds and minute."""
 
 import asyncio
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from math import exp
 from ray_epd.connectors.records import Usage
 
 _MEMORY_S = 5.0  # what lies this far back counts 1/e
+_LONG_MEMORY_S = 60.0
 
 
 class Occupancy:
@@ -21,13 +22,17 @@ class Occupancy:
         elapsed, self._since = now - self._since, now
         computing, streams = self._jobs["computing"], self._jobs["streaming"]
         busy, queued = bool(computing or streams), self._jobs["queued"] + max(0, computing - 1)
-        kept = exp(-elapsed / _MEMORY_S)  # the weight that is left to the old averages
-        self._usage = Usage(
-            busy + (old.busy - busy) * kept,
-            queued + (old.queued - queued) * kept,
-            streams + (old.streams - streams) * kept,
-            old.busy_seconds + busy * elapsed,
-        )
+
+        def means(before: Usage, memory_s: float) -> tuple[float, float, float]:
+            kept = exp(-elapsed / memory_s)  # the weight that is left to the old averages
+            return (
+                busy + (before.busy - busy) * kept,
+                queued + (before.queued - queued) * kept,
+                streams + (before.streams - streams) * kept,
+            )
+
+        last_minute = Usage(*means(old.last_minute or Usage(), _LONG_MEMORY_S))
+        self._usage = Usage(*means(old, _MEMORY_S), old.busy_seconds + busy * elapsed, last_minute)
         return self._usage
 
     @contextmanager

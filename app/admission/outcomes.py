@@ -1,4 +1,4 @@
-"""Watches how each POST is answered, so that a request that is refused or abandoned leaves a trace that says so."""
+"""Watches how each request is answered, so that one that is refused or abandoned leaves a trace that says so."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -8,7 +8,8 @@ from uuid import uuid4
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ray_epd.app.admission.guard import TENANT, TRACE
+from ray_epd.app.admission.guard import TENANT, TRACE, route_path
+from ray_epd.app.observe.http_counts import CLIENT_LEFT
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
 
@@ -18,7 +19,7 @@ _UNQUOTED = "Only the client was told why."
 
 
 class Recorded:
-    """ASGI middleware that gives each POST its trace, and notes there what the client got.
+    """ASGI middleware that gives each POST its trace, notes there what the client got, and counts every request.
 
     The request's `Exchange` finishes a trace that has sequences. Any other is finished here, unless the request went
     well, as a call of /tokenize does.
@@ -28,7 +29,7 @@ class Recorded:
         self._app, self._observer = app, observer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
         scope[TRACE] = trace = Trace()
         trace.tenant = scope.get(TENANT, "")
@@ -43,7 +44,10 @@ class Recorded:
                 trace.error = trace.error or type(error).__name__
             raise
         finally:
-            if not trace.sequences and (trace.error or trace.abandoned):
+            status = trace.status or (CLIENT_LEFT if trace.abandoned else HTTPStatus.INTERNAL_SERVER_ERROR)
+            route = getattr(scope.get("route"), "path", None)  # FastAPI notes there what it has matched
+            self._observer.http.count(scope["method"], route_path(scope), route, status)
+            if scope["method"] == "POST" and not trace.sequences and (trace.error or trace.abandoned):
                 self._observer.turn_away(Headers(scope=scope).get("x-request-id") or uuid4().hex, trace)
 
 

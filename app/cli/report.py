@@ -9,6 +9,7 @@ from ray_epd.app.driver.news import describe
 from ray_epd.configs.schema import ROLES
 
 _EVENTS_SHOWN = 10
+_MOSTLY_WITHIN = 0.9  # the least share within targets that gets an all-clear; the page has the same
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -29,10 +30,7 @@ def status(found: Mapping[str, Any], url: str | None) -> str:
     head = ("worker", "role", "state", "node", "devices", "busy", "running", "waiting", "KV cache")
     notes = [f"{w['id']}: {w['step']}, for {w.get('step_seconds') or 0:.0f} s" for w in workers if w.get("step")]
     notes += [f"{worker['id']} failed: {worker['error']}" for worker in workers if worker.get("error")]
-    notes += [
-        f"Pool on {c['host']}: {c['bytes_used'] >> 20:,} of {c['bytes_total'] >> 20:,} MiB, {c['leases']} leases"
-        for c in found["connectors"]
-    ]
+    notes += map(_pool, found["connectors"])
     notes += _targets(found.get("targets") or {})
     parts = (_summary(found), [table([head, *map(_row, workers)])], [*notes, *_advice(found, url)], _events(found))
     return "\n\n".join(filter(None, map("\n".join, parts)))
@@ -60,12 +58,19 @@ def _summary(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"Error: {found['error']}"
 
 
+def _pool(c: Mapping[str, Any]) -> str:
+    use = f"{c['bytes_used'] >> 20:,} of {c['bytes_total'] >> 20:,} MiB, {c['leases']} leases"
+    return f"Pool on {c['host']}: {'unreachable' if c.get('state') == 'unreachable' else use}"
+
+
 def _targets(targets: Mapping[str, Any]) -> Iterator[str]:
     """Yields nothing before a request has ended, or for an older server."""
     if (share := targets.get("share_within")) is not None:
         percent = min(round(100 * share), 100 if share == 1 else 99)  # 100% means that none has missed
         whose = " of one proxy replica" if targets.get("partial") else ""
         yield f"Within targets: {percent}% of the last {targets['requests']} requests{whose}"
+    if targets.get("why_missed"):
+        yield f"Missed: {targets['why_missed']}"
     real, predicted = targets.get("first_token_ms"), targets.get("predicted_first_token_ms")
     if real is not None and predicted is not None:
         yield f"Median first token: {_time(real)}, predicted {_time(predicted)}"
@@ -81,7 +86,11 @@ def _advice(found: Mapping[str, Any], url: str | None) -> Iterator[str]:
         if slowest["command"]:
             yield f"  {slowest['command']}{'' if url == DEFAULT_URL else f' --url {url}'}"
     elif _state(found) == "ready" and is_serving(found):
-        yield "No stage is holding requests up."
+        share = (found.get("targets") or {}).get("share_within")
+        if share is None or share >= _MOSTLY_WITHIN:
+            yield "No stage is holding requests up."
+        else:
+            yield "Many recent requests missed their targets, though no stage is saturated now."
 
 
 def _events(found: Mapping[str, Any]) -> Iterator[str]:
@@ -100,4 +109,5 @@ def _row(w: Mapping[str, Any]) -> Sequence[object]:
     cache = f"{w['kv_blocks_held'] / w['kv_blocks_total']:.0%}" if w["kv_blocks_total"] > 0 else "-"
     place = (w["host"] or "-", " ".join(w["devices"]) or "-")
     state = w["state"] + (" (outdated)" if w.get("outdated") else "")
-    return w["id"], w["role"], state, *place, f"{w['busy']:.0%}", w["running"], w["waiting"], cache
+    load = ("-", "-", "-") if w["state"] == "unreachable" else (f"{w['busy']:.0%}", w["running"], w["waiting"])
+    return w["id"], w["role"], state, *place, *load, cache

@@ -68,7 +68,7 @@ class Routes:
         return page.response(HTTPStatus.OK)
 
     async def _status(self, _: Request) -> Response:
-        return JSONResponse(await status.status(self._membership, self._observer.traces, self._observer.load.cores))
+        return JSONResponse(await status.status(self._membership, self._observer))
 
     async def _profile(self, _: Request) -> Response:
         if found := await profile.measure(self._membership, self._observer.load):

@@ -25,11 +25,10 @@ from ray_epd.actors.fleet import owner
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
 from ray_epd.app.admission.outcomes import Recorded
-from ray_epd.app.http import apply_route, ascend_driver, auth, latin_headers, local_proof, logs
+from ray_epd.app.http import apply_route, ascend_driver, auth, latin_headers, local_proof, logs, route_names
 from ray_epd.app.http.admin_routes import Routes
 from ray_epd.app.http.cors import Cors
 from ray_epd.app.http.presence import Presence
-from ray_epd.app.http.route_names import NamedRoutes
 from ray_epd.app.media.addresses import LOOPBACK, Network, is_loopback
 from ray_epd.app.media.cache import MediaCache
 from ray_epd.app.observe.metrics import Observer
@@ -68,7 +67,7 @@ class Proxy:
         self._membership = Membership(config)
         self._media_cache = MediaCache(self._membership, ray.util.get_node_ip_address())
         context = serve.get_replica_context()
-        self._observer = Observer(self._membership, context.replica_id.unique_id)
+        self._observer = Observer(self._membership, context.replica_id.unique_id, route_names.OF_VLLM)
         routes = Routes(self._membership, self._observer, self._verify, lambda: self._limits.upload_timeout_s)
         ours = [*routes.table(), logs.route(self._membership, config), apply_route.route(self._membership)]
         self._router = Router(ours, default=Recorded(self._forward, self._observer))
@@ -101,7 +100,7 @@ class Proxy:
     def __serve_build_asgi_app__(self) -> ASGIApp:
         read_key, admin_key = os.environ.get("EPD_READ_KEY"), os.environ.get("EPD_ADMIN_KEY")
         guarded = auth.KeyGuard(self._router, self._config.api_keys(), read_key, admin_key, self._in_front)
-        return NamedRoutes(latin_headers.Restored(Cors(guarded, self._config.api)), self._router.routes)
+        return route_names.NamedRoutes(latin_headers.Restored(Cors(guarded, self._config.api)), self._router.routes)
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
         """Serves one request of `connect(handle)`, yielding the status with each part of the answer.
@@ -186,6 +185,7 @@ class Proxy:
 
         self._membership.subscribe(follow_config)
         self._measuring = asyncio.create_task(self._observer.load.measure())
+        self._sampling = asyncio.create_task(self._observer.verdicts.keep_sampling())
         return guard
 
     async def _verify(self) -> dict[str, Any]:

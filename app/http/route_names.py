@@ -6,7 +6,7 @@ from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 # Serve asks once, before vLLM is imported. Any other path goes by the route prefix, so clients cannot add names.
-_OF_VLLM = (
+OF_VLLM = (
     "/detokenize",
     "/generative_scoring",
     "/inference/v1/generate",
@@ -39,7 +39,7 @@ class NamedRoutes:
 
     def __init__(self, app: ASGIApp, ours: Sequence[BaseRoute]) -> None:
         self._app = app
-        self.router = Router([*ours, *(Route(path, self) for path in _OF_VLLM)])
+        self.router = Router([*ours, *(Route(path, self) for path in OF_VLLM)])
         self.routes = self.router.routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

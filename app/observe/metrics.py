@@ -1,16 +1,18 @@
 """Counts one proxy replica's requests as Prometheus metrics, and gathers the whole application's for /metrics."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from types import SimpleNamespace
 
+import msgspec
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric, generate_latest
 
 from ray_epd.actors import metrics
-from ray_epd.app.observe import targets
+from ray_epd.app.observe import http_counts, targets
 from ray_epd.app.observe.proxy_load import ProxyLoad
 from ray_epd.app.observe.trace import OUTCOMES, QUEUEING_STAGES, Stage, Trace
 from ray_epd.app.observe.trace_store import Traces
+from ray_epd.app.observe.verdict import Verdicts
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Family
@@ -23,11 +25,13 @@ _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 10)
 class Observer:
     """Turns the requests of one proxy replica into stored traces and metrics."""
 
-    def __init__(self, membership: Membership, replica: str) -> None:
+    def __init__(self, membership: Membership, replica: str, known_paths: Collection[str] = ()) -> None:
         self.traces, self.load = Traces(membership), ProxyLoad(membership.traffic.handled)
+        self.verdicts = Verdicts(membership, self.load)
         self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # set once vLLM's API layer has started
         self._membership, self._replica = membership, replica
         self._registry = registry = CollectorRegistry()
+        self.http = http_counts.HttpCounts(registry, known_paths)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"epd:{name}", meaning, labels, registry=registry)
@@ -62,18 +66,22 @@ class Observer:
         """Counts the request, and queues its trace for the fleet. Call once, when the request has ended."""
         self._conclude(trace)
         self.traces.share(trace)
-        self._requests.labels("failed" if trace.error else "split" if trace.route.prefill else "whole").inc()
+        if trace.outcome == "failed":
+            self._requests.labels("failed").inc()
+        elif trace.route.prefill or trace.route.decode:  # or it was refused or abandoned before any worker had it
+            self._requests.labels("split" if trace.route.prefill else "whole").inc()
         pooled = min(trace.pool_tokens, trace.cached_tokens)
-        self._tokens.labels("computed").inc(max(0, trace.prompt_tokens - trace.cached_tokens))
+        if trace.first_token_ms is not None:  # or its prompt may never have been computed
+            self._tokens.labels("computed").inc(max(0, trace.prompt_tokens - trace.cached_tokens))
         self._tokens.labels("cache").inc(trace.cached_tokens - pooled)
         self._tokens.labels("pool").inc(pooled)
         self._media.labels("encoded").inc(trace.media_encoded)
         self._media.labels("reused").inc(trace.media_reused)
         self._recomputes.inc(trace.recomputes)
-        if trace.within_targets is not None and trace.priority <= 0:
+        if trace.within_targets is not None:
             self._judged[trace.within_targets].inc()
             self._membership.traffic.judged(within=trace.within_targets)
-        if trace.first_token_ms and trace.predicted_first_token_ms:
+        if trace.first_token_ms and trace.predicted_first_token_ms and trace.priority <= 0:
             self._ratio.observe(trace.first_token_ms / trace.predicted_first_token_ms)
 
     def turn_away(self, request_id: str, trace: Trace) -> None:
@@ -105,6 +113,8 @@ class Observer:
                 return self.traces.own(beginnings)
             case m.GetRecent():
                 return self.traces.own_recent(message)
+            case m.GetStatus():
+                return m.Blob(msgspec.msgpack.encode(self.verdicts.own()))
             case m.TakeTraffic():
                 membership = self._membership
                 return membership.traffic.take(membership.view.snapshot(), targets.configured(membership))
@@ -125,7 +135,7 @@ class Observer:
         return await asyncio.to_thread(self._collect, await self.of_vllm() if self.of_vllm else [])
 
     def _collect(self, of_vllm: list[Family]) -> list[Family]:
-        of_http = metrics.collect(REGISTRY, lambda name: not name.startswith("vllm:"))
+        of_http = metrics.collect(REGISTRY, lambda name: not name.startswith("vllm:") and name != http_counts.NAME)
         return metrics.labelled([*of_vllm, *metrics.collect(self._registry), *of_http], proxy=self._replica)
 
     async def exposition(self) -> bytes:

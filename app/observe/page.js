@@ -4,6 +4,7 @@ const OUTCOMES = ["running", "answered", "resumed", "abandoned", "refused", "fai
 const LANES = { fetch: 0, prepare: 0, encode: 0, prefill: 1, load: 0, transfer: 1, decode: 2 };
 const ROWS = 30, REFUSED_ROWS = 10, PERIOD_MS = 2000, STATUS_WAIT_S = 5, REQUESTS_WAIT_S = 8;
 const LISTED = 200, TURNED_AWAY_LISTED = 50; // the most that the server lists
+const MOSTLY_WITHIN = 0.9; // the least share within targets that gets an all-clear, as in `epd status`
 const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // the page is at /epd too
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
@@ -106,9 +107,13 @@ function showState() {
 function showBottleneck() {
   const { bottleneck } = service, url = new URL("..", BASE).href.replace(/\/$/, "");
   const command = bottleneck?.command && bottleneck.command + (url === "http://127.0.0.1:8000" ? "" : ` --url ${url}`);
+  const { share_within, why_missed } = service.targets ?? {};
+  const otherwise = (share_within ?? 1) >= MOSTLY_WITHIN
+    ? "No stage is holding requests up."
+    : `Many recent requests missed their targets, though no stage is saturated now${why_missed ? `: ${why_missed}` : ""}.`;
   const parts = bottleneck
     ? [el("b", `Bottleneck: ${bottleneck.role}`), `, ${bottleneck.reason}. `, command && el("code", command)]
-    : [isWell(service) && "No stage is holding requests up."];
+    : [isWell(service) && otherwise];
   $("bottleneck").className = bottleneck?.role ?? "";
   showOrHide("bottleneck", ...parts);
 }
@@ -121,14 +126,16 @@ function skippedPrefill({ route, attempts, first_token_ms }) {
 
 function showFlow() {
   const requests = recent?.requests.filter((request) => request.attempts) ?? [];
-  const total = (field) => sum(requests, (request) => request[field]);
+  const total = (field, among = requests) => sum(among, (request) => request[field]);
+  const begun = requests.filter((request) => request.first_token_ms != null); // the others' cache hits are not known
+  const shareOf = (part, whole, what) => (whole ? `${percent(part / whole)} of ${what}` : "");
   const stages = (name) => requests.flatMap((request) => request.stages.filter((stage) => stage.name === name && stage.end_ms));
   const moved = (name, what) => [`${sum(stages(name), (s) => s.count)} ${what}`, size(sum(stages(name), (s) => s.bytes))];
   const edge = (name, what) => el("div.edge", ...(recent ? moved(name, what) : [what]).map((text) => el("div", text)));
   const notes = {
-    encoder: `${percent(total("media_reused") / (total("media_reused") + total("media_encoded")))} of media reused`,
-    prefill: `${percent(total("cached_tokens") / total("prompt_tokens"))} of prompt tokens cached`,
-    decode: `${requests.filter(skippedPrefill).length} skipped prefill`,
+    encoder: shareOf(total("media_reused"), total("media_reused") + total("media_encoded"), "media reused"),
+    prefill: shareOf(total("cached_tokens", begun), total("prompt_tokens", begun), "prompt tokens cached"),
+    decode: begun.length ? `${begun.filter(skippedPrefill).length} skipped prefill` : "",
   };
   const [encoder, prefill, decode] = ROLES.map((role) => {
     const ready = service.workers.filter((worker) => worker.role === role && worker.state === "ready");
@@ -136,7 +143,7 @@ function showFlow() {
     return el(
       `div.stage.${role}${service.bottleneck?.role === role ? ".slowest" : ""}`,
       el("div", el("b", role), el(ready.length < wanted ? "small.error" : "small", ` ${ready.length} of ${wanted ?? "–"} ready`)),
-      meter(busy, `${percent(busy)} busy, ${sum(ready, (worker) => worker.queued).toFixed(1)} queued`),
+      meter(busy, ready.length ? `${percent(busy)} busy, ${sum(ready, (worker) => worker.queued).toFixed(1)} queued` : "–"),
       el("div.faint", recent ? notes[role] : ""),
     );
   });
@@ -200,7 +207,8 @@ function showWorkers() {
     for (const w of ROLES.flatMap((role) => workers.filter((w) => w.node === node && w.role === role))) {
       const cache = w.kv_blocks_total > 0 ? meter(w.kv_blocks_held / w.kv_blocks_total) : "–";
       const state = el(`span.${w.state}`, w.state, w.outdated ? el("span.warning", ", outdated") : "");
-      const cells = [w.id, el("span.tag", w.role), state, w.devices.join(" "), meter(w.busy), w.running, w.waiting];
+      const load = w.state === "unreachable" ? ["–", "–", "–"] : [meter(w.busy), w.running, w.waiting];
+      const cells = [w.id, el("span.tag", w.role), state, w.devices.join(" "), ...load];
       lines.push(keyed(row(`tr.${w.role}`, "td", ...cells, cache), w.id));
       const step = `${w.step}, for ${duration(w.step_seconds ?? 0)}`;
       if (w.step) lines.push(keyed(wide("tr", el("div.message.faint", step)), `${w.id} step`));
@@ -237,7 +245,8 @@ function stagesOf(request) {
 }
 
 // Real against predicted times, and against the request's own targets.
-function timing({ first_token_ms, predicted_first_token_ms, longest_gap_ms, targets, within_targets }) {
+function timing({ first_token_ms, predicted_first_token_ms, longest_gap_ms, targets, within_targets, priority }) {
+  if (priority > 0) return `With priority ${priority} it only fills idle time, so no targets apply.`;
   if (!targets) return "";
   const against = (ms, target) => `${ms > target ? "over its target of" : "target"} ${time(target)}`;
   const first = first_token_ms == null ? "No first token" : `First token after ${time(first_token_ms)}`;
@@ -270,9 +279,10 @@ function stageRow(stage, now) {
 
 function facts(request) {
   const { prompt_tokens, cached_tokens, output_tokens, failed_on, status, outcome, error, reason } = request;
+  const cached = request.first_token_ms == null ? "" : `${cached_tokens} of them cached, `;
   return [
     `Arrived at ${clock(new Date(1000 * request.arrived_at))}${status ? `, and got HTTP ${status}` : ""}.`,
-    request.sequences && `${prompt_tokens} prompt tokens, ${cached_tokens} of them cached, and ${output_tokens} generated.`,
+    request.sequences && `${prompt_tokens} prompt tokens, ${cached}and ${output_tokens} generated.`,
     reason && `Route: ${reason}.`,
     failed_on.length && `It was cut off on ${failed_on.join(" and ")}${outcome === "resumed" ? ", and resumed" : ""}.`,
     outcome === "abandoned" && "Its client left before the end of the answer.",

@@ -9,20 +9,17 @@ import msgspec
 import numpy as np
 from msgspec.structs import asdict
 
-from ray_epd.actors.fleet import bottleneck, stage_usage
 from ray_epd.app.observe import targets
+from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
-from ray_epd.app.observe.trace_store import Traces
 from ray_epd.app.routing.membership import Membership
-from ray_epd.app.routing.snapshot import WorkerState
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Usage
 
 
-async def status(membership: Membership, traces: Traces, proxy_cores: float = 0.0) -> dict[str, Any]:
+async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
     """Asks every worker and connector for its figures. One that does not answer shows as `unreachable`."""
-    members, gap = membership.members, targets.in_effect(membership).token_gap
-    loads: list[stage_usage.WorkerLoad] = []
+    members, usage = membership.members, dict[str, Usage]()
 
     async def figures(address: m.Address | None, fallback: m.Message) -> dict[str, Any]:
         answer = await membership.peers.ask(address, m.GetStatus())
@@ -41,46 +38,31 @@ async def status(membership: Membership, traces: Traces, proxy_cores: float = 0.
         seen = membership.view.workers.get(w.id)
         known["speeds"] = msgspec.to_builtins(seen.speeds) if seen else None
         if known["state"] == "ready":
-            loads.append(_load(w, used, seen or WorkerState(w), gap))
+            usage[w.id] = used
         return known | {name: round(getattr(used, name), 2) for name in ("busy", "queued", "streams")}
 
     async def connector(c: m.ConnectorInfo) -> dict[str, Any]:
         known = {"id": c.id, "state": "ready", "pid": c.pid, "node": c.node}
         return known | await figures(c.address, m.PoolStatus(bytes_used=0, bytes_total=0, leases=0))
 
-    workers, connectors, ended = await asyncio.gather(
+    workers, connectors, ended, last_verdict = await asyncio.gather(
         asyncio.gather(*map(worker, members.workers)),
         asyncio.gather(*map(connector, members.connectors)),
-        traces.ended(),
+        observer.traces.ended(),
+        observer.verdicts.of_all_replicas(),
     )
-    usage = stage_usage.of(loads)
-    slowest = bottleneck.with_proxy(bottleneck.find(usage, members.wanted, members.relabels), proxy_cores)
     silent = [found["id"] for found in (*workers, *connectors) if found["state"] == "unreachable"]
     return _health(membership, silent) | {
         "workers": workers,
         "connectors": connectors,
         "replicas": members.wanted,
-        "proxy_cores": round(proxy_cores, 2),
-        "bottleneck": msgspec.to_builtins(slowest),
+        "proxy_cores": round(observer.load.cores, 2),
+        "bottleneck": msgspec.to_builtins(observer.verdicts.judge(usage, last_verdict)),
         "targets": targets.summary(membership, ended),
         "history": msgspec.to_builtins(members.history),
         "update": msgspec.to_builtins(members.update),
         "events": msgspec.to_builtins(members.events),
     }
-
-
-def _load(member: m.Member, usage: Usage, seen: WorkerState, gap: float) -> stage_usage.WorkerLoad:
-    """Joins what a worker has measured with what routing knows of its jobs."""
-    speeds = seen.speeds
-    return stage_usage.WorkerLoad(
-        role=member.role,
-        usage=usage,
-        devices=frozenset((member.node, device) for device in member.devices),
-        prompts=seen.tokens * speeds.token,
-        media=seen.embeddings * speeds.embedding,
-        cache_used=seen.cache_used,
-        has_slack=speeds.pace(gap, seen.jobs, seen.context) > speeds.step_seconds(seen.jobs, seen.context),
-    )
 
 
 def _health(membership: Membership, silent: Sequence[str]) -> dict[str, Any]:

@@ -125,8 +125,11 @@ class Trace(msgspec.Struct, dict=True):
         self.within_targets = self._judge()
 
     def _judge(self) -> bool | None:
-        """Whether it kept both targets. None if it was refused, or its client left while all was still on time."""
-        if self.targets is None or self.outcome == "refused":
+        """Whether it kept both targets. None if it was refused, or its client left while all was still on time.
+
+        A request of low priority is meant to wait, so it is not judged either.
+        """
+        if self.targets is None or self.outcome == "refused" or self.priority > 0:
             return None
         waited = self.now_ms() if self.first_token_ms is None else self.first_token_ms
         if waited > self.targets.first_token_ms or (self.longest_gap_ms or 0) > self.targets.token_gap_ms:

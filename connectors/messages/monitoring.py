@@ -7,9 +7,9 @@ from ray_epd.connectors.records import Family, Message, Usage
 
 
 class GetStatus(Message, frozen=True):
-    """To a worker or a connector. Also serves as a sign of life.
+    """To a worker or a connector, where it also serves as a sign of life. Or to a proxy, or the fleet for all proxies.
 
-    Replies: WorkerStatus or PoolStatus.
+    Replies: WorkerStatus, or PoolStatus, or a Blob of the last verdict on the bottleneck.
     """
 
 

@@ -80,3 +80,19 @@ def test_it_shows_how_well_the_targets_are_kept_if_the_server_says(epd, scripted
     scripted.answers["/epd/status"] = [status(**fields)]
     code, out, _ = epd("status")
     assert (code, re.findall(r"(?:Within|Median).*", out)) == (0, lines)
+
+
+@pytest.mark.parametrize(("share", "calm"), [(None, True), (0.935, True), (0.8, False), (0.23, False), (0, False)])
+def test_it_is_not_calm_while_many_requests_miss_their_targets(epd, scripted, share, calm):
+    scripted.answers["/epd/status"] = [status(targets=KEPT | {"share_within": share, "why_missed": "3 failed"})]
+    out = epd("status")[1]
+    assert (CALM in out, "missed their targets" in out) == (calm, not calm) and "Missed: 3 failed" in out
+
+
+def test_what_does_not_answer_is_not_shown_as_idle(epd, scripted):
+    pool = {"state": "unreachable", "host": "node", "bytes_used": 0, "bytes_total": 0, "leases": 0}
+    scripted.answers["/epd/status"] = [
+        status(workers=[worker(state="unreachable", kv_blocks_total=0)], connectors=[pool])
+    ]
+    out = epd("status")[1]
+    assert "Pool on node: unreachable" in out and "0%" not in out

@@ -3,12 +3,15 @@
 import json
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
+import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.checkpoints import checkpoint
-from tests.support.servers import CPU_FLAGS, Split
+from tests.support.servers import CPU_FLAGS, Split, eventually
 
 pytestmark = pytest.mark.full
 # All routes of vLLM's that any key may use. A new one must be listed here, or else be kept for the operator.
@@ -79,3 +82,21 @@ def test_the_commands_on_the_proxys_machine_and_a_handle_go_on_working(keys, clu
     assert json.loads((tmp_path / "trace.jsonl").read_text().splitlines()[-1])["output_length"] == 2
     assert "checks passed" in epd("verify")
     assert run(sys.executable, "-c", THROUGH_A_HANDLE, cluster.address, answer).split() == ["1", "answered"]
+
+
+def test_http_metrics_count_a_client_that_hangs_up_and_our_refusals_as_its_own_errors(keys):
+    def counted():
+        families = text_string_to_metric_families(keys[0].http.get("/metrics").text)
+        found = Counter()
+        for sample in (sample for family in families for sample in family.samples):
+            if sample.name == "http_requests_total" and sample.labels["handler"] == "/v1/completions":
+                found[sample.labels["status"]] += sample.value
+        return found
+
+    before, long = counted(), {"prompt": "Hello", "max_tokens": 1000, "ignore_eos": True, "n": 8}
+    with pytest.raises(httpx.ReadTimeout):
+        keys[0].http.post("/v1/completions", json=long, timeout=0.5)
+    keys[0].http.post("/v1/completions", json={"prompt": "Hello", "kv_transfer_params": {}})
+    complete(keys[0], "counted", 1)
+    eventually(lambda: (counted() - before).total() == 3)
+    assert counted() - before == {"2xx": 1, "4xx": 2}

@@ -23,6 +23,10 @@ async def error_in_a_stream(scope, _, send):
     await StreamingResponse(iter(['data: {"error": "secret"}\n\n'])).stream_response(send)
 
 
+def statuses_counted(families):
+    return [s.labels["status"] for family in families for s in family.samples if s.name == "http_requests_total"]
+
+
 def recorded(app, **limits):
     observer = Observer(Membership(), "replica")
     return Recorded(Guard(app, LimitsConfig(**limits)), observer), observer
@@ -54,6 +58,7 @@ def test_an_error_is_found_by_the_requests_id_and_quotes_nothing(behind, body, e
     samples = [sample for family in families for sample in family.samples if sample.value]
     counted = [(s.name, s.labels.get("outcome")) for s in samples if s.name.startswith("epd:") and "_total" in s.name]
     assert counted == [("epd:request_outcomes_total", expected[0])]
+    assert statuses_counted(families) == [f"{(expected[1] or 500) // 100}xx"]
 
 
 @pytest.mark.parametrize(("behind", "method"), [(echo, "POST"), (Response(status_code=404), "GET")])
@@ -80,6 +85,8 @@ def test_a_cancelled_request_stays_abandoned_though_its_handler_goes_on():
         calling.cancel()
         await asyncio.wait([calling])
         observer.begin("chatcmpl-mine", trace, 5)
-        return await observer.traces.recent()
+        return await observer.traces.recent(), await observer.own_metrics()
 
-    assert [(trace.id, trace.outcome) for trace in asyncio.run(main()).traces] == [("mine", "abandoned")]
+    listing, families = asyncio.run(main())
+    assert [(trace.id, trace.outcome) for trace in listing.traces] == [("mine", "abandoned")]
+    assert statuses_counted(families) == ["4xx"]

@@ -1,5 +1,6 @@
 """The page in Chromium, across refreshes, while the service behind it changes."""
 
+import re
 from uuid import uuid4
 
 import httpx
@@ -85,6 +86,32 @@ def test_only_a_ready_service_gets_the_all_clear(page, service, change, said):
     expect(page.get_by_text(ALL_CLEAR)).to_have_count(0)
     service.status = ready()
     expect(page.get_by_text(ALL_CLEAR)).to_be_visible()
+
+
+def test_there_is_no_all_clear_while_many_requests_miss_their_targets(page, service):
+    service.status["targets"] |= {"share_within": 0.23, "why_missed": "154 had too long a gap between tokens"}
+    expect(page.locator("#bottleneck")).to_contain_text("no stage is saturated now: 154 had too long a gap")
+    expect(page.get_by_text(ALL_CLEAR)).to_have_count(0)
+
+
+def test_no_share_is_shown_of_what_there_was_none_of(page, service):
+    service.status["workers"] = [worker(PREFILL), worker(DECODE, "unreachable", busy=0)]
+    service.begin("waits", first_token_ms=None)
+    expect(row(page, "waits")).not_to_contain_text("cached")
+    expect(page.locator("#flow")).not_to_contain_text(re.compile("reused|cached|skipped"))
+    expect(page.locator("#flow .encoder")).not_to_contain_text("%")
+    expect(page.locator("#workers tr", has_text=DECODE)).to_contain_text("\N{EN DASH}" * 3)
+    service.serve("text", cached_tokens=50)
+    expect(page.locator("#flow")).to_contain_text("50% of prompt tokens cached")
+    expect(page.locator("#flow")).not_to_contain_text("reused")
+    service.serve("image", media_encoded=3, media_reused=1)
+    expect(page.locator("#flow")).to_contain_text("25% of media reused")
+
+
+def test_a_request_of_low_priority_misses_no_target(page, service):
+    service.serve("batch", priority=1, first_token_ms=1300, **TIMED)
+    expect(row(page, "batch")).to_contain_text("no targets apply")
+    expect(row(page, "batch")).not_to_contain_text(re.compile("missed|over its target"))
 
 
 def test_steps_events_and_an_update_that_was_undone_are_shown(page, service):

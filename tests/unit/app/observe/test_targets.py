@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from ray_epd.app.observe import status, trace_store
-from ray_epd.app.observe.trace import Stage, TargetsMs, Trace
+from ray_epd.app.observe import status, trace_store, verdict
+from ray_epd.app.observe.trace import RouteTaken, Stage, TargetsMs, Trace
 from ray_epd.configs.schema import TargetsConfig
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Usage
@@ -31,7 +31,7 @@ def stopped_trace(**fields):
 
 
 @pytest.mark.parametrize(
-    ("facts", "verdict"),
+    ("facts", "within"),
     [
         ({"first_token_ms": 1000, "longest_gap_ms": 100}, True),
         ({"first_token_ms": 10, "now": 9000}, True),
@@ -44,15 +44,17 @@ def stopped_trace(**fields):
         ({"abandoned": True, "now": 999}, None),
         ({"abandoned": True, "first_token_ms": 10, "now": 9000}, None),
         ({"error": "Too large.", "refused": True, "now": 9000}, None),
+        ({"priority": 1, "first_token_ms": 9000}, None),
+        ({"priority": -1, "first_token_ms": 9000}, False),
         ({"targets": None, "first_token_ms": 10}, None),
     ],
 )
-def test_a_request_is_within_its_targets_if_it_was_answered_and_never_late(facts, verdict):
+def test_a_request_is_within_its_targets_if_it_was_answered_and_never_late(facts, within):
     trace = stopped_trace(targets=TARGETS)
     for name, value in facts.items():
         setattr(trace, name, value)
     trace.conclude()
-    assert trace.within_targets is verdict
+    assert trace.within_targets is within
 
 
 def test_a_stage_is_waiting_while_its_job_is_queued_and_adds_up_its_waits():
@@ -129,7 +131,7 @@ def test_metrics_count_verdicts_and_predictions_and_part_waiting_from_work():
 
 
 async def status_of(replica):
-    return await status.status(replica._membership, replica.traces)
+    return await status.status(replica._membership, replica)
 
 
 def test_the_status_sums_up_the_last_requests_of_all_replicas_and_names_none():
@@ -152,9 +154,50 @@ def test_the_status_sums_up_the_last_requests_of_all_replicas_and_names_none():
     assert "cmpl" not in json.dumps(answer)
 
 
+def test_the_status_says_why_requests_missed_and_leaves_out_those_of_low_priority():
+    async def main():
+        stages = [Stage("encode", "e", 10, 500), Stage("prefill", "p", 400, 1900), Stage("decode", "d", 450, 9000)]
+        timed = {"targets": TARGETS, "predicted_first_token_ms": 100}
+        ours = observer()
+        served(ours, "cmpl-late", first_token_ms=2000, stages=stages, **timed)
+        served(ours, "cmpl-slow", first_token_ms=100, longest_gap_ms=300, **timed)
+        served(ours, "cmpl-lost", first_token_ms=100, error="It was given up.", **timed)
+        for n in range(5):
+            served(ours, f"cmpl-batch-{n}", first_token_ms=60_000, priority=1, **timed)
+        return (await status_of(ours))["targets"]
+
+    found = asyncio.run(main())
+    assert (found["requests"], found["first_token_ms"]) == (3, 100)
+    assert found["why_missed"].split("; ") == [
+        "1 had a late first token, with most time in prefill",
+        "1 had too long a gap between tokens",
+        "1 failed",
+    ]
+
+
+def test_a_request_that_no_worker_had_counts_as_neither_failed_nor_computed():
+    async def main():
+        seen = observer()
+        served(seen, "cmpl-whole", route=RouteTaken(decode="d"), first_token_ms=1)
+        served(seen, "cmpl-lost", error="It was given up.")
+        refused, left = Trace(), Trace()
+        refused.refuse("Too large.")
+        left.abandoned = True
+        for trace in (refused, left):
+            seen.begin("cmpl-other", trace, 1000)
+            seen.finish(trace)
+        return [sample for family in await seen.own_metrics() for sample in family.samples if sample.value]
+
+    samples = asyncio.run(main())
+    routes = {s.labels["route"]: s.value for s in samples if s.name == "epd:requests_total"}
+    assert routes == {"whole": 1, "failed": 1}
+    assert [s.value for s in samples if s.name == "epd:prompt_tokens_total"] == [1]
+
+
 @pytest.mark.parametrize("fleet", ["absent", "stalled"])
 def test_without_the_fleet_the_status_is_quick_and_has_this_replicas_requests(fleet, monkeypatch):
     monkeypatch.setattr(trace_store, "_ENDED_WAIT_S", 0.01)
+    monkeypatch.setattr(verdict, "_FLEET_WAIT_S", 0.01)
 
     async def main():
         ours = observer()
