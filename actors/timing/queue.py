@@ -1,98 +1,175 @@
-"""The order in which the jobs that wait at a worker get their turns. Pure: the caller gives the time.
+"""The order in which jobs get their turns at a worker, and low-priority requests in a proxy. Pure.
 
-1. A `priority` above 0 yields to all jobs with a lower one.
-2. Tenants share the worker's time equally. So a priority below 0 counts only within a tenant.
-3. Within a tenant, the lowest priority goes first.
-4. Then jobs that can still meet their deadline go before those that cannot, so that overload does not make all late.
-   When they cannot all meet it, the largest is given up first, since that saves most others.
-5. Then the job that must start soonest.
+1. Each `priority` above 0 is a *band* of its own, and all others together are band 0. The lowest band goes first.
+2. Within a band, tenants share the time equally. So a priority below 0 counts only within a tenant. Each band keeps
+   its own accounts, so what a tenant does in one changes nothing in another.
+3. A tenant's own jobs go by priority and deadline; see `deadline_order.py`.
 
-Nothing starves: once the oldest job has been passed over `_PATIENCE` times, it goes next.
+Nothing starves, since work that is passed over earns an *allowance*: a twentieth of the time that goes to others. A job
+goes ahead of its turn once the allowance covers its seconds. There are three kinds of allowance:
+
+    the bands above 0, together         against band 0
+    the band that has waited longest    against the first of the bands above 0
+    a tenant's oldest job               against that tenant's more urgent jobs
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from heapq import heappop, heappush, heapreplace
 from itertools import count
-from math import inf
 from typing import Generic, TypeVar
 
-_PATIENCE = 7
+from ray_epd.actors.timing.deadline_order import DeadlineOrder, Waiter
+
+__all__ = ["JobQueue", "Waiter"]
+
+_ALLOWANCE_SHARE = 0.05
+_LEAST_COST_S = 1e-3  # or jobs that seem to cost nothing could take every turn
+_IDLE_BANDS_KEPT = 16  # clients choose the priorities, so there may be any number of them
 _T = TypeVar("_T")
 
 
-@dataclass(eq=False)
-class Waiter(Generic[_T]):
-    value: _T
-    seconds: float  # of work
-    start_by: float
-    priority: int = 0
-    tenant: str = ""
+def _cost(seconds: float) -> float:
+    return max(seconds, _LEAST_COST_S)
+
+
+@dataclass
+class _Allowance:
+    seconds: float = 0.0
+    places: int = 0  # kept by a job that it has paid for. No other follows until that job's true cost is known.
+
+    def covers(self, waiter: Waiter[_T]) -> bool:
+        return not self.places and self.seconds >= _cost(waiter.seconds)
 
 
 @dataclass
 class _Tenant(Generic[_T]):
-    served: float  # seconds of work, counted from the level at which it joined
-    heap: list[tuple[int, bool, float, int, Waiter[_T]]] = field(default_factory=list)
-    hopeful: dict[Waiter[_T], None] = field(default_factory=dict)  # its waiting jobs that have not been given up
-    work: float = 0.0  # their seconds
-    due: float = -inf  # the latest deadline that any has had
+    jobs: DeadlineOrder[_T] = field(default_factory=DeadlineOrder)
+    for_oldest: _Allowance = field(default_factory=_Allowance)
+    served: float = 0.0  # seconds, on the scale of its band's `level`
+    places: int = 0  # that its running jobs keep
 
-    def give_up(self, waiter: Waiter[_T]) -> None:
-        if waiter in self.hopeful:
-            del self.hopeful[waiter]
-            self.work -= waiter.seconds
+
+@dataclass
+class _Band(Generic[_T]):
+    """Start-time fair queueing: a tenant's turn begins at the `level` or above, so unused time is not saved up."""
+
+    waiting: dict[Waiter[_T], int] = field(default_factory=dict)  # oldest first, each with its number of arrival
+    tenants: dict[str, _Tenant[_T]] = field(default_factory=dict)
+    level: float = 0.0  # the most that a tenant had been served before a turn
+
+    @property
+    def first_arrival(self) -> int:
+        return next(iter(self.waiting.values()))
+
+    @property
+    def idle(self) -> bool:
+        return not self.waiting and not any(tenant.places for tenant in self.tenants.values())
+
+    def next_tenant(self) -> _Tenant[_T]:
+        return min((t for t in self.tenants.values() if t.jobs), key=lambda tenant: (tenant.places, tenant.served))
+
+
+@dataclass
+class _Candidate(Generic[_T]):
+    """A job, and what its turn would do to each allowance that had a say in choosing it."""
+
+    waiter: Waiter[_T]
+    earning: list[_Allowance] = field(default_factory=list)  # it passes over their work
+    paying: list[_Allowance] = field(default_factory=list)  # it goes ahead of its turn
+    lapsing: list[_Allowance] = field(default_factory=list)  # none of their work is passed over
+
+
+def _choose(first: _Candidate[_T], passed_over: _Candidate[_T] | None, allowance: _Allowance) -> _Candidate[_T]:
+    if passed_over is None:
+        first.lapsing.append(allowance)
+        return first
+    if allowance.covers(passed_over.waiter):
+        passed_over.paying.append(allowance)
+        return passed_over
+    first.earning.append(allowance)
+    return first
 
 
 class JobQueue(Generic[_T]):
     def __init__(self) -> None:
-        self._waiting: dict[Waiter[_T], None] = {}  # oldest first; the heaps may also hold some that have left
-        self._tenants: dict[str, _Tenant[_T]] = {}
-        self._serials = count()
-        self._level = 0.0  # what the tenant with the last turn had been served before it
-        self._passed_over = 0
+        self._bands: dict[int, _Band[_T]] = {}
+        self._arrivals = count()
+        self._length = 0
+        self._for_low_bands, self._for_oldest_band = _Allowance(), _Allowance()
+        self._choice: _Candidate[_T] | None = None  # the last that `next` has made
 
     def __len__(self) -> int:
-        return len(self._waiting)
+        return self._length
 
     def add(self, waiter: Waiter[_T]) -> None:
-        tenant = self._tenants.setdefault(waiter.tenant, _Tenant(0.0))
-        tenant.served = max(tenant.served, self._level)  # time that it did not ask for is not saved up
-        heappush(tenant.heap, (waiter.priority, False, waiter.start_by, next(self._serials), waiter))
-        self._waiting[waiter] = tenant.hopeful[waiter] = None
-        tenant.work, tenant.due = tenant.work + waiter.seconds, max(tenant.due, waiter.start_by + waiter.seconds)
+        if (number := max(waiter.priority, 0)) not in self._bands:
+            for idle in [other for other, band in self._bands.items() if band.idle][_IDLE_BANDS_KEPT:]:
+                del self._bands[idle]
+            self._bands[number] = _Band()
+        band = self._bands[number]
+        if waiter.tenant not in band.tenants:
+            band.tenants[waiter.tenant] = _Tenant()
+        band.tenants[waiter.tenant].jobs.add(waiter)
+        band.waiting[waiter] = next(self._arrivals)
+        self._length += 1
 
     def discard(self, waiter: Waiter[_T]) -> None:
-        self._waiting.pop(waiter, None)
-        for tenant in self._tenants.values():
-            tenant.give_up(waiter)
-            if len(tenant.heap) > 2 * len(self._waiting):  # or those that have left would pile up behind a long wait
-                tenant.heap = sorted(entry for entry in tenant.heap if entry[-1] in self._waiting)
+        """Takes the job out of the queue, if it is there, and charges nobody."""
+        band = self._bands.get(max(waiter.priority, 0))
+        if band and waiter in band.waiting:
+            del band.waiting[waiter]
+            band.tenants[waiter.tenant].jobs.remove(waiter)
+            self._length -= 1
+        if self._choice and self._choice.waiter is waiter:
+            self._choice = None
 
     def next(self, now: float, lanes: int = 1) -> Waiter[_T]:
         """The job whose turn it is. It stays in the queue, which must not be empty."""
-        if self._passed_over >= _PATIENCE:
-            return next(iter(self._waiting))
-        heads = [(tenant, head) for tenant in self._tenants.values() if (head := self._head(tenant, now, lanes))]
-        return min(heads, key=lambda pair: (max(pair[1].priority, 0), pair[0].served))[1]
 
-    def serve(self, waiter: Waiter[_T]) -> None:
-        """Takes the job that `next` has named out of the queue, and charges its tenant."""
-        self._passed_over = 0 if waiter is next(iter(self._waiting)) else self._passed_over + 1
-        tenant = self._tenants[waiter.tenant]
-        self._level = max(self._level, min(t.served for t in self._tenants.values() if t.heap))
-        tenant.served += waiter.seconds
+        def within(number: int) -> _Candidate[_T]:
+            tenant = self._bands[number].next_tenant()
+            first, oldest = tenant.jobs.first(now, lanes), tenant.jobs.oldest
+            return _choose(_Candidate(first), None if oldest is first else _Candidate(oldest), tenant.for_oldest)
+
+        def among_low(numbers: list[int]) -> _Candidate[_T]:
+            first, *others = numbers
+            oldest = within(min(others, key=lambda number: self._bands[number].first_arrival)) if others else None
+            return _choose(within(first), oldest, self._for_oldest_band)
+
+        numbers = sorted(number for number, band in self._bands.items() if band.waiting)
+        if numbers[0] == 0:
+            self._choice = _choose(within(0), among_low(numbers[1:]) if numbers[1:] else None, self._for_low_bands)
+        else:
+            self._choice = _choose(among_low(numbers), None, self._for_low_bands)
+        return self._choice.waiter
+
+    def serve(self, waiter: Waiter[_T]) -> Callable[[float], None]:
+        """Takes the job that `next` has just named out of the queue, and charges its seconds.
+
+        Returns a function to call once when the job ends, with the seconds that it has really cost. That corrects the
+        charge and frees the job's places. For a job with no places, the call may be left out.
+        """
+        choice, band = self._choice, self._bands[max(waiter.priority, 0)]
+        assert choice and choice.waiter is waiter
+        tenant, charged = band.tenants[waiter.tenant], _cost(waiter.seconds)
         self.discard(waiter)
+        band.level = tenant.served = max(band.level, tenant.served)
+        for allowance in choice.lapsing:
+            allowance.seconds = 0.0
 
-    def _head(self, tenant: _Tenant[_T], now: float, lanes: int) -> Waiter[_T] | None:
-        while tenant.heap:
-            priority, is_late, start_by, serial, waiter = tenant.heap[0]
-            if waiter not in self._waiting:
-                heappop(tenant.heap)
-            elif not is_late and (now > start_by or waiter not in tenant.hopeful):
-                tenant.give_up(waiter)
-                heapreplace(tenant.heap, (priority, True, start_by, serial, waiter))
-            elif not is_late and len(tenant.hopeful) > lanes and now + tenant.work / lanes > tenant.due:
-                tenant.give_up(max(reversed(tenant.hopeful), key=lambda other: (other.priority, other.seconds)))
-            else:
-                return waiter
-        return None
+        def charge(seconds: float, places: int) -> None:
+            tenant.served += seconds
+            tenant.places += places
+            for allowance in choice.earning:
+                allowance.seconds += _ALLOWANCE_SHARE * seconds
+            for allowance in choice.paying:
+                allowance.seconds -= seconds
+                allowance.places += places
+
+        def end(seconds: float) -> None:
+            charge(_cost(seconds) - charged, -waiter.places)
+            if not band.waiting:  # a tenant owes nothing for time that nobody else wanted
+                band.level = max(band.level, tenant.served)
+
+        charge(charged, waiter.places)
+        return end

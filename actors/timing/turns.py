@@ -15,6 +15,9 @@ from ray_epd.connectors import messages as m
 _LOOKAHEAD_S = 0.1  # of work in the engine, so that it can batch small jobs
 # A job that may stick loses its turn, though not its place in the engine, after this long and so many times its work.
 _STUCK_S, _STUCK_TIMES = 2.0, 4
+_LONGEST_CHARGED_HOLD_S = (
+    2.0  # KV that is held longer waits for a stalled decode worker, which is not its tenant's doing
+)
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,16 @@ class Turns:
         # Tokens of prompts that may be computed or held for decode workers at one time. With no bound, held KV could
         # fill the cache, and block the very prompt for which a decode worker is keeping its own pages.
         self.most_held = inf
-        # Jobs that hold no KV have a queue of their own, so that they go on while the others wait for room.
-        self._holding: JobQueue[_Turn] = JobQueue()
-        self._others: JobQueue[_Turn] = JobQueue()
-        self._queues = [self._holding, self._others]  # they take turns; the first is next
+        self._queue: JobQueue[_Turn] = JobQueue()  # all waiting jobs
+        # Those of them that hold no KV. They use the engine while the job whose turn it is waits for room. That time
+        # is shared out by itself, so that it costs no job its turn.
+        self._backfill: JobQueue[_Turn] = JobQueue()
         self._computing: dict[_Turn, float] = {}  # each job's seconds
         self._held = 0
 
     @property
     def waiting(self) -> int:
-        return len(self._holding) + len(self._others)
+        return len(self._queue)
 
     async def take(
         self, urgency: m.Urgency, need: Need, stacks: tuple[ExitStack, ExitStack], reply: Callable[[m.Message], None]
@@ -58,19 +61,19 @@ class Turns:
         """
         loop = asyncio.get_running_loop()
         arrived, turn = loop.time(), _Turn(need, *stacks, loop.create_future())
-        queue = self._holding if need.held_tokens else self._others
-        takes_anothers_room = bool(queue) and not self._has_room(queue.next(arrived, self.lanes).value)
-        if not need.seconds and self._has_room(turn) and not takes_anothers_room:
+        if not need.seconds and self._has_room(turn) and not (need.held_tokens and self._next_lacks_room(arrived)):
             return self._grant(turn)
         waiter = Waiter(turn, need.seconds, arrived + urgency.slack - need.seconds, urgency.priority, urgency.tenant)
-        queue.add(waiter)
+        self._queue.add(waiter)
+        if not need.held_tokens:
+            self._backfill.add(waiter)
         self._admit()
         if not turn.granted.done():
             reply(m.Queued())
             try:
                 await turn.granted
             finally:
-                queue.discard(waiter)
+                self._discard(waiter)
                 self._admit()  # if it was cancelled, it may have been in the way of a smaller one
             reply(m.Waited(loop.time() - arrived))
         return None
@@ -78,15 +81,30 @@ class Turns:
     def _admit(self) -> None:
         now = asyncio.get_running_loop().time()
         while len(self._computing) < self.lanes or sum(self._computing.values()) < _LOOKAHEAD_S * self.lanes:
-            queue = next(
-                (queue for queue in self._queues if queue and self._has_room(queue.next(now, self.lanes).value)), None
-            )
-            if queue is None:
+            queue = self._backfill if self._next_lacks_room(now) else self._queue
+            if not queue:
                 return
-            queue.serve(waiter := queue.next(now, self.lanes))
-            self._queues.sort(key=lambda other: other is queue)
-            if not waiter.value.granted.cancelled():
-                self._grant(waiter.value)
+            end = queue.serve(waiter := queue.next(now, self.lanes))
+            self._discard(waiter)
+            if not (turn := waiter.value).granted.cancelled():
+                self._grant(turn)
+                if turn.need.held_tokens:
+                    turn.until_end.callback(self._charge_for_room, turn.need, now, end)
+
+    def _discard(self, waiter: Waiter[_Turn]) -> None:
+        self._queue.discard(waiter)
+        self._backfill.discard(waiter)
+
+    def _charge_for_room(self, need: Need, since: float, end: Callable[[float], None]) -> None:
+        """A job costs its part of the room for as long as it held that, if this is more than its time in the engine.
+
+        Otherwise a tenant whose prompts are cached could keep all of the room, and be charged nothing.
+        """
+        held_s = min(asyncio.get_running_loop().time() - since, _LONGEST_CHARGED_HOLD_S)
+        end(max(need.seconds, held_s * need.held_tokens / max(self.most_held, need.held_tokens)))
+
+    def _next_lacks_room(self, now: float) -> bool:
+        return bool(self._queue) and not self._has_room(self._queue.next(now, self.lanes).value)
 
     def _has_room(self, turn: _Turn) -> bool:
         tokens = turn.need.held_tokens

@@ -2,42 +2,88 @@
 
 The workers' queues let an urgent prompt pass, but a stream that has begun keeps its place, its KV and its part of each
 step. So such requests may fill only most of each of the three.
+
+They wait in the order of `actors/timing/queue.py`, as jobs do at a worker. What tenants share here is decode's places:
+a free one goes to the tenant that has fewest.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 
+from ray_epd.actors.timing.queue import JobQueue, Waiter
+from ray_epd.app.pipeline.deadline import Origin
 from ray_epd.app.pipeline.request import Request
 from ray_epd.app.routing.load import FleetView
+from ray_epd.app.routing.snapshot import WorkerState
+from ray_epd.connectors.messages import Member, Speeds
 from ray_epd.connectors.messages.speeds import GAP_SHARE
 
 _MOST = 0.85
 _RECHECK_S = 0.02
+_USUAL_STEPS = 256  # what a request is taken to need, until it has ended
+
+
+@dataclass(eq=False)
+class _Filler:
+    request: Request
+    gap: float  # its target for the time between tokens
+    until_end: ExitStack
+    granted: asyncio.Future[None]
 
 
 class Fillers:
     def __init__(self, view: FleetView) -> None:
         self._view = view
-        self._admitted: dict[int, Request] = {}
-        self._line = asyncio.Lock()
+        self._queue: JobQueue[_Filler] = JobQueue()
+        self._admitted: dict[_Filler, Request] = {}
+        self._recheck: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
-    async def admitted(self, request: Request, gap: float) -> AsyncIterator[None]:
-        """Waits for room, in the order of arrival. One is always let in, so that none starves."""
-        async with self._line:
-            while self._admitted and not self._has_room(request, gap):
-                await asyncio.sleep(_RECHECK_S)
-        self._admitted[id(request)] = request
-        try:
+    async def admitted(self, request: Request, gap: float, origin: Origin) -> AsyncIterator[None]:
+        """Waits for the request's turn, and for room. One request always runs, however full decode is."""
+        with ExitStack() as until_end:
+            filler = _Filler(request, gap, until_end, asyncio.get_running_loop().create_future())
+            workers = self._workers()
+            speeds, places = (workers[0].speeds, _places(request, workers[0].member)) if workers else (Speeds(), 1)
+            seconds = places * _USUAL_STEPS * speeds.step
+            waiter = Waiter(filler, seconds, priority=origin.priority, tenant=origin.tenant, places=places)
+            until_end.callback(self._admit)
+            until_end.callback(self._queue.discard, waiter)
+            self._queue.add(waiter)
+            self._admit()
+            await filler.granted
             yield
-        finally:
-            del self._admitted[id(request)]
+
+    def _admit(self) -> None:
+        """Lets requests in until the next has no room. None passes that one, or a large request could starve."""
+        loop = asyncio.get_running_loop()
+        if self._recheck:
+            self._recheck.cancel()
+        while self._queue:
+            filler = (waiter := self._queue.next(loop.time())).value
+            if filler.granted.cancelled():
+                self._queue.discard(waiter)
+            elif self._admitted and not self._has_room(filler.request, filler.gap):
+                self._recheck = loop.call_later(_RECHECK_S, self._admit)  # nothing tells us when others' streams end
+                return
+            else:
+                filler.until_end.callback(self._ended, waiter, loop.time(), self._queue.serve(waiter))
+                self._admitted[filler] = filler.request
+                filler.granted.set_result(None)
+
+    def _ended(self, waiter: Waiter[_Filler], began: float, charge: Callable[[float], None]) -> None:
+        del self._admitted[waiter.value]
+        charge(waiter.places * (asyncio.get_running_loop().time() - began))
+
+    def _workers(self) -> Sequence[WorkerState]:
+        ready = self._view.snapshot().workers
+        return ready["decode"] or ready["prefill"]
 
     def _has_room(self, request: Request, gap: float) -> bool:
         """Counts those that are on their way to decode as if they were there, spread evenly."""
-        ready = self._view.snapshot().workers
-        if not (workers := ready["decode"] or ready["prefill"]):
+        if not (workers := self._workers()):
             return False
         coming = [other.demand.tokens for other in (request, *self._admitted.values()) if not other.sent]
         streams, tokens = sum(worker.jobs for worker in workers) + len(coming), sum(coming)
@@ -50,3 +96,8 @@ class Fillers:
             and cached <= _MOST * (sum(worker.member.kv_tokens for worker in workers) or float("inf"))
             and speeds.step_seconds(streams // count, context // count) <= longest_step
         )
+
+
+def _places(request: Request, worker: Member) -> int:
+    """How many streams the request counts as: more than one if its prompt takes more than a stream's part of the KV."""
+    return max(1, round(request.demand.tokens * worker.limits.streams / worker.kv_tokens)) if worker.kv_tokens else 1

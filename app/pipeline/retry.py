@@ -47,7 +47,7 @@ class Pipeline:
             if origin.priority <= 0:
                 return await self._attempts(request, trace, content or Content(), origin, metered)
             gap = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
-            async with self._fillers.admitted(request, gap):
+            async with self._fillers.admitted(request, gap, origin):
                 return await self._attempts(request, trace, content or Content(), origin, metered)
 
     async def _attempts(

@@ -46,10 +46,28 @@ def test_an_urgent_job_always_goes_next_beside_a_flood():
 @pytest.mark.parametrize("old", [Waiter("old", 1, -9), Waiter("old", 1, 99, priority=9)], ids=["late", "low"])
 def test_nothing_starves(old):
     queue, order = queue_of(old), []
-    for _ in range(8):
-        queue.add(Waiter("new", 1, 50))
+    for _ in range(68):
+        queue.add(Waiter("new", 0.3, 50))
         order.append(take(queue))
-    assert order == [*["new"] * 7, "old"]
+    assert order == [*["new"] * 67, "old"]  # after twenty times its own second
+
+
+def test_a_tenant_of_milliseconds_gets_as_much_as_one_of_seconds_and_low_priority_a_twentieth():
+    kinds = {"small": (0.002, 0), "large": (3, 0), "low": (1, 5)}
+    used, queue = dict.fromkeys(kinds, 0), queue_of(*(Waiter(k, s, 0, p, k) for k, (s, p) in kinds.items()))
+    while sum(used.values()) < 45:
+        seconds, priority = kinds[kind := take(queue)]
+        used[kind] += seconds
+        queue.add(Waiter(kind, seconds, 0, priority, kind))
+    assert abs(used["small"] - used["large"]) <= 3.01 and used["low"] == 2
+
+
+def test_priorities_that_are_no_longer_used_take_no_memory():
+    queue = JobQueue()
+    for priority in range(500):
+        queue.add(Waiter(priority, 1, priority=priority))
+        assert take(queue) == priority
+    assert len(queue._bands) < 20
 
 
 def test_tenants_share_time_equally_whatever_their_priority_and_their_past():
