@@ -59,14 +59,13 @@ def over_http(
     url: str,
     key: str | None,
     timeout: aiohttp.ClientTimeout = _TIMEOUT,
-    headers: Mapping[str, str] = {},
     admin_key: str | None = None,
 ) -> Channel:
     """Returns a channel to the paths under `url`. It raises RequestError if the connection fails or times out.
 
     Only calls of the /epd/ routes carry the operator's credentials.
     """
-    headers = {"Content-Type": "application/json", **headers} | ({"Authorization": f"Bearer {key}"} if key else {})
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
     return _Http(url, headers, timeout, admin_key)
 
 
@@ -133,7 +132,6 @@ def fetch(
     path: str = "",
     key: str | None = None,
     admin_key: str | None = None,
-    headers: Mapping[str, str] = {},
     timeout: float = 10,
 ) -> Any:
     """Makes one blocking HTTP call of `url` + `path`, and returns the answer's JSON, or None if it has no body.
@@ -141,7 +139,7 @@ def fetch(
     Raises RequestError if the server is silent for `timeout` seconds, cannot be reached, or refuses. The message of a
     refusal is the answer's whole body.
     """
-    channel = over_http(url, key, aiohttp.ClientTimeout(connect=timeout, sock_read=timeout), headers, admin_key)
+    channel = over_http(url, key, aiohttp.ClientTimeout(connect=timeout, sock_read=timeout), admin_key)
     encoded = b"" if body is None else json.dumps(body, default=str).encode()
     status, answer = run_blocking(lambda: whole(channel, method, path, encoded))
     if status >= HTTPStatus.MULTIPLE_CHOICES:
