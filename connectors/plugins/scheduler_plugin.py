@@ -4,6 +4,7 @@
 - While an engine on the same device or cores has a prompt or media to compute, streams step only as often as the target
   needs. A step costs nearly the same for one stream as for many, so fewer steps leave most of the time to the others.
 - On a CPU, an engine takes the spare cores while no other has work.
+- With speculative decoding, a request's first step is not padded with drafts where that would change its first token.
 """
 
 import asyncio
@@ -15,11 +16,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.config import VllmConfig
+from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import PriorityRequestQueue
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from ray_epd.connectors import messages as m
+from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.neighbours import Neighbours, SpareCores
 from ray_epd.connectors.messages.plugin_params import ECParams, Timing
 from ray_epd.connectors.messages.speeds import Work
@@ -66,6 +69,7 @@ def _unencoded(request: Request) -> list[int]:
 
 class _Timed(Scheduler):  # type: ignore[misc]
     max_num_scheduled_tokens: int
+    dynamic_sd_lookup: list[int] | None
     _timing: Timing
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -87,6 +91,10 @@ class _Timed(Scheduler):  # type: ignore[misc]
         self._kinds_run: set[bool] = set()  # of steps, by whether they had a single token
         self._pace = m.Pace(m.Speeds(), 0.0)
         self._stream_tokens = 1 + self.vllm_config.num_speculative_tokens  # that one stream may take in a step
+        # vLLM pads no step while it has a table of drafts by batch size. Ours gives every size the configured number.
+        pads = self.num_spec_tokens and self.dynamic_sd_lookup is None
+        self._same_drafts = [self.num_spec_tokens] * (config.max_num_seqs + 1) if pads else None
+        self._has_v2_runner = vllm_version.uses_v2_runner(self.vllm_config)
         self._last = Work()  # the last step that was looked at
         self._has_prompts = self._has_napped = False
         self._has_newcomer = False  # since the last step
@@ -108,6 +116,8 @@ class _Timed(Scheduler):  # type: ignore[misc]
             self.max_num_scheduled_tokens = 0
         elif self._has_prompts or len(self.requests) > len(self.running):
             self._size_chunks()
+        if self._same_drafts:
+            self.dynamic_sd_lookup = None if self._may_pad() else self._same_drafts
         began = time.monotonic()
         try:
             output = super().schedule(*args, **kwargs)
@@ -132,6 +142,21 @@ class _Timed(Scheduler):  # type: ignore[misc]
         elif self._is_old_news(outputs):
             return {}
         return outputs
+
+    def _may_pad(self) -> bool:
+        """Whether vLLM may add drafts of -1 to a request that begins with a single token, as all do after a hand-off.
+
+        That keeps the step within a full CUDA graph, but the token then comes from the rejection sampler. The V1
+        runner's takes -1 for a token. The V2 runner's samples rightly, but each platform has kernels of its own for it,
+        and none promises a `seed` the same draw as the plain sampler's.
+        """
+        if not self._has_v2_runner:
+            return False
+        return len(self.requests) == len(self.running) or not any(
+            request.status != RequestStatus.RUNNING
+            and request.sampling_params.sampling_type == SamplingType.RANDOM_SEED
+            for request in self.requests.values()
+        )
 
     def _is_old_news(self, outputs: dict[int, Any]) -> bool:
         """Whether an empty step has nothing for the worker but the same statistics as the one before it.
