@@ -16,6 +16,7 @@ from vllm.transformers_utils.config import maybe_register_config_serialize_by_va
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from ray_epd.actors.cpu import patch_hook
 from ray_epd.actors.cpu.defaults import cpu_defaults
 from ray_epd.actors.engine import ascend, preflight
 from ray_epd.actors.engine.handoff import Handoff
@@ -152,7 +153,10 @@ def _assemble(
         _connect(engine, common, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
     if device != "cpu":
         _share_device(engine, config, role, settings)
-    return EngineConfig(args, _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER)), shares)
+    finished = _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER))
+    if device == "cpu":
+        patch_hook.install(finished)
+    return EngineConfig(args, finished, shares)
 
 
 def _connect(

@@ -134,7 +134,7 @@ def in_step(servers, prompt):
     return ours, servers.split.trace(ours.id)
 
 
-# vLLM's CPU kernel for rotary embeddings is wrong for MLA, in a way that depends on the number of ranks.
+# Plain vLLM needs this, as its CPU kernel for rotary embeddings is wrong for MLA. test_cpu_answers.py goes without.
 MLA = {"block_size": 16, "compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
 GDN = {"dtype": "bfloat16", "max_model_len": 2048}
 TP2 = {"prefill": {"engine": {"tensor_parallel_size": 2}}}

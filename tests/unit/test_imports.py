@@ -17,6 +17,8 @@ LAYERS = ["app", "actors", "connectors", "configs"]
 SOURCES = sorted(path.relative_to(ROOT).as_posix() for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
 SUBPACKAGES = sorted({source.rpartition("/")[0] for source in SOURCES} - set(LAYERS))
 MAY_IMPORT_VLLM = {
+    "actors/cpu/patch_hook.py",
+    "actors/cpu/patches.py",
     "actors/engine/client.py",
     "actors/engine/config.py",
     "actors/engine/preflight.py",

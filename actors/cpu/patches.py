@@ -1,0 +1,163 @@
+"""Every correction to vLLM's CPU code, each with its reason and with what would let it go.
+
+Only a rank's process imports this module; see `patch_hook`. For each fault, tests/contracts/of_vllm_on_a_cpu.py shows
+that vLLM still has it.
+"""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from multiprocessing import resource_tracker
+from pathlib import Path
+from typing import Any
+
+import torch
+from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+from vllm.lora.ops.torch_ops import lora_ops
+from vllm.lora.punica_wrapper import punica_cpu
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+
+from ray_epd.connectors import vllm_version
+
+
+@cache
+def apply() -> None:
+    RotaryEmbedding.forward_cpu = _rotating_every_head(RotaryEmbedding.forward_cpu)
+    _CPUSHMDistributed._init_cpu_shm = _leaving_no_file(_CPUSHMDistributed._init_cpu_shm)
+    if vllm_version.HAS_V1_RUNNER:  # 0.35 has none of these faults
+        from vllm.v1.sample import rejection_sampler
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner as Runner
+
+        lora_ops.bgmv_expand = punica_cpu.bgmv_expand = _sparing_base_rows(lora_ops.bgmv_expand)
+        lora_ops.bgmv_expand_slice = punica_cpu.bgmv_expand_slice = _sparing_base_rows(lora_ops.bgmv_expand_slice)
+        Runner._get_prompt_logprobs_dict = _with_each_prompts_lora(Runner._get_prompt_logprobs_dict)
+        Runner.sample_tokens = _saving_seeds_for_whole_prompts(Runner.sample_tokens)
+        rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
+        sampler = rejection_sampler.RejectionSampler
+        sampler.forward = _only_for_steps_with_drafts(sampler.forward)
+
+
+def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel for rotary embeddings takes rows of shape (tokens, heads * size), and rotates only the first head of
+    (tokens, heads, size). MLA models pass the latter, so they get torch's own operations.
+
+    Can go when the kernel reads the heads' dimension, as the GPU's does.
+    """
+
+    @wraps(kernel)
+    def forward(rope: Any, positions: torch.Tensor, query: torch.Tensor, key: torch.Tensor | None = None) -> Any:
+        if query.dim() == 2 and (key is None or key.dim() == 2):
+            return kernel(rope, positions, query, key)
+        return rope.forward_native(positions, query, key)
+
+    return forward
+
+
+def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
+    """The ranks of a group share memory through files in /dev/shm, which vLLM leaves there when a rank is killed.
+
+    Once all ranks have mapped them, the names are not needed. Until then Python's resource tracker knows of ours, and
+    unlinks it if the engine dies. Can go when vLLM unlinks the files after the ranks have joined.
+    """
+
+    @wraps(join)
+    def join_and_unlink(group: Any) -> int:
+        name = f"/{group.group_name}_{group.communicator.rank}"
+        resource_tracker.register(name, "shared_memory")
+        handle = join(group)  # it ends with a barrier
+        for file in Path("/dev/shm").iterdir():
+            if file.name.startswith(group.group_name):  # on Arm, each rank has a second one
+                file.unlink(missing_ok=True)
+        resource_tracker.unregister(name, "shared_memory")
+        return handle
+
+    return join_and_unlink
+
+
+def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:
+    """The index -1 marks a token of the base model, but the LoRA kernels take it for the last adapter's slot.
+
+    Layers, embeddings and logits all get an adapter's share through an `expand` kernel, so those rows are put back
+    after it. Can go with vLLM 0.32.
+    """
+
+    @wraps(expand)
+    def expand_other_rows(
+        inputs: torch.Tensor, weights: torch.Tensor, output: torch.Tensor, slots: torch.Tensor, *args: Any, **named: Any
+    ) -> None:
+        is_base = slots < 0  # one index may stand for all rows
+        if is_base.all():
+            return
+        rows = is_base.nonzero().flatten()
+        before = output[rows]
+        expand(inputs, weights, output, slots, *args, **named)
+        output[rows] = before
+
+    return expand_other_rows
+
+
+def _with_each_prompts_lora(score: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    """For a prompt's logprobs, the runner computes its logits while the LoRA indices are still those of the whole step,
+    one for each request. Beside another request the engine then dies, or the prompt's tokens get the others' adapters.
+
+    So each prompt is scored by itself, under its own index. Can go with vLLM 0.32.
+    """
+
+    @wraps(score)
+    def score_one_by_one(runner: Any, hidden_states: torch.Tensor, scheduled: dict[str, int]) -> dict[str, Any]:
+        if not runner.lora_config:
+            return score(runner, hidden_states, scheduled)
+        batch = runner.input_batch
+        scores: dict[str, Any] = {}
+        for request in scheduled.keys() & runner.num_prompt_logprobs.keys():
+            lora = (int(batch.request_lora_mapping[batch.req_id_to_index[request]]),)
+            runner._set_active_loras(lora, lora, set(batch.lora_id_to_lora_request.values()))
+            scores |= score(runner, hidden_states, {request: scheduled[request]})
+        return scores
+
+    return score_one_by_one
+
+
+def _saving_seeds_for_whole_prompts(sample: Callable[..., Any]) -> Callable[..., Any]:
+    """After each chunk of an unfinished prompt the runner samples a token, drops it, and rewinds the generator of a
+    request with a `seed`. A CPU's generator cannot be rewound, so the engine dies.
+
+    Here such a request has no generator for that step. Can go with vLLM 0.32.
+    """
+
+    @wraps(sample)
+    def sample_tokens(runner: Any, *args: Any, **named: Any) -> Any:
+        generators = runner.input_batch.generators  # by row; the sampler has the same dict
+        unused = {row: generators.pop(row) for row in list(generators) if runner.discard_request_mask.np[row]}
+        try:
+            return sample(runner, *args, **named)
+        finally:
+            generators.update(unused)
+
+    return sample_tokens
+
+
+def _expand_batch_to_tokens(
+    x: torch.Tensor, cu_num_tokens: torch.Tensor, num_tokens: int, replace_from: int = 0, replace_to: int = 0
+) -> torch.Tensor:
+    """Repeats each request's temperature, `top_k` or `top_p` for each of its draft tokens.
+
+    vLLM's kernel writes them to a temporary tensor of integers, and leaves the result uninitialised. Drafts are then
+    judged at a random temperature, and a random `top_k` kills the engine. Can go with vLLM 0.32.
+    """
+    counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
+    return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
+
+
+def _only_for_steps_with_drafts(reject: Callable[..., Any]) -> Callable[..., Any]:
+    """The rejection sampler also gets steps that have no draft, and then the CPU's `top_k` raises on zero rows.
+
+    Those steps go to the plain sampler, which would have drawn their tokens anyway. Can go with vLLM 0.32.
+    """
+
+    @wraps(reject)
+    def forward(sampler: Any, drafts: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:
+        if any(drafts.num_draft_tokens):
+            return reject(sampler, drafts, draft_probs, logits, sampling)
+        return sampler.sampler(logits, sampling)
+
+    return forward
