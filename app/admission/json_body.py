@@ -6,6 +6,7 @@ from typing import Any
 
 from ray_epd.app.admission import long_work, requested_work
 from ray_epd.app.admission.json_size import NUMBERS_PER_VALUE, levels
+from ray_epd.app.admission.namespaces import narrowed
 from ray_epd.app.admission.request_budget import Exchange, RefusedError, too_large
 from ray_epd.app.admission.surrogates import refuse_lone_surrogates
 from ray_epd.configs.schema import LimitsConfig
@@ -32,7 +33,10 @@ class JsonBody:
 
 
 async def parse(exchange: Exchange) -> JsonBody:
-    """Parses `exchange.body`, on a thread if it is large. Raises RefusedError if the request is beyond a limit."""
+    """Parses `exchange.body`, on a thread if it is large, and sets `exchange.namespace`.
+
+    Raises RefusedError if the request is beyond a limit.
+    """
     body, kibibytes = exchange.body, len(exchange.body) >> 10
     marks = await long_work.run(kibibytes, lambda: len(body.translate(None, _NOT_MARKS)))
     if marks > exchange.limits.json_values * NUMBERS_PER_VALUE:
@@ -60,6 +64,7 @@ def _parse(exchange: Exchange) -> JsonBody:
     refuse_lone_surrogates(objects)
     if isinstance(value, dict):
         requested_work.check(value, exchange)
+        exchange.namespace = narrowed(exchange.key_namespace, "salt", value.get("cache_salt"))
     return JsonBody(body, value)
 
 

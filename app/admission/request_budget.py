@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any, Self
 
+from ray_epd.app.admission.namespaces import narrowed
 from ray_epd.app.admission.pacer import Pacer
 from ray_epd.app.observe.trace import Trace
 from ray_epd.app.routing.policy import Pin
@@ -65,6 +66,9 @@ class Exchange:
 
     def __init__(self, capacity: Capacity, trace: Trace | None = None, tenant: str = "") -> None:
         self.trace, self.tenant = trace or Trace(), tenant
+        # With one key, a request that needs none, such as that of `connect(handle)`, shares the key's caches.
+        self.key_namespace = narrowed("", "key", tenant if capacity.tenants > 1 else None)
+        self.namespace = self.key_namespace  # once the body is parsed, it is narrowed by the `cache_salt`
         self.limits = capacity.limits
         self.body = b""
         self.option_bytes = 0  # size of the sampling options, which are copied for each sequence

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -39,6 +40,11 @@ class _LimitedMediaConnector(MediaConnector):
         self._items: Counter[str] = Counter()
         self._loads: set[asyncio.Task[Any]] = set()
         self._failure: tuple[str, HTTPStatus] | None = None
+        self._namespace = ""
+
+    def _media_cache_path(self, url: str) -> Path:
+        """Where vLLM keeps a download if VLLM_MEDIA_CACHE is set. Each namespace has files of its own."""
+        return Path(super()._media_cache_path(f"{self._namespace}{url}"))
 
     async def load_from_url_async(self, url: str, media_io: Any, **options: Any) -> Any:
         """Loads one item, in a task that is cancelled when the client leaves or another item fails.
@@ -48,6 +54,7 @@ class _LimitedMediaConnector(MediaConnector):
         kind = type(media_io).__name__.removesuffix("MediaIO").lower()
         self._items[kind] += 1
         name, exchange = f"{kind} {self._items[kind]}", current_exchange.get()
+        self._namespace = exchange.namespace  # for vLLM's threads, which do not see the request's context
         try:
             if self._items.total() > exchange.limits.items:
                 raise too_large("the number of items", "items", exchange.limits.items)

@@ -30,7 +30,10 @@ class MediaKeys:
         self._digests: dict[int, str] = {}  # by the id of an item, for as long as vLLM's cache or a request has it
 
     async def keyed(self, request: EngineCoreRequest) -> list[Any]:
-        """Returns copies of the request's media features, with our keys as identifiers. Each must have its data."""
+        """Returns copies of the request's media features, with our keys as identifiers. Each must have its data.
+
+        The keys cover the request's `cache_salt`, which by now stands for its whole namespace.
+        """
         lora, tuned = self._config.lora_config, request.lora_request
         tower = tuned.lora_int_id if tuned and lora and lora.enable_tower_connector_lora else None
         features = []
@@ -48,11 +51,11 @@ class MediaKeys:
             algorithm = self._config.model_config.get_multimodal_config().mm_hasher_algorithm
             # vLLM lists an item's fields in the order of a set, which differs from one process to the next.
             fields = dict(sorted(item.get_data().items()))
-            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=_detached(fields))
+            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=detached(fields))
             finalize(item, self._digests.pop, id(item))
         return self._digests[id(item)]
 
 
-def _detached(fields: Any) -> Any:
+def detached(fields: Any) -> Any:
     """A client may have saved its embeddings with `requires_grad`, and vLLM's hasher cannot read such a tensor."""
     return json_map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, fields)

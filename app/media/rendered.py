@@ -5,18 +5,18 @@ request has filled. Our engines have no such cache, so the proxies keep the item
 """
 
 import asyncio
+import hashlib
 from typing import Any
 
 from vllm.entrypoints.scale_out.token_in_token_out.mm_serde import decode_mm_kwargs_item, encode_mm_kwargs_item
 from vllm.exceptions import VLLMValidationError
 
+from ray_epd.app.admission.namespaces import name_in
+from ray_epd.app.admission.request_budget import current_exchange
 from ray_epd.app.media.cache import MediaCache, reserve
 from ray_epd.app.media.checks import MediaChecks
 from ray_epd.connectors import vllm_version
 
-# Starts the cache name of an item that a client sent ready-made, so that it never replaces one that the processor has
-# made. No client can forge such a name, since a request's text may not hold a lone surrogate.
-_CLAIMED = "\ud800"
 _COPIES_OF_AN_ITEM = 3  # in base64, as bytes, and as tensors
 
 
@@ -58,10 +58,12 @@ class RenderedMedia:
 
         Raises ValueError if the item is not to be found, or the model could not take it.
         """
-        claimed = f"{_CLAIMED}{modality} {tokens} {name}"
+        namespace = current_exchange.get().namespace
+        # What a client sends is kept under an alias, so that it never replaces an item that the processor has made.
+        processed, alias = name_in(namespace, name), name_in(namespace, "hash", modality, tokens, name)
         if sent is not None:
             item = await asyncio.to_thread(_decode, sent)
-        elif (item := await self._cache.item(name) or await self._cache.item(claimed)) is None:
+        elif (item := await self._cache.item(processed) or await self._cache.kept_item(alias)) is None:
             raise ValueError("it has no `kwargs_data`, and no item with its hash is cached; send it with its data")
         # A modality whose limit is 0 may still be given as embeddings.
         takes_it = self._limits.get(modality) or (
@@ -74,7 +76,7 @@ class RenderedMedia:
         if not await asyncio.to_thread(self._checks.finite, item.get_data()):
             raise ValueError("it has values that are not finite")
         if sent is not None:
-            await self._cache.keep(claimed, item)
+            await self._cache.keep(alias, await asyncio.to_thread(_name_by_content, namespace, sent), item)
             return sent
         encoded: str = await asyncio.to_thread(encode_mm_kwargs_item, item)
         reserve(_COPIES_OF_AN_ITEM * len(encoded))
@@ -88,6 +90,10 @@ def _embedded_tokens(place: Any, prompt: list[int]) -> int:
     if len(set(prompt[place.offset : place.offset + place.length])) > 1:
         raise ValueError("its placeholder has text in it, and vLLM 0.32 cannot say where; send it as a chat")
     return int(place.length)
+
+
+def _name_by_content(namespace: str, sent: str) -> str:
+    return name_in(namespace, "kwargs_data", hashlib.sha256(sent.encode()).hexdigest())
 
 
 def _decode(sent: str) -> Any:

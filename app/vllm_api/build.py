@@ -22,7 +22,7 @@ from ray_epd.actors.engine.client import lora_request
 from ray_epd.actors.fleet import owner
 from ray_epd.app.admission.guard import REFUSED_ROUTES
 from ray_epd.app.admission.request_budget import current_exchange
-from ray_epd.app.media import fetch
+from ray_epd.app.media import fetch, processing
 from ray_epd.app.media.addresses import Network
 from ray_epd.app.media.cache import MediaCache
 from ray_epd.app.media.checks import MediaChecks
@@ -82,6 +82,7 @@ async def start(
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
     await media_cache.attach(llm.renderer)
+    processing.install(llm.renderer, media_cache)
     fetch.install(media_networks, llm.renderer)
     refuse_unprocessable_media(llm.renderer)
 

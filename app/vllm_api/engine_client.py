@@ -9,9 +9,11 @@ from http import HTTPStatus
 from types import SimpleNamespace
 from typing import Any
 
+import msgspec
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 
+from ray_epd.app.admission.namespaces import narrowed
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.observe.trace import Trace
@@ -113,12 +115,15 @@ class Relay:
         await exchange.sequence_turn(len(request.prompt_token_ids or ()))
         await self._checks.check(request)
         preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
+        # All caches of engines and pools cover the salt. That of `epd verify` is not in its exchange's namespace.
+        namespace = narrowed(exchange.namespace, "salt", request.cache_salt)
+        request = msgspec.structs.replace(request, cache_salt=namespace or None)
         features = await self._model.media_keys.keyed(request)
         if lora := request.lora_request:  # vLLM's caches go by its name and path, which other weights may have had
-            request.cache_salt = f"{lora.lora_int_id}/{request.cache_salt or ''}"
+            request.cache_salt = narrowed(namespace, "lora", lora.lora_int_id)
         ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
         items = tuple(dict.fromkeys(item.whole for item in ours.media.values()))
-        content = Content(*await fingerprints(request, features), items, ours.bare)
+        content = Content(*await fingerprints(request, features, exchange.key_namespace), items, ours.bare)
         stream.admit()
         if exchange.pin:
             await self._pipeline.run_pinned(ours, trace, exchange.pin)

@@ -19,15 +19,16 @@ _LEFT_OUT = frozenset(
 )
 
 
-async def fingerprints(request: EngineCoreRequest, features: Sequence[Any]) -> tuple[str, str]:
+async def fingerprints(request: EngineCoreRequest, features: Sequence[Any], key_namespace: str) -> tuple[str, str]:
     """Returns a hash of the prompt with its sampling options, and one of the prompt alone.
 
-    `features` are the request's media items, with our keys as their identifiers.
+    `features` are the request's media items, with our keys as their identifiers. Each API key has fingerprints of its
+    own. The salt is left out, so that a client which salts each try anew cannot crash engine after engine with a text.
     """
     media = [(f.identifier, f.mm_position.offset) for f in features]
     embedded = "" if request.prompt_embeds is None else await asyncio.to_thread(_of_tensor, request.prompt_embeds)
     lora = request.lora_request and request.lora_request.lora_name
-    prompt = _of((request.prompt_token_ids, media, embedded, lora))
+    prompt = _of((key_namespace, request.prompt_token_ids, media, embedded, lora))
     options = [
         value for name, value in msgspec.structs.asdict(request.sampling_params).items() if name not in _LEFT_OUT
     ]

@@ -31,23 +31,23 @@ _OPTIONS = ("model", "chat_template", "chat_template_kwargs", "add_special_token
 class Preambles:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._rendered: OrderedDict[bytes, Sequence[int]] = OrderedDict()
+        self._rendered: OrderedDict[tuple[str, bytes], Sequence[int]] = OrderedDict()
 
     async def end(self, exchange: Exchange, prompt: Sequence[int]) -> int:
         """Returns how many of the prompt's first tokens are its preamble: 0 if it has none, or if rendering fails."""
         if exchange.preamble is None:
-            exchange.preamble = asyncio.create_task(self._render(exchange.body))
+            exchange.preamble = asyncio.create_task(self._render(exchange.body, exchange.namespace))
             exchange.own(exchange.preamble)
         other_prompt = await asyncio.shield(exchange.preamble)  # all sequences of the request share the task
         matches = map(eq, other_prompt, prompt)
         return sum(takewhile(bool, matches))
 
-    async def _render(self, body: bytes) -> Sequence[int]:
+    async def _render(self, body: bytes, namespace: str) -> Sequence[int]:
         """Returns the tokens of a chat with this body's preamble and another question, or none."""
         try:
             if (request := await long_work.run(len(body) // _BYTES_PER_VALUE, lambda: _request_for(body))) is None:
                 return ()
-            key = hashlib.sha256(request).digest()
+            key = namespace, hashlib.sha256(request).digest()
             tokens = self._rendered[key] = self._rendered.pop(key, ()) or array("i", await self._tokenize(request))
         except Exception as error:  # the request is served all the same
             logger.debug("A preamble could not be rendered: %s", type(error).__name__)

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
@@ -39,7 +40,7 @@ DECODE = m.Member(id="decode-0", role="decode", state="ready", actor="", takes_m
 
 @contextmanager
 def lone_proxy(model, engine=None, environment=None, pipeline=f"{__name__}:StandIn", **args):
-    """Yields a server with `process` and `log` added. `args` are the other sections of a config, such as `api`."""
+    """Yields a server with `process`, `log` and `tokenized` added. `args` are the other sections of a config."""
     args = {"model": str(model), "engine": CPU_FLAGS | (engine or {})} | args
     with tempfile.TemporaryDirectory() as folder, socket.create_server((HOST, 0), backlog=4096) as listener:
         home, url = Path(folder), f"http://{HOST}:{listener.getsockname()[1]}"
@@ -52,8 +53,9 @@ def lone_proxy(model, engine=None, environment=None, pipeline=f"{__name__}:Stand
                 command, env=environment, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[listener.fileno()]
             )
         listener.close()
-        server = Split(url, str(model), args.get("api", {}).get("api_key"))
+        server = Split(url, str(model), parse(args).api_key)
         server.process, server.log = psutil.Process(process.pid), home / "log"
+        server.tokenized = home / "tokenized"
         try:
             eventually(lambda: process.poll() is not None or server.healthy(), timeout=600)
             assert process.poll() is None, server.log.read_text()[-8000:]
@@ -105,6 +107,22 @@ def _add_logprobs(output, params, prompt_tokens):
         output.new_prompt_logprobs_tensors = made_up(prompt_tokens - 1, params.prompt_logprobs)
 
 
+def _note_tokenized_texts():
+    """Has the length of each text that is tokenized appended to the file `tokenized`, once a test has made that."""
+    from transformers import PreTrainedTokenizerBase
+
+    tokenize, record = PreTrainedTokenizerBase.__call__, Path.home() / "tokenized"
+
+    @wraps(tokenize)
+    def noting(tokenizer, text=None, *args, **options):
+        if record.exists():
+            with record.open("a") as file:
+                print(len(text if isinstance(text, str) else "".join(text or ())), file=file)
+        return tokenize(tokenizer, text, *args, **options)
+
+    PreTrainedTokenizerBase.__call__ = noting
+
+
 async def _serve(listener, config, pipeline):
     from ray_epd.actors.engine import config as engine_config
     from ray_epd.actors.engine.handoff import OwnHandoff
@@ -135,6 +153,7 @@ async def _serve(listener, config, pipeline):
     async def export(*_):
         pass
 
+    _note_tokenized_texts()
     context = MagicMock(**{"replica_id.unique_id": "lone"})
     with (
         patch.multiple(importlib.import_module("ray_epd.app.vllm_api.build"), _front_end=front_end, _loaded=loaded),

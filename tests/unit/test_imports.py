@@ -31,6 +31,7 @@ MAY_IMPORT_VLLM = {
     "app/media/download.py",
     "app/media/fetch.py",
     "app/media/keys.py",
+    "app/media/lookup.py",
     "app/media/memory.py",
     "app/media/rendered.py",
     "app/vllm_api/build.py",
