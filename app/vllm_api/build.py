@@ -32,7 +32,7 @@ from ray_epd.app.observe.metrics import Observer
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.adapters import Adapters
 from ray_epd.app.routing.membership import Membership
-from ray_epd.app.vllm_api import stalls, validation
+from ray_epd.app.vllm_api import long_text, stalls, validation
 from ray_epd.app.vllm_api.early_refusal import HoldingStreams
 from ray_epd.app.vllm_api.engine_client import Relay
 from ray_epd.app.vllm_api.patching import replaced
@@ -107,6 +107,7 @@ async def start(
     app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
     await init_app_state(llm, app.state, args, relay.tasks)
     adapters.attach(app.state.openai_serving_models)
+    long_text.install(llm.renderer, app.state.serving_tokenization)
     stalls.prevent(llm, app.state)
     refuse_internal_options(llm)
     if route := getattr(app.state, "serving_tokens", None):

@@ -15,7 +15,7 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.sampling_params import SamplingParams
 
 from ray_epd.app.admission import long_work
-from ray_epd.app.admission.json_size import NUMBERS_PER_VALUE, measure
+from ray_epd.app.admission.json_size import measure
 from ray_epd.app.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
 from ray_epd.app.vllm_api.early_refusal import current_stream
 
@@ -39,7 +39,6 @@ def prevent(llm: Any, state: Any) -> None:
     _pace_prompts(llm)
     _check_grammars_aside(llm)
     _bound_text(llm.renderer)
-    _bound_tokenize_answers(state.serving_tokenization)
     if scoring := getattr(state, "serving_generative_scoring", None):
         _tokenize_aside(scoring)
     for name, module in list(sys.modules.items()):
@@ -147,30 +146,6 @@ def _count_text(characters: int) -> None:
     with refusing():
         if exchange.characters * _BYTES_PER_CHARACTER > exchange.limits.memory:
             raise too_large("The memory for tokenizing this much text", "memory", exchange.limits.memory)
-
-
-def _bound_tokenize_answers(serving: Any) -> None:
-    """Limits the answer of /tokenize, which no context length bounds, and looks up its tokens' names in a thread."""
-    create, extract = serving.create_tokenize, serving._extract_prompt_components
-
-    def within_limit(*args: Any, **options: Any) -> Any:
-        prompt, limit = extract(*args, **options), current_exchange.get().limits.json_values
-        with refusing():
-            if len(prompt.token_ids or ()) > NUMBERS_PER_VALUE * limit:
-                raise too_large(f"1/{NUMBERS_PER_VALUE} of the number of tokens", "json_values", limit)
-        return prompt
-
-    async def name_tokens_aside(request: Any, *args: Any, **options: Any) -> Any:
-        answer = await create(request.model_copy(update={"return_token_strs": False}), *args, **options)
-        if request.return_token_strs and hasattr(answer, "tokens"):  # if not, it is an error
-            answer.token_strs = await long_work.run(len(answer.tokens), lambda: names_of(answer.tokens))
-        return answer
-
-    def names_of(tokens: list[int]) -> list[str]:
-        names = serving.renderer.get_tokenizer().convert_ids_to_tokens(tokens)
-        return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in names]
-
-    serving.create_tokenize, serving._extract_prompt_components = name_tokens_aside, within_limit
 
 
 def _tokenize_aside(scoring: Any) -> None:

@@ -37,6 +37,7 @@ MAY_IMPORT_VLLM = {
     "app/vllm_api/build.py",
     "app/vllm_api/engine_client.py",
     "app/vllm_api/fingerprints.py",
+    "app/vllm_api/long_text.py",
     "app/vllm_api/request.py",
     "app/vllm_api/request_checks.py",
     "app/vllm_api/request_metrics.py",
