@@ -44,8 +44,12 @@ class MediaCache:
         self._cache: Any = None
         self.aliases = Aliases()
 
-    async def attach(self, renderer: Any) -> None:
-        """Starts to serve the other replicas. Does nothing if vLLM's processor cache is turned off."""
+    async def attach(self, renderer: Any, api: str) -> None:
+        """Starts to serve the other replicas. Does nothing if vLLM's processor cache is turned off.
+
+        `api` is from `digests.api`. During an update, a replica with another may process the same data differently.
+        """
+        self._api = api
         if renderer.mm_processor_cache is None:
             return
         self._address = await listen(self._host, self._lend)
@@ -56,7 +60,8 @@ class MediaCache:
 
     def whereabouts(self, name: bytes) -> m.MediaAt | None:
         """Answers the fleet's FindMedia: where to read the item or alias if this replica has it, or else None."""
-        return m.MediaAt(self._address) if self._has(name.decode()) else None
+        api, _, own_name = name.decode().partition("/")
+        return m.MediaAt(self._address) if self._has(own_name) and api == self._api else None
 
     async def borrow(self, names: Iterable[str]) -> bool:
         """Copies the items and aliases that this replica lacks from the others. Returns whether it has all now."""
@@ -93,7 +98,8 @@ class MediaCache:
 
     async def _read(self, name: str) -> bytes | None:
         """Returns the pickled item or alias from whichever replica has it, or None."""
-        if not isinstance(found := await self._membership.ask_fleet(m.FindMedia(name.encode())), m.MediaAt):
+        found = await self._membership.ask_fleet(m.FindMedia(f"{self._api}/{name}".encode()))
+        if not isinstance(found, m.MediaAt):
             return None
         try:
             with closing(await dial(found.proxy)) as link:

@@ -81,7 +81,7 @@ async def start(
     metrics = RequestMetrics(membership, lambda: relay.answering)
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
-    await media_cache.attach(llm.renderer)
+    await media_cache.attach(llm.renderer, api)
     processing.install(llm.renderer, media_cache)
     fetch.install(media_networks, llm.renderer)
     refuse_unprocessable_media(llm.renderer)

@@ -16,28 +16,59 @@ from ray_epd.app.routing.membership import Membership
 from ray_epd.configs.schema import LimitsConfig
 
 
+class Replica:
+    """A proxy's renderer and media cache. It asks the `others` where a real one would ask the fleet."""
+
+    def __init__(self, built, others=()):
+        self.renderer, self._others = renderer_from_config(pickle.loads(built.pickled())[1]), others
+        membership = Membership()
+        membership.ask_fleet = self._find
+        self.cache = MediaCache(membership, "127.0.0.1")
+
+    async def _find(self, message):
+        return next(filter(None, (other.cache.whereabouts(message.name) for other in self._others)), None)
+
+    async def start(self, api="api"):
+        await self.cache.attach(self.renderer, api)
+        processing.install(self.renderer, self.cache)
+        return self
+
+    async def item(self, tenant, colour):
+        """The processed image that a request with the `uuid` "a" gets. With no colour, it sends no data."""
+        prompt = {
+            "prompt_token_ids": self.renderer.tokenizer.encode("<|vision_start|><|image_pad|><|vision_end|>"),
+            "multi_modal_data": {"image": [colour and Image.new("RGB", (64, 64), colour)]},
+            "multi_modal_uuids": {"image": ["a"]},
+        }
+        with Exchange(Capacity(LimitsConfig(), tenants=2), tenant=tenant):
+            return (await self.renderer.process_for_engine_async(prompt, 0.0))["mm_kwargs"]["image"][0]
+
+
 def test_process_multimodal_gives_apply_the_cache_and_the_uuids_that_it_uses(built):
     """We run `_process_multimodal` on `_mm_executor`, as `_process_multimodal_async` does."""
-    renderer = renderer_from_config(pickle.loads(built.pickled())[1])
-    prompt = renderer.tokenizer.encode("<|vision_start|><|image_pad|><|vision_end|>")
-    red, blue = (Image.new("RGB", (64, 64), colour) for colour in ("red", "blue"))
-
-    async def item(tenant, image):
-        media = {"multi_modal_data": {"image": [image]}, "multi_modal_uuids": {"image": ["a"]}}
-        with Exchange(Capacity(LimitsConfig(), tenants=2), tenant=tenant):
-            processed = await renderer.process_for_engine_async({"prompt_token_ids": prompt} | media, 0.0)
-        return processed["mm_kwargs"]["image"][0]
 
     async def check():
-        await (cache := MediaCache(Membership(), "127.0.0.1")).attach(renderer)
-        processing.install(renderer, cache)
-        first = await item("one", red)
+        item = (await Replica(built).start()).item
+        first = await item("one", "red")
         assert await item("one", None) is first
         with pytest.raises(ValueError, match="Cache miss"):
             await item("two", None)
-        assert await item("two", red) is not first
-        assert await item("one", blue) is not first
-        assert await item("one", red) is first
+        assert await item("two", "red") is not first
+        assert await item("one", "blue") is not first
+        assert await item("one", "red") is first
+
+    asyncio.run(check())
+
+
+def test_an_entry_is_lent_to_a_replica_of_the_same_config_for_the_same_key(built):
+    async def check():
+        lender = await Replica(built).start()
+        alike, updated = [await Replica(built, [lender]).start(api) for api in ("api", "another")]
+        sent = await lender.item("one", "red")
+        assert (await alike.item("one", None))["pixel_values"].data.equal(sent["pixel_values"].data)
+        for replica, tenant in ((alike, "two"), (updated, "one")):
+            with pytest.raises(ValueError, match="Cache miss"):
+                await replica.item(tenant, None)
 
     asyncio.run(check())
 
