@@ -7,20 +7,22 @@ within a namespace, so a request can only ask for those of its own.
 
 import asyncio
 import pickle
-from collections.abc import Callable, Iterable
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from typing import Any, TypeVar
 
 from ray import cloudpickle
 
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
-from ray_epd.app.media.aliases import Aliases
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller, CallError, UnknownMessageError, dial, expect, listen
 
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
 _COPIES_OF_AN_ITEM = 3  # as received, as a message, and unpickled
+_ALIASES_KEPT = 100_000  # about 30 MB; the least recently used goes first
 T = TypeVar("T")
 
 
@@ -33,6 +35,43 @@ def reserve(nbytes: int) -> None:
             exchange.reserve(nbytes)
     except RefusedError as refusal:
         raise GracefulHTTPError(str(refusal), refusal.status) from None
+
+
+class Aliases:
+    """Which item a client's own name for it stands for: the data that the name was last sent with.
+
+    Such a name is a `uuid`, or the hash in a rendered request, and its *alias* is its digest within the namespace.
+    Items are cached by their content, so a name that is used again for other data cannot bring back the earlier item.
+    """
+
+    def __init__(self) -> None:
+        self._items: OrderedDict[str, str] = OrderedDict()
+        self._lock = threading.RLock()  # the processor's thread recalls aliases too
+
+    def recall(self, alias: str) -> str | None:
+        """What the alias stands for, if this replica knows it."""
+        with self._lock:
+            if alias in self._items:
+                self._items.move_to_end(alias)
+            return self._items.get(alias)
+
+    async def assign(self, aliases: Mapping[str, str]) -> None:
+        """Records the data that a request has sent with these aliases."""
+        self.learn(aliases)
+
+    def learn(self, aliases: Mapping[str, str]) -> None:
+        """Stores these meanings in place of any earlier ones."""
+        with self._lock:
+            for alias, item in aliases.items():
+                self._items[alias] = item
+                self._items.move_to_end(alias)
+            while len(self._items) > _ALIASES_KEPT:
+                self._items.popitem(last=False)
+
+    def learn_if_unknown(self, alias: str, item: str) -> None:
+        """Stores a meaning that was read from another replica, unless a newer one has arrived meanwhile."""
+        with self._lock:
+            self.learn({alias: self._items.get(alias, item)})
 
 
 class MediaCache:

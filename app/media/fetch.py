@@ -14,7 +14,6 @@ from vllm.exceptions import GracefulHTTPError, VLLMUnprocessableEntityError
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
 
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange, too_large
-from ray_epd.app.media import refusals
 from ray_epd.app.media.addresses import Network, guarded_session
 from ray_epd.app.media.decode import Decoders
 from ray_epd.app.media.download import Downloads
@@ -23,7 +22,6 @@ from ray_epd.app.media.memory import PictureCosts
 
 def install(networks: Sequence[Network], renderer: Any) -> None:
     """Has vLLM in this process load media through us, unless VLLM_MEDIA_CONNECTOR names another loader."""
-    refusals.install(renderer)
     if envs.VLLM_MEDIA_CONNECTOR != "http":  # "http" is vLLM's default
         return
     session, pictures = guarded_session(networks), PictureCosts(renderer)

@@ -20,6 +20,7 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from ray_epd.actors.engine import handoff
 from ray_epd.actors.engine.client import lora_request
 from ray_epd.actors.fleet import owner
+from ray_epd.app.admission.early_refusal import HoldingStreams
 from ray_epd.app.admission.guard import REFUSED_ROUTES
 from ray_epd.app.admission.request_budget import current_exchange
 from ray_epd.app.media import fetch, processing
@@ -33,7 +34,6 @@ from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.adapters import Adapters
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.vllm_api import long_text, stalls, validation
-from ray_epd.app.vllm_api.early_refusal import HoldingStreams
 from ray_epd.app.vllm_api.engine_client import Relay
 from ray_epd.app.vllm_api.patching import replaced
 from ray_epd.app.vllm_api.request import Model
@@ -82,7 +82,8 @@ async def start(
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
     await media_cache.attach(llm.renderer, api)
-    processing.install(llm.renderer, media_cache)
+    processing.confine_cache(llm.renderer, media_cache)
+    processing.explain_refusals(llm.renderer)
     fetch.install(media_networks, llm.renderer)
     refuse_unprocessable_media(llm.renderer)
 

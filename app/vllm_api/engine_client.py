@@ -13,6 +13,7 @@ import msgspec
 from vllm.exceptions import GracefulHTTPError
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 
+from ray_epd.app.admission.early_refusal import HeldStream, current_stream
 from ray_epd.app.admission.namespaces import narrowed
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.observe.metrics import Observer
@@ -22,7 +23,6 @@ from ray_epd.app.pipeline.errors import UnservableError
 from ray_epd.app.pipeline.quarantine import Content
 from ray_epd.app.pipeline.retry import Pipeline
 from ray_epd.app.routing.policy import UnschedulableError
-from ray_epd.app.vllm_api.early_refusal import HeldStream, current_stream
 from ray_epd.app.vllm_api.fingerprints import fingerprints
 from ray_epd.app.vllm_api.request import Model, VllmRequest
 from ray_epd.app.vllm_api.request_checks import RequestChecks

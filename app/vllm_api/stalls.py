@@ -15,9 +15,9 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.sampling_params import SamplingParams
 
 from ray_epd.app.admission import long_work
+from ray_epd.app.admission.early_refusal import current_stream
 from ray_epd.app.admission.json_size import measure
 from ray_epd.app.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
-from ray_epd.app.vllm_api.early_refusal import current_stream
 
 _ERROR_END_CHARS = 8192  # kept of each end of an error message
 # A path of more than 16 parts. Uses `regex`, as vLLM does, since the word characters of `re` lack combining marks.

@@ -30,7 +30,7 @@ class Replica:
 
     async def start(self, api="api"):
         await self.cache.attach(self.renderer, api)
-        processing.install(self.renderer, self.cache)
+        processing.confine_cache(self.renderer, self.cache)
         return self
 
     async def item(self, tenant, colour):

@@ -14,7 +14,6 @@ import soundfile
 from PIL import Image
 
 from ray_epd.app.admission.request_budget import Capacity, Exchange
-from ray_epd.app.media import refusals
 from ray_epd.app.media.addresses import LOOPBACK, guarded_session
 from ray_epd.configs.schema import LimitsConfig
 from tests.support.checkpoints import checkpoint
@@ -115,7 +114,9 @@ def test_what_the_processor_cannot_use_is_refused_by_cause(lone):
 
 @pytest.mark.parametrize("sounds", [np.zeros(0), (np.zeros(0), 16_000), [np.ones(9), (np.zeros(0), 8000)]])
 def test_an_empty_upload_for_transcription_never_reaches_the_processor(sounds):
-    refusals.install(renderer := SimpleNamespace(_process_multimodal_async=None))
+    from ray_epd.app.media import processing  # vLLM is slow to import
+
+    processing.explain_refusals(renderer := SimpleNamespace(_process_multimodal_async=None))
     with pytest.raises(ValueError, match="no samples"):
         asyncio.run(renderer._process_multimodal_async([], {"audio": sounds}))
 
