@@ -29,7 +29,7 @@ _VERDICT_KEPT_S = 120.0
 
 
 @dataclass(frozen=True)
-class _Backlog:
+class _OpenWork:
     """What routing knows of a worker's jobs at one moment. The fields are those of `stage_usage.WorkerLoad`."""
 
     prompts: float
@@ -41,16 +41,16 @@ class _Backlog:
 class Verdicts:
     def __init__(self, membership: Membership, load: ProxyLoad) -> None:
         self._membership, self._load = membership, load
-        self._backlogs: dict[str, deque[_Backlog]] = {}  # by worker
+        self._samples: dict[str, deque[_OpenWork]] = {}  # by worker
         self._last: bottleneck.Bottleneck | None = None
         self._last_at: float | None = None
 
     async def keep_sampling(self) -> NoReturn:
         while True:
             gap, workers = targets.in_effect(self._membership).token_gap, self._membership.view.workers
-            self._backlogs = {name: self._backlogs.get(name, deque(maxlen=_SAMPLES)) for name in workers}
+            self._samples = {name: self._samples.get(name, deque(maxlen=_SAMPLES)) for name in workers}
             for name, seen in workers.items():
-                self._backlogs[name].append(_backlog(seen, gap))
+                self._samples[name].append(_open_work(seen, gap))
             await asyncio.sleep(_PERIOD_S)
 
     def own(self) -> bottleneck.LastVerdict:
@@ -73,22 +73,22 @@ class Verdicts:
         loads = []
         for worker in members.workers:
             if worker.id in usage:
-                now = _backlog(self._membership.view.workers.get(worker.id) or WorkerState(worker), gap)
-                loads.append(_load(worker, usage[worker.id], [*self._backlogs.get(worker.id, ()), now], last.found))
+                now = _open_work(self._membership.view.workers.get(worker.id) or WorkerState(worker), gap)
+                loads.append(_load(worker, usage[worker.id], [*self._samples.get(worker.id, ()), now], last.found))
         stage = bottleneck.find(stage_usage.of(loads, last.found), members.wanted, members.relabels, last.found)
         self._last = bottleneck.with_proxy(stage, last.proxy_cores, last.found)
         self._last_at = asyncio.get_running_loop().time()
         return self._last
 
 
-def _backlog(seen: WorkerState, gap: float) -> _Backlog:
+def _open_work(seen: WorkerState, gap: float) -> _OpenWork:
     speeds = seen.speeds
     has_slack = speeds.pace(gap, seen.jobs, seen.context) > speeds.step_seconds(seen.jobs, seen.context)
-    return _Backlog(seen.tokens * speeds.token, seen.embeddings * speeds.embedding, seen.cache_used, has_slack)
+    return _OpenWork(seen.tokens * speeds.token, seen.embeddings * speeds.embedding, seen.cache_used, has_slack)
 
 
 def _load(
-    member: m.Member, usage: Usage, backlogs: Sequence[_Backlog], last: bottleneck.Bottleneck | None
+    member: m.Member, usage: Usage, samples: Sequence[_OpenWork], last: bottleneck.Bottleneck | None
 ) -> stage_usage.WorkerLoad:
     """Joins what a worker has measured with what routing has lately known of its jobs."""
     needed_slack = 0.9 if last and last.role == "decode" else 0.5  # as a share of the samples
@@ -96,8 +96,8 @@ def _load(
         role=member.role,
         usage=stage_usage.steadied(usage),
         devices=frozenset((member.node, device) for device in member.devices),
-        prompts=fmean(backlog.prompts for backlog in backlogs),
-        media=fmean(backlog.media for backlog in backlogs),
-        cache_used=max(backlog.cache_used for backlog in backlogs),
-        has_slack=fmean(backlog.has_slack for backlog in backlogs) >= needed_slack,
+        prompts=fmean(sample.prompts for sample in samples),
+        media=fmean(sample.media for sample in samples),
+        cache_used=max(sample.cache_used for sample in samples),
+        has_slack=fmean(sample.has_slack for sample in samples) >= needed_slack,
     )
