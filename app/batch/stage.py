@@ -51,6 +51,8 @@ class ChatStage:
         import pyarrow  # not at the top: these two come with the `data` extra
         from ray.data.block import BlockAccessor
 
+        if isinstance(batch, Mapping):
+            batch = {name: _with_lists(column) for name, column in batch.items()}
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         if missing := [name for name in self._read if name and name not in table.column_names]:
             raise ValueError(f"there is no column '{missing[0]}', only {', '.join(table.column_names)}")
@@ -77,8 +79,18 @@ class ChatStage:
             raise ValueError(f"its '{self._read[0]}' is neither text nor a list of messages")
         if images is None and self._read[1]:
             raise ValueError(f"its '{self._read[1]}' is null")
+        prompt = _without_nulls(prompt) if self._prompt is None else prompt
         pictures = await asyncio.to_thread(_pictures, images) if self._read[1] else []
         return (await client.achat(prompt, pictures, **self._options)).text
+
+
+def _with_lists(value: Any) -> Any:
+    """In Ray Data's NumPy format each list is an array of objects, which it would pickle and not turn back into one."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_with_lists(part) for part in value]
+    if isinstance(value, Mapping):
+        return {name: _with_lists(part) for name, part in value.items()}
+    return value
 
 
 def _values(table: Any, name: str | None) -> list[Any]:
@@ -89,7 +101,16 @@ def _values(table: Any, name: str | None) -> list[Any]:
         return [None] * len(table)
     if "tensor" in getattr(table[name].type, "extension_name", ""):
         return list(BlockAccessor.for_block(table).to_numpy(name))
-    return list(table[name].to_pylist())
+    return list(table[name].to_pylist(maps_as_pydicts="lossy"))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each row the fields of all rows in its column, with null for those that it lacked."""
+    if isinstance(value, list):
+        return [_without_nulls(part) for part in value]
+    if isinstance(value, Mapping):
+        return {name: _without_nulls(part) for name, part in value.items() if part is not None}
+    return value
 
 
 def _pictures(value: Any) -> list[Picture]:

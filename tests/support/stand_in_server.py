@@ -24,7 +24,7 @@ class StandIn:
 
     def __init__(self, listener, keeps_bodies=True):
         self.url, self._listener = f"http://{HOST}:{listener.getsockname()[1]}", listener
-        self.bodies, self._keeps_bodies = [], keeps_bodies
+        self.bodies, self.headers, self._keeps_bodies = [], [], keeps_bodies
         self.open = self.most_open = 0
         self.react = None
 
@@ -32,6 +32,7 @@ class StandIn:
         body = await request.json()
         if self._keeps_bodies:
             self.bodies.append(body)
+            self.headers.append(request.headers)
         self.open += 1
         self.most_open = max(self.most_open, self.open)
         try:
@@ -39,12 +40,13 @@ class StandIn:
                 return response
         finally:
             self.open -= 1
-        choice = {"message": {"role": "assistant", "content": answer_to(body["messages"])}, "finish_reason": "stop"}
+        text = answer_to(body.get("messages"))
+        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
         return web.json_response({"id": "chatcmpl-1", "choices": [choice]})
 
     async def serve(self, until):
         app = web.Application(client_max_size=1 << 26)
-        app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/{route:.+}", self._chat)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1, handler_cancellation=True)
         await runner.setup()
         await web.SockSite(runner, self._listener, backlog=4096).start()

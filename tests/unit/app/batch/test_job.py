@@ -1,68 +1,16 @@
 import asyncio
-import io
-import json
 import resource
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from PIL import Image
 
-from ray_epd.app import connect
-from ray_epd.app.batch import inputs, job, output
+from ray_epd.app.batch import inputs, output
 from ray_epd.app.batch.checklist import Checklist
 from ray_epd.app.batch.inputs import BatchError
-from ray_epd.app.driver.flow import Flow
 from tests.support.servers import eventually
 from tests.support.stand_in_server import answer_to, error, stand_in
-
-EPD = Path(sys.executable).parent / "epd"
-
-
-def line(name, text=None, **fields):
-    body = {"messages": [{"role": "user", "content": text or f"about {name}"}]}
-    return json.dumps({"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body} | fields)
-
-
-def picture(colour, kind="PNG", pages=1):
-    first, *rest = (Image.new("RGB", (8, 8), (colour, 40 * n, 0)) for n in range(pages))
-    first.save(data := io.BytesIO(), kind, save_all=bool(rest), append_images=rest)
-    return data.getvalue()
-
-
-class Desk:
-    def __init__(self, folder, server):
-        self.input, self.output, self.server = folder / "in.jsonl", folder / "out.jsonl", server
-
-    def write(self, *lines):
-        self.input.write_text("".join(f"{text}\n" for text in lines))
-
-    def run(self, prompt=None, retry_failed=False):
-        """Returns how many requests were sent."""
-        before, source = len(self.server.bodies), inputs.of(self.input, prompt, {})
-        self.is_whole = job.run(
-            source, self.output, connect(self.server.url), Flow(), priority=10, retry_failed=retry_failed
-        )
-        return len(self.server.bodies) - before
-
-    def command(self, **options):
-        return subprocess.Popen([EPD, "batch", self.input, self.output, "--url", self.server.url], **options)
-
-    def results(self):
-        records = [json.loads(text) for text in self.output.read_bytes().splitlines()]
-        assert len({record["custom_id"] for record in records}) == len(records)
-        return {record["custom_id"]: record for record in records}
-
-    def errors(self):
-        return {name: record["error"]["message"] for name, record in self.results().items() if record["error"]}
-
-
-@pytest.fixture
-def desk(tmp_path):
-    with stand_in() as server:
-        yield Desk(tmp_path, server)
+from tests.unit.app.batch.desk import Desk, line, picture
 
 
 def test_results_are_openai_s_and_a_second_run_sends_only_what_is_new(desk, capsys):

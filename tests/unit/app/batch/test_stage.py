@@ -3,7 +3,7 @@ import pytest
 
 from ray_epd.app import ChatStage, RequestError
 from tests.support.stand_in_server import answer_to, error, stand_in
-from tests.unit.app.batch.test_job import picture
+from tests.unit.app.batch.desk import picture
 
 pytestmark = pytest.mark.ci  # Ray Data is slow to import
 
@@ -47,3 +47,44 @@ def test_a_batch_raises_if_no_row_could_succeed(server):
         ChatStage(server.url, prompt="What?")({"n": [1]})
     with pytest.raises(ValueError, match="no column 'x', only n"):
         ChatStage(server.url, prompt_column="x")({"n": [1]})
+
+
+@pytest.mark.parametrize("batch_format", ["numpy", "pandas", "pyarrow"])
+def test_a_row_s_messages_do_not_get_the_fields_of_other_rows(server, batch_format):
+    import pyarrow
+    from ray.data.block import BlockAccessor
+
+    def image(**fields):
+        return {"type": "image_url", "image_url": {"url": "data:,", **fields}}
+
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    chats = [
+        [{"role": "user", "content": [image(detail="low")], "name": "ann"}],
+        [{"role": "user", "content": [image(), {"type": "text", "text": ""}]}],
+        [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": [], "tool_call_id": "1"}],
+    ]
+    batch = BlockAccessor.for_block(table := pyarrow.table({"chat": chats})).to_batch_format(batch_format)
+    found = ChatStage(server.url, prompt_column="chat", concurrency=1)(batch)
+    assert [body["messages"] for body in server.bodies] == chats
+    assert found["chat"].to_pylist() == table["chat"].to_pylist()
+
+
+def test_a_numpy_batch_may_have_lists_of_pictures_and_pixels_of_several_sizes(server):
+    import pyarrow
+    from ray.data.block import BlockAccessor
+
+    stage = ChatStage(server.url, prompt="What?", image_column="x")
+    lists = pyarrow.table({"x": [[picture(1), picture(2)], [picture(3)]]})
+    pixels = BlockAccessor.batch_to_block({"x": [np.zeros((size, 8, 3), np.uint8) for size in (4, 8)]})
+    for table in (lists, pixels):
+        found = stage(BlockAccessor.for_block(table).to_batch_format("numpy"))
+        assert found["error"].null_count == 2 and found["x"].type == table["x"].type
+
+
+def test_messages_may_be_arrow_s_maps(server):
+    import pyarrow
+
+    chats = [[{"role": "user", "content": "a"}]]
+    column = pyarrow.array(chats, pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string())))
+    ChatStage(server.url, prompt_column="chat")(pyarrow.table({"chat": column}))
+    assert [body["messages"] for body in server.bodies] == chats
