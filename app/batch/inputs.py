@@ -1,21 +1,18 @@
 """The requests of a batch file or of a folder of pictures. Either is read twice, and never held in memory."""
 
+import errno
 import json
-import os
+import stat
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from hashlib import blake2b
+from hashlib import blake2b, file_digest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ray_epd.app.batch import pages
+from ray_epd.app.batch import format_1, pages, routes, walk
 from ray_epd.app.driver.chat_messages import messages
 from ray_epd.app.driver.client import CHAT
-
-# The last few are no pictures that the server takes. They fail by name, which is plainer than being passed over.
-_SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff avif jp2 ppm pgm pbm pnm apng heic heif pdf".split()  # noqa: SIM905
-_ENDS = 4096  # bytes at each end of a picture, by which it is told from another of its name and size
 
 
 class BatchError(Exception):
@@ -26,6 +23,7 @@ class BatchRequest(NamedTuple):
     custom_id: str
     place: str  # its line or name, for a message
     digest: int  # of what it asks
+    digest_v1: int  # as format 1 of OUTPUT has it
     path: str = CHAT
     body: Mapping[str, Any] | Callable[[], Mapping[str, Any]] = dict  # a function if a file must be read for it
     mistake: str = ""  # why it cannot be sent
@@ -44,11 +42,12 @@ class BatchFile:
         self.path, self._options = path, options
         self.passed_over: Counter[str] = Counter()
 
-    def __iter__(self) -> Iterator[BatchRequest]:
+    def requests(self, is_done: Callable[[str], bool] = lambda _: False) -> Iterator[BatchRequest]:
         with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
-                if text := line.strip().removeprefix("\ufeff"):  # files that were joined have a BOM each
-                    yield self._entry(text, f"line {number}")
+                text = line.strip().removeprefix("\ufeff")  # files that were joined have a BOM each
+                if text and not is_done((entry := self._entry(text, f"line {number}")).custom_id):
+                    yield entry
 
     def _entry(self, line: str, place: str) -> BatchRequest:
         custom_id = f"({place})"
@@ -59,7 +58,7 @@ class BatchFile:
             custom_id, path, body = request["custom_id"], request.get("url", CHAT), request.get("body")
             if not isinstance(body, dict):
                 raise ValueError("`body` must be a JSON object")
-            if request.get("method", "POST") != "POST" or not _is_route(path):
+            if request.get("method", "POST") != "POST" or not routes.is_route(path):
                 raise ValueError(f"`method` must be POST, and `url` a path such as {CHAT}")
         except UnicodeError:
             mistake = "it is not UTF-8; save the file as that"
@@ -68,17 +67,12 @@ class BatchFile:
         except (ValueError, RecursionError) as error:
             mistake = str(error)
         else:
-            body = {
-                key: value
-                for key, value in (dict(self._options) | body).items()
-                if key not in ("stream", "stream_options")
-            }
-            return BatchRequest(custom_id, place, digest(custom_id, path, json.dumps(body, sort_keys=True)), path, body)
-        return BatchRequest(custom_id, place, digest(line), mistake=mistake)
-
-
-def _is_route(path: object) -> bool:
-    return isinstance(path, str) and path.startswith("/v1/") and path.replace("/", "").replace("_", "").isalnum()
+            body = routes.without_streaming(body)
+            sent, sent_v1 = routes.with_defaults(path, body, self._options), {**self._options, **body}
+            new = digest(custom_id, path, json.dumps(sent, sort_keys=True))
+            old = new if sent == sent_v1 else digest(custom_id, path, json.dumps(sent_v1, sort_keys=True))
+            return BatchRequest(custom_id, place, new, old, path, sent)
+        return BatchRequest(custom_id, place, digest(line), digest(line), mistake=mistake)
 
 
 class PictureFolder:
@@ -88,56 +82,43 @@ class PictureFolder:
         self.path, self._prompt, self._options = path, prompt, options
         self.passed_over: Counter[str] = Counter()  # files, by their suffix
 
-    def __iter__(self) -> Iterator[BatchRequest]:
+    def requests(self, is_done: Callable[[str], bool] = lambda _: False) -> Iterator[BatchRequest]:
+        """A picture that is done is not read."""
         self.passed_over.clear()
-        asked = json.dumps([self._prompt, self._options], sort_keys=True)
-        for file in self._pictures(self.path, {self.path.resolve()}):
-            name = file.relative_to(self.path).as_posix()
-            try:
-                yield BatchRequest(name, name, digest(name, asked, *_ends(file)), body=partial(self._body, file))
-            except OSError as error:
-                yield BatchRequest(name, name, digest(name), mistake=f"it cannot be read ({error.strerror})")
+        for file in walk.pictures(self.path, self.passed_over):
+            if not is_done(name := file.relative_to(self.path).as_posix()):
+                yield self._entry(file, name)
 
-    def _pictures(self, folder: Path, above: set[Path]) -> Iterator[Path]:
-        """Hidden files and folders do not count. `above` ends a circle of links."""
-        with os.scandir(folder) as found:
-            for entry in found:
-                path = Path(entry.path)
-                if entry.name.startswith("."):
-                    continue
-                if entry.is_dir():
-                    if not os.access(path, os.R_OK | os.X_OK):
-                        self.passed_over[f"the unreadable folder {entry.name!r}"] += 1
-                    elif path.resolve() not in above:
-                        yield from self._pictures(path, above | {path.resolve()})
-                elif path.suffix[1:].lower() in _SUFFIXES and (entry.is_file() or entry.is_symlink()):
-                    yield path
-                else:
-                    self.passed_over[path.suffix.lower() or "no suffix"] += 1
+    def _entry(self, file: Path, name: str) -> BatchRequest:
+        asked = json.dumps([self._prompt, self._options], sort_keys=True)
+        try:
+            if not stat.S_ISREG(file.stat().st_mode):  # reading a pipe or a device might never end
+                raise OSError(errno.EINVAL, "Not a regular file")
+            with file.open("rb") as picture:
+                new = digest(name, asked, file_digest(picture, "sha256").digest())
+                old = digest(name, asked, *format_1.size_and_ends(picture))
+        except OSError as error:
+            return BatchRequest(name, name, digest(name), digest(name), mistake=f"it cannot be read ({error.strerror})")
+        return BatchRequest(name, name, new, old, body=partial(self._body, file))
 
     def _body(self, file: Path) -> dict[str, Any]:
         return {"messages": messages(self._prompt, pages.require_one(file.read_bytes())), **self._options}
-
-
-def _ends(file: Path) -> tuple[str, bytes, bytes]:
-    with file.open("rb", buffering=0) as picture:
-        head, size = picture.read(_ENDS), picture.seek(0, os.SEEK_END)
-        picture.seek(max(0, size - _ENDS))
-        return str(size), head, picture.read()
 
 
 Input = BatchFile | PictureFolder
 
 
 def of(path: Path, prompt: str | None, options: Mapping[str, Any]) -> Input:
-    if path.is_dir():
+    try:
+        mode = path.stat().st_mode
+    except OSError as error:
+        raise BatchError(f"{path} is no file or folder that can be read: {error.strerror}") from None
+    if stat.S_ISDIR(mode):
         if prompt is None:
             raise BatchError(f"{path} is a folder, so give the question for its pictures with --prompt")
         return PictureFolder(path, prompt, options)
-    if not path.is_file():
-        raise BatchError(
-            f"{path} is no file or folder" + (", and a pipe cannot be read twice" if path.exists() else "")
-        )
+    if not stat.S_ISREG(mode):
+        raise BatchError(f"{path} is no file or folder, and a pipe cannot be read twice")
     if prompt is not None:
         raise BatchError("--prompt is for a folder of pictures; a batch file has its own")
     return BatchFile(path, options)

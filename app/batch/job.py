@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ray_epd.app.batch import output
+from ray_epd.app.batch import output, records, routes
 from ray_epd.app.batch.checklist import Checklist
 from ray_epd.app.batch.inputs import BatchError, BatchRequest, Input
 from ray_epd.app.driver.client import Client, ends_a_job, many, post
@@ -22,17 +22,17 @@ _FAILURES_SHOWN = 10
 
 def run(source: Input, path: Path, client: Client, flow: Flow, *, priority: int, retry_failed: bool) -> bool:
     """Returns whether every request has an answer. Raises BatchError."""
-    if path.exists() and path.samefile(source.path):
-        raise BatchError("INPUT and OUTPUT are the same")
     results = output.ResultFile(path)
     try:
+        if path.exists() and path.samefile(source.path):
+            raise BatchError("INPUT and OUTPUT are the same")
         checklist = Checklist(source)
         if others := source.passed_over:
-            _say(f"Passing over {others.total():,} files that are no pictures: {', '.join(sorted(others))}")
+            _say(f"Passing over {others.total():,} files that are no pictures: {_plain(', '.join(sorted(others)))}")
         with results.opened(checklist, retry_failed=retry_failed):
             before, began = results.counts.total(), time.monotonic()
             try:
-                _send(source, checklist, results, client, flow, priority)
+                _send(checklist, results, client, flow, priority)
             finally:
                 _say(_summary(results, len(checklist), before, time.monotonic() - began))
     except OSError as error:
@@ -40,32 +40,31 @@ def run(source: Input, path: Path, client: Client, flow: Flow, *, priority: int,
     return results.counts["answered"] == len(checklist)
 
 
-def _send(
-    source: Input, checklist: Checklist, results: output.ResultFile, client: Client, flow: Flow, priority: int
-) -> None:
+def _send(checklist: Checklist, results: output.ResultFile, client: Client, flow: Flow, priority: int) -> None:
     async def ask(client: Client, entry: BatchRequest) -> dict[str, Any]:
         try:
             if entry.mistake:
                 raise ValueError(entry.mistake)
             body = await asyncio.to_thread(entry.body) if callable(entry.body) else entry.body
-            return output.result(entry, await post(client, entry.path, {"priority": priority, **body}))
+            body = routes.with_defaults(entry.path, body, {"priority": priority})
+            return records.result(entry, await post(client, entry.path, body), checklist.input_id)
         except Exception as error:
             if ends_a_job(error):
                 raise
-            return output.result(entry, error)
+            return records.result(entry, error, checklist.input_id)
 
     shown = 0
     with (
         _progress(len(checklist), results, flow) as bar,
-        closing(many(client, filter(checklist.lacks, source), ask, flow)) as records,
+        closing(many(client, checklist.missing(), ask, flow)) as ended,
     ):
-        for _, record in records:
+        for _, record in ended:
             if isinstance(record, Exception):
                 raise BatchError(str(record))
             results.append(record)
             bar.update()
             if record["error"] and (shown := shown + 1) <= _FAILURES_SHOWN:
-                _say(f"Failed: {ascii(record['error']['message'])[1:-1]}")  # so that no name can steer the terminal
+                _say(f"Failed: {_plain(record['error']['message'])}")
 
 
 @contextmanager
@@ -99,6 +98,11 @@ def _summary(results: output.ResultFile, total: int, before: int, seconds: float
         + (f" {left:,} are left; the same command goes on with them." if left else "")
         + (" --retry-failed repeats the failed ones." if failed else "")
     )
+
+
+def _plain(text: str) -> str:
+    """Escapes control characters, so that no file's name can steer the terminal."""
+    return text.encode("unicode_escape").decode()
 
 
 def _say(text: str) -> None:

@@ -1,43 +1,31 @@
-"""A job's results, in OpenAI's batch output format. The file is also the job's only record of what is done.
-
-A result's `id` has the format's version and the digest of its request, which shows a file that is another input's.
-"""
+"""A job's file of results, which is also its record of what is done. `records.py` has the format of a line."""
 
 import fcntl
-import json
 import os
-import re
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from ray_epd.app.batch import format_1, records
 from ray_epd.app.batch.checklist import Checklist
-from ray_epd.app.batch.inputs import BatchError, BatchRequest
-from ray_epd.app.driver.connection import RequestError
-
-_ID = re.compile(r"batch_req_v1_([0-9a-f]{16})")
+from ray_epd.app.batch.inputs import BatchError, PictureFolder
 
 
-def result(entry: BatchRequest, outcome: Mapping[str, Any] | Exception) -> dict[str, Any]:
-    response, error = None, None
-    if not isinstance(outcome, Exception):
-        response = {"status_code": 200, "request_id": outcome.get("id", ""), "body": outcome}
-    elif isinstance(outcome, RequestError):
-        error = {"code": "request_failed", "message": f"{entry.place}: {outcome}"}
-        if outcome.status:
-            response = {"status_code": outcome.status, "request_id": "", "body": {"error": {"message": str(outcome)}}}
-    else:
-        error = {"code": "invalid_request", "message": f"{entry.place}: {outcome}"}
-    return {
-        "id": f"batch_req_v1_{entry.digest:016x}",
-        "custom_id": entry.custom_id,
-        "response": response,
-        "error": error,
-    }
+@dataclass
+class _Contents:
+    """What a reading of the file has found. Lines are given by their number."""
+
+    is_ours: bool = False  # whether any line belongs to this input
+    has_format_1: bool = False
+    failures: dict[int, str] = field(default_factory=dict)  # the `custom_id` of each whose request is unchanged
+    unwanted: set[int] = field(default_factory=set)
+    cut_bytes: int = 0  # of a last line that was cut off
+    lacks_line_end: bool = False
 
 
 class ResultFile:
@@ -63,7 +51,7 @@ class ResultFile:
 
     def append(self, record: Mapping[str, Any]) -> None:
         """Nothing is buffered, so a kill loses no result but this one."""
-        line = json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        line = records.encode(record)
         try:
             while line:
                 line = line[self._file.write(line) :]
@@ -81,43 +69,66 @@ class ResultFile:
         return file
 
     def _resume(self, checklist: Checklist, retry_failed: bool) -> None:
-        unwanted, whole, is_ended = set[int](), 0, True
+        checklist.compare_with(format_1.noted_digests(self.path))
+        found = self._read(checklist)
+        for number, custom_id in found.failures.items():  # after all answers, so that none gives way to a failure
+            if retry_failed or not checklist.tick(custom_id):
+                found.unwanted.add(number)
+            else:
+                self.counts["failed"] += 1
+        if found.cut_bytes:
+            self._file.truncate(self.path.stat().st_size - found.cut_bytes)
+        elif found.lacks_line_end:
+            self._file.write(b"\n")
+        if found.unwanted:
+            self._rewrite_without(found.unwanted)
+        if found.has_format_1 and isinstance(checklist.source, PictureFolder):
+            format_1.note_digests(self.path, checklist.digests)
+
+    def _read(self, checklist: Checklist) -> _Contents:
+        """Ticks the answers, and writes nothing. Raises BatchError unless the file is blank or this input's."""
+        found, is_blank = _Contents(), True
         with self.path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
-                if line.strip():
-                    try:
-                        record = json.loads(line)
-                    except ValueError:
-                        if line.endswith(b"\n") or line[:2] not in (b"{", b'{"', b"\0\0"):
-                            raise self._foreign(f"line {number} is not JSON") from None
-                        self._file.truncate(whole)  # it is the last, and was cut off
-                        break
-                    if not self._keeps(record, number, checklist, retry_failed):
-                        unwanted.add(number)
-                whole, is_ended = whole + len(line), line.endswith(b"\n")
-        if not is_ended:
-            self._file.write(b"\n")
-        if unwanted:
-            self._rewrite_without(unwanted)
+                found.lacks_line_end = not line.endswith(b"\n")
+                if not line.strip():
+                    continue
+                is_blank = False
+                try:
+                    stored = records.decode(line)
+                except ValueError as error:
+                    raise self._foreign(f"line {number} {error}") from None
+                if stored:
+                    self._judge(stored, number, checklist, found)
+                else:
+                    found.cut_bytes, found.is_ours = len(line), found.is_ours or _starts_a_result(line, checklist)
+        if not (is_blank or found.is_ours):
+            raise self._foreign("no line in it is the result of one of these requests")
+        return found
 
-    def _keeps(self, record: Any, number: int, checklist: Checklist, retry_failed: bool) -> bool:
-        """A failure is dropped when its request was mended or removed. An answer only if it is a repeat."""
-        if not (isinstance(record, dict) and isinstance(record.get("custom_id"), str) and "response" in record):
-            raise self._foreign(f"line {number} is not a result")
-        custom_id, error, stamp = record["custom_id"], record.get("error"), _ID.fullmatch(str(record.get("id")))
-        wanted, has_failed = checklist.digest_of(custom_id), bool(error) or not record["response"]
-        if wanted is None and not (has_failed and stamp):
+    def _judge(self, stored: records.Stored, number: int, checklist: Checklist, found: _Contents) -> None:
+        """A failure is unwanted once its request has been mended or removed, and an answer only if it is a repeat."""
+        custom_id = stored.custom_id
+        wanted = checklist.digest_of(custom_id, stored.version or records.VERSIONS[-1])
+        if wanted is None and not (stored.has_failed and stored.version):
             raise self._foreign(f"line {number} has the custom_id {custom_id!r}, which the input lacks")
-        is_outdated = wanted is None or (stamp is not None and int(stamp[1], 16) != wanted)
-        if is_outdated and not has_failed:
-            raise self._foreign(f"line {number} answers another request, prompt or picture for {custom_id!r}")
-        if is_outdated or (has_failed and retry_failed) or not checklist.tick(custom_id):
-            return False
-        self.counts["failed" if has_failed else "answered"] += 1
-        return True
+        found.is_ours |= wanted is not None and (stored.digest == wanted or stored.input_id == checklist.input_id)
+        found.has_format_1 |= stored.version == 1
+        is_outdated = stored.digest not in (None, wanted)
+        if is_outdated and not stored.has_failed:
+            reason = f"line {number} answers another request, prompt or picture for {custom_id!r}"
+            raise self._foreign(reason, ", or delete that line to have it answered anew")
+        if stored.has_failed and not is_outdated:
+            found.failures[number] = custom_id
+        elif not is_outdated and checklist.tick(custom_id):
+            self.counts["answered"] += 1
+        else:
+            found.unwanted.add(number)
 
-    def _foreign(self, reason: str) -> BatchError:
-        return BatchError(f"{self.path} is not this input's output, and is left as it is: {reason}. Name another file")
+    def _foreign(self, reason: str, or_else: str = "") -> BatchError:
+        return BatchError(
+            f"{self.path} is not this input's output, and is left as it is: {reason}. Name another file{or_else}"
+        )
 
     def _rewrite_without(self, unwanted: Collection[int]) -> None:
         """The copy takes the file's place only when it is whole."""
@@ -134,3 +145,11 @@ class ResultFile:
                 copy.replace(target)
         finally:
             copy.unlink(missing_ok=True)
+
+
+def _starts_a_result(cut: bytes, checklist: Checklist) -> bool:
+    return any(
+        records.is_start_of_result(cut, version, int(digest))
+        for digests in checklist.digests
+        for version, digest in zip(records.VERSIONS, digests, strict=True)
+    )

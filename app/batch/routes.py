@@ -1,0 +1,33 @@
+"""Puts the flags of `epd batch` where each of vLLM's routes reads them. vLLM ignores a field that a route lacks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_STREAMING = ("stream", "stream_options")
+
+
+def is_route(path: object) -> bool:
+    return isinstance(path, str) and path.startswith("/v1/") and path.replace("/", "").replace("_", "").isalnum()
+
+
+def max_tokens_fields(path: str) -> tuple[str, ...]:
+    """The fields that limit the length of an answer on this route. `--max-tokens` sets the first."""
+    if path.startswith("/v1/responses"):
+        return ("max_output_tokens",)
+    if path.startswith("/v1/chat/completions"):
+        return ("max_tokens", "max_completion_tokens")
+    return ("max_tokens",)
+
+
+def with_defaults(path: str, body: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the body with each flag for which it has no value, or null. The flags have a chat request's names."""
+    filled = dict(body)
+    for flag, value in flags.items():
+        fields = max_tokens_fields(path) if flag == "max_tokens" else (flag,)
+        if all(body.get(field) is None for field in fields):
+            filled[fields[0]] = value
+    return filled
+
+
+def without_streaming(body: Mapping[str, Any]) -> dict[str, Any]:
+    return {field: value for field, value in body.items() if field not in _STREAMING}
