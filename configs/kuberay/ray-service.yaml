@@ -1,4 +1,4 @@
-# Three workers with one GPU each. Our tests parse its Serve config; it has not run on Kubernetes.
+# Three workers with one GPU each. It needs KubeRay 1.5.1 or newer, and has not run on Kubernetes.
 # Push the Dockerfile's image, name it below, and make the key: kubectl create secret generic epd --from-literal=key=...
 # KV moves by NCCL. For Mooncake over RDMA, give the GPU pods your RDMA device plugin's resource and the IPC_LOCK capability.
 apiVersion: ray.io/v1
@@ -19,9 +19,12 @@ spec:
           placement_timeout_s: 1800  # pods may still be pulling the image
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # or whoever reaches the dashboard can run code; KubeRay makes the token's Secret
     headGroupSpec:
       rayStartParams: {}
       template:
+        metadata:
+          labels: &pods {ray-epd/service: epd}
         spec:
           containers:
             - name: ray
@@ -51,6 +54,8 @@ spec:
         maxReplicas: 3
         rayStartParams: {}
         template:
+          metadata:
+            labels: *pods
           spec:
             containers:
               - name: ray
@@ -60,3 +65,25 @@ spec:
                   limits: {cpu: "8", memory: 64Gi, nvidia.com/gpu: "1"}
                 volumeMounts: *mounts
             volumes: *volumes
+---
+# Mooncake, NCCL and gloo take no token, so other pods must not reach them. Your network plugin has to enforce policies.
+# A second service in the namespace needs its own value of `ray-epd/service`, above and below.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: epd
+spec:
+  podSelector:
+    matchLabels: &pods {ray-epd/service: epd}
+  policyTypes: [Ingress]
+  ingress:
+    - from:  # the service's own pods, on every port
+        - podSelector: {matchLabels: *pods}
+    - ports:  # anyone, on the API, which the key guards
+        - {port: 8000}
+    - from:  # KubeRay's operator, on the dashboard, which the token guards
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+      ports:
+        - {port: 8265}
