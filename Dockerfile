@@ -35,4 +35,5 @@ ENV RAY_SERVE_ENABLE_HA_PROXY=1 \
 ENV RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app.serve_proxy.middleware
 USER ray
 EXPOSE 8000
+# The config listens on all interfaces, so this starts only with `-e VLLM_API_KEY`, or as `epd serve --without-key`.
 CMD ["epd", "serve"]

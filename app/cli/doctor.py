@@ -187,8 +187,10 @@ def _shared_memory() -> Finding:
 
 def _address(served: file.ServeFile) -> Iterator[Finding]:
     if not is_loopback(served.host) and not served.config.api_keys():
+        seen = "`serve run` would let anyone on the network use the model"
+        seen += ", and `epd serve` refuses to without `--without-key`" if served.host else ""
         remedy = "set VLLM_API_KEY, or `http_options.host: 127.0.0.1`"
-        yield Finding(WARNING, "address", "`serve run` would let anyone on the network use the model", remedy)
+        yield Finding(WARNING, "address", seen, remedy)
     if free_port(served.port) != served.port:
         remedy = "stop what listens there, or change `http_options.port`"
         yield Finding(WARNING, "address", f"port {served.port} is in use", remedy)

@@ -1,6 +1,7 @@
 """`epd serve`: runs a config on a private cluster, and tells what happens to it until Ctrl-C."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -13,17 +14,20 @@ from ray_epd.app.driver.connection import RequestError, fetch
 from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port
 from ray_epd.app.driver.narrator import Narrator
 from ray_epd.app.driver.remote import keys_in, our_application
+from ray_epd.app.media.addresses import is_loopback
 from ray_epd.configs import file, haproxy
 from ray_epd.configs.errors import DeploymentError
 
 _POLL_S = 2.0
 
 
-def run(path: Path, *, with_haproxy: bool = False) -> NoReturn:
+def run(path: Path, *, with_haproxy: bool = False, without_key: bool = False) -> NoReturn:
     """Ends with Ctrl-C, or with an error if the first start fails or Ray exits."""
     served, show = file.read(path), deploy.progress(sys.stdout)
     keys, host = keys_in(our_application(served.serve)) or served.config.api_keys(), served.host or HOST
     key = next(iter(keys), None)
+    if not (is_loopback(host) or without_key):
+        _require_keys(served, host)
     http = (served.serve.get("http_options") or {}) | {"host": host, "port": served.port}
     if free_port(served.port) != served.port:
         raise DeploymentError(f"port {served.port} is in use: change `http_options.port` in {path}")
@@ -33,7 +37,7 @@ def run(path: Path, *, with_haproxy: bool = False) -> NoReturn:
     cluster = LocalCluster(environment={haproxy.SWITCH: "1"} if with_haproxy else {})
     narrator = Narrator(url, show, key)
     if haproxy.is_on(cluster.environment):
-        show("HAProxy takes the requests. Its metrics are open on all interfaces; see docs/operating.md")
+        show("HAProxy takes the requests")
     try:
         with cluster:
             show(f"Dashboard: {cluster.dashboard}, logs: {cluster.logs}")
@@ -56,6 +60,18 @@ def run(path: Path, *, with_haproxy: bool = False) -> NoReturn:
         if cluster.logs.exists():
             show(f"Something failed in this run, so its logs stay in {cluster.logs}")
         raise
+
+
+def _require_keys(served: file.ServeFile, host: str) -> None:
+    """Raises DeploymentError unless each of our applications in the file has a key, and none that is empty."""
+    for application in served.serve["applications"]:
+        is_ours = isinstance(application, dict) and application.get("import_path") == file.IMPORT_PATH
+        if is_ours and not all(keys_in(application) or [os.environ.get("VLLM_API_KEY")]):
+            raise DeploymentError(
+                f"`http_options.host` is {host} and there is no API key, so anyone on the network could use the model "
+                "and resize the fleet: set VLLM_API_KEY (`docker run -e VLLM_API_KEY`), or `http_options.host: "
+                f"{HOST}`, or run `epd serve --without-key` if only trusted clients can reach the port"
+            )
 
 
 def _greet(url: str, key: str | None, show: Callable[[str], None]) -> None:

@@ -3,6 +3,7 @@
 import re
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -10,6 +11,7 @@ import yaml
 from ray_epd.app.cli import serve
 from ray_epd.app.driver import deploy, narrator
 from ray_epd.app.driver.local_cluster import LocalCluster
+from ray_epd.configs.errors import DeploymentError
 from tests.commands.answers import event, status, worker
 
 SERVE = "/api/serve/applications/"
@@ -89,3 +91,54 @@ def test_a_long_silence_is_told_once(run, monkeypatch):
     monkeypatch.setattr(narrator, "_SILENCE_S", 0)
     lines, kept = run(status(), AWAY, AWAY, AWAY)
     assert lines[:-1] == ["Ready", "No news can be shown here, since /epd/status does not answer"] and kept
+
+
+class RayStartsError(Exception):
+    pass
+
+
+def ours(variable=None, **api):
+    environment = {} if variable is None else {"runtime_env": {"env_vars": {"VLLM_API_KEY": variable}}}
+    return {"import_path": "ray_epd.app:build", "args": {"model": "m", "api": api}, **environment}
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Runs `epd serve` up to where it would start Ray."""
+    monkeypatch.setattr(serve, "LocalCluster", Mock(side_effect=RayStartsError))
+    monkeypatch.setattr(serve, "free_port", lambda port: port)
+
+    def start(host, applications, variable="", **options):
+        monkeypatch.setenv("VLLM_API_KEY", variable)
+        config = {"http_options": {"host": host} if host else {}, "applications": applications}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+        serve.run(tmp_path / "config.yaml", **options)
+
+    return start
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "gpu-box"])
+@pytest.mark.parametrize(
+    ("applications", "variable"),
+    [([ours()], ""), ([ours(variable="")], "key"), ([ours(api_key="key"), ours()], "")],
+    ids=["no key", "emptied by the file", "a second application"],
+)
+def test_a_host_that_others_reach_needs_a_key_or_the_users_word(start, host, applications, variable):
+    with pytest.raises(DeploymentError, match=r"no API key.*VLLM_API_KEY.*--without-key"):
+        start(host, applications, variable)
+    with pytest.raises(RayStartsError):
+        start(host, applications, variable, without_key=True)
+
+
+@pytest.mark.parametrize(
+    ("host", "application", "variable"),
+    [
+        *[(host, ours(), "") for host in (None, "127.0.0.1", "localhost", "::1")],
+        ("0.0.0.0", ours(), "key"),
+        ("0.0.0.0", ours(variable="key"), ""),
+        ("0.0.0.0", ours(api_key=["one", "two"]), ""),
+    ],
+)
+def test_loopback_or_a_key_from_anywhere_is_enough(start, host, application, variable):
+    with pytest.raises(RayStartsError):
+        start(host, [application], variable)
