@@ -47,6 +47,16 @@ _SLOWER_HOUSEKEEPING = {
     "RAY_task_events_report_interval_ms": "5000",
     "RAY_memory_monitor_refresh_ms": "1000",
 }
+# Each library would listen at the address of a network card. Between the devices of one machine, their data moves
+# through NVLink, PCIe, HCCS or shared memory all the same.
+_ON_LOOPBACK = {
+    "VLLM_HOST_IP": HOST,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "HCCL_SOCKET_IFNAME": "lo",
+    "HCCL_IF_IP": HOST,
+    "UCX_NET_DEVICES": "lo",
+}
 # Serve would keep them in /tmp/haproxy-serve, for good.
 _HAPROXY_FILES = {
     "CONFIG_FILE_LOC": "haproxy.cfg",
@@ -59,11 +69,11 @@ _HAPROXY_FILES = {
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Returns the whole environment for a Ray that contacts no other machine. Writes one file into `home`.
+    """Returns the whole environment for a Ray that contacts no other machine, and that none can reach.
 
     Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless a file in its HOME describes
-    the cluster. It also posts one last report, which is sent to the discard port on loopback. The user's variables
-    override the entries before `os.environ`, but not those after it.
+    the cluster, so this writes that file into `home`. Ray also posts one last report, which is sent to the discard port
+    on loopback. The user's variables override the entries before `os.environ`, but not those after it.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
@@ -78,7 +88,7 @@ def private_environment(home: Path) -> dict[str, str]:
         **os.environ,
         "HOME": str(home),
         "XDG_CACHE_HOME": cache,  # models and tokens stay where the user has them
-        "RAY_EPD_CLUSTER": str(home),  # how `descendants` finds the cluster's processes
+        "RAY_EPD_CLUSTER": str(home),  # how `descendants` finds the cluster's processes, and how they know of it
         "SPT_NOENV": "1",  # otherwise setproctitle overwrites the environment that `descendants` reads
         "RAY_AUTH_TOKEN": _ray_token(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray replaces 127.0.0.1 with the machine's address
@@ -87,10 +97,17 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_HOST_IP": HOST,
-        "GLOO_SOCKET_IFNAME": "lo",
+        **_ON_LOOPBACK,
+        **_with_entry("RAY_preload_python_modules", "ray_epd.actors.loopback_servers"),
+        **(_with_entry("VLLM_PLUGINS", "ray_epd_loopback") if "VLLM_PLUGINS" in os.environ else {}),  # else all load
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
+
+
+def _with_entry(name: str, entry: str) -> dict[str, str]:
+    """Returns a variable that holds a list with commas: the user's entries, and ours."""
+    entries = dict.fromkeys([*os.environ.get(name, "").split(","), entry])
+    return {name: ",".join(filter(None, entries))}
 
 
 def _ray_token() -> str:

@@ -23,7 +23,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from ray_epd.connectors.layout.copies import Copies, TransferError, UnsettledError
-from ray_epd.connectors.transports import rdma
+from ray_epd.connectors.transports import loopback, rdma
 
 _BATCH_PIECES = 512  # over TCP, a few thousand overflow a queue and fail the next batch as well
 _BATCH_BYTES = 64 << 20  # so that a slow link still finishes a batch within the timeout
@@ -47,6 +47,8 @@ SYSTEM_LIBRARIES = {
 
 def load_engine() -> Any:
     """Imports and returns Mooncake's TransferEngine class. Raises TransferError, with advice, if it cannot."""
+    if loopback.on_private_cluster():
+        loopback.check_permission()
     try:
         if not any(metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
             import_module("torch")  # the CUDA build needs libcudart, which only torch knows where to find
@@ -118,12 +120,18 @@ class Mooncake:
     def __init__(self, host: str, protocol: str, enter_device: Callable[[], None] | None = None) -> None:
         """`enter_device` runs in each of our threads; the calling one must have its device already.
 
+        Mooncake listens on all interfaces, and serves anyone. If `host` is loopback, its ports are closed to other
+        hosts before any memory is registered.
+
         Raises TransferError if Mooncake cannot load, or cannot start with this very protocol.
         """
         self._protocol, self._for_device = protocol, enter_device is not None
         self._aftermath = _configure(host, protocol, for_device=self._for_device)
         self._engine = load_engine()()
-        self._check(self._engine.initialize(host, "P2PHANDSHAKE", protocol, ""), f"start with protocol {protocol}")
+        code = self._engine.initialize(host, "P2PHANDSHAKE", protocol, "")
+        if loopback.is_loopback(host):  # also after a failure, which leaves the first port open
+            loopback.restrict_listeners()
+        self._check(code, f"start with protocol {protocol}")
         self.endpoint = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
         self._threads = ThreadPoolExecutor(_PEERS_AT_ONCE, "mooncake", enter_device)
         self._probe_threads = ThreadPoolExecutor(_PROBES_AT_ONCE, "mooncake-probe", enter_device)

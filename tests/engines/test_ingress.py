@@ -13,6 +13,7 @@ import pytest
 from ray_epd.configs import haproxy
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import replicas
+from tests.support.listeners import assert_only_on_loopback
 from tests.support.media import ask, picture
 from tests.support.parity import assert_split
 from tests.support.sabotage import ENGINE, sabotage
@@ -48,6 +49,10 @@ def test_the_clients_connection_ends_where_the_mode_says(split, cluster):
         takers = {process.name() for process in cluster.processes() if takes_it(process)}
         lines.close()
     assert takers == {"haproxy" if haproxy.is_on(cluster.environment) else "ray::ProxyActor"}
+
+
+def test_nothing_listens_for_other_hosts(split, cluster):
+    assert_only_on_loopback(cluster)
 
 
 def test_answers_and_refusals_carry_the_cors_headers(split):

@@ -45,6 +45,7 @@ MAY_IMPORT_VLLM = {
     "app/vllm_api/validation.py",
     "connectors/plugins/ec_plugin.py",
     "connectors/plugins/kv_plugin.py",
+    "connectors/plugins/loopback_plugin.py",
     "connectors/plugins/prefix_plugin.py",
     "connectors/plugins/prefix_store.py",
     "connectors/plugins/replay_plugin.py",

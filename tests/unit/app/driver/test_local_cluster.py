@@ -4,12 +4,15 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
 from ray_epd.app.driver import deploy, local_cluster
 from ray_epd.app.driver.local_cluster import HOST, LocalCluster
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.connectors.layout.copies import TransferError
+from ray_epd.connectors.transports.mooncake import load_engine
 
 
 @pytest.fixture
@@ -48,3 +51,23 @@ def test_ray_outlives_the_thread_that_started_it():
         command = [sys.executable, "-c", "import time; time.sleep(0.3); exit(3)"]
         process = threads.submit(local_cluster._start_for_life, command).result()
     assert process.wait() == 3
+
+
+def test_a_shell_that_is_set_up_for_many_nodes_does_not_open_a_private_cluster(tmp_path, monkeypatch):
+    interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "UCX_NET_DEVICES")
+    for name in (*interfaces, "HCCL_IF_IP", "VLLM_PLUGINS", "RAY_preload_python_modules"):
+        monkeypatch.setenv(name, "theirs")
+    environment = local_cluster.private_environment(tmp_path)
+    assert {environment[name] for name in interfaces} == {"lo"} and environment["HCCL_IF_IP"] == HOST
+    assert environment["RAY_preload_python_modules"] == "theirs,ray_epd.actors.loopback_servers"
+    assert environment["VLLM_PLUGINS"] == "theirs,ray_epd_loopback"
+    monkeypatch.delenv("VLLM_PLUGINS")
+    assert "VLLM_PLUGINS" not in local_cluster.private_environment(tmp_path)  # a list would turn the others off
+
+
+def test_mooncake_is_not_loaded_where_its_ports_could_not_be_closed(monkeypatch):
+    """As before Linux 5.7. `auto` then chooses p2p, as for any Mooncake that does not load."""
+    monkeypatch.setenv("RAY_EPD_CLUSTER", "home")
+    monkeypatch.setattr(socket.socket, "setsockopt", Mock(side_effect=PermissionError(1, "Operation not permitted")))
+    with pytest.raises(TransferError, match=r"needs Linux 5\.7"):
+        load_engine()
