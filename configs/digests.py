@@ -6,21 +6,19 @@ from collections.abc import Collection, Mapping
 from fnmatch import fnmatch
 from typing import Any
 
-from ray_epd.configs import vllm_args
+from ray_epd.configs import vllm_args, vllm_spelling
 from ray_epd.configs.schema import Config, Role
 
 # The roles share these, but an API layer can use an engine that has other values.
 _FREE_FOR_THE_API = ("max_model_len", "served_model_name", "generation_config", "override_generation_config")
 # Globs of the arguments that change the numbers that an engine computes: all of them, embeddings only, and KV only.
 _WEIGHTS = (
-    *("dtype", "*revision", "hf_overrides", "hf_config_path", "config_format", "trust_remote_code"),
-    *("quantization*", "model_*", "language_model_only"),
+    *("dtype", "*revision", "hf_overrides", "config_format", "trust_remote_code", "language_model_only"),
+    *vllm_args.OF_THE_WEIGHTS,
 )
 _EMBEDDING_VALUES = ("mm_processor_kwargs", "mm_encoder_attn_dtype", "mm_encoder_fp8_*", "video_pruning_*")
-_KV_VALUES = (
-    *("max_model_len", "kv_cache_dtype*", "calculate_kv_scales", "disable_sliding_window"),
-    *("mamba_*cache_dtype", "lora_dtype", "lora_target_modules"),
-)
+_KV_VALUES = ("max_model_len", "kv_cache_dtype*", "mamba_*cache_dtype", *vllm_args.OF_THE_LANGUAGE_MODEL)
+_NAMES_FILES = ("tensorizer_*", "pattern")  # the keys of `model_loader_extra_config` that choose what is loaded
 # Globs of the arguments that vLLM's API layer does not read. A change of any other gets new proxies, to be safe.
 _ONLY_FOR_ENGINES = (
     *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "enable_chunked_prefill"),
@@ -49,7 +47,8 @@ def base(config: Config) -> str:
 def model(config: Config) -> str:
     """A proxy uses only workers that share this."""
     shared = set(vllm_args.SAME_FOR_ALL_ROLES) - set(_FREE_FOR_THE_API)
-    return digest(_only(config.engine_of("decode"), shared), _values(config, config.engine, _EMBEDDING_VALUES))
+    of_all_roles = config.engine | _agreed(config, (*vllm_args.OF_THE_WEIGHTS, "load_format"))
+    return digest(_only(config.engine_of("decode"), shared), _values(config, of_all_roles, _EMBEDDING_VALUES))
 
 
 def embeddings(config: Config) -> str:
@@ -81,6 +80,7 @@ def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
 def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
     """KV moves only between workers that share this."""
     shared = _only(config.engine_of("decode"), (*vllm_args.SAME_FOR_PREFILL_AND_DECODE, "max_model_len"))
+    shared |= _only(config.engine, vllm_args.OF_THE_LANGUAGE_MODEL) | _agreed(config, vllm_args.OF_THE_LANGUAGE_MODEL)
     transfer = config.transfer.model_dump(exclude={"pool_size", "share_prefixes"})
     return digest(model(config), config.device, shared, transfer, config.prefill.replicas > 0, code(runtime_env))
 
@@ -91,8 +91,15 @@ def kv_values(config: Config, role: Role) -> str:
 
 
 def _values(config: Config, arguments: Mapping[str, Any], globs: Collection[str]) -> str:
-    """Of all ways to load weights, only `dummy` gives other numbers."""
-    return digest(config.model, _only(arguments, (*_WEIGHTS, *globs)), arguments.get("load_format") == "dummy")
+    """How weights are loaded changes no numbers, unless they are `dummy` ones or come from other files."""
+    loader = vllm_spelling.decoded(arguments.get("model_loader_extra_config"))
+    files = _only(loader, _NAMES_FILES) if isinstance(loader, Mapping) else {}
+    return digest(config.model, _only(arguments, (*_WEIGHTS, *globs)), arguments.get("load_format") == "dummy", files)
+
+
+def _agreed(config: Config, keys: Collection[str]) -> dict[str, Any]:
+    """The values on which the roles agree, even if each role sets them for itself."""
+    return {} if config.allow_mixed_weights else _only(config.engine_of("decode"), keys)
 
 
 def _only(arguments: Mapping[str, Any], globs: Collection[str]) -> dict[str, Any]:

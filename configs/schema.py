@@ -171,6 +171,7 @@ class Config(_Section):
     targets: TargetsConfig = TargetsConfig()
     autoscale: AutoscaleConfig | None = None
     limits: LimitsConfig = LimitsConfig()
+    allow_mixed_weights: bool = False
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
 
@@ -302,16 +303,21 @@ def _unusable_arguments(config: Config) -> Iterator[str]:
 
 def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
     """Yields a mistake for each engine argument that the `present` roles must share and do not."""
-    rules: list[tuple[Collection[str], Collection[Role]]] = [
-        (vllm_args.SAME_FOR_ALL_ROLES, ROLES),
-        (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ("prefill", "decode")),
+    rules: list[tuple[Collection[str], Collection[Role], str]] = [
+        (vllm_args.SAME_FOR_ALL_ROLES, ROLES, ""),
+        (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ("prefill", "decode"), ""),
     ]
-    for keys, roles in rules:
+    if not config.allow_mixed_weights:
+        choice = ", or accept answers that neither model would give alone, with `allow_mixed_weights: true`"
+        rules += [(vllm_args.OF_THE_WEIGHTS, ROLES, choice), (vllm_args.OF_THE_LANGUAGE_MODEL, ROLES[1:], choice)]
+        if len({config.engine_of(role).get("load_format") == "dummy" for role in present}) > 1:
+            rules.append((["load_format"], ROLES, choice))
+    for keys, roles, alternative in rules:
         for key in keys:
             values = {r: config.engine_of(r).get(key, "the default") for r in roles if r in present}
             if any(str(value) != str(values["decode"]) for value in values.values()):
                 seen = ", ".join(f"{role} has {value}" for role, value in values.items())
-                yield f"{key}: the roles disagree ({seen}); set it once, under `engine`"
+                yield f"{key}: the roles disagree ({seen}); set it once, under `engine`{alternative}"
 
 
 def _autoscale_mistakes(config: Config) -> Iterator[str]:

@@ -64,6 +64,12 @@ SAME_FOR_ALL_ROLES = (
     "logprobs_mode",
 )
 SAME_FOR_PREFILL_AND_DECODE = ("block_size", "kv_cache_dtype")
+# With different values of these, an answer comes from two models. The roles must agree, unless `allow_mixed_weights`.
+OF_THE_WEIGHTS = (
+    *("quantization", "quantization_config", "model_impl", "model_weights", "model_class_overrides"),
+    *("hf_config_path", "code_revision"),
+)
+OF_THE_LANGUAGE_MODEL = ("disable_sliding_window", "lora_dtype", "lora_target_modules")  # which encoders do not run
 # Mappings that vLLM passes on without checking their types, so we turn text such as "false" or "8" into values.
 UNTYPED = (
     "mm_processor_kwargs",

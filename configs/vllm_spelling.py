@@ -32,7 +32,7 @@ def normalize(arguments: Mapping[str, Any], shared: Mapping[str, Any] | None = N
 def inherit(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """Normalizes a role's arguments. A dotted key changes a part of the shared value, and any other replaces it."""
     replaced = normalize({key: value for key, value in own.items() if "." not in key})
-    kept = {name: _decoded(value) for name, value in shared.items() if name not in replaced}
+    kept = {name: decoded(value) for name, value in shared.items() if name not in replaced}
     return {name: _merged(kept.get(name), value) for name, value in normalize(own, kept).items()}
 
 
@@ -94,7 +94,7 @@ def _put(named: dict[str, Any], path: list[str], value: Any, key: str, shared: A
     """
     *parents, last = path
     for parent in parents:
-        inner = _decoded(named.get(parent)) or {}
+        inner = decoded(named.get(parent)) or {}
         if not isinstance(inner, dict):
             raise ValueError(f"{key} sets a part of {parent}, whose value has no parts")
         named[parent] = dict(inner)  # a copy, since YAML's anchors share their values
@@ -105,7 +105,7 @@ def _put(named: dict[str, Any], path: list[str], value: Any, key: str, shared: A
         earlier = named.get(last[:-1], shared.get(last[:-1]) if isinstance(shared, dict) else None)
         named[last[:-1]] = [*(earlier if isinstance(earlier, list) else ()), *items]
         return
-    value = _decoded(value) if parents else value
+    value = decoded(value) if parents else value
     if named.get(last) is None:
         named[last] = value
     elif value is not None and _unquoted(named[last]) != _unquoted(value):
@@ -118,7 +118,7 @@ def _merged(under: Any, over: Any) -> Any:
     return over
 
 
-def _decoded(value: Any) -> Any:
+def decoded(value: Any) -> Any:
     """Returns what a text spells in JSON, and any other value as it is."""
     if isinstance(value, str):
         with suppress(ValueError):

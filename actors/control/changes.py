@@ -44,6 +44,7 @@ def version_of(config: Config, environment: str, runtime_env: Mapping[str, Any],
     version.commits = current.commits
     if version.model == current.model:
         version.dtype, version.takes_media = current.dtype, current.takes_media
+        version.weights = [known.weights for known in roster.versions if known.model == version.model][-1]
         replicas["encoder"] *= current.takes_media
     if version.api == current.api:
         version.front_end = current.front_end
@@ -60,8 +61,13 @@ def restarted_roles(current: Version, new: Version) -> list[Role]:
     return [role for role in ROLES if new.replicas[role] and new.settings[role] != current.settings[role]]
 
 
-def propose(roster: Roster, version: Version, *, by_serve: bool) -> int:
-    """Begins an update, in place of any that is under way. Returns its id."""
+def propose(
+    roster: Roster, version: Version, *, by_serve: bool = False, check: bool = False, because: str | None = None
+) -> int:
+    """Begins an update, in place of any that is under way. Returns its id.
+
+    With `check`, the config is checked even if it changes nothing. `because` is the reason, if no operator has asked.
+    """
     if roster.update:
         end_update(roster, "a later update took its place")
     current = roster.current
@@ -73,9 +79,10 @@ def propose(roster: Roster, version: Version, *, by_serve: bool) -> int:
         return update.id
     new_roles = [role for role in ROLES if version.replicas[role] and not current.replicas[role]]
     changed = restarted_roles(current, version) or new_roles or version.api != current.api or version.choice is None
-    update.checked = not changed
+    update.checked = not (changed or check)
     roster.failed_starts.clear()
-    roster.record("update", f"Update {update.id} has begun, by `{'serve deploy' if by_serve else 'epd apply'}`")
+    cause = f"because {because}" if because else f"by `{'serve deploy' if by_serve else 'epd apply'}`"
+    roster.record("update", f"Update {update.id} has begun, {cause}")
     return update.id
 
 
@@ -106,6 +113,8 @@ def end_update(roster: Roster, error: str | None) -> None:
         return
     logger.error("The %s failed: %s", "update" if before else "start", error)
     roster.failed_starts.clear()
+    if before and version.weights and version.weights is not before.weights:
+        roster.failed_weights, version.weights.failed_at = version.weights, roster.now
     # Serve is left to show its own failed deployment, unless a proxy must be replaced: a lost one, or any update's.
     proxies_are_old = not roster.proxy_lost and all(
         proxy.version != version.id and (before is None or proxy.api == before.api) for proxy in roster.serving_proxies
@@ -122,7 +131,10 @@ def _forget_adapters(roster: Roster, version: Version, before: Version | None) -
     listed = str(version.config.api.get("lora_modules"))
     relisted = before is not None and listed != str(before.config.api.get("lora_modules"))
     for name, adapter in list(roster.adapters.items()):
-        if adapter.base != version.base:
+        if adapter.is_configured:
+            if not version.uses(adapter):
+                del roster.adapters[name]
+        elif adapter.base != version.base:
             del roster.adapters[name]
             roster.record("adapter", f"LoRA '{name}' was unloaded, since the model has changed")
         elif relisted and not adapter.path:
@@ -151,13 +163,26 @@ def set_replicas(roster: Roster, replicas: Mapping[Role, int]) -> None:
 
 
 def set_adapter(roster: Roster, change: m.SetAdapter) -> None:
+    """Lists a LoRA that was loaded at run time, hides one of the config that was unloaded, or notes the latter's id."""
     adapter = change.adapter
+    if adapter.is_configured:  # each proxy reports them as it starts, and the first report holds
+        known = roster.adapters.get(adapter.name)
+        if known is None or (known.is_configured and (known.path, known.base) != (adapter.path, adapter.base)):
+            roster.adapters[adapter.name] = adapter
+        return
     if adapter.path and adapter.name not in roster.adapters and len(roster.adapters) >= _MOST_ADAPTERS:
         raise DeploymentError(f"{_MOST_ADAPTERS} LoRAs are loaded already; unload one first")
     roster.adapters[adapter.name] = adapter
-    if not (adapter.path or change.configured):
-        del roster.adapters[adapter.name]
+    if not adapter.path:
+        unload_adapter(roster, adapter, hide=change.configured)
     roster.record("adapter", f"LoRA '{adapter.name}' was {'loaded' if adapter.path else 'unloaded'}")
+
+
+def unload_adapter(roster: Roster, adapter: m.Adapter, *, hide: bool) -> None:
+    """With `hide`, an entry without a path stays, so that proxies do not list the config's adapter of this name."""
+    del roster.adapters[adapter.name]
+    if hide:
+        roster.adapters[adapter.name] = m.Adapter(name=adapter.name, path="", base=adapter.base)
 
 
 def hear_proxy(roster: Roster, report: m.ProxyReport, verdict: m.Admitted | m.Refused | None = None) -> bool:

@@ -1,7 +1,7 @@
 """Decides what to do next, from what is wanted and what is observed. Pure: it reads the roster and changes nothing.
 
-A worker is *outdated* if its settings are not the goal's, and *outgoing* if it is outdated or its node is about to go.
-An outgoing worker serves until its replacement is ready. Only if that finds no room is it dismissed first.
+A worker is *outdated* if its settings or weights are not the goal's, and *outgoing* if it is outdated or its node is
+about to go. An outgoing worker serves until its replacement is ready. Only if that finds no room is it dismissed first.
 """
 
 from collections import Counter

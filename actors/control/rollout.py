@@ -64,7 +64,8 @@ def verdict(roster: Roster, proxy: m.ProxyReport) -> m.Admitted | m.Refused | No
 
 
 def outdated(worker: Tracked, goal: Version) -> bool:
-    return worker.member.settings != goal.settings[worker.member.role]
+    member = worker.member
+    return member.settings != goal.settings[member.role] or member.weights not in ("", goal.weights_name)
 
 
 def workers_ready(roster: Roster, goal: Version) -> bool:

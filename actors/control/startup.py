@@ -4,21 +4,24 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import asdict, replace
 
 from ray_epd.actors import placement
-from ray_epd.actors.control import liveness, rollout
+from ray_epd.actors.control import changes, liveness, rollout, weights
 from ray_epd.actors.control.launcher import Launcher
 from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.actors.control.state import Roster, Step, Tracked, Version
+from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.actors.worker.spec import Configured, MediaSample
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 
 logger = logging.getLogger(__name__)
+
+_STAT_WAIT_S = 3.0  # for a worker to look at the times of its model's files
 
 # A worker's `state` and `step` in the status
 _SHOWN = {
@@ -36,7 +39,7 @@ class Startup:
 
     def __init__(self, roster: Roster, launcher: Launcher) -> None:
         self._roster, self._launcher = roster, launcher
-        self._samples: dict[str, MediaSample] = {}  # what an encoder made of the test picture, by model
+        self._samples: dict[tuple[str, str], MediaSample] = {}  # of an encoder, by its model and its weights
 
     def begin(self, worker: Tracked, step: Step) -> None:
         state, doing = _SHOWN[step]
@@ -63,18 +66,37 @@ class Startup:
                 worker.member = replace(member, node=found.node, pid=found.pid, devices=found.devices)
             case Step.CONFIGURE:
                 assert version.choice is not None
-                _learn(version, member.role, member.id, await launcher.configure(member.id, version.choice))
+                configured = await launcher.configure(member.id, version.choice)
+                _learn(version, member.role, member.id, configured)
+                if configured:
+                    await self._identify_weights(worker, configured.files)
             case Step.LOAD:
-                worker.member = replace(member, **asdict(await launcher.load(member.id)))
+                worker.member = replace(member, **asdict(await launcher.load(member.id, member.weights)))
                 version.takes_media = worker.member.takes_media
-            case Step.PROBE_KV if member.role != "encoder":
-                await self._probe_kv(worker, version)
+            case Step.PROBE_KV:
+                if member.role != "encoder":
+                    await self._probe_kv(worker, version)
                 await self._add_adapters(worker, version)
             case Step.PROBE_MEDIA if member.takes_media:
                 # An encoder encodes a picture, and the others load the result. With no result, they encode it.
-                sample = None if member.role == "encoder" else self._samples.get(member.model)
+                sample = None if member.role == "encoder" else self._samples.get((member.model, member.weights))
                 if made := await launcher.probe_media(member.id, sample):
-                    self._samples = {member.model: made}
+                    self._samples = {(member.model, member.weights): made}
+
+    async def _identify_weights(self, worker: Tracked, files: ModelFiles) -> None:
+        """Goes by the goal, since another worker may have begun an update to these files while this one read them."""
+        rewritten = await self._explains(files)
+        if (goal := self._roster.goal) and not rollout.outdated(worker, goal):
+            try:
+                name = weights.identify(self._roster, goal, files, str(worker.member.node), rewritten=rewritten)
+            except DeploymentError as error:
+                raise DeploymentError(f"{worker.member.id}: {error}") from None
+            worker.member = replace(worker.member, weights=name, tokenizer=files.tokenizer)
+
+    async def _explains(self, files: ModelFiles) -> bool:
+        """Whether the times of sampled files are new to us because the folder has been written to."""
+        known = self._roster.current and self._roster.current.weights
+        return bool(known and known.is_unproven(files)) and await files_were_rewritten(self._roster, self._launcher)
 
     async def _probe_kv(self, worker: Tracked, version: Version) -> None:
         """Tests a hand-off with one peer of each kind. An outdated kind that fails is only never paired with it."""
@@ -100,27 +122,39 @@ class Startup:
         for peer in self._roster.workers.values():
             other = peer.member
             loaded = other.state in ("probing", "ready") and not peer.gone and other.id not in dead
-            fits = other.role == PARTNER[member.role] and other.handoff == member.handoff
+            fits = other.role == PARTNER[member.role] and other.shares_kv_with(member)
             if loaded and fits and other.settings not in tested:
                 return peer
         return None
 
     async def _add_adapters(self, worker: Tracked, version: Version) -> None:
-        """Loads the LoRAs that came at run time. An engine would load one for its first request, and die if it failed.
+        """Loads the LoRAs that the proxies list.
 
         One that can no longer be loaded fails an update. At other times it is unloaded, or no worker could start again.
         """
         roster, member = self._roster, worker.member
-        for adapter in [a for a in roster.adapters.values() if a.path and a.base == version.base]:
+        for adapter in list(filter(version.uses, roster.adapters.values())):
             try:
-                await self._launcher.add_adapter(member.id, adapter)
+                found = await self._launcher.add_adapter(member.id, replace(adapter, id=0))
             except DeploymentError as error:
                 assert member.address is not None
                 if version is not roster.current or not await liveness.answers(member.address):
                     raise
                 if roster.adapters.get(adapter.name) == adapter:
-                    del roster.adapters[adapter.name]
+                    changes.unload_adapter(roster, adapter, hide=adapter.is_configured)
                     roster.record("adapter", f"LoRA '{adapter.name}' was unloaded: {error}", member.id, failure=True)
+            else:
+                if found.id != adapter.id:
+                    await self._switch_adapter(adapter, found, version)
+
+    async def _switch_adapter(self, old: m.Adapter, new: m.Adapter, version: Version) -> None:
+        """A LoRA's files have changed. A new worker cannot have the old ones, so all take the new ones."""
+        roster = self._roster
+        serving = [w.member.id for w in roster.workers.values() if w.ready and not rollout.outdated(w, version)]
+        await asyncio.gather(*(self._launcher.add_adapter(worker, new) for worker in serving))
+        if roster.adapters.get(old.name) == old:
+            roster.adapters[old.name] = new
+            roster.record("adapter", f"LoRA '{old.name}' was loaded again, because its files have changed")
 
     async def choose_transport(self, version: Version) -> None:
         placed = [w for w in self._roster.workers.values() if w.member.node and w.member.state != "draining"]
@@ -141,10 +175,14 @@ class Startup:
         checks = (self._launcher.check(role, version, node) for role, node in nodes.items())
         async with _limit("the check of the config", version):
             results = await asyncio.gather(*checks, return_exceptions=True)
-        for role, result in zip(nodes, results, strict=True):
+        for (role, node), result in zip(nodes.items(), results, strict=True):
             if isinstance(result, BaseException):
                 raise result
             _learn(version, role, role, result)
+            if result:
+                weights.identify(
+                    self._roster, version, result.files, node, rewritten=await self._explains(result.files)
+                )
 
     def _node(self, role: Role, version: Version) -> str | None:
         """A node of the kind that the role wants, and at best one that runs the role now."""
@@ -153,6 +191,18 @@ class Startup:
         in_use = {w.member.node for w in roster.workers.values() if w.ready and w.member.role == role}
         fitting = [node for node, has in roster.survey.nodes.items() if placement.fits(bundle, has)]
         return min(fitting, key=lambda node: (node in roster.survey.draining, node not in in_use), default=None)
+
+
+async def files_were_rewritten(roster: Roster, launcher: Launcher) -> bool:
+    """Asks a serving worker whether its node's copy of the model has been written to since the fleet last read it."""
+    known = roster.current and roster.current.weights
+    if not (known and known.name):
+        return False
+    for member in [w.member for w in roster.workers.values() if w.ready and w.member.weights == known.name][:1]:
+        with suppress(DeploymentError, TimeoutError):  # it has just died
+            async with asyncio.timeout(_STAT_WAIT_S):
+                return await launcher.files_written(member.id) != known.written.get(str(member.node))
+    return False
 
 
 def _learn(version: Version, role: str, worker: str, configured: Configured | None) -> None:

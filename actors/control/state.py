@@ -1,5 +1,6 @@
 """What the fleet wants and what it has observed. A copy lies with the owner, for the fleet's successor."""
 
+import json
 import time
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 from ray_epd.actors.control import scaling
 from ray_epd.actors.transport_choice import Choice
+from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs import digests
 from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
@@ -18,6 +20,30 @@ from ray_epd.connectors.messages.fleet import EventKind
 _EVENTS_KEPT = 100
 _DEPARTED_KEPT = 32
 _HISTORY_KEPT = 120  # an hour
+
+
+@dataclass
+class Weights:
+    """One content of a model's folder."""
+
+    name: str  # in every key that workers share; empty for a model on a hub
+    files: ModelFiles  # as they were first found
+    written: dict[str, str] = field(default_factory=dict)  # `ModelFiles.written`, by node
+    failed_at: float = 0.0  # when an update to them failed
+
+    @classmethod
+    def of(cls, files: ModelFiles) -> "Weights":
+        parts = *files.content, files.is_sampled and files.written
+        return cls(digests.digest(*parts) if any(parts) else "", files)
+
+    def match(self, files: ModelFiles, node: str) -> bool:
+        """Sampled files that have been written to count as other weights, since the samples may miss the change."""
+        was_written_to = self.written.get(node, files.written) != files.written
+        return files.content == self.files.content and not (files.is_sampled and was_written_to)
+
+    def is_unproven(self, files: ModelFiles) -> bool:
+        """Whether only samples speak for the files. They may be a new node's own copy, or a shared one that changed."""
+        return files.is_sampled and files.written not in self.written.values()
 
 
 @dataclass
@@ -33,6 +59,7 @@ class Version:
     choice: Choice | None = None
     dtype: str | None = None
     commits: dict[str, str] = field(default_factory=dict)  # by `revision`; all versions of an application share it
+    weights: Weights | None = None  # None until a worker has read the files; versions with the same share the object
     takes_media: bool = True
     front_end: bytes = b""  # vLLM's resolved config, from which a proxy builds its API layer
 
@@ -43,6 +70,10 @@ class Version:
     @property
     def revision(self) -> str:
         return f"{self.config.model}@{self.config.engine_of('decode').get('revision')}"
+
+    @property
+    def weights_name(self) -> str:
+        return self.weights.name if self.weights else ""
 
     @cached_property
     def base(self) -> str:
@@ -63,6 +94,12 @@ class Version:
     @cached_property
     def relabels(self) -> bool:
         return scaling.relabels(self.config)
+
+    def uses(self, adapter: m.Adapter) -> bool:
+        """Whether its workers must have this LoRA."""
+        listed = self.config.api.get("lora_modules"), self.config.engine_of("decode").get("default_mm_loras")
+        is_wanted = not adapter.is_configured or adapter.path in json.dumps(listed, ensure_ascii=False)
+        return bool(adapter.path) and adapter.base == self.base and is_wanted
 
     def devices(self, role: Role) -> float:
         """How many one worker takes."""
@@ -162,7 +199,7 @@ class Roster:
     # Wanted
     current: Version | None = None  # None until the first start has succeeded
     update: Update | None = None
-    adapters: dict[str, m.Adapter] = field(default_factory=dict)  # loaded or unloaded at run time, by name
+    adapters: dict[str, m.Adapter] = field(default_factory=dict)  # by name; see `changes.set_adapter`
     autoscale_resumes: float = 0.0  # after an operator has set the numbers
 
     # Observed
@@ -181,6 +218,7 @@ class Roster:
     outcome: m.UpdateStatus | None = None  # of the last update that has ended
     serve_has_failed: bool = False  # `declared` is a version that failed, and `serve status` is left to show that
     proxy_lost: bool = False  # since the last update began
+    failed_weights: Weights | None = None  # the last that an update could not bring in
 
     # For operators
     updates: int = 0

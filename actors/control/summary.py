@@ -30,6 +30,7 @@ def members(roster: Roster, *, has_key: bool = False) -> m.Members:
         update=m.UpdateStatus(id=update.id, state="running", step=_step(roster, update)) if update else roster.outcome,
         outdated=tuple(w.member.id for w in workers if goal and rollout.outdated(w, goal)),
         models=_models(roster),
+        weights=goal.weights_name if goal else "",
         apis=apis,
         live=_live(goal.config) if goal else None,
         adapters=tuple(roster.adapters.values()),

@@ -313,6 +313,8 @@ class Supervisor:
             return False
         if current is None or member.settings != current.settings[role]:
             return True
+        if update.version.weights is not current.weights and member.weights != current.weights_name:
+            return True
         return member.state != "ready" and update.version.replicas[role] > current.replicas[role]
 
     def _depart(self, worker: Tracked) -> None:

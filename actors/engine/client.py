@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
@@ -14,6 +14,7 @@ import numpy as np
 from msgspec.structs import asdict, astuple
 from prometheus_client import REGISTRY
 from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.engine.core_client import EngineCoreClient
@@ -26,10 +27,11 @@ from ray_epd.actors.engine import scheduler_limits
 from ray_epd.actors.engine.autopsy import Autopsy
 from ray_epd.actors.engine.config import EngineConfig
 from ray_epd.actors.engine.handoff import Handoff
+from ray_epd.actors.weights.adapters import HeldAdapters
 from ray_epd.connectors import messages as m
 from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams, Timing
-from ray_epd.connectors.plugins import scheduler_plugin
+from ray_epd.connectors.plugins import rank_plugin, scheduler_plugin
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
 
@@ -56,11 +58,13 @@ class VllmEngine:
         self._config, self._handoff, self._address = config.vllm, handoff, timing.worker
         self._shares_prefixes = config.shares_prefixes
         scheduler_plugin.install(config.vllm, timing)
+        rank_plugin.install(config.vllm)
         if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
             os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
         self._autopsy = Autopsy(self._client.resources.engine_manager)
         self.limits = scheduler_limits.read(config.vllm)
+        self.adapters = HeldAdapters(self._call_ranks, get_adapter_absolute_path)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
         self._stats: dict[int, Any] = {}
@@ -100,6 +104,22 @@ class VllmEngine:
         leases: a rank may still be reading them, but nothing will use what it reads.
         """
         request = self._decoder.decode(job.request)
+        lora = request.lora_request
+        async with (
+            self.adapters.using(_adapter(lora)) if lora else nullcontext(),
+            self._added(job, request, engine, embeddings, pages) as steps,
+        ):
+            yield steps
+
+    @asynccontextmanager
+    async def _added(
+        self,
+        job: m.Job,
+        request: EngineCoreRequest,
+        engine: int,
+        embeddings: Mapping[str, m.Extent],
+        pages: Mapping[str, m.Extent],
+    ) -> AsyncIterator[Inbox]:
         params = {}
         if embeddings or job.publish or job.left_out:
             sizes = {key: extent.shape.nbytes for key, extent in embeddings.items()}
@@ -111,7 +131,8 @@ class VllmEngine:
             params["kv_transfer_params"] = self._handoff.to_load(job.kv)
         if self._shares_prefixes:
             pool = next((extent.path for extent in pages.values()), "")
-            prefix = PrefixParams(job.attempt, job.boundary, pool, {key: page.offset for key, page in pages.items()})
+            offsets = {key: page.offset for key, page in pages.items()}
+            prefix = PrefixParams(job.attempt, job.boundary, pool, offsets, job.compare_bytes)
             params["kv_transfer_params"] = params.get("kv_transfer_params", {}) | prefix.dump()
         if params:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
@@ -141,7 +162,10 @@ class VllmEngine:
 
     async def ping(self) -> None:
         """Returns once every rank has finished the steps that were already scheduled."""
-        await self._client.collective_rpc_async("get_supported_tasks")  # any cheap call will do
+        await self._call_ranks("get_supported_tasks")  # any cheap call will do
+
+    async def _call_ranks(self, method: str, *args: Any) -> list[Any]:
+        return list(await self._client.collective_rpc_async(method, args=args))
 
     def cause_of_death(self) -> str | None:
         """None unless the engine has failed by itself."""
@@ -150,8 +174,9 @@ class VllmEngine:
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())
 
-    async def add_lora(self, adapter: m.Adapter) -> None:
-        await self._client.add_lora_async(lora_request(adapter))
+    async def nonfinite_weight(self) -> str | None:
+        """The name of a loaded weight with an inf or a NaN, if there is one."""
+        return next(filter(None, await self._call_ranks("epd_nonfinite_weight")), None)
 
     def probe_requests(self) -> tuple[m.Frames, m.Frames]:
         """Returns a prefill request and a decode request for one prompt of four tokens, salted to miss every cache."""
@@ -243,6 +268,12 @@ def _rank(priority: int) -> int:
 
 def lora_request(adapter: m.Adapter) -> LoRARequest:
     return LoRARequest(adapter.name, adapter.id, adapter.path, adapter.base_model_name, is_3d_lora_weight=adapter.is_3d)
+
+
+def _adapter(lora: LoRARequest) -> m.Adapter:
+    return m.Adapter(
+        name=lora.lora_name, path=lora.lora_path, base="", id=lora.lora_int_id, is_3d=lora.is_3d_lora_weight
+    )
 
 
 def encode_request(request: EngineCoreRequest) -> m.Frames:

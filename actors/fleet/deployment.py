@@ -19,6 +19,7 @@ from ray_epd.actors import metrics
 from ray_epd.actors.autoscale.watcher import Watcher
 from ray_epd.actors.control import changes, rollout, summary
 from ray_epd.actors.control.launcher import SupersededError
+from ray_epd.actors.control.startup import files_were_rewritten
 from ray_epd.actors.control.state import Roster, Version
 from ray_epd.actors.control.supervisor import Supervisor
 from ray_epd.actors.fleet import preview, serve_config
@@ -101,7 +102,7 @@ class Fleet:
                         await self.reconfigure(user_config)
 
     async def _take_over(self) -> None:
-        launcher = RayLauncher(self._application)
+        launcher = self._launcher = RayLauncher(self._application)
         saved = await launcher.take_over(await listen(ray.util.get_node_ip_address(), self._handle))
         roster: Roster = pickle.loads(saved) if saved else Roster()  # from our own predecessor, through Ray
         if roster.current is None:  # a first start begins anew, and keeps only its history
@@ -158,6 +159,7 @@ class Fleet:
         reply: m.Message | None = None
         if roster.current is None:
             raise CallError("the fleet is starting")
+        rewritten = isinstance(message, m.Apply) and await files_were_rewritten(roster, self._launcher)
         with suppress(TimeoutError, DeploymentError):  # a `serve deploy` that came just before must not overtake this
             async with asyncio.timeout(_NEWS_WAIT_S):
                 while isinstance(message, m.Apply) and await self._serve_has_news():
@@ -166,7 +168,7 @@ class Fleet:
             case m.Scale():
                 reply = m.Scaled(changes.scale(roster, message.replicas))
             case m.Apply():
-                reply = self._apply(json.loads(message.entry), roster.current, dry_run=message.dry_run)
+                reply = self._apply(json.loads(message.entry), roster.current, rewritten, dry_run=message.dry_run)
             case m.SetAdapter():
                 changes.set_adapter(roster, message)
         last_event = roster.last_event
@@ -175,7 +177,8 @@ class Fleet:
         await self._registry.ask_proxies(m.Sync(last_event))
         return reply
 
-    def _apply(self, entry: Mapping[str, Any], current: Version, *, dry_run: bool) -> m.Applied:
+    def _apply(self, entry: Mapping[str, Any], current: Version, rewritten: bool, *, dry_run: bool) -> m.Applied:
+        """If the model's files were `rewritten`, a config with no other change has them read again."""
         roster, args = self._roster, entry.get("args") or {}
         if entry.get("name", self._application) != self._application:
             raise DeploymentError(
@@ -196,10 +199,12 @@ class Fleet:
                 "deploy it again the way it was deployed"
             )
         differences, last_event = preview.differences(current, version), roster.last_event
+        if rewritten := rewritten and not differences:
+            differences, costs = [preview.NEW_FILES], [preview.COST_OF_NEW_FILES]
         under_way = roster.update is not None and not preview.differences(roster.update.version, version)
         mends_serve = roster.serve_has_failed or roster.survey.build_error
         wanted = not (dry_run or under_way) and (differences or roster.update or mends_serve)
         if wanted and roster.survey.build_error:
             roster.declared = ""  # Serve has none of our versions, so it must be given one
-        update = changes.propose(roster, version, by_serve=False) if wanted else None
+        update = changes.propose(roster, version, check=rewritten) if wanted else None
         return m.Applied(differences=differences, costs=costs, update=update, last_event=last_event)

@@ -10,6 +10,9 @@ from ray_epd.configs import digests, redact
 from ray_epd.configs.schema import ROLES
 from ray_epd.connectors import messages as m
 
+NEW_FILES = m.Difference("the model's files", "as they were loaded", "written to since")
+COST_OF_NEW_FILES = "If the weights differ, every worker will be replaced, and nothing cached carries over."
+
 
 def differences(current: Version, new: Version) -> list[m.Difference]:
     before, after = _flat(current), _flat(new)

@@ -109,8 +109,8 @@ class RayLauncher:
         configured: Configured | None = await self._call(worker, "configure", choice)
         return configured
 
-    async def load(self, worker: str) -> Started:
-        started: Started = await self._call(worker, "load")
+    async def load(self, worker: str, weights: str) -> Started:
+        started: Started = await self._call(worker, "load", weights)
         return started
 
     async def probe_kv(self, prefill: m.Member, decode: m.Member) -> None:
@@ -120,8 +120,13 @@ class RayLauncher:
         made: MediaSample | None = await self._call(worker, "probe_media", sample)
         return made
 
-    async def add_adapter(self, worker: str, adapter: m.Adapter) -> None:
-        await self._call(worker, "add_lora", adapter)
+    async def add_adapter(self, worker: str, adapter: m.Adapter) -> m.Adapter:
+        loaded: m.Adapter = await self._call(worker, "add_lora", adapter)
+        return loaded
+
+    async def files_written(self, worker: str) -> str:
+        written: str = await self._call(worker, "files_written")
+        return written
 
     async def relabel(self, worker: str, role: Role) -> None:
         await self._call(worker, "relabel", role)

@@ -9,6 +9,7 @@ import logging
 import os
 import pkgutil
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import ray
@@ -18,6 +19,7 @@ from ray_epd.actors.cpu import forked_server
 from ray_epd.actors.engine.autopsy import EngineLog
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.transport_choice import Choice, Obstacles
+from ray_epd.actors.weights import model_files
 from ray_epd.actors.worker.spec import Configured, MediaSample, Started, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Role
@@ -84,6 +86,7 @@ class Worker:
         Returns None if the model needs no worker of this role.
         """
         args = (self._spec, os.getpid())
+        self._files = await self._call(asyncio.to_thread, model_files.read, self._spec.config)
         if self._forks:
             title, preload = f"ray-epd::{self._spec.id}", forked_server.ENGINE_MODULES
             stand_in = await asyncio.to_thread(forked_server.start, _SERVER_CLASS, args, title, preload)
@@ -91,18 +94,25 @@ class Worker:
         else:
             server_class = await asyncio.to_thread(pkgutil.resolve_name, _SERVER_CLASS)
             self._server = server_class(*args)
-        return await self._call(self._server.configure, choice)
+        configured = await self._call(self._server.configure, choice)
+        return configured and replace(configured, files=self._files)
 
-    async def load(self) -> Started:
-        """Starts the engine, and returns once it can take jobs."""
+    async def files_written(self) -> str:
+        return await asyncio.to_thread(model_files.written, self._spec.config)
+
+    async def load(self, weights: str) -> Started:
+        """Starts the engine, and returns once it can take jobs. `weights` is the fleet's name for the model's files."""
         log = EngineLog()
         try:
-            return await self._call(self._server.load)
+            started = await self._call(self._server.load, weights)
         except forked_server.ServerDiedError as error:  # it could send no exception, so only the log can say why
             cause = self._spec.without_secrets(log.first_error() or str(error))
             raise DeploymentError(f"the engine did not start: {cause}") from None
         except DeploymentError as error:
             raise DeploymentError(f"the engine did not start: {error}") from None
+        if await self.files_written() != self._files.written:
+            raise DeploymentError(f"the files of '{self._spec.config.model}' were written to while it loaded them")
+        return started
 
     async def probe(self, prefill: m.Address) -> None:
         """Raises unless that prefill worker's KV layout fits this worker's, and a short prompt's KV arrives here."""
@@ -120,8 +130,12 @@ class Worker:
         """Tells the worker of its new role. Prefill and decode are the same engine, so only its priority changes."""
         await self._call(self._server.take_priority, role)
 
-    async def add_lora(self, adapter: m.Adapter) -> None:
-        await self._call(self._server.add_lora, adapter)
+    async def add_lora(self, adapter: m.Adapter) -> m.Adapter:
+        """Loads and tests a LoRA, and returns it with the id of its files. If it has an id, they must fit that."""
+        return await self._call(self._server.add_lora, adapter)
+
+    async def remove_lora(self, name: str) -> None:
+        await self._call(self._server.remove_lora, name)
 
     async def _call(self, method: Callable[..., Awaitable[_T]], *args: Any) -> _T:
         """Calls a method of the server once earlier calls have ended. Every failure is raised as a DeploymentError."""

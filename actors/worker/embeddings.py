@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from ray_epd.actors.worker.pool_access import PoolAccess
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import embedding_key
 from ray_epd.connectors.rpc.rank_link import machine
 from ray_epd.connectors.rpc.wire import CallError, Link, expect
 
@@ -41,6 +42,7 @@ class Embeddings:
     def __init__(self, ranks: Ranks, pools: PoolAccess) -> None:
         self._ranks, self._pools, self._machine = ranks, pools, machine()
         self._borrowed: dict[str, _Borrowed] = {}  # by job
+        self.weights = ""  # the engine's; it finds in a pool only what the same weights have computed
 
     async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
         """Leases the job's embeddings in this node's pool, and offers them to the ranks, until `held` closes.
@@ -49,8 +51,10 @@ class Embeddings:
         """
         if job.pool is None or not job.borrow:
             return {}
-        keys = {pool: [key for key in job.borrow if job.borrow[key] == pool] for pool in job.borrow.values()}
-        extents = await self._pools.borrow(held, job.pool, keys, job.attempt)
+        items = {embedding_key(item, self.weights): item for item in job.borrow}
+        keys = {pool: [key for key in items if job.borrow[items[key]] == pool] for pool in job.borrow.values()}
+        leased = await self._pools.borrow(held, job.pool, keys, job.attempt)
+        extents = {items[key]: extent for key, extent in leased.items()}
         held.enter_context(self.offered(job, engine, extents))
         return extents
 
@@ -106,7 +110,7 @@ class Embeddings:
             shape = replace(item.shape, worth=max(seconds, 1e-3) / len(job.publish) / nbytes)
             try:
                 if job.pool:
-                    reserve = m.Reserve(uuid4().hex, {key: shape}, job.attempt)
+                    reserve = m.Reserve(uuid4().hex, {embedding_key(key, self.weights): shape}, job.attempt)
                     await self._store(held, job.pool, item.exporter, name, reserve)
                     sizes[key] = nbytes
             except (CallError, OSError) as error:

@@ -105,6 +105,8 @@ class Jobs:
                 return self.ranks.of(engine)
             case m.AwaitKV(job=job):
                 return await self._open[job].kv.follow(caller) if job in self._open else None
+            case m.Checksum(endpoint=endpoint):
+                return await self.ranks.by_endpoint[endpoint].call(message, timeout=None)
             case m.Confirm(job=job):
                 return m.Confirmed() if job in self._open and self._open[job].holds_kv else None
 

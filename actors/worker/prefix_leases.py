@@ -87,7 +87,8 @@ class Prefixes:
                     )
             path = next((extent.path for extent in room.values()), "")
             offsets = [room[key].offset if key in room else None for key in shapes]
-            written = await self.ranks.ask(held, save.engine, m.WritePages(save.id, path, offsets), m.Copied)
+            write = m.WritePages(save.id, path, offsets, save.compare_bytes)
+            written = await self.ranks.ask(held, save.engine, write, m.Copied)
             self._meter.copied(written)
             intact = await scheduler.call(m.ConfirmSave(save.id), timeout=None)
             if intact and room and not written.error:

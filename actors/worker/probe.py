@@ -1,4 +1,4 @@
-"""The test requests that a worker must pass before it is ready: one that moves KV, and one with a picture."""
+"""The tests that a worker must pass before it is ready: finite logprobs, a hand-off of KV, and an image."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
+import numpy as np
 import torch
 from vllm.config import ModelConfig
 from vllm.config.multimodal import AudioDummyOptions, ImageDummyOptions, MultiModalDummyOptions, VideoDummyOptions
@@ -21,7 +22,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.serial_utils import MsgpackDecoder
 
-from ray_epd.actors.engine.client import VllmEngine, encode_request
+from ray_epd.actors.engine.client import VllmEngine, encode_request, lora_request
 from ray_epd.actors.worker.embeddings import Embeddings
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.actors.worker.spec import MediaSample
@@ -34,6 +35,9 @@ from ray_epd.connectors.rpc.wire import CallError, Inbox, Peers, expect
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 300.0  # an engine's first step may compile kernels
+_SLOT_WAIT_S = 30.0  # for the test of a LoRA, while streams with other adapters fill all of `max_loras`
+_PROMPT = list(range(1, 9))
+_NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
 _NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
 # The sizes to try; the one with the fewest tokens is used. A processor that enlarges a picture and cuts it into tiles
 # makes fewer tiles of a strip than of a square.
@@ -42,6 +46,40 @@ _SMALL = {
     "audio": [AudioDummyOptions(length=16_000)],
     "video": [VideoDummyOptions(num_frames=4, width=224, height=224)],
 }
+
+
+class NotFiniteError(DeploymentError):
+    """The weights, or what they compute, have an inf or a NaN."""
+
+
+async def check_weights(engine: VllmEngine, *, generates: bool) -> None:
+    """Raises NotFiniteError unless the loaded weights are finite, and so are a short prompt's logprobs."""
+    if name := await engine.nonfinite_weight():
+        raise NotFiniteError(f"its weight {name} has values that are not finite; {_NOT_FINITE}")
+    if generates:
+        await _generate(engine, None)
+
+
+async def check_adapter(engine: VllmEngine, adapter: m.Adapter, *, generates: bool) -> None:
+    """Raises DeploymentError unless a short prompt's logprobs are finite with this LoRA.
+
+    The ranks have found its weights finite. That must do on a worker which is too busy to run the prompt soon.
+    """
+    try:
+        async with asyncio.timeout(_SLOT_WAIT_S):
+            if generates:
+                await _generate(engine, adapter)
+    except TimeoutError:
+        logger.warning("LoRA '%s' was not tested here, since other requests kept the engine busy", adapter.name)
+    except CallError as error:
+        raise DeploymentError(str(error)) from None
+
+
+async def _generate(engine: VllmEngine, adapter: m.Adapter | None) -> None:
+    request = _request(_PROMPT, None, logprobs=0, adapter=adapter)
+    for index in engine.engines:
+        async with engine.run(m.Job(id=uuid4().hex, stage="decode", request=request), index, {}, {}) as steps:
+            await _succeed(steps)
 
 
 async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: m.Address) -> None:
@@ -87,7 +125,7 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaS
             await _succeed(steps)
             shape, embedding = await _export(ranks)
     (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
-    return MediaSample(_request(prompt, without_pixels), len(prompt), item, shape, embedding)
+    return MediaSample(_request(prompt, without_pixels, logprobs=0), len(prompt), item, shape, embedding)
 
 
 async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) -> None:
@@ -130,10 +168,12 @@ def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | 
 
 
 async def _succeed(steps: Inbox) -> None:
-    """Waits for a request's first output, and raises if the engine failed or aborted the request."""
+    """Waits for a request's first output, and raises if the engine failed it, or if its logprobs are not finite."""
     output = MsgpackDecoder(EngineCoreOutput).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
     if output.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
         raise CallError(f"the engine ended the request with '{output.finish_reason}'")
+    if output.new_logprobs is not None and not np.isfinite(output.new_logprobs.logprobs).all():
+        raise NotFiniteError(f"its logprobs are not finite; {_NOT_FINITE}")
 
 
 async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
@@ -169,6 +209,13 @@ def _job(request: m.Frames) -> m.Job:
     return m.Job(id=uuid4().hex, stage="decode", request=request, publish={_NAME: _NAME})
 
 
-def _request(prompt: list[int], feature: MultiModalFeatureSpec) -> m.Frames:
-    params = SamplingParams(max_tokens=1, temperature=0)
-    return encode_request(EngineCoreRequest("", prompt, [feature], params, None, time.time(), None, None, None))
+def _request(
+    prompt: list[int],
+    feature: MultiModalFeatureSpec | None,
+    logprobs: int | None = None,
+    adapter: m.Adapter | None = None,
+) -> m.Frames:
+    """One greedy token. With `logprobs=0` the output has its logprob, which any NaN among the logits spoils."""
+    params = SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs)
+    features, lora = feature and [feature], adapter and lora_request(adapter)
+    return encode_request(EngineCoreRequest("", prompt, features, params, None, time.time(), lora, None, None))

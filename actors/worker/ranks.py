@@ -21,12 +21,13 @@ class Ranks:
         self._engines: dict[int, list[m.Rank]] = defaultdict(list)  # the ranks that have KV, by engine
         self._reports: dict[str, list[Any]] = defaultdict(list)  # by job, until every rank has reported its load
         self._engine_of: dict[Link, int] = {}
+        self.by_endpoint: dict[str, Link] = {}
 
     def add(self, rank: m.Rank | m.Exporter | m.Importer, link: Link) -> None:
         if isinstance(rank, m.Rank):
             self._engines[rank.engine].append(rank)
             self._engines[rank.engine].sort(key=lambda known: known.layout.rank)
-            self._engine_of[link] = rank.engine
+            self._engine_of[link], self.by_endpoint[rank.endpoint] = rank.engine, link
         elif isinstance(rank, m.Importer):
             self.importers[link] = rank
         else:

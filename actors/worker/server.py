@@ -8,6 +8,7 @@ import logging
 import os
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -75,17 +76,20 @@ class WorkerServer:
             return None
         self._config = config
         model = config.vllm.model_config
-        self._jobs.prefixes.values = digests.kv_values(spec.config, spec.role)
         return Configured(str(model.dtype), config.pickled(), getattr(model.revision, "resolved", None))
 
-    async def load(self) -> Started:
+    async def load(self, weights: str) -> Started:
         """Starts the engine. If that fails, raises a DeploymentError whose text is the root cause.
 
         The log is read for an error of the engine's own processes, of which vLLM raises only "see above" here.
         """
+        self._jobs.prefixes.values = digests.kv_values(self._spec.config, self._spec.role) + weights
+        self._jobs.embeddings.weights = weights
         log = EngineLog()
         try:
             return await self._load()
+        except probe.NotFiniteError:
+            raise
         except Exception as error:
             cause = log.first_error() or root_cause(error) or repr(error)
             logger.exception("load failed")
@@ -104,6 +108,7 @@ class WorkerServer:
         self._jobs.turns.most_held = kv_tokens // 2
         self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
+        await probe.check_weights(engine, generates=self._spec.role != "encoder")
         return Started(
             address=self._address,
             kv_tokens=kv_tokens,
@@ -208,5 +213,11 @@ class WorkerServer:
             return None
         return await probe.encode(self._engine, self._jobs.ranks, model)
 
-    async def add_lora(self, adapter: m.Adapter) -> None:
-        await self._engine.add_lora(adapter)
+    async def add_lora(self, adapter: m.Adapter) -> m.Adapter:
+        if self._config.vllm.lora_config is None and self._spec.role == "encoder":  # no LoRA applies to the tower
+            return adapter
+        generates = self._spec.role != "encoder"
+        return await self._engine.adapters.add(adapter, partial(probe.check_adapter, self._engine, generates=generates))
+
+    async def remove_lora(self, name: str) -> None:
+        self._engine.adapters.unlist(name)

@@ -1,8 +1,9 @@
 """The records that the fleet and a worker's actor exchange while the worker starts."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs import redact
 from ray_epd.configs.schema import Config, Device, Role
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
@@ -54,6 +55,7 @@ class Configured:
     dtype: str
     front_end: bytes  # all of it, for a proxy on a node that may have no accelerator to resolve it against
     commit: str | None = None  # of a model on a hub
+    files: ModelFiles = field(default_factory=ModelFiles)
 
 
 class Started(Record, frozen=True, kw_only=True):

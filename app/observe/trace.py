@@ -103,6 +103,7 @@ class Trace(msgspec.Struct, dict=True):
         # For `epd verify`. These are not msgspec fields, so no route shows them.
         self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
         self.pool_offered = 0  # tokens of its prefix that the pinned pool had
+        self.weights = ""  # those of the workers that were chosen last
         self.last_loss: str | None = None  # why KV did not arrive
 
     def end_sequence(self) -> None:

@@ -14,6 +14,7 @@ from uuid import uuid4
 from msgspec import structs
 
 from ray_epd.app.observe.trace import Stage, Trace
+from ray_epd.app.pipeline.byte_checks import compare_fetches, comparing_bytes
 from ray_epd.app.pipeline.deadline import Deadline
 from ray_epd.app.pipeline.encode import Media
 from ray_epd.app.pipeline.errors import PixelsNeededError, UnservableError, blaming
@@ -36,21 +37,27 @@ _JobStage = Literal["prefill", "decode"]
 
 
 async def find_route(
-    membership: Membership, demand: Demand, split: Split, failed: Collection[str], deadline: float
+    membership: Membership, demand: Demand, split: Split, failed: Collection[str], deadline: float, weights: str = ""
 ) -> Route:
-    """Waits until some workers can serve the request. Those on which it has `failed` are the last resort."""
+    """Waits until some workers can serve the request. Those on which it has `failed` are the last resort.
+
+    An answer that some `weights` have begun goes on only with those, or it would be neither model's.
+    """
+
+    def choose(avoid: Collection[str]) -> Route | None:
+        return policy.choose(demand, split, membership.view.snapshot(avoid, weights))
 
     async def wait_for_route(avoid: Collection[str], until: float) -> Route:
         async with asyncio.timeout_at(until):
-            while not (route := policy.choose(demand, split, membership.view.snapshot(avoid))):
-                if membership.is_orphaned:
+            while not (route := choose(avoid)):
+                if membership.is_orphaned or membership.has_lost(weights):
                     raise UnservableError("The model has been replaced. Ask again.")
                 await membership.changed()
             return route
 
     now = asyncio.get_running_loop().time()
     if now < deadline:
-        if route := policy.choose(demand, split, membership.view.snapshot(failed)):  # the usual case needs no timer
+        if route := choose(failed):  # the usual case needs no timer
             return route
         with suppress(TimeoutError):
             return await wait_for_route(avoid=failed, until=now + _AVOID_FAILED_S)
@@ -86,6 +93,7 @@ class Attempt:
         self._head = HeadStart(membership, request, case, trace, deadline, self._media, self._id)
         self._early_decode: Call | None = None  # the decode job, if it was opened while prefill still ran
         self._decode_is_booked = False
+        self._pinned_jobs: list[m.Job] = []
         self._loading = 0.0  # seconds that the present job has spent on loading KV
 
     async def run(self, route: Route, avoid: Collection[str]) -> None:
@@ -150,6 +158,8 @@ class Attempt:
         with blaming(member), self._trace.stage("decode", member.id) as self._stage:
             call, reply = await self._first_result(worker, "decode", kv)
             self._holds.until_loaded.close()
+            if self._pinned_jobs and not self._trace.recomputes:
+                await compare_fetches(self._membership, self._pinned_jobs, self._media.pool_key)
             while not deliver(reply):
                 # The attempt has proved itself once the client has a new token, or as many as a trial asks for.
                 if request.sent > sent_before + self._case.trial:
@@ -224,6 +234,8 @@ class Attempt:
         )
         if kv is None:
             job = self._with_prompt_plan(job)
+        if self._route.reason == policy.PINNED:
+            self._pinned_jobs.append(job := comparing_bytes(job))
         held = self._holds.until_loaded if prefills else self._holds.until_end
         assert worker.member.address is not None
         return held.enter_context(await self._membership.peers.open(worker.member.address, self._case.stamped(job)))

@@ -21,6 +21,7 @@ from ray_epd.app.routing.membership import Membership
 from ray_epd.app.routing.policy import choose_encoder, encodes_sooner
 from ray_epd.app.routing.route import Route, Targets
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import embedding_key
 from ray_epd.connectors.messages.engine_limits import Item
 from ray_epd.connectors.rpc.wire import Call, CallError, expect
 
@@ -55,6 +56,7 @@ class Media:
         self._membership, self._request, self._trace = membership, request, trace
         self._held, self._until_computed = holds.until_end, holds.until_computed
         self._claims: dict[str, _OpenClaim] = {}
+        self._weights = ""  # those of the route's workers
         self._counted: set[str] = set()  # the client's items that the trace shows as encoded
         self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
         self.left_out: list[str] = []  # the keys that travel neither way, since their KV is cached
@@ -72,6 +74,7 @@ class Media:
         Items within the route's cached prefix are not encoded, since the worker has their KV. Their pixels
         travel only if the attempt does not trust caches. `own` is this attempt's load on that worker.
         """
+        self._weights = route.decode.member.weights
         claimed: list[Item] = []  # ours to encode, and not yet started
         encodes: list[asyncio.Task[None]] = []
         timer: asyncio.TimerHandle | None = None
@@ -152,21 +155,25 @@ class Media:
             self._claims[key] = _OpenClaim(home, claim)
             # The last claimant says where it put the item, which our cache index may not have heard yet.
             announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
-            pools = [c.address for c in connectors if c.address == announced] + self._membership.view.pools_with(key)
+            pools = [c.address for c in connectors if c.address == announced]
+            pools += self._membership.view.pools_with(self.pool_key(key))
             for pool in dict.fromkeys(pools):
                 if await self._lease(key, pool):
                     return True
         return False
 
+    def pool_key(self, key: str) -> str:
+        return embedding_key(key, self._weights)
+
     def _claim_name(self, key: str) -> str:
         """Only requests of one priority wait for each other, or an urgent one would queue behind another's item."""
-        return f"{key}@{priority}" if (priority := self._deadline.priority) else key
+        return f"{self.pool_key(key)}@{priority}" if (priority := self._deadline.priority) else self.pool_key(key)
 
     async def _lease(self, key: str, pool: m.Address) -> bool:
         """Returns whether the pool has the embedding. If so, tells those who wait for our claim, and ends it."""
         peers = self._membership.peers
         with suppress(CallError):
-            lease = self._held.enter_context(await peers.open(pool, m.Lease((key,), self._attempt)))
+            lease = self._held.enter_context(await peers.open(pool, m.Lease((self.pool_key(key),), self._attempt)))
             if not expect(m.Extents, await lease.next()).found:
                 return False
             self.pooled[key] = pool
@@ -178,7 +185,7 @@ class Media:
     async def _encode(self, item: Item, route: Route, own: m.Burden, avoid: Collection[str]) -> None:
         """Has an encoder put the item into its pool, and leases it, unless it is left to the prompt's worker."""
         view, deadline, prompt = self._membership.view, self._deadline, route.prompt
-        chosen = choose_encoder(item, view.snapshot(avoid))
+        chosen = choose_encoder(item, view.snapshot(avoid, self._weights))
         targets = Targets(deadline.left - prompt.work, deadline.targets.token_gap)
         if chosen is None or (route.flexible and encodes_sooner(item, prompt.worker, chosen, own, targets)):
             self._until_computed.enter_context(view.booked(prompt.worker, embeddings=item.embeddings))

@@ -55,14 +55,17 @@ class Pipeline:
     ) -> None:
         membership = self._membership
         case, failures, attempts = Case(membership, request, content), Failures(membership), 0
-        deadline = self._deadline(request, trace, origin)
+        deadline, weights = self._deadline(request, trace, origin), ""
         while True:
             with Holds() as holds:
                 await case.begin(holds.until_output)
                 await failures.wait_if_last_try(self._last_tries, holds.until_output)
                 # A suspect's prompt first runs by itself, for a token that nobody gets and that leaves no trace.
                 subject, record = (case.screening, Trace()) if case.screening else (request, trace)
-                route = await self._route(subject, failures, deadline)
+                # A beam search, whose steps are separate sequences, also keeps to the weights that began it.
+                begun_with = weights if request.sent else trace.weights if trace.output_tokens else ""
+                route = await self._route(subject, failures, deadline, begun_with)
+                weights = trace.weights = route.decode.member.weights
                 if not attempts:
                     first_token, fleet = deadline.targets.first_token, membership.view.snapshot()
                     membership.traffic.routed(metered, request.demand, route, first_token, fleet)
@@ -102,11 +105,11 @@ class Pipeline:
         fleet = self._membership.view.snapshot()
         return Deadline(origin or Origin(), targets.of(request.demand, self.targets, fleet), trace)
 
-    async def _route(self, request: Request, failures: Failures, deadline: Deadline) -> Route:
+    async def _route(self, request: Request, failures: Failures, deadline: Deadline, weights: str) -> Route:
         demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left))
         if failures.handoff_suspected:  # it may have been a load from a pool, so the next worker loads nothing at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
-        return await find_route(self._membership, demand, self.split, failures.workers, failures.deadline)
+        return await find_route(self._membership, demand, self.split, failures.workers, failures.deadline, weights)
 
     async def run_pinned(self, request: Request, trace: Trace, pin: policy.Pin) -> None:
         """For `epd verify`: one attempt on the named workers, so that a sound one cannot cover for a broken one."""

@@ -56,14 +56,14 @@ class Costs:
         self.encoding = Encoding(0.0, 0.0)
         self._media_bytes = dict.fromkeys(fleet.pools, 0)
         for key, nbytes in demand.media.items():
-            if holders := fleet.index.holders(key):
+            if holders := fleet.embedding_holders(key):
                 for node, pool in fleet.pools.items():
                     self._media_bytes[node] += 0 if holders & pool.holder else nbytes
 
     def count_encoding(self) -> None:
         """Sets `encoding`, for the items that no pool has. They spread over the encoders, or else fall to decode."""
-        unknown = {i.key: i.embeddings for i in self._demand.items if not self._fleet.index.holders(i.key)}.values()
-        workers = self._fleet.workers
+        workers, holders = self._fleet.workers, self._fleet.embedding_holders
+        unknown = {i.key: i.embeddings for i in self._demand.items if not holders(i.key)}.values()
         if unknown and (encoders := workers["encoder"] or workers["decode"][:1] or workers["prefill"][:1]):
             idlest = min(encoders, key=encoding_backlog)
             work = idlest.speeds.embedding * max(*unknown, sum(unknown) / len(encoders))

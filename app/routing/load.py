@@ -27,7 +27,7 @@ class FleetView:
         self._ready: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
         self._pools: dict[str | None, PoolState] = {}
         self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
-        self._mixed = False
+        self._mixed, self._weights = False, ""
         self._peers_speeds = m.Speeds()
         self._bookings = 0  # of jobs, since `recent` was last halved
         self._ours: Counter[str] = Counter()  # open bookings, by worker
@@ -52,7 +52,8 @@ class FleetView:
         self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
         kinds = {(member.role, member.settings) for member in ready}
         unfit = len({member.handoff for member in ready if member.role != "encoder"}) > 1 or any(w.unfit for w in ready)
-        self._mixed = unfit or len(kinds) > len({role for role, _ in kinds})
+        self._mixed = unfit or len(kinds) > len({role for role, _ in kinds}) or len({w.weights for w in ready}) > 1
+        self._weights = members.weights
         self._pools = {c.node: PoolState(self.holders[c.address], c.address) for c in members.connectors}
         self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
 
@@ -77,12 +78,14 @@ class FleetView:
         holders = self.index.holders(key)
         return [pool.address for pool in self._pools.values() if pool.holder & holders]
 
-    def snapshot(self, avoid: Collection[str] = ()) -> Snapshot:
-        """The fleet as routing sees it, without the workers whose ids are in `avoid`."""
+    def snapshot(self, avoid: Collection[str] = (), weights: str = "") -> Snapshot:
+        """The fleet as routing sees it: without the workers in `avoid`, and only those with `weights`, if given."""
         ready = self._ready
         if avoid:
             ready = {role: [w for w in workers if w.member.id not in avoid] for role, workers in ready.items()}
-        return Snapshot(ready, self._pools, self.index, self._limits, self._mixed)
+        if weights:
+            ready = {role: [w for w in workers if w.member.weights == weights] for role, workers in ready.items()}
+        return Snapshot(ready, self._pools, self.index, self._limits, self._mixed, weights or self._weights)
 
     @contextmanager
     def booked(self, worker: WorkerState, **amounts: int) -> Iterator[None]:

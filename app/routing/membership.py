@@ -122,6 +122,11 @@ class Membership:
         """Whether the fleet has gone over to another model, so that no worker will come for this proxy."""
         return bool(self.members.models) and self.model not in self.members.models
 
+    def has_lost(self, weights: str) -> bool:
+        """Whether no worker with these weights can generate, and no such worker will come."""
+        generators = (*self.ready("decode"), *self.ready("prefill"))
+        return weights not in ("", self.members.weights, *(worker.weights for worker in generators))
+
     def ready(self, role: Role) -> list[m.Member]:
         return [worker for worker in self.usable if worker.role == role and worker.state == "ready"]
 

@@ -174,9 +174,11 @@ def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerS
 
 
 def _one_kind(workers: Sequence[WorkerState]) -> Sequence[WorkerState]:
-    """The workers with the settings of the least loaded one. Costs can only be compared among alike workers."""
-    idlest = min(workers, key=waiting, default=None)
-    return [worker for worker in workers if idlest and worker.member.settings == idlest.member.settings]
+    """The workers with the settings and weights of the least loaded one. Only their costs can be compared."""
+    if not workers:
+        return workers
+    idlest = min(workers, key=waiting).member
+    return [w for w in workers if (w.member.settings, w.member.weights) == (idlest.settings, idlest.weights)]
 
 
 def _not_worth_a_hop(plan: PromptPlan, demand: Demand) -> str | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ray_epd.app.routing.cache_index import CacheIndex
 from ray_epd.configs.schema import Role
+from ray_epd.connectors.layout.prefix_keys import embedding_key
 from ray_epd.connectors.messages import Address, Burden, Member, Speeds
 from ray_epd.connectors.messages.engine_limits import EngineLimits
 
@@ -48,3 +49,8 @@ class Snapshot:
     # The different limits among each role's workers, including those that are not in `workers` for the moment.
     limits: Mapping[Role, Collection[EngineLimits]] = field(default_factory=dict)
     mixed: bool = False  # the workers differ by more than their roles, as during an update
+    weights: str = ""  # for which embeddings are looked up; while the fleet rolls to new ones, an estimate may be off
+
+    def embedding_holders(self, item: str) -> int:
+        """The bits of the pools that have this media item's embedding."""
+        return self.index.holders(embedding_key(item, self.weights))

@@ -64,7 +64,7 @@ class TrafficMeter:
         self._handled["requests"] += 1
         self._handled["items"] += len({item.whole for item in demand.items})
         if entry.is_demand:
-            new = [i.embeddings for i in demand.items if i.stop > cached and not fleet.index.holders(i.key)]
+            new = [i.embeddings for i in demand.items if i.stop > cached and not fleet.embedding_holders(i.key)]
             sums, tokens = self._sums, demand.tokens - cached
             sums["requests"] += 1
             sums["items"] += len(new)

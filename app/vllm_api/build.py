@@ -20,6 +20,7 @@ from vllm.v1.engine.core_client import EngineCoreClient
 from ray_epd.actors.engine import handoff
 from ray_epd.actors.engine.client import lora_request
 from ray_epd.actors.fleet import owner
+from ray_epd.actors.weights import model_files
 from ray_epd.app.admission.early_refusal import HoldingStreams
 from ray_epd.app.admission.guard import REFUSED_ROUTES
 from ray_epd.app.admission.request_budget import current_exchange
@@ -88,6 +89,11 @@ async def start(
     refuse_unprocessable_media(llm.renderer)
 
     loaded = await _loaded(membership, api)
+    if await asyncio.to_thread(model_files.tokenizer, ours) not in ("", loaded[0].tokenizer):
+        raise DeploymentError(
+            f"the tokenizer of '{ours.model}' on this node is not the one that the workers started with; "
+            "put the old files back, or deploy a config whose `model` names the new ones by another path"
+        )
     relay.tasks = tuple(task for task in loaded[0].tasks if task in _TASKS)
     config.model_config.max_model_len = min(worker.limits.sequence for worker in loaded)
     configured_budget = llm.input_processor.mm_encoder_cache_size

@@ -6,13 +6,14 @@ and the other way round. The host works on one chunk while the device works on t
 """
 
 from collections.abc import Iterable, Iterator
+from zlib import crc32
 
 import numpy as np
 import torch
 
 from ray_epd.connectors.device.memory import Memory
 from ray_epd.connectors.device.streams import mark, pinned_bytes, wait
-from ray_epd.connectors.layout.copies import Copies, Ints
+from ray_epd.connectors.layout.copies import Copies, Ints, TransferError
 
 CHUNK_BYTES = 32 << 20  # a copy in progress takes about this much device memory, and twice as much pinned memory
 
@@ -45,6 +46,23 @@ def copy(source: Memory, target: Memory, batches: Iterable[Copies]) -> int:
     finally:
         wait(mark(device))
     return nbytes
+
+
+def checksum(memory: Memory, addresses: Ints, sizes: Ints) -> int:
+    """The CRC-32 of these pieces, in this order. Call it as you would `copy`."""
+    crc = 0
+    for chunk in Copies(addresses, addresses, sizes).chunks(CHUNK_BYTES):
+        packed = torch.empty(chunk.nbytes, dtype=torch.uint8)
+        copy(memory, Memory([packed]), [Copies(chunk.source, chunk.packed(packed.data_ptr()), chunk.size)])
+        crc = crc32(packed.numpy().data, crc)
+    return crc
+
+
+def compare(source: Memory, target: Memory, batches: Iterable[Copies]) -> None:
+    """Raises TransferError unless the targets of these copies hold what their sources do."""
+    for batch in batches:
+        if checksum(source, batch.source, batch.size) != checksum(target, batch.target, batch.size):
+            raise TransferError("the bytes that were copied differ from their source")
 
 
 def _download(device: Memory, host: Memory, chunks: Iterable[Copies]) -> None:

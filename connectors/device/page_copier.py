@@ -1,5 +1,6 @@
 """Copies blocks of one rank's cache to pages of the node's pool, and back, beside the model's work."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from ray_epd.connectors.device import crossing
 from ray_epd.connectors.device.memory import Memory
 from ray_epd.connectors.device.pool_map import PoolMap
 from ray_epd.connectors.device.streams import SideStream, wait
-from ray_epd.connectors.layout.copies import Ints
+from ray_epd.connectors.layout.copies import Copies, Ints
 from ray_epd.connectors.layout.page_format import Share
 
 
@@ -40,12 +41,26 @@ class PageCopier:
     def load(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[int]:
         return self._loader.submit(self._copy, share, pages, after, to_pool=False)
 
+    def compare(self, share: Share, pages: Pages) -> Future[None]:
+        """After a save or a load: raises TransferError unless the blocks and the pool's pages hold the same bytes."""
+        return self._loader.submit(self._compare, share, pages)
+
+    def _compare(self, share: Share, pages: Pages) -> None:
+        if len(pages.blocks):
+            pool = self._pool.open(pages.path)
+            crossing.compare(self._cache, Memory([pool]), _batches(share, pages, pool))
+
     def _copy(self, share: Share, pages: Pages, after: torch.Event | None, *, to_pool: bool) -> int:
         if not len(pages.blocks):
             return 0
         wait(after)
         pool = self._pool.open(pages.path)
-        batches = share.batches(pages.groups, pages.blocks, pool.data_ptr() + pages.offsets, crossing.CHUNK_BYTES)
+        batches = _batches(share, pages, pool)
         if to_pool:
             return crossing.copy(self._cache, Memory([pool]), batches)
         return crossing.copy(Memory([pool]), self._cache, (batch.reversed() for batch in batches))
+
+
+def _batches(share: Share, pages: Pages, pool: torch.Tensor) -> Iterable[Copies]:
+    """The copies from the cache to the pool."""
+    return share.batches(pages.groups, pages.blocks, pool.data_ptr() + pages.offsets, crossing.CHUNK_BYTES)

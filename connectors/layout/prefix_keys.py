@@ -6,6 +6,7 @@ group (full attention) needs every page of it. A *sparse* group needs only the l
 window, or the one with a recurrent state.
 """
 
+import hashlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import lcm
@@ -15,6 +16,11 @@ from msgspec import Struct
 from ray_epd.connectors.records import Shape
 
 BRIEF_DIGITS = 16  # vLLM's cache events carry 64 bits of a hash: enough to route by, though not to serve from
+
+
+def embedding_key(item: str, weights: str) -> str:
+    """The key in a pool of what these weights make of a media item. `weights` is empty for a model on a hub."""
+    return hashlib.sha256(f"{weights}/{item}".encode()).hexdigest()[: len(item)] if weights else item
 
 
 def brief(key: str) -> str:

@@ -48,6 +48,8 @@ from ray_epd.connectors.messages.fleet import (
 from ray_epd.connectors.messages.handoff import (
     AnyKV,
     AwaitKV,
+    Checksum,
+    Checksummed,
     Computed,
     Confirm,
     Confirmed,
@@ -93,12 +95,14 @@ from ray_epd.connectors.messages.p2p import Meet, Pair, Paired, Send
 from ray_epd.connectors.messages.pool import (
     Announce,
     Blob,
+    Checksums,
     Claim,
     Claimed,
     Commit,
     Credit,
     Extent,
     Extents,
+    GetChecksums,
     Granted,
     Lease,
     Read,

@@ -35,13 +35,19 @@ class Member(Record, frozen=True, kw_only=True):
     model: str = ""
     handoff: str = ""
     embeddings: str = ""  # only an encoder has it
+    weights: str = ""  # names the content of the model's folder, once the worker has read it
+    tokenizer: str = ""  # a digest of the tokenizer's files there
     unfit: tuple[str, ...] = ()  # the settings of workers with which its test of a hand-off has failed
     step: str | None = None  # what it is doing, until it is ready
     since: float = 0.0  # when that step began, by the wall clock
 
+    def shares_kv_with(self, other: "Member") -> bool:
+        """Whether the two compute the same KV, and move it in the same way."""
+        return self.handoff == other.handoff and self.weights == other.weights
+
     def fits(self, other: "Member") -> bool:
         """Whether KV may move between the two."""
-        return self.handoff == other.handoff and other.settings not in self.unfit and self.settings not in other.unfit
+        return self.shares_kv_with(other) and other.settings not in self.unfit and self.settings not in other.unfit
 
 
 class ConnectorInfo(Record, frozen=True):
@@ -90,9 +96,10 @@ class Adapter(Record, frozen=True, kw_only=True):
     name: str
     path: str  # empty if it has been unloaded
     base: str  # `digests.base` of the config that it was loaded for
-    id: int = 0  # by which engines and caches know it; each load has its own
+    id: int = 0  # a hash of its name and files, by which engines and caches know it; 0 until they are read
     base_model_name: str | None = None
     is_3d: bool = False
+    is_configured: bool = False  # it comes from the config, and not from a load at run time
 
 
 class Watch(Message, frozen=True):
@@ -117,9 +124,10 @@ class Members(Message, frozen=True, kw_only=True):
     update: UpdateStatus | None = None  # the latest
     outdated: tuple[str, ...] = ()  # the workers that will be replaced
     models: tuple[str, ...] = ()  # the digests of those that are served, or about to be
+    weights: str = ""  # those that new workers get
     apis: dict[str, tuple[str, ...]] = {}  # each API layer that can be built, and the settings of its workers
     live: Live | None = None
-    adapters: tuple[Adapter, ...] = ()  # what has been loaded and unloaded at run time
+    adapters: tuple[Adapter, ...] = ()  # those that are loaded, and those of the config that are unloaded
     history: tuple[HistoryPoint, ...] = ()  # the last hour, oldest first
     start_seconds: float = 0.0  # that the slowest role's last worker took to start
 

@@ -26,6 +26,7 @@ class HeldKV(Prefilled, frozen=True, kw_only=True):
     tokens: int
     tables: Tables  # the pages of each of vLLM's cache groups, in the order of the tokens
     preemptions: int = 0  # each one makes the pages that were read before it worthless
+    compare_bytes: bool = False  # decode must compare what has arrived with the source, by Checksum
 
 
 class PendingKV(Message, frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class PendingKV(Message, frozen=True, kw_only=True):
     job: str
     engine: int
     tokens: int
+    compare_bytes: bool = False
 
 
 class StockKV(Prefilled, frozen=True, kw_only=True):
@@ -94,6 +96,21 @@ class Computed(Message, frozen=True, kw_only=True):
     total: int
     tables: Tables  # the pages that can be read now; a cache group whose pages may still change has none
     preemptions: int
+
+
+class Checksum(Message, frozen=True, kw_only=True):
+    """Asks for the CRC-32 of pieces of one rank's cache, in this order. The worker passes it on to that rank.
+
+    Replies: Checksummed.
+    """
+
+    endpoint: str  # the rank's
+    addresses: bytes  # of int64, as are the sizes
+    sizes: bytes
+
+
+class Checksummed(Message, frozen=True):
+    crc: int
 
 
 class Confirm(Message, frozen=True):

@@ -52,6 +52,8 @@ class Job(Message, frozen=True, kw_only=True):
     pages_at: Address | None = None  # the pool that has them
     boundary: int = 0  # where other prompts part from this one, so that a hybrid model must keep its state there
 
+    compare_bytes: bool = False  # for `epd verify`: each copy of KV fails unless its target then equals its source
+
     # For the worker's queue, and its reports of its load and speed
     urgency: Urgency | None = None  # a job without one does not queue
     length: int = 0  # of the prompt

@@ -39,6 +39,19 @@ class Timing(_Params, frozen=True):
     most_threads: int = 0  # that it may take while it is alone; 0 if its threads must stay as they are
 
 
+class AdapterFiles(_Params, frozen=True, kw_only=True):
+    """For the plugin around each rank: a worker's private copy of a LoRA."""
+
+    id: int  # a hash of the name and the files
+    name: str
+    folder: str  # that it was copied from
+    is_3d: bool
+    config: bytes  # adapter_config.json
+    weights_name: str
+    weights_path: str  # opens the copy of that file, for processes on this `machine`
+    machine: str
+
+
 class KVParams(_Params, frozen=True):
     """For the hand-off's plugin, in a request's `kv_transfer_params`."""
 
@@ -54,6 +67,7 @@ class PrefixParams(_Params, frozen=True):
     boundary: int = 0  # the token at which other prompts part from this one; a hybrid model keeps its state there
     pool: str = ""  # the path that opens the node's pool
     pages: dict[str, int] = {}  # the offset in the pool of each page that the worker has leased, by key
+    compare_bytes: bool = False  # see `Job`
 
 
 class KVResult(_Params, frozen=True):

@@ -45,6 +45,19 @@ class Read(Message, frozen=True):
     key: str
 
 
+class GetChecksums(Message, frozen=True):
+    """For `epd verify`, which compares what one pool has fetched from another.
+
+    Replies: Checksums.
+    """
+
+    keys: tuple[str, ...]
+
+
+class Checksums(Message, frozen=True):
+    found: dict[str, int]  # the CRC-32 of each entry that the pool has
+
+
 class Reserve(Message, frozen=True):
     """Sets room aside for new entries. Nobody else sees them unless the ticket is committed before the call closes.
 

@@ -132,6 +132,7 @@ class Save(Message, frozen=True, kw_only=True):
     attempt: str
     pages: list[Page]
     supersedes: list[str]  # the keys of earlier pages that these make useless
+    compare_bytes: bool = False
 
 
 class WritePages(Message, frozen=True):
@@ -143,6 +144,7 @@ class WritePages(Message, frozen=True):
     save: str
     path: str  # opens the pool
     offsets: list[int | None]  # for each page of the save; None if the pool does not want it
+    compare_bytes: bool = False
 
 
 class ConfirmSave(Message, frozen=True):

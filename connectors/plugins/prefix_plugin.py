@@ -166,7 +166,8 @@ class EPDPrefixConnector(OffloadingConnector):
         self._unsaved = {save: _blocks(job.dst_spec, job.src_spec) for save, job in step.store_jobs.items()}
         for load, job in step.load_jobs.items():
             pages, self._loading[job.req_id] = job.src_spec, load
-            self._rank.load(job.req_id, pages.tokens, _blocks(pages, job.dst_spec), pages.path, pages.offsets)
+            blocks = _blocks(pages, job.dst_spec)
+            self._rank.load(job.req_id, pages.tokens, blocks, pages.path, pages.offsets, pages.compare_bytes)
 
     def wait_for_save(self) -> None:
         """Does nothing: saves run beside the steps, so no step waits for one."""

@@ -27,6 +27,7 @@ class PageListSpec(offload.LoadStoreSpec):
     path: str = ""  # of a load: opens the pool
     offsets: list[int] = field(default_factory=list)  # of a load: each page's place in the pool
     tokens: int = 0  # of a load: how many it brings
+    compare_bytes: bool = False  # of a load
 
 
 @dataclass
@@ -77,7 +78,8 @@ class Store(offload.OffloadingManager):
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> PageListSpec:
         state = self.requests[req_context.req_id]
         offsets = [state.params.pages[_name(key)] for key in keys]
-        return PageListSpec(list(map(offload.get_offload_group_idx, keys)), [], state.params.pool, offsets, state.loads)
+        groups = list(map(offload.get_offload_group_idx, keys))
+        return PageListSpec(groups, [], state.params.pool, offsets, state.loads, state.params.compare_bytes)
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, **_: object) -> Any:
         """Accepts every whole block for saving. The pool later skips the pages that it has."""
@@ -128,7 +130,14 @@ class Store(offload.OffloadingManager):
             retained = self._interval is None or (self._interval and -(end - span) % self._interval < span)
             if span and end - span > prompt and not retained:
                 superseded.append(f"{group.index}/{digest(end - span)}")
-        return m.Save(id=save, engine=self._engine, attempt=state.params.attempt, pages=saved, supersedes=superseded)
+        return m.Save(
+            id=save,
+            engine=self._engine,
+            attempt=state.params.attempt,
+            pages=saved,
+            supersedes=superseded,
+            compare_bytes=state.params.compare_bytes,
+        )
 
     def _tell(self, message: m.Message) -> None:
         self._worker.start(self._worker.link.call(message, timeout=None))

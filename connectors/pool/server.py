@@ -13,6 +13,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Iterable
 from contextlib import ExitStack, aclosing
 from weakref import WeakValueDictionary, finalize
+from zlib import crc32
 
 import numpy as np
 
@@ -75,7 +76,10 @@ class PoolServer:
                 await self._grant(message, caller)
             case m.Read(key=key):
                 if entry := self._pool.find(key):
-                    return m.Blob(self._memory[entry.offset : entry.offset + entry.shape.nbytes])
+                    return m.Blob(self._bytes_of(entry))
+            case m.GetChecksums(keys=keys):
+                found = {key: entry for key in keys if (entry := self._pool.find(key))}
+                return m.Checksums({key: crc32(self._bytes_of(entry)) for key, entry in found.items()})
             case m.Claim(key=key):
                 async with self._claims.setdefault(key, asyncio.Lock()):
                     caller.reply(m.Claimed(self._announced.get(key)))
@@ -95,6 +99,9 @@ class PoolServer:
             case _:
                 raise UnknownMessageError(message)
         return None
+
+    def _bytes_of(self, entry: Entry) -> bytes:
+        return self._memory[entry.offset : entry.offset + entry.shape.nbytes]
 
     def _commit(self, commit: m.Commit) -> None:
         if commit.ticket in self._tickets:

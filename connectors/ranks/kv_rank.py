@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from functools import partial
 
+import numpy as np
 import torch
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.device import crossing
 from ray_epd.connectors.device.memory import Memory
 from ray_epd.connectors.device.streams import SideStream, mark
 from ray_epd.connectors.layout.layout import Layout
@@ -93,7 +96,8 @@ class KVRank:
                 job=load.job, transport=self._p2p.name, tokens=load.kv.tokens, from_spool=True, **asdict(copied)
             )
         else:
-            loaded = await self._reader.load(load)
+            checksum = partial(crossing.checksum, self._cache) if load.kv.compare_bytes else None
+            loaded = await self._reader.load(load, checksum)
         await self._worker.link.call(loaded, timeout=None)
         return loaded.error is None
 
@@ -102,13 +106,17 @@ class KVRank:
         await read_all(spool, source.copies(load, kv))
         return 0  # the bytes were counted when they arrived
 
-    async def _handle(self, message: m.Message, caller: Caller) -> None:
+    async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
+        if isinstance(message, m.Checksum):
+            pieces = (np.frombuffer(numbers, np.int64) for numbers in (message.addresses, message.sizes))
+            return m.Checksummed(await asyncio.to_thread(crossing.checksum, self._cache, *pieces))
         if isinstance(message, m.Prefetch):
             await self._prefetch(message, caller)
         elif isinstance(message, m.AwaitJobs):
             await asyncio.gather(*map(self._reader.settled, message.jobs))
         else:
             raise UnknownMessageError(message)
+        return None
 
     async def _prefetch(self, prefetch: m.Prefetch, caller: Caller) -> None:
         """Reads a prompt's KV into a spool, replies how that went, and keeps the spool while the call is open.
@@ -117,20 +125,23 @@ class KVRank:
         """
         job, kv = prefetch.job, prefetch.kv
         filled: list[tuple[Source, Spool]] = []
+        waits: list[float] = []
 
         async def pull(source: Source) -> int:
             parts = source.everything(kv)
             nbytes = sum(part.nbytes for part in parts.values())
             if (room := await self._room.take(held, prefetch.pool, max(1, nbytes))) is None:
                 raise CallError("neither the transfer buffer nor the pool has room")
-            spool = Spool(room, parts, self._cache)
+            spool = Spool(room, parts, self._cache, compare_bytes=kv.compare_bytes)
             await spool.fill(self._p2p)
+            if kv.compare_bytes:
+                waits.append(await self._reader.compare(kv, spool.parts, partial(crossing.checksum, spool.memory)))
             filled.append((source, spool))
             return nbytes
 
         with ExitStack() as held:
             loaded = await self._reader.read_and_confirm(job, kv, kv.tokens, pull)
-            caller.reply(loaded)
+            caller.reply(replace(loaded, waited=sum(waits)))
             if loaded.error is None:
                 source, spool = filled[0]
                 self._spools[job] = (kv, source, spool)

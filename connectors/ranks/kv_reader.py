@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import Protocol
 from zlib import crc32
 
+import numpy as np
 from msgspec.structs import asdict, replace
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.layout.copies import Copies, UnsettledError
+from ray_epd.connectors.layout.copies import Copies, Ints, TransferError, UnsettledError
 from ray_epd.connectors.layout.layout import Layout, Tables
 from ray_epd.connectors.layout.planner import Planner
 from ray_epd.connectors.rpc.wire import Call, Peers, expect
@@ -24,6 +25,9 @@ logger = logging.getLogger(__name__)
 
 _SOURCES_KEPT = 256  # prefill engines whose planners are cached
 _CHUNK_WAIT_S = 600.0  # for prefill to compute its next chunk
+_CHECKSUM_WAIT_S = 120.0
+
+Checksum = Callable[[Ints, Ints], int]  # of the pieces with these addresses and sizes in our own memory; it blocks
 
 
 class Readable(Protocol):
@@ -98,24 +102,43 @@ class KVReader:
         self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
         self._settling: dict[str, asyncio.Task[None]] = {}  # by job, while its failed load may still write
 
-    async def load(self, load: Load) -> m.Loaded:
+    async def load(self, load: Load, checksum: Checksum | None = None) -> m.Loaded:
         """Fills the load's pages: at once if prefill has ended, or else chunk by chunk as it computes them.
 
-        KV that was prefetched does not come this way: `kv_rank.py` copies it from its spool.
+        KV that was prefetched does not come this way: `kv_rank.py` copies it from its spool. With `checksum`, the load
+        fails unless the pages then equal prefill's.
         """
         waits: list[float] = []
 
         async def pull(source: Source) -> int:
-            if isinstance(load.kv, m.HeldKV):
-                return await self._read(load.job, source.copies(load, load.kv))
-            with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
-                return await self._chunk_by_chunk(source, load, prefill, waits)
+            if isinstance(whole := load.kv, m.HeldKV):
+                nbytes = await self._read(load.job, source.copies(load, whole))
+            else:
+                with await self._peers.open(load.kv.worker, m.AwaitKV(load.kv.job)) as prefill:
+                    nbytes, whole = await self._chunk_by_chunk(source, load, prefill, waits)
+            if checksum:
+                waits.append(await self.compare(whole, source.copies(load, whole), checksum))
+            return nbytes
 
         loaded = await self.read_and_confirm(load.job, load.kv, load.kv.tokens - load.start, pull)
         return replace(loaded, waited=sum(waits))
 
-    async def _chunk_by_chunk(self, source: Source, load: Load, prefill: Call, waits: list[float]) -> int:
-        """Reads each chunk as prefill reports it, and returns the bytes read. Adds each wait for a chunk to `waits`.
+    async def compare(self, kv: m.HeldKV, plan: dict[str, Copies], checksum: Checksum) -> float:
+        """Raises TransferError unless the plan's targets equal its sources. Returns the seconds that this took."""
+        clock = asyncio.get_running_loop().time
+        began = clock()
+        for endpoint, copies in plan.items():
+            addresses, sizes = (numbers.astype(np.int64).tobytes() for numbers in (copies.source, copies.size))
+            question = m.Checksum(endpoint=endpoint, addresses=addresses, sizes=sizes)
+            theirs = expect(m.Checksummed, await self._peers.call(kv.worker, question, _CHECKSUM_WAIT_S)).crc
+            if await asyncio.to_thread(checksum, copies.target, copies.size) != theirs:
+                raise TransferError("the bytes that arrived differ from those that prefill holds")
+        return clock() - began
+
+    async def _chunk_by_chunk(
+        self, source: Source, load: Load, prefill: Call, waits: list[float]
+    ) -> tuple[int, m.HeldKV]:
+        """Reads each chunk as prefill reports it, adding each wait to `waits`. Returns the bytes and the whole KV.
 
         Only full-attention groups can be read early, since the pages of the others still change; those are read at the
         end. A page that a chunk has filled in part is read again with the next. After a preemption, it starts over.
@@ -134,7 +157,7 @@ class KVReader:
             if isinstance(kv, m.HeldKV):
                 late_groups = set(range(len(kv.tables))) - early_groups
                 rest = source.part(load, kv, load.start, late_groups)
-                return nbytes + await self._read(load.job, rest)
+                return nbytes + await self._read(load.job, rest), kv
             last_chunk = kv
 
     async def read_and_confirm(

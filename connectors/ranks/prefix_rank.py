@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.memory import Memory
@@ -64,14 +64,17 @@ class PrefixRank:
 
         self._worker.start(offer(_ComputedBlocks(blocks, mark(self._cache.device))))
 
-    def load(self, job: str, tokens: int, blocks: Blocks, path: str, offsets: Sequence[int]) -> None:
+    def load(
+        self, job: str, tokens: int, blocks: Blocks, path: str, offsets: Sequence[int], compare_bytes: bool = False
+    ) -> None:
         """Starts to fill the blocks from these offsets of the pool at `path`, where the worker has leased the pages.
 
         The blocks may not be read or reused until `take_loaded` has reported the job.
         """
 
         async def load(computed: _ComputedBlocks) -> bool:
-            copied = await outcome(f"The prefix of job {job}", self._copy(self._copier.load, computed, path, offsets))
+            pages = _pages(blocks, path, offsets)
+            copied = await self._copy(f"The prefix of job {job}", self._copier.load, computed, pages, compare_bytes)
             loaded = m.PrefixLoaded(job=job, tokens=tokens, **asdict(copied))
             await self._worker.link.call(loaded, timeout=None)
             return loaded.error is None
@@ -99,18 +102,32 @@ class PrefixRank:
             raise UnknownMessageError(write)
         computed = await self._saves[write.save]
         try:
-            copy = self._copy(self._copier.save, computed, write.path, write.offsets)
-            return await outcome(f"The pages of save {write.save}", copy)
+            what, pages = f"The pages of save {write.save}", _pages(computed.blocks, write.path, write.offsets)
+            return await self._copy(what, self._copier.save, computed, pages, write.compare_bytes)
         finally:
             del self._saves[write.save]
             self._saved.append(write.save)
 
     async def _copy(
-        self, direction: _Direction, computed: _ComputedBlocks, path: str, offsets: Sequence[int | None]
-    ) -> int:
-        """Leaves out the blocks that have no offset in the pool. Returns the bytes copied."""
-        chosen = [index for index, offset in enumerate(offsets) if offset is not None]
-        places = np.array([offsets[index] for index in chosen], np.int64)
-        pages = Pages(computed.blocks.groups[chosen], computed.blocks.ids[chosen], path, places)
-        share = await asyncio.wrap_future(self._share)
-        return await asyncio.wrap_future(direction(share, pages, computed.kernels))
+        self, what: str, direction: _Direction, computed: _ComputedBlocks, pages: Pages, compare_bytes: bool
+    ) -> m.Copied:
+        """A comparison is not timed, since the seconds tell the speed of copies."""
+
+        async def copy() -> int:
+            return await asyncio.wrap_future(direction(await asyncio.wrap_future(self._share), pages, computed.kernels))
+
+        async def compare() -> int:
+            await asyncio.wrap_future(self._copier.compare(self._share.result(), pages))
+            return 0
+
+        copied = await outcome(what, copy())
+        if compare_bytes and not copied.error:
+            return replace(copied, error=(await outcome(what, compare())).error)
+        return copied
+
+
+def _pages(blocks: Blocks, path: str, offsets: Sequence[int | None]) -> Pages:
+    """Leaves out the blocks that have no offset in the pool."""
+    chosen = [index for index, offset in enumerate(offsets) if offset is not None]
+    places = np.array([offsets[index] for index in chosen], np.int64)
+    return Pages(blocks.groups[chosen], blocks.ids[chosen], path, places)

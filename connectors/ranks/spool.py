@@ -25,33 +25,40 @@ class Spool:
     have entered the device.
     """
 
-    def __init__(self, room: torch.Tensor, parts: Mapping[str, Copies], cache: Memory) -> None:
-        self._memory, self._cache = Memory([room]), cache
-        self._parts: dict[str, Copies] = {}  # by endpoint: from its addresses, which are sorted, to those in `room`
+    def __init__(
+        self, room: torch.Tensor, parts: Mapping[str, Copies], cache: Memory, *, compare_bytes: bool = False
+    ) -> None:
+        self.memory, self._cache, self._compare_bytes = Memory([room]), cache, compare_bytes
+        self.parts: dict[str, Copies] = {}  # by endpoint: from its addresses, which are sorted, to those in `room`
         address = room.data_ptr()
         for endpoint, part in parts.items():
-            self._parts[endpoint] = Copies(part.source, part.packed(address), part.size)
+            self.parts[endpoint] = Copies(part.source, part.packed(address), part.size)
             address += part.nbytes
-        self._reads: list[asyncio.Future[int]] = []
+        self._reads: list[asyncio.Future[None]] = []
         self._draining = False
 
     async def fill(self, transport: P2P) -> None:
         """Fetches the parts. Do not read them unless prefill has confirmed afterwards that it still held its pages."""
-        for endpoint, part in self._parts.items():
-            await transport.read(endpoint, part, self._memory)
+        for endpoint, part in self.parts.items():
+            await transport.read(endpoint, part, self.memory)
 
     async def read(self, endpoint: str, copies: Copies) -> None:
         """Carries out copies that were planned from `endpoint` to the cache, but takes the bytes from the spool."""
         if self._draining:
             raise TransferError("the prefetched KV has been given up")
-        part = self._parts[endpoint]
+        part = self.parts[endpoint]
         index = np.searchsorted(part.source, copies.source, "right") - 1  # the spooled piece that each lies in
         offset = copies.source - part.source[index]
         if (index < 0).any() or (offset + copies.size > part.size[index]).any():
             raise TransferError("decode needs a page that prefill did not send")
         local = Copies(part.target[index] + offset, copies.target, copies.size)
-        self._reads.append(asyncio.ensure_future(asyncio.to_thread(crossing.copy, self._memory, self._cache, [local])))
+        self._reads.append(asyncio.ensure_future(asyncio.to_thread(self._copy, local)))
         await self._reads[-1]
+
+    def _copy(self, local: Copies) -> None:
+        crossing.copy(self.memory, self._cache, [local])
+        if self._compare_bytes:
+            crossing.compare(self.memory, self._cache, [local])
 
     async def drain(self) -> None:
         """Waits for the reads that have been started, and refuses later ones."""

@@ -11,7 +11,7 @@ from ray_epd.connectors.device import crossing, pool_map
 from ray_epd.connectors.device.memory import Memory
 from ray_epd.connectors.device.page_copier import PageCopier
 from ray_epd.connectors.device.streams import SideStream, mark
-from ray_epd.connectors.layout.copies import Copies
+from ray_epd.connectors.layout.copies import Copies, TransferError
 from tests.device.rig import CPU, End, KVCache, PoolFile, connect, hand_over, noise
 
 CONTENT = noise(24 << 20)
@@ -38,6 +38,16 @@ def test_pieces_of_any_size_arrive(model, way, chunk_bytes, monkeypatch):
     copied = SideStream(model.device).thread().submit(crossing.copy, Memory([source]), Memory([target]), [copies])
     assert copied.result() == copies.nbytes
     assert torch.equal(model.read(target), expected)
+
+
+@pytest.mark.parametrize("wrong_bit", [0, 1])
+def test_a_comparison_finds_one_wrong_bit(model, wrong_bit, monkeypatch):
+    monkeypatch.setattr(crossing, "CHUNK_BYTES", 1 << 20)
+    source, target = model.prepare(CONTENT, None), torch.zeros_like(CONTENT)
+    copies, expected = scattered(source, target)
+    target.copy_(expected)[int(copies.target[3]) - target.data_ptr()] ^= wrong_bit
+    compared = SideStream(model.device).thread().submit(crossing.compare, Memory([source]), Memory([target]), [copies])
+    assert isinstance(compared.exception(), TransferError if wrong_bit else type(None))
 
 
 def test_a_copy_outside_the_views_is_refused():

@@ -73,8 +73,8 @@ class TestThreeStages:
     @pytest.mark.parametrize(
         ("how", "told"),
         [
-            ("corrupt", "logprobs"),
-            pytest.param("skip", "logprobs", marks=pytest.mark.ci),
+            ("flip", "bytes that arrived differ"),
+            pytest.param("skip", "bytes that arrived differ", marks=pytest.mark.ci),
             pytest.param("refuse", "computed again", marks=pytest.mark.ci),
         ],
     )
@@ -82,10 +82,20 @@ class TestThreeStages:
         with sabotage.sabotage(cluster, how):
             report = verify(servers.split.url)
         pair = [servers.split.workers(role)[0]["id"] for role in ("prefill", "decode")]
-        assert not report["ok"] and "short prompt" in [check["name"] for check in failures(report)]
+        assert not report["ok"] and not any(check["ok"] for check in report["checks"] if check["kind"] == "hand-off")
         for check in failures(report):
             assert check["kind"] in ("hand-off", "media") and check["workers"][-2:] == pair
             assert told in check["problem"] and "`transfer.backend: p2p`" in check["advice"]
+
+    @pytest.mark.full
+    @pytest.mark.parametrize(
+        ("how", "told"), [("flip-load", "differ from their source"), ("flip-save", "did not save")]
+    )
+    def test_verify_finds_one_wrong_bit_on_the_way_to_or_from_a_pool(self, servers, cluster, how, told):
+        with sabotage.sabotage(cluster, how):
+            report = verify(servers.split.url)
+        assert failures(report) == [check for check in report["checks"] if check["kind"] == "pool"] != []
+        assert all(told in check["problem"] for check in failures(report))
 
     def test_no_token_waits_for_a_save_and_one_whose_blocks_were_overwritten_is_dropped(self, servers, cluster):
         with ThreadPoolExecutor(1) as thread, sabotage.sabotage(cluster, "stall-save") as stall:

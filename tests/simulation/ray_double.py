@@ -147,13 +147,13 @@ class Launcher:
         await self._pause(1)
         return _configured(role, role, version)
 
-    async def load(self, worker):
+    async def load(self, worker, weights):
         actor = await self._call(worker, self._pause(1))
         config = actor.version.config
         if config.engine_of(actor.role).get("max_num_seqs") == DIES_LOADING or self._is_unlucky():
             actor.process.kill()
             raise DeploymentError(f"{worker}: the engine did not start")
-        values = digests.kv_values(config, actor.role)
+        values = digests.kv_values(config, actor.role) + weights
         member = await self._result(actor, self._cluster.start_worker(actor.process, actor.role, config.model, values))
         actor.address = member.address
         return Started(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from ray_epd.connectors.device.page_copier import PageCopier
 from ray_epd.connectors.layout.copies import TransferError, UnsettledError
 from ray_epd.connectors.plugins.ec_plugin import EPDECConnector
 from ray_epd.connectors.ranks.kv_reader import KVReader
@@ -48,6 +49,19 @@ async def _slow_save(rank, message, caller, save=PrefixRank._handle):
     return await save(rank, message, caller)
 
 
+def _flip_a_bit(address):
+    """The lowest of a number, which no logprob shows."""
+    ctypes.c_uint8.from_address(address).value ^= 1
+
+
+def _spoiling_copy(copier, share, pages, after, *, to_pool, copy=PageCopier._copy):
+    nbytes = copy(copier, share, pages, after, to_pool=to_pool)
+    if nbytes and _flag("flip-save" if to_pool else "flip-load").exists():
+        first = next(iter(share.batches(pages.groups, pages.blocks, pages.offsets, 1 << 20)))
+        _flip_a_bit(int(copier._pool.open(pages.path).data_ptr() + first.target[0] if to_pool else first.source[0]))
+    return nbytes
+
+
 class _Spoiling:
     def __init__(self, transport):
         self._transport, self.name = transport, transport.name
@@ -66,6 +80,8 @@ class _Spoiling:
         await _stall("arrival")
         if _flag("corrupt").exists() or _flag("fail").exists():
             ctypes.memset(int(copies.target[0]), 0x40, min(int(copies.size[0]), 8192))  # within one page of one layer
+        if _flag("flip").exists():
+            _flip_a_bit(int(copies.target[0]))
         if _flag("fail").exists():
             raise UnsettledError("sabotaged")
 
@@ -120,6 +136,7 @@ if "RAY_EPD_CLUSTER" in os.environ:
 
     _init, _execute = KVReader.__init__, CPUWorker.execute_model
     KVReader.__init__ = lambda self, layout, transport: _init(self, layout, _Spoiling(transport))
+    PageCopier._copy = _spoiling_copy
     PrefixRank._handle = _slow_save
     EPDECConnector.save_caches = _spoiling_save
     CPUWorker.execute_model = lambda self, step: _before_step(self, step) or _execute(self, step)

@@ -14,7 +14,7 @@ class StubServer:
     async def configure(self, choice):
         return Configured("float32", str(os.getpid()).encode())
 
-    async def load(self):
+    async def load(self, weights):
         os.write(2, b"MemoryError: last words\n")
         os._exit(1)
 

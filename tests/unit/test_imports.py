@@ -48,6 +48,7 @@ MAY_IMPORT_VLLM = {
     "connectors/plugins/loopback_plugin.py",
     "connectors/plugins/prefix_plugin.py",
     "connectors/plugins/prefix_store.py",
+    "connectors/plugins/rank_plugin.py",
     "connectors/plugins/replay_plugin.py",
     "connectors/plugins/replay_v1_plugin.py",
     "connectors/plugins/scheduler_plugin.py",

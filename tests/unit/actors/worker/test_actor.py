@@ -12,6 +12,7 @@ from ray_epd.actors.cpu import forked_server
 from ray_epd.actors.engine import autopsy
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import actor, server
+from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.actors.worker.spec import WorkerSpec
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
@@ -72,7 +73,7 @@ def test_a_forked_server_has_its_workers_name_and_its_death_is_explained(worker,
     async def run(worker):
         assert (await server_process(worker)).cmdline()[0] == "ray-epd::decode-0"
         with pytest.raises(DeploymentError, match=r"^the engine did not start: MemoryError: last words$"):
-            await worker.load()
+            await worker.load("")
         with pytest.raises(DeploymentError, match=r"^it cannot load an embedding: its server process has died$"):
             await worker.probe_media("sample")
 
@@ -103,6 +104,7 @@ def failing(worker, monkeypatch, tmp_path):
 
         made = worker("cuda")
         made._server = real = server.WorkerServer(made._spec, os.getpid())
+        real._jobs = Jobs()
         real._start_engine, real._try_media, real._vital = fail, lambda _: asyncio.to_thread(fail), []
         return made
 
@@ -125,7 +127,7 @@ def caused_by(cause, error):
 )
 def test_a_failed_load_names_its_root_cause(failing, logged, error, expected):
     with pytest.raises(DeploymentError) as raised:
-        asyncio.run(failing(logged, error).load())
+        asyncio.run(failing(logged, error).load(""))
     assert str(raised.value) == f"the engine did not start: {expected}"
 
 

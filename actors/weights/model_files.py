@@ -1,0 +1,128 @@
+"""Fingerprints a model's folder, so that weights are known by their content and not by their path.
+
+A model on a hub has no folder of its own, and an empty fingerprint: the fleet pins its commit instead.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ray_epd.configs.digests import digest
+from ray_epd.configs.schema import ROLES, Config
+
+_READ_WHOLE_BYTES = 1 << 30  # a larger checkpoint is sampled
+_SAMPLE_BYTES = 4096
+_SAMPLES_OF_A_PICKLE = 1024  # evenly spaced, in a format that does not list its tensors
+_READERS = 16  # threads, since each sample is a round trip on a network file system
+
+_PICKLED_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors")
+_TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
+_CONFIG = ("config.json", "params.json", "*quant*config.json", "*.py")
+_TOKENIZER = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.*", "merges.txt", "*.tiktoken")
+_SAVED_BY = ("transformers_version", "_name_or_path")  # keys of config.json that change with every save
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Digests of what one node has. The first three are the same for every copy of a checkpoint."""
+
+    weights: str = ""
+    config: str = ""  # of the model's config and code. Proxies are built on these, and on the tokenizer
+    tokenizer: str = ""
+    written: str = ""  # of all those files' sizes and times of modification
+    is_sampled: bool = False  # `weights` may then miss a change within a tensor, which only `written` shows
+
+    @property
+    def content(self) -> tuple[str, str, str]:
+        return self.weights, self.config, self.tokenizer
+
+
+def read(config: Config) -> ModelFiles:
+    """Blocks for about a second, or for one small read of each tensor."""
+    stamp, files = written(config), _weight_files(config)  # the stamp first, so that a write meanwhile outdates it
+    is_sampled = sum(path.stat().st_size for path in files) > _READ_WHOLE_BYTES
+    with ThreadPoolExecutor(_READERS) as readers:
+        contents = list(readers.map(_sampled if is_sampled else _whole, files))
+    weights = digest([path.name for path in files], contents) if files else ""
+    return ModelFiles(weights, _meaning_of(_config_files(config)), tokenizer(config), stamp, is_sampled)
+
+
+def written(config: Config) -> str:
+    """`ModelFiles.written` alone, for which no file is opened."""
+    files = (*_weight_files(config), *_config_files(config), *_tokenizer_files(config))
+    stamps = [(path.name, (found := path.stat()).st_size, found.st_mtime_ns) for path in files]
+    return digest(stamps) if stamps else ""
+
+
+def tokenizer(config: Config) -> str:
+    """`ModelFiles.tokenizer` alone."""
+    return _meaning_of(_tokenizer_files(config))
+
+
+def _weight_files(config: Config) -> list[Path]:
+    """Chooses as vLLM does, which takes safetensors where there are any, unless `load_format` asks for pickles."""
+    folder = Path(config.engine_of("decode").get("model_weights") or config.model)
+    if folder.is_file():
+        return [folder]
+    files = _matching(folder, ["*.safetensors"])
+    if not files or any(config.engine_of(role).get("load_format") in ("pt", "npcache") for role in ROLES):
+        files += [path for path in _matching(folder, _PICKLED_WEIGHTS) if not path.name.startswith(_TRAINING_STATE)]
+    return files
+
+
+def _config_files(config: Config) -> list[Path]:
+    return _matching(Path(config.engine_of("decode").get("hf_config_path") or config.model), _CONFIG)
+
+
+def _tokenizer_files(config: Config) -> list[Path]:
+    return _matching(Path(config.engine_of("decode").get("tokenizer") or config.model), _TOKENIZER)
+
+
+def _matching(folder: Path, globs: Iterable[str]) -> list[Path]:
+    found = {path for glob in globs for path in folder.glob(glob)}
+    return sorted(path for path in found if path.is_file() and not path.name.startswith("."))
+
+
+def _meaning_of(files: list[Path]) -> str:
+    return digest([(path.name, _meaning(path)) for path in files]) if files else ""
+
+
+def _meaning(path: Path) -> object:
+    """A JSON file's values, so that saving it again changes nothing. Of any other file, its hash."""
+    with suppress(ValueError, AttributeError):
+        if path.suffix == ".json":
+            return {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _SAVED_BY}
+    return _whole(path)
+
+
+def _whole(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sampled(path: Path) -> str:
+    """Hashes a file's size, its list of tensors, and a piece from the middle of each tensor."""
+    size = path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # or the kernel would read ahead of each piece
+        piece = partial(os.pread, file.fileno())
+        header, starts = b"", list(range(0, size, size // _SAMPLES_OF_A_PICKLE + 1))
+        if path.suffix == ".safetensors":
+            with suppress(
+                ValueError, KeyError, TypeError, AttributeError
+            ):  # half written; vLLM will say so as it loads
+                header = piece(min(int.from_bytes(piece(8, 0), "little"), 100 << 20), 8)
+                spans = [
+                    tensor["data_offsets"] for name, tensor in json.loads(header).items() if name != "__metadata__"
+                ]
+                starts = sorted(8 + len(header) + max(low, (low + high - _SAMPLE_BYTES) // 2) for low, high in spans)
+        found = hashlib.sha256(b"%d %s" % (size, header))
+        for start in starts:
+            found.update(piece(_SAMPLE_BYTES, start))
+    return found.hexdigest()

@@ -1,0 +1,151 @@
+"""Stands around vLLM's worker class in each rank. It loads LoRAs from private copies, and checks weights for NaN.
+
+vLLM reads an adapter again from its path whenever it has evicted it, inside a step, where any error kills the engine.
+So each adapter is first tried between two steps, and from then on read only from a copy that cannot change.
+"""
+
+import math
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import torch
+from vllm.config import VllmConfig
+from vllm.lora.request import LoRARequest
+from vllm.lora.utils import get_adapter_absolute_path
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from ray_epd.connectors.messages.plugin_params import AdapterFiles
+from ray_epd.connectors.ranks.adapter_copy import CONFIG, AdapterCopy
+from ray_epd.connectors.rpc.rank_link import machine
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
+else:
+    Worker = object  # the real base is the platform's, or the user's `worker_cls`
+
+_AROUND = "around:"
+
+
+def install(config: VllmConfig) -> None:
+    """Has each rank wrap whichever class it would use. `worker_extension_cls` would not do: it is the user's."""
+    parallel = config.parallel_config
+    parallel.worker_cls = f"{__name__}.{_AROUND}{parallel.worker_cls.replace('.', ':')}"
+
+
+@cache
+def __getattr__(name: str) -> type:
+    """vLLM takes a worker class only by its name, so the name that `install` gives it spells the base class."""
+    if not name.startswith(_AROUND):
+        raise AttributeError(name)
+    base = resolve_obj_by_qualname(name.removeprefix(_AROUND).replace(":", "."))
+    return type(base.__name__, (_RankMethods, base), {})
+
+
+class _RankMethods(Worker):  # type: ignore[misc]
+    """The worker calls these on all ranks. They return a problem and never raise it.
+
+    When one rank raises, vLLM leaves the other ranks' replies in their queues, and takes them for the next step's.
+    """
+
+    _epd_adapters: "_CopyReader | None" = None
+
+    def epd_add_lora(self, files: dict[str, Any], path: str) -> str | None:
+        try:
+            self._epd_adapters = self._epd_adapters or _CopyReader(self.model_runner.lora_manager, self.vllm_config)
+            self._epd_adapters.add(AdapterFiles.load(files), path)
+        except Exception as error:  # vLLM refuses an adapter with errors of many types, and with assertions
+            return str(error) or repr(error)
+        return None
+
+    def epd_remove_lora(self, adapter_id: int) -> None:
+        if self._epd_adapters:
+            self._epd_adapters.remove(adapter_id)
+
+    def epd_nonfinite_weight(self) -> str | None:
+        """Names a matrix with an inf or a NaN. A test request would miss one in a rare token's embedding, or an expert.
+
+        Quantized models are left out, since their padding may hold anything, and so are Ascend's private formats.
+        """
+        if self.vllm_config.model_config.quantization:
+            return None
+        for name, weight in self.get_model().named_parameters():
+            is_plain = weight.device.type in ("cpu", "cuda") and weight.layout == torch.strided
+            if is_plain and weight.ndim > 1 and weight.element_size() > 1 and not _is_finite(weight):
+                return str(name)
+        return None
+
+
+class _CopyReader:
+    """Takes the place of the method with which vLLM's LoRA manager reads an adapter."""
+
+    def __init__(self, manager: Any, config: VllmConfig) -> None:
+        self._manager, self._read = manager, manager._load_adapter
+        self._files: dict[int, AdapterFiles] = {}
+        self._own_copies: dict[int, AdapterCopy] = {}
+        self._on_trial = False
+        manager._load_adapter = self._read_copy
+        # A step's adapters form a set. By name, one that `load_inplace` has replaced would hide its successor there.
+        LoRARequest.__eq__ = lambda one, other: one.lora_int_id == getattr(other, "lora_int_id", None)
+        LoRARequest.__hash__ = lambda one: hash(one.lora_int_id)
+        if config.is_mm_encoder_only:
+            manager._lora_model_cls = _ForTheTower(manager._lora_model_cls)
+
+    def add(self, files: AdapterFiles, path: str) -> None:
+        """Loads the adapter and puts it into a slot, as a step would. If that raises, nothing of it is left."""
+        if files.machine != machine():  # a worker that spans nodes; this rank cannot open its copy
+            copy = AdapterCopy(files.name, Path(get_adapter_absolute_path(path)), is_3d=files.is_3d)
+            if copy.files.id != files.id:
+                raise ValueError("its files differ between the nodes of this worker")
+            self._own_copies[files.id], files = copy, copy.files
+        self._files[files.id], self._on_trial = files, True
+        try:
+            self._manager.add_adapter(LoRARequest(files.name, files.id, path, is_3d_lora_weight=files.is_3d))
+        except Exception:
+            self.remove(files.id)
+            raise
+        finally:
+            self._on_trial = False
+
+    def remove(self, adapter_id: int) -> None:
+        self._manager.remove_adapter(adapter_id)
+        self._files.pop(adapter_id, None)
+        if copy := self._own_copies.pop(adapter_id, None):
+            copy.close()
+
+    def _read_copy(self, request: LoRARequest) -> Any:
+        files = self._files[request.lora_int_id]
+        with tempfile.TemporaryDirectory(prefix="ray-epd-lora-") as folder:
+            Path(folder, CONFIG).write_bytes(files.config)
+            Path(folder, files.weights_name).symlink_to(files.weights_path)
+            try:
+                adapter = self._read(msgspec.structs.replace(request, lora_path=folder))
+            except ValueError as error:
+                raise ValueError(str(error).replace(folder, files.folder)) from None
+        if self._on_trial:
+            for layer, weights in adapter.loras.items():
+                if not (math.isfinite(weights.scaling) and _is_finite(weights.lora_a) and _is_finite(weights.lora_b)):
+                    raise ValueError(f"its weights for {layer} are not finite")
+        return adapter
+
+
+class _AnyModule(set[str]):
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
+class _ForTheTower:
+    """Reads an adapter for an encoder, whose model lacks the language layers for which vLLM would refuse it."""
+
+    def __init__(self, reader: Any) -> None:
+        self._reader = reader
+
+    def from_local_checkpoint(self, folder: str, _expected_modules: set[str], **options: Any) -> Any:
+        return self._reader.from_local_checkpoint(folder, _AnyModule(), **options)
+
+
+def _is_finite(weight: torch.Tensor) -> bool:
+    """Takes no memory, since the least and the greatest value show any inf or NaN."""
+    return not (weight.is_floating_point() and weight.numel()) or all(map(math.isfinite, torch.aminmax(weight.data)))

@@ -1,0 +1,183 @@
+"""The real `Fleet` on the simulation's clock, while the files of its model or of a LoRA are overwritten."""
+
+import asyncio
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from msgspec import structs
+
+from ray_epd.actors.control import weights
+from ray_epd.actors.weights.model_files import ModelFiles
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.connectors import messages as m
+from tests.simulation.cluster import simulate
+from tests.simulation.operations import Operations
+from tests.simulation.ray_double import Launcher
+from tests.unit.actors.control import rosters
+
+OLD = ModelFiles("old", "config", "tokenizer", "monday")
+NEW = replace(OLD, weights="new", written="tuesday")
+BROKEN = replace(OLD, weights="broken", written="wednesday")
+
+
+@pytest.fixture
+def with_files(monkeypatch):
+    """Runs a check on fleets of several shapes. Their nodes all see `disk.files`, and `disk.lora` as a LoRA's id."""
+    disk, configure, load = SimpleNamespace(), Launcher.configure, Launcher.load
+
+    async def reading(*args):
+        return replace(await configure(*args), files=disk.files)
+
+    async def checking(launcher, role, version, node, check=Launcher.check):
+        return replace(await check(launcher, role, version, node), files=disk.files)
+
+    async def loading(launcher, worker, name):
+        if disk.files is BROKEN:
+            raise DeploymentError("its logprobs are not finite")
+        return await load(launcher, worker, name)
+
+    async def probing(_, prefill, decode):
+        assert prefill.weights == decode.weights
+
+    async def adding(_, worker, adapter):
+        if disk.lora is None or adapter.id not in (0, disk.lora):
+            raise DeploymentError("cannot be read")
+        disk.held[worker] = disk.lora
+        return structs.replace(adapter, id=disk.lora)
+
+    doubles = {"configure": reading, "check": checking, "load": loading, "probe_kv": probing, "add_adapter": adding}
+    for name, double in (doubles | {"files_written": lambda *_: asyncio.sleep(0, disk.files.written)}).items():
+        monkeypatch.setattr(Launcher, name, double, raising=False)
+
+    def run(check):
+        async def schedule(operations):
+            disk.files, disk.lora, disk.held = OLD, 1, {}
+            await operations.run(schedules=0)
+            operations.ray.on_remove = lambda _: None  # the judge knows only of the updates that it asks for
+            operations.serve.on_members = lambda _: None
+            await check(disk, operations, operations.serve.fleets.running()[0].fleet)
+
+        simulate(range(6), lambda cluster: schedule(Operations(cluster, monkeypatch)))
+
+    return run
+
+
+def kill_decode(operations):
+    victim = next(actor for actor in operations.ray.actors.values() if actor.role == "decode" and actor.alive)
+    victim.harmed = True
+    victim.process.kill()
+
+
+def names(fleet):
+    return {worker.weights for worker in fleet._registry.members.workers if worker.state == "ready"}
+
+
+def apply(operations, fleet, dry_run=False):
+    return fleet._change(m.Apply(json.dumps({"args": operations.serve.entry["args"]}).encode(), dry_run))
+
+
+def test_a_replacement_that_finds_other_weights_takes_the_whole_fleet_with_it(with_files):
+    async def check(disk, operations, fleet):
+        (old,), disk.files = names(fleet), NEW
+        kill_decode(operations)
+        await asyncio.sleep(200)
+        members = fleet._registry.members
+        assert members.state == "ready" and names(fleet) == {members.weights} != {old}
+        assert members.update.id == 2 and any("files of" in event.message for event in members.events)
+
+    with_files(check)
+
+
+def test_a_replacement_that_finds_the_same_weights_saved_again_replaces_nobody(with_files):
+    async def check(disk, operations, fleet):
+        old, disk.files = names(fleet), replace(OLD, written="friday")
+        kill_decode(operations)
+        await asyncio.sleep(60)
+        assert (fleet._registry.members.state, fleet._registry.members.update.id, names(fleet)) == ("ready", 1, old)
+
+    with_files(check)
+
+
+def test_broken_weights_cost_no_serving_worker_and_mended_ones_are_taken(with_files):
+    async def check(disk, operations, fleet):
+        disk.files = BROKEN
+        kill_decode(operations)
+        await asyncio.sleep(15)
+        survivors = {worker.id for worker in fleet._registry.members.workers if worker.state == "ready"}
+        await asyncio.sleep(200)
+        members = fleet._registry.members
+        assert {worker.id for worker in members.workers if worker.state == "ready"} == survivors
+        assert "not finite" in members.error and "put the old files back" in members.error and members.update.id == 2
+        disk.files = NEW
+        await asyncio.sleep(300)
+        assert fleet._registry.members.state == "ready" and len(names(fleet)) == 1
+
+    with_files(check)
+
+
+def test_applying_the_same_config_rolls_to_files_that_have_changed(with_files):
+    async def check(disk, operations, fleet):
+        old = names(fleet)
+        assert (await apply(operations, fleet)).update is None
+        disk.files = NEW
+        preview = await apply(operations, fleet, dry_run=True)
+        assert preview.update is None and [change.key for change in preview.differences] == ["the model's files"]
+        assert (await apply(operations, fleet)).update == 2
+        await asyncio.sleep(300)
+        assert fleet._registry.members.update.state == "done" and len(names(fleet) - old) == len(names(fleet)) == 1
+        assert (await apply(operations, fleet)).update is None
+
+    with_files(check)
+
+
+@pytest.mark.parametrize("is_configured", [False, True])
+def test_all_workers_take_a_changed_lora_and_a_deleted_one_is_unloaded(with_files, is_configured, monkeypatch):
+    async def check(disk, operations, fleet):
+        monkeypatch.setitem(fleet._roster.current.config.api, "lora_modules", ["a=/loras/a"])
+        lora = m.Adapter(name="a", path="/loras/a", base=fleet._roster.current.base, id=1, is_configured=is_configured)
+        await fleet._change(m.SetAdapter(lora))
+        disk.lora = 2
+        kill_decode(operations)
+        await asyncio.sleep(60)
+        members = fleet._registry.members
+        assert [adapter.id for adapter in members.adapters] == [2] and members.state == "ready"
+        assert {disk.held.get(worker.id) for worker in members.workers} == {2}
+        disk.lora = None
+        kill_decode(operations)
+        await asyncio.sleep(60)
+        members = fleet._registry.members
+        assert [adapter.path for adapter in members.adapters] == [""] * is_configured and members.state == "ready"
+        monkeypatch.delitem(fleet._roster.current.config.api, "lora_modules")
+
+    with_files(check)
+
+
+def serving(files):
+    roster = rosters.roster(rosters.version())
+    weights.identify(roster, roster.current, files, "a")
+    return roster
+
+
+def test_nodes_whose_files_differ_fail_the_first_start():
+    roster = rosters.roster(version := rosters.version())
+    roster.current = None
+    weights.identify(roster, version, OLD, "a")
+    with pytest.raises(DeploymentError, match="differ between nodes"):
+        weights.identify(roster, version, NEW, "b")
+
+
+@pytest.mark.parametrize("part", ["config", "tokenizer"])
+def test_the_fleet_does_not_roll_to_files_that_its_proxies_would_misread(part):
+    roster = serving(OLD)
+    with pytest.raises(DeploymentError, match="config or tokenizer"):
+        weights.identify(roster, roster.current, replace(NEW, **{part: "other"}), "a")
+    assert roster.update is None
+
+
+@pytest.mark.parametrize("rewritten", [False, True])
+def test_sampled_files_on_a_new_node_are_new_only_if_a_known_copy_was_written_to(rewritten):
+    roster = serving(sampled := replace(OLD, is_sampled=True))
+    name = weights.identify(roster, roster.current, replace(sampled, written="friday"), "b", rewritten=rewritten)
+    assert (name != roster.current.weights_name) == (roster.update is not None) == rewritten
