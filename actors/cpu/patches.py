@@ -23,6 +23,7 @@ from ray_epd.connectors import vllm_version
 def apply() -> None:
     RotaryEmbedding.forward_cpu = _rotating_every_head(RotaryEmbedding.forward_cpu)
     _CPUSHMDistributed._init_cpu_shm = _leaving_no_file(_CPUSHMDistributed._init_cpu_shm)
+    punica_cpu.PunicaWrapperCPU.__init__ = _with_no_lora_at_first(punica_cpu.PunicaWrapperCPU.__init__)
     if vllm_version.HAS_V1_RUNNER:  # 0.35 has none of these faults
         from vllm.v1.sample import rejection_sampler
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner as Runner
@@ -71,6 +72,21 @@ def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
         return handle
 
     return join_and_unlink
+
+
+def _with_no_lora_at_first(initialize: Callable[..., None]) -> Callable[..., None]:
+    """An encoder encodes a dummy item as it starts, before any step has said which token has which adapter. With
+    `enable_tower_connector_lora`, the tower's LoRA kernels then read uninitialised indices, and the engine dies.
+
+    Until the first step, they now do nothing. Can go when vLLM sets a mapping before it encodes dummy items.
+    """
+
+    @wraps(initialize)
+    def initialize_without_lora(kernels: Any, *args: Any, **named: Any) -> None:
+        initialize(kernels, *args, **named)
+        kernels.is_prefill = kernels.no_lora = True  # only the kernels for prompts look at `no_lora`
+
+    return initialize_without_lora
 
 
 def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:
