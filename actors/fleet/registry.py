@@ -76,11 +76,10 @@ class Registry:
                 return m.Recent(ended + await self._traces_of_proxies(message, wait))
             case m.FindMedia():
                 return await self._first_answer(message)
-            case m.GetRecent():
-                query, tenant = trace_keys.sought(message)
+            case m.GetRecent(tenant=tenant):
                 of_proxies = await self._traces_of_proxies(message)
                 ours = {key: trace for key, trace in self._traces.items() if trace_keys.belongs_to(key, tenant)}
-                return m.Recent(query.candidates(ours) + of_proxies)
+                return m.Recent(message.candidates(ours) + of_proxies)
             case m.GetEnded(count=count):
                 return m.Recent(list(islice(reversed(self._traces.values()), count)))
             case m.GetStatus():

@@ -7,8 +7,6 @@ request it was, and a part that no other request shares. A search by id is a sea
 import secrets
 from collections.abc import Iterable
 
-from ray_epd.connectors import messages as m
-
 
 def new(name: str, tenant: str, arrived_at: float) -> str:
     return f"{beginning(name, tenant)}{arrived_at:020.6f}-{secrets.token_hex(4)}"
@@ -31,14 +29,3 @@ def best(keys: Iterable[str], beginnings: tuple[str, ...]) -> str | None:
         if matches := [key for key in found if key.startswith(wanted)]:
             return max(matches, key=lambda key: key.rpartition("/")[2])
     return None
-
-
-def search(text: str, outcome: str, tenant: str | None) -> m.GetRecent:
-    """The message's `text` says whose traces are sought, and then what is sought in them."""
-    return m.GetRecent(f"{tenant or ''}/{text}", outcome)
-
-
-def sought(message: m.GetRecent) -> tuple[m.GetRecent, str | None]:
-    """Returns what was given to `search`: the text with the outcome, and the tenant."""
-    tenant, _, text = message.text.partition("/")
-    return m.GetRecent(text, message.outcome), tenant or None

@@ -89,14 +89,13 @@ def _is_turned_away(trace: Trace) -> bool:
 
 
 def _matching(traces: Iterable[Trace], query: m.GetRecent) -> Iterable[Trace]:
-    query, tenant = trace_keys.sought(query)
     text, outcome = query.text, query.outcome
-    readable = (trace for trace in traces if trace_keys.belongs_to(trace.key, tenant))
+    readable = (trace for trace in traces if trace_keys.belongs_to(trace.key, query.tenant))
     return (trace for trace in readable if outcome in ("", trace.outcome) and (not text or trace.mentions(text)))
 
 
 def _turned_away_listed(query: m.GetRecent) -> int:
-    return _LISTED if trace_keys.sought(query)[0].text or query.outcome else _TURNED_AWAY_LISTED
+    return _LISTED if query.text or query.outcome else _TURNED_AWAY_LISTED
 
 
 def _is_nearer_to_the_response(engine_id: str, known: str) -> bool:
@@ -184,7 +183,7 @@ class Traces:
 
         With `text` or `outcome`, it searches all that are kept.
         """
-        query = trace_keys.search(text[:_TEXT_SOUGHT], outcome, tenant)
+        query = m.GetRecent(text[:_TEXT_SOUGHT], outcome, tenant)
         found = await self._membership.ask_fleet(query)
         blobs = (found if isinstance(found, m.Recent) else self.own_recent(query)).traces
         distinct = {trace.key: trace for trace in map(_decoded, blobs)}  # the fleet and a proxy may both have it

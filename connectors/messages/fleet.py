@@ -269,12 +269,12 @@ class PutTraces(Message, frozen=True):
 
 
 class GetTrace(Message, frozen=True):
-    """To the fleet, which passes it on to the proxies if it lacks the trace.
+    """To a proxy for its own best match, or to the fleet for its own and that of each proxy.
 
-    Replies: a Blob of JSON, or nothing.
+    Replies: Recent.
     """
 
-    ids: tuple[str, ...]  # any of these
+    ids: tuple[str, ...]  # beginnings of keys, the preferred one first
 
 
 class GetRecent(Message, frozen=True):
@@ -285,6 +285,7 @@ class GetRecent(Message, frozen=True):
 
     text: str = ""  # with either of these it is a search, which covers all that are kept
     outcome: str = ""
+    tenant: str | None = None  # only the traces of this API key; None for everyone's
 
     def candidates(self, traces: dict[str, bytes]) -> list[bytes]:
         """The last few hundred of the fleet's traces that may match a search. The proxy that asked looks closer."""
