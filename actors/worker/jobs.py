@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -65,6 +65,7 @@ class Jobs:
 
     def __init__(self, *, prefetch: bool = False, spans_nodes: bool = False) -> None:
         self.ranks = Ranks()
+        self.admit: Callable[[m.Job], Awaitable[None]] | None = None  # `witness.py` holds jobs back for a trial
         self._prefetch = prefetch
         self.meter, self.turns = Meter(), Turns()
         self._gap = 0.0  # the target that the last job brought
@@ -164,6 +165,8 @@ class Jobs:
             await self._prefetch_kv(job, state)
             with self._occupancy.job("queued"):
                 await self._take_turn(job, state)
+                if self.admit:
+                    await self.admit(job)
             pages = await self.prefixes.borrow(state.until_computed, job)  # not before, or a queue would pin the pool
 
             began = clock()

@@ -58,6 +58,7 @@ class WorkerServer:
         )
         self._last_words: asyncio.Future[m.Crashed] = asyncio.get_running_loop().create_future()
         self._witness = Witness(self._jobs.handle, self._finish_steps)
+        self._jobs.admit = self._witness.admit
         self._address = await listen(host, self._handle)
         settings = Settings(
             worker=self._address,

@@ -3,6 +3,9 @@
 What a request brings (its prompt, media and options) is first used in its first steps. So a crash is blamed on the jobs
 that are *starting*, and not to those that have long been streaming. That is only a suspicion. A suspect's next job is
 *on trial*: it starts alone, so that another crash can be blamed on it and on nobody else.
+
+Jobs are admitted when they have had their turn in the worker's queue. So a trial keeps its place in that order, and
+waits only for the jobs that the engine already has.
 """
 
 import asyncio
@@ -27,8 +30,9 @@ _POLL_S = 0.005
 class _WatchedJob:
     job: m.Job
     caller: Caller
+    arrived: float
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    queued: bool = False  # it waits for its turn, outside the engine
+    trial: asyncio.Task[None] | None = None
     outputs: int = 0
     done: bool = False  # the engine computes nothing more for it
 
@@ -38,14 +42,17 @@ class _WatchedJob:
             self.done = message.finished
         elif isinstance(message, m.Prefilled | m.NeedsPixels):
             self.done = True
-        elif isinstance(message, m.Queued | m.Waited):
-            self.queued = isinstance(message, m.Queued)
         self.caller.reply(message)
 
     @property
     def content(self) -> str:
         """What a crash is blamed on. All sequences and copies of one request share it, and so are one suspect."""
         return self.job.fingerprint or self.job.id
+
+    @property
+    def start_order(self) -> tuple[bool, int]:
+        """A job with a lower one can start before this one, though it comes to the engine later."""
+        return isinstance(self.job.kv, m.PendingKV), self.job.urgency.priority if self.job.urgency else 0
 
     @property
     def running(self) -> bool:
@@ -67,9 +74,12 @@ class _WatchedJob:
 
 class Witness:
     def __init__(self, handle: Handler, finish_steps: Callable[[], Awaitable[None]]) -> None:
-        """Stands in front of `handle`. `finish_steps` returns when the engine has run the steps it had scheduled."""
+        """Stands in front of `handle`, which must await `admit` before it gives a job to the engine.
+
+        `finish_steps` returns when the engine has run the steps it had scheduled.
+        """
         self._handle, self._finish_steps = handle, finish_steps
-        self._entries: dict[_WatchedJob, None] = {}  # in the order of their arrival
+        self._entries: dict[str, _WatchedJob] = {}  # by id; the admitted ones are in the order in which they were
         self._admission = asyncio.Lock()  # no job starts while somebody holds it
         self._trials = asyncio.Lock()
         self._cause: str | None = None
@@ -79,44 +89,55 @@ class Witness:
             return await self._handle(message, caller)
         if self._cause is not None:
             return m.Crashed(cause=self._cause)
-        entry = _WatchedJob(message, caller)
-        self._entries[entry] = None
-        trial = asyncio.create_task(self._hold_trial(entry)) if message.trial else None
+        entry = self._entries[message.id] = _WatchedJob(message, caller, asyncio.get_running_loop().time())
         try:
-            if trial:
-                await entry.admitted.wait()
-            else:
-                async with self._admission:
-                    entry.admitted.set()
             return await self._handle(message, Caller(caller.link, entry.reply))
         finally:
-            del self._entries[entry]
-            if trial:
-                trial.cancel()
+            del self._entries[message.id]
+            if entry.trial:
+                entry.trial.cancel()
+
+    async def admit(self, job: m.Job) -> None:
+        """Returns when the job may go to the engine: at once, unless it or another job is on trial."""
+        entry = self._entries[job.id]
+        if job.trial:
+            entry.trial = asyncio.create_task(self._hold_trial(entry))
+            await entry.admitted.wait()
+        elif self._admission.locked() and self._starts_before_trial(entry):
+            entry.admitted.set()
+        else:
+            async with self._admission:
+                entry.admitted.set()
+        self._entries[job.id] = self._entries.pop(job.id)
 
     async def testify(self, cause: str) -> None:
         """Call when the engine has failed by itself. Returns once the suspects' proxies have heard, or soon."""
         self._cause = cause
         suspects = self._suspects()
         alone = len({entry.content for entry in suspects}) == 1
-        for entry in self._entries:
-            crashed = m.Crashed(cause=cause, running=entry.running and not entry.queued)
+        for entry in self._entries.values():
+            crashed = m.Crashed(cause=cause, running=entry.running)
             if entry in suspects:
                 crashed = m.Crashed(
                     cause=cause, running=True, suspect=entry.job.fingerprint, alone=alone, outputs=entry.outputs
                 )
             entry.caller.reply(crashed)
         await asyncio.sleep(_POLL_S)
-        await _until(lambda: suspects.isdisjoint(self._entries), _FAREWELL_S)
+        await _until(lambda: suspects.isdisjoint(self._entries.values()), _FAREWELL_S)
 
     def _suspects(self) -> set[_WatchedJob]:
         """The jobs that may have caused a crash. Their number is bounded, since each one's trial slows a worker."""
-        in_engine = [entry for entry in self._entries if not entry.queued]
-        if unproven := [entry for entry in in_engine if entry.unproven]:
+        if unproven := [entry for entry in self._entries.values() if entry.unproven]:
             oldest = list(dict.fromkeys(entry.content for entry in unproven))[:_MOST_SUSPECTS]
             return {entry for entry in unproven if entry.content in oldest}
-        streams = {entry for entry in in_engine if entry.running}
+        streams = {entry for entry in self._entries.values() if entry.running}
         return streams if len({entry.content for entry in streams}) <= _FEW_STREAMS else set()
+
+    def _starts_before_trial(self, entry: _WatchedJob) -> bool:
+        """Whether the job would pass one that a trial is waiting for anyway, so that holding it back gains nothing."""
+        starting = [other for other in self._entries.values() if other.starting]
+        trial_has_begun = any(other.trial for other in starting)
+        return not trial_has_begun and any(entry.start_order < other.start_order for other in starting)
 
     async def _hold_trial(self, entry: _WatchedJob) -> None:
         """Admits a suspect's job once no other is starting, and keeps new ones out until it has started itself.
@@ -124,11 +145,11 @@ class Witness:
         Streams go on meanwhile. Other trials wait longer: until this one has given the outputs that clear it.
         """
         clock = asyncio.get_running_loop().time
-        deadline = clock() + _TRIAL_WAIT_S
+        deadline = entry.arrived + _TRIAL_WAIT_S
         async with self._trials:
             async with self._admission:
                 try:
-                    await _until(lambda: not any(other.starting for other in self._entries), _START_WAIT_S)
+                    await _until(lambda: not any(other.starting for other in self._entries.values()), _START_WAIT_S)
                     with suppress(Exception):  # a dead engine fails the job too
                         await self._finish_steps()  # scheduled steps may still include an aborted job
                 finally:

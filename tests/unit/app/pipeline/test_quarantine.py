@@ -69,6 +69,7 @@ class Engine:
 
     async def handle(self, job, caller):
         if isinstance(job, m.Job):
+            await self.witness.admit(job)
             self.jobs[job.id] = [job, caller, 0]
         try:
             await until_closed()
@@ -247,15 +248,16 @@ def verdicts(*jobs):
     said, outputs = {}, {job.id: count for job, count in jobs}
 
     async def engine(job, caller):
+        await witness.admit(job)
         for _ in range(outputs[job.id]):
             caller.reply(m.Output([], 0, False))
         await asyncio.sleep(0.001)
 
     async def crash():
-        witness = Witness(engine, None)
         callers = {name: Caller(None, partial(said.__setitem__, name)) for name in outputs}
         await asyncio.gather(*(witness.handle(job, callers[job.id]) for job, _ in jobs), witness.testify("ValueError"))
 
+    witness = Witness(engine, None)
     asyncio.run(crash())
     return {name: crashed.alone for name, crashed in said.items() if crashed.suspect is not None}
 
