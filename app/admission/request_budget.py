@@ -119,11 +119,15 @@ class Exchange:
         self._capacity.requests += change
         self._capacity.of_tenant[self.tenant] += change
 
-    def _require_free_place(self) -> None:
-        """A tenant that has under half of an equal share gets a place even if others have taken them all."""
+    @property
+    def _crowded_out(self) -> bool:
+        """Whether its tenant has under half of an equal share of the places."""
         capacity, limit = self._capacity, self.limits.requests
-        crowded_out = capacity.tenants > 1 and capacity.of_tenant[self.tenant] < limit / (2 * capacity.tenants)
-        if capacity.requests >= limit and not crowded_out:
+        return capacity.tenants > 1 and capacity.of_tenant[self.tenant] < limit / (2 * capacity.tenants)
+
+    def _require_free_place(self) -> None:
+        """A tenant that is crowded out gets a place even if others have taken them all."""
+        if self._capacity.requests >= self.limits.requests and not self._crowded_out:
             raise RefusedError(
                 HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
             )
@@ -132,7 +136,9 @@ class Exchange:
         """For a request of low priority: raises RefusedError if it would take the last part of either limit."""
         capacity, limits = self._capacity, self.limits
         of_others = capacity.memory - self._memory
-        if capacity.requests > limits.requests - limits.requests // 10 or of_others > limits.memory * 3 // 4:
+        # A tenant that is crowded out may go further. Others are refused meanwhile, so their places pass to it.
+        kept = limits.requests // (20 if self._crowded_out else 10)
+        if capacity.requests > limits.requests - kept or of_others > limits.memory * 3 // 4:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "The rest of `limits` is kept for more urgent requests.")
 
     def own(self, task: asyncio.Task[Any]) -> None:

@@ -174,6 +174,15 @@ def test_requests_that_leave_give_up_their_turn_and_their_place():
         assert proxy.started == [A, A] and +proxy.running == {A: 1}
 
 
+def test_one_tenant_s_low_priority_flood_does_not_get_another_s_refused():
+    capacity = Capacity(LimitsConfig(requests=40), tenants=2)
+    with ExitStack() as held:
+        for tenant in [*"a" * 36, *"b" * 2]:
+            held.enter_context(Exchange(capacity, object(), tenant)).leave_room()
+        with pytest.raises(RefusedError, match="more urgent"), Exchange(capacity, object(), "b") as last_twentieth:
+            last_twentieth.leave_room()
+
+
 def test_low_priority_leaves_a_tenth_of_the_proxy_s_places():
     capacity = Capacity(LimitsConfig(requests=20))
     with ExitStack() as held:
