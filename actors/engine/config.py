@@ -58,7 +58,13 @@ class Review(NamedTuple):
 
 
 def build(
-    config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int
+    config: Config,
+    role: Role,
+    device: Device,
+    settings: Settings,
+    handoff: Handoff,
+    index: int,
+    checks_adapters: bool = True,
 ) -> EngineConfig | None:
     """Returns the config of a worker's engine with our plugins in it, or None for an encoder of a model without media.
 
@@ -66,6 +72,7 @@ def build(
     refuses the model or an argument, or surely would once the weights have loaded.
     """
     built, _, mistakes = review(config, role, device, settings, handoff, index)
+    mistakes = [mistake for mistake in mistakes if checks_adapters or mistake.key not in preflight.ADAPTER_KEYS]
     if mistakes:
         lines = "".join(f"\n  {mistake.line(config, role)}" for mistake in mistakes)
         raise DeploymentError(f"vLLM refuses model '{config.model}' with these arguments:{lines}")

@@ -30,6 +30,8 @@ from vllm.utils.import_utils import import_plugin, import_pynvml
 from ray_epd.actors.engine.mistakes import Mistake, wording
 from ray_epd.configs.schema import Device, Role, RoleConfig
 
+ADAPTER_KEYS = ("lora_modules", "default_mm_loras")
+
 _GIB = 1 << 30
 # Families in which each layer keeps a key and a value for every token, unless the config has a sliding window.
 _PLAIN_ATTENTION = re.compile(r"llama|mistral|mixtral|qwen(2|2_5|3)(_vl)?(_moe)?(_text)?")

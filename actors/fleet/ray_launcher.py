@@ -200,6 +200,7 @@ class RayLauncher:
             cores=fixed or max(1, int(cpus)),
             unset=tuple(name for name in self._inherited if name not in version.runtime_env.get("env_vars", {})),
             commit=version.commits.get(version.revision),
+            checks_adapters=not version.front_end,
         )
 
     async def _create(

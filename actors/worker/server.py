@@ -70,9 +70,8 @@ class WorkerServer:
         if backend == "p2p" and spec.role != "encoder" and spec.config.prefill.replicas:
             os.environ.update(collectives.engine_environment(spec.device))
         self._handoff = handoff.create(spec.config, spec.role, spec.id, settings)
-        config = await asyncio.to_thread(
-            engine_config.build, spec.pinned_config, spec.role, spec.device, settings, self._handoff, spec.index
-        )
+        build = partial(engine_config.build, spec.pinned_config, spec.role, spec.device, settings, self._handoff)
+        config = await asyncio.to_thread(build, spec.index, spec.checks_adapters)
         if config is None:
             return None
         self._config = config

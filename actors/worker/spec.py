@@ -23,6 +23,7 @@ class WorkerSpec:
     cores: int = 1  # that it may take while no other worker on its machine has work
     unset: tuple[str, ...] = ()  # variables that it inherits from an earlier version of the application
     commit: str | None = None  # of a model on a hub, once another worker has resolved its revision
+    checks_adapters: bool = True  # false once the config has passed: a LoRA that vanishes must not stop new workers
 
     def without_secrets(self, error: str) -> str:
         """For an error that leaves the worker, since the status shows it to whoever has the read-only key."""

@@ -42,11 +42,21 @@ class Adapters:
         if self._has_started:
             adapter = await load_on_workers(self._membership, adapter, None)
             await self._tell_fleet(adapter)
-        else:  # if the fleet knows it from another proxy, the workers have it, whatever has become of its files
-            known = next((a for a in self._membership.members.adapters if replace(a, id=0) == adapter), None)
-            adapter = known or await load_on_workers(self._membership, adapter, self._api)
-            self._configured[adapter.name] = adapter
+        else:
+            adapter = self._configured[adapter.name] = await self._load_configured(adapter)
         lora.lora_int_id, lora.load_inplace = adapter.id, False  # other files have another id, so nothing is replaced
+
+    async def _load_configured(self, adapter: m.Adapter) -> m.Adapter:
+        """A proxy that replaces another must start whatever has become of an adapter's files since."""
+        known = next((other for other in self._membership.members.adapters if other.name == adapter.name), None)
+        if known and replace(known, id=0) == adapter:  # the workers have their copies
+            return known
+        try:
+            return await load_on_workers(self._membership, adapter, self._api)
+        except DeploymentError:
+            if known is None or known.is_configured:
+                raise
+            return replace(adapter, path="")  # it has been unloaded or replaced at run time
 
     def attach(self, models: Any) -> None:
         """Follows the fleet from now on. `models` is vLLM's OpenAIServingModels, with the configured adapters."""
@@ -80,7 +90,7 @@ class Adapters:
     async def _report_configured(self) -> None:
         """Tells the fleet of them once it has started, so that later workers load them before they are ready."""
         for adapter in self._configured.values():
-            while True:
+            while adapter.path:
                 with suppress(CallError):
                     await self._membership.tell_fleet(m.SetAdapter(adapter))
                     break

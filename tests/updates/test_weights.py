@@ -11,6 +11,7 @@ import torch
 
 from ray_epd.configs.errors import DeploymentError
 from tests.support.checkpoints import checkpoint
+from tests.support.faults import replicas
 from tests.support.media import ask, picture
 from tests.support.parity import assert_split
 from tests.support.sabotage import ENGINE, sabotage
@@ -140,7 +141,7 @@ def test_a_lora_is_known_by_its_content_and_kills_no_engine(cluster, tmp_path):
         load(split, "c", c).raise_for_status()
 
         # With one slot, each of these requests evicts the adapter before it.
-        shutil.move(a, tmp_path / "moved")
+        shutil.rmtree(a)
         changed = {path.name: reference(model, PROMPT, 4, write_lora(path, seed)) for seed, path in ((7, b), (8, c))}
         for name in "abca":
             assert_answers(split, expected[name], name)
@@ -159,12 +160,14 @@ def test_a_lora_is_known_by_its_content_and_kills_no_engine(cluster, tmp_path):
             assert_answers(split, expected["c"], "c")
         assert ids(split) == workers
 
-        # A new worker can only have the files that are there now, so all go over to those.
-        shutil.move(tmp_path / "moved", a)
+        # A new worker can only have the files that are there now, so all go over to those, and so does a new proxy.
         kill(split, "decode")
         until_ready(split)
-        for name, logprobs in (expected | changed).items():
+        os.kill(proxy := replicas(cluster, "EPDProxy")[0], signal.SIGKILL)
+        eventually(lambda: set(replicas(cluster, "EPDProxy")) - {proxy} and split.healthy(), 300, 0.5)
+        for name, logprobs in changed.items():
             assert_answers(split, logprobs, name)
+        assert split.http.post("/v1/completions", json={"model": "a", "prompt": "a"}).status_code == 404
 
 
 def test_a_stream_keeps_its_lora_when_that_is_replaced(cluster, tmp_path):
