@@ -76,6 +76,8 @@ class Registry:
                 return m.Recent(ended + await self._traces_of_proxies(message, wait))
             case m.FindMedia():
                 return await self._first_answer(message)
+            case m.MediaAliases():
+                await self.ask_proxies(message)
             case m.GetRecent(tenant=tenant):
                 of_proxies = await self._traces_of_proxies(message)
                 ours = {key: trace for key, trace in self._traces.items() if trace_keys.belongs_to(key, tenant)}

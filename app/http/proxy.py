@@ -140,6 +140,9 @@ class Proxy:
     async def _answer_fleet(self, message: m.Message, _: Caller) -> m.Message | None:
         if isinstance(message, m.FindMedia):
             return self._media_cache.whereabouts(message.name)
+        if isinstance(message, m.MediaAliases):
+            self._media_cache.aliases.learn(message.items)
+            return None
         if isinstance(message, m.Drain):  # the reply tells the fleet that this replica is done with the worker
             while self._membership.view.may_use(message.worker):
                 await asyncio.sleep(0.1)

@@ -18,11 +18,13 @@ from ray import cloudpickle
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.rpc.wire import Caller, CallError, UnknownMessageError, dial, expect, listen
+from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, UnknownMessageError, dial, expect, listen
 
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
 _COPIES_OF_AN_ITEM = 3  # as received, as a message, and unpickled
 _ALIASES_KEPT = 100_000  # about 30 MB; the least recently used goes first
+_RECONNECT_S = 2.0  # in this time, every replica finds a fleet that has restarted
 T = TypeVar("T")
 
 
@@ -42,9 +44,14 @@ class Aliases:
 
     Such a name is a `uuid`, or the hash in a rendered request, and its *alias* is its digest within the namespace.
     Items are cached by their content, so a name that is used again for other data cannot bring back the earlier item.
+    The fleet tells every replica of each new meaning, in one order, so that all of them agree on the last.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._untold: set[str] = set()  # aliases whose new meaning the fleet has not confirmed
+        self._errands = Background()
+        self._telling_later: asyncio.Task[None] | None = None
         self._items: OrderedDict[str, str] = OrderedDict()
         self._lock = threading.RLock()  # the processor's thread recalls aliases too
 
@@ -56,8 +63,17 @@ class Aliases:
             return self._items.get(alias)
 
     async def assign(self, aliases: Mapping[str, str]) -> None:
-        """Records the data that a request has sent with these aliases."""
-        self.learn(aliases)
+        """Records the data that a request has sent with these aliases, and tells the other replicas what is new.
+
+        Waits for them only if an alias had another meaning, which they would go on using until they hear of this one.
+        """
+        news = {alias: item for alias, item in aliases.items() if self.recall(alias) != item}
+        replaces = any(map(self.recall, news))
+        self.learn(news)
+        if news:
+            telling = self._errands.start(self._tell(news))
+            if replaces:
+                await asyncio.wait([telling], timeout=ASK_TIMEOUT_S)
 
     def learn(self, aliases: Mapping[str, str]) -> None:
         """Stores these meanings in place of any earlier ones."""
@@ -66,12 +82,31 @@ class Aliases:
                 self._items[alias] = item
                 self._items.move_to_end(alias)
             while len(self._items) > _ALIASES_KEPT:
-                self._items.popitem(last=False)
+                self._untold.discard(self._items.popitem(last=False)[0])
 
     def learn_if_unknown(self, alias: str, item: str) -> None:
         """Stores a meaning that was read from another replica, unless a newer one has arrived meanwhile."""
         with self._lock:
             self.learn({alias: self._items.get(alias, item)})
+
+    async def _tell(self, news: dict[str, str]) -> None:
+        try:
+            await self._membership.tell_fleet(m.MediaAliases(news))
+        except CallError:
+            with self._lock:
+                self._untold.update(filter(self._items.__contains__, news))
+            if self._telling_later is None or self._telling_later.done():
+                self._telling_later = asyncio.create_task(self._tell_later())
+
+    async def _tell_later(self) -> None:
+        """Tries again until the fleet is back, and has been for long enough to reach every replica."""
+        while self._untold:
+            fleet = self._membership.fleet
+            await asyncio.sleep(_RECONNECT_S)
+            if fleet is self._membership.fleet:
+                with self._lock:
+                    news, self._untold = {alias: self._items[alias] for alias in self._untold}, set()
+                await self._tell(news)
 
 
 class MediaCache:
@@ -81,7 +116,7 @@ class MediaCache:
         """Other replicas reach this one at `host`."""
         self._membership, self._host = membership, host
         self._cache: Any = None
-        self.aliases = Aliases()
+        self.aliases = Aliases(membership)
 
     async def attach(self, renderer: Any, api: str) -> None:
         """Starts to serve the other replicas. Does nothing if vLLM's processor cache is turned off.

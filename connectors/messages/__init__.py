@@ -28,6 +28,7 @@ from ray_epd.connectors.messages.fleet import (
     GetRecent,
     GetTrace,
     Live,
+    MediaAliases,
     MediaAt,
     Member,
     Members,

@@ -318,7 +318,16 @@ class FindMedia(Message, frozen=True):
     Replies: MediaAt, or nothing if no proxy has the item.
     """
 
-    name: bytes  # vLLM's hash of it
+    name: bytes  # of the item in a proxy's cache, or an alias
+
+
+class MediaAliases(Message, frozen=True):
+    """To the fleet, which passes it on to all proxies: clients have sent these aliases with new data.
+
+    Replies: nothing, once each proxy has answered or has been silent for too long.
+    """
+
+    items: dict[str, str]  # the digest of the data, by alias
 
 
 class MediaAt(Message, frozen=True):

@@ -72,3 +72,13 @@ def test_a_uuid_shows_each_key_its_own_image_on_every_replica(clients):
         choices, trace = chat(client, bare("photo"))
         assert_same(choices, expected)
         assert_split(trace, reused=1)
+
+
+def test_a_uuid_that_comes_with_another_image_changes_on_every_replica(clients):
+    for seed in (4, 5, 6):
+        expected, trace = chat(clients[0], image(seed, uuid="camera"))
+        assert_split(trace, encoded=1)
+        for _ in range(TRIES):
+            choices, trace = chat(clients[0], bare("camera"))
+            assert_same(choices, expected)
+            assert_split(trace, reused=1)
