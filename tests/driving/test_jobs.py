@@ -53,3 +53,24 @@ def test_a_folder_is_answered_as_by_single_chats_and_its_traffic_can_be_simulate
     (tmp_path / "trace.jsonl").write_text("\n".join(lines[-12:]))
     words = serve_file(tmp_path, model=split.model), "--profile", "profile.json", "--trace", "trace.jsonl", "--json"
     assert json.loads(run(tmp_path, "simulate", *words).stdout)["answered"] == 12
+
+
+def test_the_flags_take_effect_on_each_route(split, tmp_path):
+    turns = [{"role": "user", "content": "Tell me about the sea, the sky and the land. " * 8}]
+    bodies = {
+        "/v1/chat/completions": {"messages": turns},
+        "/v1/chat/completions/batch": {"messages": [turns]},
+        "/v1/completions": {"prompt": turns[0]["content"], "max_tokens": None},
+        "/v1/responses": {"input": turns},
+        "/v1/messages": {"messages": turns},
+    }
+    lines = [{"custom_id": url, "url": url, "body": body} for url, body in bodies.items()]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    flags = "--max-tokens", "3", "--temperature", "0", "--model", split.model, "--priority", "7", "--url", split.url
+    assert run(tmp_path, "batch", "in.jsonl", "out.jsonl", *flags).returncode == 0
+    results = [json.loads(text) for text in (tmp_path / "out.jsonl").read_text().splitlines()]
+    responses = {result["custom_id"]: result["response"] for result in results}
+    usage = {url: response["body"]["usage"] for url, response in responses.items()}
+    assert {url: u.get("completion_tokens") or u["output_tokens"] for url, u in usage.items()} == dict.fromkeys(
+        bodies, 3
+    )
