@@ -1,11 +1,14 @@
 """`epd batch`: sends the requests that have no result yet, and appends each result as it comes."""
 
 import asyncio
+import json
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +17,9 @@ from tqdm import tqdm
 from ray_epd.app.batch import output, records, routes
 from ray_epd.app.batch.checklist import Checklist
 from ray_epd.app.batch.inputs import BatchError, BatchRequest, Input
-from ray_epd.app.driver.client import Client, ends_a_job, many, post
+from ray_epd.app.driver.client import Client, connections, ends_a_job
+from ray_epd.app.driver.completions import Completions
+from ray_epd.app.driver.connection import Channel, Reply, post, refusal
 from ray_epd.app.driver.flow import Flow
 
 _FAILURES_SHOWN = 10
@@ -41,22 +46,23 @@ def run(source: Input, path: Path, client: Client, flow: Flow, *, priority: int,
 
 
 def _send(checklist: Checklist, results: output.ResultFile, client: Client, flow: Flow, priority: int) -> None:
-    async def ask(client: Client, entry: BatchRequest) -> dict[str, Any]:
+    async def ask(channel: Channel, entry: BatchRequest) -> dict[str, Any]:
         try:
-            if entry.mistake:
-                raise ValueError(entry.mistake)
-            body = await asyncio.to_thread(entry.body) if callable(entry.body) else entry.body
-            body = routes.with_defaults(entry.path, body, {"priority": priority})
-            return records.result(entry, await post(client, entry.path, body), checklist.input_id)
+            return records.result(entry, await _reply_to(entry, channel, flow, priority), checklist.input_id)
         except Exception as error:
             if ends_a_job(error):
                 raise
             return records.result(entry, error, checklist.input_id)
 
+    @asynccontextmanager
+    async def connected() -> AsyncIterator[Callable[[BatchRequest], Awaitable[dict[str, Any]]]]:
+        async with connections(client) as channel:
+            yield partial(ask, channel)
+
     shown = 0
     with (
         _progress(len(checklist), results, flow) as bar,
-        closing(many(client, checklist.missing(), ask, flow)) as ended,
+        closing(Completions(checklist.missing(), connected, flow)) as ended,
     ):
         for _, record in ended:
             if isinstance(record, Exception):
@@ -65,6 +71,19 @@ def _send(checklist: Checklist, results: output.ResultFile, client: Client, flow
             bar.update()
             if record["error"] and (shown := shown + 1) <= _FAILURES_SHOWN:
                 _say(f"Failed: {_plain(record['error']['message'])}")
+
+
+async def _reply_to(entry: BatchRequest, channel: Channel, flow: Flow, priority: int) -> Reply:
+    """Raises if the request cannot be sent, if no reply comes, or if the server refuses the key."""
+    if entry.mistake:
+        raise ValueError(entry.mistake)
+    body = await asyncio.to_thread(entry.body) if callable(entry.body) else entry.body
+    body = routes.with_defaults(entry.path, body, {"priority": priority})
+    data = json.dumps(body).encode()
+    reply = await flow.persist(partial(post, channel, entry.path, data, routes.headers(body)), len(data))
+    if reply.status != HTTPStatus.OK and ends_a_job(error := refusal(reply.status, reply.body)):
+        raise error
+    return reply
 
 
 @contextmanager

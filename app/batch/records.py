@@ -7,11 +7,12 @@ also has the digest of its INPUT's path, so that it is still known as that input
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from ray_epd.app.batch.inputs import BatchRequest
-from ray_epd.app.driver.connection import RequestError
+from ray_epd.app.driver.connection import Reply, RequestError, refusal
 
 VERSIONS = (1, 2)  # we write the last; `format_1.py` says how the first differs
 _ID = re.compile(r"batch_req_v(\d{1,9})_([0-9a-f]{16})")
@@ -27,17 +28,28 @@ class Stored(NamedTuple):
     input_id: object  # of a failure
 
 
-def result(entry: BatchRequest, outcome: Mapping[str, Any] | Exception, input_id: str) -> dict[str, Any]:
-    response, error = None, None
-    if not isinstance(outcome, Exception):
-        response = {"status_code": 200, "request_id": outcome.get("id", ""), "body": outcome}
-    elif isinstance(outcome, RequestError):
-        error = {"code": "request_failed", "message": f"{entry.place}: {outcome}", "input": input_id}
-        if outcome.status:
-            response = {"status_code": outcome.status, "request_id": "", "body": {"error": {"message": str(outcome)}}}
+def result(entry: BatchRequest, outcome: Reply | Exception, input_id: str) -> dict[str, Any]:
+    response, code, problem = None, "request_failed", None
+    if isinstance(outcome, Exception):
+        code, problem = code if isinstance(outcome, RequestError) else "invalid_request", str(outcome)
     else:
-        error = {"code": "invalid_request", "message": f"{entry.place}: {outcome}", "input": input_id}
+        body, request_id = _json_object(outcome.body), outcome.request_id
+        if body is not None and outcome.status == HTTPStatus.OK:
+            request_id = body.get("id", request_id)  # by which its trace is found
+        else:
+            problem = str(refusal(outcome.status, outcome.body))
+        if body is None:
+            body = {"error": {"message": outcome.body.decode(errors="replace")}}
+        response = {"status_code": outcome.status, "request_id": request_id, "body": body}
+    error = None if problem is None else {"code": code, "message": f"{entry.place}: {problem}", "input": input_id}
     return {"id": _id(VERSIONS[-1], entry.digest), "custom_id": entry.custom_id, "response": response, "error": error}
+
+
+def _json_object(data: bytes) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(data), dict):
+            return value
+    return None
 
 
 def encode(record: Mapping[str, Any]) -> bytes:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+PRIORITY_HEADER = "X-Vllm-Priority"
 _STREAMING = ("stream", "stream_options")
 
 
@@ -27,6 +28,14 @@ def with_defaults(path: str, body: Mapping[str, Any], flags: Mapping[str, Any]) 
         if all(body.get(field) is None for field in fields):
             filled[fields[0]] = value
     return filled
+
+
+def headers(body: Mapping[str, Any]) -> dict[str, str]:
+    """/v1/messages has no field `priority`, and reads only the header. The proxy's admission reads only the field."""
+    try:
+        return {PRIORITY_HEADER: str(int(body["priority"]))}
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("`priority` must be a whole number") from None
 
 
 def without_streaming(body: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from collections.abc import (
     Iterator,
     Mapping,
 )
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
@@ -229,9 +229,9 @@ def ends_a_job(error: Exception) -> bool:
     return refuses_the_key or isinstance(error, ServerAwayError)
 
 
-async def post(client: Client, path: str, body: Mapping[str, Any]) -> dict[str, Any]:
-    """For `epd batch`, whose bodies are ready."""
-    return await client._json("POST", path, body)
+def connections(client: Client) -> AbstractAsyncContextManager[Channel]:
+    """For `epd batch`, whose bodies are ready and which keeps whole replies."""
+    return kept_alive(client._channel)
 
 
 def verification(client: Client) -> dict[str, Any]:

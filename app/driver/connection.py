@@ -98,6 +98,26 @@ async def kept_alive(channel: Channel) -> AsyncIterator[Channel]:
         yield replace(channel, send=session.request)
 
 
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer, of any status."""
+
+    status: int
+    body: bytes
+    request_id: str = ""
+
+
+async def post(channel: Channel, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
+    """For a channel over HTTP, since a handle carries no headers. Raises RequestError only if no answer comes."""
+    assert isinstance(channel, _Http)
+    url, headers = channel.url + path, {**channel.headers, **headers}
+    try:
+        async with channel.send("POST", url, data=body, headers=headers, timeout=channel.timeout) as reply:
+            return Reply(reply.status, await reply.read(), reply.headers.get("X-Request-Id", ""))
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise RequestError(None, f"no answer from {channel.url}: {str(error) or 'timed out'}") from None
+
+
 def over_handle(handle: Any) -> Channel:
     """Returns a channel to `Proxy.exchange`. It raises RequestError if Ray cannot complete the call."""
     from ray.exceptions import RayError  # not at the top, since a client over HTTP need not wait for Ray's import

@@ -4,11 +4,11 @@ import asyncio
 import random
 import resource
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from http import HTTPStatus
 from math import inf
 
-from ray_epd.app.driver.connection import Channel, RequestError, refusal, whole
+from ray_epd.app.driver.connection import Channel, Reply, RequestError, refusal, whole
 
 LOW_PRIORITY = 10
 PATIENCE_S = 600.0
@@ -58,33 +58,45 @@ class Flow:
         """Returns a channel for whole answers, which asks again while the server is busy or away."""
 
         async def persisting(method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
-            pause, strikes, struck_at = _FIRST_PAUSE_S, 0, inf
-            self._body_bytes += (len(body) + 1 - self._body_bytes) / _FIRST
-            while True:
-                began = time.monotonic()
-                try:
-                    status, answer = await whole(channel, method, path, body)
-                except RequestError as failure:
-                    error = failure
-                else:
-                    self._has_heard = self._has_heard or status != HTTPStatus.NOT_FOUND
-                    if not _may_pass(status, answer):
-                        self._answered_since = max(self._answered_since, began)
-                        self._answered(time.monotonic() - began if status == HTTPStatus.OK else None, time.monotonic())
-                        break
-                    error = refusal(status, answer)
-                if error.status != HTTPStatus.TOO_MANY_REQUESTS:
-                    is_struck = self._answered_since > struck_at
-                    if is_struck or struck_at == inf:
-                        strikes, struck_at = strikes + is_struck, time.monotonic()
-                if not self._patience or strikes >= _STRIKES:
-                    raise error
-                self._failed(error, began)
-                await asyncio.sleep(pause * random.uniform(0.5, 1))
-                pause = min(2 * pause, _LONGEST_PAUSE_S)
-            yield status, answer
+            async def send() -> Reply:
+                return Reply(*await whole(channel, method, path, body))
+
+            reply = await self.persist(send, len(body))
+            yield reply.status, reply.body
 
         return persisting
+
+    async def persist(self, send: Callable[[], Awaitable[Reply]], body_bytes: int) -> Reply:
+        """Sends a request again while the server is busy or away, and returns the last reply, which may be an error.
+
+        Raises RequestError if the last try had no reply, and ServerAwayError once the patience has run out.
+        """
+        pause, strikes, struck_at = _FIRST_PAUSE_S, 0, inf
+        self._body_bytes += (body_bytes + 1 - self._body_bytes) / _FIRST
+        while True:
+            began = time.monotonic()
+            try:
+                reply = await send()
+            except RequestError as failure:
+                error, last_reply = failure, None
+            else:
+                self._has_heard = self._has_heard or reply.status != HTTPStatus.NOT_FOUND
+                if not _may_pass(reply.status, reply.body):
+                    self._answered_since, now = max(self._answered_since, began), time.monotonic()
+                    self._answered(now - began if reply.status == HTTPStatus.OK else None, now)
+                    return reply
+                error, last_reply = refusal(reply.status, reply.body), reply
+            if error.status != HTTPStatus.TOO_MANY_REQUESTS:
+                is_struck = self._answered_since > struck_at
+                if is_struck or struck_at == inf:
+                    strikes, struck_at = strikes + is_struck, time.monotonic()
+            if not self._patience or strikes >= _STRIKES:
+                if last_reply is None:
+                    raise error
+                return last_reply
+            self._failed(error, began)
+            await asyncio.sleep(pause * random.uniform(0.5, 1))
+            pause = min(2 * pause, _LONGEST_PAUSE_S)
 
     def _answered(self, seconds: float | None, now: float) -> None:
         """After each round of as many answers as are open, the limit moves towards `_SLOWDOWN`."""

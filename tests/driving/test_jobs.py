@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from uuid import UUID
 
 import pytest
 from PIL import Image
@@ -30,7 +31,10 @@ def test_a_folder_is_answered_as_by_single_chats_and_its_traffic_can_be_simulate
     options = "--prompt", "What is this?", "--max-tokens", "12", "--temperature", "0", "--url", split.url
     assert run(tmp_path, "batch", pictures, "out.jsonl", *options).returncode == 1
     results = {r["custom_id"]: r for r in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())}
-    assert "JPEG, PNG" in results.pop("broken.jpg")["error"]["message"] and len(results) == 6
+    broken = results.pop("broken.jpg")
+    assert "JPEG, PNG" in broken["error"]["message"] and len(results) == 6
+    assert broken["response"]["body"]["error"]["code"] == broken["response"]["status_code"] == 400
+    assert UUID(broken["response"]["request_id"])
     for name, result in results.items():
         body = result["response"]["body"]
         trace = epd.trace(body["id"])
@@ -55,7 +59,7 @@ def test_a_folder_is_answered_as_by_single_chats_and_its_traffic_can_be_simulate
     assert json.loads(run(tmp_path, "simulate", *words).stdout)["answered"] == 12
 
 
-def test_the_flags_take_effect_on_each_route(split, tmp_path):
+def test_the_flags_take_effect_on_each_route(epd, split, tmp_path):
     turns = [{"role": "user", "content": "Tell me about the sea, the sky and the land. " * 8}]
     bodies = {
         "/v1/chat/completions": {"messages": turns},
@@ -74,3 +78,5 @@ def test_the_flags_take_effect_on_each_route(split, tmp_path):
     assert {url: u.get("completion_tokens") or u["output_tokens"] for url, u in usage.items()} == dict.fromkeys(
         bodies, 3
     )
+    traces = {url: epd.trace(response["request_id"]) for url, response in responses.items()}
+    assert {url: trace["priority"] for url, trace in traces.items()} == dict.fromkeys(bodies, 7)
