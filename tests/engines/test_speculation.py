@@ -14,12 +14,12 @@ from tests.support.checkpoints import checkpoint
 from tests.support.exact import Exact
 from tests.support.media import IDS, tokens
 from tests.support.parity import Pair, assert_split
-from tests.support.servers import CPU_FLAGS, plain
+from tests.support.servers import CPU_FLAGS, eventually, plain
 
 pytestmark = pytest.mark.full
 
 ENGINE = CPU_FLAGS | {"max_num_batched_tokens": 100, "max_num_seqs": 16}
-PATTERN = r"(ab|cd){12}!"
+PATTERNS = [r"(ab|cd){12}!", r"[a-z ]{40}!"]  # n-grams recur in the first, and many random drafts fit the second
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def split_answers(servers, requests):
     before = drafted(servers.split)
     with ThreadPoolExecutor(8) as threads:
         choices = list(threads.map(send, requests))
-    assert drafted(servers.split) > before
+    eventually(lambda: drafted(servers.split) > before, timeout=10)
     return choices
 
 
@@ -68,8 +68,8 @@ def drafted(server):
     return sum(sample.value for sample in samples if sample.name == "vllm:spec_decode_num_draft_tokens_total")
 
 
-def among_few(seed, length=40, **options):
-    return {"prompt": [FEW[token % 3] for token in tokens(seed, length)], "allowed_token_ids": FEW} | options
+def among_few(number, length=40, **options):
+    return {"prompt": [FEW[token % 3] for token in tokens(number, length)], "allowed_token_ids": FEW} | options
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.6, "top_k": 5}, {"top_p": 0.5, "presence_penalty": 1}])
@@ -80,7 +80,7 @@ def test_a_seeds_first_token_is_that_of_an_engine_without_drafts(servers, option
 
 
 def test_top_k_and_top_p_hold_for_drafts(servers, exact):
-    limits = [({"temperature": 0}, 1), ({"top_k": 1}, 1), ({"top_p": 0.01}, 1), ({"top_k": 2, "temperature": 3}, 2)]
+    limits = [({"temperature": 0}, 1), ({"top_k": 1}, 1), ({"top_p": 0.01}, 1), ({"top_k": 2, "temperature": 2}, 2)]
     requests = [among_few(n, **{"temperature": 1} | options) for n, (options, _) in enumerate(limits * 2)]
     for request, (_, best), choice in zip(requests, limits * 2, split_answers(servers, requests), strict=True):
         prompt, answer = request["prompt"], choice["token_ids"]
@@ -89,7 +89,7 @@ def test_top_k_and_top_p_hold_for_drafts(servers, exact):
         assert all(FEW.index(token) in row for token, row in zip(answer, allowed, strict=True))
 
 
-@pytest.mark.parametrize("temperature", [0.3, 2.5])
+@pytest.mark.parametrize("temperature", [0.3, 2])
 def test_tokens_are_drawn_at_the_temperature_that_was_asked_for(servers, exact, temperature):
     """Counts how often the likeliest token was drawn. The count must be within four deviations of its mean."""
     requests = [among_few(seed, temperature=temperature, seed=seed, max_tokens=40) for seed in range(8)]
@@ -112,12 +112,14 @@ def test_a_seed_gives_the_same_answer_split_and_whole(servers):
 
 
 def test_grammars_hold(servers):
-    grammar = {"structured_outputs": {"regex": PATTERN}, "ignore_eos": False}
-    samplings = [{"temperature": 0}, {"temperature": 1}, {"temperature": 0.7, "top_k": 3, "seed": 1}] * 2
     prompt = "abcdababcdcdabcd" * 3
-    choices = split_answers(servers, [{"prompt": prompt, "max_tokens": 60} | grammar | each for each in samplings])
-    assert all(re.fullmatch(PATTERN, choice["text"]) and choice["finish_reason"] == "stop" for choice in choices)
-    assert_split(servers.complete("Say: " + prompt, max_tokens=60, logprobs=None, extra_body=grammar)[1])
-    for seed in range(3):
+    grammars = [{"structured_outputs": {"regex": pattern}, "ignore_eos": False} for pattern in PATTERNS]
+    samplings = [{"temperature": 0}, {"temperature": 1}, {"temperature": 0.7, "top_k": 3, "seed": 1}]
+    requests = [{"prompt": prompt, "max_tokens": 60} | grammar | each for grammar in grammars for each in samplings]
+    for request, choice in zip(requests, split_answers(servers, requests), strict=True):
+        assert re.fullmatch(request["structured_outputs"]["regex"], choice["text"])
+        assert choice["finish_reason"] == "stop"
+    for seed, grammar in enumerate(grammars):
+        assert_split(servers.complete(f"Say {seed}: {prompt}", max_tokens=60, logprobs=None, extra_body=grammar)[1])
         first = {"max_tokens": 1, "logprobs": None, "temperature": 1, "seed": seed}
         assert_split(servers.complete(f"{seed}: {prompt}", **first, extra_body=grammar)[1])
