@@ -93,6 +93,14 @@ def test_only_a_loras_own_tokens_get_it(loras, is_prefill):
     torch.testing.assert_close([layer, embedding, logits], [exact] * 3)
 
 
+def test_lora_kernels_do_nothing_before_the_first_step():
+    x, a, b, base = torch.randn(3, 8), torch.randn(2, 1, 4, 8), torch.randn(2, 1, 6, 4), torch.randn(3, 6)
+    PunicaWrapperCPU(16, 16, "cpu").add_lora_linear(layer := base.clone(), x, (a,), (b,), 1.0, (6,))
+    assert torch.equal(layer, base)
+    PunicaWrapperCPU.__init__.__wrapped__(unpatched := PunicaWrapperCPU.__new__(PunicaWrapperCPU), 16, 16, "cpu")
+    assert not unpatched.no_lora
+
+
 @only_0_32
 def test_vllms_own_lora_kernel_takes_no_adapter_for_the_last():
     from vllm.lora.ops.torch_ops.lora_ops import bgmv_expand
