@@ -49,11 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     options = command("demo", lambda o: demo.run(o.image), "start a small model, ask about a picture, and stop")
     options.add_argument("--image", type=Path, help="a picture of your own")
     options = command("serve", _serve, "run a Serve config on a private local cluster, until Ctrl-C")
-    options.add_argument(
-        "--haproxy",
-        action="store_true",
-        help="relay tokens through HAProxy: faster, but opens a port on all interfaces",
-    )
+    options.add_argument("--haproxy", action="store_true", help="relay tokens through HAProxy, which is faster")
+    options.add_argument("--without-key", action="store_true", help="serve other hosts although there is no API key")
     options.add_argument("config", type=Path, nargs="?", default=_CONFIG)
     options = command("doctor", _doctor, "check the install, and whether a config fits this machine or RAY_ADDRESS")
     options.add_argument("config", type=Path, nargs="?", help=f"default: {_CONFIG}, if it is here")
@@ -84,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    serve.run(options.config, with_haproxy=options.haproxy)
+    serve.run(options.config, with_haproxy=options.haproxy, without_key=options.without_key)
 
 
 def _doctor(options: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import pytest
 import yaml
 
-from ray_epd.app.cli import serve
+from ray_epd.app.cli import _parser, serve
 from ray_epd.app.driver import deploy, narrator
 from ray_epd.app.driver.local_cluster import LocalCluster
 from ray_epd.configs.errors import DeploymentError
@@ -108,11 +108,12 @@ def start(tmp_path, monkeypatch):
     monkeypatch.setattr(serve, "LocalCluster", Mock(side_effect=RayStartsError))
     monkeypatch.setattr(serve, "free_port", lambda port: port)
 
-    def start(host, applications, variable="", **options):
+    def start(host, applications, variable="", flags=()):
         monkeypatch.setenv("VLLM_API_KEY", variable)
         config = {"http_options": {"host": host} if host else {}, "applications": applications}
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-        serve.run(tmp_path / "config.yaml", **options)
+        options = _parser().parse_args(["serve", *flags, str(tmp_path / "config.yaml")])
+        options.run(options)
 
     return start
 
@@ -127,7 +128,7 @@ def test_a_host_that_others_reach_needs_a_key_or_the_users_word(start, host, app
     with pytest.raises(DeploymentError, match=r"no API key.*VLLM_API_KEY.*--without-key"):
         start(host, applications, variable)
     with pytest.raises(RayStartsError):
-        start(host, applications, variable, without_key=True)
+        start(host, applications, variable, ["--without-key"])
 
 
 @pytest.mark.parametrize(
