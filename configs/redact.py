@@ -13,11 +13,11 @@ _SECRET_NAME = re.compile(
     r"|connection.?string|auth|authorization|cookies?|headers|signature)(?![a-z])",
     re.I,
 )
-# In these a token is a piece of a prompt, a key is attention's, and headers are only named.
+# In these a token is a piece of a prompt, and headers are only named. A variable such as IMAGE_TOKEN may be a secret,
+# so the case counts.
 _HARMLESS_WORDS = re.compile(
-    r"(?<![a-z])((first|per|bos|eos|pad|unk|sep|cls|mask|image|video|audio)_token|token2wav|allowed_headers"
-    r"|auth_mode)(?![a-z])",
-    re.I,
+    r"(?<![A-Za-z])((first|per|bos|eos|pad|unk|sep|cls|mask|image|video|audio)_token|token_gap|token2wav"
+    r"|allowed_headers|AUTH_MODE)(?![A-Za-z])"
 )
 # So they are in names such as `stop_token_ids` and `num_key_value_heads`, as long as the value is small numbers.
 _NAMES_A_NUMBER = re.compile(r"(?<![a-z])(?<!api_)(?<!access_)(?<!secret_)(?<!private_)(token|key)_(?=[a-z])", re.I)

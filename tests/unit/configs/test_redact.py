@@ -25,6 +25,7 @@ def test_a_plan_shows_changed_targets():
         ("engine.hf_overrides.num_key_value_heads", 8),
         ("engine.hf_overrides.num_experts_per_token", 2),
         ("image_token", "<image>"),
+        ("token_gap", "50ms"),
         ("api.allowed_headers", ["Content-Type"]),
         ("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", "256"),
         ("RAY_AUTH_MODE", "token"),
@@ -46,6 +47,7 @@ def test_a_harmless_setting_is_shown(name, value):
         ("engine.extra.token.value", 1234),
         ("first_token_password", 1),
         ("developer_token", "abc"),
+        ("MY_IMAGE_TOKEN", "abc"),
         ("headers", {"X-Thing": 1}),
     ],
 )
