@@ -14,6 +14,7 @@ from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, 
 
 _TRACES_KEPT = 10_000
 _TRACE_BYTES_KEPT = 64 << 20
+_ALIASES_KEPT = 10_000  # the latest, for a proxy whose link to us was down when they were told
 _LATER_TRACE_WAIT_S = 0.25  # for a proxy to name a later request with the id of a trace that we have
 _VERDICT_WAIT_S = 0.4  # less than the asking proxy waits, so that a stalled one hides no other's answer
 
@@ -28,6 +29,7 @@ class Registry:
         self._changed = asyncio.Event()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
         self._trace_bytes = 0
+        self._aliases: OrderedDict[str, str] = OrderedDict()
 
     def announce(self, members: m.Members | None = None) -> None:
         """Sends each proxy this list of members, or else the present one, if that is news."""
@@ -61,6 +63,8 @@ class Registry:
         match message:
             case m.Watch():
                 self._proxies[caller.link] = None
+                if self._aliases:
+                    caller.link.open(m.MediaAliases(dict(self._aliases)))  # the call ends by itself
                 try:
                     while True:
                         caller.reply(self.members)
@@ -76,7 +80,12 @@ class Registry:
                 return m.Recent(ended + await self._traces_of_proxies(message, wait))
             case m.FindMedia():
                 return await self._first_answer(message)
-            case m.MediaAliases():
+            case m.MediaAliases(items=items):
+                for alias, item in items.items():
+                    self._aliases[alias] = item
+                    self._aliases.move_to_end(alias)
+                while len(self._aliases) > _ALIASES_KEPT:
+                    self._aliases.popitem(last=False)
                 await self.ask_proxies(message)
             case m.GetRecent(tenant=tenant):
                 of_proxies = await self._traces_of_proxies(message)

@@ -24,7 +24,7 @@ from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Unknow
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
 _COPIES_OF_AN_ITEM = 3  # as received, as a message, and unpickled
 _ALIASES_KEPT = 100_000  # about 30 MB; the least recently used goes first
-_RECONNECT_S = 2.0  # in this time, every replica finds a fleet that has restarted
+_RETRY_S = 0.25  # between tries to tell a fleet that is away
 T = TypeVar("T")
 
 
@@ -84,6 +84,11 @@ class Aliases:
             while len(self._items) > _ALIASES_KEPT:
                 self._untold.discard(self._items.popitem(last=False)[0])
 
+    def hear(self, aliases: Mapping[str, str]) -> None:
+        """Stores what the fleet says, except where it has yet to hear of this replica's own, newer meaning."""
+        with self._lock:
+            self.learn({alias: item for alias, item in aliases.items() if alias not in self._untold})
+
     def learn_if_unknown(self, alias: str, item: str) -> None:
         """Stores a meaning that was read from another replica, unless a newer one has arrived meanwhile."""
         with self._lock:
@@ -99,14 +104,12 @@ class Aliases:
                 self._telling_later = asyncio.create_task(self._tell_later())
 
     async def _tell_later(self) -> None:
-        """Tries again until the fleet is back, and has been for long enough to reach every replica."""
+        """Tries again until the fleet is back. It passes the news on also to replicas that find it later."""
         while self._untold:
-            fleet = self._membership.fleet
-            await asyncio.sleep(_RECONNECT_S)
-            if fleet is self._membership.fleet:
-                with self._lock:
-                    news, self._untold = {alias: self._items[alias] for alias in self._untold}, set()
-                await self._tell(news)
+            await asyncio.sleep(_RETRY_S)
+            with self._lock:
+                news, self._untold = {alias: self._items[alias] for alias in self._untold}, set()
+            await self._tell(news)
 
 
 class MediaCache:

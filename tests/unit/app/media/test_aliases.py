@@ -14,16 +14,17 @@ def replica():
     return SimpleNamespace(membership=membership, aliases=Aliases(membership))
 
 
-async def start_fleet(replicas):
-    address = await listen("127.0.0.1", Registry(m.Members).handle)
+async def start_fleet(replicas, address=None):
+    address = address or await listen("127.0.0.1", Registry(m.Members).handle)
     for one in replicas:
 
         async def learn(message, _, one=one):
-            one.aliases.learn(message.items)
+            one.aliases.hear(message.items)
 
         one.membership.fleet = await dial(address, learn)
         one.watch = one.membership.fleet.open(m.Watch())
         await one.watch.next()
+    return address
 
 
 async def until_all_recall(replicas, alias, item):
@@ -45,7 +46,7 @@ def test_no_replica_has_the_old_meaning_once_a_new_one_is_assigned():
 
 
 def test_what_is_assigned_while_the_fleet_is_away_is_told_once_it_is_back(monkeypatch):
-    monkeypatch.setattr(cache, "_RECONNECT_S", 0.05)
+    monkeypatch.setattr(cache, "_RETRY_S", 0.05)
 
     async def check():
         first, second = replicas = [replica(), replica()]
@@ -54,6 +55,21 @@ def test_what_is_assigned_while_the_fleet_is_away_is_told_once_it_is_back(monkey
         await second.aliases.assign({"camera": "new"})
         await start_fleet(replicas)
         await until_all_recall(replicas, "camera", "new")
+
+    asyncio.run(check())
+
+
+def test_a_replica_that_finds_the_fleet_late_hears_what_it_has_missed():
+    async def check():
+        early, late = replicas = [replica(), replica()]
+        for one in replicas:
+            one.aliases.learn({"camera": "old", "door": "old"})
+        address = await start_fleet([early])
+        await early.aliases.assign({"camera": "new", "door": "new"})
+        await late.aliases.assign({"door": "newest"})
+        await start_fleet([late], address)
+        await until_all_recall(replicas, "camera", "new")
+        await until_all_recall(replicas, "door", "newest")
 
     asyncio.run(check())
 
