@@ -25,7 +25,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import TransferError
-from ray_epd.connectors.transports import rdma
+from ray_epd.connectors.transports import loopback, rdma
 from ray_epd.connectors.transports.mooncake import load_engine
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class Worker:
         for name in spec.unset:
             os.environ.pop(name, None)
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
+        if loopback.on_private_cluster() and "VLLM_PLUGINS" in os.environ:  # a list leaves out every other plugin
+            os.environ["VLLM_PLUGINS"] += ",ray_epd_loopback"
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
             # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
             os.environ[_VISIBLE_NPUS] = ",".join(sorted(visible.split(","), key=int))

@@ -31,6 +31,15 @@ def worker(monkeypatch):
     return lambda device: actor.Worker(WorkerSpec("decode-0", "decode", 0, parse({"model": "m"}), device, 1))
 
 
+def test_a_list_of_vllm_plugins_does_not_open_a_private_cluster(worker):
+    os.environ["RAY_EPD_CLUSTER"] = "home"
+    worker("cuda")
+    assert "VLLM_PLUGINS" not in os.environ  # all are loaded
+    os.environ["VLLM_PLUGINS"] = "theirs"
+    worker("cuda")
+    assert os.environ["VLLM_PLUGINS"] == "theirs,ray_epd_loopback"
+
+
 async def server_process(worker):
     configured = await worker.configure(Choice("p2p", "tcp"))
     assert configured.dtype == "float32"
