@@ -25,7 +25,7 @@ def apply() -> None:
     _CPUSHMDistributed._init_cpu_shm = _leaving_no_file(_CPUSHMDistributed._init_cpu_shm)
     punica_cpu.PunicaWrapperCPU.__init__ = _with_no_lora_at_first(punica_cpu.PunicaWrapperCPU.__init__)
     if vllm_version.HAS_V1_RUNNER:  # 0.35 has none of these faults
-        from vllm.v1.sample import rejection_sampler
+        from vllm.v1.sample import rejection_sampler, sampler
         from vllm.v1.worker.cpu_model_runner import CPUModelRunner as Runner
 
         lora_ops.bgmv_expand = punica_cpu.bgmv_expand = _sparing_base_rows(lora_ops.bgmv_expand)
@@ -33,8 +33,10 @@ def apply() -> None:
         Runner._get_prompt_logprobs_dict = _with_each_prompts_lora(Runner._get_prompt_logprobs_dict)
         Runner.sample_tokens = _saving_seeds_for_whole_prompts(Runner.sample_tokens)
         rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
-        sampler = rejection_sampler.RejectionSampler
-        sampler.forward = _only_for_steps_with_drafts(sampler.forward)
+        rejecting = rejection_sampler.RejectionSampler
+        rejecting.forward = _only_for_steps_with_drafts(rejecting.forward)
+        # Each worker's start asks for a logprob. Compiling this one comparison would need g++, and take a minute.
+        sampler.batched_count_greater_than = sampler.batched_count_greater_than.__wrapped__
 
 
 def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:

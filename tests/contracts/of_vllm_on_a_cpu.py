@@ -153,3 +153,12 @@ def test_the_runner_rewinds_generators_and_scores_prompts_where_we_step_in():
     assert "lora" not in inspect.getsource(GPUModelRunner._get_prompt_logprobs_dict)
     parameters = list(inspect.signature(GPUModelRunner._set_active_loras).parameters)
     assert parameters[1:4] == ["prompt_lora_mapping", "token_lora_mapping", "lora_requests"]
+
+
+@only_0_32
+def test_logprobs_need_no_compiler():
+    from vllm.v1.sample.sampler import Sampler
+
+    with patch("torch._inductor.compile_fx.compile_fx", side_effect=AssertionError):
+        found = Sampler.gather_logprobs(torch.tensor([[-3.0, -1.0, -2.0]]), 0, torch.tensor([2]))
+    assert found.selected_token_ranks.tolist() == [2]
