@@ -112,7 +112,9 @@ class ResultFile:
         wanted = checklist.digest_of(custom_id, stored.version or records.VERSIONS[-1])
         if wanted is None and not (stored.has_failed and stored.version):
             raise self._foreign(f"line {number} has the custom_id {custom_id!r}, which the input lacks")
-        found.is_ours |= wanted is not None and (stored.digest == wanted or stored.input_id == checklist.input_id)
+        # Two inputs may share a line that is no request, such as a header. Format 1 has nothing else to tell them by.
+        is_same_request = stored.digest == wanted and (stored.was_sent or stored.version == 1)
+        found.is_ours |= wanted is not None and (is_same_request or stored.input_id == checklist.input_id)
         found.has_format_1 |= stored.version == 1
         is_outdated = stored.digest not in (None, wanted)
         if is_outdated and not stored.has_failed:

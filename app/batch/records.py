@@ -26,6 +26,7 @@ class Stored(NamedTuple):
     digest: int | None
     has_failed: bool
     input_id: object  # of a failure
+    was_sent: bool
 
 
 def result(entry: BatchRequest, outcome: Reply | Exception, input_id: str) -> dict[str, Any]:
@@ -72,8 +73,9 @@ def decode(line: bytes) -> Stored | None:
     if version not in (None, *VERSIONS):
         raise ValueError(f"is in format {version}, which needs a later ray-epd")
     has_answer = isinstance(response, dict) and response.get("status_code") == HTTPStatus.OK
-    input_id = failure.get("input") if isinstance(failure, dict) else None
-    return Stored(record["custom_id"], version, digest, bool(failure) or not has_answer, input_id)
+    input_id, code = (failure.get("input"), failure.get("code")) if isinstance(failure, dict) else (None, None)
+    has_failed = bool(failure) or not has_answer
+    return Stored(record["custom_id"], version, digest, has_failed, input_id, was_sent=code != "invalid_request")
 
 
 def is_start_of_result(cut: bytes, version: int, digest: int) -> bool:

@@ -109,7 +109,8 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, list):
         return [_without_nulls(part) for part in value]
     if isinstance(value, Mapping):
-        return {name: _without_nulls(part) for name, part in value.items() if part is not None}
+        kept = value.get("type") if value.get("uuid") else None  # media by `uuid` alone has null in place of its data
+        return {name: _without_nulls(part) for name, part in value.items() if part is not None or name == kept}
     return value
 
 

@@ -74,6 +74,15 @@ def test_the_zeros_that_a_power_cut_leaves_at_the_end_are_removed(desk):
         assert desk.results() == clean
 
 
+def test_a_bad_line_that_two_inputs_share_does_not_make_an_output_this_one_s(desk):
+    desk.server.react = refuse
+    desk.write("id,question", line("a"))
+    desk.run()
+    desk.input = desk.input.with_name("other.jsonl")
+    desk.write("id,question", line("b"))
+    assert_refused(desk)
+
+
 @pytest.mark.parametrize(("name", "request_"), [("in.jsonl", line("b")), ("other.jsonl", line("a", "another"))])
 def test_another_job_s_failures_are_not_touched(desk, name, request_):
     desk.server.react = refuse

@@ -61,6 +61,7 @@ def test_a_row_s_messages_do_not_get_the_fields_of_other_rows(server, batch_form
     chats = [
         [{"role": "user", "content": [image(detail="low")], "name": "ann"}],
         [{"role": "user", "content": [image(), {"type": "text", "text": ""}]}],
+        [{"role": "user", "content": [{"type": "image_url", "image_url": None, "uuid": "known"}]}],
         [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": [], "tool_call_id": "1"}],
     ]
     batch = BlockAccessor.for_block(table := pyarrow.table({"chat": chats})).to_batch_format(batch_format)
