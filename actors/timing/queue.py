@@ -35,6 +35,7 @@ def _cost(seconds: float) -> float:
 @dataclass
 class _Allowance:
     seconds: float = 0.0
+    last_earned: float = 0.0
     places: int = 0  # kept by a job that it has paid for. No other follows until that job's true cost is known.
 
     def covers(self, waiter: Waiter[_T]) -> bool:
@@ -65,8 +66,9 @@ class _Band(Generic[_T]):
     def idle(self) -> bool:
         return not self.waiting and not any(tenant.places for tenant in self.tenants.values())
 
-    def next_tenant(self) -> _Tenant[_T]:
-        return min((t for t in self.tenants.values() if t.jobs), key=lambda tenant: (tenant.places, tenant.served))
+    def next_tenant(self, *, by_places: bool) -> _Tenant[_T]:
+        waiting = (tenant for tenant in self.tenants.values() if tenant.jobs)
+        return min(waiting, key=lambda tenant: (tenant.places if by_places else 0, tenant.served))
 
 
 @dataclass
@@ -79,11 +81,20 @@ class _Candidate(Generic[_T]):
     lapsing: list[_Allowance] = field(default_factory=list)  # none of their work is passed over
 
 
-def _choose(first: _Candidate[_T], passed_over: _Candidate[_T] | None, allowance: _Allowance) -> _Candidate[_T]:
+def _always(_: object) -> bool:
+    return True
+
+
+def _choose(
+    first: _Candidate[_T],
+    passed_over: _Candidate[_T] | None,
+    allowance: _Allowance,
+    may_pass: Callable[[_T], bool] = _always,
+) -> _Candidate[_T]:
     if passed_over is None:
         first.lapsing.append(allowance)
         return first
-    if allowance.covers(passed_over.waiter):
+    if allowance.covers(passed_over.waiter) and may_pass(passed_over.waiter.value):
         passed_over.paying.append(allowance)
         return passed_over
     first.earning.append(allowance)
@@ -123,11 +134,17 @@ class JobQueue(Generic[_T]):
         if self._choice and self._choice.waiter is waiter:
             self._choice = None
 
-    def next(self, now: float, lanes: int = 1) -> Waiter[_T]:
-        """The job whose turn it is. It stays in the queue, which must not be empty."""
+    def next(
+        self, now: float, lanes: int = 1, *, may_pass: Callable[[_T], bool] = _always, by_places: bool = True
+    ) -> Waiter[_T]:
+        """The job whose turn it is. It stays in the queue, which must not be empty.
+
+        `may_pass` is asked before a job of low priority goes ahead of band 0. Without `by_places`, tenants are compared
+        only by the time that they have had.
+        """
 
         def within(number: int) -> _Candidate[_T]:
-            tenant = self._bands[number].next_tenant()
+            tenant = self._bands[number].next_tenant(by_places=by_places)
             first, oldest = tenant.jobs.first(now, lanes), tenant.jobs.oldest
             return _choose(_Candidate(first), None if oldest is first else _Candidate(oldest), tenant.for_oldest)
 
@@ -138,7 +155,8 @@ class JobQueue(Generic[_T]):
 
         numbers = sorted(number for number, band in self._bands.items() if band.waiting)
         if numbers[0] == 0:
-            self._choice = _choose(within(0), among_low(numbers[1:]) if numbers[1:] else None, self._for_low_bands)
+            low = among_low(numbers[1:]) if numbers[1:] else None
+            self._choice = _choose(within(0), low, self._for_low_bands, may_pass)
         else:
             self._choice = _choose(among_low(numbers), None, self._for_low_bands)
         return self._choice.waiter
@@ -156,12 +174,15 @@ class JobQueue(Generic[_T]):
         band.level = tenant.served = max(band.level, tenant.served)
         for allowance in choice.lapsing:
             allowance.seconds = 0.0
+        for allowance in choice.paying:  # what was saved up for a large job is not spent on a burst of small ones
+            allowance.seconds = min(allowance.seconds, charged + allowance.last_earned)
 
         def charge(seconds: float, places: int) -> None:
             tenant.served += seconds
             tenant.places += places
             for allowance in choice.earning:
                 allowance.seconds += _ALLOWANCE_SHARE * seconds
+                allowance.last_earned = _ALLOWANCE_SHARE * max(charged, seconds)
             for allowance in choice.paying:
                 allowance.seconds -= seconds
                 allowance.places += places

@@ -15,9 +15,10 @@ from ray_epd.connectors import messages as m
 _LOOKAHEAD_S = 0.1  # of work in the engine, so that it can batch small jobs
 # A job that may stick loses its turn, though not its place in the engine, after this long and so many times its work.
 _STUCK_S, _STUCK_TIMES = 2.0, 4
-_LONGEST_CHARGED_HOLD_S = (
-    2.0  # KV that is held longer waits for a stalled decode worker, which is not its tenant's doing
-)
+# KV that is held longer waits for a stalled decode worker, which is not its tenant's doing.
+_LONGEST_CHARGED_HOLD_S = 2.0
+# Urgent jobs wait so long for room to come free for a low-priority one, and at most once in this period.
+_ROOM_WAIT_S, _ROOM_WAIT_PERIOD_S = 2.0, 40.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Need:
     seconds: float  # of the engine's time; 0 if it delays nobody
     held_tokens: int = 0  # of KV that will wait for a decode worker
     may_stick: bool = False  # the engine may be unable to start it for long, as for want of room for its LoRA
+    on_trial: bool = False  # it waits until it can start alone, so its own seconds do not extend its turn
 
 
 @dataclass(eq=False)
@@ -33,6 +35,8 @@ class _Turn:
     until_computed: ExitStack
     until_end: ExitStack
     granted: asyncio.Future[None]
+    is_awaited: bool = False  # it has low priority, and urgent jobs wait while room comes free for it
+    awaited_at: float = -inf
 
 
 class Turns:
@@ -84,7 +88,7 @@ class Turns:
             queue = self._backfill if self._next_lacks_room(now) else self._queue
             if not queue:
                 return
-            end = queue.serve(waiter := queue.next(now, self.lanes))
+            end = queue.serve(waiter := queue.next(now, self.lanes, may_pass=self._may_pass))
             self._discard(waiter)
             if not (turn := waiter.value).granted.cancelled():
                 self._grant(turn)
@@ -104,7 +108,23 @@ class Turns:
         end(max(need.seconds, held_s * need.held_tokens / max(self.most_held, need.held_tokens)))
 
     def _next_lacks_room(self, now: float) -> bool:
-        return bool(self._queue) and not self._has_room(self._queue.next(now, self.lanes).value)
+        return bool(self._queue) and not self._has_room(
+            self._queue.next(now, self.lanes, may_pass=self._may_pass).value
+        )
+
+    def _may_pass(self, turn: _Turn) -> bool:
+        """Whether a low-priority job goes ahead of urgent ones. A stalled decode worker may hold its room for long."""
+        if self._has_room(turn):
+            return True
+        loop = asyncio.get_running_loop()
+        if loop.time() >= turn.awaited_at + _ROOM_WAIT_PERIOD_S:
+            turn.is_awaited, turn.awaited_at = True, loop.time()
+            loop.call_later(_ROOM_WAIT_S, self._stop_awaiting, turn)
+        return turn.is_awaited
+
+    def _stop_awaiting(self, turn: _Turn) -> None:
+        turn.is_awaited = False
+        self._admit()
 
     def _has_room(self, turn: _Turn) -> bool:
         tokens = turn.need.held_tokens
@@ -116,7 +136,7 @@ class Turns:
             self._computing[turn] = need.seconds
             turn.until_computed.callback(self._end_turn, turn)
             if need.may_stick:
-                limit = _STUCK_S + _STUCK_TIMES * need.seconds
+                limit = _STUCK_S + (0 if need.on_trial else _STUCK_TIMES * need.seconds)
                 turn.until_computed.callback(asyncio.get_running_loop().call_later(limit, self._end_turn, turn).cancel)
         if need.held_tokens:
             self._held += need.held_tokens

@@ -201,7 +201,8 @@ class Jobs:
         seconds = speeds.embedding * job.embeddings
         if job.tokens > FEW_TOKENS:
             seconds += speeds.prompt_seconds(job.length, job.length - job.tokens)
-        need = Need(seconds, job.length if job.stage == "prefill" else 0, may_stick=job.stage != "encoder")
+        held_tokens = job.length if job.stage == "prefill" else 0
+        need = Need(seconds, held_tokens, may_stick=job.stage != "encoder", on_trial=bool(job.trial))
         await self.turns.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)
 
     async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:

@@ -57,21 +57,30 @@ class Fillers:
             yield
 
     def _admit(self) -> None:
-        """Lets requests in until the next has no room. None passes that one, or a large request could starve."""
+        """Lets requests in until the next has no room.
+
+        Only a tenant that has had less time passes that one. So a large request neither starves, nor keeps decode empty
+        while it is not yet its tenant's turn.
+        """
         loop = asyncio.get_running_loop()
         if self._recheck:
             self._recheck.cancel()
         while self._queue:
-            filler = (waiter := self._queue.next(loop.time())).value
-            if filler.granted.cancelled():
+            waiter = self._queue.next(loop.time())
+            if not (fits := self._fits(waiter.value)):
+                waiter = self._queue.next(loop.time(), by_places=False)
+            if (filler := waiter.value).granted.cancelled():
                 self._queue.discard(waiter)
-            elif self._admitted and not self._has_room(filler.request, filler.gap):
+            elif not (fits or self._fits(filler)):
                 self._recheck = loop.call_later(_RECHECK_S, self._admit)  # nothing tells us when others' streams end
                 return
             else:
                 filler.until_end.callback(self._ended, waiter, loop.time(), self._queue.serve(waiter))
                 self._admitted[filler] = filler.request
                 filler.granted.set_result(None)
+
+    def _fits(self, filler: _Filler) -> bool:
+        return not self._admitted or self._has_room(filler.request, filler.gap)
 
     def _ended(self, waiter: Waiter[_Filler], began: float, charge: Callable[[float], None]) -> None:
         del self._admitted[waiter.value]

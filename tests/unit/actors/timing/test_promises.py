@@ -218,3 +218,28 @@ def test_every_job_is_computed_unless_it_leaves_and_nothing_stays_held(worker):
     last = worker.send(Job(1, held=100), worker.loop.now)
     worker.run(1)
     assert last.began == last.arrived
+
+
+def longest_urgent_wait(worker):
+    worker.loop.finish()
+    return max(job.began - job.arrived for job in worker.jobs if not job.priority and job.began < inf)
+
+
+def test_urgent_jobs_wait_only_briefly_for_the_room_that_a_low_priority_one_needs():
+    worker = Worker(0, SIZES["gpu"])
+    worker.turns.most_held = 100
+    worker.send(Job(0.1, "b", 10, held=30, hold=30))
+    worker.flood(0.05, held=2, at=0.001)
+    large = worker.send(Job(0.3, "b", 10, held=80), at=0.01)
+    worker.run(40)
+    assert longest_urgent_wait(worker) < 2.5 and 30 < large.began < 32
+
+
+def test_time_that_was_saved_for_a_large_job_is_not_spent_on_a_burst_of_small_ones():
+    worker = Worker(0, SIZES["gpu"])
+    worker.flood(0.2)
+    worker.send(Job(20, "b", 10), at=0.01)
+    for _ in range(300):
+        worker.send(Job(0.2, "c", 5), at=380)
+    worker.run(410)
+    assert longest_urgent_wait(worker) < 1.5

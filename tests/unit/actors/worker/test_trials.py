@@ -137,3 +137,12 @@ def test_a_crash_in_a_trial_is_blamed_on_it_alone_however_busy_the_worker(seed):
         )
     worker.finish(60 * longest)
     assert {name: crash.alone for name, crash in worker.crashes.items() if crash.suspect} == {"poison": True}
+
+
+def test_a_long_trial_that_waits_to_be_alone_soon_gives_up_its_turn():
+    worker = Worker()
+    worker.send("long", 0, kv=PENDING)
+    worker.send("suspect", 0.1, 5, trial=3)
+    worker.send("new", 0.2, 0.5)
+    worker.finish(40)
+    assert worker.began["new"] < 2.5 and "suspect" in worker.began

@@ -143,6 +143,16 @@ def test_a_long_prompt_counts_as_the_streams_whose_kv_it_takes():
         assert 8 * mean[A] == pytest.approx(mean[B], rel=0.4)
 
 
+@pytest.mark.usefixtures("seldom_rechecks")
+def test_a_prompt_that_needs_nearly_all_of_decode_does_not_keep_it_empty():
+    with Proxy(places=34, kv_tokens=41_000) as proxy:
+        proxy.flood(A, 5, tokens=200, clients=60)
+        proxy.run(1)
+        proxy.flood(B, 5, tokens=35_000, clients=1)
+        proxy.run(300)
+        assert proxy.started.count(A) > 650 and proxy.started.count(B) > 14  # alone they would start 2,040 and 60
+
+
 @SPEEDS
 @pytest.mark.usefixtures("seldom_rechecks")
 @pytest.mark.parametrize("steps", [20, 1000])
