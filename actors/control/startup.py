@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from msgspec.structs import asdict, replace
 
@@ -151,7 +151,11 @@ class Startup:
         """A LoRA's files have changed. A new worker cannot have the old ones, so all take the new ones."""
         roster = self._roster
         serving = [w.member.id for w in roster.workers.values() if w.ready and not rollout.outdated(w, version)]
-        await asyncio.gather(*(self._launcher.add_adapter(worker, new) for worker in serving))
+        try:
+            await asyncio.gather(*(self._launcher.add_adapter(worker, new) for worker in serving))
+        except DeploymentError:  # the proxies go on listing the old one, so no worker may drop it
+            await asyncio.gather(*(self._launcher.add_adapter(w, old) for w in serving), return_exceptions=True)
+            raise
         if roster.adapters.get(old.name) == old:
             roster.adapters[old.name] = new
             roster.record("adapter", f"LoRA '{old.name}' was loaded again, because its files have changed")
@@ -194,15 +198,22 @@ class Startup:
 
 
 async def files_were_rewritten(roster: Roster, launcher: Launcher) -> bool:
-    """Asks a serving worker whether its node's copy of the model has been written to since the fleet last read it."""
+    """Asks a serving worker on each node whether its copy of the model has been written to since the fleet read it."""
     known = roster.current and roster.current.weights
     if not (known and known.name):
         return False
-    for member in [w.member for w in roster.workers.values() if w.ready and w.member.weights == known.name][:1]:
-        with suppress(DeploymentError, TimeoutError):  # it has just died
+
+    async def differs(node: str, worker: str) -> bool:
+        try:
             async with asyncio.timeout(_STAT_WAIT_S):
-                return await launcher.files_written(member.id) != known.written.get(str(member.node))
-    return False
+                return await launcher.files_written(worker) != known.written.get(node)
+        except (DeploymentError, TimeoutError) as error:
+            logger.warning("%s could not say whether its model's files have changed: %r", worker, error)
+            return False
+
+    serving = [w.member for w in roster.workers.values() if w.ready and w.member.weights == known.name]
+    by_node = {str(member.node): member.id for member in serving}
+    return any(await asyncio.gather(*(differs(node, worker) for node, worker in by_node.items())))
 
 
 def _learn(version: Version, role: str, worker: str, configured: Configured | None) -> None:

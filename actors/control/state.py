@@ -1,6 +1,7 @@
 """What the fleet wants and what it has observed. A copy lies with the owner, for the fleet's successor."""
 
 import json
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Mapping
@@ -98,7 +99,9 @@ class Version:
     def uses(self, adapter: m.Adapter) -> bool:
         """Whether its workers must have this LoRA."""
         listed = self.config.api.get("lora_modules"), self.config.engine_of("decode").get("default_mm_loras")
-        is_wanted = not adapter.is_configured or adapter.path in json.dumps(listed, ensure_ascii=False)
+        # A path ends a `name=path`, or is a value in a mapping or in JSON text.
+        whole_path = rf'[="]{re.escape(adapter.path)}\\?"'
+        is_wanted = not adapter.is_configured or bool(re.search(whole_path, json.dumps(listed, ensure_ascii=False)))
         return bool(adapter.path) and adapter.base == self.base and is_wanted
 
     def devices(self, role: Role) -> float:

@@ -17,11 +17,12 @@ _RETRY_S = 300.0  # before weights whose update has failed get another, since a 
 def identify(roster: Roster, version: Version, files: ModelFiles, node: str, *, rewritten: bool = False) -> str:
     """Returns the name of the weights that `node` has, and begins an update if they are new.
 
-    `rewritten` says that another node's files have been written to since the version's weights were read there. Raises
+    `rewritten` says that another node's files have been written to since the serving weights were read there. Raises
     DeploymentError, with the reason, if the version cannot use the files.
     """
     known = version.weights = version.weights or Weights.of(files)
-    if not known.match(files, node) or (rewritten and known.is_unproven(files)):
+    is_serving = roster.current is not None and known is roster.current.weights
+    if not known.match(files, node) or (rewritten and is_serving and known.is_unproven(files)):
         known = _roll(roster, version, known, files, node)
     known.written[node] = files.written
     return known.name
@@ -33,10 +34,10 @@ def _roll(roster: Roster, version: Version, known: Weights, files: ModelFiles, n
         raise DeploymentError(
             f"{changed} since another worker read them, or differ between nodes; give each the same, complete files"
         )
-    if (files.config, files.tokenizer) != (known.files.config, known.files.tokenizer):
+    if files.read_by_proxies != known.files.read_by_proxies:
         raise DeploymentError(
-            f"{changed}, and with them its config or tokenizer, which running proxies cannot read again; "
-            "put the old files back, or apply a config whose `model` names the new ones by another path"
+            f"{changed}, and with them its config, tokenizer or templates, which running proxies cannot read "
+            "again; put the old files back, or apply a config whose `model` names the new ones by another path"
         )
     new = Weights.of(files)
     if version is not current:  # an update is starting workers anyway, and now replaces them all

@@ -165,7 +165,9 @@ class VllmEngine:
         await self._call_ranks("get_supported_tasks")  # any cheap call will do
 
     async def _call_ranks(self, method: str, *args: Any) -> list[Any]:
-        return list(await self._client.collective_rpc_async(method, args=args))
+        """vLLM's `collective_rpc_async` would return only the first data-parallel engine's results."""
+        engines = await self._client.call_utility_all_async("collective_rpc", method, None, args, None)
+        return [result for ranks in engines for result in ranks]
 
     def cause_of_death(self) -> str | None:
         """None unless the engine has failed by itself."""

@@ -86,7 +86,7 @@ class HeldAdapters:
                 return adapter
             copy = await asyncio.to_thread(self._copy, adapter)
             files = copy.files
-            if files.id in self._held:
+            if files.id in self._held and adapter.id in (0, files.id):
                 copy.close()
             elif problem := await self._problem(adapter, copy):
                 copy.close()

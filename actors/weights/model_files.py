@@ -23,8 +23,16 @@ _READERS = 16  # threads, since each sample is a round trip on a network file sy
 
 _PICKLED_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors")
 _TRAINING_STATE = ("optimizer", "scheduler", "scaler", "training_args", "rng_state")
-_CONFIG = ("config.json", "params.json", "*quant*config.json", "*.py")
+_CONFIG = ("config.json", "params.json", "*quant*config.json")
 _TOKENIZER = ("tokenizer.json", "tokenizer.model*", "tekken.json", "vocab.*", "merges.txt", "*.tiktoken")
+_API_SETTINGS = (
+    "tokenizer_config.json",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.*",
+    "generation_config.json",
+    "*processor_config.json",
+)
 _SAVED_BY = ("transformers_version", "_name_or_path")  # keys of config.json that change with every save
 
 
@@ -37,6 +45,11 @@ class ModelFiles:
     tokenizer: str = ""
     written: str = ""  # of all those files' sizes and times of modification
     is_sampled: bool = False  # `weights` may then miss a change within a tensor, which only `written` shows
+    api_settings: str = ""  # the chat template and the like. Alone they change no worker, but weights must fit them
+
+    @property
+    def read_by_proxies(self) -> tuple[str, str, str]:
+        return self.config, self.tokenizer, self.api_settings
 
     @property
     def content(self) -> tuple[str, str, str]:
@@ -49,8 +62,10 @@ def read(config: Config) -> ModelFiles:
     is_sampled = sum(path.stat().st_size for path in files) > _READ_WHOLE_BYTES
     with ThreadPoolExecutor(_READERS) as readers:
         contents = list(readers.map(_sampled if is_sampled else _whole, files))
-    weights = digest([path.name for path in files], contents) if files else ""
-    return ModelFiles(weights, _meaning_of(_config_files(config)), tokenizer(config), stamp, is_sampled)
+    index = _meaning_of(_matching(files[0].parent, ["*.index.json"])) if files else ""  # it says which files are loaded
+    weights = digest([path.name for path in files], contents, index) if files else ""
+    api_settings = _meaning_of(_matching(Path(config.model), _API_SETTINGS))
+    return ModelFiles(weights, _meaning_of(_config_files(config)), tokenizer(config), stamp, is_sampled, api_settings)
 
 
 def written(config: Config) -> str:
@@ -77,7 +92,9 @@ def _weight_files(config: Config) -> list[Path]:
 
 
 def _config_files(config: Config) -> list[Path]:
-    return _matching(Path(config.engine_of("decode").get("hf_config_path") or config.model), _CONFIG)
+    engine = config.engine_of("decode")
+    code = ["*.py"] if engine.get("trust_remote_code") else []
+    return _matching(Path(engine.get("hf_config_path") or config.model), [*_CONFIG, *code])
 
 
 def _tokenizer_files(config: Config) -> list[Path]:

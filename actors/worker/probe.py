@@ -172,7 +172,8 @@ async def _succeed(steps: Inbox) -> None:
     output = MsgpackDecoder(EngineCoreOutput).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
     if output.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
         raise CallError(f"the engine ended the request with '{output.finish_reason}'")
-    if output.new_logprobs is not None and not np.isfinite(output.new_logprobs.logprobs).all():
+    # Only the first column is the sampled token's. Beside other requests, the rest may be padded with -inf.
+    if output.new_logprobs is not None and not np.isfinite(output.new_logprobs.logprobs[:, 0]).all():
         raise NotFiniteError(f"its logprobs are not finite; {_NOT_FINITE}")
 
 

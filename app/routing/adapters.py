@@ -40,11 +40,20 @@ class Adapters:
             is_configured=not self._has_started,
         )
         if self._has_started:
-            adapter = await load_on_workers(self._membership, adapter, None)
-            await self._tell_fleet(adapter)
+            try:
+                adapter = await load_on_workers(self._membership, adapter, None)
+                await self._tell_fleet(adapter)
+            except BaseException:
+                self._errands.start(self._take_back(adapter.name))
+                raise
         else:
             adapter = self._configured[adapter.name] = await self._load_configured(adapter)
         lora.lora_int_id, lora.load_inplace = adapter.id, False  # other files have another id, so nothing is replaced
+
+    async def _take_back(self, name: str) -> None:
+        """After a failed load, some workers have the new files. They go back to what the proxies still list."""
+        listed = next((a for a in self._membership.members.adapters if a.name == name and a.path), None)
+        await _on_all_workers(self._membership, *(("add_lora", listed) if listed else ("remove_lora", name)))
 
     async def _load_configured(self, adapter: m.Adapter) -> m.Adapter:
         """A proxy that replaces another must start whatever has become of an adapter's files since."""
@@ -74,7 +83,7 @@ class Adapters:
                     await self._tell_fleet(m.Adapter(name=request.lora_name, path="", base=self._membership.base))
                 finally:
                     follow(self._membership.members)
-                self._errands.start(_unload_on_workers(self._membership, request.lora_name))
+                self._errands.start(_on_all_workers(self._membership, "remove_lora", request.lora_name))
             return answer
 
         models.unload_lora_adapter = unload
@@ -118,9 +127,9 @@ async def load_on_workers(membership: Membership, adapter: m.Adapter, api: str |
         await asyncio.sleep(_RETRY_S)
 
 
-async def _unload_on_workers(membership: Membership, name: str) -> None:
+async def _on_all_workers(membership: Membership, method: str, argument: object) -> None:
     workers = [worker for worker in membership.usable if worker.address]
-    await asyncio.gather(*(_call(worker, "remove_lora", name) for worker in workers), return_exceptions=True)
+    await asyncio.gather(*(_call(worker, method, argument) for worker in workers), return_exceptions=True)
 
 
 async def _call(worker: m.Member, method: str, argument: object) -> m.Adapter | None:

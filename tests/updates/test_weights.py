@@ -105,7 +105,7 @@ def test_the_fleet_rolls_to_an_overwritten_checkpoint_or_says_why_not(cluster, t
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 0.5}))
         kill(split, "decode")
-        eventually(lambda: "its config or tokenizer" in (split.status()["error"] or ""), 120, 0.5)
+        eventually(lambda: "its config, tokenizer" in (split.status()["error"] or ""), 120, 0.5)
         assert complete(split)[0] == pytest.approx(old, abs=1e-3)
 
 

@@ -171,7 +171,7 @@ def test_nodes_whose_files_differ_fail_the_first_start():
 @pytest.mark.parametrize("part", ["config", "tokenizer"])
 def test_the_fleet_does_not_roll_to_files_that_its_proxies_would_misread(part):
     roster = serving(OLD)
-    with pytest.raises(DeploymentError, match="config or tokenizer"):
+    with pytest.raises(DeploymentError, match="config, tokenizer"):
         weights.identify(roster, roster.current, replace(NEW, **{part: "other"}), "a")
     assert roster.update is None
 
@@ -181,3 +181,21 @@ def test_sampled_files_on_a_new_node_are_new_only_if_a_known_copy_was_written_to
     roster = serving(sampled := replace(OLD, is_sampled=True))
     name = weights.identify(roster, roster.current, replace(sampled, written="friday"), "b", rewritten=rewritten)
     assert (name != roster.current.weights_name) == (roster.update is not None) == rewritten
+
+
+def test_nodes_with_copies_of_their_own_roll_to_the_same_large_weights():
+    def copy(content, written):
+        return ModelFiles(content, "config", "tokenizer", written, is_sampled=True)
+
+    roster = rosters.roster(rosters.version())
+    old = {weights.identify(roster, roster.current, copy("old", node), node) for node in "ab"}
+    first = weights.identify(roster, roster.current, copy("new", "later"), "a", rewritten=True)
+    assert weights.identify(roster, roster.update.version, copy("new", "still later"), "b", rewritten=True) == first
+    assert len(old) == 1 and first not in old
+
+
+@pytest.mark.parametrize("module", ["b=/l/{}", {"name": "b", "path": "/l/{}"}, '{"name": "b", "path": "/l/{}"}'])
+def test_a_configured_lora_is_wanted_by_its_whole_path(module):
+    version = rosters.version(api={"lora_modules": json.loads(json.dumps([module]).replace("{}", "sql-v2"))})
+    wanted = [m.Adapter(name="b", path=path, base=version.base, is_configured=True) for path in ("/l/sql-v2", "/l/sql")]
+    assert [version.uses(adapter) for adapter in wanted] == [True, False]

@@ -71,6 +71,28 @@ def test_a_job_whose_adapter_this_worker_cannot_have_fails_alone(run):
     run(check)
 
 
+def test_a_job_with_an_older_version_of_an_adapter_fails_on_a_worker_that_has_only_the_new_one(run):
+    async def check(held, ranks, folder):
+        new = await held.add(write(folder, b"two"), passes)
+        with pytest.raises(CallError, match="not those that the other workers have loaded"):
+            await asyncio.wait_for(held.using(replace(new, id=5)).__aenter__(), 5)
+        assert list(ranks.files) == [new.id]
+
+    run(check)
+
+
+def test_a_replacement_that_the_fleet_takes_back_leaves_the_old_adapter(run):
+    async def check(held, ranks, folder):
+        old = await held.add(write(folder, b"one"), passes)
+        async with held.using(old):
+            await held.add(write(folder, b"two"), passes)
+            await held.add(old, passes)
+        await asyncio.sleep(0.05)
+        assert list(ranks.files) == [old.id]
+
+    run(check)
+
+
 def test_an_adapter_that_one_rank_or_the_test_refuses_leaves_nothing_and_the_old_one_stays(run):
     async def fails(_):
         raise DeploymentError("its logprobs are not finite")

@@ -51,7 +51,14 @@ def test_a_model_on_a_hub_has_no_name():
 def test_a_copy_and_files_that_no_engine_reads_change_nothing(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
     (copy / "config.json").write_text('{\n  "transformers_version": "5.1",\n  "layers": 2\n}')
-    for name in ("README.md", "trainer_state.json", "optimizer.pt", "pytorch_model.bin", "generation_config.json"):
+    for name in (
+        "README.md",
+        "trainer_state.json",
+        "optimizer.pt",
+        "pytorch_model.bin",
+        "chat_template.jinja",
+        "eval.py",
+    ):
         (copy / name).write_text("{}")
     assert Weights.of(read(copy)).name == Weights.of(read(folder)).name != ""
 
@@ -70,6 +77,13 @@ def test_the_config_and_the_tokenizer_count_apart_from_the_weights(folder, name,
     (folder / name).write_text('{"other": 3}')
     after = read(folder)
     assert after.weights == before.weights and getattr(after, part) != getattr(before, part)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "generation_config.json", "preprocessor_config.json", "m.py"])
+def test_new_weights_are_not_served_under_the_templates_and_code_of_the_old(folder, name):
+    before = read(folder, trust_remote_code=True)
+    (folder / name).write_text('{"other": 3}')
+    assert read(folder, trust_remote_code=True).read_by_proxies != before.read_by_proxies
 
 
 def test_a_changed_tensor_of_a_large_checkpoint_counts_however_small_it_is(folder):
