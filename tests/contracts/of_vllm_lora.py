@@ -1,6 +1,7 @@
 """What the plugin around each rank uses of vLLM's worker class and its LoRA manager."""
 
 import inspect
+import os
 from types import SimpleNamespace
 
 from vllm.lora.lora_model import LoRAModel
@@ -28,10 +29,10 @@ def test_the_manager_reads_every_adapter_through_one_method_and_one_class():
     assert (folder, expected) == ("lora_dir", "expected_lora_modules")
 
 
-def test_two_adapters_of_one_name_are_one_to_vllm_and_two_in_our_ranks():
+def test_two_adapters_of_one_name_are_one_to_vllm_0_32_and_two_in_our_ranks():
     def distinct():
         return len({LoRARequest("a", 1, "/a"), LoRARequest("a", 2, "/a")})
 
-    assert distinct() == 1
+    assert distinct() == (2 if os.environ["EXPECTED_VLLM"] == "0.35" else 1)
     rank_plugin._CopyReader(SimpleNamespace(_load_adapter=None), SimpleNamespace(is_mm_encoder_only=False))
     assert distinct() == 2

@@ -21,6 +21,7 @@ import psutil
 import uvicorn
 from msgspec.structs import replace
 
+from ray_epd.actors.weights import model_files
 from ray_epd.app.driver.local_cluster import HOST, kill_descendants, private_environment
 from ray_epd.app.http import proxy
 from ray_epd.app.routing import adapters
@@ -131,6 +132,7 @@ async def _serve(listener, config, pipeline):
     built = engine_config.build(config, "decode", "cpu", settings, OwnHandoff(settings), 0)
     limits = EngineLimits(sequence=built.vllm.model_config.max_model_len, embeddings=0)
     worker = replace(DECODE, model=digests.model(config), limits=limits, tasks=("generate",))
+    worker = replace(worker, tokenizer=model_files.tokenizer(config))
 
     async def front_end(*_):
         return built.pickled()
@@ -138,8 +140,8 @@ async def _serve(listener, config, pipeline):
     async def loaded(*_):
         return [worker]
 
-    async def load_on_workers(*_):
-        pass
+    async def load_on_workers(_, adapter, api):
+        return replace(adapter, id=1)
 
     async def follow(membership, *_):
         await asyncio.sleep(0)
