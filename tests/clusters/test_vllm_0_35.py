@@ -23,6 +23,7 @@ from tests.support.verify import failures, verify
 pytestmark = pytest.mark.ci
 ENGINE = CPU_FLAGS | {"async_scheduling": True, "max_model_len": 384, "max_num_batched_tokens": 128, "max_num_seqs": 16}
 ENGINE["kernel_config"] = {"enable_jit_warmup": False}  # an interpreter compiles nothing
+PAGE_BYTES = 1 << 16
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def cluster(environment, request):
 
 @pytest.fixture(scope="module")
 def servers(cluster, environment):
-    decode = {"engine": {"kv_cache_memory_bytes": 14 << 16} | sabotage.ENGINE}  # 14 pages
+    decode = {"engine": {"kv_cache_memory_bytes": 14 * PAGE_BYTES} | sabotage.ENGINE}
     with (
         plain(checkpoint("qwen_vl"), ENGINE, environment=environment) as reference,
         cluster.split(reference.model, engine=ENGINE, encoder={"engine": sabotage.ENGINE}, decode=decode) as split,
@@ -75,7 +76,13 @@ def test_a_picture_and_a_video(servers):
 
 
 def test_prefill_loads_what_decode_generated(servers):
+    def pooled_pages():
+        return servers.split.status()["connectors"][0]["bytes_used"] / PAGE_BYTES
+
+    servers.split.wait_until_idle()
+    before = pooled_pages()
     answer, _ = servers.complete(prompt := tokens(13, 60), max_tokens=6, extra_body=IDS)
+    eventually(lambda: pooled_pages() >= before + 2)  # the answer's page is saved after the request has ended
     servers.split.wait_until_idle()
     _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10), max_tokens=2)
     assert (trace["cached_tokens"], trace["pool_tokens"], trace["recomputes"]) == (64, 32, 0)

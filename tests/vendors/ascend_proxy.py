@@ -24,7 +24,7 @@ async def read_config(*_):
 
 
 async def loaded(*_):
-    return [SimpleNamespace(tasks=("generate",), limits=SimpleNamespace(sequence=256), cache=None)]
+    return [SimpleNamespace(tasks=("generate",), limits=SimpleNamespace(sequence=256), cache=None, tokenizer="")]
 
 
 def import_front_end(name):
