@@ -7,7 +7,7 @@ import sys
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock, patch
+from unittest.mock import AsyncMock, MagicMock, patch
 
 from ray_epd.app.http import proxy
 from ray_epd.app.media.cache import MediaCache
@@ -44,6 +44,7 @@ async def main():
         _config=parse({"model": "any"}), _lifetime=AsyncExitStack(), _media_cache=MediaCache(None, "127.0.0.1")
     )
     replica._membership, replica._observer.load = Membership(replica._config), ProxyLoad()
+    replica._observer.verdicts = AsyncMock()
     outside_serve = {"importlib": SimpleNamespace(import_module=import_front_end)}
     with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
         app = await proxy.Proxy._build(replica, "epd")
