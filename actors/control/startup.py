@@ -144,7 +144,7 @@ class Startup:
                     changes.unload_adapter(roster, adapter, hide=adapter.is_configured)
                     roster.record("adapter", f"LoRA '{adapter.name}' was unloaded: {error}", member.id, failure=True)
             else:
-                if found.id != adapter.id:
+                if found.id not in (0, adapter.id):  # an encoder that uses no LoRA reads no files, and gives no id
                     await self._switch_adapter(adapter, found, version)
 
     async def _switch_adapter(self, old: m.Adapter, new: m.Adapter, version: Version) -> None:

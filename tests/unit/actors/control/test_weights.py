@@ -9,6 +9,7 @@ import pytest
 from msgspec import structs
 
 from ray_epd.actors.control import weights
+from ray_epd.actors.control.startup import Startup
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
@@ -199,3 +200,14 @@ def test_a_configured_lora_is_wanted_by_its_whole_path(module):
     version = rosters.version(api={"lora_modules": json.loads(json.dumps([module]).replace("{}", "sql-v2"))})
     wanted = [m.Adapter(name="b", path=path, base=version.base, is_configured=True) for path in ("/l/sql-v2", "/l/sql")]
     assert [version.uses(adapter) for adapter in wanted] == [True, False]
+
+
+def test_a_new_encoder_that_uses_no_lora_leaves_its_id_as_it_is():
+    async def add_adapter(_, adapter):
+        return adapter
+
+    roster = rosters.roster(version := rosters.version(encoder=1))
+    lora = roster.adapters["a"] = m.Adapter(name="a", path="/loras/a", base=version.base, id=7)
+    starting = Startup(roster, SimpleNamespace(add_adapter=add_adapter))
+    asyncio.run(starting._add_adapters(rosters.worker("encoder-0", version), version))
+    assert roster.adapters == {"a": lora}
