@@ -87,16 +87,6 @@ class TestThreeStages:
             assert check["kind"] in ("hand-off", "media") and check["workers"][-2:] == pair
             assert told in check["problem"] and "`transfer.backend: p2p`" in check["advice"]
 
-    @pytest.mark.full
-    @pytest.mark.parametrize(
-        ("how", "told"), [("flip-load", "differ from their source"), ("flip-save", "did not save")]
-    )
-    def test_verify_finds_one_wrong_bit_on_the_way_to_or_from_a_pool(self, servers, cluster, how, told):
-        with sabotage.sabotage(cluster, how):
-            report = verify(servers.split.url)
-        assert failures(report) == [check for check in report["checks"] if check["kind"] == "pool"] != []
-        assert all(told in check["problem"] for check in failures(report))
-
     def test_no_token_waits_for_a_save_and_one_whose_blocks_were_overwritten_is_dropped(self, servers, cluster):
         with ThreadPoolExecutor(1) as thread, sabotage.sabotage(cluster, "stall-save") as stall:
             answer, _ = servers.complete(prompt := tokens(15, 50), max_tokens=150, extra_body=IDS)
@@ -249,3 +239,14 @@ def test_without_prefill_decode_prefills(cluster, reference, api):
         assert (trace["route"]["prefill"], trace["kv_bytes"]) == (None, 0)
         passed, skipped = assert_verified(split)
         assert (passed, skipped) == ({"whole request", "image from an encoder"}, {"hand-off", "prefix from a pool"})
+
+
+@pytest.mark.full
+def test_verify_finds_one_wrong_bit_on_the_way_to_or_from_a_pool(cluster):
+    """It has a pool of its own, since `epd verify` skips one that is full."""
+    with cluster.split(checkpoint("llama"), engine=CPU_FLAGS | sabotage.ENGINE) as split:
+        for how, told in (("flip-load", "differ from their source"), ("flip-save", "did not save")):
+            with sabotage.sabotage(cluster, how):
+                report = verify(split.url)
+            assert failures(report) == [check for check in report["checks"] if check["kind"] == "pool"] != []
+            assert all(told in check["problem"] for check in failures(report))
