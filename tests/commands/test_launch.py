@@ -47,7 +47,7 @@ print(json.dumps(seen))
 """
 
 
-@pytest.mark.ci
+@pytest.mark.full
 def test_the_example_that_launches_a_model():
     with no_shared_memory_left():
         output = subprocess.check_output([sys.executable, ROOT / "docs/examples/ask.py"], text=True)

@@ -215,7 +215,7 @@ def test_each_worker_has_a_readable_name_and_its_own_placement_group(servers, cl
     assert servers.split.http.get("/epd/requests/unknown").status_code == 404
 
 
-@pytest.mark.ci
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("role", "chat", "tokens"),
     [
