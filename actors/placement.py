@@ -99,7 +99,34 @@ def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) 
     for bundle in bundles:
         if not any(fits(bundle, node) for node in nodes):
             return f"one worker needs {describe(bundle)} on a single node, and no node has that"
+    return _unpacked(bundles, nodes)
+
+
+def _unpacked(bundles: list[Bundle], nodes: list[Mapping[str, float]]) -> str | None:
+    """Packs the workers that have devices as the fleet does, and names one that is left over."""
+    free = {str(number): dict(node) for number, node in enumerate(nodes)}
+    for bundle in sorted(filter(devices, bundles), key=lambda bundle: packing_order(bundle, nodes)):
+        if (chosen := fullest_node(bundle, free)) is None:
+            return f"one worker needs {describe(bundle)} on a single node, and the others leave no node with that"
+        for name, amount in bundle.items():
+            free[chosen][name] -= amount - _ROUNDING
     return None
+
+
+def packing_order(bundle: Bundle, nodes: Iterable[Mapping[str, float]]) -> tuple[int, float]:
+    """Workers that few nodes can take go first, and then the largest, since smaller ones fit into what they leave."""
+    return (sum(fits(bundle, node) for node in nodes), -devices(bundle)) if devices(bundle) else (0, 0)
+
+
+def fullest_node(bundle: Bundle, free: Mapping[str, Mapping[str, float]]) -> str | None:
+    """The node with the fewest free devices that has room. Ray would spread workers, and leave no node whole."""
+    roomy = (node for node, has in free.items() if fits(bundle, has))
+    return min(roomy, key=lambda node: devices(free[node]), default=None)
+
+
+def devices(resources: Mapping[str, float]) -> float:
+    """The GPUs and NPUs among these resources."""
+    return resources.get(RESOURCE["cuda"], 0) + resources.get(RESOURCE["npu"], 0)
 
 
 def fits(bundle: Bundle, node: Mapping[str, float]) -> bool:

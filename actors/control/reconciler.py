@@ -76,6 +76,13 @@ def _shed(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _start(roster: Roster, goal: Version) -> Iterator[do.Action]:
+    def order(start: do.StartWorker) -> tuple[int, float]:
+        return placement.packing_order(_place(goal, start.role).bundles[0], roster.survey.nodes.values())
+
+    yield from sorted(_due_starts(roster, goal), key=order)
+
+
+def _due_starts(roster: Roster, goal: Version) -> Iterator[do.StartWorker]:
     """Starts at once the workers that are missing, and one by one those that replace outdated ones."""
     staying, workers = _staying(roster, goal), roster.workers.values()
     replacing = any(w.waits_for_room for w in workers)

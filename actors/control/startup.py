@@ -50,6 +50,8 @@ class Startup:
         member = worker.member
         if worker.step == Step.RESERVE:  # the reconciler says how long this may take
             await self._launcher.reserve(member.id, member.role, version)
+            if self._roster.current is None:  # workers are placed one at a time, so the others' wait begins anew
+                self._roster.room_freed = self._roster.now
             for other in self._roster.workers.values():  # the room that was made for it may just have been taken
                 other.displaced.clear()
         else:

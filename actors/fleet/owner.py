@@ -66,11 +66,17 @@ class Owner:
         args: tuple[Any, ...],
         options: dict[str, Any],
         bundles: list[dict[str, float]],
+        node: str | None = None,
     ) -> tuple[Any, PlacementGroup | None]:
-        """Returns a new actor's handle before it is placed. With bundles, it gets a placement group of its name."""
+        """Returns a new actor's handle before it is placed. With bundles, it gets a placement group of its name.
+
+        A group of one bundle goes to `node` if that has room, and else wherever Ray finds some.
+        """
         self.confirm(term)
         if bundles:
-            group = self._groups[name] = placement_group(bundles, strategy="PACK", name=name)
+            group = self._groups[name] = placement_group(
+                bundles, strategy="STRICT_PACK" if node else "PACK", name=name, _soft_target_node_id=node
+            )
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group, 0)
         self._actors[name] = ray.remote(cls).options(name=name, **options).remote(*args)
         return self._actors[name], self._groups.get(name)

@@ -20,11 +20,12 @@ from ray_epd.actors.transport_choice import Choice, Obstacles, choose
 from ray_epd.actors.worker.actor import WORKERS, Worker
 from ray_epd.actors.worker.spec import Configured, MediaSample, Started, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import ROLES, Role
+from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
 
 _T = TypeVar("_T")
 _PLACEMENT_POLL_S = 0.2
+_PACKING_WAIT_S = 1.0  # for Ray to place a worker on a node that has room
 _CONNECTOR_START_S = 120.0
 _CAUSE_WAIT_S = 1.0  # a death is not acted on until then
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
@@ -38,7 +39,7 @@ class RayLauncher:
         self._application, self._served = application, served
         self.actors: dict[str, Any] = {}
         self._notes: dict[str, Any] = {}
-        self._reconnecting = asyncio.Lock()
+        self._reconnecting, self._placing = asyncio.Lock(), asyncio.Lock()
 
     async def take_over(self, address: m.Address | None) -> bytes | None:
         """Makes this the only fleet that may act, and the one that proxies find. Returns the last one's roster."""
@@ -87,9 +88,14 @@ class RayLauncher:
         await _named("Serve", asyncio.to_thread(serve_config.put, self._application, entry))
 
     async def reserve(self, worker: str, role: Role, version: Version) -> None:
-        spec = await self._spec(worker, role, version, number=int(worker.split("-")[1]))
-        where = placement.place(version.config, role, spec.device)
-        group = await self._create(worker, WORKERS[role], (spec,), where.actor_options(), version, where.bundles)
+        async with self._placing:  # one at a time and in order, so that each sees what those before it have taken
+            spec = await self._spec(worker, role, version, number=int(worker.split("-")[1]))
+            where = placement.place(version.config, role, spec.device)
+            node = await _named(worker, asyncio.to_thread(_node_for, where, version.config))
+            options = where.actor_options()
+            group = await self._create(worker, WORKERS[role], (spec,), options, version, where.bundles, node)
+            if node:
+                await _named(worker, asyncio.to_thread(group.wait, _PACKING_WAIT_S))
         while True:
             table = await _named(worker, asyncio.to_thread(ray.util.placement_group_table, group))
             if table["state"] in ("CREATED", "REMOVED"):  # in the second case, the next step says why
@@ -211,11 +217,13 @@ class RayLauncher:
         options: dict[str, Any],
         version: Version,
         bundles: Collection[placement.Bundle] = (),
+        node: str | None = None,
     ) -> Any:
         """Has the owner create an actor in the version's `runtime_env`. Returns its placement group, if any."""
         variables = version.runtime_env.get("env_vars", {}) | options.get("runtime_env", {}).get("env_vars", {})
         options = options | {"runtime_env": {**version.runtime_env, "env_vars": variables}}
-        self.actors[actor], group = await self._ask_owner("create", self._name(actor), cls, args, options, [*bundles])
+        name = self._name(actor)
+        self.actors[actor], group = await self._ask_owner("create", name, cls, args, options, [*bundles], node)
         return group
 
     async def _call(self, actor: str, method: str, *args: Any) -> Any:
@@ -225,6 +233,19 @@ class RayLauncher:
 
     def _name(self, actor: str) -> str:
         return f"{self._application}/{actor}"
+
+
+def _node_for(where: placement.Placement, config: Config) -> str | None:
+    """Where a worker with devices on one node should go. None leaves the choice to Ray.
+
+    So it does where devices are shared, since Ray tells only the sum of what is left of them.
+    """
+    shares = any(config.role(role).device_fraction < 1 for role in ROLES)
+    if shares or where.spans_nodes or not placement.devices(where.bundles[0]):
+        return None
+    draining, free = state.get_draining_nodes(), available_resources_per_node()
+    usable = {node: has for node, has in free.items() if node not in draining and placement.devices(has) % 1 == 0}
+    return placement.fullest_node(where.bundles[0], usable)
 
 
 async def _named(who: str, call: Awaitable[_T]) -> _T:

@@ -28,6 +28,13 @@ def cluster():
 READY = {path.stem: yaml.safe_load(path.read_text())["applications"][0]["args"] for path in ROOT.glob("configs/*.yaml")}
 TWO_NODES = {"span_nodes": True, "engine": {"tensor_parallel_size": 8, "pipeline_parallel_size": 2}}
 DEPLOYMENTS = READY | {"gpu-spanning": READY["gpu-rdma"] | {"decode": TWO_NODES | {"accelerator_type": "H100"}}}
+DEPLOYMENTS["gpu-packed"] = {  # the small ones come first, and would take a node each
+    "model": "m",
+    "device": "cuda",
+    "encoder": {"replicas": 0},
+    "decode": {"replicas": 4, "engine": {"tensor_parallel_size": 4}},
+    "prefill": {"replicas": 2, "engine": {"tensor_parallel_size": 8}},
+}
 
 
 @pytest.mark.parametrize("name", sorted(DEPLOYMENTS))

@@ -19,6 +19,7 @@ from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.controller import ServeController
 from ray.serve._private.thirdparty.get_asgi_route_name import extract_route_patterns, get_asgi_route_name
 from ray.serve.config import HTTPOptions
+from ray.util import placement_group
 from starlette.routing import Route
 
 from ray_epd.actors.engine import config as engine_config
@@ -52,6 +53,7 @@ def test_serves_client_reads_and_takes_a_config_as_the_dashboard_does():
 def test_ray_tells_which_nodes_drain_and_what_each_has_free():
     inspect.signature(state.state.get_draining_nodes).bind()
     inspect.signature(state.available_resources_per_node).bind()
+    inspect.signature(placement_group).bind([], "STRICT_PACK", _soft_target_node_id="")
 
 
 def test_serve_names_a_request_by_the_routes_that_we_show_it():
