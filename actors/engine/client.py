@@ -180,9 +180,9 @@ class VllmEngine:
         """The name of a loaded weight with an inf or a NaN, if there is one."""
         return next(filter(None, await self._call_ranks("epd_nonfinite_weight")), None)
 
-    def probe_requests(self) -> tuple[m.Frames, m.Frames]:
-        """Returns a prefill request and a decode request for one prompt of four tokens, salted to miss every cache."""
-        lengths = (4 if self._handoff.cuts_last_token else 3, 4)
+    def probe_requests(self, length: int) -> tuple[m.Frames, m.Frames]:
+        """Returns a prefill request and a decode request for one prompt of this length, salted to miss every cache."""
+        lengths = (length if self._handoff.cuts_last_token else length - 1, length)
         prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in lengths)
         prefill.cache_salt = decode.cache_salt = uuid4().hex
         return encode_request(prefill), encode_request(decode)

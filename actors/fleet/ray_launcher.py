@@ -120,7 +120,12 @@ class RayLauncher:
         return started
 
     async def probe_kv(self, prefill: m.Member, decode: m.Member) -> None:
-        await self._call(decode.id, "probe", prefill.address)
+        """Only two workers that both start measure their speeds. A later one takes them from its peers."""
+        fitting = [
+            min(worker.limits.sequence // 2, worker.limits.prompt, worker.limits.load) for worker in (prefill, decode)
+        ]
+        both_start = "ready" not in (prefill.state, decode.state)
+        await self._call(decode.id, "probe", prefill.address, min(fitting) if both_start else 0)
 
     async def probe_media(self, worker: str, sample: MediaSample | None) -> MediaSample | None:
         made: MediaSample | None = await self._call(worker, "probe_media", sample)

@@ -14,19 +14,22 @@ _SHORTEST_S = 1e-6  # keeps every rate above zero
 # A copy counts as at most this many times slower than the estimate, since the first from a peer also has to connect.
 _OUTLIER = 4.0
 # Routing avoids a link that seems slow, which would then never be measured again. So each computed prompt shrinks a
-# slow link's estimate by this factor, until it is back at the default.
+# slow link's estimate by this factor, until it is back at its best value so far. The default counts as one.
 _SLOW_LINK_DECAY = 0.95
+# An encoder's job that seems to take under this share of the last batch's time for each embedding was part of it.
+_SAME_BATCH = 0.25
 
 
 class _Rate:
     """Seconds per unit of work: recent seconds over recent amounts, so that large pieces of work count most."""
 
     def __init__(self, assumed: float) -> None:
-        self.value, self.amount = assumed, 0.0
+        self.value, self.amount, self.best = assumed, 0.0, assumed
 
     def add(self, seconds: float, amount: float) -> None:
         self.amount = self.amount * _DECAY + amount
         self.value += (max(seconds, _SHORTEST_S) / amount - self.value) * amount / self.amount
+        self.best = min(self.best, self.value)
 
 
 class Meter:
@@ -37,16 +40,22 @@ class Meter:
         self._fitted: Speeds | None = None  # None when it must be fitted again
         self._copy, self._link = _Rate(self._assumed.copy), _Rate(self._assumed.link)
         self._encoded_at = 0.0
+        self._batch: tuple[Work, float] | None = None  # the encoder's last, with the jobs that have ended so far
 
     @property
     def speeds(self) -> Speeds:
         self._fitted = self._fitted or self._fit.fitted(self._assumed)
-        return replace(self._fitted, copy=self._copy.value, link=self._link.value)
+        return self._with_copies(self._fitted)
 
     @property
     def unhindered(self) -> Speeds:
         """The speeds that it would have with its device or cores to itself."""
-        return replace(self._fit.fitted(self._assumed, unhindered=True), copy=self._copy.value, link=self._link.value)
+        return self._with_copies(self._fit.fitted(self._assumed, unhindered=True))
+
+    def _with_copies(self, fitted: Speeds) -> Speeds:
+        if self._link.amount:
+            return replace(fitted, copy=self._copy.value, link=self._link.value)
+        return replace(fitted, copy=self._copy.value, guessed=(*fitted.guessed, "link"))
 
     def assume(self, speeds: Speeds) -> None:
         """Takes these for the kinds of work that this worker has not had. Decode may never compute a prompt."""
@@ -58,17 +67,26 @@ class Meter:
         self._fitted = None
         for work, seconds in steps:
             self._fit.add(work, seconds)
-            if work.tokens > FEW_TOKENS and self._link.value > self._assumed.link:
-                self._link.value *= _SLOW_LINK_DECAY
+            if work.tokens > FEW_TOKENS:
+                self._link.value = max(self._link.best, self._link.value * _SLOW_LINK_DECAY)
 
     def encoded(self, began: float, ended: float, embeddings: int) -> None:
         """Records an encoder's whole job, without the time that it waited for the job before.
 
-        The engine's own timing would not do, since an encoder's step returns before its device is done.
+        The engine's own timing would not do, since an encoder's step returns before its device is done. The jobs of
+        one batch end together, so the first seems to take all of its time. The others are added to that one.
         """
-        if embeddings:
-            self.stepped([(Work(embeddings=embeddings), ended - max(began, self._encoded_at))])
+        waited, seconds = began < self._encoded_at, ended - max(began, self._encoded_at)
         self._encoded_at = ended
+        if not embeddings:
+            return
+        if waited and self._batch:
+            work, so_far = self._batch
+            if seconds / embeddings < _SAME_BATCH * so_far / work.embeddings:
+                self._fit.remove(work, so_far)
+                embeddings, seconds = embeddings + work.embeddings, seconds + so_far
+        self._batch = Work(embeddings=embeddings), seconds
+        self.stepped([self._batch])
 
     def copied(self, copy: Copied) -> None:
         """Records a copy between the engine's cache and its node's pool."""

@@ -29,12 +29,19 @@ class StepFit:
     def add(self, work: Work, seconds: float) -> None:
         if seconds <= 0 or (0 < work.tokens < FEW_TOKENS and not work.embeddings):
             return
-        kinds = self._kinds["media" if work.embeddings else "prompts" if work.tokens else "streams"]
-        kind = tuple(amount.bit_length() for amount in work)
+        kinds, kind = self._kinds[_part(work)], _kind(work)
         kinds.setdefault(kind, deque(maxlen=_STEPS_KEPT)).append((work, seconds))
         kinds.move_to_end(kind)
         if len(kinds) > _KINDS_KEPT:
             kinds.popitem(last=False)
+
+    def remove(self, work: Work, seconds: float) -> None:
+        """Takes back a step, if it is still kept."""
+        kinds, kind = self._kinds[_part(work)], _kind(work)
+        if (work, seconds) in kinds.get(kind, ()):
+            kinds[kind].remove((work, seconds))
+            if not kinds[kind]:
+                del kinds[kind]
 
     def fitted(self, assumed: Speeds, *, unhindered: bool = False) -> Speeds:
         """Fits one part after the other, each to the time that those before it leave. The rest are as `assumed`.
@@ -56,6 +63,14 @@ class StepFit:
             values = _least_squares(amounts * weights[:, None], left * weights)
             speeds = replace(speeds, **dict(zip(terms, values, strict=True)))
         return replace(speeds, guessed=tuple(part for part in TERMS if not self._kinds[part]))
+
+
+def _part(work: Work) -> Part:
+    return "media" if work.embeddings else "prompts" if work.tokens else "streams"
+
+
+def _kind(work: Work) -> tuple[int, ...]:
+    return tuple(amount.bit_length() for amount in work)
 
 
 def _amounts(part: Part, work: Work) -> Sequence[int]:

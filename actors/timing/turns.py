@@ -13,6 +13,8 @@ from ray_epd.actors.timing.queue import JobQueue, Waiter
 from ray_epd.connectors import messages as m
 
 _LOOKAHEAD_S = 0.1  # of work in the engine, so that it can batch small jobs
+_LOOKAHEAD_STEPS = 2  # on a device: one that runs, and one that the engine schedules meanwhile
+_EARLY_S = 0.002  # a timer may fire so much before its time
 # A job that may stick loses its turn, though not its place in the engine, after this long and so many times its work.
 _STUCK_S, _STUCK_TIMES = 2.0, 4
 # KV that is held longer waits for a stalled decode worker, which is not its tenant's doing.
@@ -42,6 +44,7 @@ class _Turn:
 class Turns:
     def __init__(self) -> None:
         self.lanes = 1  # jobs that the engine can work on side by side, as with data or pipeline parallelism
+        self.step_s = 0.0  # of a full step on a device. It stays 0 on a CPU, whose engine schedules no step ahead.
         # Tokens of prompts that may be computed or held for decode workers at one time. With no bound, held KV could
         # fill the cache, and block the very prompt for which a decode worker is keeping its own pages.
         self.most_held = inf
@@ -49,7 +52,9 @@ class Turns:
         # Those of them that hold no KV. They use the engine while the job whose turn it is waits for room. That time
         # is shared out by itself, so that it costs no job its turn.
         self._backfill: JobQueue[_Turn] = JobQueue()
-        self._computing: dict[_Turn, float] = {}  # each job's seconds
+        self._computing: dict[_Turn, float] = {}  # each job's seconds, oldest first
+        self._oldest_since = 0.0  # when the engine came to the oldest of them
+        self._refill: asyncio.TimerHandle | None = None
         self._held = 0
 
     @property
@@ -84,7 +89,7 @@ class Turns:
 
     def _admit(self) -> None:
         now = asyncio.get_running_loop().time()
-        while len(self._computing) < self.lanes or sum(self._computing.values()) < _LOOKAHEAD_S * self.lanes:
+        while self._queue and self._needs_work(now):
             queue = self._backfill if self._next_lacks_room(now) else self._queue
             if not queue:
                 return
@@ -94,6 +99,21 @@ class Turns:
                 self._grant(turn)
                 if turn.need.held_tokens:
                     turn.until_end.callback(self._charge_for_room, turn.need, now, end)
+
+    def _needs_work(self, now: float) -> bool:
+        """On a device, the next job goes in shortly before a long one ends, or the device would wait for it."""
+        lookahead = max(_LOOKAHEAD_S, _LOOKAHEAD_STEPS * self.step_s) * self.lanes
+        excess = sum(self._computing.values()) - lookahead
+        if len(self._computing) < self.lanes or excess < 0:
+            return True
+        if not self.step_s or excess >= next(iter(self._computing.values())):
+            return False
+        if (due := self._oldest_since + excess) <= now + _EARLY_S:
+            return True
+        if self._refill:
+            self._refill.cancel()
+        self._refill = asyncio.get_running_loop().call_at(due, self._admit)
+        return False
 
     def _discard(self, waiter: Waiter[_Turn]) -> None:
         self._queue.discard(waiter)
@@ -133,6 +153,8 @@ class Turns:
     def _grant(self, turn: _Turn) -> None:
         need = turn.need
         if need.seconds:
+            if not self._computing:
+                self._oldest_since = asyncio.get_running_loop().time()
             self._computing[turn] = need.seconds
             turn.until_computed.callback(self._end_turn, turn)
             if need.may_stick:
@@ -144,6 +166,8 @@ class Turns:
         turn.granted.set_result(None)
 
     def _end_turn(self, turn: _Turn) -> None:
+        if turn is next(iter(self._computing), None):
+            self._oldest_since = asyncio.get_running_loop().time()
         self._computing.pop(turn, None)
         self._admit()
 

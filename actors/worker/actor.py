@@ -116,9 +116,12 @@ class Worker:
             raise DeploymentError(f"the files of '{self._spec.config.model}' were written to while it loaded them")
         return started
 
-    async def probe(self, prefill: m.Address) -> None:
-        """Raises unless that prefill worker's KV layout fits this worker's, and a short prompt's KV arrives here."""
-        await self._call(self._server.probe, prefill)
+    async def probe(self, prefill: m.Address, measuring_tokens: int) -> None:
+        """Raises unless that prefill worker's KV layout fits this worker's, and a short prompt's KV arrives here.
+
+        On a device, prompts of up to `measuring_tokens` follow. On a CPU they would hold up the start for many seconds.
+        """
+        await self._call(self._server.probe, prefill, 0 if self._spec.device == "cpu" else measuring_tokens)
 
     async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
         """Raises unless the engine can load the sample's embedding. Given no sample, it must make and return one."""

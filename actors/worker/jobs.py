@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
+from math import inf
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -22,6 +23,7 @@ from ray_epd.actors.worker.prefill_progress import GrowingKV
 from ray_epd.actors.worker.prefix_leases import Prefixes
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.speeds import Work
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError, expect
@@ -68,6 +70,7 @@ class Jobs:
         self.admit: Callable[[m.Job], Awaitable[None]] | None = None  # `witness.py` holds jobs back for a trial
         self._prefetch = prefetch
         self.meter, self.turns = Meter(), Turns()
+        self.step_tokens = 0  # the most in one step, if the engine runs on a device
         self._gap = 0.0  # the target that the last job brought
         pools = PoolAccess(self.meter)
         self.embeddings = Embeddings(self.ranks, pools)
@@ -201,6 +204,9 @@ class Jobs:
         seconds = speeds.embedding * job.embeddings
         if job.tokens > FEW_TOKENS:
             seconds += speeds.prompt_seconds(job.length, job.length - job.tokens)
+        if self.step_tokens:
+            full = Work(embeddings=self.step_tokens) if job.stage == "encoder" else Work(tokens=self.step_tokens)
+            self.turns.step_s = min(speeds.seconds(full), job.urgency.gap if job.stage == "decode" else inf)
         held_tokens = job.length if job.stage == "prefill" else 0
         need = Need(seconds, held_tokens, may_stick=job.stage != "encoder", on_trial=bool(job.trial))
         await self.turns.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)

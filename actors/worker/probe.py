@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
@@ -37,6 +37,9 @@ logger = logging.getLogger(__name__)
 _TIMEOUT_S = 300.0  # an engine's first step may compile kernels
 _SLOT_WAIT_S = 30.0  # for the test of a LoRA, while streams with other adapters fill all of `max_loras`
 _PROMPT = list(range(1, 9))
+_SHORT_TOKENS = 4
+# Tens of megabytes of KV or more, and a fraction of a second on a device. The median of three leaves out a compile.
+_MEASURING_TOKENS, _MEASUREMENTS = 4096, 3
 _NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
 _NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
 # The sizes to try; the one with the fewest tokens is used. A processor that enlarges a picture and cuts it into tiles
@@ -82,30 +85,35 @@ async def _generate(engine: VllmEngine, adapter: m.Adapter | None) -> None:
             await _succeed(steps)
 
 
-async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: m.Address) -> None:
-    """Runs on the decode worker. Raises unless prefill's layout fits decode's, and a short prompt's KV arrives."""
+async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: m.Address, most_tokens: int) -> None:
+    """Runs on the decode worker. Raises unless prefill's layout fits decode's, and a short prompt's KV arrives.
+
+    Prompts of up to `most_tokens` follow, so that routing knows the speeds of prefill and the link from the start.
+    """
     peers = Peers()
     try:
         sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks(0))).ranks]
         for rank in ranks.of(0).ranks:
             await asyncio.to_thread(Planner, sources, rank.layout)  # raises if the layouts do not fit
-        head, whole = engine.probe_requests()
-        with ExitStack() as jobs:
-            held = jobs.enter_context(await peers.open(prefill, m.Job(id=uuid4().hex, stage="prefill", request=head)))
-            while isinstance(reply := await held.next(_TIMEOUT_S), m.Computed):
-                pass
-            kv = expect(m.Prefilled, reply)
-            decoding = jobs.enter_context(
-                await peers.open(decode, m.Job(id=uuid4().hex, stage="decode", request=whole, kv=kv))
-            )
-            while not isinstance(reply := await decoding.next(_TIMEOUT_S), m.Output):
-                if failure := expect(m.Loaded, reply).error:
-                    raise CallError(failure)
+        measuring = [min(_MEASURING_TOKENS, most_tokens)] * _MEASUREMENTS if most_tokens > _SHORT_TOKENS else []
+        for length in (_SHORT_TOKENS, *measuring):
+            await _hand_off(peers, prefill, decode, *engine.probe_requests(length))
     except (UnmappableError, CallError) as error:
         raise DeploymentError(f"KV cannot move from prefill to decode: {error}") from None
     finally:
         peers.drop(prefill)
         peers.drop(decode)
+
+
+async def _hand_off(peers: Peers, prefill: m.Address, decode: m.Address, head: m.Frames, whole: m.Frames) -> None:
+    with await peers.open(prefill, m.Job(id=uuid4().hex, stage="prefill", request=head)) as held:
+        while isinstance(reply := await held.next(_TIMEOUT_S), m.Computed):
+            pass
+        job = m.Job(id=uuid4().hex, stage="decode", request=whole, kv=expect(m.Prefilled, reply))
+        with await peers.open(decode, job) as decoding:
+            while not isinstance(reply := await decoding.next(_TIMEOUT_S), m.Output):
+                if failure := expect(m.Loaded, reply).error:
+                    raise CallError(failure)
 
 
 async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaSample | None:

@@ -4,10 +4,11 @@ The worker's actor (`actor.py`) calls its public methods, one at a time.
 """
 
 import asyncio
+import fcntl
 import logging
 import os
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -104,7 +105,10 @@ class WorkerServer:
         for task in self._vital:
             task.add_done_callback(self._exit)
         config = self._config.vllm
-        kv_tokens = (config.cache_config.num_gpu_blocks or 0) * config.cache_config.block_size
+        block = config.cache_config.block_size * config.parallel_config.decode_context_parallel_size
+        kv_tokens = (config.cache_config.num_gpu_blocks or 0) * block
+        if self._spec.device != "cpu":
+            self._jobs.step_tokens = config.scheduler_config.max_num_batched_tokens
         self._jobs.turns.most_held = kv_tokens // 2
         self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
@@ -128,7 +132,12 @@ class WorkerServer:
             cores.set_threads(self._spec.threads, self._forked)
         if self._forked:
             cpu_environment.fork_engine()
-        return VllmEngine(self._config, self._handoff, self._timing())
+        timing = self._timing()
+        with ExitStack() as loading:
+            if timing.neighbours and self._spec.device != "cpu":
+                # vLLM sizes its cache by how the device's free memory changes, and would count a neighbour's weights.
+                fcntl.flock(loading.enter_context(Path(f"{timing.neighbours}.loading").open("a")), fcntl.LOCK_EX)
+            return VllmEngine(self._config, self._handoff, timing)
 
     def _timing(self) -> Timing:
         """Data-parallel engines step together, so none may wait. Only a lone rank runs in its scheduler's process."""
@@ -172,8 +181,8 @@ class WorkerServer:
                     process.kill()
             os._exit(1)
 
-    async def probe(self, prefill: m.Address) -> None:
-        await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address)
+    async def probe(self, prefill: m.Address, measuring_tokens: int) -> None:
+        await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address, measuring_tokens)
 
     async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
         """Has the engine load the sample's embedding. Given no sample, has it make one, and returns that.

@@ -11,7 +11,7 @@ from ray_epd.app.routing.membership import Membership
 from ray_epd.app.routing.traffic import typical
 from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.speeds import TERMS
+from ray_epd.connectors.messages.speeds import SHARED_TERMS, TERMS
 from ray_epd.connectors.messages.traffic import HASH_BYTES
 
 FORMAT = 1
@@ -68,8 +68,10 @@ async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
     unseen = tuple(part for part in TERMS if all(part in one.guessed for one in of_all))
     roles = {}
     for worker, reply in found:
-        missing = [part for part in TERMS if all(part in one.guessed for one in speeds(worker.role))]
+        missing = [part for part in SHARED_TERMS if all(part in one.guessed for one in speeds(worker.role))]
         own = typical(speeds(worker.role)).taking(missing, typical(of_all))
+        if all("link" in one.guessed for one in of_all):  # routing's guess is hopeful, and a plan must not rest on that
+            own = own.taking(["link"], m.Speeds())
         roles[worker.role] = RoleProfile(
             msgspec.structs.replace(own, guessed=unseen),
             ranks=config.ranks(worker.role),

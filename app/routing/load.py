@@ -11,11 +11,13 @@ from ray_epd.app.routing.snapshot import PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import EngineLimits
-from ray_epd.connectors.messages.speeds import TERMS
+from ray_epd.connectors.messages.speeds import SHARED_TERMS
 from ray_epd.connectors.rpc.wire import CallError, Peers, expect
 
 _HALF_LIFE = 1024  # `WorkerState.recent` is halved each time that so many jobs per worker have been booked
 _RETRY_S = 1.0
+# Seconds for a byte, until a worker has measured it. A slower guess could rule out the hand-off that would measure it.
+_UNMEASURED_LINK = 1e-11
 _NEWS = 0.2  # a speed must differ by this share from the one that stands in for others, to take its place
 
 
@@ -28,7 +30,7 @@ class FleetView:
         self._pools: dict[str | None, PoolState] = {}
         self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
         self._mixed, self._weights = False, ""
-        self._peers_speeds = m.Speeds()
+        self._peers_speeds = m.Speeds(link=_UNMEASURED_LINK)
         self._bookings = 0  # of jobs, since `recent` was last halved
         self._ours: Counter[str] = Counter()  # open bookings, by worker
 
@@ -113,7 +115,7 @@ class FleetView:
         known = self._peers_speeds
         news = [
             part
-            for part, (main, *_) in TERMS.items()
+            for part, (main, *_) in SHARED_TERMS.items()
             if part not in speeds.guessed and abs(getattr(speeds, main) / getattr(known, main) - 1) > _NEWS
         ]
         if news:

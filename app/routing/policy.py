@@ -152,6 +152,8 @@ def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: B
     """
     if (worker.member.node, worker.member.devices) == (encoder.member.node, encoder.member.devices):
         return False  # it would take its time from the encoder
+    if "media" in encoder.speeds.guessed:
+        return False  # a guess that suits a CPU would make any encoder on a device seem late
     speeds, streams = worker.speeds, worker.jobs - own.jobs
     there = encoding_backlog(encoder) + item.embeddings * encoder.speeds.embedding
     work = item.embeddings * speeds.embedding

@@ -16,7 +16,7 @@ from ray_epd.app.routing.route import Demand, Route
 from ray_epd.app.routing.snapshot import Snapshot
 from ray_epd.configs.schema import TargetsConfig
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.speeds import TERMS
+from ray_epd.connectors.messages.speeds import SHARED_TERMS
 from ray_epd.connectors.messages.traffic import HASH_BYTES, TRACE_BLOCK, Traffic
 
 _SENT_KEPT = 20_000
@@ -111,7 +111,7 @@ def typical(speeds: list[m.Speeds]) -> m.Speeds:
     """Each part of the model comes from the median of the workers that have measured it."""
     found = speeds[0]
     if len(speeds) > 1:
-        for part, (main, *_) in TERMS.items():
+        for part, (main, *_) in SHARED_TERMS.items():
             if measured := {getattr(one, main): one for one in speeds if part not in one.guessed}:
                 found = found.taking([part], measured[median_low(measured)])
     return found

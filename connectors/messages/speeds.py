@@ -4,7 +4,8 @@
                      + token * prompt tokens + pair * pairs of tokens        the prompts' part
                      + embedding * embeddings                                the media's part
 
-`actors/timing/step_fit.py` fits the numbers while the worker serves.
+`actors/timing/step_fit.py` fits the numbers while the worker serves. With pipeline parallelism, a "step" is one round
+of as many batches as there are stages, since that is the time between two tokens of a stream.
 """
 
 from collections.abc import Collection
@@ -14,12 +15,14 @@ from msgspec.structs import replace
 
 from ray_epd.connectors.records import Record
 
-Part = Literal["streams", "prompts", "media"]
-TERMS: dict[Part, tuple[str, ...]] = {
+Part = Literal["streams", "prompts", "media", "link"]
+TERMS: dict[Part, tuple[str, ...]] = {  # of a step's time
     "streams": ("step", "stream", "context"),
     "prompts": ("token", "pair"),
     "media": ("embedding",),
 }
+# A worker that has not measured one of these takes its peers'.
+SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
 
 GAP_SHARE = 0.8  # of the target for the gap between tokens, that a step may fill; the rest is for the model's errors
 _JITTER = 0.25  # of a step's time
@@ -35,6 +38,9 @@ class Work(NamedTuple):
     tokens: int = 0  # of prompts
     pairs: int = 0  # of a prompt's token and an earlier one that it attends to
     embeddings: int = 0  # of media that it encodes
+
+    def times(self, batches: int) -> "Work":
+        return Work(*(amount * batches for amount in self))
 
 
 class Speeds(Record, frozen=True):
@@ -84,4 +90,4 @@ class Speeds(Record, frozen=True):
 
     def taking(self, parts: Collection[Part], other: "Speeds") -> "Speeds":
         """These speeds, with those parts from the other's."""
-        return replace(self, **{term: getattr(other, term) for part in parts for term in TERMS[part]})
+        return replace(self, **{term: getattr(other, term) for part in parts for term in SHARED_TERMS[part]})

@@ -77,6 +77,11 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
         return KVCacheAccess.REGISTERS
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """Asked from vLLM 0.35 on. A rank then reports a finished load between steps, and not with the next one."""
+        return True
+
     # The scheduler's half
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:

@@ -12,7 +12,7 @@ import logging
 import time
 from collections import deque
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from vllm.config import VllmConfig
@@ -28,6 +28,7 @@ from ray_epd.connectors.messages.plugin_params import ECParams, Timing
 from ray_epd.connectors.messages.speeds import Work
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.rpc.wire import expect
+from ray_epd.connectors.step_clock import StepClock
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -42,6 +43,17 @@ _NAP_S = 0.03  # between looks for new requests and finished loads, while the st
 _AFTER_A_NAP = 4  # tokens of a prompt, in the step for which the streams have waited already
 _PAUSE_S = 0.1  # between two steps, after which the engine counts as having been idle
 _WORTH_THREADS_S = 0.01  # a quicker step gains nothing from more threads
+_BRIEF_WAIT = (
+    0.25  # of the time that the next step's launch took; a step whose output came so soon after it was done before
+)
+
+
+class _Scheduled(NamedTuple):
+    """A step that has been scheduled, and whose output has not come."""
+
+    scheduled_at: float
+    work: Work  # if it is not timed, that of a recent step like it
+    is_timed: bool
 
 
 def install(config: VllmConfig, timing: Timing) -> None:
@@ -69,6 +81,7 @@ def _unencoded(request: Request) -> list[int]:
 
 class _Timed(Scheduler):  # type: ignore[misc]
     max_num_scheduled_tokens: int
+    waiting: Any
     dynamic_sd_lookup: list[int] | None
     _timing: Timing
 
@@ -81,7 +94,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
         # Under vLLM's `priority` policy, a prompt that is preempted in the step that scheduled it leaves blocks in the
         # cache that were never computed. So we order only the waiting requests, and keep out of that policy's way.
         in_order = config.policy == "fcfs"
-        if in_order:
+        if in_order and type(self.waiting).__module__.startswith("vllm."):  # vllm-ascend has queues of its own
             self.waiting = PriorityRequestQueue()
         self._cuts_prompts = in_order and config.enable_chunked_prefill and not config.disable_chunked_mm_input
         self._may_pace = timing.may_pace and not self.vllm_config.speculative_config  # an empty step loses the drafts
@@ -100,7 +113,10 @@ class _Timed(Scheduler):  # type: ignore[misc]
         self._has_newcomer = False  # since the last step
         self._idle_stats: Any = None  # of the last step, if it was empty
         self._stepped_at = self._looked_at = self._ended_at = 0.0
-        self._under_way: dict[int, tuple[Work, float]] = {}  # by the id of the scheduler's output
+        self._under_way: dict[int, _Scheduled] = {}  # by the id of the scheduler's output
+        self._stages = self.vllm_config.parallel_config.pipeline_parallel_size
+        self._clock = StepClock(self._stages)
+        self._launched_at = 0.0
         self._timed: deque[tuple[Work, float]] = deque(maxlen=1024)
         self._link = RankLink(timing.worker, None)
         self._reporting = self._link.start(self._report())
@@ -128,13 +144,15 @@ class _Timed(Scheduler):  # type: ignore[misc]
             self._note(output, began)
         return output
 
+    def get_grammar_bitmask(self, *args: Any, **kwargs: Any) -> Any:
+        """The engine calls this as soon as it has launched a step."""
+        self._launched_at = time.monotonic()
+        return super().get_grammar_bitmask(*args, **kwargs)
+
     def update_from_output(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         now = time.monotonic()
-        if timed := self._under_way.pop(id(scheduler_output), None):
-            work, began = timed
-            self._timed.append((work, now - max(began, self._ended_at)))  # it may be scheduled a step ahead
-            if self._reporting.done():
-                self._reporting = self._link.start(self._report())
+        if step := self._under_way.pop(id(scheduler_output), None):
+            self._time(step, now)
         self._ended_at = now
         outputs = super().update_from_output(scheduler_output, *args, **kwargs)
         if scheduler_output.total_num_scheduled_tokens:
@@ -142,6 +160,22 @@ class _Timed(Scheduler):  # type: ignore[misc]
         elif self._is_old_news(outputs):
             return {}
         return outputs
+
+    def _time(self, step: _Scheduled, now: float) -> None:
+        """A step that ended while the engine was launching a prompt's kernels cannot be timed.
+
+        It counts as predicted. Otherwise the launch would be charged to it, and be missing from the prompt's time.
+        """
+        stages, launch_s = self._stages, self._launched_at - self._stepped_at
+        if self._under_way and self._has_prompts and now - self._launched_at < _BRIEF_WAIT * launch_s:
+            predicted = self._pace.speeds.seconds(step.work.times(stages)) / stages
+            self._clock.stage_seconds(step.scheduled_at, now, at_most=predicted)
+            return
+        seconds = self._clock.stage_seconds(step.scheduled_at, now)
+        if step.is_timed:
+            self._timed.append((step.work.times(stages), seconds * stages))
+            if self._reporting.done():
+                self._reporting = self._link.start(self._report())
 
     def _may_pad(self) -> bool:
         """Whether vLLM may add drafts of -1 to a request that begins with a single token, as all do after a hand-off.
@@ -207,6 +241,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
             gap /= 2
         pixels = [size for request in prompts + waiting for size in _unencoded(request)]
         chunk = _AFTER_A_NAP if self._has_napped else self._pace.speeds.chunk(gap, len(streams), context, depth, pixels)
+        chunk //= self._stages  # a stream waits for a chunk in each of the batches that are under way
         chunk = max(chunk, self._stream_tokens)  # vLLM pads a newcomer's first step with drafts
         config, others = self.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
         config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
@@ -223,9 +258,10 @@ class _Timed(Scheduler):  # type: ignore[misc]
         if scheduled:
             self._stepped_at = began
         is_due = self._has_prompts or self._last.tokens or began > self._looked_at + _TIMED_EVERY_S
-        if scheduled and is_due and not self._encodes_only:
-            self._last, self._looked_at = self._work_of(output), began
-            self._under_way[id(output)] = self._last, began
+        if scheduled and not self._encodes_only:
+            if is_due:
+                self._last, self._looked_at = self._work_of(output), began
+            self._under_way[id(output)] = _Scheduled(began, self._last, bool(is_due))
         if self._neighbours:
             self._neighbours.tell("prompts", active=self._has_prompts)
             self._neighbours.tell("streams", active=bool(self.running))

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import os
 import pickle
+import time
 from concurrent.futures import Future
 from copy import deepcopy
 from dataclasses import fields
@@ -218,6 +219,10 @@ def step(scheduler):
 def step_and_news(scheduler):
     """The tokens that were scheduled for each request, and what the engine would send to its worker."""
     scheduled = scheduler.schedule()
+    return finish(scheduler, scheduled)
+
+
+def finish(scheduler, scheduled):
     ids = list(scheduled.num_scheduled_tokens)
     output = {"req_ids": ids, "sampled_token_ids": [[5] * (not scheduler.requests[i].is_prefill_chunk) for i in ids]}
     if "req_id_to_index" in field_names(ModelRunnerOutput):
@@ -245,6 +250,31 @@ def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wai
     add(timed, "new", 1)
     assert [step(timed), step(timed)] == [{"stream": 1, "long": 60, "new": 1}] * 2
     assert [tuple(work)[:3] for work, _ in timed._timed] == [(0, 0, 10), (1, 11, 60), (2, 13, 60), (2, 15, 60)]
+
+
+def test_a_prompt_s_launch_is_not_charged_to_the_step_before_it(timed):
+    """As with async scheduling: the engine launches the next step, and only then fetches this one's output."""
+    source = inspect.getsource(EngineCoreProc.step_with_batch_queue)
+    assert source.index("execute_model(") < source.index("get_grammar_bitmask(")
+    clock, start = MagicMock(), time.monotonic() + 1
+    timed._timed.clear()
+    with patch.object(scheduler_plugin, "time", clock):
+        clock.monotonic.return_value = start
+        stream = timed.schedule()  # it takes 0.195 s
+        add(timed, "long", 200)
+        prompt = timed.schedule()
+        clock.monotonic.return_value = start + 0.5
+        timed.get_grammar_bitmask(prompt)
+        finish(timed, stream)
+        clock.monotonic.return_value = start + 0.195 + 0.795
+        finish(timed, prompt)
+    assert [(work.tokens, seconds) for work, seconds in timed._timed] == [(60, pytest.approx(0.795))]
+
+
+def test_the_batches_in_a_pipeline_share_the_gap(timed):
+    timed._stages = 2
+    add(timed, "long", 200)
+    assert timed.schedule().num_scheduled_tokens == {"stream": 1, "long": 30}
 
 
 def test_a_chunk_leaves_room_for_a_picture_until_it_has_been_encoded(timed):

@@ -18,7 +18,7 @@ class StubServer:
         os.write(2, b"MemoryError: last words\n")
         os._exit(1)
 
-    async def probe(self, prefill):
+    async def probe(self, prefill, measuring_tokens):
         raise DeploymentError("the layouts differ")
 
     async def probe_media(self, sample):

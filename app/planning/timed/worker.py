@@ -90,6 +90,7 @@ class TimedWorker:
         self._views = views
         jobs.engine, jobs.meter = cast(Engine, self), _KnownSpeeds(kind.speeds)
         jobs.turns.most_held = kind.kv_tokens // 2  # as a worker's server sets it
+        jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens
         jobs.prefixes.spec = self._spec
         jobs.embeddings = TimedEmbeddings(kind.speeds, pool.address)
         self._to_jobs = DirectLink(jobs.handle)

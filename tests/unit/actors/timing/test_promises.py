@@ -243,3 +243,16 @@ def test_time_that_was_saved_for_a_large_job_is_not_spent_on_a_burst_of_small_on
         worker.send(Job(0.2, "c", 5), at=380)
     worker.run(410)
     assert longest_urgent_wait(worker) < 1.5
+
+
+@pytest.mark.parametrize("size", [0.02, 0.3, 2])
+def test_a_device_has_two_full_steps_of_work_in_hand_and_little_more(size):
+    worker, in_hand = Worker(0, SIZES["gpu"]), []
+    worker.turns.step_s = 0.2
+    for _ in range(60):
+        worker.send(Job(size))
+    for _ in range(50):
+        worker.run(size * 0.6)
+        in_hand.append((60 - worker.turns.waiting) * size - worker.used())
+    worker.loop.finish()
+    assert min(in_hand) > 0.37 and max(in_hand) < 0.41 + size

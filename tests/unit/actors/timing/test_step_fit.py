@@ -5,7 +5,7 @@ import pytest
 from ray_epd.actors.timing.meter import Meter
 from ray_epd.connectors.messages.speeds import GAP_SHARE, Speeds, Work
 
-TRUE = Speeds(step=0.012, stream=5e-5, context=6e-8, token=7e-5, pair=2e-9, embedding=4e-5)
+TRUE = Speeds(step=0.012, stream=5e-5, context=6e-8, token=7e-5, pair=2e-9, embedding=4e-5, link=2.5e-11)
 
 
 def random_work(rng):
@@ -22,7 +22,7 @@ def test_the_fit_predicts_new_steps_despite_noise_and_stalls(seed):
     for work in (random_work(rng) for _ in range(3000)):
         meter.stepped([(work, TRUE.seconds(work) * rng.uniform(0.95, 1.05) + 20 * (rng.random() < 0.02))])
     errors = [meter.speeds.seconds(work) / TRUE.seconds(work) - 1 for work in (random_work(rng) for _ in range(100))]
-    assert max(map(abs, errors)) < 0.1 and meter.speeds.guessed == ()
+    assert max(map(abs, errors)) < 0.1 and meter.speeds.guessed == ("link",)
 
 
 def test_many_decode_steps_do_not_drown_one_prompt_and_a_slower_engine_is_noticed():
@@ -37,8 +37,29 @@ def test_a_peers_speeds_stand_in_only_for_work_that_the_worker_has_not_had():
     meter = Meter()
     meter.stepped([(Work(streams=1), 0.5)])
     meter.assume(TRUE)
-    assert (meter.speeds.step, meter.speeds.token) == (pytest.approx(0.5), TRUE.token)
-    assert meter.speeds.guessed == ("prompts", "media")
+    assert (meter.speeds.step, meter.speeds.token, meter.speeds.link) == (pytest.approx(0.5), TRUE.token, TRUE.link)
+    assert meter.speeds.guessed == ("prompts", "media", "link")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_encoder_s_batch_is_shared_among_its_jobs(seed):
+    rng, meter, now = random.Random(seed), Meter(), 0.0
+    for _ in range(50):
+        sizes, began = [rng.choice([300, 2000]) for _ in range(rng.randint(1, 8))], now + rng.choice([-0.01, 0.5])
+        now = max(now, began) + sum(sizes) * TRUE.embedding
+        for size in sizes:
+            meter.encoded(began, now := now + 1e-4, size)
+        assert meter.speeds.embedding == pytest.approx(TRUE.embedding, rel=0.05)
+
+
+def test_a_fast_link_that_was_congested_is_tried_again():
+    meter = Meter()
+    meter.crossed(0.01, 400_000_000)
+    for _ in range(30):
+        meter.crossed(0.2, 400_000_000)
+    assert meter.speeds.link == pytest.approx(5e-10, rel=0.1)
+    meter.stepped([(Work(tokens=2000), 0.05)] * 100)
+    assert meter.speeds.link == pytest.approx(2.5e-11)
 
 
 @pytest.mark.parametrize("depth", [0, 100_000])

@@ -71,7 +71,7 @@ def test_calls_take_turns_and_fail_alike_in_the_actor_and_in_a_fork(worker, devi
         await server_process(worker)
         assert await asyncio.gather(*map(worker.probe_media, "abc")) == list("abc")
         with pytest.raises(DeploymentError, match=r"^the layouts differ$"):
-            await worker.probe(None)
+            await worker.probe(None, 0)
         with pytest.raises(DeploymentError, match=r"^KeyError\('no such adapter'\)$"):
             await worker.add_lora(b"")
 

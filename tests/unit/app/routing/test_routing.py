@@ -105,6 +105,15 @@ def test_a_first_copy_that_sets_up_its_connection_does_not_stop_the_splitting():
     assert splits(meter)
 
 
+def test_a_link_counts_as_fast_until_some_worker_has_measured_it():
+    view, on_a_gpu = fleet("p0 d0 d1", d0=BUSY, d1=BUSY), Speeds(token=2e-5, step=6e-3, guessed=("link",))
+    for worker in view.workers.values():
+        view._learn(worker, on_a_gpu)
+    assert view.workers["d1"].speeds.link < 2.5e-11
+    view._learn(view.workers["d0"], Speeds(link=2.5e-11))
+    assert view.workers["d1"].speeds.link == 2.5e-11
+
+
 def test_a_link_that_was_slow_is_avoided_and_then_tried_again():
     meter = Meter()
     for _ in range(20):

@@ -67,6 +67,13 @@ def test_an_idle_prefill_worker_encodes(queued, prefill, expected):
     assert encodes_sooner(PICTURE, view.workers[prefill], view.workers["e0"], Burden(), TARGETS) == expected
 
 
+def test_an_encoder_that_has_encoded_nothing_yet_is_not_taken_to_be_late():
+    view = fleet("e0 d1", e0={"embeddings": 9000})
+    assert encodes_sooner(PICTURE, view.workers["d1"], view.workers["e0"], Burden(), TARGETS)
+    view.workers["e0"].speeds = Speeds(guessed=("media",))
+    assert not encodes_sooner(PICTURE, view.workers["d1"], view.workers["e0"], Burden(), TARGETS)
+
+
 def test_an_item_that_would_stall_streams_waits_for_the_encoder():
     view = fleet("e0 d1", e0={"embeddings": 9000}, d1={"jobs": 2})
     assert not encodes_sooner(PICTURE, view.workers["d1"], view.workers["e0"], Burden(jobs=1), TARGETS)
