@@ -54,8 +54,8 @@ def both():
 
 @contextmanager
 def two_behind_a_router():
-    with _two_servers(FLAGS, dict) as urls, _router("--policy", "power_of_two", "--worker-urls", *urls) as router:
-        yield router
+    with _two_servers(FLAGS, dict) as urls, router("--policy", "power_of_two", "--worker-urls", *urls) as front:
+        yield front
 
 
 @contextmanager
@@ -70,9 +70,9 @@ def prefill_and_decode():
 
     with (
         _two_servers(flags, environment) as (prefill, decode),
-        _router("--vllm-pd-disaggregation", "--prefill", prefill, "--decode", decode) as router,
+        router("--vllm-pd-disaggregation", "--prefill", prefill, "--decode", decode) as front,
     ):
-        yield router
+        yield front
 
 
 @contextmanager
@@ -84,7 +84,7 @@ def _two_servers(flags, environment):
 
 
 @contextmanager
-def _router(*options):
+def router(*options):
     port = free_port()
     addresses = f"--host {HOST} --port {port} --prometheus-host {HOST} --prometheus-port {free_port()}".split()
     command = [tools() / "vllm-router", *addresses, "--log-level", "error", "--worker-startup-check-interval", "1"]

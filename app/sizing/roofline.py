@@ -26,10 +26,10 @@ ALL_REDUCE_S = 1e-6  # for each doubling of its ranks, however small it is
 STREAM_S = 27e-6  # for sampling and book-keeping
 ACTIVATION_PASSES = 25  # times in a layer that each rank reads or writes a token's activations
 
-_NETWORK_BYTES_PER_S = 40e9
+NETWORK_BYTES_PER_S = 40e9
 _HOST_SHARE = 0.8
 _GIB = 1 << 30
-_RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
+RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
 _MEMORY_UTILIZATION = 0.92  # vLLM's default
 _STATE_BYTES = 4
 
@@ -108,7 +108,7 @@ class Roofline:
         token = self._multiply(2 * active, bits.products) + self._activations(model.layers, model.width)
         state = 2 * read * _STATE_BYTES * model.state_values / ranks
         stream = token + self._multiply(2 * model.head_weights, bits.plain) + experts * woken + state + STREAM_S
-        link = _NETWORK_BYTES_PER_S * ranks
+        link = NETWORK_BYTES_PER_S * ranks
         return Speeds(
             step=weights + experts * max(0.0, 1 - asleep - woken * usual.streams) + overhead,
             stream=stream / lanes,
@@ -152,7 +152,7 @@ class Roofline:
             layers = model.shared_weights + model.expert_weights / self._parallel("data")
         ranks, stages = self._parallel("tensor"), self._parallel("pipeline")
         weights = (plain * bits.plain + layers * bits.weights) / 8 / ranks / stages
-        free = share * self.device.memory_gib * _GIB - weights - _RESERVED_BYTES
+        free = share * self.device.memory_gib * _GIB - weights - RESERVED_BYTES
         if free > 0:
             free = self._number("kv_cache_memory_bytes", int(free))
         state = _STATE_BYTES * model.state_values / ranks / self.usual.sequence

@@ -1,0 +1,47 @@
+"""The sizes of the models that the comparisons use, as their `config.json` gives them."""
+
+_QWEN3 = {
+    "vocab_size": 151_936,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "dtype": "bfloat16",
+}
+# With YaRN's length in place of its own 40,960, since recorded prompts have up to 126,000 tokens.
+QWEN3_8B = _QWEN3 | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": False,
+}
+QWEN3_VL_4B = {
+    "architectures": ["Qwen3VLForConditionalGeneration"],
+    "model_type": "qwen3_vl",
+    "tie_word_embeddings": True,
+    "vision_start_token_id": 151_652,
+    "vision_end_token_id": 151_653,
+    "image_token_id": 151_655,
+    "video_token_id": 151_656,
+    "text_config": _QWEN3
+    | {
+        "model_type": "qwen3_vl_text",
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "max_position_embeddings": 262_144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]},
+    },
+    "vision_config": {
+        "depth": 24,
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_heads": 16,
+        "out_hidden_size": 2560,
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "deepstack_visual_indexes": [5, 11, 17],
+    },
+}

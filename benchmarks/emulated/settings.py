@@ -1,0 +1,38 @@
+"""What is emulated. Each process reads it from its environment."""
+
+import json
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+VARIABLE = "RAY_EPD_EMULATION"
+ROOT = Path(__file__).parents[2]
+
+
+class Emulation(NamedTuple):
+    accelerator: str
+    slowdown: float  # all times are so many times as long
+    folder: str  # for the files that processes share
+
+    def environment(self):
+        """The variables for Ray, or for plain vLLM. Writes the plugin's entry point into `folder`."""
+        plugin = Path(self.folder, "emulated_devices-0.dist-info")
+        plugin.mkdir(exist_ok=True)
+        (plugin / "METADATA").write_text("Name: emulated-devices\nVersion: 0\n")
+        (plugin / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nemulated = {__name__}:platform\n")
+        return {
+            VARIABLE: json.dumps(self),
+            "PYTHONPATH": f"{self.folder}:{ROOT}",
+            "VLLM_USE_V2_MODEL_RUNNER": "1",  # a GPU's default; the scheduler treats pipeline stages differently for it
+            "OMP_NUM_THREADS": "1",
+        }
+
+
+@cache
+def current():
+    return Emulation(*json.loads(os.environ[VARIABLE]))
+
+
+def platform():
+    return "benchmarks.emulated.platform.EmulatedPlatform"

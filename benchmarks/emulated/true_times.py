@@ -1,0 +1,61 @@
+"""How long an emulated device takes, in real seconds, so with the slowdown. The product never reads these."""
+
+from functools import cache
+
+from ray_epd.app.sizing import accelerators, architecture, model_config, precision, roofline
+from ray_epd.configs.schema import parse
+
+# What the host spends on launching a step's kernels. The device starts meanwhile, and cannot end before it.
+_GRAPH_LAUNCH_S = 0.5e-3
+_GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
+_LAYER_LAUNCH_S = 0.5e-3  # in a larger step, and in a vision tower
+
+
+class TrueTimes:
+    def __init__(self, emulation, model, engine):
+        """`engine` has vLLM's arguments. The times are those of one batch on its way through all pipeline stages."""
+        self._slowdown, self.accelerator = emulation.slowdown, accelerators.named(emulation.accelerator)
+        engine = engine | {"pipeline_parallel_size": 1, "data_parallel_size": 1}
+        file = model_config.read(model, engine)
+        self.model, self._bits = architecture.of(file), precision.of(file, engine)
+        self._config = parse({"model": model, "engine": engine})
+        self._speeds = cache(self._estimate)
+
+    def language(self, work):
+        """The seconds of a step's streams and prompts."""
+        streams = max(1, work.streams) if self.model.expert_weights else 1  # more streams wake more experts
+        return self._slowdown * self._speeds(streams, 1).seconds(work._replace(embeddings=0))
+
+    def tower(self, sizes):
+        """The seconds to encode items with these numbers of embeddings, as one batch."""
+        if not sizes:
+            return 0.0
+        shared = (len(sizes) - 1) * self.model.tower.layers * roofline.LAYER_S
+        return self._slowdown * (sum(size * self._speeds(1, size).embedding for size in sizes) - shared)
+
+    def language_launch(self, tokens):
+        return self._slowdown * (_GRAPH_LAUNCH_S if tokens <= _GRAPH_TOKENS else self.model.layers * _LAYER_LAUNCH_S)
+
+    def tower_launch(self):
+        return self._slowdown * self.model.tower.layers * _LAYER_LAUNCH_S
+
+    def copy(self, nbytes):
+        """Between one rank's device and host memory."""
+        return self._slowdown * nbytes * self._speeds(1, 1).copy * self._config.ranks("decode")
+
+    def weight_bytes(self):
+        """Of all ranks together."""
+        model, bits = self.model, self._bits
+        plain = model.head_weights + model.embedding_weights + (model.tower.weights if model.tower else 0)
+        return (plain * bits.plain + (model.shared_weights + model.expert_weights) * bits.weights) / 8
+
+    def _estimate(self, streams, image):
+        usual = roofline.Usual(prompt=2048, sequence=2048, picture=image, streams=streams)
+        return (
+            roofline.Roofline(self.model, self._bits, self.accelerator, self._config, "decode", usual).workers().speeds
+        )
+
+
+def link(emulation, nbytes):
+    """From another worker's rank, over RDMA."""
+    return emulation.slowdown * nbytes / roofline.NETWORK_BYTES_PER_S
