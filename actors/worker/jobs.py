@@ -29,6 +29,8 @@ from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError, expect
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
+# In a step so many times as long as an empty one, the fixed cost hardly counts. More work is better kept in our queue.
+_EFFICIENT_STEP = 25
 
 
 class Engine(Protocol):
@@ -206,7 +208,8 @@ class Jobs:
             seconds += speeds.prompt_seconds(job.length, job.length - job.tokens)
         if self.step_tokens:
             full = Work(embeddings=self.step_tokens) if job.stage == "encoder" else Work(tokens=self.step_tokens)
-            self.turns.step_s = min(speeds.seconds(full), job.urgency.gap if job.stage == "decode" else inf)
+            longest = job.urgency.gap if job.stage == "decode" else inf
+            self.turns.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest)
         held_tokens = job.length if job.stage == "prefill" else 0
         need = Need(seconds, held_tokens, may_stick=job.stage != "encoder", on_trial=bool(job.trial))
         await self.turns.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from math import isclose
 
 from ray_epd.app.routing.cache_index import CacheIndex
 from ray_epd.app.routing.snapshot import PoolState, Snapshot, WorkerState
@@ -116,7 +117,7 @@ class FleetView:
         news = [
             part
             for part, (main, *_) in SHARED_TERMS.items()
-            if part not in speeds.guessed and abs(getattr(speeds, main) / getattr(known, main) - 1) > _NEWS
+            if part not in speeds.guessed and not isclose(getattr(speeds, main), getattr(known, main), rel_tol=_NEWS)
         ]
         if news:
             self._peers_speeds = known.taking(news, speeds)

@@ -103,7 +103,7 @@ def test_borrowing_saves_a_badly_chosen_ratio():
 
 
 def test_under_overload_the_largest_requests_are_the_late_ones():
-    load = [Arrival(0, 100, 1), Arrival(0, 1000, 1), Arrival(0, 12_000, 1), *[Arrival(0, 2000, 1)] * 6]
+    load = [Arrival(0, 100, 1), Arrival(0, 5000, 1), Arrival(0, 12_000, 1), *[Arrival(0, 2000, 1)] * 4]
     assert simulate(fleet("always", 0, 1), load).late_first_tokens == 1
 
 

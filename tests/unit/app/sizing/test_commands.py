@@ -112,7 +112,7 @@ def test_a_plan_says_when_splitting_does_not_pay(plan):
 
 
 def test_a_plan_finds_the_fewest_devices_that_hold(plan):
-    load = OfferedLoad.at_rate(Arrival(0, 4000, 10), 12, requests=150)  # a prompt takes a tenth of a second
+    load = OfferedLoad.at_rate(Arrival(0, 4000, 10), 15, requests=150)  # a prompt takes a tenth of a second
     found, _ = plan("Llama-3.1-8B", load, None, autoscale={"max_devices": 3, "max_replicas": {"decode": 1}})
     assert found.ranking[0].devices == 2 and found.ranking[0].within_targets >= 0.95
     assert parse(found.args).autoscale.max_devices == 3
