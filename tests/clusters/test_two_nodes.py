@@ -52,7 +52,7 @@ def test_embeddings_and_kv_cross_between_nodes(nodes, backend):
         split.wait_until_idle()
 
         answer, _ = servers.complete(prompt := tokens(1, 200), max_tokens=70, extra_body=IDS)
-        split.wait_until_idle()
+        split.wait_until_saved()
         _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(2, 40))
         assert trace["cached_tokens"] == 256 and trace["pool_tokens"] == 64  # what decode made, from the other node
         assert "prefix from another node" in assert_verified(split)[0]

@@ -76,14 +76,8 @@ def test_a_picture_and_a_video(servers):
 
 
 def test_prefill_loads_what_decode_generated(servers):
-    def pooled_pages():
-        return servers.split.status()["connectors"][0]["bytes_used"] / PAGE_BYTES
-
-    servers.split.wait_until_idle()
-    before = pooled_pages()
     answer, _ = servers.complete(prompt := tokens(13, 60), max_tokens=6, extra_body=IDS)
-    eventually(lambda: pooled_pages() >= before + 2)  # the answer's page is saved after the request has ended
-    servers.split.wait_until_idle()
+    servers.split.wait_until_saved()
     _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10), max_tokens=2)
     assert (trace["cached_tokens"], trace["pool_tokens"], trace["recomputes"]) == (64, 32, 0)
 

@@ -90,7 +90,7 @@ def test_only_pages_that_decode_lacks_are_moved(servers):
 
 def test_prefill_loads_what_decode_generated_in_the_turn_before(servers):
     answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=20, extra_body=IDS)
-    servers.split.wait_until_idle()
+    servers.split.wait_until_saved()
     _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))
     assert_split(trace)
     assert (trace["cached_tokens"], trace["pool_tokens"]) == (64, 32)

@@ -61,7 +61,7 @@ def test_parallelism(cluster, llama, transport, args):
         _, trace = exercise(servers := Pair(split, llama.wait()), transport)
         assert trace["kv_tokens_transferred"] in (372, 372 - 320)  # the first if the other data-parallel rank got it
         answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=90, extra_body=IDS)
-        split.wait_until_idle()
+        split.wait_until_saved()
         assert servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))[1]["pool_tokens"] == 96
 
 

@@ -81,6 +81,12 @@ class Split(Server):
             eventually(lambda: not self.holdings(), timeout)
         assert self.holdings() == {}
 
+    def wait_until_saved(self):
+        """An answer's pages are saved after it has ended, and the proxy hears of them a little later still."""
+        for _ in range(2):
+            self.wait_until_idle()
+            time.sleep(0.5)
+
 
 class Cluster(LocalCluster):
     def __init__(self, *ray_options, environment=None, session=None):
