@@ -113,7 +113,7 @@ def test_a_tool_list_is_kept_at_first_sight(split, route):
 
 def complete(split, prompt, **options):
     answer = split.openai.completions.create(model=split.model, prompt=prompt, temperature=0, logprobs=0, **options)
-    split.wait_until_idle()
+    split.wait_until_saved()
     return answer.to_dict()["choices"][0], split.trace(answer.id)
 
 
