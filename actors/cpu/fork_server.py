@@ -24,6 +24,8 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from setproctitle import getproctitle
+
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _STDOUT, _STDERR = 1, 2
 _FDS_PER_REQUEST = 4  # the child's end of the connection, its lifeline, and the caller's stdout and stderr
@@ -94,6 +96,7 @@ def _die_with(lifeline: int) -> None:
 def _serve(listener: socket.socket, lifeline: int, starter: Connection, modules: Sequence[str]) -> NoReturn:
     """The fork server's whole life. It dies with the caller that started it only while it is still importing."""
     _die_with(lifeline)
+    getproctitle()  # finds where the title lies, which it cannot once the environment's first variable has been changed
     gc.disable()
     with starter:
         try:
