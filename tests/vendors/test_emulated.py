@@ -100,7 +100,7 @@ def test_the_workers_have_learnt_the_devices_speeds(split, truth, emulation):
         "ITL through two stages": decode.seconds(batch.times(2)) / truth.language(batch),
         "link": decode.link / link(emulation),
     }
-    print(shares)  # docs/emulator.md quotes these
+    print(shares)
     assert shares == pytest.approx(dict.fromkeys(shares, 1), rel=0.2)
 
 
