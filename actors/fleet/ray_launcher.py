@@ -243,7 +243,7 @@ class RayLauncher:
 def _node_for(where: placement.Placement, config: Config) -> str | None:
     """Where a worker with devices on one node should go. None leaves the choice to Ray.
 
-    So it does where devices are shared, since Ray tells only the sum of what is left of them.
+    Ray also chooses if workers share devices, since it reports only the sum of the fractions that are free.
     """
     shares = any(config.role(role).device_fraction < 1 for role in ROLES)
     if shares or where.spans_nodes or not placement.devices(where.bundles[0]):

@@ -43,9 +43,8 @@ _NAP_S = 0.03  # between looks for new requests and finished loads, while the st
 _AFTER_A_NAP = 4  # tokens of a prompt, in the step for which the streams have waited already
 _PAUSE_S = 0.1  # between two steps, after which the engine counts as having been idle
 _WORTH_THREADS_S = 0.01  # a quicker step gains nothing from more threads
-_BRIEF_WAIT = (
-    0.25  # of the time that the next step's launch took; a step whose output came so soon after it was done before
-)
+# If the wait for a step's output is under this share of the next step's launch, the step had ended during that launch.
+_BRIEF_WAIT = 0.25
 
 
 class _Scheduled(NamedTuple):
