@@ -11,25 +11,31 @@ from ray_epd.connectors.messages.speeds import Work
 _DECAY = 0.9  # the weight that earlier measurements keep at each new one
 _FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead, and is not measured
 _SHORTEST_S = 1e-6  # keeps every rate above zero
-# A copy counts as at most this many times slower than the estimate, since the first from a peer also has to connect.
+# A copy counts as at most this many times slower than the estimate, since a first one also connects or maps memory.
 _OUTLIER = 4.0
-# Routing avoids a link that seems slow, which would then never be measured again. So each computed prompt shrinks a
-# slow link's estimate by this factor, until it is back at its best value so far. The default counts as one.
-_SLOW_LINK_DECAY = 0.95
+# Routing avoids a link or a pool that seems slow, which would then never be measured again. So each computed prompt
+# shrinks a slow estimate by this factor, until it is back at its best value so far. The default counts as one.
+_SLOW_DECAY = 0.95
 # An encoder's job that seems to take under this share of the last batch's time for each embedding was part of it.
 _SAME_BATCH = 0.25
 
 
 class _Rate:
-    """Seconds per unit of work: recent seconds over recent amounts, so that large pieces of work count most."""
+    """Seconds for a byte: recent seconds over recent bytes, so that large copies count most."""
 
     def __init__(self, assumed: float) -> None:
         self.value, self.amount, self.best = assumed, 0.0, assumed
 
-    def add(self, seconds: float, amount: float) -> None:
-        self.amount = self.amount * _DECAY + amount
-        self.value += (max(seconds, _SHORTEST_S) / amount - self.value) * amount / self.amount
+    def add(self, seconds: float, nbytes: int) -> None:
+        if nbytes < _FEW_BYTES:
+            return
+        rate = min(max(seconds, _SHORTEST_S) / nbytes, _OUTLIER * self.value)
+        self.amount = self.amount * _DECAY + nbytes
+        self.value += (rate - self.value) * nbytes / self.amount
         self.best = min(self.best, self.value)
+
+    def recover(self) -> None:
+        self.value = max(self.best, self.value * _SLOW_DECAY)
 
 
 class Meter:
@@ -68,7 +74,8 @@ class Meter:
         for work, seconds in steps:
             self._fit.add(work, seconds)
             if work.tokens > FEW_TOKENS:
-                self._link.value = max(self._link.best, self._link.value * _SLOW_LINK_DECAY)
+                self._link.recover()
+                self._copy.recover()
 
     def encoded(self, began: float, ended: float, embeddings: int) -> None:
         """Records an encoder's whole job, without the time that it waited for the job before.
@@ -88,12 +95,18 @@ class Meter:
         self._batch = Work(embeddings=embeddings), seconds
         self.stepped([self._batch])
 
-    def copied(self, copy: Copied) -> None:
-        """Records a copy between the engine's cache and its node's pool."""
-        if copy.nbytes >= _FEW_BYTES:
-            self._copy.add(copy.seconds, copy.nbytes)
+    def loaded(self, copy: Copied) -> None:
+        """Records a copy from the node's pool into the engine's cache."""
+        self._copy.add(copy.seconds - copy.waited, copy.nbytes)
+
+    def saved(self, copy: Copied) -> None:
+        """Records a copy into the pool, if it was quicker than loads are thought to be.
+
+        A slow one says nothing of loads: it may be the first to touch that memory, with a page fault for each 4 KiB.
+        """
+        if copy.seconds - copy.waited < self._copy.value * copy.nbytes:
+            self.loaded(copy)
 
     def crossed(self, seconds: float, nbytes: int) -> None:
         """Records a copy from another worker or node."""
-        if nbytes >= _FEW_BYTES:
-            self._link.add(min(seconds, _OUTLIER * self._link.value * nbytes), nbytes)
+        self._link.add(seconds, nbytes)

@@ -304,7 +304,7 @@ class Jobs:
         loaded, _ = gathered
         if state := self._open.get(loaded.job):
             state.caller.reply(loaded)
-        self.meter.copied(loaded)
+        self.meter.loaded(loaded)
 
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
         """After a failed load, gives its pages back to the engine as soon as no copy can still write to them."""

@@ -89,7 +89,7 @@ class Prefixes:
             offsets = [room[key].offset if key in room else None for key in shapes]
             write = m.WritePages(save.id, path, offsets, save.compare_bytes)
             written = await self.ranks.ask(held, save.engine, write, m.Copied)
-            self._meter.copied(written)
+            self._meter.saved(written)
             intact = await scheduler.call(m.ConfirmSave(save.id), timeout=None)
             if intact and room and not written.error:
                 with suppress(CallError):

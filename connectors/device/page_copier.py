@@ -1,8 +1,10 @@
 """Copies blocks of one rank's cache to pages of the node's pool, and back, beside the model's work."""
 
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -24,21 +26,26 @@ class Pages:
     offsets: Ints
 
 
+class Moved(NamedTuple):
+    nbytes: int = 0
+    seconds: float = 0.0  # of the copy itself, without its wait for the model's kernels or for earlier copies
+
+
 class PageCopier:
     """Make it on the model's thread. Saves and loads have a stream and a thread each, so no load waits for a save.
 
-    A copy starts when the event `after` has passed, and its future gives the bytes copied. Keep the pool's pages leased
-    until that future is done; from then on neither cache nor pool is touched, even if the copy failed.
+    A copy starts when the event `after` has passed. Keep the pool's pages leased until its future is done; from then on
+    neither cache nor pool is touched, even if the copy failed.
     """
 
     def __init__(self, cache: Memory) -> None:
         self._cache, self._pool = cache, PoolMap()
         self._saver, self._loader = SideStream(cache.device).thread(), SideStream(cache.device).thread()
 
-    def save(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[int]:
+    def save(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[Moved]:
         return self._saver.submit(self._copy, share, pages, after, to_pool=True)
 
-    def load(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[int]:
+    def load(self, share: Share, pages: Pages, after: torch.Event | None) -> Future[Moved]:
         return self._loader.submit(self._copy, share, pages, after, to_pool=False)
 
     def compare(self, share: Share, pages: Pages) -> Future[None]:
@@ -50,15 +57,17 @@ class PageCopier:
             pool = self._pool.open(pages.path)
             crossing.compare(self._cache, Memory([pool]), _batches(share, pages, pool))
 
-    def _copy(self, share: Share, pages: Pages, after: torch.Event | None, *, to_pool: bool) -> int:
+    def _copy(self, share: Share, pages: Pages, after: torch.Event | None, *, to_pool: bool) -> Moved:
         if not len(pages.blocks):
-            return 0
+            return Moved()
         wait(after)
         pool = self._pool.open(pages.path)
-        batches = _batches(share, pages, pool)
+        began, batches = time.monotonic(), _batches(share, pages, pool)
         if to_pool:
-            return crossing.copy(self._cache, Memory([pool]), batches)
-        return crossing.copy(Memory([pool]), self._cache, (batch.reversed() for batch in batches))
+            nbytes = crossing.copy(self._cache, Memory([pool]), batches)
+        else:
+            nbytes = crossing.copy(Memory([pool]), self._cache, (batch.reversed() for batch in batches))
+        return Moved(nbytes, time.monotonic() - began)
 
 
 def _batches(share: Share, pages: Pages, pool: torch.Tensor) -> Iterable[Copies]:

@@ -15,7 +15,7 @@ class Copied(Message, frozen=True, kw_only=True):
 
     nbytes: int = 0
     seconds: float = 0.0
-    waited: float = 0.0  # those of the seconds that were spent waiting for prefill
+    waited: float = 0.0  # those of the seconds that were spent waiting for prefill, a step or another copy
     error: str | None = None
     unsettled: bool = False  # it failed, and may still write to the pages
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.memory import Memory
-from ray_epd.connectors.device.page_copier import PageCopier, Pages
+from ray_epd.connectors.device.page_copier import Moved, PageCopier, Pages
 from ray_epd.connectors.device.streams import SideStream, mark
 from ray_epd.connectors.layout.copies import Ints
 from ray_epd.connectors.layout.layout import Layout
@@ -22,7 +22,7 @@ from ray_epd.connectors.ranks.kv_reader import outcome
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError, expect
 
-_Direction = Callable[[Share, Pages, torch.Event | None], Future[int]]  # the copier's `load` or `save`
+_Direction = Callable[[Share, Pages, torch.Event | None], Future[Moved]]  # the copier's `load` or `save`
 
 
 @dataclass(frozen=True)
@@ -112,15 +112,20 @@ class PrefixRank:
         self, what: str, direction: _Direction, computed: _ComputedBlocks, pages: Pages, compare_bytes: bool
     ) -> m.Copied:
         """A comparison is not timed, since the seconds tell the speed of copies."""
+        moved = Moved()
 
         async def copy() -> int:
-            return await asyncio.wrap_future(direction(await asyncio.wrap_future(self._share), pages, computed.kernels))
+            nonlocal moved
+            share = await asyncio.wrap_future(self._share)
+            moved = await asyncio.wrap_future(direction(share, pages, computed.kernels))
+            return moved.nbytes
 
         async def compare() -> int:
             await asyncio.wrap_future(self._copier.compare(self._share.result(), pages))
             return 0
 
         copied = await outcome(what, copy())
+        copied = replace(copied, waited=copied.seconds - moved.seconds)
         if compare_bytes and not copied.error:
             return replace(copied, error=(await outcome(what, compare())).error)
         return copied

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.device.page_copier import Moved
 from ray_epd.connectors.layout.copies import Copies, TransferError, UnsettledError
 from ray_epd.connectors.ranks.kv_rank import KVRank
 from ray_epd.connectors.ranks.kv_reader import KVReader
@@ -106,14 +107,14 @@ class PageCopier:
 
     async def _copy(self, share, pages, to_pool):
         if not len(pages.blocks):
-            return 0
+            return Moved()
         pool = map_pool(pages.path)
         copies = Copies.join(list(share.batches(pages.groups, pages.blocks, pool.ctypes.data + pages.offsets, 1)))
         for block, page, size in zip(copies.source, copies.target, copies.size, strict=True):
             await asyncio.sleep(self.process.world.latency())
             ours, theirs = bytes_at(self.cache, block, size), bytes_at(pool, page, size)
             (theirs if to_pool else ours)[:] = ours if to_pool else theirs
-        return copies.nbytes
+        return Moved(copies.nbytes)
 
 
 async def _rank_link(worker, handler):

@@ -55,11 +55,11 @@ def _flip_a_bit(address):
 
 
 def _spoiling_copy(copier, share, pages, after, *, to_pool, copy=PageCopier._copy):
-    nbytes = copy(copier, share, pages, after, to_pool=to_pool)
-    if nbytes and _flag("flip-save" if to_pool else "flip-load").exists():
+    moved = copy(copier, share, pages, after, to_pool=to_pool)
+    if moved.nbytes and _flag("flip-save" if to_pool else "flip-load").exists():
         first = next(iter(share.batches(pages.groups, pages.blocks, pages.offsets, 1 << 20)))
         _flip_a_bit(int(copier._pool.open(pages.path).data_ptr() + first.target[0] if to_pool else first.source[0]))
-    return nbytes
+    return moved
 
 
 class _Spoiling:

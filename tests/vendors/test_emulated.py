@@ -99,6 +99,7 @@ def test_the_workers_have_learnt_the_devices_speeds(split, truth, emulation):
         "prompt": prefill.seconds(prompt) / truth.language(prompt),
         "ITL through two stages": decode.seconds(batch.times(2)) / truth.language(batch),
         "link": decode.link / link(emulation),
+        "copy": prefill.copy / truth.copy(1),
     }
     print(shares)
     assert shares == pytest.approx(dict.fromkeys(shares, 1), rel=0.2)

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from ray_epd.actors.timing.meter import Meter
+from ray_epd.connectors.messages import Copied
 from ray_epd.connectors.messages.speeds import GAP_SHARE, Speeds, Work
 
 TRUE = Speeds(step=0.012, stream=5e-5, context=6e-8, token=7e-5, pair=2e-9, embedding=4e-5, link=2.5e-11)
@@ -60,6 +61,28 @@ def test_a_fast_link_that_was_congested_is_tried_again():
     assert meter.speeds.link == pytest.approx(5e-10, rel=0.1)
     meter.stepped([(Work(tokens=2000), 0.05)] * 100)
     assert meter.speeds.link == pytest.approx(2.5e-11)
+
+
+def test_slow_saves_do_not_rule_out_loads():
+    meter = Meter()
+    for _ in range(30):
+        meter.saved(Copied(nbytes=1_500_000, seconds=0.06))
+    assert meter.speeds.copy == Speeds().copy
+
+
+@pytest.mark.parametrize("record", [Meter.saved, Meter.loaded])
+def test_a_copy_is_not_charged_the_step_that_it_waited_for(record):
+    record(meter := Meter(), Copied(nbytes=1_000_000_000, seconds=0.22, waited=0.2))
+    assert meter.speeds.copy == pytest.approx(2e-11)
+
+
+def test_a_pool_whose_loads_were_slow_is_tried_again():
+    meter = Meter()
+    for _ in range(30):
+        meter.loaded(Copied(nbytes=2_000_000, seconds=0.2))
+    assert meter.speeds.copy == pytest.approx(1e-7, rel=0.2)
+    meter.stepped([(Work(tokens=2000), 0.05)] * 100)
+    assert meter.speeds.copy == Speeds().copy
 
 
 @pytest.mark.parametrize("depth", [0, 100_000])
