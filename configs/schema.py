@@ -346,6 +346,8 @@ def _conflicts(config: Config) -> Iterator[str]:
     for key, backends in applies_to.items():
         if key in transfer.model_fields_set and transfer.backend not in backends:
             yield f"transfer.{key}: only applies to `transfer.backend: {backends[-1]}`"
+    if config.api.get("mm_tensor_refs_config") and len(config.api_keys()) > 1:
+        yield "api.mm_tensor_refs_config: not with several API keys, since each could name the others' stored media"
     if transfer.backend == "vllm" and "kv_connector" not in transfer.connector:
         yield "transfer.connector.kv_connector: required, such as NixlConnector"
     for role in ROLES:

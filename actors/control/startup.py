@@ -93,7 +93,7 @@ class Startup:
                 name = weights.identify(self._roster, goal, files, str(worker.member.node), rewritten=rewritten)
             except DeploymentError as error:
                 raise DeploymentError(f"{worker.member.id}: {error}") from None
-            worker.member = replace(worker.member, weights=name, tokenizer=files.tokenizer)
+            worker.member = replace(worker.member, weights=name, files=files.for_proxies)
 
     async def _explains(self, files: ModelFiles) -> bool:
         """Whether the times of sampled files are new to us because the folder has been written to."""

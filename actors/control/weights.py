@@ -24,8 +24,20 @@ def identify(roster: Roster, version: Version, files: ModelFiles, node: str, *, 
     is_serving = roster.current is not None and known is roster.current.weights
     if not known.match(files, node) or (rewritten and is_serving and known.is_unproven(files)):
         known = _roll(roster, version, known, files, node)
+    if roster.current and (serving := roster.current.weights) and known is not serving:
+        _require_all_rewritten(version, serving, known.written | {node: files.written}, files)
     known.written[node] = files.written
     return known.name
+
+
+def _require_all_rewritten(version: Version, serving: Weights, written: dict[str, str], files: ModelFiles) -> None:
+    """Where samples cannot tell the new weights from the old, a node whose copy was not written to has the old ones."""
+    untouched = {stamp == serving.written[node] for node, stamp in written.items() if node in serving.written}
+    if files.is_sampled and files.content == serving.files.content and len(untouched) > 1:
+        raise DeploymentError(
+            f"the files of '{version.config.model}' have been written to on some nodes only, and so may differ between "
+            "nodes; copy them to each"
+        )
 
 
 def _roll(roster: Roster, version: Version, known: Weights, files: ModelFiles, node: str) -> Weights:

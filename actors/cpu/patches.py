@@ -6,6 +6,7 @@ that vLLM still has it.
 
 from collections.abc import Callable
 from functools import cache, wraps
+from inspect import unwrap
 from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def apply() -> None:
         rejecting = rejection_sampler.RejectionSampler
         rejecting.forward = _only_for_steps_with_drafts(rejecting.forward)
         # Each worker's start asks for a logprob. Compiling this one comparison would need g++, and take a minute.
-        sampler.batched_count_greater_than = sampler.batched_count_greater_than.__wrapped__
+        sampler.batched_count_greater_than = unwrap(sampler.batched_count_greater_than)
 
 
 def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import msgspec
 
 from ray_epd.actors.fleet import bottleneck, trace_keys
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.alias_table import AliasTable
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
 _TRACES_KEPT = 10_000
@@ -29,7 +30,7 @@ class Registry:
         self._changed = asyncio.Event()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
         self._trace_bytes = 0
-        self._aliases: OrderedDict[str, str] = OrderedDict()
+        self._aliases = AliasTable(_ALIASES_KEPT)
 
     def announce(self, members: m.Members | None = None) -> None:
         """Sends each proxy this list of members, or else the present one, if that is news."""
@@ -63,8 +64,8 @@ class Registry:
         match message:
             case m.Watch():
                 self._proxies[caller.link] = None
-                if self._aliases:
-                    caller.link.open(m.MediaAliases(dict(self._aliases)))  # the call ends by itself
+                if self._aliases.meanings:
+                    caller.link.open(m.MediaAliases(dict(self._aliases.meanings)))  # the call ends by itself
                 try:
                     while True:
                         caller.reply(self.members)
@@ -81,11 +82,7 @@ class Registry:
             case m.FindMedia():
                 return await self._first_answer(message)
             case m.MediaAliases(items=items):
-                for alias, item in items.items():
-                    self._aliases[alias] = item
-                    self._aliases.move_to_end(alias)
-                while len(self._aliases) > _ALIASES_KEPT:
-                    self._aliases.popitem(last=False)
+                self._aliases.merge(items)
                 await self.ask_proxies(message)
             case m.GetRecent(tenant=tenant):
                 of_proxies = await self._traces_of_proxies(message)

@@ -34,12 +34,17 @@ def _cost(seconds: float) -> float:
 
 @dataclass
 class _Allowance:
+    """What was saved for a large job stays, but is not spent on a burst of small ones: those need `fresh` seconds."""
+
     seconds: float = 0.0
+    fresh: float = 0.0  # those of them that have been earned since about the last payment
     last_earned: float = 0.0
+    last_paid: float = 0.0
     places: int = 0  # kept by a job that it has paid for. No other follows until that job's true cost is known.
 
     def covers(self, waiter: Waiter[_T]) -> bool:
-        return not self.places and self.seconds >= _cost(waiter.seconds)
+        cost = _cost(waiter.seconds)
+        return not self.places and self.seconds >= cost and self.fresh >= min(cost, self.last_paid)
 
 
 @dataclass
@@ -173,18 +178,22 @@ class JobQueue(Generic[_T]):
         self.discard(waiter)
         band.level = tenant.served = max(band.level, tenant.served)
         for allowance in choice.lapsing:
-            allowance.seconds = 0.0
-        for allowance in choice.paying:  # what was saved up for a large job is not spent on a burst of small ones
-            allowance.seconds = min(allowance.seconds, charged + allowance.last_earned)
+            allowance.seconds = allowance.fresh = 0.0
+        for allowance in choice.paying:
+            allowance.fresh = max(charged, min(allowance.fresh, charged + allowance.last_earned))
+            allowance.last_paid = 0.0
 
         def charge(seconds: float, places: int) -> None:
             tenant.served += seconds
             tenant.places += places
             for allowance in choice.earning:
                 allowance.seconds += _ALLOWANCE_SHARE * seconds
+                allowance.fresh += _ALLOWANCE_SHARE * seconds
                 allowance.last_earned = _ALLOWANCE_SHARE * max(charged, seconds)
             for allowance in choice.paying:
                 allowance.seconds -= seconds
+                allowance.fresh -= seconds
+                allowance.last_paid += seconds
                 allowance.places += places
 
         def end(seconds: float) -> None:

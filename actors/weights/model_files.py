@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ray_epd.configs.digests import digest
 from ray_epd.configs.schema import ROLES, Config
+from ray_epd.connectors.messages.fleet import ProxyFiles
 
 _READ_WHOLE_BYTES = 1 << 30  # a larger checkpoint is sampled
 _SAMPLE_BYTES = 4096
@@ -52,6 +53,10 @@ class ModelFiles:
         return self.config, self.tokenizer, self.api_settings
 
     @property
+    def for_proxies(self) -> ProxyFiles:
+        return ProxyFiles(self.tokenizer, self.api_settings, self.weights)
+
+    @property
     def content(self) -> tuple[str, str, str]:
         return self.weights, self.config, self.tokenizer
 
@@ -64,8 +69,8 @@ def read(config: Config) -> ModelFiles:
         contents = list(readers.map(_sampled if is_sampled else _whole, files))
     index = _meaning_of(_matching(files[0].parent, ["*.index.json"])) if files else ""  # it says which files are loaded
     weights = digest([path.name for path in files], contents, index) if files else ""
-    api_settings = _meaning_of(_matching(Path(config.model), _API_SETTINGS))
-    return ModelFiles(weights, _meaning_of(_config_files(config)), tokenizer(config), stamp, is_sampled, api_settings)
+    model_config = _meaning_of(_config_files(config))
+    return ModelFiles(weights, model_config, _tokenizer(config), stamp, is_sampled, _api_settings(config))
 
 
 def written(config: Config) -> str:
@@ -75,9 +80,24 @@ def written(config: Config) -> str:
     return digest(stamps) if stamps else ""
 
 
-def tokenizer(config: Config) -> str:
-    """`ModelFiles.tokenizer` alone."""
+def misfit(config: Config, of_workers: ProxyFiles) -> str | None:
+    """What a proxy on this node would read that does not belong to the workers' weights, if anything.
+
+    A template that has changed by itself is taken to be meant for them.
+    """
+    if _tokenizer(config) not in ("", of_workers.tokenizer):
+        return "tokenizer"
+    if _api_settings(config) != of_workers.api_settings and read(config).weights not in ("", of_workers.weights):
+        return "chat template, generation config or processor config"
+    return None
+
+
+def _tokenizer(config: Config) -> str:
     return _meaning_of(_tokenizer_files(config))
+
+
+def _api_settings(config: Config) -> str:
+    return _meaning_of(_matching(Path(config.model), _API_SETTINGS))
 
 
 def _weight_files(config: Config) -> list[Path]:

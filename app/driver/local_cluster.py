@@ -99,6 +99,8 @@ def private_environment(home: Path) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         **_ON_LOOPBACK,
         **_with_entry("RAY_preload_python_modules", "ray_epd.actors.loopback_servers"),
+        # With no list all plugins load. Ranks that Ray starts get this list, and not their worker's.
+        **(_with_entry("VLLM_PLUGINS", "ray_epd_loopback") if "VLLM_PLUGINS" in os.environ else {}),
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 

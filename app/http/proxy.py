@@ -141,7 +141,7 @@ class Proxy:
         if isinstance(message, m.FindMedia):
             return self._media_cache.whereabouts(message.name)
         if isinstance(message, m.MediaAliases):
-            self._media_cache.aliases.hear(message.items)
+            self._media_cache.aliases.learn(message.items)
             return None
         if isinstance(message, m.Drain):  # the reply tells the fleet that this replica is done with the worker
             while self._membership.view.may_use(message.worker):

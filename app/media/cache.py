@@ -8,9 +8,10 @@ within a namespace, so a request can only ask for those of its own.
 import asyncio
 import pickle
 import threading
-from collections import OrderedDict
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
+from math import inf, nextafter
 from typing import Any, TypeVar
 
 from ray import cloudpickle
@@ -18,6 +19,8 @@ from ray import cloudpickle
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.alias_table import AliasTable
+from ray_epd.connectors.messages.fleet import AliasMeaning
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, UnknownMessageError, dial, expect, listen
 
@@ -44,7 +47,7 @@ class Aliases:
 
     Such a name is a `uuid`, or the hash in a rendered request, and its *alias* is its digest within the namespace.
     Items are cached by their content, so a name that is used again for other data cannot bring back the earlier item.
-    The fleet tells every replica of each new meaning, in one order, so that all of them agree on the last.
+    The fleet tells every replica of each new meaning.
     """
 
     def __init__(self, membership: Membership) -> None:
@@ -52,54 +55,46 @@ class Aliases:
         self._untold: set[str] = set()  # aliases whose new meaning the fleet has not confirmed
         self._errands = Background()
         self._telling_later: asyncio.Task[None] | None = None
-        self._items: OrderedDict[str, str] = OrderedDict()
+        self._table = AliasTable(_ALIASES_KEPT)
         self._lock = threading.RLock()  # the processor's thread recalls aliases too
+
+    def meaning(self, alias: str) -> AliasMeaning | None:
+        with self._lock:
+            return self._table.use(alias)
 
     def recall(self, alias: str) -> str | None:
         """What the alias stands for, if this replica knows it."""
-        with self._lock:
-            if alias in self._items:
-                self._items.move_to_end(alias)
-            return self._items.get(alias)
+        return meaning.item if (meaning := self.meaning(alias)) else None
 
     async def assign(self, aliases: Mapping[str, str]) -> None:
         """Records the data that a request has sent with these aliases, and tells the other replicas what is new.
 
         Waits for them only if an alias had another meaning, which they would go on using until they hear of this one.
+        Without the fleet all counts as new, since another replica may have been sent other data meanwhile.
         """
-        news = {alias: item for alias, item in aliases.items() if self.recall(alias) != item}
-        replaces = any(map(self.recall, news))
+        fleet, news, replaces = self._membership.fleet, {}, False
+        for alias, item in aliases.items():
+            known = self.meaning(alias) or AliasMeaning(0.0, "")
+            if known.item != item or fleet is None or fleet.closed.is_set():
+                # It is later than the one that it replaces, even if that came from a node whose clock is ahead.
+                news[alias] = AliasMeaning(max(time.time(), nextafter(known.sent_at, inf)), item)
+                replaces |= known.item not in ("", item)
         self.learn(news)
         if news:
             telling = self._errands.start(self._tell(news))
             if replaces:
                 await asyncio.wait([telling], timeout=ASK_TIMEOUT_S)
 
-    def learn(self, aliases: Mapping[str, str]) -> None:
-        """Stores these meanings in place of any earlier ones."""
+    def learn(self, meanings: Mapping[str, AliasMeaning]) -> None:
+        """Stores these meanings, except where a later one is known."""
         with self._lock:
-            for alias, item in aliases.items():
-                self._items[alias] = item
-                self._items.move_to_end(alias)
-            while len(self._items) > _ALIASES_KEPT:
-                self._untold.discard(self._items.popitem(last=False)[0])
+            self._table.merge(meanings)
 
-    def hear(self, aliases: Mapping[str, str]) -> None:
-        """Stores what the fleet says, except where it has yet to hear of this replica's own, newer meaning."""
-        with self._lock:
-            self.learn({alias: item for alias, item in aliases.items() if alias not in self._untold})
-
-    def learn_if_unknown(self, alias: str, item: str) -> None:
-        """Stores a meaning that was read from another replica, unless a newer one has arrived meanwhile."""
-        with self._lock:
-            self.learn({alias: self._items.get(alias, item)})
-
-    async def _tell(self, news: dict[str, str]) -> None:
+    async def _tell(self, news: dict[str, AliasMeaning]) -> None:
         try:
             await self._membership.tell_fleet(m.MediaAliases(news))
         except CallError:
-            with self._lock:
-                self._untold.update(filter(self._items.__contains__, news))
+            self._untold.update(news)
             if self._telling_later is None or self._telling_later.done():
                 self._telling_later = asyncio.create_task(self._tell_later())
 
@@ -108,7 +103,8 @@ class Aliases:
         while self._untold:
             await asyncio.sleep(_RETRY_S)
             with self._lock:
-                news, self._untold = {alias: self._items[alias] for alias in self._untold}, set()
+                known, untold, self._untold = self._table.meanings, self._untold, set()
+                news = {alias: known[alias] for alias in untold if alias in known}
             await self._tell(news)
 
 
@@ -193,11 +189,11 @@ class MediaCache:
         """An entry holds functions of the model's processor, so nothing but a pickle can carry it."""
         if self._cache.is_cached_item(name):
             return m.Blob(cloudpickle.dumps(self._cache.get_and_update_item(None, name)))
-        return m.Blob(pickle.dumps(meaning)) if (meaning := self.aliases.recall(name)) else None
+        return m.Blob(pickle.dumps(meaning)) if (meaning := self.aliases.meaning(name)) else None
 
     def _store(self, name: str, pickled: bytes) -> None:
-        if isinstance(lent := pickle.loads(pickled), str):
-            self.aliases.learn_if_unknown(name, lent)
+        if isinstance(lent := pickle.loads(pickled), AliasMeaning):
+            self.aliases.learn({name: lent})
         else:
             self._cache.get_and_update_item(lent, name)
 

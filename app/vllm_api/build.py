@@ -89,9 +89,9 @@ async def start(
     refuse_unprocessable_media(llm.renderer)
 
     loaded = await _loaded(membership, api)
-    if await asyncio.to_thread(model_files.tokenizer, ours) not in ("", loaded[0].tokenizer):
+    if misfit := await asyncio.to_thread(model_files.misfit, ours, loaded[0].files):
         raise DeploymentError(
-            f"the tokenizer of '{ours.model}' on this node is not the one that the workers started with; "
+            f"the {misfit} of '{ours.model}' on this node is not the one that the workers started with; "
             "put the old files back, or deploy a config whose `model` names the new ones by another path"
         )
     relay.tasks = tuple(task for task in loaded[0].tasks if task in _TASKS)

@@ -1,6 +1,6 @@
 """Calls between a proxy and the fleet. Each proxy dials the fleet, which calls back over the same link."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -11,6 +11,14 @@ from ray_epd.connectors.messages.traffic import HistoryPoint
 from ray_epd.connectors.records import Address, Message, Record
 
 # Who is serving
+
+
+class ProxyFiles(NamedTuple):
+    """Digests of a model's folder, by which a proxy tells whether its own files fit the workers' weights."""
+
+    tokenizer: str = ""
+    api_settings: str = ""  # the chat template and the like
+    weights: str = ""
 
 
 class Member(Record, frozen=True, kw_only=True):
@@ -36,7 +44,7 @@ class Member(Record, frozen=True, kw_only=True):
     handoff: str = ""
     embeddings: str = ""  # only an encoder has it
     weights: str = ""  # names the content of the model's folder, once the worker has read it
-    tokenizer: str = ""  # a digest of the tokenizer's files there
+    files: ProxyFiles = ProxyFiles()  # of that folder
     unfit: tuple[str, ...] = ()  # the settings of workers with which its test of a hand-off has failed
     step: str | None = None  # what it is doing, until it is ready
     since: float = 0.0  # when that step began, by the wall clock
@@ -321,13 +329,20 @@ class FindMedia(Message, frozen=True):
     name: bytes  # of the item in a proxy's cache, or an alias
 
 
+class AliasMeaning(NamedTuple):
+    """The data that an alias stands for."""
+
+    sent_at: float  # by the wall clock
+    item: str  # its digest
+
+
 class MediaAliases(Message, frozen=True):
     """To the fleet, which passes it on to all proxies: clients have sent these aliases with new data.
 
     Replies: nothing, once each proxy has answered or has been silent for too long.
     """
 
-    items: dict[str, str]  # the digest of the data, by alias
+    items: dict[str, AliasMeaning]  # by alias
 
 
 class MediaAt(Message, frozen=True):

@@ -132,7 +132,7 @@ async def _serve(listener, config, pipeline):
     built = engine_config.build(config, "decode", "cpu", settings, OwnHandoff(settings), 0)
     limits = EngineLimits(sequence=built.vllm.model_config.max_model_len, embeddings=0)
     worker = replace(DECODE, model=digests.model(config), limits=limits, tasks=("generate",))
-    worker = replace(worker, tokenizer=model_files.tokenizer(config))
+    worker = replace(worker, files=model_files.read(config).for_proxies)
 
     async def front_end(*_):
         return built.pickled()

@@ -15,6 +15,7 @@ from ray_epd.app.observe.proxy_load import ProxyLoad
 from ray_epd.app.routing.membership import Membership
 from ray_epd.app.vllm_api import inner_call
 from ray_epd.configs.schema import parse
+from ray_epd.connectors.messages.fleet import ProxyFiles
 from tests.support.media import ask, picture
 from tests.vendors import hardware
 
@@ -24,7 +25,7 @@ async def read_config(*_):
 
 
 async def loaded(*_):
-    return [SimpleNamespace(tasks=("generate",), limits=SimpleNamespace(sequence=256), cache=None, tokenizer="")]
+    return [SimpleNamespace(tasks=("generate",), limits=SimpleNamespace(sequence=256), cache=None, files=ProxyFiles())]
 
 
 def import_front_end(name):

@@ -40,6 +40,10 @@ ROOT = Path(__file__).parents[3]
             {"decode": {"engine": {"block_size": 64}}},
             "block_size: the roles disagree (prefill has the default, decode has 64)",
         ),
+        (
+            {"api": {"api_key": ["a", "b"], "mm_tensor_refs_config": "{}"}},
+            "api.mm_tensor_refs_config: not with several",
+        ),
     ],
 )
 def test_a_mistake_is_named_in_one_line(args, expected):

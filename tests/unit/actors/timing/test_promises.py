@@ -245,6 +245,17 @@ def test_time_that_was_saved_for_a_large_job_is_not_spent_on_a_burst_of_small_on
     assert longest_urgent_wait(worker) < 1.5
 
 
+def test_small_jobs_that_pass_a_large_one_take_only_their_own_time_from_its_savings():
+    worker = Worker(0, SIZES["gpu"])
+    worker.flood(0.2)
+    large = worker.send(Job(1, "b", 10), at=0.01)
+    for second in range(5, 40, 5):
+        worker.send(Job(0.05, "c", 5), at=second)
+    worker.run(60)
+    worker.loop.finish()
+    assert large.began < 45
+
+
 @pytest.mark.parametrize("size", [0.02, 0.3, 2])
 def test_a_device_has_two_full_steps_of_work_in_hand_and_little_more(size):
     worker, in_hand = Worker(0, SIZES["gpu"]), []

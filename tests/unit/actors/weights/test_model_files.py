@@ -44,6 +44,18 @@ def folder(tmp_path):
     return folder
 
 
+def test_a_new_proxy_takes_a_new_template_only_for_the_weights_that_the_workers_have(folder):
+    config, of_workers = parse({"model": str(folder)}), read(folder).for_proxies
+    (template := folder / "chat_template.jinja").write_text("new")
+    assert model_files.misfit(config, of_workers) is None
+    overwrite(folder / "model.safetensors", 50_000, b"new", keep_time=False)
+    assert "chat template" in model_files.misfit(config, of_workers)
+    template.unlink()
+    assert model_files.misfit(config, of_workers) is None  # it reads no weights
+    (folder / "tokenizer.json").write_text('{"b": 1}')
+    assert model_files.misfit(config, of_workers) == "tokenizer"
+
+
 def test_a_model_on_a_hub_has_no_name():
     assert Weights.of(read("org/model")).name == ""
 

@@ -55,11 +55,14 @@ def test_ray_outlives_the_thread_that_started_it():
 
 def test_a_shell_that_is_set_up_for_many_nodes_does_not_open_a_private_cluster(tmp_path, monkeypatch):
     interfaces = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME", "UCX_NET_DEVICES")
-    for name in (*interfaces, "HCCL_IF_IP", "RAY_preload_python_modules"):
+    for name in (*interfaces, "HCCL_IF_IP", "VLLM_PLUGINS", "RAY_preload_python_modules"):
         monkeypatch.setenv(name, "theirs")
     environment = local_cluster.private_environment(tmp_path)
     assert {environment[name] for name in interfaces} == {"lo"} and environment["HCCL_IF_IP"] == HOST
     assert environment["RAY_preload_python_modules"] == "theirs,ray_epd.actors.loopback_servers"
+    assert environment["VLLM_PLUGINS"] == "theirs,ray_epd_loopback"
+    monkeypatch.delenv("VLLM_PLUGINS")
+    assert "VLLM_PLUGINS" not in local_cluster.private_environment(tmp_path)  # a list would turn the others off
 
 
 def test_mooncake_is_not_loaded_where_its_ports_could_not_be_closed(monkeypatch):

@@ -1,11 +1,15 @@
 import asyncio
+import time
 from types import SimpleNamespace
+
+import pytest
 
 from ray_epd.actors.fleet.registry import Registry
 from ray_epd.app.media import cache
 from ray_epd.app.media.cache import Aliases
 from ray_epd.app.routing.membership import Membership
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.fleet import AliasMeaning
 from ray_epd.connectors.rpc.wire import dial, listen
 
 
@@ -19,7 +23,7 @@ async def start_fleet(replicas, address=None):
     for one in replicas:
 
         async def learn(message, _, one=one):
-            one.aliases.hear(message.items)
+            one.aliases.learn(message.items)
 
         one.membership.fleet = await dial(address, learn)
         one.watch = one.membership.fleet.open(m.Watch())
@@ -50,7 +54,7 @@ def test_what_is_assigned_while_the_fleet_is_away_is_told_once_it_is_back(monkey
 
     async def check():
         first, second = replicas = [replica(), replica()]
-        first.aliases.learn({"camera": "old"})
+        first.aliases.learn({"camera": AliasMeaning(1, "old")})
         await second.aliases.assign({"camera": "older"})
         await second.aliases.assign({"camera": "new"})
         await start_fleet(replicas)
@@ -63,7 +67,7 @@ def test_a_replica_that_finds_the_fleet_late_hears_what_it_has_missed():
     async def check():
         early, late = replicas = [replica(), replica()]
         for one in replicas:
-            one.aliases.learn({"camera": "old", "door": "old"})
+            one.aliases.learn(dict.fromkeys(("camera", "door"), AliasMeaning(1, "old")))
         address = await start_fleet([early])
         await early.aliases.assign({"camera": "new", "door": "new"})
         await late.aliases.assign({"door": "newest"})
@@ -74,11 +78,42 @@ def test_a_replica_that_finds_the_fleet_late_hears_what_it_has_missed():
     asyncio.run(check())
 
 
-def test_the_least_recently_used_alias_goes_first_and_a_lent_one_replaces_none(monkeypatch):
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("sent", [["new", "old"], ["old", "new"]])
+def test_the_data_that_was_sent_last_stands_even_if_its_replica_knew_it_before(order, sent, monkeypatch):
+    monkeypatch.setattr(cache, "_RETRY_S", 0.01)
+
+    async def check():
+        replicas = [replica(), replica()]
+        for one, item in zip(replicas, sent, strict=True):
+            one.aliases.learn({"camera": AliasMeaning(1, "old")})
+            await one.aliases.assign({"camera": item})
+        address = await start_fleet([replicas[order[0]]])
+        await asyncio.sleep(0.03)
+        await start_fleet([replicas[order[1]]], address)
+        await asyncio.sleep(0.03)
+        await until_all_recall(replicas, "camera", sent[-1])
+
+    asyncio.run(check())
+
+
+def test_new_data_replaces_that_from_a_node_whose_clock_is_ahead():
+    async def check():
+        await start_fleet(replicas := [replica(), replica()])
+        ahead = AliasMeaning(time.time() + 3600, "old")
+        for one in replicas:
+            one.aliases.learn({"camera": ahead})
+        await replicas[0].aliases.assign({"camera": "new"})
+        assert replicas[1].aliases.recall("camera") == "new"
+
+    asyncio.run(check())
+
+
+def test_the_least_recently_used_alias_goes_first_and_an_earlier_meaning_replaces_none(monkeypatch):
     monkeypatch.setattr(cache, "_ALIASES_KEPT", 2)
     known = replica().aliases
-    known.learn({"a": "1", "b": "2"})
+    known.learn({"a": AliasMeaning(1, "1"), "b": AliasMeaning(1, "2")})
     known.recall("a")
-    known.learn_if_unknown("c", "3")
-    known.learn_if_unknown("c", "older")
+    known.learn({"c": AliasMeaning(3, "3")})
+    known.learn({"c": AliasMeaning(2, "older")})
     assert [known.recall(alias) for alias in "abc"] == ["1", None, "3"]
