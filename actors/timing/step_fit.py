@@ -27,9 +27,9 @@ class StepFit:
         self._kinds: dict[Part, OrderedDict[tuple[int, ...], deque[_Step]]] = {part: OrderedDict() for part in TERMS}
 
     def add(self, work: Work, seconds: float) -> None:
-        if seconds <= 0 or (0 < work.tokens < FEW_TOKENS and not work.embeddings):
+        if seconds <= 0 or not is_telling(work):
             return
-        kinds, kind = self._kinds[_part(work)], _kind(work)
+        kinds, kind = self._kinds[part_of(work)], _kind(work)
         kinds.setdefault(kind, deque(maxlen=_STEPS_KEPT)).append((work, seconds))
         kinds.move_to_end(kind)
         if len(kinds) > _KINDS_KEPT:
@@ -37,7 +37,7 @@ class StepFit:
 
     def remove(self, work: Work, seconds: float) -> None:
         """Takes back a step, if it is still kept."""
-        kinds, kind = self._kinds[_part(work)], _kind(work)
+        kinds, kind = self._kinds[part_of(work)], _kind(work)
         if (work, seconds) in kinds.get(kind, ()):
             kinds[kind].remove((work, seconds))
             if not kinds[kind]:
@@ -60,12 +60,16 @@ class StepFit:
             left = np.maximum(seconds - [without.seconds(work) for work, _ in steps], _LEAST_SHARE * seconds)
             weights = np.sqrt([len(kind) for kind in kinds]) / seconds  # errors count as shares of a step's time
             amounts = np.array([_amounts(part, work) for work, _ in steps], float)
-            values = _least_squares(amounts * weights[:, None], left * weights)
+            values = _least_squares(amounts * weights[:, None], left * weights, _proportions(part, assumed))
             speeds = replace(speeds, **dict(zip(terms, values, strict=True)))
         return replace(speeds, guessed=tuple(part for part in TERMS if not self._kinds[part]))
 
 
-def _part(work: Work) -> Part:
+def is_telling(work: Work) -> bool:
+    return bool(work.embeddings) or not 0 < work.tokens < FEW_TOKENS
+
+
+def part_of(work: Work) -> Part:
     return "media" if work.embeddings else "prompts" if work.tokens else "streams"
 
 
@@ -80,11 +84,21 @@ def _amounts(part: Part, work: Work) -> Sequence[int]:
     return (work.tokens, work.pairs) if part == "prompts" else (work.embeddings,)
 
 
-def _least_squares(amounts: np.ndarray, seconds: np.ndarray) -> list[float]:
-    """The best values that are not negative. The first is always above zero, and the others only if they help."""
+def _proportions(part: Part, assumed: Speeds) -> np.ndarray:
+    """How the part's terms compare until the steps show otherwise.
+
+    Short prompts do not show what attention costs in a long one, but a peer may have measured that.
+    """
+    return np.array([1, assumed.pair / assumed.token]) if part == "prompts" else np.eye(len(TERMS[part]))[0]
+
+
+def _least_squares(amounts: np.ndarray, seconds: np.ndarray, proportions: np.ndarray) -> list[float]:
+    """The best values that are not negative. They have those proportions, unless others fit much better."""
     rows, terms = amounts.shape
-    best, lowest = np.zeros(terms), np.inf
-    for count in range(min(terms, max(1, rows - 1))):
+    usual = amounts @ proportions
+    best = proportions * (usual @ seconds) / (usual @ usual)
+    lowest = np.square(amounts @ best - seconds).sum() + 1e-12
+    for count in range(1, min(terms, rows - 1)):
         for others in combinations(range(1, terms), count):
             columns = amounts[:, [0, *others]]
             values = np.linalg.lstsq(columns, seconds)[0]

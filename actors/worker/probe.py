@@ -30,6 +30,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.planner import Planner, UnmappableError
 from ray_epd.connectors.messages.engine_limits import Item
+from ray_epd.connectors.messages.speeds import MEASURING_PROMPTS
 from ray_epd.connectors.rpc.wire import CallError, Inbox, Peers, expect
 
 logger = logging.getLogger(__name__)
@@ -38,8 +39,6 @@ _TIMEOUT_S = 300.0  # an engine's first step may compile kernels
 _SLOT_WAIT_S = 30.0  # for the test of a LoRA, while streams with other adapters fill all of `max_loras`
 _PROMPT = list(range(1, 9))
 _SHORT_TOKENS = 4
-# Tens of megabytes of KV or more, and a fraction of a second on a device. The median of three leaves out a compile.
-_MEASURING_TOKENS, _MEASUREMENTS = 4096, 3
 _NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
 _NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
 # The sizes to try; the one with the fewest tokens is used. A processor that enlarges a picture and cuts it into tiles
@@ -95,7 +94,7 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
         sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks(0))).ranks]
         for rank in ranks.of(0).ranks:
             await asyncio.to_thread(Planner, sources, rank.layout)  # raises if the layouts do not fit
-        measuring = [min(_MEASURING_TOKENS, most_tokens)] * _MEASUREMENTS if most_tokens > _SHORT_TOKENS else []
+        measuring = [min(tokens, most_tokens) for tokens in MEASURING_PROMPTS if most_tokens > _SHORT_TOKENS]
         for length in (_SHORT_TOKENS, *measuring):
             await _hand_off(peers, prefill, decode, *engine.probe_requests(length))
     except (UnmappableError, CallError) as error:

@@ -12,7 +12,7 @@ from ray_epd.app.routing.snapshot import PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import EngineLimits
-from ray_epd.connectors.messages.speeds import SHARED_TERMS
+from ray_epd.connectors.messages.speeds import SHARED_TERMS, Part
 from ray_epd.connectors.rpc.wire import CallError, Peers, expect
 
 _HALF_LIFE = 1024  # `WorkerState.recent` is halved each time that so many jobs per worker have been booked
@@ -20,6 +20,7 @@ _RETRY_S = 1.0
 # Seconds for a byte, until a worker has measured it. A slower guess could rule out the hand-off that would measure it.
 _UNMEASURED_LINK = 1e-11
 _NEWS = 0.2  # a speed must differ by this share from the one that stands in for others, to take its place
+_BUSY, _LONG_PROMPT = (64, 256_000), 32_000  # streams and their tokens; tokens
 
 
 class FleetView:
@@ -114,11 +115,7 @@ class FleetView:
         """A worker that has never had some kind of work is taken to be as fast at it as one that has."""
         worker.speeds = speeds.taking(speeds.guessed, self._peers_speeds)
         known = self._peers_speeds
-        news = [
-            part
-            for part, (main, *_) in SHARED_TERMS.items()
-            if part not in speeds.guessed and not isclose(getattr(speeds, main), getattr(known, main), rel_tol=_NEWS)
-        ]
+        news = [part for part in SHARED_TERMS if part not in speeds.guessed and _differ(speeds, known, part)]
         if news:
             self._peers_speeds = known.taking(news, speeds)
             for other in self.workers.values():
@@ -147,3 +144,17 @@ class FleetView:
             while self.index.sweep(holder):
                 await asyncio.sleep(0)
             await asyncio.sleep(_RETRY_S)
+
+
+def _differ(one: m.Speeds, other: m.Speeds, part: Part) -> bool:
+    """Whether they predict other times for that part. The later terms of a part show only in work of some size."""
+    match part:
+        case "streams":
+            pairs = [(one.step_seconds(*load), other.step_seconds(*load)) for load in ((1, 0), _BUSY)]
+        case "prompts":
+            pairs = [(one.prompt_seconds(tokens), other.prompt_seconds(tokens)) for tokens in (1, _LONG_PROMPT)]
+        case "media":
+            pairs = [(one.embedding, other.embedding)]
+        case "link":
+            pairs = [(one.link, other.link)]
+    return not all(isclose(*pair, rel_tol=_NEWS) for pair in pairs)

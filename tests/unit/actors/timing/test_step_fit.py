@@ -53,6 +53,13 @@ def test_an_encoder_s_batch_is_shared_among_its_jobs(seed):
         assert meter.speeds.embedding == pytest.approx(TRUE.embedding, rel=0.05)
 
 
+def test_a_worker_that_has_had_only_short_prompts_keeps_what_its_peers_know_of_long_ones():
+    (meter := Meter()).assume(TRUE)
+    short = Work(tokens=500, pairs=500**2 // 2)
+    meter.stepped([(short, TRUE.seconds(short))])
+    assert meter.speeds.prompt_seconds(100_000) == pytest.approx(TRUE.prompt_seconds(100_000), rel=0.01)
+
+
 def test_a_fast_link_that_was_congested_is_tried_again():
     meter = Meter()
     meter.crossed(0.01, 400_000_000)

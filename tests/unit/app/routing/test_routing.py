@@ -114,6 +114,14 @@ def test_a_link_counts_as_fast_until_some_worker_has_measured_it():
     assert view.workers["d1"].speeds.link == 2.5e-11
 
 
+def test_a_peer_that_learns_what_long_prompts_cost_tells_the_others():
+    view = fleet("p0 d0")
+    view._learn(view.workers["d0"], Speeds(guessed=("prompts",)))
+    for pair in (0.0, 7e-10):
+        view._learn(view.workers["p0"], Speeds(token=2e-5, pair=pair))
+    assert view.workers["d0"].speeds.pair == 7e-10
+
+
 def test_a_link_that_was_slow_is_avoided_and_then_tried_again():
     meter = Meter()
     for _ in range(20):
