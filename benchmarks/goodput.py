@@ -53,6 +53,7 @@ def fleet(split, ratio, chunk=8192):
         embedding_bytes=2 * WIDTH,
         pool_bytes=64 << 30,
         share_prefixes=False,
+        call_s=1e-3,
         proxies=replace(PROXY, cores=PROXY_CORES * sum(ratio)),
     )
 

@@ -65,13 +65,14 @@ class Elasticity:
 class Blueprint:
     roles: Mapping[Role, Workers]
     targets: TargetsConfig
-    # `plain` is not ray-epd: the decode workers are vLLM servers, and a router picks the one with the fewest requests.
+    # `plain` is not ray-epd: the decode workers are vLLM servers behind a cache-aware router.
     split: Split | Literal["plain"] = "auto"
     token_bytes: int = 1 << 16  # of KV
     embedding_bytes: int = 1 << 13
     devices_per_node: int = 8
     pool_bytes: int = 2 << 30
     share_prefixes: bool = True
+    call_s: float = 0.0  # for a job to reach its engine, and again for one stage's result to reach the proxy
     proxies: Proxies = Proxies()
     machine: Machine | None = None  # None if the workers have accelerators
     elasticity: Elasticity | None = None

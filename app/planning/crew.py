@@ -146,6 +146,7 @@ class Crew:
             fleet.kind(role),
             gap=inf if fleet.split == "plain" else fleet.gap,
             encodes_only=role == "encoder",
+            schedules_ahead=not fleet.machine,
             cores=seat.shares.time if seat.shares else self.cores,
             threads=min(cores, 2 * share if role == "encoder" else share),
             niceness=NICENESS[role] if fleet.machine else 0,
@@ -154,8 +155,10 @@ class Crew:
             self.generators.append(seat.engine)
         if fleet.split != "plain":
             views = [proxy.view for proxy in self._proxies]
-            member = TimedWorker(self._network, fleet, role, name, next(self._pools), seat.engine, views).member
-            seat.member = replace(member, devices=(seat.shares.name,)) if seat.shares else member
+            worker = TimedWorker(self._network, fleet, role, name, next(self._pools), seat.engine, views)
+            if role != "encoder" and fleet.count("prefill") and not (fleet.machine or seat.ready_at):
+                worker.measure_at_start()
+            seat.member = replace(worker.member, devices=(seat.shares.name,)) if seat.shares else worker.member
         else:
             seat.member = m.Member(id=name, role=role, state="ready", actor="")
 

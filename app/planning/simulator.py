@@ -19,6 +19,7 @@ from ray_epd.app.planning.crew import Crew
 from ray_epd.app.planning.prediction import Prediction, Resize, percentiles
 from ray_epd.app.planning.timed.links import Network
 from ray_epd.app.planning.timed.proxy import Chat, ProxyCores, UnreadTrace
+from ray_epd.app.planning.timed.router import CacheAwareRouter
 from ray_epd.app.planning.timed.streams import Resident
 from ray_epd.app.planning.workload import Arrival
 from ray_epd.app.routing.membership import Membership
@@ -93,7 +94,7 @@ class _Simulation:
                 membership.traffic = _Unmetered()
         self._crew = Crew(network, fleet, self._memberships)
         self._proxies = [ProxyCores(fleet.proxies, self._crew.cores) for _ in range(fleet.proxies.replicas)]
-        self._open = dict.fromkeys(self._crew.generators, 0)  # requests on each plain replica
+        self._router = CacheAwareRouter(len(self._crew.generators))
         self._answered: list[_Answered] = []
         self._reasons: Counter[str] = Counter()
         self._resizes: list[Resize] = []
@@ -159,18 +160,17 @@ class _Simulation:
             self._memberships[proxy].traffic.judged(within=is_good)
 
     async def _on_replica(self, chat: Chat, trace: Trace) -> None:
-        """The baseline: the plain server with the fewest open requests does all of it."""
+        """The baseline: one plain server does all of it."""
         arrival, done = chat.arrival, asyncio.Event()
         if chat.demand.sequence > self._fleet.roles["decode"].sequence:
             raise UnschedulableError
-        engine = min(self._open, key=self._open.__getitem__)
-        self._open[engine] = self._open.pop(engine) + 1  # to the end, so that ties go round
         pixels = list(chat.media.values())
         request = Resident(arrival.prompt, arrival.answer, arrival.hashes, pixels, chat.answer_begins, done.set)
-        engine.add(request)
-        await done.wait()
-        self._open[engine] -= 1
-        chat.longest_gap, trace.reason = request.longest_gap, "it had the fewest requests"
+        with self._router.routed(arrival) as (replica, trace.reason):
+            await asyncio.sleep(self._fleet.call_s)
+            self._crew.generators[replica].add(request)
+            await done.wait()
+        chat.longest_gap = request.longest_gap
 
     def _prediction(self, requests: int) -> Prediction:
         fleet, crew, answered = self._fleet, self._crew, self._answered

@@ -30,7 +30,7 @@ NETWORK_BYTES_PER_S = 40e9
 _HOST_SHARE = 0.8
 _GIB = 1 << 30
 RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
-_MEMORY_UTILIZATION = 0.92  # vLLM's default
+MEMORY_UTILIZATION = 0.92  # vLLM's default
 _STATE_BYTES = 4
 
 
@@ -143,7 +143,7 @@ class Roofline:
 
     def _kv_tokens(self) -> int:
         model, bits, engine, own = self.model, self.bits, self._engine, self.config.role(self.role)
-        share = float(engine.get("gpu_memory_utilization") or _MEMORY_UTILIZATION)
+        share = float(engine.get("gpu_memory_utilization") or MEMORY_UTILIZATION)
         share *= 1 if "gpu_memory_utilization" in own.engine else own.device_fraction
         plain = model.tower.weights if model.tower else 0.0
         layers = 0.0

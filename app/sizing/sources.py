@@ -19,6 +19,7 @@ from ray_epd.configs.schema import ROLES, Config, Role
 
 # A proxy's seconds of one core. They are assumed; docs/sizing.md says how they compare with the benchmarks.
 _REQUEST_S, _EMBEDDING_S, _TOKEN_S = 5e-3, 35e-6, 45e-6
+_CALL_S = 1e-3  # assumed too: two hops, each a message and a process that wakes
 _START_S = 120.0
 # What each further core adds to a CPU engine's speed, for prompts and pictures, and for streams.
 _CORE_GAINS = 0.8, 0.3
@@ -72,6 +73,7 @@ class SpeedSource(ABC):
             embedding_bytes=embedding_bytes,
             pool_bytes=config.transfer.pool_size,
             share_prefixes=config.transfer.share_prefixes,
+            call_s=_CALL_S,
             proxies=replace(self._proxies(load), replicas=config.proxy.max_replicas or config.proxy.replicas),
             machine=self.machine,
             elasticity=self._elasticity(config, bounds),

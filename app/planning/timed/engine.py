@@ -3,6 +3,9 @@
     waiting --pages--> [loading] --> prompts --computed--> streams --> done
        ^----------------- preempted, when the streams have no room to grow
 
+On a device, each step is scheduled while the one before it runs. So a busy engine sees a new request, or a load that
+has ended, one step late.
+
 Each step serves all streams, and then prompts in the order of their arrival until its budget of tokens is spent. With
 a `gap`, the engine also does what `connectors/plugins/scheduler_plugin.py` does. Steps that have only streams are
 taken many at a time.
@@ -11,6 +14,7 @@ taken many at a time.
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from math import inf
 
 from ray_epd.app.planning.blueprint import Workers
@@ -31,6 +35,7 @@ class TimedEngine:
         *,
         gap: float = inf,
         encodes_only: bool = False,
+        schedules_ahead: bool = False,
         cores: SharedCores | None = None,
         threads: int = 1,
         niceness: int = 0,
@@ -40,26 +45,44 @@ class TimedEngine:
         self._cores, self._threads, self._niceness = cores, threads, niceness
         self._loop = asyncio.get_running_loop()
         self.cache, self.streams = BlockCache(kind.kv_tokens), Streams()
-        self.on_step: Callable[[], None] = lambda: None
+        self.on_steps: Callable[[Work, float], None] = lambda work, seconds: None  # of one step, or of a run's mean
+        self.believed = kind.speeds  # by which it sizes chunks and paces streams
         self.busy_seconds = 0.0
         self.preemptions = self.computed_tokens = 0
+        self._schedules_ahead = schedules_ahead
+        self._unseen: list[Callable[[], None]] = []  # each takes in a request that has come since the last schedule
         self._waiting: deque[Resident] = deque()
         self._loading = 0
         self._prompts: list[Resident] = []
         self._chunks: list[tuple[Resident, int]] = []  # the prompts in the present step, and their tokens in it
         self._active = self._has_napped = False
         self._began, self._steps, self._seconds = 0.0, 1, 0.0  # of the present run of steps
+        self._work = Work()
         self._timer: asyncio.TimerHandle | None = None
 
+    @property
+    def has_neighbours(self) -> bool:
+        return self._cores is not None
+
     def add(self, request: Resident) -> None:
-        self._waiting.append(request)
+        self._unseen.append(partial(self._waiting.append, request))
         self._wake()
 
     def loaded(self, request: Resident) -> None:
         """The copy that `request.load` began has ended."""
+        self._unseen.append(partial(self._resume, request))
+        self._wake()
+
+    def _resume(self, request: Resident) -> None:
         self._loading -= 1
         self._prompts.insert(0, request)
-        self._wake()
+
+    def _look(self) -> bool:
+        """Takes in what has come, and returns whether anything had."""
+        unseen, self._unseen = self._unseen, []
+        for take_in in unseen:
+            take_in()
+        return bool(unseen)
 
     def release(self, request: Resident) -> None:
         """Frees the pages of a request that is neither waiting nor running, such as those that prefill holds."""
@@ -84,19 +107,25 @@ class TimedEngine:
         while self.cache.free < len(members):
             self._preempt(self._prompts[-1] if self._prompts else next(reversed(members)))
         self.cache.grow(len(members))
+        if not (self._schedules_ahead and (members or self._prompts)):
+            self._look()
         work, self._has_napped = self._schedule(), False
+        has_news = self._look()
         if self._cores:
             self._tell_neighbours(self._cores, work)
         if not (members or self._chunks):
             self._active = False
+            if has_news:
+                self._wake()
         elif self._cores:
+            self._work = work
             self._run_on_cores(self._cores, work)
         else:
             self._began, self._steps = self._loop.time(), 1
-            if not self._chunks:
+            if not (self._chunks or has_news):
                 self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
                 work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
-            self._seconds = self._speeds.seconds(work)
+            self._work, self._seconds = work, self._speeds.seconds(work)
             self._timer = self._loop.call_later(self._steps * self._seconds, self._end)
 
     def _schedule(self) -> Work:
@@ -137,7 +166,7 @@ class TimedEngine:
         begun = [request.computed for request in self._prompts if request.length - request.computed > 1]
         depth = max(begun or [request.length for request in self._waiting], default=0)
         pixels = [item.embeddings for request in (*self._prompts, *self._waiting) for item in request.pixels]
-        return min(budget, self._speeds.chunk(gap, streams, self.streams.context, depth, pixels))
+        return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels))
 
     def _admit(self) -> bool:
         """Gives waiting requests their pages in order, until one can be computed now. Returns whether one can."""
@@ -182,7 +211,7 @@ class TimedEngine:
             else:
                 self._prompts.remove(request)
                 self._prompt_computed(request, now)
-        self.on_step()
+        self.on_steps(self._work, (now - self._began) / self._steps)
         self._pause_or_begin()
 
     def _prompt_computed(self, request: Resident, now: float) -> None:
@@ -205,8 +234,8 @@ class TimedEngine:
     def _pause_or_begin(self) -> None:
         """On shared cores, streams wait as long as their gap allows while a neighbour has a prompt."""
         cores, streams = self._cores, len(self.streams.members)
-        if cores and streams and self._gap < inf and not (self._prompts or self._waiting):
-            wait = self._began + self._speeds.pace(self._gap, streams, self.streams.context) - self._loop.time()
+        if cores and streams and self._gap < inf and not (self._prompts or self._waiting or self._unseen):
+            wait = self._began + self.believed.pace(self._gap, streams, self.streams.context) - self._loop.time()
             if wait > 1e-6 and self not in cores.with_prompts and cores.with_prompts:
                 self._has_napped = True
                 self._loop.call_later(min(wait, _NAP_S), self._pause_or_begin)

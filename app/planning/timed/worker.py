@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any, cast
 
-from ray_epd.actors.timing.meter import Meter
 from ray_epd.actors.worker.jobs import Engine, Jobs
 from ray_epd.actors.worker.occupancy import Occupancy
 from ray_epd.app.planning.blueprint import Blueprint
 from ray_epd.app.planning.timed.engine import TimedEngine
 from ray_epd.app.planning.timed.links import DirectCall, DirectLink, Network
+from ray_epd.app.planning.timed.meter import REPORT_S, ThriftyMeter
 from ray_epd.app.planning.timed.pool import TimedEmbeddings
 from ray_epd.app.planning.timed.proxy import Chat, Ticket
 from ray_epd.app.planning.timed.streams import Resident
@@ -23,30 +23,12 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.layout import Layout
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.messages.engine_limits import EngineLimits
+from ray_epd.connectors.messages.speeds import MEASURING_PROMPTS, Work
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Inbox, Peers, expect
 
-_REPORT_S = 0.1  # as often as a real engine tells its worker of its steps
 _NOTHING = nullcontext()
 _FIRST, _LAST = m.Output([], 0.0, False), m.Output([], 0.0, True)
-
-
-class _KnownSpeeds(Meter):
-    """A worker that has served for a while, and whose fit has found the engine's true speeds."""
-
-    def __init__(self, speeds: m.Speeds) -> None:
-        super().__init__()
-        self._known = speeds
-
-    @property
-    def speeds(self) -> m.Speeds:
-        return self._known
-
-    def assume(self, speeds: m.Speeds) -> None:
-        pass
-
-    def encoded(self, began: float, ended: float, embeddings: int) -> None:
-        pass
 
 
 class _Unwatched(Occupancy):
@@ -85,10 +67,12 @@ class TimedWorker:
         self._group = Group(0, BLOCK, None, BLOCK * fleet.token_bytes)
         self._spec = CacheSpec(Hashing(BLOCK, ""), (self._group,), "kv", fleet.share_prefixes)
         self._errands, self._pools = Background(), Peers()
-        self._link_free_at = self._reported_at = 0.0
+        self._link_free_at = 0.0
+        self._steps: list[tuple[Work, float]] = []  # since the last report
+        self._report: asyncio.TimerHandle | None = None
         self._jobs = jobs = _QuietJobs(self._load_changed)
         self._views = views
-        jobs.engine, jobs.meter = cast(Engine, self), _KnownSpeeds(kind.speeds)
+        jobs.engine, jobs.meter = cast(Engine, self), ThriftyMeter(has_neighbours=engine.has_neighbours)
         jobs.turns.most_held = kind.kv_tokens // 2  # as a worker's server sets it
         jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens
         jobs.prefixes.spec = self._spec
@@ -96,7 +80,8 @@ class TimedWorker:
         self._to_jobs = DirectLink(jobs.handle)
         for ranks in (jobs.ranks, jobs.prefixes.ranks):
             ranks.add(m.Rank(0, Layout(0, ()), ""), self._to_jobs)
-        engine.cache.on_change, engine.on_step = self._cache_changed, self._stepped
+        engine.cache.on_change, engine.on_steps = self._cache_changed, self._stepped
+        engine.believed = jobs.meter.speeds
         self._address, generates = network.serve(pool.node, jobs.handle), role != "encoder"
         self.member = m.Member(
             id=name,
@@ -111,6 +96,18 @@ class TimedWorker:
             limits=EngineLimits(sequence=kind.sequence, streams=kind.streams) if generates else EngineLimits(),
         )
 
+    def measure_at_start(self) -> None:
+        """Gives the meter what it gets from the hand-offs between two workers that start together on devices."""
+        meter, chunk, steps = self._jobs.meter, self._fleet.kind("prefill").batch_tokens, []
+        for length in (min(tokens, self.member.limits.sequence // 2) for tokens in MEASURING_PROMPTS):
+            if self.member.role == "prefill":
+                spans = pairwise([*range(0, length, chunk), length])
+                steps += [Work(tokens=end - start, pairs=(end**2 - start**2) // 2) for start, end in spans]
+            else:
+                steps.append(Work(streams=1, context=length))
+                meter.crossed((nbytes := length * self._fleet.token_bytes) * self._speeds.link, nbytes)
+        meter.stepped([(work, self._speeds.seconds(work)) for work in steps])
+
     def cache_used(self) -> float:
         return self._engine.cache.used / self._engine.cache.capacity
 
@@ -123,7 +120,9 @@ class TimedWorker:
         arrival, items = chat.arrival, [item for item in chat.media.values() if item.key in job.publish.values()]
         if job.stage == "encoder":
             (item,) = items
-            request = Resident(item.stop, 0, pixels=[item], computed=item.start, on_first=partial(results.put, _LAST))
+            request = Resident(
+                item.stop, 0, pixels=[item], computed=item.start, on_first=partial(self._reply, results, _LAST)
+            )
         elif job.stage == "prefill":
             request = Resident(max(1, arrival.prompt - 1), 0, arrival.hashes, items)
             self._follow_prefill(job, chat, request, results)
@@ -134,12 +133,15 @@ class TimedWorker:
             request.load = lambda: self._start(self._hand_off(job, chat, request))
         elif pages:
             request.load = partial(self._start_prefix_load, job, request, pages)
-        self._engine.add(request)
+        self._loop.call_later(self._fleet.call_s, self._engine.add, request)
         try:
             yield results
         finally:
             if job.stage == "prefill":
                 self._engine.release(request)
+
+    def _reply(self, results: Inbox, result: m.Message) -> None:
+        self._loop.call_later(self._fleet.call_s, results.put, result)
 
     def _follow_prefill(self, job: m.Job, chat: Chat, request: Resident, results: Inbox) -> None:
         sent = 0  # tokens that decode has been offered
@@ -154,7 +156,7 @@ class TimedWorker:
         def computed() -> None:
             if not chat.prefilled.done():
                 chat.prefilled.set_result(request.length - sent)
-            results.put(m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=request.length, tables=()))
+            self._reply(results, m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=request.length, tables=()))
             self._save(job, request)
 
         request.on_chunk, request.on_first = chunk, computed
@@ -184,7 +186,10 @@ class TimedWorker:
         last_chunk = min(tokens, await chat.prefilled)
         await asyncio.sleep(max(copied_at - self._loop.now, last_chunk * token_seconds))
         request.computed = request.length - 1
-        await self._to_jobs.call(m.Loaded(job=job.id, transport="", tokens=tokens, seconds=self._loop.now - began))
+        seconds, nbytes = self._loop.now - began, tokens * self._fleet.token_bytes
+        waited = max(0.0, seconds - tokens * token_seconds)
+        loaded = m.Loaded(job=job.id, transport="", tokens=tokens, nbytes=nbytes, seconds=seconds, waited=waited)
+        await self._to_jobs.call(loaded)
         self._engine.loaded(request)
 
     def _start_prefix_load(self, job: m.Job, request: Resident, pages: Mapping[str, m.Extent]) -> bool:
@@ -192,9 +197,10 @@ class TimedWorker:
         tokens = BLOCK * len(list(takewhile(lambda name: f"0/{name}" in pages, hashes)))
 
         async def load() -> None:
-            await asyncio.sleep(seconds := tokens * self._fleet.token_bytes * self._speeds.copy)
+            nbytes = tokens * self._fleet.token_bytes
+            await asyncio.sleep(seconds := nbytes * self._speeds.copy)
             request.computed += tokens
-            await self._to_jobs.call(m.PrefixLoaded(job=job.id, tokens=tokens, seconds=seconds))
+            await self._to_jobs.call(m.PrefixLoaded(job=job.id, tokens=tokens, nbytes=nbytes, seconds=seconds))
             self._engine.loaded(request)
 
         return bool(tokens) and self._start(load())
@@ -206,10 +212,12 @@ class TimedWorker:
             spec, length = self._spec, request.length
             ends = range(BLOCK, BLOCK * min(len(request.hashes), length // BLOCK) + 1, BLOCK)
             pages = [spec.page(self._group, end, length, lambda n: request.hashes[n // BLOCK - 1]) for end in ends]
-            reserve = m.Reserve(job.id, spec.shapes(pages, self._speeds.token), job.attempt, optional=True)
+            reserve = m.Reserve(job.id, spec.shapes(pages, self._jobs.meter.speeds.token), job.attempt, optional=True)
             with await self._pools.open(pool, reserve) as call:
                 room = expect(m.Extents, await call.next(timeout=None)).found
-                await asyncio.sleep(len(room) * self._group.page_bytes * self._speeds.copy)
+                nbytes = len(room) * self._group.page_bytes
+                await asyncio.sleep(seconds := nbytes * self._speeds.copy)
+                self._jobs.meter.saved(m.Copied(nbytes=nbytes, seconds=seconds))
                 await self._pools.call(pool, m.Commit(job.id))
 
         if self._spec.pooled and request.hashes and job.pool:
@@ -219,10 +227,21 @@ class TimedWorker:
         table = self._spec.table(self._group)
         self._jobs.prefixes.feed.update([f"{table}/{name}" for name in added], [f"{table}/{name}" for name in removed])
 
-    def _stepped(self) -> None:
-        if self._loop.now >= self._reported_at + _REPORT_S:
-            self._reported_at = self._loop.now
-            self._load_changed()
+    def _stepped(self, work: Work, seconds: float) -> None:
+        """An encoder's steps are not timed, since its jobs are."""
+        if self.member.role != "encoder":
+            self._steps.append((work, seconds))
+        if self._report is None:
+            self._report = self._loop.call_later(REPORT_S, self._report_steps)
+
+    def _report_steps(self) -> None:
+        steps, self._steps, self._report = self._steps, [], None
+        self._jobs.meter.stepped(steps)
+        speeds = self._jobs.meter.speeds
+        if speeds != self._engine.believed:
+            self._engine.believed = speeds
+            self._jobs.prefixes.feed.update()
+        self._load_changed()
 
     def _load_changed(self) -> None:
         if len(self._views) > 1:

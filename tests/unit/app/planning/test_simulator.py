@@ -53,6 +53,42 @@ def test_a_long_prompt_stalls_a_stream_unless_its_chunks_follow_the_target(split
     assert (found.within_targets, found.long_gaps) == (good, good < 1)
 
 
+def test_workers_start_cold_and_learn_their_speeds():
+    """The first guess makes a token ten times too dear, so the first chunk is small and the later ones are not."""
+    found = simulate(fleet("never"), [STREAM, Arrival(1, 5000, 1)])
+    steps = (2 * found.first_token.p50 - 0.011 - 5000 * SPEEDS.token) / SPEEDS.step
+    assert 5000 / 700 + 2 < steps < 5000 / 70 / 3
+
+
+def test_no_deep_chunk_breaks_the_itl_target_after_a_start_has_measured_attention():
+    speeds = Speeds(token=2e-5, step=7e-3, stream=5e-5, context=5e-8, pair=7.5e-10, link=2.5e-11)
+    load = [Arrival(0, 10, 2000), *(Arrival(1 + n / 100, 40_000, 1) for n in range(4))]
+    found = simulate(fleet("auto", 0, 1, speeds=speeds), load)
+    assert found.reasons["the first token would be late through prefill"] and not found.long_gaps
+
+
+def test_a_busy_device_sees_a_new_request_one_step_late():
+    load = [STREAM, Arrival(0.516, 100, 1)]  # halfway through a step
+    found = simulate(fleet("plain"), load)
+    assert 2 * found.first_token.p50 - 0.011 == pytest.approx(0.005 + 0.01 + 0.02)
+
+
+def test_each_stage_takes_the_time_of_its_calls():
+    quick, slow = (simulate(fleet("always", 1, 1, call_s=s), [Arrival(0, 800, 1, (200,))]) for s in (0, 0.002))
+    assert slow.first_token.p50 - quick.first_token.p50 == pytest.approx(5 * 0.002)
+
+
+@pytest.mark.parametrize(("rest", "cached"), [(2, 0.49), (20 * BLOCK, 0)])
+def test_plain_replicas_get_a_prompt_where_its_prefix_went_if_that_is_much_of_it(rest, cached):
+    load = [Arrival(0, 4 * BLOCK + 2, 300, hashes=blocks(4)), Arrival(1, 4 * BLOCK + rest, 2, hashes=blocks(4))]
+    assert simulate(fleet("plain", decode=2), load).cached_share == pytest.approx(cached, abs=0.011)
+
+
+def test_a_popular_prefix_does_not_keep_plain_replicas_far_out_of_balance():
+    found = simulate(fleet("plain", decode=2), [Arrival(0, BLOCK + 2, 50, hashes=blocks(1))] * 100)
+    assert found.reasons["it had the fewest requests"] == 2  # the first, and the one after the 65th
+
+
 def test_a_stream_is_not_charged_with_a_stall_from_before_it_began():
     assert simulate(fleet("plain"), [STREAM, Arrival(1, 5000, 1), Arrival(2, 10, 20)]).long_gaps == 1
 

@@ -57,9 +57,9 @@ def test_a_stored_profile_gives_its_own_speeds_back(epd, tmp_path):
     (stored := tmp_path / "profile.json").write_text(STORED, "utf-8-sig")
     words = "simulate", serve_file(tmp_path, model="m", **replicas(0, 0, 1)), "--profile", stored, "--concurrency", 1
     found = json.loads(epd(*words, *SIZES, "--json"))
-    assert found["first_token_ms"] == dict.fromkeys(("mean", "p50", "p90", "p99"), 110)
+    assert found["first_token_ms"] == dict.fromkeys(("mean", "p50", "p90", "p99"), 110 + 1)  # the call takes 1 ms
     assert (found["token_gap_ms"]["mean"], found["within_targets"], found["bottleneck"]) == (10, 1, "decode")
-    assert found["device_seconds"] == pytest.approx(1.11 * found["requests"], abs=0.1)
+    assert found["device_seconds"] == pytest.approx(1.111 * found["requests"], abs=0.1)
     assert "profile.json" in found["source"] and "100.0% of 101 requests" in epd(*words, *SIZES)
     with pytest.raises(DeploymentError, match="had encoded none"):
         epd(*words, *SIZES, "--images", 1)
