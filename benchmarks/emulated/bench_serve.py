@@ -1,25 +1,53 @@
-"""`vllm bench serve`, whose console script fails with the CPU build. It sends a trace's prompts as text.
+"""`vllm bench serve` for a list of `Arrival`s in JSON, as its `--dataset-path`. It sends each at its time.
 
-As token ids, they would hide their shared prefixes from the peer's router.
+Prompts are words of the tokenizer in `model_folder.py`. As token ids they would hide their prefixes from a router.
 """
 
+import io
+import random
+from pathlib import Path
+
+import msgspec
+from PIL import Image
 from vllm.benchmarks import serve
-from vllm.benchmarks.datasets import datasets
+from vllm.benchmarks.datasets import SampleRequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-_FIRST_WORD = 200  # the tokens before it are letters, in the tokenizer of `model_folder.py`
+from benchmarks.emulated.loads import grid
+from ray_epd.app.planning.workload import BLOCK, Arrival
+from tests.support.media import data_url
+
+_WORDS = [f"w{token}" for token in range(200, 150_000)]  # the tokens below are letters, and those above are special
+_PIXELS = 32  # along each side of one embedding's square
 
 
-def _as_text(sample):
-    def sample_text(*args, **options):
-        requests = sample(*args, **options)
-        for request in requests:
-            request.prompt = " ".join(f"w{max(token, _FIRST_WORD)}" for token in request.prompt)
-        return requests
-
-    return sample_text
+def _text(arrival, number):
+    """Equal hashes give equal blocks, and the rest is this request's own."""
+    words = [word for name in arrival.hashes for word in random.Random(name).choices(_WORDS, k=BLOCK)]
+    return " ".join(words + random.Random(number).choices(_WORDS, k=arrival.text - len(words)))
 
 
-datasets.TimedTrace.sample = _as_text(datasets.TimedTrace.sample)
+def _image(embeddings, seed):
+    """Smooth colours, so it is a smaller JPEG than a photo, and quicker to decode."""
+    rows, columns = grid(embeddings)
+    colours, file = Image.frombytes("RGB", (8, 8), random.Random(seed).randbytes(8 * 8 * 3)), io.BytesIO()
+    colours.resize((columns * _PIXELS, rows * _PIXELS), Image.Resampling.BILINEAR).save(file, "JPEG")
+    return {"type": "image_url", "image_url": {"url": data_url("image/jpeg", file.getvalue())}}
+
+
+def _request(number, arrival):
+    request = SampleRequest(_text(arrival, number), arrival.prompt, arrival.answer, timestamp=arrival.at)
+    images = [_image(size, f"{number} {place}") for place, size in enumerate(arrival.pictures)]
+    request.chat_messages = [{"role": "user", "content": [*images, {"type": "text", "text": request.prompt}]}]
+    return request
+
+
+def _samples(args, _tokenizer):
+    args.self_timed = True  # the command allows that only for its own traces, which have no images
+    arrivals = msgspec.json.decode(Path(args.dataset_path).read_bytes(), type=list[Arrival])
+    return [_request(number, arrival) for number, arrival in enumerate(arrivals)]
+
+
+serve.get_samples = _samples
 serve.add_cli_args(parser := FlexibleArgumentParser())
 serve.main(parser.parse_args())

@@ -1,7 +1,7 @@
-"""Goodput on emulated devices, ours against plain replicas: `python -m benchmarks.emulated.compare LOAD --rates R`.
+"""Ours against plain replicas on four emulated H100s: `python -m benchmarks.emulated.compare LOAD --rates R`.
 
-At each rate the stacks take turns, each from a cold start, and `vllm bench serve` sends the load. Rates and times are
-in emulated seconds. See docs/emulator.md.
+At each rate the stacks take turns, each from a cold start, and `vllm bench serve` sends the load. Each run is also
+simulated. Rates and times are in emulated seconds. See docs/emulator.md.
 """
 
 import argparse
@@ -18,23 +18,14 @@ from statistics import fmean, median
 import psutil
 
 from benchmarks import results
-from benchmarks.emulated import model_folder, models, stacks
+from benchmarks.emulated import loads, model_folder, predict, stacks
 from ray_epd.app.driver.local_cluster import private_environment
+from ray_epd.app.planning.simulator import simulate
 from ray_epd.configs.schema import ROLES
 
-TTFT_S, ITL_S = 2.0, 0.1
-LEAST_REQUESTS, LEAST_S = 300, 60
 MOST_HOST_LOAD = 0.7  # of all cores, as a mean; beyond it a run shows the host, and not the devices
 MOST_OF_A_CORE = 0.8  # the same, for the busiest process
-
-
-def _dataset(load, rate, count, slowdown):
-    """The arguments of `vllm bench serve`. A trace keeps its bursts, and its time is scaled to the rate."""
-    if load == "short":
-        return f"--dataset-name random --random-input-len 256 --random-output-len 128 --request-rate {rate / slowdown}"
-    first, *_, last = (json.loads(line)["timestamp"] for line in Path(load).read_text().splitlines()[:count])
-    scale = slowdown * count / rate / (last - first)
-    return f"--dataset-name timed_trace --timed-trace-chunk-hash-size 512 --timed-trace-sec-multiplier {scale}"
+_FOR_IMAGES = {"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": {"max_pixels": 1 << 21}}  # starts sooner
 
 
 @contextmanager
@@ -57,17 +48,25 @@ def _host_load():
         stop.set()
 
 
-def measure(server, emulation, load, rate):
-    count, slowdown = max(LEAST_REQUESTS, math.ceil(LEAST_S * rate)), emulation.slowdown
+def _send(server, emulation, arrivals):
+    """Returns what `vllm bench serve` has saved."""
     folder = Path(emulation.folder)
-    command = [sys.executable, "-m", "benchmarks.emulated.bench_serve", *_dataset(load, rate, count, slowdown).split()]
-    command += [] if load == "short" else ["--dataset-path", load]
+    load, result = folder / "arrivals.json", folder / "result.json"
+    load.write_text(json.dumps([arrival._replace(at=arrival.at * emulation.slowdown) for arrival in arrivals]))
+    command = [sys.executable, "-m", "benchmarks.emulated.bench_serve", "--dataset-name", "custom"]
+    command += ["--dataset-path", load, "--num-prompts", str(len(arrivals)), "--result-filename", result]
     command += ["--base-url", server.url, "--model", server.model, "--tokenizer", server.tokenizer]
-    command += f"--num-prompts {count} --ignore-eos --disable-tqdm --save-result --save-detailed".split()
-    command += ["--result-filename", str(folder / "result.json")]
+    command += ["--ignore-eos", "--disable-tqdm", "--save-result", "--save-detailed"]
+    if any(arrival.pictures for arrival in arrivals):
+        command += ["--backend", "openai-chat", "--endpoint", "/v1/chat/completions"]
+    subprocess.run(command, env=private_environment(folder), stdout=subprocess.DEVNULL, check=True)
+    return json.loads(result.read_text())
+
+
+def measure(server, emulation, arrivals):
+    slowdown, ttft_s, itl_s = emulation.slowdown, loads.TARGETS["first_token"], loads.TARGETS["token_gap"]
     with _host_load() as samples:
-        subprocess.run(command, env=private_environment(folder), stdout=subprocess.DEVNULL, check=True)
-    sent = json.loads((folder / "result.json").read_text())
+        sent = _send(server, emulation, arrivals)
     ttfts = [math.inf if error else ttft / slowdown for ttft, error in zip(sent["ttfts"], sent["errors"], strict=True)]
     longest_itls = [max(itls, default=0) / slowdown for itls in sent["itls"]]
     during = [sample for sample in samples if min(sent["start_times"]) < sample[0] < max(sent["start_times"])]
@@ -75,10 +74,10 @@ def measure(server, emulation, load, rate):
     host = fmean(share for _, share, _ in during)
     busiest = max(after[pid] - before.get(pid, 0) for pid in after) / (ended - began)
     return {
-        "requests": count,
-        "within_targets": fmean(ttft <= TTFT_S and itl <= ITL_S for ttft, itl in zip(ttfts, longest_itls, strict=True)),
-        "late_ttft": fmean(ttft > TTFT_S for ttft in ttfts),
-        "long_itl": fmean(itl > ITL_S for itl in longest_itls),
+        "within_targets": fmean(ttft <= ttft_s and itl <= itl_s for ttft, itl in zip(ttfts, longest_itls, strict=True)),
+        "failed": fmean(map(bool, sent["errors"])),
+        "late_ttft": fmean(ttft > ttft_s for ttft in ttfts),
+        "long_itl": fmean(itl > itl_s for itl in longest_itls),
         "median_ttft_s": median(ttfts),
         "host_load": host,
         "busiest_process": busiest,
@@ -86,31 +85,41 @@ def measure(server, emulation, load, rate):
     }
 
 
-def _stack(name, emulation, options):
-    model = model_folder.write_config(models.QWEN3_8B, emulation.folder)
-    if name == "plain":
-        return stacks.replicas(emulation, model, sum(options.ratio), {"max_num_batched_tokens": options.chunk})
-    roles = {role: {"replicas": count} for role, count in zip(ROLES[1:], options.ratio, strict=True)}
-    targets = {"first_token": TTFT_S, "token_gap": ITL_S}
-    return stacks.ray_epd(emulation, {"model": model, "targets": targets, "encoder": {"replicas": 0}, **roles})
+def run(load, rate, setting, slowdown, count=None):
+    """`setting` is as for `predict.fleet`."""
+    offered, engine = load.at(rate, count), _FOR_IMAGES if load.has_images else {}
+    with stacks.emulating("H100", slowdown) as emulation:
+        model = model_folder.write_config(load.model, emulation.folder)
+        found = simulate(predict.fleet(model, offered, setting), offered.arrivals)
+        simulated = {"within_targets": found.within_targets, "median_ttft_s": found.first_token.p50}
+        if isinstance(setting, tuple):
+            roles = {role: {"replicas": n} for role, n in zip(ROLES, setting, strict=True)}
+            stack = stacks.ray_epd(emulation, {"model": model, "targets": loads.TARGETS, "engine": engine, **roles})
+        else:
+            stack = stacks.replicas(emulation, model, predict.DEVICES, engine | {"max_num_batched_tokens": setting})
+        with stack as server:
+            figures = measure(server, emulation, offered.arrivals)
+    return {"rate": rate, "requests": len(offered.arrivals), **figures, "simulated": simulated}
 
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.emulated.compare", description=__doc__)
-    parser.add_argument("load", help="`short`, or a trace of text with `hash_ids`")
+    parser.add_argument("load", type=loads.Load, help=loads.HELP)
     parser.add_argument("--rates", type=float, nargs="+", required=True, help="requests an emulated second")
     parser.add_argument("--slowdown", type=float, default=1.0)
-    parser.add_argument("--ratio", type=int, nargs=2, default=[3, 1], metavar="N", help="prefill and decode workers")
+    parser.add_argument("--ratio", type=int, nargs=3, default=[0, 1, 3], metavar=("E", "P", "D"))
     parser.add_argument("--chunk", type=int, default=1024, help="the replicas' `max_num_batched_tokens`")
-    parser.add_argument("--stacks", nargs="+", default=["ray-epd", "plain"], choices=["ray-epd", "plain"])
+    parser.add_argument("--requests", type=int, help="for a short trial, which is not saved")
     options, runs = parser.parse_args(), []
+    if sum(options.ratio) != predict.DEVICES:
+        parser.error(f"the ratio must add up to {predict.DEVICES}")
     for rate in options.rates:
-        for name in options.stacks:
-            with stacks.emulating("H100", options.slowdown) as emulation, _stack(name, emulation, options) as server:
-                runs.append({"stack": name, "rate": rate} | measure(server, emulation, options.load, rate))
+        for name, setting in {"ray-epd": tuple(options.ratio), "plain": options.chunk}.items():
+            runs.append({"stack": name} | run(options.load, rate, setting, options.slowdown, options.requests))
             print(json.dumps(runs[-1]), flush=True)
-    settings = {name: getattr(options, name) for name in ("slowdown", "ratio", "chunk")}
-    print(results.save(f"emulated-{Path(options.load).stem}", settings | {"runs": runs}))
+    if not options.requests:
+        settings = {name: getattr(options, name) for name in ("slowdown", "ratio", "chunk")}
+        print(results.save(f"emulated-{options.load.name}", settings | {"runs": runs}))
 
 
 if __name__ == "__main__":

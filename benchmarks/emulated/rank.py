@@ -21,12 +21,11 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from benchmarks.emulated import device, links, settings  # noqa: F401 (importing `links` installs it)
 from benchmarks.emulated.true_times import TrueTimes
-from ray_epd.app.sizing.roofline import RESERVED_BYTES
+from ray_epd.app.sizing.roofline import MEMORY_UTILIZATION, RESERVED_BYTES
 from ray_epd.connectors.messages.speeds import Work
 
 TOKEN = 700
 _JITTER = 0.03  # the standard deviation of a step's time, as a share of it
-_MEMORY_UTILIZATION = 0.92  # vLLM's default
 
 
 @dataclass
@@ -110,7 +109,7 @@ class EmulatedRank(WorkerBase):
     def determine_available_memory(self):
         cache, total = self.cache_config, self._times.accelerator.memory_gib * 2**30
         weights = self._times.weight_bytes() / self.parallel_config.world_size
-        free = (cache.gpu_memory_utilization or _MEMORY_UTILIZATION) * total - weights - RESERVED_BYTES
+        free = (cache.gpu_memory_utilization or MEMORY_UTILIZATION) * total - weights - RESERVED_BYTES
         return cache.kv_cache_memory_bytes or int(free)
 
     def initialize_from_config(self, kv_cache_config):

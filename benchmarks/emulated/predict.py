@@ -1,0 +1,68 @@
+"""Simulates a comparison, to find the settings and rates to try: `python -m benchmarks.emulated.predict LOAD`.
+
+It prints the goodput of each ratio of roles, and of plain replicas with each chunk size.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from itertools import product
+from statistics import fmean
+
+from benchmarks.emulated import loads, model_folder
+from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.sizing.sources import Estimate
+from ray_epd.configs.schema import ROLES, parse
+
+DEVICES = 4
+CHUNKS = 512, 1024, 1536, 2048, 3072, 4096, 8192  # the replicas' `max_num_batched_tokens`
+_RESOLUTION, _LOWEST = 0.02, 0.05  # of a goodput; of the ceiling
+_PROXY_CORES = 16  # a slowdown gives the emulated stack's proxy the same advantage
+
+
+def fleet(model, load, setting):
+    """`setting` is our numbers of encoders, prefill and decode workers, or else the plain replicas' chunk."""
+    is_ours = isinstance(setting, tuple)
+    args = {role: {"replicas": n} for role, n in zip(ROLES, setting if is_ours else (0, 0, DEVICES), strict=True)}
+    args |= {"model": model, "targets": loads.TARGETS, "engine": {} if is_ours else {"max_num_batched_tokens": setting}}
+    config = parse(args)
+    ours = Estimate("H100", config).blueprint(config, load)
+    return replace(ours, split="auto" if is_ours else "plain", proxies=replace(ours.proxies, cores=_PROXY_CORES))
+
+
+def ceiling(model, load):
+    """The rate that would fill every device, with no cache hit and without the fixed cost of any step."""
+    speeds = fleet(model, load, CHUNKS[0]).roles["decode"].speeds
+    return DEVICES / fmean(
+        speeds.embedding * sum(a.pictures)
+        + speeds.prompt_seconds(a.prompt)
+        + a.answer * (speeds.stream + speeds.context * (a.prompt + a.answer / 2))
+        for a in load.arrivals
+    )
+
+
+def goodput(model, load, setting, most):
+    low, high = 0.0, 2 * most  # cache hits, and the end of a short run, may carry a stack past the ceiling
+    while high - low > _RESOLUTION * high and high > _LOWEST * most:
+        offered = load.at(rate := (low + high) / 2)
+        found = simulate(fleet(model, offered, setting), offered.arrivals, give_up_below=loads.GOOD_SHARE)
+        low, high = (rate, high) if found.within_targets >= loads.GOOD_SHARE else (low, rate)
+    return low
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.emulated.predict", description=__doc__)
+    parser.add_argument("load", type=loads.Load, help=loads.HELP)
+    load = parser.parse_args().load
+    encoders = range(DEVICES if load.has_images else 1)
+    ratios = [(e, p, DEVICES - e - p) for e, p in product(encoders, range(DEVICES)) if e + p < DEVICES]
+    with tempfile.TemporaryDirectory() as folder:
+        model = model_folder.write_config(load.model, folder)
+        print(f"ceiling: {(most := ceiling(model, load.at(1))):.1f} requests a second")
+        for setting in (*CHUNKS, *ratios):
+            name = "ray-epd, ratio" if setting in ratios else "plain, chunk"
+            print(f"{name} {setting}: {goodput(model, load, setting, most):.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
