@@ -40,10 +40,6 @@ ROOT = Path(__file__).parents[3]
             {"decode": {"engine": {"block_size": 64}}},
             "block_size: the roles disagree (prefill has the default, decode has 64)",
         ),
-        (
-            {"api": {"api_key": ["a", "b"], "mm_tensor_refs_config": "{}"}},
-            "api.mm_tensor_refs_config: not with several",
-        ),
     ],
 )
 def test_a_mistake_is_named_in_one_line(args, expected):
@@ -51,6 +47,11 @@ def test_a_mistake_is_named_in_one_line(args, expected):
         parse({"model": "m"} | args)
     _, line = str(refusal.value).splitlines()
     assert line.strip().startswith(expected)
+
+
+def test_a_store_of_media_that_all_keys_could_read_is_refused():
+    with pytest.raises(DeploymentError, match="mm_tensor_refs_config: not with several API keys"):
+        parse({"model": "m", "api": {"api_key": ["a", "b"], "mm_tensor_refs_config": "{}"}})
 
 
 def test_building_the_application_reports_all_mistakes_at_once():

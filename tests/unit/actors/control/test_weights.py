@@ -91,6 +91,7 @@ def test_a_replacement_that_finds_other_weights_takes_the_whole_fleet_with_it(wi
     with_files(check)
 
 
+@pytest.mark.ci
 def test_a_replacement_that_finds_the_same_weights_saved_again_replaces_nobody(with_files):
     async def check(disk, operations, fleet):
         old, disk.files = names(fleet), replace(OLD, written="friday")
@@ -101,6 +102,7 @@ def test_a_replacement_that_finds_the_same_weights_saved_again_replaces_nobody(w
     with_files(check)
 
 
+@pytest.mark.ci
 def test_broken_weights_cost_no_serving_worker_and_mended_ones_are_taken(with_files):
     async def check(disk, operations, fleet):
         disk.files = BROKEN
@@ -118,6 +120,7 @@ def test_broken_weights_cost_no_serving_worker_and_mended_ones_are_taken(with_fi
     with_files(check)
 
 
+@pytest.mark.ci
 def test_applying_the_same_config_rolls_to_files_that_have_changed(with_files):
     async def check(disk, operations, fleet):
         old = names(fleet)
@@ -134,6 +137,7 @@ def test_applying_the_same_config_rolls_to_files_that_have_changed(with_files):
 
 
 @pytest.mark.parametrize("is_configured", [False, True])
+@pytest.mark.ci
 def test_all_workers_take_a_changed_lora_and_a_deleted_one_is_unloaded(with_files, is_configured, monkeypatch):
     async def check(disk, operations, fleet):
         monkeypatch.setitem(fleet._roster.current.config.api, "lora_modules", ["a=/loras/a"])

@@ -11,7 +11,7 @@ import pytest
 from ray_epd.actors.cpu import forked_server
 from ray_epd.actors.engine import autopsy
 from ray_epd.actors.transport_choice import Choice
-from ray_epd.actors.worker import actor, server
+from ray_epd.actors.worker import actor
 from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.actors.worker.spec import WorkerSpec
 from ray_epd.configs.errors import DeploymentError
@@ -104,6 +104,8 @@ def failing(worker, monkeypatch, tmp_path):
     log = tmp_path / "log"
     log.write_text("ImportError: of an optional module, long before\n")
     monkeypatch.setattr(autopsy, "_LOGS", (log,))
+    from ray_epd.actors.worker import server  # it imports vLLM
+
     monkeypatch.setattr(server.resource_tracker, "start_apart", lambda: None)
 
     def make(logged, error):
@@ -125,6 +127,7 @@ def caused_by(cause, error):
     return error
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("logged", "error", "expected"),
     [
@@ -140,6 +143,7 @@ def test_a_failed_load_names_its_root_cause(failing, logged, error, expected):
     assert str(raised.value) == f"the engine did not start: {expected}"
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("logged", "error", "expected"),
     [

@@ -73,6 +73,7 @@ def test_every_key_keeps_the_routes_that_tell_nothing_of_other_keys():
     assert {client.get(path).status_code for path in paths} == {200}
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("prefix", ["", "/llm", "/e", "/epd", "/v", "/v1"])
 @pytest.mark.parametrize("route", ["/epd/scale", "/epd/logs/decode-0", "/v1/load_lora_adapter"])
 def test_no_spelling_of_a_path_reaches_the_operators_route(prefix, route):
