@@ -30,6 +30,7 @@ class Weights:
     name: str  # in every key that workers share; empty for a model on a hub
     files: ModelFiles  # as they were first found
     written: dict[str, str] = field(default_factory=dict)  # `ModelFiles.written`, by node
+    written_before: dict[str, str] = field(default_factory=dict)  # of the weights before, if only that tells them apart
     failed_at: float = 0.0  # when an update to them failed
 
     @classmethod

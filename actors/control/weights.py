@@ -24,20 +24,13 @@ def identify(roster: Roster, version: Version, files: ModelFiles, node: str, *, 
     is_serving = roster.current is not None and known is roster.current.weights
     if not known.match(files, node) or (rewritten and is_serving and known.is_unproven(files)):
         known = _roll(roster, version, known, files, node)
-    if roster.current and (serving := roster.current.weights) and known is not serving:
-        _require_all_rewritten(version, serving, known.written | {node: files.written}, files)
-    known.written[node] = files.written
-    return known.name
-
-
-def _require_all_rewritten(version: Version, serving: Weights, written: dict[str, str], files: ModelFiles) -> None:
-    """Where samples cannot tell the new weights from the old, a node whose copy was not written to has the old ones."""
-    untouched = {stamp == serving.written[node] for node, stamp in written.items() if node in serving.written}
-    if files.is_sampled and files.content == serving.files.content and len(untouched) > 1:
+    if files.is_sampled and known.written_before.get(node) == files.written:  # though its samples match the new ones
         raise DeploymentError(
             f"the files of '{version.config.model}' have been written to on some nodes only, and so may differ between "
             "nodes; copy them to each"
         )
+    known.written[node] = files.written
+    return known.name
 
 
 def _roll(roster: Roster, version: Version, known: Weights, files: ModelFiles, node: str) -> Weights:
@@ -52,6 +45,8 @@ def _roll(roster: Roster, version: Version, known: Weights, files: ModelFiles, n
             "again; put the old files back, or apply a config whose `model` names the new ones by another path"
         )
     new = Weights.of(files)
+    if new.files.content == known.files.content:
+        new.written_before = {other: stamp for other, stamp in known.written.items() if other != node}
     if version is not current:  # an update is starting workers anyway, and now replaces them all
         version.weights = new
     elif roster.update:

@@ -67,18 +67,17 @@ class Aliases:
         return meaning.item if (meaning := self.meaning(alias)) else None
 
     async def assign(self, aliases: Mapping[str, str]) -> None:
-        """Records the data that a request has sent with these aliases, and tells the other replicas what is new.
+        """Records the data that a request has sent with these aliases, and tells the other replicas.
 
-        Waits for them only if an alias had another meaning, which they would go on using until they hear of this one.
-        Without the fleet all counts as new, since another replica may have been sent other data meanwhile.
+        Even a repeat is told, since another replica may have been sent other data that we have yet to hear of. It waits
+        for them only if an alias had another meaning, which they would go on using until they hear of this one.
         """
-        fleet, news, replaces = self._membership.fleet, {}, False
+        news, replaces = {}, False
         for alias, item in aliases.items():
-            known = self.meaning(alias) or AliasMeaning(0.0, "")
-            if known.item != item or fleet is None or fleet.closed.is_set():
-                # It is later than the one that it replaces, even if that came from a node whose clock is ahead.
-                news[alias] = AliasMeaning(max(time.time(), nextafter(known.sent_at, inf)), item)
-                replaces |= known.item not in ("", item)
+            known = self.meaning(alias) or AliasMeaning(0.0, item)
+            # It is later than the one that it replaces, even if that came from a node whose clock is ahead.
+            news[alias] = AliasMeaning(max(time.time(), nextafter(known.sent_at, inf)), item)
+            replaces |= known.item != item
         self.learn(news)
         if news:
             telling = self._errands.start(self._tell(news))

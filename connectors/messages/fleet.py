@@ -337,7 +337,7 @@ class AliasMeaning(NamedTuple):
 
 
 class MediaAliases(Message, frozen=True):
-    """To the fleet, which passes it on to all proxies: clients have sent these aliases with new data.
+    """To the fleet, which passes it on to all proxies: clients have sent these aliases with data.
 
     Replies: nothing, once each proxy has answered or has been silent for too long.
     """

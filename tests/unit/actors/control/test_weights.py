@@ -199,14 +199,15 @@ def test_nodes_with_copies_of_their_own_roll_to_the_same_large_weights():
     assert len(old) == 1 and first not in old
 
 
-def test_a_change_that_the_samples_miss_must_reach_every_node():
+@pytest.mark.parametrize("first", ["a", "a new node"])
+def test_a_change_that_the_samples_miss_must_reach_every_node(first):
     def copy(written):
         return ModelFiles("same samples", "config", "tokenizer", written, is_sampled=True)
 
     roster = rosters.roster(rosters.version())
     for node in "ab":
         weights.identify(roster, roster.current, copy(node), node)
-    new = weights.identify(roster, roster.current, copy("later"), "a", rewritten=True)
+    new = weights.identify(roster, roster.current, copy("later"), first, rewritten=True)
     with pytest.raises(DeploymentError, match="on some nodes only"):
         weights.identify(roster, roster.update.version, copy("b"), "b")
     assert weights.identify(roster, roster.update.version, copy("still later"), "b") == new

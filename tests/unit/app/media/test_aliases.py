@@ -97,6 +97,23 @@ def test_the_data_that_was_sent_last_stands_even_if_its_replica_knew_it_before(o
     asyncio.run(check())
 
 
+def test_a_repeat_just_after_the_fleets_return_beats_earlier_data_that_is_told_later(monkeypatch):
+    monkeypatch.setattr(cache, "_RETRY_S", 0.01)
+
+    async def check():
+        early, late = replicas = [replica(), replica()]
+        for one in replicas:
+            one.aliases.learn({"camera": AliasMeaning(1, "usual")})
+        await late.aliases.assign({"camera": "other"})
+        address = await start_fleet([early])
+        await early.aliases.assign({"camera": "usual"})
+        await start_fleet([late], address)
+        await asyncio.sleep(0.03)
+        await until_all_recall(replicas, "camera", "usual")
+
+    asyncio.run(check())
+
+
 def test_new_data_replaces_that_from_a_node_whose_clock_is_ahead():
     async def check():
         await start_fleet(replicas := [replica(), replica()])
