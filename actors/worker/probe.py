@@ -30,7 +30,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.planner import Planner, UnmappableError
 from ray_epd.connectors.messages.engine_limits import Item
-from ray_epd.connectors.messages.speeds import MEASURING_PROMPTS
+from ray_epd.connectors.messages.speeds import measuring_prompts
 from ray_epd.connectors.rpc.wire import CallError, Inbox, Peers, expect
 
 logger = logging.getLogger(__name__)
@@ -94,8 +94,7 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
         sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks(0))).ranks]
         for rank in ranks.of(0).ranks:
             await asyncio.to_thread(Planner, sources, rank.layout)  # raises if the layouts do not fit
-        measuring = [min(tokens, most_tokens) for tokens in MEASURING_PROMPTS if most_tokens > _SHORT_TOKENS]
-        for length in (_SHORT_TOKENS, *measuring):
+        for length in (_SHORT_TOKENS, *measuring_prompts(most_tokens)):
             await _hand_off(peers, prefill, decode, *engine.probe_requests(length))
     except (UnmappableError, CallError) as error:
         raise DeploymentError(f"KV cannot move from prefill to decode: {error}") from None

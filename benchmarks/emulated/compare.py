@@ -25,6 +25,7 @@ from ray_epd.configs.schema import ROLES
 
 MOST_HOST_LOAD = 0.7  # of all cores, as a mean; beyond it a run shows the host, and not the devices
 MOST_OF_A_CORE = 0.8  # the same, for the busiest process
+_SAMPLE_S = 2.0
 _FOR_IMAGES = {"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": {"max_pixels": 1 << 21}}  # starts sooner
 
 
@@ -35,7 +36,7 @@ def _host_load():
 
     def sample():
         while not stop.is_set():
-            share, seconds = psutil.cpu_percent(2) / 100, {}
+            share, seconds = psutil.cpu_percent(_SAMPLE_S) / 100, {}
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     seconds[process.pid] = sum(process.cpu_times()[:2])
@@ -67,15 +68,18 @@ def measure(server, emulation, arrivals):
     slowdown, ttft_s, itl_s = emulation.slowdown, loads.TARGETS["first_token"], loads.TARGETS["token_gap"]
     with _host_load() as samples:
         sent = _send(server, emulation, arrivals)
-    ttfts = [math.inf if error else ttft / slowdown for ttft, error in zip(sent["ttfts"], sent["errors"], strict=True)]
+    # The client takes a stream that ends with an error for a short answer.
+    failed = [tokens != arrival.answer for tokens, arrival in zip(sent["output_lens"], arrivals, strict=True)]
+    ttfts = [math.inf if fails else ttft / slowdown for ttft, fails in zip(sent["ttfts"], failed, strict=True)]
     longest_itls = [max(itls, default=0) / slowdown for itls in sent["itls"]]
-    during = [sample for sample in samples if min(sent["start_times"]) < sample[0] < max(sent["start_times"])]
+    first, last = min(sent["start_times"]) - 1.5 * _SAMPLE_S, max(sent["start_times"]) + 1.5 * _SAMPLE_S
+    during = [sample for sample in samples if first < sample[0] < last]
     (began, _, before), *_, (ended, _, after) = during
     host = fmean(share for _, share, _ in during)
     busiest = max(after[pid] - before.get(pid, 0) for pid in after) / (ended - began)
     return {
         "within_targets": fmean(ttft <= ttft_s and itl <= itl_s for ttft, itl in zip(ttfts, longest_itls, strict=True)),
-        "failed": fmean(map(bool, sent["errors"])),
+        "failed": fmean(failed),
         "late_ttft": fmean(ttft > ttft_s for ttft in ttfts),
         "long_itl": fmean(itl > itl_s for itl in longest_itls),
         "median_ttft_s": median(ttfts),
@@ -94,7 +98,8 @@ def run(load, rate, setting, slowdown, count=None):
         simulated = {"within_targets": found.within_targets, "median_ttft_s": found.first_token.p50}
         if isinstance(setting, tuple):
             roles = {role: {"replicas": n} for role, n in zip(ROLES, setting, strict=True)}
-            stack = stacks.ray_epd(emulation, {"model": model, "targets": loads.TARGETS, "engine": engine, **roles})
+            args = {"model": model, "targets": loads.TARGETS, "engine": engine, **roles}
+            stack = stacks.ray_epd(emulation, args)
         else:
             stack = stacks.replicas(emulation, model, predict.DEVICES, engine | {"max_num_batched_tokens": setting})
         with stack as server:

@@ -47,4 +47,5 @@ def _spread(arrivals):
 
 
 def _as_sent(arrival):
-    return arrival._replace(pictures=tuple(math.prod(grid(size)) for size in arrival.pictures))
+    """Images become rectangles of at most 1080p."""
+    return arrival._replace(pictures=tuple(math.prod(grid(min(size, FULL_HD))) for size in arrival.pictures))

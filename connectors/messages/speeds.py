@@ -24,12 +24,17 @@ TERMS: dict[Part, tuple[str, ...]] = {  # of a step's time
 # A worker that has not measured one of these takes its peers'.
 SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
 
-# The tokens of the prompts that measure speeds at a start. Repeats leave out a compile, and long ones show `pair`.
-MEASURING_PROMPTS = 4096, 4096, 4096, 16384, 16384
 GAP_SHARE = 0.8  # of the target for the gap between tokens, that a step may fill; the rest is for the model's errors
 _JITTER = 0.25  # of a step's time
 _SMALLEST_CHUNK = 32  # tokens
 _LEAST_ROOM = 0.5  # of a step's time, that prompts get even if the streams alone miss the target
+_MEASURING_TOKENS = 16384
+
+
+def measuring_prompts(most_tokens: int) -> list[int]:
+    """The lengths that measure speeds at a start. Three sizes show `pair`; repeats leave out a compile."""
+    longest = min(most_tokens, _MEASURING_TOKENS)
+    return [tokens for tokens in (longest // 4, longest // 2, longest) * 2 if tokens > _SMALLEST_CHUNK]
 
 
 class Work(NamedTuple):

@@ -23,7 +23,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.layout import Layout
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.messages.engine_limits import EngineLimits
-from ray_epd.connectors.messages.speeds import MEASURING_PROMPTS, Work
+from ray_epd.connectors.messages.speeds import Work, measuring_prompts
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Inbox, Peers, expect
 
@@ -99,7 +99,7 @@ class TimedWorker:
     def measure_at_start(self) -> None:
         """Gives the meter what it gets from the hand-offs between two workers that start together on devices."""
         meter, chunk, steps = self._jobs.meter, self._fleet.kind("prefill").batch_tokens, []
-        for length in (min(tokens, self.member.limits.sequence // 2) for tokens in MEASURING_PROMPTS):
+        for length in measuring_prompts(self.member.limits.sequence // 2):
             if self.member.role == "prefill":
                 spans = pairwise([*range(0, length, chunk), length])
                 steps += [Work(tokens=end - start, pairs=(end**2 - start**2) // 2) for start, end in spans]

@@ -60,10 +60,11 @@ def test_workers_start_cold_and_learn_their_speeds():
     assert 5000 / 700 + 2 < steps < 5000 / 70 / 3
 
 
-def test_no_deep_chunk_breaks_the_itl_target_after_a_start_has_measured_attention():
+@pytest.mark.parametrize("batch_tokens", [2048, 8192, 16384])
+def test_no_deep_chunk_breaks_the_itl_target_after_a_start_has_measured_attention(batch_tokens):
     speeds = Speeds(token=2e-5, step=7e-3, stream=5e-5, context=5e-8, pair=7.5e-10, link=2.5e-11)
     load = [Arrival(0, 10, 2000), *(Arrival(1 + n / 100, 40_000, 1) for n in range(4))]
-    found = simulate(fleet("auto", 0, 1, speeds=speeds), load)
+    found = simulate(fleet("auto", 0, 1, speeds=speeds, batch_tokens=batch_tokens), load)
     assert found.reasons["the first token would be late through prefill"] and not found.long_gaps
 
 
