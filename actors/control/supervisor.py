@@ -91,11 +91,11 @@ class Supervisor:
     async def save(self) -> None:
         """Returns once a successor would find the roster as it is now, and no actor that has left it."""
         self._unsaved.set()
-        await self._publish()
+        await self.publish()
         if self._removals:
             await asyncio.wait(self._removals)
 
-    async def _publish(self) -> None:
+    async def publish(self) -> None:
         """Saves the roster, and then tells the proxies what was saved."""
         async with self._saving:
             if not self._unsaved.is_set() and self._unsaved_since is None:
@@ -185,7 +185,7 @@ class Supervisor:
     async def _keep_saving(self) -> NoReturn:
         while True:
             await self._unsaved.wait()
-            await self._persist(self._publish)
+            await self._persist(self.publish)
 
     def _note_what_is_whole(self) -> None:
         roster, goal = self._roster, self._roster.goal
@@ -326,7 +326,7 @@ class Supervisor:
 
     def _remove(self, actor: str) -> None:
         async def remove() -> None:
-            await self._publish()
+            await self.publish()
             await self._launcher.remove(actor)
 
         self._unsaved.set()
@@ -353,7 +353,7 @@ class Supervisor:
         async def declare() -> None:
             for _ in range(_SERVE_WAIT_TICKS):
                 self._unsaved.set()  # a save also shows that we have not been superseded
-                await self._publish()
+                await self.publish()
                 if roster.declared != version.id or not (self._serve_has_news and await self._serve_has_news()):
                     break
                 await asyncio.sleep(_TICK_S)

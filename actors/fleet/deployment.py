@@ -140,10 +140,7 @@ class Fleet:
                 await self._charges.handle(message, caller)
                 return None
             case m.ProxyReport():
-                verdict = rollout.verdict(self._roster, message)
-                if changes.hear_proxy(self._roster, message, verdict):
-                    self._supervisor.wake()
-                return verdict
+                return await self._judge(message)
             case m.Scale() | m.Apply() | m.SetAdapter():
                 try:
                     return await self._change(message)
@@ -152,6 +149,18 @@ class Fleet:
                 except SupersededError:
                     raise CallError("this fleet has been replaced") from None
         return await self._registry.handle(message, caller)
+
+    async def _judge(self, report: m.ProxyReport) -> m.Admitted | m.Refused | None:
+        """A proxy hears of its admission once a successor would know of it, or that one could dismiss its workers."""
+        verdict = rollout.verdict(self._roster, report)
+        if changes.hear_proxy(self._roster, report, verdict):
+            self._supervisor.wake()
+        if report.phase == "built" and isinstance(verdict, m.Admitted):
+            try:
+                await self._supervisor.publish()
+            except (DeploymentError, SupersededError):
+                return None  # it asks again
+        return verdict
 
     async def _change(self, message: m.Scale | m.Apply | m.SetAdapter) -> m.Message | None:
         """Answers once a successor would know of the change, and every proxy does."""

@@ -1,11 +1,14 @@
 """The real `Fleet` on the simulation's clock, in cases that its seeded schedules do not have."""
 
 import asyncio
+import pickle
 
 import pytest
+from msgspec.structs import replace
 
 from ray_epd.actors.control import supervisor
 from ray_epd.actors.worker.spec import Configured
+from ray_epd.connectors import messages as m
 from tests.simulation.cluster import simulate
 from tests.simulation.operations import Operations
 from tests.simulation.ray_double import Launcher
@@ -38,6 +41,17 @@ def test_a_crashed_supervisor_fails_every_health_check(on_a_running_fleet, monke
         for _ in range(5):
             with pytest.raises(ZeroDivisionError):
                 await fleet.check_health()
+
+    on_a_running_fleet(check)
+
+
+def test_a_proxy_is_admitted_only_once_a_successor_would_know_of_it(on_a_running_fleet):
+    async def check(operations, fleet):
+        new = replace(fleet._roster.serving_proxies[0], id="new", phase="built")
+        assert isinstance(await fleet._handle(new, None), m.Admitted)
+        assert "new" in [proxy.id for proxy in pickle.loads(operations.ray.notes["roster"]).serving_proxies]
+        operations.ray.term += 1  # another fleet has taken over
+        assert await fleet._handle(replace(new, id="too late"), None) is None
 
     on_a_running_fleet(check)
 
