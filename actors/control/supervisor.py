@@ -249,7 +249,9 @@ class Supervisor:
     def _enlist(self, role: Role, version: Version) -> Tracked:
         """Lists a new worker, such as `decode-0-1a2b`. The number is the lowest that is free among that role's ids."""
         taken = {known.rpartition("-")[0] for known in self._roster.workers}
-        worker_id = f"{role}-{next(n for n in count() if f'{role}-{n}' not in taken)}-{_tag()}"
+        number, gone = next(n for n in count() if f"{role}-{n}" not in taken), {w.id for w in self._roster.departed}
+        while (worker_id := f"{role}-{number}-{_tag()}") in gone:  # or it would be blamed for its predecessor's death
+            pass
         member = m.Member(
             id=worker_id,
             role=role,

@@ -56,6 +56,17 @@ def test_a_proxy_is_admitted_only_once_a_successor_would_know_of_it(on_a_running
     on_a_running_fleet(check)
 
 
+def test_a_replacement_never_has_the_id_of_the_worker_that_died(on_a_running_fleet, monkeypatch):
+    async def check(operations, fleet):
+        victim = kill_a_decode_worker(operations)
+        tags = iter([victim.id.rpartition("-")[2], *map(str, range(1000, 1100))])
+        monkeypatch.setattr(supervisor, "_tag", tags.__next__)
+        await asyncio.sleep(30)
+        assert fleet._registry.members.state == "ready" and victim.id not in fleet._roster.workers
+
+    on_a_running_fleet(check)
+
+
 def test_a_replacement_with_another_dtype_is_refused(on_a_running_fleet, monkeypatch):
     async def check(operations, fleet):
         monkeypatch.setattr(Launcher, "configure", lambda *_: asyncio.sleep(0, Configured("float16", b"")))
