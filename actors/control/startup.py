@@ -110,8 +110,8 @@ class Startup:
             try:
                 await self._launcher.probe_kv(prefill, decode)
             except DeploymentError as error:
-                assert peer.member.address is not None
-                if not await liveness.answers(peer.member.address) or peer.member.id not in self._roster.workers:
+                address = peer.member.address  # it has none if its own start has failed meanwhile
+                if not (address and await liveness.answers(address)) or peer.member.id not in self._roster.workers:
                     dead.add(peer.member.id)
                     continue
                 if not rollout.outdated(peer, version):

@@ -2,16 +2,20 @@
 
 import asyncio
 import pickle
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from ray_epd.actors.control import supervisor
+from ray_epd.actors.control.startup import Startup
 from ray_epd.actors.worker.spec import Configured
+from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from tests.simulation.cluster import simulate
 from tests.simulation.operations import Operations
 from tests.simulation.ray_double import Launcher
+from tests.unit.actors.control import rosters
 
 
 @pytest.fixture
@@ -65,6 +69,19 @@ def test_a_replacement_never_has_the_id_of_the_worker_that_died(on_a_running_fle
         assert fleet._registry.members.state == "ready" and victim.id not in fleet._roster.workers
 
     on_a_running_fleet(check)
+
+
+def test_a_peer_whose_start_fails_during_the_test_of_a_hand_off_is_passed_over():
+    roster = rosters.roster(version := rosters.version())
+    new, peer = rosters.worker("prefill-0", version), rosters.worker("decode-0", version)
+    roster.workers = {"prefill-0": new, "decode-0": peer}
+
+    async def probe_kv(*_):
+        peer.member = replace(peer.member, state="failed", address=None)
+        raise DeploymentError("its process was killed")
+
+    asyncio.run(Startup(roster, SimpleNamespace(probe_kv=probe_kv))._probe_kv(new, version))
+    assert peer.member.state == "failed" and not new.member.unfit
 
 
 def test_a_replacement_with_another_dtype_is_refused(on_a_running_fleet, monkeypatch):
