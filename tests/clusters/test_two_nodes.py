@@ -65,7 +65,8 @@ def test_a_stream_outlives_the_node_that_decodes_it(nodes):
     roles["decode"] = {"resources": {"south": 1}, "engine": ENGINE}
     request = ask(picture(3), "Go on."), LONG | STREAMS["plain"]
     on_head = {"ray_actor_options": {"num_cpus": 0, "resources": {"east": 1}}}
-    deployments = [{"name": "EPDProxy"} | on_head]
+    # Serve runs an HTTP proxy on each node that has a replica. Here they share a port, so none may be on that node.
+    deployments = [{"name": name} | on_head for name in ("EPDProxy", "Fleet")]
     with cluster.split(reference.model, engine=CPU_FLAGS, deployments=deployments, **roles) as split:
         survivors = {worker["pid"] for worker in split.workers("encoder") + split.workers("prefill")}
         with sabotage(cluster, "slow"), ThreadPoolExecutor(1) as thread:
