@@ -65,6 +65,7 @@ _HAPROXY_FILES = {
     "METRICS_SOCKET_PATH": "metrics",
     "SERVER_STATE_BASE": "",
     "SERVER_STATE_FILE": "state",
+    "LOG_TARGET": "log",  # nobody reads it. For Serve's default, syslog over UDP, each thread binds all interfaces
 }
 
 
