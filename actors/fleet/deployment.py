@@ -151,7 +151,7 @@ class Fleet:
         return await self._registry.handle(message, caller)
 
     async def _judge(self, report: m.ProxyReport) -> m.Admitted | m.Refused | None:
-        """A proxy hears of its admission once a successor would know of it, or that one could dismiss its workers."""
+        """Saves an admission before the proxy hears of it, or the next fleet could dismiss that proxy's workers."""
         verdict = rollout.verdict(self._roster, report)
         if changes.hear_proxy(self._roster, report, verdict):
             self._supervisor.wake()
