@@ -6,7 +6,7 @@ A model on a hub has no folder of its own, and an empty fingerprint: the fleet p
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -54,7 +54,7 @@ class ModelFiles:
 
     @property
     def for_proxies(self) -> ProxyFiles:
-        return ProxyFiles(self.tokenizer, self.api_settings, self.weights)
+        return ProxyFiles(self.tokenizer, self.api_settings, self.weights, self.written)
 
     @property
     def content(self) -> tuple[str, str, str]:
@@ -80,14 +80,19 @@ def written(config: Config) -> str:
     return digest(stamps) if stamps else ""
 
 
-def misfit(config: Config, of_workers: ProxyFiles) -> str | None:
+def misfit(config: Config, of_workers: Sequence[ProxyFiles]) -> str | None:
     """What a proxy on this node would read that does not belong to the workers' weights, if anything.
 
-    A template that has changed by itself is taken to be meant for them.
+    A template that has changed by itself is taken to be meant for them. Samples cannot show that it changed by itself,
+    so a large checkpoint's files must also have the times of modification that some worker saw.
     """
-    if _tokenizer(config) not in ("", of_workers.tokenizer):
+    if _tokenizer(config) not in ("", of_workers[0].tokenizer):
         return "tokenizer"
-    if _api_settings(config) != of_workers.api_settings and read(config).weights not in ("", of_workers.weights):
+    if _api_settings(config) == of_workers[0].api_settings:
+        return None
+    ours = read(config)
+    may_differ = ours.is_sampled and ours.written not in [theirs.written for theirs in of_workers]
+    if may_differ or ours.weights not in ("", of_workers[0].weights):
         return "chat template, generation config or processor config"
     return None
 

@@ -89,7 +89,7 @@ async def start(
     refuse_unprocessable_media(llm.renderer)
 
     loaded = await _loaded(membership, api)
-    if misfit := await asyncio.to_thread(model_files.misfit, ours, loaded[0].files):
+    if misfit := await asyncio.to_thread(model_files.misfit, ours, [worker.files for worker in loaded]):
         raise DeploymentError(
             f"the {misfit} of '{ours.model}' on this node is not the one that the workers started with; "
             "put the old files back, or deploy a config whose `model` names the new ones by another path"

@@ -19,6 +19,7 @@ class ProxyFiles(NamedTuple):
     tokenizer: str = ""
     api_settings: str = ""  # the chat template and the like
     weights: str = ""
+    written: str = ""  # of the files' sizes and times of modification
 
 
 class Member(Record, frozen=True, kw_only=True):

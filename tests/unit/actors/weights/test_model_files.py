@@ -44,8 +44,11 @@ def folder(tmp_path):
     return folder
 
 
-def test_a_new_proxy_takes_a_new_template_only_for_the_weights_that_the_workers_have(folder):
-    config, of_workers = parse({"model": str(folder)}), read(folder).for_proxies
+@pytest.mark.parametrize("sizes", [{"only": 100_000}, TENSORS], ids=["read whole", "changed between the samples"])
+def test_a_new_proxy_takes_a_new_template_only_for_the_weights_that_the_workers_have(folder, sizes):
+    write(folder / "model.safetensors", sizes)
+    config, on_this_node = parse({"model": str(folder)}), read(folder).for_proxies
+    of_workers = [on_this_node._replace(written="as another node's copy was"), on_this_node]
     (template := folder / "chat_template.jinja").write_text("new")
     assert model_files.misfit(config, of_workers) is None
     overwrite(folder / "model.safetensors", 50_000, b"new", keep_time=False)
