@@ -6,7 +6,7 @@ attempt holds meanwhile, and `connectors/messages/jobs.py` what a worker may rep
 
 import asyncio
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Literal
 from uuid import uuid4
@@ -93,6 +93,7 @@ class Attempt:
         self._head = HeadStart(membership, request, case, trace, deadline, self._media, self._id)
         self._early_decode: Call | None = None  # the decode job, if it was opened while prefill still ran
         self._decode_is_booked = False
+        self._room_on_decode = ExitStack()  # kept for the KV while prefill runs, until the receiver is chosen
         self._pinned_jobs: list[m.Job] = []
         self._loading = 0.0  # seconds that the present job has spent on loading KV
 
@@ -119,6 +120,8 @@ class Attempt:
             holds.until_computed.enter_context(view.booked(route.prefill, reserved=self._demand.tokens))
             holds.until_loaded.enter_context(view.booked(route.prefill))
             holds.until_loaded.enter_context(view.booked(route.decode))  # so that it stays, should no other be there
+            holds.until_loaded.enter_context(self._room_on_decode)
+            self._room_on_decode.enter_context(view.booked(route.decode, reserved=self._demand.tokens))
         else:
             self._receiver()
         return m.Burden(tokens=self._uncached, jobs=int(not route.prefill))
@@ -128,6 +131,7 @@ class Attempt:
         route, holds, view, tokens = self._route, self._holds, self._membership.view, self._demand.tokens
         if not self._decode_is_booked:
             self._decode_is_booked = True
+            self._room_on_decode.close()
             if route.prefill and route.reason != policy.PINNED:
                 demand = replace(self._demand, targets=self._deadline.targets)
                 chosen = policy.choose_receiver(demand, route, view.snapshot(self._avoid))

@@ -139,6 +139,12 @@ def test_borrowing_saves_a_badly_chosen_ratio():
     assert fixed.within_targets < 0.6 and ours.within_targets == 1
 
 
+def test_a_burst_is_split_only_as_far_as_decode_will_have_room_for_its_kv():
+    found = simulate(fleet("auto", 0, 2, 1, kv_tokens=10_000), [Arrival(0, 2000, 300)] * 8)
+    assert found.within_targets == 1
+    assert found.reasons["no decode worker has room for another stream"] == 4
+
+
 def test_under_overload_the_largest_requests_are_the_late_ones():
     load = [Arrival(0, 100, 1), Arrival(0, 5000, 1), Arrival(0, 12_000, 1), *[Arrival(0, 2000, 1)] * 4]
     assert simulate(fleet("always", 0, 1), load).late_first_tokens == 1
