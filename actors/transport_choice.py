@@ -1,10 +1,15 @@
 """Chooses, once for the whole fleet, how KV will move."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Backend, Device, TransferConfig
+from ray_epd.configs.schema import Backend, Config, Device, TransferConfig
+from ray_epd.connectors.messages import Member
+from ray_epd.connectors.transports.trial import TimedRead
+
+# p2p takes a buffer and kernels from the model, so it must be so many times as quick as RDMA. Over NVLink it is.
+_WORTH_P2P = 1.5
 
 
 @dataclass(frozen=True)
@@ -47,3 +52,34 @@ def choose(wanted: TransferConfig, device: Device, found: Mapping[str, Obstacles
             return Choice("p2p", protocol, f"KV will move by p2p, because RDMA does not work on {no_rdma}")
         return Choice("mooncake", protocol, f"KV will move slowly, over TCP: RDMA does not work on {no_rdma}")
     return Choice("mooncake", protocol)
+
+
+def trial_pair(wanted: TransferConfig, choice: Choice, workers: Sequence[Member]) -> tuple[Member, Member] | None:
+    """The two workers between which a read is to be timed, on two nodes if it can be. None if that decides nothing."""
+    if (choice.backend, choice.protocol, wanted.protocol) != ("mooncake", "rdma", "auto") or len(workers) < 2:
+        return None
+    first, *others = workers
+    return first, max(others, key=lambda other: (other.node != first.node, other.devices != first.devices))
+
+
+def after_trial(config: Config, device: Device, pair: str, rdma: TimedRead, p2p: TimedRead) -> Choice:
+    """Chooses by the timed reads between two workers. Each of them could register memory for RDMA."""
+    choice = choose(config.transfer, device, {pair: Obstacles(to_rdma=rdma.error)})
+    if rdma.error or p2p.error or not _may_replace(config, choice) or _WORTH_P2P * p2p.seconds > rdma.seconds:
+        return choice
+    speeds = f"{1e-9 / p2p.seconds:.0f} GB/s between {pair}, and RDMA {1e-9 / rdma.seconds:.0f}"
+    return Choice("p2p", choice.protocol, f"KV will move by p2p, which carried {speeds}")
+
+
+def after_failure(config: Config, choice: Choice, error: str) -> Choice | None:
+    """What to try instead, if a worker's start has failed with this error of Mooncake's. Else None."""
+    if "Mooncake could not" not in error or not _may_replace(config, choice):
+        return None
+    return Choice("p2p", choice.protocol, f"KV will move by p2p, and the workers start again, because of {error}")
+
+
+def _may_replace(config: Config, choice: Choice) -> bool:
+    """Whether p2p may stand in for Mooncake. It needs prefill and decode on different devices."""
+    is_left_to_us = config.transfer.backend == config.transfer.protocol == "auto"
+    may_share_a_device = config.prefill.device_fraction + config.decode.device_fraction <= 1
+    return choice.backend == "mooncake" and is_left_to_us and not may_share_a_device

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ray_epd.actors import placement
+from ray_epd.actors import placement, transport_choice
 from ray_epd.actors.control import scaling
 from ray_epd.actors.control.state import Roster, TrackedProxy, Update, Version
 from ray_epd.configs import digests
@@ -124,6 +124,23 @@ def end_update(roster: Roster, error: str | None) -> None:
         roster.record("update", f"Update {update.id} failed, and is being undone: {error}", failure=True)
     else:
         roster.record("start", f"The application did not start: {error}", failure=True)
+
+
+def try_another_transport(roster: Roster, version: Version, error: str) -> bool:
+    """Starts all workers again, if another transport may avoid this error of the first start. Returns whether it does.
+
+    Later there are serving workers to pair with, so the transport stays.
+    """
+    if roster.current or not version.choice:
+        return False
+    if not (other := transport_choice.after_failure(version.config, version.choice, error)):
+        return False
+    version.choice = other
+    for worker in roster.workers.values():
+        worker.gone = True
+    logger.warning("%s", other.warning)
+    roster.record("start", str(other.warning), failure=True)
+    return True
 
 
 def _forget_adapters(roster: Roster, version: Version, before: Version | None) -> None:

@@ -1,6 +1,6 @@
 """All that the supervisor needs of the world. `actors/fleet/ray_launcher.py` provides it, as does the simulation."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from ray_epd.actors.control.state import Survey, Version
@@ -32,8 +32,8 @@ class Launcher(Protocol):
 
     async def locate(self, worker: str) -> Whereabouts: ...
 
-    async def choose_transport(self, version: Version, workers: Collection[str]) -> Choice:
-        """Chooses by what works on the nodes of these workers."""
+    async def choose_transport(self, version: Version, workers: Sequence[m.Member]) -> Choice:
+        """Chooses by what works on the nodes of these workers, and by a timed read between two of them."""
 
     async def configure(self, worker: str, choice: Choice) -> Configured | None:
         """None if the model needs no worker of this role."""

@@ -165,8 +165,8 @@ class Startup:
     async def choose_transport(self, version: Version) -> None:
         placed = [w for w in self._roster.workers.values() if w.member.node and w.member.state != "draining"]
         async with _limit("the test of transports", version):
-            ids = [w.member.id for w in placed if w.member.role != "encoder"]
-            version.choice = await self._launcher.choose_transport(version, ids)
+            with_kv = [w.member for w in placed if w.member.role != "encoder"]
+            version.choice = await self._launcher.choose_transport(version, with_kv)
         if version.choice.warning and version.config.prefill.replicas:
             logger.warning("%s", version.choice.warning)
 

@@ -283,7 +283,8 @@ class Supervisor:
             try:
                 await self._startup.take_step(worker, version)
             except DeploymentError as error:
-                self._start_failed(worker, str(error))
+                if not (worker.gone or changes.try_another_transport(self._roster, version, str(error))):
+                    self._start_failed(worker, str(error))
 
         self._startup.begin(worker, step)
         self._spawn(take(), worker.member.id)

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -16,7 +16,7 @@ from ray_epd.actors.connector import Connector
 from ray_epd.actors.control.launcher import SupersededError
 from ray_epd.actors.control.state import Survey, Version
 from ray_epd.actors.fleet import owner, serve_config
-from ray_epd.actors.transport_choice import Choice, Obstacles, choose
+from ray_epd.actors.transport_choice import Choice, Obstacles, after_trial, choose, trial_pair
 from ray_epd.actors.worker.actor import WORKERS, Worker
 from ray_epd.actors.worker.spec import Configured, MediaSample, Started, Whereabouts, WorkerSpec
 from ray_epd.configs.errors import DeploymentError
@@ -106,10 +106,19 @@ class RayLauncher:
         found: Whereabouts = await self._call(worker, "whereabouts")
         return found
 
-    async def choose_transport(self, version: Version, workers: Collection[str]) -> Choice:
-        config = version.config
-        found: list[Obstacles] = await asyncio.gather(*(self._call(worker, "obstacles", config) for worker in workers))
-        return choose(config.transfer, placement.resolve_device(config), dict(zip(workers, found, strict=True)))
+    async def choose_transport(self, version: Version, workers: Sequence[m.Member]) -> Choice:
+        config, device, ids = version.config, placement.resolve_device(version.config), [w.id for w in workers]
+        found: list[Obstacles] = await asyncio.gather(*(self._call(worker, "obstacles", config) for worker in ids))
+        choice = choose(config.transfer, device, dict(zip(ids, found, strict=True)))
+        if not (config.prefill.replicas and (pair := trial_pair(config.transfer, choice, workers))):
+            return choice
+        ends = [worker.id for worker in pair]
+        try:
+            sources = await asyncio.gather(*(self._call(end, "open_trial") for end in ends))
+            readings = await self._call(ends[1], "read_in_trial", sources[0]) if all(sources) else None
+        finally:
+            await asyncio.gather(*(self._call(end, "close_trial") for end in ends), return_exceptions=True)
+        return after_trial(config, device, " and ".join(ends), *readings) if readings else choice
 
     async def configure(self, worker: str, choice: Choice) -> Configured | None:
         configured: Configured | None = await self._call(worker, "configure", choice)

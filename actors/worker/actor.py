@@ -27,6 +27,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import TransferError
 from ray_epd.connectors.transports import loopback, rdma
 from ray_epd.connectors.transports.mooncake import load_engine
+from ray_epd.connectors.transports.trial import TimedRead, Trial, TrialSource
 
 if TYPE_CHECKING:
     from ray_epd.actors.worker.server import WorkerServer
@@ -43,6 +44,7 @@ class Worker:
         """Sets the environment that the server and the engine will inherit."""
         self._spec, self._one_call_at_a_time, self._forks = spec, asyncio.Lock(), False
         self._server: WorkerServer  # from `configure` on
+        self._trial = Trial()
         for name in spec.unset:
             os.environ.pop(name, None)
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
@@ -81,6 +83,20 @@ class Worker:
         if spec.device == "npu" or transfer.protocol not in ("auto", "rdma"):
             return Obstacles()
         return Obstacles(to_rdma=await asyncio.to_thread(rdma.trial, os.environ["VLLM_HOST_IP"], spec.device))
+
+    async def open_trial(self) -> TrialSource | None:
+        """Starts this worker's end of a timed read. None if it cannot, as when a serving engine has all the memory."""
+        try:
+            return await self._trial.open(os.environ["VLLM_HOST_IP"], self._spec.device, "rdma")
+        except TransferError as error:
+            logger.warning("No read between two workers is timed: %s", error)
+            return None
+
+    async def read_in_trial(self, source: TrialSource) -> tuple[TimedRead, TimedRead]:
+        return await self._trial.read(source)
+
+    async def close_trial(self) -> None:
+        await self._trial.close()
 
     async def configure(self, choice: Choice) -> Configured | None:
         """Starts the server and checks the engine's arguments, without loading weights.

@@ -3,6 +3,7 @@
 Ray imports it in each of its workers, and `rank.py` in each rank. So it imports little itself.
 """
 
+import asyncio
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ import time
 from types import SimpleNamespace
 
 from benchmarks.emulated import settings
-from ray_epd.connectors.transports import rdma
+from ray_epd.connectors.transports import rdma, trial
 
 
 class TransferEngine:
@@ -39,3 +40,4 @@ class TransferEngine:
 sys.modules["mooncake.engine"] = SimpleNamespace(TransferEngine=TransferEngine)
 rdma.missing = lambda: None
 rdma.trial = lambda host, device: None
+trial.Trial.open = lambda *_: asyncio.sleep(0)  # p2p is not emulated, so there is no choice to time

@@ -136,7 +136,7 @@ class Launcher:
 
     async def choose_transport(self, version, workers):
         for worker in workers:
-            await self._call(worker, self._pause())
+            await self._call(worker.id, self._pause())
         return Choice("mooncake", "rdma")
 
     async def configure(self, worker, choice):

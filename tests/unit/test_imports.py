@@ -59,7 +59,10 @@ NEED_ONLY_TORCH_AND_NUMPY = {  # since `make test-device` runs where nothing els
     source
     for source in SOURCES
     if source.startswith(("connectors/layout", "connectors/device", "connectors/transports"))
-} - {"connectors/layout/prefix_keys.py", "connectors/transports/p2p.py"} | {
+} - {
+    "connectors/layout/prefix_keys.py",
+    *(f"connectors/transports/{name}.py" for name in ("p2p", "trial", "trial_process")),
+} | {
     "connectors/rpc/__init__.py",
     "connectors/rpc/background.py",
 }

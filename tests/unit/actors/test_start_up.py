@@ -6,12 +6,14 @@ import pytest
 from ray._private.accelerators import NPUAcceleratorManager
 
 from ray_epd.actors.connector import Connector
-from ray_epd.actors.transport_choice import Choice, Obstacles, choose
+from ray_epd.actors.transport_choice import Choice, Obstacles, after_failure, after_trial, choose, trial_pair
 from ray_epd.actors.worker import actor
 from ray_epd.actors.worker.spec import WorkerSpec
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import TransferConfig, parse
+from ray_epd.connectors.messages import Member
 from ray_epd.connectors.rpc.own_address import own_address
+from ray_epd.connectors.transports.trial import TimedRead
 from tests.support.fake_mooncake import Network
 
 FINE, NO_RDMA, NO_MOONCAKE = Obstacles(), Obstacles(to_rdma="no card"), Obstacles(to_mooncake="no library")
@@ -52,6 +54,52 @@ def test_one_workers_obstacle_decides_for_all(device, obstacles, wanted, expecte
 def test_what_the_config_names_is_never_replaced(obstacles, wanted, expected):
     with pytest.raises(DeploymentError, match=expected):
         choice("cuda", obstacles, wanted)
+
+
+RDMA, NVLINK, FAILED = TimedRead(1 / 40e9), TimedRead(1 / 100e9), TimedRead(error="no route")
+ON_ONE_DEVICE = {"prefill": {"device_fraction": 0.5}, "decode": {"device_fraction": 0.5}}
+
+
+@pytest.mark.parametrize(
+    ("rdma", "p2p", "args", "expected", "said"),
+    [
+        (RDMA, NVLINK, {}, "p2p rdma", "100 GB/s between a and b, and RDMA 40"),
+        (RDMA, TimedRead(1 / 45e9), {}, "mooncake rdma", ""),
+        (RDMA, FAILED, {}, "mooncake rdma", ""),
+        (FAILED, RDMA, {}, "p2p tcp", "a and b: no route"),
+        (RDMA, NVLINK, ON_ONE_DEVICE, "mooncake rdma", ""),
+        (RDMA, NVLINK, {"transfer": {"backend": "mooncake"}}, "mooncake rdma", ""),
+        (FAILED, RDMA, {"transfer": {"backend": "mooncake"}}, "mooncake tcp", "a and b: no route"),
+    ],
+)
+def test_a_timed_read_decides_between_rdma_and_p2p(rdma, p2p, args, expected, said):
+    chosen = after_trial(parse({"model": "m", **args}), "cuda", "a and b", rdma, p2p)
+    assert f"{chosen.backend} {chosen.protocol}" == expected
+    assert said in chosen.warning if said else chosen.warning is None
+
+
+def test_the_read_is_timed_across_nodes_if_the_fleet_has_several():
+    places = ("x", "cuda:0"), ("x", "cuda:0"), ("x", "cuda:1"), ("y", "cuda:0")
+    workers = [Member(id="w", role="decode", state="placing", actor="", node=n, devices=(d,)) for n, d in places]
+    over_rdma = Choice("mooncake", "rdma")
+    assert trial_pair(TransferConfig(), over_rdma, workers) == (workers[0], workers[3])
+    assert trial_pair(TransferConfig(), over_rdma, workers[:3]) == (workers[0], workers[2])
+    assert trial_pair(TransferConfig(protocol="rdma"), over_rdma, workers) is None
+    assert trial_pair(TransferConfig(), Choice("mooncake", "tcp"), workers) is None
+
+
+@pytest.mark.parametrize(
+    ("transfer", "error", "falls_back"),
+    [
+        ({}, "Mooncake could not register 60,000 MiB", True),
+        ({}, "CUDA out of memory", False),
+        ({"backend": "mooncake"}, "Mooncake could not read", False),
+        ({"protocol": "rdma"}, "Mooncake could not read", False),
+    ],
+)
+def test_p2p_stands_in_only_for_a_mooncake_that_we_chose(transfer, error, falls_back):
+    other = after_failure(parse({"model": "m", "transfer": transfer}), Choice("mooncake", "rdma"), error)
+    assert (other and other.backend) == ("p2p" if falls_back else None)
 
 
 @pytest.fixture

@@ -105,3 +105,27 @@ def test_proxies_hear_of_a_death_even_while_the_roster_cannot_be_saved(on_a_runn
         assert victim.id not in [worker.id for worker in proxy.membership.members.workers]
 
     on_a_running_fleet(check)
+
+
+@pytest.mark.parametrize("step", ["load", "probe_kv"])
+def test_a_first_start_that_mooncake_fails_begins_again_with_p2p(on_a_running_fleet, monkeypatch, step):
+    backends, configure, works = [], Launcher.configure, getattr(Launcher, step)
+
+    async def noting(launcher, worker, choice):
+        backends.append(choice.backend)
+        return await configure(launcher, worker, choice)
+
+    async def failing(*args):
+        if backends[-1] == "mooncake":
+            raise DeploymentError("Mooncake could not read from the peer")
+        return await works(*args)
+
+    async def check(_, fleet):
+        roster = fleet._roster
+        assert fleet._registry.members.state == "ready" and roster.current.choice.backend == "p2p"
+        assert backends.count("mooncake") == backends.count("p2p") == len(roster.workers)
+        assert all(pool.settings == roster.current.pool for pool in roster.pools.values())
+
+    monkeypatch.setattr(Launcher, "configure", noting)
+    monkeypatch.setattr(Launcher, step, failing)
+    on_a_running_fleet(check)

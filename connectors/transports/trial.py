@@ -1,0 +1,77 @@
+"""Times a read between two workers over Mooncake and over p2p, before their engines start.
+
+Each end is a process of its own (`trial_process.py`), since a process can give back neither a CUDA context nor a
+failed Mooncake engine. That process ends when its input closes, so it does not outlive its worker.
+"""
+
+import asyncio
+import sys
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from ray_epd.connectors.layout.copies import TransferError
+
+_T = TypeVar("_T")
+_LIMIT_S = 120.0  # for each answer of the process
+
+
+class TrialSource(NamedTuple):
+    """Where the other end can read from."""
+
+    mooncake: str  # the transport's endpoint
+    p2p: str
+    address: int
+
+
+class TimedRead(NamedTuple):
+    seconds: float = 0.0  # for a byte
+    error: str | None = None
+
+
+class Trial:
+    """One end. `open` both, have one `read` the other's source, and `close` both."""
+
+    _process: asyncio.subprocess.Process | None = None
+
+    async def open(self, host: str, device: str, protocol: str) -> TrialSource:
+        """Raises TransferError if either transport cannot start."""
+        await self.close()
+        pipe, module = asyncio.subprocess.PIPE, "ray_epd.connectors.transports.trial_process"
+        self._process = await asyncio.create_subprocess_exec(
+            sys.executable, "-m", module, host, device, protocol, stdin=pipe, stdout=pipe
+        )
+        return await self._answer(TrialSource)
+
+    async def read(self, source: TrialSource) -> tuple[TimedRead, TimedRead]:
+        """Over Mooncake, and over p2p."""
+        assert self._process and self._process.stdin
+        self._process.stdin.write(msgspec.json.encode(source) + b"\n")
+        readings = []
+        for _ in range(2):
+            try:
+                readings.append(await self._answer(TimedRead))
+            except TransferError as error:
+                readings.append(TimedRead(error=str(error)))
+        return readings[0], readings[1]
+
+    async def close(self) -> None:
+        """Returns when the device's memory is free again."""
+        process, self._process = self._process, None
+        if process:
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.wait()
+
+    async def _answer(self, kind: type[_T]) -> _T:
+        if not (self._process and self._process.stdout):
+            raise TransferError("the trial has ended")
+        try:
+            line = await asyncio.wait_for(self._process.stdout.readline(), _LIMIT_S)
+        except TimeoutError:
+            await self.close()
+            raise TransferError(f"the trial took more than {_LIMIT_S:g} s") from None
+        if not line:
+            raise TransferError("the trial's process has ended; the worker's log says why")
+        return msgspec.json.decode(line, type=kind)
