@@ -1,6 +1,6 @@
-"""Ours against plain replicas on four emulated H100s: `python -m benchmarks.emulated.compare LOAD --rates R`.
+"""Ours against plain replicas on four emulated H100s: `python -m benchmarks.emulated.compare LOAD --ours R --plain R`.
 
-At each rate the stacks take turns, each from a cold start, and `vllm bench serve` sends the load. Each run is also
+The stacks take turns, each from a cold start, and `vllm bench serve` sends the load. Each run is also
 simulated. Rates and times are in emulated seconds. See docs/emulator.md.
 """
 
@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean, median
 
@@ -110,7 +111,8 @@ def run(load, rate, setting, slowdown, count=None):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.emulated.compare", description=__doc__)
     parser.add_argument("load", type=loads.Load, help=loads.HELP)
-    parser.add_argument("--rates", type=float, nargs="+", required=True, help="requests an emulated second")
+    for stack in ("ours", "plain"):
+        parser.add_argument(f"--{stack}", type=float, nargs="+", default=[], help="rates, in requests a second")
     parser.add_argument("--slowdown", type=float, default=1.0)
     parser.add_argument("--ratio", type=int, nargs=3, default=[0, 1, 3], metavar=("E", "P", "D"))
     parser.add_argument("--chunk", type=int, default=1024, help="the replicas' `max_num_batched_tokens`")
@@ -118,13 +120,16 @@ def main():
     options, runs = parser.parse_args(), []
     if sum(options.ratio) != predict.DEVICES:
         parser.error(f"the ratio must add up to {predict.DEVICES}")
-    for rate in options.rates:
-        for name, setting in {"ray-epd": tuple(options.ratio), "plain": options.chunk}.items():
-            runs.append({"stack": name} | run(options.load, rate, setting, options.slowdown, options.requests))
-            print(json.dumps(runs[-1]), flush=True)
-    if not options.requests:
-        settings = {name: getattr(options, name) for name in ("slowdown", "ratio", "chunk")}
-        print(results.save(f"emulated-{options.load.name}", settings | {"runs": runs}))
+    if not (options.ours or options.plain):
+        parser.error("give the rates with --ours, --plain or both")
+    for ours, plain in zip_longest(options.ours, options.plain):
+        for name, rate, setting in (("ray-epd", ours, tuple(options.ratio)), ("plain", plain, options.chunk)):
+            if rate:
+                figures = run(options.load, rate, setting, options.slowdown, options.requests)
+                runs.append({"stack": name, "setting": setting, **figures})
+                print(json.dumps(runs[-1]), flush=True)
+    if options.ours and options.plain and not options.requests:
+        print(results.save(f"emulated-{options.load.name}", {"slowdown": options.slowdown, "runs": runs}))
 
 
 if __name__ == "__main__":

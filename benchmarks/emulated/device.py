@@ -13,7 +13,7 @@ import torch
 from ray_epd.connectors.device import crossing
 from ray_epd.connectors.ranks import embedding_rank
 
-_TIME = struct.Struct("d")
+_STATE = struct.Struct("dq")  # when the device is free, and how many pieces of work it has been given
 _WRITTEN_UP_TO = 4 << 20  # bytes; a worker's start looks at the values of one small embedding
 
 
@@ -34,11 +34,18 @@ class Timeline:
         """Returns when the work will be done, by the monotonic clock."""
         with self._threads:
             fcntl.flock(self._file, fcntl.LOCK_EX)
-            (free_at,) = _TIME.unpack(os.pread(self._file, _TIME.size, 0) or bytes(_TIME.size))
+            free_at, count = self._state()
             self.done_at = max(max(free_at, ready_at, time.monotonic()) + seconds, not_done_before)
-            os.pwrite(self._file, _TIME.pack(self.done_at), 0)
+            os.pwrite(self._file, _STATE.pack(self.done_at, count + 1), 0)
             fcntl.flock(self._file, fcntl.LOCK_UN)
             return self.done_at
+
+    @property
+    def count(self):
+        return self._state()[1]
+
+    def _state(self):
+        return _STATE.unpack(os.pread(self._file, _STATE.size, 0) or bytes(_STATE.size))
 
 
 def install(folder, name, times):
@@ -78,6 +85,7 @@ def install(folder, name, times):
         Event=Event,
         current_device=lambda: 0,
         set_device=lambda device: None,
+        set_per_process_memory_fraction=lambda share, device: None,
         current_stream=lambda device: getattr(current, "stream", model),
         set_stream=lambda stream: setattr(current, "stream", stream),
     )

@@ -31,9 +31,8 @@ class EmulatedPlatform(Platform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        from vllm.config import CompilationMode, CUDAGraphMode, vllm
+        from vllm.config import CompilationMode, CUDAGraphMode
 
-        vllm.HAS_TRITON = True  # or vLLM refuses to schedule as for its GPU runner, whose kernels we never run
         vllm_config.parallel_config.worker_cls = "benchmarks.emulated.rank.EmulatedRank"
         compilation = vllm_config.compilation_config
         compilation.mode, compilation.cudagraph_mode = CompilationMode.NONE, CUDAGraphMode.NONE

@@ -1,4 +1,4 @@
-"""vLLM's worker for an emulated device. It has no weights, and every token that it samples is the same.
+"""vLLM 0.35's worker for an emulated device. It has no weights, and every token that it samples is the same.
 
 As on a GPU, `execute_model` only launches a step. Its output is ready when the device is done, and meanwhile the engine
 schedules the next one. The connectors' hooks are called through vLLM's own adapters for its GPU runner.
@@ -13,7 +13,8 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ec_transfer, kv_transfer, parallel_state
 from vllm.distributed.ec_transfer.ec_connector import encoder_output_width
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu import ec_connector, kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -35,12 +36,17 @@ class _Request:
 
 
 class _Output(AsyncModelRunnerOutput):
-    def __init__(self, output, ready_at):
-        self._output, self._ready_at = output, ready_at
+    def __init__(self, output, ready_at, add_finished_loads):
+        self._output, self._ready_at, self._add_finished_loads = output, ready_at, add_finished_loads
 
     def get_output(self):
         device.sleep_until(self._ready_at)
+        if self._add_finished_loads:
+            self._add_finished_loads(self._output)
         return self._output
+
+    def get_kv_connector_output(self):
+        return self.get_output().kv_connector_output
 
 
 class EmulatedRank(WorkerBase):
@@ -93,18 +99,18 @@ class EmulatedRank(WorkerBase):
     def get_supported_kv_cache_layouts(self):
         return ["LBNHC", "LBHNC"]  # as FlashAttention
 
-    def get_kv_cache_spec(self):
+    def get_kv_cache_layer_configs(self):
         if self.vllm_config.is_mm_encoder_only:
             return {}
         model, cache = self.model_config, self.cache_config
-        spec = FullAttentionSpec(
+        spec = AttentionSpec(
             block_size=cache.block_size,
             num_kv_heads=model.get_num_kv_heads(self.parallel_config),
             head_size=model.get_head_size(),
             dtype=torch.uint8 if "8" in cache.cache_dtype else model.dtype,
         )
         layers = range(*model.get_layers_start_end_indices(self.parallel_config))
-        return {f"model.layers.{layer}.self_attn.attn": spec for layer in layers}
+        return {f"model.layers.{layer}.self_attn.attn": FullAttentionManager.layer_config(spec) for layer in layers}
 
     def determine_available_memory(self):
         cache, total = self.cache_config, self._times.accelerator.memory_gib * 2**30
@@ -138,7 +144,7 @@ class EmulatedRank(WorkerBase):
             return ModelRunnerOutput.with_ec_conn_output(self._kv.no_forward(step), moved)
 
         names = list(step.num_scheduled_tokens)
-        output = ModelRunnerOutput(names, {name: index for index, name in enumerate(names)}, [[] for _ in names])
+        output = ModelRunnerOutput(names, [[] for _ in names])
         with self._ec.maybe_get_output(step) as output.ec_connector_output:
             if self._stages.is_first_rank:
                 self._encode(step)
@@ -148,8 +154,15 @@ class EmulatedRank(WorkerBase):
         self._run_language_model(self._work_of(step, output))
         self._kv.finish_forward()
         output.kv_connector_output = self._kv.post_forward(step.finished_req_ids)
-        self._output = _Output(output, self._stream.done_at if self._stages.is_last_rank else 0.0)
+        ready_at = self._stream.done_at if self._stages.is_last_rank else 0.0
+        self._output = _Output(output, ready_at, self._kv.transfer_results_taker())
         return None
+
+    def next_kv_transfer_poll_time(self):
+        return self._kv.next_poll_time()
+
+    def poll_kv_transfers(self):
+        self._kv.poll()
 
     def sample_tokens(self, grammar_output):
         return self._output

@@ -17,14 +17,15 @@ class Emulation(NamedTuple):
 
     def environment(self):
         """The variables for Ray, or for plain vLLM. Writes the plugin's entry point into `folder`."""
+        from tests.support.next_vllm import overlay
+
         plugin = Path(self.folder, "emulated_devices-0.dist-info")
         plugin.mkdir(exist_ok=True)
         (plugin / "METADATA").write_text("Name: emulated-devices\nVersion: 0\n")
         (plugin / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nemulated = {__name__}:platform\n")
         return {
             VARIABLE: json.dumps(self),
-            "PYTHONPATH": f"{self.folder}:{ROOT}",
-            "VLLM_USE_V2_MODEL_RUNNER": "1",  # a GPU's default; the scheduler treats pipeline stages differently for it
+            "PYTHONPATH": f"{self.folder}:{overlay()}:{ROOT}",  # the overlay has vLLM 0.35, which GPUs and NPUs run
             "OMP_NUM_THREADS": "1",
         }
 

@@ -15,6 +15,8 @@ from ray_epd.configs.packing import whole_devices
 from ray_epd.configs.schema import ROLES, parse
 from tests.support.servers import Split, plain
 
+FIRST_PLAIN_DEVICE = 100  # ours have Ray's numbers
+
 
 @contextmanager
 def emulating(accelerator, slowdown):
@@ -64,7 +66,10 @@ def replicas(emulation, model, count, flags):
     with ExitStack() as running:
         servers = []
         for number in range(count):
-            variables = {"CUDA_VISIBLE_DEVICES": f"{100 + number}", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+            variables = {
+                "CUDA_VISIBLE_DEVICES": f"{FIRST_PLAIN_DEVICE + number}",
+                "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
+            }
             arguments = flags | {"served_model_name": model}
             servers.append(running.enter_context(plain(folder, arguments, 1, emulation.environment() | variables)))
         urls = [server.wait().url for server in servers]

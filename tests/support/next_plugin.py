@@ -2,6 +2,10 @@
 
 
 def install():
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():  # an emulated device
+        return
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.worker import cpu_worker, gpu_worker
 
