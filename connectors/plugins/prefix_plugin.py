@@ -121,8 +121,7 @@ class EPDPrefixConnector(OffloadingConnector):
                 state.saved_at = now
                 due.append(job)
         shown.num_scheduled_tokens = {job: step.num_scheduled_tokens[job] for job in due}
-        if vllm_version.LISTS_RESUMED_REQUESTS:  # that version's offloading scheduler also walks all cached requests
-            shown.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
+        shown.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
         return shown
 
     def _next_edge(self, request: Request) -> int:
