@@ -32,6 +32,7 @@ Device = Literal["cpu", "cuda", "npu"]
 Backend = Literal["mooncake", "p2p", "vllm"]
 Split = Literal["auto", "always", "never"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
+_REQUESTS_OF_ALL_PROXIES = 4000  # just under the connections that HAProxy takes
 _MOST_REPLICAS = 1024  # that a live resize may ask for, so that a slip cannot swamp the cluster
 
 
@@ -170,7 +171,7 @@ class Config(_Section):
     routing: RoutingConfig = RoutingConfig()
     targets: TargetsConfig = TargetsConfig()
     autoscale: AutoscaleConfig | None = None
-    limits: LimitsConfig = LimitsConfig()
+    limits: LimitsConfig = Field(default=LimitsConfig(), validate_default=True)
     allow_mixed_weights: bool = False
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
@@ -182,6 +183,15 @@ class Config(_Section):
         with suppress(KeyError, TypeError, AttributeError, ValueError):  # the role's own validation names the mistake
             return {**given, "engine": vllm_spelling.inherit(info.data["engine"], given["engine"])}
         return given
+
+    @field_validator("limits")
+    @classmethod
+    def _admit_what_a_few_devices_hold(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
+        """One GPU runs up to 1,024 requests at once, so few proxies admit more than the default each."""
+        if "requests" in limits.model_fields_set or not (proxy := info.data.get("proxy")):
+            return limits
+        share = _REQUESTS_OF_ALL_PROXIES // (proxy.max_replicas or proxy.replicas)
+        return limits.model_copy(update={"requests": max(limits.requests, share)})
 
     def role(self, role: Role) -> RoleConfig:
         return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]

@@ -87,3 +87,16 @@ def test_ready_deployments_are_valid_and_listen_on_loopback(path):
     deployment = ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
     assert deployment.http_options.host == "127.0.0.1"
     assert parse(deployment.applications[0].args).decode.replicas >= 1
+
+
+@pytest.mark.parametrize(
+    ("args", "requests"),
+    [
+        ({}, 4000),
+        ({"proxy": {"replicas": 2}, "limits": {"items": 8}}, 2000),
+        ({"proxy": {"replicas": 8}}, 1024),
+        ({"limits": {"requests": 1024}}, 1024),
+    ],
+)
+def test_few_proxies_admit_what_a_few_devices_run_at_once(args, requests):
+    assert parse({"model": "m", **args}).limits.requests == requests
