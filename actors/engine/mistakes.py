@@ -55,6 +55,9 @@ class Ledger:
         if _NO_SUCH_MODEL.search(problem) and (name := self._config.model) in problem:
             self.add([Mistake("model", _not_found(name), "node")])
             return False
+        if (connector := self._config.transfer.connector.get("kv_connector")) and str(connector) in problem:
+            self.add([Mistake("", f"transfer.connector: {problem}", "node")])
+            return False
         follows = _named_in(problem, {mistake.key for mistake in self.mistakes} - {""})  # from one that is known
         if not follows:
             self.add([self._mistake(left[0], problem) if left else Mistake("", problem, "device")])
