@@ -58,6 +58,8 @@ def trial_pair(wanted: TransferConfig, choice: Choice, workers: Sequence[Member]
     """The two workers between which a read is to be timed, on two nodes if it can be. None if that decides nothing."""
     if (choice.backend, choice.protocol, wanted.protocol) != ("mooncake", "rdma", "auto") or len(workers) < 2:
         return None
+    if any(worker.state == "ready" for worker in workers):  # the trial would take memory from a serving engine
+        return None
     first, *others = workers
     return first, max(others, key=lambda other: (other.node != first.node, other.devices != first.devices))
 
@@ -75,11 +77,15 @@ def after_failure(config: Config, choice: Choice, error: str) -> Choice | None:
     """What to try instead, if a worker's start has failed with this error of Mooncake's. Else None."""
     if "Mooncake could not" not in error or not _may_replace(config, choice):
         return None
-    return Choice("p2p", choice.protocol, f"KV will move by p2p, and the workers start again, because of {error}")
+    return Choice("p2p", "tcp", f"KV will move by p2p, and the workers start again, because of {error}")
+
+
+def may_share_a_device(config: Config) -> bool:
+    """Whether a prefill and a decode worker may."""
+    return config.prefill.device_fraction + config.decode.device_fraction <= 1
 
 
 def _may_replace(config: Config, choice: Choice) -> bool:
     """Whether p2p may stand in for Mooncake. It needs prefill and decode on different devices."""
     is_left_to_us = config.transfer.backend == config.transfer.protocol == "auto"
-    may_share_a_device = config.prefill.device_fraction + config.decode.device_fraction <= 1
-    return choice.backend == "mooncake" and is_left_to_us and not may_share_a_device
+    return choice.backend == "mooncake" and is_left_to_us and not may_share_a_device(config)

@@ -54,7 +54,8 @@ def version_of(config: Config, environment: str, runtime_env: Mapping[str, Any],
 
 
 def _transport(config: Config) -> tuple[object, ...]:
-    return config.device, config.transfer.backend, config.transfer.protocol, config.prefill.replicas > 0
+    transfer, shares = config.transfer, transport_choice.may_share_a_device(config)
+    return config.device, transfer.backend, transfer.protocol, config.prefill.replicas > 0, shares
 
 
 def restarted_roles(current: Version, new: Version) -> list[Role]:
@@ -141,6 +142,16 @@ def try_another_transport(roster: Roster, version: Version, error: str) -> bool:
     logger.warning("%s", other.warning)
     roster.record("start", str(other.warning), failure=True)
     return True
+
+
+def replace_mps_neighbours(roster: Roster, dead: m.Member) -> None:
+    """Under MPS, a process that dies amid its kernels may leave the others on its GPU hung or computing wrongly."""
+    for worker in roster.workers.values():
+        other = worker.member
+        is_neighbour = (other.node, other.devices) == (dead.node, dead.devices) and not worker.gone
+        if is_neighbour and other.sharing == dead.sharing == "mps":
+            worker.gone = True
+            roster.record("death", f"{other.id} is replaced, as it shared a GPU with {dead.id} under MPS", other.id)
 
 
 def _forget_adapters(roster: Roster, version: Version, before: Version | None) -> None:

@@ -397,6 +397,7 @@ class Supervisor:
         logger.warning("%s", message)
         worker.gone = True
         roster.record("death", message, member.id, failure=True)
+        changes.replace_mps_neighbours(roster, member)
         if self._is_new(member):
             changes.end_update(roster, message)
         elif member.state == "ready":

@@ -8,6 +8,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
+from msgspec.structs import replace
 from ray import cloudpickle
 from vllm.config import DeviceConfig, ECTransferConfig, KVEventsConfig, KVTransferConfig, ParallelConfig, VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -147,6 +148,10 @@ def _assemble(
     model: Any,
 ) -> EngineConfig:
     """Puts the role's plugins into `engine`, and has vLLM finish the config."""
+    if device != "cpu":
+        _share_device(engine, config, role, settings)
+        if role == "encoder" and config.encoder.device_fraction < 1:
+            settings = replace(settings, memory_share=engine.gpu_memory_utilization)
     if model.supports_multimodal_inputs:
         engine.ec_transfer_config = _embedding_connector(role, settings)
     caches = model.is_prefix_caching_supported if engine.enable_prefix_caching is None else engine.enable_prefix_caching
@@ -158,8 +163,6 @@ def _assemble(
         if device == "npu":
             common = ascend.prepare(engine, model, role, split=config.prefill.replicas > 0)
         _connect(engine, common, [handoff.config] if config.prefill.replicas else [], settings if shares else None)
-    if device != "cpu":
-        _share_device(engine, config, role, settings)
     finished = _with_replay(engine.create_engine_config(UsageContext.OPENAI_API_SERVER))
     if device == "cpu":
         patch_hook.install(finished)

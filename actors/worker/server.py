@@ -8,10 +8,11 @@ import fcntl
 import logging
 import os
 import tempfile
+from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import psutil
 
@@ -31,12 +32,15 @@ from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.device import mps
+from ray_epd.connectors.messages.fleet import Sharing
 from ray_epd.connectors.messages.plugin_params import Settings, Timing
 from ray_epd.connectors.rpc.wire import Caller, CallError, listen
 from ray_epd.connectors.transports import collectives
 
 logger = logging.getLogger(__name__)
 
+_T = TypeVar("_T")
 _LAST_WORDS_S = 0.02  # for them to be written to the fleet's link
 
 
@@ -97,6 +101,7 @@ class WorkerServer:
             raise DeploymentError(cause) from None
 
     async def _load(self) -> Started:
+        sharing = await asyncio.to_thread(self._share_device)
         engine = await asyncio.to_thread(self._start_engine)
         await self.take_priority(self._spec.role)  # not earlier, or the roles' engines would load one after the other
         self._jobs.engine = self._engine = engine
@@ -112,7 +117,7 @@ class WorkerServer:
         self._jobs.turns.most_held = kv_tokens // 2
         self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
-        await probe.check_weights(engine, generates=self._spec.role != "encoder")
+        await self._surviving(probe.check_weights(engine, generates=self._spec.role != "encoder"))
         return Started(
             address=self._address,
             kv_tokens=kv_tokens,
@@ -120,7 +125,14 @@ class WorkerServer:
             tasks=tasks,
             takes_media=config.ec_transfer_config is not None,
             limits=engine.limits,
+            sharing=sharing,
         )
+
+    def _share_device(self) -> Sharing | None:
+        spec = self._spec
+        if spec.device == "cpu" or spec.config.role(spec.role).device_fraction == 1:
+            return None
+        return "mps" if spec.device == "cuda" and mps.join() else "turns"
 
     async def take_priority(self, role: Role) -> None:
         """On a CPU, gives the engine the niceness of that role. On other devices it does nothing."""
@@ -191,7 +203,7 @@ class WorkerServer:
         """
         log = EngineLog()
         try:
-            return await self._try_media_and_stay(sample)
+            return await self._surviving(self._try_media(sample))
         except (DeploymentError, CallError) as error:
             problem, cause = str(error), log.first_error()
         except Exception as error:
@@ -199,11 +211,11 @@ class WorkerServer:
             logger.exception("probe_media failed")
         raise DeploymentError(f"{problem} ({cause})" if cause else problem)
 
-    async def _try_media_and_stay(self, sample: MediaSample | None) -> MediaSample | None:
-        """If the engine dies of the probe, this process stays alive to say so. The fleet then removes the worker."""
+    async def _surviving(self, test: Coroutine[Any, Any, _T]) -> _T:
+        """If the engine dies of this test, this process stays alive to say so. The fleet then removes the worker."""
         for task in self._vital:
             task.remove_done_callback(self._exit)
-        trial = asyncio.create_task(self._try_media(sample))
+        trial = asyncio.create_task(test)
         await asyncio.wait([trial, *self._vital], return_when=asyncio.FIRST_COMPLETED)
         if not trial.done():
             trial.cancel()

@@ -9,6 +9,7 @@ from ray_epd.configs.schema import Config, Device, Role
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
 from ray_epd.connectors.messages import Address, Frames, Shape
 from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
+from ray_epd.connectors.messages.fleet import Sharing
 from ray_epd.connectors.records import Record
 
 
@@ -68,6 +69,7 @@ class Started(Record, frozen=True, kw_only=True):
     tasks: tuple[str, ...]  # vLLM's supported tasks
     takes_media: bool
     limits: EngineLimits
+    sharing: Sharing | None = None
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,8 @@ def _events(found: Mapping[str, Any]) -> Iterator[str]:
 
 def _row(w: Mapping[str, Any]) -> Sequence[object]:
     cache = f"{w['kv_blocks_held'] / w['kv_blocks_total']:.0%}" if w["kv_blocks_total"] > 0 else "-"
-    place = (w["host"] or "-", " ".join(w["devices"]) or "-")
+    sharing = {"mps": " (MPS)", "turns": " (in turns)"}.get(w.get("sharing", ""), "")
+    place = (w["host"] or "-", (" ".join(w["devices"]) or "-") + sharing)
     state = w["state"] + (" (outdated)" if w.get("outdated") else "")
     load = ("-", "-", "-") if w["state"] == "unreachable" else (f"{w['busy']:.0%}", w["running"], w["waiting"])
     return w["id"], w["role"], state, *place, *load, cache

@@ -34,6 +34,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
         if w.step:
             known |= {"step": w.step, "step_seconds": max(0, round(time.time() - w.since))}
         known["outdated"], known["weights"] = w.id in members.outdated, w.weights or None
+        known["sharing"] = w.sharing
         used: Any = known.pop("usage")
         seen = membership.view.workers.get(w.id)
         known["speeds"] = msgspec.to_builtins(seen.speeds) if seen else None

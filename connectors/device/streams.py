@@ -25,6 +25,12 @@ def current_device(kind: str) -> torch.device:
     return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
 
 
+def limit_memory(device: torch.device, share: float) -> None:
+    """Has torch free its spare blocks, and then fail, rather than hold more of the device's memory. 0 sets no limit."""
+    if share and device.type != "cpu":
+        torch.get_device_module(device).set_per_process_memory_fraction(share, device.index)
+
+
 def pinned_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
     """Returns host memory for asynchronous copies. Once dropped, torch reuses it only after those have run."""
     return torch.empty(nbytes, dtype=torch.uint8, pin_memory=device.type != "cpu")

@@ -22,6 +22,9 @@ class ProxyFiles(NamedTuple):
     written: str = ""  # of the files' sizes and times of modification
 
 
+Sharing = Literal["mps", "turns"]  # how a worker with a `device_fraction` runs beside the others on its GPU or NPU
+
+
 class Member(Record, frozen=True, kw_only=True):
     """A worker, as the fleet lists it. The optional fields are filled in as it starts."""
 
@@ -39,6 +42,7 @@ class Member(Record, frozen=True, kw_only=True):
     takes_media: bool = False
     limits: EngineLimits = EngineLimits()
     tasks: tuple[str, ...] = ()  # that vLLM supports with its model
+    sharing: Sharing | None = None
     # See `configs/digests.py`.
     settings: str = ""
     model: str = ""

@@ -28,6 +28,7 @@ class Settings(_Params, frozen=True):
     protocol: str
     mode: str
     buffer_size: int
+    memory_share: float = 0.0  # of its device, that an encoder may take; 0 unless it shares the device
 
 
 class Timing(_Params, frozen=True):

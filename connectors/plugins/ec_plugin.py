@@ -10,7 +10,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECCo
 from vllm.v1.request import Request
 
 from ray_epd.connectors import vllm_version
-from ray_epd.connectors.device.streams import current_device
+from ray_epd.connectors.device.streams import current_device, limit_memory
 from ray_epd.connectors.messages.plugin_params import ECParams, Settings
 from ray_epd.connectors.plugins.embedding_fetches import Fetches
 from ray_epd.connectors.ranks.embedding_rank import EmbeddingRank
@@ -38,7 +38,8 @@ class EPDECConnector(ECConnectorBase):
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
-        worker = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config).worker
+        settings = Settings.load(vllm_config.ec_transfer_config.ec_connector_extra_config)
+        worker = settings.worker
         self._params: dict[str, ECParams] = {}
         self._requests: dict[str, Request] = {}
         self._scheduling: dict[str, int] = {}  # the leased embeddings of the request that is being scheduled
@@ -50,6 +51,7 @@ class EPDECConnector(ECConnectorBase):
         elif parallel_state.get_pp_group().is_first_rank:
             engine = vllm_config.parallel_config.data_parallel_index
             device = current_device(vllm_config.device_config.device_type)  # a group's `device` is an int on Ascend
+            limit_memory(device, settings.memory_share)  # vLLM bounds only a KV cache, and an encoder has none
             self._rank = EmbeddingRank(worker, engine, device, exports=parallel_state.get_tp_group().is_first_rank)
 
     @property

@@ -32,4 +32,6 @@ context = LogitsContext(slots, slots, slots.numpy(), None, None, torch.tensor([1
 replayed = replay.apply(torch.zeros(4, 16), context).argmax(1).tolist()
 
 memory = {role: engine.vllm.cache_config.gpu_memory_utilization for role, engine in built.items()}
-print(json.dumps({"memory": memory, "replayed": replayed}))
+plugins = {role: engine.vllm.ec_transfer_config.ec_connector_extra_config for role, engine in built.items()}
+limits = {role: Settings.load(given).memory_share for role, given in plugins.items()}
+print(json.dumps({"memory": memory, "limits": limits, "replayed": replayed}))

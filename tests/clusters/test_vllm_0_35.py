@@ -113,4 +113,5 @@ def test_what_only_accelerators_run_fits_this_version(environment, tmp_path):
         subprocess.check_output(script, env=private_environment(tmp_path) | environment).splitlines()[-1]
     )
     assert figures["memory"] == pytest.approx({"encoder": 0.92 / 4, "decode": 0.92 - 1 / 80})
+    assert figures["limits"] == pytest.approx({"encoder": 0.92 / 4, "decode": 0})
     assert figures["replayed"] == [8, 0, 9, 0]

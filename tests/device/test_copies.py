@@ -10,9 +10,9 @@ import torch
 from ray_epd.connectors.device import crossing, pool_map
 from ray_epd.connectors.device.memory import Memory
 from ray_epd.connectors.device.page_copier import PageCopier
-from ray_epd.connectors.device.streams import SideStream, mark
+from ray_epd.connectors.device.streams import SideStream, limit_memory, mark
 from ray_epd.connectors.layout.copies import Copies, TransferError
-from tests.device.rig import CPU, End, KVCache, PoolFile, connect, hand_over, noise
+from tests.device.rig import CPU, End, KVCache, PoolFile, connect, hand_over, noise, real_devices
 
 CONTENT = noise(24 << 20)
 
@@ -80,6 +80,19 @@ def test_a_save_follows_the_step_that_computed_it_and_a_load_the_step_that_clear
         expected = torch.zeros_like(layer)
         expected[loaded] = layer[saved]
         assert torch.equal(model.read(storage), expected)
+
+
+@pytest.mark.parametrize("device", real_devices()[:1])
+def test_an_encoder_cannot_take_more_than_its_share_of_a_device(device):
+    total = torch.get_device_module(device).get_device_properties(device).total_memory
+    limit_memory(device, 0.1)
+    try:
+        for share in (0.05, 0.06):  # the first block is given back to make room for the second
+            torch.empty(int(share * total), dtype=torch.uint8, device=device)
+        with pytest.raises(RuntimeError, match="out of memory"):
+            torch.empty(int(0.11 * total), dtype=torch.uint8, device=device)
+    finally:
+        limit_memory(device, 1.0)
 
 
 def test_a_pool_stays_mapped_only_while_it_is_used(monkeypatch):

@@ -129,3 +129,19 @@ def test_a_first_start_that_mooncake_fails_begins_again_with_p2p(on_a_running_fl
     monkeypatch.setattr(Launcher, "configure", noting)
     monkeypatch.setattr(Launcher, step, failing)
     on_a_running_fleet(check)
+
+
+@pytest.mark.parametrize("sharing", ["mps", "turns"])
+def test_a_death_under_mps_takes_the_other_workers_of_that_gpu_with_it(on_a_running_fleet, sharing):
+    async def check(operations, fleet):
+        workers, victim = fleet._roster.workers, kill_a_decode_worker(operations)
+        neighbour, *others = (name for name in workers if name != victim.id)
+        operations.ray.actors[neighbour].harmed = True
+        for name, worker in workers.items():
+            device = "cuda:0" if name in (victim.id, neighbour) else "cuda:1"
+            worker.member = replace(worker.member, node=victim.process.node, devices=(device,), sharing=sharing)
+        await asyncio.sleep(30)
+        assert (neighbour in workers) == (sharing == "turns") and set(others) <= set(workers)
+        assert fleet._registry.members.state == "ready"
+
+    on_a_running_fleet(check)
