@@ -1,3 +1,4 @@
+import os
 from contextlib import contextmanager
 
 import pytest
@@ -8,6 +9,7 @@ from tests.support.pretend_collectives import pretend_collectives
 from tests.support.pretend_device import CUDA, NPU, pretend_device
 
 PRETEND = {"pretend GPU": CUDA, "pretend NPU": NPU}
+os.environ["NCCL_SOCKET_IFNAME"] = "lo"  # or it would listen on the machine's network
 
 
 def pytest_report_header():

@@ -3,7 +3,6 @@
 Runs on the GPU or NPU if there is one. Needs only torch and NumPy.
 """
 
-import json
 import threading
 import time
 from contextlib import contextmanager
@@ -105,7 +104,3 @@ def _measure(devices, token_major, steps, steps_alone):
             "share_of_the_models_steps_kept": spread(steps_meanwhile / steps_alone),
         }
     return figures
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))
