@@ -40,6 +40,7 @@ class Proxies:
     token: float = 0.0  # of an answer
     replicas: int = 1  # each routes by its own picture of the fleet
     cores: int = 1  # of each replica
+    text_token: float = 0.0  # of a prompt, to tokenize and hash it
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,6 @@ def by_role(fleet: Blueprint, workers: Mapping[Role, float], traffic: Traffic, s
 
 
 def proxy_cores(fleet: Blueprint, traffic: Traffic, seconds: float) -> float:
-    costs = fleet.proxies
-    return (
-        costs.request * traffic.requests + costs.picture * traffic.items + costs.token * traffic.generated
-    ) / seconds
+    costs, text = fleet.proxies, max(0.0, traffic.tokens - traffic.embeddings)  # less than all, if some is cached
+    prompts = costs.request * traffic.requests + costs.picture * traffic.items + costs.text_token * text
+    return (prompts + costs.token * traffic.generated) / seconds

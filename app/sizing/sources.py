@@ -18,7 +18,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Role
 
 # A proxy's seconds of one core. They are assumed; docs/sizing.md says how they compare with the benchmarks.
-_REQUEST_S, _EMBEDDING_S, _TOKEN_S = 5e-3, 35e-6, 45e-6
+_REQUEST_S, _EMBEDDING_S, _TOKEN_S, _TEXT_TOKEN_S = 5e-3, 35e-6, 45e-6, 3e-6
 _CALL_S = 1e-3  # assumed too: two hops, each a message and a process that wakes
 _START_S = 120.0
 # What each further core adds to a CPU engine's speed, for prompts and pictures, and for streams.
@@ -53,7 +53,7 @@ class SpeedSource(ABC):
 
     def _proxies(self, load: OfferedLoad) -> Proxies:
         sizes = [size for arrival in load.arrivals for size in arrival.pictures]
-        return Proxies(_REQUEST_S, _EMBEDDING_S * fmean(sizes or [0]), _TOKEN_S)
+        return Proxies(_REQUEST_S, _EMBEDDING_S * fmean(sizes or [0]), _TOKEN_S, text_token=_TEXT_TOKEN_S)
 
     def blueprint(self, config: Config, load: OfferedLoad) -> Blueprint:
         """Raises DeploymentError if such a fleet could not start, or could not take this kind of load."""

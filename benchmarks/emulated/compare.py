@@ -95,7 +95,7 @@ def run(load, rate, setting, slowdown, count=None):
     offered, engine = load.at(rate, count), _FOR_IMAGES if load.has_images else {}
     with stacks.emulating("H100", slowdown) as emulation:
         model = model_folder.write_config(load.model, emulation.folder)
-        found = simulate(predict.fleet(model, offered, setting), offered.arrivals)
+        found = simulate(predict.fleet(model, offered, setting, slowdown), offered.arrivals)
         simulated = {"within_targets": found.within_targets, "median_ttft_s": found.first_token.p50}
         if isinstance(setting, tuple):
             roles = {role: {"replicas": n} for role, n in zip(ROLES, setting, strict=True)}

@@ -20,14 +20,19 @@ _RESOLUTION, _LOWEST = 0.02, 0.05  # of a goodput; of the ceiling
 _PROXY_CORES = 16  # a slowdown gives the emulated stack's proxy the same advantage
 
 
-def fleet(model, load, setting):
-    """`setting` is our numbers of encoders, prefill and decode workers, or else the plain replicas' chunk."""
+def fleet(model, load, setting, slowdown=1.0):
+    """`setting` is our numbers of encoders, prefill and decode workers, or else the plain replicas' chunk.
+
+    A slowdown does not stretch the host's times, so in emulated seconds they shrink.
+    """
     is_ours = isinstance(setting, tuple)
     args = {role: {"replicas": n} for role, n in zip(ROLES, setting if is_ours else (0, 0, DEVICES), strict=True)}
     args |= {"model": model, "targets": loads.TARGETS, "engine": {} if is_ours else {"max_num_batched_tokens": setting}}
     config = parse(args)
     ours = Estimate("H100", config).blueprint(config, load)
-    return replace(ours, split="auto" if is_ours else "plain", proxies=replace(ours.proxies, cores=_PROXY_CORES))
+    costs = {name: getattr(ours.proxies, name) / slowdown for name in ("request", "picture", "token", "text_token")}
+    proxies = replace(ours.proxies, cores=_PROXY_CORES, **costs)
+    return replace(ours, split="auto" if is_ours else "plain", proxies=proxies, call_s=ours.call_s / slowdown)
 
 
 def ceiling(model, load):

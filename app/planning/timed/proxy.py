@@ -104,7 +104,8 @@ class ProxyCores:
         self.busy_seconds = 0.0
 
     async def prepare(self, arrival: Arrival) -> None:
-        await self._spend(self._costs.request + self._costs.picture * len(arrival.pictures))
+        costs = self._costs
+        await self._spend(costs.request + costs.picture * len(arrival.pictures) + costs.text_token * arrival.text)
 
     async def send(self, arrival: Arrival) -> None:
         """Call at the end. All of the answer's tokens are charged at once, so they delay only other requests."""

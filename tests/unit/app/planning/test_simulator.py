@@ -31,6 +31,7 @@ def blocks(count, name="a"):
         (fleet("plain"), 0.2 + 0.11),
         (fleet("plain", batch_tokens=250), 0.2 + 0.14),
         (fleet("plain", proxies=Proxies(request=0.01, picture=0.03)), 0.04 + 0.2 + 0.11),
+        (fleet("plain", proxies=Proxies(text_token=1e-4)), 0.08 + 0.2 + 0.11),
         (fleet("never"), 0.2 + 0.11),
         (fleet("always", 1, 1), 0.2 + 0.11 + 0.01),
         (fleet("always", 0, 1), 0.2 + 0.11 + 0.01),
