@@ -24,7 +24,8 @@ from ray_epd.connectors.plugins.prefix_store import Open, PageListSpec, Store
 from ray_epd.connectors.plugins.vllm_layout import describe
 from ray_epd.connectors.ranks.prefix_rank import Blocks, PrefixRank
 
-# An answer's blocks are saved together, this often and when it ends. Any save costs calls, and a kernel for each layer.
+# An answer's blocks are saved together: when it ends, and every one to two times this period. A save costs calls, and
+# a kernel for each layer. Streams differ in their period, or those of one burst would all be saved in the same step.
 _SAVE_PERIOD_S = 10.0
 
 
@@ -117,7 +118,8 @@ class EPDPrefixConnector(OffloadingConnector):
         due = [new.req_id for new in step.scheduled_new_reqs]
         for job in grown:
             state = self._store.requests[job]
-            if not state.request.num_output_tokens or now - state.saved_at > self._save_period_s:
+            period = self._save_period_s * (1 + hash(job) % 100 / 100)
+            if not state.request.num_output_tokens or now - state.saved_at > period:
                 state.saved_at = now
                 due.append(job)
         shown.num_scheduled_tokens = {job: step.num_scheduled_tokens[job] for job in due}
