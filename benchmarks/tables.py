@@ -12,7 +12,8 @@ from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
 PAGES = [
-    HERE.parent / "docs" / name for name in ("benchmarks.md", "simulator.md", "sizing.md", "autoscale.md", "batch.md")
+    HERE.parent / "docs" / f"{name}.md"
+    for name in ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator")
 ]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -208,6 +209,43 @@ def autoscale():
         run, seconds = figures[key], figures[key]["device_seconds"]
         share = seconds / figures["fixed"]["device_seconds"]
         yield name, f"{run['within_targets']:.1%}", seconds / 3600, share, run["most_devices"], run["decisions"]
+
+
+def emulated():
+    yield (
+        "Load, slowdown",
+        "Stack",
+        "Requests a second",
+        "Within targets, emulated / simulated",
+        "Late TTFT, long ITL",
+        "Median TTFT, s, emulated / simulated",
+        "Host load",
+    )
+    for path in sorted(FOLDER.glob("emulated-*.json")):
+        figures = load(path.stem)
+        for run in figures["runs"]:
+            ttft, simulated = run["median_ttft_s"], run["simulated"]
+            yield (
+                f"`{path.stem.removeprefix('emulated-')}`, {figures['slowdown']:g}",
+                f"{run['stack']}, {'chunk' if run['stack'] == 'plain' else 'ratio'} {_cell(run['setting'])}",
+                run["rate"],
+                f"**{run['within_targets']:.1%}** / {simulated['within_targets']:.1%}",
+                f"{run['late_ttft']:.1%}, {run['long_itl']:.1%}",
+                f"{ttft:.2f} / {simulated['median_ttft_s']:.2f} ({simulated['median_ttft_s'] / ttft - 1:+.0%})",
+                f"{run['host_load']:.0%}" + ", rejected" * run["rejected"],
+            )
+
+
+def host_time():
+    yield "ray-epd / plain, emulated", "The loop, ms a step", "All threads", "Tokens a second", "Host load"
+    runs = load("host_time")
+    for ours, plain in zip(runs[::2], runs[1::2], strict=True):
+        pairs = [(ours[key]["median"], plain[key]["median"]) for key in ("loop_ms", "process_ms", "tokens_per_s")]
+        yield (
+            f"{ours['streams']} streams" + f", {ours['chunk']} tokens a chunk" * (ours["chunk"] > 1),
+            *(f"{_cell(a)} / {_cell(b)} = **{a / b:.2f}**" for a, b in pairs),
+            f"{ours['host_load']['median']:.0%} / {plain['host_load']['median']:.0%}",
+        )
 
 
 def batch_client():

@@ -10,6 +10,7 @@
     stacks.py         starts ray-epd, or plain replicas behind a router
     models.py         the configs of the models that are compared
     compare.py        sends both stacks the same load, through `bench_serve.py`
+    host_time.py      what a step of streams costs each stack's engine on the host
 
 docs/emulator.md says what is assumed.
 """

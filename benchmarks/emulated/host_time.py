@@ -21,7 +21,7 @@ from ray_epd.app.driver.local_cluster import descendants
 # Streams, and the tokens in each HTTP chunk. The first case fills two cores, and that slows the engines' loops too.
 CASES, ROUNDS = ((256, 1), (256, 32), (24, 1)), 3
 _IDLE_PERCENT = 30
-_SECONDS = 10.0  # an answer's pages are saved once in this time
+_UNSAVED_S, _SECONDS = 10.0, 15.0  # an answer's first save comes after the one, and on average the other is its period
 
 
 async def _measure(server, engine, device, streams, chunk):
@@ -48,7 +48,7 @@ async def _measure(server, engine, device, streams, chunk):
         tasks = [group.create_task(stream(session, number)) for number in range(streams)]
         while len(begun) < streams:
             await asyncio.sleep(0.1)
-        await asyncio.sleep(1)
+        await asyncio.sleep(_UNSAVED_S)
         before, _ = look(), psutil.cpu_percent()
         await asyncio.sleep(_SECONDS)
         seconds, steps, loop, whole = (new - old for new, old in zip(look(), before, strict=True))
@@ -94,4 +94,4 @@ def run():
 
 if __name__ == "__main__":
     figures = run()
-    print(f"{results.save('emulated-host_time', figures)}: {json.dumps(figures)}")
+    print(f"{results.save('host_time', figures)}: {json.dumps(figures)}")
