@@ -53,6 +53,7 @@ class _Scheduled(NamedTuple):
     scheduled_at: float
     work: Work  # if it is not timed, that of a recent step like it
     is_timed: bool
+    launch_s: float = 0.0  # for which the engine's loop was busy with starting it
 
 
 def install(config: VllmConfig, timing: Timing) -> None:
@@ -143,10 +144,12 @@ class _Timed(Scheduler):  # type: ignore[misc]
             self._note(output, began)
         return output
 
-    def get_grammar_bitmask(self, *args: Any, **kwargs: Any) -> Any:
-        """The engine calls this as soon as it has launched a step."""
-        self._launched_at = time.monotonic()
-        return super().get_grammar_bitmask(*args, **kwargs)
+    def get_grammar_bitmask(self, output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+        """The engine calls this as soon as it has launched a step, unless a grammar must wait for the step before."""
+        self._launched_at = now = time.monotonic()
+        if (step := self._under_way.get(id(output))) and not output.pending_structured_output_tokens:
+            self._under_way[id(output)] = step._replace(launch_s=now - step.scheduled_at)
+        return super().get_grammar_bitmask(output, *args, **kwargs)
 
     def update_from_output(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         now = time.monotonic()
@@ -164,13 +167,15 @@ class _Timed(Scheduler):  # type: ignore[misc]
         """A step that ended while the engine was launching a prompt's kernels cannot be timed.
 
         It counts as predicted. Otherwise the launch would be charged to it, and be missing from the prompt's time.
+        No step counts as quicker than its own launch. Where the host is slower than the device, two outputs come
+        together, and the second step would seem to take no time.
         """
         stages, launch_s = self._stages, self._launched_at - self._stepped_at
         if self._under_way and self._has_prompts and now - self._launched_at < _BRIEF_WAIT * launch_s:
             predicted = self._pace.speeds.seconds(step.work.times(stages)) / stages
             self._clock.stage_seconds(step.scheduled_at, now, at_most=predicted)
             return
-        seconds = self._clock.stage_seconds(step.scheduled_at, now)
+        seconds = max(self._clock.stage_seconds(step.scheduled_at, now), step.launch_s)
         if step.is_timed:
             self._timed.append((step.work.times(stages), seconds * stages))
             if self._reporting.done():

@@ -82,6 +82,13 @@ def test_prefill_loads_what_decode_generated(servers):
     assert (trace["cached_tokens"], trace["pool_tokens"], trace["recomputes"]) == (64, 32, 0)
 
 
+def test_a_step_whose_output_comes_with_the_one_before_is_not_taken_to_be_free(servers):
+    """Here a launch does all the work, and under Triton's interpreter that is never done in 10 ms."""
+    servers.complete(tokens(15, 40), max_tokens=3)
+    for role in ("prefill", "decode"):
+        assert servers.split.workers(role)[0]["speeds"]["step"] > 0.01
+
+
 def test_preempted_requests(servers, cluster):
     """Two prompts nearly fill six pages each, and decode has no seventh for both."""
 
