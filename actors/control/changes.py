@@ -145,11 +145,11 @@ def try_another_transport(roster: Roster, version: Version, error: str) -> bool:
 
 
 def replace_mps_neighbours(roster: Roster, dead: m.Member) -> None:
-    """Under MPS, a process that dies amid its kernels may leave the others on its GPU hung or computing wrongly."""
+    """Under MPS, a process that dies or is killed amid its kernels may hang or corrupt the others on its GPU."""
     for worker in roster.workers.values():
         other = worker.member
-        is_neighbour = (other.node, other.devices) == (dead.node, dead.devices) and not worker.gone
-        if is_neighbour and other.sharing == dead.sharing == "mps":
+        is_neighbour = (other.node, other.devices) == (dead.node, dead.devices) and other.id != dead.id
+        if is_neighbour and other.sharing == "mps" and not worker.gone:
             worker.gone = True
             roster.record("death", f"{other.id} is replaced, as it shared a GPU with {dead.id} under MPS", other.id)
 

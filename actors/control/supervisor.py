@@ -321,6 +321,8 @@ class Supervisor:
         return member.state != "ready" and update.version.replicas[role] > current.replicas[role]
 
     def _depart(self, worker: Tracked) -> None:
+        if worker.starting and worker.step >= Step.LOAD and not worker.step_done:
+            changes.replace_mps_neighbours(self._roster, worker.member)
         if worker.member.state != "failed":
             self._roster.room_freed = self._roster.now
             self._remove(worker.member.id)
@@ -377,7 +379,7 @@ class Supervisor:
         assert member.address is not None
         await self._relinked.wait()
         with suppress(TimeoutError):
-            async with asyncio.timeout(DRAIN_LIMIT_S):
+            async with asyncio.timeout(DRAIN_LIMIT_S) as limit:
                 while not worker.gone:
                     answers = await self._audience.ask_proxies(m.Drain(member.id), None)
                     if sum(answer is None for answer in answers) < len(self._roster.serving_proxies):
@@ -387,6 +389,8 @@ class Supervisor:
                         await link.call(m.Drain(member.id), timeout=None)
                         break
                     await asyncio.sleep(_TICK_S)  # only a link broke, or else the watcher is about to say more
+        if limit.expired():
+            changes.replace_mps_neighbours(self._roster, member)
         worker.gone = True
 
     async def _watch(self, worker: Tracked) -> None:

@@ -145,3 +145,23 @@ def test_a_death_under_mps_takes_the_other_workers_of_that_gpu_with_it(on_a_runn
         assert fleet._registry.members.state == "ready"
 
     on_a_running_fleet(check)
+
+
+@pytest.mark.parametrize("how", ["its start fails", "it outlasts its drain"])
+def test_a_worker_that_we_kill_amid_its_kernels_takes_its_mps_neighbours_too(on_a_running_fleet, monkeypatch, how):
+    async def check(operations, fleet):
+        workers, boss = fleet._roster.workers, fleet._supervisor
+        victim, neighbour, *others = workers.values()
+        for worker in workers.values():
+            device = "cuda:1" if any(worker is other for other in others) else "cuda:0"
+            worker.member = replace(worker.member, node=victim.member.node, devices=(device,), sharing="mps")
+        if how == "its start fails":
+            victim.member, victim.step_done = replace(victim.member, state="probing"), False
+            boss._depart(victim)
+        else:
+            monkeypatch.setattr(supervisor, "DRAIN_LIMIT_S", 1.0)
+            monkeypatch.setattr(boss._audience, "ask_proxies", lambda *_: asyncio.sleep(60))
+            await boss._drain(victim)
+        assert neighbour.gone and not any(other.gone for other in others)
+
+    on_a_running_fleet(check)
