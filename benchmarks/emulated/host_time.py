@@ -21,7 +21,8 @@ from ray_epd.app.driver.local_cluster import descendants
 # Streams, and the tokens in each HTTP chunk. The first case fills two cores, and that slows the engines' loops too.
 CASES, ROUNDS = ((256, 1), (256, 32), (24, 1)), 3
 _IDLE_PERCENT = 30
-_UNSAVED_S, _SECONDS = 10.0, 15.0  # an answer's first save comes after the one, and on average the other is its period
+_UNSAVED_S = 10.0  # no answer is saved to the pool so early, so measuring begins after it
+_SECONDS = 15.0  # the mean time between two saves of an answer
 
 
 async def _measure(server, engine, device, streams, chunk):

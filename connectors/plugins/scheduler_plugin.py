@@ -144,12 +144,13 @@ class _Timed(Scheduler):  # type: ignore[misc]
             self._note(output, began)
         return output
 
-    def get_grammar_bitmask(self, output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         """The engine calls this as soon as it has launched a step, unless a grammar must wait for the step before."""
         self._launched_at = now = time.monotonic()
-        if (step := self._under_way.get(id(output))) and not output.pending_structured_output_tokens:
-            self._under_way[id(output)] = step._replace(launch_s=now - step.scheduled_at)
-        return super().get_grammar_bitmask(output, *args, **kwargs)
+        step = self._under_way.get(id(scheduler_output))
+        if step and not scheduler_output.pending_structured_output_tokens:
+            self._under_way[id(scheduler_output)] = step._replace(launch_s=now - step.scheduled_at)
+        return super().get_grammar_bitmask(scheduler_output, *args, **kwargs)
 
     def update_from_output(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         now = time.monotonic()
