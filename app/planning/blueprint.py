@@ -11,6 +11,22 @@ from ray_epd.app.routing import targets
 from ray_epd.app.routing.route import Targets
 from ray_epd.configs.schema import ROLES, Role, Split, TargetsConfig
 from ray_epd.connectors.messages import Speeds
+from ray_epd.connectors.messages.speeds import Work
+
+
+@dataclass(frozen=True)
+class Launches:
+    """The seconds in which the host launches a step's kernels. No step ends sooner, however quick its device is."""
+
+    graph_tokens: int = 0  # the most in a step that is launched as one graph
+    graph: float = 0.0
+    eager: float = 0.0  # of a larger step
+    tower: float = 0.0  # of a batch of images
+
+    def seconds(self, work: Work) -> float:
+        tokens = work.streams + work.tokens
+        language = self.eager if tokens > self.graph_tokens else self.graph if tokens else 0.0
+        return language + (self.tower if work.embeddings else 0.0)
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,7 @@ class Workers:
     streams: int = 1024  # vLLM's `max_num_seqs`
     devices: float = 1  # of each worker; below 1, it shares one with others
     longest: int = 1 << 30  # vLLM's `max_model_len`
+    launches: Launches = Launches()  # speeds that were measured include them
 
     @property
     def sequence(self) -> int:

@@ -20,10 +20,17 @@ class Tower:
 
     layers: int
     width: int
-    weights: float
+    heads: int
+    patch_weights: float  # that each patch is multiplied by
+    merger_weights: float  # that each embedding is multiplied by, on its way into the language model
+    pixel_values: int  # of a patch, which are copied to the device
     patches: float  # for each embedding
     global_layers: int  # in which a patch attends to its whole picture or tile
     tile_patches: float  # the most in one of those
+
+    @property
+    def weights(self) -> float:
+        return self.patch_weights + self.merger_weights
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,7 @@ def of(whole: ModelSection) -> Architecture:
         pair_flops=pair_flops,
         state_values=recurrent * state_values,
         longest=text.get("max_position_embeddings", default=1 << 30),
-        tower=_tower(whole, vision) if vision else None,
+        tower=_tower(whole, vision, width) if vision else None,
     )
 
 
@@ -147,7 +154,7 @@ def _feed_forward(text: ModelSection, width: int, layers: int, kinds: Counter[st
     )
 
 
-def _tower(whole: ModelSection, vision: ModelSection) -> Tower:
+def _tower(whole: ModelSection, vision: ModelSection, text_width: int) -> Tower:
     layers, width = vision.size("depth", "num_hidden_layers"), vision.size("embed_dim", "hidden_size")
     inner = vision.get("intermediate_size") or width * vision.get("mlp_ratio", default=4)
     matrices = 3 if vision.get("hidden_act") == "silu" else 2
@@ -162,4 +169,9 @@ def _tower(whole: ModelSection, vision: ModelSection) -> Tower:
             merge or 1 / whole.get("downsample_ratio", default=vision.get("pixel_shuffle_ratio", default=1))
         ) ** 2
     global_layers = len(vision.get("fullatt_block_indexes", default=range(layers)))
-    return Tower(layers, width, layers * width * (4 * width + matrices * inner), patches, global_layers, tile)
+    pixels = 3 * vision.get("temporal_patch_size", default=1) * (patch if isinstance(patch, int) else 14) ** 2
+    patch_weights = width * (pixels + layers * (4 * width + matrices * inner))
+    mergers = 1 + len(vision.get("deepstack_visual_indexes", default=()))
+    merger_weights = mergers * patches * width * (patches * width + text_width)
+    heads = vision.get("num_heads", "num_attention_heads", default=16)
+    return Tower(layers, width, heads, patch_weights, merger_weights, pixels, patches, global_layers, tile)

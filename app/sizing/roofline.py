@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ray_epd.app.planning.blueprint import Workers
+from ray_epd.app.planning.blueprint import Launches, Workers
 from ray_epd.app.sizing.accelerators import Accelerator
 from ray_epd.app.sizing.architecture import Architecture
 from ray_epd.app.sizing.precision import Precision
@@ -25,6 +25,11 @@ LAYER_S = 65e-6  # for starting one layer's kernels
 ALL_REDUCE_S = 1e-6  # for each doubling of its ranks, however small it is
 STREAM_S = 27e-6  # for sampling and book-keeping
 ACTIVATION_PASSES = 25  # times in a layer that each rank reads or writes a token's activations
+
+# What the host takes to launch a step's kernels. These are assumed.
+GRAPH_LAUNCH_S = 0.5e-3
+GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
+LAYER_LAUNCH_S = 0.5e-3  # in a larger step, and in a vision tower, which has no graphs
 
 NETWORK_BYTES_PER_S = 40e9
 _HOST_SHARE = 0.8
@@ -64,6 +69,7 @@ class Roofline:
             streams=self._number("max_num_seqs", 1024 if is_large else 256) * self._parallel("data"),
             devices=config.devices({self.role: 1}),
             longest=self.model.longest if is_full_length else self._number("max_model_len", self.model.longest),
+            launches=self._launches(),
         )
 
     @property
@@ -120,6 +126,12 @@ class Roofline:
             link=1 / link,
         )
 
+    def _launches(self) -> Launches:
+        layers, tower = self.model.layers / self._parallel("pipeline"), self.model.tower
+        return Launches(
+            GRAPH_TOKENS, GRAPH_LAUNCH_S, layers * LAYER_LAUNCH_S, LAYER_LAUNCH_S * tower.layers if tower else 0
+        )
+
     def _multiply(self, flops: float, bits: int) -> float:
         """A device that lacks such narrow numbers widens them to 16 bits."""
         table = self.device.tflops
@@ -138,8 +150,13 @@ class Roofline:
             return Speeds().embedding
         picture = max(1.0, self.usual.picture)
         pairs = min(tower.tile_patches, tower.patches * picture) * tower.global_layers
-        patch = self._multiply(2 * tower.weights + 4 * tower.width * pairs, self.bits.plain)
-        return tower.patches * (patch + self._activations(tower.layers, tower.width)) + tower.layers * LAYER_S / picture
+        patch = self._multiply(2 * tower.patch_weights + 4 * tower.width * pairs, self.bits.plain)
+        # A tower's heads are small, so its softmax takes nearly as long as its attention's products.
+        patch += pairs * tower.heads / (self.device.tera_exps * 1e12 * self._parallel("tensor"))
+        patch += tower.pixel_values * self.bits.plain / 8 / (_HOST_SHARE * self.device.host_gb_per_s * 1e9)
+        patch += self._activations(tower.layers, tower.width)
+        merger = self._multiply(2 * tower.merger_weights, self.bits.plain)
+        return tower.patches * patch + merger + tower.layers * LAYER_S / picture
 
     def _kv_tokens(self) -> int:
         model, bits, engine, own = self.model, self.bits, self._engine, self.config.role(self.role)

@@ -4,11 +4,7 @@ from functools import cache
 
 from ray_epd.app.sizing import accelerators, architecture, model_config, precision, roofline
 from ray_epd.configs.schema import parse
-
-# What the host spends on launching a step's kernels. The device starts meanwhile, and cannot end before it.
-_GRAPH_LAUNCH_S = 0.5e-3
-_GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
-_LAYER_LAUNCH_S = 0.5e-3  # in a larger step, and in a vision tower
+from ray_epd.connectors.messages.speeds import Work
 
 
 class TrueTimes:
@@ -19,7 +15,7 @@ class TrueTimes:
         file = model_config.read(model, engine)
         self.model, self._bits = architecture.of(file), precision.of(file, engine)
         self._config = parse({"model": model, "engine": engine})
-        self._speeds = cache(self._estimate)
+        self._workers = cache(self._estimate)
 
     def language(self, work):
         """The seconds of a step's streams and prompts."""
@@ -34,10 +30,11 @@ class TrueTimes:
         return self._slowdown * (sum(size * self._speeds(1, size).embedding for size in sizes) - shared)
 
     def language_launch(self, tokens):
-        return self._slowdown * (_GRAPH_LAUNCH_S if tokens <= _GRAPH_TOKENS else self.model.layers * _LAYER_LAUNCH_S)
+        """The host's part. The device starts meanwhile, and cannot end before it."""
+        return self._slowdown * self._workers(1, 1).launches.seconds(Work(tokens=tokens))
 
     def tower_launch(self):
-        return self._slowdown * self.model.tower.layers * _LAYER_LAUNCH_S
+        return self._slowdown * self._workers(1, 1).launches.tower
 
     def copy(self, nbytes):
         """Between one rank's device and host memory."""
@@ -49,11 +46,12 @@ class TrueTimes:
         plain = model.head_weights + model.embedding_weights + (model.tower.weights if model.tower else 0)
         return (plain * bits.plain + (model.shared_weights + model.expert_weights) * bits.weights) / 8
 
+    def _speeds(self, streams, image):
+        return self._workers(streams, image).speeds
+
     def _estimate(self, streams, image):
         usual = roofline.Usual(prompt=2048, sequence=2048, picture=image, streams=streams)
-        return (
-            roofline.Roofline(self.model, self._bits, self.accelerator, self._config, "decode", usual).workers().speeds
-        )
+        return roofline.Roofline(self.model, self._bits, self.accelerator, self._config, "decode", usual).workers()
 
 
 def link(emulation, nbytes):

@@ -125,7 +125,7 @@ class TimedEngine:
             if not (self._chunks or has_news):
                 self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
                 work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
-            self._work, self._seconds = work, self._speeds.seconds(work)
+            self._work, self._seconds = work, max(self._speeds.seconds(work), self._kind.launches.seconds(work))
             self._timer = self._loop.call_later(self._steps * self._seconds, self._end)
 
     def _schedule(self) -> Work:

@@ -1,7 +1,10 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from ray_epd.app.planning.blueprint import Launches
+from ray_epd.app.planning.simulator import simulate
 from ray_epd.app.planning.workload import Arrival
 from ray_epd.app.sizing import architecture, precision
 from ray_epd.app.sizing.load import OfferedLoad
@@ -44,7 +47,28 @@ def test_weights_and_kv_are_counted_as_published(name, billions, active, kv_byte
 
 def test_a_vision_tower_is_counted_in_patches():
     tower = architecture.of(ModelSection(SHAPES["Qwen2.5-VL-7B"])).tower
-    assert (tower.patches, tower.global_layers, tower.weights) == (4, 4, pytest.approx(0.63e9, rel=0.02))
+    assert (tower.patches, tower.global_layers, tower.weights) == (4, 4, pytest.approx(0.676e9, rel=0.02))
+
+
+@pytest.mark.parametrize(("width", "measured_ms"), [(1024, 0.619), (1152, 0.781)])
+def test_a_towers_attention_takes_what_was_measured_on_an_h100(estimate, width, measured_ms):
+    """For one layer, 16 heads and 8,192 patches, as NVIDIA published it with aiconfigurator."""
+
+    def image_seconds(global_layers):
+        tower = {"depth": 1, "hidden_size": width, "spatial_merge_size": 2, "fullatt_block_indexes": global_layers}
+        fleet = estimate("Qwen2.5-VL-7B", shape=Arrival(0, 1, 1, (2048,)), changes={"vision_config": tower})
+        return 2048 * fleet.roles["encoder"].speeds.embedding
+
+    assert 1000 * (image_seconds([0]) - image_seconds([])) == pytest.approx(measured_ms, rel=0.2)
+
+
+def test_a_small_image_takes_as_long_as_the_launch_of_its_tower(estimate):
+    fleet = estimate("Qwen2.5-VL-7B", shape=(small := Arrival(0, 10, 2, (16,))))
+    decode = fleet.roles["decode"]
+    assert decode.speeds.embedding * 16 < 0.005 < decode.launches.tower
+    at_once = replace(fleet, roles={"decode": replace(decode, launches=Launches())})
+    launched = replace(fleet, roles={"decode": decode})
+    assert simulate(launched, [small]).first_token.mean > simulate(at_once, [small]).first_token.mean + 0.003
 
 
 def test_a_window_bounds_the_kv_of_long_sequences():
