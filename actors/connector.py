@@ -38,7 +38,7 @@ class Connector:
         """The pool copies between nodes through Mooncake where that works, and else over our own link."""
         size, protocol = self._config.transfer.pool_size, self._choice.protocol
         # Mooncake's build for Ascend needs a device, and a connector has none.
-        if self._choice.backend != "p2p" and self._device != "npu":
+        if self._choice.pools_use_mooncake and self._device != "npu":
             try:
                 return PoolServer(size, Mooncake(host, protocol))
             except TransferError as error:

@@ -11,6 +11,10 @@ from ray_epd.connectors.transports.trial import TimedRead
 # p2p takes a buffer and kernels from the model, so it must be so many times as quick as RDMA. Over NVLink it is.
 _WORTH_P2P = 1.5
 
+# A worker's error reaches the fleet as text.
+HAND_OFF_FAILED = "KV cannot move from prefill to decode"
+_MOONCAKE_FAILED = "Mooncake could not", "Mooncake would"
+
 
 @dataclass(frozen=True)
 class Obstacles:
@@ -25,13 +29,19 @@ class Choice:
     backend: Backend
     protocol: str  # Mooncake's
     warning: str | None = None
+    won_by_speed: bool = False  # it is p2p, though Mooncake works too
+
+    @property
+    def pools_use_mooncake(self) -> bool:
+        return self.backend != "p2p" or self.won_by_speed
 
 
-def choose(wanted: TransferConfig, device: Device, found: Mapping[str, Obstacles]) -> Choice:
+def choose(config: Config, device: Device, found: Mapping[str, Obstacles]) -> Choice:
     """Resolves `auto` to what works on every worker; `found` has the obstacles by worker id.
 
     A backend or protocol that the config names is never replaced. If it cannot work, this raises DeploymentError.
     """
+    wanted = config.transfer
     no_mooncake = next((f"{worker}: {o.to_mooncake}" for worker, o in found.items() if o.to_mooncake), None)
     no_rdma = next((f"{worker}: {o.to_rdma}" for worker, o in found.items() if o.to_rdma), None)
     protocol: str = wanted.protocol
@@ -48,7 +58,7 @@ def choose(wanted: TransferConfig, device: Device, found: Mapping[str, Obstacles
         raise DeploymentError(f"transfer.protocol: RDMA does not work on {no_rdma}")
     if no_rdma and device == "cuda" and wanted.protocol == "auto":
         # Over TCP, Mooncake makes a blocking copy from the GPU for each 64 KiB. NCCL uses NVLink or PCIe where it can.
-        if wanted.backend == "auto":
+        if wanted.backend == "auto" and not config.may_hand_off_within_a_device:
             return Choice("p2p", protocol, f"KV will move by p2p, because RDMA does not work on {no_rdma}")
         return Choice("mooncake", protocol, f"KV will move slowly, over TCP: RDMA does not work on {no_rdma}")
     return Choice("mooncake", protocol)
@@ -66,26 +76,24 @@ def trial_pair(wanted: TransferConfig, choice: Choice, workers: Sequence[Member]
 
 def after_trial(config: Config, device: Device, pair: str, rdma: TimedRead, p2p: TimedRead) -> Choice:
     """Chooses by the timed reads between two workers. Each of them could register memory for RDMA."""
-    choice = choose(config.transfer, device, {pair: Obstacles(to_rdma=rdma.error)})
+    choice = choose(config, device, {pair: Obstacles(to_rdma=rdma.error)})
     if rdma.error or p2p.error or not _may_replace(config, choice) or _WORTH_P2P * p2p.seconds > rdma.seconds:
         return choice
     speeds = f"{1e-9 / p2p.seconds:.0f} GB/s between {pair}, and RDMA {1e-9 / rdma.seconds:.0f}"
-    return Choice("p2p", choice.protocol, f"KV will move by p2p, which carried {speeds}")
+    return Choice("p2p", choice.protocol, f"KV will move by p2p, which carried {speeds}", won_by_speed=True)
 
 
 def after_failure(config: Config, choice: Choice, error: str) -> Choice | None:
-    """What to try instead, if a worker's start has failed with this error of Mooncake's. Else None."""
-    if "Mooncake could not" not in error or not _may_replace(config, choice):
-        return None
-    return Choice("p2p", "tcp", f"KV will move by p2p, and the workers start again, because of {error}")
-
-
-def may_share_a_device(config: Config) -> bool:
-    """Whether a prefill and a decode worker may."""
-    return config.prefill.device_fraction + config.decode.device_fraction <= 1
+    """What to try instead, if a worker's start has failed with this error. None if another transport would not help."""
+    again = f"and the workers start again, because of {error}"
+    if choice.won_by_speed and HAND_OFF_FAILED in error:
+        return Choice("mooncake", choice.protocol, f"KV will move by Mooncake, {again}")
+    if any(words in error for words in _MOONCAKE_FAILED) and _may_replace(config, choice):
+        return Choice("p2p", "tcp", f"KV will move by p2p, {again}")
+    return None
 
 
 def _may_replace(config: Config, choice: Choice) -> bool:
     """Whether p2p may stand in for Mooncake. It needs prefill and decode on different devices."""
     is_left_to_us = config.transfer.backend == config.transfer.protocol == "auto"
-    return choice.backend == "mooncake" and is_left_to_us and not may_share_a_device(config)
+    return choice.backend == "mooncake" and is_left_to_us and not config.may_hand_off_within_a_device

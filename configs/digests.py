@@ -73,7 +73,7 @@ def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
     """A worker must be replaced when this changes. Prefill and decode have the same if they are configured alike."""
     variables = {k: v for k, v in runtime_env.get("env_vars", {}).items() if k not in _ONLY_FOR_PROXIES}
     own = config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})
-    kv = None if role == "encoder" else (config.transfer.model_dump(exclude={"pool_size"}), config.prefill.replicas > 0)
+    kv = None if role == "encoder" else (config.transfer.model_dump(exclude={"pool_size"}), transport(config))
     return digest(model(config), config.device, own, kv, {**runtime_env, "env_vars": variables})
 
 
@@ -82,7 +82,13 @@ def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
     shared = _only(config.engine_of("decode"), (*vllm_args.SAME_FOR_PREFILL_AND_DECODE, "max_model_len"))
     shared |= _only(config.engine, vllm_args.OF_THE_LANGUAGE_MODEL) | _agreed(config, vllm_args.OF_THE_LANGUAGE_MODEL)
     transfer = config.transfer.model_dump(exclude={"pool_size", "share_prefixes"})
-    return digest(model(config), config.device, shared, transfer, config.prefill.replicas > 0, code(runtime_env))
+    return digest(model(config), shared, transfer, transport(config), code(runtime_env))
+
+
+def transport(config: Config) -> str:
+    """The fleet chooses anew how KV moves when this changes."""
+    transfer, hands_off = config.transfer, config.prefill.replicas > 0
+    return digest(config.device, transfer.backend, transfer.protocol, hands_off, config.may_hand_off_within_a_device)
 
 
 def kv_values(config: Config, role: Role) -> str:

@@ -203,6 +203,11 @@ class Config(_Section):
     def parallel_size(self, role: Role, kind: str) -> int:
         return int(self.engine_of(role).get(f"{kind}_parallel_size") or 1)
 
+    @property
+    def may_hand_off_within_a_device(self) -> bool:
+        """Whether a prefill and a decode worker may be placed on the same one. p2p cannot pair those."""
+        return self.prefill.replicas > 0 and self.prefill.device_fraction + self.decode.device_fraction <= 1
+
     def ranks(self, role: Role) -> int:
         """Returns the number of ranks in one worker of this role."""
         return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context", "data"))

@@ -48,14 +48,9 @@ def version_of(config: Config, environment: str, runtime_env: Mapping[str, Any],
         replicas["encoder"] *= current.takes_media
     if version.api == current.api:
         version.front_end = current.front_end
-    if _transport(version.config) == _transport(current.config):
+    if digests.transport(version.config) == digests.transport(current.config):
         version.choice = current.choice
     return version
-
-
-def _transport(config: Config) -> tuple[object, ...]:
-    transfer, shares = config.transfer, transport_choice.may_share_a_device(config)
-    return config.device, transfer.backend, transfer.protocol, config.prefill.replicas > 0, shares
 
 
 def restarted_roles(current: Version, new: Version) -> list[Role]:
@@ -146,12 +141,9 @@ def try_another_transport(roster: Roster, version: Version, error: str) -> bool:
 
 def replace_mps_neighbours(roster: Roster, dead: m.Member) -> None:
     """Under MPS, a process that dies or is killed amid its kernels may hang or corrupt the others on its GPU."""
-    for worker in roster.workers.values():
-        other = worker.member
-        is_neighbour = (other.node, other.devices) == (dead.node, dead.devices) and other.id != dead.id
-        if is_neighbour and other.sharing == "mps" and not worker.gone:
-            worker.gone = True
-            roster.record("death", f"{other.id} is replaced, as it shared a GPU with {dead.id} under MPS", other.id)
+    for worker in roster.mps_neighbours(dead):
+        worker.gone, name = True, worker.member.id
+        roster.record("death", f"{name} is replaced, as it shared a GPU with {dead.id} under MPS", name)
 
 
 def _forget_adapters(roster: Roster, version: Version, before: Version | None) -> None:

@@ -41,7 +41,8 @@ def _clear_away(roster: Roster) -> Iterator[do.Action]:
         member = worker.member
         due = member.state == "failed" and roster.now >= worker.since + backoff(roster.failed_starts[member.role])
         serves = member.state in ("ready", "draining")
-        if worker.gone or due or (not serves and (goal is None or _outgoing(roster, goal, worker))):
+        is_unwanted = goal is None or (_outgoing(roster, goal, worker) and _may_be_killed(roster, worker))
+        if worker.gone or due or (not serves and is_unwanted):
             yield do.Remove(worker_id)
     for node, pool in roster.pools.items():
         if pool.gone or goal is None or (pool.failed and roster.now >= pool.since + _POOL_RETRY_S):
@@ -56,9 +57,11 @@ def _shed(roster: Roster, goal: Version) -> Iterator[do.Action]:
     may_relabel = goal.settings["prefill"] == goal.settings["decode"] and goal.relabels
     plan = scaling.plan([(w.member.role, w.ready) for w in staying], goal.replicas, may_relabel)
     for worker, role in zip(staying, plan.roles, strict=True):
-        if role is None:
-            yield do.Dismiss(worker.member.id, "fewer are wanted") if worker.ready else do.Remove(worker.member.id)
-        elif role != worker.member.role:
+        if role is None and worker.ready:
+            yield do.Dismiss(worker.member.id, "fewer are wanted")
+        elif role is None and _may_be_killed(roster, worker):
+            yield do.Remove(worker.member.id)
+        elif role and role != worker.member.role:
             yield do.Relabel(worker.member.id, role)
 
     still_needed = Counter(goal.replicas) - Counter(w.member.role for w in staying if w.ready)
@@ -193,6 +196,11 @@ def _keep_pools(roster: Roster, goal: Version) -> Iterator[do.Action]:
     # A new connector starts empty, so they are replaced last, and one at a time.
     if rollout.workers_ready(roster, goal) and all(pool.info for pool in roster.pools.values()):
         yield from [do.RemovePool(node) for node, pool in roster.pools.items() if pool.settings != goal.pool][:1]
+
+
+def _may_be_killed(roster: Roster, worker: Tracked) -> bool:
+    """A start that is no longer wanted first ends its step, if killing it would cost a neighbour under MPS."""
+    return not (worker.tests_its_device and roster.mps_neighbours(worker.member))
 
 
 def _staying(roster: Roster, goal: Version) -> list[Tracked]:

@@ -34,6 +34,10 @@ _SHOWN = {
 }
 
 
+class StartTimeoutError(DeploymentError):
+    """Part of a start has outlasted `start_timeout_s`, and may still be running."""
+
+
 class Startup:
     """Failures raise DeploymentError."""
 
@@ -243,4 +247,4 @@ async def _limit(what: str, version: Version) -> AsyncIterator[None]:
         async with asyncio.timeout(limit):
             yield
     except TimeoutError:
-        raise DeploymentError(f"{what}: still starting after {limit:g} s; see `start_timeout_s`") from None
+        raise StartTimeoutError(f"{what}: still starting after {limit:g} s; see `start_timeout_s`") from None

@@ -113,7 +113,7 @@ class Version:
     def pool(self) -> tuple[object, ...]:
         """A connector must be replaced when this changes."""
         assert self.choice is not None
-        transport = self.choice.backend == "p2p", self.choice.protocol
+        transport = self.choice.pools_use_mooncake, self.choice.protocol
         return self.config.transfer.pool_size, transport, digests.code(self.runtime_env)
 
 
@@ -161,6 +161,11 @@ class Tracked:
     @property
     def starting(self) -> bool:
         return self.member.state not in ("ready", "draining", "failed")
+
+    @property
+    def tests_its_device(self) -> bool:
+        """Whether it is amid a step of its start that runs kernels."""
+        return self.starting and self.step >= Step.LOAD and not self.step_done
 
     @property
     def waits_for_room(self) -> bool:
@@ -263,6 +268,13 @@ class Roster:
     @property
     def last_event(self) -> int:
         return self.events[-1].id if self.events else 0
+
+    def mps_neighbours(self, member: m.Member) -> list[Tracked]:
+        """The others that use its GPU under MPS. One that is still loading has not yet said how it shares."""
+        place = member.node, member.devices
+        beside = [w for w in self.workers.values() if (w.member.node, w.member.devices) == place and not w.gone]
+        under_mps = [w for w in beside if w.member.sharing == "mps" or (member.sharing == "mps" and w.tests_its_device)]
+        return [w for w in under_mps if w.member.id != member.id]
 
     def generators(self, model: str) -> list[Tracked]:
         """The ready workers that can answer a proxy of this model. Prefill too can run a whole request."""

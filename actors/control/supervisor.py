@@ -21,7 +21,7 @@ from ray_epd.actors.control import actions as do
 from ray_epd.actors.control import changes, liveness
 from ray_epd.actors.control.launcher import Launcher
 from ray_epd.actors.control.reconciler import backoff, reconcile
-from ray_epd.actors.control.startup import Startup
+from ray_epd.actors.control.startup import StartTimeoutError, Startup
 from ray_epd.actors.control.state import Roster, Step, Tracked, TrackedPool, Update, Version
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
@@ -113,6 +113,9 @@ class Supervisor:
     async def _take_over(self) -> None:
         """Keeps what serves. A start that an earlier fleet had begun is made anew."""
         roster = self._roster
+        for worker in roster.workers.values():
+            if worker.tests_its_device:
+                changes.replace_mps_neighbours(roster, worker.member)
         roster.workers = {i: w for i, w in roster.workers.items() if w.member.state in ("ready", "draining")}
         roster.pools = {node: pool for node, pool in roster.pools.items() if pool.info}
         for proxy in roster.proxies.values():
@@ -208,7 +211,7 @@ class Supervisor:
             case do.StartWorker(role) if goal:
                 worker = self._enlist(role, goal)
                 if goal.config.device_budget is None:
-                    self._take(worker, Step.RESERVE, goal)
+                    self._take(worker, Step.RESERVE, goal, after=() if roster.current else tuple(self._removals))
                 else:
                     worker.held_back, worker.member = True, replace(worker.member, step=_HELD_BACK, since=time.time())
             case do.LetIn(worker_id) if goal:
@@ -230,7 +233,9 @@ class Supervisor:
                 roster.record("drain", f"{worker_id} is draining, as {reason}", worker_id)
                 self._spawn(self._drain(worker))
             case do.Remove(worker_id):
-                self._depart(roster.workers.pop(worker_id))
+                if (worker := roster.workers.pop(worker_id)).tests_its_device:
+                    changes.replace_mps_neighbours(roster, worker.member)
+                self._depart(worker)
             case do.StartPool(node) if goal:
                 pool = roster.pools[node] = TrackedPool(f"connector-{node[:4]}-{_tag()}", goal.pool, roster.now)
                 self._spawn(self._start_pool(node, pool, goal), pool.id)
@@ -283,11 +288,19 @@ class Supervisor:
             try:
                 await self._startup.take_step(worker, version)
             except DeploymentError as error:
+                await self._replace_harmed_neighbours(worker, error)
                 if not (worker.gone or changes.try_another_transport(self._roster, version, str(error))):
                     self._start_failed(worker, str(error))
 
         self._startup.begin(worker, step)
         self._spawn(take(), worker.member.id)
+
+    async def _replace_harmed_neighbours(self, worker: Tracked, error: DeploymentError) -> None:
+        """A worker that has lived to report its own failure runs no kernels, so ending it harms nobody."""
+        if not (worker.tests_its_device and self._roster.mps_neighbours(worker.member)):
+            return
+        if isinstance(error, StartTimeoutError) or await self._launcher.cause_of_death(worker.member.id):
+            changes.replace_mps_neighbours(self._roster, worker.member)
 
     def _start_failed(self, worker: Tracked, error: str) -> None:
         """Ends the worker's actor. It stays listed as failed until the next try, unless it takes an update with it."""
@@ -321,8 +334,6 @@ class Supervisor:
         return member.state != "ready" and update.version.replicas[role] > current.replicas[role]
 
     def _depart(self, worker: Tracked) -> None:
-        if worker.starting and worker.step >= Step.LOAD and not worker.step_done:
-            changes.replace_mps_neighbours(self._roster, worker.member)
         if worker.member.state != "failed":
             self._roster.room_freed = self._roster.now
             self._remove(worker.member.id)

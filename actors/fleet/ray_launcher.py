@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -40,6 +41,7 @@ class RayLauncher:
         self.actors: dict[str, Any] = {}
         self._notes: dict[str, Any] = {}
         self._reconnecting, self._placing = asyncio.Lock(), asyncio.Lock()
+        self._settled_at = 0.0  # when Ray will have reported the devices of the last removed actor as free
 
     async def take_over(self, address: m.Address | None) -> bytes | None:
         """Makes this the only fleet that may act, and the one that proxies find. Returns the last one's roster."""
@@ -91,6 +93,8 @@ class RayLauncher:
         async with self._placing:  # one at a time and in order, so that each sees what those before it have taken
             spec = await self._spec(worker, role, version, number=int(worker.split("-")[1]))
             where = placement.place(version.config, role, spec.device)
+            if spec.device != "cpu":
+                await asyncio.sleep(self._settled_at - time.monotonic())
             node = await _named(worker, asyncio.to_thread(_node_for, where, version.config))
             options = where.actor_options()
             group = await self._create(worker, WORKERS[role], (spec,), options, version, where.bundles, node)
@@ -109,7 +113,7 @@ class RayLauncher:
     async def choose_transport(self, version: Version, workers: Sequence[m.Member]) -> Choice:
         config, device, ids = version.config, placement.resolve_device(version.config), [w.id for w in workers]
         found: list[Obstacles] = await asyncio.gather(*(self._call(worker, "obstacles", config) for worker in ids))
-        choice = choose(config.transfer, device, dict(zip(ids, found, strict=True)))
+        choice = choose(config, device, dict(zip(ids, found, strict=True)))
         if not (config.prefill.replicas and (pair := trial_pair(config.transfer, choice, workers))):
             return choice
         ends = [worker.id for worker in pair]
@@ -197,6 +201,7 @@ class RayLauncher:
     async def remove(self, actor: str) -> None:
         await self._ask_owner("remove", self._name(actor))
         self.actors.pop(actor, None)
+        self._settled_at = time.monotonic() + _PACKING_WAIT_S
 
     async def adopt(self, known: Collection[str]) -> None:
         for name, handle in (await self._ask_owner("actors")).items():

@@ -23,6 +23,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine.client import VllmEngine, encode_request, lora_request
+from ray_epd.actors.transport_choice import HAND_OFF_FAILED
 from ray_epd.actors.worker.embeddings import Embeddings
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.actors.worker.spec import MediaSample
@@ -97,7 +98,7 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
         for length in (_SHORT_TOKENS, *measuring_prompts(most_tokens)):
             await _hand_off(peers, prefill, decode, *engine.probe_requests(length))
     except (UnmappableError, CallError) as error:
-        raise DeploymentError(f"KV cannot move from prefill to decode: {error}") from None
+        raise DeploymentError(f"{HAND_OFF_FAILED}: {error}") from None
     finally:
         peers.drop(prefill)
         peers.drop(decode)

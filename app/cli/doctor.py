@@ -150,11 +150,12 @@ def _rdma(config: Config, device: Device) -> Iterator[Finding]:
     elif transfer.protocol == "rdma":
         yield Finding(PROBLEM, "RDMA", failure, "mend RDMA, or remove `transfer.protocol`")
     else:
-        choice = choose(transfer, device, {"this machine": Obstacles(to_rdma=failure)})
+        choice = choose(config, device, {"this machine": Obstacles(to_rdma=failure)})
         by_tcp = choice.backend == "mooncake"
         seen = f"KV will move {'over TCP' if by_tcp else 'by p2p'}, because {failure}"
         if by_tcp and device == "cuda":
-            yield Finding(WARNING, "RDMA", seen, "TCP is slow from a GPU; set `transfer.backend: p2p`")
+            apart = "give prefill and decode GPUs of their own, and " if config.may_hand_off_within_a_device else ""
+            yield Finding(WARNING, "RDMA", seen, f"TCP is slow from a GPU; {apart}set `transfer.backend: p2p`")
         else:
             yield Finding(WARNING if rdma.has_port() else OK, "RDMA", seen)
 

@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 from ray_epd.app.driver.local_cluster import private_environment
+from ray_epd.connectors.messages import Speeds
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
 from tests.support.media import IDS, ask, picture, tokens, video
@@ -86,7 +87,8 @@ def test_a_step_whose_output_comes_with_the_one_before_is_not_taken_to_be_free(s
     """Here a launch does all the work, and under Triton's interpreter that is never done in 10 ms."""
     servers.complete(tokens(15, 40), max_tokens=3)
     for role in ("prefill", "decode"):
-        assert servers.split.workers(role)[0]["speeds"]["step"] > 0.01
+        speeds = servers.split.workers(role)[0]["speeds"]
+        assert speeds["step"] > 0.01 and speeds["step"] != Speeds().step
 
 
 def test_preempted_requests(servers, cluster):

@@ -6,9 +6,18 @@ import pytest
 from ray._private.accelerators import NPUAcceleratorManager
 
 from ray_epd.actors.connector import Connector
-from ray_epd.actors.transport_choice import Choice, Obstacles, after_failure, after_trial, choose, trial_pair
+from ray_epd.actors.transport_choice import (
+    HAND_OFF_FAILED,
+    Choice,
+    Obstacles,
+    after_failure,
+    after_trial,
+    choose,
+    trial_pair,
+)
 from ray_epd.actors.worker import actor
 from ray_epd.actors.worker.spec import WorkerSpec
+from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import TransferConfig, parse
 from ray_epd.connectors.messages import Member
@@ -20,7 +29,7 @@ FINE, NO_RDMA, NO_MOONCAKE = Obstacles(), Obstacles(to_rdma="no card"), Obstacle
 
 
 def choice(device, obstacles, wanted):
-    return choose(TransferConfig(**wanted), device, {"prefill-0": FINE, "decode-0": obstacles})
+    return choose(parse({"model": "m", "transfer": wanted}), device, {"prefill-0": FINE, "decode-0": obstacles})
 
 
 @pytest.mark.parametrize(
@@ -31,7 +40,7 @@ def choice(device, obstacles, wanted):
         ("cuda", NO_RDMA, {"backend": "mooncake"}, "mooncake tcp", True),
         ("cuda", NO_RDMA, {"protocol": "tcp"}, "mooncake tcp", False),
         ("cuda", NO_RDMA, {"backend": "p2p"}, "p2p", False),
-        ("cuda", NO_RDMA, {"backend": "vllm"}, "vllm tcp", False),
+        ("cuda", NO_RDMA, {"backend": "vllm", "connector": {"kv_connector": "NixlConnector"}}, "vllm tcp", False),
         ("cpu", NO_RDMA, {}, "mooncake tcp", False),
         ("cpu", FINE, {}, "mooncake rdma", False),
         ("cpu", NO_MOONCAKE, {}, "p2p", True),
@@ -68,6 +77,7 @@ ON_ONE_DEVICE = {"prefill": {"device_fraction": 0.5}, "decode": {"device_fractio
         (RDMA, FAILED, {}, "mooncake rdma", ""),
         (FAILED, RDMA, {}, "p2p tcp", "a and b: no route"),
         (RDMA, NVLINK, ON_ONE_DEVICE, "mooncake rdma", ""),
+        (FAILED, NVLINK, ON_ONE_DEVICE, "mooncake tcp", "a and b: no route"),
         (RDMA, NVLINK, {"transfer": {"backend": "mooncake"}}, "mooncake rdma", ""),
         (FAILED, RDMA, {"transfer": {"backend": "mooncake"}}, "mooncake tcp", "a and b: no route"),
     ],
@@ -92,6 +102,7 @@ def test_the_read_is_timed_across_nodes_if_the_fleet_has_several():
     ("transfer", "error", "falls_back"),
     [
         ({}, "Mooncake could not register 60,000 MiB", True),
+        ({}, "Mooncake would copy too many pieces", True),
         ({}, "CUDA out of memory", False),
         ({"backend": "mooncake"}, "Mooncake could not read", False),
         ({"protocol": "rdma"}, "Mooncake could not read", False),
@@ -100,6 +111,22 @@ def test_the_read_is_timed_across_nodes_if_the_fleet_has_several():
 def test_p2p_stands_in_only_for_a_mooncake_that_we_chose(transfer, error, falls_back):
     other = after_failure(parse({"model": "m", "transfer": transfer}), Choice("mooncake", "rdma"), error)
     assert (other and other.backend) == ("p2p" if falls_back else None)
+
+
+def test_mooncake_comes_back_if_p2p_has_won_the_timed_read_and_fails_a_hand_off():
+    config = parse({"model": "m"})
+    quicker, error = after_trial(config, "cuda", "a and b", RDMA, NVLINK), f"decode-0: {HAND_OFF_FAILED}: NCCL error"
+    other = after_failure(config, quicker, error)
+    assert quicker.pools_use_mooncake and (other.backend, other.protocol) == ("mooncake", "rdma")
+    assert after_failure(config, quicker, "CUDA out of memory") is None
+    assert after_failure(config, after_failure(config, other, "Mooncake could not read"), error) is None
+
+
+def test_a_change_that_chooses_the_transport_anew_replaces_both_ends_of_a_hand_off():
+    apart, together = parse({"model": "m", "prefill": {"device_fraction": 0.5}}), parse({"model": "m", **ON_ONE_DEVICE})
+    assert digests.transport(apart) != digests.transport(together)
+    assert digests.settings(apart, "prefill", {}) != digests.settings(together, "prefill", {})
+    assert digests.handoff(apart, {}) != digests.handoff(together, {})
 
 
 @pytest.fixture

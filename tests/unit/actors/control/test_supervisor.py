@@ -3,12 +3,15 @@
 import asyncio
 import pickle
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
 
 from ray_epd.actors.control import supervisor
-from ray_epd.actors.control.startup import Startup
+from ray_epd.actors.control.actions import Remove
+from ray_epd.actors.control.reconciler import reconcile
+from ray_epd.actors.control.startup import StartTimeoutError, Startup
 from ray_epd.actors.worker.spec import Configured
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
@@ -147,21 +150,51 @@ def test_a_death_under_mps_takes_the_other_workers_of_that_gpu_with_it(on_a_runn
     on_a_running_fleet(check)
 
 
-@pytest.mark.parametrize("how", ["its start fails", "it outlasts its drain"])
-def test_a_worker_that_we_kill_amid_its_kernels_takes_its_mps_neighbours_too(on_a_running_fleet, monkeypatch, how):
-    async def check(operations, fleet):
-        workers, boss = fleet._roster.workers, fleet._supervisor
-        victim, neighbour, *others = workers.values()
-        for worker in workers.values():
-            device = "cuda:1" if any(worker is other for other in others) else "cuda:0"
-            worker.member = replace(worker.member, node=victim.member.node, devices=(device,), sharing="mps")
-        if how == "its start fails":
-            victim.member, victim.step_done = replace(victim.member, state="probing"), False
-            boss._depart(victim)
-        else:
-            monkeypatch.setattr(supervisor, "DRAIN_LIMIT_S", 1.0)
-            monkeypatch.setattr(boss._audience, "ask_proxies", lambda *_: asyncio.sleep(60))
-            await boss._drain(victim)
+def beside_one_another_under_mps(fleet):
+    """Returns two workers, which now share a GPU, and the others."""
+    first, second, *others = workers = list(fleet._roster.workers.values())
+    for number, worker in enumerate(workers):
+        device = "cuda:0" if number < 2 else "cuda:1"
+        worker.member = replace(worker.member, node=first.member.node, devices=(device,), sharing="mps")
+    return first, second, others
+
+
+def test_a_worker_that_outlasts_its_drain_takes_its_mps_neighbours_too(on_a_running_fleet, monkeypatch):
+    async def check(_, fleet):
+        victim, neighbour, others = beside_one_another_under_mps(fleet)
+        monkeypatch.setattr(supervisor, "DRAIN_LIMIT_S", 1.0)
+        monkeypatch.setattr(fleet._supervisor._audience, "ask_proxies", lambda *_: asyncio.sleep(60))
+        await fleet._supervisor._drain(victim)
         assert neighbour.gone and not any(other.gone for other in others)
+
+    on_a_running_fleet(check)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "harms"),
+    [
+        (DeploymentError("bad weights"), None, False),
+        (DeploymentError("it was killed"), "it was killed", True),
+        (StartTimeoutError("still starting"), None, True),
+    ],
+)
+def test_a_failed_start_costs_mps_neighbours_only_if_it_ends_amid_kernels(on_a_running_fleet, error, cause, harms):
+    async def check(_, fleet):
+        (victim, neighbour, _), boss = beside_one_another_under_mps(fleet), fleet._supervisor
+        victim.member, victim.step_done = replace(victim.member, state="probing"), False
+        with mock.patch.object(boss._launcher, "cause_of_death", mock.AsyncMock(return_value=cause)):
+            await boss._replace_harmed_neighbours(victim, error)
+        assert neighbour.gone == harms
+
+    on_a_running_fleet(check)
+
+
+def test_an_unwanted_start_beside_an_mps_neighbour_first_ends_its_step(on_a_running_fleet):
+    async def check(_, fleet):
+        (starter, _, _), roster = beside_one_another_under_mps(fleet), fleet._roster
+        starter.member, starter.step_done = replace(starter.member, state="probing", settings="outdated"), False
+        assert Remove(starter.member.id) not in reconcile(roster)
+        starter.step_done = True
+        assert Remove(starter.member.id) in reconcile(roster)
 
     on_a_running_fleet(check)
