@@ -114,7 +114,7 @@ class Estimate(SpeedSource):
         }
         notes = [
             "Against 246 measurements of Llama 3.1 on H100, H200 and B200, such estimates were off by a mean of "
-            "12% for the token gap and 39% for the first token."
+            "12% for the token gap and 35% for the first token."
         ]
         fleet = self.blueprint(config, load)
         if fleet.kv_tokens < (longest := fleet.kind("decode").longest):
