@@ -115,22 +115,22 @@ async def _hand_off(peers: Peers, prefill: m.Address, decode: m.Address, head: m
                     raise CallError(failure)
 
 
-async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaSample | None:
-    """Has the engine compute a small item's embedding, and a rank export it. None if it can take no such item."""
-    if (small := await asyncio.to_thread(small_item, model)) is None:
+async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig, *, largest: bool = False) -> MediaSample | None:
+    """Has the engine compute a small or the largest item's embedding, and a rank export it. None if it takes none."""
+    if (dummy := await asyncio.to_thread(_dummy_item, model, largest)) is None:
         return None
-    prompt, feature = small
-    place = feature.mm_position
-    item = Item(_NAME, place.offset, place.offset + place.length, place.get_num_embeds())
+    prompt, feature = dummy
+    place, name = feature.mm_position, feature.identifier
+    item = Item(name, place.offset, place.offset + place.length, place.get_num_embeds())
     if obstacle := engine.limits.obstacle(place.length, 0, [item]):
         logger.warning("No %s is probed: %s", feature.modality, obstacle)
         return None
     placeholders = prompt[place.offset : place.offset + place.length]
     item_alone = _request(placeholders, replace(feature, mm_position=replace(place, offset=0)))
     for index in engine.engines:
-        async with engine.run(_job(item_alone), index, {}, {}) as steps:
+        async with engine.run(_job(item_alone, name), index, {}, {}) as steps:
             await _succeed(steps)
-            shape, embedding = await _export(ranks)
+            shape, embedding = await _export(ranks, name)
     (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
     return MediaSample(_request(prompt, without_pixels, logprobs=0), len(prompt), item, shape, embedding)
 
@@ -139,14 +139,14 @@ async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) 
     """Has a language model compute the sample's prompt. The prompt has no pixels, so the embedding must load."""
     with _scratch(sample.shape, sample.embedding) as (extent, _):
         for index in engine.engines:
-            job, extents = _job(sample.request), {_NAME: extent}
+            job, extents = _job(sample.request, _NAME), {_NAME: extent}
             with embeddings.offered(job, index, extents):
                 async with engine.run(job, index, extents, {}) as steps:
                     await _succeed(steps)
 
 
-def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | None:
-    """A short prompt with one picture, or else with whatever the model takes, made from vLLM's own dummy inputs.
+def _dummy_item(model: ModelConfig, largest: bool) -> tuple[list[int], MultiModalFeatureSpec] | None:
+    """A prompt with one picture, or else with whatever the model takes, made from vLLM's own dummy inputs.
 
     None if the model takes no media, or if the prompt would not fit `max_model_len`.
     """
@@ -161,7 +161,7 @@ def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | 
         return processor.apply(inputs, timing_ctx=TimingContext(enabled=False))
 
     try:
-        tried = [process({modality: size}) for size in _SMALL[modality]]
+        tried = [process({})] if largest else [process({modality: size}) for size in _SMALL[modality]]
     except Exception as error:  # each model has a processor of its own; all take the size that vLLM profiles with
         logger.info("The probe's %s has its full size, because a small one gave %r", modality, error)
         tried = [process({})]
@@ -171,7 +171,8 @@ def small_item(model: ModelConfig) -> tuple[list[int], MultiModalFeatureSpec] | 
         logger.warning("No %s is probed: its %d tokens do not fit `max_model_len`", modality, len(prompt))
         return None
     data, place = shortest["mm_kwargs"][modality][0], shortest["mm_placeholders"][modality][0]
-    return prompt, MultiModalFeatureSpec(data=data, modality=modality, identifier=_NAME, mm_position=place)
+    name = f"{_NAME}-largest" if largest else _NAME  # or the engine would take one for the other
+    return prompt, MultiModalFeatureSpec(data=data, modality=modality, identifier=name, mm_position=place)
 
 
 async def _succeed(steps: Inbox) -> None:
@@ -184,17 +185,17 @@ async def _succeed(steps: Inbox) -> None:
         raise NotFiniteError(f"its logprobs are not finite; {_NOT_FINITE}")
 
 
-async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
+async def _export(ranks: Ranks, name: str) -> tuple[m.Shape, bytes]:
     """Takes the test item's embedding from the rank that has it. Raises unless all its values are finite."""
     for rank in ranks.exporters:
-        if isinstance(shape := await rank.call(m.Inspect(_NAME), _TIMEOUT_S), m.Shape):
+        if isinstance(shape := await rank.call(m.Inspect(name), _TIMEOUT_S), m.Shape):
             break
     else:
         raise CallError("the engine ran, but no rank has the embedding")
     with _scratch(shape, b"\xff" * shape.nbytes) as (extent, fd):  # what is left unwritten reads as NaN
-        expect(m.Exported, await rank.call(m.Export(_NAME, extent), _TIMEOUT_S))
+        expect(m.Exported, await rank.call(m.Export(name, extent), _TIMEOUT_S))
         embedding = os.pread(fd, shape.nbytes, 0)
-    await rank.call(m.Forget((_NAME,)))
+    await rank.call(m.Forget((name,)))
     if not torch.frombuffer(bytearray(embedding), dtype=getattr(torch, shape.dtype)).isfinite().all():
         raise CallError(f"its embedding has values that are not finite; if {shape.dtype} overflows, set `engine.dtype`")
     return shape, embedding
@@ -212,9 +213,9 @@ def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
         yield m.Extent(path=f"/proc/{os.getpid()}/fd/{memory.fileno()}", offset=0, shape=shape), memory.fileno()
 
 
-def _job(request: m.Frames) -> m.Job:
+def _job(request: m.Frames, name: str) -> m.Job:
     """A decode job that publishes the test item. Such jobs are not timed, so a slow first step misleads no routing."""
-    return m.Job(id=uuid4().hex, stage="decode", request=request, publish={_NAME: _NAME})
+    return m.Job(id=uuid4().hex, stage="decode", request=request, publish={name: name})
 
 
 def _request(

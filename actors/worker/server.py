@@ -128,11 +128,19 @@ class WorkerServer:
             sharing=sharing,
         )
 
+    @property
+    def _shares_a_device(self) -> bool:
+        """Whether it has only a fraction of a GPU or NPU."""
+        return self._spec.device != "cpu" and self._spec.config.role(self._spec.role).device_fraction < 1
+
+    @property
+    def _has_bounded_memory(self) -> bool:
+        return self._shares_a_device and self._spec.role == "encoder"
+
     def _share_device(self) -> Sharing | None:
-        spec = self._spec
-        if spec.device == "cpu" or spec.config.role(spec.role).device_fraction == 1:
+        if not self._shares_a_device:
             return None
-        return "mps" if spec.device == "cuda" and mps.join() else "turns"
+        return "mps" if self._spec.device == "cuda" and mps.join() else "turns"
 
     async def take_priority(self, role: Role) -> None:
         """On a CPU, gives the engine the niceness of that role. On other devices it does nothing."""
@@ -146,7 +154,7 @@ class WorkerServer:
             cpu_environment.fork_engine()
         timing = self._timing()
         with ExitStack() as loading:
-            if timing.neighbours and self._spec.device != "cpu":
+            if self._shares_a_device:
                 # vLLM sizes its cache by how the device's free memory changes, and would count a neighbour's weights.
                 fcntl.flock(loading.enter_context(Path(f"{timing.neighbours}.loading").open("a")), fcntl.LOCK_EX)
             return VllmEngine(self._config, self._handoff, timing)
@@ -154,7 +162,7 @@ class WorkerServer:
     def _timing(self) -> Timing:
         """Data-parallel engines step together, so none may wait. Only a lone rank runs in its scheduler's process."""
         spec, config = self._spec, self._spec.config
-        if spec.device != "cpu" and config.role(spec.role).device_fraction == 1:
+        if spec.device != "cpu" and not self._shares_a_device:
             return Timing(self._address)
         device = os.environ.get("CUDA_VISIBLE_DEVICES" if spec.device == "cuda" else "ASCEND_RT_VISIBLE_DEVICES", "")
         name = f"ray-epd-{os.geteuid()}-{spec.device}{'' if spec.device == 'cpu' else device}"
@@ -209,7 +217,8 @@ class WorkerServer:
         except Exception as error:
             problem, cause = repr(error), log.first_error() or root_cause(error)
             logger.exception("probe_media failed")
-        raise DeploymentError(f"{problem} ({cause})" if cause else problem)
+        remedy = "; if it lacks memory, raise `encoder.device_fraction`" if self._has_bounded_memory else ""
+        raise DeploymentError((f"{problem} ({cause})" if cause else problem) + remedy)
 
     async def _surviving(self, test: Coroutine[Any, Any, _T]) -> _T:
         """If the engine dies of this test, this process stays alive to say so. The fleet then removes the worker."""
@@ -232,6 +241,8 @@ class WorkerServer:
             return None
         if self._spec.config.spans_nodes(self._spec.role):  # its first rank may be unable to write this node's memory
             return None
+        if self._has_bounded_memory:  # vLLM tries the largest item only on an engine that has a KV cache
+            await probe.encode(self._engine, self._jobs.ranks, model, largest=True)
         return await probe.encode(self._engine, self._jobs.ranks, model)
 
     async def add_lora(self, adapter: m.Adapter) -> m.Adapter:

@@ -1,13 +1,9 @@
 """An encoder beside a language model on one GPU, each in a process of its own: taking turns, and under MPS."""
 
 import multiprocessing
-import os
 import shutil
-import subprocess
-import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import cache
 
 import numpy as np
@@ -15,37 +11,24 @@ import torch
 
 from benchmarks.device.model import LanguageModel, VisionTower
 from benchmarks.emulated.models import QWEN3_VL_4B
+from ray_epd.connectors.device import mps
 from ray_epd.connectors.device.streams import mark, wait
 
 _SECONDS = 2.0
-_CONTROL = "nvidia-cuda-mps-control"
 
 
 def run(device):
-    figures = {"taking turns": _measure(device, {})}
-    if device.type == "cuda" and shutil.which(_CONTROL):
-        with _mps() as environment:
-            figures["MPS"] = _measure(device, environment)
+    figures = {"taking turns": _measure(device, under_mps=False)}
+    if device.type == "cuda" and shutil.which(mps.CONTROL):
+        figures["MPS"] = _measure(device, under_mps=True)
     return figures
 
 
-@contextmanager
-def _mps():
-    """A daemon of our own, which only processes with these variables use."""
-    with tempfile.TemporaryDirectory() as folder:
-        ours = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
-        subprocess.run([_CONTROL, "-d"], env=os.environ | ours, check=True)
-        try:
-            yield ours
-        finally:
-            subprocess.run([_CONTROL], input=b"quit\n", env=os.environ | ours, check=True, timeout=60)
-
-
-def _measure(device, environment):
+def _measure(device, under_mps):
     """The mean ms of each kind of step: alone, and beside the other."""
 
     def process():
-        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _enter, (environment,))
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _enter, (under_mps,))
 
     with process() as encoder, process() as language:
 
@@ -62,8 +45,9 @@ def _measure(device, environment):
         }
 
 
-def _enter(environment):
-    os.environ.update(environment)
+def _enter(under_mps):
+    if under_mps and not mps.join():
+        raise RuntimeError("MPS did not start")
     torch.set_num_threads(1)
 
 

@@ -3,7 +3,9 @@
 import asyncio
 
 import pytest
+import torch
 
+from ray_epd.connectors.transports import trial_process
 from ray_epd.connectors.transports.trial import Trial
 
 pytestmark = pytest.mark.ci
@@ -21,3 +23,13 @@ def test_both_transports_are_timed_and_a_dead_peer_is_an_error():
             await asyncio.gather(source.close(), reader.close())
 
     asyncio.run(main(Trial(), Trial()))
+
+
+def test_a_read_that_brings_other_bytes_is_an_error_however_quick_it_is():
+    source, target = torch.arange(8), torch.empty(8, dtype=torch.int64)
+
+    async def read():
+        target.copy_(source.flip(0))
+
+    assert "differ from their source" in asyncio.run(trial_process._timed(read, target, source)).error
+    assert asyncio.run(trial_process._timed(read, target, source.flip(0))).error is None

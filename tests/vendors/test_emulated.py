@@ -5,10 +5,11 @@ The devices are emulated. The speeds that workers fit are compared with the emul
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from benchmarks.emulated import model_folder, models, stacks, true_times
+from benchmarks.emulated import device, model_folder, models, stacks, true_times
 from ray_epd.connectors.messages.speeds import Speeds, Work
 from tests.support.media import ask, picture, tokens
 from tests.support.parity import assert_split
@@ -34,6 +35,7 @@ def split(emulation):
             "limit_mm_per_prompt": {"video": 0},
             "mm_processor_kwargs": {"max_pixels": 1 << 21},
         },  # starts sooner
+        "encoder": {"device_fraction": 0.5},
         "decode": {"engine": {"pipeline_parallel_size": 2}},
     }
     with stacks.ray_epd(emulation, args) as split:
@@ -78,6 +80,13 @@ def link(emulation):
 def test_the_link_is_measured_before_the_first_request(split, emulation):
     decode = speeds(split, "decode")
     assert "link" not in decode.guessed and decode.link == pytest.approx(link(emulation), rel=0.5)
+
+
+def test_an_encoder_with_part_of_a_device_has_encoded_the_largest_image_as_it_started(split, emulation):
+    (encoder,) = split.workers("encoder")
+    number = encoder["devices"][0].removeprefix("cuda:")
+    batches = device.Timeline(Path(emulation.folder, f"{number}.model")).count
+    assert (encoder["sharing"], batches) == ("turns", 2)
 
 
 def test_long_prompts_beside_streams_are_split_from_the_first_on(traces):
