@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
@@ -142,7 +143,8 @@ class VllmEngine:
         tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
         running = self._running[job.id] = _Running(job, engine, tokens, Inbox())
         try:
-            await self._client.add_request_async(request)
+            await self._client.add_request_async(copy(request))
+            request.mm_features = None  # the engine has its own pixels, and this request lives as long as the answer
             yield running.steps
         finally:
             if self._running.pop(job.id, None):

@@ -184,6 +184,7 @@ class Jobs:
             if job.stage == "encoder":
                 self.meter.encoded(began, clock(), job.embeddings)
             state.until_computed.close()
+            job.request.clear()  # its pixels would stay in memory for as long as the answer streams
             state.burden = m.Burden(jobs=state.burden.jobs, context=state.burden.context)
             self._load_changed()
             if job.publish:

@@ -27,7 +27,11 @@ from ray_epd.configs.schema import ROLES
 MOST_HOST_LOAD = 0.7  # of all cores, as a mean; beyond it a run shows the host, and not the devices
 MOST_OF_A_CORE = 0.8  # the same, for the busiest process
 _SAMPLE_S = 2.0
-_FOR_IMAGES = {"limit_mm_per_prompt": {"video": 0}, "mm_processor_kwargs": {"max_pixels": 1 << 21}}  # starts sooner
+_FOR_IMAGES = {
+    "limit_mm_per_prompt": {"video": 0},  # this and the next make a start quicker
+    "mm_processor_kwargs": {"max_pixels": 1 << 21},
+    "mm_processor_cache_gb": 0.25,  # no image repeats, and the default in each of eight processes would fill the memory
+}
 
 
 @contextmanager

@@ -76,7 +76,8 @@ def _processor(vision, tokenizer):
     patch = vision.size("patch_size")
     pixels = (patch * vision.size("spatial_merge_size")) ** 2  # of one embedding
     size = {"shortest_edge": 4 * pixels, "longest_edge": _MOST_EMBEDDINGS * pixels}
-    images = tf.Qwen2VLImageProcessor(patch_size=patch, size=size)
+    # Qwen's own repeats each image as two frames. The pixels of four devices' requests would then not fit a small host.
+    images = tf.Qwen2VLImageProcessor(patch_size=patch, temporal_patch_size=1, size=size)
     if vision.get("deepstack_visual_indexes") is None:
         return tf.Qwen2VLProcessor(images, tokenizer, tf.Qwen2VLVideoProcessor(size=size), chat_template=_TEMPLATE)
     return tf.Qwen3VLProcessor(images, tokenizer, tf.Qwen3VLVideoProcessor(size=size), chat_template=_TEMPLATE)

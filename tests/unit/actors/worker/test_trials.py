@@ -62,11 +62,11 @@ class Worker:
         return 0
 
     def send(self, name, at, seconds=0.0, priority=0, tenant="", answer=5, **fields):
+        fields.setdefault("request", [])
         tokens, urgency = int(seconds / TOKEN_S), m.Urgency(slack=1e6, gap=1, priority=priority, tenant=tenant)
         job = m.Job(
             id=name,
             stage="decode",
-            request=[],
             fingerprint=name,
             urgency=urgency,
             length=tokens,
@@ -146,3 +146,11 @@ def test_a_long_trial_that_waits_to_be_alone_soon_gives_up_its_turn():
     worker.send("new", 0.2, 0.5)
     worker.finish(40)
     assert worker.began["new"] < 2.5 and "suspect" in worker.began
+
+
+def test_a_job_that_streams_no_longer_holds_its_pixels():
+    worker, frames = Worker(), [bytearray(8)]
+    streaming = worker.send("image", 0, answer=1000, request=frames)
+    worker.loop.run_until_complete(asyncio.sleep(1))
+    assert not frames and not streaming.done()
+    worker.finish(0)
