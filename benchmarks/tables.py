@@ -222,11 +222,11 @@ def emulated():
         "Host load",
     )
     for path in sorted(FOLDER.glob("emulated-*.json")):
-        figures = load(path.stem)
+        figures, (name, haproxy, _) = load(path.stem), path.stem.removeprefix("emulated-").partition("-haproxy")
         for run in figures["runs"]:
             ttft, simulated = run["median_ttft_s"], run["simulated"]
             yield (
-                f"`{path.stem.removeprefix('emulated-')}`, {figures['slowdown']:g}",
+                f"`{name}`, {figures['slowdown']:g}" + ", HAProxy" * bool(haproxy),
                 f"{run['stack']}, {'chunk' if run['stack'] == 'plain' else 'ratio'} {_cell(run['setting'])}",
                 run["rate"],
                 f"**{run['within_targets']:.1%}** / {simulated['within_targets']:.1%}",

@@ -32,16 +32,21 @@ _FOR_IMAGES = {
     "mm_processor_kwargs": {"max_pixels": 1 << 21},
     "mm_processor_cache_gb": 0.25,  # no image repeats, and the default in each of eight processes would fill the memory
 }
+_LIMITS_FOR_IMAGES = {"memory": "16GiB"}  # the default refuses requests beyond about 500 open images
 
 
 @contextmanager
 def _host_load():
-    """Yields a list that gets the time, the share of all cores in use, and the CPU seconds of each of our processes."""
+    """Yields a list that gets the time, the share of all cores in use, and the CPU seconds of each of our processes.
+
+    Niced work is left out, since it gives way to the run.
+    """
     samples, stop = [], threading.Event()
 
     def sample():
         while not stop.is_set():
-            share, seconds = psutil.cpu_percent(_SAMPLE_S) / 100, {}
+            used, seconds = psutil.cpu_times_percent(_SAMPLE_S), {}
+            share = 1 - (used.idle + used.iowait + used.nice) / 100
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     seconds[process.pid] = sum(process.cpu_times()[:2])
@@ -104,6 +109,7 @@ def run(load, rate, setting, slowdown, count=None):
         if isinstance(setting, tuple):
             roles = {role: {"replicas": n} for role, n in zip(ROLES, setting, strict=True)}
             args = {"model": model, "targets": loads.TARGETS, "engine": engine, **roles}
+            args |= {"limits": _LIMITS_FOR_IMAGES} if load.has_images else {}
             stack = stacks.ray_epd(emulation, args)
         else:
             stack = stacks.replicas(emulation, model, predict.DEVICES, engine | {"max_num_batched_tokens": setting})

@@ -51,14 +51,14 @@ class EngineLimits(Record, frozen=True):
                 f"a media item has {longest} tokens, and with `disable_chunked_mm_input` it must fit "
                 f"in one step of {self.item} (`max_num_batched_tokens`, `long_prefill_token_threshold`)"
             )
-        if (needed := self._most_at_hand(items)) > self.embeddings:
+        if (needed := self.most_at_hand(items)) > self.embeddings:
             return (
                 f"the media needs {needed} embeddings at one time, and the encoder budget "
                 f"is {self.embeddings} (`max_num_batched_tokens`)"
             )
         return None
 
-    def _most_at_hand(self, items: Sequence[Item]) -> int:
+    def most_at_hand(self, items: Sequence[Item]) -> int:
         """The most embeddings that the engine must hold at one time. Repeats of an item share theirs."""
         at_hand: dict[str, Item] = {}
         most = 0

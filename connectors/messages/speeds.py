@@ -9,6 +9,7 @@ of as many batches as there are stages, since that is the time between two token
 """
 
 from collections.abc import Collection
+from math import ceil
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -90,6 +91,11 @@ class Speeds(Record, frozen=True):
         items = [seconds for size in pixels if (seconds := size * self.embedding) < room]  # no chunk helps a larger one
         tokens = max((room - sum(items)) / token, (room - max(items, default=0)) / (token + self.embedding))
         return max(_SMALLEST_CHUNK, int(tokens))
+
+    def embeddings_beside(self, chunk: int, gap: float, streams: int, context: int, depth: int) -> int:
+        """How many embeddings can be encoded in the room that such a chunk leaves."""
+        left = self.room(gap, streams, context) - chunk * (self.token + self.pair * depth)
+        return max(0, ceil(left / self.embedding))
 
     def pace(self, gap: float, streams: int, context: int) -> float:
         """The longest time from one step's start to the next's that keeps the gap, though steps differ in length."""

@@ -24,6 +24,7 @@ from vllm.v1.request import Request, RequestStatus
 from ray_epd.connectors import messages as m
 from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.neighbours import Neighbours, SpareCores
+from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages.plugin_params import ECParams, Timing
 from ray_epd.connectors.messages.speeds import Work
 from ray_epd.connectors.rpc.rank_link import RankLink
@@ -79,8 +80,14 @@ def _unencoded(request: Request) -> list[int]:
     ]
 
 
+def _items(request: Request) -> list[Item]:
+    places = ((item.identifier, item.mm_position) for item in request.mm_features)
+    return [Item(key, at.offset, at.offset + at.length, int(at.get_num_embeds())) for key, at in places]
+
+
 class _Timed(Scheduler):  # type: ignore[misc]
     max_num_scheduled_tokens: int
+    max_num_encoder_input_tokens: int
     waiting: Any
     dynamic_sd_lookup: list[int] | None
     _timing: Timing
@@ -127,7 +134,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         budget, threshold = self.max_num_scheduled_tokens, self.scheduler_config.long_prefill_token_threshold
-        napping = self._nap()
+        encoder_budget, napping = self.max_num_encoder_input_tokens, self._nap()
         if napping:
             self.max_num_scheduled_tokens = 0
         elif self._has_prompts or len(self.requests) > len(self.running):
@@ -139,6 +146,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
             output = super().schedule(*args, **kwargs)
         finally:
             self.max_num_scheduled_tokens, self.scheduler_config.long_prefill_token_threshold = budget, threshold
+            self.max_num_encoder_input_tokens = encoder_budget
         self._has_napped = napping
         if not napping:
             self._note(output, began)
@@ -246,11 +254,23 @@ class _Timed(Scheduler):  # type: ignore[misc]
             gap /= 2
         pixels = [size for request in prompts + waiting for size in _unencoded(request)]
         chunk = _AFTER_A_NAP if self._has_napped else self._pace.speeds.chunk(gap, len(streams), context, depth, pixels)
+        if pixels and self._pace.speeds.embedding:
+            room = self._pace.speeds.embeddings_beside(chunk, gap, len(streams), context, depth)
+            self._limit_encoding(room // self._stages, prompts + waiting)
         chunk //= self._stages  # a stream waits for a chunk in each of the batches that are under way
         chunk = max(chunk, self._stream_tokens)  # vLLM pads a newcomer's first step with drafts
         config, others = self.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
         config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
         self.max_num_scheduled_tokens = min(self.max_num_scheduled_tokens, chunk + others)
+
+    def _limit_encoding(self, embeddings: int, requests: list[Request]) -> None:
+        """Without this, the few tokens that a chunk leaves to another prompt could bring a whole image into the step.
+
+        What a request needs at one time must still fit, even if it is only loaded, or it would never be scheduled.
+        """
+        limits = EngineLimits(gap=2 * int(self.vllm_config.num_prefill_lookahead_tokens))
+        needed = max(limits.most_at_hand(_items(request)) for request in requests)
+        self.max_num_encoder_input_tokens = min(self.max_num_encoder_input_tokens, max(embeddings, needed))
 
     def _note(self, output: SchedulerOutput, began: float) -> None:
         """Starts timing the step if it is worth it, and lets the neighbours know of it."""

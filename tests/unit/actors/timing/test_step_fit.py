@@ -100,3 +100,10 @@ def test_a_chunk_fills_a_step_up_to_its_share_of_the_gap(depth):
 
 def test_prompts_go_on_even_if_the_target_cannot_be_met():
     assert TRUE.chunk(0.001, 50, 100_000, 0) * TRUE.token >= 0.4 * TRUE.step_seconds(50, 100_000)
+
+
+def test_a_chunk_leaves_room_for_the_images_that_it_touches_and_for_no_further_one():
+    image, beside = 1000, (0.1, 50, 100_000, 0)
+    chunk = TRUE.chunk(*beside, [image] * 8)
+    assert TRUE.embeddings_beside(chunk, *beside) == pytest.approx(chunk + image, abs=5)
+    assert TRUE.embeddings_beside(TRUE.chunk(*beside, [100]), *beside) >= 100
