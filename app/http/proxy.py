@@ -25,6 +25,7 @@ from ray_epd.actors.fleet import owner
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
 from ray_epd.app.admission.outcomes import Recorded
+from ray_epd.app.admission.pacer import PacedStreams
 from ray_epd.app.http import apply_route, ascend_driver, auth, latin_headers, local_proof, logs, route_names
 from ray_epd.app.http.admin_routes import Routes
 from ray_epd.app.http.cors import Cors
@@ -176,7 +177,7 @@ class Proxy:
         pipeline, networks = Pipeline(self._membership, config.routing.split), list[Network]()
         parts = self._membership, pipeline, self._observer, self._media_cache, networks
         self._vllm_app, self._has_died = await front_end.start(application, config, self._api, *parts, self._lifetime)
-        guard = Guard(self._vllm_app, config.limits, tenants=len(set(config.api_keys())))
+        guard = Guard(PacedStreams(self._vllm_app), config.limits, tenants=len(set(config.api_keys())))
 
         def follow_config(members: m.Members) -> None:
             """Takes from the fleet what applies in place. Requests that are running keep the limits that they met."""

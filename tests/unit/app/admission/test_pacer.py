@@ -5,7 +5,7 @@ from collections import Counter
 
 from ray_epd.app import serve_proxy
 from ray_epd.app.admission.guard import Guard
-from ray_epd.app.admission.pacer import Pacer
+from ray_epd.app.admission.pacer import PacedStreams, Pacer
 from ray_epd.app.admission.request_budget import Capacity, Exchange
 from ray_epd.configs.schema import LimitsConfig
 
@@ -96,3 +96,25 @@ def test_serves_own_proxy_starts_a_burst_a_few_in_each_turn_and_a_health_check_a
     scopes = [{"type": "http", "method": method, "headers": []} for method in ["POST"] * 1000 + ["GET"]]
     *burst, health = turns_of(lambda: [app(scope, None, None) for scope in scopes])
     assert max(Counter(burst).values()) <= 4 and health == 0
+
+
+def test_the_loop_turns_at_least_once_for_every_sixteen_chunks_however_many_streams_are_ready():
+    async def main():
+        turn, turns_of_chunks = 0, []
+
+        async def stream(scope, receive, send):
+            for _ in range(5):
+                await send({"type": "http.response.body", "more_body": True})
+
+        async def send(_):
+            turns_of_chunks.append(turn)
+
+        paced = PacedStreams(stream)
+        streams = asyncio.gather(*(paced({}, None, send) for _ in range(400)))
+        while not streams.done():
+            turn += 1
+            await asyncio.sleep(0)
+        return turns_of_chunks
+
+    turns = asyncio.run(main())
+    assert len(turns) == 2000 and max(map(turns.count, set(turns) - {turns[0]})) <= 16
