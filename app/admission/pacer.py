@@ -1,12 +1,8 @@
-"""Spreads work over turns of the event loop, so that a burst starves no stream, and streams starve no new request."""
+"""Spreads a burst of new work over turns of the event loop, so that running streams are served in between."""
 
 import asyncio
 from collections import deque
 from collections.abc import Hashable
-
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-_CHUNKS_PER_TURN = 16
 
 
 class Pacer:
@@ -51,23 +47,3 @@ class Pacer:
             del self._waiting[owner]
             if queue:
                 self._waiting[owner] = queue  # to the back of the rotation
-
-
-class PacedStreams:
-    """Keeps the loop's turns short while thousands of answers stream.
-
-    Both uvloop and Ray take in only one new connection or call in a turn. With long turns they would fall ever further
-    behind, until Serve's health check timed out in their queue, and Serve killed a replica that was only busy.
-    A stream waits after it has sent a chunk. The tokens that arrive meanwhile go out together, which costs far less.
-    """
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app, self._pacer = app, Pacer(_CHUNKS_PER_TURN)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def paced(message: Message) -> None:
-            await send(message)
-            if message.get("more_body"):
-                await self._pacer.wait(paced, 1)
-
-        await self._app(scope, receive, paced)

@@ -141,6 +141,11 @@ class Exchange:
         if capacity.requests > limits.requests - kept or of_others > limits.memory * 3 // 4:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "The rest of `limits` is kept for more urgent requests.")
 
+    @property
+    def tasks(self) -> int:
+        """How many it owns: one for each sequence that is running."""
+        return len(self._work)
+
     def own(self, task: asyncio.Task[Any]) -> None:
         """Has `task` cancelled when the exchange is left, or at once if it has been left already.
 

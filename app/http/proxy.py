@@ -25,7 +25,7 @@ from ray_epd.actors.fleet import owner
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
 from ray_epd.app.admission.outcomes import Recorded
-from ray_epd.app.admission.pacer import PacedStreams
+from ray_epd.app.admission.paced_streams import PacedStreams
 from ray_epd.app.http import apply_route, ascend_driver, auth, latin_headers, local_proof, logs, route_names
 from ray_epd.app.http.admin_routes import Routes
 from ray_epd.app.http.cors import Cors

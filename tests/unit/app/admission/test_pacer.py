@@ -2,11 +2,15 @@
 
 import asyncio
 from collections import Counter
+from types import SimpleNamespace
+
+import pytest
 
 from ray_epd.app import serve_proxy
 from ray_epd.app.admission.guard import Guard
-from ray_epd.app.admission.pacer import PacedStreams, Pacer
-from ray_epd.app.admission.request_budget import Capacity, Exchange
+from ray_epd.app.admission.paced_streams import PacedStreams
+from ray_epd.app.admission.pacer import Pacer
+from ray_epd.app.admission.request_budget import Capacity, Exchange, current_exchange
 from ray_epd.configs.schema import LimitsConfig
 
 
@@ -98,23 +102,29 @@ def test_serves_own_proxy_starts_a_burst_a_few_in_each_turn_and_a_health_check_a
     assert max(Counter(burst).values()) <= 4 and health == 0
 
 
-def test_the_loop_turns_at_least_once_for_every_sixteen_chunks_however_many_streams_are_ready():
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_the_loop_turns_for_every_sixteen_chunks_and_no_first_token_waits(sequences):
     async def main():
         turn, turns_of_chunks = 0, []
 
         async def stream(scope, receive, send):
-            for _ in range(5):
+            for _ in range(5 * sequences):
                 await send({"type": "http.response.body", "more_body": True})
 
-        async def send(_):
-            turns_of_chunks.append(turn)
+        async def client():
+            async def send(_):
+                turns_of_chunks.append(turn)
+
+            current_exchange.set(SimpleNamespace(tasks=sequences))
+            await paced({}, None, send)
 
         paced = PacedStreams(stream)
-        streams = asyncio.gather(*(paced({}, None, send) for _ in range(400)))
+        streams = asyncio.gather(*(client() for _ in range(100)))
         while not streams.done():
             turn += 1
             await asyncio.sleep(0)
         return turns_of_chunks
 
     turns = asyncio.run(main())
-    assert len(turns) == 2000 and max(map(turns.count, set(turns) - {turns[0]})) <= 16
+    assert len(turns) == 500 * sequences and turns.count(turns[0]) >= 200 * sequences
+    assert max(map(turns.count, set(turns) - {turns[0]})) <= 16
