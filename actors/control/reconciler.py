@@ -130,7 +130,8 @@ def _make_room(roster: Roster, goal: Version) -> Iterator[do.Action]:
     """Dismisses one outdated worker for a start that finds no room. Gives up a start for which nothing can be done."""
     workers = roster.workers.values()
     waiting = [w for w in workers if w.waits_for_room]
-    if not waiting or any(w.member.state == "draining" for w in workers):  # its devices will be free
+    leaving = (w for w in workers if w.member.state == "draining" or (w.starting and _outgoing(roster, goal, w)))
+    if not waiting or any(leaving):  # its devices will be free
         return
     lack = _shortage(roster, goal)
     others_start = any(w.starting and not w.waits_for_room for w in workers)

@@ -26,7 +26,7 @@ from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_st
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.actors.worker.spec import Configured, MediaSample, Started, WorkerSpec
+from ray_epd.actors.worker.spec import ENGINE_DIED, Configured, MediaSample, Started, WorkerSpec
 from ray_epd.actors.worker.witness import Witness
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
@@ -228,7 +228,7 @@ class WorkerServer:
         await asyncio.wait([trial, *self._vital], return_when=asyncio.FIRST_COMPLETED)
         if not trial.done():
             trial.cancel()
-            raise DeploymentError("its engine has died")
+            raise DeploymentError(ENGINE_DIED)
         for task in self._vital:
             task.add_done_callback(self._exit)
         return trial.result()

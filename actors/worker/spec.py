@@ -12,6 +12,8 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages.fleet import Sharing
 from ray_epd.connectors.records import Record
 
+ENGINE_DIED = "its engine has died"  # in the error of a test that a worker has outlived
+
 
 @dataclass(frozen=True)
 class WorkerSpec:

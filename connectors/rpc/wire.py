@@ -37,6 +37,7 @@ from ray_epd.connectors.rpc.frames import PIECE_BYTES, Backlog, Reader
 
 logger = logging.getLogger(__name__)
 
+NO_REPLY = "no reply in"  # begins the error of a call that has timed out
 CALL_TIMEOUT_S = 10.0
 ASK_TIMEOUT_S = 2.0
 SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing, or read nothing, for this long
@@ -154,7 +155,7 @@ class Inbox:
                 async with asyncio.timeout(min(1, timeout - waited)):
                     return await self._items.get()
         if self._items.empty():
-            raise CallError(f"no reply in {timeout:g} s")
+            raise CallError(f"{NO_REPLY} {timeout:g} s")
         return self._items.get_nowait()
 
     async def drain(self, take: Callable[[Message], object]) -> None:

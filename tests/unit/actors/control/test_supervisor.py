@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from ray_epd.actors.control import supervisor
-from ray_epd.actors.control.actions import Remove
+from ray_epd.actors.control.actions import GiveUp, Remove
 from ray_epd.actors.control.reconciler import reconcile
 from ray_epd.actors.control.startup import StartTimeoutError, Startup
 from ray_epd.actors.worker.spec import Configured
@@ -174,6 +174,9 @@ def test_a_worker_that_outlasts_its_drain_takes_its_mps_neighbours_too(on_a_runn
     ("error", "cause", "harms"),
     [
         (DeploymentError("bad weights"), None, False),
+        (DeploymentError("its engine has died (CUDA out of memory)"), None, False),
+        (DeploymentError("its engine has died (an illegal memory access)"), None, True),
+        (DeploymentError("no reply in 300 s"), None, True),
         (DeploymentError("it was killed"), "it was killed", True),
         (StartTimeoutError("still starting"), None, True),
     ],
@@ -194,6 +197,9 @@ def test_an_unwanted_start_beside_an_mps_neighbour_first_ends_its_step(on_a_runn
         (starter, _, _), roster = beside_one_another_under_mps(fleet), fleet._roster
         starter.member, starter.step_done = replace(starter.member, state="probing", settings="outdated"), False
         assert Remove(starter.member.id) not in reconcile(roster)
+        waiting = fleet._supervisor._enlist(starter.member.role, roster.goal)
+        waiting.since = roster.room_freed = -1000.0
+        assert not any(isinstance(action, GiveUp) for action in reconcile(roster))
         starter.step_done = True
         assert Remove(starter.member.id) in reconcile(roster)
 
