@@ -173,5 +173,7 @@ def _tower(whole: ModelSection, vision: ModelSection, text_width: int) -> Tower:
     patch_weights = width * (pixels + layers * (4 * width + matrices * inner))
     mergers = 1 + len(vision.get("deepstack_visual_indexes", default=()))
     merger_weights = mergers * patches * width * (patches * width + text_width)
+    if whole.get("mm_tokens_per_image"):  # Gemma averages its patches, and projects only the result
+        merger_weights = width * text_width
     heads = vision.get("num_heads", "num_attention_heads", default=16)
     return Tower(layers, width, heads, patch_weights, merger_weights, pixels, patches, global_layers, tile)

@@ -8,6 +8,7 @@ import os
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from vllm.config import set_current_vllm_config
@@ -71,6 +72,7 @@ class EmulatedRank(WorkerBase):
         self.device, self._stream = torch.device("meta"), device.install(emulation.folder, name, self._times)
         self._stages, self._random = parallel_state.get_pp_group(), random.Random(name)
         self._requests, self._embeddings = {}, {}
+        self._batches = Path(emulation.folder, f"{name}.batches")  # the images in each, for tests
         ec_transfer.ensure_ec_transfer_initialized(self.vllm_config)
         self._kv, self._ec = kv_connector.NO_OP_KV_CONNECTOR, ec_connector.NO_OP_EC_CONNECTOR
         if ec_transfer.has_ec_transfer():
@@ -175,6 +177,8 @@ class EmulatedRank(WorkerBase):
         assert all(item.data is not None for item in items), "a real engine would die without the pixels"
         sizes = [int(item.mm_position.get_num_embeds()) for item in items]
         self._launch(self._times.tower(sizes), self._times.tower_launch())
+        with self._batches.open("a") as batches:
+            print(len(sizes), file=batches)
         width = self.embedding_width()
         for item, size in zip(items, sizes, strict=True):
             self._embeddings[item.identifier] = torch.empty(size, width, dtype=self.model_config.dtype, device="meta")

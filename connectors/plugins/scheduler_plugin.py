@@ -256,20 +256,22 @@ class _Timed(Scheduler):  # type: ignore[misc]
         chunk = _AFTER_A_NAP if self._has_napped else self._pace.speeds.chunk(gap, len(streams), context, depth, pixels)
         if pixels and self._pace.speeds.embedding:
             room = self._pace.speeds.embeddings_beside(chunk, gap, len(streams), context, depth)
-            self._limit_encoding(room // self._stages, prompts + waiting)
+            self._limit_encoding(room // self._stages, prompts)
         chunk //= self._stages  # a stream waits for a chunk in each of the batches that are under way
         chunk = max(chunk, self._stream_tokens)  # vLLM pads a newcomer's first step with drafts
         config, others = self.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
         config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
         self.max_num_scheduled_tokens = min(self.max_num_scheduled_tokens, chunk + others)
 
-    def _limit_encoding(self, embeddings: int, requests: list[Request]) -> None:
+    def _limit_encoding(self, embeddings: int, prompts: list[Request]) -> None:
         """Without this, the few tokens that a chunk leaves to another prompt could bring a whole image into the step.
 
-        What a request needs at one time must still fit, even if it is only loaded, or it would never be scheduled.
+        What any request needs at one time must still fit, even if it is only loaded. Or that request, perhaps one that
+        was preempted, would block the queue.
         """
         limits = EngineLimits(gap=2 * int(self.vllm_config.num_prefill_lookahead_tokens))
-        needed = max(limits.most_at_hand(_items(request)) for request in requests)
+        queued = [request for request in self.requests.values() if request.status != RequestStatus.RUNNING]
+        needed = max(limits.most_at_hand(_items(request)) for request in prompts + queued)
         self.max_num_encoder_input_tokens = min(self.max_num_encoder_input_tokens, max(embeddings, needed))
 
     def _note(self, output: SchedulerOutput, began: float) -> None:

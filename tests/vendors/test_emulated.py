@@ -5,11 +5,12 @@ The devices are emulated. The speeds that workers fit are compared with the emul
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from benchmarks.emulated import device, model_folder, models, stacks, true_times
+from benchmarks.emulated import model_folder, models, stacks, true_times
 from ray_epd.connectors.messages.speeds import Speeds, Work
 from tests.support.media import ask, picture, tokens
 from tests.support.parity import assert_split
@@ -43,6 +44,17 @@ def split(emulation):
         split.wait_until_idle()
 
 
+def describe(split, number):
+    images = [picture([number, n], (1920, 1080)) for n in range(4)]
+    return split.openai.chat.completions.create(model=split.model, messages=ask(*images), max_tokens=2).id
+
+
+def batches(emulation, worker):
+    """The number of images in each step in which this worker has encoded any."""
+    files = (Path(emulation.folder, f"{name.removeprefix('cuda:')}.batches") for name in worker["devices"])
+    return [int(line) for file in files if file.exists() for line in file.read_text().split()]
+
+
 @pytest.fixture(scope="module")
 def traces(split):
     """The server's first requests: a few streams, and beside them long prompts and then images."""
@@ -50,15 +62,11 @@ def traces(split):
     def complete(prompt, **options):
         return split.openai.completions.create(model=split.model, prompt=prompt, **{"max_tokens": 2} | options)
 
-    def describe(number):
-        images = [picture([number, n], (1920, 1080)) for n in range(4)]
-        return split.openai.chat.completions.create(model=split.model, messages=ask(*images), max_tokens=2).id
-
     with ExitStack() as streams, ThreadPoolExecutor(2) as threads:
         for number in range(STREAMS):
             next(streams.enter_context(complete(tokens(number, 20), max_tokens=9000, stream=True)))
         texts = [complete(tokens(100 + number, PROMPT)).id for number in range(3)]
-        images = list(threads.map(describe, range(4)))
+        images = list(threads.map(partial(describe, split), range(4)))
     return [split.trace(name) for name in texts], [split.trace(name) for name in images]
 
 
@@ -84,9 +92,7 @@ def test_the_link_is_measured_before_the_first_request(split, emulation):
 
 def test_an_encoder_with_part_of_a_device_has_encoded_the_largest_image_as_it_started(split, emulation):
     (encoder,) = split.workers("encoder")
-    number = encoder["devices"][0].removeprefix("cuda:")
-    batches = device.Timeline(Path(emulation.folder, f"{number}.model")).count
-    assert (encoder["sharing"], batches) == ("turns", 2)
+    assert (encoder["sharing"], batches(emulation, encoder)) == ("turns", [1, 1])
 
 
 def test_long_prompts_beside_streams_are_split_from_the_first_on(traces):
@@ -127,3 +133,17 @@ def test_chunks_beside_streams_keep_the_itl_target_through_two_stages(split, tru
     # Counted in tokens and not timed: the prompt needs so many rounds at least, if none is longer than the target.
     rounds = truth.language(Work(tokens=30_000, pairs=30_000**2 // 2)) / 2 / (0.1 * SLOWDOWN)
     assert arrivals > rounds and split.trace(long.result().id)["route"]["prefill"] is None
+
+
+@pytest.mark.usefixtures("traces")
+def test_a_step_beside_streams_encodes_no_second_image_for_a_prompt_that_waits(split, emulation):
+    """Two such images and a chunk would break the ITL target."""
+    split.http.post("/epd/scale", json={"encoder": 0, "prefill": 0}).raise_for_status()
+    eventually(lambda: not split.workers("encoder") and not split.workers("prefill"))
+    (decode,) = split.workers("decode")
+    before = len(batches(emulation, decode))
+    options = {"model": split.model, "prompt": tokens(9, 20), "max_tokens": 9000, "stream": True}
+    with split.openai.completions.create(**options) as stream, ThreadPoolExecutor(4) as threads:
+        next(stream)
+        list(threads.map(partial(describe, split), range(10, 14)))
+    assert batches(emulation, decode)[before:] == [1] * 16
