@@ -63,6 +63,7 @@ class HeldStream:
         vLLM's own errors keep the status 200, since it puts them inside the stream.
         """
         await (self._releasing or self._release())
+        self._releasing = None  # its context leads back here, and the cycle would keep the whole request in memory
         if self._refusal and self.refused:
             response = error_response(self._refusal.status, str(self._refusal))
             others = [header for header in self._held[0]["headers"] if not header[0].startswith(b"content-")]
