@@ -55,6 +55,9 @@ class StepFit:
             steps = [
                 sorted(kind, key=lambda step: step[1])[(len(kind) - 1) // (4 if unhindered else 2)] for kind in kinds
             ]
+            if part == "prompts" and self._kinds["streams"]:
+                # A prefill worker may have timed only one step without a prompt, and that a slow one.
+                speeds = replace(speeds, step=min(speeds.step, *(took for _, took in steps)))
             without = replace(speeds, **dict.fromkeys(terms, 0.0))
             seconds = np.array([took for _, took in steps])
             left = np.maximum(seconds - [without.seconds(work) for work, _ in steps], _LEAST_SHARE * seconds)

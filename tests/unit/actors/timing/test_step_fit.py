@@ -107,3 +107,10 @@ def test_a_chunk_leaves_room_for_the_images_that_it_touches_and_for_no_further_o
     chunk = TRUE.chunk(*beside, [image] * 8)
     assert TRUE.embeddings_beside(chunk, *beside) == pytest.approx(chunk + image, abs=5)
     assert TRUE.embeddings_beside(TRUE.chunk(*beside, [100]), *beside) >= 100
+
+
+def test_one_slow_step_without_a_prompt_does_not_make_prompts_seem_free():
+    """These are the steps of a real prefill worker on a CPU, where a token takes about 2 ms."""
+    meter, prompts = Meter(), [(32, 0.098), (35, 0.198), (63, 0.146), (64, 0.163), (128, 0.236), (128, 0.322)]
+    meter.stepped([(Work(1, 1), 0.327), *((Work(tokens=n, pairs=n * n // 2), took) for n, took in prompts)])
+    assert meter.speeds.step <= 0.098 and meter.speeds.prompt_seconds(128) > 0.1
