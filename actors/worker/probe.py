@@ -116,7 +116,10 @@ async def _hand_off(peers: Peers, prefill: m.Address, decode: m.Address, head: m
 
 
 async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig, *, largest: bool = False) -> MediaSample | None:
-    """Has the engine compute a small or the largest item's embedding, and a rank export it. None if it takes none."""
+    """Has the engine compute a small item's embedding, and a rank export it. None if it can take no such item.
+
+    The `largest` item only shows that the memory suffices. Its embedding is dropped, and there is no sample.
+    """
     if (dummy := await asyncio.to_thread(_dummy_item, model, largest)) is None:
         return None
     prompt, feature = dummy
@@ -130,7 +133,12 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig, *, larges
     for index in engine.engines:
         async with engine.run(_job(item_alone, name), index, {}, {}) as steps:
             await _succeed(steps)
+            if largest:
+                await asyncio.gather(*(rank.call(m.Forget((name,))) for rank in ranks.exporters))
+                continue
             shape, embedding = await _export(ranks, name)
+    if largest:
+        return None
     (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
     return MediaSample(_request(prompt, without_pixels, logprobs=0), len(prompt), item, shape, embedding)
 
