@@ -14,10 +14,11 @@ from ray_epd.actors.control.launcher import Launcher
 from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.actors.control.state import Roster, Step, Tracked, Version
 from ray_epd.actors.weights.model_files import ModelFiles
-from ray_epd.actors.worker.spec import Configured, MediaSample
+from ray_epd.actors.worker.spec import ENGINE_DIED, Configured, MediaSample
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import NO_REPLY
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +37,12 @@ _SHOWN = {
 
 class StartTimeoutError(DeploymentError):
     """Part of a start has outlasted `start_timeout_s`, and may still be running."""
+
+
+def ended_amid_kernels(error: DeploymentError) -> bool:
+    """Whether the engine crashed or hangs. After a mistake in the config or a lack of memory, it runs no kernels."""
+    has_crashed = ENGINE_DIED in str(error) and "out of memory" not in str(error)
+    return has_crashed or isinstance(error, StartTimeoutError) or NO_REPLY in str(error)
 
 
 class Startup:

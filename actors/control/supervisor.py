@@ -21,15 +21,14 @@ from ray_epd.actors.control import actions as do
 from ray_epd.actors.control import changes, liveness
 from ray_epd.actors.control.launcher import Launcher
 from ray_epd.actors.control.reconciler import backoff, reconcile
-from ray_epd.actors.control.startup import StartTimeoutError, Startup
+from ray_epd.actors.control.startup import Startup, ended_amid_kernels
 from ray_epd.actors.control.state import Roster, Step, Tracked, TrackedPool, Update, Version
-from ray_epd.actors.worker.spec import ENGINE_DIED
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.background import Background
-from ray_epd.connectors.rpc.wire import NO_REPLY, CallError, dial
+from ray_epd.connectors.rpc.wire import CallError, dial
 
 logger = logging.getLogger(__name__)
 
@@ -297,12 +296,9 @@ class Supervisor:
         self._spawn(take(), worker.member.id)
 
     async def _replace_harmed_neighbours(self, worker: Tracked, error: DeploymentError) -> None:
-        """A worker that reports a mistake, or a lack of memory, runs no kernels any more. Ending it harms nobody."""
         if not (worker.tests_its_device and self._roster.mps_neighbours(worker.member)):
             return
-        has_crashed = ENGINE_DIED in str(error) and "out of memory" not in str(error)
-        hangs = isinstance(error, StartTimeoutError) or NO_REPLY in str(error)
-        if has_crashed or hangs or await self._launcher.cause_of_death(worker.member.id):
+        if ended_amid_kernels(error) or await self._launcher.cause_of_death(worker.member.id):
             changes.replace_mps_neighbours(self._roster, worker.member)
 
     def _start_failed(self, worker: Tracked, error: str) -> None:

@@ -115,32 +115,43 @@ async def _hand_off(peers: Peers, prefill: m.Address, decode: m.Address, head: m
                     raise CallError(failure)
 
 
-async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig, *, largest: bool = False) -> MediaSample | None:
-    """Has the engine compute a small item's embedding, and a rank export it. None if it can take no such item.
+async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaSample | None:
+    """Has the engine compute a small item's embedding, and a rank export it. None if it can take no such item."""
+    if (found := await _test_item(engine, model, largest=False)) is None:
+        return None
+    prompt, feature, item_alone = found
+    for index in engine.engines:
+        async with engine.run(_job(item_alone, _NAME), index, {}, {}) as steps:
+            await _succeed(steps)
+            shape, embedding = await _export(ranks)
+    (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
+    return MediaSample(_request(prompt, without_pixels, logprobs=0), len(prompt), Item.of(feature), shape, embedding)
 
-    The `largest` item only shows that the memory suffices. Its embedding is dropped, and there is no sample.
-    """
+
+async def encode_largest(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> None:
+    """Shows that the engine has the memory for the largest item. Its embedding is dropped."""
+    if (found := await _test_item(engine, model, largest=True)) is None:
+        return
+    _, feature, item_alone = found
+    for index in engine.engines:
+        async with engine.run(_job(item_alone, feature.identifier), index, {}, {}) as steps:
+            await _succeed(steps)
+            await asyncio.gather(*(rank.call(m.Forget((feature.identifier,))) for rank in ranks.exporters))
+
+
+async def _test_item(
+    engine: VllmEngine, model: ModelConfig, *, largest: bool
+) -> tuple[list[int], MultiModalFeatureSpec, m.Frames] | None:
+    """A prompt, its item, and a request for that item alone. None if the engine can take no such item."""
     if (dummy := await asyncio.to_thread(_dummy_item, model, largest)) is None:
         return None
     prompt, feature = dummy
-    place, name = feature.mm_position, feature.identifier
-    item = Item(name, place.offset, place.offset + place.length, place.get_num_embeds())
-    if obstacle := engine.limits.obstacle(place.length, 0, [item]):
+    place = feature.mm_position
+    if obstacle := engine.limits.obstacle(place.length, 0, [Item.of(feature)]):
         logger.warning("No %s is probed: %s", feature.modality, obstacle)
         return None
     placeholders = prompt[place.offset : place.offset + place.length]
-    item_alone = _request(placeholders, replace(feature, mm_position=replace(place, offset=0)))
-    for index in engine.engines:
-        async with engine.run(_job(item_alone, name), index, {}, {}) as steps:
-            await _succeed(steps)
-            if largest:
-                await asyncio.gather(*(rank.call(m.Forget((name,))) for rank in ranks.exporters))
-                continue
-            shape, embedding = await _export(ranks, name)
-    if largest:
-        return None
-    (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
-    return MediaSample(_request(prompt, without_pixels, logprobs=0), len(prompt), item, shape, embedding)
+    return prompt, feature, _request(placeholders, replace(feature, mm_position=replace(place, offset=0)))
 
 
 async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) -> None:
@@ -193,17 +204,17 @@ async def _succeed(steps: Inbox) -> None:
         raise NotFiniteError(f"its logprobs are not finite; {_NOT_FINITE}")
 
 
-async def _export(ranks: Ranks, name: str) -> tuple[m.Shape, bytes]:
+async def _export(ranks: Ranks) -> tuple[m.Shape, bytes]:
     """Takes the test item's embedding from the rank that has it. Raises unless all its values are finite."""
     for rank in ranks.exporters:
-        if isinstance(shape := await rank.call(m.Inspect(name), _TIMEOUT_S), m.Shape):
+        if isinstance(shape := await rank.call(m.Inspect(_NAME), _TIMEOUT_S), m.Shape):
             break
     else:
         raise CallError("the engine ran, but no rank has the embedding")
     with _scratch(shape, b"\xff" * shape.nbytes) as (extent, fd):  # what is left unwritten reads as NaN
-        expect(m.Exported, await rank.call(m.Export(name, extent), _TIMEOUT_S))
+        expect(m.Exported, await rank.call(m.Export(_NAME, extent), _TIMEOUT_S))
         embedding = os.pread(fd, shape.nbytes, 0)
-    await rank.call(m.Forget((name,)))
+    await rank.call(m.Forget((_NAME,)))
     if not torch.frombuffer(bytearray(embedding), dtype=getattr(torch, shape.dtype)).isfinite().all():
         raise CallError(f"its embedding has values that are not finite; if {shape.dtype} overflows, set `engine.dtype`")
     return shape, embedding

@@ -242,7 +242,7 @@ class WorkerServer:
         if self._spec.config.spans_nodes(self._spec.role):  # its first rank may be unable to write this node's memory
             return None
         if self._has_bounded_memory:  # vLLM tries the largest item only on an engine that has a KV cache
-            await probe.encode(self._engine, self._jobs.ranks, model, largest=True)
+            await probe.encode_largest(self._engine, self._jobs.ranks, model)
         return await probe.encode(self._engine, self._jobs.ranks, model)
 
     async def add_lora(self, adapter: m.Adapter) -> m.Adapter:

@@ -102,6 +102,11 @@ class Roofline:
         """Ranks beyond the number of KV heads hold copies."""
         return self.token_bytes / min(self._parallel("tensor"), self.model.kv_heads)
 
+    @property
+    def _host_bytes_per_s(self) -> float:
+        """Between host memory and one device."""
+        return _HOST_SHARE * self.device.host_gb_per_s * 1e9
+
     def _speeds(self) -> Speeds:
         model, bits, usual, lanes, ranks = self.model, self.bits, self.usual, self._lanes, self._parallel("tensor")
         read = 1 / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)  # seconds for a byte
@@ -122,7 +127,7 @@ class Roofline:
             token=(token + experts * asleep / max(256, usual.prompt)) / lanes,
             pair=self._multiply(model.attended(usual.prompt / 2) * model.pair_flops, bits.plain) / lanes,
             embedding=self._embedding() / self._parallel("data"),
-            copy=1 / (_HOST_SHARE * self.device.host_gb_per_s * 1e9 * ranks),
+            copy=1 / (self._host_bytes_per_s * ranks),
             link=1 / link,
         )
 
@@ -153,7 +158,7 @@ class Roofline:
         patch = self._multiply(2 * tower.patch_weights + 4 * tower.width * pairs, self.bits.plain)
         # A tower's heads are small, so its softmax takes nearly as long as its attention's products.
         patch += pairs * tower.heads / (self.device.tera_exps * 1e12 * self._parallel("tensor"))
-        patch += tower.pixel_values * self.bits.plain / 8 / (_HOST_SHARE * self.device.host_gb_per_s * 1e9)
+        patch += tower.pixel_values * self.bits.plain / 8 / self._host_bytes_per_s
         patch += self._activations(tower.layers, tower.width)
         merger = self._multiply(2 * tower.merger_weights, self.bits.plain)
         return tower.patches * patch + merger + tower.layers * LAYER_S / picture

@@ -204,8 +204,7 @@ def _hasher(hashing: Hashing) -> Any:
 
 
 def _item(feature: Any, whole: Any) -> Item:
-    place, tile_of = feature.mm_position, "" if feature is whole else whole.identifier
-    return Item(feature.identifier, place.offset, place.offset + place.length, place.get_num_embeds(), tile_of)
+    return Item.of(feature, tile_of="" if feature is whole else whole.identifier)
 
 
 def _separable(request: EngineCoreRequest, features: list[Any]) -> bool:

@@ -1,7 +1,7 @@
 """Which requests an engine's scheduler can never run. vLLM does not refuse them: it keeps them waiting for ever."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ray_epd.connectors.records import Record
 
@@ -16,6 +16,12 @@ class Item(NamedTuple):
     stop: int
     embeddings: int  # fewer than its tokens if some of those are text, such as a video's timestamps
     tile_of: str = ""  # the key of a picture, if this is one of its tiles
+
+    @classmethod
+    def of(cls, feature: Any, tile_of: str = "") -> Self:
+        """`feature` is vLLM's MultiModalFeatureSpec."""
+        place = feature.mm_position
+        return cls(feature.identifier, place.offset, place.offset + place.length, int(place.get_num_embeds()), tile_of)
 
     @property
     def whole(self) -> str:

@@ -80,11 +80,6 @@ def _unencoded(request: Request) -> list[int]:
     ]
 
 
-def _items(request: Request) -> list[Item]:
-    places = ((item.identifier, item.mm_position) for item in request.mm_features)
-    return [Item(key, at.offset, at.offset + at.length, int(at.get_num_embeds())) for key, at in places]
-
-
 class _Timed(Scheduler):  # type: ignore[misc]
     max_num_scheduled_tokens: int
     max_num_encoder_input_tokens: int
@@ -271,7 +266,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
         """
         limits = EngineLimits(gap=2 * int(self.vllm_config.num_prefill_lookahead_tokens))
         queued = [request for request in self.requests.values() if request.status != RequestStatus.RUNNING]
-        needed = max(limits.most_at_hand(_items(request)) for request in prompts + queued)
+        needed = max(limits.most_at_hand([*map(Item.of, request.mm_features)]) for request in prompts + queued)
         self.max_num_encoder_input_tokens = min(self.max_num_encoder_input_tokens, max(embeddings, needed))
 
     def _note(self, output: SchedulerOutput, began: float) -> None:
