@@ -22,6 +22,8 @@ from ray_epd.connectors.rpc.wire import NO_REPLY
 
 logger = logging.getLogger(__name__)
 
+# The second is vLLM's. A worker passes it on only if its engine ended while loading, with no exception in its log.
+_CRASHED = ENGINE_DIED, "Failed core proc(s)"
 _STAT_WAIT_S = 3.0  # for a worker to look at the times of its model's files
 
 # A worker's `state` and `step` in the status
@@ -41,7 +43,7 @@ class StartTimeoutError(DeploymentError):
 
 def ended_amid_kernels(error: DeploymentError) -> bool:
     """Whether the engine crashed or hangs. After a mistake in the config or a lack of memory, it runs no kernels."""
-    has_crashed = ENGINE_DIED in str(error) and "out of memory" not in str(error)
+    has_crashed = any(words in str(error) for words in _CRASHED) and "out of memory" not in str(error)
     return has_crashed or isinstance(error, StartTimeoutError) or NO_REPLY in str(error)
 
 

@@ -176,6 +176,7 @@ def test_a_worker_that_outlasts_its_drain_takes_its_mps_neighbours_too(on_a_runn
         (DeploymentError("bad weights"), None, False),
         (DeploymentError("its engine has died (CUDA out of memory)"), None, False),
         (DeploymentError("its engine has died (an illegal memory access)"), None, True),
+        (DeploymentError("See root cause above. Failed core proc(s): {'EngineCore': -11}"), None, True),
         (DeploymentError("no reply in 300 s"), None, True),
         (DeploymentError("it was killed"), "it was killed", True),
         (StartTimeoutError("still starting"), None, True),
