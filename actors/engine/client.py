@@ -21,12 +21,13 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutp
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors import metrics
 from ray_epd.actors.engine import scheduler_limits
 from ray_epd.actors.engine.autopsy import Autopsy
 from ray_epd.actors.engine.config import EngineConfig
+from ray_epd.actors.engine.encoding import encode
 from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.actors.weights.adapters import HeldAdapters
 from ray_epd.connectors import messages as m
@@ -69,7 +70,6 @@ class VllmEngine:
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
         self._stats: dict[int, Any] = {}
-        self._encode = MsgpackEncoder().encode
         self.engines = tuple(self._client.engine_ranks_managed)
         self._prometheus = PrometheusStatLogger(config.vllm, list(self.engines))
         self._prometheus.log_engine_initialized()
@@ -242,7 +242,7 @@ class VllmEngine:
         external_tokens = stats.num_external_cached_tokens if stats else 0
         if job.kv and external_tokens and (loaded := self._handoff.loaded(job, external_tokens)):
             running.steps.put(loaded)
-        return m.Output(list(self._encode(output)), step.timestamp, output.finished, step.weight_version)
+        return m.Output(encode(output), step.timestamp, output.finished, step.weight_version)
 
     def _prefilled(self, running: _Running, output: EngineCoreOutput) -> m.Prefilled | CallError:
         where = m.PendingKV(worker=self._address, job=running.job.id, engine=running.engine, tokens=running.tokens)
@@ -284,7 +284,7 @@ def encode_request(request: EngineCoreRequest) -> m.Frames:
     """Encodes a request in the form that vLLM's decoder of EngineCoreRequest takes."""
     if vllm_version.PACKS_PROMPTS and request.prompt_token_ids is not None:
         request = msgspec.structs.replace(request, prompt_token_ids=np.array(request.prompt_token_ids, np.int32))
-    return list(MsgpackEncoder().encode(request))
+    return encode(request)
 
 
 def _request(tokens: list[int], params: SamplingParams) -> EngineCoreRequest:

@@ -45,8 +45,9 @@ from ray_epd.connectors.rpc.wire import Caller
 
 logger = logging.getLogger(__name__)
 
-# With Python's default of 700, the garbage collector walks a burst's live requests again and again, stalling streams.
-_ALLOCATIONS_PER_COLLECTION = 10_000
+# The garbage collector stalls every stream while it walks live requests. With Python's thresholds it would walk a
+# burst's again and again. With these the young generations stay small, and full collections are rare.
+_GC_THRESHOLDS = 10_000, 1, 50
 
 # Set before torch and vLLM are imported.
 WITHOUT_A_DEVICE = {
@@ -172,7 +173,7 @@ class Proxy:
             front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.vllm_api.build")
         finally:
             gc.freeze()
-            gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+            gc.set_threshold(*_GC_THRESHOLDS)
             gc.enable()
         pipeline, networks = Pipeline(self._membership, config.routing.split), list[Network]()
         parts = self._membership, pipeline, self._observer, self._media_cache, networks

@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 import torch
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.serial_utils import MsgpackEncoder
+
+from ray_epd.actors.engine.encoding import encode
 
 # These options differ between the sequences of one request, or only the API layer reads them.
 _LEFT_OUT = frozenset(
@@ -36,7 +37,7 @@ async def fingerprints(request: EngineCoreRequest, features: Sequence[Any], key_
 
 
 def _of(value: Any) -> str:
-    return hashlib.sha256(b"".join(MsgpackEncoder().encode(value))).hexdigest()[:32]
+    return hashlib.sha256(b"".join(encode(value))).hexdigest()[:32]
 
 
 def _of_tensor(tensor: torch.Tensor) -> str:

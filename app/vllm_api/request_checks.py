@@ -14,8 +14,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+from vllm.v1.serial_utils import MsgpackDecoder
 
+from ray_epd.actors.engine.encoding import encode
 from ray_epd.app.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.media.checks import MediaChecks
@@ -40,7 +41,7 @@ class RequestChecks:
         self._media = MediaChecks(model)
         self._takes_embeddings = bool(model.multimodal_config and model.multimodal_config.enable_mm_embeds)
         self._vocabulary = model.get_vocab_size()
-        self._encode, self._decode = MsgpackEncoder().encode, MsgpackDecoder(EngineCoreRequest).decode
+        self._decode = MsgpackDecoder(EngineCoreRequest).decode
         # The worker's runner shows in which replay plugin it chose. Asked here, the config might name another runner.
         plugins = str(model.logits_processors)
         self._v2_runner = not vllm_version.HAS_V1_RUNNER or "replay_plugin:" in plugins
@@ -66,7 +67,7 @@ class RequestChecks:
         params = request.sampling_params
         options = msgspec.structs.asdict(params)
         try:
-            self._decode(self._encode(light := msgspec.structs.replace(request, **_UNSENT)))
+            self._decode(encode(light := msgspec.structs.replace(request, **_UNSENT)))
         except _CANNOT_TRAVEL as error:
             fields = (options | msgspec.structs.asdict(light)).items()
             name = next((f"`{name}`" for name, value in fields if not self._travels(value)), "A field of the request")
@@ -110,7 +111,7 @@ class RequestChecks:
 
     def _travels(self, value: Any) -> bool:
         try:
-            self._encode(value)
+            encode(value)
         except _CANNOT_TRAVEL:
             return False
         return True

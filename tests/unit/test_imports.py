@@ -21,6 +21,7 @@ MAY_IMPORT_VLLM = {
     "actors/cpu/patches.py",
     "actors/engine/client.py",
     "actors/engine/config.py",
+    "actors/engine/encoding.py",
     "actors/engine/preflight.py",
     "actors/engine/rehearsal.py",
     "actors/engine/scheduler_limits.py",
