@@ -37,16 +37,13 @@ _LIMITS_FOR_IMAGES = {"memory": "16GiB"}  # the default refuses requests beyond 
 
 @contextmanager
 def _host_load():
-    """Yields a list that gets the time, the share of all cores in use, and the CPU seconds of each of our processes.
-
-    Niced work is left out, since it gives way to the run.
-    """
+    """Yields a list that gets the time, the share of all cores in use, and the CPU seconds of each of our processes."""
     samples, stop = [], threading.Event()
 
     def sample():
         while not stop.is_set():
             used, seconds = psutil.cpu_times_percent(_SAMPLE_S), {}
-            share = 1 - (used.idle + used.iowait + used.nice) / 100
+            share = 1 - (used.idle + used.iowait) / 100
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     seconds[process.pid] = sum(process.cpu_times()[:2])

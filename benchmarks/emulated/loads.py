@@ -13,8 +13,12 @@ TARGETS = {"first_token": 2.0, "token_gap": 0.1}
 GOOD_SHARE = 0.9
 LEAST_REQUESTS, LEAST_S = 300, 60
 FULL_HD = 2040  # embeddings of a 1080p image
-SHAPES = {"short": Arrival(0, 256, 128), "images": Arrival(0, 100, 150, (FULL_HD,) * 4)}
-HELP = "`short`, `images` (four of 1080p in a request), or the path of a trace"
+SHAPES = {
+    "short": Arrival(0, 256, 128),
+    "chat": Arrival(0, 1000, 128),
+    "images": Arrival(0, 100, 150, (FULL_HD,) * 4),
+}
+HELP = "`short`, `chat`, `images` (four of 1080p in a request), or the path of a trace"
 
 
 def grid(embeddings):
