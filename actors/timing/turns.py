@@ -158,7 +158,8 @@ class Turns:
             self._computing[turn] = need.seconds
             turn.until_computed.callback(self._end_turn, turn)
             if need.may_stick:
-                limit = _STUCK_S + (0 if need.on_trial else _STUCK_TIMES * need.seconds)
+                work = _LOOKAHEAD_STEPS * self.step_s + need.seconds  # on a device, so much is ahead of it
+                limit = _STUCK_S + (0 if need.on_trial else _STUCK_TIMES * work)
                 turn.until_computed.callback(asyncio.get_running_loop().call_later(limit, self._end_turn, turn).cancel)
         if need.held_tokens:
             self._held += need.held_tokens

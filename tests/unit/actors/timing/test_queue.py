@@ -188,3 +188,18 @@ def test_a_job_that_the_engine_does_not_start_keeps_nobody_out_for_long(monkeypa
         assert worker.started == ["stuck", "next"]
 
     asyncio.run(main())
+
+
+def test_a_job_behind_long_steps_is_not_taken_for_stuck(monkeypatch):
+    """Otherwise all jobs would pass into the engine, where an overload makes every one of them late."""
+    monkeypatch.setattr(turns, "_STUCK_S", 0.0)
+
+    async def main():
+        worker = Worker()
+        worker.turns.step_s = 1
+        for name in range(600):
+            await worker.send(name, 1 / 256)
+        await asyncio.sleep(0.05)
+        assert 512 <= len(worker.started) <= 513
+
+    asyncio.run(main())
