@@ -1,10 +1,12 @@
 """The actor that owns one node's pool."""
 
+import asyncio
 import logging
 import os
 
 import ray
 
+from ray_epd.actors import garbage
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.configs.schema import Config, Device
 from ray_epd.connectors import messages as m
@@ -32,6 +34,7 @@ class Connector:
             server = self._pool(host)
             node = ray.get_runtime_context().get_node_id()
             self._started = m.ConnectorInfo(self._id, node, os.getpid(), await listen(host, server.handle))
+            self._collecting = asyncio.create_task(garbage.collect())
         return self._started
 
     def _pool(self, host: str) -> PoolServer:

@@ -16,6 +16,7 @@ from typing import Any, NoReturn, TypeVar
 
 import psutil
 
+from ray_epd.actors import garbage
 from ray_epd.actors.cpu import cores
 from ray_epd.actors.cpu import environment as cpu_environment
 from ray_epd.actors.engine import config as engine_config
@@ -118,6 +119,7 @@ class WorkerServer:
         self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
         await self._surviving(probe.check_weights(engine, generates=self._spec.role != "encoder"))
+        self._collecting = asyncio.create_task(garbage.collect())
         return Started(
             address=self._address,
             kv_tokens=kv_tokens,

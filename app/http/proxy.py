@@ -21,6 +21,7 @@ from ray.serve.context import _get_global_client
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ray_epd.actors import garbage
 from ray_epd.actors.fleet import owner
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.admission.guard import Guard, error_response
@@ -44,10 +45,6 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller
 
 logger = logging.getLogger(__name__)
-
-# The garbage collector stalls every stream while it walks live requests. With Python's thresholds it would walk a
-# burst's again and again. With these the young generations stay small, and full collections are rare.
-_GC_THRESHOLDS = 10_000, 1, 50
 
 # Set before torch and vLLM are imported.
 WITHOUT_A_DEVICE = {
@@ -173,11 +170,11 @@ class Proxy:
             front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.vllm_api.build")
         finally:
             gc.freeze()
-            gc.set_threshold(*_GC_THRESHOLDS)
             gc.enable()
         pipeline, networks = Pipeline(self._membership, config.routing.split), list[Network]()
         parts = self._membership, pipeline, self._observer, self._media_cache, networks
         self._vllm_app, self._has_died = await front_end.start(application, config, self._api, *parts, self._lifetime)
+        self._collecting = asyncio.create_task(garbage.collect())
         guard = Guard(PacedStreams(self._vllm_app), config.limits, tenants=len(set(config.api_keys())))
 
         def follow_config(members: m.Members) -> None:
