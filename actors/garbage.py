@@ -1,8 +1,9 @@
 """Collects a serving process's garbage in pauses that are too short to show between two tokens.
 
 Python's collector stops the process for about a microsecond for each object that it walks. Left alone, it walks the
-requests that are open again and again, and now and then all that torch and vLLM have imported, which takes a second.
-Requests leave it next to nothing to find.
+open requests again and again, and now and then all that torch and vLLM have imported, which takes a second. Here an
+object is walked once while it is new, and again only when the process has grown. So a request must leave no reference
+cycles behind: they would keep its memory until then.
 """
 
 import asyncio
@@ -14,7 +15,9 @@ import psutil
 
 _PERIOD_S = 0.1  # between two collections of the objects that are new
 _PERIODS_PER_CHECK = 10  # of the memory
-_GROWTH = 1.5  # of the memory or of the number of objects, after which the older ones are collected too
+# The memory may grow by so much before all objects are walked. The more of them there are, the longer that is put off.
+_BYTES_PER_OBJECT, _LEAST_BYTES, _MOST_BYTES = 8 << 10, 64 << 20, 1 << 30
+_OBJECTS_GROWTH = 1.5  # small objects reuse freed memory, so their number has a limit of its own
 _THRESHOLDS = 50_000, 10, 1_000_000  # Python's own collections remain for a burst within one period
 
 
@@ -23,15 +26,16 @@ async def collect() -> NoReturn:
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
-    process = psutil.Process()
-
-    def in_use() -> tuple[int, int]:
-        return process.memory_info().rss, sys.getallocatedblocks()
-
+    process, frozen = psutil.Process(), sys.getallocatedblocks()
     while True:
-        limits = [_GROWTH * amount for amount in in_use()]
-        while all(amount <= limit for amount, limit in zip(in_use(), limits, strict=True)):
+        least_memory, fewest_objects = process.memory_info().rss, sys.getallocatedblocks()
+        while True:
             for _ in range(_PERIODS_PER_CHECK):
                 await asyncio.sleep(_PERIOD_S)
                 gc.collect(1)
+            memory, objects = process.memory_info().rss, sys.getallocatedblocks()
+            allowed = min(max(_LEAST_BYTES, _BYTES_PER_OBJECT * (objects - frozen)), _MOST_BYTES)
+            if memory > least_memory + allowed or objects > _OBJECTS_GROWTH * fewest_objects:
+                break
+            least_memory, fewest_objects = min(memory, least_memory), min(objects, fewest_objects)
         gc.collect()

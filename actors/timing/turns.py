@@ -15,7 +15,8 @@ from ray_epd.connectors import messages as m
 _LOOKAHEAD_S = 0.1  # of work in the engine, so that it can batch small jobs
 _LOOKAHEAD_STEPS = 2  # on a device: one that runs, and one that the engine schedules meanwhile
 _EARLY_S = 0.002  # a timer may fire so much before its time
-# A job that may stick loses its turn, though not its place in the engine, after this long and so many times its work.
+# A job that may stick loses its turn, though not its place in the engine, after this long and so many times the work
+# up to its end.
 _STUCK_S, _STUCK_TIMES = 2.0, 4
 # KV that is held longer waits for a stalled decode worker, which is not its tenant's doing.
 _LONGEST_CHARGED_HOLD_S = 2.0
@@ -158,7 +159,7 @@ class Turns:
             self._computing[turn] = need.seconds
             turn.until_computed.callback(self._end_turn, turn)
             if need.may_stick:
-                work = _LOOKAHEAD_STEPS * self.step_s + need.seconds  # on a device, so much is ahead of it
+                work = _LOOKAHEAD_STEPS * self.step_s + need.seconds
                 limit = _STUCK_S + (0 if need.on_trial else _STUCK_TIMES * work)
                 turn.until_computed.callback(asyncio.get_running_loop().call_later(limit, self._end_turn, turn).cancel)
         if need.held_tokens:

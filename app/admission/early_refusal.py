@@ -25,6 +25,7 @@ class HeldStream:
         self._unchecked = 0
         self._holding, self._sending = True, False
         self._refusal: RefusedError | None = None
+        self.errors: list[Exception] = []  # that vLLM was given to raise
         self._releasing: asyncio.Task[None] | None = None
 
     @property
@@ -63,7 +64,6 @@ class HeldStream:
         vLLM's own errors keep the status 200, since it puts them inside the stream.
         """
         await (self._releasing or self._release())
-        self._releasing = None  # its context leads back here, and the cycle would keep the whole request in memory
         if self._refusal and self.refused:
             response = error_response(self._refusal.status, str(self._refusal))
             others = [header for header in self._held[0]["headers"] if not header[0].startswith(b"content-")]
@@ -71,6 +71,12 @@ class HeldStream:
                 {**self._held[0], "status": response.status_code, "headers": response.raw_headers + others}
             )
             await self._send({"type": "http.response.body", "body": response.body})
+
+    def close(self) -> None:
+        """Breaks the cycles through a task's context and the errors' tracebacks, which would keep the whole request."""
+        self._releasing = self._refusal = None
+        for error in self.errors:
+            error.__traceback__ = None
 
     async def _release(self) -> None:
         if self._refusal is None:
@@ -95,10 +101,14 @@ class HoldingStreams:
         try:
             await self._app(scope, receive, stream.send)
         except Exception:
-            if not stream.refused:  # some routes let the engine's error out of their stream
-                await stream.finish()
+            was_refused = stream.refused  # some routes let the engine's error out of their stream
+            await stream.finish()
+            if not was_refused:
                 raise
-        await stream.finish()
+        else:
+            await stream.finish()
+        finally:
+            stream.close()
 
 
 def _starts_stream(message: Message) -> bool:

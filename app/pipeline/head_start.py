@@ -146,6 +146,7 @@ class HeadStart:
             self._request.computed_early(planned)  # some of it may have been
             if isinstance(error, CrashError):  # or a prompt could crash engines through its heads, and never be charged
                 self._case.crashed(worker, error.crash)
+            error.__traceback__ = None  # a cycle that would keep the pixels
             return False
         self._request.computed_early(range(reply.cached_tokens, planned.stop))
         self.tokens, self.engine = planned.stop, reply.engine if isinstance(reply, m.HeldKV) else None

@@ -95,6 +95,7 @@ class Pipeline:
                         trace.recomputes = max(trace.recomputes, recomputes + 1)
                         if failure.worker.id not in trace.failed_on:
                             trace.failed_on.append(failure.worker.id)
+                    failure.__traceback__ = failure.cause.__traceback__ = None  # cycles that would keep the pixels
                 else:
                     case.passed()
                     if subject is request:

@@ -100,7 +100,7 @@ class Relay:
                 await self._check_and_send(request, trace, stream)
         except UnservableError as error:
             trace.error = str(error)
-            self.end(request.request_id, GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE))
+            self._fail(request, stream, str(error), HTTPStatus.SERVICE_UNAVAILABLE)
         except UnschedulableError as error:
             self._refuse(request, trace, stream, RefusedError(HTTPStatus.BAD_REQUEST, str(error)))
         except RefusedError as error:
@@ -133,7 +133,11 @@ class Relay:
     def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
         trace.error = str(refusal)
         stream.refuse(refusal)
-        self.end(request.request_id, GracefulHTTPError(str(refusal), refusal.status))
+        self._fail(request, stream, str(refusal), refusal.status)
+
+    def _fail(self, request: EngineCoreRequest, stream: HeldStream, message: str, status: HTTPStatus) -> None:
+        stream.errors.append(error := GracefulHTTPError(message, status))
+        self.end(request.request_id, error)
 
     def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
         """Queues an output for vLLM. Outputs with the same timestamp come from one engine step, and form one batch."""

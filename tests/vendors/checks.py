@@ -149,7 +149,7 @@ def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_page
     (failed,) = outputs[0].outputs
 
     ours = VllmEngine.__new__(VllmEngine)
-    ours._config, ours._handoff, ours._encode = engine.config, OwnHandoff, lambda _: []
+    ours._config, ours._handoff = engine.config, OwnHandoff
     for job in (
         m.Job(id="job", stage="decode", request=[], kv=kv),
         m.Job(id="job", stage="decode", request=[], pages=("0/ab",)),

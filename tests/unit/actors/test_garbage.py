@@ -15,7 +15,7 @@ class Cycle:
 class Memory:
     """Stands for the process's figures, which other tests would disturb."""
 
-    rss = blocks = 1000
+    rss, blocks = 0, 1_000_000
 
     def memory_info(self):
         return self
@@ -57,17 +57,27 @@ def test_new_garbage_goes_at_once_and_open_requests_are_not_walked_again(collect
     collecting(test)
 
 
-@pytest.mark.parametrize("figure", ["rss", "blocks"])
-def test_old_garbage_goes_once_the_process_has_grown(collecting, figure):
+@pytest.mark.parametrize(
+    ("blocks", "rss_mib", "is_collected"),
+    [
+        (0, [50], False),
+        (0, [70], True),
+        (0, [-500, -400], True),  # growth counts from the lowest point
+        (100_000, [700], False),
+        (400_000, [1000], False),
+        (400_000, [1100], True),
+        (600_000, [0], True),
+    ],
+)
+def test_old_garbage_goes_once_the_process_has_grown(collecting, blocks, rss_mib, is_collected):
     async def test(memory, checked):
-        for grown in (1600, 2500):
-            old = Cycle()
+        old = Cycle()
+        await checked()
+        dropped, old = weakref.ref(old), None
+        memory.blocks += blocks
+        for mib in rss_mib:
+            memory.rss = mib << 20
             await checked()
-            dropped, old = weakref.ref(old), None
-            await checked()
-            assert dropped() is not None
-            setattr(memory, figure, grown)
-            await checked()
-            assert dropped() is None
+        assert (dropped() is None) == is_collected
 
     collecting(test)
