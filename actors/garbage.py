@@ -17,7 +17,7 @@ _PERIOD_S = 0.1  # between two collections of the objects that are new
 _PERIODS_PER_CHECK = 10  # of the memory
 # The memory may grow by so much before all objects are walked. The more of them there are, the longer that is put off.
 _BYTES_PER_OBJECT, _LEAST_BYTES, _MOST_BYTES = 8 << 10, 64 << 20, 1 << 30
-_OBJECTS_GROWTH = 1.5  # small objects reuse freed memory, so their number has a limit of its own
+_MOST_OBJECTS = 10_000_000  # small ones reuse freed memory, so their growth has a limit of its own
 _THRESHOLDS = 50_000, 10, 1_000_000  # Python's own collections remain for a burst within one period
 
 
@@ -35,7 +35,7 @@ async def collect() -> NoReturn:
                 gc.collect(1)
             memory, objects = process.memory_info().rss, sys.getallocatedblocks()
             allowed = min(max(_LEAST_BYTES, _BYTES_PER_OBJECT * (objects - frozen)), _MOST_BYTES)
-            if memory > least_memory + allowed or objects > _OBJECTS_GROWTH * fewest_objects:
+            if memory > least_memory + allowed or objects > fewest_objects + _MOST_OBJECTS:
                 break
             least_memory, fewest_objects = min(memory, least_memory), min(objects, fewest_objects)
         gc.collect()

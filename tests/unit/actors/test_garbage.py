@@ -66,7 +66,8 @@ def test_new_garbage_goes_at_once_and_open_requests_are_not_walked_again(collect
         (100_000, [700], False),
         (400_000, [1000], False),
         (400_000, [1100], True),
-        (600_000, [0], True),
+        (5_000_000, [500], False),  # a few thousand open streams
+        (11_000_000, [0], True),
     ],
 )
 def test_old_garbage_goes_once_the_process_has_grown(collecting, blocks, rss_mib, is_collected):
