@@ -20,6 +20,7 @@ import psutil
 
 from benchmarks import results
 from benchmarks.emulated import loads, model_folder, predict, stacks
+from benchmarks.stacks import tools
 from ray_epd.app.driver.local_cluster import private_environment
 from ray_epd.app.planning.simulator import simulate
 from ray_epd.configs.schema import ROLES
@@ -129,6 +130,7 @@ def main():
         parser.error(f"the ratio must add up to {predict.DEVICES}")
     if not (options.ours or options.plain):
         parser.error("give the rates with --ours, --plain or both")
+    tools()  # the router, so that a failed install does not waste our turn
     for ours, plain in zip_longest(options.ours, options.plain):
         for name, rate, setting in (("ray-epd", ours, tuple(options.ratio)), ("plain", plain, options.chunk)):
             if rate:
