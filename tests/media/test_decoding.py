@@ -212,7 +212,8 @@ def test_pictures_keep_the_proxy_within_its_memory(model):
         assert chat(encoded("RGB", (8, 8))) == 200
         assert chat(encoded("1", (10_000, 10_000))) == 413
         assert chat(*(encoded("RGB", (64, 64 + n)) for n in range(8))) == (413 if tiles else 200)
-        pictures = [encoded("LA", (6000, 6000 + n)) for n in range(6)]
+        side = 5000 if tiles else 6000  # so that one fits, and two do not
+        pictures = [encoded("LA", (side, side + n)) for n in range(6)]
         with ThreadPoolExecutor(len(pictures)) as threads:
             statuses, peak = growth(proxy.process.pid, lambda: set(threads.map(chat, pictures)))
         assert 200 in statuses and statuses <= {200, 429} and peak < 1 << 30
