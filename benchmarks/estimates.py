@@ -9,7 +9,8 @@ import sys
 import tempfile
 from multiprocessing import Pool
 from pathlib import Path
-from statistics import fmean, median
+
+import numpy as np
 
 from benchmarks import results
 from ray_epd.app.planning.simulator import simulate
@@ -33,31 +34,33 @@ def case(row, folder, kv_cache_dtype="fp8"):
     return Estimate(row["gpu"].removesuffix("_sxm"), config).blueprint(config, load), load
 
 
-def errors(row, kv_cache_dtype="fp8"):
+def factors_of(row, kv_cache_dtype="fp8"):
     with tempfile.TemporaryDirectory() as folder:
         fleet, load = case(row, folder, kv_cache_dtype)
     found = simulate(fleet, load.arrivals, at_once=load.at_once)
     predicted = {"token_gap_ms": 1000 * found.gap.mean, "first_token_ms": 1000 * found.first_token.mean}
-    return {name: abs(ms / float(row[name]) - 1) for name, ms in predicted.items()}
+    real = {name: float(row[name]) for name in predicted}
+    factors = {name: real[name] / ms for name, ms in predicted.items()}  # that would make a prediction right
+    latency = [ms["first_token_ms"] + (int(row["output_length"]) - 1) * ms["token_gap_ms"] for ms in (predicted, real)]
+    return factors | {"throughput": latency[0] / latency[1]}
 
 
 def run(path):
     rows = list(csv.DictReader(Path(path).read_text().splitlines()))
     with Pool() as pool:
-        found = list(zip(rows, pool.map(errors, rows), strict=True))
+        found = list(zip(rows, pool.map(factors_of, rows), strict=True))
     groups = {"All": found}
-    for row, error in found:
+    for row, factors in found:
         model = next(name for name in SHAPES if name in row["model"])
-        groups.setdefault(f"{model}, {row['gpu'].removesuffix('_sxm').upper()}", []).append((row, error))
+        groups.setdefault(f"{model}, {row['gpu'].removesuffix('_sxm').upper()}", []).append((row, factors))
 
     def summary(group, name):
-        return {
-            "mean": round(fmean(e[name] for _, e in group), 3),
-            "median": round(median(e[name] for _, e in group), 3),
-        }
+        factors = np.array([found[name] for _, found in group])
+        errors, likely = np.abs(1 / factors - 1), np.percentile(factors, (10, 90)).round(2).tolist()
+        return {"mean": round(errors.mean(), 3), "median": round(np.median(errors), 3), "factors": likely}
 
     return {
-        title: {"rows": len(group), **{name: summary(group, name) for name in ("token_gap_ms", "first_token_ms")}}
+        title: {"rows": len(group), **{name: summary(group, name) for name in group[0][1]}}
         for title, group in sorted(groups.items())
     }
 

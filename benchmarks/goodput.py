@@ -15,6 +15,7 @@ from benchmarks import results
 from ray_epd.app.planning import workload
 from ray_epd.app.planning.blueprint import Blueprint, Proxies, Workers
 from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.sizing.logs import reader
 from ray_epd.configs.schema import ROLES, TargetsConfig
 from ray_epd.connectors.messages import Speeds
 
@@ -121,7 +122,7 @@ def moves(ratio, has_pictures):
 
 def run(path, devices=8, requests=4000, ratio=None, step=1.02):
     """Ours gets the fixed split's best ratio, and then two bad ones."""
-    arrivals = workload.read(path)[:requests]
+    arrivals = reader.read(path).arrivals[:requests]
     ladder, shares = Ladder(arrivals, devices, step), work(arrivals)
     encoders, _, decodes = (round(devices * share / sum(shares)) for share in shares)
     start = ratio or (encoders, devices - encoders - max(1, decodes), max(1, decodes))

@@ -183,8 +183,20 @@ def goodput():
 def estimates():
     yield "Rows", "Their number", "Token gap, mean error", "median", "First token, mean error", "median"
     for name, group in load("estimates").items():
-        errors = (f"{error:.0%}" for key in ("token_gap_ms", "first_token_ms") for error in group[key].values())
+        errors = (
+            f"{group[key][kind]:.0%}" for key in ("token_gap_ms", "first_token_ms") for kind in ("mean", "median")
+        )
         yield name, group["rows"], *errors
+
+
+def image_estimates():
+    figures = load("image_estimates")
+    yield "Requests a second", "Fleet", "Images", "Published", "Predicted", "Error"
+    for row in figures["rows"]:
+        kind = "Goodput" if row["metric"] == "goodput_req_s" else row["load"].capitalize()
+        error = "" if row["value"].startswith(">") else f"{row['predicted'] / float(row['value']) - 1:+.0%}"
+        yield f"{row['source']}: {kind}", row["fleet"], row["images"], row["value"], row["predicted"], error
+    yield "Mean", "", "", "", "", f"**{figures['mean_error']:.0%}**"
 
 
 def profiled():
@@ -197,8 +209,6 @@ def sizing_times():
     figures = load("sizing")
     yield "Command", "Seconds"
     yield "`epd simulate`", figures["fixed"]["seconds"]
-    yield "the same with `autoscale`", figures["autoscale"]["seconds"]
-    yield "`epd plan --devices 16`", figures["plan_seconds"]
     yield "`epd plan`, for the fewest devices", figures["fewest_seconds"]
 
 

@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +18,18 @@ from tqdm import tqdm
 from ray_epd.app.driver.remote import Remote, our_application
 from ray_epd.app.planning import simulator
 from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing import reports, search
+from ray_epd.app.sizing import inputs, reports, search
 from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.logs import reader
 from ray_epd.app.sizing.sources import Estimate, Profiled, SpeedSource
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 
-_IMAGE_TOKENS = 1024
 _MOST_CLIENTS = 20_000
 _MOST_PROCESSES = 12
+_FEWEST_WORDS = 100
+_PROGRESS = "{desc}: {n}/{total} in {elapsed}"
 
 
 def profile(options: argparse.Namespace) -> None:
@@ -43,23 +47,29 @@ def profile(options: argparse.Namespace) -> None:
 
 
 def simulate(options: argparse.Namespace) -> None:
-    load, config = _load(options), file.read(options.config).config
-    source = _source(options, config)
+    config = file.read(options.config).config
+    load, source = _load(options, config), _source(options, config)
     source.start_s = options.start_time or source.start_s
     fleet = source.blueprint(config, load)
+    if not options.json:
+        print("\n".join(inputs.described(load, source, config)), flush=True)
     with tqdm(total=len(load.arrivals), unit="request", leave=False, disable=None, delay=1) as bar:
         found = simulator.simulate(fleet, load.arrivals, at_once=load.at_once, on_request=bar.update)
-    parts = found, fleet, source, source.accuracy(config, load)
+    parts = found, fleet, source, config, load
     print(json.dumps(reports.as_json(*parts), indent=2) if options.json else "\n".join(reports.simulation(*parts)))
 
 
 def plan(options: argparse.Namespace) -> None:
-    load, served = _load(options), file.read(options.config)
+    served = file.read(options.config)
+    load = _load(options, served.config)
     if options.output and (options.output.is_dir() or not os.access(options.output.parent, os.W_OK)):
         raise DeploymentError(f"cannot write {options.output}: name a file in a folder that you may write to")
     source, application = _source(options, served.config), our_application(served.serve)
-    with _side_by_side() as run:
-        found = search.plan(application["args"], source, load, options.devices, run)
+    print("\n".join(inputs.described(load, source, served.config)), flush=True)
+    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
+    # Ctrl-C is left to this process, which ends the others.
+    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+        found = search.plan(application["args"], source, load, options.devices, _SideBySide(pool))
     print("\n".join(reports.recommendation(found, source, load)))
     if options.output:
         applications = [
@@ -74,34 +84,57 @@ def _source(options: argparse.Namespace, config: Config) -> SpeedSource:
     return Profiled(options.profile) if options.profile else Estimate(options.accelerator, config)
 
 
-def _load(options: argparse.Namespace) -> OfferedLoad:
+def _load(options: argparse.Namespace, config: Config) -> OfferedLoad:
+    if not (options.trace or options.rate or options.concurrency):
+        raise DeploymentError("give the load with --trace, --rate or --concurrency")
+    if (options.images or 0) < 0 or (options.concurrency or 0) > _MOST_CLIENTS:
+        raise DeploymentError(f"--images must be 0 or more, and --concurrency at most {_MOST_CLIENTS:,}")
+    image_tokens = options.image_tokens or reader.IMAGE_TOKENS
     if options.trace:
-        if options.input_length or options.output_length or options.images or options.image_tokens:
-            raise DeploymentError("a trace has its own sizes; lengths and pictures go with --rate or --concurrency")
-        return OfferedLoad.from_trace(options.trace)
+        if options.input_length or options.images:
+            raise DeploymentError("a trace has its own sizes, so it takes neither --input-length nor --images")
+        log = reader.read(options.trace, image_tokens, options.output_length, _tokenizer(config))
+        return OfferedLoad.of_log(log, options.rate, options.concurrency).as_served(config)
     if not (options.input_length and options.output_length):
         raise DeploymentError("--rate and --concurrency need --input-length and --output-length")
-    pictures = int(bool(options.image_tokens)) if options.images is None else options.images
-    if pictures < 0 or (options.concurrency or 0) > _MOST_CLIENTS:
-        raise DeploymentError(f"--images must be 0 or more, and --concurrency at most {_MOST_CLIENTS:,}")
-    shape = Arrival(0, options.input_length, options.output_length, (options.image_tokens or _IMAGE_TOKENS,) * pictures)
-    return (
-        OfferedLoad.at_rate(shape, options.rate) if options.rate else OfferedLoad.of_clients(shape, options.concurrency)
-    )
+    images = int(bool(options.image_tokens)) if options.images is None else options.images
+    shape = Arrival(0, options.input_length, options.output_length, (image_tokens,) * images)
+    if options.rate:
+        return OfferedLoad.at_rate(shape, options.rate).as_served(config)
+    return OfferedLoad.of_clients(shape, options.concurrency).as_served(config)
 
 
-@contextmanager
-def _side_by_side() -> Iterator[search.TrialRunner]:
-    """Runs trials on all cores, and shows their progress. Ctrl-C is left to this process, which ends the others."""
-    processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
-    with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
+def _tokenizer(config: Config) -> Callable[[str], Sequence[int]]:
+    """It is loaded only for a log that has the prompts themselves."""
+    name = config.engine.get("tokenizer") or config.model
 
-        def run(step: str, trial: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> list[Any]:
-            pending = [pool.apply_async(trial, case) for case in cases]
-            bar = "{desc}: {n}/{total} in {elapsed}"
-            return [result.get() for result in tqdm(pending, step, bar_format=bar, disable=not cases)]
+    @cache
+    def loaded() -> Any:
+        from transformers import AutoTokenizer
 
-        yield run
+        with suppress(OSError, ValueError):
+            # For a folder with only config.json, transformers makes one that knows no words.
+            if (tokenizer := AutoTokenizer.from_pretrained(name, trust_remote_code=False)).vocab_size > _FEWEST_WORDS:
+                return tokenizer
+        raise DeploymentError(f"the log has prompts, and {name} has no tokenizer to count them; set `engine.tokenizer`")
+
+    return lambda text: list(loaded().encode(text, add_special_tokens=False, verbose=False))
+
+
+class _SideBySide:
+    """Runs trials on all cores, and shows their progress."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def __call__(self, step: str, trial: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> list[Any]:
+        pending = [self._pool.apply_async(trial, case) for case in cases]
+        return [result.get() for result in tqdm(pending, step, bar_format=_PROGRESS, disable=not cases)]
+
+    @contextmanager
+    def counting(self, step: str, requests: int) -> Iterator[Callable[[], object]]:
+        with tqdm(desc=step, total=requests, bar_format=_PROGRESS, mininterval=2) as bar:
+            yield bar.update
 
 
 def _write(path: Path, text: str) -> None:

@@ -51,11 +51,14 @@ def _add_shared(options: argparse.ArgumentParser) -> None:
     source = options.add_argument_group("speeds, from one of").add_mutually_exclusive_group(required=True)
     source.add_argument("--accelerator", metavar="NAME", help="Ray's name for it, such as H100 or Ascend910B")
     source.add_argument("--profile", type=Path, metavar="FILE", help="from `epd profile`")
-    load = options.add_argument_group("the load, one of").add_mutually_exclusive_group(required=True)
-    load.add_argument("--trace", type=Path, metavar="FILE", help="JSON lines, as from `epd profile --trace`")
+    group = options.add_argument_group("the load: a trace, a pace, or a trace at another pace")
+    group.add_argument(
+        "--trace", type=Path, metavar="FILE", help="from `epd profile`, aiperf, Azure, BurstGPT or Bailian"
+    )
+    load = group.add_mutually_exclusive_group()
     load.add_argument("--rate", type=above_zero(float), metavar="R", help="requests a second, at random times")
     load.add_argument("--concurrency", type=whole, metavar="N", help="clients that each wait for their answer")
-    sizes = options.add_argument_group("each request, with --rate or --concurrency")
+    sizes = options.add_argument_group("each request, unless a trace gives its sizes")
     sizes.add_argument("--input-length", type=whole, metavar="N", help="tokens of text")
     sizes.add_argument("--output-length", type=whole, metavar="N", help="tokens of its answer")
     sizes.add_argument("--images", type=int, metavar="N", help="pictures; default: 0, or 1 with --image-tokens")

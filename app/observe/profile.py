@@ -12,7 +12,7 @@ from ray_epd.app.routing.traffic import typical
 from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.speeds import SHARED_TERMS, TERMS
-from ray_epd.connectors.messages.traffic import HASH_BYTES
+from ray_epd.connectors.messages.traffic import HASH_BYTES, TRACE_BLOCK, TRACE_FORMAT
 
 FORMAT = 1
 
@@ -97,17 +97,26 @@ async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
 def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
     """Hashes become numbers in the order of their first use, so that no guessed prompt can be checked against them."""
     requests = sorted(requests, key=lambda sent: sent.at)
-    numbers: dict[bytes, int] = {}
+    blocks, images = _Numbers(), _Numbers()
     return [
         {
+            "format": TRACE_FORMAT,
             "timestamp": round(1000 * (sent.at - requests[0].at)),
             "input_length": sent.text,
             "output_length": sent.answer,
             "images": sent.pictures,
+            "image_offsets": sent.image_offsets,
+            "image_ids": [images[key] for key in sent.image_keys],
+            # An engine with large blocks has no hash for a prompt's end, which then counts as new.
             "hash_ids": [
-                numbers.setdefault(sent.hashes[start : start + HASH_BYTES], len(numbers))
-                for start in range(0, len(sent.hashes), HASH_BYTES)
+                blocks[sent.hashes[block * HASH_BYTES : (block + 1) * HASH_BYTES] or (number, block)]
+                for block in range((sent.text + sum(sent.pictures)) // TRACE_BLOCK if sent.hashes else 0)
             ],
         }
-        for sent in requests
+        for number, sent in enumerate(requests)
     ]
+
+
+class _Numbers(dict[object, int]):
+    def __missing__(self, key: object) -> int:
+        return self.setdefault(key, len(self))

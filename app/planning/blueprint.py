@@ -41,6 +41,8 @@ class Workers:
     devices: float = 1  # of each worker; below 1, it shares one with others
     longest: int = 1 << 30  # vLLM's `max_model_len`
     launches: Launches = Launches()  # speeds that were measured include them
+    engines: int = 1  # data-parallel ones, which step together. `speeds` are those of work that is spread evenly
+    cuts_prompts: bool = True  # vLLM's `enable_chunked_prefill`
 
     @property
     def sequence(self) -> int:
@@ -58,6 +60,11 @@ class Proxies:
     replicas: int = 1  # each routes by its own picture of the fleet
     cores: int = 1  # of each replica
     text_token: float = 0.0  # of a prompt, to tokenize and hash it
+    image_token: float = 0.0  # to decode, resize and hash its pixels
+
+    def preparing(self, arrival: Arrival) -> float:
+        images = self.picture * len(arrival.pictures) + self.image_token * sum(arrival.pictures)
+        return self.request + images + self.text_token * arrival.text
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,7 @@ class Blueprint:
     proxies: Proxies = Proxies()
     machine: Machine | None = None  # None if the workers have accelerators
     elasticity: Elasticity | None = None
+    has_mps: bool = False  # workers that share a device run side by side, and not in turns
 
     def __post_init__(self) -> None:
         if not self.count("decode"):

@@ -5,7 +5,7 @@ It stands for `actors/control`, on a cluster that always has room and where noth
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count, cycle
 from math import ceil, inf
 
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ray_epd.actors.control import scaling
 from ray_epd.app.planning.blueprint import Blueprint, Machine
-from ray_epd.app.planning.timed.cores import NICENESS, SharedCores
+from ray_epd.app.planning.timed.cores import NICENESS, MpsDevice, SharedCores
 from ray_epd.app.planning.timed.engine import TimedEngine
 from ray_epd.app.planning.timed.links import Network
 from ray_epd.app.planning.timed.pool import TimedPool
@@ -28,10 +28,8 @@ _ROUNDING = 1e-6
 
 @dataclass(eq=False)
 class _SharedDevice:
-    """Its workers take turns, as if on one core."""
-
     name: str
-    time: SharedCores = field(default_factory=lambda: SharedCores(Machine(cores=1)))
+    time: SharedCores
 
 
 @dataclass(eq=False)
@@ -135,7 +133,12 @@ class Crew:
                 if other.shares:
                     used[other.shares] += other.devices
             roomy = [device for device, share in used.items() if share + seat.devices <= 1 + _ROUNDING]
-            seat.shares = max(roomy, key=used.__getitem__) if roomy else _SharedDevice(f"shared-{next(self._numbers)}")
+            seat.shares = max(roomy, key=used.__getitem__) if roomy else self._new_shared_device()
+
+    def _new_shared_device(self) -> _SharedDevice:
+        """Without MPS its workers take turns, as if on one core."""
+        time = MpsDevice() if self._fleet.has_mps else SharedCores(Machine(cores=1))
+        return _SharedDevice(f"shared-{next(self._numbers)}", time)
 
     def _start(self, seat: _Seat) -> None:
         """On shared cores, its threads are those that `actors/placement.py` gives a worker."""

@@ -16,7 +16,8 @@ from ray_epd.connectors.messages.traffic import Traffic
 def traffic_of(arrivals: Sequence[Arrival], cached_share: float | None = None) -> Traffic:
     """Without a `cached_share` of the prompts, caches are taken to forget nothing."""
     seen: set[str] = set()
-    tokens = pairs = 0.0
+    seen_images: set[int] = set()
+    tokens = pairs = items = embeddings = 0.0
     for arrival in arrivals:
         if cached_share is None:
             cached: float = BLOCK * len(list(takewhile(seen.__contains__, arrival.hashes)))
@@ -25,10 +26,15 @@ def traffic_of(arrivals: Sequence[Arrival], cached_share: float | None = None) -
             cached = cached_share * arrival.prompt
         tokens += arrival.prompt - cached
         pairs += (arrival.prompt**2 - cached**2) / 2
+        for start, size, image in arrival.placed_images():
+            if start + size > cached and image not in seen_images:
+                items, embeddings = items + 1, embeddings + size
+            if image is not None:
+                seen_images.add(image)
     return Traffic(
         requests=len(arrivals),
-        items=sum(len(arrival.pictures) for arrival in arrivals),
-        embeddings=sum(sum(arrival.pictures) for arrival in arrivals),
+        items=items,
+        embeddings=embeddings,
         tokens=tokens,
         pairs=pairs,
         generated=sum(arrival.answer for arrival in arrivals),
@@ -51,7 +57,6 @@ def by_role(fleet: Blueprint, workers: Mapping[Role, float], traffic: Traffic, s
     return shares | {"decode": capacity.filled_unsplit(traffic, seconds, supply) / workers["decode"]}
 
 
-def proxy_cores(fleet: Blueprint, traffic: Traffic, seconds: float) -> float:
-    costs, text = fleet.proxies, max(0.0, traffic.tokens - traffic.embeddings)  # less than all, if some is cached
-    prompts = costs.request * traffic.requests + costs.picture * traffic.items + costs.text_token * text
-    return (prompts + costs.token * traffic.generated) / seconds
+def proxy_seconds(fleet: Blueprint, arrivals: Sequence[Arrival]) -> float:
+    """Of one core."""
+    return sum(fleet.proxies.preparing(arrival) + fleet.proxies.token * arrival.answer for arrival in arrivals)

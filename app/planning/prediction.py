@@ -47,6 +47,7 @@ class Prediction:
     first_token: Percentiles
     gap: Percentiles  # of all tokens
     longest_gap: Percentiles  # of each request
+    mean_gap: Percentiles  # of each request: its TPOT
     seconds: float  # from the first request to the last token
     tokens_per_s: float  # of answers
     busy: Mapping[str, float]  # by role, and for `proxy`: the share of the time in which it had work in hand

@@ -41,6 +41,7 @@ class _Answered(NamedTuple):
     arrival: Arrival
     first_token: float
     longest_gap: float
+    mean_gap: float
     was_late: bool
 
 
@@ -150,10 +151,11 @@ class _Simulation:
             self._bad += 1
             return
         self._reasons[trace.reason] += 1
-        await self._proxies[proxy].send(chat.arrival)
         assert chat.first_token is not None
+        mean_gap = (chat.age - chat.first_token) / max(1, chat.arrival.answer - 1)
+        await self._proxies[proxy].send(chat.arrival)
         is_late = chat.first_token > targets.first_token
-        self._answered.append(_Answered(chat.arrival, chat.first_token, chat.longest_gap, is_late))
+        self._answered.append(_Answered(chat.arrival, chat.first_token, chat.longest_gap, mean_gap, is_late))
         is_good = not is_late and chat.longest_gap <= targets.token_gap
         self._good, self._bad = self._good + is_good, self._bad + (not is_good)
         if self._memberships:
@@ -164,7 +166,7 @@ class _Simulation:
         arrival, done = chat.arrival, asyncio.Event()
         if chat.demand.sequence > self._fleet.roles["decode"].sequence:
             raise UnschedulableError
-        pixels = list(chat.media.values())
+        pixels = list(chat.demand.items)
         request = Resident(arrival.prompt, arrival.answer, arrival.hashes, pixels, chat.answer_begins, done.set)
         with self._router.routed(arrival) as (replica, trace.reason):
             await asyncio.sleep(self._fleet.call_s)
@@ -182,7 +184,7 @@ class _Simulation:
         # The work of a role that the autoscaler has mostly left empty counts for the role that took it over.
         workers = {role: max(1, ready / seconds) for role, ready in crew.ready_seconds.items() if ready > seconds / 2}
         used = loading.by_role(fleet, workers, traffic, seconds) if workers else {}
-        proxy = {"proxy": loading.proxy_cores(fleet, traffic, seconds) / len(self._proxies) / fleet.proxies.cores}
+        proxy = {"proxy": loading.proxy_seconds(fleet, served) / seconds / len(self._proxies) / fleet.proxies.cores}
         return Prediction(
             requests=requests,
             answered=len(answered),
@@ -192,6 +194,7 @@ class _Simulation:
             first_token=percentiles([one.first_token for one in answered]),
             gap=percentiles([gap for gap, _ in gaps], [tokens for _, tokens in gaps]),
             longest_gap=percentiles([one.longest_gap for one in answered]),
+            mean_gap=percentiles([one.mean_gap for one in answered]),
             seconds=self._network.now - _SETTLE_S,
             tokens_per_s=traffic.generated / seconds,
             busy={role: crew.busy_seconds[role] / ready for role, ready in crew.ready_seconds.items()} | proxy,

@@ -1,10 +1,8 @@
 """The requests of a simulation: their sizes, and when they arrive."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, NamedTuple
-
-import msgspec
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, repeat
+from typing import NamedTuple
 
 from ray_epd.connectors.messages.traffic import TRACE_BLOCK
 
@@ -15,39 +13,19 @@ class Arrival(NamedTuple):
     at: float  # seconds
     text: int  # tokens
     answer: int  # tokens
-    pictures: tuple[int, ...] = ()  # the tokens of each; they come before the text, and none is ever seen again
+    pictures: tuple[int, ...] = ()  # the tokens of each
     hashes: tuple[str, ...] = ()  # one for each whole block of the prompt; equal ones mean an equal prefix
+    image_offsets: tuple[int, ...] = ()  # the tokens of the prompt before each image; without any, images come first
+    image_ids: tuple[int | None, ...] = ()  # equal ones mean the same image; None or none, one that is seen only once
 
     @property
     def prompt(self) -> int:
         return self.text + sum(self.pictures)
 
-
-_Tokens = Annotated[int, msgspec.Meta(ge=0, le=1 << 30)]
-
-
-class _TraceLine(msgspec.Struct):
-    timestamp: float  # ms
-    input_length: _Tokens  # of text
-    output_length: _Tokens
-    images: list[_Tokens] = []
-    hash_ids: list[int] = []
-
-
-def read(path: str | Path) -> list[Arrival]:
-    """Reads a trace, which has a `_TraceLine` as JSON on each line. Raises ValueError or OSError."""
-    arrivals, decoder = [], msgspec.json.Decoder(_TraceLine)
-    for number, text in enumerate(Path(path).read_text("utf-8-sig").splitlines(), 1):
-        if not text.strip():
-            continue
-        try:
-            line = decoder.decode(text)
-        except msgspec.DecodeError as error:
-            raise ValueError(f"line {number} is not a request of a trace: {error}") from None
-        tokens, pictures = max(1, line.input_length), tuple(filter(None, line.images))
-        hashes = tuple(f"{block:016x}" for block in line.hash_ids[: tokens // BLOCK])
-        arrivals.append(Arrival(line.timestamp / 1000, tokens, max(1, line.output_length), pictures, hashes))
-    return sorted(arrivals, key=lambda arrival: arrival.at)
+    def placed_images(self) -> Iterator[tuple[int, int, int | None]]:
+        """The offset, the tokens and the id of each."""
+        offsets = self.image_offsets or accumulate(self.pictures, initial=0)
+        return zip(offsets, self.pictures, self.image_ids or repeat(None), strict=False)
 
 
 def at_rate(arrivals: Sequence[Arrival], rate: float) -> list[Arrival]:

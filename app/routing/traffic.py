@@ -8,6 +8,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import groupby
 from statistics import median_low
 from typing import Protocol
 
@@ -118,14 +120,15 @@ def typical(speeds: list[m.Speeds]) -> m.Speeds:
 
 
 def _sizes(entry: Metered, demand: Demand, route: Route) -> m.Sent:
-    pictures: Counter[str] = Counter()
-    for item in demand.items:
-        pictures[item.whole] += item.embeddings
+    images = [list(tiles) for _, tiles in groupby(demand.items, key=lambda item: item.tile_of or item.start)]
+    sizes = tuple(sum(tile.embeddings for tile in tiles) for tiles in images)
     hashes = b""
-    if demand.tokens >= TRACE_BLOCK and not pictures and (spec := route.prompt.worker.member.cache):
+    if demand.tokens >= TRACE_BLOCK and (spec := route.prompt.worker.member.cache):
         unit, known = spec.hashing.unit, demand.hashes(spec.hashing)
         places = (-(-end // unit) - 1 for end in range(TRACE_BLOCK, demand.tokens + 1, TRACE_BLOCK))
         hashes = b"".join(
             known[place][-HASH_BYTES:].encode().rjust(HASH_BYTES) for place in places if place < len(known)
         )
-    return m.Sent(entry.at, demand.tokens - pictures.total(), entry.counted, tuple(pictures.values()), hashes)
+    offsets = tuple(tiles[0].start for tiles in images)
+    keys = tuple(blake2b(tiles[0].whole.encode(), digest_size=HASH_BYTES).digest() for tiles in images)
+    return m.Sent(entry.at, demand.tokens - sum(sizes), entry.counted, sizes, hashes, offsets, keys)

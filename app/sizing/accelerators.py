@@ -13,17 +13,16 @@ class Accelerator(NamedTuple):
     peer_gb_per_s: float  # one way, to the other devices of its node
     host_gb_per_s: float  # one way
     tera_exps: float  # exponentials a second, for a softmax: 16 a clock on each multiprocessor
-    checked: bool = False  # the roofline has been compared with measurements on it
 
 
 _A100, _HOPPER = {16: 312.0}, {16: 989.0, 8: 1979.0}
 ACCELERATORS = (
     Accelerator("A100-40G", 39.5, 1555, _A100, 300, 32, 2.4),
     Accelerator("A100-80G", 79.2, 2039, _A100, 300, 32, 2.4),
-    Accelerator("H100", 79.2, 3350, _HOPPER, 450, 64, 3.9, checked=True),
-    Accelerator("H200", 139.8, 4800, _HOPPER, 450, 64, 3.9, checked=True),
+    Accelerator("H100", 79.2, 3350, _HOPPER, 450, 64, 3.9),
+    Accelerator("H200", 139.8, 4800, _HOPPER, 450, 64, 3.9),
     Accelerator("H20", 95.0, 4000, {16: 148.0, 8: 296.0}, 450, 64, 2.5),
-    Accelerator("B200", 178.4, 8000, {16: 2250.0, 8: 4500.0, 4: 9000.0}, 900, 64, 4.5, checked=True),
+    Accelerator("B200", 178.4, 8000, {16: 2250.0, 8: 4500.0, 4: 9000.0}, 900, 64, 4.5),
     Accelerator("L40S", 44.4, 864, {16: 362.0, 8: 733.0}, 32, 32, 5.7),
     Accelerator("L4", 22.0, 300, {16: 121.0, 8: 242.0}, 32, 32, 1.9),
     # Huawei publishes few figures, and its variants differ. These are those commonly given for the 910B3, with INT8.

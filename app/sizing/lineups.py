@@ -1,6 +1,7 @@
 """The ways to divide some devices among the roles, and which of them are worth simulating. Pure arithmetic."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from ray_epd.app.sizing.load import OfferedLoad
 from ray_epd.app.sizing.sources import SpeedSource, UnfitShapeError
 from ray_epd.configs.schema import ROLES, Role, parse
 
-_ENCODER_FRACTION = 0.2  # of a device that it shares
+_ENCODER_FRACTIONS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)  # of the memory of a device that it shares
 _OF_A_FAMILY = 3  # lineups without encoders that are simulated, of the plain ones and of the split ones
 
 
@@ -25,7 +26,7 @@ class Lineup(NamedTuple):
     decode: int
     prefill_tensor: int | None  # None leaves the config's own
     decode_tensor: int | None
-    shares: bool = False  # each worker that computes prompts has an encoder on its device
+    shares: float = 0.0  # if above 0, each worker that computes prompts leaves so much of its device to an encoder
 
     @property
     def replicas(self) -> dict[Role, int]:
@@ -36,8 +37,8 @@ class Lineup(NamedTuple):
         return not (self.encoder or self.prefill)
 
     @property
-    def family(self) -> tuple[bool, bool, bool]:
-        """Whether it has encoders, prefill workers, and shared devices."""
+    def family(self) -> tuple[bool, bool, float]:
+        """Whether it has encoders and prefill workers, and how it shares devices."""
         return bool(self.encoder), bool(self.prefill), self.shares
 
     @property
@@ -49,7 +50,7 @@ class Lineup(NamedTuple):
         """A config's `args` with this lineup, and without `autoscale`."""
         config, args = parse(args), {key: deepcopy(value) for key, value in args.items() if key != "autoscale"}
         tensors = {"encoder": 1, "prefill": self.prefill_tensor, "decode": self.decode_tensor}
-        fractions = {"encoder": _ENCODER_FRACTION, self.host: 1 - _ENCODER_FRACTION} if self.shares else {}
+        fractions = {"encoder": self.shares, self.host: round(1 - self.shares, 6)} if self.shares else {}
         for role, count in self.replicas.items():
             section = args[role] = dict(args.get(role) or {}) | {"replicas": count}
             section.pop("device_fraction", None)
@@ -91,17 +92,26 @@ class Lineups:
         if self._load.usual.picture:
             shapes += [shape._replace(encoder=1) for shape in shapes]
         found, refusal = {}, UnfitShapeError()
-        while shapes:
+        for shape in shapes:
             try:
-                shape = shapes.pop(0)
                 found[shape] = costing = self._costing(shape)
             except UnfitShapeError as error:
                 refusal = error if shape.is_plain else refusal
                 continue
             if shape.encoder and costing.fleet.roles[shape.host].devices == 1 and not costing.fleet.machine:
-                shapes.append(shape._replace(shares=True))
+                found |= self._shared_costings(shape)
         if not found:
             raise refusal
+        return found
+
+    def _shared_costings(self, shape: Lineup) -> dict[Lineup, _Costing]:
+        """With the config's own fraction for an encoder, and with the smallest that holds one: the rest is for KV."""
+        found, own = {}, parse(self._args).encoder.device_fraction
+        for fractions in ([own] * (own < 1), _ENCODER_FRACTIONS if self._source.knows_memory else [0.2]):
+            for shared in (shape._replace(shares=fraction) for fraction in fractions):
+                with suppress(UnfitShapeError):
+                    found[shared] = self._costing(shared)
+                    break
         return found
 
     def _costing(self, shape: Lineup) -> _Costing:
@@ -117,8 +127,8 @@ class Lineups:
         )
         strains, within = [], 0
         for arrival in self._spread:
-            alone = prompts.speeds.step + prompts.speeds.prompt_seconds(arrival.prompt)
-            alone += media.speeds.embedding * (max if shape.encoder else sum)((0, *arrival.pictures))
+            alone = prompts.speeds.step + prompts.engines * prompts.speeds.prompt_seconds(arrival.prompt)
+            alone += media.engines * media.speeds.embedding * (max if shape.encoder else sum)((0, *arrival.pictures))
             strains.append(alone / fleet.targets_of(arrival).first_token)
             fits = arrival.prompt + arrival.answer <= decode.sequence
             within += fits and strains[-1] <= 1 and decode.speeds.step_seconds(1, arrival.prompt) <= fleet.gap
@@ -172,7 +182,7 @@ class Lineups:
 
     def shortlist(self, devices: int) -> list[Lineup]:
         """The most promising of each family, on no more than these devices."""
-        families: dict[tuple[bool, bool, bool], list[Lineup]] = {}
+        families: dict[tuple[bool, bool, float], list[Lineup]] = {}
         for shape in self._hopeful:
             if best := max(self._fillings(shape, devices), key=self._promise, default=None):
                 families.setdefault(shape.family, []).append(best)

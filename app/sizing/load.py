@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from pathlib import Path
 from statistics import fmean
 from typing import Self
 
 from ray_epd.app.planning import workload
 from ray_epd.app.planning.workload import Arrival
+from ray_epd.app.sizing import settings
+from ray_epd.app.sizing.logs.reader import Log
 from ray_epd.app.sizing.roofline import Usual
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config
 
 _RATE_SECONDS, _RATE_REQUESTS = 300, (1000, 10_000)  # how long a load of one rate lasts, within these bounds
-_ROUNDS, _FEWEST_REQUESTS = 10, 100  # that each client of a fixed number sends, and all of them
+ROUNDS, _FEWEST_REQUESTS = 10, 100  # that each client of a fixed number sends, and all of them
 _SPAN_S = 300  # of a trace, over which its busiest part is judged
+_STRATA = (0.05, 0.1, 0.2, 0.3, 0.35)  # shares of a trace's requests, from its busiest times to its calmest
 
 
 @dataclass(frozen=True)
@@ -25,32 +28,41 @@ class OfferedLoad:
     arrivals: Sequence[Arrival]
     at_once: int | None = None  # so many clients each send their next request when the last has ended
     shape: Arrival | None = None  # of all requests, unless it is a trace
+    origin: str = ""  # the kind of file that it was read from
+    notes: Sequence[str] = ()  # on what was left out of that file, or assumed
 
     @classmethod
-    def from_trace(cls, path: Path) -> Self:
-        try:
-            arrivals = workload.read(path)
-        except UnicodeDecodeError:
-            raise DeploymentError(f"cannot read {path}: save the file as UTF-8") from None
-        except (OSError, ValueError) as error:
-            raise DeploymentError(f"cannot read {path}: {error}") from None
-        if not arrivals:
-            raise DeploymentError(f"{path} has no requests")
-        return cls(arrivals)
+    def of_log(cls, log: Log, rate: float | None = None, clients: int | None = None) -> Self:
+        """At the log's own times, unless a rate or a number of clients is given."""
+        arrivals = log.arrivals
+        if not (log.has_times or rate or clients):
+            raise DeploymentError("the requests have no `timestamp`; send them at a --rate or a --concurrency")
+        if clients:
+            arrivals = [arrival._replace(at=0.0) for arrival in arrivals]
+        elif rate:
+            arrivals = workload.at_rate(arrivals if arrivals[-1].at else _at_random(arrivals), rate)
+        return cls(arrivals, clients, origin=log.kind, notes=log.notes)
 
     @classmethod
     def at_rate(cls, shape: Arrival, rate: float, requests: int | None = None) -> Self:
         """At random times, as from many independent users."""
         requests = requests or min(max(round(rate * _RATE_SECONDS), _RATE_REQUESTS[0]), _RATE_REQUESTS[1])
-        chance = random.Random(0)
-        times = accumulate(chance.expovariate(1) for _ in range(requests))
-        return cls(workload.at_rate([shape._replace(at=at) for at in times], rate), shape=shape)
+        return cls(workload.at_rate(_at_random([shape] * requests), rate), shape=shape)
 
     @classmethod
     def of_clients(cls, shape: Arrival, clients: int) -> Self:
         """The first answers are cut to different lengths, or the clients would stay in step, as real ones do not."""
         first = [shape._replace(answer=max(1, shape.answer * (n + 1) // clients)) for n in range(clients)]
-        return cls(first + [shape] * max(_FEWEST_REQUESTS, (_ROUNDS - 1) * clients), clients, shape)
+        return cls(first + [shape] * max(_FEWEST_REQUESTS, (ROUNDS - 1) * clients), clients, shape)
+
+    def as_served(self, config: Config) -> Self:
+        """Without the prefixes that these workers would not cache. Raises DeploymentError if they would refuse some."""
+        most = settings.most_images(config)
+        if most is not None and (refused := sum(len(arrival.pictures) > most for arrival in self.arrivals)):
+            raise DeploymentError(f"{refused:,} requests have more than the {most} images of `limit_mm_per_prompt`")
+        if settings.caches_prefixes(config):
+            return self
+        return replace(self, arrivals=[arrival._replace(hashes=()) for arrival in self.arrivals])
 
     @cached_property
     def rate(self) -> float:
@@ -65,6 +77,7 @@ class OfferedLoad:
             prompt=fmean(arrival.prompt for arrival in arrivals),
             sequence=fmean([a.prompt + a.answer / 2 for a in arrivals], [a.answer for a in arrivals]),
             picture=fmean(pictures, pictures) if pictures else 0.0,
+            images=len(pictures) / sum(bool(arrival.pictures) for arrival in arrivals) if pictures else 1.0,
         )
 
     @cached_property
@@ -85,9 +98,29 @@ class OfferedLoad:
         start = max(0, min(self._peak - requests // 2, len(self.arrivals) - requests))
         return replace(self, arrivals=self.arrivals[start : start + requests])
 
+    def strata(self, requests: int) -> list[tuple[float, "OfferedLoad"]]:
+        """Stretches of so many requests, the busiest first, each with the share of all requests that it stands for."""
+        if len(self.arrivals) <= 2 * requests:
+            return [(1.0, self)]
+        stretches = [
+            self.arrivals[n : n + requests] for n in range(0, len(self.arrivals) - requests + 1, requests // 4)
+        ]
+        stretches.sort(key=lambda part: (part[-1].at - part[0].at) / sum(arrival.prompt for arrival in part))
+        middles = (end - share / 2 for share, end in zip(_STRATA, accumulate(_STRATA), strict=True))
+        return [
+            (share, replace(self, arrivals=stretches[int(middle * len(stretches))]))
+            for share, middle in zip(_STRATA, middles, strict=True)
+        ]
+
     @cached_property
     def _peak(self) -> int:
         times, tokens = [a.at for a in self.arrivals], [0, *accumulate(a.prompt for a in self.arrivals)]
         ends = [bisect_left(times, at + _SPAN_S) for at in times]
         first = max(range(len(times)), key=lambda n: tokens[ends[n]] - tokens[n])
         return 0 if self.shape else (first + ends[first]) // 2
+
+
+def _at_random(arrivals: Sequence[Arrival]) -> list[Arrival]:
+    chance = random.Random(0)
+    times = accumulate(chance.expovariate(1) for _ in arrivals)
+    return [arrival._replace(at=at) for arrival, at in zip(arrivals, times, strict=True)]

@@ -8,6 +8,7 @@ from typing import Any
 from ray_epd.actors.autoscale.policy import GOOD_SHARE
 from ray_epd.app.planning.blueprint import Blueprint
 from ray_epd.app.planning.prediction import Percentiles, Prediction
+from ray_epd.app.sizing import inputs
 from ray_epd.app.sizing.lineups import Lineup
 from ray_epd.app.sizing.load import OfferedLoad
 from ray_epd.app.sizing.search import SPLIT_MUST_GAIN, Rated, Recommendation
@@ -19,14 +20,19 @@ _STATISTICS = ("mean", "p50", "p90", "p99")
 _RESIZES_SHOWN = 12
 
 
-def as_json(found: Prediction, fleet: Blueprint, source: SpeedSource, accuracy: Sequence[str]) -> dict[str, Any]:
+def as_json(
+    found: Prediction, fleet: Blueprint, source: SpeedSource, config: Config, load: OfferedLoad
+) -> dict[str, Any]:
     def in_ms(times: Percentiles) -> dict[str, float | None]:
         return {name: None if isnan(s := getattr(times, name)) else round(1000 * s, 2) for name in _STATISTICS}
 
-    first_token = fleet.targets.first_token
+    first_token, model = fleet.targets.first_token, source.model_figures(config, load)
     return {
+        "load": inputs.load_figures(load),
+        "model": model and model._asdict(),
         "source": source.name,
-        "accuracy": list(accuracy),
+        "accuracy": source.notes(config, load),
+        "likely": {name: [float(f"{x:.3g}") for x in ends] for name, ends in _likely(found, source, load).items()},
         "targets": {"first_token_ms": first_token and 1000 * first_token, "token_gap_ms": round(1000 * fleet.gap, 2)},
         "requests": found.requests,
         "answered": found.answered,
@@ -46,8 +52,10 @@ def as_json(found: Prediction, fleet: Blueprint, source: SpeedSource, accuracy: 
     }
 
 
-def simulation(found: Prediction, fleet: Blueprint, source: SpeedSource, accuracy: Sequence[str]) -> Iterator[str]:
-    figures, first_token = as_json(found, fleet, source, accuracy), fleet.targets.first_token
+def simulation(
+    found: Prediction, fleet: Blueprint, source: SpeedSource, config: Config, load: OfferedLoad
+) -> Iterator[str]:
+    figures, first_token = as_json(found, fleet, source, config, load), fleet.targets.first_token
     yield f"{found.within_targets:.1%} of {found.requests:,} requests are within targets, over {_time(found.seconds)}."
     first = _time(first_token) if first_token else "what follows from its size"
     yield f"  {found.late_first_tokens:,} miss the first token's, which is {first}"
@@ -67,13 +75,24 @@ def simulation(found: Prediction, fleet: Blueprint, source: SpeedSource, accurac
     yield f"Bottleneck:  {figures['bottleneck']}"
     yield f"Answers:     {found.tokens_per_s:,.1f} tokens a second; {found.cached_share:.0%} of the prompts were cached"
     yield f"Device time: {found.device_seconds / 3600:,.2f} hours, on up to {found.most_devices:g} at a time"
+    if likely := _likely(found, source, load):
+        ttft, itl = (" to ".join(_time(ms / 1000) for ms in ends) for ends in likely.values())
+        yield f"Likely:      a mean TTFT of {ttft}, and a mean ITL of {itl}"
     if fleet.elasticity:
         yield f"Autoscale:   a start takes {_time(fleet.elasticity.start_s)}; decisions: {len(found.resizes)}"
         for at, replicas, reason in found.resizes[:_RESIZES_SHOWN]:
             yield f"  at {_time(at)}, {', '.join(f'{count} {role}' for role, count in replicas.items())}: {reason}"
         if len(found.resizes) > _RESIZES_SHOWN:
             yield "  --json lists the rest"
-    yield from _provenance(source, accuracy)
+    yield from _provenance(source, config, load)
+
+
+def _likely(found: Prediction, source: SpeedSource, load: OfferedLoad) -> dict[str, list[float]]:
+    """Where real means would lie, by the errors that were measured."""
+    if not (ranges := source.ranges(load)) or isnan(found.gap.mean):
+        return {}
+    means = {"first_token_ms": (found.first_token.mean, ranges.ttft), "token_gap_ms": (found.gap.mean, ranges.itl)}
+    return {name: [1000 * mean * factor for factor in factors] for name, (mean, factors) in means.items()}
 
 
 def recommendation(found: Recommendation, source: SpeedSource, load: OfferedLoad) -> Iterator[str]:
@@ -94,11 +113,14 @@ def recommendation(found: Recommendation, source: SpeedSource, load: OfferedLoad
     yield from _plot(found.curve)
     yield ""
     yield f"Best: {_words(best.lineup)}, on {best.devices} {source.device}{_proxies(config)}."
+    if ranges := source.ranges(load):
+        low, high = (best.goodput * factor for factor in ranges.throughput)
+        yield f"Its real goodput is likely between {low:.3g} and {high:.3g}."
     yield from _verdict(best, found.ranking)
-    yield from (f"To fit, `{key}` is now {value:,}." for key, value in found.adjusted.items())
+    yield from (f"To fit, `{key}` is now {value:,.10g}." for key, value in found.adjusted.items())
     if best.within_targets is None and not load.at_once and load.rate > best.goodput:
         yield f"The load has more, {load.rate:.3g} a second. Leave out --devices to find how many it needs."
-    yield from _provenance(source, source.accuracy(config, load))
+    yield from _provenance(source, config, load)
 
 
 def _verdict(best: Rated, ranking: Sequence[Rated]) -> Iterator[str]:
@@ -118,14 +140,17 @@ def _plot(curve: Sequence[Rated]) -> Iterator[str]:
         yield f"{point.devices:>7}  {bar} {point.goodput:.3g}"
 
 
-def _provenance(source: SpeedSource, accuracy: Sequence[str]) -> Iterator[str]:
+def _provenance(source: SpeedSource, config: Config, load: OfferedLoad) -> Iterator[str]:
+    notes = [f"Simulated, with speeds from {source.name}."]
+    if source.ranges(load):
+        notes.append("Four in five measurements on GPUs lay within what is called likely here.")
     yield ""
-    yield fill(" ".join([f"Simulated, with speeds from {source.name}.", *accuracy]), _WIDTH, break_on_hyphens=False)
+    yield fill(" ".join([*notes, *source.notes(config, load)]), _WIDTH, break_on_hyphens=False)
 
 
 def _words(lineup: Lineup) -> str:
     tensors = dict(zip(ROLES, (None, lineup.prefill_tensor, lineup.decode_tensor), strict=True))
-    names = {"encoder": f"encoder (beside {lineup.host})" if lineup.shares else "encoder"}
+    names = {"encoder": f"encoder (on {lineup.shares:g} of {lineup.host}'s device)" if lineup.shares else "encoder"}
     names |= {"decode": "plain"} if lineup.is_plain else {}
     return ", ".join(
         f"{count} {names.get(role, role)}{f' (TP {tensors[role]})' if (tensors[role] or 1) > 1 else ''}"

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ray_epd.app.planning.blueprint import Launches, Workers
 from ray_epd.app.sizing.accelerators import Accelerator
-from ray_epd.app.sizing.architecture import Architecture
-from ray_epd.app.sizing.precision import Precision
+from ray_epd.app.sizing.checkpoint.architecture import Architecture
+from ray_epd.app.sizing.checkpoint.precision import Precision
 from ray_epd.configs.schema import Config, Role
 from ray_epd.configs.vllm_spelling import without_unit
 from ray_epd.connectors.messages import Speeds
@@ -37,6 +37,7 @@ _GIB = 1 << 30
 RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
 MEMORY_UTILIZATION = 0.92  # vLLM's default
 _STATE_BYTES = 4
+_BLOCK_TOKENS = 16  # vLLM's default
 
 
 class Usual(NamedTuple):
@@ -44,6 +45,7 @@ class Usual(NamedTuple):
     sequence: float  # tokens, in the middle of an answer
     picture: float  # embeddings
     streams: float = 1  # on one worker
+    images: float = 1  # in a request that has any
 
 
 @dataclass(frozen=True)
@@ -61,21 +63,26 @@ class Roofline:
         is_large = device.memory_gib >= 70 and not device.name.startswith("A100")  # as vLLM chooses its defaults
         batch = 16384 if device.memory_gib >= 160 else 8192 if is_large else 2048
         is_full_length = engine.get("max_model_len") in (-1, "-1", "auto")
+        longest = self.model.longest if is_full_length else self._number("max_model_len", self.model.longest)
+        cuts_prompts = engine.get("enable_chunked_prefill") is not False
+        batch = self._number("max_num_batched_tokens", batch if cuts_prompts else max(batch, longest))
         return Workers(
             config.role(self.role).replicas,
             self._speeds(),
             kv_tokens=self._kv_tokens(),
-            batch_tokens=self._number("max_num_batched_tokens", batch),
+            batch_tokens=batch,
             streams=self._number("max_num_seqs", 1024 if is_large else 256) * self._parallel("data"),
             devices=config.devices({self.role: 1}),
-            longest=self.model.longest if is_full_length else self._number("max_model_len", self.model.longest),
+            longest=longest if cuts_prompts else min(longest, batch),
             launches=self._launches(),
+            engines=self._parallel("data"),
+            cuts_prompts=cuts_prompts,
         )
 
     @property
     def token_bytes(self) -> float:
         """Of KV in all ranks, for an average token."""
-        return self.model.attended(self.usual.sequence) * self.model.kv_values * self.bits.kv / 8
+        return self.model.kv_bytes(self.bits.kv, self.usual.sequence)
 
     @property
     def _engine(self) -> Mapping[str, Any]:
@@ -98,9 +105,25 @@ class Roofline:
         return self.config.ranks(self.role) // self._parallel("tensor")
 
     @property
-    def _rank_token_bytes(self) -> float:
-        """Ranks beyond the number of KV heads hold copies."""
-        return self.token_bytes / min(self._parallel("tensor"), self.model.kv_heads)
+    def _kv_ranks(self) -> int:
+        """Among how many a token's KV is divided. Further ranks hold copies."""
+        return min(self._parallel("tensor"), self.model.kv_heads * self._parallel("decode_context"))
+
+    @property
+    def _tower_ranks(self) -> int:
+        """Among how many a tower's weights are divided."""
+        return 1 if self._engine.get("mm_encoder_tp_mode") == "data" else self._parallel("tensor")
+
+    @property
+    def _rank_layer_bytes(self) -> float:
+        """Of the weights of the language model's layers."""
+        nbytes = self.bits.weight_bytes["shared"] + self.bits.weight_bytes["experts"] / self._parallel("data")
+        return nbytes / self._parallel("tensor") / self._parallel("pipeline")
+
+    @property
+    def _offloaded_share(self) -> float:
+        """Of those, that lie in host memory."""
+        return min(1.0, float(self._engine.get("cpu_offload_gb") or 0) * _GIB / self._rank_layer_bytes)
 
     @property
     def _host_bytes_per_s(self) -> float:
@@ -110,22 +133,25 @@ class Roofline:
     def _speeds(self) -> Speeds:
         model, bits, usual, lanes, ranks = self.model, self.bits, self.usual, self._lanes, self._parallel("tensor")
         read = 1 / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)  # seconds for a byte
-        experts = read * model.expert_weights * bits.weights / 8 / ranks / self._parallel("data")
+        read_weight = read + self._offloaded_share * (1 / self._host_bytes_per_s - read)
+        experts = read_weight * bits.weight_bytes["experts"] / ranks / self._parallel("data")
         asleep = (1 - model.expert_share) ** usual.streams  # the share of the experts that no stream needs
         woken = asleep * model.expert_share  # by one more stream
-        weights = read * (model.shared_weights * bits.weights + model.head_weights * bits.plain) / 8 / ranks
+        head = model.vocabulary * model.width  # values, which may be the embedding's
+        head_bytes = bits.weight_bytes["head"] or head * bits.plain / 8
+        weights = (read_weight * bits.weight_bytes["shared"] + read * head_bytes) / ranks
         overhead = model.layers * (LAYER_S + 2 * ALL_REDUCE_S * (ranks - 1).bit_length())
-        active = model.shared_weights + model.expert_share * model.expert_weights
-        token = self._multiply(2 * active, bits.products) + self._activations(model.layers, model.width)
+        token = sum(self._multiply(2 * values, narrow) for narrow, values in bits.products.items()) / ranks
+        token += self._activations(model.layers, model.width, ranks)
         state = 2 * read * _STATE_BYTES * model.state_values / ranks
-        stream = token + self._multiply(2 * model.head_weights, bits.plain) + experts * woken + state + STREAM_S
+        stream = token + self._multiply(2 * head, bits.plain) / ranks + experts * woken + state + STREAM_S
         link = NETWORK_BYTES_PER_S * ranks
         return Speeds(
             step=weights + experts * max(0.0, 1 - asleep - woken * usual.streams) + overhead,
             stream=stream / lanes,
-            context=read * self._rank_token_bytes / lanes,
+            context=read * model.read_bytes(bits.kv, usual.sequence) / self._kv_ranks / lanes,
             token=(token + experts * asleep / max(256, usual.prompt)) / lanes,
-            pair=self._multiply(model.attended(usual.prompt / 2) * model.pair_flops, bits.plain) / lanes,
+            pair=self._multiply(model.pair_flops(usual.prompt / 2), bits.plain) / ranks / lanes,
             embedding=self._embedding() / self._parallel("data"),
             copy=1 / (self._host_bytes_per_s * ranks),
             link=1 / link,
@@ -133,19 +159,20 @@ class Roofline:
 
     def _launches(self) -> Launches:
         layers, tower = self.model.layers / self._parallel("pipeline"), self.model.tower
+        graph_tokens = 0 if self._engine.get("enforce_eager") else GRAPH_TOKENS * self._parallel("data")
         return Launches(
-            GRAPH_TOKENS, GRAPH_LAUNCH_S, layers * LAYER_LAUNCH_S, LAYER_LAUNCH_S * tower.layers if tower else 0
+            graph_tokens, GRAPH_LAUNCH_S, layers * LAYER_LAUNCH_S, LAYER_LAUNCH_S * tower.layers if tower else 0
         )
 
     def _multiply(self, flops: float, bits: int) -> float:
-        """A device that lacks such narrow numbers widens them to 16 bits."""
+        """The seconds on one device. If it lacks such narrow numbers, it widens them to 16 bits."""
         table = self.device.tflops
         tflops = table.get(bits, table[16] / (2 if bits > 16 else 1))
-        return flops / (FLOPS_SHARE * tflops * 1e12 * self._parallel("tensor"))
+        return flops / (FLOPS_SHARE * tflops * 1e12)
 
-    def _activations(self, layers: int, width: int) -> float:
+    def _activations(self, layers: int, width: int, ranks: int) -> float:
         """The seconds for one token's norms, sums and all-reduces, which more ranks do not shorten."""
-        nbytes, ranks = layers * width * self.bits.plain / 8, self._parallel("tensor")
+        nbytes = layers * width * self.bits.plain / 8
         sent = 2 * nbytes * 2 * (ranks - 1) / ranks  # two all-reduces, each once around the ring and back
         local = ACTIVATION_PASSES * nbytes / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)
         return local + sent / (PEER_SHARE * self.device.peer_gb_per_s * 1e9)
@@ -153,29 +180,32 @@ class Roofline:
     def _embedding(self) -> float:
         if (tower := self.model.tower) is None:
             return Speeds().embedding
-        picture = max(1.0, self.usual.picture)
+        picture, values, ranks = max(1.0, self.usual.picture), self.model.values, self._tower_ranks
         pairs = min(tower.tile_patches, tower.patches * picture) * tower.global_layers
-        patch = self._multiply(2 * tower.patch_weights + 4 * tower.width * pairs, self.bits.plain)
+        patch = self._multiply(2 * values["patches"] + 4 * tower.width * pairs, self.bits.plain) / ranks
         # A tower's heads are small, so its softmax takes nearly as long as its attention's products.
-        patch += pairs * tower.heads / (self.device.tera_exps * 1e12 * self._parallel("tensor"))
+        patch += pairs * tower.heads / (self.device.tera_exps * 1e12 * ranks)
         patch += tower.pixel_values * self.bits.plain / 8 / self._host_bytes_per_s
-        patch += self._activations(tower.layers, tower.width)
-        merger = self._multiply(2 * tower.merger_weights, self.bits.plain)
-        return tower.patches * patch + merger + tower.layers * LAYER_S / picture
+        patch += self._activations(tower.layers, tower.width, ranks)
+        merger = self._multiply(2 * values["merger"], self.bits.plain) / ranks
+        towers = min(self._parallel("tensor") / ranks, self.usual.images)  # each takes whole images
+        return (tower.patches * patch + merger) / towers + tower.layers * LAYER_S / picture
 
     def _kv_tokens(self) -> int:
         model, bits, engine, own = self.model, self.bits, self._engine, self.config.role(self.role)
         share = float(engine.get("gpu_memory_utilization") or MEMORY_UTILIZATION)
         share *= 1 if "gpu_memory_utilization" in own.engine else own.device_fraction
-        plain = model.tower.weights if model.tower else 0.0
-        layers = 0.0
+        nbytes, ranks = bits.weight_bytes, self._parallel("tensor")
+        weights = (nbytes["patches"] + nbytes["merger"] + nbytes["idle"]) / self._tower_ranks
+        weights *= not engine.get("language_model_only")
         if self.role != "encoder":
-            plain += model.head_weights + model.embedding_weights
-            layers = model.shared_weights + model.expert_weights / self._parallel("data")
-        ranks, stages = self._parallel("tensor"), self._parallel("pipeline")
-        weights = (plain * bits.plain + layers * bits.weights) / 8 / ranks / stages
+            weights += (nbytes["head"] + nbytes["embedding"]) / ranks / self._parallel("pipeline")
+            weights += (1 - self._offloaded_share) * self._rank_layer_bytes
         free = share * self.device.memory_gib * _GIB - weights - RESERVED_BYTES
+        if free > 0 and (blocks := self._number("num_gpu_blocks_override", 0)):
+            tokens = blocks * self._number("block_size", _BLOCK_TOKENS)
+            return tokens * self._parallel("data") * self._parallel("decode_context")
         if free > 0:
             free = self._number("kv_cache_memory_bytes", int(free))
         state = _STATE_BYTES * model.state_values / ranks / self.usual.sequence
-        return int(free * self._lanes // (self._rank_token_bytes + state))
+        return int(free * self._lanes // (self.token_bytes / self._kv_ranks + state))

@@ -1,6 +1,7 @@
 """`epd plan`: finds the lineup with the highest goodput on some devices, or the fewest devices that serve a load."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -10,14 +11,14 @@ from ray_epd.actors.autoscale.policy import GOOD_SHARE
 from ray_epd.app.planning.prediction import Prediction
 from ray_epd.app.planning.simulator import simulate
 from ray_epd.app.sizing.lineups import Lineup, Lineups
-from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.load import ROUNDS, OfferedLoad
 from ray_epd.app.sizing.sources import SpeedSource, UnfitShapeError
 from ray_epd.app.sizing.trials import SAMPLE, Trials
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Config, parse
+from ray_epd.configs.schema import ROLES, Config, parse
 
 SPLIT_MUST_GAIN = 1.03  # over plain replicas, which are simpler; less is within a search's resolution
-_WORTH_A_FULL_RUN = 0.6  # the share within targets at the peak
+_WORTH_MORE_RUNS = 0.6  # the share within targets at the peak
 _MOST_CLIMBS = 2
 
 _Result = TypeVar("_Result")
@@ -26,6 +27,9 @@ _Result = TypeVar("_Result")
 class TrialRunner(Protocol):
     def __call__(self, step: str, trial: Callable[..., _Result], cases: Sequence[tuple[Any, ...]]) -> list[_Result]:
         """Calls `trial` with each case's arguments, perhaps side by side. `step` says what for."""
+
+    def counting(self, step: str, requests: int) -> AbstractContextManager[Callable[[], object]]:
+        """For a long simulation in this process. Gives a function that is called as each request ends."""
 
 
 class Rated(NamedTuple):
@@ -41,7 +45,7 @@ class Recommendation:
     ranking: list[Rated]  # the best first
     curve: list[Rated]  # the best that was tried for some numbers of devices
     derived: list[str]  # the targets that the config had left out
-    adjusted: dict[str, int]  # other keys that had to change
+    adjusted: dict[str, float]  # other keys that had to change
 
 
 def plan(
@@ -54,10 +58,8 @@ def plan(
     if search.lineups.is_hopeless:
         raise DeploymentError(f"no config can meet the targets: {search.why_not(search.lineups.quickest())}")
     if devices is None:
-        shares, rate = search.fewest()
-        devices = max(map(search.lineups.devices, shares))
-        ranking = [rated._replace(within_targets=shares.get(rated.lineup)) for rated in search.rate(devices, shares)]
-        ranking.sort(key=lambda r: (0, r.devices) if (r.within_targets or 0) >= GOOD_SHARE else (1, 0))
+        ranking, rate = search.fewest()
+        devices = ranking[0].devices
     else:
         ranking = search.rate(devices)
         if not (rate := ranking[0].goodput):
@@ -68,15 +70,16 @@ def plan(
     return Recommendation(best, ranking, search.curve(ranking, devices), derived, _adjusted(config, parse(best)))
 
 
-def _adjusted(given: Config, best: Config) -> dict[str, int]:
+def _adjusted(given: Config, best: Config) -> dict[str, float]:
     before, after = (
         {
             "engine.max_model_len": one.engine.get("max_model_len"),
             "autoscale.max_devices": one.autoscale and one.autoscale.max_devices,
+            **{f"{r}.device_fraction": one.role(r).device_fraction for r in ROLES if best.role(r).replicas},
         }
         for one in (given, best)
     )
-    return {key: value for key, value in after.items() if isinstance(value, int) and value != before[key]}
+    return {key: value for key, value in after.items() if isinstance(value, int | float) and value != before[key]}
 
 
 def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad) -> dict[str, Any]:
@@ -100,8 +103,9 @@ def _with_autoscale(best: dict[str, Any], args: Mapping[str, Any], config: Confi
 
 class _Search:
     def __init__(self, args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad, run: TrialRunner) -> None:
-        self.lineups, self.trials = Lineups(args, source, load), Trials(args, source, load)
-        self._load, self._run = load, run
+        sample = max(SAMPLE, ROUNDS * (load.at_once or 0))  # or the clients' first burst would weigh too much in it
+        self.lineups, self.trials = Lineups(args, source, load), Trials(args, source, load.busiest(sample))
+        self._load, self._run, self._strata = load, run, load.strata(sample)
 
     def rate(self, devices: int, also: Iterable[Lineup] = ()) -> list[Rated]:
         """Finds the shortlist's goodputs, and then tries the neighbours of the best split. Returns the best first."""
@@ -138,38 +142,66 @@ class _Search:
         found = self._run(step, self.trials.goodput, [(one, self.lineups.ceiling(one), at_least) for one in lineups])
         return [Rated(one, self.lineups.devices(one), goodput) for one, goodput in zip(lineups, found, strict=True)]
 
-    def fewest(self) -> tuple[dict[Lineup, float], float]:
-        """Strides up until some lineup holds, and then bisects. Returns what `_holds` gave for the fewest devices."""
-        low = self.lineups.fewest_devices(0 if self._load.at_once else self._load.rate) - 1
-        stride, most = max(1, low // 8), 4 * (low + 1) + (self._load.at_once or 16)
-        while not (found := self._holds(high := low + stride)):
-            if high >= most:
-                reason = self.why_not(self.lineups.shortlist(high)[-1], self._load)
-                raise DeploymentError(f"no config of up to {high} devices meets the targets: {reason}")
+    def fewest(self) -> tuple[list[Rated], float]:
+        """Returns the ranking on the fewest devices, and the load's rate at its peak.
+
+        Samples of the load find the number, and then all of it confirms the best lineup. Only if that fails does the
+        search go on with all of the load.
+        """
+        too_few = self.lineups.fewest_devices(0 if self._load.at_once else self._load.rate) - 1
+        most = 4 * (too_few + 1) + (self._load.at_once or 16)
+        devices, (hopeful, rate) = self._least(too_few, most, self._may_hold)
+        ranking = self.rate(devices, hopeful)
+        if not (held := self._confirmed([one.lineup for one in ranking if one.lineup in hopeful], rate)):
+            devices, held = self._least(devices, most, lambda n: (may := self._may_hold(n)) and self._confirmed(*may))
+            ranking = self.rate(devices, [held[0]])
+        lineup, share, rate = held
+        best = next(one for one in ranking if one.lineup == lineup)
+        return [best._replace(within_targets=share), *(one for one in ranking if one is not best)], rate
+
+    def _least(self, low: int, most: int, holds: Callable[[int], _Result | None]) -> tuple[int, _Result]:
+        """Strides up from `low` devices, which are too few, until some number holds. Then it bisects."""
+        stride = max(1, low // 8)
+        while low >= most or not (found := holds(high := low + stride)):
+            if low >= most:
+                reason = self.why_not(self.lineups.shortlist(low)[-1], self._load)
+                raise DeploymentError(f"no config of up to {low} devices meets the targets: {reason}")
             low, stride = high, 2 * stride
         while high - low > 1:
-            if smaller := self._holds(middle := (low + high) // 2):
+            if smaller := holds(middle := (low + high) // 2):
                 found, high = smaller, middle
             else:
                 low = middle
-        return found
+        return high, found
 
-    def _holds(self, devices: int) -> tuple[dict[Lineup, float], float] | None:
-        """Runs the shortlist at the load's peak, and its best plain and best split lineup on all of the load.
+    def _confirmed(self, lineups: Sequence[Lineup], rate: float) -> tuple[Lineup, float, float] | None:
+        """The first of the smallest that holds on all of the load, with its share within targets, and the rate."""
+        for lineup in sorted(lineups, key=self.lineups.devices):
+            step = f"{self.lineups.devices(lineup)} devices, all of the load"
+            with self._run.counting(step, len(self._load.arrivals)) as count:
+                share = self.trials.in_full(lineup, rate, self._load, count).within_targets
+            if share >= GOOD_SHARE:
+                return lineup, share, rate
+        return None
 
-        If one of those holds, returns their shares within targets, and the rate at the peak.
+    def _may_hold(self, devices: int) -> tuple[list[Lineup], float] | None:
+        """Runs the shortlist at the load's peak, and its best plain and best split lineup at calmer times too.
+
+        Returns those of the two that may hold, if any, and the rate at the peak.
         """
         shortlist = self.lineups.shortlist(devices)
         peaks = self._run(f"{devices} devices, at the peak", self.trials.at_the_peak, [(one,) for one in shortlist])
         ranked = sorted(zip(shortlist, peaks, strict=True), key=lambda pair: _comfort(pair[1]))
-        finalists = {one.is_plain: one for one, peak in ranked if peak.within_targets >= _WORTH_A_FULL_RUN}.values()
-        if not finalists:
+        best = {one.is_plain: (one, peak) for one, peak in ranked if peak.within_targets >= _WORTH_MORE_RUNS}.values()
+        unsure = [one for one, peak in best if peak.within_targets < GOOD_SHARE]
+        cases = [(one, self._strata) for one in unsure]
+        verdicts = dict(
+            zip(unsure, self._run(f"{devices} devices, at other times", self.trials.may_hold, cases), strict=True)
+        )
+        if not (hopeful := [one for one, _ in best if verdicts.get(one, True)]):
             return None
         peak = ranked[-1][1]
-        rate = peak.answered / peak.seconds if self._load.at_once else self._load.busiest(SAMPLE).rate
-        runs = self._run(f"{devices} devices, all of the load", self.trials.in_full, [(one, rate) for one in finalists])
-        shares = {one: run.within_targets for one, run in zip(finalists, runs, strict=True) if _holds(run)}
-        return (shares, rate) if shares else None
+        return hopeful, peak.answered / peak.seconds if self._load.at_once else self.trials.peak.rate
 
     def why_not(self, lineup: Lineup, load: OfferedLoad | None = None) -> str:
         """What goes wrong with this lineup, by default when it has one request at a time."""
@@ -197,10 +229,6 @@ def _merit(rated: Rated) -> float:
 
 def _comfort(prediction: Prediction) -> tuple[float, float]:
     return prediction.within_targets, -prediction.first_token.p99
-
-
-def _holds(prediction: Prediction) -> bool:
-    return prediction.within_targets >= GOOD_SHARE
 
 
 def _likeness(one: Lineup, other: Lineup) -> int:

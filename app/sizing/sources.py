@@ -1,24 +1,26 @@
 """Where speeds come from, and how a config with them becomes the simulator's blueprint."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import replace
 from math import ceil
 from pathlib import Path
-from statistics import fmean
+from typing import NamedTuple
 
 import msgspec
 
 from ray_epd.actors.control import scaling
 from ray_epd.app.observe import profile
 from ray_epd.app.planning.blueprint import Blueprint, Elasticity, Machine, Proxies, Workers
-from ray_epd.app.sizing import accelerators, architecture, model_config, precision
+from ray_epd.app.sizing import accelerators, accuracy, settings
+from ray_epd.app.sizing.checkpoint import architecture, model_config, precision
 from ray_epd.app.sizing.load import OfferedLoad
 from ray_epd.app.sizing.roofline import Roofline
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Role
 
-# A proxy's seconds of one core. They are assumed; docs/sizing.md says how they compare with the benchmarks.
-_REQUEST_S, _EMBEDDING_S, _TOKEN_S, _TEXT_TOKEN_S = 5e-3, 35e-6, 45e-6, 3e-6
+# A proxy's seconds of one core. docs/sizing.md says where they come from.
+_PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6)
 _CALL_S = 1e-3  # assumed too: two hops, each a message and a process that wakes
 _START_S = 120.0
 # What each further core adds to a CPU engine's speed, for prompts and pictures, and for streams.
@@ -29,16 +31,41 @@ class UnfitShapeError(DeploymentError):
     """A worker of this many devices cannot hold the model, or has no known speeds."""
 
 
+class ModelFigures(NamedTuple):
+    """For a reader to compare with the model's card."""
+
+    parameters: int
+    active_parameters: int  # for a token of text
+    weight_bytes: int
+    kv_bytes_per_token: int  # on average, at the load's lengths
+    shapes_from: str
+
+
 class SpeedSource(ABC):
     name: str  # for a report
     device: str  # what its devices are called
     takes_media: bool
     start_s = _START_S
     machine: Machine | None = None
+    has_mps = False
+    knows_memory = False  # whether it can tell that a worker does not fit
+    proxies = _PROXIES
+    counted: Collection[str] = settings.COUNTED  # of vLLM's arguments
+
+    def notes(self, config: Config, load: OfferedLoad) -> list[str]:
+        """Says what has not been checked, and which settings are left out."""
+        left_out = ", ".join(f"`{key}`" for key in settings.left_out(config, self.counted))
+        return [*self._doubts(config, load), *[f"Not simulated: {left_out}."] * bool(left_out)]
+
+    def model_figures(self, config: Config, load: OfferedLoad) -> ModelFigures | None:
+        return None
+
+    def ranges(self, load: OfferedLoad) -> accuracy.Ranges | None:
+        """Where real figures lay around such predictions, if that was measured."""
+        return None
 
     @abstractmethod
-    def accuracy(self, config: Config, load: OfferedLoad) -> list[str]:
-        """Says how far such speeds were found to be off, and what has not been checked."""
+    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]: ...
 
     @abstractmethod
     def tensor_sizes(self) -> list[int | None]:
@@ -50,10 +77,6 @@ class SpeedSource(ABC):
     @abstractmethod
     def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
         """Of a token's KV, and of an embedding."""
-
-    def _proxies(self, load: OfferedLoad) -> Proxies:
-        sizes = [size for arrival in load.arrivals for size in arrival.pictures]
-        return Proxies(_REQUEST_S, _EMBEDDING_S * fmean(sizes or [0]), _TOKEN_S, text_token=_TEXT_TOKEN_S)
 
     def blueprint(self, config: Config, load: OfferedLoad) -> Blueprint:
         """Raises DeploymentError if such a fleet could not start, or could not take this kind of load."""
@@ -74,9 +97,10 @@ class SpeedSource(ABC):
             pool_bytes=config.transfer.pool_size,
             share_prefixes=config.transfer.share_prefixes,
             call_s=_CALL_S,
-            proxies=replace(self._proxies(load), replicas=config.proxy.max_replicas or config.proxy.replicas),
+            proxies=replace(self.proxies, replicas=config.proxy.max_replicas or config.proxy.replicas),
             machine=self.machine,
             elasticity=self._elasticity(config, bounds),
+            has_mps=self.has_mps,
         )
 
     def _elasticity(self, config: Config, bounds: dict[Role, tuple[int, int]]) -> Elasticity | None:
@@ -89,65 +113,78 @@ class SpeedSource(ABC):
 class Estimate(SpeedSource):
     """Speeds from the model's `config.json` and an accelerator's specification."""
 
+    counted, knows_memory = settings.ESTIMATED, True
+
     def __init__(self, accelerator: str, config: Config) -> None:
         self.accelerator = accelerators.named(accelerator)
         self.device = self.accelerator.name
         self.name = f"an estimate from the specification of the {self.device}"
-        self._file = model_config.read(config.model, config.engine_of("decode"))
+        self.has_mps = not self.device.startswith("Ascend")
+        self._files = model_config.read(config.model, config.engine_of("decode"))
         try:
-            self._model = architecture.of(self._file)
-        except (ValueError, TypeError, ArithmeticError) as error:
+            self._model = architecture.read(self._files)
+        except ValueError as error:
             raise DeploymentError(f"config.json of {config.model}: {error}") from None
+        self._precisions: dict[tuple[object, ...], precision.Precision] = {}  # by the arguments that decide
         self.takes_media = self._model.tower is not None and not config.engine_of("decode").get("language_model_only")
 
-    def accuracy(self, config: Config, load: OfferedLoad) -> list[str]:
-        model = self._model
-        unchecked = {
-            f"the {self.device}": not self.accelerator.checked,
-            "the vision tower": load.usual.picture,
-            "experts": model.expert_weights,
-            "MLA": self._file.text.get("kv_lora_rank"),
-            "recurrent or windowed layers": model.state_values or model.window_layers,
-            "moving KV between workers": config.prefill.replicas,
-            "pipeline and data parallelism": any(config.ranks(r) > config.parallel_size(r, "tensor") for r in ROLES),
-            "speculative decoding, which is left out": config.engine_of("decode").get("speculative_config"),
-        }
-        notes = [
-            "Against 246 measurements of Llama 3.1 on H100, H200 and B200, such estimates were off by a mean of "
-            "12% for the token gap and 35% for the first token."
-        ]
-        fleet = self.blueprint(config, load)
+    def model_figures(self, config: Config, load: OfferedLoad) -> ModelFigures:
+        model, roofline = self._model, self._roofline(config, "decode", load)
+        always = sum(model.values[use] for use in ("shared", "head", "embedding"))
+        return ModelFigures(
+            parameters=model.values.total(),
+            active_parameters=round(always + model.expert_share * model.values["experts"]),
+            weight_bytes=round(sum(roofline.bits.weight_bytes.values())),
+            kv_bytes_per_token=round(roofline.token_bytes),
+            shapes_from=model.source,
+        )
+
+    def ranges(self, load: OfferedLoad) -> accuracy.Ranges:
+        return accuracy.OF_IMAGES if load.usual.picture else accuracy.OF_TEXT
+
+    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]:
+        notes, fleet = [], self.blueprint(config, load)
+        if cases := accuracy.unchecked(self._model, self.accelerator, config, load):
+            notes.append(f"Outside all that was checked, so the error may be larger: {'; '.join(cases)}.")
         if fleet.kv_tokens < (longest := fleet.kind("decode").longest):
             notes.append(
                 f"vLLM may refuse to start: a KV cache holds about {fleet.kv_tokens:,} tokens, and `max_model_len` is "
                 f"{longest:,}."
             )
-        if names := [name for name, applies in unchecked.items() if applies]:
-            notes.append(f"Unchecked against any measurement: {'; '.join(names)}.")
+        if self.has_mps and any(kind.devices < 1 for kind in fleet.roles.values()):
+            notes.append("Workers that share a GPU are taken to have MPS.")
+        if not self._model.expert_share and any(kind.engines > 1 for kind in fleet.roles.values()):
+            notes.append(
+                "Data-parallel engines are taken to step together, which vLLM now asks only of models with experts. "
+                "Simulate this one as `replicas`."
+            )
         return notes
 
     def tensor_sizes(self) -> list[int | None]:
         return [size for size in (1, 2, 4, 8) if self._model.heads % size == 0]
 
     def _roofline(self, config: Config, role: Role, load: OfferedLoad) -> Roofline:
+        engine = config.engine_of(role)
+        key = tuple(str(engine.get(name)) for name in ("dtype", "quantization", "kv_cache_dtype"))
         try:
-            bits = precision.of(self._file, config.engine_of(role))
-        except (ValueError, TypeError, KeyError) as error:
-            raise DeploymentError(f"{role}: {error}") from None
-        return Roofline(self._model, bits, self.accelerator, config, role, load.usual)
+            if key not in self._precisions:
+                self._precisions[key] = precision.of(self._model, self._files, engine)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise DeploymentError(f"the quantisation of {config.model}: {error}") from None
+        return Roofline(self._model, self._precisions[key], self.accelerator, config, role, load.usual)
 
     def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers:
         if role != "encoder" and self._model.heads % (size := config.parallel_size(role, "tensor")):
             raise DeploymentError(f"{role}: tensor_parallel_size {size} must divide the {self._model.heads} heads")
         roofline, decodes = self._roofline(config, role, load), config.decode.replicas
         try:
-            for _ in range(8 if self._model.expert_weights else 1):  # more streams wake more experts, and last longer
+            for _ in range(8 if self._model.expert_share else 1):  # more streams wake more experts, and last longer
                 workers, streams = roofline.workers(), roofline.usual.streams
                 step = workers.speeds.step_seconds(ceil(streams), round(streams * load.usual.sequence))
                 streams = (load.at_once or load.rate * load.answer * step) / decodes
                 streams = max(1.0, min(streams, workers.streams, workers.kv_tokens / load.usual.sequence))
                 roofline = replace(roofline, usual=load.usual._replace(streams=streams))
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise DeploymentError(f"{role}.engine: {error}") from None
         if workers.kv_tokens < 1:
             raise UnfitShapeError(
@@ -175,11 +212,16 @@ class Profiled(SpeedSource):
             raise DeploymentError(f"cannot read {path} as a profile from `epd profile`: {error}") from None
         self.name, self.device = f"the profile {path}, of {found.model}", "device"
         self.takes_media, self.start_s = found.takes_media, found.start_seconds or _START_S
+        if costs := found.proxy:
+            self.proxies = Proxies(costs.request, costs.picture, costs.token)
         if cores := found.cpu_cores:
             self.machine = Machine(cores, *(1 + gain * (cores - 1) for gain in _CORE_GAINS))
 
-    def accuracy(self, config: Config, load: OfferedLoad) -> list[str]:
-        notes = ["On a CPU, a profile predicted other loads to within 17%. On accelerators that is unchecked."]
+    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]:
+        notes = [
+            "On a CPU, a profile predicted other loads to within 17%. On accelerators that is unchecked.",
+            "Its speeds are those of the settings that the application had.",
+        ]
         if config.model != self._profile.model:
             notes.append(f"The config has another model, {config.model}, and is simulated with the profile's speeds.")
         if "prompts" in self._profile.roles["decode"].speeds.guessed:
@@ -211,7 +253,3 @@ class Profiled(SpeedSource):
 
     def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
         return self._profile.token_bytes, Blueprint.embedding_bytes
-
-    def _proxies(self, load: OfferedLoad) -> Proxies:
-        costs = self._profile.proxy
-        return Proxies(costs.request, costs.picture, costs.token) if costs else super()._proxies(load)

@@ -1,6 +1,6 @@
 """The simulations by which `search.py` judges one lineup. Each may run in a process of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 from typing import Any
@@ -26,14 +26,14 @@ _PROXY_LOAD = 0.5  # of a core, that each replica is given
 class Trials:
     args: Mapping[str, Any]  # with both targets set
     source: SpeedSource
-    load: OfferedLoad
+    peak: OfferedLoad  # the busiest `SAMPLE` of the load. All of it would take too long to send to each process
 
     def goodput(self, lineup: Lineup, ceiling: float, at_least: float = 0.0) -> float:
         """The highest rate at which enough requests are within targets, or 0 if it is not above `at_least`."""
         requests = min(SAMPLE, max(_SMALLEST_SAMPLE, round(_SAMPLE_S * ceiling)))
         low, high, rate = 0.0, ceiling, at_least * (1 + _RESOLUTION) or 0.75 * ceiling
         while high - low > _RESOLUTION * high and max(at_least, _LOWEST * ceiling) < rate < ceiling:
-            load = self.load.sped_up(rate, requests)
+            load = self.peak.sped_up(rate, requests)
             if (
                 simulate(self._fleet(lineup, load), load.arrivals, give_up_below=GOOD_SHARE).within_targets
                 >= GOOD_SHARE
@@ -45,20 +45,32 @@ class Trials:
         return low
 
     def at_the_peak(self, lineup: Lineup) -> Prediction:
-        load = self.load.busiest(SAMPLE)
+        load = self.peak
         return simulate(self._fleet(lineup, load), load.arrivals, at_once=load.at_once, give_up_below=0.5)
 
-    def in_full(self, lineup: Lineup, rate: float) -> Prediction:
+    def may_hold(self, lineup: Lineup, strata: Sequence[tuple[float, OfferedLoad]]) -> bool:
+        """Whether enough of all requests would be within targets. It stops at the first stratum that decides."""
+        allowed, rest = 1 - GOOD_SHARE, 1.0
+        for share, load in strata:
+            fleet, hopeless = self._fleet(lineup, load), 1 - allowed / share
+            missed = 1 - simulate(fleet, load.arrivals, at_once=load.at_once, give_up_below=hopeless).within_targets
+            if missed * rest <= allowed:  # calmer times miss no more than these
+                return True
+            allowed, rest = allowed - missed * share, rest - share
+            if allowed < 0:
+                break
+        return False
+
+    def in_full(self, lineup: Lineup, rate: float, load: OfferedLoad, on_request: Callable[[], object]) -> Prediction:
         """What `epd simulate` would say of its config, unless that is hopeless. `rate` is the load's at its peak."""
-        fleet = self.source.blueprint(parse(self.args_of(lineup, rate)), self.load)
-        return simulate(fleet, self.load.arrivals, at_once=self.load.at_once, give_up_below=GOOD_SHARE)
+        fleet = self.source.blueprint(parse(self.args_of(lineup, rate)), load)
+        return simulate(fleet, load.arrivals, at_once=load.at_once, give_up_below=GOOD_SHARE, on_request=on_request)
 
     def args_of(self, lineup: Lineup, rate: float) -> dict[str, Any]:
         """With enough proxy replicas for this rate, and a `max_model_len` that the caches hold, as vLLM demands."""
         args = lineup.applied(self.args)
-        fleet, traffic = self.source.blueprint(parse(args), self.load), loading.traffic_of(self.load.arrivals)
-        needed = ceil(loading.proxy_cores(fleet, traffic, traffic.requests / rate) / _PROXY_LOAD)
-        if needed > fleet.proxies.replicas and not fleet.machine:
+        fleet = self.source.blueprint(parse(args), self.peak)
+        if (needed := _proxies(fleet, self.peak, rate)) > fleet.proxies.replicas:
             args["proxy"] = {"replicas": needed}
         if not sets_a_length(args) and fleet.kv_tokens < fleet.kind("decode").longest:
             args["engine"] = parse(args).engine | {
@@ -67,6 +79,13 @@ class Trials:
         return args
 
     def _fleet(self, lineup: Lineup, load: OfferedLoad) -> Blueprint:
-        """One proxy with as many cores as it wants stands for the replicas, since it is quicker to simulate."""
+        """One proxy with a core for each replica that the plan would have stands for those. That is quicker."""
         fleet = self.source.blueprint(parse(lineup.applied(self.args)), load)
-        return fleet if fleet.machine else replace(fleet, proxies=replace(fleet.proxies, replicas=1, cores=1024))
+        cores = load.at_once or _proxies(fleet, load, load.rate)  # the rate of clients is not yet known
+        return fleet if fleet.machine else replace(fleet, proxies=replace(fleet.proxies, replicas=1, cores=cores))
+
+
+def _proxies(fleet: Blueprint, load: OfferedLoad, rate: float) -> int:
+    """The replicas for such requests at this rate. Where they would take the engines' cores, none is added."""
+    needed = ceil(rate * loading.proxy_seconds(fleet, load.arrivals) / len(load.arrivals) / _PROXY_LOAD)
+    return fleet.proxies.replicas if fleet.machine else max(needed, fleet.proxies.replicas)

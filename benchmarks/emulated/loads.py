@@ -8,6 +8,7 @@ from benchmarks.emulated import models
 from ray_epd.app.planning import workload
 from ray_epd.app.planning.workload import Arrival
 from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.sizing.logs import reader
 
 TARGETS = {"first_token": 2.0, "token_gap": 0.1}
 GOOD_SHARE = 0.9
@@ -30,7 +31,7 @@ def grid(embeddings):
 class Load:
     def __init__(self, name):
         self.name, self._shape = Path(name).stem, SHAPES.get(name)
-        self._trace = [] if self._shape else [_as_sent(arrival) for arrival in _spread(workload.read(name))]
+        self._trace = [] if self._shape else [_as_sent(arrival) for arrival in _spread(reader.read(name).arrivals)]
         self.has_images = any(arrival.pictures for arrival in self._trace or [self._shape])
         self.model = models.QWEN3_VL_4B if self.has_images else models.QWEN3_8B
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 import transformers as tf
 
-from ray_epd.app.sizing import model_config
+from ray_epd.app.sizing.checkpoint import model_config
 from ray_epd.configs.errors import DeploymentError
 
 _TEMPLATE = (
@@ -31,7 +31,7 @@ def complete(model, folder):
     source = Path(model).expanduser()
     if not source.is_dir() or any(source.glob("tokenizer*")):
         return model
-    whole, copy = model_config.read(model, {}), Path(folder, "model")
+    whole, copy = model_config.read(model, {}).whole, Path(folder, "model")
     copy.mkdir(exist_ok=True)
     shutil.copyfile(source / "config.json", copy / "config.json")
     vision = whole.part("vision_config")

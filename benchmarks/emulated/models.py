@@ -45,3 +45,9 @@ QWEN3_VL_4B = {
         "deepstack_visual_indexes": [5, 11, 17],
     },
 }
+QWEN3_VL_8B = QWEN3_VL_4B | {
+    "tie_word_embeddings": False,
+    "text_config": QWEN3_VL_4B["text_config"] | {"hidden_size": 4096, "intermediate_size": 12_288},
+    "vision_config": QWEN3_VL_4B["vision_config"]
+    | {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096},
+}

@@ -30,7 +30,7 @@ def fleet(model, load, setting, slowdown=1.0):
     args |= {"model": model, "targets": loads.TARGETS, "engine": {} if is_ours else {"max_num_batched_tokens": setting}}
     config = parse(args)
     ours = Estimate("H100", config).blueprint(config, load)
-    costs = {name: getattr(ours.proxies, name) / slowdown for name in ("request", "picture", "token", "text_token")}
+    costs = {name: getattr(ours.proxies, name) / slowdown for name in ("request", "image_token", "token", "text_token")}
     proxies = replace(ours.proxies, cores=_PROXY_CORES, **costs)
     return replace(ours, split="auto" if is_ours else "plain", proxies=proxies, call_s=ours.call_s / slowdown)
 

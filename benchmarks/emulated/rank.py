@@ -81,7 +81,7 @@ class EmulatedRank(WorkerBase):
     def _refuse_what_is_not_emulated(self):
         model, parallel = self._times.model, self.parallel_config
         lacking = {
-            "MLA, sliding windows or recurrent layers": self.model_config.use_mla or model.full_layers < model.layers,
+            "MLA, sliding windows or recurrent layers": not model.has_plain_attention,
             "data or context parallelism": parallel.data_parallel_size * parallel.decode_context_parallel_size > 1,
             "LoRAs": self.lora_config,
             "speculative decoding": self.speculative_config,

@@ -2,7 +2,8 @@
 
 from functools import cache
 
-from ray_epd.app.sizing import accelerators, architecture, model_config, precision, roofline
+from ray_epd.app.sizing import accelerators, roofline
+from ray_epd.app.sizing.checkpoint import architecture, model_config, precision
 from ray_epd.configs.schema import parse
 from ray_epd.connectors.messages.speeds import Work
 
@@ -12,14 +13,15 @@ class TrueTimes:
         """`engine` has vLLM's arguments. The times are those of one batch on its way through all pipeline stages."""
         self._slowdown, self.accelerator = emulation.slowdown, accelerators.named(emulation.accelerator)
         engine = engine | {"pipeline_parallel_size": 1, "data_parallel_size": 1}
-        file = model_config.read(model, engine)
-        self.model, self._bits = architecture.of(file), precision.of(file, engine)
+        files = model_config.read(model, engine)
+        self.model = architecture.read(files)
+        self._bits = precision.of(self.model, files, engine)
         self._config = parse({"model": model, "engine": engine})
         self._workers = cache(self._estimate)
 
     def language(self, work):
         """The seconds of a step's streams and prompts."""
-        streams = max(1, work.streams) if self.model.expert_weights else 1  # more streams wake more experts
+        streams = max(1, work.streams) if self.model.expert_share else 1  # more streams wake more experts
         return self._slowdown * self._speeds(streams, 1).seconds(work._replace(embeddings=0))
 
     def tower(self, sizes):
@@ -42,9 +44,7 @@ class TrueTimes:
 
     def weight_bytes(self):
         """Of all ranks together."""
-        model, bits = self.model, self._bits
-        plain = model.head_weights + model.embedding_weights + (model.tower.weights if model.tower else 0)
-        return (plain * bits.plain + (model.shared_weights + model.expert_weights) * bits.weights) / 8
+        return sum(self._bits.weight_bytes.values())
 
     def _speeds(self, streams, image):
         return self._workers(streams, image).speeds

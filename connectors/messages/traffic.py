@@ -57,9 +57,12 @@ class Sent(Record, frozen=True, array_like=True):
     answer: int
     pictures: tuple[int, ...]  # the embeddings of each item
     hashes: bytes  # `HASH_BYTES` for each whole `TRACE_BLOCK` of the prompt
+    image_offsets: tuple[int, ...] = ()  # the tokens before each item
+    image_keys: tuple[bytes, ...] = ()  # `HASH_BYTES` that stand for each one's content
 
 
 TRACE_BLOCK, HASH_BYTES = 512, 8
+TRACE_FORMAT = 2  # lines without a `format` have the first
 
 
 class GetSent(Message, frozen=True):

@@ -21,7 +21,7 @@ def dense(layers, width, heads, kv_heads, inner, vocabulary, **more):
 
 
 _QWEN_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3456, "hidden_act": "silu"}
-_QWEN_TOWER |= {"spatial_merge_size": 2, "fullatt_block_indexes": [7, 15, 23, 31]}
+_QWEN_TOWER |= {"num_heads": 16, "spatial_merge_size": 2, "fullatt_block_indexes": [7, 15, 23, 31]}
 _EXPERTS = {"num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_routed_experts": 256, "n_shared_experts": 1}
 _MLA = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DELTA_NET = {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "full_attention_interval": 4}

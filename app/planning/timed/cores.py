@@ -1,4 +1,4 @@
-"""Cores that several engines share. Each running piece of work gets a part of them, as Linux would hand it out."""
+"""Cores or a device that several engines share. Each running piece of work gets a part of them."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from ray_epd.configs.schema import Role
 
 NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # as `actors/cpu/cores.py` sets it
 _WEIGHT_STEP = 1.25  # Linux gives a thread this many times less for each step of niceness
+_OVERLAP = 0.5  # assumed: how much of a device's other resource a kernel takes, beside the one that bounds it
 
 
 @dataclass(eq=False)
@@ -18,6 +19,7 @@ class _Piece:
     best_rate: float  # if each thread has a core of its own
     weight: float  # of all its threads
     done: Callable[[], object]
+    needs: tuple[float, float] = 1.0, 1.0  # the shares of a device's arithmetic and of its memory's bandwidth
     rate: float = 0.0  # how much of `left` it now does in a second
 
 
@@ -46,13 +48,16 @@ class SharedCores:
         for piece in self._pieces:
             piece.left -= piece.rate * elapsed
 
-    def _share(self) -> None:
-        """Divides the cores by weight. What a piece cannot use, for lack of threads, goes to the others."""
+    def _set_rates(self) -> None:
+        """Divides the cores by weight, as Linux does. What a piece has too few threads for goes to the others."""
         free, weights = float(self.machine.cores), sum(piece.weight for piece in self._pieces)
         for piece in sorted(self._pieces, key=lambda piece: piece.threads / piece.weight):
             share = min(piece.threads, free * piece.weight / weights)
             free, weights = free - share, weights - piece.weight
             piece.rate = piece.best_rate * share / piece.threads
+
+    def _share(self) -> None:
+        self._set_rates()
         if self._timer:
             self._timer.cancel()
         if first := min(self._pieces, key=lambda piece: piece.left / piece.rate, default=None):
@@ -63,3 +68,22 @@ class SharedCores:
         self._pieces.remove(piece)
         self._share()
         piece.done()
+
+
+class MpsDevice(SharedCores):
+    """Steps run side by side, and slow down only as far as they together need more of a resource than there is."""
+
+    def __init__(self) -> None:
+        super().__init__(Machine(cores=1))
+
+    def run_step(self, seconds: float, done: Callable[[], object], computing: float, reading: float) -> None:
+        """Those shares of its time are bound by arithmetic and by memory. In the rest it waits for its launches."""
+        self._advance()
+        needs = computing + _OVERLAP * reading, reading + _OVERLAP * computing
+        self._pieces.append(_Piece(seconds, 1, 1.0, 1.0, done, needs))
+        self._share()
+
+    def _set_rates(self) -> None:
+        wanted = max(1.0, *(sum(piece.needs[resource] for piece in self._pieces) for resource in (0, 1)))
+        for piece in self._pieces:
+            piece.rate = 1 / wanted

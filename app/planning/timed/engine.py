@@ -8,18 +8,18 @@ has ended, one step late.
 
 Each step serves all streams, and then prompts in the order of their arrival until its budget of tokens is spent. With
 a `gap`, the engine also does what `connectors/plugins/scheduler_plugin.py` does. Steps that have only streams are
-taken many at a time.
+taken many at a time. Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
 """
 
 import asyncio
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from math import inf
+from math import ceil, inf
 
 from ray_epd.app.planning.blueprint import Workers
 from ray_epd.app.planning.timed.cache import BlockCache
-from ray_epd.app.planning.timed.cores import SharedCores
+from ray_epd.app.planning.timed.cores import MpsDevice, SharedCores
 from ray_epd.app.planning.timed.streams import Resident, Streams
 from ray_epd.app.planning.workload import BLOCK
 from ray_epd.connectors.messages.speeds import Work
@@ -125,23 +125,39 @@ class TimedEngine:
             if not (self._chunks or has_news):
                 self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
                 work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
-            self._work, self._seconds = work, max(self._speeds.seconds(work), self._kind.launches.seconds(work))
+            self._work, self._seconds = work, self._step_seconds(work)
             self._timer = self._loop.call_later(self._steps * self._seconds, self._end)
+
+    def _step_seconds(self, work: Work) -> float:
+        return max(self._speeds.seconds(work), self._kind.launches.seconds(work))
 
     def _schedule(self) -> Work:
         """Fills `_chunks`, and returns all that the step does."""
         streams, context = len(self.streams.members), self.streams.context
         if not (self._prompts or self._waiting):
             return Work(streams, context)
-        budget, encoder_budget = self._budget(), self._kind.batch_tokens
-        tokens = pairs = embeddings = 0
-        while budget > 0 and (len(self._chunks) < len(self._prompts) or self._admit()):
+        engines, budget = self._kind.engines, self._budget()
+        parts = [self._fill(budget, share=engines - number) for number in range(engines)]
+        most = max(parts, key=self._speeds.seconds).times(engines) if engines > 1 else parts[0]
+        if self._encodes_only:
+            return Work(embeddings=most.embeddings)
+        return Work(streams + most.streams, context + most.context, most.tokens, most.pairs, most.embeddings)
+
+    def _fill(self, budget: int, share: int) -> Work:
+        """Gives one engine its chunks: at most one in `share` of the prompts that have none yet."""
+        encoder_budget, first = self._kind.batch_tokens, len(self._chunks)
+        last = first + ceil((len(self._prompts) + len(self._waiting) - first) / share)
+        streams = context = tokens = pairs = embeddings = 0
+        while budget > 0 and len(self._chunks) < last and (len(self._chunks) < len(self._prompts) or self._admit()):
             request = self._prompts[len(self._chunks)]
             start = request.computed
-            end = request.length if self._encodes_only else min(request.length, start + budget)
+            if not self._kind.cuts_prompts and request.length - start > budget and len(self._chunks) > first:
+                break
+            is_whole = self._encodes_only or not self._kind.cuts_prompts
+            end = request.length if is_whole else min(request.length, start + budget)
             while request.pixels and (item := request.pixels[0]).start < end:
                 if item.stop > start:
-                    if embeddings and embeddings + item.embeddings > encoder_budget:
+                    if embeddings and embeddings + item.embeddings > encoder_budget and self._kind.cuts_prompts:
                         end, budget = max(start, item.start), 0
                         break
                     embeddings += item.embeddings
@@ -152,13 +168,13 @@ class TimedEngine:
                 streams, context = streams + 1, context + end
             else:
                 tokens, pairs = tokens + count, pairs + count * (end - count // 2)
-        return Work(embeddings=embeddings) if self._encodes_only else Work(streams, context, tokens, pairs, embeddings)
+        return Work(streams, context, tokens, pairs, embeddings)
 
     def _budget(self) -> int:
-        """The tokens of prompts that the next step may have."""
-        streams = len(self.streams.members)
-        budget = self._kind.batch_tokens - streams
-        if not streams or self._gap == inf:
+        """The tokens of prompts that the next step may have in each engine."""
+        streams, engines = len(self.streams.members), self._kind.engines
+        budget = self._kind.batch_tokens - streams // engines
+        if not streams or self._gap == inf or not self._kind.cuts_prompts:
             return budget
         if self._has_napped:
             return min(budget, _AFTER_A_NAP)
@@ -166,7 +182,7 @@ class TimedEngine:
         begun = [request.computed for request in self._prompts if request.length - request.computed > 1]
         depth = max(begun or [request.length for request in self._waiting], default=0)
         pixels = [item.embeddings for request in (*self._prompts, *self._waiting) for item in request.pixels]
-        return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels))
+        return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels) // engines or 1)
 
     def _admit(self) -> bool:
         """Gives waiting requests their pages in order, until one can be computed now. Returns whether one can."""
@@ -254,8 +270,12 @@ class TimedEngine:
         shared = cores.with_prompts - {self} or (self not in cores.with_prompts and cores.with_streams - {self})
         threads = self._threads if shared or self._gap == inf else cores.machine.cores
         self._began = self._loop.time()
-        seconds, machine = self._speeds.seconds(work), cores.machine
+        seconds, machine = self._step_seconds(work), cores.machine
         for_prompts = self._speeds.token * work.tokens + self._speeds.pair * work.pairs
         for_prompts += self._speeds.embedding * work.embeddings
         on_one = for_prompts * machine.speedup + (seconds - for_prompts) * machine.stream_speedup
-        cores.run(on_one, self._end, threads, on_one / seconds, self._niceness)
+        if isinstance(cores, MpsDevice):
+            for_streams = self._speeds.seconds(work) - for_prompts
+            cores.run_step(seconds, self._end, computing=for_prompts / seconds, reading=for_streams / seconds)
+        else:
+            cores.run(on_one, self._end, threads, on_one / seconds, self._niceness)

@@ -14,7 +14,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import Hashing
 from ray_epd.connectors.messages.engine_limits import Item
 
-PICTURE = "picture/"  # begins the key of each
+SEEN_ONCE = "once/"  # begins the key of each image that no other request has
 
 
 class UnreadTrace(Trace):
@@ -40,24 +40,27 @@ class Chat:
     engine: int | None = None
 
     def __init__(self, serial: int, arrival: Arrival, embedding_bytes: int) -> None:
-        if arrival.pictures:  # they are new and come first, so no cache has any of the prompt
-            arrival = arrival._replace(hashes=())
         self.arrival = arrival
         self.tokens_left: Callable[[], int] = lambda: 0  # of its answer, once an engine has it
+        items = [
+            Item(f"{SEEN_ONCE}{serial:012x}{n:04x}" if image is None else f"{image:024x}", start, start + size, size)
+            for n, (start, size, image) in enumerate(arrival.placed_images())
+        ]
         self.media: dict[str, Item] = {}
-        start = 0
-        for number, tokens in enumerate(arrival.pictures):
-            key = f"{PICTURE}{serial:012x}{number:04x}"
-            self.media[key] = Item(key, start, start + tokens, tokens)
-            start += tokens
+        for item in items:
+            self.media.setdefault(item.key, item)
         sizes = {key: item.embeddings * embedding_bytes for key, item in self.media.items()}
-        items, prompt = list(self.media.values()), arrival.prompt
+        prompt = arrival.prompt
         self.demand = Demand(prompt, sizes, hashes=self.hashes, items=items, sequence=prompt + arrival.answer)
         self._loop = asyncio.get_running_loop()
         self._sent_at = self._loop.time()
         self.first_token: float | None = None  # seconds after it was sent
         self.longest_gap = 0.0
         self.prefilled: asyncio.Future[int] = self._loop.create_future()  # gives the tokens of prefill's last chunk
+
+    @property
+    def age(self) -> float:
+        return self._loop.time() - self._sent_at
 
     @property
     def sent(self) -> int:
@@ -75,7 +78,7 @@ class Chat:
     for_decode = for_prefill
 
     def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
-        raise NotImplementedError("a prompt with pictures has no hashes here, so it gets no head")
+        return Ticket(self)
 
     def computed_early(self, tokens: range) -> None:
         """Does nothing: a simulated answer has no `usage`."""
@@ -85,7 +88,7 @@ class Chat:
 
     def answer_begins(self) -> None:
         if self.first_token is None:
-            self.first_token = self._loop.time() - self._sent_at
+            self.first_token = self.age
 
 
 class Ticket(list[bytearray]):
@@ -104,8 +107,7 @@ class ProxyCores:
         self.busy_seconds = 0.0
 
     async def prepare(self, arrival: Arrival) -> None:
-        costs = self._costs
-        await self._spend(costs.request + costs.picture * len(arrival.pictures) + costs.text_token * arrival.text)
+        await self._spend(self._costs.preparing(arrival))
 
     async def send(self, arrival: Arrival) -> None:
         """Call at the end. All of the answer's tokens are charged at once, so they delay only other requests."""

@@ -74,7 +74,7 @@ class TimedWorker:
         self._views = views
         jobs.engine, jobs.meter = cast(Engine, self), ThriftyMeter(has_neighbours=engine.has_neighbours)
         jobs.turns.most_held = kind.kv_tokens // 2  # as a worker's server sets it
-        jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens
+        jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens * kind.engines
         jobs.prefixes.spec = self._spec
         jobs.embeddings = TimedEmbeddings(kind.speeds, pool.address)
         self._to_jobs = DirectLink(jobs.handle)
@@ -123,6 +123,9 @@ class TimedWorker:
             request = Resident(
                 item.stop, 0, pixels=[item], computed=item.start, on_first=partial(self._reply, results, _LAST)
             )
+        elif job.is_head:
+            held = m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=job.length, tables=())
+            request = Resident(job.length, 0, arrival.hashes, items, on_first=partial(self._reply, results, held))
         elif job.stage == "prefill":
             request = Resident(max(1, arrival.prompt - 1), 0, arrival.hashes, items)
             self._follow_prefill(job, chat, request, results)

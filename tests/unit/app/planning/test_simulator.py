@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import pytest
@@ -184,14 +183,38 @@ def test_a_hopeless_run_is_given_up():
     assert simulate(fleet("auto"), [Arrival(n, 30_000, 1) for n in range(20)], give_up_below=0.9).answered < 5
 
 
-def test_both_kinds_of_trace_are_read_and_compressed(tmp_path):
-    lines = [
-        {"timestamp": 9000, "input_length": 600, "output_length": 5, "hash_ids": [10, 11]},
-        {"timestamp": 1000, "input_length": 7, "output_length": 3, "images": [80]},
-    ]
-    (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    expected = [Arrival(0, 7, 3, (80,)), Arrival(0.5, 600, 5, (), ("000000000000000a",))]
-    assert workload.at_rate(workload.read(path), 4) == expected
-    path.write_text('\n{"timestamp": 1}')
-    with pytest.raises(ValueError, match=r"line 2 .*input_length"):
-        workload.read(path)
+def test_time_is_scaled_to_a_rate():
+    assert [arrival.at for arrival in workload.at_rate([Arrival(1, 7, 3), Arrival(9, 7, 3)], 4)] == [0, 0.5]
+
+
+@pytest.mark.parametrize("layout", [("plain",), ("never",), ("always", 1, 1), ("auto", 1, 1)])
+def test_a_prefix_is_cached_with_the_image_in_it(layout):
+    same = Arrival(0, 2600, 2, (300, 200), blocks(6), image_offsets=(100, 700), image_ids=(1, 2))
+    found = simulate(fleet(*layout), [same._replace(at=2 * n) for n in range(20)])
+    assert found.cached_share > 0.85 and found.first_token.p50 < 0.05
+
+
+@pytest.mark.parametrize("layout", [("never",), ("always", 1, 1)])
+def test_an_image_that_repeats_in_another_prompt_is_encoded_once(layout):
+    def first_token(image_id):
+        arrivals = [Arrival(2 * n, 100, 2, (500,), image_offsets=(50,), image_ids=(image_id,)) for n in range(5)]
+        return simulate(fleet(*layout), arrivals).first_token.p50
+
+    assert first_token(None) - first_token(7) == pytest.approx(500 * SPEEDS.embedding, abs=0.01)
+
+
+def test_a_prompt_gets_a_head_start_while_its_later_images_are_encoded():
+    def first_token(hashes):
+        warm_up = [Arrival(10 * n, 100, 2, (2048,) * 4, hashes and blocks(16, n)) for n in range(6)]
+        return simulate(fleet("auto", 1, speeds=Speeds(1e-4, 0.01, 0, 0, 0, embedding=1e-4)), warm_up).first_token.p50
+
+    assert first_token(hashes=True) < first_token(hashes=()) - 0.2
+
+
+def test_under_mps_an_encoder_slows_its_neighbours_streams_less():
+    def gap(has_mps):
+        roles = {"encoder": Workers(1, SPEEDS, devices=0.2), "decode": Workers(1, SPEEDS, devices=0.8)}
+        blueprint = Blueprint(roles, TargetsConfig(first_token=60, token_gap=0.02), "always", has_mps=has_mps)
+        return simulate(blueprint, [STREAM, Arrival(0.1, 1, 1, (8000,))]).gap.p50
+
+    assert (gap(has_mps=True), gap(has_mps=False)) == pytest.approx((0.015, 0.02))

@@ -1,12 +1,11 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 
-import msgspec
 import pytest
 
 from ray_epd.app import cli
-from ray_epd.app.observe import profile
 from ray_epd.app.planning.workload import Arrival
 from ray_epd.app.sizing import reports, search, trials
 from ray_epd.app.sizing.lineups import Lineup, Lineups
@@ -15,7 +14,6 @@ from ray_epd.app.sizing.sources import Estimate
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
-from ray_epd.connectors import messages as m
 from tests.support.model_shapes import folder_of, replicas, serve_file
 
 TARGETS = {"first_token": "2s", "token_gap": "100ms"}
@@ -38,16 +36,29 @@ def epd(capsys):
     return run
 
 
+class InThisProcess:
+    def __init__(self):
+        self.replayed = []  # the numbers of requests in the runs of a whole load
+
+    def __call__(self, step, trial, cases):
+        return [trial(*case) for case in cases]
+
+    def counting(self, step, requests):
+        self.replayed.append(requests)
+        return nullcontext(lambda: None)
+
+
 @pytest.fixture
 def plan(tmp_path, monkeypatch):
-    """With small samples, and in this process."""
+    """With small samples."""
     monkeypatch.setattr(trials, "SAMPLE", 60)
+    monkeypatch.setattr(search, "SAMPLE", 60)
     monkeypatch.setattr(trials, "_RESOLUTION", 0.2)
 
-    def run(name, load, devices, **args):
+    def run(name, load, devices, runner=None, **args):
         args = {"model": folder_of(name, tmp_path), "targets": TARGETS} | args
         source = Estimate("H100", parse(args))
-        found = search.plan(args, source, load, devices, lambda _, trial, cases: [trial(*case) for case in cases])
+        found = search.plan(args, source, load, devices, runner or InThisProcess())
         return found, "\n".join(reports.recommendation(found, source, load))
 
     return run
@@ -68,30 +79,16 @@ def test_a_stored_profile_gives_its_own_speeds_back(epd, tmp_path):
         epd(*words, *SIZES)
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"", "has no requests"),
-        (b'{"timestamp": 1, "input_length": -1, "output_length": 1}', r"line 1 .*input_length"),
-        ("{}".encode("utf-16"), "save the file as UTF-8"),
-    ],
-)
-def test_a_bad_trace_is_named(tmp_path, content, message):
-    (trace := tmp_path / "trace.jsonl").write_bytes(content)
-    with pytest.raises(DeploymentError, match=message):
-        OfferedLoad.from_trace(trace)
-
-
-def test_exported_traffic_is_a_trace_with_shared_prefixes_and_none_of_the_real_hashes(tmp_path):
-    sent = [m.Sent(101.5, 1100, 7, (), b"secret_1secret_3"), m.Sent(100, 1100, 5, (), b"secret_1secret_2")]
-    lines = profile.as_trace([*sent, m.Sent(102, 9, 3, (64,), b"")])
-    assert [line["hash_ids"] for line in lines] == [[0, 1], [0, 2], []]
-    (trace := tmp_path / "trace.jsonl").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(map(msgspec.json.encode, lines)))
-    assert [arrival[:4] for arrival in OfferedLoad.from_trace(trace).arrivals] == [
-        (0, 1100, 5, ()),
-        (1.5, 1100, 7, ()),
-        (2, 9, 3, (64,)),
-    ]
+def test_a_report_begins_with_what_was_read_and_gives_a_range(epd, tmp_path):
+    rows = "".join(f"{second},a,1000,{second % 5}\n" for second in range(20))
+    (log := tmp_path / "log.csv").write_text(f"Timestamp,Model,Request tokens,Response tokens\n{rows}")
+    config = serve_file(tmp_path, model=folder_of("Llama-3.1-8B", tmp_path))
+    words = "simulate", config, "--accelerator", "H100", "--trace", log
+    said, found = epd(*words), json.loads(epd(*words, "--rate", 2, "--json"))
+    assert said.startswith("Load:  16 requests in 18 s, 0.889 a second, from a BurstGPT trace.")
+    assert "Model: 8.03B parameters, 16.06 GB of weights, and 131,072 bytes of KV" in said and "Likely: " in said
+    low, high = found["likely"]["token_gap_ms"]
+    assert found["load"]["rate"] == 2 and low < found["token_gap_ms"]["mean"] < high
 
 
 def test_every_lineup_fits_its_devices_and_is_a_valid_config(tmp_path):
@@ -102,7 +99,7 @@ def test_every_lineup_fits_its_devices_and_is_a_valid_config(tmp_path):
         assert any(one.is_plain for one in shortlist) and any(one.shares for one in shortlist)
         for one in [*shortlist, *(other for near in shortlist for other in lineups.neighbours(near, devices))]:
             assert parse(one.applied(args)).devices(one.replicas) == lineups.devices(one) <= devices
-    assert Lineup(2, 0, 2, None, 1, shares=True).applied(args)["decode"]["device_fraction"] == 0.8
+    assert Lineup(2, 0, 2, None, 1, shares=0.2).applied(args)["decode"]["device_fraction"] == 0.8
 
 
 def test_a_plan_says_when_splitting_does_not_pay(plan):
@@ -113,9 +110,34 @@ def test_a_plan_says_when_splitting_does_not_pay(plan):
 
 def test_a_plan_finds_the_fewest_devices_that_hold(plan):
     load = OfferedLoad.at_rate(Arrival(0, 4000, 10), 15, requests=150)  # a prompt takes a tenth of a second
-    found, _ = plan("Llama-3.1-8B", load, None, autoscale={"max_devices": 3, "max_replicas": {"decode": 1}})
+    found, _ = plan(
+        "Llama-3.1-8B",
+        load,
+        None,
+        runner := InThisProcess(),
+        autoscale={"max_devices": 3, "max_replicas": {"decode": 1}},
+    )
     assert found.ranking[0].devices == 2 and found.ranking[0].within_targets >= 0.95
-    assert parse(found.args).autoscale.max_devices == 3
+    assert parse(found.args).autoscale.max_devices == 3 and 1 <= len(runner.replayed) <= 2
+
+
+def test_a_plan_goes_on_if_all_of_the_load_refutes_its_samples(plan, monkeypatch):
+    calm = OfferedLoad.at_rate(Arrival(0, 4000, 10), 2, requests=200).arrivals
+    load = OfferedLoad([*calm, *[Arrival(200, 4000, 10)] * 40])
+    monkeypatch.setattr(OfferedLoad, "_peak", 0)
+    found, _ = plan("Llama-3.1-8B", load, None, runner := InThisProcess())
+    assert found.ranking[0].devices > 1 and found.ranking[0].within_targets >= 0.95 and len(runner.replayed) > 1
+
+
+def test_a_plan_tries_the_configs_own_share_for_an_encoder_and_the_smallest_that_fits(tmp_path):
+    args = {"model": folder_of("Qwen2.5-VL-7B", tmp_path), "encoder": {"device_fraction": 0.3}, "targets": TARGETS}
+    lineups = Lineups(args, Estimate("H100", parse(args)), OfferedLoad([Arrival(0, 500, 100, (1000,))]))
+    assert {one.shares for one in lineups.shortlist(2)} == {0, 0.1, 0.3}
+
+
+def test_a_plan_says_that_it_has_changed_a_device_fraction(plan):
+    load = OfferedLoad.at_rate(Arrival(0, 1000, 10), 1, requests=20)
+    assert "`decode.device_fraction` is now 1." in plan("Llama-3.1-8B", load, 1, decode={"device_fraction": 0.5})[1]
 
 
 def test_a_plan_has_caches_that_hold_max_model_len(plan):

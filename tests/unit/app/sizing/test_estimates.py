@@ -3,15 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from ray_epd.app.planning.blueprint import Launches
+from benchmarks import results
+from ray_epd.app.planning.blueprint import Launches, Proxies
 from ray_epd.app.planning.simulator import simulate
 from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing import architecture, precision
+from ray_epd.app.sizing import accuracy, settings
 from ray_epd.app.sizing.load import OfferedLoad
-from ray_epd.app.sizing.model_config import ModelSection
+from ray_epd.app.sizing.roofline import LAYER_LAUNCH_S
 from ray_epd.app.sizing.sources import Estimate, UnfitShapeError
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import parse
+from ray_epd.configs.schema import TargetsConfig, parse
 from tests.support.model_shapes import SHAPES, folder_of, replicas
 
 CHAT = Arrival(0, 1000, 100)
@@ -26,36 +27,13 @@ def estimate(tmp_path):
     return blueprint
 
 
-@pytest.mark.parametrize(
-    ("name", "billions", "active", "kv_bytes"),
-    [  # as their makers give them
-        ("Llama-3.1-8B", 8.03, 8.03, 131_072),
-        ("Llama-3.1-70B", 70.6, 70.6, 327_680),
-        ("Qwen2.5-VL-7B", 7.62, 7.62, 57_344),
-        ("Qwen3-30B-A3B", 30.5, 3.3, 98_304),
-        ("DeepSeek-V3", 671, 37, 70_272),
-        ("Qwen3-Next-80B", 80, 3.7, 24_576),
-    ],
-)
-def test_weights_and_kv_are_counted_as_published(name, billions, active, kv_bytes):
-    model = architecture.of(ModelSection(SHAPES[name]))
-    always = model.shared_weights + model.head_weights + model.embedding_weights
-    assert (always + model.expert_weights) / 1e9 == pytest.approx(billions, rel=0.01)
-    assert (always + model.expert_share * model.expert_weights) / 1e9 == pytest.approx(active, rel=0.03)
-    assert 2 * model.attended(1000) * model.kv_values == kv_bytes
-
-
-def test_a_vision_tower_is_counted_in_patches():
-    tower = architecture.of(ModelSection(SHAPES["Qwen2.5-VL-7B"])).tower
-    assert (tower.patches, tower.global_layers, tower.weights) == (4, 4, pytest.approx(0.676e9, rel=0.02))
-
-
 @pytest.mark.parametrize(("width", "measured_ms"), [(1024, 0.619), (1152, 0.781)])
 def test_a_towers_attention_takes_what_was_measured_on_an_h100(estimate, width, measured_ms):
     """For one layer, 16 heads and 8,192 patches, as NVIDIA published it with aiconfigurator."""
 
     def image_seconds(global_layers):
-        tower = {"depth": 1, "hidden_size": width, "spatial_merge_size": 2, "fullatt_block_indexes": global_layers}
+        tower = {"depth": 1, "hidden_size": width, "num_heads": 16, "spatial_merge_size": 2}
+        tower |= {"fullatt_block_indexes": global_layers}
         fleet = estimate("Qwen2.5-VL-7B", shape=Arrival(0, 1, 1, (2048,)), changes={"vision_config": tower})
         return 2048 * fleet.roles["encoder"].speeds.embedding
 
@@ -69,35 +47,6 @@ def test_a_small_image_takes_as_long_as_the_launch_of_its_tower(estimate):
     at_once = replace(fleet, roles={"decode": replace(decode, launches=Launches())})
     launched = replace(fleet, roles={"decode": decode})
     assert simulate(launched, [small]).first_token.mean > simulate(at_once, [small]).first_token.mean + 0.003
-
-
-def test_a_window_bounds_the_kv_of_long_sequences():
-    gemma = SHAPES["Llama-3.1-8B"] | {"num_hidden_layers": 12, "sliding_window": 1024, "sliding_window_pattern": 6}
-    model = architecture.of(ModelSection({"text_config": gemma}))
-    assert (model.attended(512), model.attended(10_240)) == (12, 3)
-    assert architecture.of(ModelSection(gemma | {"use_sliding_window": False})).attended(10_240) == 12
-
-
-@pytest.mark.ci
-def test_sizes_that_a_file_leaves_out_are_those_of_its_model_type():
-    assert architecture.of(ModelSection({"text_config": {"model_type": "llama"}})).width == 4096
-    assert architecture.of(ModelSection({"model_type": "gemma3_text", "num_hidden_layers": 62})).full_layers == 10
-
-
-@pytest.mark.parametrize(
-    ("stored", "engine", "bits"),
-    [
-        (None, {}, (16, 16, 16, 16)),
-        (None, {"dtype": "float32"}, (32, 32, 32, 32)),
-        (None, {"quantization": "fp8", "kv_cache_dtype": "fp8_e4m3"}, (16, 8, 8, 8)),
-        ({"quant_method": "awq", "bits": 4}, {}, (16, 4.5, 16, 16)),
-        ({"quant_method": "gptq", "bits": 8}, {}, (16, 8, 16, 16)),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}, {}, (16, 4.5, 4, 8)),
-        ({"config_groups": {"a": {"weights": {"num_bits": 4}, "input_activations": None}}}, {}, (16, 4.5, 16, 16)),
-    ],
-)
-def test_bits_follow_the_checkpoint_and_the_arguments(stored, engine, bits):
-    assert precision.of(ModelSection({"quantization_config": stored}), engine) == bits
 
 
 def test_a_model_that_does_not_fit_is_refused_until_it_is_divided_or_quantised(estimate):
@@ -130,8 +79,7 @@ def test_a_text_model_gets_no_encoder_and_no_pictures(estimate):
     ("arguments", "message"),
     [
         ({"accelerator": "TPU"}, "none of A100-40G, .*Ascend910B"),
-        ({"changes": {"hidden_size": None}}, "no whole number for `hidden_size`"),
-        ({"changes": {"quantization_config": {"quant_method": "new"}}}, "'new' is not known"),
+        ({"quantization": "gguf"}, "`quantization` 'gguf' is not known"),
         ({"tensor_parallel_size": 3}, "must divide the 32 heads"),
         ({"max_model_len": "1.5K"}, "`max_model_len` must be a whole number above 0, .* and is '1.5K'"),
         ({"max_model_len": float("inf")}, "`max_model_len` must be a whole number"),
@@ -149,7 +97,79 @@ def test_a_config_with_a_bom_and_overrides_is_read(tmp_path):
     assert Estimate("L40S", config).blueprint(config, OfferedLoad([CHAT])).token_bytes == 65_536
 
 
-def test_a_result_says_what_is_unchecked(tmp_path):
-    config = parse({"model": folder_of("Qwen2.5-VL-7B", tmp_path)})
-    said = " ".join(Estimate("Ascend910B", config).accuracy(config, OfferedLoad([Arrival(0, 1, 1, (100,))])))
-    assert "Unchecked against any measurement: the Ascend910B; the vision tower" in said
+def test_a_result_says_what_lies_outside_the_measurements(tmp_path):
+    def said(name, accelerator, shape):
+        config = parse({"model": folder_of(name, tmp_path), **replicas(0, 0, 1)})
+        return " ".join(Estimate(accelerator, config).notes(config, OfferedLoad([shape])))
+
+    assert said("Llama-3.1-8B", "H100", CHAT) == ""
+    assert ": prompts of over 8,192 tokens; experts." in said("Qwen3-30B-A3B", "H200", Arrival(0, 9000, 1))
+    assert "the H100 with images" in said("Qwen2.5-VL-7B", "H100", Arrival(0, 1, 1, (100,)))
+
+
+def test_the_likely_ranges_are_the_measured_ones():
+    text = {name: tuple(found["factors"]) for name, found in results.load("estimates")["All"].items() if name != "rows"}
+    assert (text["first_token_ms"], text["token_gap_ms"], text["throughput"]) == accuracy.OF_TEXT
+    assert list(accuracy.OF_IMAGES.throughput) == results.load("image_estimates")["throughput_factors"]
+
+
+def test_settings_that_are_left_out_are_named_and_harmless_ones_are_not(tmp_path):
+    engine = {"enable_lora": True, "enable_expert_parallel": True, "spec_tokens": 3, "async_scheduling": False}
+    engine |= {"mm_processor_kwargs": {"max_pixels": 9}, "seed": 1, "enforce_eager": True, "enable_dbo": False}
+    args = {"model": folder_of("Llama-3.1-8B", tmp_path), "engine": engine, "limits": {"memory": "1GiB"}}
+    config = parse(args | {"decode": {"engine": {"speculative_config": {"method": "ngram"}}}})
+    named = {key.removeprefix("engine.") for key in settings.left_out(config, settings.ESTIMATED)}
+    assert named == {*list(engine)[:5], "decode.engine.speculative_config", "limits.memory"}
+    assert "`engine.enable_lora`" in Estimate("H100", config).notes(config, OfferedLoad([CHAT]))[-1]
+
+
+def test_settings_of_memory_change_the_kv_cache(estimate):
+    def tokens(name="Llama-3.1-8B", **engine):
+        return estimate(name, "H200", **engine).roles["decode"].kv_tokens
+
+    assert tokens(cpu_offload_gb=4) - tokens() == pytest.approx((4 << 30) / 131_072, abs=1)
+    assert tokens(num_gpu_blocks_override=100, block_size=32) == 3200
+    copied = {"name": "DeepSeek-V3", "tensor_parallel_size": 8, "quantization": "fp8"}
+    assert tokens(**copied, decode_context_parallel_size=8) == pytest.approx(8 * tokens(**copied), abs=8)
+
+
+def test_eager_steps_and_offloaded_weights_slow_a_stream(estimate):
+    def itl(**engine):
+        return simulate(estimate("Llama-3.1-8B", **engine), [CHAT]).gap.mean
+
+    assert itl() < 0.01 and itl(enforce_eager=True) == pytest.approx(32 * LAYER_LAUNCH_S)
+    assert itl(cpu_offload_gb=4) - itl() == pytest.approx((4 << 30) / 51.2e9, rel=0.03)
+
+
+def test_a_tower_on_each_rank_helps_only_with_several_images(estimate):
+    def seconds(images, **engine):
+        fleet = estimate("Qwen2.5-VL-7B", shape=Arrival(0, 1, 1, (4000,) * images), **engine)
+        return fleet.roles["decode"].speeds.embedding
+
+    by_data = {"tensor_parallel_size": 4, "mm_encoder_tp_mode": "data"}
+    assert seconds(1, **by_data) == seconds(1) and 3.5 < seconds(1) / seconds(4, **by_data) < 4
+
+
+def test_data_parallelism_shortens_no_lone_prompt_but_takes_two_at_once(estimate):
+    def ttft(requests, size):
+        fleet = replace(estimate("Llama-3.1-8B", data_parallel_size=size), split="plain", proxies=Proxies(), call_s=0)
+        return simulate(fleet, [Arrival(0, 8000, 1)] * requests).first_token.p99
+
+    assert ttft(1, 2) == pytest.approx(ttft(1, 1)) and ttft(9, 2) < 0.6 * ttft(9, 1)
+
+
+def test_without_chunked_prefill_a_prompt_stalls_the_streams(estimate):
+    def longest_itl(**engine):
+        fleet = replace(estimate("Llama-3.1-8B", **engine), targets=TargetsConfig(token_gap=0.05))
+        return simulate(fleet, [Arrival(0, 600, 900), Arrival(1, 2000, 1), Arrival(2, 20_000, 1)]).longest_gap.p99
+
+    assert longest_itl() < 0.1 < 0.4 < longest_itl(enable_chunked_prefill=False)
+
+
+def test_a_load_loses_what_the_workers_would_not_cache_or_take():
+    def served(**engine):
+        return OfferedLoad([Arrival(0, 600, 1, (5, 5), ("a",))]).as_served(parse({"model": "m", "engine": engine}))
+
+    assert served().arrivals[0].hashes and not served(enable_prefix_caching=False).arrivals[0].hashes
+    with pytest.raises(DeploymentError, match="more than the 1 images of `limit_mm_per_prompt`"):
+        served(limit_mm_per_prompt={"image": 1})

@@ -1,0 +1,84 @@
+"""The autoscaler against the smallest fixed fleet and the best schedule in hindsight: `python -m benchmarks.autoscale`.
+
+All is simulated, on the cases of `swings.py`. Give seeds below 100 to develop the policy. Without any it takes those
+that are kept for judging it, and saves the result.
+"""
+
+import json
+import sys
+import tempfile
+from multiprocessing import Pool
+
+import numpy as np
+
+from benchmarks import results
+from benchmarks.swings import SECONDS, Case
+from ray_epd.actors.autoscale.policy import GOOD_SHARE
+from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.sizing.load import OfferedLoad
+
+JUDGED = range(100, 116)
+START_S = 120  # also the time between two steps of a schedule
+_MOST_WORKERS = 16
+_LOADS, _STEADY_S = (0.7, 0.9, 1.05, 1.3), 300  # shares of the workers' capacity, at which misses are measured
+
+
+def smallest_fixed(case, arrivals):
+    """Returns its numbers of prefill and decode workers, and its prediction.
+
+    It passes over a lineup that misses too many requests in the busiest sixth of them alone.
+    """
+    sizes = range(max(1, round(len(arrivals) / SECONDS / case.capacity)), _MOST_WORKERS)
+    lineups = (lineup for workers in sizes for lineup in case.lineups(workers))
+    peak, allowed = OfferedLoad(arrivals).busiest(len(arrivals) // 6).arrivals, 6 * (1 - GOOD_SHARE)
+    hopeful = (lineup for lineup in lineups if 1 - simulate(case.fleet(*lineup), peak).within_targets <= allowed)
+    runs = ((lineup, simulate(case.fleet(*lineup), arrivals, give_up_below=GOOD_SHARE)) for lineup in hopeful)
+    return next((lineup, found) for lineup, found in runs if found.within_targets >= GOOD_SHARE)
+
+
+def in_hindsight(case, fixed):
+    """The worker-seconds of the best schedule for one who knows the rate's curve. It is an estimate.
+
+    Each size's misses are measured at steady rates. A price on misses is then found at which the cheapest schedule just
+    keeps enough requests within targets. It starts from the fixed fleet, and pays for starts as the autoscaler does.
+    """
+    sizes = np.arange(1, sum(fixed) + 2)
+    rates = np.array([case.rate(at + START_S / 2) for at in range(0, SECONDS, START_S)])
+    misses = []  # by size and step
+    for size in sizes.tolist():
+        fleet, steady = case.fleet(*case.lineups(size)[-1 if fixed[0] else 0]), size * case.capacity * np.array(_LOADS)
+        shares = [1 - simulate(fleet, case.arrivals(rate, _STEADY_S)).within_targets for rate in steady]
+        share = np.interp(rates, [0, *steady, 2 * steady[-1]], [0, *np.maximum.accumulate(shares), 1])
+        misses.append(share * rates)
+    held = np.maximum.outer(sizes, sizes)  # in a step, by its size and the next one's
+
+    def cheapest(price):
+        workers, missed = np.where(sizes == sum(fixed), 0.0, np.inf), np.zeros(len(sizes))
+        for step in np.transpose(misses):
+            before = np.argmin((workers + price * (missed + step))[:, None] + held, axis=0)
+            workers, missed = workers[before] + held[before, sizes - 1], (missed + step)[before]
+        best = np.argmin(workers + price * missed)
+        return workers[best] * START_S, missed[best] / rates.sum()
+
+    schedules = [cheapest(price) for price in np.geomspace(0.01, 1000, 200)]
+    return min((seconds for seconds, missed in schedules if missed <= 1 - GOOD_SHARE), default=sum(fixed) * SECONDS)
+
+
+def run(seed):
+    with tempfile.TemporaryDirectory() as folder:
+        case = Case(seed, folder)
+        lineup, fixed = smallest_fixed(case, arrivals := case.arrivals())
+        scaled = simulate(case.fleet(*lineup, autoscale={"max_devices": 64}), arrivals)
+        best = min(1.0, in_hindsight(case, lineup) / sum(lineup) / SECONDS)
+    figures = {"seed": seed, **case.choices, "requests": len(arrivals), "lineup": lineup}
+    figures |= {"fixed_within": fixed.within_targets, "within": scaled.within_targets, "decisions": len(scaled.resizes)}
+    figures |= {"device_time": scaled.device_seconds / fixed.device_seconds, "hindsight": best}
+    print(json.dumps(figures), flush=True)
+    return figures
+
+
+if __name__ == "__main__":
+    with Pool() as pool:
+        cases = pool.map(run, list(map(int, sys.argv[1:])) or JUDGED, chunksize=1)
+    if not sys.argv[1:]:
+        print(results.save("autoscale", cases))
