@@ -212,15 +212,6 @@ def sizing_times():
     yield "`epd plan`, for the fewest devices", figures["fewest_seconds"]
 
 
-def autoscale():
-    figures = load("sizing")
-    yield "Simulated", "Within targets", "Device hours", "Against the fixed fleet", "Most devices", "Decisions"
-    for name, key in (("The smallest fixed fleet that `epd plan` finds", "fixed"), ("`autoscale`", "autoscale")):
-        run, seconds = figures[key], figures[key]["device_seconds"]
-        share = seconds / figures["fixed"]["device_seconds"]
-        yield name, f"{run['within_targets']:.1%}", seconds / 3600, share, run["most_devices"], run["decisions"]
-
-
 def emulated():
     yield (
         "Load, slowdown",
