@@ -11,10 +11,7 @@ from pathlib import Path
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
-PAGES = [
-    HERE.parent / "docs" / f"{name}.md"
-    for name in ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator")
-]
+PAGES = [HERE.parent / "docs" / f"{name}.md" for name in ("benchmarks", "simulator", "sizing", "batch", "emulator")]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
