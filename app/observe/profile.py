@@ -1,7 +1,9 @@
 """What `epd profile` saves: a running application's speeds, and its recent traffic as a trace."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import msgspec
@@ -97,7 +99,7 @@ async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
 def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
     """Hashes become numbers in the order of their first use, so that no guessed prompt can be checked against them."""
     requests = sorted(requests, key=lambda sent: sent.at)
-    blocks, images = _Numbers(), _Numbers()
+    blocks, images = defaultdict[object, int](count().__next__), defaultdict[bytes, int](count().__next__)
     return [
         {
             "format": TRACE_FORMAT,
@@ -115,8 +117,3 @@ def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
         }
         for number, sent in enumerate(requests)
     ]
-
-
-class _Numbers(dict[object, int]):
-    def __missing__(self, key: object) -> int:
-        return self.setdefault(key, len(self))
