@@ -30,6 +30,7 @@ class Need:
     held_tokens: int = 0  # of KV that will wait for a decode worker
     may_stick: bool = False  # the engine may be unable to start it for long, as for want of room for its LoRA
     on_trial: bool = False  # it waits until it can start alone, so its own seconds do not extend its turn
+    lacks_pages: Callable[[], bool] = lambda: False  # whether the engine's KV cache is too full for it now
 
 
 @dataclass(eq=False)
@@ -161,11 +162,22 @@ class Turns:
             if need.may_stick:
                 work = _LOOKAHEAD_STEPS * self.step_s + need.seconds
                 limit = _STUCK_S + (0 if need.on_trial else _STUCK_TIMES * work)
-                turn.until_computed.callback(asyncio.get_running_loop().call_later(limit, self._end_turn, turn).cancel)
+                self._limit_turn(turn, limit)
         if need.held_tokens:
             self._held += need.held_tokens
             turn.until_end.callback(self._released, need.held_tokens)
         turn.granted.set_result(None)
+
+    def _limit_turn(self, turn: _Turn, seconds: float) -> None:
+        """A job that waits for pages keeps its turn. Others would only line up behind it, in the order of arrival."""
+
+        def expire() -> None:
+            if turn.need.lacks_pages():
+                self._limit_turn(turn, _STUCK_S)
+            else:
+                self._end_turn(turn)
+
+        turn.until_computed.callback(asyncio.get_running_loop().call_later(seconds, expire).cancel)
 
     def _end_turn(self, turn: _Turn) -> None:
         if turn is next(iter(self._computing), None):

@@ -73,6 +73,7 @@ class Jobs:
         self._prefetch = prefetch
         self.meter, self.turns = Meter(), Turns()
         self.step_tokens = 0  # the most in one step, if the engine runs on a device
+        self.kv_tokens = inf  # that the engine's cache holds
         self._gap = 0.0  # the target that the last job brought
         pools = PoolAccess(self.meter)
         self.embeddings = Embeddings(self.ranks, pools)
@@ -212,7 +213,14 @@ class Jobs:
             longest = job.urgency.gap if job.stage == "decode" else inf
             self.turns.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest)
         held_tokens = job.length if job.stage == "prefill" else 0
-        need = Need(seconds, held_tokens, may_stick=job.stage != "encoder", on_trial=bool(job.trial))
+        blocks_others = job.stage == "decode" and job.urgency.priority <= 0  # in the engine's own queue
+        need = Need(
+            seconds,
+            held_tokens,
+            may_stick=job.stage != "encoder",
+            on_trial=bool(job.trial),
+            lacks_pages=lambda: blocks_others and job.tokens > (1 - self.engine.cache_used()) * self.kv_tokens,
+        )
         await self.turns.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)
 
     async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:

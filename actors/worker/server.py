@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Coroutine
 from contextlib import ExitStack, suppress
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -115,7 +116,7 @@ class WorkerServer:
         kv_tokens = (config.cache_config.num_gpu_blocks or 0) * block
         if self._spec.device != "cpu":
             self._jobs.step_tokens = config.scheduler_config.max_num_batched_tokens
-        self._jobs.turns.most_held = kv_tokens // 2
+        self._jobs.kv_tokens, self._jobs.turns.most_held = kv_tokens or inf, kv_tokens // 2
         self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
         await self._surviving(probe.check_weights(engine, generates=self._spec.role != "encoder"))

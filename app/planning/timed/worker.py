@@ -73,7 +73,7 @@ class TimedWorker:
         self._jobs = jobs = _QuietJobs(self._load_changed)
         self._views = views
         jobs.engine, jobs.meter = cast(Engine, self), ThriftyMeter(has_neighbours=engine.has_neighbours)
-        jobs.turns.most_held = kind.kv_tokens // 2  # as a worker's server sets it
+        jobs.kv_tokens, jobs.turns.most_held = kind.kv_tokens, kind.kv_tokens // 2  # as a worker's server sets them
         jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens * kind.engines
         jobs.prefixes.spec = self._spec
         jobs.embeddings = TimedEmbeddings(kind.speeds, pool.address)

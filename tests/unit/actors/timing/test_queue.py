@@ -95,14 +95,13 @@ class Worker:
     def __init__(self):
         self.turns, self.started, self.replies, self.jobs, self.computed = Turns(), [], {}, {}, {}
 
-    async def send(self, name, seconds, held=0, priority=0):
+    async def send(self, name, seconds, held=0, priority=0, **more):
         async def job():
             with ExitStack() as until_end, ExitStack() as until_computed:
                 self.computed[name] = until_computed.close
                 urgency = m.Urgency(slack=60, gap=1, priority=priority)
-                await self.turns.take(
-                    urgency, Need(seconds, held, may_stick=True), (until_computed, until_end), replies.append
-                )
+                need = Need(seconds, held, may_stick=True, **more)
+                await self.turns.take(urgency, need, (until_computed, until_end), replies.append)
                 self.started.append(name)
                 await asyncio.Future()
 
@@ -186,6 +185,24 @@ def test_a_job_that_the_engine_does_not_start_keeps_nobody_out_for_long(monkeypa
             await worker.send(name, 1)
         await asyncio.sleep(0.05)
         assert worker.started == ["stuck", "next"]
+
+    asyncio.run(main())
+
+
+def test_a_job_that_waits_for_kv_cache_keeps_its_turn_until_there_is_room(monkeypatch):
+    """Otherwise the jobs behind it would pass into the engine, whose queue knows nothing of their targets."""
+    monkeypatch.setattr(turns, "_STUCK_S", 0.01)
+    monkeypatch.setattr(turns, "_STUCK_TIMES", 0)
+
+    async def main():
+        worker, cache = Worker(), {"is_full": True}
+        for name in ("waiting", "next"):
+            await worker.send(name, 1, lacks_pages=lambda: cache["is_full"])
+        await asyncio.sleep(0.05)
+        assert worker.started == ["waiting"]
+        cache["is_full"] = False
+        await asyncio.sleep(0.05)
+        assert worker.started == ["waiting", "next"]
 
     asyncio.run(main())
 
