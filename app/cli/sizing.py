@@ -5,9 +5,11 @@ import json
 import multiprocessing
 import os
 import signal
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,7 @@ def plan(options: argparse.Namespace) -> None:
     processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
     # Ctrl-C is left to this process, which ends the others.
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        found = search.plan(application["args"], source, load, options.devices, _SideBySide(pool))
+        found = search.plan(application["args"], source, load, options.devices, _SideBySide(pool, processes))
     print("\n".join(reports.recommendation(found, source, load)))
     if options.output:
         applications = [
@@ -124,17 +126,23 @@ def _tokenizer(config: Config) -> Callable[[str], Sequence[int]]:
 class _SideBySide:
     """Runs trials on all cores, and shows their progress."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, processes: int) -> None:
+        self._pool, self._processes = pool, processes
 
     def __call__(self, step: str, trial: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> list[Any]:
         pending = [self._pool.apply_async(trial, case) for case in cases]
         return [result.get() for result in tqdm(pending, step, bar_format=_PROGRESS, disable=not cases)]
 
-    @contextmanager
-    def counting(self, step: str, requests: int) -> Iterator[Callable[[], object]]:
-        with tqdm(desc=step, total=requests, bar_format=_PROGRESS, mininterval=2) as bar:
-            yield bar.update
+    def one_by_one(self, step: str, trial: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
+        """Begins no more than the cores can run, since a trial cannot be taken back."""
+        begun = (self._pool.apply_async(trial, case) for case in cases)
+        pending = deque(islice(begun, self._processes - 1))
+        with tqdm(desc=step, total=len(cases), bar_format=_PROGRESS) as bar:
+            for _ in cases:
+                pending.extend(islice(begun, 1))
+                result = pending.popleft().get()
+                bar.update()
+                yield result
 
 
 def _write(path: Path, text: str) -> None:

@@ -1,7 +1,7 @@
 """What a simulation has found. Times are in seconds."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import nan
 from typing import NamedTuple
 
@@ -42,6 +42,7 @@ class Prediction:
     requests: int
     answered: int  # the others were too long for every worker, or the run was given up before their end
     within_targets: float  # the share of all requests whose first token and longest gap both were
+    in_time: frozenset[int] = field(repr=False)  # those requests, by their places in the load
     late_first_tokens: int  # of the answered requests, those that missed this target
     long_gaps: int  # and those that missed the other
     first_token: Percentiles

@@ -99,7 +99,8 @@ class _Simulation:
         self._answered: list[_Answered] = []
         self._reasons: Counter[str] = Counter()
         self._resizes: list[Resize] = []
-        self._good = self._bad = 0
+        self._good: set[int] = set()
+        self._bad = 0
 
     async def run(
         self, arrivals: Sequence[Arrival], at_once: int, give_up_below: float, on_request: Callable[[], object]
@@ -114,7 +115,7 @@ class _Simulation:
             on_request()
             if error := client.exception():
                 over.set_exception(error)
-            elif self._good + self._bad == len(arrivals) or len(arrivals) - self._bad < give_up_below * len(arrivals):
+            elif (at_best := len(arrivals) - self._bad) == len(self._good) or at_best < give_up_below * len(arrivals):
                 over.set_result(None)
 
         async def send_all() -> None:
@@ -157,7 +158,10 @@ class _Simulation:
         is_late = chat.first_token > targets.first_token
         self._answered.append(_Answered(chat.arrival, chat.first_token, chat.longest_gap, mean_gap, is_late))
         is_good = not is_late and chat.longest_gap <= targets.token_gap
-        self._good, self._bad = self._good + is_good, self._bad + (not is_good)
+        if is_good:
+            self._good.add(chat.serial)
+        else:
+            self._bad += 1
         if self._memberships:
             self._memberships[proxy].traffic.judged(within=is_good)
 
@@ -188,7 +192,8 @@ class _Simulation:
         return Prediction(
             requests=requests,
             answered=len(answered),
-            within_targets=self._good / requests,
+            within_targets=len(self._good) / requests,
+            in_time=frozenset(self._good),
             late_first_tokens=sum(one.was_late for one in answered),
             long_gaps=sum(one.longest_gap > fleet.gap for one in answered),
             first_token=percentiles([one.first_token for one in answered]),

@@ -129,14 +129,15 @@ class FleetView:
         """
         holder = self.holders[address]
         worker = next((w for w in self.workers.values() if w.holder == holder), None)
-        others = m.Burden()  # other proxies' part of the worker's load, as last reported
+        others, speeds = m.Burden(), None  # as last reported; the first is other proxies' part of the worker's load
         while True:
             with suppress(CallError), await peers.open(address, m.Follow()) as reports:
                 while True:
                     report = expect(m.Report, await reports.next(timeout=None))
                     self.index.update(holder, report.held, report.gone)
                     if worker:
-                        self._learn(worker, report.speeds)
+                        if report.speeds != speeds:
+                            self._learn(worker, speeds := report.speeds)
                         worker.add(others, -1)
                         worker.add(others := report.others)
                         worker.cache_used = report.cache_used

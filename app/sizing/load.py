@@ -20,7 +20,6 @@ from ray_epd.configs.schema import Config
 _RATE_SECONDS, _RATE_REQUESTS = 300, (1000, 10_000)  # how long a load of one rate lasts, within these bounds
 ROUNDS, _FEWEST_REQUESTS = 10, 100  # that each client of a fixed number sends, and all of them
 _SPAN_S = 300  # of a trace, over which its busiest part is judged
-_STRATA = (0.05, 0.1, 0.2, 0.3, 0.35)  # shares of a trace's requests, from its busiest times to its calmest
 
 
 @dataclass(frozen=True)
@@ -97,20 +96,6 @@ class OfferedLoad:
         """So many requests in a row, around the busiest minutes."""
         start = max(0, min(self._peak - requests // 2, len(self.arrivals) - requests))
         return replace(self, arrivals=self.arrivals[start : start + requests])
-
-    def strata(self, requests: int) -> list[tuple[float, "OfferedLoad"]]:
-        """Stretches of so many requests, the busiest first, each with the share of all requests that it stands for."""
-        if len(self.arrivals) <= 2 * requests:
-            return [(1.0, self)]
-        stretches = [
-            self.arrivals[n : n + requests] for n in range(0, len(self.arrivals) - requests + 1, requests // 4)
-        ]
-        stretches.sort(key=lambda part: (part[-1].at - part[0].at) / sum(arrival.prompt for arrival in part))
-        middles = (end - share / 2 for share, end in zip(_STRATA, accumulate(_STRATA), strict=True))
-        return [
-            (share, replace(self, arrivals=stretches[int(middle * len(stretches))]))
-            for share, middle in zip(_STRATA, middles, strict=True)
-        ]
 
     @cached_property
     def _peak(self) -> int:

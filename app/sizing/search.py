@@ -1,9 +1,8 @@
 """`epd plan`: finds the lineup with the highest goodput on some devices, or the fewest devices that serve a load."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,24 +11,15 @@ from ray_epd.app.planning.prediction import Prediction
 from ray_epd.app.planning.simulator import simulate
 from ray_epd.app.sizing.lineups import Lineup, Lineups
 from ray_epd.app.sizing.load import ROUNDS, OfferedLoad
+from ray_epd.app.sizing.replay import LoadReplay
 from ray_epd.app.sizing.sources import SpeedSource, UnfitShapeError
-from ray_epd.app.sizing.trials import SAMPLE, Trials
+from ray_epd.app.sizing.trials import SAMPLE, Result, TrialRunner, Trials
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, parse
 
 SPLIT_MUST_GAIN = 1.03  # over plain replicas, which are simpler; less is within a search's resolution
 _WORTH_MORE_RUNS = 0.6  # the share within targets at the peak
 _MOST_CLIMBS = 2
-
-_Result = TypeVar("_Result")
-
-
-class TrialRunner(Protocol):
-    def __call__(self, step: str, trial: Callable[..., _Result], cases: Sequence[tuple[Any, ...]]) -> list[_Result]:
-        """Calls `trial` with each case's arguments, perhaps side by side. `step` says what for."""
-
-    def counting(self, step: str, requests: int) -> AbstractContextManager[Callable[[], object]]:
-        """For a long simulation in this process. Gives a function that is called as each request ends."""
 
 
 class Rated(NamedTuple):
@@ -105,7 +95,9 @@ class _Search:
     def __init__(self, args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad, run: TrialRunner) -> None:
         sample = max(SAMPLE, ROUNDS * (load.at_once or 0))  # or the clients' first burst would weigh too much in it
         self.lineups, self.trials = Lineups(args, source, load), Trials(args, source, load.busiest(sample))
-        self._load, self._run, self._strata = load, run, load.strata(sample)
+        self._load, self._run = load, run
+        self._peaks: dict[Lineup, Prediction] = {}
+        self._replays: dict[Lineup, LoadReplay] = {}
 
     def rate(self, devices: int, also: Iterable[Lineup] = ()) -> list[Rated]:
         """Finds the shortlist's goodputs, and then tries the neighbours of the best split. Returns the best first."""
@@ -145,63 +137,68 @@ class _Search:
     def fewest(self) -> tuple[list[Rated], float]:
         """Returns the ranking on the fewest devices, and the load's rate at its peak.
 
-        Samples of the load find the number, and then all of it confirms the best lineup. Only if that fails does the
-        search go on with all of the load.
+        Some parts of the load find the number, and then the rest confirms the best lineup. Only if that fails
+        does the search go on.
         """
-        too_few = self.lineups.fewest_devices(0 if self._load.at_once else self._load.rate) - 1
-        most = 4 * (too_few + 1) + (self._load.at_once or 16)
-        devices, (hopeful, rate) = self._least(too_few, most, self._may_hold)
-        ranking = self.rate(devices, hopeful)
-        if not (held := self._confirmed([one.lineup for one in ranking if one.lineup in hopeful], rate)):
-            devices, held = self._least(devices, most, lambda n: (may := self._may_hold(n)) and self._confirmed(*may))
-            ranking = self.rate(devices, [held[0]])
-        lineup, share, rate = held
-        best = next(one for one in ranking if one.lineup == lineup)
-        return [best._replace(within_targets=share), *(one for one in ranking if one is not best)], rate
+        load, size = self._load, self.lineups.devices
+        least, guess = (self.lineups.fewest_devices(0 if one.at_once else one.rate) for one in (load, self.trials.peak))
+        devices, most = least - 1, 4 * least + (load.at_once or 16)
+        while True:
+            devices, (hopeful, rate) = self._least(devices, min(guess, most), most, self._may_hold)
+            ranking = self.rate(devices, hopeful) if len(hopeful) > 1 else []
+            for lineup in sorted([one.lineup for one in ranking if one.lineup in hopeful] or hopeful, key=size):
+                if (replay := self._replay(lineup, rate)).holds():
+                    ranking = ranking or self.rate(devices, hopeful)
+                    best = next(one for one in ranking if one.lineup == lineup)
+                    others = [one for one in ranking if one is not best]
+                    return [best._replace(within_targets=replay.within_targets), *others], rate
 
-    def _least(self, low: int, most: int, holds: Callable[[int], _Result | None]) -> tuple[int, _Result]:
-        """Strides up from `low` devices, which are too few, until some number holds. Then it bisects."""
-        stride = max(1, low // 8)
-        while low >= most or not (found := holds(high := low + stride)):
-            if low >= most:
-                reason = self.why_not(self.lineups.shortlist(low)[-1], self._load)
-                raise DeploymentError(f"no config of up to {low} devices meets the targets: {reason}")
-            low, stride = high, 2 * stride
+    def _least(self, low: int, guess: int, most: int, holds: Callable[[int], Result | None]) -> tuple[int, Result]:
+        """`low` devices are too few. It strides up from the guess until some number holds, and then down again."""
+        high, stride = max(low + 1, guess), max(1, guess // 8)
+        while not (found := holds(high)):
+            if high >= most:
+                reason = self.why_not(self.lineups.shortlist(high)[-1], self._load)
+                raise DeploymentError(f"no config of up to {high} devices meets the targets: {reason}")
+            low, high, stride = high, high + stride, 2 * stride
         while high - low > 1:
-            if smaller := holds(middle := (low + high) // 2):
-                found, high = smaller, middle
+            if smaller := holds(fewer := max(high - stride, (low + high) // 2)):
+                found, high, stride = smaller, fewer, 2 * stride
             else:
-                low = middle
+                low = fewer
         return high, found
 
-    def _confirmed(self, lineups: Sequence[Lineup], rate: float) -> tuple[Lineup, float, float] | None:
-        """The first of the smallest that holds on all of the load, with its share within targets, and the rate."""
-        for lineup in sorted(lineups, key=self.lineups.devices):
-            step = f"{self.lineups.devices(lineup)} devices, all of the load"
-            with self._run.counting(step, len(self._load.arrivals)) as count:
-                share = self.trials.in_full(lineup, rate, self._load, count).within_targets
-            if share >= GOOD_SHARE:
-                return lineup, share, rate
-        return None
-
     def _may_hold(self, devices: int) -> tuple[list[Lineup], float] | None:
-        """Runs the shortlist at the load's peak, and its best plain and best split lineup at calmer times too.
+        """Runs the shortlist at the load's peak, and its best plain and best split lineup on more of the load.
 
         Returns those of the two that may hold, if any, and the rate at the peak.
         """
         shortlist = self.lineups.shortlist(devices)
-        peaks = self._run(f"{devices} devices, at the peak", self.trials.at_the_peak, [(one,) for one in shortlist])
-        ranked = sorted(zip(shortlist, peaks, strict=True), key=lambda pair: _comfort(pair[1]))
-        best = {one.is_plain: (one, peak) for one, peak in ranked if peak.within_targets >= _WORTH_MORE_RUNS}.values()
-        unsure = [one for one, peak in best if peak.within_targets < GOOD_SHARE]
-        cases = [(one, self._strata) for one in unsure]
-        verdicts = dict(
-            zip(unsure, self._run(f"{devices} devices, at other times", self.trials.may_hold, cases), strict=True)
-        )
-        if not (hopeful := [one for one, _ in best if verdicts.get(one, True)]):
+        untried = [one for one in shortlist if one not in self._peaks]
+        peaks = self._run(f"{devices} devices, at the peak", self.trials.at_the_peak, [(one,) for one in untried])
+        self._peaks.update(zip(untried, peaks, strict=True))
+        ranked = sorted(shortlist, key=lambda one: _comfort(self._peaks[one]))
+        best = {one.is_plain: one for one in ranked if self._peaks[one].within_targets >= _WORTH_MORE_RUNS}
+        if not best:
             return None
-        peak = ranked[-1][1]
-        return hopeful, peak.answered / peak.seconds if self._load.at_once else self.trials.peak.rate
+        peak = self._peaks[ranked[-1]]
+        rate = peak.answered / peak.seconds if self._load.at_once else self.trials.peak.rate
+        hopeful = [
+            one
+            for one in best.values()
+            if self._peaks[one].within_targets >= GOOD_SHARE or self._replay(one, rate).may_hold()
+        ]
+        return (hopeful, rate) if hopeful else None
+
+    def _replay(self, lineup: Lineup, rate: float) -> LoadReplay:
+        """Of the config that the plan would write."""
+        if lineup not in self._replays:
+            load = self._load
+            fleet = self.trials.source.blueprint(parse(self.trials.args_of(lineup, rate)), load)
+            most_open = load.at_once or rate * ((fleet.targets.first_token or 0) + load.answer * fleet.gap)
+            name = f"{self.lineups.devices(lineup)} devices, {'plain' if lineup.is_plain else 'split'}"
+            self._replays[lineup] = LoadReplay(name, fleet, load, self._run, SAMPLE, most_open)
+        return self._replays[lineup]
 
     def why_not(self, lineup: Lineup, load: OfferedLoad | None = None) -> str:
         """What goes wrong with this lineup, by default when it has one request at a time."""

@@ -1,9 +1,9 @@
 """The simulations by which `search.py` judges one lineup. Each may run in a process of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from ray_epd.actors.autoscale.policy import GOOD_SHARE
 from ray_epd.app.planning import loading
@@ -20,6 +20,17 @@ _SAMPLE_S, _SMALLEST_SAMPLE = 60, 400
 _RESOLUTION, _LOWEST = 0.03, 0.01  # of a goodput; of the ceiling
 _SURE_SHARE = 0.9  # of an estimated KV cache
 _PROXY_LOAD = 0.5  # of a core, that each replica is given
+
+Result = TypeVar("Result")
+_Cases = Sequence[tuple[Any, ...]]
+
+
+class TrialRunner(Protocol):
+    def __call__(self, step: str, trial: Callable[..., Result], cases: _Cases) -> list[Result]:
+        """Calls `trial` with each case's arguments, perhaps side by side. `step` says what for."""
+
+    def one_by_one(self, step: str, trial: Callable[..., Result], cases: _Cases) -> Iterator[Result]:
+        """The same, for a caller who may not need them all."""
 
 
 @dataclass(frozen=True)
@@ -47,24 +58,6 @@ class Trials:
     def at_the_peak(self, lineup: Lineup) -> Prediction:
         load = self.peak
         return simulate(self._fleet(lineup, load), load.arrivals, at_once=load.at_once, give_up_below=0.5)
-
-    def may_hold(self, lineup: Lineup, strata: Sequence[tuple[float, OfferedLoad]]) -> bool:
-        """Whether enough of all requests would be within targets. It stops at the first stratum that decides."""
-        allowed, rest = 1 - GOOD_SHARE, 1.0
-        for share, load in strata:
-            fleet, hopeless = self._fleet(lineup, load), 1 - allowed / share
-            missed = 1 - simulate(fleet, load.arrivals, at_once=load.at_once, give_up_below=hopeless).within_targets
-            if missed * rest <= allowed:  # calmer times miss no more than these
-                return True
-            allowed, rest = allowed - missed * share, rest - share
-            if allowed < 0:
-                break
-        return False
-
-    def in_full(self, lineup: Lineup, rate: float, load: OfferedLoad, on_request: Callable[[], object]) -> Prediction:
-        """What `epd simulate` would say of its config, unless that is hopeless. `rate` is the load's at its peak."""
-        fleet = self.source.blueprint(parse(self.args_of(lineup, rate)), load)
-        return simulate(fleet, load.arrivals, at_once=load.at_once, give_up_below=GOOD_SHARE, on_request=on_request)
 
     def args_of(self, lineup: Lineup, rate: float) -> dict[str, Any]:
         """With enough proxy replicas for this rate, and a `max_model_len` that the caches hold, as vLLM demands."""

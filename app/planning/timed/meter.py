@@ -9,7 +9,8 @@ from ray_epd.actors.timing.step_fit import is_telling, part_of
 from ray_epd.connectors.messages.speeds import Speeds, Work
 
 REPORT_S = 0.1  # as often as a real engine tells its worker of its steps
-_REFIT_SHARE = 1 / 8  # of the time since the start, that may pass between two fits
+# Shares of the time since the start, that may pass between two fits. Steps that wait for their launch always surprise.
+_REFIT_SHARE, _REFIT_SHARE_IF_SURPRISED = 1 / 8, 1 / 64
 _SURPRISE = 0.1  # of a step's time
 
 
@@ -20,16 +21,19 @@ class ThriftyMeter(Meter):
         """With neighbours on the engine's device or cores, its steps vary, and only a new kind of work is news."""
         super().__init__()
         self._clock, self._has_neighbours = asyncio.get_running_loop().time, has_neighbours
-        self._began_at, self._refit_at = self._clock(), 0.0
+        self._began_at = self._fitted_at = self._clock()
 
     def stepped(self, steps: Iterable[tuple[Work, float]]) -> None:
         now, fitted, steps = self._clock(), self._fitted, list(steps)
         super().stepped(steps)
-        if fitted and now < self._refit_at and not any(self._is_news(fitted, *step) for step in steps):
+        share = self._refit_share(fitted, [step for step in steps if is_telling(step[0])]) if fitted else 0.0
+        if now < self._fitted_at + share * (self._fitted_at - self._began_at):
             self._fitted = fitted
         else:
-            self._refit_at = now + _REFIT_SHARE * (now - self._began_at)
+            self._fitted_at = now
 
-    def _is_news(self, fitted: Speeds, work: Work, seconds: float) -> bool:
-        is_surprise = not (self._has_neighbours or isclose(fitted.seconds(work), seconds, rel_tol=_SURPRISE))
-        return is_telling(work) and (is_surprise or part_of(work) in fitted.guessed)
+    def _refit_share(self, fitted: Speeds, steps: list[tuple[Work, float]]) -> float:
+        if any(part_of(work) in fitted.guessed for work, _ in steps):
+            return 0.0
+        as_predicted = (isclose(fitted.seconds(work), seconds, rel_tol=_SURPRISE) for work, seconds in steps)
+        return _REFIT_SHARE if self._has_neighbours or all(as_predicted) else _REFIT_SHARE_IF_SURPRISED

@@ -40,7 +40,7 @@ class Chat:
     engine: int | None = None
 
     def __init__(self, serial: int, arrival: Arrival, embedding_bytes: int) -> None:
-        self.arrival = arrival
+        self.serial, self.arrival = serial, arrival
         self.tokens_left: Callable[[], int] = lambda: 0  # of its answer, once an engine has it
         items = [
             Item(f"{SEEN_ONCE}{serial:012x}{n:04x}" if image is None else f"{image:024x}", start, start + size, size)

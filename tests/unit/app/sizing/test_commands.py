@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from contextlib import nullcontext
+from collections import Counter
 
 import pytest
 
@@ -38,14 +38,15 @@ def epd(capsys):
 
 class InThisProcess:
     def __init__(self):
-        self.replayed = []  # the numbers of requests in the runs of a whole load
+        self.replayed = Counter()  # the requests in the parts of a load that have run, by what they ran on
 
     def __call__(self, step, trial, cases):
         return [trial(*case) for case in cases]
 
-    def counting(self, step, requests):
-        self.replayed.append(requests)
-        return nullcontext(lambda: None)
+    def one_by_one(self, step, trial, cases):
+        for case in cases:
+            self.replayed[step] += len(case[1])
+            yield trial(*case)
 
 
 @pytest.fixture
@@ -118,7 +119,7 @@ def test_a_plan_finds_the_fewest_devices_that_hold(plan):
         autoscale={"max_devices": 3, "max_replicas": {"decode": 1}},
     )
     assert found.ranking[0].devices == 2 and found.ranking[0].within_targets >= 0.95
-    assert parse(found.args).autoscale.max_devices == 3 and 1 <= len(runner.replayed) <= 2
+    assert parse(found.args).autoscale.max_devices == 3 and 150 <= max(runner.replayed.values()) < 200
 
 
 def test_a_plan_goes_on_if_all_of_the_load_refutes_its_samples(plan, monkeypatch):
