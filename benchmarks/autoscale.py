@@ -68,11 +68,16 @@ def run(seed):
     with tempfile.TemporaryDirectory() as folder:
         case = Case(seed, folder)
         lineup, fixed = smallest_fixed(case, arrivals := case.arrivals())
-        scaled = simulate(case.fleet(*lineup, autoscale={"max_devices": 64}), arrivals)
+        limits = {"free": 64, "capped": fixed.most_devices}
+        scaled = {
+            name: simulate(case.fleet(*lineup, autoscale={"max_devices": n}), arrivals) for name, n in limits.items()
+        }
         best = min(1.0, in_hindsight(case, lineup) / sum(lineup) / SECONDS)
     figures = {"seed": seed, **case.choices, "requests": len(arrivals), "lineup": lineup}
-    figures |= {"fixed_within": fixed.within_targets, "within": scaled.within_targets, "decisions": len(scaled.resizes)}
-    figures |= {"device_time": scaled.device_seconds / fixed.device_seconds, "hindsight": best}
+    figures |= {"fixed_within": fixed.within_targets, "hindsight": best}
+    for name, found in scaled.items():
+        share = found.device_seconds / fixed.device_seconds
+        figures[name] = {"within": found.within_targets, "device_time": share, "decisions": len(found.resizes)}
     print(json.dumps(figures), flush=True)
     return figures
 

@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 
 from ray_epd.app.planning import loading
 from ray_epd.app.planning.workload import Arrival
@@ -54,11 +54,20 @@ class Case:
             "swing": chance.choice((1, 2, 3, 3, 4)),
             "filled": chance.uniform(2.5, 6.5),  # workers, at the peak
             "evenness": chance.choice((1.0, 0.5)),  # the shape of the gamma distribution of the times between requests
+            "bursts": chance.choice((0, 0, 0.15)),  # the standard deviation of the rate around its curve, as a share
         }
 
     def rate(self, at):
         low = 1 / self.choices["swing"]
-        return self.choices["filled"] * self.capacity * (low + (1 - low) * CURVES[self.choices["curve"]](at / SECONDS))
+        share = low + (1 - low) * CURVES[self.choices["curve"]](at / SECONDS)
+        return self.choices["filled"] * self.capacity * share * self._bursts[int(at / 60)]
+
+    @cached_property
+    def _bursts(self):
+        """A factor for each minute. Like those of a real service, each is near to the one before."""
+        chance, spread = random.Random(f"{self.seed} bursts"), self.choices["bursts"]
+        news = (chance.gauss(0, 0.6 * spread) for _ in range(2 * SECONDS // 60))
+        return [math.exp(level) for level in accumulate(news, lambda level, new: 0.8 * level + new)]
 
     def arrivals(self, rate=None, seconds=SECONDS):
         """At one rate, or by default along the curve."""

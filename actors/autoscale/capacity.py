@@ -1,10 +1,6 @@
-"""How many workers some traffic needs, by their step-time models. Pure.
+"""How many workers some traffic needs, by their step-time models. Pure."""
 
-A mean would hide bursts. So prompts and media are replayed second by second through a queue with the workers' speed,
-and what could not be done before its first token is due counts as late. Streams last long enough for their mean to do.
-"""
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, inf
 
@@ -13,9 +9,9 @@ from ray_epd.connectors.messages import Speeds
 from ray_epd.connectors.messages.speeds import GAP_SHARE
 from ray_epd.connectors.messages.traffic import Traffic
 
-FULL = 0.85  # of a worker's time, cache or places; the rest is for what the model leaves out
-_WORTH_AN_ENCODER = 0.5  # of a device's time. Below that, media are better left to the workers that compute prompts
-_WAIT_SHARE = 0.8  # of the time to the first token, as the queues allow
+FULL = 0.85  # of the time, cache or places of a worker that no other role can help
+# Of a device's time, to start one and to keep one. Less is better left to the workers that compute prompts.
+_WORTH_AN_ENCODER, _WORTH_KEEPING = 0.7, 0.35
 _LEAST_LEFT = 0.1  # of a worker's time, even if its bare steps miss the gap
 
 
@@ -40,11 +36,9 @@ class Supply:
     split: Split
     gap: float  # the target, in seconds
 
-
-@dataclass(frozen=True)
-class Needs:
-    replicas: dict[Role, int]
-    filled: dict[Role, float]  # how many workers each role's own kind of work would fill
+    @property
+    def has_prefill(self) -> bool:
+        return self.split != "never" and self.kinds["prefill"].most > 0
 
 
 def filled(traffic: Traffic, seconds: float, supply: Supply) -> dict[Role, float]:
@@ -64,72 +58,78 @@ def filled_unsplit(traffic: Traffic, seconds: float, supply: Supply) -> float:
     return _StreamLoad(traffic, seconds, supply).workers(rest / seconds)
 
 
-def needs(series: Sequence[Traffic], supply: Supply, growth: float, tolerance: float, decodes: int = 0) -> Needs:
-    """The fewest workers for `growth` times this traffic, which has one entry for each second.
+class Workload:
+    """Some traffic, `margin` times as dense. Each method gives the workers that it takes, with their fraction."""
 
-    `tolerance` is the share of the work that may be late. So many `decodes` are there anyway, and lend what they spare.
-    """
-    total, seconds, kinds = Traffic.total(series), len(series), supply.kinds
-    # While answers pile up, fewer tokens are generated than are asked for.
-    piling = min(2.0, (total.requests + 10) / (total.ended + 10))
-    streams = _StreamLoad(total, seconds / max(growth, piling), supply)
-    shares = filled(total, seconds / growth, supply)
-    shares["decode"] = streams.workers()
-    decode = kinds["decode"].bounded(ceil(shares["decode"] / FULL))
-    most_prefill = 0 if supply.split == "never" else kinds["prefill"].most
-    speeds = kinds["prefill" if most_prefill else "decode"].speeds
-    alone = (_prompt_seconds(total, speeds) + total.embeddings * speeds.embedding) / (total.requests or 1)
-    wait = max(alone, _WAIT_SHARE * total.first_token / (total.requests or 1) - alone)
+    def __init__(self, traffic: Traffic, seconds: float, supply: Supply, margin: float) -> None:
+        self._traffic, self._seconds, self._supply = traffic, seconds / margin, supply
+        # While answers pile up, fewer tokens are generated than are asked for.
+        piling = min(2.0, (traffic.requests + 10) / (traffic.ended + 10))
+        # A cache is as good as full when the next request does not fit.
+        unused = min(traffic.context / (traffic.generated or 1), supply.kinds["decode"].kv_tokens / 2)
+        self._streams = _StreamLoad(traffic, self._seconds / max(1.0, piling), supply, unused)
 
-    encoder = kinds["encoder"].least
-    if _wants_encoders(total, shares["encoder"], supply):
-        media = [growth * t.embeddings * kinds["encoder"].speeds.embedding for t in series]
-        encoder = kinds["encoder"].bounded(ceil(shares["encoder"] / FULL))
-        while encoder < kinds["encoder"].most and not _keeps_up(media, encoder, wait, tolerance):
-            encoder += 1
-    encoded = min(1.0, encoder / shares["encoder"]) if shares["encoder"] and supply.split != "never" else 0.0
+    def encoders(self, present: int) -> float:
+        """None, unless media are much of the work, or an item is too large to be encoded between two tokens."""
+        traffic, supply = self._traffic, self._supply
+        if not traffic.items or supply.split == "never":
+            return 0.0
+        seconds = traffic.embeddings * supply.kinds["encoder"].speeds.embedding
+        stalls = seconds / traffic.items > supply.kinds["decode"].speeds.room(supply.gap, 1, 0)
+        is_much = seconds / self._seconds >= (_WORTH_KEEPING if present else _WORTH_AN_ENCODER)
+        return seconds / self._seconds / FULL if stalls or is_much or supply.split == "always" else 0.0
 
-    prompts = [growth * (_prompt_seconds(t, speeds) + (1 - encoded) * t.embeddings * speeds.embedding) for t in series]
-    prefill, lends = kinds["prefill"].least, supply.split != "always" or not most_prefill
-    rate = kinds["prefill" if most_prefill else "decode"].speeds.token / kinds["decode"].speeds.token
-    while not _keeps_up(
-        prompts, prefill * bool(most_prefill) + lends * rate * streams.spare(max(decode, decodes)), wait, tolerance
-    ):
-        if prefill < most_prefill:
-            prefill += 1
-        elif lends and decode < kinds["decode"].most:
-            decode += 1
-        else:
-            break
-    if not most_prefill:  # so the prompts are decode's work
-        shares["decode"], shares["prefill"] = streams.workers(sum(prompts) / seconds), 0.0
-    return Needs({"encoder": encoder, "prefill": prefill, "decode": decode}, shares)
+    def streams(self) -> float:
+        """Decode workers that compute no prompt."""
+        return self._streams.workers() / FULL
+
+    def prefills(self, encoders: int, decodes: int) -> float:
+        """Decode workers lend what they spare."""
+        lent = self._streams.spare(decodes) * self._prefill_speedup if self._supply.split == "auto" else 0.0
+        return self._prompts("prefill", encoders) - lent
+
+    def decodes(self, encoders: int, prefills: int) -> float:
+        """They compute the prompts that these prefill workers cannot."""
+        if not prefills:
+            return self._streams.workers(self._prompts("decode", encoders))
+        return self._streams.workers(max(0.0, self._prompts("prefill", encoders) - prefills) / self._prefill_speedup)
+
+    @property
+    def _prefill_speedup(self) -> float:
+        """The seconds of a prefill worker that one second of a decode worker saves."""
+        return self._supply.kinds["prefill"].speeds.token / self._supply.kinds["decode"].speeds.token
+
+    def _prompts(self, role: Role, encoders: int) -> float:
+        """With the media that the encoders leave."""
+        kinds, traffic = self._supply.kinds, self._traffic
+        encoded = encoders * self._seconds / kinds["encoder"].speeds.embedding if self._supply.split != "never" else 0
+        media = max(0.0, traffic.embeddings - encoded) * kinds[role].speeds.embedding
+        return (_prompt_seconds(traffic, kinds[role].speeds) + media) / self._seconds
 
 
-def _wants_encoders(total: Traffic, share: float, supply: Supply) -> bool:
-    """Whether media are much of the work, or an item is too large to be encoded between two tokens of a stream."""
-    encoder, decode = supply.kinds["encoder"], supply.kinds["decode"]
-    if not total.items or supply.split == "never":
-        return False
-    stalls = total.embeddings / total.items * encoder.speeds.embedding > decode.speeds.room(supply.gap, 1, 0)
-    return stalls or share >= _WORTH_AN_ENCODER or supply.split == "always"
+def needs(
+    at_least: Sequence[Workload], at_most: Sequence[Workload], present: Mapping[Role, int], supply: Supply
+) -> dict[Role, int]:
+    """The numbers nearest to the present ones that serve all of `at_least`, and are no more than `at_most` takes."""
+    kinds = supply.kinds
+
+    def settled(role: Role, workers: Callable[[Workload], float]) -> int:
+        least, most = (ceil(max(map(workers, loads))) for loads in (at_least, at_most))
+        return kinds[role].bounded(max(least, min(most, present[role])))
+
+    encoder = settled("encoder", lambda load: load.encoders(present["encoder"]))
+    decode = settled("decode", Workload.streams)
+    if not supply.has_prefill:
+        decode = settled("decode", lambda load: max(load.streams(), load.decodes(encoder, 0)))
+        return {"encoder": encoder, "prefill": kinds["prefill"].least, "decode": decode}
+    prefill = settled("prefill", lambda load: load.prefills(encoder, decode))
+    if prefill == kinds["prefill"].most and supply.split == "auto":
+        decode = settled("decode", lambda load: max(load.streams(), load.decodes(encoder, prefill)))
+    return {"encoder": encoder, "prefill": prefill, "decode": decode}
 
 
 def _prompt_seconds(traffic: Traffic, speeds: Speeds) -> float:
     return traffic.tokens * speeds.token + traffic.pairs * speeds.pair
-
-
-def _keeps_up(work: Sequence[float], workers: float, wait: float, tolerance: float) -> bool:
-    """`work` has the seconds of it that arrive in each second."""
-    if (total := sum(work)) > FULL * workers * len(work):
-        return False
-    queue = late = 0.0
-    longest = workers * wait
-    for arrived in work:
-        queue = max(0.0, queue + arrived - workers)
-        if queue > longest:
-            late, queue = late + queue - longest, longest
-    return late <= tolerance * total
 
 
 class _StreamLoad:
@@ -138,12 +138,12 @@ class _StreamLoad:
     The quicker the steps, the sooner a stream ends, and so the fewer are open.
     """
 
-    def __init__(self, traffic: Traffic, seconds: float, supply: Supply) -> None:
+    def __init__(self, traffic: Traffic, seconds: float, supply: Supply, unused_kv_tokens: float = 0) -> None:
         kind = supply.kinds["decode"]
         speeds, tokens, context = kind.speeds, traffic.generated / seconds, traffic.context / seconds
         self._work = tokens * speeds.stream + context * speeds.context
         self._left = max(_LEAST_LEFT, 1 - speeds.step / (GAP_SHARE * supply.gap)) if tokens else 1.0
-        self._to_fit = speeds.step * max(context / kind.kv_tokens, tokens / kind.streams)
+        self._to_fit = speeds.step * max(context / (kind.kv_tokens - unused_kv_tokens), tokens / kind.streams)
 
     def workers(self, other_work: float = 0.0) -> float:
         work = self._work + other_work

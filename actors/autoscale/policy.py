@@ -1,16 +1,19 @@
 """When to change the numbers of workers. Pure: `decide` takes what was seen and what it remembered, and returns both.
 
-It grows by a short span of traffic and shrinks by a long one, with a stricter tolerance, so that it does not flap.
-Both spans follow the time that a start takes, since a worker that is slow to start is costly to let go.
+The fleet gets the workers that the last minutes' traffic fills, times a *margin*. No model says what margin some
+traffic needs, since that depends on its bursts, the targets and the model's own errors. So the misses set it: it rises
+while more requests have missed than was planned, and falls while fewer have.
+
 It never waits for a start to end, so a worker that cannot be placed holds nothing up.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, sqrt
+from statistics import median
 
 from ray_epd.actors.autoscale import capacity
-from ray_epd.actors.autoscale.capacity import Needs, Supply
+from ray_epd.actors.autoscale.capacity import Supply, Workload
 from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.configs.packing import whole_devices
 from ray_epd.configs.schema import ROLES, Role
@@ -20,15 +23,16 @@ PERIOD_S = 5  # between two decisions
 LONGEST_SPAN_S = 900
 GOOD_SHARE = 0.95  # of the requests, that should be within targets
 _SHORT_SPAN_S, _LONG_SPAN_S = (20, 120), (60, 300)  # the bounds of one start's time, and of three
-_LATE_TO_GROW, _LATE_TO_SHRINK = 0.05, 0.025
-_MARGIN_TO_SHRINK = 1.05
-_MOST_PATIENCE = 16
-_MOST_GROWTH = 1.25  # that a trend is trusted to bring
-_MOST_CAUTION, _CAUTION_STEP, _CAUTION_HALF_LIFE_S = 2.0, 1.15, 600.0
-_ENOUGH_VERDICTS, _ENOUGH_TO_DARE = 20, 3000
-_PLANNED_MISSES, _DARING_SPAN = 0.045, 0.01  # shares of the requests
-_WITHOUT_MARGINS = 0.85
-_VERDICT_HALF_LIFE_S = 3600.0
+_SLACK = 1.12  # the fleet grows once the traffic with its margin is so many times what it can serve
+_LEAST_MARGIN, _USUAL_MARGIN, _MOST_MARGIN = 0.85, 1.2, 1.5
+_MOST_IF_OFTEN_LATE = 2.0  # the margin's limit while even a usual minute has too many misses
+_MOST_FOR_A_QUEUE = 0.5  # overdue requests add up to so much to the margin
+_DEBT_HALF_LIFE_S = 5400
+_DEBT_GAIN = 1.5  # the margin rises by this times the debt, as a share of the long span's requests
+_FEW_REQUESTS = 20  # are added to that span's, so that one miss among very few does not count for much
+_PLANNED_SHARE = 0.55  # of the misses that are allowed and can be avoided. The rest is kept for surprises
+_MOST_UNAVOIDABLE = 0.04  # of the requests
+_UNDONE_SOON_S, _LEAST_PATIENCE_S = 300, 120  # if a shrink is undone within the first, the next waits for the second
 _WORTH_A_MOVE = 0.8  # at `max_devices`, a role gives up a worker only if it is then less loaded by this factor
 _WORK: dict[Role, str] = {"encoder": "media", "prefill": "prompts", "decode": "streams"}
 
@@ -42,19 +46,15 @@ class Situation:
     max_devices: float
     start_s: float  # that a worker takes to start
     relabels: bool = False  # a worker can move between prefill and decode as it is
-    starting: bool = False  # some wanted worker is not ready
 
 
 @dataclass(frozen=True)
 class Recollection:
     grew_at: float = -inf
-    changed_at: float = -inf
-    patience: int = 1  # multiplies the long span. It doubles when a shrink has to be undone soon
-    caution: float = 1.0  # multiplies the demand. It rises when requests miss that the model took to be safe
-    cautioned_at: float = -inf
-    judged: float = 0.0  # requests, with older ones counting less
-    missed: float = 0.0
-    needed: tuple[tuple[float, Mapping[Role, int]], ...] = ()  # at each decision in the long span
+    shrank_at: float = -inf
+    debt: float = 0.0  # the requests that have missed, less those that were planned to; older ones count less
+    patience_s: float = 0.0  # for so long fewer workers must have been enough. It doubles when a shrink is undone soon
+    needed: tuple[tuple[float, Mapping[Role, int]], ...] = ()  # at each decision in that time
 
 
 @dataclass(frozen=True)
@@ -63,36 +63,42 @@ class Decision:
     reason: str
 
 
+@dataclass(frozen=True)
+class _Needs:
+    replicas: dict[Role, int]
+    filled: dict[Role, float]  # how many workers each role's own kind of work would fill
+
+
 def decide(seen: Situation, memory: Recollection) -> tuple[Decision | None, Recollection]:
     """Call every `PERIOD_S`."""
-    short = _within(seen.start_s, _SHORT_SPAN_S)
-    long = min(LONGEST_SPAN_S, memory.patience * _within(3 * seen.start_s, _LONG_SPAN_S))
     if len(seen.series) < _SHORT_SPAN_S[0]:
         return None, memory
-    recent = seen.series[-short:]
-    memory = _learn(seen, memory, Traffic.total(recent), short)
-    growth = _growth(seen, memory, short)
-    now = capacity.needs(recent, seen.supply, growth, _LATE_TO_GROW, seen.wanted["decode"])
-    kept = [(at, needed) for at, needed in memory.needed if at > seen.now - long]
-    memory = replace(memory, needed=(*kept, (seen.now, now.replicas)))
+    short, long = _within(seen.start_s, _SHORT_SPAN_S), _within(3 * seen.start_s, _LONG_SPAN_S)
+    margin, debt = _margin(seen.series, memory.debt, long)
+    needs = _needs(seen, margin, short, long)
+    kept = [(at, needed) for at, needed in memory.needed if at > seen.now - memory.patience_s]
+    memory = replace(memory, debt=debt, needed=(*kept, (seen.now, needs.replicas)))
+    note = f"; late requests have raised the margin to {margin - 1:.0%}" if margin > _USUAL_MARGIN * _SLACK else ""
+
     replicas = {role: seen.supply.kinds[role].bounded(seen.wanted[role]) for role in ROLES}
-    reasons = _grow(replicas, seen, now, may_move=seen.now >= memory.changed_at + short)
+    reasons = _grow(replicas, seen, needs, may_move=seen.now >= max(memory.grew_at, memory.shrank_at) + short)
     if replicas != seen.wanted:
-        undoes_a_shrink = memory.grew_at < memory.changed_at and seen.now < memory.changed_at + long
-        patience = min(_MOST_PATIENCE, 2 * memory.patience) if undoes_a_shrink else memory.patience
-        memory = replace(memory, grew_at=seen.now, changed_at=seen.now, patience=patience)
-        return Decision(replicas, "; ".join(reasons) or "the numbers were outside their limits"), memory
-    if len(seen.series) < long or seen.now < memory.grew_at + min(seen.start_s, _LONG_SPAN_S[1]) + long:
+        is_more = devices(replicas, seen.supply) > devices(seen.wanted, seen.supply)
+        if is_more and memory.grew_at < memory.shrank_at > seen.now - _UNDONE_SOON_S - memory.patience_s:
+            memory = replace(memory, patience_s=min(LONGEST_SPAN_S, max(_LEAST_PATIENCE_S, 2 * memory.patience_s)))
+        reason = "; ".join(reasons) + note if reasons else "the numbers were outside their limits"
+        return Decision(replicas, reason), replace(memory, grew_at=seen.now)
+
+    # A role may look idle only because `needs` counts on workers of another that there is no room for.
+    is_stuck = any(needs.replicas[role] > replicas[role] for role in ROLES)
+    has_settled = seen.now >= max(memory.grew_at + min(seen.start_s, long), memory.shrank_at) + short
+    fewer = {role: min(replicas[role], max(needed[role] for _, needed in memory.needed)) for role in ROLES}
+    if is_stuck or not has_settled or len(seen.series) < long or fewer == replicas:
         return None, memory
-    peak = {role: max(needed[role] for _, needed in memory.needed) for role in ROLES}
-    spans = (recent, seen.series[-long:])
-    lately = [capacity.needs(span, seen.supply, _MARGIN_TO_SHRINK * growth, _LATE_TO_SHRINK) for span in spans]
-    fewer = {role: min(replicas[role], max(peak[role], *(needs.replicas[role] for needs in lately))) for role in ROLES}
-    if fewer == replicas or not _covers(fewer, lately[1], seen):
-        calm = seen.now > memory.changed_at + 2 * LONGEST_SPAN_S
-        return None, replace(memory, patience=1) if calm else memory
-    reasons = [_load(role, lately[1], replicas) for role in ROLES if fewer[role] < replicas[role]]
-    return Decision(fewer, f"for {long} s, {'; '.join(reasons)}"), replace(memory, changed_at=seen.now)
+    if memory.shrank_at > memory.grew_at:  # so the last one has stood
+        memory = replace(memory, patience_s=memory.patience_s // 2)
+    reasons = [_load(role, needs, replicas) for role in ROLES if fewer[role] < replicas[role]]
+    return Decision(fewer, "; ".join(reasons)), replace(memory, shrank_at=seen.now)
 
 
 def devices(replicas: Mapping[Role, int], supply: Supply) -> float:
@@ -103,45 +109,46 @@ def _within(seconds: float, bounds: tuple[int, int]) -> int:
     return round(max(bounds[0], min(bounds[1], seconds)))
 
 
-def _covers(replicas: Mapping[Role, int], needs: Needs, seen: Situation) -> bool:
-    """A role may look idle only because `needs` counts on workers of another that there is no room for."""
-    return devices(replicas, seen.supply) >= min(
-        devices(needs.replicas, seen.supply), devices(seen.wanted, seen.supply)
-    )
+def _margin(series: Sequence[Traffic], debt: float, span: int) -> tuple[float, float]:
+    """Returns the margin and the new debt. An outage leaves no more debt than one span's requests."""
+    news, lately = Traffic.total(series[-PERIOD_S:]), Traffic.total(series[-span:])
+    usual = _usual_misses(series)
+    unavoidable = min(_MOST_UNAVOIDABLE, usual)  # such as prompts too long for their target
+    planned = unavoidable + _PLANNED_SHARE * (1 - GOOD_SHARE - unavoidable)
+    debt = debt * 0.5 ** (PERIOD_S / _DEBT_HALF_LIFE_S) + news.missed - planned * news.judged
+    debt, seconds = min(debt, lately.requests), min(span, len(series))
+    # Requests are judged as they end. But if more wait than arrive within the target for TTFT, those will miss.
+    overdue = max(0.0, series[-1].waiting - lately.first_token / seconds)
+    each = _DEBT_GAIN / (lately.requests * span / seconds + _FEW_REQUESTS)
+    most = _MOST_IF_OFTEN_LATE if usual > 1 - GOOD_SHARE else _MOST_MARGIN
+    margin = max(_LEAST_MARGIN, min(most, _USUAL_MARGIN + each * debt))
+    return margin + min(_MOST_FOR_A_QUEUE, each * overdue), debt
 
 
-def _growth(seen: Situation, memory: Recollection, span: int) -> float:
-    """How much more demand there will be when a new worker is ready: by the trend, and for the queue to be cleared.
-
-    The targets allow some misses. While few have been used, it leaves out the trend and the margins, and so rides out
-    a burst that would be over before a worker had started.
-    """
-    recent, before = (sum(t.requests for t in part) for part in (seen.series[-span:], seen.series[-2 * span : -span]))
-    trend = 1.0
-    if len(seen.series) >= 2 * span and recent:
-        rise = recent - before - 2 * (recent + before) ** 0.5  # beyond what chance would give
-        trend = min(_MOST_GROWTH, 1 + max(0.0, rise) / recent * (seen.start_s / span + 0.5))
-    left = (_PLANNED_MISSES - memory.missed / memory.judged) if memory.judged >= _ENOUGH_TO_DARE else 0.0
-    daring = max(0.0, min(1.0, left / _DARING_SPAN))
-    return (
-        daring * _WITHOUT_MARGINS
-        + (1 - daring) * memory.caution * trend
-        + min(1.0, seen.series[-1].waiting / max(1.0, recent))
-    )
+def _usual_misses(series: Sequence[Traffic]) -> float:
+    """The share of the requests that miss in the median minute."""
+    minutes = (series[max(0, end - 60) : end] for end in range(len(series), 0, -60))
+    return median(sum(t.missed for t in minute) / (sum(t.judged for t in minute) or 1) for minute in minutes)
 
 
-def _learn(seen: Situation, memory: Recollection, recent: Traffic, span: int) -> Recollection:
-    """Misses count against the model only if all wanted workers have served throughout."""
-    news, kept = Traffic.total(seen.series[-PERIOD_S:]), 0.5 ** (PERIOD_S / _VERDICT_HALF_LIFE_S)
-    memory = replace(memory, judged=kept * memory.judged + news.judged, missed=kept * memory.missed + news.missed)
-    caution = 1 + (memory.caution - 1) * 0.5 ** (PERIOD_S / _CAUTION_HALF_LIFE_S)
-    settled = not seen.starting and seen.now >= max(memory.cautioned_at, memory.grew_at + seen.start_s) + span
-    if settled and recent.judged >= _ENOUGH_VERDICTS and recent.missed > 2 * (1 - GOOD_SHARE) * recent.judged:
-        return replace(memory, caution=min(_MOST_CAUTION, caution * _CAUTION_STEP), cautioned_at=seen.now)
-    return replace(memory, caution=caution)
+def _needs(seen: Situation, margin: float, short: int, long: int) -> _Needs:
+    """By the busier span. A count of N requests is uncertain by its square root, and chance is no reason to change."""
+    at_least, at_most, filled, supply, rate = [], [], dict.fromkeys(ROLES, 0.0), seen.supply, inf
+    for span in (long, short):
+        traffic, seconds = Traffic.total(seen.series[-span:]), min(span, len(seen.series))
+        chance = 1 / sqrt(traffic.requests + 1)
+        # A rise from the long span to the short one is taken to go on while a worker starts.
+        rise, rate = max(1.0, traffic.requests / seconds / rate - chance), (traffic.requests + 1) / seconds
+        at_least.append(Workload(traffic, seconds, supply, margin * rise / (_SLACK + chance)))
+        at_most.append(Workload(traffic, seconds, supply, margin * (1 + chance if span == long else rise)))
+        shares = capacity.filled(traffic, seconds, supply)
+        if not supply.has_prefill:  # so the prompts are decode's work
+            shares["decode"] = Workload(traffic, seconds, supply, 1).decodes(seen.wanted["encoder"], 0)
+        filled = {role: max(filled[role], shares[role]) for role in ROLES}
+    return _Needs(capacity.needs(at_least, at_most, seen.wanted, supply), filled)
 
 
-def _grow(replicas: dict[Role, int], seen: Situation, needs: Needs, *, may_move: bool) -> list[str]:
+def _grow(replicas: dict[Role, int], seen: Situation, needs: _Needs, *, may_move: bool) -> list[str]:
     """Adds workers one by one to the most loaded role that lacks any, and returns the reasons."""
 
     def load(role: Role, change: int = 0) -> float:
@@ -172,5 +179,5 @@ def _grow(replicas: dict[Role, int], seen: Situation, needs: Needs, *, may_move:
     return [*reasons.values(), *(f"{role} can best spare a worker" for role in ROLES if role in gave)]
 
 
-def _load(role: Role, needs: Needs, replicas: Mapping[Role, int]) -> str:
+def _load(role: Role, needs: _Needs, replicas: Mapping[Role, int]) -> str:
     return f"{_WORK[role]} fill {needs.filled[role]:.2f} workers, and {role} has {replicas[role]}"

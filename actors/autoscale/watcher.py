@@ -78,7 +78,6 @@ class Watcher:
             return
         if not settings.advise_only:
             self._advised = None
-        ready = Counter(worker.member.role for worker in roster.workers.values() if worker.ready)
         seen = policy.Situation(
             now=roster.now,
             series=list(self._series),
@@ -87,7 +86,6 @@ class Watcher:
             max_devices=settings.max_devices,
             start_s=max(roster.start_seconds.values(), default=0.0),
             relabels=version.relabels,
-            starting=not ready >= Counter(self._advised or version.replicas),
         )
         decision, self._memory = policy.decide(seen, self._memory)
         if decision is None:

@@ -31,7 +31,6 @@ async def run(
                 max_devices=settings.max_devices,
                 start_s=settings.start_s,
                 relabels=settings.relabels,
-                starting=crew.is_starting,
             )
             decision, memory = policy.decide(seen, memory)
             if decision:

@@ -69,10 +69,6 @@ class Crew:
             self._let_in(seat, start_s=0.0)
         self.tend()
 
-    @property
-    def is_starting(self) -> bool:
-        return any(seat.member is None for seat in self._seats)
-
     def resize(self, wanted: Mapping[Role, int], *, may_relabel: bool) -> None:
         self.count_time()
         self.wanted, staying = dict(wanted), [seat for seat in self._seats if not seat.leaving]

@@ -42,7 +42,7 @@ def traffic(*phases):
 
 
 def decisions(blueprint, each_second, seconds, **situation):
-    """The policy alone. Its wishes come true at once, unless `starting` says otherwise."""
+    """The policy alone. Its wishes come true at once."""
     wanted, memory, made, series = {r: blueprint.count(r) for r in ROLES}, policy.Recollection(), [], []
     for now in range(1, seconds):
         series.append(each_second(now))
@@ -71,16 +71,31 @@ def test_no_traffic_at_all_shrinks_the_fleet_within_minutes_and_in_one_step():
 
 
 def test_a_queue_counts_though_the_arrivals_would_fit():
-    assert not decisions(fleet(0, 2, 1), lambda _: prompts(2), 50)
-    assert decisions(fleet(0, 2, 1), lambda _: prompts(2, waiting=100), 50)
+    assert not decisions(fleet(0, 2, 1), lambda _: prompts(2.4), 50)
+    assert decisions(fleet(0, 2, 1), lambda _: prompts(2.4, waiting=100), 50)
 
 
 def test_misses_that_the_model_did_not_foresee_add_workers():
     assert decisions(fleet(0, 2, 1), lambda _: prompts(2, judged=2, missed=1), 200)[-1][1][1] > 2
 
 
+def test_a_long_calm_earns_a_smaller_fleet_and_a_spell_of_misses_takes_it_back():
+    def each_second(now):
+        return prompts(10, judged=10, missed=5 * (1500 < now < 1800))
+
+    sizes = {now: sum(replicas) for now, replicas in decisions(fleet(0, 12, 1, max_devices=32), each_second, 1900)}
+    assert min(size for now, size in sizes.items() if now < 1500) < 12 < list(sizes.values())[-1]
+
+
+def test_a_rising_load_gets_more_workers_than_a_steady_one_at_its_rate():
+    def largest(each_second):
+        return max(sum(replicas) for _, replicas in decisions(fleet(max_devices=32), each_second, 101))
+
+    assert largest(lambda now: prompts(10 if now > 80 else 5)) > largest(lambda _: prompts(10))
+
+
 def test_a_worker_that_cannot_be_placed_holds_up_no_later_decision():
-    made = decisions(fleet(), lambda now: prompts(3 if now < 60 else 0), 400, starting=True)
+    made = decisions(fleet(), lambda now: prompts(3 if now < 60 else 0), 400)
     assert sum(made[0][1]) > 1 and made[-1][1] == (0, 0, 1)
     wanted = version(decode=1, autoscale={"max_devices": 4})
     stuck = roster(wanted, worker("decode-0", wanted), worker("decode-1", wanted, "placing", age=5))

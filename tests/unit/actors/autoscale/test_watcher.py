@@ -8,7 +8,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.traffic import Traffic
 from tests.unit.actors.control.rosters import roster, version, worker
 
-BUSY = Traffic(requests=3, first_token=30, tokens=3000, ended=3, judged=3)
+BUSY = Traffic(requests=3, first_token=30, tokens=3500, ended=3, judged=3)
 
 
 def watched(seconds, traffic=BUSY, decode=1, paused=0, **args):
@@ -35,7 +35,7 @@ def watched(seconds, traffic=BUSY, decode=1, paused=0, **args):
 def test_a_decision_is_one_event_with_its_reason(advise_only, decodes, verb):
     fleet = watched(200, autoscale={"max_devices": 8, "advise_only": advise_only})
     (event,) = fleet.events
-    assert event.kind == "autoscale" and f"{verb} 0 encoder, 0 prefill, 4 decode: streams fill 3.00" in event.message
+    assert event.kind == "autoscale" and f"{verb} 0 encoder, 0 prefill, 4 decode: streams fill 3.50" in event.message
     assert fleet.current.replicas["decode"] == decodes
 
 
