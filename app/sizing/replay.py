@@ -5,6 +5,7 @@ from itertools import pairwise
 from math import ceil, inf
 
 from ray_epd.actors.autoscale.policy import GOOD_SHARE
+from ray_epd.app.planning import loading
 from ray_epd.app.planning.blueprint import Blueprint
 from ray_epd.app.planning.simulator import simulate
 from ray_epd.app.planning.workload import Arrival
@@ -12,12 +13,17 @@ from ray_epd.app.sizing.load import OfferedLoad
 from ray_epd.app.sizing.trials import TrialRunner
 
 _LEAD_SHARE = 0.1  # of a part's own requests
+_MOST_COLD_WORK = 0.03  # the share of further tokens that the parts may compute, since their caches start empty
 _FIRST_RANKS = (0.25, 0.0, 0.1, 0.5, 0.05, 0.35, 0.15, 0.75)  # as shares of the parts, from the busiest
 _SEAM_ERROR = 0.05  # the share of a lead's requests that may miss in their own part and not in the lead
 
 
 class LoadReplay:
-    """A part is a range of the load's requests. Its run begins with a *lead* of earlier ones, which fill the queues."""
+    """A part is a range of the load's requests.
+
+    Its run begins with a *lead* of earlier requests, which fill the queues and caches. It ends with a *tail* of later
+    ones, which compete with its last answers. Neither counts in its result.
+    """
 
     def __init__(
         self, name: str, fleet: Blueprint, load: OfferedLoad, run: TrialRunner, smallest: int, most_open: float
@@ -26,15 +32,32 @@ class LoadReplay:
         self._name, self._fleet, self._load, self._run = name, fleet, load, run
         requests = len(load.arrivals)
         self._allowed = (1 - GOOD_SHARE) * requests
-        self._lead = ceil(max(most_open, _LEAD_SHARE * smallest))
-        count = max(1, int(requests * _LEAD_SHARE / self._lead))
-        self._parts = [range(*ends) for ends in pairwise(requests * number // count for number in range(count + 1))]
+        self._lead, self._tail = ceil(max(most_open, _LEAD_SHARE * smallest)), ceil(most_open)
+        self._parts = _divided(requests, self._lead)
+        if any(arrival.hashes or arrival.image_ids for arrival in load.arrivals):
+            self._lengthen_lead_for_caches()
         self._missed: dict[range, set[int]] = {}  # by each part that has run, with those of its lead
 
     @property
     def within_targets(self) -> float:
         """At best, until all parts have run."""
         return 1 - sum(self._misses(part) or 0 for part in self._parts) / len(self._load.arrivals)
+
+    def _lengthen_lead_for_caches(self) -> None:
+        """Parts grow with their leads. So a load that reuses prefixes over hours runs whole."""
+
+        def computed(start: int, stop: int) -> float:
+            traffic = loading.traffic_of(self._load.arrivals[max(0, start) : stop])
+            return traffic.tokens + traffic.embeddings
+
+        def computed_in(part: range) -> float:
+            return computed(part.start - self._lead, part.stop) - computed(part.start - self._lead, part.start)
+
+        requests = len(self._load.arrivals)
+        most = (1 + _MOST_COLD_WORK) * computed(0, requests)
+        while sum(map(computed_in, self._parts)) > most:
+            self._lead *= 2
+            self._parts = _divided(requests, self._lead)
 
     def may_hold(self) -> bool:
         """Whether enough requests seem to be within targets, if no part misses more than a busier one."""
@@ -58,7 +81,7 @@ class LoadReplay:
             return
         arrivals, starts = self._load.arrivals, [max(0, part.start - self._lead) for part in parts]
         cases = [
-            (self._fleet, arrivals[start : part.stop], self._load.at_once, len(part) - self._allowed)
+            (self._fleet, arrivals[start : part.stop + self._tail], self._load.at_once, len(part) - self._allowed)
             for start, part in zip(starts, parts, strict=True)
         ]
         results = self._run.one_by_one(f"{self._name}, parts of the load", _missed, cases)
@@ -85,6 +108,11 @@ class LoadReplay:
         lead = range(part.start - self._lead, part.start)
         truly, in_the_lead = (sum(place in lead for place in self._missed[run]) for run in (before, part))
         return truly - in_the_lead <= _SEAM_ERROR * len(lead)
+
+
+def _divided(requests: int, lead: int) -> list[range]:
+    count = max(1, int(requests * _LEAD_SHARE / lead))
+    return [range(*ends) for ends in pairwise(requests * number // count for number in range(count + 1))]
 
 
 def _filled_in(values: Sequence[int | None], first: float) -> float:

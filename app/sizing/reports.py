@@ -117,7 +117,8 @@ def recommendation(found: Recommendation, source: SpeedSource, load: OfferedLoad
         low, high = (best.goodput * factor for factor in ranges.throughput)
         yield f"Its real goodput is likely between {low:.3g} and {high:.3g}."
     yield from _verdict(best, found.ranking)
-    yield from (f"To fit, `{key}` is now {value:,.10g}." for key, value in found.adjusted.items())
+    for key, value in found.adjusted.items():
+        yield f"`{key}` is now {value}." if isinstance(value, str) else f"To fit, `{key}` is now {value:,.10g}."
     if best.within_targets is None and not load.at_once and load.rate > best.goodput:
         yield f"The load has more, {load.rate:.3g} a second. Leave out --devices to find how many it needs."
     yield from _provenance(source, config, load)

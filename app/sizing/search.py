@@ -35,7 +35,7 @@ class Recommendation:
     ranking: list[Rated]  # the best first
     curve: list[Rated]  # the best that was tried for some numbers of devices
     derived: list[str]  # the targets that the config had left out
-    adjusted: dict[str, float]  # other keys that had to change
+    adjusted: dict[str, float | str]  # other keys that had to change
 
 
 def plan(
@@ -60,16 +60,17 @@ def plan(
     return Recommendation(best, ranking, search.curve(ranking, devices), derived, _adjusted(config, parse(best)))
 
 
-def _adjusted(given: Config, best: Config) -> dict[str, float]:
+def _adjusted(given: Config, best: Config) -> dict[str, float | str]:
     before, after = (
         {
             "engine.max_model_len": one.engine.get("max_model_len"),
+            "routing.split": one.routing.split,
             "autoscale.max_devices": one.autoscale and one.autoscale.max_devices,
             **{f"{r}.device_fraction": one.role(r).device_fraction for r in ROLES if best.role(r).replicas},
         }
         for one in (given, best)
     )
-    return {key: value for key, value in after.items() if isinstance(value, int | float) and value != before[key]}
+    return {key: value for key, value in after.items() if isinstance(value, int | float | str) and value != before[key]}
 
 
 def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad) -> dict[str, Any]:
@@ -152,6 +153,10 @@ class _Search:
                     best = next(one for one in ranking if one.lineup == lineup)
                     others = [one for one in ranking if one is not best]
                     return [best._replace(within_targets=replay.within_targets), *others], rate
+            if devices >= most:  # the peak holds, so the misses are elsewhere and do not come from the rate
+                raise DeploymentError(
+                    f"no config of up to {devices} devices meets the targets: {self.why_not(hopeful[0])}"
+                )
 
     def _least(self, low: int, guess: int, most: int, holds: Callable[[int], Result | None]) -> tuple[int, Result]:
         """`low` devices are too few. It strides up from the guess until some number holds, and then down again."""

@@ -68,9 +68,13 @@ def kinds(text: ModelSection) -> list[LayerKind]:
         return ["recurrent" if n + 1 in (kimi.own("kda_layers") or ()) else "full" for n in numbers]
     if len(listed := text.get("layer_types", default=())) >= len(numbers):
         return _named("layer_types", listed[: len(numbers)])
+    if len(own := text.own("layer_types") or numbers) < len(numbers):
+        raise ValueError(f"`layer_types` names {len(own)} of its {len(numbers)} layers")
     if period:
         offset = text.get("attn_layer_offset", default=period - 1)
         return ["full" if n % period == offset else "recurrent" for n in numbers]
+    if has_window and text.own("use_sliding_window"):  # Qwen's first layers have none
+        return ["window" if n >= text.get("max_window_layers", default=0) else "full" for n in numbers]
     if has_window:
         return ["full" if window_period and (n + 1) % window_period == 0 else "window" for n in numbers]
     return ["full" for _ in numbers]

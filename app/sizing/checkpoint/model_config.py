@@ -108,6 +108,8 @@ def read(model: str, engine: Mapping[str, Any]) -> Checkpoint:
     values = _merged(file("config.json"), overrides)
     whole = ModelSection(values.get("thinker_config") or values)
     stated = values.get("quantization_config") or whole.text.own("quantization_config", "compression_config") or {}
+    if not isinstance(stated, dict):
+        raise DeploymentError(f"cannot read config.json of {where}: its `quantization_config` is not an object")
     quantisation = (file("hf_quant_config.json").get("quantization") or {}) | stated
     by_weight = file("quant_model_description.json").items()  # Ascend's
     if layers := {name: {"quant_algo": method} for name, method in by_weight if name.endswith(".weight")}:

@@ -35,12 +35,16 @@ def of(model: Architecture, files: Checkpoint, engine: Mapping[str, Any]) -> Pre
         weight_bytes[use] += values * bits / 8
         share = {"shared": 1.0, "experts": model.expert_share}.get(use, 0.0)
         products[narrow.products if narrow and narrow.products < 16 else plain] += share * values
-    return Precision(plain, _kv_bits(engine, 8 if quantisation.has_8_bit_kv else plain), weight_bytes, products)
+    return Precision(plain, _kv_bits(engine, quantisation) or plain, weight_bytes, products)
 
 
-def _kv_bits(engine: Mapping[str, Any], usual: int) -> float:
-    if (name := str(engine.get("kv_cache_dtype") or "auto")) == "auto":
-        return usual
-    if bits := next((bits for part, bits in _KV_BITS.items() if part in name), None):
+def _kv_bits(engine: Mapping[str, Any], quantisation: Quantisation) -> float | None:
+    """None if neither vLLM's argument nor the checkpoint names a type."""
+    key, name = "kv_cache_dtype", engine.get("kv_cache_dtype") or "auto"
+    if name == "auto":
+        key, name = "kv_cache_quant_algo", quantisation.kv_type
+    if not name:
+        return None
+    if bits := next((bits for part, bits in _KV_BITS.items() if part in str(name).lower()), None):
         return bits
-    raise ValueError(f"the size of KV with `kv_cache_dtype` '{name}' is not known; use `epd profile`")
+    raise ValueError(f"the size of KV with `{key}` '{name}' is not known; use `epd profile`")

@@ -60,7 +60,10 @@ class _NameList:
                 expressions += [translate(short(pattern)), translate(f"{short(pattern)}.*")]
             else:
                 self._names.add(short(pattern))
-        self._expression = re.compile("|".join(f"(?:{one})" for one in expressions)) if expressions else None
+        try:
+            self._expression = re.compile("|".join(f"(?:{one})" for one in expressions)) if expressions else None
+        except re.error as error:
+            raise ValueError(f"a `re:` pattern in its `quantization_config` is not valid: {error}") from None
 
     def __contains__(self, name: str) -> bool:
         parts = name.split(".")
@@ -76,7 +79,9 @@ class Quantisation:
         stated = ModelSection(files.quantisation)
         self.is_stored = bool(files.quantisation)
         self._unread = [key for key in _RULES_NOT_READ if stated.own(key)]
-        self.has_8_bit_kv = bool(stated.own("kv_cache_scheme", "kv_cache_quant_algo"))
+        scheme = stated.part("kv_cache_scheme")
+        self.kv_type = f"fp{scheme.own('num_bits') or 8}" if scheme else None
+        self.kv_type = stated.own("kv_cache_quant_algo") or self.kv_type or stated.own("kv_cache_scheme")
         self._excluded = _NameList(name for key in _EXCLUSIONS for name in stated.own(key) or ())
         self._named: list[tuple[_NameList, NumberFormat | None]] = []
         self._usual: NumberFormat | None = None  # of the layers' matrices

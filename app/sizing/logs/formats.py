@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from itertools import accumulate
 from math import ceil
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -99,7 +99,7 @@ def _azure(row: Mapping[str, str], image_tokens: int) -> Logged:
     return _with_images_in_it(at, tokens, _whole(row, "generatedtokens"), count, image_tokens)
 
 
-def _with_images_in_it(at: float, prompt: int, answer: int, count: int, image_tokens: int) -> Logged:
+def _with_images_in_it(at: float, prompt: int, answer: int | None, count: int, image_tokens: int) -> Logged:
     """For a log that counts the images' tokens in the prompt's, and does not give their sizes."""
     images = [max(1, min(image_tokens, (prompt - 1) // count))] * count if count else []
     return Logged(at, prompt - sum(images), answer, images, guessed_images=bool(count))
@@ -121,7 +121,7 @@ def _whole(row: Mapping[str, str], column: str) -> int:
 
 class _Start(msgspec.Struct):
     request_start_ns: int
-    benchmark_phase: str = "profiling"
+    benchmark_phase: Literal["warmup", "profiling"] = "profiling"
 
 
 class _Metric(msgspec.Struct):
@@ -147,7 +147,10 @@ def _aiperf_result(record: Any, image_tokens: int) -> list[Logged]:
     if not (text := metric("input_sequence_length", "usage_prompt_tokens")):
         raise ValueError("it has no `input_sequence_length`")
     count = metric("num_images")
-    answer, at = metric("output_sequence_length", "usage_completion_tokens"), line.metadata.request_start_ns / 1e9
+    answer, at = (
+        metric("output_sequence_length", "usage_completion_tokens") or None,
+        line.metadata.request_start_ns / 1e9,
+    )
     if text == metric("usage_prompt_tokens"):  # it was told to take the server's count
         return [_with_images_in_it(at, text, answer, count, image_tokens)]
     size = max(0, metric("usage_prompt_tokens") - text) // count if count else 0

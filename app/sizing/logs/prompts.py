@@ -61,6 +61,8 @@ class Prompts:
         if not tokens:
             raise ValueError("it has no prompt")
         answer = next((int(turn[key]) for key in _LENGTHS if turn.get(key)), None)
+        if answer is not None and answer < 0:
+            raise ValueError(f"the length of its answer is {answer}")
         logged = Logged(
             None if turn.get("timestamp") is None else turn["timestamp"] / 1000,
             len(tokens) - sum(images),

@@ -48,6 +48,8 @@ def read(
     notes = [f"{failed:,} that failed or only warmed up are left out."] * bool(failed)
     if any(request.guessed_images for request in requests):
         notes.append(f"It does not give the images' sizes, so each has up to {image_tokens:,} tokens (--image-tokens).")
+    if any(request.blocks and request.block_size < BLOCK for request in requests):
+        notes.append(f"Reuse counts in whole blocks of {BLOCK} tokens, so it is less than the log's finer hashes give.")
     has_times = requests[0].at is not None
     return Log(_arrivals(sorted(requests, key=lambda request: request.at or 0)), kind, has_times, notes)
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 _GZIP = b"\x1f\x8b"
-_FIRST_COLUMN = re.compile(r'timestamp[" ]*([,;\t])|([,;\t])[" ]*timestamp', re.IGNORECASE)
+_FIRST_COLUMN = re.compile(r'timestamp[" ]*([,;\t])|([,;\t])[" ]*timestamp[" ]*$', re.IGNORECASE)
 
 Place = str  # of a record in its file, such as "line 7"
 

@@ -159,6 +159,10 @@ def test_each_type_of_kv_has_its_bits(figures, dtype, bits):
         ({"quantization_config": {"quant_method": "new"}}, "`quant_method` 'new' is not known"),
         ({"quantization_config": {"config_groups": {"a": FP4 | {"targets": ["elsewhere"]}}}}, "`targets`"),
         ({"quantization_config": {"quant_method": "gptq", "dynamic": {"-:.*attn.*": {}}}}, "`dynamic`"),
+        ({"layer_types": ["full_attention"]}, "`layer_types` names 1 of its 2 layers"),
+        ({"quantization_config": "fp8"}, "`quantization_config` is not an object"),
+        ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:*head"]}}, "`re:` pattern"),
+        ({"quantization_config": {"quant_method": "fp8", "kv_cache_quant_algo": "new"}}, "`kv_cache_quant_algo` 'new'"),
         ({"vision_config": {"stages": 4}}, "no whole number for `depth`"),
     ],
 )
@@ -207,6 +211,17 @@ def test_counting_keys_agrees_with_transformers_own_model(figures, monkeypatch, 
     assert (built.shapes_from, counted.shapes_from) == ("transformers' own model", "the keys of its config.json")
     assert counted.parameters == pytest.approx(built.parameters, rel=0.01)
     assert counted.kv_bytes_per_token == built.kv_bytes_per_token
+
+
+@pytest.mark.parametrize("stated", [{"kv_cache_quant_algo": "NVFP4"}, {"kv_cache_scheme": {"num_bits": 4}}])
+def test_a_checkpoint_may_state_4_bit_kv(figures, stated):
+    config = SMALL | {"quantization_config": {"quant_method": "fp8"} | stated}
+    assert figures(config).kv_bytes_per_token == 2 * LAYER_KV * 4.5 / 16
+
+
+def test_the_layers_below_max_window_layers_keep_all_their_kv(figures):
+    config = SMALL | {"use_sliding_window": True, "sliding_window": 25, "max_window_layers": 1}
+    assert figures(config).kv_bytes_per_token == LAYER_KV * (1 + 25 / 100)
 
 
 def test_layers_with_a_window_may_have_heads_of_their_own(figures):

@@ -177,3 +177,16 @@ def test_a_written_config_passes_the_doctor(epd, tmp_path):
     config, best = serve_file(tmp_path, model="HuggingFaceTB/SmolVLM-256M-Instruct"), tmp_path / "best.yaml"
     epd("plan", config, "--accelerator", "L4", "--rate", 1, *SIZES, "--devices", 1, "--output", best)
     assert file.read(best).config.targets.first_token and cli.doctor.run(best)
+
+
+def test_a_search_ends_if_the_peak_holds_and_the_rest_of_the_load_never_does(plan, monkeypatch):
+    monkeypatch.setattr(search.LoadReplay, "holds", lambda self: False)
+    monkeypatch.setattr(search._Search, "rate", lambda *_: [])
+    monkeypatch.setattr(search._Search, "_may_hold", lambda self, devices: ([Lineup(0, 0, devices, None, 1)], 1.0))
+    with pytest.raises(DeploymentError, match="no config of up to 20 devices"):
+        plan("Llama-3.1-8B", OfferedLoad([Arrival(at, 100, 2) for at in range(60)]), None)
+
+
+def test_a_plan_says_that_it_has_changed_the_split(plan):
+    load = OfferedLoad([Arrival(at, 100, 2) for at in range(60)])
+    assert "`routing.split` is now auto." in plan("Llama-3.1-8B", load, 1, routing={"split": "never"})[1]

@@ -90,7 +90,9 @@ SAVED_AS = {
     "gzipped": lambda text: gzip.compress(text.encode()),
     "on Windows": lambda text: (text.replace("\n", "\r\n") + "\r\n").encode("utf-8-sig"),
     "by a spreadsheet": lambda text: (
-        text if text[0] == "{" else f"My traffic;;\n{text.replace(',', ';').lower().replace('z;', 'Z;')};;;\n"
+        text
+        if text[0] == "{"
+        else f"My traffic; timestamp in UTC;\n{text.replace(',', ';').lower().replace('z;', 'Z;')};;;\n"
     ).encode(),
     "as one document": lambda text: (
         json.dumps(list(map(json.loads, text.splitlines())), indent=2) if text[0] == "{" else text
@@ -123,6 +125,7 @@ def test_a_trace_has_its_sizes_times_and_prefixes(read):
 def test_the_report_says_what_was_read_and_what_was_not(read):
     found = inputs.load_figures(OfferedLoad.of_log(read(LOGS["Bailian"][0])))
     assert (found["requests"], found["seconds"], found["reused_prompt_share"]) == (2, 1.5, round(512 / 2130, 3))
+    assert "blocks of 512 tokens" in read(LOGS["Bailian"][0]).notes[0]
     assert read(LOGS["BurstGPT"][0]).notes == ["1 that failed or only warmed up are left out."]
     assert "up to 600 tokens" in read(LOGS["Azure with images"][0]).notes[0]
 
@@ -157,6 +160,9 @@ def test_a_session_of_aiperfs_inputs_carries_its_history_and_needs_a_pace(read):
         (lines(line(0, 9, 1, images=[5], image_ids=[1, 2])), "2 `image_ids` for 1 `images`"),
         (lines(line(0, 9, 1), line(None, 9, 1)), "line 2 .*only some"),
         (lines(line(0, 9, None)), "--output-length"),
+        (lines(result(0, input_sequence_length=5)), "--output-length"),
+        (lines({"text": "a", "output_length": -3}), "answer is -3"),
+        (lines(result(0, phase="Profiling.", **FIRST)), "line 1 .*benchmark_phase"),
         (lines(line(0, 9, 1, format=3)), "newer ray-epd"),
         (lines({"text": "a", "audio": "a.wav", "output_length": 1}), "it has audio"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n01/02/2024 18:15,3,4\n", "line 2 .*'01/02/2024 18:15'"),

@@ -31,3 +31,10 @@ def test_a_few_parts_decide_a_clear_case(seconds_apart, verdict):
     parts, _, ran = replay(seconds_apart * number for number in range(2000))
     assert parts.may_hold() is verdict and ran.total() <= 220
     assert parts.holds() is verdict
+
+
+def test_prefixes_that_return_after_a_long_time_count_as_cached():
+    """A cold prompt takes 6 s and is late. Each of the 20 prefixes comes once in 20 requests."""
+    arrivals = [Arrival(10 * n, 6144, 1, hashes=tuple(f"{n % 20:08x}{b:08x}" for b in range(11))) for n in range(600)]
+    parts = LoadReplay("", FLEET, OfferedLoad(arrivals), InThisProcess(), 100, 0)
+    assert parts.holds() and parts.within_targets == pytest.approx(1 - 20 / 600)
