@@ -102,8 +102,10 @@ class Workload:
     def _prompts(self, role: Role, encoders: int) -> float:
         """With the media that the encoders leave."""
         kinds, traffic = self._supply.kinds, self._traffic
-        encoded = encoders * self._seconds / kinds["encoder"].speeds.embedding if self._supply.split != "never" else 0
-        media = max(0.0, traffic.embeddings - encoded) * kinds[role].speeds.embedding
+        needed = traffic.embeddings * kinds["encoder"].speeds.embedding
+        available = encoders * self._seconds if self._supply.split != "never" else 0.0
+        share_left = 1 - available / needed if needed > available else 0.0
+        media = share_left * traffic.embeddings * kinds[role].speeds.embedding
         return (_prompt_seconds(traffic, kinds[role].speeds) + media) / self._seconds
 
 

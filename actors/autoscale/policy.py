@@ -29,7 +29,8 @@ _MOST_IF_OFTEN_LATE = 2.0  # the margin's limit while even a usual minute has to
 _MOST_FOR_A_QUEUE = 0.5  # overdue requests add up to so much to the margin
 _DEBT_HALF_LIFE_S = 5400
 _DEBT_GAIN = 1.5  # the margin rises by this times the debt, as a share of the long span's requests
-_FEW_REQUESTS = 20  # are added to that span's, so that one miss among very few does not count for much
+_MOST_CREDIT = 0.4  # as a share of them, so that a good day does not excuse a bad night
+_FEW_REQUESTS = 20  # are added to them, so that one miss among very few does not count for much
 _PLANNED_SHARE = 0.55  # of the misses that are allowed and can be avoided. The rest is kept for surprises
 _MOST_UNAVOIDABLE = 0.04  # of the requests
 _UNDONE_SOON_S, _LEAST_PATIENCE_S = 300, 120  # if a shrink is undone within the first, the next waits for the second
@@ -116,10 +117,12 @@ def _margin(series: Sequence[Traffic], debt: float, span: int) -> tuple[float, f
     unavoidable = min(_MOST_UNAVOIDABLE, usual)  # such as prompts too long for their target
     planned = unavoidable + _PLANNED_SHARE * (1 - GOOD_SHARE - unavoidable)
     debt = debt * 0.5 ** (PERIOD_S / _DEBT_HALF_LIFE_S) + news.missed - planned * news.judged
-    debt, seconds = min(debt, lately.requests), min(span, len(series))
+    seconds = min(span, len(series))
+    requests = lately.requests * span / seconds + _FEW_REQUESTS
+    debt = max(-_MOST_CREDIT * requests, min(debt, lately.requests))
     # Requests are judged as they end. But if more wait than arrive within the target for TTFT, those will miss.
     overdue = max(0.0, series[-1].waiting - lately.first_token / seconds)
-    each = _DEBT_GAIN / (lately.requests * span / seconds + _FEW_REQUESTS)
+    each = _DEBT_GAIN / requests
     most = _MOST_IF_OFTEN_LATE if usual > 1 - GOOD_SHARE else _MOST_MARGIN
     margin = max(_LEAST_MARGIN, min(most, _USUAL_MARGIN + each * debt))
     return margin + min(_MOST_FOR_A_QUEUE, each * overdue), debt

@@ -87,6 +87,14 @@ def test_a_long_calm_earns_a_smaller_fleet_and_a_spell_of_misses_takes_it_back()
     assert min(size for now, size in sizes.items() if now < 1500) < 12 < list(sizes.values())[-1]
 
 
+def test_a_busy_hour_without_misses_does_not_excuse_those_of_a_quiet_one():
+    def each_second(now):
+        return prompts(20, judged=20) if now < 3600 else prompts(2, judged=2, missed=0.6)
+
+    made = [(now, sum(replicas)) for now, replicas in decisions(fleet(0, 20, 1, max_devices=32), each_second, 4200)]
+    assert made[-1][0] > 3700 and made[-1][1] > made[-2][1]
+
+
 def test_a_rising_load_gets_more_workers_than_a_steady_one_at_its_rate():
     def largest(each_second):
         return max(sum(replicas) for _, replicas in decisions(fleet(max_devices=32), each_second, 101))

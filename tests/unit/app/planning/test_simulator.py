@@ -218,3 +218,9 @@ def test_under_mps_an_encoder_slows_its_neighbours_streams_less():
         return simulate(blueprint, [STREAM, Arrival(0.1, 1, 1, (8000,))]).gap.p50
 
     assert (gap(has_mps=True), gap(has_mps=False)) == pytest.approx((0.015, 0.02))
+
+
+def test_when_the_kv_cache_is_the_limit_an_overload_leaves_most_requests_in_time():
+    """Two requests fit, and each stays for 10 s, so four in five can be served as they come."""
+    full = replace(fleet("never", kv_tokens=8400), targets=TargetsConfig(first_token=100, token_gap=0.1))
+    assert simulate(full, [Arrival(4 * number, 3000, 1000) for number in range(200)]).within_targets > 0.75
