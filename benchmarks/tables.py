@@ -11,7 +11,8 @@ from pathlib import Path
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
-PAGES = [HERE.parent / "docs" / f"{name}.md" for name in ("benchmarks", "simulator", "sizing", "batch", "emulator")]
+_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator")
+PAGES = [HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -207,6 +208,30 @@ def sizing_times():
     yield "Command", "Seconds"
     yield "`epd simulate`", figures["fixed"]["seconds"]
     yield "`epd plan`, for the fewest devices", figures["fewest_seconds"]
+
+
+def autoscale():
+    def outcome(run):
+        return f"{run['device_time']:.2f} ({run['within']:.1%})"
+
+    yield "Workers", "Load", "Swing", "Fixed fleet (within targets)", "Autoscaled", "With its cap", "In hindsight"
+    for case in sorted(load("autoscale"), key=lambda case: (-case["swing"], -sum(case["lineup"]))):
+        yield (
+            f"{case['model']}, {case['device']}",
+            (case["curve"] if case["swing"] > 1 else "flat") + ", bursts" * bool(case["bursts"]),
+            case["swing"],
+            f"{sum(case['lineup'])} ({case['fixed_within']:.1%})",
+            outcome(case["free"]),
+            outcome(case["capped"]),
+            f"{case['hindsight']:.2f}",
+        )
+
+
+def autoscaled_trace():
+    figures = load("sizing")
+    yield "Fleet", "Within targets", "Device time"
+    for name, run in (("The planner's, fixed", figures["fixed"]), ("Autoscaled from it", figures["autoscale"])):
+        yield name, f"{run['within_targets']:.1%}", f"{run['device_seconds'] / figures['fixed']['device_seconds']:.2f}"
 
 
 def emulated():
