@@ -12,7 +12,7 @@ applications:
       device: auto
       engine:
         max_model_len: 2048
-        mm_processor_kwargs: {do_image_splitting: false}  # SmolVLM: one tile a picture, not up to 17
+        mm_processor_kwargs: {do_image_splitting: false}  # SmolVLM: one tile an image, not up to 17
       encoder: {replicas: 1}
       prefill: {replicas: 1}
       decode: {replicas: 1}

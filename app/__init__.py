@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ray_epd.app.batch.stage import ChatStage
-from ray_epd.app.driver.client import Answer, Client, connect
-from ray_epd.app.driver.connection import RequestError
-from ray_epd.app.driver.launch import launch
+from ray_epd.app.client.batch.stage import ChatStage
+from ray_epd.app.client.client import Answer, Client, connect
+from ray_epd.app.client.connection import RequestError
+from ray_epd.app.client.launch import launch
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
 

@@ -11,7 +11,7 @@ from ray_epd.actors.control.supervisor import DRAIN_LIMIT_S
 from ray_epd.actors.fleet import serve_config
 from ray_epd.actors.fleet.deployment import Fleet
 from ray_epd.app import proxy_scaling
-from ray_epd.app.http.proxy import Proxy
+from ray_epd.app.proxy.http.proxy import Proxy
 from ray_epd.configs import digests
 from ray_epd.configs.file import FLEET, PROXY
 from ray_epd.configs.schema import Config

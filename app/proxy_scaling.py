@@ -1,6 +1,6 @@
 """The policy by which Serve's autoscaler sets the number of proxy replicas.
 
-Serve's own goes by open requests, which say little here: a stream that waits costs nothing, and a large picture much.
+Serve's own goes by open requests, which say little here: a stream that waits costs nothing, and a large image much.
 """
 
 from math import ceil

@@ -6,8 +6,8 @@ A cluster turns it on with RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ray_epd.app.admission.pacer import Pacer
-from ray_epd.app.http.latin_headers import AsUtf8
+from ray_epd.app.proxy.admission.pacer import Pacer
+from ray_epd.app.proxy.http.latin_headers import AsUtf8
 
 _REQUESTS_PER_TURN = 4
 

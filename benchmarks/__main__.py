@@ -16,7 +16,7 @@ NAMES = (
     "device",
     "chunks",
     "relay",
-    "pictures",
+    "images",
     "scale",
     "second_question",
     "resize",

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks import results
 from benchmarks.swings import SECONDS, Case
 from ray_epd.actors.autoscale.policy import GOOD_SHARE
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.sizing.load import OfferedLoad
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator.simulator import simulate
 
 JUDGED = range(100, 116)
 START_S = 120  # also the time between two steps of a schedule
@@ -26,14 +26,20 @@ _LOADS, _STEADY_S = (0.7, 0.9, 1.05, 1.3), 300  # shares of the workers' capacit
 def smallest_fixed(case, arrivals):
     """Returns its numbers of prefill and decode workers, and its prediction.
 
-    It passes over a lineup that misses too many requests in the busiest sixth of them alone.
+    It passes over an allocation that misses too many requests in the busiest sixth of them alone.
     """
     sizes = range(max(1, round(len(arrivals) / SECONDS / case.capacity)), _MOST_WORKERS)
-    lineups = (lineup for workers in sizes for lineup in case.lineups(workers))
+    allocations = (allocation for workers in sizes for allocation in case.allocations(workers))
     peak, allowed = OfferedLoad(arrivals).busiest(len(arrivals) // 6).arrivals, 6 * (1 - GOOD_SHARE)
-    hopeful = (lineup for lineup in lineups if 1 - simulate(case.fleet(*lineup), peak).within_targets <= allowed)
-    runs = ((lineup, simulate(case.fleet(*lineup), arrivals, give_up_below=GOOD_SHARE)) for lineup in hopeful)
-    return next((lineup, found) for lineup, found in runs if found.within_targets >= GOOD_SHARE)
+    hopeful = (
+        allocation
+        for allocation in allocations
+        if 1 - simulate(case.fleet(*allocation), peak).within_targets <= allowed
+    )
+    runs = (
+        (allocation, simulate(case.fleet(*allocation), arrivals, give_up_below=GOOD_SHARE)) for allocation in hopeful
+    )
+    return next((allocation, found) for allocation, found in runs if found.within_targets >= GOOD_SHARE)
 
 
 def in_hindsight(case, fixed):
@@ -46,7 +52,10 @@ def in_hindsight(case, fixed):
     rates = np.array([case.rate(at + START_S / 2) for at in range(0, SECONDS, START_S)])
     misses = []  # by size and step
     for size in sizes.tolist():
-        fleet, steady = case.fleet(*case.lineups(size)[-1 if fixed[0] else 0]), size * case.capacity * np.array(_LOADS)
+        fleet, steady = (
+            case.fleet(*case.allocations(size)[-1 if fixed[0] else 0]),
+            size * case.capacity * np.array(_LOADS),
+        )
         shares = [1 - simulate(fleet, case.arrivals(rate, _STEADY_S)).within_targets for rate in steady]
         share = np.interp(rates, [0, *steady, 2 * steady[-1]], [0, *np.maximum.accumulate(shares), 1])
         misses.append(share * rates)
@@ -67,13 +76,14 @@ def in_hindsight(case, fixed):
 def run(seed):
     with tempfile.TemporaryDirectory() as folder:
         case = Case(seed, folder)
-        lineup, fixed = smallest_fixed(case, arrivals := case.arrivals())
+        allocation, fixed = smallest_fixed(case, arrivals := case.arrivals())
         limits = {"free": 64, "capped": fixed.most_devices}
         scaled = {
-            name: simulate(case.fleet(*lineup, autoscale={"max_devices": n}), arrivals) for name, n in limits.items()
+            name: simulate(case.fleet(*allocation, autoscale={"max_devices": n}), arrivals)
+            for name, n in limits.items()
         }
-        best = min(1.0, in_hindsight(case, lineup) / sum(lineup) / SECONDS)
-    figures = {"seed": seed, **case.choices, "requests": len(arrivals), "lineup": lineup}
+        best = min(1.0, in_hindsight(case, allocation) / sum(allocation) / SECONDS)
+    figures = {"seed": seed, **case.choices, "requests": len(arrivals), "allocation": allocation}
     figures |= {"fixed_within": fixed.within_targets, "hindsight": best}
     for name, found in scaled.items():
         share = found.device_seconds / fixed.device_seconds

@@ -12,9 +12,9 @@ from benchmarks.load import Load, measure
 from benchmarks.mixed import ALL_AT_ONCE
 from benchmarks.sizing import EPD
 from benchmarks.stacks import ray_epd
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 
-JOB = Load(requests=48, tokens=32)  # every second one has a picture
+JOB = Load(requests=48, tokens=32)  # every second one has an image
 RATE, INTERACTIVE = 0.25, Load(requests=24)
 
 
@@ -54,7 +54,7 @@ def _write(path, requests):
     fresh = random.getrandbits(32)
     with path.open("w") as lines:
         for n in range(requests):
-            media = [picture([fresh, n], (JOB.picture_size,) * 2)] if n % JOB.picture_every == 0 else []
+            media = [image([fresh, n], (JOB.image_size,) * 2)] if n % JOB.image_every == 0 else []
             messages = ask(*media, f"{fresh + n}: tell a long story about the colours of the sea.")
             body = {"messages": messages, "max_tokens": JOB.tokens, "ignore_eos": True, "temperature": 0}
             print(json.dumps({"custom_id": str(n), "url": "/v1/chat/completions", "body": body}), file=lines)

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import results
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing.load import OfferedLoad
-from ray_epd.app.sizing.sources import Estimate
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator.simulator import simulate
+from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.sources import Estimate
 from ray_epd.configs.schema import parse
 from tests.support.model_shapes import SHAPES, folder_of, replicas
 
@@ -31,7 +31,7 @@ def case(row, folder, kv_cache_dtype="fp8"):
     load = OfferedLoad.of_clients(
         Arrival(0, int(row["input_length"]), int(row["output_length"])), int(row["concurrency"])
     )
-    return Estimate(row["gpu"].removesuffix("_sxm"), config).blueprint(config, load), load
+    return Estimate(row["gpu"].removesuffix("_sxm"), config).simulation_config(config, load), load
 
 
 def factors_of(row, kv_cache_dtype="fp8"):

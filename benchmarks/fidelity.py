@@ -6,14 +6,14 @@ The speeds are those that `saturated` has measured on the lone vLLM server. Noth
 from benchmarks import lone_speeds, results, saturated, sustained
 from benchmarks.figures import spread
 from benchmarks.stacks import CORES
-from ray_epd.app.planning.blueprint import Blueprint, Machine, Proxies, Workers
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.planning.workload import Arrival
+from ray_epd.app.planner.simulator.simulation_config import Machine, Proxies, SimulationConfig, Workers
+from ray_epd.app.planner.simulator.simulator import simulate
+from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.configs.schema import ROLES, TargetsConfig
 from ray_epd.connectors.messages import Speeds
 
 TOKEN_BYTES = 23040  # of SmolVLM's KV, at 16 bits
-FRAMING = 3  # tokens around a picture's embeddings
+FRAMING = 3  # tokens around an image's embeddings
 
 
 def run():
@@ -32,9 +32,9 @@ def run():
 
 def _compare(stack, load, lone, targets, sent, runs):
     """`sent` has each request's time and the tokens of its prompt. Of several real runs, the median counts."""
-    picture, answer = lone_speeds.EMBEDDINGS, saturated.LOAD.tokens
+    image, answer = lone_speeds.EMBEDDINGS, saturated.LOAD.tokens
     arrivals = [
-        Arrival(at, tokens - picture, answer, (picture,)) if tokens > picture else Arrival(at, tokens, answer)
+        Arrival(at, tokens - image, answer, (image,)) if tokens > image else Arrival(at, tokens, answer)
         for at, tokens in sent
     ]
     predicted = simulate(_fleet(stack, lone, targets), arrivals)
@@ -52,7 +52,7 @@ def _compare(stack, load, lone, targets, sent, runs):
 def _fleet(stack, lone, targets):
     speeds, streams = Speeds(**lone["speeds"]), {"encoder": 1, "prefill": 128, "decode": 128}  # as on a CPU
     roles = {role: Workers(1, speeds, batch_tokens=2048, streams=streams[role]) for role in ROLES}
-    return Blueprint(
+    return SimulationConfig(
         roles if stack == "ray-epd" else {"decode": roles["decode"]},
         targets,
         "auto" if stack == "ray-epd" else "plain",

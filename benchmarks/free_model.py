@@ -1,6 +1,6 @@
 """Loaded into an engine as `worker_extension_cls`: no model runs, and each request gets a token a step.
 
-If the latest request has a `seed`, steps take that many milliseconds, asleep, as they would on a device. A picture's
+If the latest request has a `seed`, steps take that many milliseconds, asleep, as they would on a device. An image's
 embedding is zeros. The plugins' hooks run as they would, so embeddings and KV really move.
 """
 

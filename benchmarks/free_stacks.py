@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from ray_epd.app.driver.local_cluster import descendants
+from ray_epd.app.client.local_cluster import descendants
 from tests.support.checkpoints import checkpoint
 from tests.support.servers import CPU_FLAGS, ROOT, Cluster, plain
 

@@ -12,10 +12,10 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks import results
-from ray_epd.app.planning import workload
-from ray_epd.app.planning.blueprint import Blueprint, Proxies, Workers
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.sizing.logs import reader
+from ray_epd.app.planner.logs import reader
+from ray_epd.app.planner.simulator import workload
+from ray_epd.app.planner.simulator.simulation_config import Proxies, SimulationConfig, Workers
+from ray_epd.app.planner.simulator.simulator import simulate
 from ray_epd.configs.schema import ROLES, TargetsConfig
 from ray_epd.connectors.messages import Speeds
 
@@ -41,12 +41,12 @@ SPEEDS = Speeds(
     copy=1 / PCIE_BYTES_PER_S,
     link=1 / NETWORK_BYTES_PER_S,
 )
-PROXY, PROXY_CORES = Proxies(request=2e-3, picture=10e-3, token=20e-6), 4  # cores for each accelerator
+PROXY, PROXY_CORES = Proxies(request=2e-3, image=10e-3, token=20e-6), 4  # cores for each accelerator
 
 
 def fleet(split, ratio, chunk=8192):
     """`ratio` has the numbers of encoders, prefill and decode workers. Pools hold embeddings, but no prefixes."""
-    return Blueprint(
+    return SimulationConfig(
         {role: Workers(count, SPEEDS, KV_TOKENS, chunk) for role, count in zip(ROLES, ratio, strict=True)},
         TARGETS,
         split,
@@ -62,7 +62,7 @@ def fleet(split, ratio, chunk=8192):
 def work(arrivals):
     """A request's mean device seconds in each role, with nothing cached and without the fixed cost of any step."""
     return (
-        fmean(SPEEDS.embedding * sum(a.pictures) for a in arrivals),
+        fmean(SPEEDS.embedding * sum(a.images) for a in arrivals),
         fmean(SPEEDS.prompt_seconds(a.prompt) for a in arrivals),
         fmean(a.answer * (SPEEDS.stream + SPEEDS.context * (a.prompt + a.answer / 2)) for a in arrivals),
     )
@@ -78,23 +78,23 @@ class Ladder:
     def rate(self, rung):
         return self.ceiling * self._step**rung if self._step**rung > LOWEST else 0.0
 
-    def holds(self, blueprint, rung):
+    def holds(self, simulation_config, rung):
         if not self.rate(rung):
             return True
         self.runs += 1
         arrivals = workload.at_rate(self._arrivals, self.rate(rung))
-        return simulate(blueprint, arrivals, give_up_below=GOOD_SHARE).within_targets >= GOOD_SHARE
+        return simulate(simulation_config, arrivals, give_up_below=GOOD_SHARE).within_targets >= GOOD_SHARE
 
-    def highest(self, blueprint, guess, *, known_to_hold=False):
+    def highest(self, simulation_config, guess, *, known_to_hold=False):
         """Strides away from the guess until the answer changes, and then bisects."""
         low, high, stride = None, None, 1
-        if known_to_hold or self.holds(blueprint, guess):
+        if known_to_hold or self.holds(simulation_config, guess):
             low = guess
         else:
             high = guess
         while low is None or high is None or high - low > 1:
             rung = high - stride if low is None else low + stride if high is None else (low + high) // 2
-            if self.holds(blueprint, rung):
+            if self.holds(simulation_config, rung):
                 low = rung
             else:
                 high = rung
@@ -111,10 +111,10 @@ class Ladder:
         return setting, rung
 
 
-def moves(ratio, has_pictures):
+def moves(ratio, has_images):
     """The ratio with no encoders, and those that differ by a move of one worker, or in a large fleet of one in 16."""
     yield 0, ratio[0] + ratio[1], ratio[2]
-    for source, target in permutations(range(0 if has_pictures else 1, 3), 2):
+    for source, target in permutations(range(0 if has_images else 1, 3), 2):
         moved = [n + max(1, sum(ratio) // 16) * ((i == target) - (i == source)) for i, n in enumerate(ratio)]
         if moved[0] >= 0 and min(moved[1:]) >= 1:
             yield tuple(moved)

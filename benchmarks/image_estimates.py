@@ -16,10 +16,10 @@ import numpy as np
 
 from benchmarks import results
 from benchmarks.emulated import model_folder, models
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing.load import OfferedLoad
-from ray_epd.app.sizing.sources import Estimate
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator.simulator import simulate
+from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.sources import Estimate
 from ray_epd.configs.schema import parse
 from tests.support.model_shapes import replicas
 
@@ -40,7 +40,7 @@ def fleet(row, load, folder):
     args |= replicas(0, 0, 1) if is_plain else replicas(1, 0, int(row["gpus"]) - 1)
     args |= {"engine": {"data_parallel_size": 4 if is_plain else 1}}
     config = parse(args | {"targets": {"first_token": 600, "token_gap": 600}})  # so that no chunk is cut short
-    found = Estimate(row["hardware"], config).blueprint(config, load)
+    found = Estimate(row["hardware"], config).simulation_config(config, load)
     proxies = replace(found.proxies, token=PLAIN_TOKEN_S if is_plain else 0)
     return replace(found, split="plain" if is_plain else "always", proxies=proxies)
 

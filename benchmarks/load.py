@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 import aiohttp
 import numpy as np
 
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 
 GOOD_SHARE = 0.9
 
@@ -20,8 +20,8 @@ GOOD_SHARE = 0.9
 class Load:
     requests: int = 40
     tokens: int = 48
-    picture_every: int = 2  # 0: text only
-    picture_size: int = 512
+    image_every: int = 2  # 0: text only
+    image_size: int = 512
     first_token_s: float = 15.0
     gap_s: float = 1.0
 
@@ -53,13 +53,13 @@ def session(key=None):
 
 
 def measure(url, model, rate, load, seed=0, key=None):
-    """The seed fixes the times of arrival. Prompts and pictures are new to the server each time."""
-    rng, fresh, size = random.Random(seed), random.getrandbits(32), (load.picture_size,) * 2
+    """The seed fixes the times of arrival. Prompts and images are new to the server each time."""
+    rng, fresh, size = random.Random(seed), random.getrandbits(32), (load.image_size,) * 2
     times = np.cumsum([rng.expovariate(1) for _ in range(load.requests)])
     times *= load.requests / rate / times[-1]
 
     def body(n):
-        media = [picture([fresh, n], size)] if load.picture_every and n % load.picture_every == 0 else []
+        media = [image([fresh, n], size)] if load.image_every and n % load.image_every == 0 else []
         question = f"{fresh + n}: tell a long story about the colours of the sea."
         return {"model": model, "messages": ask(*media, question), "max_tokens": load.tokens}
 

@@ -6,10 +6,10 @@ import random
 import numpy as np
 
 from benchmarks.load import session, stream
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 
 ROUNDS, STREAMS, TOKENS = 3, 8, 16
-EMBEDDINGS = 64  # of a picture, in SmolVLM with one tile
+EMBEDDINGS = 64  # of an image, in SmolVLM with one tile
 
 
 def measure(server):
@@ -32,19 +32,19 @@ def measure(server):
         return np.median([asyncio.run(times(*make())) for _ in range(ROUNDS)], axis=0)
 
     def photo():
-        return picture([random.getrandbits(32)], (512, 512))
+        return image([random.getrandbits(32)], (512, 512))
 
     short, step = median_of(lambda: [question(words=8)])
     long, _ = median_of(lambda: [question(words=208)])
     _, crowded = median_of(lambda: [question(words=8) for _ in range(STREAMS)])
-    pictured, _ = median_of(lambda: [question(photo(), words=8)])
+    with_image, _ = median_of(lambda: [question(photo(), words=8)])
     token, few = (long - short) / 200, length(question(words=8))
     per_stream = (crowded - step) / (STREAMS - 1)
     speeds = {
         "token": token,
         "step": step - per_stream,
         "stream": per_stream,
-        "embedding": (pictured - short - token * (length(question(photo(), words=8)) - few)) / EMBEDDINGS,
+        "embedding": (with_image - short - token * (length(question(photo(), words=8)) - few)) / EMBEDDINGS,
     }
     rounded = {name: float(f"{seconds:.4g}") for name, seconds in speeds.items()}
     return {"speeds": rounded, "request": round(max(0, short - speeds["step"] - token * few), 4), "text_tokens": few}

@@ -1,4 +1,4 @@
-"""Text and pictures at random times, on ray-epd and on each peer in turn, with the same arrivals."""
+"""Text and images at random times, on ray-epd and on each peer in turn, with the same arrivals."""
 
 import json
 import sys

@@ -14,10 +14,10 @@ from benchmarks.stacks import ARGS, ray_epd
 from tests.support.model_shapes import serve_file
 
 TARGETS = {"first_token": 15, "token_gap": 1}
-PROFILED = 0.3, Load(requests=18, tokens=32, picture_every=2)  # requests a second, and what they are
+PROFILED = 0.3, Load(requests=18, tokens=32, image_every=2)  # requests a second, and what they are
 PREDICTED = {
-    "more text, longer answers": (0.5, Load(requests=40, tokens=64, picture_every=4)),
-    "only pictures, short answers": (0.4, Load(requests=30, tokens=16, picture_every=1)),
+    "more text, longer answers": (0.5, Load(requests=40, tokens=64, image_every=4)),
+    "only images, short answers": (0.4, Load(requests=30, tokens=16, image_every=1)),
 }
 
 

@@ -12,10 +12,10 @@ from heapq import heappop, heappush
 from itertools import takewhile
 from pathlib import Path
 
-from ray_epd.app.routing import policy
-from ray_epd.app.routing.cache_index import CacheIndex
-from ray_epd.app.routing.load import FleetView
-from ray_epd.app.routing.route import Demand
+from ray_epd.app.proxy.routing import policy
+from ray_epd.app.proxy.routing.cache_index import CacheIndex
+from ray_epd.app.proxy.routing.load import FleetView
+from ray_epd.app.proxy.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.pool.pool import Pool

@@ -4,9 +4,9 @@ import random
 import time
 from statistics import median
 
-from ray_epd.app.routing import policy
-from ray_epd.app.routing.load import FleetView
-from ray_epd.app.routing.route import Demand
+from ray_epd.app.proxy.routing import policy
+from ray_epd.app.proxy.routing.load import FleetView
+from ray_epd.app.proxy.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 
@@ -49,7 +49,7 @@ def _measure(spec):
         view.index.update(holder, spec.keys(hashes, rng.randrange(TOKENS * 7 // 8) // spec.block * spec.block), ())
     for worker in view.workers.values():
         worker.tokens, worker.jobs = rng.randrange(10_000), rng.randrange(50)
-    demand, seconds = Demand(TOKENS, {"picture": 1 << 20}, hashes=lambda _: hashes), []
+    demand, seconds = Demand(TOKENS, {"image": 1 << 20}, hashes=lambda _: hashes), []
     for _ in range(500):
         began = time.perf_counter()
         route = policy.choose(demand, "auto", view.snapshot())

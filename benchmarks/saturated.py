@@ -1,4 +1,4 @@
-"""Sixteen requests at once, every second one with a new picture: ray-epd and one vLLM server, by turns."""
+"""Sixteen requests at once, every second one with a new image: ray-epd and one vLLM server, by turns."""
 
 from dataclasses import replace
 

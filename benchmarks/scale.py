@@ -13,11 +13,11 @@ from benchmarks.figures import spread
 from ray_epd.actors.control.liveness import until_dead
 from ray_epd.actors.fleet.registry import Registry
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.app.observe.trace import Trace
-from ray_epd.app.observe.trace_store import Traces
-from ray_epd.app.pipeline.retry import Pipeline
-from ray_epd.app.routing.membership import Membership
-from ray_epd.app.routing.route import Demand
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.observe.trace_store import Traces
+from ray_epd.app.proxy.pipeline.retry import Pipeline
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
 from ray_epd.connectors.rpc.wire import Inbox, listen, until_closed

@@ -1,9 +1,9 @@
-"""Time to the first token of two questions about one picture, on SmolVLM with two workers of each kind."""
+"""Time to the first token of two questions about one image, on SmolVLM with two workers of each kind."""
 
 import time
 from statistics import median
 
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS, Cluster
 
 ROUNDS = 6
@@ -26,7 +26,7 @@ def _round(split, seed, question):
 
 
 def _first_token(split, seed, question):
-    messages, began = ask(picture(seed), question), time.monotonic()
+    messages, began = ask(image(seed), question), time.monotonic()
     options = {"model": split.model, "max_tokens": 4, "logprobs": True, "stream": True}
     with split.openai.chat.completions.create(messages=messages, **options) as stream:
         arrivals = [(time.monotonic() - began, chunk.id) for chunk in stream if chunk.choices[0].logprobs]

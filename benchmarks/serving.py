@@ -1,4 +1,4 @@
-"""Start-up, idle CPU, memory, and the pace of a text stream while pictures arrive: ray-epd, then one vLLM server."""
+"""Start-up, idle CPU, memory, and the pace of a text stream while images arrive: ray-epd, then one vLLM server."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 
 from benchmarks.stacks import one_server, ray_epd
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.servers import Server
 
 ROUNDS, IDLE_S = 5, 20
@@ -42,21 +42,21 @@ def _memory(processes: list[psutil.Process]) -> dict[str, float]:
 
 
 def _gaps(server: Server) -> dict[str, Any]:
-    rounds = [_stream_beside_a_picture(server, seed) for seed in range(ROUNDS)]
+    rounds = [_stream_beside_an_image(server, seed) for seed in range(ROUNDS)]
     return {
         "median_gap_s": round(median(gap for gaps, _ in rounds for gap in gaps), 3),
         "longest_gap_s": [round(max(gaps), 2) for gaps, _ in rounds],
-        "picture_answered_s": [round(seconds, 1) for _, seconds in rounds],
+        "image_answered_s": [round(seconds, 1) for _, seconds in rounds],
     }
 
 
-def _stream_beside_a_picture(server: Server, seed: int) -> tuple[list[float], float]:
-    """The stream's gaps, from before another user sends a new picture until that user has an answer."""
+def _stream_beside_an_image(server: Server, seed: int) -> tuple[list[float], float]:
+    """The stream's gaps, from before another user sends a new image until that user has an answer."""
 
     def other_user() -> float:
         began = time.monotonic()
         server.openai.chat.completions.create(
-            model=server.model, messages=ask(picture(seed), "What is it?"), max_tokens=1
+            model=server.model, messages=ask(image(seed), "What is it?"), max_tokens=1
         )
         return time.monotonic() - began
 

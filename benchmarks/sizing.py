@@ -53,8 +53,8 @@ def run(trace):
             "fixed": simulated(fixed),
             "autoscale": simulated(serve_file(folder, **best, autoscale={"max_devices": 32})),
         }
-    lineup = {role: best[role] for role in ("encoder", "prefill", "decode")}
-    return {"fewest_seconds": fewest_seconds, "lineup": lineup, **fleets}
+    allocation = {role: best[role] for role in ("encoder", "prefill", "decode")}
+    return {"fewest_seconds": fewest_seconds, "allocation": allocation, **fleets}
 
 
 if __name__ == "__main__":

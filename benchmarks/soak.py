@@ -1,4 +1,4 @@
-"""Memory while ten times the pool in new pictures, then ten times the admission limit in clients, pass through."""
+"""Memory while ten times the pool in new images, then ten times the admission limit in clients, pass through."""
 
 import asyncio
 from collections import Counter
@@ -8,12 +8,12 @@ from typing import Any
 import httpx
 
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.servers import CPU_FLAGS, Cluster, Split
 
 POOL, LIMIT, ROUNDS = 16 << 20, 16, 5
-EMBEDDING_BYTES = 196 * 256 * 4  # of a picture of 448 by 448
-_pictures = count()
+EMBEDDING_BYTES = 196 * 256 * 4  # of an image of 448 by 448
+_images = count()
 
 
 def run() -> dict[str, Any]:
@@ -22,19 +22,19 @@ def run() -> dict[str, Any]:
     with Cluster() as cluster, cluster.split(checkpoint("qwen_vl"), **args) as split:
         each = -(-10 * POOL // EMBEDDING_BYTES // ROUNDS // 8)
         return {
-            "pictures": _soak(cluster, split, clients=8, requests=each, pictures=True),
-            "overload": _soak(cluster, split, clients=10 * LIMIT, requests=4, pictures=False),
+            "images": _soak(cluster, split, clients=8, requests=each, images=True),
+            "overload": _soak(cluster, split, clients=10 * LIMIT, requests=4, images=False),
         }
 
 
-def _soak(cluster: Cluster, split: Split, clients: int, requests: int, pictures: bool) -> dict[str, Any]:
+def _soak(cluster: Cluster, split: Split, clients: int, requests: int, images: bool) -> dict[str, Any]:
     statuses: Counter[int] = Counter()
 
     async def client(http: httpx.AsyncClient) -> None:
         for _ in range(requests):
-            messages = ask("Well?", *([picture(next(_pictures), (448, 448))] if pictures else []))
+            messages = ask("Well?", *([image(next(_images), (448, 448))] if images else []))
             reply = await http.post(
-                "/v1/chat/completions", json={"messages": messages, "max_tokens": 2 if pictures else 32}
+                "/v1/chat/completions", json={"messages": messages, "max_tokens": 2 if images else 32}
             )
             statuses[reply.status_code] += 1
 

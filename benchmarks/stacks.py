@@ -10,7 +10,7 @@ from pathlib import Path
 import yaml
 
 from ray_epd.actors.cpu.defaults import cpu_defaults
-from ray_epd.app.driver.local_cluster import HOST, descendants, free_port
+from ray_epd.app.client.local_cluster import HOST, descendants, free_port
 from ray_epd.configs.schema import parse
 from tests.support.servers import ROOT, Cluster, Server, eventually, plain
 

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks.load import Load, goodput, measure, summary
 from benchmarks.mixed import ALL_AT_ONCE
 from benchmarks.stacks import STACKS, ray_epd
-from ray_epd.app.driver.local_cluster import private_environment
+from ray_epd.app.client.local_cluster import private_environment
 
 RATES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.25)
 FIRST_GUESS = {"ray-epd": 0.8}  # the others begin at the lowest rate
@@ -57,7 +57,7 @@ def search(bench_at, rates, guess):
 
 
 def bench(server, rate):
-    """About every second request has a new picture. The seed follows the rate, so no stack sees a picture twice."""
+    """About every second request has a new image. The seed follows the rate, so no stack sees an image twice."""
     options = {
         "backend": "openai-chat",
         "base-url": server.url,
@@ -69,7 +69,7 @@ def bench(server, rate):
         "random-mm-base-items-per-request": 1,
         "random-mm-num-mm-items-range-ratio": 1,
         "random-mm-limit-mm-per-prompt": json.dumps({"image": 1, "video": 0}),
-        "random-mm-bucket-config": f"{{({LOAD.picture_size}, {LOAD.picture_size}, 1): 1.0}}",
+        "random-mm-bucket-config": f"{{({LOAD.image_size}, {LOAD.image_size}, 1): 1.0}}",
         "request-rate": rate,
         "num-prompts": round(rate * SECONDS),
         "seed": round(rate * 1000),

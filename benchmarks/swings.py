@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, count, takewhile
 
-from ray_epd.app.planning import loading
-from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing.load import OfferedLoad
-from ray_epd.app.sizing.sources import Estimate
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator import loading
+from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.sources import Estimate
 from ray_epd.configs.schema import parse
 from tests.support.model_shapes import SHAPES, folder_of, replicas
 
@@ -85,10 +85,10 @@ class Case:
         engine = {"tensor_parallel_size": choices["tensor"], "max_model_len": 20_000}
         args |= {"model": folder_of(choices["model"], self.folder), "engine": engine}
         config = parse(args | replicas(0, prefill, decode))
-        found = Estimate(choices["device"], config).blueprint(config, self._sample)
+        found = Estimate(choices["device"], config).simulation_config(config, self._sample)
         return replace(found, proxies=replace(found.proxies, cores=8))
 
-    def lineups(self, workers):
+    def allocations(self, workers):
         """The numbers of prefill and decode workers: with none for prefill, and divided as the work is."""
         traffic = loading.traffic_of(self._sample.arrivals)
         filled = loading.by_role(self.fleet(1, 1), {"prefill": 1, "decode": 1}, traffic, 1)

@@ -81,7 +81,7 @@ def text():
 
 def urgent():
     figures = load("urgent")
-    yield "Seconds", "Each urgent picture waits", "The others wait", "One item takes"
+    yield "Seconds", "Each urgent image waits", "The others wait", "One item takes"
     yield "", figures["urgent_waits_s"], figures["flood_waits_s"], _range(figures["one_item_s"])
 
 
@@ -125,12 +125,12 @@ def relay_by_process():
         yield kind, with_haproxy["ray-epd"], without["ray-epd"], theirs, modes[0]["idle"][kind]
 
 
-def pictures():
-    sizes = load("pictures-haproxy")
+def images():
+    sizes = load("images-haproxy")
     yield "ray-epd / vLLM", *sizes
     for name, key in (
-        ("Pictures a second", "pictures_per_s"),
-        ("CPU of the proxy or API server for a picture, ms", "proxy_cpu_ms"),
+        ("Images a second", "images_per_s"),
+        ("CPU of the proxy or API server for an image, ms", "proxy_cpu_ms"),
         ("CPU of all processes, ms", "cpu_ms"),
     ):
         each = [size[key] for size in sizes.values()]
@@ -163,7 +163,7 @@ def fidelity():
 def goodput():
     cases = {
         f"{name}, {devices}": load(f"goodput-{trace}_trace-{devices}")
-        for name, trace in (("Pictures", "image"), ("Conversations", "conversation"))
+        for name, trace in (("Images", "image"), ("Conversations", "conversation"))
         for devices in (8, 64)
         if (FOLDER / f"goodput-{trace}_trace-{devices}.json").exists()
     }
@@ -215,12 +215,12 @@ def autoscale():
         return f"{run['device_time']:.2f} ({run['within']:.1%})"
 
     yield "Workers", "Load", "Swing", "Fixed fleet (within targets)", "Autoscaled", "With its cap", "In hindsight"
-    for case in sorted(load("autoscale"), key=lambda case: (-case["swing"], -sum(case["lineup"]))):
+    for case in sorted(load("autoscale"), key=lambda case: (-case["swing"], -sum(case["allocation"]))):
         yield (
             f"{case['model']}, {case['device']}",
             (case["curve"] if case["swing"] > 1 else "flat") + ", bursts" * bool(case["bursts"]),
             case["swing"],
-            f"{sum(case['lineup'])} ({case['fixed_within']:.1%})",
+            f"{sum(case['allocation'])} ({case['fixed_within']:.1%})",
             outcome(case["free"]),
             outcome(case["capped"]),
             f"{case['hindsight']:.2f}",

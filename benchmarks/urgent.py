@@ -1,4 +1,4 @@
-"""One picture beside a flood of low-priority ones: how long it waits for the encoder, against one item's time."""
+"""One image beside a flood of low-priority ones: how long it waits for the encoder, against one item's time."""
 
 import random
 import time
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.figures import spread
 from benchmarks.stacks import ray_epd
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 
 FLOOD, URGENT = 12, 3
 
@@ -18,7 +18,7 @@ def run():
 
 def compare(server):
     def encode_stage(priority):
-        messages = ask(picture([random.getrandbits(32)], (512, 512)), "What is this?")
+        messages = ask(image([random.getrandbits(32)], (512, 512)), "What is this?")
         body = {"messages": messages, "max_tokens": 1, "priority": priority}
         answer = server.http.post("/v1/chat/completions", json=body, timeout=600).raise_for_status().json()
         (stage,) = (stage for stage in server.trace(answer["id"])["stages"] if stage["name"] == "encode")

@@ -48,7 +48,7 @@ def examine(path: Path) -> Reading:
         application = next(app for app in serve["applications"] if app.get("import_path") == IMPORT_PATH)
     except (TypeError, KeyError, AttributeError, StopIteration):
         return Reading(None, [*mistakes, f"{path} has no application with `import_path: {IMPORT_PATH}`"], doubts)
-    config, in_args = _sound_part(application.get("args") or {})
+    config, in_args = _audio_part(application.get("args") or {})
     mistakes += in_args
     http = serve.get("http_options") or {}
     port = str(http.get("port", 8000)) if isinstance(http, dict) else ""
@@ -76,7 +76,7 @@ def _load(path: Path) -> tuple[Any, yaml.Node | None]:
         raise DeploymentError(f"cannot read {path}: {str(error).replace('<file>', path.name)}") from None
 
 
-def _sound_part(args: Any) -> tuple[Config | None, list[str]]:
+def _audio_part(args: Any) -> tuple[Config | None, list[str]]:
     """Returns the config without the keys that are at fault, and all mistakes, also those that others hide."""
     args, mistakes = deepcopy(args), dict[str, None]()
     while True:

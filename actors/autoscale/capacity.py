@@ -6,8 +6,8 @@ from math import ceil, inf
 
 from ray_epd.configs.schema import Role, Split
 from ray_epd.connectors.messages import Speeds
-from ray_epd.connectors.messages.speeds import GAP_SHARE
 from ray_epd.connectors.messages.traffic import Traffic
+from ray_epd.connectors.step_time import GAP_SHARE
 
 FULL = 0.85  # of the time, cache or places of a worker that no other role can help
 # Of a device's time, to start one and to keep one. Less is better left to the workers that compute prompts.

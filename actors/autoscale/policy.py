@@ -50,7 +50,7 @@ class Situation:
 
 
 @dataclass(frozen=True)
-class Recollection:
+class PolicyState:
     grew_at: float = -inf
     shrank_at: float = -inf
     debt: float = 0.0  # the requests that have missed, less those that were planned to; older ones count less
@@ -70,7 +70,7 @@ class _Needs:
     filled: dict[Role, float]  # how many workers each role's own kind of work would fill
 
 
-def decide(seen: Situation, memory: Recollection) -> tuple[Decision | None, Recollection]:
+def decide(seen: Situation, memory: PolicyState) -> tuple[Decision | None, PolicyState]:
     """Call every `PERIOD_S`."""
     if len(seen.series) < _SHORT_SPAN_S[0]:
         return None, memory

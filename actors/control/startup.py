@@ -33,7 +33,7 @@ _SHOWN = {
     Step.CONFIGURE: ("configuring", "importing vLLM and checking its config"),
     Step.LOAD: ("loading", "fetching and loading weights, and warming up"),
     Step.PROBE_KV: ("probing", "testing a hand-off of KV"),
-    Step.PROBE_MEDIA: ("probing", "running a test picture, which may compile kernels"),
+    Step.PROBE_MEDIA: ("probing", "running a test image, which may compile kernels"),
 }
 
 
@@ -93,7 +93,7 @@ class Startup:
                     await self._probe_kv(worker, version)
                 await self._add_adapters(worker, version)
             case Step.PROBE_MEDIA if member.takes_media:
-                # An encoder encodes a picture, and the others load the result. With no result, they encode it.
+                # An encoder encodes an image, and the others load the result. With no result, they encode it.
                 sample = None if member.role == "encoder" else self._samples.get((member.model, member.weights))
                 if made := await launcher.probe_media(member.id, sample):
                     self._samples = {(member.model, member.weights): made}

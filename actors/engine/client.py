@@ -25,9 +25,9 @@ from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors import metrics
 from ray_epd.actors.engine import scheduler_limits
-from ray_epd.actors.engine.autopsy import Autopsy
 from ray_epd.actors.engine.config import EngineConfig
 from ray_epd.actors.engine.encoding import encode
+from ray_epd.actors.engine.failure_diagnosis import FailureDiagnosis
 from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.actors.weights.adapters import HeldAdapters
 from ray_epd.connectors import messages as m
@@ -64,7 +64,7 @@ class VllmEngine:
         if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
             os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
-        self._autopsy = Autopsy(self._client.resources.engine_manager)
+        self._diagnosis = FailureDiagnosis(self._client.resources.engine_manager)
         self.limits = scheduler_limits.read(config.vllm)
         self.adapters = HeldAdapters(self._call_ranks, get_adapter_absolute_path)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
@@ -173,7 +173,7 @@ class VllmEngine:
 
     def cause_of_death(self) -> str | None:
         """None unless the engine has failed by itself."""
-        return self._autopsy.cause() if self._client.resources.engine_dead else None
+        return self._diagnosis.cause() if self._client.resources.engine_dead else None
 
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())

@@ -90,10 +90,10 @@ def review(
     ledger, first_args = Ledger(config, role), None
     memory = preflight.total_memory(device, config.role(role)) if on_device else None
     while True:
-        sound = ledger.sound
-        arguments = (cpu_defaults(sound, role) if device == "cpu" else {}) | sound.engine_of(role)
+        audio = ledger.audio
+        arguments = (cpu_defaults(audio, role) if device == "cpu" else {}) | audio.engine_of(role)
         try:
-            args = _parse(sound, role, arguments | {"distributed_executor_backend": _executor(sound, role)})
+            args = _parse(audio, role, arguments | {"distributed_executor_backend": _executor(audio, role)})
             if first_args is None:
                 first_args = args
                 ledger.add(preflight.of_arguments(args, role, device, memory))
@@ -109,8 +109,8 @@ def review(
             if not on_device:
                 _check_parallel_sizes(engine, model)
                 return Review(None, first_args, ledger.mistakes)
-            built = _assemble(sound, role, device, settings, handoff, args, engine, model)
-            if role != "encoder" and sound is config:  # a key that was left out may have changed the cache's size
+            built = _assemble(audio, role, device, settings, handoff, args, engine, model)
+            if role != "encoder" and audio is config:  # a key that was left out may have changed the cache's size
                 ledger.add(preflight.of_cache(built.vllm, memory))
             return Review(built, first_args, ledger.mistakes)
         except Exception as error:  # vLLM refuses a config with errors of many types, and with assertions

@@ -35,7 +35,7 @@ class Ledger:
     """Gathers the mistakes of one role, while vLLM is tried again and again with fewer of its arguments."""
 
     def __init__(self, config: Config, role: Role) -> None:
-        self.sound = config  # less the arguments that vLLM has refused
+        self.audio = config  # less the arguments that vLLM has refused
         self.mistakes: list[Mistake] = []
         self._config, self._role = config, role
         self._last_problem: str | None = None
@@ -50,7 +50,7 @@ class Ledger:
         if problem == self._last_problem:  # it outlived the key that we blamed, which it only mentioned
             self.mistakes, left = self._before_last, []
         else:
-            left = _named_in(problem, self.sound.engine_of(self._role) | self.sound.api)
+            left = _named_in(problem, self.audio.engine_of(self._role) | self.audio.api)
         self._last_problem, self._before_last = problem, list(self.mistakes)
         if _NO_SUCH_MODEL.search(problem) and (name := self._config.model) in problem:
             self.add([Mistake("model", _not_found(name), "node")])
@@ -62,7 +62,7 @@ class Ledger:
         if not follows:
             self.add([self._mistake(left[0], problem) if left else Mistake("", problem, "device")])
         if left:
-            self.sound = _without(left[0], self.sound, self._role)
+            self.audio = _without(left[0], self.audio, self._role)
         return bool(left)
 
     def _mistake(self, key: str, problem: str) -> Mistake:

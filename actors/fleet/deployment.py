@@ -16,14 +16,14 @@ from ray import serve
 from ray.exceptions import RayError
 
 from ray_epd.actors import metrics
-from ray_epd.actors.autoscale.watcher import Watcher
+from ray_epd.actors.autoscale.autoscaler import Autoscaler
 from ray_epd.actors.control import changes, rollout, summary
 from ray_epd.actors.control.launcher import SupersededError
 from ray_epd.actors.control.startup import files_were_rewritten
 from ray_epd.actors.control.state import Roster, Version
 from ray_epd.actors.control.supervisor import Supervisor
 from ray_epd.actors.fleet import preview, serve_config
-from ray_epd.actors.fleet.charges import FleetCharges
+from ray_epd.actors.fleet.crash_records import FleetCrashRecords
 from ray_epd.actors.fleet.ray_launcher import RayLauncher
 from ray_epd.actors.fleet.registry import Registry
 from ray_epd.configs import digests
@@ -42,7 +42,7 @@ class Fleet:
         self._application = serve.get_replica_context().app_name
         self._config, self._environment = config, environment
         self._runtime_env = dict(ray.get_runtime_context().runtime_env)
-        self._charges = FleetCharges()
+        self._crash_records = FleetCrashRecords()
         self._registry = Registry(lambda: summary.members(self._roster, has_key=bool(os.environ.get("VLLM_API_KEY"))))
         self._has_roster = asyncio.Event()
         self._running: asyncio.Task[Any] | None = None
@@ -114,7 +114,7 @@ class Fleet:
         peers = Peers(watched=False)
         exporting = asyncio.create_task(metrics.export_to_ray(lambda: metrics.of_fleet(self._registry.members, peers)))
         noticing = asyncio.create_task(self._notice_undoing())
-        watcher = Watcher(self._roster, self._registry.ask_proxies, self._supervisor.wake)
+        watcher = Autoscaler(self._roster, self._registry.ask_proxies, self._supervisor.wake)
         loops = [asyncio.create_task(loop) for loop in (self._supervisor.run(), watcher.run())]
         self._registry.announce()
         self._has_roster.set()
@@ -136,8 +136,8 @@ class Fleet:
             caller.link.close()
             raise CallError("this fleet has been replaced")
         match message:
-            case m.Charged() | m.FollowCharges() | m.Try():
-                await self._charges.handle(message, caller)
+            case m.CrashesRecorded() | m.FollowCrashRecords() | m.Try():
+                await self._crash_records.handle(message, caller)
                 return None
             case m.ProxyReport():
                 return await self._judge(message)

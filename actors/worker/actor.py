@@ -16,7 +16,7 @@ import ray
 
 from ray_epd.actors.cpu import environment as cpu_environment
 from ray_epd.actors.cpu import forked_server
-from ray_epd.actors.engine.autopsy import EngineLog
+from ray_epd.actors.engine.failure_diagnosis import EngineLog
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.transport_choice import Choice, Obstacles
 from ray_epd.actors.weights import model_files
@@ -144,7 +144,7 @@ class Worker:
         try:
             return await self._call(self._server.probe_media, sample)
         except DeploymentError as error:
-            what = "load an embedding" if sample else "encode a test picture or sound"
+            what = "load an embedding" if sample else "encode a test image or sound"
             raise DeploymentError(f"it cannot {what}: {error}") from None
 
     async def relabel(self, role: Role) -> None:

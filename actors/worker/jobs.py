@@ -13,9 +13,9 @@ from msgspec.structs import replace
 
 from ray_epd.actors import metrics
 from ray_epd.actors.engine.description import describe
-from ray_epd.actors.timing.meter import Meter
-from ray_epd.actors.timing.step_fit import FEW_TOKENS
-from ray_epd.actors.timing.turns import Need, Turns
+from ray_epd.actors.scheduling.engine_admission import EngineAdmission, Need
+from ray_epd.actors.scheduling.meter import Meter
+from ray_epd.actors.scheduling.step_fit import FEW_TOKENS
 from ray_epd.actors.worker.embeddings import Embeddings
 from ray_epd.actors.worker.occupancy import Occupancy
 from ray_epd.actors.worker.pool_access import PoolAccess
@@ -23,10 +23,10 @@ from ray_epd.actors.worker.prefill_progress import GrowingKV
 from ray_epd.actors.worker.prefix_leases import Prefixes
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.speeds import Work
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError, expect
+from ray_epd.connectors.step_time import Work
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
 # In a step so many times as long as an empty one, the fixed cost hardly counts. More work is better kept in our queue.
@@ -71,7 +71,7 @@ class Jobs:
         self.ranks = Ranks()
         self.admit: Callable[[m.Job], Awaitable[None]] | None = None  # `witness.py` holds jobs back for a trial
         self._prefetch = prefetch
-        self.meter, self.turns = Meter(), Turns()
+        self.meter, self.admission = Meter(), EngineAdmission()
         self.step_tokens = 0  # the most in one step, if the engine runs on a device
         self.kv_tokens = inf  # that the engine's cache holds
         self._gap = 0.0  # the target that the last job brought
@@ -92,7 +92,7 @@ class Jobs:
                 await self._report(caller)
             case m.GetStatus():
                 status = self.engine.status()
-                return replace(status, waiting=status.waiting + self.turns.waiting, usage=self._occupancy.read())
+                return replace(status, waiting=status.waiting + self.admission.waiting, usage=self._occupancy.read())
             case m.GetMetrics():
                 busy = self._occupancy.read().busy_seconds
                 ours = metrics.single("epd:worker_busy_seconds_total", "Time in which the engine had work.", busy)
@@ -211,7 +211,7 @@ class Jobs:
         if self.step_tokens:
             full = Work(embeddings=self.step_tokens) if job.stage == "encoder" else Work(tokens=self.step_tokens)
             longest = job.urgency.gap if job.stage == "decode" else inf
-            self.turns.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest)
+            self.admission.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest)
         held_tokens = job.length if job.stage == "prefill" else 0
         blocks_others = job.stage == "decode" and job.urgency.priority <= 0  # in the engine's own queue
         need = Need(
@@ -221,7 +221,7 @@ class Jobs:
             on_trial=bool(job.trial),
             lacks_pages=lambda: blocks_others and job.tokens > (1 - self.engine.cache_used()) * self.kv_tokens,
         )
-        await self.turns.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)
+        await self.admission.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)
 
     async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:
         """In p2p's `put` modes, takes the KV off prefill at once, before the engine has pages for it.

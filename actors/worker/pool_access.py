@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 
 from msgspec.structs import replace
 
-from ray_epd.actors.timing.meter import Meter
+from ray_epd.actors.scheduling.meter import Meter
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, Link, Peers, expect
 

@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from msgspec.structs import replace
 
-from ray_epd.actors.timing.meter import Meter
+from ray_epd.actors.scheduling.meter import Meter
 from ray_epd.actors.worker.pool_access import PoolAccess
 from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m

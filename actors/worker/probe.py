@@ -31,8 +31,8 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.planner import Planner, UnmappableError
 from ray_epd.connectors.messages.engine_limits import Item
-from ray_epd.connectors.messages.speeds import measuring_prompts
 from ray_epd.connectors.rpc.wire import CallError, Inbox, Peers, expect
+from ray_epd.connectors.step_time import measuring_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ _PROMPT = list(range(1, 9))
 _SHORT_TOKENS = 4
 _NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
 _NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
-# The sizes to try; the one with the fewest tokens is used. A processor that enlarges a picture and cuts it into tiles
+# The sizes to try; the one with the fewest tokens is used. A processor that enlarges an image and cuts it into tiles
 # makes fewer tiles of a strip than of a square.
 _SMALL = {
     "image": [ImageDummyOptions(width=224, height=224), ImageDummyOptions(width=224, height=56)],
@@ -165,7 +165,7 @@ async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) 
 
 
 def _dummy_item(model: ModelConfig, largest: bool) -> tuple[list[int], MultiModalFeatureSpec] | None:
-    """A prompt with one picture, or else with whatever the model takes, made from vLLM's own dummy inputs.
+    """A prompt with one image, or else with whatever the model takes, made from vLLM's own dummy inputs.
 
     None if the model takes no media, or if the prompt would not fit `max_model_len`.
     """

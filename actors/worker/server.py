@@ -22,14 +22,14 @@ from ray_epd.actors.cpu import cores
 from ray_epd.actors.cpu import environment as cpu_environment
 from ray_epd.actors.engine import config as engine_config
 from ray_epd.actors.engine import handoff, resource_tracker
-from ray_epd.actors.engine.autopsy import EngineLog, root_cause
 from ray_epd.actors.engine.client import VllmEngine
+from ray_epd.actors.engine.failure_diagnosis import EngineLog, root_cause
 from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_steps
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.actors.worker.spec import ENGINE_DIED, Configured, MediaSample, Started, WorkerSpec
-from ray_epd.actors.worker.witness import Witness
+from ray_epd.actors.worker.suspect_tracker import SuspectTracker
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role
@@ -64,8 +64,8 @@ class WorkerServer:
             prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
         )
         self._last_words: asyncio.Future[m.Crashed] = asyncio.get_running_loop().create_future()
-        self._witness = Witness(self._jobs.handle, self._finish_steps)
-        self._jobs.admit = self._witness.admit
+        self._suspect_tracker = SuspectTracker(self._jobs.handle, self._finish_steps)
+        self._jobs.admit = self._suspect_tracker.admit
         self._address = await listen(host, self._handle)
         settings = Settings(
             worker=self._address,
@@ -116,8 +116,8 @@ class WorkerServer:
         kv_tokens = (config.cache_config.num_gpu_blocks or 0) * block
         if self._spec.device != "cpu":
             self._jobs.step_tokens = config.scheduler_config.max_num_batched_tokens
-        self._jobs.kv_tokens, self._jobs.turns.most_held = kv_tokens or inf, kv_tokens // 2
-        self._jobs.turns.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
+        self._jobs.kv_tokens, self._jobs.admission.most_held = kv_tokens or inf, kv_tokens // 2
+        self._jobs.admission.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
         await self._surviving(probe.check_weights(engine, generates=self._spec.role != "encoder"))
         self._collecting = asyncio.create_task(garbage.collect())
@@ -180,7 +180,7 @@ class WorkerServer:
     async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         if isinstance(message, m.AwaitDeath):
             return await asyncio.shield(self._last_words)
-        return await self._witness.handle(message, caller)
+        return await self._suspect_tracker.handle(message, caller)
 
     async def _finish_steps(self) -> None:
         await self._engine.ping()
@@ -197,7 +197,7 @@ class WorkerServer:
             logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
             told = f"its engine crashed ({cause})" if cause else f"its engine was killed or stopped ({error})"
             self._last_words.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
-            await (self._witness.testify(cause) if cause else asyncio.sleep(_LAST_WORDS_S))
+            await (self._suspect_tracker.testify(cause) if cause else asyncio.sleep(_LAST_WORDS_S))
         finally:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):

@@ -76,9 +76,9 @@ class Started(Record, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class MediaSample:
-    """What an encoder made of the probe's picture, for the workers with a language model to load."""
+    """What an encoder made of the probe's image, for the workers with a language model to load."""
 
-    request: Frames  # a prompt with the picture's placeholder tokens, and no pixels
+    request: Frames  # a prompt with the image's placeholder tokens, and no pixels
     tokens: int  # the length of that prompt
     item: Item
     shape: Shape

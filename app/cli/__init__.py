@@ -1,6 +1,6 @@
 """The `epd` command: `main` parses it and runs a subcommand. The longer subcommands have modules of their own.
 
-May import from app: batch, driver, media, planning, sizing.
+May import from app: client, planner, proxy.
 """
 
 import argparse
@@ -15,9 +15,9 @@ from urllib.parse import quote
 from ray_epd.app.cli import apply as apply_command
 from ray_epd.app.cli import batch, demo, doctor, report, serve, sizing_options
 from ray_epd.app.cli import verify as verify_command
-from ray_epd.app.driver.client import connect
-from ray_epd.app.driver.connection import DEFAULT_URL, RequestError
-from ray_epd.app.driver.remote import Remote
+from ray_epd.app.client.client import connect
+from ray_epd.app.client.connection import DEFAULT_URL, RequestError
+from ray_epd.app.client.remote import Remote
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES
 
@@ -46,8 +46,8 @@ def _parser() -> argparse.ArgumentParser:
         options.set_defaults(run=run)
         return options
 
-    options = command("demo", lambda o: demo.run(o.image), "start a small model, ask about a picture, and stop")
-    options.add_argument("--image", type=Path, help="a picture of your own")
+    options = command("demo", lambda o: demo.run(o.image), "start a small model, ask about an image, and stop")
+    options.add_argument("--image", type=Path, help="an image of your own")
     options = command("serve", _serve, "run a Serve config on a private local cluster, until Ctrl-C")
     options.add_argument("--haproxy", action="store_true", help="relay tokens through HAProxy, which is faster")
     options.add_argument("--without-key", action="store_true", help="serve other hosts although there is no API key")
@@ -71,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     sizing_options.add_to_profile(profile)
     sizing_options.add_to_simulate(command("simulate", _size, "predict how a config would serve a load"))
     sizing_options.add_to_plan(command("plan", _size, "find the numbers and sizes of workers that serve a load best"))
-    job = command("batch", batch.run, "answer a file of requests or a folder of pictures; run it again to resume")
+    job = command("batch", batch.run, "answer a file of requests or a folder of images; run it again to resume")
     batch.add_options(job)
     for options in (status, scale, verify, apply, logs, profile, job):
         options.add_argument(

@@ -7,10 +7,10 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from ray_epd.app.driver import deploy
-from ray_epd.app.driver.connection import RequestError
-from ray_epd.app.driver.news import News
-from ray_epd.app.driver.remote import Remote, keys_in, our_application
+from ray_epd.app.client import deploy
+from ray_epd.app.client.connection import RequestError
+from ray_epd.app.client.remote import Remote, keys_in, our_application
+from ray_epd.app.client.status_diff import StatusDiff
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 
@@ -58,10 +58,10 @@ def _apply(remote: Remote, application: Mapping[str, Any]) -> None:
         if not latest or latest["state"] != "running":
             return
         update_id = latest["id"]  # an earlier command has sent the same config, which is not in effect yet
-    _follow(remote, update_id, News(answer["last_event"]))
+    _follow(remote, update_id, StatusDiff(answer["last_event"]))
 
 
-def _follow(remote: Remote, update_id: int, news: News) -> None:
+def _follow(remote: Remote, update_id: int, news: StatusDiff) -> None:
     """Prints the update's progress until it is done. Raises DeploymentError if it ends in any other way."""
     show, heard = deploy.progress(sys.stdout), time.monotonic()
     while True:

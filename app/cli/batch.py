@@ -1,4 +1,4 @@
-"""The arguments of `epd batch`. `app/batch/job.py` runs it."""
+"""The arguments of `epd batch`. `app/client/batch/job.py` runs it."""
 
 import argparse
 import resource
@@ -6,19 +6,19 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from ray_epd.app.batch import inputs, job
 from ray_epd.app.cli.sizing_options import above_zero
-from ray_epd.app.driver.client import connect
-from ray_epd.app.driver.flow import LOW_PRIORITY, Flow
+from ray_epd.app.client.batch import inputs, job
+from ray_epd.app.client.client import connect
+from ray_epd.app.client.flow import LOW_PRIORITY, Flow
 
 _INTERRUPTED = 130
 
 
 def add_options(options: argparse.ArgumentParser) -> None:
     whole = above_zero(int)
-    options.add_argument("input", type=Path, metavar="INPUT", help="an OpenAI batch file, or a folder of pictures")
+    options.add_argument("input", type=Path, metavar="INPUT", help="an OpenAI batch file, or a folder of images")
     options.add_argument("output", type=Path, metavar="OUTPUT", help="gets the results; those in it are not done again")
-    options.add_argument("--prompt", help="the question about each picture of a folder")
+    options.add_argument("--prompt", help="the question about each image of a folder")
     options.add_argument("--retry-failed", action="store_true", help="also repeat the requests that have failed")
     options.add_argument("--max-tokens", type=whole, metavar="N", help="for requests that do not say")
     options.add_argument("--temperature", type=float, metavar="T", help="for requests that do not say")

@@ -1,4 +1,4 @@
-"""`epd demo`: one question about a picture, and what each stage did for it."""
+"""`epd demo`: one question about an image, and what each stage did for it."""
 
 from pathlib import Path
 from typing import Any
@@ -6,18 +6,18 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 from ray_epd.app.cli.report import table
-from ray_epd.app.driver.launch import launch
+from ray_epd.app.client.launch import launch
 from ray_epd.configs.errors import DeploymentError
 
-QUESTION = "What is in this picture?"
+QUESTION = "What is in this image?"
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _ENGINE = {"max_model_len": 2048, "mm_processor_kwargs": {"do_image_splitting": False}}
 
 
-def run(image: Path | None) -> None:
-    picture = _open(image) if image else _draw_house()
+def run(path: Path | None) -> None:
+    image = _open(path) if path else _draw_house()
     with launch(_MODEL, engine=_ENGINE, routing={"split": "always"}) as epd:
-        answer = epd.chat(QUESTION, picture, max_tokens=64, temperature=0)
+        answer = epd.chat(QUESTION, image, max_tokens=64, temperature=0)
         print(f"\nQ: {QUESTION}\nA: {answer.text.strip()}\n\n{_table(epd.trace(answer))}", flush=True)
 
 
@@ -42,12 +42,12 @@ def _open(path: Path) -> Image.Image:
 
 
 def _draw_house() -> Image.Image:
-    picture = Image.new("RGB", (512, 384), "skyblue")
-    draw = ImageDraw.Draw(picture)
+    image = Image.new("RGB", (512, 384), "skyblue")
+    draw = ImageDraw.Draw(image)
     draw.rectangle((0, 290, 512, 384), "forestgreen")
     draw.ellipse((400, 30, 480, 110), "gold")
     draw.rectangle((130, 170, 330, 310), "ivory", "black")
     draw.polygon(((105, 170), (230, 70), (355, 170)), "firebrick", "black")
     draw.rectangle((160, 225, 205, 310), "saddlebrown", "black")
     draw.rectangle((245, 205, 300, 255), "lightblue", "black")
-    return picture
+    return image

@@ -14,8 +14,8 @@ from ray_epd.actors.transport_choice import Obstacles, choose
 from ray_epd.app.cli import doctor_ingress
 from ray_epd.app.cli.doctor_config import by_serve, by_vllm
 from ray_epd.app.cli.findings import OK, PROBLEM, WARNING, Finding, python
-from ray_epd.app.driver.local_cluster import HOST, free_port
-from ray_epd.app.media.addresses import is_loopback
+from ray_epd.app.client.local_cluster import HOST, free_port
+from ray_epd.app.proxy.media.addresses import is_loopback
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.plain_text import one_line

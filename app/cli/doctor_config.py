@@ -7,17 +7,17 @@ import msgspec
 import psutil
 from pydantic import ValidationError
 
-from ray_epd.actors.engine.rehearsal import Outcome, Script
+from ray_epd.actors.engine.dry_run import Outcome, Script
 from ray_epd.app.cli.findings import OK, PROBLEM, WARNING, Finding, python
-from ray_epd.app.driver.remote import our_application
+from ray_epd.app.client.remote import our_application
 from ray_epd.configs.file import FLEET, PROXY, ServeFile
 from ray_epd.configs.plain_text import one_line
 from ray_epd.configs.schema import Config, Device
 
 _TIMEOUT_S = 300  # for importing vLLM, fetching the model's config, and vLLM's first look at its class
-_REHEARSE = "from ray_epd.actors.engine import rehearsal; rehearsal.main()"
+_DRY_RUN = "from ray_epd.actors.engine import rehearsal; rehearsal.main()"
 # Without the device, vLLM is imported as a proxy imports it.
-_AS_IN_A_PROXY = "from ray_epd.app.http import ascend_driver; ascend_driver.hide_if_missing(); "
+_AS_IN_A_PROXY = "from ray_epd.app.proxy.http import ascend_driver; ascend_driver.hide_if_missing(); "
 _WITHOUT_A_DEVICE = {"VLLM_TARGET_DEVICE": "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 _GIB = 1 << 30
 
@@ -48,9 +48,9 @@ def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool)
     variables = {str(name): str(value) for name, value in _mapping(environment.get("env_vars")).items()}
     script = msgspec.json.encode(Script(config.model_dump_json(), device, has_device)).decode()
     if has_device:
-        ran, said = python(_REHEARSE, script, variables, _TIMEOUT_S)
+        ran, said = python(_DRY_RUN, script, variables, _TIMEOUT_S)
     else:
-        ran, said = python(_AS_IN_A_PROXY + _REHEARSE, script, variables | _WITHOUT_A_DEVICE, _TIMEOUT_S)
+        ran, said = python(_AS_IN_A_PROXY + _DRY_RUN, script, variables | _WITHOUT_A_DEVICE, _TIMEOUT_S)
     try:
         outcome = msgspec.json.decode(said, type=Outcome)
     except msgspec.DecodeError:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ray_epd.app.driver.connection import DEFAULT_URL
-from ray_epd.app.driver.news import describe
+from ray_epd.app.client.connection import DEFAULT_URL
+from ray_epd.app.client.status_diff import describe
 from ray_epd.configs.schema import ROLES
 
 _EVENTS_SHOWN = 10

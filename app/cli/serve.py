@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ray_epd.app.driver import deploy
-from ray_epd.app.driver.connection import RequestError, fetch
-from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port
-from ray_epd.app.driver.narrator import Narrator
-from ray_epd.app.driver.remote import keys_in, our_application
-from ray_epd.app.media.addresses import is_loopback
+from ray_epd.app.client import deploy
+from ray_epd.app.client.connection import RequestError, fetch
+from ray_epd.app.client.local_cluster import HOST, LocalCluster, free_port
+from ray_epd.app.client.progress_printer import ProgressPrinter
+from ray_epd.app.client.remote import keys_in, our_application
+from ray_epd.app.proxy.media.addresses import is_loopback
 from ray_epd.configs import file, haproxy
 from ray_epd.configs.errors import DeploymentError
 
@@ -35,7 +35,7 @@ def run(path: Path, *, with_haproxy: bool = False, without_key: bool = False) ->
 
     show("Starting Ray")
     cluster = LocalCluster(environment={haproxy.SWITCH: "1"} if with_haproxy else {})
-    narrator = Narrator(url, show, key)
+    printer = ProgressPrinter(url, show, key)
     if haproxy.is_on(cluster.environment):
         show("HAProxy takes the requests")
     try:
@@ -44,16 +44,16 @@ def run(path: Path, *, with_haproxy: bool = False, without_key: bool = False) ->
             show(f"For Ray drivers: export RAY_ADDRESS={cluster.address} RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0")
             try:
                 deploy.deploy(
-                    cluster, {"logging_config": deploy.QUIET, **served.serve, "http_options": http}, url, narrator
+                    cluster, {"logging_config": deploy.QUIET, **served.serve, "http_options": http}, url, printer
                 )
                 _greet(url, key, show)
                 while cluster.exit_status() is None:
-                    _look(cluster, narrator)
+                    _look(cluster, printer)
                     time.sleep(_POLL_S)
             except KeyboardInterrupt:
                 with suppress(KeyboardInterrupt):  # a second Ctrl-C skips this last look
-                    _look(cluster, narrator)
-                cluster.keep_logs = narrator.saw_failure
+                    _look(cluster, printer)
+                cluster.keep_logs = printer.saw_failure
                 raise
             raise DeploymentError(f"Ray exited with status {cluster.exit_status()}; the logs are in {cluster.logs}")
     except KeyboardInterrupt:
@@ -82,15 +82,15 @@ def _greet(url: str, key: str | None, show: Callable[[str], None]) -> None:
     print(f"\ncurl {url}/v1/chat/completions {headers} -d '{json.dumps(chat)}'\n", flush=True)
 
 
-def _look(cluster: LocalCluster, narrator: Narrator) -> None:
+def _look(cluster: LocalCluster, printer: ProgressPrinter) -> None:
     """Asks Serve too, which alone knows of a config that never reached the fleet, and of a new key."""
     keys = []
     with suppress(RequestError):
         for name, application in cluster.applications(timeout=5).items():
             keys += keys_in(application.get("deployed_app_config") or {})
             failed = application["status"] == "DEPLOY_FAILED"
-            narrator.problem(f"Serve's {name}", f"FAILURE Ray Serve: {deploy.failure(application)}" if failed else None)
-    narrator.poll(keys)
+            printer.problem(f"Serve's {name}", f"FAILURE Ray Serve: {deploy.failure(application)}" if failed else None)
+    printer.poll(keys)
 
 
 def _host_in_url(host: str) -> str:

@@ -17,13 +17,13 @@ from typing import Any
 import yaml
 from tqdm import tqdm
 
-from ray_epd.app.driver.remote import Remote, our_application
-from ray_epd.app.planning import simulator
-from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing import inputs, reports, search
-from ray_epd.app.sizing.load import OfferedLoad
-from ray_epd.app.sizing.logs import reader
-from ray_epd.app.sizing.sources import Estimate, Profiled, SpeedSource
+from ray_epd.app.client.remote import Remote, our_application
+from ray_epd.app.planner import inputs, reports, search
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.logs import reader
+from ray_epd.app.planner.simulator import simulator
+from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.sources import Estimate, Profiled, SpeedSource
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
@@ -52,7 +52,7 @@ def simulate(options: argparse.Namespace) -> None:
     config = file.read(options.config).config
     load, source = _load(options, config), _source(options, config)
     source.start_s = options.start_time or source.start_s
-    fleet = source.blueprint(config, load)
+    fleet = source.simulation_config(config, load)
     if not options.json:
         print("\n".join(inputs.described(load, source, config)), flush=True)
     with tqdm(total=len(load.arrivals), unit="request", leave=False, disable=None, delay=1) as bar:

@@ -61,5 +61,5 @@ def _add_shared(options: argparse.ArgumentParser) -> None:
     sizes = options.add_argument_group("each request, unless a trace gives its sizes")
     sizes.add_argument("--input-length", type=whole, metavar="N", help="tokens of text")
     sizes.add_argument("--output-length", type=whole, metavar="N", help="tokens of its answer")
-    sizes.add_argument("--images", type=int, metavar="N", help="pictures; default: 0, or 1 with --image-tokens")
-    sizes.add_argument("--image-tokens", type=whole, metavar="N", help="tokens of each picture; default: 1024")
+    sizes.add_argument("--images", type=int, metavar="N", help="images; default: 0, or 1 with --image-tokens")
+    sizes.add_argument("--image-tokens", type=whole, metavar="N", help="tokens of each image; default: 1024")

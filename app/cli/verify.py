@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ray_epd.app.cli.report import table
-from ray_epd.app.driver.client import connect, verification
+from ray_epd.app.client.client import connect, verification
 
 _FAILURES_SHOWN = 12
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.emulated import stacks
-from ray_epd.app.driver import deploy
-from ray_epd.app.driver.remote import our_application
+from ray_epd.app.client import deploy
+from ray_epd.app.client.remote import our_application
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 

@@ -14,7 +14,7 @@ from vllm.benchmarks.datasets import SampleRequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.emulated.loads import grid
-from ray_epd.app.planning.workload import BLOCK, Arrival
+from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 from tests.support.media import data_url
 
 _WORDS = [f"w{token}" for token in range(200, 150_000)]  # the tokens below are letters, and those above are special
@@ -37,7 +37,7 @@ def _image(embeddings, seed):
 
 def _request(number, arrival):
     request = SampleRequest(_text(arrival, number), arrival.prompt, arrival.answer, timestamp=arrival.at)
-    images = [_image(size, f"{number} {place}") for place, size in enumerate(arrival.pictures)]
+    images = [_image(size, f"{number} {place}") for place, size in enumerate(arrival.images)]
     request.chat_messages = [{"role": "user", "content": [*images, {"type": "text", "text": request.prompt}]}]
     return request
 

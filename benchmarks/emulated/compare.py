@@ -21,8 +21,8 @@ import psutil
 from benchmarks import results
 from benchmarks.emulated import loads, model_folder, predict, stacks
 from benchmarks.stacks import tools
-from ray_epd.app.driver.local_cluster import private_environment
-from ray_epd.app.planning.simulator import simulate
+from ray_epd.app.client.local_cluster import private_environment
+from ray_epd.app.planner.simulator.simulator import simulate
 from ray_epd.configs.schema import ROLES
 
 MOST_HOST_LOAD = 0.7  # of all cores, as a mean; beyond it a run shows the host, and not the devices
@@ -66,7 +66,7 @@ def _send(server, emulation, arrivals):
     command += ["--dataset-path", load, "--num-prompts", str(len(arrivals)), "--result-filename", result]
     command += ["--base-url", server.url, "--model", server.model, "--tokenizer", server.tokenizer]
     command += ["--ignore-eos", "--disable-tqdm", "--save-result", "--save-detailed"]
-    if any(arrival.pictures for arrival in arrivals):
+    if any(arrival.images for arrival in arrivals):
         command += ["--backend", "openai-chat", "--endpoint", "/v1/chat/completions"]
     subprocess.run(command, env=private_environment(folder), stdout=subprocess.DEVNULL, check=True)
     return json.loads(result.read_text())

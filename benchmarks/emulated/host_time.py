@@ -16,7 +16,7 @@ from benchmarks import results
 from benchmarks.emulated import model_folder, models, stacks
 from benchmarks.emulated.device import Timeline
 from benchmarks.figures import spread
-from ray_epd.app.driver.local_cluster import descendants
+from ray_epd.app.client.local_cluster import descendants
 
 # Streams, and the tokens in each HTTP chunk. The first case fills two cores, and that slows the engines' loops too.
 CASES, ROUNDS = ((256, 1), (256, 32), (24, 1)), 3

@@ -5,10 +5,10 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from benchmarks.emulated import models
-from ray_epd.app.planning import workload
-from ray_epd.app.planning.workload import Arrival
-from ray_epd.app.sizing.load import OfferedLoad
-from ray_epd.app.sizing.logs import reader
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.logs import reader
+from ray_epd.app.planner.simulator import workload
+from ray_epd.app.planner.simulator.workload import Arrival
 
 TARGETS = {"first_token": 2.0, "token_gap": 0.1}
 GOOD_SHARE = 0.9
@@ -32,7 +32,7 @@ class Load:
     def __init__(self, name):
         self.name, self._shape = Path(name).stem, SHAPES.get(name)
         self._trace = [] if self._shape else [_as_sent(arrival) for arrival in _spread(reader.read(name).arrivals)]
-        self.has_images = any(arrival.pictures for arrival in self._trace or [self._shape])
+        self.has_images = any(arrival.images for arrival in self._trace or [self._shape])
         self.model = models.QWEN3_VL_4B if self.has_images else models.QWEN3_8B
 
     def at(self, rate, count=None):
@@ -53,4 +53,4 @@ def _spread(arrivals):
 
 def _as_sent(arrival):
     """Images become rectangles of at most 1080p."""
-    return arrival._replace(pictures=tuple(math.prod(grid(min(size, FULL_HD))) for size in arrival.pictures))
+    return arrival._replace(images=tuple(math.prod(grid(min(size, FULL_HD))) for size in arrival.images))

@@ -8,7 +8,7 @@ from pathlib import Path
 import tokenizers
 import transformers as tf
 
-from ray_epd.app.sizing.checkpoint import model_config
+from ray_epd.app.planner.checkpoint import model_config
 from ray_epd.configs.errors import DeploymentError
 
 _TEMPLATE = (

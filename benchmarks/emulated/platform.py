@@ -7,7 +7,7 @@ from benchmarks.emulated import settings
 
 
 def _accelerator():
-    from ray_epd.app.sizing import accelerators  # not at the top: vLLM imports this module while it is itself imported
+    from ray_epd.app.planner import accelerators  # not at the top: vLLM imports this module while it is itself imported
 
     return accelerators.named(settings.current().accelerator)
 

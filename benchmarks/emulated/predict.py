@@ -10,8 +10,8 @@ from itertools import product
 from statistics import fmean
 
 from benchmarks.emulated import loads, model_folder
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.sizing.sources import Estimate
+from ray_epd.app.planner.simulator.simulator import simulate
+from ray_epd.app.planner.sources import Estimate
 from ray_epd.configs.schema import ROLES, parse
 
 DEVICES = 4
@@ -29,7 +29,7 @@ def fleet(model, load, setting, slowdown=1.0):
     args = {role: {"replicas": n} for role, n in zip(ROLES, setting if is_ours else (0, 0, DEVICES), strict=True)}
     args |= {"model": model, "targets": loads.TARGETS, "engine": {} if is_ours else {"max_num_batched_tokens": setting}}
     config = parse(args)
-    ours = Estimate("H100", config).blueprint(config, load)
+    ours = Estimate("H100", config).simulation_config(config, load)
     costs = {name: getattr(ours.proxies, name) / slowdown for name in ("request", "image_token", "token", "text_token")}
     proxies = replace(ours.proxies, cores=_PROXY_CORES, **costs)
     return replace(ours, split="auto" if is_ours else "plain", proxies=proxies, call_s=ours.call_s / slowdown)
@@ -39,7 +39,7 @@ def ceiling(model, load):
     """The rate that would fill every device, with no cache hit and without the fixed cost of any step."""
     speeds = fleet(model, load, CHUNKS[0]).roles["decode"].speeds
     return DEVICES / fmean(
-        speeds.embedding * sum(a.pictures)
+        speeds.embedding * sum(a.images)
         + speeds.prompt_seconds(a.prompt)
         + a.answer * (speeds.stream + speeds.context * (a.prompt + a.answer / 2))
         for a in load.arrivals

@@ -23,8 +23,8 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from benchmarks.emulated import device, links, settings  # noqa: F401 (importing `links` installs it)
 from benchmarks.emulated.true_times import TrueTimes
-from ray_epd.app.sizing.roofline import MEMORY_UTILIZATION, RESERVED_BYTES
-from ray_epd.connectors.messages.speeds import Work
+from ray_epd.app.planner.roofline import MEMORY_UTILIZATION, RESERVED_BYTES
+from ray_epd.connectors.step_time import Work
 
 TOKEN = 700
 _JITTER = 0.03  # the standard deviation of a step's time, as a share of it

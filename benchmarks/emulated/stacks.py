@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 from benchmarks import stacks
 from benchmarks.emulated import model_folder
 from benchmarks.emulated.settings import Emulation
-from ray_epd.app.driver import deploy
-from ray_epd.app.driver.local_cluster import HOST, LocalCluster
-from ray_epd.app.driver.narrator import Narrator
-from ray_epd.app.driver.remote import keys_in, our_application
-from ray_epd.app.sizing import accelerators
+from ray_epd.app.client import deploy
+from ray_epd.app.client.local_cluster import HOST, LocalCluster
+from ray_epd.app.client.progress_printer import ProgressPrinter
+from ray_epd.app.client.remote import keys_in, our_application
+from ray_epd.app.planner import accelerators
 from ray_epd.configs.packing import whole_devices
 from ray_epd.configs.schema import ROLES, parse
 from tests.support.servers import Split, plain
@@ -53,7 +53,7 @@ def ray_epd(emulation, args, serve=None, show=print):
         url = f"http://{HOST}:{http['port']}{application.get('route_prefix', '')}".rstrip("/")
         key = next(iter(keys_in(application) or config.api_keys()), None)
         serve = {"logging_config": deploy.QUIET, **serve, "http_options": http, "applications": [application]}
-        deploy.deploy(cluster, serve, url, Narrator(url, show, key))
+        deploy.deploy(cluster, serve, url, ProgressPrinter(url, show, key))
         server = Split(url, name, key)
         server.cluster, server.tokenizer = cluster, model
         yield server

@@ -2,10 +2,10 @@
 
 from functools import cache
 
-from ray_epd.app.sizing import accelerators, roofline
-from ray_epd.app.sizing.checkpoint import architecture, model_config, precision
+from ray_epd.app.planner import accelerators, roofline
+from ray_epd.app.planner.checkpoint import architecture, model_config, precision
 from ray_epd.configs.schema import parse
-from ray_epd.connectors.messages.speeds import Work
+from ray_epd.connectors.step_time import Work
 
 
 class TrueTimes:
@@ -50,7 +50,7 @@ class TrueTimes:
         return self._workers(streams, image).speeds
 
     def _estimate(self, streams, image):
-        usual = roofline.Usual(prompt=2048, sequence=2048, picture=image, streams=streams)
+        usual = roofline.Usual(prompt=2048, sequence=2048, image=image, streams=streams)
         return roofline.Roofline(self.model, self._bits, self.accelerator, self._config, "decode", usual).workers()
 
 

@@ -22,7 +22,7 @@ class Paging:
 
     With decode context parallelism, one entry stands for `span` blocks. Either their tokens are dealt out to `span`
     ranks, `interleave` tokens at a time, and this rank keeps those of its `shard` in one page. Or `shard` is None, and
-    this rank keeps all of them, in `span` consecutive pages. `planner._wanted_blocks` has a picture.
+    this rank keeps all of them, in `span` consecutive pages. `planner._wanted_blocks` has an image.
     """
 
     group: int  # vLLM's KV cache group, which selects the block table

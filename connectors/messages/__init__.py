@@ -9,7 +9,7 @@ A message that opens a call says under "Replies:" what may come back, and in whi
 A new message must be imported here, since the wire decodes only those in `ALL`. Beside the conversations stand
 `plugin_params`, which travel inside vLLM's requests, and `engine_limits` and `speeds`, which each worker publishes.
 
-May import from connectors: layout, records.
+May import from connectors: layout, records, step_time.
 """
 
 from ray_epd.connectors.messages.fleet import (
@@ -17,13 +17,12 @@ from ray_epd.connectors.messages.fleet import (
     Admitted,
     Applied,
     Apply,
-    Charge,
-    Charged,
     ConnectorInfo,
+    CrashesRecorded,
     Difference,
     FindMedia,
     FleetEvent,
-    FollowCharges,
+    FollowCrashRecords,
     GetEnded,
     GetRecent,
     GetTrace,
@@ -36,6 +35,7 @@ from ray_epd.connectors.messages.fleet import (
     PutTraces,
     ReadMedia,
     Recent,
+    RecordCrash,
     Refused,
     Scale,
     Scaled,
@@ -135,8 +135,8 @@ from ray_epd.connectors.messages.ranks import (
     Stepped,
     WritePages,
 )
-from ray_epd.connectors.messages.speeds import Speeds
 from ray_epd.connectors.messages.traffic import GetSent, HistoryPoint, Sent, SentLately, TakeTraffic, TrafficSample
 from ray_epd.connectors.records import Address, Message, Shape
+from ray_epd.connectors.step_time import Speeds
 
 ALL = tuple(kind for kind in globals().values() if isinstance(kind, type) and Message in kind.__mro__[1:])

@@ -15,7 +15,7 @@ class Item(NamedTuple):
     start: int  # its tokens are prompt[start:stop]
     stop: int
     embeddings: int  # fewer than its tokens if some of those are text, such as a video's timestamps
-    tile_of: str = ""  # the key of a picture, if this is one of its tiles
+    tile_of: str = ""  # the key of an image, if this is one of its tiles
 
     @classmethod
     def of(cls, feature: Any, tile_of: str = "") -> Self:

@@ -225,10 +225,10 @@ class Refused(Message, frozen=True):
     reason: str
 
 
-# Requests that crash engines; see `app/pipeline/quarantine.py`
+# Requests that crash engines; see `app/proxy/pipeline/quarantine.py`
 
 
-class Charge(Record, frozen=True, kw_only=True):
+class RecordCrash(Record, frozen=True, kw_only=True):
     """A request's content was a suspect when this worker's engine crashed."""
 
     worker: str
@@ -239,17 +239,17 @@ class Charge(Record, frozen=True, kw_only=True):
     outputs: int  # that the job had given
 
 
-class Charged(Message, frozen=True):
+class CrashesRecorded(Message, frozen=True):
     """News of suspects, by fingerprint. As a call, it has the fleet pass the news on to every proxy.
 
     Replies: nothing.
     """
 
-    charges: dict[str, tuple[Charge, ...]] = {}  # to add to those that are known
+    crash_records: dict[str, tuple[RecordCrash, ...]] = {}  # to add to those that are known
     acquitted: tuple[str, ...] = ()
 
 
-class FollowCharges(Message, frozen=True):
+class FollowCrashRecords(Message, frozen=True):
     """Keeps a proxy's copy of the charges current.
 
     Replies: Charged with all that are known, and again with each change.

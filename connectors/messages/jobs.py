@@ -4,8 +4,8 @@ from typing import Any
 
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.messages.handoff import AnyKV
-from ray_epd.connectors.messages.speeds import Speeds
 from ray_epd.connectors.records import Address, EngineFacts, Message, Record
+from ray_epd.connectors.step_time import Speeds
 
 Frames = list[bytearray]  # a request or an output, in vLLM's own encoding
 
@@ -61,7 +61,7 @@ class Job(Message, frozen=True, kw_only=True):
     embeddings: int = 0  # that it is expected to encode
     speeds: Speeds | None = None  # its own as the proxy sees them, with its peers' for what it has not measured
 
-    # For `actors/worker/witness.py`, should the engine crash
+    # For `actors/worker/suspect_tracker.py`, should the engine crash
     fingerprint: str = ""  # of what it brings to the engine
     trial: int = 0  # how many outputs it must give before it is cleared of an earlier crash
     replayed: int = 0  # tokens that the client already has, and that it generates again

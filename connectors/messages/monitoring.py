@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ray_epd.connectors.messages.speeds import Speeds
 from ray_epd.connectors.records import Family, Message, Usage
+from ray_epd.connectors.step_time import Speeds
 
 
 class GetStatus(Message, frozen=True):
@@ -54,7 +54,7 @@ class Measured(Message, frozen=True):
 
 
 class Follow(Message, frozen=True):
-    """From a proxy to a worker or a connector, to keep its picture of their caches and load current.
+    """From a proxy to a worker or a connector, to keep its view of their caches and load current.
 
     Replies: a Report at once, and another after each change, until the call is closed.
     """

@@ -6,8 +6,8 @@ A plugin dials its worker and introduces itself. From then on, either side calls
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Page
 from ray_epd.connectors.messages.handoff import HeldKV, Rank
 from ray_epd.connectors.messages.pool import Extent
-from ray_epd.connectors.messages.speeds import Speeds, Work
 from ray_epd.connectors.records import Address, Message
+from ray_epd.connectors.step_time import Speeds, Work
 
 
 class Copied(Message, frozen=True, kw_only=True):

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ray_epd.configs.schema import Role
-from ray_epd.connectors.messages.speeds import Speeds
 from ray_epd.connectors.records import Message, Record
+from ray_epd.connectors.step_time import Speeds
 
 
 class Traffic(NamedTuple):
@@ -55,7 +55,7 @@ class Sent(Record, frozen=True, array_like=True):
     at: float  # when it arrived, by the wall clock
     text: int  # tokens
     answer: int
-    pictures: tuple[int, ...]  # the embeddings of each item
+    images: tuple[int, ...]  # the embeddings of each item
     hashes: bytes  # `HASH_BYTES` for each whole `TRACE_BLOCK` of the prompt
     image_offsets: tuple[int, ...] = ()  # the tokens before each item
     image_keys: tuple[bytes, ...] = ()  # `HASH_BYTES` that stand for each one's content

@@ -26,10 +26,10 @@ from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.neighbours import Neighbours, SpareCores
 from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages.plugin_params import ECParams, Timing
-from ray_epd.connectors.messages.speeds import Work
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.rpc.wire import expect
 from ray_epd.connectors.step_clock import StepClock
+from ray_epd.connectors.step_time import Work
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -40,8 +40,8 @@ logger = logging.getLogger(__name__)
 
 _REPORT_S = 0.1
 _TIMED_EVERY_S = 0.05  # of steps that have only streams, since looking at one takes a pass over its requests
-_NAP_S = 0.03  # between looks for new requests and finished loads, while the streams wait
-_AFTER_A_NAP = 4  # tokens of a prompt, in the step for which the streams have waited already
+_DELAY_S = 0.03  # between looks for new requests and finished loads, while the streams wait
+_TOKENS_AFTER_A_DELAY = 4  # tokens of a prompt, in the step for which the streams have waited already
 _PAUSE_S = 0.1  # between two steps, after which the engine counts as having been idle
 _WORTH_THREADS_S = 0.01  # a quicker step gains nothing from more threads
 # If the wait for a step's output is under this share of the next step's launch, the step had ended during that launch.
@@ -111,7 +111,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
         self._same_drafts = [self.num_spec_tokens] * (config.max_num_seqs + 1) if pads else None
         self._has_v2_runner = vllm_version.uses_v2_runner(self.vllm_config)
         self._last = Work()  # the last step that was looked at
-        self._has_prompts = self._has_napped = False
+        self._has_prompts = self._was_delayed = False
         self._has_newcomer = False  # since the last step
         self._idle_stats: Any = None  # of the last step, if it was empty
         self._stepped_at = self._looked_at = self._ended_at = 0.0
@@ -129,8 +129,8 @@ class _Timed(Scheduler):  # type: ignore[misc]
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         budget, threshold = self.max_num_scheduled_tokens, self.scheduler_config.long_prefill_token_threshold
-        encoder_budget, napping = self.max_num_encoder_input_tokens, self._nap()
-        if napping:
+        encoder_budget, is_delayed = self.max_num_encoder_input_tokens, self._delay_decode_step()
+        if is_delayed:
             self.max_num_scheduled_tokens = 0
         elif self._has_prompts or len(self.requests) > len(self.running):
             self._size_chunks()
@@ -142,8 +142,8 @@ class _Timed(Scheduler):  # type: ignore[misc]
         finally:
             self.max_num_scheduled_tokens, self.scheduler_config.long_prefill_token_threshold = budget, threshold
             self.max_num_encoder_input_tokens = encoder_budget
-        self._has_napped = napping
-        if not napping:
+        self._was_delayed = is_delayed
+        if not is_delayed:
             self._note(output, began)
         return output
 
@@ -217,7 +217,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
             return False
         return bool(stats == before)
 
-    def _nap(self) -> bool:
+    def _delay_decode_step(self) -> bool:
         """Sleeps a little and returns True, if the streams can wait and a neighbour has better use for the time."""
         due = self._has_prompts or self._has_newcomer or self.finished_recving_kv_req_ids or not self.running
         if due or not (self._neighbours and self._may_pace):
@@ -227,7 +227,7 @@ class _Timed(Scheduler):  # type: ignore[misc]
         if wait <= 0 or not self._neighbours.have("prompts"):
             return False
         if not self._under_way:  # or that step's tokens would be late, and the step would seem slow
-            time.sleep(min(wait, _NAP_S, gap / 8))
+            time.sleep(min(wait, _DELAY_S, gap / 8))
         return True
 
     def _size_chunks(self) -> None:
@@ -248,7 +248,11 @@ class _Timed(Scheduler):  # type: ignore[misc]
         if self._neighbours and self._neighbours.have("prompts"):  # the step may take twice as long as it does alone
             gap /= 2
         pixels = [size for request in prompts + waiting for size in _unencoded(request)]
-        chunk = _AFTER_A_NAP if self._has_napped else self._pace.speeds.chunk(gap, len(streams), context, depth, pixels)
+        chunk = (
+            _TOKENS_AFTER_A_DELAY
+            if self._was_delayed
+            else self._pace.speeds.chunk(gap, len(streams), context, depth, pixels)
+        )
         if pixels and self._pace.speeds.embedding:
             room = self._pace.speeds.embeddings_beside(chunk, gap, len(streams), context, depth)
             self._limit_encoding(room // self._stages, prompts)

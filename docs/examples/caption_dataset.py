@@ -1,6 +1,6 @@
-"""Captions pictures on a Ray cluster that serves ray-epd: python caption_dataset.py INPUT OUTPUT
+"""Captions images on a Ray cluster that serves ray-epd: python caption_dataset.py INPUT OUTPUT
 
-INPUT is a folder of pictures, or a Parquet file with the columns `path` and `bytes`. OUTPUT gets Parquet files, and
+INPUT is a folder of images, or a Parquet file with the columns `path` and `bytes`. OUTPUT gets Parquet files, and
 OUTPUT-checkpoint a list of the paths in them. Every node must see all three. Another run adds only the missing paths.
 """
 
@@ -34,11 +34,11 @@ context = ray.data.DataContext.get_current()
 context.checkpoint_config = CheckpointConfig("path", checkpoint, delete_checkpoint_on_success=False)
 
 if source.endswith(".parquet"):
-    pictures = ray.data.read_parquet(source)
+    images = ray.data.read_parquet(source)
 else:
-    pictures = ray.data.read_binary_files(source, include_paths=True)
+    images = ray.data.read_binary_files(source, include_paths=True)
 
-captions = pictures.map_batches(
+captions = images.map_batches(
     ChatStage,
     fn_constructor_args=[serve.get_app_handle("epd")],
     fn_constructor_kwargs={"prompt": "Caption this.", "image_column": "bytes", "max_tokens": 24},

@@ -1,4 +1,4 @@
-"""The autoscaler with real engines, under traffic that shifts from pictures to long answers to nothing."""
+"""The autoscaler with real engines, under traffic that shifts from images to long answers to nothing."""
 
 import re
 import threading
@@ -9,7 +9,7 @@ import pytest
 
 from ray_epd.app import connect
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.sabotage import ENGINE
 from tests.support.servers import CPU_FLAGS, Cluster, eventually
 from tests.support.updating import Operator
@@ -55,7 +55,7 @@ def test_the_fleet_follows_its_traffic(request):
                 future.result()
 
         prefill = ready("prefill")
-        until(lambda: len(ready("encoder")) == 2, 4, lambda n: epd.chat(ask(picture(n, (512, 512)), "?"), max_tokens=2))
+        until(lambda: len(ready("encoder")) == 2, 4, lambda n: epd.chat(ask(image(n, (512, 512)), "?"), max_tokens=2))
         until(lambda: len(ready("decode")) == 2, 16, lambda n: epd.chat(f"Story {n}", max_tokens=100, ignore_eos=True))
         assert prefill < ready("decode")  # the same process, relabelled
         eventually(lambda: len(ready("decode")) == len(split.status()["workers"]) == 1, timeout=600, period=2)
@@ -68,7 +68,7 @@ def test_the_fleet_follows_its_traffic(request):
             changes = [after - before for before, after in pairwise(counts) if after != before]
             assert all(change < 0 for change in changes[1:]), events
         assert most == 4 and max(point["workers"]["encoder"] for point in status["history"]) == 2
-        assert epd.chat(ask(picture(0), "Still there?"), max_tokens=2).finish_reason
+        assert epd.chat(ask(image(0), "Still there?"), max_tokens=2).finish_reason
 
 
 def test_an_update_at_max_devices_stays_within_them_and_fails_no_request(request):

@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import LONG, STREAMS, stream
-from tests.support.media import IDS, ask, picture, tokens
+from tests.support.media import IDS, ask, image, tokens
 from tests.support.parity import Pair, assert_same, assert_split
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, ROOT, Cluster, eventually, plain
@@ -42,9 +42,9 @@ def test_embeddings_and_kv_cross_between_nodes(nodes, backend):
     roles = {"encoder": east, "prefill": west, "decode": east}
     with cluster.split(reference.model, engine=CPU_FLAGS, transfer={"backend": backend}, **roles) as split:
         servers = Pair(split, reference.wait())
-        _, trace = servers.chat(ask(picture(1), picture(2, (320, 320)), "Far away?"))
+        _, trace = servers.chat(ask(image(1), image(2, (320, 320)), "Far away?"))
         assert_split(trace, encoded=2, transport=backend)
-        assert_split(servers.chat(ask("Again", picture(2, (320, 320))))[1], reused=1, transport=backend)
+        assert_split(servers.chat(ask("Again", image(2, (320, 320))))[1], reused=1, transport=backend)
         status = split.status()
         node = {worker["role"]: worker["node"] for worker in status["workers"]}
         assert node["encoder"] == node["decode"] != node["prefill"]
@@ -63,7 +63,7 @@ def test_a_stream_outlives_the_node_that_decodes_it(nodes):
     doomed = cluster.add_node(resources={"south": 9})
     roles = {"encoder": {"resources": {"east": 1}}, "prefill": {"resources": {"east": 1}}}
     roles["decode"] = {"resources": {"south": 1}, "engine": ENGINE}
-    request = ask(picture(3), "Go on."), LONG | STREAMS["plain"]
+    request = ask(image(3), "Go on."), LONG | STREAMS["plain"]
     on_head = {"ray_actor_options": {"num_cpus": 0, "resources": {"east": 1}}}
     # Serve runs an HTTP proxy on each node that has a replica. Here they share a port, so none may be on that node.
     deployments = [{"name": name} | on_head for name in ("EPDProxy", "Fleet")]
@@ -112,16 +112,16 @@ def test_a_node_that_ray_drains_is_left_only_once_the_replacement_is_ready(nodes
 
 def test_the_ray_data_example_captions_a_folder_and_a_table(nodes, tmp_path):
     cluster, reference = nodes
-    (folder := tmp_path / "pictures").mkdir()
+    (folder := tmp_path / "images").mkdir()
     for n in range(8):
         Image.effect_noise((112, 112), 10 + n).convert("RGB").save(folder / f"{n}.png")
-    (folder / "broken.png").write_text("no picture")
+    (folder / "broken.png").write_text("no image")
     paths = sorted(folder.iterdir())
     table = pyarrow.table({"path": map(str, paths), "bytes": [path.read_bytes() for path in paths], "n": range(9)})
-    parquet.write_table(table, tmp_path / "pictures.parquet")
+    parquet.write_table(table, tmp_path / "images.parquet")
     east, west = {"resources": {"east": 1}}, {"resources": {"west": 1}}
     with cluster.split(reference.model, engine=CPU_FLAGS, encoder=east, prefill=west, decode=east) as split:
-        for source in (folder, tmp_path / "pictures.parquet"):
+        for source in (folder, tmp_path / "images.parquet"):
             command = [
                 sys.executable,
                 ROOT / "docs/examples/caption_dataset.py",
@@ -130,7 +130,7 @@ def test_the_ray_data_example_captions_a_folder_and_a_table(nodes, tmp_path):
             ]
             subprocess.run(command, env=cluster.environment | {"RAY_ADDRESS": cluster.address}, check=True, timeout=240)
             rows = {Path(row["path"]).name: row for row in parquet.read_table(target).to_pylist()}
-            assert "not a picture" in rows.pop("broken.png")["error"] and len(rows) == 8
+            assert "not an image" in rows.pop("broken.png")["error"] and len(rows) == 8
             assert all(row["answer"] is not None and row["error"] is None for row in rows.values())
         assert rows["3.png"]["n"] == 3
         traces = [trace for trace in split.http.get("/epd/requests").json()["requests"] if trace["status"] == 200]

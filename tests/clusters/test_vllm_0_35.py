@@ -11,11 +11,11 @@ from functools import partial
 
 import pytest
 
-from ray_epd.app.driver.local_cluster import private_environment
+from ray_epd.app.client.local_cluster import private_environment
 from ray_epd.connectors.messages import Speeds
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
-from tests.support.media import IDS, ask, picture, tokens, video
+from tests.support.media import IDS, ask, image, tokens, video
 from tests.support.next_vllm import gpu_runners
 from tests.support.parity import Pair, assert_split
 from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, Cluster, eventually, no_shared_memory_left, plain
@@ -72,8 +72,8 @@ def test_prompts_around_block_edges(servers):
         assert_split(trace)
 
 
-def test_a_picture_and_a_video(servers):
-    assert_split(servers.chat(ask(picture(1), "and", video(1), "?"))[1], encoded=2)
+def test_an_image_and_a_video(servers):
+    assert_split(servers.chat(ask(image(1), "and", video(1), "?"))[1], encoded=2)
 
 
 def test_prefill_loads_what_decode_generated(servers):
@@ -95,7 +95,7 @@ def test_preempted_requests(servers, cluster):
     """Two prompts nearly fill six pages each, and decode has no seventh for both."""
 
     def question(n, words):
-        return ask(picture([4, n], (256, 192)), "Go" + " on" * words)
+        return ask(image([4, n], (256, 192)), "Go" + " on" * words)
 
     bare = servers.reference.http.post("/tokenize", json={"messages": question(0, 0)}).json()["count"]
     options = {"max_tokens": 10, "extra_body": {"ignore_eos": True}}
@@ -111,7 +111,7 @@ def test_preempted_requests(servers, cluster):
 
 def test_a_failed_transfer_is_recomputed_and_a_corrupt_one_is_noticed(servers, cluster):
     with sabotage.sabotage(cluster, "fail"):
-        assert servers.chat(ask(picture(2), "Lost?"), max_tokens=2)[1]["recomputes"] == 1
+        assert servers.chat(ask(image(2), "Lost?"), max_tokens=2)[1]["recomputes"] == 1
     with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
         servers.complete(tokens(7, 40), max_tokens=2)
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from ray_epd.app import cli
-from ray_epd.app.driver.local_cluster import HOST
+from ray_epd.app.client.local_cluster import HOST
 
 
 class _Scripted(BaseHTTPRequestHandler):

@@ -13,8 +13,8 @@ import psutil
 import pytest
 import yaml
 
-from ray_epd.app.driver.local_cluster import descendants, free_port, kill_descendants, private_environment
-from tests.support.media import ask, picture
+from ray_epd.app.client.local_cluster import descendants, free_port, kill_descendants, private_environment
+from tests.support.media import ask, image
 from tests.support.parity import assert_split
 from tests.support.processes import survivors
 from tests.support.servers import ROOT, SMOLVLM, Split, eventually, no_shared_memory_left
@@ -107,7 +107,7 @@ def test_serve_run_starts_its_own_ray_and_ctrl_c_leaves_nothing(config, tmp_path
     process = in_foreground([BIN / "serve", "run", path], env=environment, cwd=tmp_path)
     try:
         eventually(server.healthy, timeout=400, period=1)
-        answer = server.openai.chat.completions.create(model=SMOLVLM, messages=ask(picture(1), "Hm?"), max_tokens=4)
+        answer = server.openai.chat.completions.create(model=SMOLVLM, messages=ask(image(1), "Hm?"), max_tokens=4)
         assert_split(server.trace(answer.id), encoded=1)
         assert interrupt(process) == []
         assert descendants(tmp_path) == []

@@ -12,7 +12,7 @@ ON_A_CLUSTER = """
 import json, os, sys, types, ray
 from starlette.routing import Router
 from starlette.testclient import TestClient
-from ray_epd.app.http import logs
+from ray_epd.app.proxy.http import logs
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
 

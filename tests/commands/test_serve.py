@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from ray_epd.app.cli import _parser, serve
-from ray_epd.app.driver import deploy, narrator
-from ray_epd.app.driver.local_cluster import LocalCluster
+from ray_epd.app.client import deploy, progress_printer
+from ray_epd.app.client.local_cluster import LocalCluster
 from ray_epd.configs.errors import DeploymentError
 from tests.commands.answers import event, status, worker
 
@@ -88,7 +88,7 @@ def test_a_new_key_is_learnt_from_serve(run, scripted, monkeypatch):
 
 
 def test_a_long_silence_is_told_once(run, monkeypatch):
-    monkeypatch.setattr(narrator, "_SILENCE_S", 0)
+    monkeypatch.setattr(progress_printer, "_SILENCE_S", 0)
     lines, kept = run(status(), AWAY, AWAY, AWAY)
     assert lines[:-1] == ["Ready", "No news can be shown here, since /epd/status does not answer"] and kept
 

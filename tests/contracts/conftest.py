@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def built():
-    """A decode worker's EngineConfig for a tiny model that takes pictures. A test must copy what it changes."""
+    """A decode worker's EngineConfig for a tiny model that takes images. A test must copy what it changes."""
     from ray_epd.actors.engine import config as engine_config
     from ray_epd.actors.engine.handoff import OwnHandoff
     from ray_epd.configs.schema import parse

@@ -23,7 +23,7 @@ from ray.util import placement_group
 from starlette.routing import Route
 
 from ray_epd.actors.engine import config as engine_config
-from ray_epd.app.http.route_names import NamedRoutes
+from ray_epd.app.proxy.http.route_names import NamedRoutes
 from tests.support.servers import eventually
 
 _LEAK = """

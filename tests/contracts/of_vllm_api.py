@@ -30,11 +30,12 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason, ou
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.metrics.stats import IterationStats
 
-from ray_epd.app.observe import spans
-from ray_epd.app.observe.trace import Stage, Trace
-from ray_epd.app.vllm_api import build, request_metrics, stalls, validation
-from ray_epd.app.vllm_api.engine_client import Relay
-from ray_epd.app.vllm_api.request import Model
+from ray_epd.app.proxy.observe import spans
+from ray_epd.app.proxy.observe.trace import Stage, Trace
+from ray_epd.app.proxy.vllm_api import build, request_metrics
+from ray_epd.app.proxy.vllm_api.engine_client import Relay
+from ray_epd.app.proxy.vllm_api.patches import stalls, validation
+from ray_epd.app.proxy.vllm_api.request import Model
 from ray_epd.connectors import vllm_version
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -85,8 +86,8 @@ def png(shade):
     return file.getvalue()
 
 
-def picture(shade=None, uuid=None):
-    """A chat with one picture. Without a shade, it has only the `uuid`."""
+def image(shade=None, uuid=None):
+    """A chat with one image. Without a shade, it has only the `uuid`."""
     url = shade and {"url": f"data:image/png;base64,{b64encode(png(shade)).decode()}"}
     return [{"role": "user", "content": [{"type": "image_url", "image_url": url, "uuid": uuid}]}]
 
@@ -131,8 +132,8 @@ def test_a_failed_request_needs_no_real_server_in_the_applications_state(api):
 
 def test_mm_encoder_cache_size_decides_which_item_is_too_large(api):
     with patch.object(api.llm.input_processor, "mm_encoder_cache_size", 1):
-        assert api.post(CHAT, messages=picture(1)).status_code == 400
-    assert api.post(CHAT, messages=picture(1)).status_code == 200
+        assert api.post(CHAT, messages=image(1)).status_code == 400
+    assert api.post(CHAT, messages=image(1)).status_code == 200
 
 
 def test_a_logger_makes_the_metrics_of_requests_through_its_three_classes(built):
@@ -244,7 +245,7 @@ def test_media_is_processed_on_one_thread_and_a_miss_is_a_value_error(api):
         patch.object(processor, "_get_cache_missing_items", watched),
         spy(api.renderer, "_process_multimodal_async") as processed,
     ):
-        assert api.post(CHAT, messages=picture(uuid="never sent")).status_code == 400
+        assert api.post(CHAT, messages=image(uuid="never sent")).status_code == 400
     assert "image" in processed.call_args.args[1]
     executor = api.renderer._mm_executor
     assert executor._max_workers == 1 and threads == [executor.submit(threading.current_thread).result()]
@@ -254,7 +255,7 @@ def test_tokenize_fills_the_processor_only_cache_and_an_entry_can_be_popped(api)
     cache = api.renderer.mm_processor_cache
     with patch.object(api.renderer, "_mm_processor_only_cache", cache):
         before = set(cache._cache)
-        assert api.post("/tokenize", messages=picture(2)).status_code == 200
+        assert api.post("/tokenize", messages=image(2)).status_code == 200
     (name,) = set(cache._cache) - before
     assert cache.get_and_update_item(None, name)[0] is not None  # `_api_process_count` chose a cache that keeps data
     cache._cache.pop(name, None)

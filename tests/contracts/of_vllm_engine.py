@@ -204,11 +204,11 @@ def timed(built, tmp_path):
     return scheduler
 
 
-def add(scheduler, name, tokens, pictures=None, rank=0, **extra_args):
+def add(scheduler, name, tokens, images=None, rank=0, **extra_args):
     init_none_hash(sha256)
     hasher, sampling = get_request_block_hasher(BLOCK, sha256), SamplingParams(max_tokens=99, extra_args=extra_args)
     scheduler.add_request(
-        Request(name, [len(name)] * tokens, sampling, None, mm_features=pictures, block_hasher=hasher, priority=rank)
+        Request(name, [len(name)] * tokens, sampling, None, mm_features=images, block_hasher=hasher, priority=rank)
     )
 
 
@@ -277,11 +277,11 @@ def test_the_batches_in_a_pipeline_share_the_gap(timed):
     assert timed.schedule().num_scheduled_tokens == {"stream": 1, "long": 30}
 
 
-def test_a_chunk_leaves_room_for_a_picture_until_it_has_been_encoded(timed):
+def test_a_chunk_leaves_room_for_an_image_until_it_has_been_encoded(timed):
     timed._pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01, embedding=0.01), gap=1.0)
     pixels = MultiModalKwargsItem({"pixel_values": MultiModalKwargsItem.dummy()["dummy"]})
-    picture = MultiModalFeatureSpec(pixels, "image", "new", PlaceholderRange(5, 20))
-    add(timed, "long", 200, [picture], ec_transfer_params=ECParams(exports=("new",)).dump())
+    image = MultiModalFeatureSpec(pixels, "image", "new", PlaceholderRange(5, 20))
+    add(timed, "long", 200, [image], ec_transfer_params=ECParams(exports=("new",)).dump())
     assert [step(timed)["long"], step(timed)["long"]] == [40, 60]
 
 

@@ -9,10 +9,10 @@ from PIL import Image
 from vllm.multimodal.media import ImageMediaIO, MediaConnector
 from vllm.renderers import renderer_from_config
 
-from ray_epd.app.admission.request_budget import Capacity, Exchange
-from ray_epd.app.media import processing
-from ray_epd.app.media.cache import MediaCache
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.proxy.admission.request_budget import Capacity, Exchange
+from ray_epd.app.proxy.media import processing
+from ray_epd.app.proxy.media.cache import MediaCache
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs.schema import LimitsConfig
 
 

@@ -7,7 +7,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import BatchChatCompletion
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 
-from ray_epd.app.batch import routes
+from ray_epd.app.client.batch import routes
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_epd.app.driver.local_cluster import private_environment
+from ray_epd.app.client.local_cluster import private_environment
 from tests.support.checkpoints import checkpoint
 from tests.support.next_vllm import gpu_runners
 from tests.support.servers import ROOT

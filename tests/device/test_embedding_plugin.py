@@ -21,7 +21,7 @@ from ray_epd.connectors.rpc.wire import listen
 from tests.device.rig import noise
 from tests.device.worker import HOST, Worker, run, until
 
-PICTURE = Record(identifier="key", mm_position=Record(offset=4, length=16))
+IMAGE = Record(identifier="key", mm_position=Record(offset=4, length=16))
 
 
 def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(pretending, monkeypatch):
@@ -41,7 +41,7 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
 
     def request(job, **params):
         given = ECParams(**params).dump()
-        return Record(request_id=job, mm_features=[PICTURE], num_prompt_tokens=24, ec_transfer_params=given)
+        return Record(request_id=job, mm_features=[IMAGE], num_prompt_tokens=24, ec_transfer_params=given)
 
     @contextmanager
     def step(*computing):
@@ -63,7 +63,7 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
 
     worker.start(m.Job(id="decode", stage="decode", request=[], pool=pool, borrow={"key": pool}))
     decode = request("decode", embeddings={"key": content.nbytes})
-    assert scheduler.ensure_cache_available(decode, 20) and not rank._rank._fetched  # its KV covers the picture
+    assert scheduler.ensure_cache_available(decode, 20) and not rank._rank._fetched  # its KV covers the image
     with step(decode) as encoder_cache:  # as after a preemption
         assert model.pretend.waits[threading.current_thread()] == 0
         assert torch.equal(model.read(encoder_cache["key"]), content)

@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 from ray_epd.app import connect
-from ray_epd.app.driver.local_cluster import HOST
+from ray_epd.app.client.local_cluster import HOST
 from tests.support.checkpoints import checkpoint
 from tests.support.sabotage import ENGINE
 from tests.support.servers import CPU_FLAGS, Cluster

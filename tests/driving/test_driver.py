@@ -25,10 +25,10 @@ def run(cluster, *command):
     return subprocess.check_output([sys.executable, *command], env=environment, text=True, timeout=300)
 
 
-def test_every_form_of_a_picture_gives_the_answer_of_the_plain_route(epd, split, tmp_path):
+def test_every_form_of_an_image_gives_the_answer_of_the_plain_route(epd, split, tmp_path):
     image, png = Image.effect_mandelbrot((128, 96), (-2, -1, 1, 1), 30).convert("RGB"), io.BytesIO()
     image.save(png, "PNG")
-    image.save(path := tmp_path / "a picture.png")
+    image.save(path := tmp_path / "an image.png")
     url = data_url("image/png", png.getvalue())
     body = {"messages": ask({"type": "image_url", "image_url": {"url": url}}, "What?")} | GREEDY
     expected = split.http.post("/v1/chat/completions", json=body).json()["choices"][0]["message"]["content"]
@@ -80,7 +80,7 @@ def test_a_wrong_key_and_an_unknown_id_are_named(epd):
 
 def test_the_example_that_captions_a_folder(split, cluster, tmp_path):
     Image.new("RGB", (64, 64), "red").save(tmp_path / "a.jpg")
-    (tmp_path / "b.txt").write_text("no picture")
+    (tmp_path / "b.txt").write_text("no image")
     output = run(cluster, ROOT / "docs/examples/caption.py", tmp_path, split.url)
     assert re.fullmatch(r"a\.jpg: ['\"].+\nb\.txt: failed: .*image 1.*\n", output)
 

@@ -24,12 +24,12 @@ def run(folder, *words):
 
 
 def test_a_folder_is_answered_as_by_single_chats_and_its_traffic_can_be_simulated(epd, split, tmp_path):
-    (pictures := tmp_path / "pictures").mkdir()
+    (images := tmp_path / "images").mkdir()
     for n in range(6):
-        Image.effect_noise((224, 224), 10 + n).convert("RGB").save(pictures / f"{n}.PNG")
-    (pictures / "broken.jpg").write_text("no picture")
+        Image.effect_noise((224, 224), 10 + n).convert("RGB").save(images / f"{n}.PNG")
+    (images / "broken.jpg").write_text("no image")
     options = "--prompt", "What is this?", "--max-tokens", "12", "--temperature", "0", "--url", split.url
-    assert run(tmp_path, "batch", pictures, "out.jsonl", *options).returncode == 1
+    assert run(tmp_path, "batch", images, "out.jsonl", *options).returncode == 1
     results = {r["custom_id"]: r for r in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())}
     broken = results.pop("broken.jpg")
     assert "JPEG, PNG" in broken["error"]["message"] and len(results) == 6
@@ -40,7 +40,7 @@ def test_a_folder_is_answered_as_by_single_chats_and_its_traffic_can_be_simulate
         trace = epd.trace(body["id"])
         assert trace["route"]["prefill"] and trace["media_encoded"] == 1
         assert trace["kv_tokens_transferred"] and trace["recomputes"] == 0
-        alone = epd.chat("What is this?", pictures / name, max_tokens=12, temperature=0)
+        alone = epd.chat("What is this?", images / name, max_tokens=12, temperature=0)
         assert body["choices"][0]["message"]["content"] == alone.text
 
     assert run(tmp_path, "profile", "--url", split.url, "--trace", "trace.jsonl").returncode == 0

@@ -7,7 +7,7 @@ import pytest
 
 from tests.driving.conftest import KEY
 from tests.support.faults import replicas
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 
 pytestmark = pytest.mark.ci
 
@@ -24,7 +24,7 @@ def test_every_actor_has_the_applications_environment(split, cluster):
         assert psutil.Process(pid).environ()["VLLM_API_KEY"] == KEY
 
 
-def test_a_uuid_stands_for_its_picture_on_every_replica(split):
+def test_a_uuid_stands_for_its_image_on_every_replica(split):
     def chat(item):
         options = {"model": split.model, "max_tokens": 2, "temperature": 0}
         return split.openai.chat.completions.create(messages=ask(item, "What is it?"), **options)
@@ -33,7 +33,7 @@ def test_a_uuid_stands_for_its_picture_on_every_replica(split):
         return {"type": "image_url", "image_url": None, "uuid": uuid}
 
     for uuid in ("one", "zwei \N{SNOWMAN}\n"):
-        first = chat(picture(list(uuid.encode())) | {"uuid": uuid})
+        first = chat(image(list(uuid.encode())) | {"uuid": uuid})
         for _ in range(8):
             again = chat(bare(uuid))
             assert again.choices[0].message == first.choices[0].message

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.sabotage import sabotage
 from tests.support.servers import eventually
 
@@ -12,9 +12,9 @@ pytestmark = pytest.mark.ci
 FLOOD = 12
 
 
-def test_an_urgent_picture_passes_all_that_wait(epd, split, cluster):
+def test_an_urgent_image_passes_all_that_wait(epd, split, cluster):
     def encode_stage(number, priority):
-        trace = epd.trace(epd.chat(ask(picture([number, 15], (448, 448)), "What?"), max_tokens=1, priority=priority))
+        trace = epd.trace(epd.chat(ask(image([number, 15], (448, 448)), "What?"), max_tokens=1, priority=priority))
         (stage,) = (stage for stage in trace["stages"] if stage["name"] == "encode")
         return trace["arrived_at"] + (stage["start_ms"] + stage["queued_ms"]) / 1000, stage["queued_ms"]
 

@@ -12,7 +12,7 @@ import pytest
 from ray_epd.app import DeploymentError
 from tests.driving.conftest import KEY
 from tests.support.faults import replicas
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.sabotage import sabotage
 from tests.support.servers import eventually
 from tests.support.traffic import go_on, steady
@@ -33,7 +33,7 @@ def traffic(epd):
     """Yields the traces so far."""
 
     def send(n):
-        answer = epd.chat(ask(picture([n, 77]), f"Question {n}"), max_tokens=24, ignore_eos=True)
+        answer = epd.chat(ask(image([n, 77]), f"Question {n}"), max_tokens=24, ignore_eos=True)
         assert answer.response["usage"]["completion_tokens"] == 24
         return epd.trace(answer)
 

@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.driving.conftest import KEY
 from tests.support.browser import browser_page
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.servers import eventually
 
 pytestmark = pytest.mark.ci
@@ -24,7 +24,7 @@ def total(found, name, **labels):
 
 def test_metrics_cover_all_proxies_and_workers(epd, split):
     before = samples(split.http.get("/metrics").text)
-    chats = [ask(picture([88, n // 2]), f"Question {n}") for n in range(12)]
+    chats = [ask(image([88, n // 2]), f"Question {n}") for n in range(12)]
     traces = list(map(epd.trace, epd.map(chats, progress=False, max_tokens=5, ignore_eos=True)))
     after = samples(split.http.get("/metrics").text)
     (decode,) = split.workers("decode")
@@ -71,7 +71,7 @@ def test_rays_exporter_has_them_too(epd, split, cluster):
 def test_a_request_is_a_span_in_its_callers_trace(split, collector):
     trace_id = bytes(range(1, 17))
     parent = {"traceparent": f"00-{trace_id.hex()}-{'ab' * 8}-01"}
-    body = {"messages": ask(picture(5), "Traced?"), "max_tokens": 4, "ignore_eos": True}
+    body = {"messages": ask(image(5), "Traced?"), "max_tokens": 4, "ignore_eos": True}
     answer = split.http.post(CHAT, json=body, headers=parent).json()
     (span,) = eventually(lambda: [span for span in collector.spans if span.trace_id == trace_id])
     attributes = {attribute.key: attribute.value for attribute in span.attributes}
@@ -82,7 +82,7 @@ def test_a_request_is_a_span_in_its_callers_trace(split, collector):
 
 def test_the_page_asks_for_the_key_and_shows_workers_and_waterfalls_as_text(split):
     markup = "<img src=x onerror=alert(1)><b>bold</b>"
-    body = {"messages": ask(picture(99), "A xylophone?"), "max_tokens": 8, "ignore_eos": True}
+    body = {"messages": ask(image(99), "A xylophone?"), "max_tokens": 8, "ignore_eos": True}
     split.http.post(CHAT, json=body, headers={"X-Request-Id": markup}).raise_for_status()
     with browser_page() as page:
         assert page.goto(f"{split.url}/epd/").status == 401

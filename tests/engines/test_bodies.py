@@ -48,7 +48,7 @@ def test_invocations_stops_at_the_first_bad_entry_too(lone):
     """Its answer does not show that, since it goes on to try the body as another kind of request."""
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
-    from ray_epd.app.vllm_api import validation
+    from ray_epd.app.proxy.vllm_api.patches import validation
 
     body = {"messages": [{}] * 50_000}
     assert lone.http.post("/invocations", json=body).status_code == 400

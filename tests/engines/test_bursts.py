@@ -14,14 +14,14 @@ import pytest
 
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import replicas
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.servers import CPU_FLAGS
 
 pytestmark = pytest.mark.full
 CHAT = "/v1/chat/completions"
 STREAMS, ROUNDS = 1000, 3
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
-CHATS = [ask(f"Question {n}?", *([picture(n)] if n % 4 == 0 else [])) for n in range(20)]
+CHATS = [ask(f"Question {n}?", *([image(n)] if n % 4 == 0 else [])) for n in range(20)]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, data_url, picture, video
+from tests.support.media import ask, data_url, image, video
 from tests.support.parity import assert_split
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS
@@ -53,7 +53,7 @@ def test_200_clients_leave_at_random_moments(split, cluster):
 
     async def client(http):
         for _ in range(20):
-            messages = ask(str(rng.random()), picture(rng.randrange(150), (256, 256)))
+            messages = ask(str(rng.random()), image(rng.randrange(150), (256, 256)))
             body = {
                 "messages": messages,
                 "max_tokens": 3000,
@@ -125,8 +125,8 @@ def site():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.server.hits.append(self.path)
-            self.send_response({"/picture": 200, "/moved": 302}.get(self.path, 404))
-            self.send_header("Location", "/picture")
+            self.send_response({"/image": 200, "/moved": 302}.get(self.path, 404))
+            self.send_header("Location", "/image")
             self.end_headers()
             self.wfile.write(NOISE)
 
@@ -139,7 +139,7 @@ def site():
 
 def test_a_url_is_fetched_once(split, site):
     reply = split.http.post(CHAT, json={"messages": ask(item("image", f"{site.url}/moved")), "max_tokens": 1, "n": 2})
-    assert reply.status_code == 200 and site.hits == ["/moved", "/picture"]
+    assert reply.status_code == 200 and site.hits == ["/moved", "/image"]
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_a_url_is_fetched_once(split, site):
     ids=lambda value: str(value)[:24],
 )
 def test_bad_media_is_named(split, site, kind, url, status, words):
-    messages = ask(SECRET, picture(0), item(kind, site.url + url if url.startswith("/") else url))
+    messages = ask(SECRET, image(0), item(kind, site.url + url if url.startswith("/") else url))
     reply = split.http.post(CHAT, json={"messages": messages, "stream": True})
     assert reply.status_code == status and words in reply.json()["error"]["message"]
 
@@ -167,7 +167,7 @@ def test_bad_media_is_named(split, site, kind, url, status, words):
 @pytest.mark.parametrize(
     ("body", "limit"),
     [
-        (lambda: json.dumps({"messages": ask(*map(picture, range(13)))}), "items"),
+        (lambda: json.dumps({"messages": ask(*map(image, range(13)))}), "items"),
         (lambda: '{"messages": ' + "[" * 100_000 + "]" * 100_000 + "}", "json_depth"),
         (lambda: b" " * (129 << 20), "body_size"),
     ],

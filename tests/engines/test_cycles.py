@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ray_epd.app.admission.request_budget import RefusedError
+from ray_epd.app.proxy.admission.request_budget import RefusedError
 from tests.support.checkpoints import checkpoint
 from tests.support.lone_proxy import StandIn, lone_proxy
 

@@ -10,7 +10,7 @@ import torch
 
 from tests.support import faults
 from tests.support.embeddings import ready
-from tests.support.media import ask, picture, tokens
+from tests.support.media import ask, image, tokens
 from tests.support.parity import assert_same, assert_split
 from tests.support.sabotage import BAD_MIN_P, KILLED, POISON, RAISES, sabotage
 from tests.support.servers import eventually
@@ -39,7 +39,7 @@ def test_every_answer_survives(cluster, servers, kind, signal):
     disturbed = {"encoder": ["encode"], "prefill": ["prefill", "transfer"], "decode": ["plain"], "engine": ["plain"]}
     for name in disturbed.get(kind, ()):
         assert traces[name]["recomputes"] > 0, traces[name]
-    _, trace = servers.chat(ask(picture([FROZEN.index(kind), signal, 7]), "Still split?"))
+    _, trace = servers.chat(ask(image([FROZEN.index(kind), signal, 7]), "Still split?"))
     assert_split(trace, encoded=1, transport=servers.backend)
 
 
@@ -56,7 +56,7 @@ def complete(split, **body):
 @pytest.mark.ci
 def test_a_rendered_item_without_data_crashes_no_engine_on_either_proxy(servers):
     before = ready_workers(servers.split)
-    chat = {"model": servers.split.model, "messages": ask(picture(90), "What?"), "max_tokens": 4, "temperature": 0}
+    chat = {"model": servers.split.model, "messages": ask(image(90), "What?"), "max_tokens": 4, "temperature": 0}
     whole = servers.split.http.post("/v1/chat/completions/render", json=chat).raise_for_status().json()
     bare = whole | {"features": whole["features"] | {"kwargs_data": None, "mm_metadata": None}}
 

@@ -14,7 +14,7 @@ from ray_epd.configs import haproxy
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import replicas
 from tests.support.listeners import assert_only_on_loopback
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.parity import assert_split
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, eventually
@@ -87,7 +87,7 @@ def test_an_update_that_replaces_the_proxies_fails_no_request(split, cluster):
 
 def test_a_busy_proxy_is_named_and_gets_a_second_replica(split, cluster):
     """It needs the bounds that the test before it has set."""
-    done, body = threading.Event(), {"messages": ask(picture(1, (4000, 3000)))}
+    done, body = threading.Event(), {"messages": ask(image(1, (4000, 3000)))}
 
     def flood():
         while not done.is_set():

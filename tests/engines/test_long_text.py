@@ -78,7 +78,7 @@ def tokenizer_of(kind):
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
 def test_no_text_is_over_a_limit_that_it_just_fits(kind):
-    from ray_epd.app.vllm_api.long_text import TokenCounter
+    from ray_epd.app.proxy.vllm_api.patches.long_text import TokenCounter
 
     tokenizer, counted = tokenizer_of(kind), []
     runs = ["word ", "=", "1234567", " \t", "\n", "\u8a9e", "\U0010fffd", "e\u0301", "<|im_start|>", "<strips>"]
@@ -101,7 +101,7 @@ def test_no_text_is_over_a_limit_that_it_just_fits(kind):
 
 
 def test_only_what_users_and_the_system_said_counts_for_a_mistral_chat():
-    from ray_epd.app.vllm_api.long_text import what_users_said
+    from ray_epd.app.proxy.vllm_api.patches.long_text import what_users_said
 
     parts = [{"type": "text", "text": "b"}, {"type": "image_url", "image_url": {"url": "data:"}}]
     roles = {"system": "a", "user": parts, "assistant": "c", "tool": None}

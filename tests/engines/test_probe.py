@@ -1,4 +1,4 @@
-"""A worker that cannot handle a picture is never ready."""
+"""A worker that cannot handle an image is never ready."""
 
 import os
 import signal

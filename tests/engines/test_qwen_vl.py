@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
-from tests.support.media import IDS, ask, picture, tokens, video
+from tests.support.media import IDS, ask, image, tokens, video
 from tests.support.parity import Pair, assert_split
 from tests.support.servers import CPU_FLAGS, eventually, plain
 from tests.support.verify import assert_verified, failures, verify
@@ -62,13 +62,13 @@ class TestThreeStages:
     @pytest.mark.ci
     @pytest.mark.parametrize(("how", "told"), [("wrong-embedding", "logprobs"), ("drop-embedding", "no embedding")])
     def test_verify_names_a_broken_encoder(self, servers, cluster, how, told):
-        sound, broken = (worker["id"] for worker in servers.split.workers("encoder"))
+        audio, broken = (worker["id"] for worker in servers.split.workers("encoder"))
         with sabotage.sabotage(cluster, how, broken):
             report = verify(servers.split.url)
         assert not report["ok"]
         assert failures(report) == [check for check in report["checks"] if broken in check["workers"]]
         assert all(told in check["problem"] and "encoder" in check["advice"] for check in failures(report))
-        assert any(sound in check["workers"] for check in report["checks"])
+        assert any(audio in check["workers"] for check in report["checks"])
 
     @pytest.mark.parametrize(
         ("how", "told"),
@@ -100,31 +100,31 @@ class TestThreeStages:
         assert trace["pool_tokens"] < 192 - 32
 
     @pytest.mark.parametrize("size", [(64, 64), (320, 96), (448, 448)])
-    def test_a_picture(self, servers, size):
-        assert_split(servers.chat(ask("Look:", picture(1, size), "What is it?"))[1], encoded=1)
+    def test_an_image(self, servers, size):
+        assert_split(servers.chat(ask("Look:", image(1, size), "What is it?"))[1], encoded=1)
 
     def test_a_video(self, servers):
         assert_split(servers.chat(ask(video(2), "What happens?"))[1], encoded=1)
-        assert_split(servers.chat(ask("And here?", picture(2), video(2)))[1], encoded=1, reused=1)
+        assert_split(servers.chat(ask("And here?", image(2), video(2)))[1], encoded=1, reused=1)
 
-    def test_the_pictures_of_one_request_spread_over_the_encoders(self, servers):
-        _, trace = servers.chat(ask(*(picture([3, n]) for n in (0, 1, 2, 3, 0)), "Compare."))
+    def test_the_images_of_one_request_spread_over_the_encoders(self, servers):
+        _, trace = servers.chat(ask(*(image([3, n]) for n in (0, 1, 2, 3, 0)), "Compare."))
         assert_split(trace, encoded=4)
         assert sorted(trace["route"]["encode"]) == sorted(w["id"] for w in servers.split.workers("encoder"))
 
     def test_requests_that_decode_preempts_still_match(self, servers):
         options = {"max_tokens": 120, "extra_body": {"ignore_eos": True}}
-        chats = [partial(servers.chat, ask(picture([4, n], (256, 192)), "Go on."), **options) for n in range(4)]
+        chats = [partial(servers.chat, ask(image([4, n], (256, 192)), "Go on."), **options) for n in range(4)]
         traces = [trace for _, trace in servers.at_once(chats)]
         assert sum(trace["preemptions"] for trace in traces) > 0
         for trace in traces:
             assert_split(trace, encoded=1)
 
-    def test_a_preempted_request_whose_pictures_came_as_pixels_encodes_them(self, servers, cluster):
+    def test_a_preempted_request_whose_images_came_as_pixels_encodes_them(self, servers, cluster):
         """Each prompt nearly fills six pages, and decode has no seventh for both."""
 
         def question(n, words):
-            return ask(*(picture([17, n, i], (256, 192)) for i in range(3)), "Go" + " on" * words)
+            return ask(*(image([17, n, i], (256, 192)) for i in range(3)), "Go" + " on" * words)
 
         bare = servers.reference.http.post("/tokenize", json={"messages": question(0, 0)}).json()["count"]
         options = {"max_tokens": 50, "extra_body": {"ignore_eos": True}}
@@ -137,19 +137,19 @@ class TestThreeStages:
         for trace in traces:
             assert (trace["attempts"], trace["media_encoded"]) == (1, 0) and trace["kv_tokens_transferred"] > 0
 
-    def test_a_picture_that_no_encoder_can_take_is_encoded_by_prefill(self, servers):
+    def test_an_image_that_no_encoder_can_take_is_encoded_by_prefill(self, servers):
         """Whether the small pool has room for the embedding, so that `media_encoded` counts it, varies."""
-        _, trace = servers.chat(ask(picture(18, (576, 512)), "288 tokens?"), extra_body=UNSHRUNK)
+        _, trace = servers.chat(ask(image(18, (576, 512)), "288 tokens?"), extra_body=UNSHRUNK)
         assert (trace["route"]["encode"], trace["recomputes"]) == ([], 0) and trace["route"]["prefill"]
         assert trace["attempts"] == 1 and trace["kv_tokens_transferred"] > 288
 
-    def test_a_picture_that_prefill_cannot_take_runs_whole_on_decode(self, servers):
-        _, trace = servers.chat(ask(picture(19, (672, 512)), "336 tokens?"), extra_body=UNSHRUNK)
+    def test_an_image_that_prefill_cannot_take_runs_whole_on_decode(self, servers):
+        _, trace = servers.chat(ask(image(19, (672, 512)), "336 tokens?"), extra_body=UNSHRUNK)
         assert (trace["route"]["prefill"], trace["attempts"], trace["recomputes"]) == (None, 1, 0)
         assert trace["reason"].startswith("on prefill, the media needs 336 embeddings")
 
     def test_lora(self, servers):
-        messages = ask(picture(5, (256, 256)), "Well?")
+        messages = ask(image(5, (256, 256)), "Well?")
         base, tuned = (servers.chat(messages, model=name) for name in (servers.split.model, "tuned"))
         assert_split(tuned[1], reused=1)
         assert tuned[1]["cached_tokens"] == 0
@@ -157,16 +157,16 @@ class TestThreeStages:
 
     def test_another_cache_salt_shares_nothing(self, servers):
         for salt in ("one", "two"):
-            _, trace = servers.chat(ask(picture(6, (256, 256)), "Salted?"), extra_body={"cache_salt": salt})
+            _, trace = servers.chat(ask(image(6, (256, 256)), "Salted?"), extra_body={"cache_salt": salt})
             assert_split(trace, encoded=1)
             assert trace["cached_tokens"] == 0
 
-    def test_another_picture_shares_nothing(self, servers):
-        traces = [servers.chat(ask(picture(seed, (256, 256)), "Same words."))[1] for seed in (12, 13, 12)]
+    def test_another_image_shares_nothing(self, servers):
+        traces = [servers.chat(ask(image(seed, (256, 256)), "Same words."))[1] for seed in (12, 13, 12)]
         assert [trace["cached_tokens"] for trace in traces] == [0, 0, 64]
 
-    def test_the_pool_is_bounded_and_an_evicted_picture_is_encoded_again(self, servers):
-        chats = [ask(f"Turn {turn}", picture([7, turn % 7], (448, 448))) for turn in range(14)]  # each a fifth of it
+    def test_the_pool_is_bounded_and_an_evicted_image_is_encoded_again(self, servers):
+        chats = [ask(f"Turn {turn}", image([7, turn % 7], (448, 448))) for turn in range(14)]  # each a fifth of it
         traces = [servers.chat(messages)[1] for messages in chats]
         assert sum(trace["media_encoded"] for trace in traces) >= 7 + 2
         for trace in traces:
@@ -176,11 +176,11 @@ class TestThreeStages:
 
     def test_one_corrupt_page_fails_the_comparison(self, servers, cluster):
         with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
-            servers.chat(ask(picture(8), "Spoilt?"))
+            servers.chat(ask(image(8), "Spoilt?"))
 
     def test_a_failed_transfer_is_recomputed_and_its_pages_rest(self, servers, cluster):
         with sabotage.sabotage(cluster, "fail"):
-            _, trace = servers.chat(ask(picture(9), "Lost?"))
+            _, trace = servers.chat(ask(image(9), "Lost?"))
             assert (trace["recomputes"], trace["kv_tokens_transferred"]) == (1, 0)
             assert servers.split.workers("decode")[0]["kv_blocks_held"] > 0
         assert_split(servers.complete(tokens(9, 50))[1])
@@ -200,7 +200,7 @@ def test_a_cached_prompt_an_idle_decode_worker_and_a_full_one_each_make_a_reques
     decode = {"engine": {"max_num_seqs": 1, **sabotage.ENGINE}}
     with cluster.split(reference.model, engine=ENGINE, api=api, transfer=pool, routing={}, decode=decode) as split:
         servers = Pair(split, reference.wait())
-        opening = picture(14, (448, 448)), "Look at it closely. " * 8
+        opening = image(14, (448, 448)), "Look at it closely. " * 8
         servers.chat(ask(*opening, "First?"))
         _, trace = servers.chat(ask(*opening, "Second?"))
         assert (trace["reason"], trace["route"]["prefill"]) == ("most of the prompt is cached", None)
@@ -213,7 +213,7 @@ def test_a_cached_prompt_an_idle_decode_worker_and_a_full_one_each_make_a_reques
         endless = {"prompt": "a", "max_tokens": 380, "ignore_eos": True, "stream": True}
         with sabotage.sabotage(cluster, "slow"), split.http.stream("POST", "/v1/completions", json=endless) as stream:
             next(lines := stream.iter_lines())  # it has taken decode's only place
-            _, trace = servers.chat(ask(picture(15), "Who has room?"))
+            _, trace = servers.chat(ask(image(15), "Who has room?"))
             assert "no decode worker has room" in trace["reason"] and "prefill" in trace["route"]["decode"]
             assert (trace["recomputes"], trace["kv_bytes"]) == (0, 0)
             lines.close()
@@ -225,7 +225,7 @@ def test_without_encoders_prefill_encodes(cluster, reference, api):
     with cluster.split(reference.model, engine=ENGINE, api=api, encoder={"replicas": 0}) as split:
         servers = Pair(split, reference.wait())
         for question, encoded in (("First?", 1), ("Second?", 0)):
-            _, trace = servers.chat(ask(question, picture(10)))
+            _, trace = servers.chat(ask(question, image(10)))
             assert (trace["media_encoded"], trace["media_reused"]) == (encoded, 1 - encoded)
             assert (trace["route"]["encode"], trace["recomputes"], trace["transport"]) == ([], 0, "mooncake")
         assert "image and hand-off" in assert_verified(split)[0]
@@ -234,7 +234,7 @@ def test_without_encoders_prefill_encodes(cluster, reference, api):
 @pytest.mark.full
 def test_without_prefill_decode_prefills(cluster, reference, api):
     with cluster.split(reference.model, engine=ENGINE, api=api, prefill={"replicas": 0}) as split:
-        _, trace = Pair(split, reference.wait()).chat(ask(picture(11), "Alone?"))
+        _, trace = Pair(split, reference.wait()).chat(ask(image(11), "Alone?"))
         assert (trace["media_encoded"], len(trace["route"]["encode"]), trace["recomputes"]) == (1, 1, 0)
         assert (trace["route"]["prefill"], trace["kv_bytes"]) == (None, 0)
         passed, skipped = assert_verified(split)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.embeddings import packed, prompt_embeds, ready
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 
 pytestmark = pytest.mark.ci
 CHAT, GENERATE = "/v1/chat/completions", "/inference/v1/generate"
@@ -61,7 +61,7 @@ BAD_EMBEDDINGS = {
     # vLLM pads all to the widest with zeros before we see them, so a narrow one beside a sound one gets its answer.
     "two widths": ([ready(torch.ones(4, WIDTH)), ready(torch.ones(4, 257))], "(tokens, 256)"),
     "narrow video": ([ready(torch.ones(4, 128), kind="video")], ""),
-    "beside a picture": ([picture(0), prompt_embeds(torch.ones(3, 128))], "beside other media"),
+    "beside an image": ([image(0), prompt_embeds(torch.ones(3, 128))], "beside other media"),
     "prompt not finite": ([prompt_embeds(torch.full((3, 128), torch.inf))], "not finite"),
 }
 
@@ -118,9 +118,9 @@ def test_other_routes_refuse_them_too(lone, path, body):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("kept", [1, 6, 14])
-def test_truncation_may_not_cut_a_picture(lone, side, kept):
+def test_truncation_may_not_cut_an_image(lone, side, kept):
     body = {
-        "messages": ask("Look:", picture(0), "What is it?"),
+        "messages": ask("Look:", image(0), "What is it?"),
         "truncate_prompt_tokens": kept,
         "truncation_side": side,
     }
@@ -128,7 +128,7 @@ def test_truncation_may_not_cut_a_picture(lone, side, kept):
 
 
 def rendered(server, seed):
-    chat = {"model": server.model, "messages": ask(picture([77, seed]), "What?"), "max_tokens": 2}
+    chat = {"model": server.model, "messages": ask(image([77, seed]), "What?"), "max_tokens": 2}
     return server.http.post(f"{CHAT}/render", json=chat).raise_for_status().json(), chat
 
 

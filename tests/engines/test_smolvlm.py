@@ -9,7 +9,7 @@ import pytest
 from ray_epd.app import connect
 from tests.support import sabotage
 from tests.support.faults import stream
-from tests.support.media import IDS, ask, picture, tokens
+from tests.support.media import IDS, ask, image, tokens
 from tests.support.parity import assert_same, assert_split, pair
 from tests.support.servers import SMOLVLM, SMOLVLM_FLAGS, eventually
 from tests.support.verify import failures, verify
@@ -35,8 +35,8 @@ def nothing_stays_held(servers):
     servers.split.wait_until_idle()
 
 
-def test_a_picture_passes_through_all_three_stages(servers):
-    answer, trace = servers.chat(ask(picture(1), "What colours do you see?"), max_tokens=12, top_logprobs=3)
+def test_an_image_passes_through_all_three_stages(servers):
+    answer, trace = servers.chat(ask(image(1), "What colours do you see?"), max_tokens=12, top_logprobs=3)
     assert_split(trace, encoded=1)
     assert trace["route"]["encode"] == [servers.split.workers("encoder")[0]["id"]]
     assert trace["kv_tokens_transferred"] == answer["usage"]["prompt_tokens"] - 1
@@ -47,8 +47,8 @@ def test_a_picture_passes_through_all_three_stages(servers):
     assert "colours" not in json.dumps(trace)
 
 
-def test_a_picture_is_encoded_once_however_many_ask(servers):
-    questions = [partial(servers.chat, ask(f"Question {n}:", picture(2))) for n in range(3)]
+def test_an_image_is_encoded_once_however_many_ask(servers):
+    questions = [partial(servers.chat, ask(f"Question {n}:", image(2))) for n in range(3)]
     traces = [trace for _, trace in [*servers.at_once(questions[:2]), questions[2]()]]
     assert sorted(trace["media_encoded"] for trace in traces) == [0, 0, 1]
     for trace in traces:
@@ -124,8 +124,8 @@ def test_sampling_options(servers, options, request):
     assert_split(trace)
 
 
-def test_a_stream_with_a_picture(servers):
-    messages, options = ask("Describe", picture(3)), {"max_tokens": 8, "temperature": 0}
+def test_a_stream_with_an_image(servers):
+    messages, options = ask("Describe", image(3)), {"max_tokens": 8, "temperature": 0}
     assert_split(servers.same(lambda server: stream(server, messages, options, []))[1], encoded=1)
 
 
@@ -178,7 +178,7 @@ def test_bad_requests_get_the_same_error(servers, route, body):
     assert_same(ours.json(), theirs.json())
 
 
-def test_a_broken_picture_gets_the_same_status_and_is_named(servers):
+def test_a_broken_image_gets_the_same_status_and_is_named(servers):
     broken = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     ours, theirs = servers.both(lambda server: server.http.post("/v1/chat/completions", json={"messages": ask(broken)}))
     assert ours.status_code == theirs.status_code == 400 and "image 1" in ours.text
@@ -219,11 +219,11 @@ def test_each_worker_has_a_readable_name_and_its_own_placement_group(servers, cl
 @pytest.mark.parametrize(
     ("role", "chat", "tokens"),
     [
-        ("encoder", lambda n: ask(picture([20, n]), "What is it?"), 2),
+        ("encoder", lambda n: ask(image([20, n]), "What is it?"), 2),
         ("prefill", lambda n: ask(f"{n}: tell a long story about the sea. " * 80), 2),
         ("decode", lambda n: ask(f"{n}: tell a story."), 900),
     ],
-    ids=["pictures", "long prompts", "long answers"],
+    ids=["images", "long prompts", "long answers"],
 )
 def test_a_flood_names_its_stage_as_the_bottleneck(servers, role, chat, tokens):
     epd = connect(servers.split.url)

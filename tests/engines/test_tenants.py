@@ -11,11 +11,11 @@ from unittest.mock import patch
 import pytest
 from PIL import ExifTags, Image
 
-from ray_epd.app.driver.local_cluster import HOST
+from ray_epd.app.client.local_cluster import HOST
 from ray_epd.connectors.layout.prefix_keys import Hashing
 from tests.support.checkpoints import checkpoint
 from tests.support.lone_proxy import StandIn, lone_proxy
-from tests.support.media import ask, data_url, item, picture, tokens, video
+from tests.support.media import ask, data_url, image, item, tokens, video
 
 pytestmark = pytest.mark.ci
 CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
@@ -70,22 +70,22 @@ def bare(uuid, kind="image"):
 
 
 def named(seed, uuid):
-    return picture(seed) | {"uuid": uuid}
+    return image(seed) | {"uuid": uuid}
 
 
 def every(names):
     return {name for kind in names.values() for name in kind}
 
 
-URL = picture(1)["image_url"]["url"]
+URL = image(1)["image_url"]["url"]
 ANTHROPIC = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}}
 RESPONSES = [{"type": "input_image", "image_url": URL, "detail": "auto"}, {"type": "input_text", "text": LONG}]
 REQUESTS = {
-    "chat": (CHAT, {"messages": ask(picture(1), LONG)}),
+    "chat": (CHAT, {"messages": ask(image(1), LONG)}),
     "video": (CHAT, {"messages": ask(video(1), LONG)}),
-    "stream of several": (CHAT, {"messages": ask(picture(1), LONG), "n": 2, "stream": True}),
-    "batch": (f"{CHAT}/batch", {"messages": [ask(picture(1), LONG)]}),
-    "beams": (CHAT, {"messages": ask(picture(1), LONG), "use_beam_search": True, "n": 2, "max_tokens": 2}),
+    "stream of several": (CHAT, {"messages": ask(image(1), LONG), "n": 2, "stream": True}),
+    "batch": (f"{CHAT}/batch", {"messages": [ask(image(1), LONG)]}),
+    "beams": (CHAT, {"messages": ask(image(1), LONG), "use_beam_search": True, "n": 2, "max_tokens": 2}),
     "completion": (TEXT, {"prompt": LONG}),
     "LoRA": (TEXT, {"prompt": LONG, "model": "tuned"}),
     "invocation": ("/invocations", {"prompt": LONG}),
@@ -127,8 +127,8 @@ def test_a_uuid_belongs_to_its_key_and_salt(proxy, path, key, salt):
     assert proxy.misses(key, bare(uuid), path=path, model=proxy.model, cache_salt=salt)
 
     theirs = proxy.media(key, named(3, uuid), cache_salt=salt)
-    assert theirs == proxy.media(key, bare(uuid), cache_salt=salt) == proxy.media(key, picture(3), cache_salt=salt)
-    assert proxy.media(ONE, bare(uuid), cache_salt="s") == proxy.media(ONE, picture(2), cache_salt="s")
+    assert theirs == proxy.media(key, bare(uuid), cache_salt=salt) == proxy.media(key, image(3), cache_salt=salt)
+    assert proxy.media(ONE, bare(uuid), cache_salt="s") == proxy.media(ONE, image(2), cache_salt="s")
 
 
 def test_a_salt_separates_uuids_without_any_key(lone):
@@ -141,7 +141,7 @@ def test_a_salt_separates_uuids_without_any_key(lone):
 
 @pytest.mark.parametrize("options", [{}, {"mm_processor_kwargs": {"max_pixels": 4096}}], ids=["plain", "options"])
 def test_data_decides_and_a_uuid_stands_for_the_data_that_it_last_came_with(proxy, options):
-    (five,), (six,) = (proxy.media(ONE, picture(seed), **options) for seed in (5, 6))
+    (five,), (six,) = (proxy.media(ONE, image(seed), **options) for seed in (5, 6))
     for seed, key in ((5, five), (6, six), (5, five)):
         assert proxy.media(ONE, named(seed, "camera"), **options) == [key]
         assert proxy.media(ONE, bare("camera"), **options) == [key]
@@ -150,9 +150,9 @@ def test_data_decides_and_a_uuid_stands_for_the_data_that_it_last_came_with(prox
 
 
 def test_an_image_and_a_video_may_have_one_uuid(proxy):
-    image, clip = proxy.media(ONE, picture(7), video(7))
-    assert proxy.media(ONE, named(7, "both"), video(7) | {"uuid": "both"}) == [image, clip]
-    assert proxy.media(ONE, bare("both"), bare("both", "video")) == [image, clip]
+    still, clip = proxy.media(ONE, image(7), video(7))
+    assert proxy.media(ONE, named(7, "both"), video(7) | {"uuid": "both"}) == [still, clip]
+    assert proxy.media(ONE, bare("both"), bare("both", "video")) == [still, clip]
 
 
 def rendered(proxy, key, part):
@@ -165,11 +165,11 @@ def with_features(request, **changes):
 
 
 def test_a_uuid_that_spells_a_hash_neither_reads_nor_replaces_that_item(proxy):
-    (hashed,) = rendered(proxy, ONE, picture(8))["features"]["mm_hashes"]["image"]
+    (hashed,) = rendered(proxy, ONE, image(8))["features"]["mm_hashes"]["image"]
     assert proxy.misses(ONE, bare(hashed)) and proxy.misses(TWO, bare(hashed))
 
-    (unsent,) = rendered(proxy, TWO, picture(9))["features"]["mm_hashes"]["image"]
-    assert proxy.media(ONE, named(10, unsent)) != proxy.media(ONE, picture(9))
+    (unsent,) = rendered(proxy, TWO, image(9))["features"]["mm_hashes"]["image"]
+    assert proxy.media(ONE, named(10, unsent)) != proxy.media(ONE, image(9))
 
 
 @pytest.mark.parametrize("first", ["rendered", "rendered with a uuid", "sent"])
@@ -182,14 +182,14 @@ def test_a_rendered_item_belongs_to_its_key_and_salt(proxy, first):
     for key, body in ((TWO, by_hash), (ONE, by_hash | {"cache_salt": "s"})):
         assert "send it with its data" in proxy.post(key, GENERATE, body).text
 
-    others = with_features(rendered(proxy, TWO, picture(11)), mm_hashes=whole["features"]["mm_hashes"])
+    others = with_features(rendered(proxy, TWO, image(11)), mm_hashes=whole["features"]["mm_hashes"])
     proxy.names(TWO, GENERATE, others)
     assert proxy.names(ONE, GENERATE, by_hash) == (own or proxy.names(ONE, GENERATE, whole))
 
 
 def test_a_hash_stands_for_the_rendered_item_that_it_last_came_with(proxy):
     for seed in (12, 13):
-        whole = with_features(rendered(proxy, ONE, picture(seed)), mm_hashes={"image": ["reused"]})
+        whole = with_features(rendered(proxy, ONE, image(seed)), mm_hashes={"image": ["reused"]})
         by_hash = with_features(whole, kwargs_data=None, mm_metadata=None)
         assert proxy.names(ONE, GENERATE, whole) == proxy.names(ONE, GENERATE, by_hash)
 
@@ -228,8 +228,8 @@ def test_a_download_that_vllm_keeps_on_disk_belongs_to_its_key(proxy):
 def test_each_key_renders_its_own_system_prompts():
     import asyncio
 
-    from ray_epd.app.admission.request_budget import Capacity, Exchange
-    from ray_epd.app.vllm_api.system_prompt import Preambles
+    from ray_epd.app.proxy.admission.request_budget import Capacity, Exchange
+    from ray_epd.app.proxy.vllm_api.system_prompt import Preambles
     from ray_epd.configs.schema import LimitsConfig
 
     async def renderings(keys, tenants):

@@ -1,4 +1,4 @@
-"""Engines with little KV or a small token budget, and a pool that few pictures fit in."""
+"""Engines with little KV or a small token budget, and a pool that few images fit in."""
 
 import json
 import subprocess
@@ -9,10 +9,10 @@ from functools import partial
 import openai
 import pytest
 
-from ray_epd.app.driver.local_cluster import private_environment
+from ray_epd.app.client.local_cluster import private_environment
 from tests.support import sabotage
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.next_vllm import gpu_runners
 from tests.support.parity import assert_split, pair
 from tests.support.servers import CPU_FLAGS, eventually
@@ -48,18 +48,18 @@ class TestLittleKVOnDecode:
             yield servers
             servers.split.wait_until_idle()
 
-    def test_preempted_requests_whose_pictures_found_no_room_in_the_pool(self, servers, cluster):
-        questions = [ask(*(picture([1, n, i], (448, 384)) for i in range(4)), "Go on.") for n in range(2)]
+    def test_preempted_requests_whose_images_found_no_room_in_the_pool(self, servers, cluster):
+        questions = [ask(*(image([1, n, i], (448, 384)) for i in range(4)), "Go on.") for n in range(2)]
         chats = [partial(servers.chat, question, **LONG_ANSWER) for question in questions]
         assert_preempted_and_unharmed(together(servers, cluster, "decode", chats))
 
-    def test_a_picture_over_prefills_budget_is_answered_by_decode(self, servers):
-        _, trace = servers.chat(ask(picture(2, (640, 640)), "400 tokens?"), extra_body=UNSHRUNK)
+    def test_an_image_over_prefills_budget_is_answered_by_decode(self, servers):
+        _, trace = servers.chat(ask(image(2, (640, 640)), "400 tokens?"), extra_body=UNSHRUNK)
         assert (trace["route"]["prefill"], trace["attempts"]) == (None, 1) and "is 256" in trace["reason"]
 
 
 class TestLittleKVOnPrefill:
-    """Decode cannot take the large pictures, so prefill answers them."""
+    """Decode cannot take the large images, so prefill answers them."""
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -73,24 +73,24 @@ class TestLittleKVOnPrefill:
             yield servers
             servers.split.wait_until_idle()
 
-    def test_a_picture_over_decodes_budget_is_answered_by_prefill(self, servers):
-        _, trace = servers.chat(ask(picture(3, (640, 640)), "400 tokens?"), extra_body=UNSHRUNK)
+    def test_an_image_over_decodes_budget_is_answered_by_prefill(self, servers):
+        _, trace = servers.chat(ask(image(3, (640, 640)), "400 tokens?"), extra_body=UNSHRUNK)
         assert trace["route"]["decode"].startswith("prefill") and trace["attempts"] == 1
         assert trace["reason"].startswith("on decode, the media needs 400 embeddings")
 
-    def test_a_picture_over_every_budget_is_refused(self, servers):
+    def test_an_image_over_every_budget_is_refused(self, servers):
         with pytest.raises(openai.BadRequestError, match=r"576 embedding tokens.* size 512"):
             servers.split.openai.chat.completions.create(
-                model=servers.split.model, messages=ask(picture(4, (768, 768)), "?"), extra_body=UNSHRUNK
+                model=servers.split.model, messages=ask(image(4, (768, 768)), "?"), extra_body=UNSHRUNK
             )
 
     @pytest.mark.parametrize("cache", ["own", "pool"])
-    def test_preempted_requests_whose_pictures_lay_in_a_cached_prefix(self, servers, cluster, cache):
+    def test_preempted_requests_whose_images_lay_in_a_cached_prefix(self, servers, cluster, cache):
         """No pool has their embeddings, and their pixels are left out. So the one that loses its KV starts again."""
         options = {"extra_body": UNSHRUNK | {"ignore_eos": True, "cache_salt": cache}}
 
         def opening(n):
-            return picture([5, n, 0], (640, 512)), picture([5, n, 1], (640, 512)), "Look closely. " * 10
+            return image([5, n, 0], (640, 512)), image([5, n, 1], (640, 512)), "Look closely. " * 10
 
         with sabotage.sabotage(cluster, "share-no-embedding"):
             for n in (0, 1, 2, 3) if cache == "pool" else (0, 1):  # the last two push the first out of the engine
@@ -106,15 +106,15 @@ class TestLittleKVOnPrefill:
         assert restarted["pool_tokens"] or cache == "own", restarted  # what it lost may come from the pool in any case
 
 
-def test_gemmas_adjacent_pictures_are_encoded_apart_and_split(cluster):
-    """Prefill's encoder cache holds one picture at a time."""
+def test_gemmas_adjacent_images_are_encoded_apart_and_split(cluster):
+    """Prefill's encoder cache holds one image at a time."""
     prefill = {"engine": {"max_num_batched_tokens": 100, "max_num_seqs": 16}}
     with pair(cluster, checkpoint("gemma"), CPU_FLAGS, prefill=prefill) as servers:
-        assert_split(servers.chat(ask(picture(1), "One?"))[1], encoded=1)
-        assert_split(servers.chat(ask("Two:", picture(2), picture(3), "Which?"))[1], encoded=2)
-        assert_split(servers.chat(ask(picture(3), picture(4), picture(3), picture(1)))[1], encoded=1, reused=2)
-        assert_split(servers.chat(ask(picture(5), "\n", picture(6), "\n\n", picture(7), "?"))[1], encoded=3)
-        first, second = (servers.chat(ask(picture(8), picture(seed), "Same words."))[0] for seed in (9, 10))
+        assert_split(servers.chat(ask(image(1), "One?"))[1], encoded=1)
+        assert_split(servers.chat(ask("Two:", image(2), image(3), "Which?"))[1], encoded=2)
+        assert_split(servers.chat(ask(image(3), image(4), image(3), image(1)))[1], encoded=1, reused=2)
+        assert_split(servers.chat(ask(image(5), "\n", image(6), "\n\n", image(7), "?"))[1], encoded=3)
+        first, second = (servers.chat(ask(image(8), image(seed), "Same words."))[0] for seed in (9, 10))
         assert first["choices"][0]["logprobs"] != second["choices"][0]["logprobs"]
         servers.split.wait_until_idle()
 

@@ -1,14 +1,14 @@
-"""A picture of three tiles, on two encoders and with a head start, against plain vLLM."""
+"""An image of three tiles, on two encoders and with a head start, against plain vLLM."""
 
 import pytest
 
-from tests.support.media import ask, picture, tokens
+from tests.support.media import ask, image, tokens
 from tests.support.parity import pair
 from tests.support.servers import CPU_FLAGS, SMOLVLM
 
 pytestmark = pytest.mark.full
 
-TILES, WIDE = 3, (128, 64)  # two tiles side by side, and one of the whole picture
+TILES, WIDE = 3, (128, 64)  # two tiles side by side, and one of the whole image
 ENGINE = CPU_FLAGS | {"mm_processor_kwargs": {"size": {"longest_edge": 1024}}}
 
 
@@ -46,14 +46,14 @@ def local_hits(servers, worker):
 
 
 def test_an_idle_worker_starts_on_the_first_tiles_and_usage_does_not_count_them_as_cached(servers):
-    answer, trace = servers.chat(ask(picture(1, WIDE), "What colours do you see?"), top_logprobs=3)
+    answer, trace = servers.chat(ask(image(1, WIDE), "What colours do you see?"), top_logprobs=3)
     assert_spread_and_overlapped(trace, head_on=(worker := trace["route"]["prefill"] or trace["route"]["decode"]))
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == trace["cached_tokens"] == 0
     assert local_hits(servers, worker) >= 64
 
 
-def test_a_picture_is_reused_as_one_item_also_by_its_uuid(servers):
-    named = picture(1, WIDE) | {"uuid": "one"}
+def test_an_image_is_reused_as_one_item_also_by_its_uuid(servers):
+    named = image(1, WIDE) | {"uuid": "one"}
     _, trace = servers.chat(ask("Look:", named, "What is it?"))
     assert (trace["media_encoded"], trace["media_reused"], stages(trace, "encode")) == (0, 1, [])
     _, trace = servers.chat(ask("Look:", named | {"image_url": None}, "And now?"))
@@ -65,7 +65,7 @@ def test_prefill_starts_on_the_first_tiles_and_then_hands_off(servers):
     options = {"model": SMOLVLM, "max_tokens": 1000, "stream": True, "extra_body": {"ignore_eos": True}}
     with servers.split.openai.completions.create(prompt=tokens(1, 4), **options) as keeps_decode_busy:
         next(keeps_decode_busy)
-        answer, trace = servers.chat(ask("Describe this.", picture(2, WIDE)), top_logprobs=3)
+        answer, trace = servers.chat(ask("Describe this.", image(2, WIDE)), top_logprobs=3)
     assert_spread_and_overlapped(trace, head_on=trace["route"]["prefill"])
     assert (trace["cached_tokens"], trace["kv_tokens_transferred"]) == (0, answer["usage"]["prompt_tokens"] - 1)
     assert local_hits(servers, trace["route"]["prefill"]) >= 64

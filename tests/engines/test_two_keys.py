@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture, tokens
+from tests.support.media import ask, image, tokens
 from tests.support.parity import assert_same, assert_split
 from tests.support.servers import CPU_FLAGS, Split
 
@@ -32,8 +32,8 @@ def chat(client, part, **options):
     return send(client, "/v1/chat/completions", messages=ask(part, "What is it?"), logprobs=True, **options)
 
 
-def image(seed, **fields):
-    return picture(seed, (256, 256)) | fields
+def small_image(seed, **fields):
+    return image(seed, (256, 256)) | fields
 
 
 def bare(uuid):
@@ -50,23 +50,23 @@ def test_a_prompt_is_cached_only_for_the_key_that_sent_it(clients):
 
 def test_each_key_has_its_image_encoded_once(clients):
     for client in clients:
-        _, first = chat(client, image(1))
+        _, first = chat(client, small_image(1))
         assert_split(first, encoded=1)
-        _, again = chat(client, image(1))
+        _, again = chat(client, small_image(1))
         assert_split(again, reused=1)
         assert (first["cached_tokens"], first["pool_tokens"], again["cached_tokens"]) == (0, 0, 64)
 
 
 def test_a_uuid_shows_each_key_its_own_image_on_every_replica(clients):
     one, two = clients
-    of_one, _ = chat(one, image(2, uuid="photo"))
+    of_one, _ = chat(one, small_image(2, uuid="photo"))
     for client, salt in [(two, None), (one, "other")] * TRIES:
         reply = client.http.post("/v1/chat/completions", json={"messages": ask(bare("photo")), "cache_salt": salt})
         assert reply.status_code == 400 and "Cache miss" in reply.text
 
-    of_two, trace = chat(two, image(3, uuid="photo"))
+    of_two, trace = chat(two, small_image(3, uuid="photo"))
     assert_split(trace, encoded=1)
-    assert_same(of_two, chat(two, image(3), cache_salt="uncached")[0])
+    assert_same(of_two, chat(two, small_image(3), cache_salt="uncached")[0])
     assert of_two[0]["message"] != of_one[0]["message"]
     for client, expected in [(one, of_one), (two, of_two)] * TRIES:
         choices, trace = chat(client, bare("photo"))
@@ -76,7 +76,7 @@ def test_a_uuid_shows_each_key_its_own_image_on_every_replica(clients):
 
 def test_a_uuid_that_comes_with_another_image_changes_on_every_replica(clients):
     for seed in (4, 5, 6):
-        expected, trace = chat(clients[0], image(seed, uuid="camera"))
+        expected, trace = chat(clients[0], small_image(seed, uuid="camera"))
         assert_split(trace, encoded=1)
         for _ in range(TRIES):
             choices, trace = chat(clients[0], bare("camera"))

@@ -13,8 +13,8 @@ import pytest
 import soundfile
 from PIL import Image
 
-from ray_epd.app.admission.request_budget import Capacity, Exchange
-from ray_epd.app.media.addresses import LOOPBACK, guarded_session
+from ray_epd.app.proxy.admission.request_budget import Capacity, Exchange
+from ray_epd.app.proxy.media.addresses import LOOPBACK, guarded_session
 from ray_epd.configs.schema import LimitsConfig
 from tests.support.checkpoints import checkpoint
 from tests.support.lone_proxy import lone_proxy
@@ -26,11 +26,11 @@ CHAT = "/v1/chat/completions"
 
 
 def connector(session=None, **options):
-    from ray_epd.app.media import fetch as media_fetch
+    from ray_epd.app.proxy.media import fetch as media_fetch
 
     with ThreadPoolExecutor(1) as thread:
-        pictures = media_fetch.PictureCosts(SimpleNamespace(_mm_executor=thread, mm_processor=None))
-    return media_fetch._LimitedMediaConnector(session, pictures, media_io_kwargs=options)
+        images = media_fetch.ImageCosts(SimpleNamespace(_mm_executor=thread, mm_processor=None))
+    return media_fetch._LimitedMediaConnector(session, images, media_io_kwargs=options)
 
 
 def load(kind, data, options=None, **limits):
@@ -56,7 +56,7 @@ def encoded(mode, size, file_format="PNG", **options):
     return file.getvalue()
 
 
-def sound_file(samples, rate=16_000, **options):
+def audio_file(samples, rate=16_000, **options):
     soundfile.write(file := io.BytesIO(), samples, rate, **options)
     return file.getvalue()
 
@@ -89,12 +89,12 @@ def test_a_recorded_stream_is_sampled_from_start_to_end(container, codec, option
         *((kind, b"", "it is empty") for kind in ("image", "video", "audio")),
         ("audio", wav([]), "no samples"),
         ("audio", wav([], rate=44_100), "no samples"),
-        ("audio", sound_file(np.zeros((0, 2)), format="OGG"), "no samples"),
-        ("audio", sound_file(np.full(999, np.nan), format="WAV", subtype="FLOAT"), "not finite"),
+        ("audio", audio_file(np.zeros((0, 2)), format="OGG"), "no samples"),
+        ("audio", audio_file(np.full(999, np.nan), format="WAV", subtype="FLOAT"), "not finite"),
         ("audio", recording("webm", "libvpx", frames=2), "No audio stream"),
         ("video", wav([1] * 999), "not a video with frames"),
         ("video", recording("webm", "libvpx")[:330], "not a video with frames"),
-        ("image", wav([1] * 999), "not a picture"),
+        ("image", wav([1] * 999), "not an image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -112,13 +112,13 @@ def test_what_the_processor_cannot_use_is_refused_by_cause(lone):
         assert reply.status_code == 400 and cause in reply.text
 
 
-@pytest.mark.parametrize("sounds", [np.zeros(0), (np.zeros(0), 16_000), [np.ones(9), (np.zeros(0), 8000)]])
-def test_an_empty_upload_for_transcription_never_reaches_the_processor(sounds):
-    from ray_epd.app.media import processing  # vLLM is slow to import
+@pytest.mark.parametrize("audios", [np.zeros(0), (np.zeros(0), 16_000), [np.ones(9), (np.zeros(0), 8000)]])
+def test_an_empty_upload_for_transcription_never_reaches_the_processor(audios):
+    from ray_epd.app.proxy.media import processing  # vLLM is slow to import
 
     processing.explain_refusals(renderer := SimpleNamespace(_process_multimodal_async=None))
     with pytest.raises(ValueError, match="no samples"):
-        asyncio.run(renderer._process_multimodal_async([], {"audio": sounds}))
+        asyncio.run(renderer._process_multimodal_async([], {"audio": audios}))
 
 
 def test_a_download_ends_with_its_exchange_although_the_handler_lives_on():
@@ -152,7 +152,7 @@ def test_a_download_ends_with_its_exchange_although_the_handler_lives_on():
         ("video", recording("webm", "libvpx"), {}),
         ("video", recording("webm", "libvpx"), {"frames": 1}),
     ],
-    ids=["picture", "refused picture", "sound", "video", "refused video"],
+    ids=["image", "refused image", "sound", "video", "refused video"],
 )
 def test_an_items_bytes_are_freed_without_the_garbage_collector(kind, data, limits):
     load(kind, data, **limits)  # for the imports
@@ -187,7 +187,7 @@ def growth(pid, action):
         ("image", lambda: encoded("P", (3000, 3000), transparency=0)),
         ("image", lambda: encoded("CMYK", (3000, 3000), "JPEG", progressive=True)),
         ("image", lambda: encoded("L", (1, 3_000_000))),
-        ("audio", lambda: sound_file(np.zeros((4_000_000, 2), np.int16), 48_000, format="FLAC")),
+        ("audio", lambda: audio_file(np.zeros((4_000_000, 2), np.int16), 48_000, format="FLAC")),
     ],
     ids=["rgb", "palette", "cmyk", "one column", "silence"],
 )
@@ -201,19 +201,19 @@ def test_a_small_file_is_refused_by_a_limit_below_what_decoding_it_takes(kind, m
 
 @pytest.mark.full
 @pytest.mark.parametrize("model", ["qwen_vl", "HuggingFaceTB/SmolVLM-256M-Instruct"])
-def test_pictures_keep_the_proxy_within_its_memory(model):
-    def chat(*pictures):
-        parts = (item("image", data_url("image/png", picture)) for picture in pictures)
+def test_images_keep_the_proxy_within_its_memory(model):
+    def chat(*images):
+        parts = (item("image", data_url("image/png", image)) for image in images)
         return proxy.http.post(CHAT, json={"messages": ask(*parts), "max_tokens": 1}).status_code
 
-    tiles = "/" in model  # its processor cuts the smallest picture into 17 tiles
+    tiles = "/" in model  # its processor cuts the smallest image into 17 tiles
     engine = {"max_model_len": 8192, "kv_cache_memory_bytes": 512 << 20} if tiles else {}
     with lone_proxy(model if tiles else checkpoint(model), engine, limits={"memory": "1GiB"}) as proxy:
         assert chat(encoded("RGB", (8, 8))) == 200
         assert chat(encoded("1", (10_000, 10_000))) == 413
         assert chat(*(encoded("RGB", (64, 64 + n)) for n in range(8))) == (413 if tiles else 200)
         side = 5000 if tiles else 6000  # so that one fits, and two do not
-        pictures = [encoded("LA", (side, side + n)) for n in range(6)]
-        with ThreadPoolExecutor(len(pictures)) as threads:
-            statuses, peak = growth(proxy.process.pid, lambda: set(threads.map(chat, pictures)))
+        images = [encoded("LA", (side, side + n)) for n in range(6)]
+        with ThreadPoolExecutor(len(images)) as threads:
+            statuses, peak = growth(proxy.process.pid, lambda: set(threads.map(chat, images)))
         assert 200 in statuses and statuses <= {200, 429} and peak < 1 << 30

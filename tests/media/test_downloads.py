@@ -11,13 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from tests.support.media import ask, item, picture
+from tests.support.media import ask, image, item
 from tests.support.servers import eventually
 
 pytestmark = pytest.mark.ci
 
 CHAT = "/v1/chat/completions"
-PICTURE = base64.b64decode(picture(0)["image_url"]["url"].partition(",")[2])
+IMAGE = base64.b64decode(image(0)["image_url"]["url"].partition(",")[2])
 SIGNATURE = "signature-that-no-log-may-hold"
 
 
@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         elif answer != "hang-up":
             self.send_response(int(answer))
             self.end_headers()
-            self.wfile.write(PICTURE)
+            self.wfile.write(IMAGE)
 
     def log_message(self, *_):
         pass

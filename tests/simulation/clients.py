@@ -2,9 +2,9 @@
 
 import asyncio
 
-from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.errors import UnservableError
-from ray_epd.app.pipeline.failures import MAX_STRIKES
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.pipeline.errors import UnservableError
+from ray_epd.app.proxy.pipeline.failures import MAX_STRIKES
 from tests.simulation import model
 
 

@@ -13,13 +13,13 @@ import numpy as np
 import pytest
 
 from ray_epd.actors.worker import jobs
-from ray_epd.app.pipeline.retry import Pipeline
-from ray_epd.app.routing import policy
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.proxy.pipeline.retry import Pipeline
+from ray_epd.app.proxy.routing import policy
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.speeds import Work
 from ray_epd.connectors.pool.server import PoolServer
 from ray_epd.connectors.rpc import wire
+from ray_epd.connectors.step_time import Work
 from tests.simulation.engine import Engine
 from tests.simulation.model import BLOCK
 from tests.simulation.ranks import Mooncake

@@ -6,7 +6,7 @@ from zlib import crc32
 
 import numpy as np
 
-from ray_epd.app.routing.route import Demand
+from ray_epd.app.proxy.routing.route import Demand
 from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS
 from ray_epd.connectors.messages.engine_limits import Item
 

@@ -5,8 +5,8 @@ import json
 from collections import Counter
 
 from ray_epd.actors.fleet import serve_config
-from ray_epd.app.observe.trace import Trace
-from ray_epd.app.pipeline.errors import UnservableError
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.pipeline.errors import UnservableError
 from ray_epd.configs.schema import ROLES
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, dial

@@ -11,11 +11,11 @@ from types import SimpleNamespace
 
 from ray_epd.actors.control.launcher import SupersededError
 from ray_epd.actors.fleet import deployment, serve_config
-from ray_epd.app.http.presence import Presence
-from ray_epd.app.http.proxy import Proxy
-from ray_epd.app.observe.metrics import Observer
-from ray_epd.app.pipeline.retry import Pipeline
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.proxy.http.heartbeat import Heartbeat
+from ray_epd.app.proxy.http.proxy import Proxy
+from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.pipeline.retry import Pipeline
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs import digests, schema
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
@@ -92,7 +92,7 @@ class FleetReplica(Replica):
 
 
 class ProxyReplica(Replica):
-    """What `app/http/proxy.py` does, with a pause in place of vLLM's API layer."""
+    """What `app/proxy/http/proxy.py` does, with a pause in place of vLLM's API layer."""
 
     def __init__(self, serve, kind):
         super().__init__(serve, kind)
@@ -110,8 +110,8 @@ class ProxyReplica(Replica):
         identity = m.ProxyReport(
             id=self.process.name, version=digests.whole(config, ""), api=digests.api(config, ""), model=membership.model
         )
-        self._presence = Presence(membership, identity, self.process.start(self._build(identity.api)))
-        await self._presence.admitted()
+        self._heartbeat = Heartbeat(membership, identity, self.process.start(self._build(identity.api)))
+        await self._heartbeat.admitted()
 
     async def _find_fleet(self):
         await asyncio.sleep(self.world.latency())
@@ -137,7 +137,7 @@ class ProxyReplica(Replica):
     async def finish(self):
         if self.requests:
             await asyncio.wait(self.requests, timeout=300)
-        await self._presence.leave()
+        await self._heartbeat.leave()
 
     async def is_healthy(self):
         return not (self.membership.members.started and self.membership.own_problem())

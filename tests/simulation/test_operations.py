@@ -9,7 +9,7 @@ from ray_epd.actors.control.actions import RemovePool
 from ray_epd.actors.control.state import Roster
 from ray_epd.actors.control.supervisor import Supervisor
 from ray_epd.actors.fleet.deployment import Fleet
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs import digests
 from ray_epd.connectors.rpc.wire import dial
 from tests.simulation.cluster import simulate

@@ -76,9 +76,9 @@ def _qwen_vl(_):
         tie_word_embeddings=False,
         **{f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in special.items()},
     )
-    pictures = tf.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 64 * 64, "longest_edge": 448 * 448})
+    images = tf.Qwen2VLImageProcessor(patch_size=16, size={"shortest_edge": 64 * 64, "longest_edge": 448 * 448})
     videos = tf.Qwen3VLVideoProcessor(size={"shortest_edge": 64 * 64, "longest_edge": 8 * 192 * 192})
-    processor = tf.Qwen3VLProcessor(pictures, tokenizer, videos, chat_template=_TEMPLATE)
+    processor = tf.Qwen3VLProcessor(images, tokenizer, videos, chat_template=_TEMPLATE)
     return tf.Qwen3VLForConditionalGeneration(config), processor
 
 
@@ -114,7 +114,7 @@ def _rename_weights(path, ours, published):
 
 
 def _gemma(path):
-    """As in the real one, a run of newlines is one token, so two adjacent pictures share the one between them."""
+    """As in the real one, a run of newlines is one token, so two adjacent images share the one between them."""
     tokenizer = _tokenizer(boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>")
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     template = _TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<start_of_image>")
@@ -132,8 +132,8 @@ def _gemma(path):
     torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)  # it starts as zeros
     model.save_pretrained(path)
     _rename_weights(path, "vision_tower.", "vision_tower.vision_model.")
-    pictures = tf.Gemma3ImageProcessor(size={"height": 128, "width": 128})
-    return (tf.Gemma3Processor(pictures, tokenizer, template, image_seq_length=64),)
+    images = tf.Gemma3ImageProcessor(size={"height": 128, "width": 128})
+    return (tf.Gemma3Processor(images, tokenizer, template, image_seq_length=64),)
 
 
 def _sliding_window(_):

@@ -12,7 +12,7 @@ import openai
 import psutil
 
 from tests.support.checkpoints import checkpoint
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.parity import assert_same, pair
 from tests.support.processes import is_dead
 from tests.support.sabotage import ENGINE, sabotage
@@ -92,10 +92,10 @@ def hit(cluster, servers, kind, signal):
     split, serial = servers.split, next(_serials)
     before = {worker["id"]: worker["pid"] for worker in split.status()["workers"]}
     requests = {
-        name: (ask(f"{name} {serial}", picture([serial, 0])), LONG | options) for name, options in STREAMS.items()
+        name: (ask(f"{name} {serial}", image([serial, 0])), LONG | options) for name, options in STREAMS.items()
     }
     requests |= {
-        stage: (ask(f"{stage} {serial}", picture([serial, n])), LONG | {"max_tokens": 8})
+        stage: (ask(f"{stage} {serial}", image([serial, n])), LONG | {"max_tokens": 8})
         for stage, n in (("transfer", 0), ("prefill", 0), ("encode", 1))
     }
     arrivals = {name: [] for name in requests}

@@ -22,10 +22,10 @@ import uvicorn
 from msgspec.structs import replace
 
 from ray_epd.actors.weights import model_files
-from ray_epd.app.driver.local_cluster import HOST, kill_descendants, private_environment
-from ray_epd.app.http import proxy
-from ray_epd.app.routing import adapters
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.client.local_cluster import HOST, kill_descendants, private_environment
+from ray_epd.app.proxy.http import proxy
+from ray_epd.app.proxy.routing import adapters
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs import digests
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
@@ -158,7 +158,9 @@ async def _serve(listener, config, pipeline):
     _note_tokenized_texts()
     context = MagicMock(**{"replica_id.unique_id": "lone"})
     with (
-        patch.multiple(importlib.import_module("ray_epd.app.vllm_api.build"), _front_end=front_end, _loaded=loaded),
+        patch.multiple(
+            importlib.import_module("ray_epd.app.proxy.vllm_api.build"), _front_end=front_end, _loaded=loaded
+        ),
         patch.object(adapters, "load_on_workers", load_on_workers),
         patch.object(Membership, "follow", follow),
         patch.object(proxy.serve, "get_replica_context", lambda: context),

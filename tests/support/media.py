@@ -1,4 +1,4 @@
-"""Pictures, videos and sounds that differ by seed, as chat content."""
+"""Images, videos and sounds that differ by seed, as chat content."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ def _tiles(seed, size):
     return Image.fromarray(colours).resize(size, Image.Resampling.NEAREST)
 
 
-def picture(seed, size=(128, 96)):
+def image(seed, size=(128, 96)):
     encoded = io.BytesIO()
     _tiles(seed, size).save(encoded, "PNG")
     return {"type": "image_url", "image_url": {"url": data_url("image/png", encoded.getvalue())}}
@@ -64,7 +64,7 @@ def wav(samples, rate=16_000):
     return encoded.getvalue()
 
 
-def sound(seed):
+def audio(seed):
     return item(
         "audio", data_url("audio/wav", wav(np.random.default_rng(seed).integers(-9000, 9000, 24_000, np.int16)))
     )

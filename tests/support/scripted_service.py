@@ -11,14 +11,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Router
 
 from ray_epd.actors.fleet.registry import Registry
-from ray_epd.app.admission.guard import Guard
-from ray_epd.app.admission.outcomes import Recorded
-from ray_epd.app.driver.local_cluster import HOST
-from ray_epd.app.http.admin_routes import Routes
-from ray_epd.app.http.auth import KeyGuard
-from ray_epd.app.observe.metrics import Observer
-from ray_epd.app.observe.trace import RouteTaken, Stage, Trace
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.client.local_cluster import HOST
+from ray_epd.app.proxy.admission.guard import Guard
+from ray_epd.app.proxy.admission.outcomes import Recorded
+from ray_epd.app.proxy.http.admin_routes import Routes
+from ray_epd.app.proxy.http.auth import KeyGuard
+from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.observe.trace import RouteTaken, Stage, Trace
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs import digests
 from ray_epd.configs.schema import ROLES, LimitsConfig
 from ray_epd.connectors import messages as m
@@ -100,7 +100,7 @@ class Service:
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
 
     def begin(self, request_id, prefill=PREFILL, key=None, **fields):
-        """Starts a request with a picture, which has had its first token."""
+        """Starts a request with an image, which has had its first token."""
 
         def begin():
             stages = [Stage("encode", ENCODER, 20, 300, 1 << 20), Stage("decode", DECODE, 510, 1400)]

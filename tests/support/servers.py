@@ -13,9 +13,9 @@ import httpx
 import openai
 import psutil
 
-from ray_epd.app.driver import deploy
-from ray_epd.app.driver.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
-from ray_epd.app.driver.narrator import Narrator
+from ray_epd.app.client import deploy
+from ray_epd.app.client.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
+from ray_epd.app.client.progress_printer import ProgressPrinter
 from ray_epd.configs import haproxy
 
 ROOT = Path(__file__).parents[2]
@@ -125,7 +125,7 @@ class Cluster(LocalCluster):
         if environment:
             config["applications"][0]["runtime_env"] = {"env_vars": environment}
         try:
-            deploy.deploy(self, config, url, Narrator(url, print, key))
+            deploy.deploy(self, config, url, ProgressPrinter(url, print, key))
             server = Split(url, str(model), key)
             server.serve_config = config
             yield server

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import yaml
 
 from ray_epd.app import connect
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.sabotage import sabotage
 from tests.support.servers import eventually
 from tests.support.traffic import go_on, steady
@@ -78,8 +78,8 @@ class Operator:
         return {w["pid"] for w in self.split.status()["workers"] if not roles or w["role"] in roles}
 
     def stream(self, number, **options):
-        """Returns the text of a greedy answer about the picture of this number, and its last piece."""
-        question = ask(picture([number, 14]), f"Question {number}")
+        """Returns the text of a greedy answer about the image of this number, and its last piece."""
+        question = ask(image([number, 14]), f"Question {number}")
         pieces = list(self.epd.stream(question, max_tokens=24, ignore_eos=True, temperature=0, **options))
         assert pieces[-1].finish_reason == "length"
         return "".join(piece.text for piece in pieces), pieces[-1]

@@ -23,27 +23,27 @@ MAY_IMPORT_VLLM = {
     "actors/engine/config.py",
     "actors/engine/encoding.py",
     "actors/engine/preflight.py",
-    "actors/engine/rehearsal.py",
+    "actors/engine/dry_run.py",
     "actors/engine/scheduler_limits.py",
     "actors/worker/probe.py",
-    "app/media/cache.py",
-    "app/media/checks.py",
-    "app/media/decode.py",
-    "app/media/download.py",
-    "app/media/fetch.py",
-    "app/media/keys.py",
-    "app/media/memory.py",
-    "app/media/processing.py",
-    "app/media/rendered.py",
-    "app/vllm_api/build.py",
-    "app/vllm_api/engine_client.py",
-    "app/vllm_api/fingerprints.py",
-    "app/vllm_api/long_text.py",
-    "app/vllm_api/request.py",
-    "app/vllm_api/request_checks.py",
-    "app/vllm_api/request_metrics.py",
-    "app/vllm_api/stalls.py",
-    "app/vllm_api/validation.py",
+    "app/proxy/media/cache.py",
+    "app/proxy/media/checks.py",
+    "app/proxy/media/decode.py",
+    "app/proxy/media/download.py",
+    "app/proxy/media/fetch.py",
+    "app/proxy/media/keys.py",
+    "app/proxy/media/memory.py",
+    "app/proxy/media/processing.py",
+    "app/proxy/media/rendered.py",
+    "app/proxy/vllm_api/build.py",
+    "app/proxy/vllm_api/engine_client.py",
+    "app/proxy/vllm_api/fingerprints.py",
+    "app/proxy/vllm_api/patches/long_text.py",
+    "app/proxy/vllm_api/request.py",
+    "app/proxy/vllm_api/request_checks.py",
+    "app/proxy/vllm_api/request_metrics.py",
+    "app/proxy/vllm_api/patches/stalls.py",
+    "app/proxy/vllm_api/patches/validation.py",
     "connectors/plugins/ec_plugin.py",
     "connectors/plugins/kv_plugin.py",
     "connectors/plugins/loopback_plugin.py",
@@ -95,9 +95,20 @@ def file_of(name):
 IMPORTED = {source: {file_of(name) for name in imports(source) if name[0] == "ray_epd"} for source in SOURCES}
 
 
-def room_of(source):
-    """The sub-package, or the module that stands beside the sub-packages."""
-    return "/".join(source.split("/")[:2]).removesuffix(".py")
+def part_of(package, source):
+    """The name of the package's own module or sub-package that holds this source, or None."""
+    if source.startswith(f"{package}/"):
+        return source.removeprefix(f"{package}/").partition("/")[0].removesuffix(".py")
+    return None
+
+
+def imports_among(package):
+    """For each of a package's modules and sub-packages, the others that it imports."""
+    graph = defaultdict(set)
+    for source, used in IMPORTED.items():
+        if part := part_of(package, source):
+            graph[part] |= {part_of(package, other) for other in used} - {part, None}
+    return graph
 
 
 def test_imports_run_down_the_four_layers():
@@ -107,22 +118,18 @@ def test_imports_run_down_the_four_layers():
 
 
 @pytest.mark.parametrize("package", SUBPACKAGES)
-def test_a_package_imports_from_its_layer_only_what_it_says(package):
-    layer, _, own = package.partition("/")
+def test_a_package_imports_from_its_neighbours_only_what_it_says(package):
+    parent, _, own = package.rpartition("/")
     docstring = ast.get_docstring(ast.parse((ROOT / package / "__init__.py").read_text()))
-    said = re.search(rf"May import from {layer}: ([^.]+)\.", docstring)
+    said = re.search(rf"May import from {Path(parent).name}: ([^.]+)\.", docstring)
     assert said, "its docstring must say what it may import"
-    used = {room_of(other) for source in SOURCES if room_of(source) == package for other in IMPORTED[source]}
-    neighbours = {room.partition("/")[2] for room in used if room.startswith(layer)} - {own}
-    assert neighbours <= set(re.findall(r"\w+", said[1])) - {"nothing"}
+    assert imports_among(parent)[own] <= set(re.findall(r"\w+", said[1])) - {"nothing"}
 
 
-@pytest.mark.parametrize("unit", [str, room_of], ids=["modules", "packages"])
-def test_no_import_runs_in_a_circle(unit):
-    graph = defaultdict(set)
-    for source, used in IMPORTED.items():
-        graph[unit(source)] |= set(map(unit, used)) - {unit(source)}
-    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+def test_no_import_runs_in_a_circle():
+    modules = {source: used - {source} for source, used in IMPORTED.items()}
+    for graph in (modules, *map(imports_among, LAYERS + SUBPACKAGES)):
+        assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
 @pytest.mark.parametrize("package", LAYERS + SUBPACKAGES)

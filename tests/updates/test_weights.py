@@ -12,7 +12,7 @@ import torch
 from ray_epd.configs.errors import DeploymentError
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import replicas
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.support.parity import assert_split
 from tests.support.sabotage import ENGINE, sabotage
 from tests.support.servers import CPU_FLAGS, Cluster, eventually
@@ -46,9 +46,9 @@ def assert_answers(split, expected, model=None):
     assert_split(trace)
 
 
-def describe(split, image, model=None):
+def describe(split, photo, model=None):
     options = {"max_tokens": 4, "temperature": 0, "logprobs": True}
-    answer = split.openai.chat.completions.create(model=model or split.model, messages=ask(image, "What?"), **options)
+    answer = split.openai.chat.completions.create(model=model or split.model, messages=ask(photo, "What?"), **options)
     return [token.logprob for token in answer.choices[0].logprobs.content], split.trace(answer.id)
 
 
@@ -110,14 +110,14 @@ def test_the_fleet_rolls_to_an_overwritten_checkpoint_or_says_why_not(cluster, t
 
 
 def test_no_embedding_of_an_overwritten_tower_is_used(cluster, tmp_path):
-    folder, image = shutil.copytree(checkpoint("qwen_vl"), tmp_path / "model"), picture(1)
+    folder, photo = shutil.copytree(checkpoint("qwen_vl"), tmp_path / "model"), image(1)
     with cluster.split(folder, engine=CPU_FLAGS) as split:
-        old, _ = describe(split, image)
-        assert_split(describe(split, image)[1], reused=1)
+        old, _ = describe(split, photo)
+        assert_split(describe(split, photo)[1], reused=1)
         rewrite(folder, scale("visual.merger.linear_fc2", -1))
         kill(split, "encoder")
         until_ready(split)
-        new, trace = describe(split, image)
+        new, trace = describe(split, photo)
         assert_split(trace, encoded=1)
         assert trace["cached_tokens"] == 0 and new != pytest.approx(old, abs=0.01)
 
@@ -195,11 +195,11 @@ def test_an_encoder_applies_the_tower_layers_of_a_lora_that_also_has_language_la
     write_lora(tmp_path / "both", 1, language | tower)
     write_lora(tmp_path / "language", 1, language)
     api = {"lora_modules": [f"{name}={tmp_path / name}" for name in ("both", "language")]}
-    engine, image = LORAS | {"enable_tower_connector_lora": True}, picture(1)
+    engine, photo = LORAS | {"enable_tower_connector_lora": True}, image(1)
     with cluster.split(checkpoint("qwen_vl"), engine=engine, api=api) as split:
         answers = {}
         for name in ("both", "language", None):
-            answers[name], trace = describe(split, image, name)
+            answers[name], trace = describe(split, photo, name)
             assert_split(trace, encoded=1)
         assert answers["both"] != pytest.approx(answers["language"], abs=0.01)
 
@@ -210,6 +210,6 @@ def test_an_encoder_applies_the_tower_layers_of_a_lora_that_also_has_language_la
         kill(split, "decode")
         until_ready(split)
         for name, logprobs in answers.items():
-            whole, trace = describe(split, image, name)
+            whole, trace = describe(split, photo, name)
             assert whole == pytest.approx(logprobs, abs=1e-3)
             assert (trace["route"]["encode"], trace["cached_tokens"], trace["media_reused"]) == ([], 0, 0)

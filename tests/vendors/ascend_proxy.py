@@ -1,4 +1,4 @@
-"""Starts a proxy's API layer on the config of an Ascend worker, sends it a picture, and prints what would be routed."""
+"""Starts a proxy's API layer on the config of an Ascend worker, sends it an image, and prints what would be routed."""
 
 import asyncio
 import importlib
@@ -9,14 +9,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock, patch
 
-from ray_epd.app.http import proxy
-from ray_epd.app.media.cache import MediaCache
-from ray_epd.app.observe.proxy_load import ProxyLoad
-from ray_epd.app.routing.membership import Membership
-from ray_epd.app.vllm_api import inner_call
+from ray_epd.app.proxy.http import proxy
+from ray_epd.app.proxy.media.cache import MediaCache
+from ray_epd.app.proxy.observe.proxy_load import ProxyLoad
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.vllm_api import inner_call
 from ray_epd.configs.schema import parse
 from ray_epd.connectors.messages.fleet import ProxyFiles
-from tests.support.media import ask, picture
+from tests.support.media import ask, image
 from tests.vendors import hardware
 
 
@@ -49,7 +49,7 @@ async def main():
     outside_serve = {"importlib": SimpleNamespace(import_module=import_front_end)}
     with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
         app = await proxy.Proxy._build(replica, "epd")
-    body = json.dumps({"messages": ask(picture(1), "What is it?"), "max_tokens": 1}).encode()
+    body = json.dumps({"messages": ask(image(1), "What is it?"), "max_tokens": 1}).encode()
     answer = asyncio.ensure_future(anext(inner_call.call(app, "POST", "/v1/chat/completions", body)))
     await asyncio.wait([routed, answer], return_when=asyncio.FIRST_COMPLETED)
     assert routed.done(), answer.result()

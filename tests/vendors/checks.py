@@ -27,7 +27,7 @@ from vllm.v1.request import Request
 
 from ray_epd.actors.engine.client import VllmEngine
 from ray_epd.actors.engine.handoff import OwnHandoff
-from ray_epd.app.vllm_api.request import Model
+from ray_epd.app.proxy.vllm_api.request import Model
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.memory import Memory

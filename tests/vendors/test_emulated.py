@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.emulated import model_folder, models, stacks, true_times
-from ray_epd.connectors.messages.speeds import Speeds, Work
-from tests.support.media import ask, picture, tokens
+from ray_epd.connectors.step_time import Speeds, Work
+from tests.support.media import ask, image, tokens
 from tests.support.parity import assert_split
 from tests.support.servers import eventually
 
@@ -45,7 +45,7 @@ def split(emulation):
 
 
 def describe(split, number):
-    images = [picture([number, n], (1920, 1080)) for n in range(4)]
+    images = [image([number, n], (1920, 1080)) for n in range(4)]
     return split.openai.chat.completions.create(model=split.model, messages=ask(*images), max_tokens=2).id
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ray_epd.app.http.proxy import WITHOUT_A_DEVICE
+from ray_epd.app.proxy.http.proxy import WITHOUT_A_DEVICE
 from tests.support.checkpoints import checkpoint
 from tests.support.servers import ROOT
 from tests.vendors.install import environment, fake_package
@@ -44,7 +44,7 @@ def test_our_configs_and_plugins_fit_the_vendors_code(checks, home, device):
 
 
 @pytest.mark.parametrize("driver", [False, pytest.param(True, marks=pytest.mark.full)], ids=["no driver", "driver"])
-def test_a_proxy_on_ascend_loads_plugins_and_takes_a_picture(checks, home, tmp_path, driver):
+def test_a_proxy_on_ascend_loads_plugins_and_takes_an_image(checks, home, tmp_path, driver):
     checks["npu"].wait()
     if not driver:
         fake_package(tmp_path, "torch_npu", "torch.backends", "raise ImportError('libascend_hal.so: no such file')")

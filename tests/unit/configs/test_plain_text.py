@@ -1,4 +1,4 @@
-from ray_epd.actors.engine import autopsy
+from ray_epd.actors.engine import failure_diagnosis
 from ray_epd.configs.plain_text import plain
 
 FROM_SERVE = """The deployment failed to start. Error:
@@ -28,7 +28,9 @@ def test_of_a_traceback_only_the_exceptions_stay():
 
 def test_an_engines_error_has_no_colour_or_frames(tmp_path, monkeypatch):
     (path := tmp_path / "log").touch()
-    monkeypatch.setattr(autopsy, "_LOGS", (path,))
-    log = autopsy.EngineLog()
+    monkeypatch.setattr(failure_diagnosis, "_LOGS", (path,))
+    log = failure_diagnosis.EngineLog()
     path.write_text("\x1b[0;36m(EngineCore pid=1)\x1b[0;0m \x1b[31mValueError: no \x1b[1mroom\x1b[0m\n")
-    assert log.first_error() == autopsy.root_cause(ValueError("\x1b[31mno room\x1b[0m")) == "ValueError: no room"
+    assert (
+        log.first_error() == failure_diagnosis.root_cause(ValueError("\x1b[31mno room\x1b[0m")) == "ValueError: no room"
+    )

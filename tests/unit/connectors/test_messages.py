@@ -8,8 +8,8 @@ import pytest
 
 from ray_epd.actors.fleet.registry import Registry
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.app.observe.metrics import Observer
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.plugin_params import KVParams
 from ray_epd.connectors.pool.server import PoolServer

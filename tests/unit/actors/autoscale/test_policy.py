@@ -10,9 +10,9 @@ from ray_epd.actors.autoscale import policy
 from ray_epd.actors.control import actions as do
 from ray_epd.actors.control import changes
 from ray_epd.actors.control.reconciler import reconcile
-from ray_epd.app.planning.blueprint import Blueprint, Elasticity, Workers
-from ray_epd.app.planning.simulator import simulate
-from ray_epd.app.planning.workload import Arrival
+from ray_epd.app.planner.simulator.simulation_config import Elasticity, SimulationConfig, Workers
+from ray_epd.app.planner.simulator.simulator import simulate
+from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, TargetsConfig, parse
 from ray_epd.connectors.messages import Speeds
@@ -20,7 +20,7 @@ from ray_epd.connectors.messages.traffic import Traffic
 from tests.unit.actors.control.rosters import roster, version, worker
 
 SPEEDS = Speeds(token=1e-3, step=0.02, stream=5e-3, embedding=1e-2, copy=0.0, link=0.0)
-PROMPT, ANSWER, PICTURE = Arrival(0, 1000, 2), Arrival(0, 10, 300), Arrival(0, 10, 2, (100,))  # 1 to 2 s of work each
+PROMPT, ANSWER, IMAGE = Arrival(0, 1000, 2), Arrival(0, 10, 300), Arrival(0, 10, 2, (100,))  # 1 to 2 s of work each
 START_S = 20
 
 
@@ -28,7 +28,7 @@ def fleet(encoder=0, prefill=0, decode=1, max_devices=8, split="auto"):
     roles = {role: Workers(count, SPEEDS) for role, count in zip(ROLES, (encoder, prefill, decode), strict=True)}
     bounds = {"encoder": (0, 99), "prefill": (0, 99), "decode": (1, 99)}
     targets = TargetsConfig(first_token=10, token_gap=0.1)
-    return Blueprint(roles, targets, split, elasticity=Elasticity(max_devices, bounds, START_S))
+    return SimulationConfig(roles, targets, split, elasticity=Elasticity(max_devices, bounds, START_S))
 
 
 def traffic(*phases):
@@ -41,14 +41,14 @@ def traffic(*phases):
     )
 
 
-def decisions(blueprint, each_second, seconds, **situation):
+def decisions(simulation_config, each_second, seconds, **situation):
     """The policy alone. Its wishes come true at once."""
-    wanted, memory, made, series = {r: blueprint.count(r) for r in ROLES}, policy.Recollection(), [], []
+    wanted, memory, made, series = {r: simulation_config.count(r) for r in ROLES}, policy.PolicyState(), [], []
     for now in range(1, seconds):
         series.append(each_second(now))
         if now % policy.PERIOD_S == 0:
             seen = policy.Situation(
-                now, series, blueprint.supply, wanted, blueprint.elasticity.max_devices, START_S, True
+                now, series, simulation_config.supply, wanted, simulation_config.elasticity.max_devices, START_S, True
             )
             decision, memory = policy.decide(replace(seen, **situation), memory)
             if decision:
@@ -110,7 +110,7 @@ def test_a_worker_that_cannot_be_placed_holds_up_no_later_decision():
     assert [action.worker for action in reconcile(stuck)] == ["decode-1"]
 
 
-@pytest.mark.parametrize(("request_", "role"), [(PICTURE, "encoder"), (PROMPT, "prefill"), (ANSWER, "decode")])
+@pytest.mark.parametrize(("request_", "role"), [(IMAGE, "encoder"), (PROMPT, "prefill"), (ANSWER, "decode")])
 def test_each_role_grows_for_its_own_work(request_, role):
     found = simulate(fleet(1, 1, 1), traffic((request_, 2.5, 50)))
     first = found.resizes[0]
@@ -123,7 +123,7 @@ def test_a_spare_worker_is_relabelled_before_one_is_started():
 
 
 def test_shifting_traffic_stays_within_the_budget_and_loses_no_request():
-    load = traffic((PICTURE, 2.5, 60), (ANSWER, 1.5, 60), (PROMPT, 0.05, 300))
+    load = traffic((IMAGE, 2.5, 60), (ANSWER, 1.5, 60), (PROMPT, 0.05, 300))
     found = simulate(fleet(1, 1, 1, max_devices=4), load)
     assert (found.answered, found.most_devices) == (len(load), 4)
     sizes = [resize.replicas for resize in found.resizes]

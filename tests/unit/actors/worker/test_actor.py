@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from ray_epd.actors.cpu import forked_server
-from ray_epd.actors.engine import autopsy
+from ray_epd.actors.engine import failure_diagnosis
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import actor
 from ray_epd.actors.worker.jobs import Jobs
@@ -93,7 +93,7 @@ def test_a_failed_import_is_passed_on_by_its_root_cause(worker, monkeypatch, tmp
     Path(tmp_path, "broken.py").write_text("raise ImportError('no kernels') from OSError('no libnuma\\nat all')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(forked_server, "ENGINE_MODULES", ("broken",))
-    monkeypatch.setattr(autopsy, "_LOGS", ())
+    monkeypatch.setattr(failure_diagnosis, "_LOGS", ())
     with pytest.raises(DeploymentError, match=r"^vLLM cannot be imported: OSError: no libnuma$"):
         asyncio.run(server_process(worker("cpu")))
 
@@ -103,7 +103,7 @@ def failing(worker, monkeypatch, tmp_path):
     """Makes a worker with the real server, whose engine logs a text and then has its client raise an error."""
     log = tmp_path / "log"
     log.write_text("ImportError: of an optional module, long before\n")
-    monkeypatch.setattr(autopsy, "_LOGS", (log,))
+    monkeypatch.setattr(failure_diagnosis, "_LOGS", (log,))
     from ray_epd.actors.worker import server  # it imports vLLM
 
     monkeypatch.setattr(server.resource_tracker, "start_apart", lambda: None)
@@ -155,4 +155,4 @@ def test_a_failed_load_names_its_root_cause(failing, logged, error, expected):
 def test_a_failed_media_probe_names_its_root_cause(failing, logged, error, expected):
     with pytest.raises(DeploymentError) as raised:
         asyncio.run(failing(logged, error).probe_media(None))
-    assert str(raised.value) == f"it cannot encode a test picture or sound: {expected}"
+    assert str(raised.value) == f"it cannot encode a test image or sound: {expected}"

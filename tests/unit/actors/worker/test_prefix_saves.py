@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.app.routing.membership import Membership
+from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.layout import Layout, Paging
 from ray_epd.connectors.layout.planes import Attention, attention_planes

@@ -8,9 +8,9 @@ from math import inf
 import pytest
 
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.actors.worker.witness import Witness
-from ray_epd.app.planning.clock import VirtualLoop
-from ray_epd.app.planning.timed.links import DirectCall
+from ray_epd.actors.worker.suspect_tracker import SuspectTracker
+from ray_epd.app.planner.simulator.clock import VirtualLoop
+from ray_epd.app.planner.simulator.timed.links import DirectCall
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller
 
@@ -26,8 +26,8 @@ class Worker:
 
     def __init__(self, streams=inf):
         self.loop, self.jobs, self.free = VirtualLoop(), Jobs(), streams
-        self.witness = Witness(self.jobs.handle, lambda: asyncio.sleep(STEP_S))
-        self.jobs.engine, self.jobs.admit = self, self.witness.admit
+        self.suspect_tracker = SuspectTracker(self.jobs.handle, lambda: asyncio.sleep(STEP_S))
+        self.jobs.engine, self.jobs.admit = self, self.suspect_tracker.admit
         self.computing, self.waiting, self.answers = asyncio.Lock(), [], {}
         self.began, self.crashes, self.tasks = {}, {}, []
 
@@ -51,7 +51,7 @@ class Worker:
             self.began[job.id] = self.loop.now
             await asyncio.sleep(job.tokens * TOKEN_S)
             if job.id == "poison":
-                await self.witness.testify("ValueError")
+                await self.suspect_tracker.testify("ValueError")
                 await asyncio.Future()
         for left in reversed(range(self.answers[job.id])):
             results.put(m.Output([], 0, finished=not left))
@@ -80,7 +80,7 @@ class Worker:
 
         async def call():
             await asyncio.sleep(at)
-            await self.witness.handle(job, Caller(None, reply))
+            await self.suspect_tracker.handle(job, Caller(None, reply))
 
         self.answers[name] = answer
         self.tasks.append(self.loop.create_task(call()))

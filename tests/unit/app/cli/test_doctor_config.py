@@ -7,11 +7,11 @@ import msgspec
 import pytest
 import yaml
 
-from ray_epd.actors.engine.rehearsal import Outcome
+from ray_epd.actors.engine.dry_run import Outcome
 from ray_epd.app.cli import doctor, doctor_config
 from ray_epd.configs import file
 
-SOUND = {"mistakes": {}, "cache_bytes": {}, "on_device": True, "knows_memory": True, "found_model": True}
+AUDIO = {"mistakes": {}, "cache_bytes": {}, "on_device": True, "knows_memory": True, "found_model": True}
 
 
 @pytest.fixture
@@ -47,13 +47,13 @@ def test_serve_judges_the_values_and_nothing_is_said_twice(written):
 def test_a_mistake_is_a_problem_only_where_the_workers_would_meet_it(
     written, monkeypatch, outcome, is_local, environment, levels
 ):
-    monkeypatch.setattr(doctor_config, "python", lambda *_: (True, msgspec.json.encode(Outcome(**SOUND | outcome))))
+    monkeypatch.setattr(doctor_config, "python", lambda *_: (True, msgspec.json.encode(Outcome(**AUDIO | outcome))))
     served = file.read(written(runtime_env=environment))
     assert [finding.level for finding in doctor_config.by_vllm(served, "cpu", True, is_local)] == levels
 
 
 def test_a_vllm_that_crashes_does_not_pass_for_sound(written, monkeypatch):
-    monkeypatch.setattr(doctor_config, "_REHEARSE", "raise ImportError('\x1b[31mno kernels')")
+    monkeypatch.setattr(doctor_config, "_DRY_RUN", "raise ImportError('\x1b[31mno kernels')")
     (finding,) = doctor_config.by_vllm(file.read(written()), "cpu", True, True)
     assert finding.level == "PROBLEM" and finding.seen.endswith("(ImportError: no kernels)")
 

@@ -99,7 +99,7 @@ def test_a_large_entry_displaces_about_its_own_size_and_what_moves_stays_whole(p
     for key, parent in zip(keys, [None] * 16 + keys, strict=False):
         offset = store(pool, key, parent=parent).offset
         memory[offset : offset + 64] = key.encode().ljust(64)
-    offset = store(pool, "picture", nbytes=64 * pages).offset
+    offset = store(pool, "image", nbytes=64 * pages).offset
     memory[offset : offset + 64 * pages] = bytes(64 * pages)
     left = {key: entry for key in keys if (entry := pool.find(key))}
     assert len(left) >= len(keys) - 2 * pages

@@ -1,0 +1,111 @@
+"""The record of which requests were running when an engine crashed. The fleet keeps it, and each proxy a copy.
+
+A *content* is what a request asks for, known by its fingerprint, so that copies of a request count as one. A *charge*
+says that a content was a suspect in one crash. A content is *convicted* when its charges prove that it crashes engines,
+and *acquitted* when it has since run without harm. `app/proxy/pipeline/quarantine.py` acts on this record.
+"""
+
+import asyncio
+import time
+from collections.abc import Iterable, Sequence
+from weakref import WeakValueDictionary
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import Caller, until_closed
+
+EXPIRY_S = 3600.0  # after a content's latest charge
+CONTENTS_KEPT = 4096
+_RECORDS_KEPT = 8  # for each content
+_SAME_PLACE = 2  # tokens; an engine may be a step or two ahead of its outputs
+
+
+def conviction(crash_records: Sequence[m.RecordCrash]) -> Sequence[m.RecordCrash]:
+    """Returns the charges that convict a content, or none. `crash_records` must be in the order of time.
+
+    One crash proves nothing, since devices fail too. A later crash in which the content was the only suspect convicts
+    it, if either an earlier crash came at the same place in its output, or it was the only suspect in two earlier ones.
+    """
+    for index, last in enumerate(crash_records):
+        earlier = crash_records[:index]
+        same_place = [charge for charge in earlier if _at_same_place(charge, last)]
+        alone = [charge for charge in earlier if charge.alone]
+        if last.alone and (same_place or len(alone) > 1):
+            return [*(same_place or alone), last]
+    return []
+
+
+def _at_same_place(one: m.RecordCrash, other: m.RecordCrash) -> bool:
+    """Whether two crashes came equally far into the client's answer, or equally far into their jobs."""
+    return abs(one.sent - other.sent) <= _SAME_PLACE or abs(one.outputs - other.outputs) <= _SAME_PLACE
+
+
+class CrashRecords:
+    """Charges by fingerprint. They are bounded in number, and they expire."""
+
+    def __init__(self) -> None:
+        self._crash_records: dict[str, tuple[m.RecordCrash, ...]] = {}  # the content that was charged last comes last
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def of(self, fingerprint: str) -> tuple[m.RecordCrash, ...]:
+        """A content's charges, oldest first. Forgets them if they have expired."""
+        if (crash_records := self._crash_records.get(fingerprint, ())) and crash_records[
+            -1
+        ].at + EXPIRY_S < time.time():
+            del self._crash_records[fingerprint]
+            return ()
+        return crash_records
+
+    def copy(self, fingerprints: Iterable[str] | None = None) -> m.CrashesRecorded:
+        """A message with the charges of these contents, or of all. One that has none is listed as acquitted."""
+        known = {key: self.of(key) for key in list(self._crash_records if fingerprints is None else fingerprints)}
+        acquitted = tuple(key for key, crash_records in known.items() if not crash_records)
+        return m.CrashesRecorded(
+            {key: crash_records for key, crash_records in known.items() if crash_records}, acquitted
+        )
+
+    def update(self, news: m.CrashesRecorded) -> None:
+        """Merges news into the record. Charges may come twice, and in any order. No news changes a conviction."""
+        for fingerprint in news.acquitted:
+            if not conviction(self.of(fingerprint)):
+                self._crash_records.pop(fingerprint, None)
+        for fingerprint, crash_records in news.crash_records.items():
+            if not conviction(known := self.of(fingerprint)):
+                self._crash_records.pop(fingerprint, None)
+                by_crash = {charge.worker: charge for charge in (*crash_records, *known)}  # a worker crashes only once
+                self._crash_records[fingerprint] = tuple(sorted(by_crash.values(), key=lambda c: c.at))[-_RECORDS_KEPT:]
+        if (excess := len(self._crash_records) - CONTENTS_KEPT) > 0:  # the oldest suspects go first, and convicts last
+            for fingerprint in sorted(self._crash_records, key=lambda key: bool(conviction(self._crash_records[key])))[
+                :excess
+            ]:
+                del self._crash_records[fingerprint]
+
+    def turn(self, fingerprint: str) -> asyncio.Lock:
+        """The lock to hold while a suspect runs, since copies that ran together could each crash an engine."""
+        return self._turns.setdefault(fingerprint, asyncio.Lock())
+
+
+class FleetCrashRecords(CrashRecords):
+    """The fleet's record, which passes each proxy's news on to all proxies. After a restart, the proxies refill it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._followers: set[Caller] = set()
+
+    async def handle(self, message: m.CrashesRecorded | m.FollowCrashRecords | m.Try, caller: Caller) -> None:
+        match message:
+            case m.CrashesRecorded():
+                self.update(message)
+                news = self.copy([*message.crash_records, *message.acquitted])
+                for follower in self._followers:
+                    follower.reply(news)
+            case m.FollowCrashRecords():
+                self._followers.add(caller)
+                try:
+                    caller.reply(self.copy())
+                    await until_closed()
+                finally:
+                    self._followers.remove(caller)
+            case m.Try(fingerprint=fingerprint):
+                async with self.turn(fingerprint):
+                    caller.reply(m.YourTurn())
+                    await until_closed()

@@ -1,0 +1,190 @@
+"""Keeps jobs out of the engine until it is about to need them, since only those outside it can still be reordered.
+
+All proxies' jobs meet here, so their order is right however many replicas there are. `queue.py` has that order.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import inf
+
+from ray_epd.actors.scheduling.queue import JobQueue, Waiter
+from ray_epd.connectors import messages as m
+
+_LOOKAHEAD_S = 0.1  # of work in the engine, so that it can batch small jobs
+_LOOKAHEAD_STEPS = 2  # on a device: one that runs, and one that the engine schedules meanwhile
+_EARLY_S = 0.002  # a timer may fire so much before its time
+# A job that may stick loses its turn, though not its place in the engine, after this long and so many times the work
+# up to its end.
+_STUCK_S, _STUCK_TIMES = 2.0, 4
+# KV that is held longer waits for a stalled decode worker, which is not its tenant's doing.
+_LONGEST_CHARGED_HOLD_S = 2.0
+# Urgent jobs wait so long for room to come free for a low-priority one, and at most once in this period.
+_ROOM_WAIT_S, _ROOM_WAIT_PERIOD_S = 2.0, 40.0
+
+
+@dataclass(frozen=True)
+class Need:
+    seconds: float  # of the engine's time; 0 if it delays nobody
+    held_tokens: int = 0  # of KV that will wait for a decode worker
+    may_stick: bool = False  # the engine may be unable to start it for long, as for want of room for its LoRA
+    on_trial: bool = False  # it waits until it can start alone, so its own seconds do not extend its turn
+    lacks_pages: Callable[[], bool] = lambda: False  # whether the engine's KV cache is too full for it now
+
+
+@dataclass(eq=False)
+class _Turn:
+    need: Need
+    until_computed: ExitStack
+    until_end: ExitStack
+    granted: asyncio.Future[None]
+    is_awaited: bool = False  # it has low priority, and urgent jobs wait while room comes free for it
+    awaited_at: float = -inf
+
+
+class EngineAdmission:
+    def __init__(self) -> None:
+        self.lanes = 1  # jobs that the engine can work on side by side, as with data or pipeline parallelism
+        self.step_s = 0.0  # of a full step on a device. It stays 0 on a CPU, whose engine schedules no step ahead.
+        # Tokens of prompts that may be computed or held for decode workers at one time. With no bound, held KV could
+        # fill the cache, and block the very prompt for which a decode worker is keeping its own pages.
+        self.most_held = inf
+        self._queue: JobQueue[_Turn] = JobQueue()  # all waiting jobs
+        # Those of them that hold no KV. They use the engine while the job whose turn it is waits for room. That time
+        # is shared out by itself, so that it costs no job its turn.
+        self._backfill: JobQueue[_Turn] = JobQueue()
+        self._computing: dict[_Turn, float] = {}  # each job's seconds, oldest first
+        self._oldest_since = 0.0  # when the engine came to the oldest of them
+        self._refill: asyncio.TimerHandle | None = None
+        self._held = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
+    async def take(
+        self, urgency: m.Urgency, need: Need, stacks: tuple[ExitStack, ExitStack], reply: Callable[[m.Message], None]
+    ) -> None:
+        """Waits for a job's turn, and says so through `reply`. A job of no seconds waits only for room for its KV.
+
+        The job counts as computing until the first of `stacks` closes, and its KV as held until the second does.
+        """
+        loop = asyncio.get_running_loop()
+        arrived, turn = loop.time(), _Turn(need, *stacks, loop.create_future())
+        if not need.seconds and self._has_room(turn) and not (need.held_tokens and self._next_lacks_room(arrived)):
+            return self._grant(turn)
+        waiter = Waiter(turn, need.seconds, arrived + urgency.slack - need.seconds, urgency.priority, urgency.tenant)
+        self._queue.add(waiter)
+        if not need.held_tokens:
+            self._backfill.add(waiter)
+        self._admit()
+        if not turn.granted.done():
+            reply(m.Queued())
+            try:
+                await turn.granted
+            finally:
+                self._discard(waiter)
+                self._admit()  # if it was cancelled, it may have been in the way of a smaller one
+            reply(m.Waited(loop.time() - arrived))
+        return None
+
+    def _admit(self) -> None:
+        now = asyncio.get_running_loop().time()
+        while self._queue and self._needs_work(now):
+            queue = self._backfill if self._next_lacks_room(now) else self._queue
+            if not queue:
+                return
+            end = queue.serve(waiter := queue.next(now, self.lanes, may_pass=self._may_pass))
+            self._discard(waiter)
+            if not (turn := waiter.value).granted.cancelled():
+                self._grant(turn)
+                if turn.need.held_tokens:
+                    turn.until_end.callback(self._charge_for_room, turn.need, now, end)
+
+    def _needs_work(self, now: float) -> bool:
+        """On a device, the next job goes in shortly before a long one ends, or the device would wait for it."""
+        lookahead = max(_LOOKAHEAD_S, _LOOKAHEAD_STEPS * self.step_s) * self.lanes
+        excess = sum(self._computing.values()) - lookahead
+        if len(self._computing) < self.lanes or excess < 0:
+            return True
+        if not self.step_s or excess >= next(iter(self._computing.values())):
+            return False
+        if (due := self._oldest_since + excess) <= now + _EARLY_S:
+            return True
+        if self._refill:
+            self._refill.cancel()
+        self._refill = asyncio.get_running_loop().call_at(due, self._admit)
+        return False
+
+    def _discard(self, waiter: Waiter[_Turn]) -> None:
+        self._queue.discard(waiter)
+        self._backfill.discard(waiter)
+
+    def _charge_for_room(self, need: Need, since: float, end: Callable[[float], None]) -> None:
+        """A job costs its part of the room for as long as it held that, if this is more than its time in the engine.
+
+        Otherwise a tenant whose prompts are cached could keep all of the room, and be charged nothing.
+        """
+        held_s = min(asyncio.get_running_loop().time() - since, _LONGEST_CHARGED_HOLD_S)
+        end(max(need.seconds, held_s * need.held_tokens / max(self.most_held, need.held_tokens)))
+
+    def _next_lacks_room(self, now: float) -> bool:
+        return bool(self._queue) and not self._has_room(
+            self._queue.next(now, self.lanes, may_pass=self._may_pass).value
+        )
+
+    def _may_pass(self, turn: _Turn) -> bool:
+        """Whether a low-priority job goes ahead of urgent ones. A stalled decode worker may hold its room for long."""
+        if self._has_room(turn):
+            return True
+        loop = asyncio.get_running_loop()
+        if loop.time() >= turn.awaited_at + _ROOM_WAIT_PERIOD_S:
+            turn.is_awaited, turn.awaited_at = True, loop.time()
+            loop.call_later(_ROOM_WAIT_S, self._stop_awaiting, turn)
+        return turn.is_awaited
+
+    def _stop_awaiting(self, turn: _Turn) -> None:
+        turn.is_awaited = False
+        self._admit()
+
+    def _has_room(self, turn: _Turn) -> bool:
+        tokens = turn.need.held_tokens
+        return not (tokens and self._held) or self._held + tokens <= self.most_held
+
+    def _grant(self, turn: _Turn) -> None:
+        need = turn.need
+        if need.seconds:
+            if not self._computing:
+                self._oldest_since = asyncio.get_running_loop().time()
+            self._computing[turn] = need.seconds
+            turn.until_computed.callback(self._end_turn, turn)
+            if need.may_stick:
+                work = _LOOKAHEAD_STEPS * self.step_s + need.seconds
+                limit = _STUCK_S + (0 if need.on_trial else _STUCK_TIMES * work)
+                self._limit_turn(turn, limit)
+        if need.held_tokens:
+            self._held += need.held_tokens
+            turn.until_end.callback(self._released, need.held_tokens)
+        turn.granted.set_result(None)
+
+    def _limit_turn(self, turn: _Turn, seconds: float) -> None:
+        """A job that waits for pages keeps its turn. Others would only line up behind it, in the order of arrival."""
+
+        def expire() -> None:
+            if turn.need.lacks_pages():
+                self._limit_turn(turn, _STUCK_S)
+            else:
+                self._end_turn(turn)
+
+        turn.until_computed.callback(asyncio.get_running_loop().call_later(seconds, expire).cancel)
+
+    def _end_turn(self, turn: _Turn) -> None:
+        if turn is next(iter(self._computing), None):
+            self._oldest_since = asyncio.get_running_loop().time()
+        self._computing.pop(turn, None)
+        self._admit()
+
+    def _released(self, tokens: int) -> None:
+        self._held -= tokens
+        self._admit()

@@ -1,0 +1,112 @@
+"""Measures a worker's speeds, by which proxies route, from the work that it does anyway."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from ray_epd.actors.scheduling.step_fit import FEW_TOKENS, StepFit
+from ray_epd.connectors.messages import Copied, Speeds
+from ray_epd.connectors.step_time import Work
+
+_DECAY = 0.9  # the weight that earlier measurements keep at each new one
+_FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead, and is not measured
+_SHORTEST_S = 1e-6  # keeps every rate above zero
+# A copy counts as at most this many times slower than the estimate, since a first one also connects or maps memory.
+_OUTLIER = 4.0
+# Routing avoids a link or a pool that seems slow, which would then never be measured again. So each computed prompt
+# shrinks a slow estimate by this factor, until it is back at its best value so far. The default counts as one.
+_SLOW_DECAY = 0.95
+# An encoder's job that seems to take under this share of the last batch's time for each embedding was part of it.
+_SAME_BATCH = 0.25
+
+
+class _Rate:
+    """Seconds for a byte: recent seconds over recent bytes, so that large copies count most."""
+
+    def __init__(self, assumed: float) -> None:
+        self.value, self.amount, self.best = assumed, 0.0, assumed
+
+    def add(self, seconds: float, nbytes: int) -> None:
+        if nbytes < _FEW_BYTES:
+            return
+        rate = min(max(seconds, _SHORTEST_S) / nbytes, _OUTLIER * self.value)
+        self.amount = self.amount * _DECAY + nbytes
+        self.value += (rate - self.value) * nbytes / self.amount
+        self.best = min(self.best, self.value)
+
+    def recover(self) -> None:
+        self.value = max(self.best, self.value * _SLOW_DECAY)
+
+
+class Meter:
+    """Is told of each piece of work as it ends, and keeps `speeds` current."""
+
+    def __init__(self) -> None:
+        self._assumed, self._fit = Speeds(), StepFit()
+        self._fitted: Speeds | None = None  # None when it must be fitted again
+        self._copy, self._link = _Rate(self._assumed.copy), _Rate(self._assumed.link)
+        self._encoded_at = 0.0
+        self._batch: tuple[Work, float] | None = None  # the encoder's last, with the jobs that have ended so far
+
+    @property
+    def speeds(self) -> Speeds:
+        self._fitted = self._fitted or self._fit.fitted(self._assumed)
+        return self._with_copies(self._fitted)
+
+    @property
+    def unhindered(self) -> Speeds:
+        """The speeds that it would have with its device or cores to itself."""
+        return self._with_copies(self._fit.fitted(self._assumed, unhindered=True))
+
+    def _with_copies(self, fitted: Speeds) -> Speeds:
+        if self._link.amount:
+            return replace(fitted, copy=self._copy.value, link=self._link.value)
+        return replace(fitted, copy=self._copy.value, guessed=(*fitted.guessed, "link"))
+
+    def assume(self, speeds: Speeds) -> None:
+        """Takes these for the kinds of work that this worker has not had. Decode may never compute a prompt."""
+        if (assumed := self._assumed.taking(self.speeds.guessed, speeds)) != self._assumed:
+            self._assumed, self._fitted = assumed, None
+
+    def stepped(self, steps: Iterable[tuple[Work, float]]) -> None:
+        """Records what each step did, and its seconds."""
+        self._fitted = None
+        for work, seconds in steps:
+            self._fit.add(work, seconds)
+            if work.tokens > FEW_TOKENS:
+                self._link.recover()
+                self._copy.recover()
+
+    def encoded(self, began: float, ended: float, embeddings: int) -> None:
+        """Records an encoder's whole job, without the time that it waited for the job before.
+
+        The engine's own timing would not do, since an encoder's step returns before its device is done. The jobs of
+        one batch end together, so the first seems to take all of its time. The others are added to that one.
+        """
+        waited, seconds = began < self._encoded_at, ended - max(began, self._encoded_at)
+        self._encoded_at = ended
+        if not embeddings:
+            return
+        if waited and self._batch:
+            work, so_far = self._batch
+            if seconds / embeddings < _SAME_BATCH * so_far / work.embeddings:
+                self._fit.remove(work, so_far)
+                embeddings, seconds = embeddings + work.embeddings, seconds + so_far
+        self._batch = Work(embeddings=embeddings), seconds
+        self.stepped([self._batch])
+
+    def loaded(self, copy: Copied) -> None:
+        """Records a copy from the node's pool into the engine's cache."""
+        self._copy.add(copy.seconds - copy.waited, copy.nbytes)
+
+    def saved(self, copy: Copied) -> None:
+        """Records a copy into the pool, if it was quicker than loads are thought to be.
+
+        A slow one says nothing of loads: it may be the first to touch that memory, with a page fault for each 4 KiB.
+        """
+        if copy.seconds - copy.waited < self._copy.value * copy.nbytes:
+            self.loaded(copy)
+
+    def crossed(self, seconds: float, nbytes: int) -> None:
+        """Records a copy from another worker or node."""
+        self._link.add(seconds, nbytes)

@@ -1,0 +1,112 @@
+"""Fits the step-time model of `connectors/step_time.py` to the steps that an engine has run. Pure.
+
+Steps are kept by kind, a few of each, so that a million decode steps do not drown the last long prompt. A kind counts
+by its median step, so one that had to compile a kernel or wait for a core does not count.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+from msgspec.structs import replace
+
+from ray_epd.connectors.step_time import TERMS, Part, Speeds, Work
+
+FEW_TOKENS = 32  # a step with fewer tells nothing about the time for a prompt's token
+_STEPS_KEPT = 7  # of each kind
+_KINDS_KEPT = 32  # for each part; those that were seen last
+_WORTH_A_TERM = 0.7  # a further term must cut the squared error to this share, or it would only fit noise
+_LEAST_SHARE = 0.02  # of a step's time, that is put down to the part being fitted
+
+_Step = tuple[Work, float]
+
+
+class StepFit:
+    def __init__(self) -> None:
+        self._kinds: dict[Part, OrderedDict[tuple[int, ...], deque[_Step]]] = {part: OrderedDict() for part in TERMS}
+
+    def add(self, work: Work, seconds: float) -> None:
+        if seconds <= 0 or not is_telling(work):
+            return
+        kinds, kind = self._kinds[part_of(work)], _kind(work)
+        kinds.setdefault(kind, deque(maxlen=_STEPS_KEPT)).append((work, seconds))
+        kinds.move_to_end(kind)
+        if len(kinds) > _KINDS_KEPT:
+            kinds.popitem(last=False)
+
+    def remove(self, work: Work, seconds: float) -> None:
+        """Takes back a step, if it is still kept."""
+        kinds, kind = self._kinds[part_of(work)], _kind(work)
+        if (work, seconds) in kinds.get(kind, ()):
+            kinds[kind].remove((work, seconds))
+            if not kinds[kind]:
+                del kinds[kind]
+
+    def fitted(self, assumed: Speeds, *, unhindered: bool = False) -> Speeds:
+        """Fits one part after the other, each to the time that those before it leave. The rest are as `assumed`.
+
+        With `unhindered`, a kind counts by a quick step instead of its median, as if no neighbour took any time.
+        """
+        speeds = assumed
+        for part, terms in TERMS.items():
+            if not (kinds := self._kinds[part].values()):
+                continue
+            steps = [
+                sorted(kind, key=lambda step: step[1])[(len(kind) - 1) // (4 if unhindered else 2)] for kind in kinds
+            ]
+            if part == "prompts" and self._kinds["streams"]:
+                # A prefill worker may have timed only one step without a prompt, and that a slow one.
+                speeds = replace(speeds, step=min(speeds.step, *(took for _, took in steps)))
+            without = replace(speeds, **dict.fromkeys(terms, 0.0))
+            seconds = np.array([took for _, took in steps])
+            left = np.maximum(seconds - [without.seconds(work) for work, _ in steps], _LEAST_SHARE * seconds)
+            weights = np.sqrt([len(kind) for kind in kinds]) / seconds  # errors count as shares of a step's time
+            amounts = np.array([_amounts(part, work) for work, _ in steps], float)
+            values = _least_squares(amounts * weights[:, None], left * weights, _proportions(part, assumed))
+            speeds = replace(speeds, **dict(zip(terms, values, strict=True)))
+        return replace(speeds, guessed=tuple(part for part in TERMS if not self._kinds[part]))
+
+
+def is_telling(work: Work) -> bool:
+    return bool(work.embeddings) or not 0 < work.tokens < FEW_TOKENS
+
+
+def part_of(work: Work) -> Part:
+    return "media" if work.embeddings else "prompts" if work.tokens else "streams"
+
+
+def _kind(work: Work) -> tuple[int, ...]:
+    return tuple(amount.bit_length() for amount in work)
+
+
+def _amounts(part: Part, work: Work) -> Sequence[int]:
+    """What each of the part's terms is multiplied by."""
+    if part == "streams":
+        return 1, work.streams, work.context
+    return (work.tokens, work.pairs) if part == "prompts" else (work.embeddings,)
+
+
+def _proportions(part: Part, assumed: Speeds) -> np.ndarray:
+    """How the part's terms compare until the steps show otherwise.
+
+    Short prompts do not show what attention costs in a long one, but a peer may have measured that.
+    """
+    return np.array([1, assumed.pair / assumed.token]) if part == "prompts" else np.eye(len(TERMS[part]))[0]
+
+
+def _least_squares(amounts: np.ndarray, seconds: np.ndarray, proportions: np.ndarray) -> list[float]:
+    """The best values that are not negative. They have those proportions, unless others fit much better."""
+    rows, terms = amounts.shape
+    usual = amounts @ proportions
+    best = proportions * (usual @ seconds) / (usual @ usual)
+    lowest = np.square(amounts @ best - seconds).sum() + 1e-12
+    for count in range(1, min(terms, rows - 1)):
+        for others in combinations(range(1, terms), count):
+            columns = amounts[:, [0, *others]]
+            values = np.linalg.lstsq(columns, seconds)[0]
+            error = (np.square(columns @ values - seconds).sum() + 1e-12) / _WORTH_A_TERM**count
+            if (values > 0).all() and error < lowest:
+                best, lowest = np.zeros(terms), error
+                best[[0, *others]] = values
+    return [float(value) for value in best]

@@ -1,4 +1,0 @@
-"""Whether a request may start, and when: the `limits` of the config, charged to each request's budget.
-
-May import from app: observe, routing.
-"""

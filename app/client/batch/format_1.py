@@ -1,0 +1,44 @@
+"""In format 1, an image's digest covered only its size and its ends, and so misses a change in its middle.
+
+Such results stay in OUTPUT as they are. When a job resumes them, it notes each image's whole digest in a hidden file
+beside OUTPUT, by which later runs see any change. That file is a NumPy array of pairs: the digests of formats 1 and 2.
+"""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+_END_BYTES = 4096
+
+
+def size_and_ends(image: BinaryIO) -> tuple[str, bytes, bytes]:
+    image.seek(0)
+    head, size = image.read(_END_BYTES), image.seek(0, os.SEEK_END)
+    image.seek(max(0, size - _END_BYTES))
+    return str(size), head, image.read(_END_BYTES)
+
+
+def noted_digests(output: Path) -> NDArray[np.uint64]:
+    try:
+        return np.asarray(np.load(_notes(output)), np.uint64)
+    except FileNotFoundError:
+        return np.empty((0, 2), np.uint64)
+    except (ValueError, EOFError):
+        raise OSError(None, "it is damaged; delete it", _notes(output)) from None
+
+
+def note_digests(output: Path, pairs: NDArray[np.uint64]) -> None:
+    partial = _notes(output).with_suffix(".partial")
+    with suppress(PermissionError):  # a user may be allowed to write OUTPUT and nothing beside it
+        with partial.open("wb") as file:
+            np.save(file, pairs)
+        partial.replace(_notes(output))
+
+
+def _notes(output: Path) -> Path:
+    target = output.resolve()
+    return target.with_name(f".{target.name}.digests-v2")

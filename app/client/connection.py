@@ -1,0 +1,184 @@
+"""How the driver reaches a server: over HTTP, or through a Serve handle to the proxy.
+
+`over_http` is the driver's only HTTP client. It ignores `http_proxy` and similar variables, as aiohttp does by default,
+so a call to a local cluster stays on loopback.
+"""
+
+import json
+import weakref
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import aiohttp
+from anyio.from_thread import start_blocking_portal
+
+from ray_epd.app.client import credentials
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+# Sends (method, path, body), and yields (HTTP status, bytes) as the answer arrives. Closing it ends the request.
+Channel = Callable[[str, str, bytes], AsyncGenerator[tuple[int, bytes]]]
+
+# An answer that is not streamed sends nothing until its last token, so a read may take very long.
+_TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=3600)
+_IDLE_S = 1.0  # well below any server's, so that none closes a connection just as we use it
+
+_T = TypeVar("_T")
+
+
+class RequestError(Exception):
+    """The server refused or failed a request. `status` is the HTTP status, or None if it gave none."""
+
+    def __init__(self, status: int | None, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+def refusal(status: int, body: bytes) -> RequestError:
+    """Returns the error for an answer of the application whose status is not 2xx."""
+    if status == HTTPStatus.UNAUTHORIZED:
+        return RequestError(status, "the API key is missing or wrong: set VLLM_API_KEY")
+    try:
+        return RequestError(status, json.loads(body)["error"]["message"])
+    except (ValueError, TypeError, KeyError):
+        return RequestError(status, f"HTTP {status}: {body[:200].decode(errors='replace')}")
+
+
+def base_url(given: str) -> str:
+    """Returns an application's URL, given one that may lack its scheme or end in /v1."""
+    return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
+
+
+def over_http(
+    url: str,
+    key: str | None,
+    timeout: aiohttp.ClientTimeout = _TIMEOUT,
+    admin_key: str | None = None,
+) -> Channel:
+    """Returns a channel to the paths under `url`. It raises RequestError if the connection fails or times out.
+
+    Only calls of the /epd/ routes carry the operator's credentials.
+    """
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
+    return _Http(url, headers, timeout, admin_key)
+
+
+@dataclass(frozen=True)
+class _Http:
+    url: str
+    headers: Mapping[str, str] = field(repr=False)
+    timeout: aiohttp.ClientTimeout
+    admin_key: str | None = field(repr=False)
+    send: Callable[..., Any] = aiohttp.request  # which makes a connection for each call
+
+    async def __call__(self, method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
+        send = partial(credentials.as_operator, self.admin_key) if path.startswith("/epd/") else self.send
+        try:
+            async with send(method, self.url + path, data=body, headers=self.headers, timeout=self.timeout) as reply:
+                yield reply.status, b""  # so that an answer without a body still gives its status
+                async for part in reply.content.iter_any():
+                    yield reply.status, part
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise RequestError(None, f"no answer from {self.url}: {str(error) or 'timed out'}") from None
+
+
+@asynccontextmanager
+async def kept_alive(channel: Channel) -> AsyncIterator[Channel]:
+    """Gives the same channel, which for the present event loop uses its connections again."""
+    if not isinstance(channel, _Http):
+        yield channel
+        return
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S)) as session:
+        yield replace(channel, send=session.request)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A whole answer, of any status."""
+
+    status: int
+    body: bytes
+    request_id: str = ""
+
+
+async def post(channel: Channel, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
+    """For a channel over HTTP, since a handle carries no headers. Raises RequestError only if no answer comes."""
+    assert isinstance(channel, _Http)
+    url, headers = channel.url + path, {**channel.headers, **headers}
+    try:
+        async with channel.send("POST", url, data=body, headers=headers, timeout=channel.timeout) as reply:
+            return Reply(reply.status, await reply.read(), reply.headers.get("X-Request-Id", ""))
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise RequestError(None, f"no answer from {channel.url}: {str(error) or 'timed out'}") from None
+
+
+def over_handle(handle: Any) -> Channel:
+    """Returns a channel to `Proxy.exchange`. It raises RequestError if Ray cannot complete the call."""
+    from ray.exceptions import RayError  # not at the top, since a client over HTTP need not wait for Ray's import
+    from ray.serve.exceptions import RayServeException
+
+    async def channel(method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
+        try:
+            parts = handle.options(stream=True).exchange.remote(method, path, body)
+            try:
+                async for part in parts:
+                    yield part
+            finally:
+                parts.cancel()
+        except (RayError, RayServeException) as error:
+            raise RequestError(None, f"no answer from the proxy: {error}") from None
+
+    return channel
+
+
+async def whole(channel: Channel, method: str, path: str, body: bytes) -> tuple[int, bytes]:
+    """Returns an answer's status and all of its bytes."""
+    async with aclosing(channel(method, path, body)) as parts:
+        received = [part async for part in parts]
+    return received[0][0], b"".join(part for _, part in received)
+
+
+def fetch(
+    url: str,
+    body: Any = None,
+    *,
+    method: str = "GET",
+    path: str = "",
+    key: str | None = None,
+    admin_key: str | None = None,
+    timeout: float = 10,
+) -> Any:
+    """Makes one blocking HTTP call of `url` + `path`, and returns the answer's JSON, or None if it has no body.
+
+    Raises RequestError if the server is silent for `timeout` seconds, cannot be reached, or refuses. The message of a
+    refusal is the answer's whole body.
+    """
+    channel = over_http(url, key, aiohttp.ClientTimeout(connect=timeout, sock_read=timeout), admin_key)
+    encoded = b"" if body is None else json.dumps(body, default=str).encode()
+    status, answer = run_blocking(lambda: whole(channel, method, path, encoded))
+    if status >= HTTPStatus.MULTIPLE_CHOICES:
+        raise RequestError(status, answer.decode(errors="replace") or f"HTTP {status} from {url}{path}")
+    return json.loads(answer or "null")
+
+
+def closed_at_exit(generator: Generator[_T]) -> Generator[_T]:
+    """For one that has a thread. Any later, the thread has stopped, and closing the generator would hang."""
+    weakref.finalize(generator, _close, weakref.ref(generator))
+    return generator
+
+
+def _close(reference: Callable[[], Generator[Any] | None]) -> None:
+    if (generator := reference()) and not generator.gi_running:  # type: ignore[attr-defined]
+        generator.close()
+
+
+def run_blocking(call: Callable[[], Awaitable[_T]]) -> _T:
+    """Runs `call` to its end on a new thread, since the caller's may already run an event loop, as in a notebook."""
+    with start_blocking_portal() as portal:
+        return portal.call(call)

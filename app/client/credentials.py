@@ -1,0 +1,39 @@
+"""Sends a call with what shows the server that its operator calls: the admin key, and the local proof."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
+
+from ray_epd.app.proxy.http import local_proof
+
+
+@asynccontextmanager
+async def as_operator(
+    admin_key: str | None, method: str, url: str, **options: Any
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Like `aiohttp.request`. The credentials go to `url` only, and never to where a server redirects the call."""
+    is_first = True
+
+    class WithCredentials(aiohttp.ClientRequest):
+        async def send(self, conn: Connection) -> aiohttp.ClientResponse:
+            """Runs once the connection is made, so the proof names the server that really gets it."""
+            nonlocal is_first
+            if is_first and conn.transport:
+                if admin_key:
+                    self.headers["X-Admin-Key"] = admin_key
+                own, server = (conn.transport.get_extra_info(end) for end in ("sockname", "peername"))
+                if own and server and local_proof.is_on_this_machine(own[0], server[0]):
+                    with suppress(OSError):  # /tmp is read-only; a server that needs the proof will say so
+                        self.headers[local_proof.HEADER] = proofs.enter_context(local_proof.offered(server[:2]))
+            is_first = False
+            return await super().send(conn)
+
+    with ExitStack() as proofs:
+        async with (
+            aiohttp.ClientSession(request_class=WithCredentials) as session,
+            session.request(method, url, **options) as reply,
+        ):
+            yield reply

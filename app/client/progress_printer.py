@@ -1,0 +1,51 @@
+"""Tells a terminal what happens to the application on a private cluster, and remembers whether anything failed."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any
+
+from ray_epd.app.client.connection import RequestError
+from ray_epd.app.client.remote import Remote
+from ray_epd.app.client.status_diff import StatusDiff
+
+_SILENCE_S = 30  # longer than it takes to replace a proxy
+
+
+class ProgressPrinter:
+    def __init__(self, url: str, show: Callable[[str], None], key: str | None = None) -> None:
+        self.saw_failure = False
+        self._url, self._show, self._news = url, show, StatusDiff()
+        self._keys = [key] if key else []
+        self._problems: dict[str, str | None] = {}
+        self._heard: float | None = None
+
+    def poll(self, other_keys: Sequence[str] = ()) -> None:
+        """Shows the news of /epd/status. Never raises for a server that is away, or whose key has changed."""
+        try:
+            status = Remote(self._url, [*other_keys, *self._keys]).status(timeout=5)
+        except RequestError as error:
+            if self._heard is not None and time.monotonic() - self._heard > _SILENCE_S:
+                refused = error.status == HTTPStatus.UNAUTHORIZED
+                reason = "the API key has changed" if refused else "/epd/status does not answer"
+                self.problem("silence", f"No news can be shown here, since {reason}")
+            return
+        self._heard = time.monotonic()
+        self.problem("silence", None)
+        for line in self._news.lines(status):
+            self._show(line)
+        self._tell_of_failure(status)
+
+    def problem(self, source: str, text: str | None) -> None:
+        """Shows what is wrong according to `source`, unless that was its last word too. None says that nothing is."""
+        if text and text != self._problems.get(source):
+            self.saw_failure = True
+            self._show(text)
+        self._problems[source] = text
+
+    def _tell_of_failure(self, status: Mapping[str, Any]) -> None:
+        failures = [event["message"] for event in status.get("events", ()) if event["failure"]]
+        error = status.get("error")
+        self.saw_failure |= bool(failures or error) or any(w["state"] == "failed" for w in status["workers"])
+        told = not error or any(error in message for message in failures)
+        self.problem("fleet", None if told else f"FAILURE {error}")

@@ -1,4 +1,0 @@
-"""Pictures, video and sound before they reach a worker: fetched, decoded within limits, checked, and keyed.
-
-May import from app: admission, routing.
-"""

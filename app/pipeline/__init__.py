@@ -1,4 +1,0 @@
-"""A request's way through the workers. Start at `attempt` for the way, and at `retry` for what a failure does.
-
-May import from app: admission, observe, routing.
-"""

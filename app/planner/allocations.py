@@ -1,0 +1,226 @@
+"""The ways to divide some devices among the roles, and which of them are worth simulating. Pure arithmetic."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import ceil, floor
+from typing import Any, NamedTuple
+
+from ray_epd.actors.autoscale.policy import GOOD_SHARE
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator import loading
+from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
+from ray_epd.app.planner.sources import SpeedSource, UnfitShapeError
+from ray_epd.configs.schema import ROLES, Role, parse
+
+_ENCODER_FRACTIONS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)  # of the memory of a device that it shares
+_OF_A_FAMILY = 3  # allocations without encoders that are simulated, of the plain ones and of the split ones
+
+
+class Allocation(NamedTuple):
+    encoder: int
+    prefill: int
+    decode: int
+    prefill_tensor: int | None  # None leaves the config's own
+    decode_tensor: int | None
+    shares: float = 0.0  # if above 0, each worker that computes prompts leaves so much of its device to an encoder
+
+    @property
+    def replicas(self) -> dict[Role, int]:
+        return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.encoder or self.prefill)
+
+    @property
+    def family(self) -> tuple[bool, bool, float]:
+        """Whether it has encoders and prefill workers, and how it shares devices."""
+        return bool(self.encoder), bool(self.prefill), self.shares
+
+    @property
+    def host(self) -> Role:
+        """The role that computes prompts."""
+        return "prefill" if self.prefill else "decode"
+
+    def applied(self, args: Mapping[str, Any]) -> dict[str, Any]:
+        """A config's `args` with this allocation, and without `autoscale`."""
+        config, args = parse(args), {key: deepcopy(value) for key, value in args.items() if key != "autoscale"}
+        tensors = {"encoder": 1, "prefill": self.prefill_tensor, "decode": self.decode_tensor}
+        fractions = {"encoder": self.shares, self.host: round(1 - self.shares, 6)} if self.shares else {}
+        for role, count in self.replicas.items():
+            section = args[role] = dict(args.get(role) or {}) | {"replicas": count}
+            section.pop("device_fraction", None)
+            if role in fractions:
+                section["device_fraction"] = fractions[role]
+            if self.decode_tensor and count:
+                section["engine"] = config.role(role).engine | {"tensor_parallel_size": tensors[role]}
+        if config.routing.split != "auto":
+            args["routing"] = {"split": "auto"}
+        return args
+
+
+def sets_a_length(args: Mapping[str, Any]) -> bool:
+    return str(parse(args).engine_of("decode").get("max_model_len")) not in ("None", "-1", "auto")
+
+
+@dataclass(frozen=True)
+class _Costing:
+    """One choice of sizes, with any numbers of workers."""
+
+    fleet: SimulationConfig
+    filled: dict[Role, float]  # workers, by one request a second
+    alone_share: float  # of the requests, that would be within targets on an idle fleet
+    alone_strain: float  # the mean share of `first_token` that a request would take there
+
+
+class Allocations:
+    def __init__(self, args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad) -> None:
+        self._args, self._source, self._load = args, source, load
+        self._traffic = loading.traffic_of(load.arrivals)
+        self._spread = load.arrivals[:: len(load.arrivals) // 2000 + 1]
+
+    @cached_property
+    def _costings(self) -> dict[Allocation, _Costing]:
+        """By an allocation with one worker of each role that it has. Raises UnfitShapeError if there is none."""
+        sizes = self._source.tensor_sizes()
+        shapes = [Allocation(0, 0, 1, None, size) for size in sizes]
+        shapes += [Allocation(0, 1, 1, prefill, decode) for prefill, decode in product(sizes, sizes)]
+        if self._load.usual.image:
+            shapes += [shape._replace(encoder=1) for shape in shapes]
+        found, refusal = {}, UnfitShapeError()
+        for shape in shapes:
+            try:
+                found[shape] = costing = self._costing(shape)
+            except UnfitShapeError as error:
+                refusal = error if shape.is_plain else refusal
+                continue
+            if shape.encoder and costing.fleet.roles[shape.host].devices == 1 and not costing.fleet.machine:
+                found |= self._shared_costings(shape)
+        if not found:
+            raise refusal
+        return found
+
+    def _shared_costings(self, shape: Allocation) -> dict[Allocation, _Costing]:
+        """With the config's own fraction for an encoder, and with the smallest that holds one: the rest is for KV."""
+        found, own = {}, parse(self._args).encoder.device_fraction
+        for fractions in ([own] * (own < 1), _ENCODER_FRACTIONS if self._source.knows_memory else [0.2]):
+            for shared in (shape._replace(shares=fraction) for fraction in fractions):
+                with suppress(UnfitShapeError):
+                    found[shared] = self._costing(shared)
+                    break
+        return found
+
+    def _costing(self, shape: Allocation) -> _Costing:
+        fleet = self._source.simulation_config(parse(shape.applied(self._args)), self._load)
+        longest = fleet.kind("decode").longest
+        if sets_a_length(self._args) and fleet.kv_tokens < longest < 1 << 30:
+            raise UnfitShapeError(f"the KV cache of {fleet.kv_tokens:,} tokens cannot hold `max_model_len`; lower that")
+        filled = loading.by_role(fleet, shape.replicas, self._traffic, self._traffic.requests)
+        prompts, media, decode = (
+            fleet.kind(shape.host),
+            fleet.kind("encoder" if shape.encoder else shape.host),
+            fleet.kind("decode"),
+        )
+        strains, within = [], 0
+        for arrival in self._spread:
+            alone = prompts.speeds.step + prompts.engines * prompts.speeds.prompt_seconds(arrival.prompt)
+            alone += media.engines * media.speeds.embedding * (max if shape.encoder else sum)((0, *arrival.images))
+            strains.append(alone / fleet.targets_of(arrival).first_token)
+            fits = arrival.prompt + arrival.answer <= decode.sequence
+            within += fits and strains[-1] <= 1 and decode.speeds.step_seconds(1, arrival.prompt) <= fleet.gap
+        return _Costing(fleet, filled, within / len(strains), sum(strains) / len(strains))
+
+    def _costing_of(self, allocation: Allocation) -> _Costing:
+        return self._costings[
+            allocation._replace(encoder=int(allocation.encoder > 0), prefill=int(allocation.prefill > 0), decode=1)
+        ]
+
+    @property
+    def leanest(self) -> SimulationConfig:
+        """The smallest fleet that can hold the model."""
+        return next(iter(self._costings.values())).fleet
+
+    @property
+    def is_hopeless(self) -> bool:
+        return not self._hopeful
+
+    @cached_property
+    def _hopeful(self) -> list[Allocation]:
+        """A trace with prefixes may do better than its prompts' lengths say."""
+        has_prefixes = self._traffic.tokens < 0.95 * sum(arrival.prompt for arrival in self._load.arrivals)
+        least = 0.8 if has_prefixes else GOOD_SHARE
+        return [shape for shape, costing in self._costings.items() if costing.alone_share >= least]
+
+    def quickest(self) -> Allocation:
+        """Of those with one worker in each role, the one that would do best on an idle fleet."""
+        return max(self._costings, key=lambda s: (self._costings[s].alone_share, -self._costings[s].alone_strain))
+
+    def fewest_devices(self, rate: float) -> int:
+        """With fewer, either no allocation could meet the targets, or none could keep up."""
+        return min(max(self.devices(s), floor(rate * self.devices(s) / self.ceiling(s))) for s in self._hopeful)
+
+    def devices(self, allocation: Allocation) -> int:
+        fleet = self._costing_of(allocation).fleet
+        return ceil(round(sum(count * fleet.kind(role).devices for role, count in allocation.replicas.items()), 6))
+
+    def ceiling(self, allocation: Allocation) -> float:
+        """The rate that would fill the devices, if any worker could do any work. No higher one can last."""
+        costing = self._costing_of(allocation)
+        return self.devices(allocation) / sum(
+            n * ceil(costing.fleet.roles[r].devices) for r, n in costing.filled.items()
+        )
+
+    def _promise(self, allocation: Allocation) -> float:
+        """The rate that would fill the busiest role, less a margin for queues that grows as the targets get tight."""
+        costing = self._costing_of(allocation)
+        shares = {role: filled / allocation.replicas[role] for role, filled in costing.filled.items()}
+        if allocation.shares:
+            shares[allocation.host] += shares.pop("encoder")
+        return max(0.1, 1 - costing.alone_strain) / max(shares.values())
+
+    def shortlist(self, devices: int) -> list[Allocation]:
+        """The most promising of each family, on no more than these devices."""
+        families: dict[tuple[bool, bool, float], list[Allocation]] = {}
+        for shape in self._hopeful:
+            if best := max(self._fillings(shape, devices), key=self._promise, default=None):
+                families.setdefault(shape.family, []).append(best)
+        return [
+            allocation
+            for (has_encoders, _, _), family in families.items()
+            for allocation in sorted(family, key=self._promise, reverse=True)[: 1 if has_encoders else _OF_A_FAMILY]
+        ]
+
+    def _fillings(self, shape: Allocation, devices: int) -> Iterator[Allocation]:
+        """The numbers of workers that come near to the shares of the work."""
+        costing = self._costings[shape]
+        size = {role: ceil(costing.fleet.kind(role).devices) for role in ROLES}
+        rate = devices / self.devices(shape) * self.ceiling(shape)
+
+        def near(role: Role) -> range:
+            ideal = rate * (costing.filled.get(role, 0) + (costing.filled["encoder"] if shape.shares else 0))
+            return range(max(1, floor(ideal) - 1), ceil(ideal) + 2) if shape.replicas[role] else range(1)
+
+        for encoder, prefill in product(range(1) if shape.shares else near("encoder"), near("prefill")):
+            if (decode := (devices - encoder * size["encoder"] - prefill * size["prefill"]) // size["decode"]) >= 1:
+                yield shape._replace(
+                    encoder=(prefill or decode) if shape.shares else encoder, prefill=prefill, decode=decode
+                )
+
+    def neighbours(self, allocation: Allocation, devices: int) -> list[Allocation]:
+        """Those with one more or one fewer encoder or prefill worker, or in a large fleet one in sixteen."""
+        found, step = [], max(1, devices // 16)
+        for change in (-step, step):
+            prefill, encoder = allocation.prefill + change, allocation.encoder + change
+            if allocation.prefill and prefill > 0:
+                found.append(
+                    allocation._replace(prefill=prefill, encoder=prefill if allocation.shares else allocation.encoder)
+                )
+            if allocation.encoder and encoder > 0 and not allocation.shares:
+                found.append(allocation._replace(encoder=encoder))
+        size = ceil(self._costing_of(allocation).fleet.roles["decode"].devices)
+        found = [other._replace(decode=other.decode + (devices - self.devices(other)) // size) for other in found]
+        return [other for other in found if other.decode >= 1]

@@ -1,0 +1,22 @@
+"""One request as a log gives it, whatever the log's format."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from ray_epd.app.planner.simulator.workload import BLOCK
+
+
+@dataclass(slots=True)
+class Logged:
+    at: float | None  # seconds
+    text: int  # tokens
+    answer: int | None
+    images: Sequence[int] = ()  # the tokens of each
+    image_offsets: Sequence[int] = ()
+    image_ids: Sequence[Hashable] = ()
+    blocks: Sequence[Hashable] = ()  # what stands in each block of the prompt, from its start
+    block_size: int = BLOCK  # tokens
+    session: object = None
+    delay: float = 0.0  # seconds after the last request of its session, if it has no time of its own
+    lacks_history: bool = False  # `text` is only what is new in its session, as aiperf reads such lines
+    guessed_images: bool = False  # the log does not give their sizes

@@ -1,0 +1,132 @@
+"""Replays a long load in parts. So all cores can take part, and a few parts can show that a fleet is too small."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from math import ceil, inf
+
+from ray_epd.actors.autoscale.policy import GOOD_SHARE
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator import loading
+from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
+from ray_epd.app.planner.simulator.simulator import simulate
+from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.trials import TrialRunner
+
+_LEAD_SHARE = 0.1  # of a part's own requests
+_MOST_COLD_WORK = 0.03  # the share of further tokens that the parts may compute, since their caches start empty
+_FIRST_RANKS = (0.25, 0.0, 0.1, 0.5, 0.05, 0.35, 0.15, 0.75)  # as shares of the parts, from the busiest
+_SEAM_ERROR = 0.05  # the share of a lead's requests that may miss in their own part and not in the lead
+
+
+class LoadReplay:
+    """A part is a range of the load's requests.
+
+    Its run begins with a *lead* of earlier requests, which fill the queues and caches. It ends with a *tail* of later
+    ones, which compete with its last answers. Neither counts in its result.
+    """
+
+    def __init__(
+        self, name: str, fleet: SimulationConfig, load: OfferedLoad, run: TrialRunner, smallest: int, most_open: float
+    ) -> None:
+        """A part has at least `smallest` requests, and a lead the `most_open` that the fleet has in hand at a time."""
+        self._name, self._fleet, self._load, self._run = name, fleet, load, run
+        requests = len(load.arrivals)
+        self._allowed = (1 - GOOD_SHARE) * requests
+        self._lead, self._tail = ceil(max(most_open, _LEAD_SHARE * smallest)), ceil(most_open)
+        self._parts = _divided(requests, self._lead)
+        if any(arrival.hashes or arrival.image_ids for arrival in load.arrivals):
+            self._lengthen_lead_for_caches()
+        self._missed: dict[range, set[int]] = {}  # by each part that has run, with those of its lead
+
+    @property
+    def within_targets(self) -> float:
+        """At best, until all parts have run."""
+        return 1 - sum(self._misses(part) or 0 for part in self._parts) / len(self._load.arrivals)
+
+    def _lengthen_lead_for_caches(self) -> None:
+        """Parts grow with their leads. So a load that reuses prefixes over hours runs whole."""
+
+        def computed(start: int, stop: int) -> float:
+            traffic = loading.traffic_of(self._load.arrivals[max(0, start) : stop])
+            return traffic.tokens + traffic.embeddings
+
+        def computed_in(part: range) -> float:
+            return computed(part.start - self._lead, part.stop) - computed(part.start - self._lead, part.start)
+
+        requests = len(self._load.arrivals)
+        most = (1 + _MOST_COLD_WORK) * computed(0, requests)
+        while sum(map(computed_in, self._parts)) > most:
+            self._lead *= 2
+            self._parts = _divided(requests, self._lead)
+
+    def may_hold(self) -> bool:
+        """Whether enough requests seem to be within targets, if no part misses more than a busier one."""
+        ranked = sorted(self._parts, key=self._calmness)
+        self._simulate([ranked[rank] for rank in _spread(len(ranked))], lambda: self._verdict(ranked) is not None)
+        return self._verdict(ranked) is True
+
+    def holds(self) -> bool:
+        """Runs the rest. Where a part hands more of a backlog to the next than a lead builds, the two run as one."""
+        while True:
+            self._simulate(sorted(self._parts, key=self._calmness), lambda: self.within_targets < GOOD_SHARE)
+            if self.within_targets < GOOD_SHARE:
+                return False
+            starts = [0, *(part.start for before, part in pairwise(self._parts) if self._fit(before, part))]
+            if len(starts) == len(self._parts):
+                return True
+            self._parts = [range(*ends) for ends in pairwise([*starts, len(self._load.arrivals)])]
+
+    def _simulate(self, parts: Sequence[range], is_enough: Callable[[], bool]) -> None:
+        if is_enough() or not (parts := [part for part in parts if part not in self._missed]):
+            return
+        arrivals, starts = self._load.arrivals, [max(0, part.start - self._lead) for part in parts]
+        cases = [
+            (self._fleet, arrivals[start : part.stop + self._tail], self._load.at_once, len(part) - self._allowed)
+            for start, part in zip(starts, parts, strict=True)
+        ]
+        results = self._run.one_by_one(f"{self._name}, parts of the load", _missed, cases)
+        for start, part, missed in zip(starts, parts, results, strict=True):
+            self._missed[part] = {start + place for place in missed}
+            if is_enough():
+                break
+
+    def _misses(self, part: range) -> int | None:
+        return sum(place in part for place in self._missed[part]) if part in self._missed else None
+
+    def _calmness(self, part: range) -> float:
+        arrivals = self._load.arrivals[part.start : part.stop]
+        return (arrivals[-1].at - arrivals[0].at) / sum(arrival.prompt for arrival in arrivals)
+
+    def _verdict(self, ranked: Sequence[range]) -> bool | None:
+        """A part that has not run lies between its neighbours that have."""
+        known = [self._misses(part) for part in ranked]
+        if _filled_in(known[::-1], first=0) > self._allowed:
+            return False
+        return True if _filled_in(known, first=inf) <= self._allowed else None
+
+    def _fit(self, before: range, part: range) -> bool:
+        lead = range(part.start - self._lead, part.start)
+        truly, in_the_lead = (sum(place in lead for place in self._missed[run]) for run in (before, part))
+        return truly - in_the_lead <= _SEAM_ERROR * len(lead)
+
+
+def _divided(requests: int, lead: int) -> list[range]:
+    count = max(1, int(requests * _LEAD_SHARE / lead))
+    return [range(*ends) for ends in pairwise(requests * number // count for number in range(count + 1))]
+
+
+def _filled_in(values: Sequence[int | None], first: float) -> float:
+    """The sum, where each None counts as the last value before it."""
+    last = first
+    return sum(last := last if value is None else value for value in values)
+
+
+def _spread(count: int) -> list[int]:
+    """The ranks in an order in which the first few say much of all, and most of the busy ones."""
+    return list(dict.fromkeys([*(int(share * count) for share in _FIRST_RANKS), *range(count)]))
+
+
+def _missed(fleet: SimulationConfig, arrivals: Sequence[Arrival], at_once: int | None, needed: float) -> set[int]:
+    """The places of the requests that miss. Once fewer than `needed` can be in time, all the rest do."""
+    found = simulate(fleet, arrivals, at_once=at_once, give_up_below=needed / len(arrivals))
+    return set(range(len(arrivals))) - found.in_time

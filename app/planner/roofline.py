@@ -1,0 +1,211 @@
+"""Estimates a worker's step-time model from what the model moves and multiplies, and what the device can. Pure.
+
+The step-time model is linear, and a few costs are not: more streams wake more experts, and a window ends. Those are
+taken at the `Usual` sizes of the load.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ray_epd.app.planner.accelerators import Accelerator
+from ray_epd.app.planner.checkpoint.architecture import Architecture
+from ray_epd.app.planner.checkpoint.precision import Precision
+from ray_epd.app.planner.simulator.simulation_config import Launches, Workers
+from ray_epd.configs.schema import Config, Role
+from ray_epd.configs.vllm_spelling import without_unit
+from ray_epd.connectors.messages import Speeds
+
+# Fitted to measurements on GPUs; see docs/sizing.md.
+MEMORY_SHARE = 0.88  # of the peak bandwidth, that a kernel gets
+FLOPS_SHARE = 0.8
+PEER_SHARE = 0.85
+LAYER_S = 65e-6  # for starting one layer's kernels
+ALL_REDUCE_S = 1e-6  # for each doubling of its ranks, however small it is
+STREAM_S = 27e-6  # for sampling and book-keeping
+ACTIVATION_PASSES = 25  # times in a layer that each rank reads or writes a token's activations
+
+# What the host takes to launch a step's kernels. These are assumed.
+GRAPH_LAUNCH_S = 0.5e-3
+GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
+LAYER_LAUNCH_S = 0.5e-3  # in a larger step, and in a vision tower, which has no graphs
+
+NETWORK_BYTES_PER_S = 40e9
+_HOST_SHARE = 0.8
+_GIB = 1 << 30
+RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
+MEMORY_UTILIZATION = 0.92  # vLLM's default
+_STATE_BYTES = 4
+_BLOCK_TOKENS = 16  # vLLM's default
+
+
+class Usual(NamedTuple):
+    prompt: float  # tokens
+    sequence: float  # tokens, in the middle of an answer
+    image: float  # embeddings
+    streams: float = 1  # on one worker
+    images: float = 1  # in a request that has any
+
+
+@dataclass(frozen=True)
+class Roofline:
+    model: Architecture
+    bits: Precision
+    device: Accelerator
+    config: Config
+    role: Role
+    usual: Usual
+
+    def workers(self) -> Workers:
+        """`kv_tokens` is below 1 if the weights do not fit."""
+        engine, device, config = self._engine, self.device, self.config
+        is_large = device.memory_gib >= 70 and not device.name.startswith("A100")  # as vLLM chooses its defaults
+        batch = 16384 if device.memory_gib >= 160 else 8192 if is_large else 2048
+        is_full_length = engine.get("max_model_len") in (-1, "-1", "auto")
+        longest = self.model.longest if is_full_length else self._number("max_model_len", self.model.longest)
+        cuts_prompts = engine.get("enable_chunked_prefill") is not False
+        batch = self._number("max_num_batched_tokens", batch if cuts_prompts else max(batch, longest))
+        return Workers(
+            config.role(self.role).replicas,
+            self._speeds(),
+            kv_tokens=self._kv_tokens(),
+            batch_tokens=batch,
+            streams=self._number("max_num_seqs", 1024 if is_large else 256) * self._parallel("data"),
+            devices=config.devices({self.role: 1}),
+            longest=longest if cuts_prompts else min(longest, batch),
+            launches=self._launches(),
+            engines=self._parallel("data"),
+            cuts_prompts=cuts_prompts,
+        )
+
+    @property
+    def token_bytes(self) -> float:
+        """Of KV in all ranks, for an average token."""
+        return self.model.kv_bytes(self.bits.kv, self.usual.sequence)
+
+    @property
+    def _engine(self) -> Mapping[str, Any]:
+        return self.config.engine_of(self.role)
+
+    def _number(self, argument: str, default: int) -> int:
+        if not (given := self._engine.get(argument)):
+            return default
+        with suppress(TypeError, ValueError, OverflowError):
+            if (number := int(float(without_unit(given)))) > 0:
+                return number
+        raise ValueError(f"`{argument}` must be a whole number above 0, such as 1500 or 1.5k, and is {given!r}")
+
+    def _parallel(self, kind: str) -> int:
+        return self.config.parallel_size(self.role, kind)
+
+    @property
+    def _lanes(self) -> int:
+        """The batches that a worker has under way side by side."""
+        return self.config.ranks(self.role) // self._parallel("tensor")
+
+    @property
+    def _kv_ranks(self) -> int:
+        """Among how many a token's KV is divided. Further ranks hold copies."""
+        return min(self._parallel("tensor"), self.model.kv_heads * self._parallel("decode_context"))
+
+    @property
+    def _tower_ranks(self) -> int:
+        """Among how many a tower's weights are divided."""
+        return 1 if self._engine.get("mm_encoder_tp_mode") == "data" else self._parallel("tensor")
+
+    @property
+    def _rank_layer_bytes(self) -> float:
+        """Of the weights of the language model's layers."""
+        nbytes = self.bits.weight_bytes["shared"] + self.bits.weight_bytes["experts"] / self._parallel("data")
+        return nbytes / self._parallel("tensor") / self._parallel("pipeline")
+
+    @property
+    def _offloaded_share(self) -> float:
+        """Of those, that lie in host memory."""
+        return min(1.0, float(self._engine.get("cpu_offload_gb") or 0) * _GIB / self._rank_layer_bytes)
+
+    @property
+    def _host_bytes_per_s(self) -> float:
+        """Between host memory and one device."""
+        return _HOST_SHARE * self.device.host_gb_per_s * 1e9
+
+    def _speeds(self) -> Speeds:
+        model, bits, usual, lanes, ranks = self.model, self.bits, self.usual, self._lanes, self._parallel("tensor")
+        read = 1 / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)  # seconds for a byte
+        read_weight = read + self._offloaded_share * (1 / self._host_bytes_per_s - read)
+        experts = read_weight * bits.weight_bytes["experts"] / ranks / self._parallel("data")
+        asleep = (1 - model.expert_share) ** usual.streams  # the share of the experts that no stream needs
+        woken = asleep * model.expert_share  # by one more stream
+        head = model.vocabulary * model.width  # values, which may be the embedding's
+        head_bytes = bits.weight_bytes["head"] or head * bits.plain / 8
+        weights = (read_weight * bits.weight_bytes["shared"] + read * head_bytes) / ranks
+        overhead = model.layers * (LAYER_S + 2 * ALL_REDUCE_S * (ranks - 1).bit_length())
+        token = sum(self._multiply(2 * values, narrow) for narrow, values in bits.products.items()) / ranks
+        token += self._activations(model.layers, model.width, ranks)
+        state = 2 * read * _STATE_BYTES * model.state_values / ranks
+        stream = token + self._multiply(2 * head, bits.plain) / ranks + experts * woken + state + STREAM_S
+        link = NETWORK_BYTES_PER_S * ranks
+        return Speeds(
+            step=weights + experts * max(0.0, 1 - asleep - woken * usual.streams) + overhead,
+            stream=stream / lanes,
+            context=read * model.read_bytes(bits.kv, usual.sequence) / self._kv_ranks / lanes,
+            token=(token + experts * asleep / max(256, usual.prompt)) / lanes,
+            pair=self._multiply(model.pair_flops(usual.prompt / 2), bits.plain) / ranks / lanes,
+            embedding=self._embedding() / self._parallel("data"),
+            copy=1 / (self._host_bytes_per_s * ranks),
+            link=1 / link,
+        )
+
+    def _launches(self) -> Launches:
+        layers, tower = self.model.layers / self._parallel("pipeline"), self.model.tower
+        graph_tokens = 0 if self._engine.get("enforce_eager") else GRAPH_TOKENS * self._parallel("data")
+        return Launches(
+            graph_tokens, GRAPH_LAUNCH_S, layers * LAYER_LAUNCH_S, LAYER_LAUNCH_S * tower.layers if tower else 0
+        )
+
+    def _multiply(self, flops: float, bits: int) -> float:
+        """The seconds on one device. If it lacks such narrow numbers, it widens them to 16 bits."""
+        table = self.device.tflops
+        tflops = table.get(bits, table[16] / (2 if bits > 16 else 1))
+        return flops / (FLOPS_SHARE * tflops * 1e12)
+
+    def _activations(self, layers: int, width: int, ranks: int) -> float:
+        """The seconds for one token's norms, sums and all-reduces, which more ranks do not shorten."""
+        nbytes = layers * width * self.bits.plain / 8
+        sent = 2 * nbytes * 2 * (ranks - 1) / ranks  # two all-reduces, each once around the ring and back
+        local = ACTIVATION_PASSES * nbytes / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)
+        return local + sent / (PEER_SHARE * self.device.peer_gb_per_s * 1e9)
+
+    def _embedding(self) -> float:
+        if (tower := self.model.tower) is None:
+            return Speeds().embedding
+        image, values, ranks = max(1.0, self.usual.image), self.model.values, self._tower_ranks
+        pairs = min(tower.tile_patches, tower.patches * image) * tower.global_layers
+        patch = self._multiply(2 * values["patches"] + 4 * tower.width * pairs, self.bits.plain) / ranks
+        # A tower's heads are small, so its softmax takes nearly as long as its attention's products.
+        patch += pairs * tower.heads / (self.device.tera_exps * 1e12 * ranks)
+        patch += tower.pixel_values * self.bits.plain / 8 / self._host_bytes_per_s
+        patch += self._activations(tower.layers, tower.width, ranks)
+        merger = self._multiply(2 * values["merger"], self.bits.plain) / ranks
+        towers = min(self._parallel("tensor") / ranks, self.usual.images)  # each takes whole images
+        return (tower.patches * patch + merger) / towers + tower.layers * LAYER_S / image
+
+    def _kv_tokens(self) -> int:
+        model, bits, engine, own = self.model, self.bits, self._engine, self.config.role(self.role)
+        share = float(engine.get("gpu_memory_utilization") or MEMORY_UTILIZATION)
+        share *= 1 if "gpu_memory_utilization" in own.engine else own.device_fraction
+        nbytes, ranks = bits.weight_bytes, self._parallel("tensor")
+        weights = (nbytes["patches"] + nbytes["merger"] + nbytes["idle"]) / self._tower_ranks
+        weights *= not engine.get("language_model_only")
+        if self.role != "encoder":
+            weights += (nbytes["head"] + nbytes["embedding"]) / ranks / self._parallel("pipeline")
+            weights += (1 - self._offloaded_share) * self._rank_layer_bytes
+        free = share * self.device.memory_gib * _GIB - weights - RESERVED_BYTES
+        if free > 0 and (blocks := self._number("num_gpu_blocks_override", 0)):
+            tokens = blocks * self._number("block_size", _BLOCK_TOKENS)
+            return tokens * self._parallel("data") * self._parallel("decode_context")
+        if free > 0:
+            free = self._number("kv_cache_memory_bytes", int(free))
+        state = _STATE_BYTES * model.state_values / ranks / self.usual.sequence
+        return int(free * self._lanes // (self.token_bytes / self._kv_ranks + state))

@@ -1,0 +1,167 @@
+"""The workers of a simulation: their devices, how they come and go, and the time that they take and use.
+
+It stands for `actors/control`, on a cluster that always has room and where nothing fails.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, cycle
+from math import ceil, inf
+
+from msgspec.structs import replace
+
+from ray_epd.actors.control import scaling
+from ray_epd.app.planner.simulator.simulation_config import Machine, SimulationConfig
+from ray_epd.app.planner.simulator.timed.cores import NICENESS, MpsDevice, SharedCores
+from ray_epd.app.planner.simulator.timed.engine import TimedEngine
+from ray_epd.app.planner.simulator.timed.links import Network
+from ray_epd.app.planner.simulator.timed.pool import TimedPool
+from ray_epd.app.planner.simulator.timed.worker import TimedWorker
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.configs.packing import whole_devices
+from ray_epd.configs.schema import ROLES, Role
+from ray_epd.connectors import messages as m
+
+_ROUNDING = 1e-6
+
+
+@dataclass(eq=False)
+class _SharedDevice:
+    name: str
+    time: SharedCores
+
+
+@dataclass(eq=False)
+class _Seat:
+    """One worker, from when it is wanted until it has left."""
+
+    role: Role
+    devices: float
+    ready_at: float = inf  # stays so while `max_devices` holds it back
+    shares: _SharedDevice | None = None
+    engine: TimedEngine | None = None  # these two once it is ready
+    member: m.Member | None = None
+    leaving: bool = False
+    counted: float = 0.0  # of its engine's busy seconds
+
+
+class SimulatedWorkers:
+    def __init__(self, network: Network, fleet: SimulationConfig, proxies: Sequence[Membership]) -> None:
+        self._network, self._fleet, self._proxies = network, fleet, proxies
+        self.cores = SharedCores(fleet.machine) if fleet.machine else None
+        self.wanted = {role: fleet.count(role) for role in ROLES}
+        self.generators: list[TimedEngine] = []  # of all prefill and decode workers that there have been
+        self.device_seconds = self.most_devices = 0.0
+        self.busy_seconds: dict[Role, float] = defaultdict(float)
+        self.ready_seconds: dict[Role, float] = defaultdict(float)
+        self._counted_at, self._numbers = inf, count()
+        self._budget = fleet.elasticity.max_devices if fleet.elasticity else inf
+        self._seats = [_Seat(role, fleet.kind(role).devices) for role in ROLES for _ in range(self.wanted[role])]
+        most = self._budget if fleet.elasticity else sum(seat.devices for seat in self._seats)
+        nodes = 1 if fleet.machine else ceil(most / fleet.devices_per_node - _ROUNDING)
+        pools = [TimedPool(f"node-{n}", fleet.pool_bytes, fleet.roles["decode"].speeds.link) for n in range(nodes)]
+        self._connectors = tuple(
+            m.ConnectorInfo(p.node, p.node, 0, network.serve(p.node, p.handle, p.at_once)) for p in pools
+        )
+        self._pools = cycle(self._connectors)  # so that each role is spread evenly over the nodes
+        for seat in sorted(self._seats, key=lambda seat: -seat.devices):
+            self._let_in(seat, start_s=0.0)
+        self.tend()
+
+    def resize(self, wanted: Mapping[Role, int], *, may_relabel: bool) -> None:
+        self.count_time()
+        self.wanted, staying = dict(wanted), [seat for seat in self._seats if not seat.leaving]
+        plan = scaling.plan([(seat.role, bool(seat.member)) for seat in staying], wanted, may_relabel)
+        for seat, role in zip(staying, plan.roles, strict=True):
+            seat.role, seat.leaving = role or seat.role, role is None
+            if seat.member:
+                seat.member = replace(seat.member, role=seat.role, state="ready" if role else "draining")
+        self._seats += [_Seat(role, self._fleet.kind(role).devices) for role in plan.new]
+        self._announce()
+        self.tend()
+
+    def tend(self) -> None:
+        """Removes the workers that have drained, and brings in those whose turn or time has come."""
+        self.count_time()
+        gone = [seat for seat in self._seats if seat.leaving and not self._is_in_use(seat)]
+        self._seats = [seat for seat in self._seats if seat not in gone]
+        for seat in self._seats:
+            if seat.ready_at == inf and self._fleet.elasticity:
+                taken = [other.devices for other in self._seats if other.ready_at < inf]
+                if whole_devices([*taken, seat.devices]) <= self._budget:
+                    self._let_in(seat, self._fleet.elasticity.start_s)
+        due = [seat for seat in self._seats if not seat.member and seat.ready_at <= self._network.now]
+        for seat in due:
+            self._start(seat)
+        if gone or due:
+            self._announce()
+
+    def count_from_now(self) -> None:
+        self._counted_at = self._network.now
+
+    def count_time(self) -> None:
+        """Brings the sums of seconds up to now. A device counts from when a worker begins to start on it."""
+        if (elapsed := self._network.now - self._counted_at) <= 0:
+            return
+        self._counted_at, placed = self._network.now, [seat for seat in self._seats if seat.ready_at < inf]
+        devices = sum(seat.devices for seat in placed if not seat.shares) + len({s.shares for s in placed} - {None})
+        devices = 1 if self._fleet.machine else devices
+        self.device_seconds, self.most_devices = (
+            self.device_seconds + elapsed * devices,
+            max(self.most_devices, devices),
+        )
+        for seat in placed:
+            if seat.engine:
+                self.ready_seconds[seat.role] += elapsed
+                self.busy_seconds[seat.role] += seat.engine.busy_seconds - seat.counted
+                seat.counted = seat.engine.busy_seconds
+
+    def _is_in_use(self, seat: _Seat) -> bool:
+        return seat.member is not None and any(proxy.view.may_use(seat.member.id) for proxy in self._proxies)
+
+    def _let_in(self, seat: _Seat, start_s: float) -> None:
+        """A worker with part of a device gets the fullest one that has room, as Ray would choose."""
+        seat.ready_at = self._network.now + start_s
+        if seat.devices < 1 and not self._fleet.machine:
+            used: dict[_SharedDevice, float] = defaultdict(float)
+            for other in self._seats:
+                if other.shares:
+                    used[other.shares] += other.devices
+            roomy = [device for device, share in used.items() if share + seat.devices <= 1 + _ROUNDING]
+            seat.shares = max(roomy, key=used.__getitem__) if roomy else self._new_shared_device()
+
+    def _new_shared_device(self) -> _SharedDevice:
+        """Without MPS its workers take turns, as if on one core."""
+        time = MpsDevice() if self._fleet.has_mps else SharedCores(Machine(cores=1))
+        return _SharedDevice(f"shared-{next(self._numbers)}", time)
+
+    def _start(self, seat: _Seat) -> None:
+        """On shared cores, its threads are those that `actors/placement.py` gives a worker."""
+        fleet, role, name = self._fleet, seat.role, f"{seat.role}-{next(self._numbers)}"
+        cores = fleet.machine.cores if fleet.machine else 1
+        share = max(1, cores // sum(map(fleet.count, ROLES)))
+        seat.engine = TimedEngine(
+            fleet.kind(role),
+            gap=inf if fleet.split == "plain" else fleet.gap,
+            encodes_only=role == "encoder",
+            schedules_ahead=not fleet.machine,
+            cores=seat.shares.time if seat.shares else self.cores,
+            threads=min(cores, 2 * share if role == "encoder" else share),
+            niceness=NICENESS[role] if fleet.machine else 0,
+        )
+        if role != "encoder":
+            self.generators.append(seat.engine)
+        if fleet.split != "plain":
+            views = [proxy.view for proxy in self._proxies]
+            worker = TimedWorker(self._network, fleet, role, name, next(self._pools), seat.engine, views)
+            if role != "encoder" and fleet.count("prefill") and not (fleet.machine or seat.ready_at):
+                worker.measure_at_start()
+            seat.member = replace(worker.member, devices=(seat.shares.name,)) if seat.shares else worker.member
+        else:
+            seat.member = m.Member(id=name, role=role, state="ready", actor="")
+
+    def _announce(self) -> None:
+        workers = tuple(seat.member for seat in self._seats if seat.member)
+        for proxy in self._proxies:
+            proxy.update(m.Members(workers=workers, connectors=self._connectors))

@@ -1,0 +1,144 @@
+"""The fleet that is to be simulated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from ray_epd.actors.autoscale.capacity import Kind, Supply
+from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.proxy.routing import targets
+from ray_epd.app.proxy.routing.route import Targets
+from ray_epd.configs.schema import ROLES, Role, Split, TargetsConfig
+from ray_epd.connectors.messages import Speeds
+from ray_epd.connectors.step_time import Work
+
+
+@dataclass(frozen=True)
+class Launches:
+    """The seconds in which the host launches a step's kernels. No step ends sooner, however quick its device is."""
+
+    graph_tokens: int = 0  # the most in a step that is launched as one graph
+    graph: float = 0.0
+    eager: float = 0.0  # of a larger step
+    tower: float = 0.0  # of a batch of images
+
+    def seconds(self, work: Work) -> float:
+        tokens = work.streams + work.tokens
+        language = self.eager if tokens > self.graph_tokens else self.graph if tokens else 0.0
+        return language + (self.tower if work.embeddings else 0.0)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The workers of one role, which are all alike."""
+
+    count: int
+    speeds: Speeds  # with nothing else running on its device or cores
+    kv_tokens: int = 1 << 20
+    batch_tokens: int = 8192  # vLLM's `max_num_batched_tokens`
+    streams: int = 1024  # vLLM's `max_num_seqs`
+    devices: float = 1  # of each worker; below 1, it shares one with others
+    longest: int = 1 << 30  # vLLM's `max_model_len`
+    launches: Launches = Launches()  # speeds that were measured include them
+    engines: int = 1  # data-parallel ones, which step together. `speeds` are those of work that is spread evenly
+    cuts_prompts: bool = True  # vLLM's `enable_chunked_prefill`
+
+    @property
+    def sequence(self) -> int:
+        """The most tokens of one prompt with its answer."""
+        return min(self.kv_tokens, self.longest)
+
+
+@dataclass(frozen=True)
+class Proxies:
+    """The API layer, ours or a plain server's. Its costs are in seconds of one core."""
+
+    request: float = 0.0
+    image: float = 0.0
+    token: float = 0.0  # of an answer
+    replicas: int = 1  # each routes by its own view of the fleet
+    cores: int = 1  # of each replica
+    text_token: float = 0.0  # of a prompt, to tokenize and hash it
+    image_token: float = 0.0  # to decode, resize and hash its pixels
+
+    def preparing(self, arrival: Arrival) -> float:
+        images = self.image * len(arrival.images) + self.image_token * sum(arrival.images)
+        return self.request + images + self.text_token * arrival.text
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The cores that all engines and proxies share, as on a machine with no accelerator."""
+
+    cores: int
+    speedup: float = 1.0  # of prompts and images on all cores, against one
+    stream_speedup: float = 1.0  # of the rest of a step, which is bound more by memory
+
+
+@dataclass(frozen=True)
+class Elasticity:
+    """`autoscale`. The roles' counts are then those at the start."""
+
+    max_devices: int
+    bounds: Mapping[Role, tuple[int, int]]  # the fewest and the most workers
+    start_s: float = 120.0
+    relabels: bool = True  # a worker can move between prefill and decode as it is
+
+
+@dataclass(frozen=True)
+class SimulationConfig:
+    roles: Mapping[Role, Workers]
+    targets: TargetsConfig
+    # `plain` is not ray-epd: the decode workers are vLLM servers behind a cache-aware router.
+    split: Split | Literal["plain"] = "auto"
+    token_bytes: int = 1 << 16  # of KV
+    embedding_bytes: int = 1 << 13
+    devices_per_node: int = 8
+    pool_bytes: int = 2 << 30
+    share_prefixes: bool = True
+    call_s: float = 0.0  # for a job to reach its engine, and again for one stage's result to reach the proxy
+    proxies: Proxies = Proxies()
+    machine: Machine | None = None  # None if the workers have accelerators
+    elasticity: Elasticity | None = None
+    has_mps: bool = False  # workers that share a device run side by side, and not in turns
+
+    def __post_init__(self) -> None:
+        if not self.count("decode"):
+            raise ValueError("a fleet needs at least one decode worker")
+        if self.split == "plain" and (self.count("encoder") or self.count("prefill") or self.elasticity):
+            raise ValueError("plain replicas have no roles and do not scale; list them all as decode workers")
+
+    def count(self, role: Role) -> int:
+        return self.roles[role].count if role in self.roles else 0
+
+    def kind(self, role: Role) -> Workers:
+        """A role that is not listed is like decode."""
+        return self.roles.get(role, self.roles["decode"])
+
+    def targets_of(self, arrival: Arrival) -> Targets:
+        """Those that the config leaves out follow from the speeds, as in a proxy."""
+        return targets.of_sizes(arrival.prompt, sum(arrival.images), self.targets, self._speeds_in_use)
+
+    @property
+    def kv_tokens(self) -> int:
+        """Of the smallest cache."""
+        return min(self.kind("prefill").kv_tokens, self.kind("decode").kv_tokens)
+
+    @cached_property
+    def gap(self) -> float:
+        return self.targets_of(Arrival(0, 0, 0)).token_gap
+
+    @cached_property
+    def supply(self) -> Supply:
+        """The fleet as the autoscaler sees it."""
+        bounds = self.elasticity.bounds if self.elasticity else {}
+        kinds = {
+            role: Kind(kind.speeds, kind.devices, kind.kv_tokens, kind.streams, *bounds.get(role, ()))
+            for role, kind in zip(ROLES, map(self.kind, ROLES), strict=True)
+        }
+        return Supply(kinds, "never" if self.split == "plain" else self.split, self.gap)
+
+    @cached_property
+    def _speeds_in_use(self) -> dict[Role, Speeds]:
+        return {role: self.roles[role if self.count(role) else "decode"].speeds for role in ROLES}

@@ -1,0 +1,281 @@
+"""vLLM's scheduler in outline, with steps that take the time that `Speeds` gives them.
+
+    waiting --pages--> [loading] --> prompts --computed--> streams --> done
+       ^----------------- preempted, when the streams have no room to grow
+
+On a device, each step is scheduled while the one before it runs. So a busy engine sees a new request, or a load that
+has ended, one step late.
+
+Each step serves all streams, and then prompts in the order of their arrival until its budget of tokens is spent. With
+a `gap`, the engine also does what `connectors/plugins/scheduler_plugin.py` does. Steps that have only streams are
+taken many at a time. Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from math import ceil, inf
+
+from ray_epd.app.planner.simulator.simulation_config import Workers
+from ray_epd.app.planner.simulator.timed.cache import BlockCache
+from ray_epd.app.planner.simulator.timed.cores import MpsDevice, SharedCores
+from ray_epd.app.planner.simulator.timed.streams import Resident, Streams
+from ray_epd.app.planner.simulator.workload import BLOCK
+from ray_epd.connectors.step_time import Work
+
+_LONGEST_RUN = 64  # of steps that are taken as one; each counts with their mean time
+_DELAY_S, _TOKENS_AFTER_A_DELAY = 0.03, 4  # as in the plugin
+
+
+class TimedEngine:
+    def __init__(
+        self,
+        kind: Workers,
+        *,
+        gap: float = inf,
+        encodes_only: bool = False,
+        schedules_ahead: bool = False,
+        cores: SharedCores | None = None,
+        threads: int = 1,
+        niceness: int = 0,
+    ) -> None:
+        """`threads` and `niceness` are those that it has on `cores`, while others have work too."""
+        self._kind, self._speeds, self._gap, self._encodes_only = kind, kind.speeds, gap, encodes_only
+        self._cores, self._threads, self._niceness = cores, threads, niceness
+        self._loop = asyncio.get_running_loop()
+        self.cache, self.streams = BlockCache(kind.kv_tokens), Streams()
+        self.on_steps: Callable[[Work, float], None] = lambda work, seconds: None  # of one step, or of a run's mean
+        self.believed = kind.speeds  # by which it sizes chunks and paces streams
+        self.busy_seconds = 0.0
+        self.preemptions = self.computed_tokens = 0
+        self._schedules_ahead = schedules_ahead
+        self._unseen: list[Callable[[], None]] = []  # each takes in a request that has come since the last schedule
+        self._waiting: deque[Resident] = deque()
+        self._loading = 0
+        self._prompts: list[Resident] = []
+        self._chunks: list[tuple[Resident, int]] = []  # the prompts in the present step, and their tokens in it
+        self._active = self._was_delayed = False
+        self._began, self._steps, self._seconds = 0.0, 1, 0.0  # of the present run of steps
+        self._work = Work()
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def has_neighbours(self) -> bool:
+        return self._cores is not None
+
+    def add(self, request: Resident) -> None:
+        self._unseen.append(partial(self._waiting.append, request))
+        self._wake()
+
+    def loaded(self, request: Resident) -> None:
+        """The copy that `request.load` began has ended."""
+        self._unseen.append(partial(self._resume, request))
+        self._wake()
+
+    def _resume(self, request: Resident) -> None:
+        self._loading -= 1
+        self._prompts.insert(0, request)
+
+    def _look(self) -> bool:
+        """Takes in what has come, and returns whether anything had."""
+        unseen, self._unseen = self._unseen, []
+        for take_in in unseen:
+            take_in()
+        return bool(unseen)
+
+    def release(self, request: Resident) -> None:
+        """Frees the pages of a request that is neither waiting nor running, such as those that prefill holds."""
+        if request.named is not None:
+            self.cache.release(request.hashes[: request.named], request.length)
+            request.named = None
+            if self._waiting:
+                self._wake()
+
+    def _wake(self) -> None:
+        """Has the engine look at its requests after the step that it is in."""
+        if not self._active:
+            self._active = True
+            self._loop.call_soon(self._begin)
+        elif self._timer and self._steps > 1:
+            self._timer.cancel()
+            self._steps = min(self._steps, int((self._loop.time() - self._began) / self._seconds) + 1)
+            self._timer = self._loop.call_at(self._began + self._steps * self._seconds, self._end)
+
+    def _begin(self) -> None:
+        members = self.streams.members
+        while self.cache.free < len(members):
+            self._preempt(self._prompts[-1] if self._prompts else next(reversed(members)))
+        self.cache.grow(len(members))
+        if not (self._schedules_ahead and (members or self._prompts)):
+            self._look()
+        work, self._was_delayed = self._schedule(), False
+        has_news = self._look()
+        if self._cores:
+            self._tell_neighbours(self._cores, work)
+        if not (members or self._chunks):
+            self._active = False
+            if has_news:
+                self._wake()
+        elif self._cores:
+            self._work = work
+            self._run_on_cores(self._cores, work)
+        else:
+            self._began, self._steps = self._loop.time(), 1
+            if not (self._chunks or has_news):
+                self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
+                work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
+            self._work, self._seconds = work, self._step_seconds(work)
+            self._timer = self._loop.call_later(self._steps * self._seconds, self._end)
+
+    def _step_seconds(self, work: Work) -> float:
+        return max(self._speeds.seconds(work), self._kind.launches.seconds(work))
+
+    def _schedule(self) -> Work:
+        """Fills `_chunks`, and returns all that the step does."""
+        streams, context = len(self.streams.members), self.streams.context
+        if not (self._prompts or self._waiting):
+            return Work(streams, context)
+        engines, budget = self._kind.engines, self._budget()
+        parts = [self._fill(budget, share=engines - number) for number in range(engines)]
+        most = max(parts, key=self._speeds.seconds).times(engines) if engines > 1 else parts[0]
+        if self._encodes_only:
+            return Work(embeddings=most.embeddings)
+        return Work(streams + most.streams, context + most.context, most.tokens, most.pairs, most.embeddings)
+
+    def _fill(self, budget: int, share: int) -> Work:
+        """Gives one engine its chunks: at most one in `share` of the prompts that have none yet."""
+        encoder_budget, first = self._kind.batch_tokens, len(self._chunks)
+        last = first + ceil((len(self._prompts) + len(self._waiting) - first) / share)
+        streams = context = tokens = pairs = embeddings = 0
+        while budget > 0 and len(self._chunks) < last and (len(self._chunks) < len(self._prompts) or self._admit()):
+            request = self._prompts[len(self._chunks)]
+            start = request.computed
+            if not self._kind.cuts_prompts and request.length - start > budget and len(self._chunks) > first:
+                break
+            is_whole = self._encodes_only or not self._kind.cuts_prompts
+            end = request.length if is_whole else min(request.length, start + budget)
+            while request.pixels and (item := request.pixels[0]).start < end:
+                if item.stop > start:
+                    if embeddings and embeddings + item.embeddings > encoder_budget and self._kind.cuts_prompts:
+                        end, budget = max(start, item.start), 0
+                        break
+                    embeddings += item.embeddings
+                del request.pixels[0]
+            self._chunks.append((request, count := end - start))
+            budget -= count
+            if count == 1:  # such as the last token of a prompt whose KV was loaded
+                streams, context = streams + 1, context + end
+            else:
+                tokens, pairs = tokens + count, pairs + count * (end - count // 2)
+        return Work(streams, context, tokens, pairs, embeddings)
+
+    def _budget(self) -> int:
+        """The tokens of prompts that the next step may have in each engine."""
+        streams, engines = len(self.streams.members), self._kind.engines
+        budget = self._kind.batch_tokens - streams // engines
+        if not streams or self._gap == inf or not self._kind.cuts_prompts:
+            return budget
+        if self._was_delayed:
+            return min(budget, _TOKENS_AFTER_A_DELAY)
+        gap = self._gap / 2 if self._cores and self._cores.with_prompts - {self} else self._gap
+        begun = [request.computed for request in self._prompts if request.length - request.computed > 1]
+        depth = max(begun or [request.length for request in self._waiting], default=0)
+        pixels = [item.embeddings for request in (*self._prompts, *self._waiting) for item in request.pixels]
+        return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels) // engines or 1)
+
+    def _admit(self) -> bool:
+        """Gives waiting requests their pages in order, until one can be computed now. Returns whether one can."""
+        while self._waiting and len(self.streams.members) + len(self._prompts) + self._loading < self._kind.streams:
+            request = self._waiting[0]
+            if not self._encodes_only:
+                request.named = self.cache.take(request.hashes, request.length)
+                if request.named is None:
+                    break
+                request.computed = request.named * BLOCK
+            self._waiting.popleft()
+            if not request.load():
+                self._prompts.append(request)
+                return True
+            self._loading += 1
+        return False
+
+    def _preempt(self, request: Resident) -> None:
+        """It starts over, with its answer so far as part of its prompt. What it has encoded or loaded is not redone."""
+        if request in self.streams.members:
+            self.streams.leave(request)
+        else:
+            self._prompts.remove(request)
+        self.release(request)
+        request.load = lambda: False
+        self._waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _end(self) -> None:
+        now, self._timer = self._loop.time(), None
+        self.busy_seconds += now - self._began
+        self.cache.grow((self._steps - 1) * len(self.streams.members))
+        for stream in self.streams.advance(self._steps, now):
+            self.release(stream)
+            stream.on_last()
+        chunks, self._chunks = self._chunks, []
+        for request, count in chunks:
+            request.computed += count
+            self.computed_tokens += count
+            if request.computed < request.length:
+                request.on_chunk()
+            else:
+                self._prompts.remove(request)
+                self._prompt_computed(request, now)
+        self.on_steps(self._work, (now - self._began) / self._steps)
+        self._pause_or_begin()
+
+    def _prompt_computed(self, request: Resident, now: float) -> None:
+        if request.named is not None:
+            whole = request.hashes[: request.length // BLOCK]
+            self.cache.name(whole[request.named :])
+            request.named = len(whole)
+        if request.token_at is None:
+            request.on_first()
+        else:
+            request.longest_gap = max(request.longest_gap, now - request.token_at)
+            self.streams.gaps.append((now - request.token_at, 1))
+        if request.left > 1:
+            request.left -= 1
+            self.streams.join(request)
+        elif request.left:
+            self.release(request)
+            request.on_last()
+
+    def _pause_or_begin(self) -> None:
+        """On shared cores, streams wait as long as their gap allows while a neighbour has a prompt."""
+        cores, streams = self._cores, len(self.streams.members)
+        if cores and streams and self._gap < inf and not (self._prompts or self._waiting or self._unseen):
+            wait = self._began + self.believed.pace(self._gap, streams, self.streams.context) - self._loop.time()
+            if wait > 1e-6 and self not in cores.with_prompts and cores.with_prompts:
+                self._was_delayed = True
+                self._loop.call_later(min(wait, _DELAY_S), self._pause_or_begin)
+                return
+        self._begin()
+
+    def _tell_neighbours(self, cores: SharedCores, work: Work) -> None:
+        for engines, active in (
+            (cores.with_prompts, work.tokens or work.embeddings),
+            (cores.with_streams, work.streams),
+        ):
+            (engines.add if active else engines.discard)(self)
+
+    def _run_on_cores(self, cores: SharedCores, work: Work) -> None:
+        """An engine takes all cores while no other has work. Streams next door count only against other streams."""
+        shared = cores.with_prompts - {self} or (self not in cores.with_prompts and cores.with_streams - {self})
+        threads = self._threads if shared or self._gap == inf else cores.machine.cores
+        self._began = self._loop.time()
+        seconds, machine = self._step_seconds(work), cores.machine
+        for_prompts = self._speeds.token * work.tokens + self._speeds.pair * work.pairs
+        for_prompts += self._speeds.embedding * work.embeddings
+        on_one = for_prompts * machine.speedup + (seconds - for_prompts) * machine.stream_speedup
+        if isinstance(cores, MpsDevice):
+            for_streams = self._speeds.seconds(work) - for_prompts
+            cores.run_step(seconds, self._end, computing=for_prompts / seconds, reading=for_streams / seconds)
+        else:
+            cores.run(on_one, self._end, threads, on_one / seconds, self._niceness)

@@ -1,0 +1,96 @@
+"""A node's pool with its real book-keeping, and no bytes. A copy from another node only takes its time."""
+
+import asyncio
+import mmap
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import cast
+
+from ray_epd.actors.worker.embeddings import Embeddings, Encoded
+from ray_epd.app.planner.simulator.timed.proxy import SEEN_ONCE, Ticket
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.copies import Copies
+from ray_epd.connectors.pool.pool import Entry, Pool
+from ray_epd.connectors.pool.server import PoolServer
+from ray_epd.connectors.rpc.wire import Peers, expect
+from ray_epd.connectors.transports.mooncake import Mooncake
+
+_EXTENT = m.Extent(path=os.devnull, offset=0, shape=m.Shape("uint8", (), 0, 0.0), endpoint=None, address=0)
+_UNCLAIMED, _FOUND = m.Claimed(None), m.Extents({SEEN_ONCE: _EXTENT})
+
+
+class _TimedTransport:
+    endpoint = "simulated"
+
+    def __init__(self, byte_seconds: float) -> None:
+        self._byte_seconds = byte_seconds
+
+    def register(self, regions: object) -> None:
+        pass
+
+    async def read(self, endpoint: str, copies: Copies) -> None:
+        await asyncio.sleep(copies.nbytes * self._byte_seconds)
+
+    async def settled(self, copies: Copies) -> None:
+        pass
+
+
+class TimedPool(PoolServer):
+    def __init__(self, node: str, capacity: int, byte_seconds: float) -> None:
+        super().__init__(mmap.PAGESIZE, cast(Mooncake, _TimedTransport(byte_seconds)))
+        self.node, self._pool = node, Pool(capacity)
+
+    @staticmethod
+    def at_once(message: m.Message) -> m.Message | None:
+        """Answers for the images that are seen only once. Nobody else claims one, and none need be kept."""
+        if type(message) is m.Claim and message.key.startswith(SEEN_ONCE):
+            return _UNCLAIMED
+        if type(message) is m.Lease and message.keys and message.keys[0].startswith(SEEN_ONCE):
+            return _FOUND
+        return None
+
+    def _extent(self, entry: Entry) -> m.Extent:
+        """Workers open the path, but read nothing."""
+        endpoint = _TimedTransport.endpoint
+        return m.Extent(
+            path=os.devnull, offset=entry.offset, shape=entry.shape, endpoint=endpoint, address=entry.offset
+        )
+
+
+class TimedEmbeddings(Embeddings):
+    """An embedding takes the time of its copies. It takes room in the pool only if its image repeats."""
+
+    def __init__(self, speeds: m.Speeds, pool: m.Address) -> None:
+        self._speeds, self._pool_address, self._peers = speeds, pool, Peers()
+
+    async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
+        """One wait stands for all copies: into a pool, perhaps to this node's, and onto the device."""
+        if job.borrow and not job.kv:
+            sizes, copy, link = cast(Ticket, job.request).chat.demand.media, self._speeds.copy, self._speeds.link
+            await asyncio.sleep(
+                sum(sizes[k] * (2 * copy + link * (at != self._pool_address)) for k, at in job.borrow.items())
+            )
+        return dict.fromkeys(job.borrow, _EXTENT)
+
+    async def computed(self, job: m.Job) -> dict[str, Encoded]:
+        return {}
+
+    async def publish(
+        self, held: AsyncExitStack, job: m.Job, computed: Mapping[str, Encoded], seconds: float
+    ) -> m.Published:
+        sizes = cast(Ticket, job.request).chat.demand.media
+        published = {key: sizes[key] for key in job.publish.values()}
+        ticket = f"{job.id}/images"  # the job's id is that of its saved prefix
+        worth = max(seconds, 1e-3) / sum(published.values())
+        if kept := {
+            key: m.Shape("uint8", (n,), n, worth) for key, n in published.items() if not key.startswith(SEEN_ONCE)
+        }:
+            call = held.enter_context(await self._peers.open(self._pool_address, m.Reserve(ticket, kept, job.attempt)))
+            room = expect(m.Extents, await call.next(timeout=None)).found
+            await self._peers.call(self._pool_address, m.Commit(ticket))
+            published = {key: nbytes for key, nbytes in published.items() if key in room or key not in kept}
+        return m.Published(published)
+
+    async def forget(self, job: m.Job) -> None:
+        pass

@@ -1,0 +1,35 @@
+"""The router in front of plain replicas. It decides as vllm-router's `cache_aware` policy does by default. Pure."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+
+from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
+
+_MATCHED_SHARE = 0.3  # of a prompt; with more than this, it goes where its prefix went
+_UNEVEN_BY, _UNEVEN_TIMES = 64, 1.5  # of open requests; when both are exceeded, prefixes are ignored
+
+
+class CacheAwareRouter:
+    """It remembers where it has sent each prefix, and hears nothing of what the replicas have evicted."""
+
+    def __init__(self, replicas: int) -> None:
+        self._open = [0] * replicas
+        self._sent_to: dict[str, int] = {}  # the replica that last got each block
+
+    @contextmanager
+    def routed(self, arrival: Arrival) -> Iterator[tuple[int, str]]:
+        """Yields a replica's number and why it was chosen. The request is open there while the block lasts."""
+        replica, reason = self._choose(arrival.hashes, arrival.prompt)
+        self._sent_to.update(dict.fromkeys(arrival.hashes, replica))
+        self._open[replica] += 1
+        yield replica, reason
+        self._open[replica] -= 1
+
+    def _choose(self, hashes: Sequence[str], tokens: int) -> tuple[int, str]:
+        fewest, most = min(self._open), max(self._open)
+        is_uneven = most - fewest > _UNEVEN_BY and most > _UNEVEN_TIMES * fewest
+        known = list(takewhile(self._sent_to.__contains__, hashes))
+        if not is_uneven and len(known) * BLOCK > _MATCHED_SHARE * tokens:
+            return self._sent_to[known[-1]], "it had been sent the prompt's prefix"
+        return self._open.index(fewest), "it had the fewest requests"

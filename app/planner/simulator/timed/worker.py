@@ -1,0 +1,253 @@
+"""A worker with the real `Jobs`, and in place of vLLM and its ranks a timed engine and timed copies."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from functools import partial
+from itertools import pairwise, takewhile
+from typing import Any, cast
+
+from ray_epd.actors.worker.jobs import Engine, Jobs
+from ray_epd.actors.worker.occupancy import Occupancy
+from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
+from ray_epd.app.planner.simulator.timed.engine import TimedEngine
+from ray_epd.app.planner.simulator.timed.links import DirectCall, DirectLink, Network
+from ray_epd.app.planner.simulator.timed.meter import REPORT_S, ThriftyMeter
+from ray_epd.app.planner.simulator.timed.pool import TimedEmbeddings
+from ray_epd.app.planner.simulator.timed.proxy import Chat, Ticket
+from ray_epd.app.planner.simulator.timed.streams import Resident
+from ray_epd.app.planner.simulator.workload import BLOCK
+from ray_epd.app.proxy.routing.load import FleetView
+from ray_epd.configs.schema import Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.layout import Layout
+from ray_epd.connectors.layout.prefix_keys import CacheSpec, Group, Hashing
+from ray_epd.connectors.messages.engine_limits import EngineLimits
+from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.wire import Inbox, Peers, expect
+from ray_epd.connectors.step_time import Work, measuring_prompts
+
+_NOTHING = nullcontext()
+_FIRST, _LAST = m.Output([], 0.0, False), m.Output([], 0.0, True)
+
+
+class _Unwatched(Occupancy):
+    def job(self, phase: str, counts: bool = True) -> Any:
+        return _NOTHING
+
+
+class _QuietJobs(Jobs):
+    """A lone proxy knows its own jobs, and lacks only the cache's fill. `on_load` can give it that with no report."""
+
+    def __init__(self, on_load: Callable[[], None]) -> None:
+        super().__init__()
+        self._occupancy, self._on_load = _Unwatched(), on_load
+
+    def _load_changed(self) -> None:
+        self._on_load()
+
+
+class TimedWorker:
+    """It is the `Engine` of its jobs, as far as they use one that never fails and whose clients never leave."""
+
+    engines = (0,)
+
+    def __init__(
+        self,
+        network: Network,
+        fleet: SimulationConfig,
+        role: Role,
+        name: str,
+        pool: m.ConnectorInfo,
+        engine: TimedEngine,
+        views: Sequence[FleetView],
+    ) -> None:
+        kind = fleet.kind(role)
+        self._fleet, self._speeds, self._engine, self._loop = fleet, kind.speeds, engine, network
+        self._group = Group(0, BLOCK, None, BLOCK * fleet.token_bytes)
+        self._spec = CacheSpec(Hashing(BLOCK, ""), (self._group,), "kv", fleet.share_prefixes)
+        self._errands, self._pools = Background(), Peers()
+        self._link_free_at = 0.0
+        self._steps: list[tuple[Work, float]] = []  # since the last report
+        self._report: asyncio.TimerHandle | None = None
+        self._jobs = jobs = _QuietJobs(self._load_changed)
+        self._views = views
+        jobs.engine, jobs.meter = cast(Engine, self), ThriftyMeter(has_neighbours=engine.has_neighbours)
+        jobs.kv_tokens, jobs.admission.most_held = kind.kv_tokens, kind.kv_tokens // 2  # as a worker's server sets them
+        jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens * kind.engines
+        jobs.prefixes.spec = self._spec
+        jobs.embeddings = TimedEmbeddings(kind.speeds, pool.address)
+        self._to_jobs = DirectLink(jobs.handle)
+        for ranks in (jobs.ranks, jobs.prefixes.ranks):
+            ranks.add(m.Rank(0, Layout(0, ()), ""), self._to_jobs)
+        engine.cache.on_change, engine.on_steps = self._cache_changed, self._stepped
+        engine.believed = jobs.meter.speeds
+        self._address, generates = network.serve(pool.node, jobs.handle), role != "encoder"
+        self.member = m.Member(
+            id=name,
+            role=role,
+            state="ready",
+            actor="",
+            node=pool.node,
+            devices=() if fleet.machine else (name,),
+            address=self._address,
+            kv_tokens=kind.kv_tokens * generates,
+            cache=self._spec if generates else None,
+            limits=EngineLimits(sequence=kind.sequence, streams=kind.streams) if generates else EngineLimits(),
+        )
+
+    def measure_at_start(self) -> None:
+        """Gives the meter what it gets from the hand-offs between two workers that start together on devices."""
+        meter, chunk, steps = self._jobs.meter, self._fleet.kind("prefill").batch_tokens, []
+        for length in measuring_prompts(self.member.limits.sequence // 2):
+            if self.member.role == "prefill":
+                spans = pairwise([*range(0, length, chunk), length])
+                steps += [Work(tokens=end - start, pairs=(end**2 - start**2) // 2) for start, end in spans]
+            else:
+                steps.append(Work(streams=1, context=length))
+                meter.crossed((nbytes := length * self._fleet.token_bytes) * self._speeds.link, nbytes)
+        meter.stepped([(work, self._speeds.seconds(work)) for work in steps])
+
+    def cache_used(self) -> float:
+        return self._engine.cache.used / self._engine.cache.capacity
+
+    @asynccontextmanager
+    async def run(
+        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
+    ) -> AsyncIterator[Inbox]:
+        """Gives the job's results as `m.Job` lists them, but of a decode job's outputs only the first and the last."""
+        chat, results = cast(Ticket, job.request).chat, DirectCall()
+        arrival, items = chat.arrival, [item for item in chat.media.values() if item.key in job.publish.values()]
+        if job.stage == "encoder":
+            (item,) = items
+            request = Resident(
+                item.stop, 0, pixels=[item], computed=item.start, on_first=partial(self._reply, results, _LAST)
+            )
+        elif job.is_head:
+            held = m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=job.length, tables=())
+            request = Resident(job.length, 0, arrival.hashes, items, on_first=partial(self._reply, results, held))
+        elif job.stage == "prefill":
+            request = Resident(max(1, arrival.prompt - 1), 0, arrival.hashes, items)
+            self._follow_prefill(job, chat, request, results)
+        else:
+            request = Resident(arrival.prompt, arrival.answer, arrival.hashes, [] if job.kv else items)
+            self._follow_decode(job, chat, request, results)
+        if job.kv:
+            request.load = lambda: self._start(self._hand_off(job, chat, request))
+        elif pages:
+            request.load = partial(self._start_prefix_load, job, request, pages)
+        self._loop.call_later(self._fleet.call_s, self._engine.add, request)
+        try:
+            yield results
+        finally:
+            if job.stage == "prefill":
+                self._engine.release(request)
+
+    def _reply(self, results: Inbox, result: m.Message) -> None:
+        self._loop.call_later(self._fleet.call_s, results.put, result)
+
+    def _follow_prefill(self, job: m.Job, chat: Chat, request: Resident, results: Inbox) -> None:
+        sent = 0  # tokens that decode has been offered
+
+        def chunk() -> None:
+            nonlocal sent
+            if not sent:
+                offer = m.Computed(job=job.id, engine=0, tokens=1, total=request.length, tables=(), preemptions=0)
+                self._start(self._to_jobs.call(offer))
+            sent = request.computed
+
+        def computed() -> None:
+            if not chat.prefilled.done():
+                chat.prefilled.set_result(request.length - sent)
+            self._reply(results, m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=request.length, tables=()))
+            self._save(job, request)
+
+        request.on_chunk, request.on_first = chunk, computed
+
+    def _follow_decode(self, job: m.Job, chat: Chat, request: Resident, results: Inbox) -> None:
+        def first() -> None:
+            results.put(_FIRST)
+            self._save(job, request)
+
+        def last() -> None:
+            chat.longest_gap, chat.tokens_left = request.longest_gap, lambda: 0
+            results.put(_LAST)
+
+        request.on_first, request.on_last = first, last
+        chat.tokens_left = partial(self._engine.streams.tokens_left, request)
+
+    def _start(self, errand: Coroutine[Any, Any, Any]) -> bool:
+        """Returns True, which is how a request's `load` says that a copy has begun."""
+        self._errands.start(errand)
+        return True
+
+    async def _hand_off(self, job: m.Job, chat: Chat, request: Resident) -> None:
+        """Copies the KV that the engine has not cached. It takes earlier chunks while prefill computes later ones."""
+        began, tokens = self._loop.now, request.length - 1 - request.computed
+        token_seconds = self._fleet.token_bytes * self._speeds.link
+        self._link_free_at = copied_at = max(self._link_free_at, began) + tokens * token_seconds
+        last_chunk = min(tokens, await chat.prefilled)
+        await asyncio.sleep(max(copied_at - self._loop.now, last_chunk * token_seconds))
+        request.computed = request.length - 1
+        seconds, nbytes = self._loop.now - began, tokens * self._fleet.token_bytes
+        waited = max(0.0, seconds - tokens * token_seconds)
+        loaded = m.Loaded(job=job.id, transport="", tokens=tokens, nbytes=nbytes, seconds=seconds, waited=waited)
+        await self._to_jobs.call(loaded)
+        self._engine.loaded(request)
+
+    def _start_prefix_load(self, job: m.Job, request: Resident, pages: Mapping[str, m.Extent]) -> bool:
+        hashes = request.hashes[request.computed // BLOCK : (request.length - 1) // BLOCK]
+        tokens = BLOCK * len(list(takewhile(lambda name: f"0/{name}" in pages, hashes)))
+
+        async def load() -> None:
+            nbytes = tokens * self._fleet.token_bytes
+            await asyncio.sleep(seconds := nbytes * self._speeds.copy)
+            request.computed += tokens
+            await self._to_jobs.call(m.PrefixLoaded(job=job.id, tokens=tokens, nbytes=nbytes, seconds=seconds))
+            self._engine.loaded(request)
+
+        return bool(tokens) and self._start(load())
+
+    def _save(self, job: m.Job, request: Resident) -> None:
+        """Offers the prompt's blocks to the node's pool."""
+
+        async def save(pool: m.Address) -> None:
+            spec, length = self._spec, request.length
+            ends = range(BLOCK, BLOCK * min(len(request.hashes), length // BLOCK) + 1, BLOCK)
+            pages = [spec.page(self._group, end, length, lambda n: request.hashes[n // BLOCK - 1]) for end in ends]
+            reserve = m.Reserve(job.id, spec.shapes(pages, self._jobs.meter.speeds.token), job.attempt, optional=True)
+            with await self._pools.open(pool, reserve) as call:
+                room = expect(m.Extents, await call.next(timeout=None)).found
+                nbytes = len(room) * self._group.page_bytes
+                await asyncio.sleep(seconds := nbytes * self._speeds.copy)
+                self._jobs.meter.saved(m.Copied(nbytes=nbytes, seconds=seconds))
+                await self._pools.call(pool, m.Commit(job.id))
+
+        if self._spec.pooled and request.hashes and job.pool:
+            self._start(save(job.pool))
+
+    def _cache_changed(self, added: list[str], removed: list[str]) -> None:
+        table = self._spec.table(self._group)
+        self._jobs.prefixes.feed.update([f"{table}/{name}" for name in added], [f"{table}/{name}" for name in removed])
+
+    def _stepped(self, work: Work, seconds: float) -> None:
+        """An encoder's steps are not timed, since its jobs are."""
+        if self.member.role != "encoder":
+            self._steps.append((work, seconds))
+        if self._report is None:
+            self._report = self._loop.call_later(REPORT_S, self._report_steps)
+
+    def _report_steps(self) -> None:
+        steps, self._steps, self._report = self._steps, [], None
+        self._jobs.meter.stepped(steps)
+        speeds = self._jobs.meter.speeds
+        if speeds != self._engine.believed:
+            self._engine.believed = speeds
+            self._jobs.prefixes.feed.update()
+        self._load_changed()
+
+    def _load_changed(self) -> None:
+        if len(self._views) > 1:
+            self._jobs.prefixes.feed.update()
+        elif seen := self._views[0].workers.get(self.member.id):
+            seen.cache_used = self.cache_used()

@@ -1,0 +1,255 @@
+"""Where speeds come from, and how a config with them becomes the simulator's blueprint."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import replace
+from math import ceil
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from ray_epd.actors.control import scaling
+from ray_epd.app.planner import accelerators, accuracy, settings
+from ray_epd.app.planner.checkpoint import architecture, model_config, precision
+from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.roofline import Roofline
+from ray_epd.app.planner.simulator.simulation_config import Elasticity, Machine, Proxies, SimulationConfig, Workers
+from ray_epd.app.proxy.observe import profile
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import ROLES, Config, Role
+
+# A proxy's seconds of one core. docs/sizing.md says where they come from.
+_PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6)
+_CALL_S = 1e-3  # assumed too: two hops, each a message and a process that wakes
+_START_S = 120.0
+# What each further core adds to a CPU engine's speed, for prompts and images, and for streams.
+_CORE_GAINS = 0.8, 0.3
+
+
+class UnfitShapeError(DeploymentError):
+    """A worker of this many devices cannot hold the model, or has no known speeds."""
+
+
+class ModelFigures(NamedTuple):
+    """For a reader to compare with the model's card."""
+
+    parameters: int
+    active_parameters: int  # for a token of text
+    weight_bytes: int
+    kv_bytes_per_token: int  # on average, at the load's lengths
+    shapes_from: str
+
+
+class SpeedSource(ABC):
+    name: str  # for a report
+    device: str  # what its devices are called
+    takes_media: bool
+    start_s = _START_S
+    machine: Machine | None = None
+    has_mps = False
+    knows_memory = False  # whether it can tell that a worker does not fit
+    proxies = _PROXIES
+    counted: Collection[str] = settings.COUNTED  # of vLLM's arguments
+
+    def notes(self, config: Config, load: OfferedLoad) -> list[str]:
+        """Says what has not been checked, and which settings are left out."""
+        left_out = ", ".join(f"`{key}`" for key in settings.left_out(config, self.counted))
+        return [*self._doubts(config, load), *[f"Not simulated: {left_out}."] * bool(left_out)]
+
+    def model_figures(self, config: Config, load: OfferedLoad) -> ModelFigures | None:
+        return None
+
+    def ranges(self, load: OfferedLoad) -> accuracy.Ranges | None:
+        """Where real figures lay around such predictions, if that was measured."""
+        return None
+
+    @abstractmethod
+    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]: ...
+
+    @abstractmethod
+    def tensor_sizes(self) -> list[int | None]:
+        """The tensor parallel sizes for which it has speeds. None stands for the config's own."""
+
+    @abstractmethod
+    def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers: ...
+
+    @abstractmethod
+    def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
+        """Of a token's KV, and of an embedding."""
+
+    def simulation_config(self, config: Config, load: OfferedLoad) -> SimulationConfig:
+        """Raises DeploymentError if such a fleet could not start, or could not take this kind of load."""
+        if load.usual.image and not self.takes_media:
+            raise DeploymentError(f"the load has images, and {config.model} has no vision tower")
+        scales = config.device_budget is not None
+        bounds = {r: config.replica_bounds(r) if scales else (config.role(r).replicas,) * 2 for r in ROLES}
+        if not self.takes_media:
+            bounds["encoder"] = 0, 0
+        roles = {role: self._workers(config, role, load) for role in ROLES if bounds[role][1]}
+        token_bytes, embedding_bytes = self._bytes(config, load)
+        return SimulationConfig(
+            roles,
+            config.targets,
+            config.routing.split,
+            token_bytes=max(1, token_bytes),
+            embedding_bytes=embedding_bytes,
+            pool_bytes=config.transfer.pool_size,
+            share_prefixes=config.transfer.share_prefixes,
+            call_s=_CALL_S,
+            proxies=replace(self.proxies, replicas=config.proxy.max_replicas or config.proxy.replicas),
+            machine=self.machine,
+            elasticity=self._elasticity(config, bounds),
+            has_mps=self.has_mps,
+        )
+
+    def _elasticity(self, config: Config, bounds: dict[Role, tuple[int, int]]) -> Elasticity | None:
+        if config.device_budget is None:
+            return None
+        relabels = scaling.relabels(config) and not self.device.startswith("Ascend")
+        return Elasticity(config.device_budget, bounds, self.start_s, relabels)
+
+
+class Estimate(SpeedSource):
+    """Speeds from the model's `config.json` and an accelerator's specification."""
+
+    counted, knows_memory = settings.ESTIMATED, True
+
+    def __init__(self, accelerator: str, config: Config) -> None:
+        self.accelerator = accelerators.named(accelerator)
+        self.device = self.accelerator.name
+        self.name = f"an estimate from the specification of the {self.device}"
+        self.has_mps = not self.device.startswith("Ascend")
+        self._files = model_config.read(config.model, config.engine_of("decode"))
+        try:
+            self._model = architecture.read(self._files)
+        except ValueError as error:
+            raise DeploymentError(f"config.json of {config.model}: {error}") from None
+        self._precisions: dict[tuple[object, ...], precision.Precision] = {}  # by the arguments that decide
+        self.takes_media = self._model.tower is not None and not config.engine_of("decode").get("language_model_only")
+
+    def model_figures(self, config: Config, load: OfferedLoad) -> ModelFigures:
+        model, roofline = self._model, self._roofline(config, "decode", load)
+        always = sum(model.values[use] for use in ("shared", "head", "embedding"))
+        return ModelFigures(
+            parameters=model.values.total(),
+            active_parameters=round(always + model.expert_share * model.values["experts"]),
+            weight_bytes=round(sum(roofline.bits.weight_bytes.values())),
+            kv_bytes_per_token=round(roofline.token_bytes),
+            shapes_from=model.source,
+        )
+
+    def ranges(self, load: OfferedLoad) -> accuracy.Ranges:
+        return accuracy.OF_IMAGES if load.usual.image else accuracy.OF_TEXT
+
+    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]:
+        notes, fleet = [], self.simulation_config(config, load)
+        if cases := accuracy.unchecked(self._model, self.accelerator, config, load):
+            notes.append(f"Outside all that was checked, so the error may be larger: {'; '.join(cases)}.")
+        if fleet.kv_tokens < (longest := fleet.kind("decode").longest):
+            notes.append(
+                f"vLLM may refuse to start: a KV cache holds about {fleet.kv_tokens:,} tokens, and `max_model_len` is "
+                f"{longest:,}."
+            )
+        if self.has_mps and any(kind.devices < 1 for kind in fleet.roles.values()):
+            notes.append("Workers that share a GPU are taken to have MPS.")
+        if not self._model.expert_share and any(kind.engines > 1 for kind in fleet.roles.values()):
+            notes.append(
+                "Data-parallel engines are taken to step together, which vLLM now asks only of models with experts. "
+                "Simulate this one as `replicas`."
+            )
+        return notes
+
+    def tensor_sizes(self) -> list[int | None]:
+        return [size for size in (1, 2, 4, 8) if self._model.heads % size == 0]
+
+    def _roofline(self, config: Config, role: Role, load: OfferedLoad) -> Roofline:
+        engine = config.engine_of(role)
+        key = tuple(str(engine.get(name)) for name in ("dtype", "quantization", "kv_cache_dtype"))
+        try:
+            if key not in self._precisions:
+                self._precisions[key] = precision.of(self._model, self._files, engine)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            raise DeploymentError(f"the quantisation of {config.model}: {error}") from None
+        return Roofline(self._model, self._precisions[key], self.accelerator, config, role, load.usual)
+
+    def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers:
+        if role != "encoder" and self._model.heads % (size := config.parallel_size(role, "tensor")):
+            raise DeploymentError(f"{role}: tensor_parallel_size {size} must divide the {self._model.heads} heads")
+        roofline, decodes = self._roofline(config, role, load), config.decode.replicas
+        try:
+            for _ in range(8 if self._model.expert_share else 1):  # more streams wake more experts, and last longer
+                workers, streams = roofline.workers(), roofline.usual.streams
+                step = workers.speeds.step_seconds(ceil(streams), round(streams * load.usual.sequence))
+                streams = (load.at_once or load.rate * load.answer * step) / decodes
+                streams = max(1.0, min(streams, workers.streams, workers.kv_tokens / load.usual.sequence))
+                roofline = replace(roofline, usual=load.usual._replace(streams=streams))
+        except (ValueError, TypeError) as error:
+            raise DeploymentError(f"{role}.engine: {error}") from None
+        if workers.kv_tokens < 1:
+            raise UnfitShapeError(
+                f"{role}: the model does not fit into {workers.devices:g} {self.device}; "
+                "raise `tensor_parallel_size` or `device_fraction`, or quantise it"
+            )
+        return workers
+
+    def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
+        return round(self._roofline(config, "decode", load).token_bytes), 2 * self._model.width
+
+
+class Profiled(SpeedSource):
+    """Speeds that `epd profile` has saved."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            stored = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
+            if stored.get("format", profile.FORMAT) != profile.FORMAT:
+                raise ValueError(f"it has format {stored['format']}, which needs a newer ray-epd")
+            self._profile = found = msgspec.convert(stored, profile.Profile)
+            if "decode" not in found.roles:
+                raise ValueError("it has no decode worker")
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise DeploymentError(f"cannot read {path} as a profile from `epd profile`: {error}") from None
+        self.name, self.device = f"the profile {path}, of {found.model}", "device"
+        self.takes_media, self.start_s = found.takes_media, found.start_seconds or _START_S
+        if costs := found.proxy:
+            self.proxies = Proxies(costs.request, costs.image, costs.token)
+        if cores := found.cpu_cores:
+            self.machine = Machine(cores, *(1 + gain * (cores - 1) for gain in _CORE_GAINS))
+
+    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]:
+        notes = [
+            "On a CPU, a profile predicted other loads to within 17%. On accelerators that is unchecked.",
+            "Its speeds are those of the settings that the application had.",
+        ]
+        if config.model != self._profile.model:
+            notes.append(f"The config has another model, {config.model}, and is simulated with the profile's speeds.")
+        if "prompts" in self._profile.roles["decode"].speeds.guessed:
+            notes.append("The application had seen no long prompt, so its speed for prompts is a guess.")
+        if self._profile.proxy is None:
+            notes.append("The proxy had seen too little traffic, so its costs are the usual ones.")
+        return notes
+
+    def tensor_sizes(self) -> list[int | None]:
+        return [None]
+
+    def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers:
+        """A role that the application did not have is like its decode workers."""
+        seen, engine = self._profile.roles.get(role, self._profile.roles["decode"]), config.engine_of(role)
+        if load.usual.image and "media" in seen.speeds.guessed:
+            raise DeploymentError("the load has images, and the application had encoded none when it was profiled")
+        if config.ranks(role) != seen.ranks:
+            raise UnfitShapeError(f"{role}: the profile has speeds only for workers of {seen.ranks} ranks")
+        given = {key: value for key, value in engine.items() if isinstance(value, int) and value > 0}
+        return Workers(
+            config.role(role).replicas,
+            msgspec.structs.replace(seen.speeds, guessed=()),
+            kv_tokens=max(1, int(seen.kv_tokens * min(1.0, config.role(role).device_fraction / seen.device_fraction))),
+            batch_tokens=given.get("max_num_batched_tokens", seen.batch_tokens),
+            streams=given.get("max_num_seqs", seen.streams),
+            devices=config.devices({role: 1}),
+            longest=given.get("max_model_len", seen.longest),
+        )
+
+    def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
+        return self._profile.token_bytes, SimulationConfig.embedding_bytes

@@ -1,0 +1,69 @@
+"""Downloads media with vLLM's timeouts and retries, but charges it to the request, and keeps URLs out of errors."""
+
+import asyncio
+from http import HTTPStatus
+
+import aiohttp
+from vllm.connections import HTTPConnection, _async_retry, _is_retryable
+
+from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange, too_large
+
+_AT_ONCE = 8  # for each conversation; none waits for the connections of another
+_COPIES = 2  # of a download in memory: the buffer that it arrives in, and the bytes made from that
+
+
+class _TransientError(RefusedError, ConnectionError):
+    """A refusal that is worth another try. vLLM retries after any ConnectionError, and logs its text."""
+
+
+class Downloads(HTTPConnection):
+    """The downloads of one conversation."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        super().__init__()
+        self._session = session
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    def get_sync_client(self) -> None:
+        raise RefusedError(HTTPStatus.BAD_REQUEST, "This route takes media only as data URLs.")
+
+    async def async_get_bytes(
+        self, url: str, *, timeout: float, allow_redirects: bool, max_bytes: int | None, **_: object
+    ) -> bytes:
+        exchange, reserved = current_exchange.get(), 0
+        limit = min(max_bytes or exchange.limits.body_size, exchange.limits.body_size)
+
+        def make_room(size: int) -> None:
+            """Reserves memory for `size` bytes in all. A retry uses what the earlier tries have reserved."""
+            nonlocal reserved
+            if size > limit:
+                raise too_large("its size", "body_size", limit)
+            if size > reserved:
+                exchange.reserve(_COPIES * (size - reserved))
+                reserved = size
+
+        async def attempt(timeout: float, **_: object) -> bytes:
+            data, deadline = bytearray(), aiohttp.ClientTimeout(total=timeout)
+            try:
+                async with self._session.get(
+                    url, headers=self._headers(), timeout=deadline, allow_redirects=allow_redirects
+                ) as reply:
+                    reply.raise_for_status()
+                    async for chunk in reply.content.iter_any():
+                        make_room(len(data) + len(chunk))
+                        data += chunk
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                raise _without_url(error) from None
+            return bytes(data)
+
+        async with self._slots:
+            data: bytes = await _async_retry(attempt)(url="a media item", timeout=timeout)  # vLLM logs this `url`
+        return data
+
+
+def _without_url(error: Exception) -> RefusedError:
+    """Restates a download's error without the URL, which may hold a signature or a password."""
+    problem = f"its URL cannot be fetched ({type(error).__name__})"
+    if isinstance(error, aiohttp.ClientResponseError) and error.status:
+        problem = f"its URL answers with HTTP {error.status}"
+    return (_TransientError if _is_retryable(error) else RefusedError)(HTTPStatus.UNPROCESSABLE_ENTITY, problem)

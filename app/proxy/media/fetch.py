@@ -1,0 +1,81 @@
+"""Fetches and decodes media as vLLM's `MediaConnector` does, but within our limits. A bad item gets a 4xx naming it."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Sequence
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from vllm import envs
+from vllm.exceptions import GracefulHTTPError, VLLMUnprocessableEntityError
+from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY, MediaConnector
+
+from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange, too_large
+from ray_epd.app.proxy.media.addresses import Network, guarded_session
+from ray_epd.app.proxy.media.decode import Decoders
+from ray_epd.app.proxy.media.download import Downloads
+from ray_epd.app.proxy.media.memory import ImageCosts
+
+
+def install(networks: Sequence[Network], renderer: Any) -> None:
+    """Has vLLM in this process load media through us, unless VLLM_MEDIA_CONNECTOR names another loader."""
+    if envs.VLLM_MEDIA_CONNECTOR != "http":  # "http" is vLLM's default
+        return
+    session, images = guarded_session(networks), ImageCosts(renderer)
+    MEDIA_CONNECTOR_REGISTRY.register("ray-epd")(lambda **options: _LimitedMediaConnector(session, images, **options))
+    os.environ["VLLM_MEDIA_CONNECTOR"] = "ray-epd"
+
+
+class _LimitedMediaConnector(MediaConnector):
+    """vLLM makes one for each conversation, and loads all of its items at once."""
+
+    def __init__(self, session: aiohttp.ClientSession, images: ImageCosts, **options: Any) -> None:
+        super().__init__(connection=Downloads(session), **options)
+        self._decoders = Decoders(images)
+        self._items: Counter[str] = Counter()
+        self._loads: set[asyncio.Task[Any]] = set()
+        self._failure: tuple[str, HTTPStatus] | None = None
+        self._namespace = ""
+
+    def _media_cache_path(self, url: str) -> Path:
+        """Where vLLM keeps a download if VLLM_MEDIA_CACHE is set. Each namespace has files of its own."""
+        return Path(super()._media_cache_path(f"{self._namespace}{url}"))
+
+    async def load_from_url_async(self, url: str, media_io: Any, **options: Any) -> Any:
+        """Loads one item, in a task that is cancelled when the client leaves or another item fails.
+
+        Once one item has failed, the loads that it cancels raise its error too, so the client sees the first cause.
+        """
+        kind = type(media_io).__name__.removesuffix("MediaIO").lower()
+        self._items[kind] += 1
+        name, exchange = f"{kind} {self._items[kind]}", current_exchange.get()
+        self._namespace = exchange.namespace  # for vLLM's threads, which do not see the request's context
+        try:
+            if self._items.total() > exchange.limits.items:
+                raise too_large("the number of items", "items", exchange.limits.items)
+            self._decoders.watch(media_io, exchange)
+            load = asyncio.create_task(super().load_from_url_async(url, media_io, **options))
+            self._loads.add(load)
+            load.add_done_callback(self._loads.discard)
+            exchange.own(load)
+            with exchange.trace.fetching():
+                return await load
+        except asyncio.CancelledError:
+            if self._failure is None:
+                raise
+        except Exception as error:
+            self._failure = self._failure or (f"Cannot use {name} of the request: {error}", _status(error))
+            error.__traceback__ = None  # or it and `load` would keep each other alive, and the item's bytes
+            for load in self._loads:  # vLLM would wait for all of them before it answers
+                load.cancel()
+        raise GracefulHTTPError(*self._failure)
+
+
+def _status(error: Exception) -> HTTPStatus:
+    if isinstance(error, RefusedError):
+        return error.status
+    unfetchable = isinstance(error, VLLMUnprocessableEntityError)
+    return HTTPStatus.UNPROCESSABLE_ENTITY if unfetchable else HTTPStatus.BAD_REQUEST

@@ -1,0 +1,61 @@
+"""The key under which the fleet shares a media item's embedding, and the KV of the prompts that contain it.
+
+vLLM's own identifier will not do. It may be a counter (when both its caches are off), a client's `uuid`, an id from an
+image's metadata, or whatever a rendered request claims, and two processes then give one name to different items.
+So we hash what the model is given: the item after processing, which also reflects every processor option.
+"""
+
+import asyncio
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+from weakref import finalize
+
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.multimodal.hasher import MultiModalHasher
+from vllm.utils.jsontree import json_map_leaves
+from vllm.v1.engine import EngineCoreRequest
+
+_KEY_DIGITS = 40
+
+
+class MediaKeys:
+    def __init__(self, config: VllmConfig, model: str = "") -> None:
+        """`model` is the digest of the model, so that a pool serves nothing that an earlier one has left in it."""
+        self._config, self._model = config, model
+        # One thread, so that an item which several sequences share is hashed once. vLLM processes items on one too.
+        self._thread = ThreadPoolExecutor(1, "media-keys")
+        self._digests: dict[int, str] = {}  # by the id of an item, for as long as vLLM's cache or a request has it
+
+    async def keyed(self, request: EngineCoreRequest) -> list[Any]:
+        """Returns copies of the request's media features, with our keys as identifiers. Each must have its data.
+
+        The keys cover the request's `cache_salt`, which by now stands for its whole namespace.
+        """
+        lora, tuned = self._config.lora_config, request.lora_request
+        tower = tuned.lora_int_id if tuned and lora and lora.enable_tower_connector_lora else None
+        features = []
+        for feature in request.mm_features or ():
+            digest = self._digests.get(id(feature.data))
+            digest = digest or await asyncio.wrap_future(self._thread.submit(self._digest, feature.data))
+            embeddings = feature.mm_position.get_num_embeds()
+            parts = (self._model, digest, feature.modality, embeddings, tower, request.cache_salt)
+            key = hashlib.sha256(ascii(parts).encode()).hexdigest()[:_KEY_DIGITS]
+            features.append(replace(feature, identifier=key))
+        return features
+
+    def _digest(self, item: Any) -> str:
+        if id(item) not in self._digests:
+            algorithm = self._config.model_config.get_multimodal_config().mm_hasher_algorithm
+            # vLLM lists an item's fields in the order of a set, which differs from one process to the next.
+            fields = dict(sorted(item.get_data().items()))
+            self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=detached(fields))
+            finalize(item, self._digests.pop, id(item))
+        return self._digests[id(item)]
+
+
+def detached(fields: Any) -> Any:
+    """A client may have saved its embeddings with `requires_grad`, and vLLM's hasher cannot read such a tensor."""
+    return json_map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, fields)

@@ -1,0 +1,177 @@
+"""Wraps vLLM's processing of a request's media: what it may find in the cache, and what it says if it fails.
+
+Left to itself, vLLM has one cache for all clients, and takes a `uuid` for the item's hash. Whoever sent a `uuid` first
+would then decide what it shows, even to a request that brings other data. Here a request finds only the items of its
+namespace, and finds them by their content.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from vllm.multimodal.hasher import MultiModalHasher
+
+from ray_epd.app.proxy.admission.namespaces import name_in
+from ray_epd.app.proxy.admission.request_budget import current_exchange
+from ray_epd.app.proxy.media.cache import Aliases, MediaCache
+from ray_epd.app.proxy.media.keys import detached
+
+
+class Lookup:
+    """One run of the processor for one request."""
+
+    def __init__(self, namespace: str, aliases: Aliases, algorithm: str) -> None:
+        """`algorithm` is vLLM's `mm_hasher_algorithm`."""
+        self._namespace, self._aliases, self._algorithm = namespace, aliases, algorithm
+        self.sent: dict[str, str] = {}  # the aliases that came with data, and the digest of that data
+        self.unknown: list[str] = []  # those that came without, and that this replica does not know
+
+    def confined(self, inputs: Any) -> Any:
+        """Returns vLLM's ProcessorInputs with the namespace's part of the cache, and a digest for each `uuid`."""
+        given = inputs.mm_uuid_items or {}
+        digests = {
+            modality: [self._digest(modality, uuid, items, index) for index, uuid in enumerate(given[modality])]
+            for modality, items in inputs.mm_data_items.items()
+            if modality in given
+        }
+        cache = None if inputs.cache is None else _CacheView(inputs.cache, self._namespace)
+        return replace(inputs, mm_uuid_items=digests, cache=cache)
+
+    def _digest(self, modality: str, uuid: object, items: Any, index: int) -> str | None:
+        """None lets vLLM hash the item. An unknown `uuid` gets a name that no item has, so that vLLM reports a miss."""
+        if uuid is None:
+            return None
+        alias = name_in(self._namespace, "uuid", modality, uuid)
+        if items[index] is None:
+            if (known := self.sent.get(alias) or self._aliases.recall(alias)) is None:
+                self.unknown.append(alias)
+            return known or alias
+        data = detached(items.get_item_for_hash(index))
+        self.sent[alias] = MultiModalHasher.hash_kwargs(self._algorithm, modality=modality, data=data)
+        return self.sent[alias]
+
+
+class _CacheView:
+    """The methods of vLLM's cache that its processor calls. Any other is missing, so that none can bypass the view."""
+
+    def __init__(self, cache: Any, namespace: str) -> None:
+        self._cache, self._namespace = cache, namespace
+
+    def entry(self, mm_hash: str) -> str:
+        """The name of this item in the whole cache."""
+        return name_in(self._namespace, mm_hash)
+
+    def is_cached(self, mm_hashes: list[str]) -> list[bool]:
+        return [self._cache.is_cached_item(self.entry(mm_hash)) for mm_hash in mm_hashes]
+
+    def get_cached_item(self, mm_hash: str) -> Any:
+        return self._cache.get_cached_item(self.entry(mm_hash))
+
+    def get_and_update_item(self, mm_item: Any, mm_hash: str) -> Any:
+        return self._cache.get_and_update_item(mm_item, self.entry(mm_hash))
+
+    def touch_sender_cache_item(self, mm_hash: str) -> None:
+        self._cache.touch_sender_cache_item(self.entry(mm_hash))
+
+    def release_sender_touches(self) -> None:
+        self._cache.release_sender_touches()
+
+
+_current_lookup: ContextVar[Lookup] = ContextVar("current_lookup")
+
+
+class _MissError(ValueError):
+    """vLLM's own error, and the cache's names for the items that came without data."""
+
+    def __init__(self, error: ValueError, entries: list[str]) -> None:
+        super().__init__(*error.args)
+        self.entries = entries
+
+
+def confine_cache(renderer: Any, cache: MediaCache) -> None:
+    """Has each request use the cache through a Lookup, and borrow from other replicas after a miss.
+
+    Call before anything else wraps `_process_multimodal_async`. Does nothing if the processor cache is off.
+    """
+    if renderer.mm_processor_cache is None:
+        return
+    processor, algorithm = renderer.mm_processor, renderer.model_config.get_multimodal_config().mm_hasher_algorithm
+    apply = processor.apply
+
+    def new_lookup() -> Lookup:
+        return Lookup(current_exchange.get().namespace, cache.aliases, algorithm)
+
+    def apply_confined(inputs: Any, *args: Any, **options: Any) -> Any:
+        if current_exchange.get(None):  # a warm-up has none
+            inputs = (_current_lookup.get(None) or new_lookup()).confined(inputs)
+        return apply(inputs, *args, **options)
+
+    async def process_with(lookup: Lookup, process: Callable[[], Any]) -> Any:
+        """As vLLM does it, but the processor's thread sees the request's context."""
+        context = copy_context()
+        context.run(_current_lookup.set, lookup)
+        result = await asyncio.get_running_loop().run_in_executor(renderer._mm_executor, context.run, process)
+        await cache.aliases.assign(lookup.sent)
+        return result
+
+    async def process_or_borrow(*args: Any, **options: Any) -> Any:
+        """A first miss may be for want of an alias, and only the second then tells which item is wanted."""
+        process, borrowed = partial(renderer._process_multimodal, *args, **options), 0
+        while True:
+            try:
+                return await process_with(lookup := new_lookup(), process)
+            except _MissError as miss:
+                if borrowed == 2 or not await cache.borrow(lookup.unknown or miss.entries):
+                    raise ValueError(*miss.args) from None
+                borrowed += 1
+
+    processor.apply, processor._get_cache_missing_items = apply_confined, _naming_misses(processor)
+    renderer._process_multimodal_async = process_or_borrow
+
+
+def _naming_misses(processor: Any) -> Callable[..., Any]:
+    find_missing = processor._get_cache_missing_items
+
+    def find_missing_by_name(cache: Any, mm_data_items: Any, mm_hashes: dict[str, list[str]]) -> Any:
+        try:
+            return find_missing(cache=cache, mm_data_items=mm_data_items, mm_hashes=mm_hashes)
+        except ValueError as error:
+            without_data = [
+                cache.entry(mm_hash)
+                for modality, hashes in mm_hashes.items()
+                for index, mm_hash in enumerate(hashes)
+                if mm_data_items[modality][index] is None
+            ]
+            raise _MissError(error, without_data) from None
+
+    return find_missing_by_name
+
+
+def explain_refusals(renderer: Any) -> None:
+    """Wraps the renderer's processing of media, so that its errors give the reason, and empty sound is refused."""
+    process = renderer._process_multimodal_async
+
+    async def process_or_explain(prompt: Any, media: Mapping[str, Any], *args: Any, **options: Any) -> Any:
+        if _has_empty_audio(media.get("audio")):  # the routes for transcription decode their upload themselves
+            raise ValueError("Cannot use the audio of the request: it is a sound with no samples")
+        try:
+            return await process(prompt, media, *args, **options)
+        except ValueError as error:
+            # vLLM 0.32 prints the pixels and leaves out the reason, such as an image that is too narrow.
+            failure, _, _ = str(error).partition(" on data=")
+            if failure.startswith("Failed to apply") and error.__cause__ and str(error.__cause__) not in failure:
+                raise ValueError(f"{failure}: {error.__cause__}") from None
+            raise
+
+    renderer._process_multimodal_async = process_or_explain
+
+
+def _has_empty_audio(audios: Any) -> bool:
+    """`audios` may be an array of samples, a pair of samples and their rate, or a list of either."""
+    if isinstance(audios, list | tuple):
+        return any(map(_has_empty_audio, audios))
+    return isinstance(audios, np.ndarray) and audios.size == 0

@@ -1,0 +1,119 @@
+"""What `epd profile` saves: a running application's speeds, and its recent traffic as a trace."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import msgspec
+
+from ray_epd.app.proxy.observe.proxy_load import ProxyLoad
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.routing.traffic import typical
+from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.traffic import HASH_BYTES, TRACE_BLOCK, TRACE_FORMAT
+from ray_epd.connectors.step_time import SHARED_TERMS, TERMS
+
+FORMAT = 1
+
+
+class RoleProfile(msgspec.Struct, frozen=True):
+    """A typical worker of one role."""
+
+    speeds: m.Speeds  # `guessed` has the kinds of work that no worker has had
+    ranks: int
+    device_fraction: float
+    kv_tokens: int
+    batch_tokens: int
+    streams: int
+    longest: int  # sequence
+
+
+class ProxyCosts(msgspec.Struct, frozen=True):
+    """In seconds of one core."""
+
+    request: float
+    image: float = msgspec.field(name="picture")  # its name in format 1
+    token: float
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    format: int
+    model: str
+    takes_media: bool
+    cpu_cores: int | None  # that the workers share; None if they have accelerators
+    roles: dict[Role, RoleProfile]  # those that had a ready worker
+    token_bytes: int  # of KV
+    proxy: ProxyCosts | None  # None if it has seen too little traffic
+    start_seconds: float
+
+
+async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
+    """None unless a decode worker answers."""
+    members = membership.members
+    ready = [worker for role in ROLES for worker in membership.ready(role)]
+    replies = await asyncio.gather(*(membership.peers.ask(worker.address, m.GetSpeeds()) for worker in ready))
+    found = [(worker, reply) for worker, reply in zip(ready, replies, strict=True) if isinstance(reply, m.Measured)]
+    decode = next(((worker, reply) for worker, reply in found if worker.role == "decode"), None)
+    if decode is None or members.live is None:
+        return None
+    config = Config.model_validate_json(members.live.config)
+    on_cpu = decode[0].devices == ("cpu",)
+
+    def speeds(role: Role) -> list[m.Speeds]:
+        shares = on_cpu or config.role(role).device_fraction < 1
+        return [reply.unhindered if shares else reply.speeds for worker, reply in found if worker.role == role]
+
+    of_all = [one for role in ROLES for one in speeds(role)]
+    unseen = tuple(part for part in TERMS if all(part in one.guessed for one in of_all))
+    roles = {}
+    for worker, reply in found:
+        missing = [part for part in SHARED_TERMS if all(part in one.guessed for one in speeds(worker.role))]
+        own = typical(speeds(worker.role)).taking(missing, typical(of_all))
+        if all("link" in one.guessed for one in of_all):  # routing's guess is hopeful, and a plan must not rest on that
+            own = own.taking(["link"], m.Speeds())
+        roles[worker.role] = RoleProfile(
+            msgspec.structs.replace(own, guessed=unseen),
+            ranks=config.ranks(worker.role),
+            device_fraction=config.role(worker.role).device_fraction,
+            kv_tokens=worker.kv_tokens,
+            batch_tokens=reply.chunk,
+            streams=min(worker.limits.streams, 1 << 30),
+            longest=min(worker.limits.sequence, 1 << 30),
+        )
+    costs = load.costs()
+    return Profile(
+        format=FORMAT,
+        model=config.model,
+        takes_media=any(worker.takes_media for worker in ready),
+        cpu_cores=decode[1].cores if on_cpu else None,
+        roles=roles,
+        token_bytes=round(decode[0].cache.token_bytes) if decode[0].cache else 0,
+        proxy=ProxyCosts(*costs) if costs else None,
+        start_seconds=round(members.start_seconds, 1),
+    )
+
+
+def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
+    """Hashes become numbers in the order of their first use, so that no guessed prompt can be checked against them."""
+    requests = sorted(requests, key=lambda sent: sent.at)
+    blocks, images = defaultdict[object, int](count().__next__), defaultdict[bytes, int](count().__next__)
+    return [
+        {
+            "format": TRACE_FORMAT,
+            "timestamp": round(1000 * (sent.at - requests[0].at)),
+            "input_length": sent.text,
+            "output_length": sent.answer,
+            "images": sent.images,
+            "image_offsets": sent.image_offsets,
+            "image_ids": [images[key] for key in sent.image_keys],
+            # An engine with large blocks has no hash for a prompt's end, which then counts as new.
+            "hash_ids": [
+                blocks[sent.hashes[block * HASH_BYTES : (block + 1) * HASH_BYTES] or (number, block)]
+                for block in range((sent.text + sum(sent.images)) // TRACE_BLOCK if sent.hashes else 0)
+            ],
+        }
+        for number, sent in enumerate(requests)
+    ]

@@ -1,0 +1,105 @@
+"""Builds the answers of /epd/status and /epd/requests."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import asdict
+
+from ray_epd.app.proxy.observe import targets
+from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.records import Usage
+
+
+async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
+    """Asks every worker and connector for its figures. One that does not answer shows as `unreachable`."""
+    members, usage = membership.members, dict[str, Usage]()
+
+    async def figures(address: m.Address | None, fallback: m.Message) -> dict[str, Any]:
+        answer = await membership.peers.ask(address, m.GetStatus())
+        silent = {"state": "unreachable"} if address and not answer else {}
+        return asdict(answer or fallback) | {"host": address and address.host} | silent
+
+    async def worker(w: m.Member) -> dict[str, Any]:
+        known = {"id": w.id, "role": w.role, "state": w.state, "pid": w.pid, "node": w.node, "devices": w.devices}
+        known |= await figures(w.address, m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0))
+        if w.error:
+            known["error"] = w.error
+        if w.step:
+            known |= {"step": w.step, "step_seconds": max(0, round(time.time() - w.since))}
+        known["outdated"], known["weights"] = w.id in members.outdated, w.weights or None
+        known["sharing"] = w.sharing
+        used: Any = known.pop("usage")
+        seen = membership.view.workers.get(w.id)
+        known["speeds"] = msgspec.to_builtins(seen.speeds) if seen else None
+        if known["state"] == "ready":
+            usage[w.id] = used
+        return known | {name: round(getattr(used, name), 2) for name in ("busy", "queued", "streams")}
+
+    async def connector(c: m.ConnectorInfo) -> dict[str, Any]:
+        known = {"id": c.id, "state": "ready", "pid": c.pid, "node": c.node}
+        return known | await figures(c.address, m.PoolStatus(bytes_used=0, bytes_total=0, leases=0))
+
+    workers, connectors, ended, last_verdict = await asyncio.gather(
+        asyncio.gather(*map(worker, members.workers)),
+        asyncio.gather(*map(connector, members.connectors)),
+        observer.traces.ended(),
+        observer.verdicts.of_all_replicas(),
+    )
+    silent = [found["id"] for found in (*workers, *connectors) if found["state"] == "unreachable"]
+    return _health(membership, silent) | {
+        "workers": workers,
+        "connectors": connectors,
+        "replicas": members.wanted,
+        "proxy_cores": round(observer.load.cores, 2),
+        "bottleneck": msgspec.to_builtins(observer.verdicts.judge(usage, last_verdict)),
+        "targets": targets.summary(membership, ended),
+        "history": msgspec.to_builtins(members.history),
+        "update": msgspec.to_builtins(members.update),
+        "events": msgspec.to_builtins(members.events),
+    }
+
+
+def _health(membership: Membership, silent: Sequence[str]) -> dict[str, Any]:
+    """The fleet's last word on its state, made worse by whatever this proxy sees for itself."""
+    members, fleet = membership.members, membership.fleet
+    problems = [f"{', '.join(silent)} did not answer"] if silent and members.started else []
+    if members.started and (fleet is None or fleet.closed.is_set()):
+        problems.append("the fleet does not answer, so no worker is replaced for now")
+    if own := membership.own_problem():
+        problems.append(f"this proxy is broken: {own}")
+    generators = {worker.id for worker in (*membership.ready("prefill"), *membership.ready("decode"))}
+    serving = membership.can_serve and not generators <= set(silent)
+    state = members.state
+    if problems:
+        state = "degraded" if serving else "failed"
+    return {"state": state, "serving": serving, "error": "; ".join(filter(None, (members.error, *problems))) or None}
+
+
+def requests(traces: Sequence[Trace], partial: bool = False) -> dict[str, Any]:
+    """Returns the traces with the percentiles of their latencies."""
+    firsts = [trace.first_token_ms for trace in traces if trace.first_token_ms]
+    ended = [(t, t.first_token_ms, t.end_ms) for t in traces if t.first_token_ms and t.end_ms]
+    gaps = []
+    for trace, first, end in ended:
+        tokens_after_first = trace.output_tokens / trace.sequences - 1  # in the mean sequence
+        if tokens_after_first >= 1:
+            gaps.append((end - first) / tokens_after_first)
+    totals = [end for trace, _, end in ended if trace.outcome in ("answered", "resumed")]  # the others were cut short
+    latency = {"first_token_ms": firsts, "token_gap_ms": gaps, "total_ms": totals}
+    return {
+        "now": time.time(),
+        "requests": msgspec.to_builtins(traces),
+        "partial": partial,
+        "latency": {name: _percentiles(values) for name, values in latency.items()},
+    }
+
+
+def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
+    return {f"p{p}": round(float(np.percentile(values, p)), 1) for p in (50, 90, 99)} if values else None

@@ -1,0 +1,226 @@
+"""The encode stage: gets each media item of a request into a pool, and keeps it leased there.
+
+An item that is in no pool in the end travels as pixels, and the worker that needs it encodes it.
+"""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import NamedTuple
+from uuid import uuid4
+from zlib import crc32
+
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.pipeline.deadline import Deadline
+from ray_epd.app.proxy.pipeline.errors import blaming
+from ray_epd.app.proxy.pipeline.holds import Holds
+from ray_epd.app.proxy.pipeline.quarantine import QuarantineCheck
+from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.routing.policy import choose_encoder, encodes_sooner
+from ray_epd.app.proxy.routing.route import Route, Targets
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import embedding_key
+from ray_epd.connectors.messages.engine_limits import Item
+from ray_epd.connectors.rpc.wire import Call, CallError, expect
+
+_CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
+_MORE_CLAIMS_S = 0.05  # how long a claimed item waits for further claims, which may be for earlier items
+
+
+class _OpenClaim(NamedTuple):
+    """Our turn to encode one item. Others who want it wait until the call is closed."""
+
+    connector: m.Address  # the one that keeps the queue for this key
+    call: Call
+
+
+class Media:
+    """One attempt's media. Its leases last until the attempt ends, and its claims at most that long."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        request: Request,
+        case: QuarantineCheck,
+        trace: Trace,
+        deadline: Deadline,
+        holds: Holds,
+        attempt: str,
+        *,
+        trusts_caches: bool = False,
+    ) -> None:
+        self._trusts_caches = trusts_caches
+        self._case, self._attempt, self._deadline = case, attempt, deadline
+        self._membership, self._request, self._trace = membership, request, trace
+        self._held, self._until_computed = holds.until_end, holds.until_computed
+        self._claims: dict[str, _OpenClaim] = {}
+        self._weights = ""  # those of the route's workers
+        self._counted: set[str] = set()  # the client's items that the trace shows as encoded
+        self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
+        self.left_out: list[str] = []  # the keys that travel neither way, since their KV is cached
+        self.awaited = set(request.media)  # the keys of which it is still open whether they will be
+        self.changed = asyncio.Event()  # set when encodes start, and when one ends
+
+    @property
+    def pixels(self) -> list[str]:
+        """The keys of the items that must travel as pixels, since no pool holds their embedding for us."""
+        return [key for key in self._request.media if key not in self.pooled and key not in self.left_out]
+
+    async def gather(self, route: Route, own: m.Burden, avoid: Collection[str]) -> None:
+        """Leases each item's embedding, and first has it computed, by an encoder not in `avoid`, if no pool has it.
+
+        Items within the route's cached prefix are not encoded, since the worker has their KV. Their pixels
+        travel only if the attempt does not trust caches. `own` is this attempt's load on that worker.
+        """
+        self._weights = route.decode.member.weights
+        claimed: list[Item] = []  # ours to encode, and not yet started
+        encodes: list[asyncio.Task[None]] = []
+        timer: asyncio.TimerHandle | None = None
+
+        def start() -> None:
+            """Starts them in the order of the prompt, so that its beginning is ready first."""
+            for item in sorted(claimed, key=lambda item: item.start):
+                encodes.append(asyncio.create_task(self._encode(item, route, own, avoid)))
+                encodes[-1].add_done_callback(partial(self._settled, item.key))
+            claimed.clear()
+            self.changed.set()
+
+        reused = {item.whole for item in self._request.media.values()}
+        try:
+            for key, item in sorted(self._request.media.items()):  # one order for all, so that claims cannot deadlock
+                is_reused = await self._claim(key) or item.stop <= route.prompt.cached
+                if not is_reused:
+                    reused.discard(item.whole)
+                elif key not in self.pooled and self._trusts_caches:
+                    self.left_out.append(key)
+                if is_reused or not route.use_encoders:
+                    self.awaited.discard(key)
+                    continue
+                claimed.append(item)
+                if self._case.trial:  # one at a time, or each item could crash an encoder of its own
+                    start()
+                    await encodes[-1]
+                elif len(claimed) == 1:
+                    timer = asyncio.get_running_loop().call_later(_MORE_CLAIMS_S, start)
+            self._trace.media_reused += len(reused)
+            start()
+            await asyncio.gather(*encodes)
+        finally:  # not a TaskGroup: when a child fails just as the client leaves, that swallows the cancellation
+            if timer:
+                timer.cancel()
+            for encode in encodes:
+                encode.cancel()
+
+    async def published(self, worker: m.Member, published: m.Published) -> None:
+        """Leases what a worker has stored. Call it before closing that job, which keeps the entries until then."""
+        encoded = {self._request.media[key].whole for key in published.sizes} - self._counted
+        self._counted |= encoded
+        self._trace.media_encoded += len(encoded)
+        if pool := self._membership.pool_of(worker):
+            for key in published.sizes:
+                await self._lease(key, pool)
+
+    def stop_claiming(self) -> None:
+        """Lets those who wait for our items go on, also for the items that never reached a pool."""
+        while self._claims:
+            _, claim = self._claims.popitem()
+            claim.call.close()
+
+    def lose(self, keys: tuple[str, ...]) -> None:
+        """A worker could not get these embeddings, so from now on they travel as pixels."""
+        for key in keys:
+            self.pooled.pop(key, None)
+            self._counted.discard(self._request.media[key].whole)
+        self._trace.recomputes += len(keys)
+
+    def _settled(self, key: str, encode: asyncio.Task[None]) -> None:
+        if not (encode.cancelled() or encode.exception()):  # a failure ends the attempt
+            self.awaited.discard(key)
+            self.changed.set()
+
+    async def _claim(self, key: str) -> bool:
+        """Waits for whoever is encoding the item, and returns whether a pool has it and we have leased it.
+
+        If not, we keep the claim, and others who want the item wait for us.
+        """
+        connectors = self._membership.members.connectors
+        if not connectors:
+            return False
+        # Every proxy picks the same connector for a key, and few keys move when nodes come and go.
+        home = max(connectors, key=lambda connector: crc32((connector.node + key).encode())).address
+        with suppress(CallError):
+            claim = self._held.enter_context(await self._membership.peers.open(home, m.Claim(self._claim_name(key))))
+            self._claims[key] = _OpenClaim(home, claim)
+            # The last claimant says where it put the item, which our cache index may not have heard yet.
+            announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
+            pools = [c.address for c in connectors if c.address == announced]
+            pools += self._membership.view.pools_with(self.pool_key(key))
+            for pool in dict.fromkeys(pools):
+                if await self._lease(key, pool):
+                    return True
+        return False
+
+    def pool_key(self, key: str) -> str:
+        return embedding_key(key, self._weights)
+
+    def _claim_name(self, key: str) -> str:
+        """Only requests of one priority wait for each other, or an urgent one would queue behind another's item."""
+        return f"{self.pool_key(key)}@{priority}" if (priority := self._deadline.priority) else self.pool_key(key)
+
+    async def _lease(self, key: str, pool: m.Address) -> bool:
+        """Returns whether the pool has the embedding. If so, tells those who wait for our claim, and ends it."""
+        peers = self._membership.peers
+        with suppress(CallError):
+            lease = self._held.enter_context(await peers.open(pool, m.Lease((self.pool_key(key),), self._attempt)))
+            if not expect(m.Extents, await lease.next()).found:
+                return False
+            self.pooled[key] = pool
+            if claim := self._claims.pop(key, None):
+                with claim.call:
+                    await peers.call(claim.connector, m.Announce(self._claim_name(key), pool))
+        return key in self.pooled
+
+    async def _encode(self, item: Item, route: Route, own: m.Burden, avoid: Collection[str]) -> None:
+        """Has an encoder put the item into its pool, and leases it, unless it is left to the prompt's worker."""
+        view, deadline, prompt = self._membership.view, self._deadline, route.prompt
+        chosen = choose_encoder(item, view.snapshot(avoid, self._weights))
+        targets = Targets(deadline.left - prompt.work, deadline.targets.token_gap)
+        if chosen is None or (route.flexible and encodes_sooner(item, prompt.worker, chosen, own, targets)):
+            self._until_computed.enter_context(view.booked(prompt.worker, embeddings=item.embeddings))
+            return
+        encoder, key = chosen.member, item.key
+        assert encoder.address is not None
+        # With a head start only the rest of the prompt is left to do, which also keeps the items in order in a queue.
+        rest = 1 - item.start / self._request.demand.tokens if route.flexible else 1
+        name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool
+        job = m.Job(
+            id=name,
+            stage="encoder",
+            request=self._request.for_encoder(key, name),
+            pool=self._membership.pool_of(encoder),
+            publish={name: key},
+            attempt=self._attempt,
+            urgency=deadline.urgency(afterwards=prompt.work * rest),
+            embeddings=item.embeddings,
+        )
+        with (
+            blaming(encoder),
+            ExitStack() as held,
+            view.booked(chosen, embeddings=item.embeddings),
+            self._trace.stage("encode", encoder.id) as stage,
+        ):
+            call = held.enter_context(await self._membership.peers.open(encoder.address, self._case.stamped(job)))
+            while isinstance(reply := await call.next(timeout=None), m.Queued | m.Waited):
+                if isinstance(reply, m.Waited):
+                    self._trace.waited(stage, reply.seconds)
+                else:
+                    self._trace.queued(stage)
+            published = expect(m.Published, reply)
+            stage.bytes = sum(published.sizes.values())
+            await self.published(encoder, published)
+        if key not in self.pooled:
+            self._trace.recomputes += 1
+        elif encoder.id not in self._trace.route.encode:
+            self._trace.route.encode.append(encoder.id)

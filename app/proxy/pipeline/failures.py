@@ -1,0 +1,88 @@
+"""Counts a request's failed attempts, and says when to give it up.
+
+A failure counts only if the worker had begun the job. It is also a *strike* if the attempt gave the client nothing,
+unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token resets the
+strikes.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from ray_epd.app.proxy.pipeline.errors import UnservableError, WorkerError
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CrashError, LinkError, UnreachableError
+
+MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
+MAX_FAILURES = 10  # in all, since a request may kill each engine just after its first token
+WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
+
+
+class _Strike(NamedTuple):
+    worker: m.Address | None
+    pool: m.Address | None  # the connector on its node
+
+
+class Failures:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._strikes: list[_Strike] = []
+        self._counted: list[str] = []  # the worker of each failure that counts
+        self.workers: set[str] = set()  # all that failed, which later attempts avoid
+        self.handoff_suspected = False  # a job has failed on a worker that lives, perhaps because of a transfer
+        self.wait_anew()
+
+    def add(self, failure: WorkerError, connectors: Iterable[m.ConnectorInfo], *, progressed: bool) -> bool:
+        """Records a failed attempt, and returns whether the worker had begun the job.
+
+        `progressed` says that the attempt gave the client a token. `connectors` must be those from before the attempt,
+        since the node may have left the fleet by now.
+        """
+        worker, cause = failure.worker, failure.cause
+        crash = cause.crash if isinstance(cause, CrashError) else None
+        self.workers.add(worker.id)
+        if isinstance(cause, UnreachableError):  # it was dead before the request came
+            return False
+        self.wait_anew()
+        if crash and not crash.running:
+            return False
+        if progressed:
+            self._strikes.clear()
+        elif not crash or crash.suspect is not None:
+            pool = next((c.address for c in connectors if c.node == worker.node), None)
+            self._strikes.append(_Strike(worker.address, pool))
+        self._counted.append(worker.id)
+        self.handoff_suspected |= not isinstance(cause, LinkError)
+        return True
+
+    async def wait_if_last_try(self, turn: asyncio.Lock, held: ExitStack) -> None:
+        """Before a last try, takes `turn` until `held` closes.
+
+        A request that gets a worker killed also fails the other requests there. Last tries run one at a time, so that
+        they cannot do that to each other.
+        """
+        if len(self._strikes) == MAX_STRIKES - 1:
+            await turn.acquire()
+            held.callback(turn.release)
+            self.wait_anew()
+
+    async def give_up_if_hopeless(self) -> None:
+        """Raises UnservableError if the request has had all its attempts."""
+        if len(self._strikes) == MAX_STRIKES:
+            # Attempts on a worker that is silent now met the same hang, of which the fleet had not told us yet.
+            for strike, times in Counter(self._strikes).items():
+                if times > 1 and not await self._membership.answers(strike.worker):
+                    self._strikes = [strike, *(other for other in self._strikes if other != strike)]
+        if len(self._strikes) == MAX_STRIKES:
+            # If the connector has died too, the whole node has, and that is not the request's doing.
+            self._strikes = [strike for strike in self._strikes if await self._membership.answers(strike.pool)]
+        if len(self._strikes) == MAX_STRIKES or len(self._counted) == MAX_FAILURES:
+            workers = ", ".join(self._counted)
+            raise UnservableError(f"The request was given up, because each worker that took it failed: {workers}.")
+
+    def wait_anew(self) -> None:
+        """Sets `deadline`, until which the next attempt may wait for a ready worker."""
+        self.deadline = asyncio.get_running_loop().time() + WORKER_WAIT_S

@@ -1,0 +1,112 @@
+"""Holds back requests with a `priority` above 0, so that decode always has room for others.
+
+The workers' queues let an urgent prompt pass, but a stream that has begun keeps its place, its KV and its part of each
+step. So such requests may fill only most of each of the three.
+
+They wait in the order of `actors/scheduling/queue.py`, as jobs do at a worker. What tenants share here is decode's
+places: a free one goes to the tenant that has fewest.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from ray_epd.actors.scheduling.queue import JobQueue, Waiter
+from ray_epd.app.proxy.pipeline.deadline import Origin
+from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.routing.load import FleetView
+from ray_epd.app.proxy.routing.snapshot import WorkerState
+from ray_epd.connectors.messages import Member, Speeds
+from ray_epd.connectors.step_time import GAP_SHARE
+
+_MOST = 0.85
+_RECHECK_S = 0.02
+_USUAL_STEPS = 256  # what a request is taken to need, until it has ended
+
+
+@dataclass(eq=False)
+class _GatedRequest:
+    request: Request
+    gap: float  # its target for the time between tokens
+    until_end: ExitStack
+    granted: asyncio.Future[None]
+
+
+class LowPriorityGate:
+    def __init__(self, view: FleetView) -> None:
+        self._view = view
+        self._queue: JobQueue[_GatedRequest] = JobQueue()
+        self._admitted: dict[_GatedRequest, Request] = {}
+        self._recheck: asyncio.TimerHandle | None = None
+
+    @asynccontextmanager
+    async def admitted(self, request: Request, gap: float, origin: Origin) -> AsyncIterator[None]:
+        """Waits for the request's turn, and for room. One request always runs, however full decode is."""
+        with ExitStack() as until_end:
+            gated = _GatedRequest(request, gap, until_end, asyncio.get_running_loop().create_future())
+            workers = self._workers()
+            speeds, places = (workers[0].speeds, _places(request, workers[0].member)) if workers else (Speeds(), 1)
+            seconds = places * _USUAL_STEPS * speeds.step
+            waiter = Waiter(gated, seconds, priority=origin.priority, tenant=origin.tenant, places=places)
+            until_end.callback(self._admit)
+            until_end.callback(self._queue.discard, waiter)
+            self._queue.add(waiter)
+            self._admit()
+            await gated.granted
+            yield
+
+    def _admit(self) -> None:
+        """Lets requests in until the next has no room.
+
+        Only a tenant that has had less time passes that one. So a large request neither starves, nor keeps decode empty
+        while it is not yet its tenant's turn.
+        """
+        loop = asyncio.get_running_loop()
+        if self._recheck:
+            self._recheck.cancel()
+        while self._queue:
+            waiter = self._queue.next(loop.time())
+            if not (fits := self._fits(waiter.value)):
+                waiter = self._queue.next(loop.time(), by_places=False)
+            if (gated := waiter.value).granted.cancelled():
+                self._queue.discard(waiter)
+            elif not (fits or self._fits(gated)):
+                self._recheck = loop.call_later(_RECHECK_S, self._admit)  # nothing tells us when others' streams end
+                return
+            else:
+                gated.until_end.callback(self._ended, waiter, loop.time(), self._queue.serve(waiter))
+                self._admitted[gated] = gated.request
+                gated.granted.set_result(None)
+
+    def _fits(self, gated: _GatedRequest) -> bool:
+        return not self._admitted or self._has_room(gated.request, gated.gap)
+
+    def _ended(self, waiter: Waiter[_GatedRequest], began: float, charge: Callable[[float], None]) -> None:
+        del self._admitted[waiter.value]
+        charge(waiter.places * (asyncio.get_running_loop().time() - began))
+
+    def _workers(self) -> Sequence[WorkerState]:
+        ready = self._view.snapshot().workers
+        return ready["decode"] or ready["prefill"]
+
+    def _has_room(self, request: Request, gap: float) -> bool:
+        """Counts those that are on their way to decode as if they were there, spread evenly."""
+        if not (workers := self._workers()):
+            return False
+        coming = [other.demand.tokens for other in (request, *self._admitted.values()) if not other.sent]
+        streams, tokens = sum(worker.jobs for worker in workers) + len(coming), sum(coming)
+        context = sum(worker.context for worker in workers) + tokens
+        cached = sum(worker.cache_used * worker.member.kv_tokens for worker in workers) + tokens
+        speeds, count = workers[0].speeds, len(workers)
+        longest_step = max(_MOST * GAP_SHARE * gap, 2 * speeds.step)  # a gap that no step can keep protects nobody
+        return (
+            streams <= _MOST * sum(worker.member.limits.streams for worker in workers)
+            and cached <= _MOST * (sum(worker.member.kv_tokens for worker in workers) or float("inf"))
+            and speeds.step_seconds(streams // count, context // count) <= longest_step
+        )
+
+
+def _places(request: Request, worker: Member) -> int:
+    """How many streams the request counts as: more than one if its prompt takes more than a stream's part of the KV."""
+    return max(1, round(request.demand.tokens * worker.limits.streams / worker.kv_tokens)) if worker.kv_tokens else 1

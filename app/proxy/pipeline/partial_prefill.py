@@ -1,0 +1,161 @@
+"""Has a prompt computed as far as its embeddings are ready, while the encoders work on its later items.
+
+    prompt      text | item 1 | item 2 | item 3 | item 4 | text
+    encoders           done     done     busy     done
+    head        |----------------------|
+
+The *head* goes to the prompt's worker as a prefill job of its own, whose KV nobody reads. Its blocks stay in the prefix
+cache, where the next head and the real job find them. So the engine needs no change, and no answer depends on a head.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Collection
+from contextlib import suppress
+from uuid import uuid4
+
+from ray_epd.app.proxy.admission.request_budget import RefusedError
+from ray_epd.app.proxy.observe.trace import Stage, Trace
+from ray_epd.app.proxy.pipeline.deadline import Deadline
+from ray_epd.app.proxy.pipeline.encode import Media
+from ray_epd.app.proxy.pipeline.quarantine import QuarantineCheck, SuspectedError
+from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.routing.policy import SHORT_PROMPT
+from ray_epd.app.proxy.routing.route import Route
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import CacheSpec
+from ray_epd.connectors.rpc.wire import CallError, CrashError, expect
+
+logger = logging.getLogger(__name__)
+
+_LEAST_STEPS = 2  # a head costs the worker one more step, so it must be worth several
+
+
+class PartialPrefill:
+    """One attempt's heads."""
+
+    def __init__(
+        self,
+        membership: Membership,
+        request: Request,
+        case: QuarantineCheck,
+        trace: Trace,
+        deadline: Deadline,
+        media: Media,
+        attempt: str,
+    ) -> None:
+        self._membership, self._request, self._case, self._trace = membership, request, case, trace
+        self._deadline, self._media, self._attempt = deadline, media, attempt
+        self.tokens = 0  # of the prompt, that heads have left in the worker's cache
+        self.engine: int | None = None  # which engine of a data-parallel group has them
+
+    async def during(self, gathering: Awaitable[None], route: Route, own: m.Burden, avoid: Collection[str]) -> None:
+        """Awaits `Media.gather`, sending heads meanwhile, and then the last head. The arguments are those of `gather`.
+
+        There are none after a failure, or in a trial, which must show what the request does by itself. Nor are there
+        any for a prompt that no cache may serve, or for a hybrid model, which can resume only where it kept its state.
+        """
+        request, spec = self._request, route.prompt.worker.member.cache
+        allowed = route.flexible and not (avoid or self._case.trial or request.demand.unsplittable)
+        if not allowed or len(request.media) < 2 or spec is None or spec.sparse or not request.hashes(spec.hashing):
+            return await gathering
+        heads = asyncio.create_task(self._send_heads(route, own, spec))
+        try:
+            await gathering
+            return await heads
+        finally:
+            heads.cancel()
+
+    async def _send_heads(self, route: Route, own: m.Burden, spec: CacheSpec) -> None:
+        """Ends when no item is awaited any more, or at the first head that is not computed."""
+        media, worker = self._media, route.prompt.worker
+        # If the request has become a suspect, its real job raises these again.
+        with suppress(SuspectedError, RefusedError):
+            while media.awaited:
+                await media.changed.wait()
+                media.changed.clear()
+                if not media.awaited or worker.tokens > own.tokens or worker.jobs > own.jobs:
+                    continue
+                length, done = self._ready(spec.block), max(self.tokens, route.prompt.cached)
+                kept = length // spec.block * spec.block
+                seconds = worker.speeds.prompt_seconds(kept, done)
+                if kept - done > SHORT_PROMPT and seconds >= _LEAST_STEPS * worker.speeds.step:
+                    job = self._job(route, spec, length, done)
+                    if not await self._compute(worker.member, job, range(done, kept)):
+                        return
+
+    def _ready(self, block: int) -> int:
+        """The length of the longest head. It cuts no item, and does not end on the marker that opens the next one."""
+        end = 0
+        for item in self._request.demand.items:
+            if item.key in self._media.awaited:
+                return max(end, (item.start - 1) // block * block)
+            end = item.stop
+        return end
+
+    def _job(self, route: Route, spec: CacheSpec, length: int, done: int) -> m.Job:
+        """It brings all of its items, as the real job does, since the worker may have lost the earlier blocks."""
+        request, plan, pooled = self._request, route.prompt, self._media.pooled
+        items = {item.key: item for item in request.demand.items if item.stop <= length}
+        pixels = {key: item for key, item in items.items() if key not in pooled and key not in self._media.left_out}
+        asked_for = None if route.prefill else request.engine
+        job = m.Job(
+            id=uuid4().hex,
+            stage="prefill",
+            is_head=True,
+            request=request.for_head(length, pixels),
+            attempt=self._attempt,
+            engine=asked_for if self.engine is None else self.engine,
+            pool=self._membership.pool_of(plan.worker.member),
+            borrow={key: pooled[key] for key in items if key in pooled},
+            publish={key: key for key in pixels},
+            left_out=tuple(self._media.left_out),
+            pages=tuple(spec.keys(request.hashes(spec.hashing), plan.pooled)) if plan.pool else (),
+            pages_at=plan.pool,
+            urgency=self._deadline.urgency(),
+            length=length,
+            tokens=length - done,
+            embeddings=sum(item.embeddings for item in pixels.values() if item.stop > done),
+            speeds=plan.worker.speeds,
+        )
+        return self._case.stamped(job)
+
+    async def _compute(self, worker: m.Member, job: m.Job, planned: range) -> bool:
+        """Returns whether the head was computed. `planned` are the tokens that it should add to the cache."""
+        assert worker.address is not None
+        try:
+            with (
+                self._trace.stage("prefill", worker.id) as stage,
+                await self._membership.peers.open(worker.address, job) as call,
+            ):
+                while not isinstance(reply := await call.next(timeout=None), m.Prefilled):
+                    match reply:
+                        case m.Queued() | m.Missing() | m.NeedsPixels():  # it has other work, or lacks an item
+                            return False
+                        case m.Published():
+                            await self._media.published(worker, reply)
+                        case m.PrefixLoaded():
+                            self._record_load(worker, reply)
+                        case m.Waited(seconds=seconds):
+                            self._trace.waited(stage, seconds)
+                        case _:
+                            expect(m.Prefilled, reply)  # raises
+        except CallError as error:
+            logger.warning("The head of a prompt was not computed on %s: %s", worker.id, error)
+            self._request.computed_early(planned)  # some of it may have been
+            if isinstance(error, CrashError):  # or a prompt could crash engines through its heads, and never be charged
+                self._case.crashed(worker, error.crash)
+            error.__traceback__ = None  # a cycle that would keep the pixels
+            return False
+        self._request.computed_early(range(reply.cached_tokens, planned.stop))
+        self.tokens, self.engine = planned.stop, reply.engine if isinstance(reply, m.HeldKV) else None
+        return True
+
+    def _record_load(self, worker: m.Member, loaded: m.PrefixLoaded) -> None:
+        trace, end = self._trace, self._trace.now_ms()
+        if loaded.error:
+            trace.recomputes, trace.last_loss = trace.recomputes + 1, loaded.error
+        else:
+            trace.add_stage(Stage("load", worker.id, round(end - loaded.seconds * 1000, 1), end, loaded.nbytes))
+            trace.pool_tokens += loaded.tokens

@@ -1,0 +1,144 @@
+"""Finds the request that crashes engines, and refuses it from then on.
+
+`actors/worker/suspect_tracker.py` is the worker's half.
+
+Requests are known by their *content*, so that a client's repeat is the same suspect. Each crash that a content may have
+caused is a *charge*, and one makes it *suspected*. Its next attempt, whoever sends it, is a *trial*, which starts alone
+on its worker. If the engine survives that, the content is acquitted. If not, it is *convicted*, and every proxy refuses
+it until the charges expire. `actors/fleet/crash_records.py` has the exact rule.
+"""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from msgspec import structs
+
+from ray_epd.actors.fleet.crash_records import EXPIRY_S, CrashRecords, conviction
+from ray_epd.app.proxy.admission.request_budget import RefusedError
+from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CallError
+
+_TRIAL_MARGIN = 3  # outputs beyond the place of the crash
+_TURN_WAIT_S = 900.0  # for another proxy's trial, which may itself wait for a worker to be replaced
+
+
+class SuspectedError(Exception):
+    """Another copy of the request has just become a suspect, so this attempt must make way for a trial."""
+
+
+@dataclass(frozen=True)
+class Content:
+    """The fingerprints of a request. A crash is charged to the smallest part that the failed job had seen."""
+
+    whole: str = ""  # the prompt with its sampling options
+    prompt: str = ""  # the prompt with its media, but without the options
+    items: tuple[str, ...] = ()  # the keys of the media that may go to encoders
+    bare: Callable[[], Request] | None = None  # makes a request for the prompt alone, whose outputs go nowhere
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [fingerprint for fingerprint in (*self.items, self.prompt, self.whole) if fingerprint]
+
+
+class QuarantineCheck:
+    """Whether one request is suspected, and what its present attempt must prove. It lasts through all attempts."""
+
+    def __init__(self, membership: Membership, request: Request, content: Content) -> None:
+        self._membership, self._request, self._content = membership, request, content
+        self._crash_records: CrashRecords = membership.crash_records
+        self._history: list[m.RecordCrash] = []  # this request's own charges, which an acquittal does not wipe
+        self._screened = False  # its prompt has run alone and crashed nothing
+        self.trial = 0  # how many outputs this attempt must give to pass, if it is a trial
+        self.screening: Request | None = None  # the prompt alone, if this attempt must run that first
+
+    async def begin(self, held: ExitStack) -> None:
+        """Call before each attempt; it sets `trial` and `screening`. Raises RefusedError if the content is convicted.
+
+        A suspect first waits until no other copy of it is on trial, here or in another proxy. That turn lasts until
+        `held` closes.
+        """
+        self.trial, self.screening = 0, None
+        if not (suspected := self._suspected()):
+            return
+        turn = self._crash_records.turn(suspected[0])
+        await turn.acquire()
+        held.callback(turn.release)
+        if fleet := self._membership.fleet:
+            with suppress(CallError):  # without the fleet, each proxy holds its own trials
+                await held.enter_context(fleet.open(m.Try(suspected[0]))).next(_TURN_WAIT_S)
+        if not (suspected := self._suspected()):  # another copy was acquitted while we waited
+            held.close()
+            return
+        self.trial = _TRIAL_MARGIN + max(c.outputs for key in suspected for c in self._crash_records.of(key))
+        # If the prompt alone crashes an engine, other sampling options need not cost further engines to find that out.
+        if self._content.bare and not (self._screened or self._request.sent):
+            self.screening = self._content.bare()
+
+    def stamped(self, job: m.Job) -> m.Job:
+        """The job with the fingerprint that a crash would be charged to.
+
+        Call it just before the job is opened: it raises if the content has been charged since `begin`.
+        """
+        if self._suspected() and not self.trial:
+            raise SuspectedError
+        content = self._content
+        if job.stage == "encoder":
+            items = (self._request.media[key].whole for key in job.publish.values())  # an image answers for its tiles
+            fingerprint = next((key for key in items if key in content.items), content.prompt)
+        elif self.screening or (job.stage == "prefill" and not self._request.sent):
+            fingerprint = content.prompt
+        else:
+            fingerprint = content.whole
+        return structs.replace(job, fingerprint=fingerprint, trial=self.trial, replayed=self._request.replayed)
+
+    def passed(self) -> None:
+        """Call when the attempt has come further than where the engine crashed, or to its end. It acquits a suspect."""
+        if self.screening:
+            self._screened = True
+        elif self.trial:
+            self._membership.spread(m.CrashesRecorded(acquitted=tuple(self._content.fingerprints)))
+            self.trial = 0
+
+    def crashed(self, worker: m.Member, crash: m.Crashed) -> None:
+        """Charges the content if the worker suspects it. Raises RefusedError if that convicts it."""
+        if crash.suspect:
+            charge = m.RecordCrash(
+                worker=worker.id,
+                at=time.time(),
+                cause=crash.cause,
+                alone=crash.alone,
+                sent=self._request.sent,
+                outputs=crash.outputs,
+            )
+            self._history.append(charge)
+            known = [c for key in self._content.fingerprints for c in self._crash_records.of(key)] if self.trial else []
+            self._membership.spread(m.CrashesRecorded({crash.suspect: (*known, *self._history)}))
+            self._suspected()  # raises if the content is now convicted
+
+    def _suspected(self) -> list[str]:
+        """The fingerprints that have charges. Raises RefusedError if one is convicted."""
+        suspected = [fingerprint for fingerprint in self._content.fingerprints if self._crash_records.of(fingerprint)]
+        for fingerprint in suspected:
+            if proof := conviction(self._crash_records.of(fingerprint)):
+                raise RefusedError(HTTPStatus.BAD_REQUEST, self._refusal(fingerprint, proof))
+        return suspected
+
+    def _refusal(self, fingerprint: str, proof: Sequence[m.RecordCrash]) -> str:
+        items, last, workers = self._content.items, proof[-1], " and ".join(charge.worker for charge in proof)
+        if fingerprint in items:
+            what = f"its media item {items.index(fingerprint) + 1}"
+        elif fingerprint == self._content.prompt:
+            what = "its prompt"
+        else:
+            what = "its prompt with these sampling options"
+        minutes = math.ceil((last.at + EXPIRY_S - time.time()) / 60)
+        return (
+            f"This request is refused, because {what} has crashed the engines of {workers} ({last.cause}; see their "
+            f"logs). Change it, or try again in {minutes} minutes."
+        )

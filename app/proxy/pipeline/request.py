@@ -1,0 +1,56 @@
+"""What the pipeline needs of a request. `app/proxy/vllm_api/request.py` provides it, so nothing here imports vLLM."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
+
+from ray_epd.app.proxy.routing.route import Demand
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.layout.prefix_keys import Hashing
+from ray_epd.connectors.messages.engine_limits import Item
+
+
+class Request(Protocol):
+    """One sequence to generate. It remembers what it has delivered, so each new attempt asks only for the rest."""
+
+    preamble: int  # tokens of system prompt and tools, if known
+    engine: int | None  # the data-parallel rank that the client asked for
+
+    @property
+    def media(self) -> Mapping[str, Item]:
+        """By key, the items that may travel as embeddings, each at the last place where it occurs.
+
+        An image may have been cut into several; see `app/proxy/media/tiles.py`.
+        """
+
+    @property
+    def demand(self) -> Demand:
+        """What routing needs to know of it."""
+
+    @property
+    def sent(self) -> int:
+        """How many tokens the client has."""
+
+    @property
+    def replayed(self) -> int:
+        """How many of those a new decode job must generate again before it has anything new."""
+
+    def hashes(self, hashing: Hashing) -> Sequence[str]:
+        """The hashes of the prompt's blocks, as an engine would compute them."""
+
+    def for_encoder(self, key: str, name: str) -> m.Frames:
+        """An engine request for that one item, which the engine will know by `name`."""
+
+    def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
+        """Like `for_prefill`, for the prompt's first tokens only. `length` must not end inside an item."""
+
+    def computed_early(self, tokens: range) -> None:
+        """Notes that a head has put these tokens into a cache, so that `usage` does not count them as cached."""
+
+    def for_prefill(self, pixels: Collection[str]) -> m.Frames:
+        """An engine request that computes the prompt. Only the items whose keys are in `pixels` carry their data."""
+
+    def for_decode(self, pixels: Collection[str]) -> m.Frames:
+        """An engine request for the rest of the answer. From now on, `deliver` expects that request's outputs."""
+
+    def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
+        """Hands the client whatever is new in a decode output. `kv` is prefill's result, if there was a prefill."""

@@ -1,0 +1,140 @@
+"""Makes attempts at a request until one has answered it, or it must be given up.
+
+`attempt.py` has a single attempt, and `failures.py` says how many a request gets.
+"""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.pipeline.attempt import Attempt, find_route
+from ray_epd.app.proxy.pipeline.deadline import Deadline, Origin
+from ray_epd.app.proxy.pipeline.errors import PixelsNeededError, UnservableError, WorkerError
+from ray_epd.app.proxy.pipeline.failures import Failures
+from ray_epd.app.proxy.pipeline.holds import Holds
+from ray_epd.app.proxy.pipeline.low_priority_gate import LowPriorityGate
+from ray_epd.app.proxy.pipeline.quarantine import Content, QuarantineCheck, SuspectedError
+from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.routing import policy, targets
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.routing.route import Route
+from ray_epd.app.proxy.routing.traffic import Metered
+from ray_epd.configs.schema import Split, TargetsConfig
+from ray_epd.connectors.rpc.wire import CrashError
+
+logger = logging.getLogger(__name__)
+
+_SAVE_WAIT_S = 10.0
+
+
+class Pipeline:
+    def __init__(self, membership: Membership, split: Split) -> None:
+        self._membership = membership
+        self.split, self.targets = split, TargetsConfig()  # an update may change them
+        self._last_tries, self._low_priority_gate = asyncio.Lock(), LowPriorityGate(membership.view)
+
+    async def run(
+        self, request: Request, trace: Trace, content: Content | None = None, origin: Origin | None = None
+    ) -> None:
+        """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold.
+
+        All sequences of one HTTP request share `trace`. It shows the attempts of the one that needed most.
+        """
+        origin = origin or Origin()
+        trace.priority = origin.priority
+        with self._membership.traffic.following(request, origin.priority, trace.exact_ms() / 1000) as metered:
+            if origin.priority <= 0:
+                return await self._attempts(request, trace, content or Content(), origin, metered)
+            gap = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
+            async with self._low_priority_gate.admitted(request, gap, origin):
+                return await self._attempts(request, trace, content or Content(), origin, metered)
+
+    async def _attempts(
+        self, request: Request, trace: Trace, content: Content, origin: Origin, metered: Metered
+    ) -> None:
+        membership = self._membership
+        case, failures, attempts = QuarantineCheck(membership, request, content), Failures(membership), 0
+        deadline, weights = self._deadline(request, trace, origin), ""
+        while True:
+            with Holds() as holds:
+                await case.begin(holds.until_output)
+                await failures.wait_if_last_try(self._last_tries, holds.until_output)
+                # A suspect's prompt first runs by itself, for a token that nobody gets and that leaves no trace.
+                subject, record = (case.screening, Trace()) if case.screening else (request, trace)
+                # A beam search, whose steps are separate sequences, also keeps to the weights that began it.
+                begun_with = weights if request.sent else trace.weights if trace.output_tokens else ""
+                route = await self._route(subject, failures, deadline, begun_with)
+                weights = trace.weights = route.decode.member.weights
+                if not attempts:
+                    first_token, fleet = deadline.targets.first_token, membership.view.snapshot()
+                    membership.traffic.routed(metered, request.demand, route, first_token, fleet)
+                attempts += 1
+                trace.attempts = max(trace.attempts, attempts)
+                trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
+                sent, recomputes, connectors = request.sent, trace.recomputes, membership.members.connectors
+                try:
+                    due = deadline if subject is request else self._deadline(subject, record, origin)
+                    attempt = Attempt(membership, subject, case, record, due, holds, trusts_caches=attempts == 1)
+                    await attempt.run(route, failures.workers)
+                except asyncio.CancelledError:
+                    deadline.note_gap()
+                    raise
+                except SuspectedError:
+                    continue
+                except PixelsNeededError:
+                    trace.recomputes += 1
+                    failures.wait_anew()
+                    continue
+                except WorkerError as failure:
+                    logger.warning("A request failed on %s: %s", failure.worker.id, failure.cause)
+                    if isinstance(failure.cause, CrashError):
+                        case.crashed(failure.worker, failure.cause.crash)
+                    had_begun = failures.add(failure, connectors, progressed=request.sent > sent)
+                    if had_begun:  # one recompute, unless a failed load in this attempt has counted it already
+                        trace.recomputes = max(trace.recomputes, recomputes + 1)
+                        if failure.worker.id not in trace.failed_on:
+                            trace.failed_on.append(failure.worker.id)
+                    failure.__traceback__ = failure.cause.__traceback__ = None  # cycles that would keep the pixels
+                else:
+                    case.passed()
+                    if subject is request:
+                        return
+            await failures.give_up_if_hopeless()
+
+    def _deadline(self, request: Request, trace: Trace, origin: Origin | None = None) -> Deadline:
+        fleet = self._membership.view.snapshot()
+        return Deadline(origin or Origin(), targets.of(request.demand, self.targets, fleet), trace)
+
+    async def _route(self, request: Request, failures: Failures, deadline: Deadline, weights: str) -> Route:
+        demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left))
+        if failures.handoff_suspected:  # it may have been a load from a pool, so the next worker loads nothing at all
+            demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
+        return await find_route(self._membership, demand, self.split, failures.workers, failures.deadline, weights)
+
+    async def run_pinned(self, request: Request, trace: Trace, pin: policy.Pin) -> None:
+        """For `epd verify`: one attempt on the named workers, so that a sound one cannot cover for a broken one."""
+        route = await self._pinned_route(request, pin)
+        trace.attempts, trace.route.decode, trace.reason = 1, pin.decode, route.reason
+        trace.pool_offered = route.prompt.pooled
+        other_encoders = [worker.id for worker in self._membership.ready("encoder") if worker.id != pin.encoder]
+        case = QuarantineCheck(
+            self._membership, request, Content()
+        )  # with no fingerprints, a crash is never laid to a check
+        deadline = self._deadline(request, trace)
+        with Holds() as holds:
+            try:
+                await Attempt(self._membership, request, case, trace, deadline, holds).run(route, other_encoders)
+            except WorkerError as failure:
+                raise UnservableError(f"{failure.worker.id} failed: {failure.cause}") from None
+
+    async def _pinned_route(self, request: Request, pin: policy.Pin) -> Route:
+        """If the pin asks for a prefix from a pool, waits a while for it: saves end some time after their request."""
+        clock, view = asyncio.get_running_loop().time, self._membership.view
+        deadline = clock() + _SAVE_WAIT_S
+        while route := policy.pinned(request.demand, pin, view.snapshot()):
+            if not pin.pool or route.prompt.pooled == pin.prefix or clock() > deadline:
+                return route
+            await asyncio.sleep(0.05)
+        gone = [worker for worker in pin.workers if worker not in view.workers]
+        raise UnservableError(f"no longer ready: {', '.join(gone)}")

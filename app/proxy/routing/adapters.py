@@ -1,0 +1,144 @@
+"""Keeps one proxy's list of LoRAs in step with the fleet's, behind vLLM's own routes for loading and unloading.
+
+Engines and caches know an adapter by its id. vLLM counts ids up in each API process, so two proxies would give one id
+to different adapters. Ours come from the workers, and are a hash of the files; see `actors/weights/adapters.py`.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from msgspec.structs import replace
+
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.wire import CallError
+
+_RETRY_S = 0.2
+
+
+class Adapters:
+    def __init__(self, membership: Membership, api: str, as_request: Callable[[m.Adapter], Any]) -> None:
+        """`api` is this proxy's `digests.api`. `as_request` makes vLLM's LoRARequest of an adapter."""
+        self._membership, self._api, self._as_request = membership, api, as_request
+        self._configured: dict[str, m.Adapter] = {}  # those of `api.lora_modules`, as this proxy has loaded them
+        self._has_started = False
+        self._errands = Background()
+
+    async def add(self, lora: Any) -> None:
+        """Gives vLLM's LoRARequest our id, and loads it on every worker. vLLM lists it here if this does not raise."""
+        adapter = m.Adapter(
+            name=lora.lora_name,
+            path=lora.lora_path,
+            base=self._membership.base,
+            base_model_name=lora.base_model_name,
+            is_3d=lora.is_3d_lora_weight,
+            is_configured=not self._has_started,
+        )
+        if self._has_started:
+            try:
+                adapter = await load_on_workers(self._membership, adapter, None)
+                await self._tell_fleet(adapter)
+            except BaseException:
+                self._errands.start(self._take_back(adapter.name))
+                raise
+        else:
+            adapter = self._configured[adapter.name] = await self._load_configured(adapter)
+        lora.lora_int_id, lora.load_inplace = adapter.id, False  # other files have another id, so nothing is replaced
+
+    async def _take_back(self, name: str) -> None:
+        """After a failed load, some workers have the new files. They go back to what the proxies still list."""
+        listed = next((a for a in self._membership.members.adapters if a.name == name and a.path), None)
+        await _on_all_workers(self._membership, *(("add_lora", listed) if listed else ("remove_lora", name)))
+
+    async def _load_configured(self, adapter: m.Adapter) -> m.Adapter:
+        """A proxy that replaces another must start whatever has become of an adapter's files since."""
+        known = next((other for other in self._membership.members.adapters if other.name == adapter.name), None)
+        if known and replace(known, id=0) == adapter:  # the workers have their copies
+            return known
+        try:
+            return await load_on_workers(self._membership, adapter, self._api)
+        except DeploymentError:
+            if known is None or known.is_configured:
+                raise
+            return replace(adapter, path="")  # it has been unloaded or replaced at run time
+
+    def attach(self, models: Any) -> None:
+        """Follows the fleet from now on. `models` is vLLM's OpenAIServingModels, with the configured adapters."""
+        self._has_started, unload_here = True, models.unload_lora_adapter
+
+        def follow(members: m.Members) -> None:
+            listed = self._configured | {adapter.name: adapter for adapter in members.adapters if self._has(adapter)}
+            models.lora_requests.clear()
+            models.lora_requests.update({name: self._as_request(a) for name, a in listed.items() if a.path})
+
+        async def unload(request: Any) -> Any:
+            answer = await unload_here(request)
+            if isinstance(answer, str):  # vLLM's word of success
+                try:
+                    await self._tell_fleet(m.Adapter(name=request.lora_name, path="", base=self._membership.base))
+                finally:
+                    follow(self._membership.members)
+                self._errands.start(_on_all_workers(self._membership, "remove_lora", request.lora_name))
+            return answer
+
+        models.unload_lora_adapter = unload
+        self._membership.subscribe(follow)
+        self._errands.start(self._report_configured())
+
+    def _has(self, adapter: m.Adapter) -> bool:
+        """Whether the fleet's entry is for this proxy. During an update, other proxies may have other adapters."""
+        ours = self._configured.get(adapter.name)
+        is_in_our_config = ours is not None and ours.path == adapter.path
+        return adapter.base == self._membership.base and (is_in_our_config or not adapter.is_configured)
+
+    async def _report_configured(self) -> None:
+        """Tells the fleet of them once it has started, so that later workers load them before they are ready."""
+        for adapter in self._configured.values():
+            while adapter.path:
+                with suppress(CallError):
+                    await self._membership.tell_fleet(m.SetAdapter(adapter))
+                    break
+                await asyncio.sleep(_RETRY_S)
+
+    async def _tell_fleet(self, adapter: m.Adapter) -> None:
+        change = m.SetAdapter(adapter, configured=adapter.name in self._configured)
+        if isinstance(answer := await self._membership.tell_fleet(change), m.Refused):
+            raise DeploymentError(answer.reason)
+
+
+async def load_on_workers(membership: Membership, adapter: m.Adapter, api: str | None) -> m.Adapter:
+    """Returns the adapter with its id, once at least one worker has it.
+
+    Raises DeploymentError if a worker that lives cannot load it, or finds other files than the first did. With `api`,
+    it leaves out the workers of an earlier config, whose `max_lora_rank` may be too low.
+    """
+    while True:
+        workers = [w for w in membership.usable if w.state in ("probing", "ready")]
+        workers = [w for w in workers if api is None or w.settings in membership.members.apis.get(api, ())]
+        for first in (worker for worker in workers if worker.role != "encoder"):
+            if loaded := await _call(first, "add_lora", adapter):
+                await asyncio.gather(*(_call(worker, "add_lora", loaded) for worker in workers if worker is not first))
+                return loaded
+        await asyncio.sleep(_RETRY_S)
+
+
+async def _on_all_workers(membership: Membership, method: str, argument: object) -> None:
+    workers = [worker for worker in membership.usable if worker.address]
+    await asyncio.gather(*(_call(worker, method, argument) for worker in workers), return_exceptions=True)
+
+
+async def _call(worker: m.Member, method: str, argument: object) -> m.Adapter | None:
+    """Calls a worker's actor. Returns None if it has just died."""
+    with suppress(ValueError, ray.exceptions.RayActorError):
+        actor = await asyncio.to_thread(ray.get_actor, worker.actor)
+        try:
+            answer: m.Adapter | None = await getattr(actor, method).remote(argument)
+        except ray.exceptions.RayTaskError as error:
+            raise DeploymentError(f"{worker.id}: {error.cause}") from None
+        return answer
+    return None

@@ -1,0 +1,161 @@
+"""One proxy's view of the fleet's load and caches: its own bookings, and what workers and pools report."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from math import isclose
+
+from ray_epd.app.proxy.routing.cache_index import CacheIndex
+from ray_epd.app.proxy.routing.snapshot import PoolState, Snapshot, WorkerState
+from ray_epd.configs.schema import ROLES, Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.messages.engine_limits import EngineLimits
+from ray_epd.connectors.rpc.wire import CallError, Peers, expect
+from ray_epd.connectors.step_time import SHARED_TERMS, Part
+
+_HALF_LIFE = 1024  # `WorkerState.recent` is halved each time that so many jobs per worker have been booked
+_RETRY_S = 1.0
+# Seconds for a byte, until a worker has measured it. A slower guess could rule out the hand-off that would measure it.
+_UNMEASURED_LINK = 1e-11
+_NEWS = 0.2  # a speed must differ by this share from the one that stands in for others, to take its place
+_BUSY, _LONG_PROMPT = (64, 256_000), 32_000  # streams and their tokens; tokens
+
+
+class FleetView:
+    def __init__(self) -> None:
+        self.index = CacheIndex()
+        self.workers: dict[str, WorkerState] = {}  # the ready ones, by id
+        self.holders: dict[m.Address, int] = {}  # the bit in `index` of each ready worker and each pool
+        self._ready: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
+        self._pools: dict[str | None, PoolState] = {}
+        self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
+        self._mixed, self._weights = False, ""
+        self._peers_speeds = m.Speeds(link=_UNMEASURED_LINK)
+        self._bookings = 0  # of jobs, since `recent` was last halved
+        self._ours: Counter[str] = Counter()  # open bookings, by worker
+
+    def update(self, members: m.Members) -> None:
+        """Takes the fleet's new list of members. A worker that stays keeps its load and what it has cached."""
+        ready = [w for w in members.workers if w.state == "ready"]
+        addresses = [w.address for w in ready if w.address] + [c.address for c in members.connectors]
+        for address in self.holders.keys() - set(addresses):
+            self.index.leave(self.holders.pop(address))
+        self.holders |= {address: self.index.join() for address in addresses if address not in self.holders}
+        random.shuffle(ready)  # so that proxy replicas do not all break ties the same way
+        known, self.workers = self.workers, {}
+        for member in ready:
+            # A newcomer to a role starts level with the least used worker there. From zero, it would be flooded.
+            least = min((w.recent for w in self._ready[member.role]), default=0.0)
+            holder = self.holders[member.address] if member.address else 0
+            worker = self.workers[member.id] = known.get(member.id) or WorkerState(member, holder, recent=least)
+            if worker.member.role != member.role:
+                worker.recent = least
+            worker.member = member
+        self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
+        kinds = {(member.role, member.settings) for member in ready}
+        unfit = len({member.handoff for member in ready if member.role != "encoder"}) > 1 or any(w.unfit for w in ready)
+        self._mixed = unfit or len(kinds) > len({role for role, _ in kinds}) or len({w.weights for w in ready}) > 1
+        self._weights = members.weights
+        self._pools = {c.node: PoolState(self.holders[c.address], c.address) for c in members.connectors}
+        self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
+
+    def _expected_limits(self, role: Role, wanted: int) -> set[EngineLimits]:
+        """The limits of the role's workers, counting those that are still starting or being replaced.
+
+        These are taken to be like ones seen before. If none has been seen, they may have no limits at all, so that no
+        request is refused that they might serve.
+        """
+        present = {worker.member.limits for worker in self._ready[role]}
+        if len(self._ready[role]) >= wanted:
+            return present
+        unlimited = {EngineLimits()}
+        seen = present | (self._limits[role] - unlimited)
+        return seen or unlimited
+
+    def may_use(self, worker_id: str) -> bool:
+        """False once this proxy has no attempt on the worker and will route none there, so that it may be stopped."""
+        return worker_id in self.workers or worker_id in self._ours
+
+    def pools_with(self, key: str) -> list[m.Address]:
+        holders = self.index.holders(key)
+        return [pool.address for pool in self._pools.values() if pool.holder & holders]
+
+    def snapshot(self, avoid: Collection[str] = (), weights: str = "") -> Snapshot:
+        """The fleet as routing sees it: without the workers in `avoid`, and only those with `weights`, if given."""
+        ready = self._ready
+        if avoid:
+            ready = {role: [w for w in workers if w.member.id not in avoid] for role, workers in ready.items()}
+        if weights:
+            ready = {role: [w for w in workers if w.member.weights == weights] for role, workers in ready.items()}
+        return Snapshot(ready, self._pools, self.index, self._limits, self._mixed, weights or self._weights)
+
+    @contextmanager
+    def booked(self, worker: WorkerState, **amounts: int) -> Iterator[None]:
+        """Adds a `m.Burden` to the worker's load while the block lasts, and to its `recent` work for longer."""
+        burden, speeds = m.Burden(**amounts), worker.speeds
+        worker.add(burden)
+        worker.recent += (burden.tokens + burden.jobs) * speeds.token + burden.embeddings * speeds.embedding
+        self._ours[worker.member.id] += 1
+        self._bookings += bool(burden.tokens or burden.jobs or burden.embeddings)
+        if self._bookings >= _HALF_LIFE * len(self.workers):
+            self._bookings = 0
+            for other in self.workers.values():
+                other.recent /= 2
+        try:
+            yield
+        finally:
+            worker.add(burden, -1)
+            self._ours[worker.member.id] -= 1
+            if not self._ours[worker.member.id]:
+                del self._ours[worker.member.id]
+
+    def _learn(self, worker: WorkerState, speeds: m.Speeds) -> None:
+        """A worker that has never had some kind of work is taken to be as fast at it as one that has."""
+        worker.speeds = speeds.taking(speeds.guessed, self._peers_speeds)
+        known = self._peers_speeds
+        news = [part for part in SHARED_TERMS if part not in speeds.guessed and _differ(speeds, known, part)]
+        if news:
+            self._peers_speeds = known.taking(news, speeds)
+            for other in self.workers.values():
+                if other.speeds.guessed:
+                    other.speeds = other.speeds.taking(other.speeds.guessed, self._peers_speeds)
+
+    async def follow(self, peers: Peers, address: m.Address) -> None:
+        """Applies the reports of one worker or pool for ever, and dials again if the link breaks.
+
+        Cancel it as soon as `update` has dropped the address, since its bit in the index then goes to another holder.
+        """
+        holder = self.holders[address]
+        worker = next((w for w in self.workers.values() if w.holder == holder), None)
+        others, speeds = m.Burden(), None  # as last reported; the first is other proxies' part of the worker's load
+        while True:
+            with suppress(CallError), await peers.open(address, m.Follow()) as reports:
+                while True:
+                    report = expect(m.Report, await reports.next(timeout=None))
+                    self.index.update(holder, report.held, report.gone)
+                    if worker:
+                        if report.speeds != speeds:
+                            self._learn(worker, speeds := report.speeds)
+                        worker.add(others, -1)
+                        worker.add(others := report.others)
+                        worker.cache_used = report.cache_used
+            self.index.clear(holder)
+            while self.index.sweep(holder):
+                await asyncio.sleep(0)
+            await asyncio.sleep(_RETRY_S)
+
+
+def _differ(one: m.Speeds, other: m.Speeds, part: Part) -> bool:
+    """Whether they predict other times for that part. The later terms of a part show only in work of some size."""
+    match part:
+        case "streams":
+            pairs = [(one.step_seconds(*load), other.step_seconds(*load)) for load in ((1, 0), _BUSY)]
+        case "prompts":
+            pairs = [(one.prompt_seconds(tokens), other.prompt_seconds(tokens)) for tokens in (1, _LONG_PROMPT)]
+        case "media":
+            pairs = [(one.embedding, other.embedding)]
+        case "link":
+            pairs = [(one.link, other.link)]
+    return not all(isclose(*pair, rel_tol=_NEWS) for pair in pairs)

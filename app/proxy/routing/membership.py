@@ -1,0 +1,140 @@
+"""A proxy's link to the fleet, and its copy of the fleet's members. If the fleet dies, the last copy stays in force."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from ray_epd.actors.fleet.crash_records import CrashRecords
+from ray_epd.app.proxy.routing.load import FleetView
+from ray_epd.app.proxy.routing.traffic import TrafficMeter
+from ray_epd.configs import digests
+from ray_epd.configs.schema import Config, Role
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, CallError, Handler, Link, LinkError, Peers, dial, expect
+
+logger = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(self, config: Config | None = None) -> None:
+        """`config` is this proxy's. During an update, some workers have another, and it may be unable to use them."""
+        self.base = digests.base(config) if config else ""
+        self.model = digests.model(config) if config else ""
+        self.embeddings = digests.embeddings(config) if config else ""
+        self.members = m.Members()
+        self.own_problem: Callable[[], str | None] = lambda: None  # why this proxy cannot serve
+        self._subscribers: list[Callable[[m.Members], None]] = []
+        self.peers = Peers()
+        self.view = FleetView()
+        self.crash_records = CrashRecords()
+        self.traffic = TrafficMeter()
+        self._errands = Background()
+        self._following: dict[m.Address, asyncio.Task[None]] = {}
+        self.fleet: Link | None = None
+        self._changed = asyncio.Event()
+
+    async def follow(
+        self, find_fleet: Callable[[], Awaitable[m.Address | None]], handler: Handler | None = None
+    ) -> None:
+        """Keeps the copy current for ever, also across restarts of the fleet. `handler` takes the fleet's calls."""
+        while True:
+            with suppress(CallError):
+                if address := await find_fleet():
+                    self.fleet = await dial(address, handler)
+                    self._errands.start(self._follow_crash_records(self.fleet))
+                    with self.fleet.open(m.Watch()) as watch:
+                        while True:
+                            self.update(expect(m.Members, await watch.next(timeout=None)))
+            await asyncio.sleep(0.25)
+
+    async def _follow_crash_records(self, fleet: Link) -> None:
+        with suppress(CallError):
+            await fleet.call(self.crash_records.copy())  # a fleet that has restarted has forgotten them
+            with fleet.open(m.FollowCrashRecords()) as news:
+                await news.drain(lambda charged: self.crash_records.update(expect(m.CrashesRecorded, charged)))
+
+    def spread(self, news: m.CrashesRecorded) -> None:
+        """Records charges or acquittals in this proxy at once, and has the fleet tell the others."""
+        self.crash_records.update(news)
+        if self.fleet:
+            self.fleet.open(news)  # the call ends by itself; it is sent now, before a trial's turn is given up
+
+    def update(self, members: m.Members) -> None:
+        """Drops the links to those who have left, follows the newcomers' reports, and wakes `changed`."""
+        staying = _addresses(members)
+        gone = [address for address in _addresses(self.members) if address not in staying]
+        self.members = members
+        for address in gone:
+            self.peers.drop(address)
+        self.view.update(replace(members, workers=self.usable))
+        for address in [known for known in self._following if known not in self.view.holders]:
+            self._following.pop(address).cancel()
+        for address in [new for new in self.view.holders if new not in self._following]:
+            self._following[address] = asyncio.create_task(self.view.follow(self.peers, address))
+        for subscriber in self._subscribers:
+            subscriber(members)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def subscribe(self, subscriber: Callable[[m.Members], None]) -> None:
+        """Calls it with the members, now and at each update."""
+        self._subscribers.append(subscriber)
+        subscriber(self.members)
+
+    async def changed(self) -> None:
+        """Returns after the next update."""
+        await self._changed.wait()
+
+    async def tell_fleet(self, message: m.Message) -> m.Message | None:
+        """The fleet's reply. Raises a CallError if there is none."""
+        if self.fleet is None:
+            raise LinkError("the fleet has not started")
+        return await self.fleet.call(message)
+
+    async def ask_fleet(self, message: m.Message) -> m.Message | None:
+        """The fleet's reply, or None if none comes soon. The wait allows for the fleet asking other proxies first."""
+        with suppress(CallError):
+            return await self.fleet.call(message, 2 * ASK_TIMEOUT_S) if self.fleet else None
+        return None
+
+    async def answers(self, address: m.Address | None) -> bool:
+        """Whether the worker or connector at this address is alive."""
+        with suppress(CallError):
+            return address is not None and await self.peers.call(address, m.GetStatus()) is not None
+        return False
+
+    @property
+    def usable(self) -> tuple[m.Member, ...]:
+        """The workers of this proxy's model, in any state."""
+        return tuple(w for w in self.members.workers if w.model == self.model and w.embeddings in ("", self.embeddings))
+
+    @property
+    def can_serve(self) -> bool:
+        """Whether a request would be answered now. Prefill too can run a whole request."""
+        return self.members.started and bool(self.ready("decode") or self.ready("prefill")) and not self.own_problem()
+
+    @property
+    def is_orphaned(self) -> bool:
+        """Whether the fleet has gone over to another model, so that no worker will come for this proxy."""
+        return bool(self.members.models) and self.model not in self.members.models
+
+    def has_lost(self, weights: str) -> bool:
+        """Whether no worker with these weights can generate, and no such worker will come."""
+        generators = (*self.ready("decode"), *self.ready("prefill"))
+        return weights not in ("", self.members.weights, *(worker.weights for worker in generators))
+
+    def ready(self, role: Role) -> list[m.Member]:
+        return [worker for worker in self.usable if worker.role == role and worker.state == "ready"]
+
+    def pool_of(self, worker: m.Member) -> m.Address | None:
+        """The address of the connector on the worker's node."""
+        return next((c.address for c in self.members.connectors if c.node == worker.node), None)
+
+
+def _addresses(members: m.Members) -> dict[m.Address, None]:
+    """In the fleet's order, so that the simulation replays."""
+    return dict.fromkeys([w.address for w in members.workers if w.address] + [c.address for c in members.connectors])

@@ -1,0 +1,195 @@
+"""Which workers serve a request, and whether it is split. Pure functions of a snapshot; `cost.py` has the formula."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from ray_epd.app.proxy.routing.cost import PLANNED_SHARE, Costs, backlog, encoding_backlog, stretch, waiting
+from ray_epd.app.proxy.routing.route import Demand, PromptPlan, Route, Targets
+from ray_epd.app.proxy.routing.snapshot import Snapshot, WorkerState
+from ray_epd.configs.schema import Role, Split
+from ray_epd.connectors.messages import Burden
+from ray_epd.connectors.messages.engine_limits import Item
+
+SHORT_PROMPT = 32  # tokens; computing so few on decode costs no more than one of its steps
+_ALIKE = 1.25  # two predicted times that differ by no more than this factor may differ only by noise
+PINNED = "epd verify chose the route"
+
+
+class UnschedulableError(Exception):
+    """No worker could ever compute the request. The message is for the client."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A route that `epd verify` asks for, by the ids of its workers."""
+
+    decode: str  # the worker that answers, of either role
+    prefill: str | None = None
+    encoder: str | None = None  # without one, media travels as pixels
+    prefix: int = 0  # tokens that it shares with another request; a hybrid model keeps its state there
+    pool: str | None = None  # the node whose pool to load that prefix from
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        return tuple(worker for worker in (self.encoder, self.prefill, self.decode) if worker)
+
+
+def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
+    """The quickest route, or None if no worker that can compute the request is ready. It books nothing.
+
+    Raises UnschedulableError if no such worker is to be expected either. Even after a hand-off, decode must be able to
+    compute the prompt, since it starts over if it is preempted.
+    """
+    prefills, prefill_obstacle = _able(demand, "prefill", fleet)
+    decodes, decode_obstacle = _able(demand, "decode", fleet)
+    if decode_obstacle and (prefill_obstacle or not fleet.limits.get("prefill")):
+        also = f" On prefill, {prefill_obstacle}." if prefill_obstacle else ""
+        raise UnschedulableError(f"No worker can compute this request. On decode, {decode_obstacle}.{also}")
+    if any(demand.tokens > limits.load for role in ("prefill", "decode") for limits in fleet.limits.get(role, ())):
+        demand = replace(demand, unsplittable="the prompt nearly fills a worker's KV cache", hashes=lambda _: ())
+    if fleet.mixed:
+        decodes = _one_kind(decodes)
+        fitting = [worker for worker in prefills if all(worker.member.fits(other.member) for other in decodes)]
+        if prefills and not fitting:
+            prefill_obstacle = "no worker fits decode until the update is done"
+        prefills = _one_kind(fitting)
+    costs = Costs(demand, fleet)
+    costs.count_encoding()
+
+    def route(plan: PromptPlan, reason: str, receiver: WorkerState | None = None) -> Route:
+        hand_off = costs.hand_off(receiver) if receiver else 0.0
+        first_token, work = costs.encoding.seconds + plan.seconds + hand_off, costs.encoding.work + plan.work + hand_off
+        return Route(split != "never", plan, receiver or plan.worker, reason, first_token, work, split == "auto")
+
+    if not decodes:
+        reason = f"on decode, {decode_obstacle}" if decode_obstacle else "no decode worker is ready"
+        return route(_best(costs, prefills, costs.can_stream), reason) if prefills else None
+    if split == "never":
+        return route(_best(costs, decodes, costs.can_stream), "routing.split is never")
+    if demand.unsplittable:
+        return route(_best(costs, decodes, costs.can_stream), demand.unsplittable)
+    if not prefills:
+        reason = f"on prefill, {prefill_obstacle}" if prefill_obstacle else "no prefill worker is ready"
+        return route(_best(costs, decodes, costs.can_stream), reason)
+    on_prefill, receiver = _best(costs, prefills, costs.has_room), costs.best_receiver(decodes)
+    if split == "always":
+        return route(on_prefill, "routing.split is always", receiver)
+    if whole := _whole(costs, demand, on_prefill, receiver, prefills, decodes):
+        return route(*whole)
+    return route(on_prefill, "the prompt would stall other streams on decode", receiver)
+
+
+def _whole(
+    costs: Costs,
+    demand: Demand,
+    on_prefill: PromptPlan,
+    receiver: WorkerState,
+    prefills: Sequence[WorkerState],
+    decodes: Sequence[WorkerState],
+) -> tuple[PromptPlan, str] | None:
+    """Where and why the request should run whole, or None if it should be split. A role is only a preference."""
+    if not costs.can_stream(receiver):  # nor then can any other decode worker
+        keepers = [worker for worker in prefills if costs.can_stream(worker)]
+        if keepers:
+            return costs.best(keepers), "no decode worker has room for another stream"
+    on_decode = _best(costs, decodes, costs.can_stream)
+    if reason := _not_worth_a_hop(on_decode, demand):
+        return on_decode, reason
+    if not costs.can_stream(on_decode.worker):
+        return None
+    with_hop = on_prefill.seconds + costs.hand_off(receiver)
+    if idle := [worker for worker in decodes if not (worker.jobs or worker.tokens or worker.embeddings)]:
+        on_idle = costs.best(idle)
+        if on_idle.seconds <= _ALIKE * with_hop and on_idle.cached >= on_decode.cached:
+            return on_idle, "a decode worker was idle"
+    if not costs.in_time(with_hop) and on_decode.seconds < with_hop:
+        return on_decode, "the first token would be late through prefill"
+    return None
+
+
+def _best(costs: Costs, workers: Sequence[WorkerState], suits: Callable[[WorkerState], bool]) -> PromptPlan:
+    """The best of the workers that suit, or of all if none does."""
+    return costs.best([*filter(suits, workers)] or workers)
+
+
+def choose_receiver(demand: Demand, route: Route, fleet: Snapshot) -> WorkerState:
+    """The decode worker for a prompt that prefill has computed. Much may have changed since the route was chosen."""
+    prefill, first_choice = route.prompt.worker.member, route.decode.member
+    able, _ = _able(demand, "decode", fleet)
+    alike = [w for w in able if w.member.settings == first_choice.settings and w.member.fits(prefill)]
+    alike = [w for w in alike if w.member.id != prefill.id]  # which may have been relabelled meanwhile
+    return Costs(replace(demand, media={}), fleet).best_receiver(alike) if alike else route.decode
+
+
+def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
+    """The pin's route, or None unless all its workers are ready. It loads only from the pin's pool, at any cost."""
+    ready = {worker.member.id: worker for workers in fleet.workers.values() for worker in workers}
+    if not ready.keys() >= set(pin.workers):
+        return None
+    for worker in filter(None, (pin.prefill, pin.decode)):
+        if obstacle := demand.obstacle(ready[worker].member.limits):
+            raise UnschedulableError(f"On {worker}, {obstacle}.")
+    computing = ready[pin.prefill or pin.decode]
+    plan = PromptPlan(computing, 0, None, 0, pin.prefix)
+    if pin.pool and (pool := fleet.pools.get(pin.pool)) and (spec := computing.member.cache):
+        pooled = fleet.index.match(spec, demand.hashes(spec.hashing), pin.prefix).tokens.get(pool.holder, 0)
+        plan = PromptPlan(computing, pooled, pool.address if pooled else None, pooled, pin.prefix)
+    if demand.unsplittable and pin.prefill:
+        return Route(bool(pin.encoder), replace(plan, worker=ready[pin.decode]), ready[pin.decode], demand.unsplittable)
+    return Route(bool(pin.encoder), plan, ready[pin.decode], PINNED)
+
+
+def choose_encoder(item: Item, fleet: Snapshot) -> WorkerState | None:
+    """The encoder with the least work ahead of it, or None if none that can take the item is ready."""
+    able, _ = _able(Demand(item.stop - item.start, items=[item]), "encoder", fleet)
+    return min(able, key=lambda w: (encoding_backlog(w), w.recent), default=None)
+
+
+def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: Burden, targets: Targets) -> bool:
+    """Whether the worker that computes the prompt should encode the item too, since the encoder would be late.
+
+    `own` is this request's part of its load. An item cannot be cut into chunks, so it must fit between two tokens.
+    """
+    if (worker.member.node, worker.member.devices) == (encoder.member.node, encoder.member.devices):
+        return False  # it would take its time from the encoder
+    if "media" in encoder.speeds.guessed:
+        return False  # a guess that suits a CPU would make any encoder on a device seem late
+    speeds, streams = worker.speeds, worker.jobs - own.jobs
+    there = encoding_backlog(encoder) + item.embeddings * encoder.speeds.embedding
+    work = item.embeddings * speeds.embedding
+    if streams and work > speeds.room(targets.token_gap, streams, worker.context):
+        return False
+    here = (backlog(worker) - own.tokens * speeds.token + work) * stretch(worker, targets.token_gap)
+    return there > PLANNED_SHARE * targets.first_token and _ALIKE * here < there
+
+
+def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerState], str | None]:
+    """The role's ready workers that can compute the request, and the obstacle if none ever could, ready or not."""
+    kinds = fleet.limits.get(role, ())
+    obstacles = {limits: obstacle for limits in kinds if (obstacle := demand.obstacle(limits))}
+    if not obstacles:
+        return fleet.workers[role], None
+    able = [worker for worker in fleet.workers[role] if worker.member.limits not in obstacles]
+    if len(obstacles) < len(kinds):
+        return able, None
+    return able, min(obstacles.values())  # any would do, but each request should be told the same one
+
+
+def _one_kind(workers: Sequence[WorkerState]) -> Sequence[WorkerState]:
+    """The workers with the settings and weights of the least loaded one. Only their costs can be compared."""
+    if not workers:
+        return workers
+    idlest = min(workers, key=waiting).member
+    return [w for w in workers if (w.member.settings, w.member.weights) == (idlest.settings, idlest.weights)]
+
+
+def _not_worth_a_hop(plan: PromptPlan, demand: Demand) -> str | None:
+    """Why the decode worker of this plan should compute the prompt itself, or None if prefill should."""
+    spec, speeds = plan.worker.member.cache, plan.worker.speeds
+    uncached = demand.tokens - plan.cached
+    hand_off = (uncached * spec.token_bytes + spec.state_bytes) * speeds.link if spec else 0.0
+    partial_block = spec.block if spec and plan.cached else 0  # even a full hit can leave a block uncached
+    is_long = uncached > SHORT_PROMPT + partial_block
+    if is_long and uncached * speeds.token > speeds.step + hand_off:
+        return None
+    return "most of the prompt is cached" if plan.cached > uncached else "the prompt is too short to be worth a hop"

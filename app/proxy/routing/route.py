@@ -1,0 +1,64 @@
+"""Routing's question, a `Demand`, and its answer, a `Route`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from ray_epd.app.proxy.routing.snapshot import WorkerState
+from ray_epd.connectors.layout.prefix_keys import Hashing
+from ray_epd.connectors.messages import Address
+from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
+
+
+@dataclass(frozen=True)
+class Targets:
+    """In seconds."""
+
+    first_token: float = inf
+    token_gap: float = inf
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What routing needs to know of a request."""
+
+    tokens: int  # of its prompt
+    media: Mapping[str, int] = field(default_factory=dict)  # the bytes of each embedding, by key
+    unsplittable: str | None = None  # why its prompt must be computed where it is decoded
+    hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()  # brief ones; without any, no cache will match
+    items: Sequence[Item] = ()  # all media, whether or not it can travel as embeddings
+    sequence: int = 0  # tokens of prompt and answer, if the client has said how long the answer may be
+    targets: Targets = Targets()  # the first token's counts from now
+
+    def obstacle(self, limits: EngineLimits) -> str | None:
+        """Why an engine with these limits could never compute the request, or None if it can."""
+        return limits.obstacle(self.tokens, self.sequence, self.items)
+
+
+@dataclass(frozen=True)
+class PromptPlan:
+    """How one worker would get through the prompt."""
+
+    worker: WorkerState
+    cached: int  # tokens that it need not compute, because its own cache or a pool has them
+    pool: Address | None  # where to look for those that its own cache lacks
+    pooled: int  # tokens of the prefix in that pool
+    shared: int  # tokens of the longest prefix that anybody has; a hybrid model keeps its state there for next time
+    work: float = 0.0  # seconds, were the worker idle
+    seconds: float = 0.0  # until the prompt is computed, with the worker's present load
+
+
+@dataclass(frozen=True)
+class Route:
+    use_encoders: bool  # if not, media that no pool has travels as pixels
+    prompt: PromptPlan
+    decode: WorkerState  # the worker that answers, of either role; after a prefill it is chosen again
+    reason: str  # why the request is split or not, for its trace
+    first_token: float = 0.0  # the predicted seconds
+    work: float = 0.0  # the same on idle workers
+    flexible: bool = False  # any worker with slack may take a stage, and not only those of that stage's role
+
+    @property
+    def prefill(self) -> WorkerState | None:
+        """None if the worker that answers also computes the prompt."""
+        return None if self.prompt.worker is self.decode else self.prompt.worker

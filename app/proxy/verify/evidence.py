@@ -1,0 +1,38 @@
+"""What a trace shows of a check: whether the request took its route, and how fast. Pure."""
+
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.routing.policy import Pin
+
+POOL = "pool"  # what a report gives as the transport of a cached prefix
+
+
+def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:
+    """Returns how the request left its pinned route, or None if it did not.
+
+    The answer cannot show this, since a lost transfer is recomputed. `salted_anew` says that no earlier request had
+    this `cache_salt`, so that nothing may come from a cache.
+    """
+    if pin.encoder and trace.route.encode != [pin.encoder]:
+        return f"{pin.encoder} left no embedding in its pool, so the item was encoded again"
+    if trace.recomputes and trace.last_loss:
+        return f"KV did not arrive, and was computed again: {trace.last_loss}"
+    if trace.recomputes:
+        return "an embedding did not get from its pool to the next worker, and was computed again"
+    if (trace.route.prefill, trace.route.decode) != (pin.prefill, pin.decode):
+        return f"it ran whole on {trace.route.decode}, because {trace.reason}"
+    if pin.prefill and not trace.kv_tokens_transferred:
+        return f"no KV crossed from {pin.prefill} to {pin.decode}"
+    if salted_anew and (trace.cached_tokens or trace.media_reused):
+        return "it hit a cache, though its `cache_salt` was new"
+    if salted_anew and pin.prefill and trace.kv_tokens_transferred < trace.prompt_tokens - 1:
+        return f"only {trace.kv_tokens_transferred} of {trace.prompt_tokens - 1} tokens crossed"
+    return None
+
+
+def moved(trace: Trace, *, across_nodes: bool) -> tuple[str | None, int, float]:
+    """Returns the transport, bytes and seconds of the KV that moved. A stock connector reports neither figure."""
+    stages = {stage.name: stage for stage in trace.stages}
+    if load := stages.get("load"):
+        began = stages["decode"].start_ms if across_nodes else load.start_ms  # the pool fetches before the load starts
+        return POOL, load.bytes, ((load.end_ms or began) - began) / 1000
+    return trace.transport, trace.kv_bytes, trace.kv_copy_seconds

@@ -1,0 +1,77 @@
+"""How far two answers to one request are apart, and how far they may be. Pure.
+
+Right answers differ too, since kernels round by the shape of their batch. A mean over many logprobs keeps that noise
+steady, where the largest difference or the chosen tokens would not.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import isfinite
+from statistics import median
+from typing import NamedTuple
+
+from ray_epd.connectors.records import EngineFacts
+
+FAR = 99.0  # the greatest distance, and that of answers with nothing to compare
+
+# The least tolerance, by the coarsest numbers in use. docs/verify.md has the measurements.
+_FLOORS = {"float32": 0.01, "float16": 0.03, "bfloat16": 0.15}
+_QUANTIZED_FLOOR = 0.25
+_NOISE_FACTOR = 3  # times the median distance between whole runs
+_NEAR_MISS = 3  # times the tolerance
+_WIDEST = 3  # times the floor; beyond that, noise would excuse real faults
+
+
+class Generated(NamedTuple):
+    token: int
+    top: Mapping[int, float]  # logprobs by token, the chosen one among them
+
+
+def distance(ours: Sequence[Generated], theirs: Sequence[Generated]) -> float:
+    """Returns the mean difference of the top logprobs, up to and including the first step whose tokens differ.
+
+    Each direction adds only the amounts by which its side is higher, so a token that both list counts once. For a token
+    that one side does not list, that side's lowest listed logprob stands in, as an upper bound.
+    """
+    total, shared = 0.0, 0
+    for our, their in zip(ours, theirs, strict=False):
+        if not all(map(isfinite, (*our.top.values(), *their.top.values()))):
+            return FAR
+        for one, other in ((our.top, their.top), (their.top, our.top)):
+            total += sum(max(0, one[token] - other.get(token, min(other.values()))) for token in one)
+        shared += len(our.top.keys() & their.top.keys())
+        if our.token != their.token:  # a near tie may fall either way, and later steps continue different texts
+            break
+    return min(FAR, total / max(1, shared)) if ours and theirs else FAR
+
+
+def floor(engines: Iterable[EngineFacts]) -> float:
+    """Returns the least tolerance for these engines, which the coarsest type of weights or KV among them sets."""
+
+    def of(engine: EngineFacts) -> float:
+        quantized = engine.quantization or engine.kv_dtype not in ("auto", *_FLOORS)
+        types = (engine.dtype, engine.dtype if engine.kv_dtype == "auto" else engine.kv_dtype)
+        return _QUANTIZED_FLOOR if quantized else max(_FLOORS.get(name, _QUANTIZED_FLOOR) for name in types)
+
+    return max(map(of, engines), default=0.0)
+
+
+def widest(least: float) -> float:
+    """Returns the most that noise may widen the least tolerance to."""
+    return _WIDEST * least
+
+
+def tolerance(least: float, noise: Iterable[float]) -> float:
+    """Returns the distance that a check may have, between `least` and `widest(least)`.
+
+    `noise` has the distances between runs without a hand-off. Those beyond the widest are faults, and are ignored.
+    """
+    audio = [value for value in noise if value <= widest(least)]
+    return min(widest(least), max(least, _NOISE_FACTOR * median(audio or [0])))
+
+
+def is_near_miss(found: float, allowed: float) -> bool:
+    """Whether a distance is over the tolerance by so little that the check is worth repeating.
+
+    Among a thousand checks, noise alone brings a few this far, but hardly the same one twice.
+    """
+    return allowed < found <= _NEAR_MISS * allowed

@@ -1,0 +1,170 @@
+"""Builds vLLM's own API layer, with our `Relay` in place of the client of an engine."""
+
+import asyncio
+import pickle
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+from typing import Any
+
+from starlette.types import ASGIApp
+from vllm import envs
+from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm.entrypoints.launchers.app import build_app
+from vllm.plugins import load_general_plugins
+from vllm.reasoning import ReasoningParserManager
+from vllm.tool_parsers import ToolParserManager
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.core_client import EngineCoreClient
+
+from ray_epd.actors.engine import handoff
+from ray_epd.actors.engine.client import lora_request
+from ray_epd.actors.fleet import owner
+from ray_epd.actors.weights import model_files
+from ray_epd.app.proxy.admission.early_refusal import HoldingStreams
+from ray_epd.app.proxy.admission.guard import REFUSED_ROUTES
+from ray_epd.app.proxy.admission.request_budget import current_exchange
+from ray_epd.app.proxy.media import fetch, processing
+from ray_epd.app.proxy.media.addresses import Network
+from ray_epd.app.proxy.media.cache import MediaCache
+from ray_epd.app.proxy.media.checks import MediaChecks
+from ray_epd.app.proxy.media.rendered import RenderedMedia
+from ray_epd.app.proxy.observe import spans
+from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.pipeline.retry import Pipeline
+from ray_epd.app.proxy.routing.adapters import Adapters
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.vllm_api.engine_client import Relay
+from ray_epd.app.proxy.vllm_api.patches import long_text, stalls, validation
+from ray_epd.app.proxy.vllm_api.patches.patching import replaced
+from ray_epd.app.proxy.vllm_api.request import Model
+from ray_epd.app.proxy.vllm_api.request_checks import refuse_internal_options, refuse_unprocessable_media
+from ray_epd.app.proxy.vllm_api.request_metrics import RequestMetrics
+from ray_epd.app.proxy.vllm_api.system_prompt import Preambles
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Config
+from ray_epd.connectors import messages as m
+
+_TASKS = ("generate", "transcription")
+_REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_SERVER_DEV_MODE")
+
+
+async def start(
+    application: str,
+    ours: Config,
+    api: str,
+    membership: Membership,
+    pipeline: Pipeline,
+    observer: Observer,
+    media_cache: MediaCache,
+    media_networks: Sequence[Network],
+    lifetime: AsyncExitStack,
+) -> tuple[ASGIApp, Callable[[], bool]]:
+    """Returns vLLM's application once the workers have started, and a test of whether its output loop has died.
+
+    Most of the work is done while they load weights. The application runs until `lifetime` is closed. Call once in a
+    process, since this patches vLLM and FastAPI. `api` is from `digests.api`.
+    """
+    for name in _REFUSED_ENVIRONMENT:
+        if getattr(envs, name):
+            raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
+    await asyncio.to_thread(load_general_plugins)  # they bring models, tokenizers and parsers
+    configured = await _front_end(membership, application, api)
+    args, config = await asyncio.to_thread(pickle.loads, configured)  # from our own worker, through Ray
+    config.kv_transfer_config = config.ec_transfer_config = None
+    if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with our plugins
+        multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
+
+    adapters = Adapters(membership, api, lora_request)
+    relay = Relay(
+        Model(config, handoff.kind(ours).cuts_last_token, membership.embeddings), pipeline, observer, adapters.add
+    )
+    metrics = RequestMetrics(membership, lambda: relay.answering)
+    llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
+    observer.of_vllm = metrics.collect
+    await media_cache.attach(llm.renderer, api)
+    processing.confine_cache(llm.renderer, media_cache)
+    processing.explain_refusals(llm.renderer)
+    fetch.install(media_networks, llm.renderer)
+    refuse_unprocessable_media(llm.renderer)
+
+    loaded = await _loaded(membership, api)
+    if misfit := await asyncio.to_thread(model_files.misfit, ours, [worker.files for worker in loaded]):
+        raise DeploymentError(
+            f"the {misfit} of '{ours.model}' on this node is not the one that the workers started with; "
+            "put the old files back, or deploy a config whose `model` names the new ones by another path"
+        )
+    relay.tasks = tuple(task for task in loaded[0].tasks if task in _TASKS)
+    config.model_config.max_model_len = min(worker.limits.sequence for worker in loaded)
+    configured_budget = llm.input_processor.mm_encoder_cache_size
+
+    def follow_budgets(_: m.Members) -> None:
+        """vLLM refuses a media item that is too large for decode, but another worker may be able to answer."""
+        budgets = [w.limits.embeddings for w in membership.usable if w.role != "encoder" and w.address]
+        llm.input_processor.mm_encoder_cache_size = max([configured_budget, *budgets])
+
+    membership.subscribe(follow_budgets)
+
+    args.api_key = [""]  # turns vLLM's guard off, where none would mean VLLM_API_KEY; `KeyGuard` stands in front
+    with validation.bounded():
+        app = build_app(args, relay.tasks, config.model_config)
+    for route in app.routes:
+        if route.path in REFUSED_ROUTES:
+            route.include_in_schema = False
+    app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
+    await init_app_state(llm, app.state, args, relay.tasks)
+    adapters.attach(app.state.openai_serving_models)
+    long_text.install(llm.renderer, app.state.serving_tokenization)
+    stalls.prevent(llm, app.state)
+    refuse_internal_options(llm)
+    if route := getattr(app.state, "serving_tokens", None):
+        RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(route)
+    if any(w.cache and w.cache.sparse for w in loaded):
+        relay.preambles = Preambles(app)
+    await lifetime.enter_async_context(app.router.lifespan_context(app))
+    envs.enable_envs_cache()  # as vLLM's engines do, since some variables are read for each token
+    return HoldingStreams(app), lambda: not llm.is_running
+
+
+def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
+    """Builds an AsyncLLM that starts no engine and talks to `relay`, and gives the relay its way to end a request."""
+    if args.tool_parser_plugin:
+        ToolParserManager.import_tool_parser(args.tool_parser_plugin)
+    if args.reasoning_parser_plugin:
+        ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
+    with replaced(EngineCoreClient, "make_async_mp_client", staticmethod(lambda *_, **__: relay)):
+        llm = AsyncLLM(
+            config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers
+        )
+    llm.renderer.start_mm_warmup_in_background()
+    if llm.output_processor.tracing_enabled:
+        spans.add_waiting(llm.output_processor, lambda: current_exchange.get().trace)
+
+    def end(request_id: str, error: Exception | None) -> None:
+        if state := llm.output_processor.request_states.get(request_id):
+            if error is not None:
+                state.queue.put(error)
+            llm.output_processor.abort_requests([request_id], internal=True)
+
+    relay.end = end
+    return llm
+
+
+async def _front_end(membership: Membership, application: str, api: str) -> bytes:
+    """Waits until the fleet has had vLLM resolve a config with this API layer."""
+    while api not in membership.members.apis:
+        await membership.changed()
+    while not (found := (await owner.read_note(application, "front_ends") or {}).get(api)):
+        await asyncio.sleep(0.2)
+    return bytes(found)
+
+
+async def _loaded(membership: Membership, api: str) -> list[m.Member]:
+    """Waits for workers that have loaded with this API layer's config: for one, or at the first start for all."""
+    while True:
+        members = membership.members
+        ours = [w for w in members.workers if w.role != "encoder" and w.settings in members.apis.get(api, ())]
+        loaded = [worker for worker in ours if worker.address]
+        if loaded and (members.started or loaded == ours):
+            return loaded
+        await membership.changed()

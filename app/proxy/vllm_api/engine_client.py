@@ -1,0 +1,148 @@
+"""Stands where vLLM's API layer expects the client of its engine, and sends requests through our pipeline instead."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from functools import partial
+from http import HTTPStatus
+from types import SimpleNamespace
+from typing import Any
+
+import msgspec
+from vllm.exceptions import GracefulHTTPError
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+
+from ray_epd.app.proxy.admission.early_refusal import HeldStream, current_stream
+from ray_epd.app.proxy.admission.namespaces import narrowed
+from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
+from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.pipeline.deadline import Origin
+from ray_epd.app.proxy.pipeline.errors import UnservableError
+from ray_epd.app.proxy.pipeline.quarantine import Content
+from ray_epd.app.proxy.pipeline.retry import Pipeline
+from ray_epd.app.proxy.routing.policy import UnschedulableError
+from ray_epd.app.proxy.vllm_api.fingerprints import fingerprints
+from ray_epd.app.proxy.vllm_api.request import Model, VllmRequest
+from ray_epd.app.proxy.vllm_api.request_checks import RequestChecks
+from ray_epd.app.proxy.vllm_api.system_prompt import Preambles
+from ray_epd.connectors import messages as m
+
+logger = logging.getLogger(__name__)
+
+_BYTES_PER_SEQUENCE = 64 << 10  # charged to `limits.memory` while a sequence runs
+
+
+class Relay:
+    """The part of vLLM's EngineCoreClient that AsyncLLM uses. Each sequence runs through the pipeline as a task."""
+
+    engine_ranks_managed = (0,)
+    resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # a worker's death must not end the proxy
+    tasks: tuple[str, ...]
+    answering: m.Member  # the worker whose outputs the API layer took last
+    preambles: Preambles | None = None  # only hybrid models need them
+    end: Callable[[str, Exception | None], None]  # ends a request in the API layer, with an error or as aborted
+
+    def __init__(
+        self, model: Model, pipeline: Pipeline, observer: Observer, add_lora: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        self._model, self._pipeline, self._observer, self._add_lora = model, pipeline, observer, add_lora
+        self._checks = RequestChecks(model.config)
+        self._running: dict[str, asyncio.Task[None]] = {}
+        self._steps: deque[tuple[EngineCoreOutputs, m.Member]] = deque()
+        self._has_steps = asyncio.Event()
+
+    async def add_request_async(self, request: EngineCoreRequest) -> None:
+        if request.abort_immediately:  # vLLM's notice to a stock connector; our jobs release their own pages
+            return
+        exchange = current_exchange.get()
+        exchange.processed()
+        self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
+        exchange.afterwards = partial(self._observer.finish, exchange.trace)
+        (stream := current_stream.get()).announce()
+        task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace, stream))
+        task.add_done_callback(partial(self._ended, request, exchange.trace))
+        exchange.own(task)
+
+    def _ended(self, request: EngineCoreRequest, trace: Trace, task: asyncio.Task[None]) -> None:
+        self._running.pop(request.request_id, None)
+        trace.end_sequence()
+        if task.cancelled():
+            self.end(request.request_id, None)
+
+    async def abort_requests_async(self, request_ids: list[str]) -> None:
+        for request_id in request_ids:
+            if task := self._running.pop(request_id, None):
+                task.cancel()
+
+    async def get_output_async(self) -> EngineCoreOutputs:
+        """Waits for the next batch of outputs, and sets `answering`. An error would end vLLM's output loop for good."""
+        while not self._steps:
+            self._has_steps.clear()
+            await self._has_steps.wait()
+        step, self.answering = self._steps.popleft()
+        return step
+
+    async def get_supported_tasks_async(self) -> tuple[str, ...]:
+        return self.tasks
+
+    async def add_lora_async(self, lora: Any) -> bool:
+        await self._add_lora(lora)
+        return True
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Does nothing: the workers belong to the fleet, and drop this proxy's jobs when its links close."""
+
+    async def _run(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
+        try:
+            with current_exchange.get().borrow(_BYTES_PER_SEQUENCE):
+                await self._check_and_send(request, trace, stream)
+        except UnservableError as error:
+            trace.error = str(error)
+            self._fail(request, stream, str(error), HTTPStatus.SERVICE_UNAVAILABLE)
+        except UnschedulableError as error:
+            self._refuse(request, trace, stream, RefusedError(HTTPStatus.BAD_REQUEST, str(error)))
+        except RefusedError as error:
+            self._refuse(request, trace, stream, error)
+        except Exception as error:
+            trace.error = type(error).__name__
+            logger.exception("Request %.100s failed", request.external_req_id)
+            self.end(request.request_id, error)
+
+    async def _check_and_send(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream) -> None:
+        exchange = current_exchange.get()
+        await exchange.sequence_turn(len(request.prompt_token_ids or ()))
+        await self._checks.check(request)
+        preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
+        # All caches of engines and pools cover the salt. That of `epd verify` is not in its exchange's namespace.
+        namespace = narrowed(exchange.namespace, "salt", request.cache_salt)
+        request = msgspec.structs.replace(request, cache_salt=namespace or None)
+        features = await self._model.media_keys.keyed(request)
+        if lora := request.lora_request:  # vLLM's caches go by its name and path, which other weights may have had
+            request.cache_salt = narrowed(namespace, "lora", lora.lora_int_id)
+        ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
+        items = tuple(dict.fromkeys(item.whole for item in ours.media.values()))
+        content = Content(*await fingerprints(request, features, exchange.key_namespace), items, ours.bare)
+        stream.admit()
+        if exchange.pin:
+            await self._pipeline.run_pinned(ours, trace, exchange.pin)
+        else:
+            await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority))
+
+    def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
+        trace.error = str(refusal)
+        stream.refuse(refusal)
+        self._fail(request, stream, str(refusal), refusal.status)
+
+    def _fail(self, request: EngineCoreRequest, stream: HeldStream, message: str, status: HTTPStatus) -> None:
+        stream.errors.append(error := GracefulHTTPError(message, status))
+        self.end(request.request_id, error)
+
+    def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
+        """Queues an output for vLLM. Outputs with the same timestamp come from one engine step, and form one batch."""
+        if not self._steps or self._steps[-1][0].timestamp != step.timestamp:
+            batch = EngineCoreOutputs(outputs=[], timestamp=step.timestamp, weight_version=step.weight_version)
+            self._steps.append((batch, worker))
+            self._has_steps.set()
+        self._steps[-1][0].outputs.append(output)

@@ -1,0 +1,169 @@
+"""Patches the places where one request could make vLLM's API layer hold the event loop, or take memory, unbounded."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from http import HTTPStatus
+from typing import Any
+
+import regex  # type: ignore[import-untyped]
+from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
+from vllm.exceptions import GracefulHTTPError
+from vllm.sampling_params import SamplingParams
+
+from ray_epd.app.proxy.admission import long_work
+from ray_epd.app.proxy.admission.early_refusal import current_stream
+from ray_epd.app.proxy.admission.json_size import measure
+from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
+
+_ERROR_END_CHARS = 8192  # kept of each end of an error message
+# A path of more than 16 parts. Uses `regex`, as vLLM does, since the word characters of `re` lack combining marks.
+_DEEP_PATH = regex.compile(r"((?:/[\w-]++){16})(?:/[\w-]++)+")
+_MOST_COPIED_TOKENS = 25_000_000  # half a second: vLLM gives `n` detokenizers their copies of a prompt in one turn
+_BYTES_PER_COPIED_TOKEN = 20
+_BYTES_PER_CHARACTER = 384  # that a tokenizer takes at worst
+_GRAMMAR_CHARACTERS_PER_VALUE = 8
+_GRAMMARS_AT_ONCE = 4
+_BODY_BYTES_PER_VALUE = 64  # a guess, which only chooses a thread
+_MEDIA_PARTS = ("image", "audio", "input_audio", "video")  # how their types begin
+
+# The `structured_outputs` that this task has already checked in a thread, which vLLM need not check again.
+_checked_grammar: ContextVar[Any] = ContextVar("checked_grammar", default=None)
+
+
+def prevent(llm: Any, state: Any) -> None:
+    """Applies all the patches, for good. Call once, after vLLM's `init_app_state` has filled `state`."""
+    _pace_prompts(llm)
+    _check_grammars_aside(llm)
+    _bound_text(llm.renderer)
+    if scoring := getattr(state, "serving_generative_scoring", None):
+        _tokenize_aside(scoring)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("vllm.entrypoints.") and vars(module).get("sanitize_message") is sanitize_message:
+            vars(module)["sanitize_message"] = _sanitize_briefly
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Turns a RefusedError into an error whose status vLLM's handlers keep, and refuses the stream if there is one."""
+    try:
+        yield
+    except RefusedError as refusal:
+        if stream := current_stream.get(None):
+            stream.refuse(RefusedError(refusal.status, str(refusal)))  # a copy, whose traceback keeps nothing alive
+        raise GracefulHTTPError(str(refusal), refusal.status) from None
+
+
+def _pace_prompts(llm: Any) -> None:
+    """Makes each prompt wait for the pacer. vLLM would prepare all the prompts of a batch in one turn of the loop."""
+    add_request = llm.add_request
+
+    async def in_turn(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
+        exchange = current_exchange.get()
+        tokens = params.n * len((prompt.get("prompt_token_ids") if isinstance(prompt, dict) else None) or ())
+        with refusing():
+            if tokens > _MOST_COPIED_TOKENS:
+                problem = f"`n` times the prompt's tokens is over {_MOST_COPIED_TOKENS}. Spread `n` over more requests."
+                raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
+            if params.detokenize or params.n > 1:  # not a step of a beam search, which is soon over
+                exchange.reserve(_BYTES_PER_COPIED_TOKEN * tokens)
+        await exchange.sequence_turn(tokens)
+        return await add_request(request_id, prompt, params, *args, **options)
+
+    llm.add_request = in_turn
+
+
+def _check_grammars_aside(llm: Any) -> None:
+    """Checks each prompt's grammar in a thread, and has vLLM skip its own check, which compiles it on the loop."""
+    add_request, check = llm.add_request, SamplingParams._validate_structured_outputs
+    inputs, threads = llm.input_processor, ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammar")
+
+    async def check_first(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
+        if (grammar := params.structured_outputs) is not None:
+            exchange = current_exchange.get()
+            async with exchange.grammar_check:
+                with refusing():
+                    await asyncio.get_running_loop().run_in_executor(threads, check_within, params, exchange)
+        _checked_grammar.set(grammar)
+        return await add_request(request_id, prompt, params, *args, **options)
+
+    def check_within(params: Any, exchange: Exchange) -> None:
+        limit = exchange.limits.json_values
+        if measure(vars(params.structured_outputs)).characters > _GRAMMAR_CHARACTERS_PER_VALUE * limit:
+            what = f"1/{_GRAMMAR_CHARACTERS_PER_VALUE} of the length of the schema or grammar"
+            raise too_large(what, "json_values", limit)
+        check(params, inputs.model_config, inputs.structured_outputs_config, inputs.tokenizer)
+
+    def check_unless_done(params: Any, *args: Any, **options: Any) -> None:
+        if params.structured_outputs is not _checked_grammar.get():
+            check(params, *args, **options)
+
+    llm.add_request, SamplingParams._validate_structured_outputs = check_first, check_unless_done
+
+
+def _bound_text(renderer: Any) -> None:
+    """Limits the text of a request. It is counted where it is tokenized, as a template may take it from any field."""
+    tokenize = renderer._tokenize_singleton_prompt_async
+    apply_template = getattr(renderer, "_apply_chat_template_async", None)
+
+    async def count_and_tokenize(prompt: Any, *args: Any, **options: Any) -> Any:
+        if "prompt_token_ids" not in prompt and isinstance(text := prompt.get("prompt"), str):
+            _count_text(len(text))
+        return await tokenize(prompt, *args, **options)
+
+    renderer._tokenize_singleton_prompt_async = count_and_tokenize
+    if apply_template is None:
+        return
+
+    async def count_and_apply(*args: Any, **options: Any) -> Any:
+        if options.get("tokenize"):  # with Mistral's tokenizers, or `enable_prompt_embeds`
+            messages = [message for arg in args if isinstance(arg, list) for message in arg]
+            values = len(current_exchange.get().body) // _BODY_BYTES_PER_VALUE
+            size = await long_work.run(values, lambda: measure([*map(_without_media, messages), options]))
+            _count_text(size.characters)
+        return await apply_template(*args, **options)
+
+    renderer._apply_chat_template_async = count_and_apply
+
+
+def _without_media(message: Any) -> Any:
+    if not (isinstance(message, dict) and isinstance(parts := message.get("content"), list)):
+        return message
+    kept = [part for part in parts if not (isinstance(part, dict) and str(part.get("type")).startswith(_MEDIA_PARTS))]
+    return message | {"content": kept}
+
+
+def _count_text(characters: int) -> None:
+    """Refuses the request once tokenizing all its text could take more than `limits.memory`.
+
+    Nothing is reserved, since tokenizing is soon over and few requests do it at once.
+    """
+    exchange = current_exchange.get()
+    exchange.characters += characters
+    with refusing():
+        if exchange.characters * _BYTES_PER_CHARACTER > exchange.limits.memory:
+            raise too_large("The memory for tokenizing this much text", "memory", exchange.limits.memory)
+
+
+def _tokenize_aside(scoring: Any) -> None:
+    """Counts the text of /generative_scoring and tokenizes it in a thread. That route would do so on the loop."""
+    build = scoring._build_prompts
+
+    async def build_aside(request: Any, *args: Any) -> Any:
+        _count_text(sum(len(text) for text in (request.query, *request.items) if isinstance(text, str)))
+        return await long_work.run(long_work.LARGE, lambda: asyncio.run(build(request, *args)))
+
+    scoring._build_prompts = build_aside
+
+
+def _sanitize_briefly(message: str) -> str:
+    """Shortens an error message and the paths in it before vLLM's `sanitize_message` sees it.
+
+    Errors quote the request, and vLLM's search for file paths takes time in the square of a path's depth.
+    """
+    if len(message) > 2 * _ERROR_END_CHARS:
+        message = f"{message[:_ERROR_END_CHARS]} ... {message[-_ERROR_END_CHARS:]}"
+    return str(sanitize_message(_DEEP_PATH.sub(r"\1/...", message)))

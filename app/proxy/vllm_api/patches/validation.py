@@ -1,0 +1,113 @@
+"""Makes FastAPI and pydantic check a large body cheaply, and beside the event loop.
+
+Left alone, pydantic reports every bad entry of a list once for each type that the entry could have had.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import fastapi.dependencies.utils
+import fastapi.routing
+from fastapi.dependencies.utils import request_body_to_args
+from pydantic import TypeAdapter
+from pydantic_core import SchemaValidator, core_schema
+from starlette.requests import Request
+from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
+
+from ray_epd.app.proxy.admission import json_body, json_size, long_work
+from ray_epd.app.proxy.vllm_api.patches.patching import replaced
+
+_FEW_VALUES = 64  # up to here, a client is told of every mistake, as by `vllm serve`
+# Each kind of collection in a pydantic schema, and the key under which it has the one schema of all its entries.
+_COLLECTIONS = {"list": "items_schema", "set": "items_schema", "dict": "values_schema", "tuple": None}
+_NOT_SCHEMAS = ("default", "metadata", "serialization")  # keys of a schema whose values are left as they are
+
+
+@contextmanager
+def bounded() -> Iterator[None]:
+    """Build vLLM's application inside this block. The patches of FastAPI outlast it, for the whole process."""
+    fastapi.routing.Request = _ParsedRequest  # type: ignore[attr-defined,assignment]
+    fastapi.dependencies.utils.request_body_to_args = _validate
+    # /invocations validates by itself, with adapters that it makes as it is built.
+    with replaced(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=_invocation_adapter)):
+        yield
+
+
+class _ParsedRequest(Request):
+    async def json(self) -> Any:
+        """Returns what the guard has already parsed, unless a middleware has changed the body since."""
+        parsed: json_body.JsonBody | None = self.scope.get(json_body.SCOPE_KEY)
+        if parsed is None or parsed.raw != await self.body():
+            return await super().json()
+        if parsed.error:
+            raise copy(parsed.error)  # or its traceback and the body would keep each other alive
+        return parsed.value
+
+
+async def _validate(body_fields: list[Any], received_body: Any, embed_body_fields: bool) -> Any:
+    """Stands in for FastAPI's `request_body_to_args`. A large body is checked in a thread, up to its first mistakes."""
+    values = 0
+    for level in json_size.levels(received_body):
+        if (values := values + sum(map(len, level))) >= long_work.LARGE:
+            break
+
+    async def validate() -> Any:
+        fields = body_fields if values <= _FEW_VALUES else [*map(_field_failing_fast, body_fields)]
+        with _blaming_the_body():
+            return await request_body_to_args(fields, received_body, embed_body_fields)
+
+    return await (validate() if values <= long_work.SMALL else long_work.run(values, lambda: asyncio.run(validate())))
+
+
+@contextmanager
+def _blaming_the_body() -> Iterator[None]:
+    """Some of vLLM's validators use a field before its type has been checked. A ValueError becomes a 400."""
+    try:
+        yield
+    except (AttributeError, LookupError) as error:
+        raise ValueError(f"A field of the request has the wrong form: {error}") from None
+
+
+def _invocation_adapter(request_type: Any) -> TypeAdapter[Any]:
+    adapter = _failing_fast(TypeAdapter(request_type))
+    vars(adapter)["validate_python"] = _blaming_the_body()(adapter.validate_python)
+    return adapter
+
+
+@cache
+def _field_failing_fast(field: Any) -> Any:
+    field = copy(field)
+    field._type_adapter = _failing_fast(field._type_adapter)
+    return field
+
+
+def _failing_fast(adapter: TypeAdapter[Any]) -> TypeAdapter[Any]:
+    """Returns a copy that gives the same results for valid input, but reports only a collection's first bad entry."""
+    adapter, schema = copy(adapter), _rewritten(adapter.core_schema)
+    try:
+        adapter.validator = SchemaValidator(schema, _use_prebuilt=False)  # or inner models would keep their validators
+    except TypeError:  # an older pydantic lacks the option
+        adapter.validator = SchemaValidator(schema)
+    return adapter
+
+
+def _rewritten(node: Any) -> Any:
+    """A copy of a schema in which each collection stops at its first bad entry."""
+    if type(node) in (list, tuple):
+        return type(node)(map(_rewritten, node))
+    if type(node) is not dict:
+        return node
+    kind = node["type"] if isinstance(node.get("type"), str) else None  # if not, these are the fields of a model
+    node = {key: value if kind and key in _NOT_SCHEMAS else _rewritten(value) for key, value in node.items()}
+    if kind in _COLLECTIONS:
+        node["fail_fast"] = True
+        entry = node.get(_COLLECTIONS[kind])
+        if entry and entry["type"] not in ("int", "float", "str", "any"):
+            # Pydantic gives other threads a turn only when it calls a function written in Python.
+            node[_COLLECTIONS[kind]] = core_schema.no_info_before_validator_function(lambda value: value, entry)
+    return node

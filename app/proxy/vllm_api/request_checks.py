@@ -1,0 +1,169 @@
+"""Refuses what vLLM's API layer lets through, but our wire cannot carry or an engine dies of."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Iterator
+from http import HTTPStatus
+from pickle import UnpicklingError
+from typing import Any
+
+import msgspec
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.serial_utils import MsgpackDecoder
+
+from ray_epd.actors.engine.encoding import encode
+from ray_epd.app.proxy.admission.guard import INTERNAL_FIELDS, internal_field
+from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
+from ray_epd.app.proxy.media.checks import MediaChecks
+from ray_epd.app.proxy.vllm_api.patches.stalls import refusing
+from ray_epd.connectors import vllm_version
+
+_FLOAT32 = torch.finfo(torch.float32)
+_MOST_TOKENS = 1 << 30  # with any prompt, it fits into the 32 bits that an engine has for it
+_CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")  # any value that the wire carries will do
+# The large fields, which are left out when we try whether a request can be encoded.
+_UNSENT = {"prompt_token_ids": None, "mm_features": None, "prompt_embeds": None}
+_CANNOT_TRAVEL = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
+_MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
+# The room that vLLM's V2 model runner has for each request. It raises in the middle of a step if one needs more.
+_MOST_LISTED_TOKENS = 1024
+_MOST_STOP_TOKENS = 128
+
+
+class RequestChecks:
+    def __init__(self, config: VllmConfig) -> None:
+        model = config.model_config
+        self._media = MediaChecks(model)
+        self._takes_embeddings = bool(model.multimodal_config and model.multimodal_config.enable_mm_embeds)
+        self._vocabulary = model.get_vocab_size()
+        self._decode = MsgpackDecoder(EngineCoreRequest).decode
+        # The worker's runner shows in which replay plugin it chose. Asked here, the config might name another runner.
+        plugins = str(model.logits_processors)
+        self._v2_runner = not vllm_version.HAS_V1_RUNNER or "replay_plugin:" in plugins
+
+    async def check(self, request: EngineCoreRequest) -> None:
+        """Caps the request's `max_tokens`. Raises RefusedError, with a message that names the field or the item."""
+        if (params := request.sampling_params).min_tokens > _MOST_TOKENS:
+            raise RefusedError(HTTPStatus.BAD_REQUEST, f"`min_tokens` may be at most {_MOST_TOKENS}.")
+        if params.max_tokens:  # clients say "no limit" with a huge number
+            params.max_tokens = min(params.max_tokens, _MOST_TOKENS)
+        ready = [(name, f) for name, f in _named(request) if self._takes_embeddings or f.modality == "prompt_embeds"]
+        problem = next(self._of_options(request), None) or next(self._of_embeddings(ready), None)
+        if not problem:
+            tensors = {name: parts for name, f in ready if (parts := self._media.embeddings_of(f.modality, f.data))}
+            if request.prompt_embeds is not None:
+                tensors["`prompt_embeds`"] = [request.prompt_embeds]
+            problem = await asyncio.to_thread(self._first_not_finite, tensors) if tensors else None
+        if problem:
+            raise RefusedError(HTTPStatus.BAD_REQUEST, problem)
+
+    def _of_options(self, request: EngineCoreRequest) -> Iterator[str]:
+        """Yields a sentence for the client about each problem, as the other `_of_` methods do."""
+        params = request.sampling_params
+        options = msgspec.structs.asdict(params)
+        try:
+            self._decode(encode(light := msgspec.structs.replace(request, **_UNSENT)))
+        except _CANNOT_TRAVEL as error:
+            fields = (options | msgspec.structs.asdict(light)).items()
+            name = next((f"`{name}`" for name, value in fields if not self._travels(value)), "A field of the request")
+            yield f"{name} has a value that cannot be sent to an engine: {error}."
+        for name, value in options.items():
+            bits = 64 if name == "seed" else 32
+            if isinstance(value, int) and name not in _CLAMPED and not -(2 ** (bits - 1)) <= value < 2 ** (bits - 1):
+                with_n = ", also with the index of each of `n` sequences added" if name == "seed" else ""
+                yield f"`{name}` must fit into {bits} bits{with_n}."
+        if not _FLOAT32.tiny <= params.repetition_penalty <= _FLOAT32.max:
+            yield "`repetition_penalty` must fit into a 32-bit float."
+        if not all(abs(bias) <= _FLOAT32.max or bias == -math.inf for bias in (params.logit_bias or {}).values()):
+            yield "Each value of `logit_bias` must fit into a 32-bit float."
+        yield from self._of_token_lists(params)
+
+    def _of_token_lists(self, params: Any) -> Iterator[str]:
+        bad_words = params.bad_words_token_ids or ()
+        banned = [token for word in bad_words for token in word]
+        stops = params.all_stop_token_ids if params.min_tokens else ()  # only then does an engine index with them
+        # /inference/v1/generate lets a client set even these, which vLLM derives from others and so does not check.
+        if not all(bad_words) or not all(0 <= t < self._vocabulary for t in (*banned, *stops)):
+            yield "The tokens of `bad_words` and `stop_token_ids` must be in the model's vocabulary."
+        if self._v2_runner:
+            for what, tokens, most in (
+                ("`allowed_token_ids`", params.allowed_token_ids, _MOST_LISTED_TOKENS),
+                ("`logit_bias`", params.logit_bias, _MOST_LISTED_TOKENS),
+                ("With `min_tokens`, `stop_token_ids`", stops, _MOST_STOP_TOKENS),
+                ("`bad_words`", banned, envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS),
+            ):
+                if len(tokens or ()) > most:
+                    yield f"{what} may have at most {most} tokens, and has {len(tokens)}."
+
+    def _of_embeddings(self, items: list[tuple[str, Any]]) -> Iterator[str]:
+        for name, item in items:
+            if problem := self._media.of_embeddings(item.modality, item.data, item.mm_position.get_num_embeds()):
+                yield f"Cannot use {name} of the request: {problem}."
+
+    def _first_not_finite(self, embeddings: dict[str, list[torch.Tensor]]) -> str | None:
+        bad = (name for name, tensors in embeddings.items() if not self._media.finite(tensors))
+        return next((f"The embeddings of {name} have values that are not finite." for name in bad), None)
+
+    def _travels(self, value: Any) -> bool:
+        try:
+            encode(value)
+        except _CANNOT_TRAVEL:
+            return False
+        return True
+
+
+def refuse_internal_options(llm: Any) -> None:
+    """Refuses the fields of our plugins in `vllm_xargs`. vLLM reads some of them before our engine client is called."""
+    add_request = llm.add_request
+
+    async def checked(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
+        with refusing():
+            for field in INTERNAL_FIELDS:
+                if field in (params.extra_args or ()):
+                    raise internal_field(field)
+        return await add_request(request_id, prompt, params, *args, **options)
+
+    llm.add_request = checked
+
+
+def refuse_unprocessable_media(renderer: Any) -> None:
+    """Patches the renderer to answer 400, not 500, if embeddings do not load or an item does not fit its prompt."""
+    render, process = renderer.render_messages_async, renderer._process_multimodal_async
+
+    async def render_or_refuse(*args: Any, **options: Any) -> Any:
+        try:
+            return await render(*args, **options)
+        except _MALFORMED as error:
+            if (exchange := current_exchange.get(None)) is None or b"_embeds" not in exchange.body:
+                raise
+            raise VLLMValidationError(
+                f"Embeddings must be tensors from `torch.save`, whose shapes fit each other. {_brief(error)}"
+            ) from error
+
+    async def process_or_refuse(*args: Any, **options: Any) -> Any:
+        try:
+            return await process(*args, **options)
+        except _MALFORMED as error:
+            raise VLLMValidationError(
+                "The media of the request is malformed or does not fit its prompt, as when `truncate_prompt_tokens` "
+                f"cuts an item off. {_brief(error)}"
+            ) from error
+
+    renderer.render_messages_async, renderer._process_multimodal_async = render_or_refuse, process_or_refuse
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {error!s:.200}"
+
+
+def _named(request: EngineCoreRequest) -> Iterator[tuple[str, Any]]:
+    """Each media item with a name such as `image 2`."""
+    seen: Counter[str] = Counter()
+    for feature in request.mm_features or ():
+        seen[feature.modality] += 1
+        yield f"{feature.modality} {seen[feature.modality]}", feature

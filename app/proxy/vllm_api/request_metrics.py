@@ -1,0 +1,72 @@
+"""vLLM's metrics of requests, kept apart by the worker that answered."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from vllm.v1.metrics.loggers import PrometheusStatLogger
+
+from ray_epd.actors import metrics
+from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.records import Family
+
+_OF_THE_PROXY = ("vllm:admission_", "vllm:mm_cache_")
+
+
+class _Logger(PrometheusStatLogger):
+    """vLLM's logger with a Prometheus registry of its own, so that a process can have several."""
+
+    def __init__(self, vllm_config: Any, engine_indexes: list[int] | None = None) -> None:
+        self.registry = CollectorRegistry()
+        self._gauge_cls = partial(Gauge, registry=self.registry)
+        self._counter_cls = partial(Counter, registry=self.registry)
+        self._histogram_cls = partial(Histogram, registry=self.registry)
+        super().__init__(vllm_config, engine_indexes)
+
+
+class RequestMetrics:
+    def __init__(self, membership: Membership, answering: Callable[[], m.Member]) -> None:
+        """`answering` returns the worker whose outputs vLLM is recording."""
+        self._membership, self._own = membership, None  # `_own` is the logger that AsyncLLM makes
+        self._loggers: dict[tuple[str, str], _Logger] = {}
+
+        class ByWorker(_Logger):
+            def __init__(logger, **options: Any) -> None:
+                super().__init__(**options)
+                self._own = logger
+
+            def record(logger, _: None, iteration_stats: Any, mm_cache_stats: Any = None, engine_idx: int = 0) -> None:
+                super().record(None, None, mm_cache_stats)
+                self._of(answering()).record(None, iteration_stats)
+
+        self.logger: type = ByWorker  # for AsyncLLM, which takes a class
+
+    async def collect(self) -> list[Family]:
+        """Returns all series but those of workers that have left. Reads in a thread, as there may be thousands."""
+        if self._own is None:
+            return []
+        present = {worker.id for worker in self._membership.members.workers}
+        self._loggers = {key: logger for key, logger in self._loggers.items() if key[1] in present}
+        for worker in self._membership.ready("decode"):
+            self._of(worker)
+        return await asyncio.to_thread(_collect, self._own, dict(self._loggers))
+
+    def _of(self, worker: m.Member) -> _Logger:
+        assert self._own is not None
+        if (key := (worker.role, worker.id)) not in self._loggers:
+            self._loggers[key] = _Logger(self._own.vllm_config)
+        return self._loggers[key]
+
+
+def _collect(own: _Logger, loggers: Mapping[tuple[str, str], _Logger]) -> list[Family]:
+    families = metrics.collect(own.registry, lambda name: name.startswith(_OF_THE_PROXY))
+    for (role, worker_id), logger in loggers.items():
+        families += metrics.labelled(metrics.collect(logger.registry, _of_requests), role=role, worker=worker_id)
+    return families
+
+
+def _of_requests(name: str) -> bool:
+    return not (name.startswith(_OF_THE_PROXY) or metrics.OF_ENGINES.match(name))

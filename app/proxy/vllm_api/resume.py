@@ -1,0 +1,80 @@
+"""Carries a stream on after its worker has died, with no token lost or repeated."""
+
+from copy import copy
+from typing import Any
+
+import msgspec
+
+from ray_epd.app.proxy.pipeline.errors import UnservableError
+from ray_epd.connectors.messages.plugin_params import REPLAY
+
+# With any of these, it matters whether a token was given or generated.
+_STATEFUL = (
+    "structured_outputs",
+    "presence_penalty",
+    "frequency_penalty",
+    "bad_words",
+    "repetition_detection",
+    "trace_decode_token_ids",
+    "watermarking",
+    "extra_args",
+)
+
+
+class Progress:
+    """What the client has of one request.
+
+    A plain request goes on with those tokens as part of its prompt. Any other is replayed: the new worker is made to
+    generate them again, and they are dropped here.
+    """
+
+    def __init__(self, request: Any, *, must_replay: bool) -> None:
+        params = request.sampling_params
+        self._request = request
+        self._replays = (
+            must_replay
+            or any(getattr(params, name, None) for name in _STATEFUL)
+            or params.thinking_token_budget is not None
+            or (params.seed is not None and params.temperature > 0)
+        )
+        self.sent: list[int] = []
+        self._seen = 0  # of `sent`, how many the current worker is past
+
+    @property
+    def extra_prompt(self) -> list[int]:
+        return [] if self._replays else self.sent
+
+    @property
+    def replayed(self) -> int:
+        """How many tokens a new decode job generates again."""
+        return len(self.sent) if self._replays else 0
+
+    def restart(self) -> Any:
+        """Returns the request for a new decode job. From then on, `advance` expects that job's outputs."""
+        self._seen = len(self.extra_prompt)
+        if not self.sent:
+            return self._request
+        params, prompt = copy(self._request.sampling_params), self._request.prompt_token_ids
+        params.prompt_logprobs = params.prompt_logprob_token_ids = None  # they came with the first token
+        if self._replays:
+            length = len(self._request.prompt_embeds if prompt is None else prompt)
+            params.extra_args = (params.extra_args or {}) | {REPLAY: (length, self.sent)}
+        else:
+            prompt = [*prompt, *self.sent]
+            params.max_tokens -= len(self.sent)
+            params.min_tokens = max(0, params.min_tokens - len(self.sent))
+        return msgspec.structs.replace(self._request, prompt_token_ids=prompt, sampling_params=params)
+
+    def advance(self, output: Any) -> bool:
+        """Cuts what the client already has from the output. Returns whether anything is left to deliver."""
+        tokens = output.new_token_ids
+        seen, self._seen = self._seen, self._seen + len(tokens)
+        if seen < len(self.sent) and (known := self.sent[seen : self._seen]):
+            if tokens[: len(known)] != known:
+                raise UnservableError("The worker died, and its successor could not retrace the answer so far.")
+            output.new_token_ids = tokens[len(known) :]
+            for name in ("new_logprobs", "new_sampling_mask"):
+                if (rows := getattr(output, name)) is not None and output.new_token_ids:
+                    setattr(output, name, rows.slice_request(len(known), len(output.new_token_ids)))
+        self.sent += output.new_token_ids
+        return bool(output.new_token_ids or output.finished)

@@ -1,8 +1,0 @@
-"""`epd simulate` and `epd plan`: from a config, a `load` and a source of speeds to a prediction, or to a better config.
-
-Speeds come from a profile, or from the `roofline` of a `checkpoint` on one of the `accelerators`; `sources` turns
-either into the simulator's blueprint. `logs` reads the load, and `search` tries the `lineups`. None of it needs vLLM,
-Ray or a device.
-
-May import from app: observe, planning.
-"""

@@ -1,0 +1,106 @@
+"""A worker's step-time model. Routing, the worker's queue, its scheduler and the simulator all reckon with it. Pure.
+
+    a step's seconds = step + stream * streams + context * their tokens      the streams' part
+                     + token * prompt tokens + pair * pairs of tokens        the prompts' part
+                     + embedding * embeddings                                the media's part
+
+`actors/scheduling/step_fit.py` fits the numbers while the worker serves. With pipeline parallelism, a "step" is one
+round of as many batches as there are stages, since that is the time between two tokens of a stream.
+"""
+
+from collections.abc import Collection
+from math import ceil
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from ray_epd.connectors.records import Record
+
+Part = Literal["streams", "prompts", "media", "link"]
+TERMS: dict[Part, tuple[str, ...]] = {  # of a step's time
+    "streams": ("step", "stream", "context"),
+    "prompts": ("token", "pair"),
+    "media": ("embedding",),
+}
+# A worker that has not measured one of these takes its peers'.
+SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
+
+GAP_SHARE = 0.8  # of the target for the gap between tokens, that a step may fill; the rest is for the model's errors
+_JITTER = 0.25  # of a step's time
+_SMALLEST_CHUNK = 32  # tokens
+_LEAST_ROOM = 0.5  # of a step's time, that prompts get even if the streams alone miss the target
+_MEASURING_TOKENS = 16384
+
+
+def measuring_prompts(most_tokens: int) -> list[int]:
+    """The lengths that measure speeds at a start. Three sizes show `pair`; repeats leave out a compile."""
+    longest = min(most_tokens, _MEASURING_TOKENS)
+    return [tokens for tokens in (longest // 4, longest // 2, longest) * 2 if tokens > _SMALLEST_CHUNK]
+
+
+class Work(NamedTuple):
+    """What an engine does in one step."""
+
+    streams: int = 0
+    context: int = 0  # tokens in those streams' caches
+    tokens: int = 0  # of prompts
+    pairs: int = 0  # of a prompt's token and an earlier one that it attends to
+    embeddings: int = 0  # of media that it encodes
+
+    def times(self, batches: int) -> "Work":
+        return Work(*(amount * batches for amount in self))
+
+
+class Speeds(Record, frozen=True):
+    """Seconds that a worker takes."""
+
+    token: float = 1e-3
+    step: float = 2e-2
+    copy: float = 1e-9  # for a byte between its cache and its node's pool
+    link: float = 1e-9  # for a byte from another worker or node
+    stream: float = 2e-4
+    context: float = 0.0
+    pair: float = 0.0
+    embedding: float = 1e-3
+    guessed: tuple[Part, ...] = ()  # the parts that it has not measured, since it has had no such work
+
+    def seconds(self, work: Work) -> float:
+        language = self.step_seconds(work.streams, work.context) if work.streams or work.tokens else 0.0
+        return language + self.token * work.tokens + self.pair * work.pairs + self.embedding * work.embeddings
+
+    def step_seconds(self, streams: int, context: int) -> float:
+        """Of a step with no prompt."""
+        return self.step + self.stream * streams + self.context * context
+
+    def prompt_seconds(self, tokens: int, cached: int = 0) -> float:
+        """What it adds to the steps to compute a prompt of `tokens`, of which the first are `cached`."""
+        return (tokens - cached) * (self.token + self.pair * (tokens + cached) / 2)
+
+    def room(self, gap: float, streams: int, context: int) -> float:
+        """The seconds that each step has for prompts, if its streams are to get a token every `gap` seconds."""
+        step = self.step_seconds(streams, context)
+        return max(GAP_SHARE * gap - step, _LEAST_ROOM * step)
+
+    def chunk(self, gap: float, streams: int, context: int, depth: int, pixels: Collection[int] = ()) -> int:
+        """How many tokens of a prompt fit into that room, once `depth` of its tokens have been computed.
+
+        `pixels` has the embeddings of each item that the engine has yet to encode. A step encodes all of each item that
+        its chunk touches. That is no more than all items, and no more than the chunk and one item that sticks out.
+        """
+        room, token = self.room(gap, streams, context), self.token + self.pair * depth
+        items = [seconds for size in pixels if (seconds := size * self.embedding) < room]  # no chunk helps a larger one
+        tokens = max((room - sum(items)) / token, (room - max(items, default=0)) / (token + self.embedding))
+        return max(_SMALLEST_CHUNK, int(tokens))
+
+    def embeddings_beside(self, chunk: int, gap: float, streams: int, context: int, depth: int) -> int:
+        """How many embeddings can be encoded in the room that such a chunk leaves."""
+        left = self.room(gap, streams, context) - chunk * (self.token + self.pair * depth)
+        return max(0, ceil(left / self.embedding))
+
+    def pace(self, gap: float, streams: int, context: int) -> float:
+        """The longest time from one step's start to the next's that keeps the gap, though steps differ in length."""
+        return GAP_SHARE * gap - _JITTER * self.step_seconds(streams, context)
+
+    def taking(self, parts: Collection[Part], other: "Speeds") -> "Speeds":
+        """These speeds, with those parts from the other's."""
+        return replace(self, **{term: getattr(other, term) for part in parts for term in SHARED_TERMS[part]})
