@@ -11,6 +11,7 @@ import msgspec
 from ray_epd.actors.fleet import bottleneck, trace_keys
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.alias_table import AliasTable
+from ray_epd.connectors.rpc.broadcast import Broadcast
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
 _TRACES_KEPT = 10_000
@@ -27,7 +28,7 @@ class Registry:
         self.summarize = summarize
         self.members = m.Members()  # as last announced
         self._proxies: dict[Link, None] = {}  # in order, so that the simulation replays
-        self._changed = asyncio.Event()
+        self._changed = Broadcast()
         self._traces: OrderedDict[str, bytes] = OrderedDict()
         self._trace_bytes = 0
         self._aliases = AliasTable(_ALIASES_KEPT)
@@ -36,8 +37,7 @@ class Registry:
         """Sends each proxy this list of members, or else the present one, if that is news."""
         if (members := members or self.summarize()) != self.members:
             self.members = members
-            self._changed.set()
-            self._changed = asyncio.Event()
+            self._changed.notify()
 
     def close(self) -> None:
         for proxy in list(self._proxies):

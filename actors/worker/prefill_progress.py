@@ -1,8 +1,7 @@
 """A prefill job's KV as it grows, so that decode can read each chunk while the next is computed."""
 
-import asyncio
-
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.broadcast import Broadcast
 from ray_epd.connectors.rpc.wire import Caller, Link
 
 
@@ -17,19 +16,19 @@ class GrowingKV:
         self._by_rank: dict[Link, m.Computed] = {}
         self._ended = False
         self._whole: m.Prefilled | None = None
-        self._changed = asyncio.Event()
+        self._changed = Broadcast()
 
     def grow(self, chunk: m.Computed, rank: Link, ranks: int) -> None:
         """Records how far one of the engine's `ranks` ranks has come. `so_far` follows the slowest."""
         self._by_rank[rank] = max(chunk, self._by_rank.get(rank, chunk), key=_order)
         if len(self._by_rank) == ranks and not self._ended:
             self.so_far = min(self._by_rank.values(), key=_order)
-            self._wake()
+            self._changed.notify()
 
     def end(self, whole: m.Prefilled | None) -> None:
         """Call with prefill's result, or with None when the job is closed and its KV is gone."""
         self._ended, self._whole = True, whole
-        self._wake()
+        self._changed.notify()
 
     async def follow(self, reader: Caller) -> m.Prefilled | None:
         """Tells a decode rank of each advance. Returns the whole KV, or None if the job was closed first."""
@@ -39,7 +38,3 @@ class GrowingKV:
                 reader.reply(told := self.so_far)
             await self._changed.wait()
         return self._whole
-
-    def _wake(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()

@@ -14,6 +14,7 @@ from ray_epd.configs import digests
 from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.background import Background
+from ray_epd.connectors.rpc.broadcast import Broadcast
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, CallError, Handler, Link, LinkError, Peers, dial, expect
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class Membership:
         self._errands = Background()
         self._following: dict[m.Address, asyncio.Task[None]] = {}
         self.fleet: Link | None = None
-        self._changed = asyncio.Event()
+        self._changed = Broadcast()
 
     async def follow(
         self, find_fleet: Callable[[], Awaitable[m.Address | None]], handler: Handler | None = None
@@ -77,8 +78,7 @@ class Membership:
             self._following[address] = asyncio.create_task(self.view.follow(self.peers, address))
         for subscriber in self._subscribers:
             subscriber(members)
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changed.notify()
 
     def subscribe(self, subscriber: Callable[[m.Members], None]) -> None:
         """Calls it with the members, now and at each update."""
