@@ -26,6 +26,8 @@ from typing import NoReturn
 
 from setproctitle import getproctitle
 
+from ray_epd.connectors.rpc.error_chain import root_cause_first
+
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _STDOUT, _STDERR = 1, 2
 _FDS_PER_REQUEST = 4  # the child's end of the connection, its lifeline, and the caller's stdout and stderr
@@ -103,7 +105,8 @@ def _serve(listener: socket.socket, lifeline: int, starter: Connection, modules:
             first, *_ = map(importlib.import_module, modules)
         except Exception as error:
             traceback.print_exc()  # first, since the starter closes our lifeline when it hears of the failure
-            starter.send_bytes(_root_cause(error).encode(errors="replace"))
+            kind, message = root_cause_first(error)[0]
+            starter.send_bytes(f"{kind}: {message}".splitlines()[0].encode(errors="replace"))
             os._exit(1)
     gc.freeze()  # or each child's first collection would write to the imported objects, and so copy their memory
     gc.enable()
@@ -118,14 +121,6 @@ def _serve(listener: socket.socket, lifeline: int, starter: Connection, modules:
             _be_child(first.main, *fds)
         for fd in fds:
             os.close(fd)
-
-
-def _root_cause(error: BaseException) -> str:
-    """The type and first line of the exception with which a traceback of `error` begins."""
-    report = traceback.TracebackException.from_exception(error)
-    while earlier := report.__cause__ or (None if report.__suppress_context__ else report.__context__):
-        report = earlier
-    return f"{report.exc_type.__name__}: {report}".splitlines()[0]
 
 
 def _reap(*_: object) -> None:

@@ -6,7 +6,6 @@ engine is dead, and raises an error that says "see above".
 
 import re
 import signal
-import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import Any
 import psutil
 
 from ray_epd.configs.plain_text import plain, without_colour
+from ray_epd.connectors.rpc.error_chain import root_cause_first
 
 _LOGS = (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))  # an engine shares its worker's log files
 _TAIL_BYTES = 1 << 20
@@ -41,14 +41,11 @@ class EngineLog:
 
 def root_cause(error: BaseException) -> str | None:
     """Words an exception of our own process as `EngineLog` would: the earliest in its chain that says something."""
-    cause = None
-    report: traceback.TracebackException | None = traceback.TracebackException.from_exception(error)
-    while report:
-        line = _ERROR_LINE.match(f"{report.exc_type.__name__}: {plain(str(report))}")
+    for kind, message in root_cause_first(error):
+        line = _ERROR_LINE.match(f"{kind}: {plain(message)}")
         if line and _SEE_ABOVE not in line[0]:
-            cause = line[0]
-        report = report.__cause__ or (None if report.__suppress_context__ else report.__context__)
-    return cause
+            return line[0]
+    return None
 
 
 class FailureDiagnosis:
