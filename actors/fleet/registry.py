@@ -1,21 +1,18 @@
 """What the fleet tells the proxies: who is serving, and what the other proxies have seen."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 
 import msgspec
 
-from ray_epd.actors.fleet import bottleneck, trace_keys
+from ray_epd.actors.fleet import bottleneck
+from ray_epd.actors.fleet.ended_traces import EndedTraces
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.alias_table import AliasTable
 from ray_epd.connectors.rpc.broadcast import Broadcast
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
-_TRACES_KEPT = 10_000
-_TRACE_BYTES_KEPT = 64 << 20
 _ALIASES_KEPT = 10_000  # the latest, for a proxy whose link to us was down when they were told
 _LATER_TRACE_WAIT_S = 0.25  # for a proxy to name a later request with the id of a trace that we have
 _VERDICT_WAIT_S = 0.4  # less than the asking proxy waits, so that a stalled one hides no other's answer
@@ -29,8 +26,7 @@ class Registry:
         self.members = m.Members()  # as last announced
         self._proxies: dict[Link, None] = {}  # in order, so that the simulation replays
         self._changed = Broadcast()
-        self._traces: OrderedDict[str, bytes] = OrderedDict()
-        self._trace_bytes = 0
+        self._traces = EndedTraces()
         self._aliases = AliasTable(_ALIASES_KEPT)
 
     def announce(self, members: m.Members | None = None) -> None:
@@ -73,10 +69,10 @@ class Registry:
                 finally:
                     self._proxies.pop(caller.link, None)
             case m.PutTraces(traces=traces):
-                self._keep(traces)
+                self._traces.put(traces)
             case m.GetTrace(ids=beginnings):
                 # We have the traces of requests that have ended. Only its proxy has that of a running one.
-                ended = [self._traces[key]] if (key := trace_keys.best(self._traces, beginnings)) else []
+                ended = self._traces.find(beginnings)
                 wait = _LATER_TRACE_WAIT_S if ended else ASK_TIMEOUT_S
                 return m.Recent(ended + await self._traces_of_proxies(message, wait))
             case m.FindMedia():
@@ -86,10 +82,9 @@ class Registry:
                 await self.ask_proxies(message)
             case m.GetRecent(tenant=tenant):
                 of_proxies = await self._traces_of_proxies(message)
-                ours = {key: trace for key, trace in self._traces.items() if trace_keys.belongs_to(key, tenant)}
-                return m.Recent(message.candidates(ours) + of_proxies)
+                return m.Recent(message.candidates(self._traces.of_tenant(tenant)) + of_proxies)
             case m.GetEnded(count=count):
-                return m.Recent(list(islice(reversed(self._traces.values()), count)))
+                return m.Recent(self._traces.newest(count))
             case m.GetStatus():
                 blobs = [a.data for a in await self.ask_proxies(message, _VERDICT_WAIT_S) if isinstance(a, m.Blob)]
                 verdicts = [msgspec.msgpack.decode(blob, type=bottleneck.LastVerdict) for blob in blobs]
@@ -107,11 +102,3 @@ class Registry:
     async def _traces_of_proxies(self, message: m.Message, timeout: float = ASK_TIMEOUT_S) -> list[bytes]:
         answers = await self.ask_proxies(message, timeout)
         return [trace for answer in answers if isinstance(answer, m.Recent) for trace in answer.traces]
-
-    def _keep(self, traces: dict[str, bytes]) -> None:
-        """Stores these traces, and drops the oldest beyond the limits."""
-        for key, trace in traces.items():
-            self._trace_bytes += len(trace) - len(self._traces.pop(key, b""))
-            self._traces[key] = trace
-        while len(self._traces) > _TRACES_KEPT or self._trace_bytes > _TRACE_BYTES_KEPT:
-            self._trace_bytes -= len(self._traces.popitem(last=False)[1])

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from ray_epd.actors.fleet import registry
+from ray_epd.actors.fleet import ended_traces, registry
 from ray_epd.app.proxy.observe import status
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.trace import Stage, Trace
@@ -82,7 +82,7 @@ def test_a_trace_is_stored_once_and_found_by_its_responses_id_on_any_replica(res
             trace.end_sequence()
         ours.finish(trace)
         await ours.traces._push
-        assert len(ours.traces._recent) == len(fleet._traces) == 1
+        assert len(ours.traces._recent) == len(fleet._traces.of_tenant(None)) == 1
         return [await replica.traces.find(response_id) for replica in (ours, other)]
 
     here, there = asyncio.run(main())
@@ -90,7 +90,7 @@ def test_a_trace_is_stored_once_and_found_by_its_responses_id_on_any_replica(res
 
 
 def test_the_fleet_keeps_the_newest_traces_that_fit(monkeypatch):
-    monkeypatch.setattr(registry, "_TRACE_BYTES_KEPT", 1000)
+    monkeypatch.setattr(ended_traces, "_TRACE_BYTES_KEPT", 1000)
 
     async def main():
         fleet = registry.Registry()
