@@ -9,8 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ray_epd.app.proxy.admission.guard import TENANT, TRACE, route_path
-from ray_epd.app.proxy.observe.http_counts import CLIENT_LEFT
-from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.observe.metrics import CLIENT_LEFT, Observer
 from ray_epd.app.proxy.observe.trace import Trace
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error")  # how vLLM reports an error once a stream has begun

@@ -8,7 +8,7 @@ import msgspec
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Histogram, Metric, generate_latest
 
 from ray_epd.actors import metrics
-from ray_epd.app.proxy.observe import http_counts, targets
+from ray_epd.app.proxy.observe import targets
 from ray_epd.app.proxy.observe.proxy_load import ProxyLoad
 from ray_epd.app.proxy.observe.trace import OUTCOMES, QUEUEING_STAGES, Stage, Trace
 from ray_epd.app.proxy.observe.trace_store import Traces
@@ -20,6 +20,27 @@ from ray_epd.connectors.rpc.wire import UnknownMessageError
 
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _RATIOS = (0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 10)
+_HTTP_REQUESTS = "http_requests"
+CLIENT_LEFT = 499  # the status under which nginx and Ray Serve log a client that left before any answer
+_NOT_COUNTED = ("/load", "/ping", "/version")  # as in vLLM
+
+
+class HttpCounts:
+    """`http_requests_total`, counted by what each client got.
+
+    It takes the place of vLLM's counter, which has the same labels but sits behind our checks. That one misses their
+    refusals, and takes a request that Serve cancels for an internal error.
+    """
+
+    def __init__(self, registry: CollectorRegistry, known_paths: Collection[str]) -> None:
+        self._known_paths = known_paths  # any other goes by `none`, so that clients cannot add series
+        meaning = "Total number of requests by method, status and handler."
+        self._requests = Counter(_HTTP_REQUESTS, meaning, ("method", "status", "handler"), registry=registry)
+
+    def count(self, method: str, path: str, route: str | None, status: int) -> None:
+        """`route` is the path of the route that vLLM has matched, if the request came so far."""
+        if (handler := route or (path if path in self._known_paths else "none")) not in _NOT_COUNTED:
+            self._requests.labels(method, f"{status // 100}xx", handler).inc()
 
 
 class Observer:
@@ -31,7 +52,7 @@ class Observer:
         self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # set once vLLM's API layer has started
         self._membership, self._replica = membership, replica
         self._registry = registry = CollectorRegistry()
-        self.http = http_counts.HttpCounts(registry, known_paths)
+        self.http = HttpCounts(registry, known_paths)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"epd:{name}", meaning, labels, registry=registry)
@@ -135,7 +156,7 @@ class Observer:
         return await asyncio.to_thread(self._collect, await self.of_vllm() if self.of_vllm else [])
 
     def _collect(self, of_vllm: list[Family]) -> list[Family]:
-        of_http = metrics.collect(REGISTRY, lambda name: not name.startswith("vllm:") and name != http_counts.NAME)
+        of_http = metrics.collect(REGISTRY, lambda name: not name.startswith("vllm:") and name != _HTTP_REQUESTS)
         return metrics.labelled([*of_vllm, *metrics.collect(self._registry), *of_http], proxy=self._replica)
 
     async def exposition(self) -> bytes:
