@@ -4,9 +4,6 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import msgspec
-
-from ray_epd.actors.fleet import bottleneck
 from ray_epd.actors.fleet.ended_traces import EndedTraces
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.alias_table import AliasTable
@@ -86,9 +83,8 @@ class Registry:
             case m.GetEnded(count=count):
                 return m.Recent(self._traces.newest(count))
             case m.GetStatus():
-                blobs = [a.data for a in await self.ask_proxies(message, _VERDICT_WAIT_S) if isinstance(a, m.Blob)]
-                verdicts = [msgspec.msgpack.decode(blob, type=bottleneck.LastVerdict) for blob in blobs]
-                return m.Blob(msgspec.msgpack.encode(bottleneck.latest(verdicts)))
+                answers = await self.ask_proxies(message, _VERDICT_WAIT_S)
+                return m.LastVerdicts([one for a in answers if isinstance(a, m.LastVerdicts) for one in a.encoded])
             case m.GetSent():
                 answers = await self.ask_proxies(message)
                 return m.SentLately([sent for a in answers if isinstance(a, m.SentLately) for sent in a.requests])

@@ -86,6 +86,7 @@ from ray_epd.connectors.messages.monitoring import (
     GetMetrics,
     GetSpeeds,
     GetStatus,
+    LastVerdicts,
     Measured,
     Metrics,
     PoolStatus,

@@ -9,8 +9,14 @@ from ray_epd.connectors.step_time import Speeds
 class GetStatus(Message, frozen=True):
     """To a worker or a connector, where it also serves as a sign of life. Or to a proxy, or the fleet for all proxies.
 
-    Replies: WorkerStatus, or PoolStatus, or a Blob of the last verdict on the bottleneck.
+    Replies: WorkerStatus, or PoolStatus, or from a proxy or the fleet LastVerdicts.
     """
+
+
+class LastVerdicts(Message, frozen=True):
+    """What each proxy replica has last named as the bottleneck. The fleet only gathers these, and reads none."""
+
+    encoded: list[bytes]
 
 
 class WorkerStatus(Message, frozen=True, kw_only=True):

@@ -135,7 +135,7 @@ class Observer:
             case m.GetRecent():
                 return self.traces.own_recent(message)
             case m.GetStatus():
-                return m.Blob(msgspec.msgpack.encode(self.verdicts.own()))
+                return m.LastVerdicts([msgspec.msgpack.encode(self.verdicts.own())])
             case m.TakeTraffic():
                 membership = self._membership
                 return membership.traffic.take(membership.view.snapshot(), targets.configured(membership))

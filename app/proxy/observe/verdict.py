@@ -14,8 +14,7 @@ from typing import NoReturn
 
 import msgspec
 
-from ray_epd.actors.fleet import bottleneck, stage_usage
-from ray_epd.app.proxy.observe import targets
+from ray_epd.app.proxy.observe import bottleneck, stage_usage, targets
 from ray_epd.app.proxy.observe.proxy_load import ProxyLoad
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.app.proxy.routing.snapshot import WorkerState
@@ -63,8 +62,8 @@ class Verdicts:
         of_others = []
         with suppress(TimeoutError):
             async with asyncio.timeout(_FLEET_WAIT_S):
-                if isinstance(answer := await self._membership.ask_fleet(m.GetStatus()), m.Blob):
-                    of_others.append(msgspec.msgpack.decode(answer.data, type=bottleneck.LastVerdict))
+                if isinstance(answer := await self._membership.ask_fleet(m.GetStatus()), m.LastVerdicts):
+                    of_others = [msgspec.msgpack.decode(one, type=bottleneck.LastVerdict) for one in answer.encoded]
         return bottleneck.latest([self.own(), *of_others])
 
     def judge(self, usage: Mapping[str, Usage], last: bottleneck.LastVerdict) -> bottleneck.Bottleneck | None:

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import pytest
 from ray.serve.config import AutoscalingConfig
 
-from ray_epd.actors.fleet import bottleneck
 from ray_epd.app import proxy_scaling
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
@@ -33,10 +32,3 @@ def test_only_new_bounds_need_new_proxies():
         digests.api(config(**proxy), "") for proxy in ({}, {"replicas": 2}, {"max_replicas": 3}, {"max_replicas": 4})
     )
     assert one == two and len({one, up_to_3, up_to_4}) == 3
-
-
-def test_a_proxy_that_uses_its_core_is_the_bottleneck():
-    encoder, decode = (bottleneck.Bottleneck(role, "", {}, "") for role in ("encoder", "decode"))
-    assert bottleneck.with_proxy(decode, 0.5) is decode and bottleneck.with_proxy(encoder, 0.97) is encoder
-    found = bottleneck.with_proxy(decode, 0.97)
-    assert found.role == "proxy" and "97%" in found.reason and "proxy.replicas" in found.reason

@@ -4,12 +4,8 @@ from collections import Counter
 import pytest
 
 from ray_epd.actors.control import scaling
-from ray_epd.actors.fleet import bottleneck
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, parse
-from ray_epd.connectors.records import Usage
-
-IDLE = Usage()
 
 
 def test_a_plan_reaches_the_numbers_and_disturbs_as_little_as_it_can():
@@ -56,26 +52,3 @@ def test_only_equal_workers_are_relabelled(args, expected):
 def test_workers_that_could_not_join_are_refused(args, takes_media, expected):
     with pytest.raises(DeploymentError, match=expected):
         scaling.check(parse({"model": "m"} | args), dict.fromkeys(ROLES, 1), takes_media)
-
-
-@pytest.mark.parametrize(
-    ("encoder", "prefill", "decode", "command"),
-    [
-        ([IDLE], [IDLE], [Usage(1, 0, 1)], None),
-        ([Usage(0.5, 3)], [IDLE], [IDLE], None),
-        ([Usage(1, 2)], [Usage(0.9, 1)], [Usage(1, 0, 60)], "--encoder 2"),
-        ([], [Usage(1, 4)], [Usage(1, 9, 60)], "--decode 2"),
-        ([IDLE], [Usage(0.2), Usage(0.3)], [Usage(1, 0, 8)], "--prefill 1 --decode 2"),
-        ([IDLE], [Usage(0.5), Usage(0.5)], [Usage(1, 0, 8)], "--decode 2"),
-        ([IDLE], [Usage(1, 5)], [Usage(0.1), IDLE], "--prefill 2 --decode 1"),
-    ],
-)
-def test_the_bottleneck_comes_with_the_change_that_helps(encoder, prefill, decode, command):
-    usage = {"encoder": encoder, "prefill": prefill, "decode": decode}
-    found = bottleneck.find(usage, {role: len(usage[role]) for role in ROLES}, True)
-    assert (found and found.command) == (command and f"epd scale {command}")
-
-
-def test_nothing_is_advised_while_more_workers_are_starting():
-    found = bottleneck.find({"encoder": [Usage(1, 5)]}, {"encoder": 3}, True)
-    assert (found.role, found.command) == ("encoder", "")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ray_epd.actors.fleet.bottleneck import SATURATED, Bottleneck, is_busy
+from ray_epd.app.proxy.observe.bottleneck import SATURATED, Bottleneck, is_busy
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors.records import Usage
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ray_epd.actors.fleet import bottleneck, stage_usage
-from ray_epd.actors.fleet.stage_usage import WorkerLoad
+from ray_epd.app.proxy.observe import bottleneck, stage_usage
+from ray_epd.app.proxy.observe.stage_usage import WorkerLoad
 from ray_epd.connectors.records import Usage
 
 HERE, THERE = frozenset({("node", "cuda:0")}), frozenset({("node", "cuda:1")})
