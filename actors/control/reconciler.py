@@ -11,7 +11,7 @@ from ray_epd.actors import placement
 from ray_epd.actors.control import actions as do
 from ray_epd.actors.control import rollout, scaling
 from ray_epd.actors.control.state import Roster, Step, Tracked, Version
-from ray_epd.configs.packing import whole_devices
+from ray_epd.configs.packing import within_budget
 from ray_epd.configs.schema import ROLES, Role
 
 _FIRST_BACKOFF_S = 1.0
@@ -105,12 +105,10 @@ def _due_starts(roster: Roster, goal: Version) -> Iterator[do.StartWorker]:
 
 def _let_in(roster: Roster, goal: Version) -> Iterator[do.Action]:
     """Keeps the fleet within `autoscale.max_devices`, in which workers that still drain or await replacement count."""
-    workers, budget = [w for w in roster.workers.values() if w.member.state != "failed"], goal.config.device_budget
+    workers = [w for w in roster.workers.values() if w.member.state != "failed"]
+    waiting = {w.member.id: w.devices for w in workers if w.held_back}
     taken = [w.devices for w in workers if not w.held_back]
-    for worker in workers:
-        if worker.held_back and (budget is None or whole_devices([*taken, worker.devices]) <= budget):
-            taken.append(worker.devices)
-            yield do.LetIn(worker.member.id)
+    yield from map(do.LetIn, within_budget(waiting, taken, goal.config.device_budget))
 
 
 def _advance(roster: Roster, goal: Version) -> Iterator[do.Action]:

@@ -19,7 +19,7 @@ from ray_epd.app.planner.simulator.timed.links import Network
 from ray_epd.app.planner.simulator.timed.pool import TimedPool
 from ray_epd.app.planner.simulator.timed.worker import TimedWorker
 from ray_epd.app.proxy.routing.membership import Membership
-from ray_epd.configs.packing import whole_devices
+from ray_epd.configs.packing import within_budget
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 
@@ -56,9 +56,8 @@ class SimulatedWorkers:
         self.busy_seconds: dict[Role, float] = defaultdict(float)
         self.ready_seconds: dict[Role, float] = defaultdict(float)
         self._counted_at, self._numbers = inf, count()
-        self._budget = fleet.elasticity.max_devices if fleet.elasticity else inf
         self._seats = [_Seat(role, fleet.kind(role).devices) for role in ROLES for _ in range(self.wanted[role])]
-        most = self._budget if fleet.elasticity else sum(seat.devices for seat in self._seats)
+        most = fleet.elasticity.max_devices if fleet.elasticity else sum(seat.devices for seat in self._seats)
         nodes = 1 if fleet.machine else ceil(most / fleet.devices_per_node - _ROUNDING)
         pools = [TimedPool(f"node-{n}", fleet.pool_bytes, fleet.roles["decode"].speeds.link) for n in range(nodes)]
         self._connectors = tuple(
@@ -86,11 +85,11 @@ class SimulatedWorkers:
         self.count_time()
         gone = [seat for seat in self._seats if seat.leaving and not self._is_in_use(seat)]
         self._seats = [seat for seat in self._seats if seat not in gone]
-        for seat in self._seats:
-            if seat.ready_at == inf and self._fleet.elasticity:
-                taken = [other.devices for other in self._seats if other.ready_at < inf]
-                if whole_devices([*taken, seat.devices]) <= self._budget:
-                    self._let_in(seat, self._fleet.elasticity.start_s)
+        if settings := self._fleet.elasticity:
+            waiting = {seat: seat.devices for seat in self._seats if seat.ready_at == inf}
+            taken = [seat.devices for seat in self._seats if seat not in waiting]
+            for seat in within_budget(waiting, taken, settings.max_devices):
+                self._let_in(seat, settings.start_s)
         due = [seat for seat in self._seats if not seat.member and seat.ready_at <= self._network.now]
         for seat in due:
             self._start(seat)
