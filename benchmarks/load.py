@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 import aiohttp
 import numpy as np
 
+from ray_epd.app.proxy.observe.percentiles import percentiles
 from tests.support.media import ask, image
 
 GOOD_SHARE = 0.9
@@ -84,14 +85,10 @@ def summary(answers, sent_at, load):
     seconds = max(at + arrivals[-1] for at, arrivals in whole) - sent_at[0]
     return figures | {
         "within_targets": int(sum(good)),
-        "first_token_s": _percentiles(firsts, 50, 90),
-        "gap_s": _percentiles(np.concatenate(gaps), 50, 99),
+        "first_token_s": percentiles(firsts).rounded(4, "p50", "p90"),
+        "gap_s": percentiles(np.concatenate(gaps)).rounded(4, "p50", "p99"),
         "tokens_per_s": round(len(whole) * load.tokens / seconds, 1),
     }
-
-
-def _percentiles(values, *points):
-    return {f"p{point}": round(float(np.percentile(values, point)), 4) if len(values) else None for point in points}
 
 
 def goodput(runs):

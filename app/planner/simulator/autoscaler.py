@@ -1,41 +1,54 @@
-"""Runs the autoscaler's policy in a simulation, as `actors/autoscale/autoscaler.py` does in a fleet."""
+"""Connects the production autoscale loop to the simulated proxies and workers."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import count
 
 from ray_epd.actors.autoscale import policy
+from ray_epd.actors.autoscale.loop import AutoscaleLoop
 from ray_epd.app.planner.simulator.simulated_workers import SimulatedWorkers
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors.messages.traffic import Traffic
 
 
-async def run(
-    fleet: SimulationConfig,
-    simulated_workers: SimulatedWorkers,
-    proxies: Sequence[Membership],
-    note: Callable[[policy.Decision], None],
-) -> None:
-    settings = fleet.elasticity
-    assert settings is not None
-    series, memory = deque[Traffic](maxlen=policy.LONGEST_SPAN_S), policy.PolicyState()
-    for second in count(1):
-        await asyncio.sleep(1)
-        series.append(Traffic.total(proxy.traffic.since_last() for proxy in proxies))
-        simulated_workers.tend()
-        if second % policy.PERIOD_S == 0:
-            seen = policy.Situation(
-                now=second,
-                series=list(series),
-                supply=fleet.supply,
-                wanted=simulated_workers.wanted,
-                max_devices=settings.max_devices,
-                start_s=settings.start_s,
-                relabels=settings.relabels,
-            )
-            decision, memory = policy.decide(seen, memory)
-            if decision:
-                note(decision)
-                simulated_workers.resize(decision.replicas, may_relabel=settings.relabels)
+class SimulatedAutoscaler(AutoscaleLoop):
+    def __init__(
+        self,
+        fleet: SimulationConfig,
+        workers: SimulatedWorkers,
+        proxies: Sequence[Membership],
+        on_decision: Callable[[policy.Decision], None],
+    ) -> None:
+        super().__init__()
+        assert fleet.elasticity is not None
+        self._settings, self._supply = fleet.elasticity, fleet.supply
+        self._workers, self._proxies, self._on_decision = workers, proxies, on_decision
+        self._clock = asyncio.get_running_loop().time
+        self._began_at = self._clock()
+
+    def _is_enabled(self) -> bool:
+        return True
+
+    async def _sample(self) -> Traffic:
+        """A simulation has no control plane, so this tick also starts and removes the workers that are due."""
+        traffic = Traffic.total(proxy.traffic.since_last() for proxy in self._proxies)
+        self._workers.tend()
+        return traffic
+
+    def _observe(self, series: Sequence[Traffic]) -> policy.Situation:
+        return policy.Situation(
+            now=self._clock() - self._began_at,
+            series=series,
+            supply=self._supply,
+            wanted=self._workers.wanted,
+            max_devices=self._settings.max_devices,
+            start_s=self._settings.start_s,
+            relabels=self._settings.relabels,
+        )
+
+    def _apply(self, decision: policy.Decision) -> None:
+        self._on_decision(decision)
+        self._workers.resize(decision.replicas, may_relabel=self._settings.relabels)
+
+    def _record_history(self) -> None:
+        """A simulation has no status page."""

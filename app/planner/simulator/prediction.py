@@ -1,32 +1,11 @@
 """What a simulation has found. Times are in seconds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import nan
 from typing import NamedTuple
 
-import numpy as np
-
+from ray_epd.app.proxy.observe.percentiles import Percentiles
 from ray_epd.configs.schema import Role
-
-
-class Percentiles(NamedTuple):
-    p50: float
-    p90: float
-    p99: float
-    mean: float
-
-
-def percentiles(values: Sequence[float], counts: Sequence[int] | None = None) -> Percentiles:
-    """`counts` says how often each value occurred."""
-    if not values:
-        return Percentiles(nan, nan, nan, nan)
-    if counts is None:
-        return Percentiles._make([*np.percentile(values, (50, 90, 99)).tolist(), float(np.mean(values))])
-    order = np.argsort(values)
-    reached = np.cumsum(np.array(counts)[order])
-    places = np.searchsorted(reached, reached[-1] * np.array([0.5, 0.9, 0.99]))
-    return Percentiles._make([*np.array(values)[order[places]].tolist(), float(np.average(values, weights=counts))])
 
 
 class Resize(NamedTuple):

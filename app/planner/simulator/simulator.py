@@ -11,8 +11,9 @@ from math import inf
 from typing import NamedTuple
 
 from ray_epd.actors.autoscale.policy import Decision
-from ray_epd.app.planner.simulator import autoscaler, loading
-from ray_epd.app.planner.simulator.prediction import Prediction, Resize, percentiles
+from ray_epd.app.planner.simulator import loading
+from ray_epd.app.planner.simulator.autoscaler import SimulatedAutoscaler
+from ray_epd.app.planner.simulator.prediction import Prediction, Resize
 from ray_epd.app.planner.simulator.simulated_workers import SimulatedWorkers
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.simulator.timed.links import Network
@@ -20,6 +21,7 @@ from ray_epd.app.planner.simulator.timed.proxy import Chat, ProxyCores, UnreadTr
 from ray_epd.app.planner.simulator.timed.router import CacheAwareRouter
 from ray_epd.app.planner.simulator.timed.streams import Resident
 from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.membership import Membership
@@ -131,9 +133,8 @@ class _Simulation:
         await asyncio.sleep(_SETTLE_S)
         self._simulated_workers.count_from_now()
         if fleet.elasticity:
-            clients.start(
-                autoscaler.run(fleet, self._simulated_workers, self._memberships, self._note)
-            ).add_done_callback(ended)
+            autoscaler = SimulatedAutoscaler(fleet, self._simulated_workers, self._memberships, self._record_resize)
+            clients.start(autoscaler.run()).add_done_callback(ended)
         clients.start(send_all())
         await over
         self._simulated_workers.count_time()
@@ -144,7 +145,7 @@ class _Simulation:
         pipeline.targets = self._fleet.targets
         return pipeline
 
-    def _note(self, decision: Decision) -> None:
+    def _record_resize(self, decision: Decision) -> None:
         self._resizes.append(Resize(self._network.now - _SETTLE_S, decision.replicas, decision.reason))
 
     async def _ask(self, chat: Chat, proxy: int) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import numpy as np
 from msgspec.structs import asdict
 
 from ray_epd.app.proxy.observe import targets
 from ray_epd.app.proxy.observe.metrics import Observer
+from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
@@ -97,9 +97,8 @@ def requests(traces: Sequence[Trace], partial: bool = False) -> dict[str, Any]:
         "now": time.time(),
         "requests": msgspec.to_builtins(traces),
         "partial": partial,
-        "latency": {name: _percentiles(values) for name, values in latency.items()},
+        "latency": {
+            name: percentiles(values).rounded(1, "p50", "p90", "p99") if values else None
+            for name, values in latency.items()
+        },
     }
-
-
-def _percentiles(values: Sequence[float]) -> dict[str, float] | None:
-    return {f"p{p}": round(float(np.percentile(values, p)), 1) for p in (50, 90, 99)} if values else None
