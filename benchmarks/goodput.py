@@ -59,13 +59,18 @@ def fleet(split, ratio, chunk=8192):
     )
 
 
-def work(arrivals):
-    """A request's mean device seconds in each role, with nothing cached and without the fixed cost of any step."""
+def device_seconds(arrival, speeds):
+    """A request's seconds to encode, prefill and decode, with nothing cached and without the fixed cost of any step."""
     return (
-        fmean(SPEEDS.embedding * sum(a.images) for a in arrivals),
-        fmean(SPEEDS.prompt_seconds(a.prompt) for a in arrivals),
-        fmean(a.answer * (SPEEDS.stream + SPEEDS.context * (a.prompt + a.answer / 2)) for a in arrivals),
+        speeds.embedding * sum(arrival.images),
+        speeds.prompt_seconds(arrival.prompt),
+        arrival.answer * (speeds.stream + speeds.context * (arrival.prompt + arrival.answer / 2)),
     )
+
+
+def work(arrivals):
+    """The mean of `device_seconds` for each role."""
+    return tuple(map(fmean, zip(*(device_seconds(arrival, SPEEDS) for arrival in arrivals), strict=True)))
 
 
 class Ladder:

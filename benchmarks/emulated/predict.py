@@ -10,6 +10,7 @@ from itertools import product
 from statistics import fmean
 
 from benchmarks.emulated import loads, model_folder
+from benchmarks.goodput import device_seconds
 from ray_epd.app.planner.simulator.simulator import simulate
 from ray_epd.app.planner.sources import Estimate
 from ray_epd.configs.schema import ROLES, parse
@@ -38,12 +39,8 @@ def fleet(model, load, setting, slowdown=1.0):
 def ceiling(model, load):
     """The rate that would fill every device, with no cache hit and without the fixed cost of any step."""
     speeds = fleet(model, load, CHUNKS[0]).roles["decode"].speeds
-    return DEVICES / fmean(
-        speeds.embedding * sum(a.images)
-        + speeds.prompt_seconds(a.prompt)
-        + a.answer * (speeds.stream + speeds.context * (a.prompt + a.answer / 2))
-        for a in load.arrivals
-    )
+    requests = (device_seconds(arrival, speeds) for arrival in load.arrivals)
+    return DEVICES / fmean(encode + prefill + decode for encode, prefill, decode in requests)
 
 
 def goodput(model, load, setting, most):
