@@ -1,6 +1,7 @@
-"""Makes what a library has logged or raised fit to be shown in an error of ours."""
+"""Text for a terminal: tables, and what a library has logged or raised, cleaned up for an error of ours."""
 
 import re
+from collections.abc import Sequence
 
 _COLOUR = re.compile(r"(?:\x1b|\\x1b)\[[0-9;]*[A-Za-z]")  # also as `repr` spells it
 _SCAFFOLDING = re.compile(
@@ -25,3 +26,14 @@ def plain(text: str) -> str:
 
 def one_line(text: str) -> str:
     return " ".join(plain(text).split())
+
+
+def table(rows: Sequence[Sequence[object]], *, right_from: int | None = None) -> str:
+    """Returns the rows as lines of text. Columns are left-aligned, and right-aligned from the index `right_from` on."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+
+    def padded(index: int, cell: object) -> str:
+        pad = str.rjust if right_from is not None and index >= right_from else str.ljust
+        return pad(str(cell), widths[index])
+
+    return "\n".join("  ".join(padded(index, cell) for index, cell in enumerate(row)).rstrip() for row in rows)

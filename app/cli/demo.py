@@ -5,9 +5,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ray_epd.app.cli.report import table
 from ray_epd.app.client.launch import launch
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.plain_text import table
 
 QUESTION = "What is in this image?"
 _MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -18,10 +18,10 @@ def run(path: Path | None) -> None:
     image = _open(path) if path else _draw_house()
     with launch(_MODEL, engine=_ENGINE, routing={"split": "always"}) as epd:
         answer = epd.chat(QUESTION, image, max_tokens=64, temperature=0)
-        print(f"\nQ: {QUESTION}\nA: {answer.text.strip()}\n\n{_table(epd.trace(answer))}", flush=True)
+        print(f"\nQ: {QUESTION}\nA: {answer.text.strip()}\n\n{_stages(epd.trace(answer))}", flush=True)
 
 
-def _table(trace: dict[str, Any]) -> str:
+def _stages(trace: dict[str, Any]) -> str:
     """Formats a trace as one row for each stage, in the order in which the stages ended."""
     moved = {
         "encode": "of embeddings",

@@ -6,16 +6,11 @@ from typing import Any
 
 from ray_epd.app.client.connection import DEFAULT_URL
 from ray_epd.app.client.status_diff import describe
+from ray_epd.configs.plain_text import table
 from ray_epd.configs.schema import ROLES
 
 _EVENTS_SHOWN = 10
 _MOSTLY_WITHIN = 0.9  # the least share within targets that gets an all-clear; the page has the same
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    """Returns the rows as lines of text, in left-aligned columns."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
 
 
 def is_serving(found: Mapping[str, Any]) -> bool:

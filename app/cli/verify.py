@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ray_epd.app.cli.report import table
 from ray_epd.app.client.client import connect, verification
+from ray_epd.configs.plain_text import table
 
 _FAILURES_SHOWN = 12
 

@@ -13,6 +13,7 @@ from ray_epd.app.planner.search import SPLIT_MUST_GAIN, Rated, Recommendation
 from ray_epd.app.planner.simulator.prediction import Percentiles, Prediction
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.sources import SpeedSource
+from ray_epd.configs.plain_text import table
 from ray_epd.configs.schema import ROLES, Config, parse
 
 _WIDTH, _BAR = 110, 50
@@ -65,12 +66,11 @@ def simulation(
         yield f"  {refused:,} are refused: `max_model_len` and the KV cache allow {longest:,} tokens"
     times = {"First token": found.first_token, "Token gap": found.gap, "A request's longest gap": found.longest_gap}
     yield ""
-    yield from _table(
-        ("", *_STATISTICS), [(name, *(_time(getattr(t, s)) for s in _STATISTICS)) for name, t in times.items()]
-    )
+    latencies = [(name, *(_time(getattr(t, s)) for s in _STATISTICS)) for name, t in times.items()]
+    yield table([("", *_STATISTICS), *latencies], right_from=1)
     yield ""
     rows = [(name, f"{share:.0%}", f"{found.busy[name]:.0%}") for name, share in found.utilisation.items()]
-    yield from _table(("", "Capacity used", "Time busy"), rows)
+    yield table([("", "Capacity used", "Time busy"), *rows], right_from=1)
     yield ""
     yield f"Bottleneck:  {figures['bottleneck']}"
     yield f"Answers:     {found.tokens_per_s:,.1f} tokens a second; {found.cached_share:.0%} of the prompts were cached"
@@ -108,7 +108,7 @@ def recommendation(found: Recommendation, source: SpeedSource, load: OfferedLoad
     ]
     columns = 4 if best.within_targets is None else 5
     head = ("", "Workers", "Devices", "Goodput", "Your load, within targets")
-    yield from _table(head[:columns], [row[:columns] for row in rows], left=2)
+    yield table([row[:columns] for row in (head, *rows)], right_from=2)
     yield ""
     yield from _plot(found.curve)
     yield ""
@@ -178,11 +178,3 @@ def _time(seconds: float) -> str:
     if seconds >= 120:
         return f"{seconds / 60:,.0f} min"
     return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{1000 * seconds:.3g} ms"
-
-
-def _table(head: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> Iterator[str]:
-    """The first `left` columns are flush left."""
-    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
-    for row in (head, *rows):
-        cells = (cell.ljust(widths[n]) if n < left else cell.rjust(widths[n]) for n, cell in enumerate(row))
-        yield "  ".join(cells).rstrip()

@@ -1,5 +1,5 @@
 from ray_epd.actors.engine import failure_diagnosis
-from ray_epd.configs.plain_text import plain
+from ray_epd.configs.plain_text import plain, table
 
 FROM_SERVE = """The deployment failed to start. Error:
 \x1b[36mray::ServeReplica:epd:Fleet.initialize()\x1b[39m (pid=7, ip=127.0.0.1, repr=<Replica object at 0x7f>)
@@ -34,3 +34,9 @@ def test_an_engines_error_has_no_colour_or_frames(tmp_path, monkeypatch):
     assert (
         log.first_error() == failure_diagnosis.root_cause(ValueError("\x1b[31mno room\x1b[0m")) == "ValueError: no room"
     )
+
+
+def test_a_table_is_left_aligned_up_to_the_column_that_is_named():
+    rows = [("role", "busy"), ("encoder", 7)]
+    assert table(rows) == "role     busy\nencoder  7"
+    assert table(rows, right_from=1) == "role     busy\nencoder     7"
