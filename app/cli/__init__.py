@@ -91,7 +91,7 @@ def _doctor(options: argparse.Namespace) -> None:
 def _status(options: argparse.Namespace) -> None:
     status = (remote := Remote(options.url)).status()
     print(json.dumps(status, indent=2) if options.json else report.status(status, remote.url))
-    sys.exit(not report.is_serving(status))
+    sys.exit(not status["serving"])
 
 
 def _logs(options: argparse.Namespace) -> None:

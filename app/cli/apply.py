@@ -54,7 +54,7 @@ def _send(remote: Remote, application: Mapping[str, Any], *, dry_run: bool) -> M
 def _apply(remote: Remote, application: Mapping[str, Any]) -> None:
     answer = _send(remote, application, dry_run=False)
     if (update_id := answer["update"]) is None:
-        latest = remote.status().get("update")
+        latest = remote.status()["update"]
         if not latest or latest["state"] != "running":
             return
         update_id = latest["id"]  # an earlier command has sent the same config, which is not in effect yet
@@ -67,7 +67,7 @@ def _follow(remote: Remote, update_id: int, news: StatusDiff) -> None:
     while True:
         try:
             status = remote.status()
-            update = status.get("update")
+            update = status["update"]
             if not update or update["id"] < update_id:
                 raise RequestError(None, f"{remote.url} does not know of it")  # a proxy replica may lag behind
         except RequestError as error:

@@ -44,8 +44,8 @@ class ProgressPrinter:
         self._problems[source] = text
 
     def _tell_of_failure(self, status: Mapping[str, Any]) -> None:
-        failures = [event["message"] for event in status.get("events", ()) if event["failure"]]
-        error = status.get("error")
+        failures = [event["message"] for event in status["events"] if event["failure"]]
+        error = status["error"]
         self.saw_failure |= bool(failures or error) or any(w["state"] == "failed" for w in status["workers"])
         told = not error or any(error in message for message in failures)
         self.problem("fleet", None if told else f"FAILURE {error}")

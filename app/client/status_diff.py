@@ -21,14 +21,14 @@ class StatusDiff:
         return [*self._events(status), *self._update_step(status), *self._worker_steps(status)]
 
     def _events(self, status: Mapping[str, Any]) -> Iterator[str]:
-        for event in status.get("events", ()):
+        for event in status["events"]:
             mark = (event["id"], event["time"])  # ids start over if the application is deleted and deployed again
             if event["id"] > self._last_event and mark not in self._seen:
                 self._seen.append(mark)
                 yield describe(event)
 
     def _update_step(self, status: Mapping[str, Any]) -> Iterator[str]:
-        update = status.get("update")
+        update = status["update"]
         if update and update["state"] == "running" and update["step"] and update != self._update:
             self._update = update
             yield f"Updating: {update['step']}"
@@ -37,7 +37,7 @@ class StatusDiff:
         before, self._told = self._told, {}
         for worker in status["workers"]:
             if worker["state"] in ("placing", "configuring", "loading", "probing"):
-                step, seconds = worker.get("step"), worker.get("step_seconds") or 0
+                step, seconds = worker.get("step"), worker.get("step_seconds", 0)  # sent only during a step
                 told = self._told[worker["id"]] = (worker["state"], step, seconds // _LONG_STEP_S)
                 if told != before.get(worker["id"]):
                     doing = f"{worker['id']} {worker['state']}" + (f": {step}" if step else "")

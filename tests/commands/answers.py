@@ -1,13 +1,20 @@
 """Answers of /epd/status, for a scripted server."""
 
 
+def targets(**fields):
+    unknown = dict.fromkeys(("share_within", "why_missed", "first_token_ms", "predicted_first_token_ms"))
+    return unknown | {"requests": 0, "partial": False} | fields
+
+
 def status(**fields):
     fleet = {"workers": [worker()], "connectors": [], "replicas": {"decode": 1}, "bottleneck": None}
+    fleet["targets"] = targets()
     return fleet | {"state": "ready", "serving": True, "error": None, "events": [], "update": None} | fields
 
 
 def worker(name="decode-0-1a2b", state="ready", **fields):
     place = {"id": name, "role": name.partition("-")[0], "state": state, "host": None, "devices": ["cpu"]}
+    place |= {"sharing": None, "outdated": False}
     return place | {"busy": 0, "running": 0, "waiting": 0, "kv_blocks_held": 0, "kv_blocks_total": 8} | fields
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.commands.answers import event, status, update, worker
+from tests.commands.answers import event, status, targets, update, worker
 
 CALM = "No stage is holding requests up."
 
@@ -32,23 +32,6 @@ def test_it_shows_the_error_the_steps_and_the_last_failure_among_recent_events(e
     assert re.findall(r":\d\d  (.*)", out) == ["FAILURE decode-9: out of memory", *(f"no. {n}" for n in range(10, 20))]
 
 
-@pytest.mark.parametrize(
-    ("replicas", "states", "code", "calm"),
-    [
-        ({"decode": 1}, ["ready"], 0, True),
-        ({"decode": 2}, ["ready", "loading"], 0, False),
-        ({"decode": 1}, ["unreachable"], 1, False),
-        ({}, ["ready"], 1, False),
-        ({}, [], 1, False),
-    ],
-)
-def test_a_server_that_tells_no_state_is_judged_by_its_workers(epd, scripted, replicas, states, code, calm):
-    workers = [worker(state=state) for state in states]
-    scripted.answers["/epd/status"] = [{"workers": workers, "connectors": [], "replicas": replicas, "bottleneck": None}]
-    ended, out, _ = epd("status")
-    assert (ended, CALM in out) == (code, calm)
-
-
 def test_the_read_only_key_stands_in_for_the_api_key(epd, scripted, monkeypatch):
     scripted.key, scripted.answers["/epd/status"] = "read", [status()]
     assert epd("status") == (1, "", "epd: the API key is missing or wrong: set VLLM_API_KEY")
@@ -56,7 +39,7 @@ def test_the_read_only_key_stands_in_for_the_api_key(epd, scripted, monkeypatch)
     assert epd("status")[0] == 0
 
 
-KEPT = {"requests": 200, "share_within": 0.935, "first_token_ms": 1234.5, "predicted_first_token_ms": 980.2}
+KEPT = targets(requests=200, share_within=0.935, first_token_ms=1234.5, predicted_first_token_ms=980.2)
 MEDIANS = "Median first token: 1.23 s, predicted 980 ms"
 
 
@@ -69,14 +52,13 @@ MEDIANS = "Median first token: 1.23 s, predicted 980 ms"
             ["Within targets: 99% of the last 200 requests of one proxy replica", MEDIANS],
         ),
         (
-            {"targets": dict.fromkeys(KEPT) | {"requests": 1, "share_within": 0}},
+            {"targets": targets(requests=1, share_within=0)},
             ["Within targets: 0% of the last 1 requests"],
         ),
-        ({"targets": dict.fromkeys(KEPT)}, []),
-        ({}, []),
+        ({"targets": targets()}, []),
     ],
 )
-def test_it_shows_how_well_the_targets_are_kept_if_the_server_says(epd, scripted, fields, lines):
+def test_it_shows_how_well_the_targets_are_kept_once_a_request_has_ended(epd, scripted, fields, lines):
     scripted.answers["/epd/status"] = [status(**fields)]
     code, out, _ = epd("status")
     assert (code, re.findall(r"(?:Within|Median).*", out)) == (0, lines)

@@ -41,6 +41,7 @@ def ready():
         "serving": True,
         "error": None,
         "events": [],
+        "history": [],
         "update": None,
         "workers": [worker(ENCODER), worker(PREFILL), worker(DECODE)],
         "connectors": [pool],

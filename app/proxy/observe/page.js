@@ -87,7 +87,7 @@ const isLost = (worker) => worker.state === "failed" || worker.state === "unreac
 const isWell = ({ state, serving, workers }) => state === "ready" && serving && !workers.some(isLost);
 
 function showState() {
-  const { state = "unknown", serving, error, update, workers } = service;
+  const { state, serving, error, update, workers } = service;
   const lost = workers.filter(isLost).map((worker) => `${worker.id} (${worker.state})`);
   const step = update?.step ? `: ${update.step}` : "";
   const down = state === "failed" || (!serving && state !== "starting");
@@ -107,7 +107,7 @@ function showState() {
 function showBottleneck() {
   const { bottleneck } = service, url = new URL("..", BASE).href.replace(/\/$/, "");
   const command = bottleneck?.command && bottleneck.command + (url === "http://127.0.0.1:8000" ? "" : ` --url ${url}`);
-  const { share_within, why_missed } = service.targets ?? {};
+  const { share_within, why_missed } = service.targets;
   const otherwise = (share_within ?? 1) >= MOSTLY_WITHIN
     ? "No stage is holding requests up."
     : `Many recent requests missed their targets, though no stage is saturated now${why_missed ? `: ${why_missed}` : ""}.`;
@@ -153,7 +153,6 @@ function showFlow() {
 
 function showTargets() {
   const { targets } = service;
-  if (!targets) return showOrHide("targets");
   const { configured, in_effect, requests, share_within, partial } = targets;
   const figure = (head, note) => el("div", el("div", ...head), el("div.faint", note));
   const target = (name, field, derived) => `${name} ${time(in_effect[field])}${configured[field] == null ? derived : ""}`;
@@ -173,7 +172,7 @@ function showTargets() {
 }
 
 function showHistory() {
-  const points = service.history ?? [];
+  const points = service.history;
   if (!points.length) return showOrHide("history");
   const most = Math.max(1, ...points.map(({ workers }) => sum(ROLES, (role) => workers[role])));
   const bar = (name, share) => styled(el(`i.${name}`), { height: `${100 * share}%` });
@@ -210,8 +209,8 @@ function showWorkers() {
       const load = w.state === "unreachable" ? ["–", "–", "–"] : [meter(w.busy), w.running, w.waiting];
       const cells = [w.id, el("span.tag", w.role), state, w.devices.join(" "), ...load];
       lines.push(keyed(row(`tr.${w.role}`, "td", ...cells, cache), w.id));
-      const step = `${w.step}, for ${duration(w.step_seconds ?? 0)}`;
-      if (w.step) lines.push(keyed(wide("tr", el("div.message.faint", step)), `${w.id} step`));
+      const step = w.step && `${w.step}, for ${duration(w.step_seconds)}`;
+      if (step) lines.push(keyed(wide("tr", el("div.message.faint", step)), `${w.id} step`));
       if (w.error) lines.push(keyed(wide("tr", el("div.message.error", w.error)), `${w.id} error`));
     }
   }
@@ -219,7 +218,7 @@ function showWorkers() {
 }
 
 function showEvents() {
-  const lines = (service.events ?? []).map(({ id, time, kind, message, worker, failure }) => {
+  const lines = service.events.map(({ id, time, kind, message, worker, failure }) => {
     const text = worker && !message.includes(worker) ? `${worker}: ${message}` : message;
     const parts = [el("span.faint", clock(new Date(1000 * time))), el("span", kind), el("span.message", text)];
     return keyed(el(failure ? "div.event.error" : "div.event", ...parts), id);

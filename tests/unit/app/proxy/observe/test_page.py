@@ -244,8 +244,6 @@ def test_the_targets_are_shown_as_far_as_the_server_knows_them(page, service):
     expect(shown).to_contain_text("99% within targetsof the last 200 requests of one proxy replica")
     targets |= {"requests": 0, "share_within": None, "first_token_ms": None, "predicted_first_token_ms": None}
     expect(shown).not_to_contain_text("%")
-    del service.status["targets"]
-    expect(shown).to_be_hidden()
 
 
 def test_a_queued_job_shows_as_waiting_and_its_request_is_marked_once_it_has_missed(page, service):
