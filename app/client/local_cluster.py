@@ -20,7 +20,8 @@ from typing import Any, Self
 
 import psutil
 
-from ray_epd.app.client.connection import RequestError, fetch
+from ray_epd.app.client.connection import RequestError
+from ray_epd.app.client.dashboard import TIMEOUT_S, DashboardClient
 from ray_epd.configs import haproxy
 from ray_epd.configs.errors import DeploymentError
 
@@ -248,23 +249,19 @@ class LocalCluster:
         return descendants(self.home)
 
     def deploy(self, serve_config: Mapping[str, Any]) -> None:
-        """Submits the config, as `serve deploy` does, and does not wait. Raises RequestError if it is refused."""
+        """Reserves the config's HTTP port, and submits the config without waiting. Raises RequestError if refused."""
         if port := (serve_config.get("http_options") or {}).get("port"):
             self.hold_port(port)
-        self._api("serve/applications/", serve_config, "PUT")
+        self._dashboard_client().deploy(serve_config)
 
-    def applications(self, timeout: float = _START_TIMEOUT_S) -> dict[str, Any]:
-        """What `serve status` shows."""
-        return dict(self._api("serve/applications/", timeout=timeout)["applications"])
+    def applications(self, timeout: float = TIMEOUT_S) -> dict[str, Any]:
+        return self._dashboard_client().applications(timeout)
 
     def listing(self, kind: str) -> list[dict[str, Any]]:
-        """What `ray list` shows."""
-        return list(self._api(f"v0/{kind}?limit=10000&detail=1")["data"]["result"]["result"])
+        return self._dashboard_client().listing(kind)
 
-    def _api(self, path: str, body: Any = None, method: str = "GET", timeout: float = _START_TIMEOUT_S) -> Any:
-        """Calls the REST API of Ray's dashboard."""
-        key = self.environment["RAY_AUTH_TOKEN"]
-        return fetch(f"{self.dashboard}/api/{path}", body, method=method, key=key, timeout=timeout)
+    def _dashboard_client(self) -> DashboardClient:
+        return DashboardClient(self.dashboard, self.environment["RAY_AUTH_TOKEN"])
 
     def _learn_addresses(self) -> bool:
         """Sets `address` and `dashboard` from Ray's files. Returns False or raises OSError until both are there."""
