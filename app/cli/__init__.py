@@ -15,9 +15,9 @@ from urllib.parse import quote
 from ray_epd.app.cli import apply as apply_command
 from ray_epd.app.cli import batch, demo, doctor, report, serve, sizing_options
 from ray_epd.app.cli import verify as verify_command
-from ray_epd.app.client.client import connect
+from ray_epd.app.client.client import ask, connect
 from ray_epd.app.client.connection import DEFAULT_URL, RequestError
-from ray_epd.app.client.remote import Remote
+from ray_epd.app.client.remote import connect_with_any_key, read_status
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES
 
@@ -89,13 +89,14 @@ def _doctor(options: argparse.Namespace) -> None:
 
 
 def _status(options: argparse.Namespace) -> None:
-    status = (remote := Remote(options.url)).status()
-    print(json.dumps(status, indent=2) if options.json else report.status(status, remote.url))
+    status = read_status(client := connect_with_any_key(options.url))
+    print(json.dumps(status, indent=2) if options.json else report.status(status, client.url))
     sys.exit(not status["serving"])
 
 
 def _logs(options: argparse.Namespace) -> None:
-    print(report.logs(Remote(options.url).ask(f"/epd/logs/{quote(options.worker, safe='')}", "stdout", timeout=120)))
+    path = f"/epd/logs/{quote(options.worker, safe='')}"
+    print(report.logs(ask(connect_with_any_key(options.url), path, "stdout", timeout=120)))
 
 
 def _scale(options: argparse.Namespace) -> None:

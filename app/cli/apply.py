@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ray_epd.app.client import deploy
+from ray_epd.app.client.client import Client, ask
 from ray_epd.app.client.connection import RequestError
-from ray_epd.app.client.remote import Remote, keys_in, our_application
+from ray_epd.app.client.remote import connect_with_any_key, keys_in, our_application, read_status
 from ray_epd.app.client.status_diff import StatusDiff
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
@@ -22,12 +23,12 @@ _ANSWER_S = 120
 def run(path: Path, url: str, *, dry_run: bool) -> None:
     """Returns when the config is in effect, or after the plan in a dry run. Otherwise it raises or exits with 1."""
     application = our_application(file.read(path).serve)
-    remote, consequence = Remote(url, keys_in(application)), "Nothing was changed."
+    client, consequence = connect_with_any_key(url, keys_in(application)), "Nothing was changed."
     try:
-        print(_plan(_send(remote, application, dry_run=True)), flush=True)
+        print(_plan(_send(client, application, dry_run=True)), flush=True)
         if not dry_run:
             consequence = "The update goes on; `epd status` shows it."
-            _apply(remote, application)
+            _apply(client, application)
     except KeyboardInterrupt:
         sys.exit(f"Stopped. {consequence}")
 
@@ -39,37 +40,37 @@ def _plan(answer: Mapping[str, Any]) -> str:
     return "\n".join(lines + (["Costs:", *costs] if costs else []))
 
 
-def _send(remote: Remote, application: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
+def _send(client: Client, application: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
     body = {"application": application, "dry_run": dry_run}
     try:
-        return remote.ask("/epd/apply", "changes", body, timeout=_ANSWER_S)
+        return ask(client, "/epd/apply", "changes", body, timeout=_ANSWER_S)
     except RequestError as error:
         if error.status == HTTPStatus.NOT_FOUND:
-            raise DeploymentError(f"{remote.url} has no /epd/apply: check --url, or use `serve deploy`") from None
+            raise DeploymentError(f"{client.url} has no /epd/apply: check --url, or use `serve deploy`") from None
         if error.status is None and not dry_run:
             raise DeploymentError(f"{error}\nThe update may have begun; `epd status` shows it.") from None
         raise
 
 
-def _apply(remote: Remote, application: Mapping[str, Any]) -> None:
-    answer = _send(remote, application, dry_run=False)
+def _apply(client: Client, application: Mapping[str, Any]) -> None:
+    answer = _send(client, application, dry_run=False)
     if (update_id := answer["update"]) is None:
-        latest = remote.status()["update"]
+        latest = read_status(client)["update"]
         if not latest or latest["state"] != "running":
             return
         update_id = latest["id"]  # an earlier command has sent the same config, which is not in effect yet
-    _follow(remote, update_id, StatusDiff(answer["last_event"]))
+    _follow(client, update_id, StatusDiff(answer["last_event"]))
 
 
-def _follow(remote: Remote, update_id: int, news: StatusDiff) -> None:
+def _follow(client: Client, update_id: int, news: StatusDiff) -> None:
     """Prints the update's progress until it is done. Raises DeploymentError if it ends in any other way."""
     show, heard = deploy.progress(sys.stdout), time.monotonic()
     while True:
         try:
-            status = remote.status()
+            status = read_status(client)
             update = status["update"]
             if not update or update["id"] < update_id:
-                raise RequestError(None, f"{remote.url} does not know of it")  # a proxy replica may lag behind
+                raise RequestError(None, f"{client.url} does not know of it")  # a proxy replica may lag behind
         except RequestError as error:
             if time.monotonic() - heard > _PATIENCE_S:
                 silence = f"no word of the update for {_PATIENCE_S:.0f} s"

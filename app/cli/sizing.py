@@ -17,7 +17,8 @@ from typing import Any
 import yaml
 from tqdm import tqdm
 
-from ray_epd.app.client.remote import Remote, our_application
+from ray_epd.app.client.client import ask
+from ray_epd.app.client.remote import connect_with_any_key, our_application
 from ray_epd.app.planner import inputs, reports, search
 from ray_epd.app.planner.load import OfferedLoad
 from ray_epd.app.planner.logs import reader
@@ -35,15 +36,15 @@ _PROGRESS = "{desc}: {n}/{total} in {elapsed}"
 
 
 def profile(options: argparse.Namespace) -> None:
-    remote = Remote(options.url)
-    found = remote.ask("/epd/profile", "roles")
+    client = connect_with_any_key(options.url)
+    found = ask(client, "/epd/profile", "roles")
     _write(options.output, json.dumps(found, indent=2) + "\n")
     print(f"Saved the speeds of {found['model']} in {options.output}")
     guessed = found["roles"]["decode"]["speeds"]["guessed"]
     if unseen := [part for part in guessed if part != "media" or found["takes_media"]]:
         print(f"It has not measured {' or '.join(unseen)} yet. Send it your kind of traffic, and profile it again.")
     if options.trace:
-        requests = remote.ask("/epd/traffic", "requests")["requests"]
+        requests = ask(client, "/epd/traffic", "requests")["requests"]
         _write(options.trace, "".join(json.dumps(request) + "\n" for request in requests))
         print(f"Saved the sizes and times of {len(requests):,} requests in {options.trace}")
 

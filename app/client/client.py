@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import (
     AsyncGenerator,
@@ -39,7 +38,9 @@ from ray_epd.app.client.connection import (
     over_http,
     refusal,
     run_blocking,
+    with_timeout,
 )
+from ray_epd.app.client.credentials import find_admin_key, find_api_keys
 from ray_epd.app.client.flow import LOW_PRIORITY, PATIENCE_S, Flow, ServerAwayError
 from ray_epd.configs.errors import DeploymentError
 
@@ -75,8 +76,8 @@ def connect(
     """
     if not isinstance(target, str):
         return Client(None, over_handle(target))
-    url, key = base_url(target), api_key or os.environ.get("VLLM_API_KEY") or os.environ.get("EPD_READ_KEY")
-    return Client(url, over_http(url, key, admin_key=admin_key or os.environ.get("EPD_ADMIN_KEY")))
+    url, keys = base_url(target), [api_key] if api_key else find_api_keys()[:1]
+    return Client(url, over_http(url, keys, admin_key or find_admin_key()))
 
 
 class Client:
@@ -159,10 +160,10 @@ class Client:
             raise ValueError("`as_completed` takes several requests")
         options = options if priority is None else {"priority": priority, **options}
 
-        def ask(client: Client, request: _Question) -> Awaitable[Answer]:
+        def chat(client: Client, request: _Question) -> Awaitable[Answer]:
             return client.achat(**{**options, **(request if isinstance(request, Mapping) else {"prompt": request})})
 
-        return many(self, requests, ask, Flow(concurrency, patience))
+        return many(self, requests, chat, Flow(concurrency, patience))
 
     def status(self) -> dict[str, Any]:
         """Returns /epd/status: the state, the workers, the connectors, the bottleneck and recent events."""
@@ -193,7 +194,7 @@ class Client:
         try:
             return dict(json.loads(answer))
         except (ValueError, TypeError):
-            raise RequestError(None, f"{self.url} does not answer as ray-epd does") from None
+            raise RequestError(None, _not_ours(self)) from None
 
     async def _parts(self, method: str, path: str, body: object) -> AsyncGenerator[bytes]:
         """Sends `body` as JSON and yields the answer's bytes. Raises RequestError unless the status is 2xx."""
@@ -234,14 +235,31 @@ def connections(client: Client) -> AbstractAsyncContextManager[Channel]:
     return kept_alive(client._channel)
 
 
+def ask(client: Client, path: str, needed_field: str, body: object = None, *, timeout: float = 30) -> dict[str, Any]:
+    """For the `epd` command: posts `body`, or gets `path` if there is no body, and returns the answer's JSON.
+
+    Raises RequestError also if the server is silent for `timeout` seconds, or if its answer lacks `needed_field`.
+    """
+    impatient = Client(client.url, with_timeout(client._channel, timeout))
+    body = json.loads(json.dumps(body, default=str))  # a YAML config may hold dates, which are sent as text
+    answer = run_blocking(partial(impatient._json, "GET" if body is None else "POST", path, body))
+    if needed_field not in answer:
+        raise RequestError(None, _not_ours(client))
+    return answer
+
+
 def verification(client: Client) -> dict[str, Any]:
     """For `epd verify`: has the application run its checks, and returns their report."""
     report = run_blocking(partial(client._json, "POST", "/epd/verify", {}))
     if "format" not in report:
         error = report.get("error")
         message = error.get("message") if isinstance(error, dict) else None
-        raise RequestError(None, message or f"{client.url} does not answer as ray-epd does")
+        raise RequestError(None, message or _not_ours(client))
     return report
+
+
+def _not_ours(client: Client) -> str:
+    return f"{client.url} does not answer as ray-epd does"
 
 
 async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ so a call to a local cluster stays on loopback.
 
 import json
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -55,37 +55,47 @@ def base_url(given: str) -> str:
     return (given if "://" in given else f"http://{given}").rstrip("/").removesuffix("/v1")
 
 
-def over_http(
-    url: str,
-    key: str | None,
-    timeout: aiohttp.ClientTimeout = _TIMEOUT,
-    admin_key: str | None = None,
-) -> Channel:
+def over_http(url: str, keys: Sequence[str], admin_key: str | None = None) -> Channel:
     """Returns a channel to the paths under `url`. It raises RequestError if the connection fails or times out.
 
-    Only calls of the /epd/ routes carry the operator's credentials.
+    A call that is refused with 401 is sent again with the next of `keys`. Only calls of the /epd/ routes carry the
+    operator's credentials.
     """
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-    return _Http(url, headers, timeout, admin_key)
+    return _Http(url, tuple(keys) or (None,), admin_key)
+
+
+def with_timeout(channel: Channel, seconds: float) -> Channel:
+    """Returns the same HTTP channel, except that it gives up on a server that is silent for this long."""
+    assert isinstance(channel, _Http)
+    return replace(channel, timeout=aiohttp.ClientTimeout(connect=seconds, sock_read=seconds))
 
 
 @dataclass(frozen=True)
 class _Http:
     url: str
-    headers: Mapping[str, str] = field(repr=False)
-    timeout: aiohttp.ClientTimeout
+    keys: Sequence[str | None] = field(repr=False)
     admin_key: str | None = field(repr=False)
+    timeout: aiohttp.ClientTimeout = _TIMEOUT
     send: Callable[..., Any] = aiohttp.request  # which makes a connection for each call
 
     async def __call__(self, method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
         send = partial(credentials.as_operator, self.admin_key) if path.startswith("/epd/") else self.send
+        url = self.url + path
         try:
-            async with send(method, self.url + path, data=body, headers=self.headers, timeout=self.timeout) as reply:
-                yield reply.status, b""  # so that an answer without a body still gives its status
-                async for part in reply.content.iter_any():
-                    yield reply.status, part
+            for key in self.keys:
+                async with send(method, url, data=body, headers=_headers(key), timeout=self.timeout) as reply:
+                    if reply.status == HTTPStatus.UNAUTHORIZED and key != self.keys[-1]:
+                        continue
+                    yield reply.status, b""  # so that an answer without a body still gives its status
+                    async for part in reply.content.iter_any():
+                        yield reply.status, part
+                    return
         except (aiohttp.ClientError, TimeoutError) as error:
             raise RequestError(None, f"no answer from {self.url}: {str(error) or 'timed out'}") from None
+
+
+def _headers(key: str | None) -> dict[str, str]:
+    return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
 
 
 @asynccontextmanager
@@ -110,7 +120,7 @@ class Reply:
 async def post(channel: Channel, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
     """For a channel over HTTP, since a handle carries no headers. Raises RequestError only if no answer comes."""
     assert isinstance(channel, _Http)
-    url, headers = channel.url + path, {**channel.headers, **headers}
+    url, headers = channel.url + path, {**_headers(channel.keys[0]), **headers}
     try:
         async with channel.send("POST", url, data=body, headers=headers, timeout=channel.timeout) as reply:
             return Reply(reply.status, await reply.read(), reply.headers.get("X-Request-Id", ""))
@@ -144,26 +154,17 @@ async def whole(channel: Channel, method: str, path: str, body: bytes) -> tuple[
     return received[0][0], b"".join(part for _, part in received)
 
 
-def fetch(
-    url: str,
-    body: Any = None,
-    *,
-    method: str = "GET",
-    path: str = "",
-    key: str | None = None,
-    admin_key: str | None = None,
-    timeout: float = 10,
-) -> Any:
-    """Makes one blocking HTTP call of `url` + `path`, and returns the answer's JSON, or None if it has no body.
+def fetch(url: str, body: Any = None, *, method: str = "GET", key: str | None = None, timeout: float = 10) -> Any:
+    """Makes one blocking HTTP call of `url`, and returns the answer's JSON, or None if it has no body.
 
     Raises RequestError if the server is silent for `timeout` seconds, cannot be reached, or refuses. The message of a
     refusal is the answer's whole body.
     """
-    channel = over_http(url, key, aiohttp.ClientTimeout(connect=timeout, sock_read=timeout), admin_key)
+    channel = with_timeout(over_http(url, [key] if key else []), timeout)
     encoded = b"" if body is None else json.dumps(body, default=str).encode()
-    status, answer = run_blocking(lambda: whole(channel, method, path, encoded))
+    status, answer = run_blocking(lambda: whole(channel, method, "", encoded))
     if status >= HTTPStatus.MULTIPLE_CHOICES:
-        raise RequestError(status, answer.decode(errors="replace") or f"HTTP {status} from {url}{path}")
+        raise RequestError(status, answer.decode(errors="replace") or f"HTTP {status} from {url}")
     return json.loads(answer or "null")
 
 

@@ -1,6 +1,7 @@
-"""Sends a call with what shows the server that its operator calls: the admin key, and the local proof."""
+"""The keys that a client sends, and what proves to the server that its operator calls: admin key and local proof."""
 
-from collections.abc import AsyncIterator
+import os
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from typing import Any
 
@@ -8,6 +9,16 @@ import aiohttp
 from aiohttp.connector import Connection
 
 from ray_epd.app.proxy.http import local_proof
+
+
+def find_api_keys(config_keys: Sequence[str] = ()) -> list[str]:
+    """Returns the API keys in the order in which to try them: VLLM_API_KEY, those of a config, and EPD_READ_KEY."""
+    candidates = [os.environ.get("VLLM_API_KEY"), *config_keys, os.environ.get("EPD_READ_KEY")]
+    return [key for key in dict.fromkeys(candidates) if key]
+
+
+def find_admin_key() -> str | None:
+    return os.environ.get("EPD_ADMIN_KEY")
 
 
 @asynccontextmanager

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from typing import Any
 
 from ray_epd.app.client.connection import RequestError
-from ray_epd.app.client.remote import Remote
+from ray_epd.app.client.remote import connect_with_any_key, read_status
 from ray_epd.app.client.status_diff import StatusDiff
 
 _SILENCE_S = 30  # longer than it takes to replace a proxy
@@ -23,7 +23,7 @@ class ProgressPrinter:
     def poll(self, other_keys: Sequence[str] = ()) -> None:
         """Shows the news of /epd/status. Never raises for a server that is away, or whose key has changed."""
         try:
-            status = Remote(self._url, [*other_keys, *self._keys]).status(timeout=5)
+            status = read_status(connect_with_any_key(self._url, [*other_keys, *self._keys]), timeout=5)
         except RequestError as error:
             if self._heard is not None and time.monotonic() - self._heard > _SILENCE_S:
                 refused = error.status == HTTPStatus.UNAUTHORIZED

@@ -1,12 +1,12 @@
-"""How the `epd` command asks a running application, whose key may change while the command watches."""
+"""How the `epd` command connects to a running application, whose key may change while the command watches."""
 
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from http import HTTPStatus
 from typing import Any
 
-from ray_epd.app.client.connection import RequestError, base_url, fetch, refusal
+from ray_epd.app.client.client import Client, ask
+from ray_epd.app.client.connection import base_url, over_http
+from ray_epd.app.client.credentials import find_admin_key, find_api_keys
 from ray_epd.configs import vllm_spelling
 from ray_epd.configs.file import IMPORT_PATH
 
@@ -26,38 +26,12 @@ def our_application(serve: Mapping[str, Any]) -> dict[str, Any]:
     return dict(next(app for app in serve["applications"] if app.get("import_path") == IMPORT_PATH))
 
 
-class Remote:
-    def __init__(self, url: str, keys: Sequence[str] = ()) -> None:
-        """It tries VLLM_API_KEY, then `keys`, and EPD_READ_KEY last. EPD_ADMIN_KEY goes with each of them."""
-        self.url, self._admin_key = base_url(url), os.environ.get("EPD_ADMIN_KEY")
-        full, read_only = os.environ.get("VLLM_API_KEY"), os.environ.get("EPD_READ_KEY")
-        self._keys: list[str | None] = [key for key in dict.fromkeys([full, *keys, read_only]) if key] or [None]
+def connect_with_any_key(url: str, config_keys: Sequence[str] = ()) -> Client:
+    """Like `connect`, but each call tries all known API keys in turn, since an update may replace the server's key."""
+    url = base_url(url)
+    return Client(url, over_http(url, find_api_keys(config_keys), find_admin_key()))
 
-    def status(self, timeout: float = 30) -> dict[str, Any]:
-        return self.ask("/epd/status", "workers", timeout=timeout)
 
-    def ask(self, path: str, field: str, body: Any = None, *, timeout: float = 30) -> dict[str, Any]:
-        """Posts `body`, or gets if there is none. Raises RequestError unless the answer is an object with `field`."""
-        try:
-            answer = self._with_any_key(path, body, timeout)
-        except ValueError:
-            answer = None
-        except RequestError as error:
-            raise (refusal(error.status, str(error).encode()) if error.status else error) from None
-        if not isinstance(answer, dict) or field not in answer:
-            raise RequestError(None, f"{self.url} does not answer as ray-epd does")
-        return answer
-
-    def _with_any_key(self, path: str, body: Any, timeout: float) -> Any:
-        def call(key: str | None) -> Any:
-            method = "GET" if body is None else "POST"
-            return fetch(self.url, body, method=method, path=path, key=key, admin_key=self._admin_key, timeout=timeout)
-
-        *others, last = self._keys
-        for key in others:
-            try:
-                return call(key)
-            except RequestError as error:
-                if error.status != HTTPStatus.UNAUTHORIZED:
-                    raise
-        return call(last)
+def read_status(client: Client, timeout: float = 30) -> dict[str, Any]:
+    """Like `Client.status`, but raises RequestError after `timeout` seconds of silence, or if it is no status."""
+    return ask(client, "/epd/status", "workers", timeout=timeout)

@@ -11,8 +11,9 @@ from starlette.routing import Route, Router
 from starlette.testclient import TestClient
 
 from ray_epd.app import RequestError, connect
+from ray_epd.app.client.client import ask
 from ray_epd.app.client.local_cluster import HOST
-from ray_epd.app.client.remote import Remote
+from ray_epd.app.client.remote import connect_with_any_key
 from ray_epd.app.proxy.http.auth import KeyGuard
 from tests.support.scripted_service import scripted_service
 
@@ -123,7 +124,7 @@ def test_the_driver_and_the_commands_are_the_operator_on_the_proxys_machine(host
         service.serve("chatcmpl-a", key="one")
         url = service.url.replace(HOST, host)
         assert connect(url, api_key="two").trace("chatcmpl-a")["outcome"] == "answered"
-        assert not Remote(url, ["two"]).ask("/epd/requests", "requests")["own_only"]
+        assert not ask(connect_with_any_key(url, ["two"]), "/epd/requests", "requests")["own_only"]
 
 
 def test_with_an_admin_key_the_driver_and_the_commands_need_it_and_no_other(monkeypatch):
@@ -135,7 +136,7 @@ def test_with_an_admin_key_the_driver_and_the_commands_need_it_and_no_other(monk
         assert connect(service.url, admin_key="ключ").trace("chatcmpl-a")
         monkeypatch.setenv("EPD_ADMIN_KEY", "ключ")
         assert connect(service.url).trace("chatcmpl-a")
-        assert not Remote(service.url).ask("/epd/requests", "requests")["own_only"]
+        assert not ask(connect_with_any_key(service.url), "/epd/requests", "requests")["own_only"]
 
 
 @contextmanager
