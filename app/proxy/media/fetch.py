@@ -18,6 +18,7 @@ from ray_epd.app.proxy.media.addresses import Network, guarded_session
 from ray_epd.app.proxy.media.decode import Decoders
 from ray_epd.app.proxy.media.download import Downloads
 from ray_epd.app.proxy.media.memory import ImageCosts
+from ray_epd.connectors.rpc.background import Background
 
 
 def install(networks: Sequence[Network], renderer: Any) -> None:
@@ -36,7 +37,7 @@ class _LimitedMediaConnector(MediaConnector):
         super().__init__(connection=Downloads(session), **options)
         self._decoders = Decoders(images)
         self._items: Counter[str] = Counter()
-        self._loads: set[asyncio.Task[Any]] = set()
+        self._loads = Background()
         self._failure: tuple[str, HTTPStatus] | None = None
         self._namespace = ""
 
@@ -57,9 +58,7 @@ class _LimitedMediaConnector(MediaConnector):
             if self._items.total() > exchange.limits.items:
                 raise too_large("the number of items", "items", exchange.limits.items)
             self._decoders.watch(media_io, exchange)
-            load = asyncio.create_task(super().load_from_url_async(url, media_io, **options))
-            self._loads.add(load)
-            load.add_done_callback(self._loads.discard)
+            load = self._loads.start(super().load_from_url_async(url, media_io, **options))
             exchange.own(load)
             with exchange.trace.fetching():
                 return await load
