@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from math import inf
 
 from ray_epd.actors.autoscale import policy
-from ray_epd.actors.autoscale.capacity import Kind, Supply
+from ray_epd.actors.autoscale.capacity import FleetCapacity, RoleCapacity
 from ray_epd.actors.autoscale.loop import AutoscaleLoop
 from ray_epd.actors.control import changes
 from ray_epd.actors.control.state import Roster, Version
@@ -56,7 +56,9 @@ class Autoscaler(AutoscaleLoop):
         return policy.Situation(
             now=roster.now,
             series=series,
-            supply=Supply({role: self._kind(version, role) for role in ROLES}, version.config.routing.split, self._gap),
+            supply=FleetCapacity(
+                {role: self._kind(version, role) for role in ROLES}, version.config.routing.split, self._gap
+            ),
             wanted=self._advised or dict(version.replicas),
             max_devices=settings.max_devices,
             start_s=max(roster.start_seconds.values(), default=0.0),
@@ -79,11 +81,11 @@ class Autoscaler(AutoscaleLoop):
                 roster.autoscale_resumes = roster.now + changes.AUTOSCALE_PAUSE_S
         self._wake()
 
-    def _kind(self, version: Version, role: Role) -> Kind:
+    def _kind(self, version: Version, role: Role) -> RoleCapacity:
         """A role that has never had a worker is taken to be as fast as decode."""
         members = [w.member for w in self._roster.workers.values() if w.ready and w.member.role == role]
         least, most = version.config.replica_bounds(role) if role != "encoder" or version.takes_media else (0, 0)
-        return Kind(
+        return RoleCapacity(
             self._speeds.get(role, self._speeds["decode"]),
             version.devices(role),
             kv_tokens=min((member.kv_tokens for member in members if member.kv_tokens), default=inf),

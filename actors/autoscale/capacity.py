@@ -16,7 +16,7 @@ _LEAST_LEFT = 0.1  # of a worker's time, even if its bare steps miss the gap
 
 
 @dataclass(frozen=True)
-class Kind:
+class RoleCapacity:
     """The workers of one role."""
 
     speeds: Speeds
@@ -31,8 +31,8 @@ class Kind:
 
 
 @dataclass(frozen=True)
-class Supply:
-    kinds: Mapping[Role, Kind]  # of all three roles
+class FleetCapacity:
+    kinds: Mapping[Role, RoleCapacity]  # of all three roles
     split: Split
     gap: float  # the target, in seconds
 
@@ -41,7 +41,7 @@ class Supply:
         return self.split != "never" and self.kinds["prefill"].most > 0
 
 
-def filled(traffic: Traffic, seconds: float, supply: Supply) -> dict[Role, float]:
+def filled(traffic: Traffic, seconds: float, supply: FleetCapacity) -> dict[Role, float]:
     """How many workers each role's own kind of work would fill, with no margin."""
     kinds = supply.kinds
     return {
@@ -51,7 +51,7 @@ def filled(traffic: Traffic, seconds: float, supply: Supply) -> dict[Role, float
     }
 
 
-def filled_unsplit(traffic: Traffic, seconds: float, supply: Supply) -> float:
+def filled_unsplit(traffic: Traffic, seconds: float, supply: FleetCapacity) -> float:
     """How many decode workers would be filled if they did all of it."""
     speeds = supply.kinds["decode"].speeds
     rest = _prompt_seconds(traffic, speeds) + traffic.embeddings * speeds.embedding
@@ -61,7 +61,7 @@ def filled_unsplit(traffic: Traffic, seconds: float, supply: Supply) -> float:
 class Workload:
     """Some traffic, `margin` times as dense. Each method gives the workers that it takes, with their fraction."""
 
-    def __init__(self, traffic: Traffic, seconds: float, supply: Supply, margin: float) -> None:
+    def __init__(self, traffic: Traffic, seconds: float, supply: FleetCapacity, margin: float) -> None:
         self._traffic, self._seconds, self._supply = traffic, seconds / margin, supply
         # While answers pile up, fewer tokens are generated than are asked for.
         piling = min(2.0, (traffic.requests + 10) / (traffic.ended + 10))
@@ -110,7 +110,7 @@ class Workload:
 
 
 def needs(
-    at_least: Sequence[Workload], at_most: Sequence[Workload], present: Mapping[Role, int], supply: Supply
+    at_least: Sequence[Workload], at_most: Sequence[Workload], present: Mapping[Role, int], supply: FleetCapacity
 ) -> dict[Role, int]:
     """The numbers nearest to the present ones that serve all of `at_least`, and are no more than `at_most` takes."""
     kinds = supply.kinds
@@ -140,7 +140,7 @@ class _StreamLoad:
     The quicker the steps, the sooner a stream ends, and so the fewer are open.
     """
 
-    def __init__(self, traffic: Traffic, seconds: float, supply: Supply, unused_kv_tokens: float = 0) -> None:
+    def __init__(self, traffic: Traffic, seconds: float, supply: FleetCapacity, unused_kv_tokens: float = 0) -> None:
         kind = supply.kinds["decode"]
         speeds, tokens, context = kind.speeds, traffic.generated / seconds, traffic.context / seconds
         self._work = tokens * speeds.stream + context * speeds.context

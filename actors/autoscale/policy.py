@@ -13,7 +13,7 @@ from math import inf, sqrt
 from statistics import median
 
 from ray_epd.actors.autoscale import capacity
-from ray_epd.actors.autoscale.capacity import Supply, Workload
+from ray_epd.actors.autoscale.capacity import FleetCapacity, Workload
 from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.configs.packing import whole_devices
 from ray_epd.configs.schema import ROLES, Role
@@ -27,13 +27,14 @@ _SLACK = 1.12  # the fleet grows once the traffic with its margin is so many tim
 _LEAST_MARGIN, _USUAL_MARGIN, _MOST_MARGIN = 0.85, 1.2, 1.5
 _MOST_IF_OFTEN_LATE = 2.0  # the margin's limit while even a usual minute has too many misses
 _MOST_FOR_A_QUEUE = 0.5  # overdue requests add up to so much to the margin
-_DEBT_HALF_LIFE_S = 5400
-_DEBT_GAIN = 1.5  # the margin rises by this times the debt, as a share of the long span's requests
-_MOST_CREDIT = 0.4  # as a share of them, so that a good day does not excuse a bad night
-_FEW_REQUESTS = 20  # are added to them, so that one miss among very few does not count for much
+_MISSES_HALF_LIFE_S = 5400
+_MISSES_GAIN = 1.5  # the margin rises by this times the excess misses, as a share of the long span's requests
+_MOST_CREDIT = 0.4  # limits negative excess misses, as that share, so that a good day does not hide a bad night
+_FEW_REQUESTS = 20  # are added to the long span's, so that one miss among very few requests counts for little
 _PLANNED_SHARE = 0.55  # of the misses that are allowed and can be avoided. The rest is kept for surprises
 _MOST_UNAVOIDABLE = 0.04  # of the requests
-_UNDONE_SOON_S, _LEAST_PATIENCE_S = 300, 120  # if a shrink is undone within the first, the next waits for the second
+_UNDONE_SOON_S = 300  # if the fleet grows again within this time after a shrink, the next shrink is delayed
+_LEAST_SHRINK_DELAY_S = 120
 _WORTH_A_MOVE = 0.8  # at `max_devices`, a role gives up a worker only if it is then less loaded by this factor
 _WORK: dict[Role, str] = {"encoder": "media", "prefill": "prompts", "decode": "streams"}
 
@@ -42,7 +43,7 @@ _WORK: dict[Role, str] = {"encoder": "media", "prefill": "prompts", "decode": "s
 class Situation:
     now: float
     series: Sequence[Traffic]  # one for each second, the latest last
-    supply: Supply
+    supply: FleetCapacity
     wanted: Mapping[Role, int]
     max_devices: float
     start_s: float  # that a worker takes to start
@@ -53,8 +54,9 @@ class Situation:
 class PolicyState:
     grew_at: float = -inf
     shrank_at: float = -inf
-    debt: float = 0.0  # the requests that have missed, less those that were planned to; older ones count less
-    patience_s: float = 0.0  # for so long fewer workers must have been enough. It doubles when a shrink is undone soon
+    excess_misses: float = 0.0  # the requests that have missed, less those that were planned to; older ones count less
+    # Fewer workers must have been enough for this long before the fleet shrinks. Doubles when a shrink is undone soon.
+    shrink_delay_s: float = 0.0
     needed: tuple[tuple[float, Mapping[Role, int]], ...] = ()  # at each decision in that time
 
 
@@ -70,39 +72,41 @@ class _Needs:
     filled: dict[Role, float]  # how many workers each role's own kind of work would fill
 
 
-def decide(seen: Situation, memory: PolicyState) -> tuple[Decision | None, PolicyState]:
+def decide(seen: Situation, state: PolicyState) -> tuple[Decision | None, PolicyState]:
     """Call every `PERIOD_S`."""
     if len(seen.series) < _SHORT_SPAN_S[0]:
-        return None, memory
+        return None, state
     short, long = _within(seen.start_s, _SHORT_SPAN_S), _within(3 * seen.start_s, _LONG_SPAN_S)
-    margin, debt = _margin(seen.series, memory.debt, long)
+    margin, excess_misses = _margin(seen.series, state.excess_misses, long)
     needs = _needs(seen, margin, short, long)
-    kept = [(at, needed) for at, needed in memory.needed if at > seen.now - memory.patience_s]
-    memory = replace(memory, debt=debt, needed=(*kept, (seen.now, needs.replicas)))
+    kept = [(at, needed) for at, needed in state.needed if at > seen.now - state.shrink_delay_s]
+    state = replace(state, excess_misses=excess_misses, needed=(*kept, (seen.now, needs.replicas)))
     note = f"; late requests have raised the margin to {margin - 1:.0%}" if margin > _USUAL_MARGIN * _SLACK else ""
 
     replicas = {role: seen.supply.kinds[role].bounded(seen.wanted[role]) for role in ROLES}
-    reasons = _grow(replicas, seen, needs, may_move=seen.now >= max(memory.grew_at, memory.shrank_at) + short)
+    reasons = _grow(replicas, seen, needs, may_move=seen.now >= max(state.grew_at, state.shrank_at) + short)
     if replicas != seen.wanted:
         is_more = devices(replicas, seen.supply) > devices(seen.wanted, seen.supply)
-        if is_more and memory.grew_at < memory.shrank_at > seen.now - _UNDONE_SOON_S - memory.patience_s:
-            memory = replace(memory, patience_s=min(LONGEST_SPAN_S, max(_LEAST_PATIENCE_S, 2 * memory.patience_s)))
+        if is_more and state.grew_at < state.shrank_at > seen.now - _UNDONE_SOON_S - state.shrink_delay_s:
+            state = replace(
+                state, shrink_delay_s=min(LONGEST_SPAN_S, max(_LEAST_SHRINK_DELAY_S, 2 * state.shrink_delay_s))
+            )
         reason = "; ".join(reasons) + note if reasons else "the numbers were outside their limits"
-        return Decision(replicas, reason), replace(memory, grew_at=seen.now)
+        return Decision(replicas, reason), replace(state, grew_at=seen.now)
 
     # A role may look idle only because `needs` counts on workers of another that there is no room for.
     is_stuck = any(needs.replicas[role] > replicas[role] for role in ROLES)
-    has_settled = seen.now >= max(memory.grew_at + min(seen.start_s, long), memory.shrank_at) + short
-    fewer = {role: min(replicas[role], max(needed[role] for _, needed in memory.needed)) for role in ROLES}
+    has_settled = seen.now >= max(state.grew_at + min(seen.start_s, long), state.shrank_at) + short
+    fewer = {role: min(replicas[role], max(needed[role] for _, needed in state.needed)) for role in ROLES}
     if is_stuck or not has_settled or len(seen.series) < long or fewer == replicas:
-        return None, memory
-    if memory.shrank_at > memory.grew_at:  # so the last one has stood
-        memory = replace(memory, patience_s=memory.patience_s // 2)
-    reasons = [_load(role, needs, replicas) for role in ROLES if fewer[role] < replicas[role]]
-    return Decision(fewer, "; ".join(reasons)), replace(memory, shrank_at=seen.now)
+        return None, state
+    if state.shrank_at > state.grew_at:  # so the last one has stood
+        state = replace(state, shrink_delay_s=state.shrink_delay_s // 2)
+    reasons = [_describe_load(role, needs, replicas) for role in ROLES if fewer[role] < replicas[role]]
+    return Decision(fewer, "; ".join(reasons)), replace(state, shrank_at=seen.now)
 
 
-def devices(replicas: Mapping[Role, int], supply: Supply) -> float:
+def devices(replicas: Mapping[Role, int], supply: FleetCapacity) -> float:
     return whole_devices(size for role, count in replicas.items() for size in [supply.kinds[role].devices] * count)
 
 
@@ -110,22 +114,22 @@ def _within(seconds: float, bounds: tuple[int, int]) -> int:
     return round(max(bounds[0], min(bounds[1], seconds)))
 
 
-def _margin(series: Sequence[Traffic], debt: float, span: int) -> tuple[float, float]:
-    """Returns the margin and the new debt. An outage leaves no more debt than one span's requests."""
-    news, lately = Traffic.total(series[-PERIOD_S:]), Traffic.total(series[-span:])
+def _margin(series: Sequence[Traffic], excess_misses: float, span: int) -> tuple[float, float]:
+    """Returns the margin and the new `excess_misses`. An outage leaves no more excess than one span's requests."""
+    latest, lately = Traffic.total(series[-PERIOD_S:]), Traffic.total(series[-span:])
     usual = _usual_misses(series)
     unavoidable = min(_MOST_UNAVOIDABLE, usual)  # such as prompts too long for their target
     planned = unavoidable + _PLANNED_SHARE * (1 - GOOD_SHARE - unavoidable)
-    debt = debt * 0.5 ** (PERIOD_S / _DEBT_HALF_LIFE_S) + news.missed - planned * news.judged
+    excess_misses = excess_misses * 0.5 ** (PERIOD_S / _MISSES_HALF_LIFE_S) + latest.missed - planned * latest.judged
     seconds = min(span, len(series))
     requests = lately.requests * span / seconds + _FEW_REQUESTS
-    debt = max(-_MOST_CREDIT * requests, min(debt, lately.requests))
+    excess_misses = max(-_MOST_CREDIT * requests, min(excess_misses, lately.requests))
     # Requests are judged as they end. But if more wait than arrive within the target for TTFT, those will miss.
     overdue = max(0.0, series[-1].waiting - lately.first_token / seconds)
-    each = _DEBT_GAIN / requests
+    each = _MISSES_GAIN / requests
     most = _MOST_IF_OFTEN_LATE if usual > 1 - GOOD_SHARE else _MOST_MARGIN
-    margin = max(_LEAST_MARGIN, min(most, _USUAL_MARGIN + each * debt))
-    return margin + min(_MOST_FOR_A_QUEUE, each * overdue), debt
+    margin = max(_LEAST_MARGIN, min(most, _USUAL_MARGIN + each * excess_misses))
+    return margin + min(_MOST_FOR_A_QUEUE, each * overdue), excess_misses
 
 
 def _usual_misses(series: Sequence[Traffic]) -> float:
@@ -159,13 +163,13 @@ def _grow(replicas: dict[Role, int], seen: Situation, needs: _Needs, *, may_move
 
     def can_give(donor: Role, role: Role) -> bool:
         is_spare = replicas[donor] > needs.replicas[donor]
-        is_calmer = may_move and load(donor, -1) < _WORTH_A_MOVE * load(role) and load(role) > 1
-        return donor != role and replicas[donor] > kinds[donor].least and (is_spare or is_calmer)
+        is_less_loaded = may_move and load(donor, -1) < _WORTH_A_MOVE * load(role) and load(role) > 1
+        return donor != role and replicas[donor] > kinds[donor].least and (is_spare or is_less_loaded)
 
     kinds, reasons, stuck, gave = seen.supply.kinds, dict[Role, str](), set[Role](), set[Role]()
     while lacking := [r for r in ROLES if replicas[r] < needs.replicas[r] and r not in stuck | gave]:
         role = max(lacking, key=load)
-        reason, before, partner = _load(role, needs, seen.wanted), dict(replicas), PARTNER.get(role)
+        reason, before, partner = _describe_load(role, needs, seen.wanted), dict(replicas), PARTNER.get(role)
         if seen.relabels and partner and replicas[partner] > needs.replicas[partner]:
             replicas[partner] -= 1
         while devices({**replicas, role: replicas[role] + 1}, seen.supply) > seen.max_devices:
@@ -182,5 +186,5 @@ def _grow(replicas: dict[Role, int], seen: Situation, needs: _Needs, *, may_move
     return [*reasons.values(), *(f"{role} can best spare a worker" for role in ROLES if role in gave)]
 
 
-def _load(role: Role, needs: _Needs, replicas: Mapping[Role, int]) -> str:
+def _describe_load(role: Role, needs: _Needs, replicas: Mapping[Role, int]) -> str:
     return f"{_WORK[role]} fill {needs.filled[role]:.2f} workers, and {role} has {replicas[role]}"

@@ -17,7 +17,7 @@ from ray_epd.app.planner.sources import SpeedSource, UnfitShapeError
 from ray_epd.configs.schema import ROLES, Role, parse
 
 _ENCODER_FRACTIONS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)  # of the memory of a device that it shares
-_OF_A_FAMILY = 3  # allocations without encoders that are simulated, of the plain ones and of the split ones
+_SHORTLISTED_PER_FAMILY = 3  # allocations without encoders that are simulated, of the plain ones and of the split ones
 
 
 class Allocation(NamedTuple):
@@ -73,8 +73,8 @@ class _Costing:
 
     fleet: SimulationConfig
     filled: dict[Role, float]  # workers, by one request a second
-    alone_share: float  # of the requests, that would be within targets on an idle fleet
-    alone_strain: float  # the mean share of `first_token` that a request would take there
+    idle_within_targets: float  # of the requests, that would be within targets on an idle fleet
+    idle_ttft_share: float  # the mean share of `first_token` that a request would take there
 
 
 class Allocations:
@@ -125,14 +125,14 @@ class Allocations:
             fleet.kind("encoder" if shape.encoder else shape.host),
             fleet.kind("decode"),
         )
-        strains, within = [], 0
+        ttft_shares, within = [], 0
         for arrival in self._spread:
             alone = prompts.speeds.step + prompts.engines * prompts.speeds.prompt_seconds(arrival.prompt)
             alone += media.engines * media.speeds.embedding * (max if shape.encoder else sum)((0, *arrival.images))
-            strains.append(alone / fleet.targets_of(arrival).first_token)
+            ttft_shares.append(alone / fleet.targets_of(arrival).first_token)
             fits = arrival.prompt + arrival.answer <= decode.sequence
-            within += fits and strains[-1] <= 1 and decode.speeds.step_seconds(1, arrival.prompt) <= fleet.gap
-        return _Costing(fleet, filled, within / len(strains), sum(strains) / len(strains))
+            within += fits and ttft_shares[-1] <= 1 and decode.speeds.step_seconds(1, arrival.prompt) <= fleet.gap
+        return _Costing(fleet, filled, within / len(ttft_shares), sum(ttft_shares) / len(ttft_shares))
 
     def _costing_of(self, allocation: Allocation) -> _Costing:
         return self._costings[
@@ -140,28 +140,30 @@ class Allocations:
         ]
 
     @property
-    def leanest(self) -> SimulationConfig:
+    def smallest_fleet(self) -> SimulationConfig:
         """The smallest fleet that can hold the model."""
         return next(iter(self._costings.values())).fleet
 
     @property
-    def is_hopeless(self) -> bool:
-        return not self._hopeful
+    def is_infeasible(self) -> bool:
+        return not self._feasible
 
     @cached_property
-    def _hopeful(self) -> list[Allocation]:
+    def _feasible(self) -> list[Allocation]:
         """A trace with prefixes may do better than its prompts' lengths say."""
         has_prefixes = self._traffic.tokens < 0.95 * sum(arrival.prompt for arrival in self._load.arrivals)
         least = 0.8 if has_prefixes else GOOD_SHARE
-        return [shape for shape, costing in self._costings.items() if costing.alone_share >= least]
+        return [shape for shape, costing in self._costings.items() if costing.idle_within_targets >= least]
 
     def quickest(self) -> Allocation:
         """Of those with one worker in each role, the one that would do best on an idle fleet."""
-        return max(self._costings, key=lambda s: (self._costings[s].alone_share, -self._costings[s].alone_strain))
+        return max(
+            self._costings, key=lambda s: (self._costings[s].idle_within_targets, -self._costings[s].idle_ttft_share)
+        )
 
     def fewest_devices(self, rate: float) -> int:
         """With fewer, either no allocation could meet the targets, or none could keep up."""
-        return min(max(self.devices(s), floor(rate * self.devices(s) / self.ceiling(s))) for s in self._hopeful)
+        return min(max(self.devices(s), floor(rate * self.devices(s) / self.ceiling(s))) for s in self._feasible)
 
     def devices(self, allocation: Allocation) -> int:
         fleet = self._costing_of(allocation).fleet
@@ -174,27 +176,29 @@ class Allocations:
             n * ceil(costing.fleet.roles[r].devices) for r, n in costing.filled.items()
         )
 
-    def _promise(self, allocation: Allocation) -> float:
+    def _estimated_goodput(self, allocation: Allocation) -> float:
         """The rate that would fill the busiest role, less a margin for queues that grows as the targets get tight."""
         costing = self._costing_of(allocation)
         shares = {role: filled / allocation.replicas[role] for role, filled in costing.filled.items()}
         if allocation.shares:
             shares[allocation.host] += shares.pop("encoder")
-        return max(0.1, 1 - costing.alone_strain) / max(shares.values())
+        return max(0.1, 1 - costing.idle_ttft_share) / max(shares.values())
 
     def shortlist(self, devices: int) -> list[Allocation]:
         """The most promising of each family, on no more than these devices."""
         families: dict[tuple[bool, bool, float], list[Allocation]] = {}
-        for shape in self._hopeful:
-            if best := max(self._fillings(shape, devices), key=self._promise, default=None):
+        for shape in self._feasible:
+            if best := max(self._candidate_counts(shape, devices), key=self._estimated_goodput, default=None):
                 families.setdefault(shape.family, []).append(best)
         return [
             allocation
             for (has_encoders, _, _), family in families.items()
-            for allocation in sorted(family, key=self._promise, reverse=True)[: 1 if has_encoders else _OF_A_FAMILY]
+            for allocation in sorted(family, key=self._estimated_goodput, reverse=True)[
+                : 1 if has_encoders else _SHORTLISTED_PER_FAMILY
+            ]
         ]
 
-    def _fillings(self, shape: Allocation, devices: int) -> Iterator[Allocation]:
+    def _candidate_counts(self, shape: Allocation, devices: int) -> Iterator[Allocation]:
         """The numbers of workers that come near to the shares of the work."""
         costing = self._costings[shape]
         size = {role: ceil(costing.fleet.kind(role).devices) for role in ROLES}

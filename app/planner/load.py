@@ -11,7 +11,7 @@ from typing import Self
 
 from ray_epd.app.planner import settings
 from ray_epd.app.planner.logs.reader import Log
-from ray_epd.app.planner.roofline import Usual
+from ray_epd.app.planner.roofline import TypicalSizes
 from ray_epd.app.planner.simulator import workload
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.configs.errors import DeploymentError
@@ -69,10 +69,10 @@ class OfferedLoad:
         return len(self.arrivals) / max(1.0, self.arrivals[-1].at - self.arrivals[0].at)
 
     @cached_property
-    def usual(self) -> Usual:
+    def usual(self) -> TypicalSizes:
         """Each size is weighted by the work that it brings."""
         arrivals, images = self.arrivals, [size for arrival in self.arrivals for size in arrival.images]
-        return Usual(
+        return TypicalSizes(
             prompt=fmean(arrival.prompt for arrival in arrivals),
             sequence=fmean([a.prompt + a.answer / 2 for a in arrivals], [a.answer for a in arrivals]),
             image=fmean(images, images) if images else 0.0,

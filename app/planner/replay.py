@@ -15,7 +15,7 @@ from ray_epd.app.planner.trials import TrialRunner
 _LEAD_SHARE = 0.1  # of a part's own requests
 _MOST_COLD_WORK = 0.03  # the share of further tokens that the parts may compute, since their caches start empty
 _FIRST_RANKS = (0.25, 0.0, 0.1, 0.5, 0.05, 0.35, 0.15, 0.75)  # as shares of the parts, from the busiest
-_SEAM_ERROR = 0.05  # the share of a lead's requests that may miss in their own part and not in the lead
+_BOUNDARY_ERROR = 0.05  # the share of a lead's requests that may miss in their own part and not in the lead
 
 
 class LoadReplay:
@@ -61,17 +61,19 @@ class LoadReplay:
 
     def may_hold(self) -> bool:
         """Whether enough requests seem to be within targets, if no part misses more than a busier one."""
-        ranked = sorted(self._parts, key=self._calmness)
+        ranked = sorted(self._parts, key=self._seconds_per_prompt_token)
         self._simulate([ranked[rank] for rank in _spread(len(ranked))], lambda: self._verdict(ranked) is not None)
         return self._verdict(ranked) is True
 
     def holds(self) -> bool:
         """Runs the rest. Where a part hands more of a backlog to the next than a lead builds, the two run as one."""
         while True:
-            self._simulate(sorted(self._parts, key=self._calmness), lambda: self.within_targets < GOOD_SHARE)
+            self._simulate(
+                sorted(self._parts, key=self._seconds_per_prompt_token), lambda: self.within_targets < GOOD_SHARE
+            )
             if self.within_targets < GOOD_SHARE:
                 return False
-            starts = [0, *(part.start for before, part in pairwise(self._parts) if self._fit(before, part))]
+            starts = [0, *(part.start for before, part in pairwise(self._parts) if self._boundary_agrees(before, part))]
             if len(starts) == len(self._parts):
                 return True
             self._parts = [range(*ends) for ends in pairwise([*starts, len(self._load.arrivals)])]
@@ -93,7 +95,7 @@ class LoadReplay:
     def _misses(self, part: range) -> int | None:
         return sum(place in part for place in self._missed[part]) if part in self._missed else None
 
-    def _calmness(self, part: range) -> float:
+    def _seconds_per_prompt_token(self, part: range) -> float:
         arrivals = self._load.arrivals[part.start : part.stop]
         return (arrivals[-1].at - arrivals[0].at) / sum(arrival.prompt for arrival in arrivals)
 
@@ -104,10 +106,10 @@ class LoadReplay:
             return False
         return True if _filled_in(known, first=inf) <= self._allowed else None
 
-    def _fit(self, before: range, part: range) -> bool:
+    def _boundary_agrees(self, before: range, part: range) -> bool:
         lead = range(part.start - self._lead, part.start)
         truly, in_the_lead = (sum(place in lead for place in self._missed[run]) for run in (before, part))
-        return truly - in_the_lead <= _SEAM_ERROR * len(lead)
+        return truly - in_the_lead <= _BOUNDARY_ERROR * len(lead)
 
 
 def _divided(requests: int, lead: int) -> list[range]:

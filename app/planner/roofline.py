@@ -1,7 +1,7 @@
 """Estimates a worker's step-time model from what the model moves and multiplies, and what the device can. Pure.
 
 The step-time model is linear, and a few costs are not: more streams wake more experts, and a window ends. Those are
-taken at the `Usual` sizes of the load.
+taken at the `TypicalSizes` sizes of the load.
 """
 
 from collections.abc import Mapping
@@ -40,7 +40,7 @@ _STATE_BYTES = 4
 _BLOCK_TOKENS = 16  # vLLM's default
 
 
-class Usual(NamedTuple):
+class TypicalSizes(NamedTuple):
     prompt: float  # tokens
     sequence: float  # tokens, in the middle of an answer
     image: float  # embeddings
@@ -55,7 +55,7 @@ class Roofline:
     device: Accelerator
     config: Config
     role: Role
-    usual: Usual
+    usual: TypicalSizes
 
     def workers(self) -> Workers:
         """`kv_tokens` is below 1 if the weights do not fit."""

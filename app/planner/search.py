@@ -45,7 +45,7 @@ def plan(
     config = parse(args)
     derived = [name for name, seconds in config.targets if seconds is None]
     search = _Search({**args, "targets": _pinned_targets(args, source, load)} if derived else args, source, load, run)
-    if search.allocations.is_hopeless:
+    if search.allocations.is_infeasible:
         raise DeploymentError(f"no config can meet the targets: {search.why_not(search.allocations.quickest())}")
     if devices is None:
         ranking, rate = search.fewest()
@@ -78,7 +78,7 @@ def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedL
     try:
         fleet = source.simulation_config(parse(args), load)
     except UnfitShapeError:
-        fleet = Allocations(args, source, load).leanest
+        fleet = Allocations(args, source, load).smallest_fleet
     first_token = np.percentile([fleet.targets_of(arrival).first_token for arrival in load.arrivals], 95)
     derived = {"first_token": f"{float(f'{first_token:.2g}'):g}s", "token_gap": f"{round(1000 * fleet.gap)}ms"}
     return derived | {name: given for name, given in (args.get("targets") or {}).items() if given is not None}
@@ -111,13 +111,13 @@ class _Search:
         ranking = self._goodputs(f"{len(shortlist)} allocations for {devices} devices", shortlist)
         tried = set(shortlist)
         for _ in range(_MOST_CLIMBS):
-            best = max((rated for rated in ranking if not rated.allocation.is_plain), key=_merit, default=None)
+            best = max((rated for rated in ranking if not rated.allocation.is_plain), key=_ranking_score, default=None)
             if best and (
                 untried := [n for n in self.allocations.neighbours(best.allocation, devices) if n not in tried]
             ):
                 tried.update(untried)
                 ranking += [r for r in self._goodputs("Nearby ratios", untried, best.goodput) if r.goodput]
-        winner = max(ranking, key=_merit)
+        winner = max(ranking, key=_ranking_score)
         return sorted(ranking, key=lambda rated: (rated is not winner, -rated.goodput))
 
     def curve(self, ranking: Sequence[Rated], devices: int) -> list[Rated]:
@@ -127,9 +127,9 @@ class _Search:
         candidates = set[Allocation]()
         for size in sizes - {0}:
             shortlist = self.allocations.shortlist(size)
-            candidates.update(sorted(shortlist, key=lambda other: -_likeness(best, other))[:2])
+            candidates.update(sorted(shortlist, key=lambda other: -_similarity(best, other))[:2])
         points = sorted(
-            [*self._goodputs("Other numbers of devices", sorted(candidates, key=str)), *ranking], key=_merit
+            [*self._goodputs("Other numbers of devices", sorted(candidates, key=str)), *ranking], key=_ranking_score
         )
         return sorted({point.devices: point for point in points if point.goodput}.values(), key=lambda p: p.devices)
 
@@ -153,19 +153,19 @@ class _Search:
         )
         devices, most = least - 1, 4 * least + (load.at_once or 16)
         while True:
-            devices, (hopeful, rate) = self._least(devices, min(guess, most), most, self._may_hold)
-            ranking = self.rate(devices, hopeful) if len(hopeful) > 1 else []
+            devices, (candidates, rate) = self._least(devices, min(guess, most), most, self._may_hold)
+            ranking = self.rate(devices, candidates) if len(candidates) > 1 else []
             for allocation in sorted(
-                [one.allocation for one in ranking if one.allocation in hopeful] or hopeful, key=size
+                [one.allocation for one in ranking if one.allocation in candidates] or candidates, key=size
             ):
                 if (replay := self._replay(allocation, rate)).holds():
-                    ranking = ranking or self.rate(devices, hopeful)
+                    ranking = ranking or self.rate(devices, candidates)
                     best = next(one for one in ranking if one.allocation == allocation)
                     others = [one for one in ranking if one is not best]
                     return [best._replace(within_targets=replay.within_targets), *others], rate
             if devices >= most:  # the peak holds, so the misses are elsewhere and do not come from the rate
                 raise DeploymentError(
-                    f"no config of up to {devices} devices meets the targets: {self.why_not(hopeful[0])}"
+                    f"no config of up to {devices} devices meets the targets: {self.why_not(candidates[0])}"
                 )
 
     def _least(self, low: int, guess: int, most: int, holds: Callable[[int], Result | None]) -> tuple[int, Result]:
@@ -192,18 +192,18 @@ class _Search:
         untried = [one for one in shortlist if one not in self._peaks]
         peaks = self._run(f"{devices} devices, at the peak", self.trials.at_the_peak, [(one,) for one in untried])
         self._peaks.update(zip(untried, peaks, strict=True))
-        ranked = sorted(shortlist, key=lambda one: _comfort(self._peaks[one]))
+        ranked = sorted(shortlist, key=lambda one: _peak_score(self._peaks[one]))
         best = {one.is_plain: one for one in ranked if self._peaks[one].within_targets >= _WORTH_MORE_RUNS}
         if not best:
             return None
         peak = self._peaks[ranked[-1]]
         rate = peak.answered / peak.seconds if self._load.at_once else self.trials.peak.rate
-        hopeful = [
+        candidates = [
             one
             for one in best.values()
             if self._peaks[one].within_targets >= GOOD_SHARE or self._replay(one, rate).may_hold()
         ]
-        return (hopeful, rate) if hopeful else None
+        return (candidates, rate) if candidates else None
 
     def _replay(self, allocation: Allocation, rate: float) -> LoadReplay:
         """Of the config that the plan would write."""
@@ -235,13 +235,13 @@ class _Search:
         return f"even {'there' if load else 'one at a time on the quickest workers'}, {' and '.join(said)}"
 
 
-def _merit(rated: Rated) -> float:
+def _ranking_score(rated: Rated) -> float:
     return rated.goodput * (SPLIT_MUST_GAIN if rated.allocation.is_plain else 1)
 
 
-def _comfort(prediction: Prediction) -> tuple[float, float]:
+def _peak_score(prediction: Prediction) -> tuple[float, float]:
     return prediction.within_targets, -prediction.first_token.p99
 
 
-def _likeness(one: Allocation, other: Allocation) -> int:
+def _similarity(one: Allocation, other: Allocation) -> int:
     return 2 * (one.family == other.family) + (one.decode_tensor == other.decode_tensor)

@@ -1,4 +1,4 @@
-"""Where speeds come from, and how a config with them becomes the simulator's blueprint."""
+"""Where speeds come from, and how a config with them becomes a `SimulationConfig`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -55,7 +55,7 @@ class SpeedSource(ABC):
     def notes(self, config: Config, load: OfferedLoad) -> list[str]:
         """Says what has not been checked, and which settings are left out."""
         left_out = ", ".join(f"`{key}`" for key in settings.left_out(config, self.counted))
-        return [*self._doubts(config, load), *[f"Not simulated: {left_out}."] * bool(left_out)]
+        return [*self._caveats(config, load), *[f"Not simulated: {left_out}."] * bool(left_out)]
 
     def model_figures(self, config: Config, load: OfferedLoad) -> ModelFigures | None:
         return None
@@ -65,7 +65,7 @@ class SpeedSource(ABC):
         return None
 
     @abstractmethod
-    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]: ...
+    def _caveats(self, config: Config, load: OfferedLoad) -> list[str]: ...
 
     @abstractmethod
     def tensor_sizes(self) -> list[int | None]:
@@ -142,7 +142,7 @@ class Estimate(SpeedSource):
     def ranges(self, load: OfferedLoad) -> accuracy.Ranges:
         return accuracy.OF_IMAGES if load.usual.image else accuracy.OF_TEXT
 
-    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]:
+    def _caveats(self, config: Config, load: OfferedLoad) -> list[str]:
         notes, fleet = [], self.simulation_config(config, load)
         if cases := accuracy.unchecked(self._model, self.accelerator, config, load):
             notes.append(f"Outside all that was checked, so the error may be larger: {'; '.join(cases)}.")
@@ -217,7 +217,7 @@ class Profiled(SpeedSource):
         if cores := found.cpu_cores:
             self.machine = Machine(cores, *(1 + gain * (cores - 1) for gain in _CORE_GAINS))
 
-    def _doubts(self, config: Config, load: OfferedLoad) -> list[str]:
+    def _caveats(self, config: Config, load: OfferedLoad) -> list[str]:
         notes = [
             "On a CPU, a profile predicted other loads to within 17%. On accelerators that is unchecked.",
             "Its speeds are those of the settings that the application had.",

@@ -50,7 +50,7 @@ class TrueTimes:
         return self._workers(streams, image).speeds
 
     def _estimate(self, streams, image):
-        usual = roofline.Usual(prompt=2048, sequence=2048, image=image, streams=streams)
+        usual = roofline.TypicalSizes(prompt=2048, sequence=2048, image=image, streams=streams)
         return roofline.Roofline(self.model, self._bits, self.accelerator, self._config, "decode", usual).workers()
 
 

@@ -7,7 +7,7 @@ from fnmatch import translate
 from typing import Any, NamedTuple
 
 from ray_epd.app.planner.checkpoint.model_config import Checkpoint, ModelSection
-from ray_epd.app.planner.checkpoint.tensors import layer_of, respelt, short, use_of
+from ray_epd.app.planner.checkpoint.tensors import layer_of, normalised, short, use_of
 
 _EXCLUSIONS = (
     "ignore",
@@ -55,7 +55,7 @@ class _NameList:
         self._names, expressions = set[str](), []
         for pattern in patterns:
             if pattern.startswith("re:"):
-                expressions.append(respelt(pattern.removeprefix("re:")))
+                expressions.append(normalised(pattern.removeprefix("re:")))
             elif "*" in pattern:
                 expressions += [translate(short(pattern)), translate(f"{short(pattern)}.*")]
             else:

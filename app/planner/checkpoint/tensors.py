@@ -34,7 +34,7 @@ class Matrix(NamedTuple):
 Matrices = dict[str, Matrix]  # by short name. One entry has all of a layer's routed experts
 
 
-def respelt(text: str) -> str:
+def normalised(text: str) -> str:
     for spellings, word in _SYNONYMS.items():
         text = re.sub(spellings, word, text)
     return text
@@ -42,7 +42,7 @@ def respelt(text: str) -> str:
 
 def short(name: str) -> str:
     """Such as `layers.3.mlp.experts` for `model.layers.3.block_sparse_moe.experts.17.w1.weight`."""
-    return _ROUTED.sub("experts", _STORED_PART.sub("", respelt(_WRAPPERS.sub("", name))))
+    return _ROUTED.sub("experts", _STORED_PART.sub("", normalised(_WRAPPERS.sub("", name))))
 
 
 def summed(sizes: Iterable[tuple[str, int]]) -> Matrices:

@@ -32,7 +32,7 @@ class SimulatedAutoscaler(AutoscaleLoop):
     async def _sample(self) -> Traffic:
         """A simulation has no control plane, so this tick also starts and removes the workers that are due."""
         traffic = Traffic.total(proxy.traffic.since_last() for proxy in self._proxies)
-        self._workers.tend()
+        self._workers.reconcile()
         return traffic
 
     def _observe(self, series: Sequence[Traffic]) -> policy.Situation:

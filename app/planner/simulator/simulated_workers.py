@@ -33,7 +33,7 @@ class _SharedDevice:
 
 
 @dataclass(eq=False)
-class _Seat:
+class _WorkerSlot:
     """One worker, from when it is wanted until it has left."""
 
     role: Role
@@ -56,45 +56,45 @@ class SimulatedWorkers:
         self.busy_seconds: dict[Role, float] = defaultdict(float)
         self.ready_seconds: dict[Role, float] = defaultdict(float)
         self._counted_at, self._numbers = inf, count()
-        self._seats = [_Seat(role, fleet.kind(role).devices) for role in ROLES for _ in range(self.wanted[role])]
-        most = fleet.elasticity.max_devices if fleet.elasticity else sum(seat.devices for seat in self._seats)
+        self._slots = [_WorkerSlot(role, fleet.kind(role).devices) for role in ROLES for _ in range(self.wanted[role])]
+        most = fleet.elasticity.max_devices if fleet.elasticity else sum(slot.devices for slot in self._slots)
         nodes = 1 if fleet.machine else ceil(most / fleet.devices_per_node - _ROUNDING)
         pools = [TimedPool(f"node-{n}", fleet.pool_bytes, fleet.roles["decode"].speeds.link) for n in range(nodes)]
         self._connectors = tuple(
             m.ConnectorInfo(p.node, p.node, 0, network.serve(p.node, p.handle, p.at_once)) for p in pools
         )
         self._pools = cycle(self._connectors)  # so that each role is spread evenly over the nodes
-        for seat in sorted(self._seats, key=lambda seat: -seat.devices):
-            self._let_in(seat, start_s=0.0)
-        self.tend()
+        for slot in sorted(self._slots, key=lambda slot: -slot.devices):
+            self._place(slot, start_s=0.0)
+        self.reconcile()
 
     def resize(self, wanted: Mapping[Role, int], *, may_relabel: bool) -> None:
         self.count_time()
-        self.wanted, staying = dict(wanted), [seat for seat in self._seats if not seat.leaving]
-        plan = scaling.plan([(seat.role, bool(seat.member)) for seat in staying], wanted, may_relabel)
-        for seat, role in zip(staying, plan.roles, strict=True):
-            seat.role, seat.leaving = role or seat.role, role is None
-            if seat.member:
-                seat.member = replace(seat.member, role=seat.role, state="ready" if role else "draining")
-        self._seats += [_Seat(role, self._fleet.kind(role).devices) for role in plan.new]
-        self._announce()
-        self.tend()
+        self.wanted, staying = dict(wanted), [slot for slot in self._slots if not slot.leaving]
+        plan = scaling.plan([(slot.role, bool(slot.member)) for slot in staying], wanted, may_relabel)
+        for slot, role in zip(staying, plan.roles, strict=True):
+            slot.role, slot.leaving = role or slot.role, role is None
+            if slot.member:
+                slot.member = replace(slot.member, role=slot.role, state="ready" if role else "draining")
+        self._slots += [_WorkerSlot(role, self._fleet.kind(role).devices) for role in plan.new]
+        self._publish_members()
+        self.reconcile()
 
-    def tend(self) -> None:
+    def reconcile(self) -> None:
         """Removes the workers that have drained, and brings in those whose turn or time has come."""
         self.count_time()
-        gone = [seat for seat in self._seats if seat.leaving and not self._is_in_use(seat)]
-        self._seats = [seat for seat in self._seats if seat not in gone]
+        gone = [slot for slot in self._slots if slot.leaving and not self._is_in_use(slot)]
+        self._slots = [slot for slot in self._slots if slot not in gone]
         if settings := self._fleet.elasticity:
-            waiting = {seat: seat.devices for seat in self._seats if seat.ready_at == inf}
-            taken = [seat.devices for seat in self._seats if seat not in waiting]
-            for seat in within_budget(waiting, taken, settings.max_devices):
-                self._let_in(seat, settings.start_s)
-        due = [seat for seat in self._seats if not seat.member and seat.ready_at <= self._network.now]
-        for seat in due:
-            self._start(seat)
+            waiting = {slot: slot.devices for slot in self._slots if slot.ready_at == inf}
+            taken = [slot.devices for slot in self._slots if slot not in waiting]
+            for slot in within_budget(waiting, taken, settings.max_devices):
+                self._place(slot, settings.start_s)
+        due = [slot for slot in self._slots if not slot.member and slot.ready_at <= self._network.now]
+        for slot in due:
+            self._start(slot)
         if gone or due:
-            self._announce()
+            self._publish_members()
 
     def count_from_now(self) -> None:
         self._counted_at = self._network.now
@@ -103,64 +103,64 @@ class SimulatedWorkers:
         """Brings the sums of seconds up to now. A device counts from when a worker begins to start on it."""
         if (elapsed := self._network.now - self._counted_at) <= 0:
             return
-        self._counted_at, placed = self._network.now, [seat for seat in self._seats if seat.ready_at < inf]
-        devices = sum(seat.devices for seat in placed if not seat.shares) + len({s.shares for s in placed} - {None})
+        self._counted_at, placed = self._network.now, [slot for slot in self._slots if slot.ready_at < inf]
+        devices = sum(slot.devices for slot in placed if not slot.shares) + len({s.shares for s in placed} - {None})
         devices = 1 if self._fleet.machine else devices
         self.device_seconds, self.most_devices = (
             self.device_seconds + elapsed * devices,
             max(self.most_devices, devices),
         )
-        for seat in placed:
-            if seat.engine:
-                self.ready_seconds[seat.role] += elapsed
-                self.busy_seconds[seat.role] += seat.engine.busy_seconds - seat.counted
-                seat.counted = seat.engine.busy_seconds
+        for slot in placed:
+            if slot.engine:
+                self.ready_seconds[slot.role] += elapsed
+                self.busy_seconds[slot.role] += slot.engine.busy_seconds - slot.counted
+                slot.counted = slot.engine.busy_seconds
 
-    def _is_in_use(self, seat: _Seat) -> bool:
-        return seat.member is not None and any(proxy.view.may_use(seat.member.id) for proxy in self._proxies)
+    def _is_in_use(self, slot: _WorkerSlot) -> bool:
+        return slot.member is not None and any(proxy.view.may_use(slot.member.id) for proxy in self._proxies)
 
-    def _let_in(self, seat: _Seat, start_s: float) -> None:
+    def _place(self, slot: _WorkerSlot, start_s: float) -> None:
         """A worker with part of a device gets the fullest one that has room, as Ray would choose."""
-        seat.ready_at = self._network.now + start_s
-        if seat.devices < 1 and not self._fleet.machine:
+        slot.ready_at = self._network.now + start_s
+        if slot.devices < 1 and not self._fleet.machine:
             used: dict[_SharedDevice, float] = defaultdict(float)
-            for other in self._seats:
+            for other in self._slots:
                 if other.shares:
                     used[other.shares] += other.devices
-            roomy = [device for device, share in used.items() if share + seat.devices <= 1 + _ROUNDING]
-            seat.shares = max(roomy, key=used.__getitem__) if roomy else self._new_shared_device()
+            roomy = [device for device, share in used.items() if share + slot.devices <= 1 + _ROUNDING]
+            slot.shares = max(roomy, key=used.__getitem__) if roomy else self._new_shared_device()
 
     def _new_shared_device(self) -> _SharedDevice:
         """Without MPS its workers take turns, as if on one core."""
         time = MpsDevice() if self._fleet.has_mps else SharedCores(Machine(cores=1))
         return _SharedDevice(f"shared-{next(self._numbers)}", time)
 
-    def _start(self, seat: _Seat) -> None:
+    def _start(self, slot: _WorkerSlot) -> None:
         """On shared cores, its threads are those that `actors/placement.py` gives a worker."""
-        fleet, role, name = self._fleet, seat.role, f"{seat.role}-{next(self._numbers)}"
+        fleet, role, name = self._fleet, slot.role, f"{slot.role}-{next(self._numbers)}"
         cores = fleet.machine.cores if fleet.machine else 1
         share = max(1, cores // sum(map(fleet.count, ROLES)))
-        seat.engine = TimedEngine(
+        slot.engine = TimedEngine(
             fleet.kind(role),
             gap=inf if fleet.split == "plain" else fleet.gap,
             encodes_only=role == "encoder",
             schedules_ahead=not fleet.machine,
-            cores=seat.shares.time if seat.shares else self.cores,
+            cores=slot.shares.time if slot.shares else self.cores,
             threads=min(cores, 2 * share if role == "encoder" else share),
             niceness=NICENESS[role] if fleet.machine else 0,
         )
         if role != "encoder":
-            self.generators.append(seat.engine)
+            self.generators.append(slot.engine)
         if fleet.split != "plain":
             views = [proxy.view for proxy in self._proxies]
-            worker = TimedWorker(self._network, fleet, role, name, next(self._pools), seat.engine, views)
-            if role != "encoder" and fleet.count("prefill") and not (fleet.machine or seat.ready_at):
+            worker = TimedWorker(self._network, fleet, role, name, next(self._pools), slot.engine, views)
+            if role != "encoder" and fleet.count("prefill") and not (fleet.machine or slot.ready_at):
                 worker.measure_at_start()
-            seat.member = replace(worker.member, devices=(seat.shares.name,)) if seat.shares else worker.member
+            slot.member = replace(worker.member, devices=(slot.shares.name,)) if slot.shares else worker.member
         else:
-            seat.member = m.Member(id=name, role=role, state="ready", actor="")
+            slot.member = m.Member(id=name, role=role, state="ready", actor="")
 
-    def _announce(self) -> None:
-        workers = tuple(seat.member for seat in self._seats if seat.member)
+    def _publish_members(self) -> None:
+        workers = tuple(slot.member for slot in self._slots if slot.member)
         for proxy in self._proxies:
             proxy.update(m.Members(workers=workers, connectors=self._connectors))

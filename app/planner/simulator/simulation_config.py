@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from ray_epd.actors.autoscale.capacity import Kind, Supply
+from ray_epd.actors.autoscale.capacity import FleetCapacity, RoleCapacity
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.app.proxy.routing import targets
 from ray_epd.app.proxy.routing.route import Targets
@@ -130,14 +130,14 @@ class SimulationConfig:
         return self.targets_of(Arrival(0, 0, 0)).token_gap
 
     @cached_property
-    def supply(self) -> Supply:
+    def supply(self) -> FleetCapacity:
         """The fleet as the autoscaler sees it."""
         bounds = self.elasticity.bounds if self.elasticity else {}
         kinds = {
-            role: Kind(kind.speeds, kind.devices, kind.kv_tokens, kind.streams, *bounds.get(role, ()))
+            role: RoleCapacity(kind.speeds, kind.devices, kind.kv_tokens, kind.streams, *bounds.get(role, ()))
             for role, kind in zip(ROLES, map(self.kind, ROLES), strict=True)
         }
-        return Supply(kinds, "never" if self.split == "plain" else self.split, self.gap)
+        return FleetCapacity(kinds, "never" if self.split == "plain" else self.split, self.gap)
 
     @cached_property
     def _speeds_in_use(self) -> dict[Role, Speeds]:

@@ -19,7 +19,7 @@ from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.simulator.timed.links import Network
 from ray_epd.app.planner.simulator.timed.proxy import Chat, ProxyCores, UnreadTrace
 from ray_epd.app.planner.simulator.timed.router import CacheAwareRouter
-from ray_epd.app.planner.simulator.timed.streams import Resident
+from ray_epd.app.planner.simulator.timed.streams import EngineRequest
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
@@ -176,7 +176,7 @@ class _Simulation:
         if chat.demand.sequence > self._fleet.roles["decode"].sequence:
             raise UnschedulableError
         pixels = list(chat.demand.items)
-        request = Resident(arrival.prompt, arrival.answer, arrival.hashes, pixels, chat.answer_begins, done.set)
+        request = EngineRequest(arrival.prompt, arrival.answer, arrival.hashes, pixels, chat.answer_begins, done.set)
         with self._router.routed(arrival) as (replica, trace.reason):
             await asyncio.sleep(self._fleet.call_s)
             self._simulated_workers.generators[replica].add(request)

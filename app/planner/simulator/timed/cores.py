@@ -13,7 +13,7 @@ _OVERLAP = 0.5  # assumed: how much of a device's other resource a kernel takes,
 
 
 @dataclass(eq=False)
-class _Piece:
+class _RunningWork:
     left: float  # seconds, were it run by one thread with a core of its own
     threads: int
     best_rate: float  # if each thread has a core of its own
@@ -30,7 +30,7 @@ class SharedCores:
         self.with_prompts: set[object] = set()
         self.with_streams: set[object] = set()
         self._loop = asyncio.get_running_loop()
-        self._pieces: list[_Piece] = []
+        self._pieces: list[_RunningWork] = []
         self._since = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -40,7 +40,7 @@ class SharedCores:
         """Calls `done` after work that takes `seconds` on one idle core, and is `speedup` times quicker on all."""
         self._advance()
         best_rate = 1 + (speedup - 1) * (threads - 1) / max(1, self.machine.cores - 1)
-        self._pieces.append(_Piece(seconds, threads, best_rate, threads / _WEIGHT_STEP**niceness, done))
+        self._pieces.append(_RunningWork(seconds, threads, best_rate, threads / _WEIGHT_STEP**niceness, done))
         self._share()
 
     def _advance(self) -> None:
@@ -63,7 +63,7 @@ class SharedCores:
         if first := min(self._pieces, key=lambda piece: piece.left / piece.rate, default=None):
             self._timer = self._loop.call_later(first.left / first.rate, self._end, first)
 
-    def _end(self, piece: _Piece) -> None:
+    def _end(self, piece: _RunningWork) -> None:
         self._advance()
         self._pieces.remove(piece)
         self._share()
@@ -80,7 +80,7 @@ class MpsDevice(SharedCores):
         """Those shares of its time are bound by arithmetic and by memory. In the rest it waits for its launches."""
         self._advance()
         needs = computing + _OVERLAP * reading, reading + _OVERLAP * computing
-        self._pieces.append(_Piece(seconds, 1, 1.0, 1.0, done, needs))
+        self._pieces.append(_RunningWork(seconds, 1, 1.0, 1.0, done, needs))
         self._share()
 
     def _set_rates(self) -> None:

@@ -20,7 +20,7 @@ from math import ceil, inf
 from ray_epd.app.planner.simulator.simulation_config import Workers
 from ray_epd.app.planner.simulator.timed.cache import BlockCache
 from ray_epd.app.planner.simulator.timed.cores import MpsDevice, SharedCores
-from ray_epd.app.planner.simulator.timed.streams import Resident, Streams
+from ray_epd.app.planner.simulator.timed.streams import EngineRequest, Streams
 from ray_epd.app.planner.simulator.workload import BLOCK
 from ray_epd.connectors.step_time import Work
 
@@ -51,10 +51,10 @@ class TimedEngine:
         self.preemptions = self.computed_tokens = 0
         self._schedules_ahead = schedules_ahead
         self._unseen: list[Callable[[], None]] = []  # each takes in a request that has come since the last schedule
-        self._waiting: deque[Resident] = deque()
+        self._waiting: deque[EngineRequest] = deque()
         self._loading = 0
-        self._prompts: list[Resident] = []
-        self._chunks: list[tuple[Resident, int]] = []  # the prompts in the present step, and their tokens in it
+        self._prompts: list[EngineRequest] = []
+        self._chunks: list[tuple[EngineRequest, int]] = []  # the prompts in the present step, and their tokens in it
         self._active = self._was_delayed = False
         self._began, self._steps, self._seconds = 0.0, 1, 0.0  # of the present run of steps
         self._work = Work()
@@ -64,27 +64,27 @@ class TimedEngine:
     def has_neighbours(self) -> bool:
         return self._cores is not None
 
-    def add(self, request: Resident) -> None:
+    def add(self, request: EngineRequest) -> None:
         self._unseen.append(partial(self._waiting.append, request))
         self._wake()
 
-    def loaded(self, request: Resident) -> None:
+    def loaded(self, request: EngineRequest) -> None:
         """The copy that `request.load` began has ended."""
         self._unseen.append(partial(self._resume, request))
         self._wake()
 
-    def _resume(self, request: Resident) -> None:
+    def _resume(self, request: EngineRequest) -> None:
         self._loading -= 1
         self._prompts.insert(0, request)
 
-    def _look(self) -> bool:
+    def _take_inputs(self) -> bool:
         """Takes in what has come, and returns whether anything had."""
         unseen, self._unseen = self._unseen, []
         for take_in in unseen:
             take_in()
         return bool(unseen)
 
-    def release(self, request: Resident) -> None:
+    def release(self, request: EngineRequest) -> None:
         """Frees the pages of a request that is neither waiting nor running, such as those that prefill holds."""
         if request.named is not None:
             self.cache.release(request.hashes[: request.named], request.length)
@@ -108,9 +108,9 @@ class TimedEngine:
             self._preempt(self._prompts[-1] if self._prompts else next(reversed(members)))
         self.cache.grow(len(members))
         if not (self._schedules_ahead and (members or self._prompts)):
-            self._look()
+            self._take_inputs()
         work, self._was_delayed = self._schedule(), False
-        has_news = self._look()
+        has_news = self._take_inputs()
         if self._cores:
             self._tell_neighbours(self._cores, work)
         if not (members or self._chunks):
@@ -200,7 +200,7 @@ class TimedEngine:
             self._loading += 1
         return False
 
-    def _preempt(self, request: Resident) -> None:
+    def _preempt(self, request: EngineRequest) -> None:
         """It starts over, with its answer so far as part of its prompt. What it has encoded or loaded is not redone."""
         if request in self.streams.members:
             self.streams.leave(request)
@@ -230,7 +230,7 @@ class TimedEngine:
         self.on_steps(self._work, (now - self._began) / self._steps)
         self._pause_or_begin()
 
-    def _prompt_computed(self, request: Resident, now: float) -> None:
+    def _prompt_computed(self, request: EngineRequest, now: float) -> None:
         if request.named is not None:
             whole = request.hashes[: request.length // BLOCK]
             self.cache.name(whole[request.named :])

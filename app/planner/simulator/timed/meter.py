@@ -14,7 +14,7 @@ _REFIT_SHARE, _REFIT_SHARE_IF_SURPRISED = 1 / 8, 1 / 64
 _SURPRISE = 0.1  # of a step's time
 
 
-class ThriftyMeter(Meter):
+class ThrottledMeter(Meter):
     """Fits ever more rarely while the steps take what it predicts, or fits would take most of a simulation's time."""
 
     def __init__(self, *, has_neighbours: bool) -> None:

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from typing import cast
 
 from ray_epd.actors.worker.embeddings import Embeddings, Encoded
-from ray_epd.app.planner.simulator.timed.proxy import SEEN_ONCE, Ticket
+from ray_epd.app.planner.simulator.timed.proxy import SEEN_ONCE, ChatReference
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies
 from ray_epd.connectors.pool.pool import Entry, Pool
@@ -67,7 +67,7 @@ class TimedEmbeddings(Embeddings):
     async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
         """One wait stands for all copies: into a pool, perhaps to this node's, and onto the device."""
         if job.borrow and not job.kv:
-            sizes, copy, link = cast(Ticket, job.request).chat.demand.media, self._speeds.copy, self._speeds.link
+            sizes, copy, link = cast(ChatReference, job.request).chat.demand.media, self._speeds.copy, self._speeds.link
             await asyncio.sleep(
                 sum(sizes[k] * (2 * copy + link * (at != self._pool_address)) for k, at in job.borrow.items())
             )
@@ -79,7 +79,7 @@ class TimedEmbeddings(Embeddings):
     async def publish(
         self, held: AsyncExitStack, job: m.Job, computed: Mapping[str, Encoded], seconds: float
     ) -> m.Published:
-        sizes = cast(Ticket, job.request).chat.demand.media
+        sizes = cast(ChatReference, job.request).chat.demand.media
         published = {key: sizes[key] for key in job.publish.values()}
         ticket = f"{job.id}/images"  # the job's id is that of its saved prefix
         worth = max(seconds, 1e-3) / sum(published.values())

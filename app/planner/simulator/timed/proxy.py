@@ -70,15 +70,15 @@ class Chat:
         return self.arrival.hashes
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
-        return Ticket(self)
+        return ChatReference(self)
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
-        return Ticket(self)
+        return ChatReference(self)
 
     for_decode = for_prefill
 
     def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
-        return Ticket(self)
+        return ChatReference(self)
 
     def computed_early(self, tokens: range) -> None:
         """Does nothing: a simulated answer has no `usage`."""
@@ -91,7 +91,7 @@ class Chat:
             self.first_token = self.age
 
 
-class Ticket(list[bytearray]):
+class ChatReference(list[bytearray]):
     """Stands for a request in vLLM's encoding. Nothing is serialised, so the engine can be given the chat itself."""
 
     def __init__(self, chat: Chat) -> None:

@@ -14,7 +14,7 @@ from ray_epd.connectors.messages.engine_limits import Item
 
 
 @dataclass(eq=False, slots=True)
-class Resident:
+class EngineRequest:
     """One request in one engine."""
 
     length: int  # tokens of its prompt and, as of the step in which it `joined` the streams, of its answer
@@ -35,11 +35,11 @@ class Resident:
 
 class Streams:
     def __init__(self) -> None:
-        self.members: dict[Resident, None] = {}  # oldest first
+        self.members: dict[EngineRequest, None] = {}  # oldest first
         self.context = 0  # the sum of their lengths
         self.gaps: list[tuple[float, int]] = []  # seconds, and how many tokens came after such a gap
         self._step, self._ended_at = 0, 0.0
-        self._ends: list[tuple[int, int, int, Resident]] = []  # a heap of (last step, serial, joined, stream)
+        self._ends: list[tuple[int, int, int, EngineRequest]] = []  # a heap of (last step, serial, joined, stream)
         self._serials = count()
         # Each step whose gap is longer than all since, with that gap. The first after a given step is the longest.
         self._peak_steps: list[int] = []
@@ -48,15 +48,15 @@ class Streams:
     def steps_to_next_end(self) -> int:
         return self._ends[0][0] - self._step
 
-    def tokens_left(self, stream: Resident) -> int:
+    def tokens_left(self, stream: EngineRequest) -> int:
         return stream.left - (self._step - stream.joined if stream in self.members else 0)
 
-    def join(self, stream: Resident) -> None:
+    def join(self, stream: EngineRequest) -> None:
         self.members[stream], stream.joined = None, self._step
         self.context += stream.length
         heappush(self._ends, (self._step + stream.left, next(self._serials), self._step, stream))
 
-    def leave(self, stream: Resident) -> None:
+    def leave(self, stream: EngineRequest) -> None:
         """Takes it out, and brings its figures up to date."""
         del self.members[stream]
         steps = self._step - stream.joined
@@ -66,7 +66,7 @@ class Streams:
             peak = self._peak_gaps[bisect_right(self._peak_steps, stream.joined)]
             stream.longest_gap = max(stream.longest_gap, peak)
 
-    def advance(self, steps: int, now: float) -> Iterator[Resident]:
+    def advance(self, steps: int, now: float) -> Iterator[EngineRequest]:
         """Counts like steps that have just ended. Takes out and yields the streams that have had their last token."""
         gap, self._ended_at = (now - self._ended_at) / steps, now
         self._step += steps

@@ -12,10 +12,10 @@ from ray_epd.actors.worker.occupancy import Occupancy
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.simulator.timed.engine import TimedEngine
 from ray_epd.app.planner.simulator.timed.links import DirectCall, DirectLink, Network
-from ray_epd.app.planner.simulator.timed.meter import REPORT_S, ThriftyMeter
+from ray_epd.app.planner.simulator.timed.meter import REPORT_S, ThrottledMeter
 from ray_epd.app.planner.simulator.timed.pool import TimedEmbeddings
-from ray_epd.app.planner.simulator.timed.proxy import Chat, Ticket
-from ray_epd.app.planner.simulator.timed.streams import Resident
+from ray_epd.app.planner.simulator.timed.proxy import Chat, ChatReference
+from ray_epd.app.planner.simulator.timed.streams import EngineRequest
 from ray_epd.app.planner.simulator.workload import BLOCK
 from ray_epd.app.proxy.routing.load import FleetView
 from ray_epd.configs.schema import Role
@@ -72,7 +72,7 @@ class TimedWorker:
         self._report: asyncio.TimerHandle | None = None
         self._jobs = jobs = _QuietJobs(self._load_changed)
         self._views = views
-        jobs.engine, jobs.meter = cast(Engine, self), ThriftyMeter(has_neighbours=engine.has_neighbours)
+        jobs.engine, jobs.meter = cast(Engine, self), ThrottledMeter(has_neighbours=engine.has_neighbours)
         jobs.kv_tokens, jobs.admission.most_held = kind.kv_tokens, kind.kv_tokens // 2  # as a worker's server sets them
         jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens * kind.engines
         jobs.prefixes.spec = self._spec
@@ -116,21 +116,21 @@ class TimedWorker:
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AsyncIterator[Inbox]:
         """Gives the job's results as `m.Job` lists them, but of a decode job's outputs only the first and the last."""
-        chat, results = cast(Ticket, job.request).chat, DirectCall()
+        chat, results = cast(ChatReference, job.request).chat, DirectCall()
         arrival, items = chat.arrival, [item for item in chat.media.values() if item.key in job.publish.values()]
         if job.stage == "encoder":
             (item,) = items
-            request = Resident(
+            request = EngineRequest(
                 item.stop, 0, pixels=[item], computed=item.start, on_first=partial(self._reply, results, _LAST)
             )
         elif job.is_head:
             held = m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=job.length, tables=())
-            request = Resident(job.length, 0, arrival.hashes, items, on_first=partial(self._reply, results, held))
+            request = EngineRequest(job.length, 0, arrival.hashes, items, on_first=partial(self._reply, results, held))
         elif job.stage == "prefill":
-            request = Resident(max(1, arrival.prompt - 1), 0, arrival.hashes, items)
+            request = EngineRequest(max(1, arrival.prompt - 1), 0, arrival.hashes, items)
             self._follow_prefill(job, chat, request, results)
         else:
-            request = Resident(arrival.prompt, arrival.answer, arrival.hashes, [] if job.kv else items)
+            request = EngineRequest(arrival.prompt, arrival.answer, arrival.hashes, [] if job.kv else items)
             self._follow_decode(job, chat, request, results)
         if job.kv:
             request.load = lambda: self._start(self._hand_off(job, chat, request))
@@ -146,7 +146,7 @@ class TimedWorker:
     def _reply(self, results: Inbox, result: m.Message) -> None:
         self._loop.call_later(self._fleet.call_s, results.put, result)
 
-    def _follow_prefill(self, job: m.Job, chat: Chat, request: Resident, results: Inbox) -> None:
+    def _follow_prefill(self, job: m.Job, chat: Chat, request: EngineRequest, results: Inbox) -> None:
         sent = 0  # tokens that decode has been offered
 
         def chunk() -> None:
@@ -164,7 +164,7 @@ class TimedWorker:
 
         request.on_chunk, request.on_first = chunk, computed
 
-    def _follow_decode(self, job: m.Job, chat: Chat, request: Resident, results: Inbox) -> None:
+    def _follow_decode(self, job: m.Job, chat: Chat, request: EngineRequest, results: Inbox) -> None:
         def first() -> None:
             results.put(_FIRST)
             self._save(job, request)
@@ -181,7 +181,7 @@ class TimedWorker:
         self._errands.start(errand)
         return True
 
-    async def _hand_off(self, job: m.Job, chat: Chat, request: Resident) -> None:
+    async def _hand_off(self, job: m.Job, chat: Chat, request: EngineRequest) -> None:
         """Copies the KV that the engine has not cached. It takes earlier chunks while prefill computes later ones."""
         began, tokens = self._loop.now, request.length - 1 - request.computed
         token_seconds = self._fleet.token_bytes * self._speeds.link
@@ -195,7 +195,7 @@ class TimedWorker:
         await self._to_jobs.call(loaded)
         self._engine.loaded(request)
 
-    def _start_prefix_load(self, job: m.Job, request: Resident, pages: Mapping[str, m.Extent]) -> bool:
+    def _start_prefix_load(self, job: m.Job, request: EngineRequest, pages: Mapping[str, m.Extent]) -> bool:
         hashes = request.hashes[request.computed // BLOCK : (request.length - 1) // BLOCK]
         tokens = BLOCK * len(list(takewhile(lambda name: f"0/{name}" in pages, hashes)))
 
@@ -208,7 +208,7 @@ class TimedWorker:
 
         return bool(tokens) and self._start(load())
 
-    def _save(self, job: m.Job, request: Resident) -> None:
+    def _save(self, job: m.Job, request: EngineRequest) -> None:
         """Offers the prompt's blocks to the node's pool."""
 
         async def save(pool: m.Address) -> None:
