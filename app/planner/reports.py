@@ -10,9 +10,10 @@ from ray_epd.app.planner import inputs
 from ray_epd.app.planner.allocations import Allocation
 from ray_epd.app.planner.load import OfferedLoad
 from ray_epd.app.planner.search import SPLIT_MUST_GAIN, Rated, Recommendation
-from ray_epd.app.planner.simulator.prediction import Percentiles, Prediction
+from ray_epd.app.planner.simulator.prediction import Prediction
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.sources import SpeedSource
+from ray_epd.app.proxy.observe.percentiles import Percentiles
 from ray_epd.configs.plain_text import table
 from ray_epd.configs.schema import ROLES, Config, parse
 
