@@ -13,7 +13,7 @@ LINK = mkdir -p $(1)/ray_epd && for p in $(PACKAGES); do ln -sfn $(CURDIR)/$$p $
 # HAProxy binds ports on all interfaces, so it is tested in a network namespace that has only loopback.
 BEHIND_HAPROXY := RAY_SERVE_ENABLE_HA_PROXY=1 HF_HUB_OFFLINE=1 unshare -rn sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-device bench lint lock libibverbs chromium models
+.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-device bench lint docs lock libibverbs chromium models
 
 install: $(INSTALLED) libibverbs
 
@@ -80,6 +80,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	@$(call LINK,.venv/typed)
 	MYPYPATH=.venv/typed $(BIN)/mypy -p ray_epd
+
+# Builds the manual into site/. A broken link or anchor, or a page that mkdocs.yml does not list, fails the build.
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 lock:
 	$(LOCK) --extra cpu --extra data --override requirements/cpu-override.txt -o requirements/cpu.txt
