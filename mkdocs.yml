@@ -3,7 +3,8 @@ site_description: Encoder-prefill-decode (EPD) disaggregation for vLLM on Ray Se
 use_directory_urls: false  # so that site/index.html can be read with no web server
 
 theme:
-  name: readthedocs
+  name: mkdocs  # the other built-in theme does not wrap the text in tables
+  navigation_depth: 3
   highlightjs: false  # it would be fetched from a CDN
 
 hooks: [.ci/mkdocs_hooks.py]
