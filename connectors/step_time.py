@@ -1,4 +1,4 @@
-"""A worker's step-time model. Routing, the worker's queue, its scheduler and the simulator all reckon with it. Pure.
+"""A worker's step-time model. Routing, the worker's queue, its scheduler and the simulator all use it. Pure.
 
     a step's seconds = step + stream * streams + context * their tokens      the streams' part
                      + token * prompt tokens + pair * pairs of tokens        the prompts' part
@@ -6,6 +6,9 @@
 
 `actors/scheduling/step_fit.py` fits the numbers while the worker serves. With pipeline parallelism, a "step" is one
 round of as many batches as there are stages, since that is the time between two tokens of a stream.
+
+A `gap` is the ITL target in seconds. The rules that size chunks and pace decode steps are here too, so that the
+engine's scheduler plugin and the simulator follow the same ones.
 """
 
 from collections.abc import Collection
@@ -25,10 +28,12 @@ TERMS: dict[Part, tuple[str, ...]] = {  # of a step's time
 # A worker that has not measured one of these takes its peers'.
 SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
 
-GAP_SHARE = 0.8  # of the target for the gap between tokens, that a step may fill; the rest is for the model's errors
+GAP_SHARE = 0.8  # the share of the ITL target that a step may fill; the rest is for the model's errors
+LONGEST_DELAY_S = 0.03  # while decode steps are delayed, the engine looks for new requests at least this often
+TOKENS_AFTER_A_DELAY = 4  # the chunk in a step that was delayed, since its streams have used up their slack
 _JITTER = 0.25  # of a step's time
 _SMALLEST_CHUNK = 32  # tokens
-_LEAST_ROOM = 0.5  # of a step's time, that prompts get even if the streams alone miss the target
+_LEAST_ROOM = 0.5  # prompts get this share of a step's time, even if the streams alone miss the target
 _MEASURING_TOKENS = 16384
 
 
@@ -36,6 +41,16 @@ def measuring_prompts(most_tokens: int) -> list[int]:
     """The lengths that measure speeds at a start. Three sizes show `pair`; repeats leave out a compile."""
     longest = min(most_tokens, _MEASURING_TOKENS)
     return [tokens for tokens in (longest // 4, longest // 2, longest) * 2 if tokens > _SMALLEST_CHUNK]
+
+
+def gap_beside_a_neighbour(gap: float) -> float:
+    """The gap to size a chunk for while another engine on the device has a prompt, which can double a step's time."""
+    return gap / 2
+
+
+def attention_pairs(tokens: int, end: int) -> int:
+    """`Work.pairs` for a chunk of so many `tokens` that ends at position `end` of its prompt."""
+    return tokens * (end - tokens // 2)
 
 
 class Work(NamedTuple):

@@ -41,6 +41,7 @@ from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.neighbours import Neighbours
 from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, KVResult, Timing
 from ray_epd.connectors.plugins import ec_plugin, prefix_store, scheduler_plugin, vllm_layout
+from ray_epd.connectors.plugins.scheduler.cpu_threads import CpuThreads
 
 BLOCK, BLOCKS = 32, 40
 FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"
@@ -198,7 +199,7 @@ def timed(built, tmp_path):
     link = MagicMock(start=lambda work: work.close() or Future())
     with patch.object(scheduler_plugin, "RankLink", return_value=link):
         scheduler = config.scheduler_config.get_scheduler_cls()(config, cache, grammars, BLOCK, **WITH_STATS)
-    scheduler._pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01), gap=1.0)
+    scheduler._step_timer.pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01), gap=1.0)
     add(scheduler, "stream", 10)
     assert step(scheduler) == {"stream": 10}
     return scheduler
@@ -249,7 +250,12 @@ def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wai
     assert step(timed) == {"stream": 1, "long": 60}
     add(timed, "new", 1)
     assert [step(timed), step(timed)] == [{"stream": 1, "long": 60, "new": 1}] * 2
-    assert [tuple(work)[:3] for work, _ in timed._timed] == [(0, 0, 10), (1, 11, 60), (2, 13, 60), (2, 15, 60)]
+    assert [tuple(work)[:3] for work, _ in timed._step_timer._unreported] == [
+        (0, 0, 10),
+        (1, 11, 60),
+        (2, 13, 60),
+        (2, 15, 60),
+    ]
 
 
 def test_a_prompt_s_launch_is_not_charged_to_the_step_before_it(timed):
@@ -257,7 +263,7 @@ def test_a_prompt_s_launch_is_not_charged_to_the_step_before_it(timed):
     source = inspect.getsource(EngineCoreProc.step_with_batch_queue)
     assert source.index("execute_model(") < source.index("get_grammar_bitmask(")
     clock, start = MagicMock(), time.monotonic() + 1
-    timed._timed.clear()
+    timed._step_timer._unreported.clear()
     with patch.object(scheduler_plugin, "time", clock):
         clock.monotonic.return_value = start
         stream = timed.schedule()  # it takes 0.195 s
@@ -268,17 +274,17 @@ def test_a_prompt_s_launch_is_not_charged_to_the_step_before_it(timed):
         finish(timed, stream)
         clock.monotonic.return_value = start + 0.195 + 0.795
         finish(timed, prompt)
-    assert [(work.tokens, seconds) for work, seconds in timed._timed] == [(60, pytest.approx(0.795))]
+    assert [(work.tokens, seconds) for work, seconds in timed._step_timer._unreported] == [(60, pytest.approx(0.795))]
 
 
 def test_the_batches_in_a_pipeline_share_the_gap(timed):
-    timed._stages = 2
+    timed._chunk_sizer._stages = 2
     add(timed, "long", 200)
     assert timed.schedule().num_scheduled_tokens == {"stream": 1, "long": 30}
 
 
 def test_a_chunk_leaves_room_for_an_image_until_it_has_been_encoded(timed):
-    timed._pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01, embedding=0.01), gap=1.0)
+    timed._step_timer.pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.01, embedding=0.01), gap=1.0)
     pixels = MultiModalKwargsItem({"pixel_values": MultiModalKwargsItem.dummy()["dummy"]})
     image = MultiModalFeatureSpec(pixels, "image", "new", PlaceholderRange(5, 20))
     add(timed, "long", 200, [image], ec_transfer_params=ECParams(exports=("new",)).dump())
@@ -293,11 +299,14 @@ def test_a_prompt_is_not_cut_once_the_streams_have_ended(timed):
 
 
 def test_streams_wait_only_while_a_neighbour_computes_and_their_gap_allows(timed, tmp_path):
-    timed._pace, neighbour = m.Pace(timed._pace.speeds, gap=1000.0), Neighbours(str(tmp_path / "device"))
+    timed._step_timer.pace, neighbour = (
+        m.Pace(timed._step_timer.pace.speeds, gap=1000.0),
+        Neighbours(str(tmp_path / "device")),
+    )
     assert [step(timed), step(timed)] == [{"stream": 1}] * 2
     neighbour.tell("prompts", active=True)
     assert step(timed) == {}
-    timed._stepped_at -= 1000
+    timed._step_timer.stepped_at -= 1000
     assert [step(timed), step(timed)] == [{"stream": 1}, {}]
     add(timed, "long", 200)
     assert [step(timed), step(timed)] == [{"stream": 1, "long": 4}, {"stream": 1, "long": 196}]
@@ -322,3 +331,15 @@ def test_vllms_schedulers_are_known_by_one_method_and_torch_has_an_inner_switch_
     torch._C.set_num_threads(before + 1)
     assert torch.get_num_threads() == before + 1
     torch._C.set_num_threads(before)
+
+
+def test_an_engine_has_the_spare_cores_only_while_its_neighbour_has_no_prompt(timed, tmp_path):
+    fair, neighbour = torch.get_num_threads(), Neighbours(str(tmp_path / "device"))
+    timed._cpu_threads = CpuThreads(timed._neighbours, most_threads=fair + 2)
+    timed._cpu_threads._spare_cores = MagicMock(count=lambda: fair + 1)
+    timed._decode_pacer, threads = None, []
+    for has_prompt in (False, False, True):
+        neighbour.tell("prompts", active=has_prompt)
+        step(timed)
+        threads.append(torch.get_num_threads())
+    assert threads == [fair + 2, fair + 1, fair]  # the first step of each kind gets the most, for oneDNN

@@ -1,0 +1,69 @@
+"""Sizes the chunks of chunked prefill, so that the streams in the same step keep their ITL target."""
+
+from typing import Any
+
+from vllm.v1.request import Request, RequestStatus
+
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.device.neighbours import Neighbours
+from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
+from ray_epd.connectors.messages.plugin_params import ECParams
+from ray_epd.connectors.step_time import TOKENS_AFTER_A_DELAY, gap_beside_a_neighbour
+
+
+class ChunkSizer:
+    def __init__(self, neighbours: Neighbours | None, stages: int, stream_tokens: int) -> None:
+        """`stages` is the pipeline parallel size, and `stream_tokens` the most that one stream takes in a step."""
+        self._neighbours, self._stages, self._stream_tokens = neighbours, stages, stream_tokens
+
+    def lower_limits(self, scheduler: Any, pace: m.Pace, *, was_delayed: bool) -> None:
+        """Lowers the token and encoder budgets of vLLM's scheduler. The caller restores them after the step.
+
+        Streams go first, and each waiting request is left a token, so that it can begin once its KV has loaded.
+        """
+        if not (gap := pace.gap):
+            return
+        streams = [request for request in scheduler.running if not request.is_prefill_chunk]
+        if not any(request.num_output_tokens for request in streams):  # a finished prefill job is no stream
+            return
+        prompts = [request for request in scheduler.running if request.is_prefill_chunk]
+        scheduler.running[:] = streams + prompts
+        waiting = [request for request in scheduler.requests.values() if request.status.name.startswith("WAITING")]
+        depth = max((request.num_computed_tokens for request in prompts), default=0)
+        if not prompts:  # a waiting prompt may be cached nearly to its end
+            depth = max((request.num_tokens for request in waiting), default=0)
+        context = sum(request.num_computed_tokens for request in streams)
+        if self._neighbours and self._neighbours.have("prompts"):
+            gap = gap_beside_a_neighbour(gap)
+        pixels = [size for request in prompts + waiting for size in _unencoded(request)]
+        chunk = TOKENS_AFTER_A_DELAY if was_delayed else pace.speeds.chunk(gap, len(streams), context, depth, pixels)
+        if pixels and pace.speeds.embedding:
+            room = pace.speeds.embeddings_beside(chunk, gap, len(streams), context, depth)
+            _limit_encoding(scheduler, room // self._stages, prompts)
+        chunk //= self._stages  # a stream waits for a chunk in each of the batches that are under way
+        chunk = max(chunk, self._stream_tokens)  # vLLM pads a newcomer's first step with drafts
+        config, others = scheduler.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
+        config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
+        scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, chunk + others)
+
+
+def _unencoded(request: Request) -> list[int]:
+    """The number of embeddings of each media item that came as pixels, and that no step has reached yet."""
+    exports = ECParams.load(request.ec_transfer_params).exports if request.mm_features else ()
+    return [
+        int(request.get_num_encoder_embeds(index))
+        for index, item in enumerate(request.mm_features)
+        if item.identifier in exports and item.mm_position.offset >= request.num_computed_tokens
+    ]
+
+
+def _limit_encoding(scheduler: Any, embeddings: int, prompts: list[Request]) -> None:
+    """Lowers the encoder budget. Otherwise the few tokens left to another prompt could bring in a whole image.
+
+    What any request needs at one time must still fit, even if it is only loaded. Or that request, perhaps one that
+    was preempted, would block the queue.
+    """
+    limits = EngineLimits(gap=2 * int(scheduler.vllm_config.num_prefill_lookahead_tokens))
+    queued = [request for request in scheduler.requests.values() if request.status != RequestStatus.RUNNING]
+    needed = max(limits.most_at_hand([*map(Item.of, request.mm_features)]) for request in prompts + queued)
+    scheduler.max_num_encoder_input_tokens = min(scheduler.max_num_encoder_input_tokens, max(embeddings, needed))

@@ -1,0 +1,33 @@
+"""With speculative decoding, keeps vLLM from padding a request's first step where that would change its first token.
+
+vLLM adds drafts of -1 to a request that begins with a single token, as all do after a hand-off. That keeps the step
+within a full CUDA graph, but the token then comes from the rejection sampler. The V1 runner's sampler takes -1 for a
+token. The V2 runner's samples rightly, but each platform has kernels of its own for it, and none promises a `seed` the
+same draw as the plain sampler's.
+"""
+
+from typing import Any
+
+from vllm.sampling_params import SamplingType
+from vllm.v1.request import RequestStatus
+
+from ray_epd.connectors import vllm_version
+
+
+class DraftPadding:
+    def __init__(self, scheduler: Any) -> None:
+        # vLLM pads no step while it has a table of drafts by batch size. Ours gives every size the configured number.
+        self._same_drafts = [scheduler.num_spec_tokens] * (scheduler.scheduler_config.max_num_seqs + 1)
+        self._has_v2_runner = vllm_version.uses_v2_runner(scheduler.vllm_config)
+
+    def lookup(self, scheduler: Any) -> list[int] | None:
+        """The scheduler's `dynamic_sd_lookup` for the next step: None if vLLM may pad it."""
+        may_pad = self._has_v2_runner and (
+            len(scheduler.requests) == len(scheduler.running)
+            or not any(
+                request.status != RequestStatus.RUNNING
+                and request.sampling_params.sampling_type == SamplingType.RANDOM_SEED
+                for request in scheduler.requests.values()
+            )
+        )
+        return None if may_pad else self._same_drafts

@@ -1,0 +1,25 @@
+"""Finds the empty steps whose output need not be sent to the worker.
+
+While it waits for a KV copy, vLLM takes an empty step every millisecond, and each would wake the worker.
+"""
+
+from typing import Any
+
+
+class EmptySteps:
+    def __init__(self) -> None:
+        self.last_stats: Any = None  # of the last step, if it was empty; set it to None after any other step
+
+    def repeats_the_last(self, outputs: dict[int, Any]) -> bool:
+        """Whether an empty step has nothing for the worker but the same statistics as the one before it."""
+        if len(outputs) != 1:
+            return False
+        (step,) = outputs.values()
+        before, stats = self.last_stats, step.scheduler_stats
+        self.last_stats = stats
+        if step.outputs or step.finished_requests or stats is None:
+            return False
+        lookups = any(of and of.requests for of in (stats.prefix_cache_stats, stats.connector_prefix_cache_stats))
+        if lookups or stats.kv_connector_stats or stats.ec_connector_stats:  # equal counts are still new counts
+            return False
+        return bool(stats == before)
