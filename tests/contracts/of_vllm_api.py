@@ -34,7 +34,7 @@ from ray_epd.app.proxy.observe import spans
 from ray_epd.app.proxy.observe.trace import Stage, Trace
 from ray_epd.app.proxy.vllm_api import build, request_metrics
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
-from ray_epd.app.proxy.vllm_api.patches import stalls, validation
+from ray_epd.app.proxy.vllm_api.patches import long_text, refusals, registry, stalls, validation
 from ray_epd.app.proxy.vllm_api.request import Model
 from ray_epd.connectors import vllm_version
 
@@ -299,3 +299,30 @@ def test_a_download_is_tried_again_only_after_a_transient_error(monkeypatch):
     errors = [aiohttp.ClientResponseError(None, (), status=status) for status in (503, 404)]
     assert list(map(connections._is_retryable, errors)) == [True, False]
     assert "User-Agent" in connections.HTTPConnection()._headers()
+
+
+def test_the_registry_applies_each_stages_patches_in_order(monkeypatch):
+    calls, llm, state = MagicMock(), MagicMock(), MagicMock()
+    for module, name in [
+        (refusals, "refuse_unprocessable_media"),
+        (long_text, "install"),
+        (stalls, "prevent"),
+        (refusals, "refuse_internal_options"),
+    ]:
+        monkeypatch.setattr(module, name, getattr(calls, name))
+        getattr(calls, name).return_value = None
+    registry.apply("llm_built", registry.PatchTargets(llm=llm))
+    registry.apply("app_built", registry.PatchTargets(llm=llm, state=state))
+    assert [(name, args) for name, args, _ in calls.mock_calls] == [
+        ("refuse_unprocessable_media", (llm.renderer,)),
+        ("install", (llm.renderer, state.serving_tokenization)),
+        ("prevent", (llm, state)),
+        ("refuse_internal_options", (llm,)),
+    ]
+
+
+def test_a_temporary_patch_ends_with_its_stage():
+    before = validation.sagemaker.pydantic
+    with registry.apply("building_app", registry.PatchTargets()):
+        assert validation.sagemaker.pydantic is not before
+    assert validation.sagemaker.pydantic is before

@@ -15,7 +15,6 @@ from vllm.plugins import load_general_plugins
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.core_client import EngineCoreClient
 
 from ray_epd.actors.engine import handoff
 from ray_epd.actors.engine.client import lora_request
@@ -35,10 +34,9 @@ from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.adapters import Adapters
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
-from ray_epd.app.proxy.vllm_api.patches import long_text, stalls, validation
-from ray_epd.app.proxy.vllm_api.patches.patching import replaced
+from ray_epd.app.proxy.vllm_api.patches import registry as patches
+from ray_epd.app.proxy.vllm_api.patches.registry import PatchTargets
 from ray_epd.app.proxy.vllm_api.request import Model
-from ray_epd.app.proxy.vllm_api.request_checks import refuse_internal_options, refuse_unprocessable_media
 from ray_epd.app.proxy.vllm_api.request_metrics import RequestMetrics
 from ray_epd.app.proxy.vllm_api.system_prompt import Preambles
 from ray_epd.configs.errors import DeploymentError
@@ -86,7 +84,7 @@ async def start(
     processing.confine_cache(llm.renderer, media_cache)
     processing.explain_refusals(llm.renderer)
     fetch.install(media_networks, llm.renderer)
-    refuse_unprocessable_media(llm.renderer)
+    patches.apply("llm_built", PatchTargets(llm=llm))
 
     loaded = await _loaded(membership, api)
     if misfit := await asyncio.to_thread(model_files.misfit, ours, [worker.files for worker in loaded]):
@@ -106,7 +104,7 @@ async def start(
     membership.subscribe(follow_budgets)
 
     args.api_key = [""]  # turns vLLM's guard off, where none would mean VLLM_API_KEY; `KeyGuard` stands in front
-    with validation.bounded():
+    with patches.apply("building_app", PatchTargets()):
         app = build_app(args, relay.tasks, config.model_config)
     for route in app.routes:
         if route.path in REFUSED_ROUTES:
@@ -114,9 +112,7 @@ async def start(
     app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
     await init_app_state(llm, app.state, args, relay.tasks)
     adapters.attach(app.state.openai_serving_models)
-    long_text.install(llm.renderer, app.state.serving_tokenization)
-    stalls.prevent(llm, app.state)
-    refuse_internal_options(llm)
+    patches.apply("app_built", PatchTargets(llm=llm, state=app.state))
     if route := getattr(app.state, "serving_tokens", None):
         RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(route)
     if any(w.cache and w.cache.sparse for w in loaded):
@@ -132,7 +128,7 @@ def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> Asy
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-    with replaced(EngineCoreClient, "make_async_mp_client", staticmethod(lambda *_, **__: relay)):
+    with patches.apply("building_llm", PatchTargets(client=relay)):
         llm = AsyncLLM(
             config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers
         )

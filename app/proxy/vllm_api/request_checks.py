@@ -5,22 +5,18 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from http import HTTPStatus
-from pickle import UnpicklingError
 from typing import Any
 
 import msgspec
 import torch
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine.encoding import encode
-from ray_epd.app.proxy.admission.guard import INTERNAL_FIELDS, internal_field
-from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
+from ray_epd.app.proxy.admission.request_budget import RefusedError
 from ray_epd.app.proxy.media.checks import MediaChecks
-from ray_epd.app.proxy.vllm_api.patches.stalls import refusing
 from ray_epd.connectors import vllm_version
 
 _FLOAT32 = torch.finfo(torch.float32)
@@ -29,7 +25,6 @@ _CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")  # any value th
 # The large fields, which are left out when we try whether a request can be encoded.
 _UNSENT = {"prompt_token_ids": None, "mm_features": None, "prompt_embeds": None}
 _CANNOT_TRAVEL = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
-_MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
 # The room that vLLM's V2 model runner has for each request. It raises in the middle of a step if one needs more.
 _MOST_LISTED_TOKENS = 1024
 _MOST_STOP_TOKENS = 128
@@ -115,50 +110,6 @@ class RequestChecks:
         except _CANNOT_TRAVEL:
             return False
         return True
-
-
-def refuse_internal_options(llm: Any) -> None:
-    """Refuses the fields of our plugins in `vllm_xargs`. vLLM reads some of them before our engine client is called."""
-    add_request = llm.add_request
-
-    async def checked(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
-        with refusing():
-            for field in INTERNAL_FIELDS:
-                if field in (params.extra_args or ()):
-                    raise internal_field(field)
-        return await add_request(request_id, prompt, params, *args, **options)
-
-    llm.add_request = checked
-
-
-def refuse_unprocessable_media(renderer: Any) -> None:
-    """Patches the renderer to answer 400, not 500, if embeddings do not load or an item does not fit its prompt."""
-    render, process = renderer.render_messages_async, renderer._process_multimodal_async
-
-    async def render_or_refuse(*args: Any, **options: Any) -> Any:
-        try:
-            return await render(*args, **options)
-        except _MALFORMED as error:
-            if (exchange := current_exchange.get(None)) is None or b"_embeds" not in exchange.body:
-                raise
-            raise VLLMValidationError(
-                f"Embeddings must be tensors from `torch.save`, whose shapes fit each other. {_brief(error)}"
-            ) from error
-
-    async def process_or_refuse(*args: Any, **options: Any) -> Any:
-        try:
-            return await process(*args, **options)
-        except _MALFORMED as error:
-            raise VLLMValidationError(
-                "The media of the request is malformed or does not fit its prompt, as when `truncate_prompt_tokens` "
-                f"cuts an item off. {_brief(error)}"
-            ) from error
-
-    renderer.render_messages_async, renderer._process_multimodal_async = render_or_refuse, process_or_refuse
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error!s:.200}"
 
 
 def _named(request: EngineCoreRequest) -> Iterator[tuple[str, Any]]:

@@ -9,12 +9,12 @@ import hashlib
 import json
 import logging
 from array import array
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 from operator import eq
 from typing import Any
 
+from cachetools import LRUCache
 from starlette.types import ASGIApp
 
 from ray_epd.app.proxy.admission import long_work
@@ -31,7 +31,7 @@ _OPTIONS = ("model", "chat_template", "chat_template_kwargs", "add_special_token
 class Preambles:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._rendered: OrderedDict[tuple[str, bytes], Sequence[int]] = OrderedDict()
+        self._rendered: LRUCache[tuple[str, bytes], Sequence[int]] = LRUCache(_KEPT)
 
     async def end(self, exchange: Exchange, prompt: Sequence[int]) -> int:
         """Returns how many of the prompt's first tokens are its preamble: 0 if it has none, or if rendering fails."""
@@ -48,12 +48,10 @@ class Preambles:
             if (request := await long_work.run(len(body) // _BYTES_PER_VALUE, lambda: _request_for(body))) is None:
                 return ()
             key = namespace, hashlib.sha256(request).digest()
-            tokens = self._rendered[key] = self._rendered.pop(key, ()) or array("i", await self._tokenize(request))
+            tokens = self._rendered[key] = self._rendered.get(key) or array("i", await self._tokenize(request))
         except Exception as error:  # the request is served all the same
             logger.debug("A preamble could not be rendered: %s", type(error).__name__)
             return ()
-        if len(self._rendered) > _KEPT:
-            self._rendered.popitem(last=False)
         return tokens
 
     async def _tokenize(self, request: bytes) -> list[int]:

@@ -1,4 +1,6 @@
-"""Changes to vLLM's API layer and to FastAPI. Each module says why there is no public way to do the same.
+"""Changes to vLLM's API layer and to FastAPI. `registry.py` lists them, each with its reason, and applies them.
+
+The patches of how media is fetched, decoded and cached are in `app/proxy/media/`.
 
 May import from vllm_api: nothing.
 """

@@ -17,7 +17,7 @@ from vllm.utils.mistral import is_mistral_tokenizer
 from ray_epd.app.proxy.admission import long_work
 from ray_epd.app.proxy.admission.json_size import NUMBERS_PER_VALUE
 from ray_epd.app.proxy.admission.request_budget import current_exchange, too_large
-from ray_epd.app.proxy.vllm_api.patches.stalls import refusing
+from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 
 _SHORT = 1 << 15  # characters that take only some milliseconds
 _SAMPLES, _SAMPLE_CHARACTERS = 32, 128

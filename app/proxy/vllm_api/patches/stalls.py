@@ -2,22 +2,19 @@
 
 import asyncio
 import sys
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from contextvars import ContextVar
 from http import HTTPStatus
 from typing import Any
 
 import regex  # type: ignore[import-untyped]
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
-from vllm.exceptions import GracefulHTTPError
 from vllm.sampling_params import SamplingParams
 
 from ray_epd.app.proxy.admission import long_work
-from ray_epd.app.proxy.admission.early_refusal import current_stream
 from ray_epd.app.proxy.admission.json_size import measure
 from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
+from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 
 _ERROR_END_CHARS = 8192  # kept of each end of an error message
 # A path of more than 16 parts. Uses `regex`, as vLLM does, since the word characters of `re` lack combining marks.
@@ -44,17 +41,6 @@ def prevent(llm: Any, state: Any) -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.entrypoints.") and vars(module).get("sanitize_message") is sanitize_message:
             vars(module)["sanitize_message"] = _sanitize_briefly
-
-
-@contextmanager
-def refusing() -> Iterator[None]:
-    """Turns a RefusedError into an error whose status vLLM's handlers keep, and refuses the stream if there is one."""
-    try:
-        yield
-    except RefusedError as refusal:
-        if stream := current_stream.get(None):
-            stream.refuse(RefusedError(refusal.status, str(refusal)))  # a copy, whose traceback keeps nothing alive
-        raise GracefulHTTPError(str(refusal), refusal.status) from None
 
 
 def _pace_prompts(llm: Any) -> None:

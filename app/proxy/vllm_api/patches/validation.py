@@ -20,7 +20,7 @@ from starlette.requests import Request
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 
 from ray_epd.app.proxy.admission import json_body, json_size, long_work
-from ray_epd.app.proxy.vllm_api.patches.patching import replaced
+from ray_epd.app.proxy.vllm_api.patches.temporary_attribute import replaced
 
 _FEW_VALUES = 64  # up to here, a client is told of every mistake, as by `vllm serve`
 # Each kind of collection in a pydantic schema, and the key under which it has the one schema of all its entries.
