@@ -1,30 +1,16 @@
-"""The `args` of a Serve application, as a pydantic model."""
+"""The `args` of a Serve application, as a pydantic model. `parse` also checks that its keys agree with each other."""
 
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from math import prod
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ByteSize,
-    ConfigDict,
-    Field,
-    IPvAnyNetwork,
-    TypeAdapter,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import ErrorDetails
+from pydantic import Field, IPvAnyNetwork, ValidationError, ValidationInfo, field_validator, model_validator
 
-from ray_epd.configs import vllm_args, vllm_spelling
-from ray_epd.configs.errors import DeploymentError, unknown_key
+from ray_epd.configs import engine_checks, vllm_spelling
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.fields import ANY_CASE, Duration, Section, Size, VllmArguments, describe_error
 from ray_epd.configs.packing import whole_devices
 
 Role = Literal["encoder", "prefill", "decode"]
@@ -33,53 +19,10 @@ Backend = Literal["mooncake", "p2p", "vllm"]
 Split = Literal["auto", "always", "never"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
 _REQUESTS_OF_ALL_PROXIES = 4000  # just under the connections that HAProxy takes
-_MOST_REPLICAS = 1024  # that a live resize may ask for, so that a slip cannot swamp the cluster
+MOST_REPLICAS = 1024  # that a live resize may ask for, so that a slip cannot swamp the cluster
 
 
-def _bytes(size: Any) -> int:
-    try:
-        return int(TypeAdapter(ByteSize).validate_python(size))
-    except ValidationError:
-        raise ValueError(f"'{size}' is not a size such as 512MiB") from None
-
-
-def _seconds(duration: Any) -> float:
-    match = re.fullmatch(r"\s*(\d*\.?\d+(?:e-?\d+)?)\s*(ms|s|min|)\s*", str(duration), re.IGNORECASE)
-    if not match:
-        raise ValueError(f"'{duration}' is not a time such as 2s or 100ms")
-    return float(match[1]) / {"ms": 1000, "min": 1 / 60}.get(match[2].lower(), 1)
-
-
-def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Gives each of vLLM's arguments its one name, checks parallel sizes, and turns `512MiB` into bytes."""
-    named = vllm_spelling.normalize(arguments)
-    for key, value in named.items():
-        if key.endswith("_parallel_size") and not (str(value).isdigit() and int(value)):
-            raise ValueError(f"{key} must be a whole number above 0")
-        if key.endswith("_bytes") and isinstance(value, str) and value.upper().endswith("B"):
-            named[key] = _bytes(value)
-    return named
-
-
-VllmArguments = Annotated[dict[str, Any], AfterValidator(_normalize)]
-_ANY_CASE = BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)
-Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
-Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, allow_inf_nan=False)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_means_default(cls, given: Any) -> Any:
-        """Drops known keys whose value is null, as YAML reads a section whose lines are all commented out."""
-        if not isinstance(given, Mapping):
-            return given
-        return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
-
-
-class RoleConfig(_Section):
+class RoleConfig(Section):
     replicas: int = Field(default=1, ge=0)
     engine: VllmArguments = {}
     accelerator_type: str | None = None
@@ -95,7 +38,7 @@ class DecodeConfig(PrefillConfig):
     replicas: int = Field(default=1, ge=1)
 
 
-class ProxyConfig(_Section):
+class ProxyConfig(Section):
     replicas: int = Field(default=1, ge=1)
     max_replicas: int | None = Field(default=None, ge=1)
 
@@ -110,41 +53,41 @@ class ProxyConfig(_Section):
         return (self.max_replicas or 0) > self.replicas
 
 
-class TransferConfig(_Section):
-    backend: Annotated[Literal["auto", Backend], _ANY_CASE] = "auto"
-    protocol: Annotated[Literal["auto", "tcp", "rdma", "ascend"], _ANY_CASE] = "auto"
-    mode: Annotated[Literal["get", "put", "put_async"], _ANY_CASE] = "get"
+class TransferConfig(Section):
+    backend: Annotated[Literal["auto", Backend], ANY_CASE] = "auto"
+    protocol: Annotated[Literal["auto", "tcp", "rdma", "ascend"], ANY_CASE] = "auto"
+    mode: Annotated[Literal["get", "put", "put_async"], ANY_CASE] = "get"
     buffer_size: Size = Field(default=256 << 20, ge=16 << 10)
     connector: dict[str, Any] = {}
     pool_size: Size = 2 << 30
     share_prefixes: bool = True
 
 
-class RoutingConfig(_Section):
-    split: Annotated[Split, _ANY_CASE] = "auto"
+class RoutingConfig(Section):
+    split: Annotated[Split, ANY_CASE] = "auto"
 
 
-class TargetsConfig(_Section):
+class TargetsConfig(Section):
     """In seconds. One that is left out follows from the fleet's measured speeds."""
 
     first_token: Duration | None = None
     token_gap: Duration | None = None
 
 
-class _Bounds(_Section):
+class _Bounds(Section):
     encoder: int | None = Field(default=None, ge=0)
     prefill: int | None = Field(default=None, ge=0)
     decode: int | None = Field(default=None, ge=1)
 
 
-class AutoscaleConfig(_Section):
+class AutoscaleConfig(Section):
     max_devices: int = Field(ge=1)
     min_replicas: _Bounds = _Bounds()
     max_replicas: _Bounds = _Bounds()
     advise_only: bool = False
 
 
-class LimitsConfig(_Section):
+class LimitsConfig(Section):
     requests: int = Field(default=1024, ge=1)
     memory: Size = 8 << 30
     body_size: Size = 256 << 20
@@ -158,9 +101,9 @@ class LimitsConfig(_Section):
     media_networks: list[IPvAnyNetwork] = []
 
 
-class Config(_Section):
+class Config(Section):
     model: str = Field(min_length=1)
-    device: Annotated[Literal["auto", Device], _ANY_CASE] = "auto"
+    device: Annotated[Literal["auto", Device], ANY_CASE] = "auto"
     engine: VllmArguments = {}
     api: VllmArguments = {}
     encoder: RoleConfig = RoleConfig()
@@ -227,7 +170,7 @@ class Config(_Section):
         is_on = bool(self.role(role).replicas or least) and most != 0
         if least is None:
             least = int(is_on and (role == "decode" or (role == "prefill" and self.routing.split == "always")))
-        return least, _MOST_REPLICAS * is_on if most is None else most
+        return least, MOST_REPLICAS * is_on if most is None else most
 
     @property
     def device_budget(self) -> int | None:
@@ -259,12 +202,6 @@ class Config(_Section):
         return next(iter(self.api_keys()), None)
 
 
-class _Replicas(_Section):
-    encoder: int = Field(default=0, ge=0, le=_MOST_REPLICAS, strict=True)
-    prefill: int = Field(default=0, ge=0, le=_MOST_REPLICAS, strict=True)
-    decode: int = Field(default=1, ge=1, le=_MOST_REPLICAS, strict=True)
-
-
 def parse(args: Mapping[str, Any]) -> Config:
     """Returns the config for an application's `args`. Raises DeploymentError with one line for each mistake."""
     try:
@@ -273,19 +210,10 @@ def parse(args: Mapping[str, Any]) -> Config:
         mistakes = [*_unusable_arguments(config), *_disagreements(config, roles), *_conflicts(config)]
         mistakes += _autoscale_mistakes(config)
     except ValidationError as error:
-        mistakes = [_describe(Config, detail) for detail in error.errors()]
+        mistakes = [describe_error(Config, detail) for detail in error.errors()]
     if mistakes:
         raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
     return config
-
-
-def parse_replicas(body: bytes) -> dict[Role, int]:
-    """Returns the numbers of the roles that a body of /epd/scale names. Raises DeploymentError for a bad body."""
-    try:
-        given = _Replicas.model_validate_json(body)
-    except ValidationError as error:
-        raise DeploymentError("; ".join(_describe(_Replicas, detail, "body") for detail in error.errors())) from None
-    return {role: getattr(given, role) for role in ROLES if role in given.model_fields_set}
 
 
 def check_roles(config: Config, roles: Collection[Role]) -> None:
@@ -294,45 +222,14 @@ def check_roles(config: Config, roles: Collection[Role]) -> None:
         raise DeploymentError(mistake)
 
 
-def _describe(section: Any, detail: ErrorDetails, whole: str = "args") -> str:
-    """Words one of pydantic's errors about the model `section`. `whole` names the input, for an error of no key."""
-    path = [str(part) for part in detail["loc"]]
-    message = detail["msg"].removeprefix("Value error, ")
-    if detail["type"] == "extra_forbidden":
-        for name in path[:-1]:
-            kind = section.model_fields[name].annotation
-            section = next(iter(get_args(kind)), kind)  # a section that may be absent is a union with None
-        message = unknown_key(path[-1], section.model_fields)
-    elif path == ["model"]:
-        message = "required: a hub name or a folder"
-    return f"{'.'.join(path) or whole}: {message}"
-
-
 def _unusable_arguments(config: Config) -> Iterator[str]:
     places = {"engine": config.engine, "api": config.api} | {f"{r}.engine": config.role(r).engine for r in ROLES}
-    for place, arguments in places.items():
-        for key, value in arguments.items():
-            if problem := vllm_args.problem_with("api" if place == "api" else "engine", key, value):
-                yield f"{place}.{key}: {problem}"
+    return engine_checks.unusable_arguments(places)
 
 
 def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
-    """Yields a mistake for each engine argument that the `present` roles must share and do not."""
-    rules: list[tuple[Collection[str], Collection[Role], str]] = [
-        (vllm_args.SAME_FOR_ALL_ROLES, ROLES, ""),
-        (vllm_args.SAME_FOR_PREFILL_AND_DECODE, ("prefill", "decode"), ""),
-    ]
-    if not config.allow_mixed_weights:
-        choice = ", or accept answers that neither model would give alone, with `allow_mixed_weights: true`"
-        rules += [(vllm_args.OF_THE_WEIGHTS, ROLES, choice), (vllm_args.OF_THE_LANGUAGE_MODEL, ROLES[1:], choice)]
-        if len({config.engine_of(role).get("load_format") == "dummy" for role in present}) > 1:
-            rules.append((["load_format"], ROLES, choice))
-    for keys, roles, alternative in rules:
-        for key in keys:
-            values = {r: config.engine_of(r).get(key, "the default") for r in roles if r in present}
-            if any(str(value) != str(values["decode"]) for value in values.values()):
-                seen = ", ".join(f"{role} has {value}" for role, value in values.items())
-                yield f"{key}: the roles disagree ({seen}); set it once, under `engine`{alternative}"
+    engines: dict[str, dict[str, Any]] = {role: config.engine_of(role) for role in ROLES if role in present}
+    return engine_checks.disagreements(engines, allow_mixed_weights=config.allow_mixed_weights)
 
 
 def _autoscale_mistakes(config: Config) -> Iterator[str]:

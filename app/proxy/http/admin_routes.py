@@ -17,12 +17,12 @@ from ray_epd.app.proxy.admission import upload
 from ray_epd.app.proxy.admission.guard import TENANT, error_response
 from ray_epd.app.proxy.admission.request_budget import RefusedError
 from ray_epd.app.proxy.http import auth
+from ray_epd.app.proxy.http.scale_body import parse_replicas
 from ray_epd.app.proxy.observe import page, profile, status
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.trace import OUTCOMES
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import parse_replicas
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, expect
 
