@@ -7,12 +7,13 @@ import json
 import re
 import subprocess
 from pathlib import Path
+from statistics import fmean, median
 
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
 _PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator")
-PAGES = [HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES]
+PAGES = [HERE.parent / "README.md", *(HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES)]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -50,6 +51,31 @@ def _range(spread):
     return f"{_cell(spread)} ({_cell(spread['min'])} to {_cell(spread['max'])})"
 
 
+def headlines():
+    """For the README. Each row links to the page that has its method."""
+    yield "Measure", "ray-epd, against plain vLLM unless stated", "Run on"
+    ours, plain = (run["rate"] for run in load("emulated-conversation_trace")["runs"])
+    emulated = "[emulated H100s](docs/emulator.md#comparing-with-plain-replicas)"
+    yield "Goodput on long conversations", f"over {ours / plain:.2f} times", emulated
+
+    cpu = "[two CPU cores](docs/benchmarks.md)"
+    goodputs = {name: stack["goodput"] or 0 for name, stack in load("sustained").items()}
+    ours, best = goodputs.pop("ray-epd"), max(goodputs.values())
+    yield "Goodput on text and images, with no ITL over 0.5 s", f"{ours:g} against {best:g} requests a second", cpu
+
+    burst = load("saturated")
+    ours, plain = (median(run["first_token_s"]["p50"] for run in burst[stack]) for stack in ("ray-epd", "vllm"))
+    yield "Median TTFT in a burst, with an ITL target of 1 s", f"{ours:.1f} s against {plain:.1f} s", cpu
+    yield "Throughput in that burst", f"{_range(burst['ratio'])} times", cpu
+
+    behind, without = (load(name)["paced"]["cpu_us"]["ratio"] for name in ("relay-haproxy", "relay"))
+    yield "CPU time to relay a token", f"{behind:.1f} times behind HAProxy, {without:.1f} without", cpu
+
+    share = fmean(case["free"]["device_time"] for case in load("autoscale") if case["swing"] >= 3)
+    simulated = "[the simulator](docs/autoscale.md#what-it-saves)"
+    yield "Device time with `autoscale`, if the load swings threefold", f"{share:.2f} of a fixed fleet's", simulated
+
+
 def machines():
     kinds = {}
     for path in sorted(FOLDER.glob("*.json")):
@@ -68,12 +94,12 @@ def saturated():
     yield "Each round", "ray-epd", "One vLLM server"
     yield row("Tokens a second", lambda run: run["tokens_per_s"])
     yield "The ratio of those", _range(figures["ratio"]), ""
-    yield row("Median first token, s", lambda run: run["first_token_s"]["p50"])
-    yield row("p99 gap, s", lambda run: run["gap_s"]["p99"])
+    yield row("Median TTFT, s", lambda run: run["first_token_s"]["p50"])
+    yield row("p99 ITL, s", lambda run: run["gap_s"]["p99"])
 
 
 def text():
-    yield "Prompt", "vLLM's first token, s", "Ours over theirs", "vLLM's gap, s", "Ours over theirs"
+    yield "Prompt", "vLLM's TTFT, s", "Ours over theirs", "vLLM's ITL, s", "Ours over theirs"
     for name, times in zip(("a few words", "200 words"), load("text").values(), strict=True):
         first, gap = times["first_token_s"], times["gap_s"]
         yield name, first["vllm"], _range(first["ratio"]), gap["vllm"], _range(gap["ratio"])
@@ -86,7 +112,7 @@ def urgent():
 
 
 def sustained():
-    yield "Stack", "Requests a second", "Within targets", "Median first token, s", "p99 gap, s", "Goodput"
+    yield "Stack", "Requests a second", "Within targets", "Median TTFT, s", "p99 ITL, s", "Goodput"
     for name, stack in load("sustained").items():
         for number, run in enumerate(stack["runs"]):
             goodput = stack["goodput"] or f"below {stack['runs'][0]['rate']:g}"
@@ -112,7 +138,7 @@ def relay():
         yield row(f"{name}: tokens a second", lambda mode, case=case: ratio(mode[case]["tokens_per_s"]))
         yield row("CPU for a token, µs", lambda mode, case=case: ratio(mode[case]["cpu_us"]))
         yield row("tokens in a chunk", lambda mode, case=case: beside(mode[case]["tokens_per_chunk"]))
-    yield row("First token, ms", lambda mode: beside(mode["first_token_ms"]))
+    yield row("TTFT, ms", lambda mode: beside(mode["first_token_ms"]))
     yield row("added, ms", lambda mode: mode["first_token_ms"]["added"])
 
 
@@ -135,7 +161,7 @@ def images():
     ):
         each = [size[key] for size in sizes.values()]
         yield name, *(f"{_cell(f['ray-epd'])} / {_cell(f['vllm'])} = **{_cell(f['ratio'])}**" for f in each)
-    for name, key in (("A stream beside them: p99 gap, ms", "p99"), ("longest gap, ms", "max")):
+    for name, key in (("A stream beside them: p99 ITL, ms", "p99"), ("longest ITL, ms", "max")):
         gaps = [size["gap_ms"] for size in sizes.values()]
         yield name, *(f"{_cell(gap['ray-epd'][key])} / {_cell(gap['vllm'][key])}" for gap in gaps)
 
@@ -154,7 +180,7 @@ def replay():
 
 
 def fidelity():
-    yield "Stack", "Load", "Tokens a second, simulated / real", "Median first token, s"
+    yield "Stack", "Load", "Tokens a second, simulated / real", "Median TTFT, s"
     for run in load("fidelity"):
         pairs = (run["tokens_per_s"], run["first_token_s"])
         yield run["stack"], run["load"], *(f"{_cell(a)} / {_cell(b)} ({a / b - 1:+.0%})" for a, b in pairs)
@@ -179,7 +205,7 @@ def goodput():
 
 
 def estimates():
-    yield "Rows", "Their number", "Token gap, mean error", "median", "First token, mean error", "median"
+    yield "Rows", "Their number", "TPOT, mean error", "median", "TTFT, mean error", "median"
     for name, group in load("estimates").items():
         errors = (
             f"{group[key][kind]:.0%}" for key in ("token_gap_ms", "first_token_ms") for kind in ("mean", "median")
@@ -198,7 +224,7 @@ def image_estimates():
 
 
 def profiled():
-    yield "Simulated / real", "Mean first token, ms", "Mean gap, ms", "Tokens a second", "Within targets"
+    yield "Simulated / real", "Mean TTFT, ms", "TPOT, ms", "Tokens a second", "Within targets"
     for name, pairs in load("profiled").items():
         yield name, *(f"{_cell(a)} / {_cell(b)} ({a / b - 1:+.0%})" for a, b in pairs.values())
 
