@@ -68,7 +68,7 @@ def headlines():
     yield "Median TTFT in a burst, with an ITL target of 1 s", f"{ours:.1f} s against {plain:.1f} s", cpu
     yield "Throughput in that burst", f"{_range(burst['ratio'])} times", cpu
 
-    behind, without = (load(name)["paced"]["cpu_us"]["ratio"] for name in ("relay-haproxy", "relay"))
+    behind, without = (load(name)["paced"]["cpu_us"]["ratio"]["median"] for name in ("relay-haproxy", "relay"))
     yield "CPU time to relay a token", f"{behind:.1f} times behind HAProxy, {without:.1f} without", cpu
 
     share = fmean(case["free"]["device_time"] for case in load("autoscale") if case["swing"] >= 3)
