@@ -86,7 +86,7 @@ class Routes:
         if outcome and outcome not in OUTCOMES:
             return error_response(HTTPStatus.BAD_REQUEST, f"`outcome` must be one of {', '.join(OUTCOMES)}.")
         own_only = not auth.rights(request.scope).may_operate
-        if own_only and TENANT not in request.scope:  # without API keys, nothing tells whose a request was
+        if own_only and TENANT not in request.scope:  # without API keys, requests have no known owner
             return auth.only_the_operator(request.scope, "list requests")
         listing = await self._observer.traces.recent(text, outcome, request.scope[TENANT] if own_only else None)
         return JSONResponse(status.requests(listing.traces, listing.partial) | {"own_only": own_only})
@@ -95,7 +95,7 @@ class Routes:
         tenant, own_only = request.scope.get(TENANT, ""), not auth.rights(request.scope).may_operate
         if trace := await self._observer.traces.find(request.path_params["id"], tenant, own_only=own_only):
             return JSONResponse(trace)
-        if own_only:  # the same whether or not another key has used this id, so that the answer does not tell
+        if own_only:  # always 403, so that the response does not reveal whether another key has used this id
             return auth.only_the_operator(request.scope, "look for an id that none of your recent requests has")
         return error_response(HTTPStatus.NOT_FOUND, "No recent request has this id.")
 
@@ -134,7 +134,8 @@ class Routes:
     async def _report(self) -> AsyncIterator[str]:
         """Runs the checks of `epd verify`, and yields their report as JSON.
 
-        Until then it yields blank lines, which JSON allows, so that no load balancer takes the call for dead.
+        While they run, it yields blank lines, which JSON allows, so that no load balancer closes the connection as
+        idle.
         """
         checks = asyncio.ensure_future(self._run_checks())
         try:

@@ -1,7 +1,8 @@
-"""Finds out who sends a request, and refuses one that lacks a key or asks for more than its sender may do.
+"""Authenticates a request, and refuses it if it has no valid key or its sender may not use the route.
 
 The *operator* is whoever has the admin key or, if the application has none, gives the proof of `local_proof.py`. With
-at most one API key and no admin key there is nobody to keep apart, so every client may do all but apply a config.
+at most one API key and no admin key, there are no tenants to isolate, so every client may do everything except apply a
+config.
 """
 
 import hmac
@@ -19,11 +20,11 @@ from ray_epd.app.proxy.http.cors import is_preflight
 from ray_epd.app.proxy.observe import page
 from ray_epd.configs import digests
 
-_RIGHTS = "epd.rights"  # in a request's scope
+_RIGHTS = "epd.rights"  # the key of a request's `Rights` in its ASGI scope
 _PAGE = ("/epd", "/epd/")
 _READABLE = ("/metrics", "/epd/status", *_PAGE)
 _READ_ONLY = "This key is read-only: it opens only /metrics, /epd/status and the page. Use the API key (VLLM_API_KEY)."
-# How the paths begin of the routes that change the service for all clients, or tell of other clients' requests.
+# Path prefixes of the routes that change the service for all clients, or reveal other clients' requests.
 _FOR_THE_OPERATOR = (
     "/epd/scale",
     "/epd/verify",
@@ -43,18 +44,21 @@ _FOR_THE_OPERATOR = (
 @dataclass(frozen=True)
 class Rights:
     may_operate: bool = False  # may use the operator's routes, and read every key's traces
-    is_operator: bool = False  # has proved it, as /epd/apply always demands
-    how_to_prove: str = ""  # for the message of a refusal
+    is_operator: bool = False  # has shown the admin key or a local proof, which /epd/apply always requires
+    how_to_prove: str = ""  # how to authenticate as the operator, for the message of a 403
 
 
 def rights(scope: Scope) -> Rights:
-    """What the sender of a request may do. One that has not passed `KeyGuard` or `trusting` may do nothing."""
+    """Returns what the request's sender may do: nothing, unless the request has passed `KeyGuard` or `trusting`."""
     found: Rights = scope.get(_RIGHTS, Rights())
     return found
 
 
 def trusting(app: ASGIApp) -> ASGIApp:
-    """For calls through a Serve handle. Whoever has one is inside the cluster, and can run any code there."""
+    """Wraps `app` so that every request has the operator's rights.
+
+    This is for calls through a Serve handle: whoever has one is inside the cluster, and can already run any code there.
+    """
 
     async def as_operator(scope: Scope, receive: Receive, send: Send) -> None:
         scope[_RIGHTS] = Rights(may_operate=True, is_operator=True)
@@ -64,16 +68,16 @@ def trusting(app: ASGIApp) -> ASGIApp:
 
 
 def only_the_operator(scope: Scope, what: str) -> JSONResponse:
-    """Returns the 403 for a client that asks for `what`."""
+    """Returns a 403 response which says that only the operator may do `what`."""
     return error_response(HTTPStatus.FORBIDDEN, f"Only the operator may {what}. {rights(scope).how_to_prove}")
 
 
 class KeyGuard:
-    """Requires one of `keys`, if there are any, for everything but /health and CORS preflights, which carry no key.
+    """ASGI middleware that requires one of the API `keys`, if there are any, except for /health and CORS preflights.
 
-    It takes the place of vLLM's own guard, which covers only a few path prefixes, while /invocations generates outside
-    them. `read_key` is enough to watch the fleet, and `admin_key` opens everything. `in_front` is where HAProxy
-    listens, if that passes requests on to us.
+    It replaces vLLM's own authentication, which covers only a few path prefixes and so leaves /invocations open.
+    `read_key` opens only the metrics and the status, and `admin_key` opens everything. `in_front` lists HAProxy's
+    addresses, if HAProxy forwards requests to this proxy.
     """
 
     def __init__(
@@ -95,17 +99,19 @@ class KeyGuard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._answerer(scope)(scope, receive, send)
+        await self._app_for(scope)(scope, receive, send)
 
-    def _answerer(self, scope: Scope) -> ASGIApp:
+    def _app_for(self, scope: Scope) -> ASGIApp:
         if scope["type"] == "lifespan" or (path := route_path(scope)) == "/health" or is_preflight(scope):
             return self._app
         headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("Authorization", "").partition(" ")
         bearer = bearer if scheme.lower() == "bearer" else ""
-        admin_key = _among(bearer, self._admin_keys) or _among(headers.get("X-Admin-Key", ""), self._admin_keys)
+        admin_key = _matching_key(bearer, self._admin_keys) or _matching_key(
+            headers.get("X-Admin-Key", ""), self._admin_keys
+        )
         if self._keys:
-            if not (key := _among(bearer, self._keys) or admin_key):
+            if not (key := _matching_key(bearer, self._keys) or admin_key):
                 return self._without_an_api_key(scope, bearer)
             scope[TENANT] = digests.digest(key)
         is_operator = bool(admin_key) if self._admin_keys else self._is_local(scope, headers)
@@ -115,7 +121,7 @@ class KeyGuard:
         return self._app
 
     def _without_an_api_key(self, scope: Scope, bearer: str) -> ASGIApp:
-        if _among(bearer, self._read_keys):
+        if _matching_key(bearer, self._read_keys):
             reads = scope.get("method") in ("GET", "HEAD") and route_path(scope) in _READABLE
             return self._app if reads else error_response(HTTPStatus.FORBIDDEN, _READ_ONLY)
         if route_path(scope) in _PAGE:  # the page holds no data, and asks its user for the key
@@ -127,9 +133,9 @@ class KeyGuard:
         return bool(proof and server and local_proof.holds(proof, [*self._in_front, server]))
 
 
-def _among(given: str, keys: Sequence[str]) -> str | None:
-    """The one of these keys that a header's value is, if any."""
-    # Starlette reads a header as Latin-1. Clients send a key that is not ASCII either so, or as UTF-8.
+def _matching_key(given: str, keys: Sequence[str]) -> str | None:
+    """Returns the key that equals the header value `given`, or None."""
+    # Starlette reads a header as Latin-1. Clients may send a non-ASCII key in either Latin-1 or UTF-8.
     readings = (given.encode(), given.encode("latin-1"))
     matches = [key for reading in readings for key in keys if hmac.compare_digest(reading, key.encode())]
     return matches[0] if matches else None

@@ -1,4 +1,4 @@
-"""Gives our own answers the CORS headers that vLLM gives to its answers."""
+"""Adds to our own responses the same CORS headers that vLLM adds to its responses."""
 
 import json
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ def is_preflight(scope: Scope) -> bool:
 
 
 class Cors(CORSMiddleware):
-    """Takes vLLM's CORS flags from the config's `api` section, since it must answer before vLLM is imported."""
+    """CORS middleware that reads vLLM's CORS flags from the config's `api` section, as it runs before vLLM loads."""
 
     def __init__(self, app: ASGIApp, api: Mapping[str, Any]) -> None:
         def listed(flag: str, default: list[str]) -> Any:

@@ -1,4 +1,4 @@
-"""Tells the fleet every second how this proxy replica is, and learns from the answers when it may take traffic."""
+"""Reports this proxy replica's state to the fleet every second. The replies say when it may take traffic."""
 
 import asyncio
 from contextlib import suppress
@@ -12,12 +12,12 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError
 
 _PERIOD_S = 1.0
-_FAREWELLS = 3
+_LEAVE_ATTEMPTS = 3
 
 
 class Heartbeat:
     def __init__(self, membership: Membership, identity: m.ProxyReport, building: asyncio.Future[Any]) -> None:
-        """`building` ends when the API layer could serve, or has failed to start."""
+        """`building` completes when vLLM's API layer is ready to serve, or has failed to start."""
         self._membership, self._report, self._building = membership, identity, building
         self._verdict: asyncio.Future[m.Admitted | m.Refused] = asyncio.get_running_loop().create_future()
         self._reporting = asyncio.create_task(self._keep_reporting())
@@ -29,9 +29,9 @@ class Heartbeat:
             raise DeploymentError(verdict.reason)
 
     async def leave(self) -> None:
-        """Says that the replica has answered its last request, so that the workers which only it used may go."""
+        """Tells the fleet that this replica has finished its last request, so that workers only it used can stop."""
         self._reporting.cancel()
-        for _ in range(_FAREWELLS):  # an update often replaces the fleet at the same time
+        for _ in range(_LEAVE_ATTEMPTS):  # an update often replaces the fleet at the same time
             with suppress(CallError):
                 await self._membership.tell_fleet(replace(self._report, phase="leaving"))
                 return

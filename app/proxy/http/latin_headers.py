@@ -1,4 +1,4 @@
-"""Gets headers in Latin-1 past Ray Serve, whose HTTP proxy takes some of them for UTF-8 and answers 500."""
+"""Gets Latin-1 headers past Ray Serve, whose HTTP proxy decodes some headers as UTF-8 and answers 500 on failure."""
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -8,7 +8,7 @@ Header = tuple[bytes, bytes]
 
 
 class Restored:
-    """Gives a request that has reached our replica the headers that its client sent."""
+    """Runs in our replica, and restores the header values that `AsUtf8` has recoded."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

@@ -18,14 +18,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 HEADER = "X-Local-Proof"
-_FOLDER = "/tmp"  # not TMPDIR, which may differ between the two
+_FOLDER = "/tmp"  # not TMPDIR, which may differ between the command and the proxy
 _PREFIX = "epd-proof-"
 
 Endpoint = tuple[str, int]  # an IP address and a port
 
 
 def is_on_this_machine(own_host: str, peer_host: str) -> bool:
-    """Whether a connection with these two ends stays here. One to an address of our own comes from that address."""
+    """Whether both ends of a connection are on this machine.
+
+    A connection to one of this machine's own addresses has that same address as its source.
+    """
     return _ip(peer_host).is_loopback or _ip(peer_host) == _ip(own_host)
 
 
@@ -40,7 +43,10 @@ def offered(server: Endpoint) -> Iterator[str]:
 
 
 def holds(proof: str, listeners: Iterable[Endpoint]) -> bool:
-    """`listeners` are where this proxy takes requests. A host may be 0.0.0.0 or ::."""
+    """Whether the proof is valid, and was made for one of `listeners`.
+
+    `listeners` are the addresses on which this proxy takes requests. Their host may be 0.0.0.0 or ::.
+    """
     if not (match := re.fullmatch(rf"({_PREFIX}[a-z0-9_]+):([0-9a-f]{{32}})", proof)):
         return False
     path, flags = Path(_FOLDER, match[1]), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -59,6 +65,6 @@ def _takes(listener: Endpoint, dialled: Endpoint) -> bool:
 
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """A socket that takes both IP versions shows an IPv4 address in IPv6's form."""
+    """Parses an IP address, and unwraps the IPv4-mapped form in which a dual-stack socket reports IPv4."""
     address = ipaddress.ip_address(host)
     return getattr(address, "ipv4_mapped", None) or address

@@ -24,14 +24,14 @@ from ray_epd.configs import redact
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
 
-_TAIL_BYTES = 128 << 10  # of each of the two streams
+_TAIL_BYTES = 128 << 10  # how much is read from the end of stdout, and of stderr
 _TIMEOUT_S = 60
 _TERMINAL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _RAYS_MARKS = re.compile(r"^:(job_id|actor_name|task_name|task_attempt_start|task_attempt_end):.*\n", re.MULTILINE)
 
 
 def route(membership: Membership, config: Config) -> Route:
-    turn = asyncio.Lock()  # each read that runs beside another would start a process on its node
+    turn = asyncio.Lock()  # one read at a time: each concurrent task would start another Ray process on its node
 
     async def answer(request: Request) -> Response:
         members = membership.members
@@ -47,7 +47,10 @@ def route(membership: Membership, config: Config) -> Route:
 
 
 def _find(members: m.Members, given: str) -> m.Member | m.ConnectorInfo:
-    """Returns the one whose id is `given` or begins so. Whole parts go first, so `decode-1` is not `decode-10`."""
+    """Returns the worker or connector whose id is `given` or starts with it. Raises RefusedError unless just one does.
+
+    A prefix that ends at a hyphen is preferred, so `decode-1` does not match `decode-10` if both exist.
+    """
     present: dict[str, m.Member | m.ConnectorInfo] = {w.id: w for w in members.workers}
     present |= {c.id: c for c in members.connectors}
     known = present | {w.id: w for w in members.departed if w.id not in present}
@@ -72,7 +75,7 @@ async def _read(actor: m.Member | m.ConnectorInfo, secrets: Sequence[str]) -> di
         raise RefusedError(HTTPStatus.NOT_FOUND, f"{actor.id} has no log, since it has not run on any node.")
     there = NodeAffinitySchedulingStrategy(actor.node, soft=False)
     task = ray.remote(_read_here).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-    reading = await asyncio.to_thread(task.remote, actor.pid, secrets)  # a first call waits for Ray's head
+    reading = await asyncio.to_thread(task.remote, actor.pid, secrets)  # the first call blocks on Ray's head
     try:
         streams: dict[str, str] = await asyncio.wait_for(reading, _TIMEOUT_S)
     except (RayError, TimeoutError) as error:

@@ -46,7 +46,7 @@ from ray_epd.connectors.rpc.wire import Caller
 
 logger = logging.getLogger(__name__)
 
-# Set before torch and vLLM are imported.
+# Environment variables that let a proxy run without an accelerator. They are set before torch and vLLM are imported.
 WITHOUT_A_DEVICE = {
     "VLLM_TARGET_DEVICE": "cpu",  # a proxy needs none, and vLLM's accelerator builds fail on a node without one
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or importing torch imports torch_npu, which fails without Ascend's driver
@@ -55,10 +55,11 @@ WITHOUT_A_DEVICE = {
 
 class Proxy:
     async def __init__(self, config: Config, keys: Mapping[str, str], environment: str, _fleet: object) -> None:  # type: ignore[misc]
-        """`keys` are those in the environment of whoever built the application; one in this process's own wins.
+        """Starts the replica. Once this returns, Serve sends it traffic and retires an old replica.
 
-        `environment` is a digest of the application's `runtime_env`. `_fleet` is not used: binding that handle is what
-        makes Serve deploy the fleet with the proxy. Serve sends traffic, and retires an old replica, once this returns.
+        `keys` are the keys from the environment of the process that built the application; a key in this process's own
+        environment takes precedence. `environment` is a digest of the application's `runtime_env`. `_fleet` is unused:
+        binding that handle is what makes Serve deploy the fleet with the proxy.
         """
         os.environ.update(WITHOUT_A_DEVICE)
         os.environ.update({name: key for name, key in keys.items() if not os.environ.get(name)})
@@ -92,7 +93,7 @@ class Proxy:
         await self._heartbeat.admitted()
 
     async def __del__(self) -> None:
-        """Serve awaits this once a replica that leaves has finished its requests."""
+        """Tells the fleet that this replica is leaving. Serve awaits this after the replica's last request."""
         if hasattr(self, "_heartbeat"):
             await self._heartbeat.leave()
 
@@ -112,11 +113,11 @@ class Proxy:
                 yield part
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        """Serve calls this for `app/proxy_scaling.py`."""
+        """Returns the CPU cores that this replica uses. Serve passes them to the policy in `app/proxy_scaling.py`."""
         return {"cores": self._observer.load.cores}
 
     async def check_health(self) -> None:
-        """Serve calls this, and replaces the replica if it keeps raising."""
+        """Raises if this replica cannot serve. Serve replaces a replica whose health check keeps failing."""
         if self._following.done():
             self._following.result()  # raises what made this replica stop following the fleet
         self._require_key_if_fleet_has_one()
@@ -124,7 +125,7 @@ class Proxy:
             raise DeploymentError(problem)
 
     def _problem(self) -> str | None:
-        """Why this replica will never answer a request, if that is so."""
+        """Returns why this replica can never serve a request, or None if it can."""
         if self._starting.done() and not self._starting.cancelled() and (error := self._starting.exception()):
             return str(error) if isinstance(error, DeploymentError) else repr(error)
         return "the output loop of vLLM's API layer has died; see the proxy's log" if self._has_died() else None
@@ -164,7 +165,7 @@ class Proxy:
         config = self._config
         if not self._on_loopback and not config.api_keys():
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
-        gc.disable()  # the import's objects live for good, so collecting during it only costs time
+        gc.disable()  # the import's objects are never freed, so collecting garbage during it only costs time
         try:
             await asyncio.to_thread(ascend_driver.hide_if_missing)
             front_end = await asyncio.to_thread(importlib.import_module, "ray_epd.app.proxy.vllm_api.build")
@@ -178,7 +179,7 @@ class Proxy:
         guard = Guard(PacedStreams(self._vllm_app), config.limits, tenants=len(set(config.api_keys())))
 
         def follow_config(members: m.Members) -> None:
-            """Takes from the fleet what applies in place. Requests that are running keep the limits that they met."""
+            """Applies the settings that change without a restart. Running requests keep the limits they began with."""
             if live := members.live:
                 guard.limits = self._limits = LimitsConfig.model_validate_json(live.limits)
                 pipeline.split, pipeline.targets = live.split, TargetsConfig.model_validate_json(live.targets)
@@ -218,7 +219,10 @@ def _http_host() -> str | None:
 
 
 def _haproxy_listeners() -> list[local_proof.Endpoint]:
-    """Returns where clients reach HAProxy, if it is on. A request then shows only the port that HAProxy has dialled."""
+    """Returns the addresses on which HAProxy listens, or none if it is off.
+
+    Behind HAProxy, a request's scope shows only the port that HAProxy connected to, not the one that the client used.
+    """
     if not (client := haproxy.is_on(os.environ) and _get_global_client()):
         return []
     host, port = client.http_config.host, client.http_config.port

@@ -1,11 +1,12 @@
-"""Tells Ray Serve our routes, by which it names a request in its access log and its metrics."""
+"""Declares our routes to Ray Serve, which labels each request with its route in the access log and in metrics."""
 
 from collections.abc import Sequence
 
 from starlette.routing import BaseRoute, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-# Serve asks once, before vLLM is imported. Any other path goes by the route prefix, so clients cannot add names.
+# vLLM's routes. They are listed here because Serve reads the routes once, before vLLM is imported. Serve labels any
+# other path with the route prefix, so clients cannot create new labels.
 OF_VLLM = (
     "/detokenize",
     "/generative_scoring",
@@ -35,7 +36,7 @@ OF_VLLM = (
 
 
 class NamedRoutes:
-    """Is `app`, with the `routes` and `router` that Serve looks for. No request passes through these."""
+    """Wraps `app` with the `routes` and `router` attributes that Serve reads. They serve only as labels."""
 
     def __init__(self, app: ASGIApp, ours: Sequence[BaseRoute]) -> None:
         self._app = app

@@ -14,7 +14,7 @@ class _Replicas(Section):
 
 
 def parse_replicas(body: bytes) -> dict[Role, int]:
-    """Returns the numbers of the roles that a body of /epd/scale names. Raises DeploymentError for a bad body."""
+    """Returns the number of workers for each role that the body names. Raises DeploymentError for a bad body."""
     try:
         given = _Replicas.model_validate_json(body)
     except ValidationError as error:

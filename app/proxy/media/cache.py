@@ -1,8 +1,8 @@
 """Lets a request name an item by its `uuid` or hash alone, whichever proxy replica was sent the data.
 
 vLLM keeps processed items in a cache of each process, and we keep the aliases of those items beside it. A replica that
-lacks an item or an alias asks the fleet which other has it, and copies it from there. The names of both are digests
-within a namespace, so a request can only ask for those of its own.
+lacks an item or an alias asks the fleet which other has it, and copies it from there. Items and aliases are named by
+digests that include the request's namespace, so a request cannot reach those of another namespace.
 """
 
 import asyncio
@@ -25,9 +25,9 @@ from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, UnknownMessageError, dial, expect, listen
 
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
-_COPIES_OF_AN_ITEM = 3  # as received, as a message, and unpickled
-_ALIASES_KEPT = 100_000  # about 30 MB; the least recently used goes first
-_RETRY_S = 0.25  # between tries to tell a fleet that is away
+_COPIES_OF_AN_ITEM = 3  # copies in memory while an item is fetched: as received, as a message, and unpickled
+_ALIASES_KEPT = 100_000  # the size of the LRU table of aliases, about 30 MB
+_RETRY_S = 0.25  # the delay between attempts to publish aliases while the fleet is unreachable
 T = TypeVar("T")
 
 
@@ -43,18 +43,19 @@ def reserve(nbytes: int) -> None:
 
 
 class Aliases:
-    """Which item a client's own name for it stands for: the data that the name was last sent with.
+    """Maps a client's own name for a media item to the data that was last sent with that name.
 
-    Such a name is a `uuid`, or the hash in a rendered request, and its *alias* is its digest within the namespace.
-    Items are cached by their content, so a name that is used again for other data cannot bring back the earlier item.
-    The fleet tells every replica of each new meaning.
+    Such a name is a `uuid`, or the hash in a rendered request. Its *alias* is its digest within the namespace, and the
+    alias's *meaning* is the item that it points to, with the time at which that was sent. Items are cached by their
+    content, so a name that is reused for other data cannot bring back the earlier item. The fleet broadcasts each new
+    meaning to every replica.
     """
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._untold: set[str] = set()  # aliases whose new meaning the fleet has not confirmed
-        self._errands = Background()
-        self._telling_later: asyncio.Task[None] | None = None
+        self._unpublished: set[str] = set()  # aliases whose new meaning the fleet has not confirmed
+        self._background = Background()
+        self._retry_task: asyncio.Task[None] | None = None
         self._table = AliasTable(_ALIASES_KEPT)
         self._lock = threading.RLock()  # the processor's thread recalls aliases too
 
@@ -63,24 +64,25 @@ class Aliases:
             return self._table.use(alias)
 
     def recall(self, alias: str) -> str | None:
-        """What the alias stands for, if this replica knows it."""
+        """Returns the name of the item that the alias points to, or None if this replica does not know the alias."""
         return meaning.item if (meaning := self.meaning(alias)) else None
 
     async def assign(self, aliases: Mapping[str, str]) -> None:
-        """Records the data that a request has sent with these aliases, and tells the other replicas.
+        """Records which item a request has sent with each alias, and publishes that to the other replicas.
 
-        Even a repeat is told, since another replica may have been sent other data that we have yet to hear of. It waits
-        for them only if an alias had another meaning, which they would go on using until they hear of this one.
+        An unchanged alias is published too, since another replica may have received other data for it that we have not
+        heard of yet. The call waits for the broadcast only if an alias pointed to another item, because the other
+        replicas would use that stale item until they get the update.
         """
         news, replaces = {}, False
         for alias, item in aliases.items():
             known = self.meaning(alias) or AliasMeaning(0.0, item)
-            # It is later than the one that it replaces, even if that came from a node whose clock is ahead.
+            # The new timestamp must be later than the old one, even if that came from a node whose clock is ahead.
             news[alias] = AliasMeaning(max(time.time(), nextafter(known.sent_at, inf)), item)
             replaces |= known.item != item
         self.learn(news)
         if news:
-            telling = self._errands.start(self._tell(news))
+            telling = self._background.start(self._publish(news))
             if replaces:
                 await asyncio.wait([telling], timeout=ASK_TIMEOUT_S)
 
@@ -89,22 +91,22 @@ class Aliases:
         with self._lock:
             self._table.merge(meanings)
 
-    async def _tell(self, news: dict[str, AliasMeaning]) -> None:
+    async def _publish(self, news: dict[str, AliasMeaning]) -> None:
         try:
             await self._membership.tell_fleet(m.MediaAliases(news))
         except CallError:
-            self._untold.update(news)
-            if self._telling_later is None or self._telling_later.done():
-                self._telling_later = asyncio.create_task(self._tell_later())
+            self._unpublished.update(news)
+            if self._retry_task is None or self._retry_task.done():
+                self._retry_task = asyncio.create_task(self._retry_publishing())
 
-    async def _tell_later(self) -> None:
-        """Tries again until the fleet is back. It passes the news on also to replicas that find it later."""
-        while self._untold:
+    async def _retry_publishing(self) -> None:
+        """Retries the unpublished aliases until the fleet is back. It also passes them to replicas that join later."""
+        while self._unpublished:
             await asyncio.sleep(_RETRY_S)
             with self._lock:
-                known, untold, self._untold = self._table.meanings, self._untold, set()
-                news = {alias: known[alias] for alias in untold if alias in known}
-            await self._tell(news)
+                known, unpublished, self._unpublished = self._table.meanings, self._unpublished, set()
+                news = {alias: known[alias] for alias in unpublished if alias in known}
+            await self._publish(news)
 
 
 class MediaCache:
@@ -117,14 +119,15 @@ class MediaCache:
         self.aliases = Aliases(membership)
 
     async def attach(self, renderer: Any, api: str) -> None:
-        """Starts to serve the other replicas. Does nothing if vLLM's processor cache is turned off.
+        """Starts to serve cached items to the other replicas. Does nothing if vLLM's processor cache is off.
 
-        `api` is from `digests.api`. During an update, a replica with another may process the same data differently.
+        `api` is the digest from `digests.api`. Only replicas with the same digest share items, because during a rollout
+        another replica may process the same data differently.
         """
         self._api = api
         if renderer.mm_processor_cache is None:
             return
-        self._address = await listen(self._host, self._lend)
+        self._address = await listen(self._host, self._serve_peer)
         self._cache, self._thread = renderer.mm_processor_cache, renderer._mm_executor
         # vLLM gives /render and /tokenize a second cache, since its main one may have to mirror one in the engine.
         # Our engines have none, so all routes can share the main one.
@@ -144,22 +147,22 @@ class MediaCache:
                 if (pickled := await self._read(name)) is None:
                     return False
                 reserve(_COPIES_OF_AN_ITEM * len(pickled))
-                await self._on_its_thread(self._store, name, pickled)
+                await self._on_processor_thread(self._store, name, pickled)
         return True
 
     async def item(self, name: str) -> Any:
         """The processed item, from this replica or another. None if none has it."""
-        return await self._on_its_thread(self._item, name) if await self.borrow([name]) else None
+        return await self._on_processor_thread(self._item, name) if await self.borrow([name]) else None
 
     async def kept_item(self, alias: str) -> Any:
-        """The item that `keep` was last given with this alias, on any replica. None if none has it."""
+        """Returns the item that `keep` last stored under this alias on any replica, or None if no replica has it."""
         name = self.aliases.recall(alias) if await self.borrow([alias]) else None
         return await self.item(name) if name else None
 
     async def keep(self, alias: str, name: str, item: Any) -> None:
         """Caches an item that a client sent already processed. `name` must be a digest of its content."""
         if self._cache is not None:
-            await self._on_its_thread(self._cache.get_and_update_item, (item, []), name)
+            await self._on_processor_thread(self._cache.get_and_update_item, (item, []), name)
             await self.aliases.assign({alias: name})
 
     def _item(self, name: str) -> Any:
@@ -179,13 +182,13 @@ class MediaCache:
         except CallError:  # the replica has died, or its cache has dropped the item
             return None
 
-    async def _lend(self, message: m.Message, _: Caller) -> m.Message | None:
+    async def _serve_peer(self, message: m.Message, _: Caller) -> m.Message | None:
         if isinstance(message, m.ReadMedia):
-            return await self._on_its_thread(self._pickled, message.name.decode())
+            return await self._on_processor_thread(self._pickled, message.name.decode())
         raise UnknownMessageError(message)
 
     def _pickled(self, name: str) -> m.Blob | None:
-        """An entry holds functions of the model's processor, so nothing but a pickle can carry it."""
+        """Returns the pickled item or alias, or None. An item holds functions of the processor, so it needs pickle."""
         if self._cache.is_cached_item(name):
             return m.Blob(cloudpickle.dumps(self._cache.get_and_update_item(None, name)))
         return m.Blob(pickle.dumps(meaning)) if (meaning := self.aliases.meaning(name)) else None
@@ -196,6 +199,6 @@ class MediaCache:
         else:
             self._cache.get_and_update_item(lent, name)
 
-    async def _on_its_thread(self, work: Callable[..., T], *args: Any) -> T:
+    async def _on_processor_thread(self, work: Callable[..., T], *args: Any) -> T:
         """Runs `work` on the thread of vLLM's processor, the only one that may change the cache."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)

@@ -1,4 +1,4 @@
-"""Checks embeddings and processed items that a client has made. An engine trusts them as it does its processor's."""
+"""Validates embeddings and processed items from clients, since an engine trusts them like its processor's output."""
 
 import math
 from typing import Any

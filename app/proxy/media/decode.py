@@ -25,7 +25,7 @@ from ray_epd.app.proxy.media.memory import Cost, ImageCosts, audio_cost, video_c
 Decode = Callable[[bytes], Any]
 
 _IMAGES_TAKEN = "JPEG, PNG, WebP, GIF, BMP and TIFF are taken; of several pages or frames, only the first is read"
-_SAMPLE_BYTES = 4  # sound is decoded to float32
+_SAMPLE_BYTES = 4  # audio is decoded to float32
 
 
 class Decoders:
@@ -59,7 +59,10 @@ class Decoders:
 
 
 class _DecodedItem:
-    """What one item has been charged. `image`, `frame`, `video` and `sound` each measure, admit and then decode."""
+    """Tracks the pixels and memory that one item has been charged.
+
+    `image`, `frame`, `video` and `audio` each measure the data, check the limits and reserve memory, and then decode.
+    """
 
     def __init__(self, decoders: Decoders, exchange: Exchange, media_io: Any) -> None:
         self._decoders, self._exchange = decoders, exchange
@@ -100,7 +103,7 @@ class _DecodedItem:
 
         sampler = getattr(getattr(loader, "compute_frames_index_to_sample", None), "__func__", None)
         if sampler in (None, VideoLoader.compute_frames_index_to_sample.__func__):
-            admit(video.frames)  # a plugin's loader does not say how many it will take
+            admit(video.frames)  # a plugin's loader does not say how many frames it will sample, so assume all
             decoded = decode(data)
         else:
             with _watched_loader(loader, data, video, admit) as self._media_io.video_loader:
@@ -111,13 +114,13 @@ class _DecodedItem:
 
     def audio(self, data: bytes, decode: Decode) -> Any:
         audio = measure_audio(data) or Audio(samples=len(data) // 2, channels=1, rate=16_000)  # as if 16-bit mono
-        # vLLM decodes no further than these, unless they are 0.
+        # vLLM stops decoding at these limits; 0 means no limit.
         seconds, nbytes = envs.VLLM_MAX_AUDIO_DECODE_DURATION_S or inf, envs.VLLM_MAX_AUDIO_DECODE_BYTES or inf
         expected = int(min(audio.samples, seconds * audio.rate, nbytes / _SAMPLE_BYTES / max(1, audio.channels)))
         self._admit(0, 0, audio_cost(expected, audio.channels, audio.rate))
         samples, rate = decoded = decode(data)
         if samples.size == 0:
-            raise ValueError("it is a sound with no samples")
+            raise ValueError("it is an audio clip with no samples")
         if not np.isfinite(samples).all():
             raise ValueError("some of its samples are not finite numbers")
         self._admit(0, 0, audio_cost(samples.size, 1, rate)._replace(decoding=0))  # its header may have been wrong
@@ -178,7 +181,10 @@ def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int
 
         @classmethod
         def read_frames(cls, capture: Any, chosen: list[int], *args: Any, **options: Any) -> Any:
-            """vLLM seeks the end and then the start, which loses frames of an MPEG transport stream. So read again."""
+            """Reads the chosen frames, and reads them again from a newly opened video if some are missing.
+
+            vLLM seeks to the end and back to the start, which loses frames of an MPEG transport stream.
+            """
             frames, found = super().read_frames(capture, chosen, *args, **options)
             if len(found) >= len(set(chosen)):
                 return frames, found

@@ -8,8 +8,8 @@ from vllm.connections import HTTPConnection, _async_retry, _is_retryable
 
 from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange, too_large
 
-_AT_ONCE = 8  # for each conversation; none waits for the connections of another
-_COPIES = 2  # of a download in memory: the buffer that it arrives in, and the bytes made from that
+_AT_ONCE = 8  # concurrent downloads per conversation, so that no conversation waits for another's connections
+_COPIES = 2  # copies of a download in memory: the buffer that it arrives in, and the bytes made from that
 
 
 class _TransientError(RefusedError, ConnectionError):

@@ -31,7 +31,7 @@ def install(networks: Sequence[Network], renderer: Any) -> None:
 
 
 class _LimitedMediaConnector(MediaConnector):
-    """vLLM makes one for each conversation, and loads all of its items at once."""
+    """A `MediaConnector` that enforces `limits`. vLLM makes one per conversation, and loads its items concurrently."""
 
     def __init__(self, session: aiohttp.ClientSession, images: ImageCosts, **options: Any) -> None:
         super().__init__(connection=Downloads(session), **options)
@@ -67,7 +67,7 @@ class _LimitedMediaConnector(MediaConnector):
                 raise
         except Exception as error:
             self._failure = self._failure or (f"Cannot use {name} of the request: {error}", _status(error))
-            error.__traceback__ = None  # or it and `load` would keep each other alive, and the item's bytes
+            error.__traceback__ = None  # breaks a cycle with `load`, which would keep the item's bytes in memory
             for load in self._loads:  # vLLM would wait for all of them before it answers
                 load.cancel()
         raise GracefulHTTPError(*self._failure)

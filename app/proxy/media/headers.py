@@ -1,4 +1,4 @@
-"""Finds the size of a video or a sound without decoding it, even if its header lacks the length or has it wrong.
+"""Finds the size of a video or audio clip without decoding it, even if the length in its header is missing or wrong.
 
 A recorder that streams, as a browser's does, cannot go back to write the length into the header.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import cv2
 
-_LEEWAY = 2  # a header within this factor of what the file holds is believed, as vLLM believes it
+_LEEWAY = 2  # a header's value within this factor of the measured one is trusted, as vLLM trusts it
 _RAW_PACKETS = -1  # as OpenCV's CAP_PROP_FORMAT: `grab` reads a packet and decodes nothing
 
 
@@ -18,7 +18,7 @@ class Video(NamedTuple):
     frames: int
     fps: float
     frame_pixels: int
-    counted: bool  # its header gave no frame count, or a wrong one
+    counted: bool  # whether `frames` comes from counting packets, because the header's count was missing or wrong
 
 
 class Audio(NamedTuple):
@@ -57,7 +57,10 @@ def measure_video(data: bytes) -> Video:
 
 
 def measure_audio(data: bytes) -> Audio | None:
-    """Returns None if PyAV is absent or cannot tell. Another of vLLM's decoders may read the sound all the same."""
+    """Returns the size of an audio clip, or None if PyAV is missing or cannot read it.
+
+    None is not an error, since another of vLLM's decoders may still read the audio.
+    """
     with suppress(Exception):
         import av
 

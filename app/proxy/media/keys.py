@@ -23,11 +23,11 @@ _KEY_DIGITS = 40
 
 class MediaKeys:
     def __init__(self, config: VllmConfig, model: str = "") -> None:
-        """`model` is the digest of the model, so that a pool serves nothing that an earlier one has left in it."""
+        """`model` is the model's digest. It is part of each key, so a pool never serves an earlier model's entries."""
         self._config, self._model = config, model
         # One thread, so that an item which several sequences share is hashed once. vLLM processes items on one too.
         self._thread = ThreadPoolExecutor(1, "media-keys")
-        self._digests: dict[int, str] = {}  # by the id of an item, for as long as vLLM's cache or a request has it
+        self._digests: dict[int, str] = {}  # by `id(item)`; an entry is dropped when its item is garbage-collected
 
     async def keyed(self, request: EngineCoreRequest) -> list[Any]:
         """Returns copies of the request's media features, with our keys as identifiers. Each must have its data.
@@ -57,5 +57,8 @@ class MediaKeys:
 
 
 def detached(fields: Any) -> Any:
-    """A client may have saved its embeddings with `requires_grad`, and vLLM's hasher cannot read such a tensor."""
+    """Returns `fields` with every tensor detached.
+
+    A client may have saved its embeddings with `requires_grad`, and vLLM's hasher cannot read such a tensor.
+    """
     return json_map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, fields)

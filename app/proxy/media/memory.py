@@ -18,7 +18,7 @@ from vllm.utils.torch_utils import set_default_torch_num_threads
 logger = logging.getLogger(__name__)
 
 _MIB = 1 << 20
-_LEAST_HELD = 16 * _MIB
+_MIN_HELD_BYTES = 16 * _MIB
 _MOST_PROCESSED_VIDEO_PIXELS = 32_000_000  # processors shrink a video to a budget of about this size
 _MODEL_SAMPLE_RATE = 16_000
 
@@ -32,20 +32,23 @@ class Cost(NamedTuple):
 
 
 def video_cost(frames: int, frame_pixels: int) -> Cost:
-    """Not just in proportion to the pixels: a decoder's threads keep frames, and processors enlarge small ones."""
+    """Estimates a video's memory.
+
+    It is not simply proportional to the pixels: a decoder's threads buffer frames, and processors upscale small frames.
+    """
     pixels = frames * frame_pixels
     return Cost(
-        held=max(4 * pixels, 2 * _MIB * frames, _LEAST_HELD),
+        held=max(4 * pixels, 2 * _MIB * frames, _MIN_HELD_BYTES),
         decoding=3 * pixels + 48 * frame_pixels,
         processing=max(7 * pixels, 4 * _MIB * frames) + 12 * min(pixels, _MOST_PROCESSED_VIDEO_PIXELS),
     )
 
 
 def audio_cost(samples: int, channels: int, rate: float) -> Cost:
-    """Most of the cost is resampling, whose input or output may be the larger."""
+    """Estimates an audio clip's memory. Most of it goes to resampling, whose input or output may be the larger."""
     resampled = int(samples / rate * _MODEL_SAMPLE_RATE)
     return Cost(
-        held=max(4 * samples, _LEAST_HELD),
+        held=max(4 * samples, _MIN_HELD_BYTES),
         decoding=12 * samples * channels,
         processing=60 * samples + 12 * resampled + 32 * _MIB,
     )
@@ -53,8 +56,8 @@ def audio_cost(samples: int, channels: int, rate: float) -> Cost:
 
 class _ProcessorTrial(NamedTuple):
     pixels: int
-    result: int  # the bytes that the processor gives
-    floats: int  # those of them that it has rescaled and normalized, which takes several copies in float32
+    result: int  # the bytes of the processor's output
+    floats: int  # how many of those bytes are floats; rescaling and normalizing them takes several float32 copies
 
 
 class ImageCosts:
@@ -72,9 +75,9 @@ class ImageCosts:
         sizes, *columns = zip(*self._samples.result(), strict=True)
         result, floats = (int(np.interp(pixels, sizes, column)) for column in columns)
         held, peak = max(4 * pixels, 2 * result), 14 * pixels + 3 * result + 6 * floats
-        # Pillow keeps 4 bytes a pixel, and turning an image or removing its transparency takes up to three copies.
+        # Pillow keeps 4 bytes a pixel, and rotating an image or removing its transparency takes up to three copies.
         decoding = (21 if file_format == "JPEG2000" else 12) * pixels
-        return Cost(max(held, _LEAST_HELD), decoding, processing=peak - held)
+        return Cost(max(held, _MIN_HELD_BYTES), decoding, processing=peak - held)
 
 
 def _try_images(processor: Any) -> list[_ProcessorTrial]:

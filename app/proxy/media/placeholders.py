@@ -7,11 +7,11 @@ from typing import Any
 
 
 def untangled(features: Sequence[Any]) -> list[Any]:
-    """Returns the features, with tokens that two neighbours share, and that are text to both, left to the second.
+    """Returns the features, with any text tokens that two adjacent placeholders share given to the second alone.
 
     Gemma 3 puts a blank line before and after each image, and its tokenizer has one token for two blank lines, so
     both placeholders claim that token. An engine would then need both images in its encoder cache at once, and wait
-    for ever if they do not fit. Items that really interleave, as a video and its sound do, stay as they are.
+    for ever if they do not fit. Items that really interleave, as a video and its audio do, stay as they are.
     """
     return [_ending_before(feature, following) for feature, following in pairwise(features)] + list(features[-1:])
 

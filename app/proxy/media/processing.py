@@ -1,7 +1,7 @@
-"""Wraps vLLM's processing of a request's media: what it may find in the cache, and what it says if it fails.
+"""Wraps vLLM's multimodal processing, to isolate its cache by namespace and to make its errors clearer.
 
-Left to itself, vLLM has one cache for all clients, and takes a `uuid` for the item's hash. Whoever sent a `uuid` first
-would then decide what it shows, even to a request that brings other data. Here a request finds only the items of its
+Plain vLLM has one cache for all clients, and uses a `uuid` as the item's hash. Whoever sent a `uuid` first would then
+decide which item it stands for, even in a request that brings other data. Here a request finds only the items of its
 namespace, and finds them by their content.
 """
 
@@ -22,13 +22,13 @@ from ray_epd.app.proxy.media.keys import detached
 
 
 class Lookup:
-    """One run of the processor for one request."""
+    """Resolves a request's `uuid`s and limits its cache lookups to its namespace, for one run of the processor."""
 
     def __init__(self, namespace: str, aliases: Aliases, algorithm: str) -> None:
         """`algorithm` is vLLM's `mm_hasher_algorithm`."""
         self._namespace, self._aliases, self._algorithm = namespace, aliases, algorithm
         self.sent: dict[str, str] = {}  # the aliases that came with data, and the digest of that data
-        self.unknown: list[str] = []  # those that came without, and that this replica does not know
+        self.unknown: list[str] = []  # the aliases that came without data, and that this replica does not know
 
     def confined(self, inputs: Any) -> Any:
         """Returns vLLM's ProcessorInputs with the namespace's part of the cache, and a digest for each `uuid`."""
@@ -42,7 +42,10 @@ class Lookup:
         return replace(inputs, mm_uuid_items=digests, cache=cache)
 
     def _digest(self, modality: str, uuid: object, items: Any, index: int) -> str | None:
-        """None lets vLLM hash the item. An unknown `uuid` gets a name that no item has, so that vLLM reports a miss."""
+        """Returns the content digest to use in place of the item's `uuid`, or None to let vLLM hash the item.
+
+        An unknown `uuid` without data gets a name that no item has, so that vLLM reports a cache miss.
+        """
         if uuid is None:
             return None
         alias = name_in(self._namespace, "uuid", modality, uuid)
@@ -56,7 +59,10 @@ class Lookup:
 
 
 class _CacheView:
-    """The methods of vLLM's cache that its processor calls. Any other is missing, so that none can bypass the view."""
+    """One namespace's view of vLLM's processor cache.
+
+    It has only the methods that the processor calls, so that no other method can bypass the namespace.
+    """
 
     def __init__(self, cache: Any, namespace: str) -> None:
         self._cache, self._namespace = cache, namespace
@@ -85,7 +91,7 @@ _current_lookup: ContextVar[Lookup] = ContextVar("current_lookup")
 
 
 class _MissError(ValueError):
-    """vLLM's own error, and the cache's names for the items that came without data."""
+    """vLLM's cache-miss error, with the cache keys of the items that came without data."""
 
     def __init__(self, error: ValueError, entries: list[str]) -> None:
         super().__init__(*error.args)
@@ -106,12 +112,12 @@ def confine_cache(renderer: Any, cache: MediaCache) -> None:
         return Lookup(current_exchange.get().namespace, cache.aliases, algorithm)
 
     def apply_confined(inputs: Any, *args: Any, **options: Any) -> Any:
-        if current_exchange.get(None):  # a warm-up has none
+        if current_exchange.get(None):  # vLLM's warm-up runs outside any request
             inputs = (_current_lookup.get(None) or new_lookup()).confined(inputs)
         return apply(inputs, *args, **options)
 
     async def process_with(lookup: Lookup, process: Callable[[], Any]) -> Any:
-        """As vLLM does it, but the processor's thread sees the request's context."""
+        """Runs `process` on the processor's thread, as vLLM does, but with the request's context variables."""
         context = copy_context()
         context.run(_current_lookup.set, lookup)
         result = await asyncio.get_running_loop().run_in_executor(renderer._mm_executor, context.run, process)
@@ -119,7 +125,10 @@ def confine_cache(renderer: Any, cache: MediaCache) -> None:
         return result
 
     async def process_or_borrow(*args: Any, **options: Any) -> Any:
-        """A first miss may be for want of an alias, and only the second then tells which item is wanted."""
+        """Processes the media. After a cache miss, copies what is missing from another replica and tries again.
+
+        That can take two rounds: the first fetches an unknown alias, and the second the item that it points to.
+        """
         process, borrowed = partial(renderer._process_multimodal, *args, **options), 0
         while True:
             try:
@@ -152,12 +161,12 @@ def _naming_misses(processor: Any) -> Callable[..., Any]:
 
 
 def explain_refusals(renderer: Any) -> None:
-    """Wraps the renderer's processing of media, so that its errors give the reason, and empty sound is refused."""
+    """Wraps the renderer's processing of media, so that its errors give the reason, and empty audio is refused."""
     process = renderer._process_multimodal_async
 
     async def process_or_explain(prompt: Any, media: Mapping[str, Any], *args: Any, **options: Any) -> Any:
         if _has_empty_audio(media.get("audio")):  # the routes for transcription decode their upload themselves
-            raise ValueError("Cannot use the audio of the request: it is a sound with no samples")
+            raise ValueError("Cannot use the audio of the request: it is an audio clip with no samples")
         try:
             return await process(prompt, media, *args, **options)
         except ValueError as error:

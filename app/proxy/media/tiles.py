@@ -21,10 +21,10 @@ import torch
 class _Fields:
     """The fields of one family's images after processing, by their names in vLLM."""
 
-    rows: tuple[str, ...]  # have one row for each tile
-    count: str  # has the number of tiles
-    shared: tuple[str, ...]  # are the same for all tiles
-    shrink: Callable[[Any], float]  # from the model's config, the embeddings for each patch of the vision tower
+    rows: tuple[str, ...]  # the fields that have one row for each tile
+    count: str  # the field that holds the number of tiles
+    shared: tuple[str, ...]  # the fields that are the same for all tiles
+    shrink: Callable[[Any], float]  # given the model's config, returns the embeddings per patch of the vision tower
 
 
 _IDEFICS3 = _Fields(("pixel_values", "pixel_attention_mask"), "num_patches", (), lambda c: 1 / c.scale_factor**2)
@@ -42,7 +42,7 @@ class Tiling:
         family = _FAMILIES.get(model.architecture)
         if family and (model.using_transformers_backend() or model.uses_mrope or model.is_mm_prefix_lm):
             family = None  # other code runs the model, or its language model needs to know where an image ends
-        self._family, self._embeddings = family, 0  # of one tile
+        self._family, self._embeddings = family, 0  # embeddings per tile
         if family:
             vision = model.hf_config.vision_config
             self._embeddings = round((vision.image_size // vision.patch_size) ** 2 * family.shrink(model.hf_config))
@@ -67,7 +67,7 @@ class Tiling:
         return tiles
 
     def _count(self, family: _Fields, feature: Any) -> int:
-        """The number of tiles, or 0 unless the item is just as the processor makes it. A client may send any."""
+        """Returns the number of tiles, or 0 if the item lacks the processor's exact form, as a client's item may."""
         item, place = feature.data, feature.mm_position
         if feature.modality != "image" or set(item or ()) != {*family.rows, family.count, *family.shared}:
             return 0

@@ -1,4 +1,4 @@
-"""The setting to try after a check has failed. Pure."""
+"""Chooses which setting to suggest after a check has failed. Does no I/O."""
 
 from collections.abc import Collection
 

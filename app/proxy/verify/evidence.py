@@ -1,4 +1,4 @@
-"""What a trace shows of a check: whether the request took its route, and how fast. Pure."""
+"""Reads from a check's trace whether the request took its pinned route, and how fast its KV moved. Does no I/O."""
 
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.policy import Pin

@@ -1,7 +1,7 @@
-"""How far two answers to one request are apart, and how far they may be. Pure.
+"""Measures the distance between the logprobs of two answers to one request, and sets its tolerance. Does no I/O.
 
-Right answers differ too, since kernels round by the shape of their batch. A mean over many logprobs keeps that noise
-steady, where the largest difference or the chosen tokens would not.
+Correct answers differ too, since a kernel's rounding depends on the shape of its batch. A mean over many logprobs keeps
+that noise steady, where the largest difference or the chosen tokens would not.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,12 +13,12 @@ from ray_epd.connectors.records import EngineFacts
 
 FAR = 99.0  # the greatest distance, and that of answers with nothing to compare
 
-# The least tolerance, by the coarsest numbers in use. docs/verify.md has the measurements.
+# The minimum tolerance, by the least precise dtype in use. docs/verify.md has the measurements.
 _FLOORS = {"float32": 0.01, "float16": 0.03, "bfloat16": 0.15}
 _QUANTIZED_FLOOR = 0.25
-_NOISE_FACTOR = 3  # times the median distance between whole runs
-_NEAR_MISS = 3  # times the tolerance
-_WIDEST = 3  # times the floor; beyond that, noise would excuse real faults
+_NOISE_FACTOR = 3  # the tolerance is this multiple of the median distance between runs without a hand-off
+_NEAR_MISS = 3  # a distance of up to this multiple of the tolerance is a near miss
+_WIDEST = 3  # the tolerance is at most this multiple of its minimum; a wider one would hide real faults
 
 
 class Generated(NamedTuple):
@@ -45,7 +45,7 @@ def distance(ours: Sequence[Generated], theirs: Sequence[Generated]) -> float:
 
 
 def floor(engines: Iterable[EngineFacts]) -> float:
-    """Returns the least tolerance for these engines, which the coarsest type of weights or KV among them sets."""
+    """Returns the minimum tolerance for these engines, which is set by their least precise dtype of weights or KV."""
 
     def of(engine: EngineFacts) -> float:
         quantized = engine.quantization or engine.kv_dtype not in ("auto", *_FLOORS)
@@ -56,7 +56,7 @@ def floor(engines: Iterable[EngineFacts]) -> float:
 
 
 def widest(least: float) -> float:
-    """Returns the most that noise may widen the least tolerance to."""
+    """Returns the maximum tolerance, given the minimum one."""
     return _WIDEST * least
 
 
@@ -65,13 +65,13 @@ def tolerance(least: float, noise: Iterable[float]) -> float:
 
     `noise` has the distances between runs without a hand-off. Those beyond the widest are faults, and are ignored.
     """
-    audio = [value for value in noise if value <= widest(least)]
-    return min(widest(least), max(least, _NOISE_FACTOR * median(audio or [0])))
+    plausible = [value for value in noise if value <= widest(least)]
+    return min(widest(least), max(least, _NOISE_FACTOR * median(plausible or [0])))
 
 
 def is_near_miss(found: float, allowed: float) -> bool:
     """Whether a distance is over the tolerance by so little that the check is worth repeating.
 
-    Among a thousand checks, noise alone brings a few this far, but hardly the same one twice.
+    Among a thousand checks, noise alone pushes a few over the tolerance, but hardly ever the same one twice.
     """
     return allowed < found <= _NEAR_MISS * allowed

@@ -1,4 +1,4 @@
-"""Which checks a fleet gets, and which of them may run side by side. Pure."""
+"""Plans the checks for a fleet, and which of them may run concurrently. Does no I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,10 +15,10 @@ from ray_epd.connectors.records import EngineFacts
 STEPS = 4  # tokens that each request generates
 PAST_PREFIX = 2  # tokens that follow the prefix, in a prompt that is only meant to save or load it
 # Lengths of prompts, in tokens.
-_SHORT = 24  # so few that one wrong page of one layer changes the logprobs
-_LONG = 1024  # enough to time a link
-_LONGEST = 40_000  # no check sends more, whatever `max_model_len` allows
-_POOLED = 512  # the prefix that goes through a pool, if there is room
+_SHORT_TOKENS = 24  # so few that one wrong page of one layer changes the logprobs
+_LONG_TOKENS = 1024  # enough to time a link
+_MAX_TOKENS = 40_000  # no check sends more, whatever `max_model_len` allows
+_POOLED_TOKENS = 512  # the prefix that goes through a pool, if there is room
 
 Kind = Literal["whole", "hand-off", "pool", "media"]
 
@@ -57,8 +57,8 @@ class FleetFacts:
         return [worker.id for role in roles for worker in self.workers if worker.role == role]
 
     def room(self, *workers: str) -> int:
-        """The longest prompt that these workers take."""
-        return min(_LONGEST, *(self.engines[worker].max_model_len - STEPS - 1 for worker in workers))
+        """Returns the length in tokens of the longest prompt that a check may send to all these workers."""
+        return min(_MAX_TOKENS, *(self.engines[worker].max_model_len - STEPS - 1 for worker in workers))
 
     def block(self, *workers: str) -> int:
         """The fewest tokens that fill whole pages in every cache group of these workers."""
@@ -91,15 +91,16 @@ def rounds(planned: Sequence[Check]) -> list[list[Check]]:
 
 
 def _whole(fleet: FleetFacts) -> Iterator[Check]:
-    """Compares each worker's unsplit answer with one of the other role, or of its own if there is no other.
+    """Plans checks that compare each worker's unsplit answer with another worker's.
 
-    This also measures how far right answers differ on this fleet.
+    The reference has the other role, or the same role if the fleet has only one. These checks also measure how much
+    correct answers differ on this fleet.
     """
     workers, pairs = fleet.ids("prefill", "decode"), _cover(fleet.ids("prefill"), fleet.ids("decode"))
     both_ways = [*pairs, *((decode, prefill) for prefill, decode in pairs)]
     compared = both_ways if pairs else list(_ring(workers))
     for reference, worker in compared:
-        yield Check("whole", "whole request", Pin(worker), reference, min(_SHORT, fleet.room(*workers)))
+        yield Check("whole", "whole request", Pin(worker), reference, min(_SHORT_TOKENS, fleet.room(*workers)))
 
 
 def _hand_offs(fleet: FleetFacts) -> Iterator[Check | Skip]:
@@ -117,13 +118,13 @@ def _hand_offs(fleet: FleetFacts) -> Iterator[Check | Skip]:
         pair = prefill, decode = prefills[index], decodes[(index + shift) % len(decodes)]
         room, block, chunk = fleet.room(*pair), fleet.block(*pair), fleet.engines[prefill].chunk
         # Prefill hands over all tokens but the last.
-        lengths = {"short prompt": min(_SHORT, block, room)}
+        lengths = {"short prompt": min(_SHORT_TOKENS, block, room)}
         if pair in in_depth:
             lengths |= {"full page": block + 1, "page and a token": block + 2}
             lengths["several chunks"] = max(chunk + 2, min(2 * chunk + 2, room))
         sends_several_chunks = pair in in_depth and lengths["several chunks"] <= room
         if not sends_several_chunks:
-            lengths["long prompt"] = min(_LONG, room)
+            lengths["long prompt"] = min(_LONG_TOKENS, room)
         for name, tokens in lengths.items():
             if tokens <= room:
                 reference = prefill if tokens > block + 2 else decode  # a long prompt would stall decode's streams
@@ -139,10 +140,10 @@ def _cached(fleet: FleetFacts, prefill: str, decode: str) -> Check | Skip:
     name, room, block = "cached prefix", fleet.room(prefill, decode), fleet.block(prefill, decode)
     if not (fleet.engines[prefill].caches_prefixes or fleet.engines[decode].caches_prefixes):
         return Skip(name, "prefix caching is off", (prefill, decode))
-    prefix = _prefix(block, room - _SHORT, 0)
-    if prefix + _SHORT > room:
-        return _too_long(name, prefix + _SHORT, room, (prefill, decode))
-    return Check("hand-off", name, Pin(decode, prefill, prefix=prefix), decode, prefix + _SHORT)
+    prefix = _prefix(block, room - _SHORT_TOKENS, 0)
+    if prefix + _SHORT_TOKENS > room:
+        return _too_long(name, prefix + _SHORT_TOKENS, room, (prefill, decode))
+    return Check("hand-off", name, Pin(decode, prefill, prefix=prefix), decode, prefix + _SHORT_TOKENS)
 
 
 def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
@@ -164,7 +165,7 @@ def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
             yield Skip(name, "no other worker has its kind of pages, and it has what it saves in its own cache", ids)
             continue
         room = fleet.room(*ids)
-        prefix = _prefix(spec.block, room - PAST_PREFIX, min(_POOLED, room // 3))
+        prefix = _prefix(spec.block, room - PAST_PREFIX, min(_POOLED_TOKENS, room // 3))
         tokens = prefix + PAST_PREFIX
         if tokens > room:
             yield _too_long(name, tokens, room, ids)
@@ -198,7 +199,7 @@ def _prefix(block: int, room: int, wanted: int) -> int:
 
 
 def _too_long(name: str, tokens: int, room: int, workers: tuple[str, ...]) -> Skip:
-    limit = "this check sends" if room == _LONGEST else "`max_model_len` leaves room for"
+    limit = "this check sends" if room == _MAX_TOKENS else "`max_model_len` leaves room for"
     return Skip(name, f"it takes a prompt of {tokens:,} tokens, and {limit} at most {room:,}", workers)
 
 

@@ -14,7 +14,7 @@ from ray_epd.configs import redact
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
 
-FORMAT = 1  # raise it when a field goes or changes its meaning
+FORMAT = 1  # the report's format version; raise it when a field is removed or changes its meaning
 
 
 @dataclass

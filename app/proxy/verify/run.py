@@ -17,7 +17,7 @@ from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, expect
 
-_TRIES = 3  # of a check whose KV other traffic has pushed out
+_TRIES = 3  # attempts at a check whose KV is evicted by other traffic
 _SIDE_BY_SIDE = 64  # the most checks that run at once
 _PASSES_AFTER_NEAR_MISS = 2
 
@@ -42,7 +42,7 @@ async def verify(app: Any, membership: Membership, config: Config) -> dict[str, 
 
 
 async def _describe(membership: Membership, worker: m.Member) -> m.Description | None:
-    """Returns the worker's account of its engine, or None if it is not ready or does not answer."""
+    """Returns the worker's description of its engine, or None if it is not ready or does not answer."""
     with suppress(CallError):
         if worker.state == "ready" and worker.address:
             return expect(m.Description, await membership.peers.call(worker.address, m.Describe(), timeout=60))
@@ -97,7 +97,7 @@ class _Runner:
         noise = [o.distance for o in outcomes.values() if isinstance(o, Result) and o.distance is not None]
         self._tolerance = logprobs.tolerance(self._floor, noise)
         others = [check for check in checks if check.kind != "whole"]
-        others.sort(key=lambda check: check.kind != "pool")  # before the rest fill the pools, which then decline more
+        others.sort(key=lambda check: check.kind != "pool")  # pool checks first: a full pool may decline a prefix
         outcomes |= await self._in_rounds(others)
         used = (outcome.transport for outcome in outcomes.values() if isinstance(outcome, Result))
         transport = next((name for name in used if name and name != evidence.POOL), None)
@@ -232,8 +232,8 @@ class _Runner:
     async def _is_crowded(self, worker_id: str, tokens: int) -> bool:
         """Whether the worker's pool may have declined a prefix of `tokens` for lack of room, which is no fault.
 
-        A pool declines a prefix that is worth less than all it holds, and lets saves write to half of it at most. So it
-        counts as crowded unless twice the prefix's size is free.
+        A pool declines a prefix that is worth less than each entry that it holds, and lets saves use at most half of
+        its space. So it counts as crowded unless twice the prefix's size is free.
         """
         worker = next((worker for worker in self._membership.members.workers if worker.id == worker_id), None)
         pool = worker and await self._membership.peers.ask(self._membership.pool_of(worker), m.GetStatus())

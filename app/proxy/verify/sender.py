@@ -48,7 +48,10 @@ class CheckAnswer:
 
 class Sender:
     def __init__(self, app: Any, key: str | None) -> None:
-        """`app` is vLLM's, without `Guard`. Checks get their own capacity, so that clients' load cannot fail them."""
+        """`app` is vLLM's application without `Guard`.
+
+        The checks get their own `Capacity`, so that load from clients cannot make them fail.
+        """
         self._app, self._key, self._capacity = app, key, Capacity(LimitsConfig())
         self._model = app.state.vllm_config.model_config
         self._top = _TOP if self._model.max_logprobs < 0 else min(_TOP, self._model.max_logprobs)
@@ -102,7 +105,7 @@ class Sender:
         return CheckAnswer(steps, trace)
 
     async def _post(self, path: str, body: object) -> tuple[int, bytes]:
-        """Call within an Exchange, against which the API layer counts a request's work."""
+        """Posts JSON, and returns the status and body. Call within an Exchange, to which the work is charged."""
         async with aclosing(inner_call.call(self._app, "POST", path, json.dumps(body).encode(), self._key)) as call:
             parts = [part async for part in call]
         return parts[-1][0], b"".join(part for _, part in parts)

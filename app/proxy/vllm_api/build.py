@@ -97,13 +97,16 @@ async def start(
     configured_budget = llm.input_processor.mm_encoder_cache_size
 
     def follow_budgets(_: m.Members) -> None:
-        """vLLM refuses a media item that is too large for decode, but another worker may be able to answer."""
+        """Raises vLLM's limit on a media item's size to the largest encoder budget of any prefill or decode worker.
+
+        vLLM would refuse an item that is too large for decode, although another worker may be able to serve it.
+        """
         budgets = [w.limits.embeddings for w in membership.usable if w.role != "encoder" and w.address]
         llm.input_processor.mm_encoder_cache_size = max([configured_budget, *budgets])
 
     membership.subscribe(follow_budgets)
 
-    args.api_key = [""]  # turns vLLM's guard off, where none would mean VLLM_API_KEY; `KeyGuard` stands in front
+    args.api_key = [""]  # turns vLLM's key check off (None would mean VLLM_API_KEY); `KeyGuard` checks instead
     with patches.apply("building_app", PatchTargets()):
         app = build_app(args, relay.tasks, config.model_config)
     for route in app.routes:
@@ -123,7 +126,7 @@ async def start(
 
 
 def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
-    """Builds an AsyncLLM that starts no engine and talks to `relay`, and gives the relay its way to end a request."""
+    """Builds an AsyncLLM that uses `relay` instead of starting an engine, and sets `relay.end`."""
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
@@ -147,7 +150,7 @@ def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> Asy
 
 
 async def _front_end(membership: Membership, application: str, api: str) -> bytes:
-    """Waits until the fleet has had vLLM resolve a config with this API layer."""
+    """Waits for the fleet to resolve vLLM's config for the digest `api`. Returns the pickled arguments and config."""
     while api not in membership.members.apis:
         await membership.changed()
     while not (found := (await owner.read_note(application, "front_ends") or {}).get(api)):
@@ -156,7 +159,10 @@ async def _front_end(membership: Membership, application: str, api: str) -> byte
 
 
 async def _loaded(membership: Membership, api: str) -> list[m.Member]:
-    """Waits for workers that have loaded with this API layer's config: for one, or at the first start for all."""
+    """Returns the prefill and decode workers that have loaded the model with this API layer's config.
+
+    At the fleet's first start it waits for all of them, and later for at least one.
+    """
     while True:
         members = membership.members
         ours = [w for w in members.workers if w.role != "encoder" and w.settings in members.apis.get(api, ())]

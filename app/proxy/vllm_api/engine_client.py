@@ -1,4 +1,4 @@
-"""Stands where vLLM's API layer expects the client of its engine, and sends requests through our pipeline instead."""
+"""Replaces the engine client of vLLM's API layer, and sends requests through our pipeline instead of to an engine."""
 
 import asyncio
 import logging
@@ -77,7 +77,7 @@ class Relay:
                 task.cancel()
 
     async def get_output_async(self) -> EngineCoreOutputs:
-        """Waits for the next batch of outputs, and sets `answering`. An error would end vLLM's output loop for good."""
+        """Returns the next batch of outputs, and sets `answering`. An exception would end vLLM's output loop."""
         while not self._steps:
             self._has_steps.clear()
             await self._has_steps.wait()
@@ -115,11 +115,12 @@ class Relay:
         await exchange.sequence_turn(len(request.prompt_token_ids or ()))
         await self._checks.check(request)
         preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
-        # All caches of engines and pools cover the salt. That of `epd verify` is not in its exchange's namespace.
+        # The salt is part of every cache key in engines and pools, so it carries the namespace. The request's own salt
+        # is added here because, for `epd verify`, the exchange's namespace does not include it.
         namespace = narrowed(exchange.namespace, "salt", request.cache_salt)
         request = msgspec.structs.replace(request, cache_salt=namespace or None)
         features = await self._model.media_keys.keyed(request)
-        if lora := request.lora_request:  # vLLM's caches go by its name and path, which other weights may have had
+        if lora := request.lora_request:  # vLLM's caches key on an adapter's name and path, which can be reused
             request.cache_salt = narrowed(namespace, "lora", lora.lora_int_id)
         ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
         items = tuple(dict.fromkeys(item.whole for item in ours.media.values()))

@@ -1,4 +1,4 @@
-"""Names a request by what it brings to an engine, so that a repeat of one that has crashed engines is known."""
+"""Hashes what a request sends to an engine, so that a repeat of a request that has crashed engines is recognized."""
 
 import asyncio
 import hashlib
@@ -11,7 +11,7 @@ from vllm.v1.engine import EngineCoreRequest
 
 from ray_epd.actors.engine.encoding import encode
 
-# These options differ between the sequences of one request, or only the API layer reads them.
+# Sampling options that are not hashed: they differ between a request's sequences, or only the API layer reads them.
 _LEFT_OUT = frozenset(
     (
         *("n", "seed", "stop", "include_stop_str_in_output", "output_text_buffer_length", "skip_clone"),
@@ -24,7 +24,7 @@ async def fingerprints(request: EngineCoreRequest, features: Sequence[Any], key_
     """Returns a hash of the prompt with its sampling options, and one of the prompt alone.
 
     `features` are the request's media items, with our keys as their identifiers. Each API key has fingerprints of its
-    own. The salt is left out, so that a client which salts each try anew cannot crash engine after engine with a text.
+    own. The salt is left out, or a client that sends a new salt with each retry could crash engine after engine.
     """
     media = [(f.identifier, f.mm_position.offset) for f in features]
     embedded = "" if request.prompt_embeds is None else await asyncio.to_thread(_of_tensor, request.prompt_embeds)

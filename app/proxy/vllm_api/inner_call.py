@@ -13,9 +13,10 @@ from ray_epd.connectors.rpc.wire import until_closed
 async def call(
     app: ASGIApp, method: str, path: str, body: bytes, key: str | None = None
 ) -> AsyncGenerator[tuple[int, bytes]]:
-    """Yields the status with each part of the answer. Parts that have piled up come as one, and a part may be empty.
+    """Sends one request to `app`, and yields the HTTP status with each chunk of the response body.
 
-    Closing the generator cancels the request.
+    Chunks that arrive before the caller reads them are joined, and a chunk may be empty. Closing the generator cancels
+    the request.
     """
     unread: list[Message] = [{"type": "http.request", "body": body}]
     status, parts, news = int(HTTPStatus.INTERNAL_SERVER_ERROR), bytearray(), asyncio.Event()
@@ -41,7 +42,7 @@ async def call(
             news.clear()
             part, parts = bytes(parts), bytearray()
             yield status, part
-        if status < HTTPStatus.BAD_REQUEST:  # raises if the application failed after a good start
+        if status < HTTPStatus.BAD_REQUEST:  # raises if the application failed after it sent a success status
             running.result()
     finally:
         running.cancel()

@@ -1,4 +1,4 @@
-"""One of vLLM's engine requests, cut into what each stage needs."""
+"""Derives from one vLLM engine request the requests for the encoder, prefill and decode stages."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -57,7 +57,7 @@ class VllmRequest:
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
-        self._early = range(0)  # the tokens that its own heads have computed
+        self._early = range(0)  # the prompt tokens that this request's partial prefills have computed
         self._uncut = placeholders.untangled(features)
         self._separable = _separable(request, self._uncut)
         parts = [(part, f) for f in self._uncut for part in (model.tiling.cut(f) if self._separable else [f])]
@@ -110,7 +110,7 @@ class VllmRequest:
         return VllmRequest(request, self._uncut, self._model, Trace(), lambda *_: None, self.preamble)
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
-        """The item alone, with its own placeholder tokens as the prompt."""
+        """Returns an engine request for one item alone, with the item's placeholder tokens as the prompt."""
         feature = next(f for f in reversed(self._features) if f.identifier == key)
         place, lora = feature.mm_position, self._config.lora_config
         return self._render(
@@ -130,7 +130,10 @@ class VllmRequest:
         self._early = range(min(known.start, tokens.start), max(known.stop, tokens.stop))
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
-        """Leaves out the last token: decode must compute that one to sample, and recurrent state cannot be rewound."""
+        """Returns the engine request for prefill, which computes all of the prompt but its last token.
+
+        Decode must compute that token in order to sample, and recurrent state cannot be rewound.
+        """
         tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
         if not self._model.engine_cuts_last_token:
             tokens.pop()
@@ -152,7 +155,7 @@ class VllmRequest:
             self._emit(decoded, output, worker)
 
     def _decoded(self, frames: m.Frames, kv: m.Prefilled | None) -> EngineCoreOutput:
-        """Also notes in the trace what the output says of cached tokens and preemptions."""
+        """Deserializes an engine's output, and records its cached tokens and preemptions in the trace."""
         decoded = self._model.decode(frames)
         decoded.request_id = self._request.request_id
         if (stats := decoded.prefill_stats) and not self.sent:
@@ -219,9 +222,10 @@ def _no_sampling() -> dict[str, Any]:
 
 
 def _count_true_reuse(stats: Any, kv: m.Prefilled | None, early: range) -> None:
-    """Corrects decode's `stats` to what a cache had before the request came.
+    """Corrects decode's `stats` to count as cached only the tokens that were cached before the request arrived.
 
-    They count all KV from prefill as a cache hit, and also the `early` tokens, which the request's own heads computed.
+    Decode counts all KV from prefill as a cache hit, and also the `early` tokens, which the request's own partial
+    prefills computed.
     """
     if kv is None and not early:
         return

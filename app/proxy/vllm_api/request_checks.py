@@ -1,4 +1,4 @@
-"""Refuses what vLLM's API layer lets through, but our wire cannot carry or an engine dies of."""
+"""Refuses requests that vLLM's API layer accepts, but that cannot be serialized or would crash an engine."""
 
 import asyncio
 import math
@@ -20,12 +20,13 @@ from ray_epd.app.proxy.media.checks import MediaChecks
 from ray_epd.connectors import vllm_version
 
 _FLOAT32 = torch.finfo(torch.float32)
-_MOST_TOKENS = 1 << 30  # with any prompt, it fits into the 32 bits that an engine has for it
-_CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")  # any value that the wire carries will do
+_MOST_TOKENS = 1 << 30  # the cap on `max_tokens`: with any prompt's length added, it fits an engine's 32-bit integer
+# The options that need not fit into 32 bits: an engine accepts any value of theirs that can be serialized.
+_CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")
 # The large fields, which are left out when we try whether a request can be encoded.
 _UNSENT = {"prompt_token_ids": None, "mm_features": None, "prompt_embeds": None}
-_CANNOT_TRAVEL = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
-# The room that vLLM's V2 model runner has for each request. It raises in the middle of a step if one needs more.
+_SERIALIZATION_ERRORS = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
+# The sizes of the V2 model runner's per-request token lists. vLLM raises in mid-step if a request needs more.
 _MOST_LISTED_TOKENS = 1024
 _MOST_STOP_TOKENS = 128
 
@@ -37,7 +38,8 @@ class RequestChecks:
         self._takes_embeddings = bool(model.multimodal_config and model.multimodal_config.enable_mm_embeds)
         self._vocabulary = model.get_vocab_size()
         self._decode = MsgpackDecoder(EngineCoreRequest).decode
-        # The worker's runner shows in which replay plugin it chose. Asked here, the config might name another runner.
+        # The replay plugin that the worker chose shows which model runner it uses. The config's own answer could be
+        # different in the proxy.
         plugins = str(model.logits_processors)
         self._v2_runner = not vllm_version.HAS_V1_RUNNER or "replay_plugin:" in plugins
 
@@ -58,14 +60,16 @@ class RequestChecks:
             raise RefusedError(HTTPStatus.BAD_REQUEST, problem)
 
     def _of_options(self, request: EngineCoreRequest) -> Iterator[str]:
-        """Yields a sentence for the client about each problem, as the other `_of_` methods do."""
+        """Yields an error message for each problem with the request's options."""
         params = request.sampling_params
         options = msgspec.structs.asdict(params)
         try:
             self._decode(encode(light := msgspec.structs.replace(request, **_UNSENT)))
-        except _CANNOT_TRAVEL as error:
+        except _SERIALIZATION_ERRORS as error:
             fields = (options | msgspec.structs.asdict(light)).items()
-            name = next((f"`{name}`" for name, value in fields if not self._travels(value)), "A field of the request")
+            name = next(
+                (f"`{name}`" for name, value in fields if not self._is_serializable(value)), "A field of the request"
+            )
             yield f"{name} has a value that cannot be sent to an engine: {error}."
         for name, value in options.items():
             bits = 64 if name == "seed" else 32
@@ -82,7 +86,7 @@ class RequestChecks:
         bad_words = params.bad_words_token_ids or ()
         banned = [token for word in bad_words for token in word]
         stops = params.all_stop_token_ids if params.min_tokens else ()  # only then does an engine index with them
-        # /inference/v1/generate lets a client set even these, which vLLM derives from others and so does not check.
+        # vLLM derives these fields from others and so does not check them, but /inference/v1/generate takes them as is.
         if not all(bad_words) or not all(0 <= t < self._vocabulary for t in (*banned, *stops)):
             yield "The tokens of `bad_words` and `stop_token_ids` must be in the model's vocabulary."
         if self._v2_runner:
@@ -104,10 +108,10 @@ class RequestChecks:
         bad = (name for name, tensors in embeddings.items() if not self._media.finite(tensors))
         return next((f"The embeddings of {name} have values that are not finite." for name in bad), None)
 
-    def _travels(self, value: Any) -> bool:
+    def _is_serializable(self, value: Any) -> bool:
         try:
             encode(value)
-        except _CANNOT_TRAVEL:
+        except _SERIALIZATION_ERRORS:
             return False
         return True
 

@@ -1,4 +1,4 @@
-"""vLLM's metrics of requests, kept apart by the worker that answered."""
+"""vLLM's request metrics, recorded separately for each worker that generates answers."""
 
 import asyncio
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""Carries a stream on after its worker has died, with no token lost or repeated."""
+"""Resumes a stream on another worker after its worker has died, with no token lost or repeated."""
 
 from copy import copy
 from typing import Any
@@ -8,7 +8,7 @@ import msgspec
 from ray_epd.app.proxy.pipeline.errors import UnservableError
 from ray_epd.connectors.messages.plugin_params import REPLAY
 
-# With any of these, it matters whether a token was given or generated.
+# Sampling options that treat prompt tokens and generated tokens differently. A request with any of them is replayed.
 _STATEFUL = (
     "structured_outputs",
     "presence_penalty",
@@ -22,10 +22,10 @@ _STATEFUL = (
 
 
 class Progress:
-    """What the client has of one request.
+    """Tracks the tokens of one request that were sent to the client, so that another worker can resume it.
 
-    A plain request goes on with those tokens as part of its prompt. Any other is replayed: the new worker is made to
-    generate them again, and they are dropped here.
+    A plain request resumes with those tokens appended to its prompt. Any other is replayed: the new worker is forced to
+    generate the same tokens again, and they are dropped here.
     """
 
     def __init__(self, request: Any, *, must_replay: bool) -> None:
@@ -38,7 +38,7 @@ class Progress:
             or (params.seed is not None and params.temperature > 0)
         )
         self.sent: list[int] = []
-        self._seen = 0  # of `sent`, how many the current worker is past
+        self._seen = 0  # how many output tokens the current worker has generated or was given in its prompt
 
     @property
     def extra_prompt(self) -> list[int]:

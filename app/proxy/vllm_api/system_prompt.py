@@ -1,7 +1,9 @@
-"""Finds where a chat's system prompt and tool list end, so that a hybrid model keeps its state there at first sight.
+"""Finds the end of a chat's *preamble*, which is its system prompt and tool list.
 
-Templates put these in many places. So vLLM's own /tokenize renders them with another question, and the preamble is what
-that has in common with the prompt.
+A hybrid model can then save its recurrent state at that position the first time that it sees the preamble.
+
+Chat templates put these parts in different places. So vLLM's /tokenize renders them with another user message, and the
+preamble is the prefix that the result shares with the real prompt.
 """
 
 import asyncio
@@ -23,7 +25,7 @@ from ray_epd.app.proxy.vllm_api import inner_call
 
 logger = logging.getLogger(__name__)
 
-_KEPT = 256  # rendered preambles; the least recently used goes first
+_KEPT = 256  # the size of the LRU cache of rendered preambles
 _BYTES_PER_VALUE = 64  # so many bytes take as long to parse as one JSON value takes to validate
 _OPTIONS = ("model", "chat_template", "chat_template_kwargs", "add_special_tokens")
 
@@ -87,7 +89,7 @@ def _another_chat(body: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _text(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    """Media is left out, so that nothing is fetched twice."""
+    """Returns only the text of a message's content, so that no media is fetched twice."""
     return (
         content if isinstance(content, str) else [{"type": "text", "text": p["text"]} for p in content if "text" in p]
     )

@@ -19,10 +19,11 @@ from ray_epd.app.proxy.admission.json_size import NUMBERS_PER_VALUE
 from ray_epd.app.proxy.admission.request_budget import current_exchange, too_large
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 
-_SHORT = 1 << 15  # characters that take only some milliseconds
+_SHORT_CHARS = 1 << 15  # a shorter text is not sampled, since it tokenizes in a few milliseconds
 _SAMPLES, _SAMPLE_CHARACTERS = 32, 128
-_MARGIN = 1.15  # for the error of the estimate
-_SPLIT_TOKENS = 8  # a cut changes the tokens only near it: at worst, this many of the longest fall apart into bytes
+_MARGIN = 1.15  # a safety factor for the error of the estimated token count
+# Cutting a text changes only the tokens near the cut. At worst, this many of the longest tokens split into bytes.
+_SPLIT_TOKENS = 8
 
 _chat_params: ContextVar[Any] = ContextVar("chat_params", default=None)  # the TokenizeParams of this task's chat
 _answering_tokenize: ContextVar[bool] = ContextVar("answering_tokenize", default=False)
@@ -34,8 +35,11 @@ class TokenCounter:
     longest_token: int  # in characters
 
     async def surely_over(self, text: str, limit: int) -> bool:
-        """True only if the text has more than `limit` tokens. False if it has not, or to find out would save little."""
-        if len(text) < max(_SHORT, limit // 2):
+        """Returns True only if the text certainly has more than `limit` tokens.
+
+        Returns False if it fits, and also if finding out would cost nearly as much as tokenizing all of it.
+        """
+        if len(text) < max(_SHORT_CHARS, limit // 2):
             return False
         stride, enough = len(text) // _SAMPLES, limit + _SPLIT_TOKENS * self.longest_token
         starts = (index * stride + random.randrange(stride) for index in range(_SAMPLES))
@@ -50,7 +54,10 @@ class TokenCounter:
 
 
 def install(renderer: Any, serving_tokenization: Any) -> None:
-    """Call before `stalls.prevent`, so that its limit on characters, which costs nothing, comes first."""
+    """Patches the renderer and /tokenize to refuse an overlong text early.
+
+    Call before `stalls.prevent`, so that its cheaper limit on characters is checked first.
+    """
     _bound_tokenize_answers(serving_tokenization)
     if renderer.tokenizer is None:
         return
@@ -63,7 +70,7 @@ def install(renderer: Any, serving_tokenization: Any) -> None:
     counter = TokenCounter(count, renderer.tokenizer.max_chars_per_token)
 
     async def check(text: str, params: Any) -> None:
-        """Raises the error that the whole text would get. A prompt that is to be truncated gets none."""
+        """Raises the error that tokenizing all of an overlong text would raise, unless it is to be truncated."""
         if params.truncate_prompt_tokens is not None:
             return
         context = params.max_input_tokens
@@ -93,8 +100,8 @@ def _check_chats(renderer: Any, check: Callable[[str, Any], Awaitable[None]]) ->
 
     async def check_and_apply(*args: Any, **options: Any) -> Any:
         params, tokenizes_all = _chat_params.get(), options.get("tokenize") and not options.get("truncation")
-        if params and tokenizes_all and len(current_exchange.get().body) >= _SHORT:
-            if is_mistral_tokenizer(renderer.tokenizer):  # it has no text but what it decodes from the tokens
+        if params and tokenizes_all and len(current_exchange.get().body) >= _SHORT_CHARS:
+            if is_mistral_tokenizer(renderer.tokenizer):  # it renders straight to tokens, so there is no text to check
                 await check(what_users_said(next(arg for arg in args if isinstance(arg, list))), params)
             else:
                 await check(await apply_template(*args, **options | {"tokenize": False}), params)

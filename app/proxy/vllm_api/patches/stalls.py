@@ -1,4 +1,4 @@
-"""Patches the places where one request could make vLLM's API layer hold the event loop, or take memory, unbounded."""
+"""Patches vLLM's API layer so that one request can neither block the event loop nor take unbounded memory."""
 
 import asyncio
 import sys
@@ -16,23 +16,25 @@ from ray_epd.app.proxy.admission.json_size import measure
 from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 
-_ERROR_END_CHARS = 8192  # kept of each end of an error message
+_ERROR_END_CHARS = 8192  # characters kept from each end of a long error message
 # A path of more than 16 parts. Uses `regex`, as vLLM does, since the word characters of `re` lack combining marks.
 _DEEP_PATH = regex.compile(r"((?:/[\w-]++){16})(?:/[\w-]++)+")
-_MOST_COPIED_TOKENS = 25_000_000  # half a second: vLLM gives `n` detokenizers their copies of a prompt in one turn
+# The limit on `n` times the prompt's tokens. vLLM copies the prompt for each of `n` detokenizers without yielding to
+# the event loop, and this many tokens take half a second.
+_MOST_COPIED_TOKENS = 25_000_000
 _BYTES_PER_COPIED_TOKEN = 20
-_BYTES_PER_CHARACTER = 384  # that a tokenizer takes at worst
+_BYTES_PER_CHARACTER = 384  # a tokenizer's worst-case memory for each character of text
 _GRAMMAR_CHARACTERS_PER_VALUE = 8
 _GRAMMARS_AT_ONCE = 4
-_BODY_BYTES_PER_VALUE = 64  # a guess, which only chooses a thread
-_MEDIA_PARTS = ("image", "audio", "input_audio", "video")  # how their types begin
+_BODY_BYTES_PER_VALUE = 64  # a rough size of a JSON value, used only to choose the thread that does the work
+_MEDIA_PARTS = ("image", "audio", "input_audio", "video")  # prefixes of the `type` of content parts that are media
 
 # The `structured_outputs` that this task has already checked in a thread, which vLLM need not check again.
 _checked_grammar: ContextVar[Any] = ContextVar("checked_grammar", default=None)
 
 
 def prevent(llm: Any, state: Any) -> None:
-    """Applies all the patches, for good. Call once, after vLLM's `init_app_state` has filled `state`."""
+    """Applies these patches permanently. Call once, after vLLM's `init_app_state` has filled `state`."""
     _pace_prompts(llm)
     _check_grammars_aside(llm)
     _bound_text(llm.renderer)
@@ -148,7 +150,7 @@ def _tokenize_aside(scoring: Any) -> None:
 def _sanitize_briefly(message: str) -> str:
     """Shortens an error message and the paths in it before vLLM's `sanitize_message` sees it.
 
-    Errors quote the request, and vLLM's search for file paths takes time in the square of a path's depth.
+    Errors quote the request, and vLLM's search for file paths is quadratic in a path's depth.
     """
     if len(message) > 2 * _ERROR_END_CHARS:
         message = f"{message[:_ERROR_END_CHARS]} ... {message[-_ERROR_END_CHARS:]}"

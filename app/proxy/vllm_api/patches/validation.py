@@ -1,4 +1,4 @@
-"""Makes FastAPI and pydantic check a large body cheaply, and beside the event loop.
+"""Makes FastAPI and pydantic validate a large body cheaply, and off the event loop.
 
 Left alone, pydantic reports every bad entry of a list once for each type that the entry could have had.
 """
@@ -22,7 +22,7 @@ from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 from ray_epd.app.proxy.admission import json_body, json_size, long_work
 from ray_epd.app.proxy.vllm_api.patches.temporary_attribute import replaced
 
-_FEW_VALUES = 64  # up to here, a client is told of every mistake, as by `vllm serve`
+_FEW_VALUES = 64  # a body with at most this many JSON values has all its errors reported, as in `vllm serve`
 # Each kind of collection in a pydantic schema, and the key under which it has the one schema of all its entries.
 _COLLECTIONS = {"list": "items_schema", "set": "items_schema", "dict": "values_schema", "tuple": None}
 _NOT_SCHEMAS = ("default", "metadata", "serialization")  # keys of a schema whose values are left as they are
@@ -30,7 +30,10 @@ _NOT_SCHEMAS = ("default", "metadata", "serialization")  # keys of a schema whos
 
 @contextmanager
 def bounded() -> Iterator[None]:
-    """Build vLLM's application inside this block. The patches of FastAPI outlast it, for the whole process."""
+    """Patches request validation. Build vLLM's application inside this block.
+
+    The patches of FastAPI stay in place after the block, for the whole process.
+    """
     fastapi.routing.Request = _ParsedRequest  # type: ignore[attr-defined,assignment]
     fastapi.dependencies.utils.request_body_to_args = _validate
     # /invocations validates by itself, with adapters that it makes as it is built.
@@ -66,7 +69,10 @@ async def _validate(body_fields: list[Any], received_body: Any, embed_body_field
 
 @contextmanager
 def _blaming_the_body() -> Iterator[None]:
-    """Some of vLLM's validators use a field before its type has been checked. A ValueError becomes a 400."""
+    """Turns an AttributeError or LookupError from validation into a ValueError, which vLLM answers with a 400.
+
+    Some of vLLM's validators use a field before its type has been checked.
+    """
     try:
         yield
     except (AttributeError, LookupError) as error:
@@ -108,6 +114,6 @@ def _rewritten(node: Any) -> Any:
         node["fail_fast"] = True
         entry = node.get(_COLLECTIONS[kind])
         if entry and entry["type"] not in ("int", "float", "str", "any"):
-            # Pydantic gives other threads a turn only when it calls a function written in Python.
+            # Pydantic lets other threads take the GIL only when it calls a function written in Python.
             node[_COLLECTIONS[kind]] = core_schema.no_info_before_validator_function(lambda value: value, entry)
     return node
