@@ -15,7 +15,7 @@ from ray_epd.configs.plain_text import one_line
 from ray_epd.configs.schema import Config, Device
 
 _TIMEOUT_S = 300  # for importing vLLM, fetching the model's config, and vLLM's first look at its class
-_DRY_RUN = "from ray_epd.actors.engine import rehearsal; rehearsal.main()"
+_DRY_RUN = "from ray_epd.actors.engine import dry_run; dry_run.main()"
 # Without the device, vLLM is imported as a proxy imports it.
 _AS_IN_A_PROXY = "from ray_epd.app.proxy.http import ascend_driver; ascend_driver.hide_if_missing(); "
 _WITHOUT_A_DEVICE = {"VLLM_TARGET_DEVICE": "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
