@@ -1,4 +1,4 @@
-# One node with 8 Ascend NPUs; KV moves by HCCL, with no Mooncake. No NPU has run it.
+# One node with 8 Ascend NPUs; KV moves by HCCL, with no Mooncake. It has not been run on NPUs.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000

@@ -1,4 +1,4 @@
-# One node with 8 Ascend NPUs of 64 GB; KV moves by Mooncake. No NPU has run it.
+# One node with 8 Ascend NPUs of 64 GB; KV moves by Mooncake. It has not been run on NPUs.
 # Keep tensor_parallel_size equal for prefill and decode: Mooncake is refused otherwise, since pages are token-major.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this

@@ -1,4 +1,4 @@
-"""Short names for parts of a config. Comparing two configs' digests tells what must restart, and what fits together."""
+"""Hashes of parts of a config. Comparing them shows what a rollout must restart, and which workers are compatible."""
 
 import hashlib
 import json
@@ -9,9 +9,10 @@ from typing import Any
 from ray_epd.configs import vllm_args, vllm_spelling
 from ray_epd.configs.schema import Config, Role
 
-# The roles share these, but an API layer can use an engine that has other values.
+# All roles must agree on these arguments, but a proxy can use an engine whose values differ from its own.
 _FREE_FOR_THE_API = ("max_model_len", "served_model_name", "generation_config", "override_generation_config")
-# Globs of the arguments that change the numbers that an engine computes: all of them, embeddings only, and KV only.
+# Globs of the arguments that change an engine's numerical results. `_WEIGHTS` affects all results, `_EMBEDDING_VALUES`
+# only the embeddings, and `_KV_VALUES` only the KV cache.
 _WEIGHTS = (
     *("dtype", "*revision", "hf_overrides", "config_format", "trust_remote_code", "language_model_only"),
     *vllm_args.OF_THE_WEIGHTS,
@@ -19,7 +20,7 @@ _WEIGHTS = (
 _EMBEDDING_VALUES = ("mm_processor_kwargs", "mm_encoder_attn_dtype", "mm_encoder_fp8_*", "video_pruning_*")
 _KV_VALUES = ("max_model_len", "kv_cache_dtype*", "mamba_*cache_dtype", *vllm_args.OF_THE_LANGUAGE_MODEL)
 _NAMES_FILES = ("tensorizer_*", "pattern")  # the keys of `model_loader_extra_config` that choose what is loaded
-# Globs of the arguments that vLLM's API layer does not read. A change of any other gets new proxies, to be safe.
+# Globs of the arguments that vLLM's API layer does not read. To be safe, changing any other replaces the proxies.
 _ONLY_FOR_ENGINES = (
     *("max_num_seqs", "max_num_batched_tokens", "long_prefill_token_threshold", "enable_chunked_prefill"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "cpu_offload_gb"),
@@ -35,29 +36,32 @@ def digest(*parts: object) -> str:
 
 
 def whole(config: Config, environment: str) -> str:
-    """Names a config as it was deployed. `environment` is a digest of the application's `runtime_env`."""
+    """Returns the digest of a whole deployed config. `environment` is a digest of the application's `runtime_env`."""
     return digest(config.model_dump(), environment)
 
 
 def base(config: Config) -> str:
-    """A LoRA that was loaded at run time stays for as long as this does."""
+    """Returns the digest of the base model. A LoRA that was loaded at run time is dropped when it changes."""
     return digest(config.model, _only(config.engine_of("decode"), ("revision", "hf_overrides", "enable_lora")))
 
 
 def model(config: Config) -> str:
-    """A proxy uses only workers that share this."""
+    """Returns the digest of the model settings that all roles share. A proxy uses only workers with its own digest."""
     shared = set(vllm_args.SAME_FOR_ALL_ROLES) - set(_FREE_FOR_THE_API)
     of_all_roles = config.engine | _agreed(config, (*vllm_args.OF_THE_WEIGHTS, "load_format"))
     return digest(_only(config.engine_of("decode"), shared), _values(config, of_all_roles, _EMBEDDING_VALUES))
 
 
 def embeddings(config: Config) -> str:
-    """A proxy uses only encoders that share this too. It is part of every media key."""
+    """Returns the digest of the settings that affect embeddings.
+
+    A proxy uses only encoders whose digest equals its own. The digest is also part of every media key.
+    """
     return _values(config, config.engine_of("encoder"), _EMBEDDING_VALUES)
 
 
 def api(config: Config, environment: str) -> str:
-    """A proxy must be replaced when this changes."""
+    """Returns the digest of the settings that a proxy depends on. A proxy must be replaced when it changes."""
     decode, stock = config.engine_of("decode"), config.transfer.backend == "vllm"
     read = _only(decode, decode.keys() - _only(decode, _ONLY_FOR_ENGINES).keys())
     scaling = config.proxy.model_dump() if config.proxy.scales else None
@@ -65,12 +69,15 @@ def api(config: Config, environment: str) -> str:
 
 
 def code(runtime_env: Mapping[str, Any]) -> str:
-    """Names the files and packages that an application brings."""
+    """Returns the digest of the files and packages in an application's `runtime_env`."""
     return digest({key: value for key, value in runtime_env.items() if key != "env_vars"})
 
 
 def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
-    """A worker must be replaced when this changes. Prefill and decode have the same if they are configured alike."""
+    """Returns the digest of a role's settings. A worker must be replaced when it changes.
+
+    Prefill and decode have the same digest if they are configured alike.
+    """
     variables = {k: v for k, v in runtime_env.get("env_vars", {}).items() if k not in _ONLY_FOR_PROXIES}
     own = config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})
     kv = None if role == "encoder" else (config.transfer.model_dump(exclude={"pool_size"}), transport(config))
@@ -78,7 +85,7 @@ def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
 
 
 def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
-    """KV moves only between workers that share this."""
+    """Returns the digest of the settings that affect a KV hand-off. KV moves only between workers that share it."""
     shared = _only(config.engine_of("decode"), (*vllm_args.SAME_FOR_PREFILL_AND_DECODE, "max_model_len"))
     shared |= _only(config.engine, vllm_args.OF_THE_LANGUAGE_MODEL) | _agreed(config, vllm_args.OF_THE_LANGUAGE_MODEL)
     transfer = config.transfer.model_dump(exclude={"pool_size", "share_prefixes"})
@@ -86,25 +93,31 @@ def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
 
 
 def transport(config: Config) -> str:
-    """The fleet chooses anew how KV moves when this changes."""
+    """Returns the digest of the settings that select the KV transport. The fleet selects again when it changes."""
     transfer, hands_off = config.transfer, config.prefill.replicas > 0
     return digest(config.device, transfer.backend, transfer.protocol, hands_off, config.may_hand_off_within_a_device)
 
 
 def kv_values(config: Config, role: Role) -> str:
-    """Workers use each other's cached prefixes only if they share this."""
+    """Returns the digest of the settings that affect KV values. Workers share cached prefixes only if it is equal."""
     return _values(config, config.engine_of(role), _KV_VALUES)
 
 
 def _values(config: Config, arguments: Mapping[str, Any], globs: Collection[str]) -> str:
-    """How weights are loaded changes no numbers, unless they are `dummy` ones or come from other files."""
+    """Returns a digest of the model's weights and of the arguments that match `globs`.
+
+    Loader settings do not change any result, so they count only if they select `dummy` weights or other files.
+    """
     loader = vllm_spelling.decoded(arguments.get("model_loader_extra_config"))
     files = _only(loader, _NAMES_FILES) if isinstance(loader, Mapping) else {}
     return digest(config.model, _only(arguments, (*_WEIGHTS, *globs)), arguments.get("load_format") == "dummy", files)
 
 
 def _agreed(config: Config, keys: Collection[str]) -> dict[str, Any]:
-    """The values on which the roles agree, even if each role sets them for itself."""
+    """Returns the values of the `keys` that all roles must share, even if each role sets them separately.
+
+    With `allow_mixed_weights` the roles may differ, so the result is empty.
+    """
     return {} if config.allow_mixed_weights else _only(config.engine_of("decode"), keys)
 
 

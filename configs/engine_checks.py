@@ -9,7 +9,7 @@ _PREFILL_AND_DECODE = ("prefill", "decode")
 
 
 def unusable_arguments(places: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
-    """`places` has the arguments under each key of the config, such as `api` or `decode.engine`."""
+    """Yields each argument that is unknown or refused. `places` maps keys such as `decode.engine` to arguments."""
     for place, arguments in places.items():
         for key, value in arguments.items():
             if problem := vllm_args.problem_with("api" if place == "api" else "engine", key, value):
@@ -17,7 +17,7 @@ def unusable_arguments(places: Mapping[str, Mapping[str, Any]]) -> Iterator[str]
 
 
 def disagreements(engines: Mapping[str, Mapping[str, Any]], *, allow_mixed_weights: bool) -> Iterator[str]:
-    """Yields each argument that roles must share and do not. `engines` has those of each role that has workers."""
+    """Yields each argument that must be equal across roles but is not. `engines` maps active roles to arguments."""
     rules: list[tuple[Collection[str], Collection[str], str]] = [
         (vllm_args.SAME_FOR_ALL_ROLES, engines, ""),
         (vllm_args.SAME_FOR_PREFILL_AND_DECODE, _PREFILL_AND_DECODE, ""),

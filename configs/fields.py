@@ -1,4 +1,4 @@
-"""What the schema's models are made of: the types of values, the base of each section, and the wording of errors."""
+"""Building blocks of the schema: value types, the base class of each section, and the wording of errors."""
 
 import re
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ def _seconds(duration: Any) -> float:
 
 
 def _normalize(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Gives each of vLLM's arguments its one name, checks parallel sizes, and turns `512MiB` into bytes."""
+    """Gives each vLLM argument its canonical name, checks parallel sizes, and turns `512MiB` into bytes."""
     named = vllm_spelling.normalize(arguments)
     for key, value in named.items():
         if key.endswith("_parallel_size") and not (str(value).isdigit() and int(value)):
@@ -58,14 +58,14 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, given: Any) -> Any:
-        """Drops known keys whose value is null, as YAML reads a section whose lines are all commented out."""
+        """Drops known keys whose value is null, which is how YAML reads a section with all lines commented out."""
         if not isinstance(given, Mapping):
             return given
         return {key: value for key, value in given.items() if value is not None or key not in cls.model_fields}
 
 
 def describe_error(section: Any, detail: ErrorDetails, whole: str = "args") -> str:
-    """Words one of pydantic's errors about the model `section`. `whole` names the input, for an error of no key."""
+    """Formats a pydantic error about the model `section`. `whole` names the input if the error concerns no key."""
     path = [str(part) for part in detail["loc"]]
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "extra_forbidden":

@@ -26,9 +26,9 @@ class ServeFile(NamedTuple):
 
 
 class Reading(NamedTuple):
-    served: ServeFile | None  # less the keys that have mistakes; None if not even a model is named
+    served: ServeFile | None  # without the faulty keys; None if the file does not even name a model
     mistakes: list[str]
-    doubts: list[str]  # about keys that have no effect, and may not be meant to
+    doubts: list[str]  # warnings about keys that have no effect, which may be intended
 
 
 def read(path: Path) -> ServeFile:
@@ -40,7 +40,7 @@ def read(path: Path) -> ServeFile:
 
 
 def examine(path: Path) -> Reading:
-    """Reads on past mistakes, to find them all. Raises DeploymentError only if the file is no YAML."""
+    """Reads the file and collects all its mistakes. Raises DeploymentError only if it cannot be read as YAML."""
     serve, document = _load(path)
     ignored = list(serve_keys.ignored(serve, document)) if document else []
     mistakes, doubts = [str(key) for key in ignored if key.is_slip], [str(key) for key in ignored if not key.is_slip]
@@ -48,7 +48,7 @@ def examine(path: Path) -> Reading:
         application = next(app for app in serve["applications"] if app.get("import_path") == IMPORT_PATH)
     except (TypeError, KeyError, AttributeError, StopIteration):
         return Reading(None, [*mistakes, f"{path} has no application with `import_path: {IMPORT_PATH}`"], doubts)
-    config, in_args = _audio_part(application.get("args") or {})
+    config, in_args = _valid_part(application.get("args") or {})
     mistakes += in_args
     http = serve.get("http_options") or {}
     port = str(http.get("port", 8000)) if isinstance(http, dict) else ""
@@ -66,7 +66,7 @@ def _load(path: Path) -> tuple[Any, yaml.Node | None]:
     """Returns the file's values, and its nodes, which still show anchors and repeated keys."""
     try:
         data = path.read_bytes()  # once, since it may be a pipe
-        # From a stream, so that YAML's errors do not quote the line, which may hold a key.
+        # Parsed from a stream, so that YAML's errors do not quote the line, which may hold an API key.
         return yaml.safe_load(BytesIO(data)), yaml.compose(data, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         raise DeploymentError(
@@ -76,8 +76,11 @@ def _load(path: Path) -> tuple[Any, yaml.Node | None]:
         raise DeploymentError(f"cannot read {path}: {str(error).replace('<file>', path.name)}") from None
 
 
-def _audio_part(args: Any) -> tuple[Config | None, list[str]]:
-    """Returns the config without the keys that are at fault, and all mistakes, also those that others hide."""
+def _valid_part(args: Any) -> tuple[Config | None, list[str]]:
+    """Returns the config without its faulty keys, and all mistakes.
+
+    One mistake can hide another, so this removes the faulty keys and validates again until the rest is valid.
+    """
     args, mistakes = deepcopy(args), dict[str, None]()
     while True:
         try:

@@ -1,4 +1,4 @@
-# One node with 8 GPUs of 80 GB. KV moves by NCCL. No GPU has run it.
+# One node with 8 GPUs of 80 GB. KV moves by NCCL. It has not been run on GPUs.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000

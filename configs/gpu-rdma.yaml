@@ -1,4 +1,4 @@
-# Four nodes with 8 H100 each, and RDMA. No GPU has run it.
+# Four nodes with 8 H100 each, and RDMA. It has not been run on GPUs.
 # Each worker fits one node, so that it reads embeddings and prefixes straight from that node's pool.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this

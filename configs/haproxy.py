@@ -1,4 +1,4 @@
-"""The variables with which Ray Serve puts HAProxy in place of its own HTTP proxy. Ray must have them as it starts."""
+"""The environment variables that make Ray Serve use HAProxy as its ingress. They must be set before Ray starts."""
 
 import os
 import re
@@ -16,12 +16,13 @@ RETRIES = "RAY_SERVE_HAPROXY_RETRIES"
 CONNECTIONS = "RAY_SERVE_HAPROXY_MAXCONN"
 DEFAULT_CONNECTIONS = 4096
 COMMAND = "epd-haproxy"  # runs `main`
-# Without Ray's token, Serve's config binds these two to all interfaces, whatever `http_options.host` says.
+# Matches the bind lines of HAProxy's metrics and statistics ports. Without Ray's auth token, Serve binds them to all
+# interfaces, whatever `http_options.host` says.
 _MONITORING_PORT = re.compile(r"^((?:frontend prometheus|listen stats)\s+bind )\*?:", re.MULTILINE)
 
 
 def settings() -> dict[str, str]:
-    """What we set beside `SWITCH`, without which they have no effect. docs/operating.md says why."""
+    """Returns the variables that ray-epd sets for HAProxy. They need `SWITCH`, and docs/operating.md explains them."""
     command = shutil.which(COMMAND, path=sysconfig.get_path("scripts")) or shutil.which(COMMAND) or COMMAND
     return {BINARY: command, HARD_STOP: "3600", RETRIES: "60", "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "2"}
 
@@ -36,7 +37,7 @@ def monitoring_on_loopback(config: str) -> str:
 
 
 def main() -> NoReturn:
-    """Becomes Ray's HAProxy, with splicing off, and on a private cluster with its monitoring on loopback.
+    """Executes Ray's HAProxy with splicing off. On a private cluster, first moves its monitoring ports to loopback.
 
     Serve's config splices requests. Once HAProxy 2.8 has spliced a body, it no longer notices that the client has left,
     so an answer that is not streamed would be generated to its end.
@@ -46,5 +47,5 @@ def main() -> NoReturn:
     if "RAY_EPD_CLUSTER" in os.environ and "-f" in sys.argv:
         config = Path(sys.argv[sys.argv.index("-f") + 1])  # Serve writes it anew before each start
         config.write_text(monitoring_on_loopback(config.read_text()))
-    os.environ.pop(BINARY, None)  # or the answer would be this very command
+    os.environ.pop(BINARY, None)  # otherwise `get_haproxy_binary` would return this wrapper
     os.execv(binary := get_haproxy_binary(), [binary, "-dS", *sys.argv[1:]])

@@ -1,4 +1,4 @@
-# A CPU with about 8 GB free: images are encoded apart, and one engine does prefill and decode.
+# A CPU with about 8 GB free: a separate worker encodes images, and one engine does prefill and decode.
 http_options:
   host: 127.0.0.1  # set VLLM_API_KEY before you widen this
   port: 8000

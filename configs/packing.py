@@ -1,4 +1,4 @@
-"""How many devices some workers occupy, when several may share one. Pure."""
+"""Pure functions that count the devices that workers occupy, when several workers may share a device."""
 
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -7,7 +7,10 @@ Worker = TypeVar("Worker")
 
 
 def whole_devices(sizes: Iterable[float]) -> int:
-    """`sizes` has the devices that each worker asks for. Five of 0.8 need five, with room for five of 0.2."""
+    """Returns how many devices the workers occupy. `sizes` has the number or fraction that each worker asks for.
+
+    A fraction cannot span devices: five workers of 0.8 need five devices, which leaves room for five workers of 0.2.
+    """
     whole, free = 0, list[float]()
     for size in sorted(sizes, reverse=True):
         if size >= 1:
@@ -20,7 +23,7 @@ def whole_devices(sizes: Iterable[float]) -> int:
 
 
 def within_budget(waiting: Mapping[Worker, float], taken: Iterable[float], max_devices: float | None) -> list[Worker]:
-    """The waiting workers that may start without exceeding `max_devices`. None means that there is no limit.
+    """Returns the waiting workers that may start without exceeding `max_devices`, which is None for no limit.
 
     `waiting` maps each worker to the devices that it asks for, and `taken` has those of every worker that is starting,
     serving or draining. Workers are admitted in order, but one that does not fit does not block a smaller one.

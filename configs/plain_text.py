@@ -1,10 +1,10 @@
-"""Text for a terminal: tables, and what a library has logged or raised, cleaned up for an error of ours."""
+"""Formats text for a terminal: tables, and a library's logs or tracebacks cleaned up for our error messages."""
 
 import re
 from collections.abc import Sequence
 
 _COLOUR = re.compile(r"(?:\x1b|\\x1b)\[[0-9;]*[A-Za-z]")  # also as `repr` spells it
-_SCAFFOLDING = re.compile(
+_TRACEBACK_NOISE = re.compile(
     r"""Traceback\ \(most\ recent\ call\ last\):
       | ^(?P<indent>[ ]*)File\ ".*",\ line\ \d+.*(?:\n(?P=indent)[ ]+\S.*)*  # a frame, with its source
       | ^[ ]*(?:During\ handling\ of\ the\ above|The\ above\ exception\ was|\[Previous\ line\ repeated).*
@@ -20,7 +20,7 @@ def without_colour(text: str) -> str:
 
 def plain(text: str) -> str:
     """Returns the text without colour codes and empty lines. Of a traceback, only the exceptions' own lines stay."""
-    lines = _SCAFFOLDING.sub("", without_colour(text)).splitlines()
+    lines = _TRACEBACK_NOISE.sub("", without_colour(text)).splitlines()
     return "\n".join(line.rstrip() for line in lines if line.strip())
 
 

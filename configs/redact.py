@@ -1,4 +1,4 @@
-"""Takes secrets out of what others may read: a bug report, a log, the status, an update's plan. Pure."""
+"""Pure functions that remove secrets from what others may read: bug reports, logs, the status, a rollout's plan."""
 
 import json
 import re
@@ -7,19 +7,19 @@ from typing import Any
 
 HIDDEN = "<hidden>"
 
-# By whole words, so that `max_num_batched_tokens` and `tokenizer` stay.
+# Matches names that suggest a secret. Only whole words count, so `max_num_batched_tokens` and `tokenizer` do not.
 _SECRET_NAME = re.compile(
     r"(?<![a-z])((api|access|secret|private)?keys?|(access|auth)?token|secrets?|pass(wd|word|phrase)?|pwd|credentials?"
     r"|connection.?string|auth|authorization|cookies?|headers|signature)(?![a-z])",
     re.I,
 )
-# In these a token is a piece of a prompt, and headers are only named. A variable such as IMAGE_TOKEN may be a secret,
-# so the case counts.
+# Names that only look secret: their "token" is a model's token, and their "headers" are header names. The match is
+# case-sensitive, since an environment variable such as IMAGE_TOKEN may be a secret.
 _HARMLESS_WORDS = re.compile(
     r"(?<![A-Za-z])((first|per|bos|eos|pad|unk|sep|cls|mask|image|video|audio)_token|token_gap|token2wav"
     r"|allowed_headers|AUTH_MODE)(?![A-Za-z])"
 )
-# So they are in names such as `stop_token_ids` and `num_key_value_heads`, as long as the value is small numbers.
+# Names such as `stop_token_ids` and `num_key_value_heads` are harmless too, if their values are small numbers.
 _NAMES_A_NUMBER = re.compile(r"(?<![a-z])(?<!api_)(?<!access_)(?<!secret_)(?<!private_)(token|key)_(?=[a-z])", re.I)
 _SMALL_NUMBER = re.compile(r"-?\d{1,6}(\.\d+)?(e-\d+)?")
 _PATTERNS = (
@@ -29,11 +29,11 @@ _PATTERNS = (
     (re.compile(r"\b0x[0-9a-f]{8,}\b|(?<![\w.])\d{14,}\b", re.I), HIDDEN),  # memory addresses in error messages
 )
 _QUOTED_PAIR = re.compile(r"""(["'])([\w.-]+)\1\s*:\s*(["'])(.*?)\3""")  # as an error quotes a mapping or broken JSON
-_SHORTEST_SECRET = 6  # shorter ones are hidden under their names only, since they occur in ordinary words
+_SHORTEST_SECRET = 6  # a shorter secret may occur in ordinary words, so it is hidden only under its own key
 
 
 def redacted(report: dict[str, Any], secrets: Iterable[str]) -> dict[str, Any]:
-    """Hides each value that has a secret's name, and those values and `secrets` wherever else they occur."""
+    """Returns the report with secrets hidden: values under secret names, and those or `secrets` inside any text."""
     known = sorted({s for s in (*secrets, *secrets_in(report)) if len(s) >= _SHORTEST_SECRET}, key=len, reverse=True)
 
     def clean(value: Any) -> Any:
@@ -55,7 +55,7 @@ def redacted(report: dict[str, Any], secrets: Iterable[str]) -> dict[str, Any]:
 
 
 def text(message: str, *settings: Any) -> str:
-    """The message without the secrets that these mappings hold, and without whatever else looks like one."""
+    """Returns the message without the secrets that `settings` hold, and without anything else that looks secret."""
     return str(redacted({"": message}, secrets_in(list(settings)))[""])
 
 

@@ -18,8 +18,8 @@ Device = Literal["cpu", "cuda", "npu"]
 Backend = Literal["mooncake", "p2p", "vllm"]
 Split = Literal["auto", "always", "never"]
 ROLES: tuple[Role, ...] = ("encoder", "prefill", "decode")
-_REQUESTS_OF_ALL_PROXIES = 4000  # just under the connections that HAProxy takes
-MOST_REPLICAS = 1024  # that a live resize may ask for, so that a slip cannot swamp the cluster
+_REQUESTS_OF_ALL_PROXIES = 4000  # the proxies' total admission limit, just under HAProxy's connection limit
+MOST_REPLICAS = 1024  # the most that a live resize may ask for, so that a typo cannot swamp the cluster
 
 
 class RoleConfig(Section):
@@ -68,7 +68,7 @@ class RoutingConfig(Section):
 
 
 class TargetsConfig(Section):
-    """In seconds. One that is left out follows from the fleet's measured speeds."""
+    """The SLO's targets for TTFT and ITL, in seconds. An omitted one is derived from the fleet's measured speeds."""
 
     first_token: Duration | None = None
     token_gap: Duration | None = None
@@ -129,8 +129,8 @@ class Config(Section):
 
     @field_validator("limits")
     @classmethod
-    def _admit_what_a_few_devices_hold(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
-        """One GPU runs up to 1,024 requests at once, so few proxies admit more than the default each."""
+    def _default_request_limit(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
+        """Raises the default of `limits.requests` when there are few proxies, since one GPU can run 1,024 requests."""
         if "requests" in limits.model_fields_set or not (proxy := info.data.get("proxy")):
             return limits
         share = _REQUESTS_OF_ALL_PROXIES // (proxy.max_replicas or proxy.replicas)
@@ -148,7 +148,7 @@ class Config(Section):
 
     @property
     def may_hand_off_within_a_device(self) -> bool:
-        """Whether a prefill and a decode worker may be placed on the same one. p2p cannot pair those."""
+        """Whether a prefill and a decode worker may share a device. The p2p backend cannot connect such a pair."""
         return self.prefill.replicas > 0 and self.prefill.device_fraction + self.decode.device_fraction <= 1
 
     def ranks(self, role: Role) -> int:
@@ -156,15 +156,18 @@ class Config(Section):
         return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context", "data"))
 
     def devices(self, replicas: Mapping[Role, int]) -> float:
-        """How many these workers take. On a CPU, each rank counts as one."""
+        """Returns how many devices these workers ask for, including fractions. On a CPU, each rank counts as one."""
         return round(sum(n * self.ranks(role) * self.role(role).device_fraction for role, n in replicas.items()), 6)
 
     def occupied(self, replicas: Mapping[Role, int]) -> int:
-        """The same in whole devices."""
+        """Returns how many whole devices these workers occupy once their fractions are packed."""
         return whole_devices(size for role, count in replicas.items() for size in [self.devices({role: 1})] * count)
 
     def replica_bounds(self, role: Role) -> tuple[int, int]:
-        """The fewest and the most workers that `autoscale` allows. A role with `replicas: 0` stays off unless named."""
+        """Returns the fewest and the most workers of a role that `autoscale` allows.
+
+        A role with `replicas: 0` stays off, unless `min_replicas` or `max_replicas` gives it a bound above 0.
+        """
         assert self.autoscale is not None
         least, most = getattr(self.autoscale.min_replicas, role), getattr(self.autoscale.max_replicas, role)
         is_on = bool(self.role(role).replicas or least) and most != 0
@@ -174,7 +177,7 @@ class Config(Section):
 
     @property
     def device_budget(self) -> int | None:
-        """The devices that workers must stay within at every moment."""
+        """The most devices that the workers may occupy at any moment, or None if there is no limit."""
         return self.autoscale.max_devices if self.autoscale and not self.autoscale.advise_only else None
 
     def beyond_autoscale(self, replicas: Mapping[Role, int]) -> Iterator[str]:
@@ -233,7 +236,7 @@ def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:
 
 
 def _autoscale_mistakes(config: Config) -> Iterator[str]:
-    """`replicas` are the numbers that the fleet starts with, so they must lie within the limits too."""
+    """Yields the mistakes in `autoscale`. The fleet starts with `replicas`, so those must lie within its limits too."""
     if config.autoscale is None:
         return
     bounds = {role: config.replica_bounds(role) for role in ROLES}

@@ -1,4 +1,4 @@
-"""Finds misspelt and misplaced keys in a Serve file, where Serve itself would ignore them without a word.
+"""Finds misspelt and misplaced keys in a Serve file, where Serve itself would silently ignore them.
 
 Serve's keys are listed here, so that reading a file needs no Ray. A test compares them with Serve's schema.
 """
@@ -40,14 +40,14 @@ SECTIONS = {
     "upscaling_factor downscaling_factor downscale_delay_s downscale_to_zero_delay_s "
     "upscale_delay_s aggregation_function policy",
 }
-_ASIDE = ("x-", "x_", "_", ".")  # how keys that are not meant for Serve usually begin
-_ALIKE = 0.75  # the similarity from which an unknown key is taken for a misspelling
+_EXTENSION_PREFIXES = ("x-", "x_", "_", ".")  # prefixes of keys that are usually not meant for Serve
+_TYPO_SIMILARITY = 0.75  # an unknown key this similar to a valid one counts as a misspelling
 
 
 class IgnoredKey(NamedTuple):
     place: Place
     problem: str
-    is_slip: bool  # it was surely meant to have an effect
+    is_slip: bool  # True if the key was clearly meant to have an effect, which makes it an error and not a warning
 
     def __str__(self) -> str:
         return f"{'.'.join(self.place)}: {self.problem}"
@@ -56,7 +56,7 @@ class IgnoredKey(NamedTuple):
 def ignored(serve: Any, document: yaml.Node) -> Iterator[IgnoredKey]:
     """Yields each key outside `args` that Serve does not read, and each key that is written twice.
 
-    `document` is the file as YAML's composer gives it. A key that holds an anchor in use has a purpose, and is spared.
+    `document` is the file as YAML's composer gives it. A key that holds a referenced anchor is not reported.
     """
     first: dict[yaml.Node, Place] = {}
     anchors: set[Place] = set()
@@ -88,25 +88,27 @@ def _unknown(given: Any, section: str, place: Place, anchors: Collection[Place])
             if key in SECTIONS[section].split():
                 if key in SECTIONS:
                     yield from _unknown(value, key, here, anchors)
-            elif not (here[-1].startswith(_ASIDE) or any(anchor[: len(here)] == here for anchor in anchors)):
-                yield _judge(here, section)
+            elif not (
+                here[-1].startswith(_EXTENSION_PREFIXES) or any(anchor[: len(here)] == here for anchor in anchors)
+            ):
+                yield _classify(here, section)
 
 
-def _judge(place: Place, section: str) -> IgnoredKey:
+def _classify(place: Place, section: str) -> IgnoredKey:
     key, valid, homes = place[-1].lower().replace("-", "_"), SECTIONS[section].split(), _homes()
     if section == "runtime_env" and place[-1].isupper():
         return IgnoredKey(place, "belongs under `env_vars`", is_slip=True)
-    if key in homes and key not in valid and key != "name":  # many a file has a `name` as its title
+    if key in homes and key not in valid and key != "name":  # many files use `name` as a title
         return IgnoredKey(place, f"belongs {homes[key]}", is_slip=True)
-    if get_close_matches(key, valid, cutoff=_ALIKE):
+    if get_close_matches(key, valid, cutoff=_TYPO_SIMILARITY):
         return IgnoredKey(place, unknown_key(key, valid), is_slip=True)
-    if key != "name" and (near := get_close_matches(key, [*Config.model_fields, *SECTIONS], cutoff=_ALIKE)):
+    if key != "name" and (near := get_close_matches(key, [*Config.model_fields, *SECTIONS], cutoff=_TYPO_SIMILARITY)):
         return IgnoredKey(place, f"unknown key; '{near[0]}' belongs {homes[near[0]]}", is_slip=True)
     return IgnoredKey(place, "Serve ignores this key", is_slip=False)
 
 
 def _homes() -> dict[str, str]:
-    """Says of each key of ours, of Serve's and of vLLM's where it stands. The likeliest of several places wins."""
+    """Maps each key of ray-epd, Serve and vLLM to where it belongs. A key with several places gets the likeliest."""
     homes = dict.fromkeys(Config.model_fields, "under `args`")
     for section, keys in SECTIONS.items():
         homes = dict.fromkeys(keys.split(), f"under `{section}`" if section else "at the top of the file") | homes

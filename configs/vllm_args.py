@@ -41,7 +41,7 @@ _REFUSED = {
     ),
 }
 
-# The roles must agree on these, since the proxy renders a request once for all, and each continues another's work.
+# All roles must agree on these, since the proxy renders a request only once, and each role continues another's work.
 SAME_FOR_ALL_ROLES = (
     "dtype",
     "revision",
@@ -64,12 +64,13 @@ SAME_FOR_ALL_ROLES = (
     "logprobs_mode",
 )
 SAME_FOR_PREFILL_AND_DECODE = ("block_size", "kv_cache_dtype")
-# With different values of these, an answer comes from two models. The roles must agree, unless `allow_mixed_weights`.
+# If the roles differ in these, an answer comes from two different models. That needs `allow_mixed_weights`.
 OF_THE_WEIGHTS = (
     *("quantization", "quantization_config", "model_impl", "model_weights", "model_class_overrides"),
     *("hf_config_path", "code_revision"),
 )
-OF_THE_LANGUAGE_MODEL = ("disable_sliding_window", "lora_dtype", "lora_target_modules")  # which encoders do not run
+# The same, but only for prefill and decode, since encoders do not run the language model.
+OF_THE_LANGUAGE_MODEL = ("disable_sliding_window", "lora_dtype", "lora_target_modules")
 # Mappings that vLLM passes on without checking their types, so we turn text such as "false" or "8" into values.
 UNTYPED = (
     "mm_processor_kwargs",
@@ -89,7 +90,7 @@ class Meaning(NamedTuple):
 
 
 def problem_with(section: Section, key: str, value: Any) -> str | None:
-    """Why the normalized `key` cannot stand in `section` with this value, or None if it can."""
+    """Returns why the normalized `key` is not allowed in `section` with this value, or None if it is allowed."""
     if key == "disable_cascade_attn" and key in _fields(section) and str(value).lower() == "true":  # vLLM's default
         return None
     if key.startswith("enable_") and key in _fields(section) and str(value).lower() == "false":  # off does no harm

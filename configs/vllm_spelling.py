@@ -1,4 +1,4 @@
-"""Turns every spelling that vLLM's parser takes into one: the name of the field, with its whole value.
+"""Normalizes each spelling that vLLM's parser accepts to one form: the field's name, with its complete value.
 
 This happens once, as the config is read, so that placement, the merging of roles and the list of refused arguments all
 see the same keys. Unknown keys pass through, for `vllm_args.problem_with` to name.
@@ -22,7 +22,8 @@ def normalize(arguments: Mapping[str, Any], shared: Mapping[str, Any] | None = N
     same thing differently.
     """
     named: dict[str, Any] = {}
-    for key in sorted(arguments, key=lambda key: (key.count("."), key.endswith("+"))):  # wholes before their parts
+    # Whole values first, then the dotted keys that change their parts.
+    for key in sorted(arguments, key=lambda key: (key.count("."), key.endswith("+"))):
         flag, *path = key.split(".")
         name, value = (_read_dotted if path else _read_undotted)(flag, arguments[key])
         _put(named, [name, *path], value, key, shared)
@@ -79,7 +80,7 @@ def _read_dotted(flag: str, value: Any) -> tuple[str, Any]:
 
 
 def without_unit(value: Any) -> Any:
-    """As in vLLM, `8k` is 8,000 and `8K` is 8,192. Any other value is returned as it is."""
+    """Converts a number with a suffix as vLLM does: `8k` is 8,000 and `8K` is 8,192. Other values are unchanged."""
     if isinstance(value, str) and (number := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt])|(\d+)([KMGT])", value)):
         digits, unit = filter(None, number.groups())
         return int(float(digits) * (1000 if unit.islower() else 1024) ** _POWERS[unit.lower()])
@@ -119,7 +120,7 @@ def _merged(under: Any, over: Any) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """Returns what a text spells in JSON, and any other value as it is."""
+    """Parses a string that is valid JSON, and returns any other value unchanged."""
     if isinstance(value, str):
         with suppress(ValueError):
             return json.loads(value)

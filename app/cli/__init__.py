@@ -111,7 +111,7 @@ def _apply(options: argparse.Namespace) -> None:
 
 
 def _size(options: argparse.Namespace) -> None:
-    from ray_epd.app.cli import sizing  # not at the top, since no other command should wait for the simulator
+    from ray_epd.app.cli import sizing  # imported here so that other commands do not load the simulator
 
     {"profile": sizing.profile, "simulate": sizing.simulate, "plan": sizing.plan}[options.command](options)
 
@@ -120,4 +120,4 @@ def _verify(options: argparse.Namespace) -> None:
     try:
         sys.exit(not verify_command.run(options.url, as_json=options.json))
     except KeyboardInterrupt:
-        sys.exit("Stopped")  # not with status 0, since nothing was proved
+        sys.exit("Stopped")  # exits with 1, since an interrupted run has verified nothing

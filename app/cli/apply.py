@@ -1,4 +1,4 @@
-"""`epd apply`: shows what a config would change in a running application, applies it, and follows the update."""
+"""`epd apply`: shows what a config would change in a running application, applies it, and follows the rollout."""
 
 import sys
 import time
@@ -16,8 +16,8 @@ from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 
 _POLL_S = 0.5
-_PATIENCE_S = 300.0  # without word of the update, while proxies are replaced
-_ANSWER_S = 120
+_PATIENCE_S = 300.0  # how long the rollout's status may be unavailable, as it is while proxies are replaced
+_REQUEST_TIMEOUT_S = 120
 
 
 def run(path: Path, url: str, *, dry_run: bool) -> None:
@@ -43,7 +43,7 @@ def _plan(answer: Mapping[str, Any]) -> str:
 def _send(client: Client, application: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
     body = {"application": application, "dry_run": dry_run}
     try:
-        return ask(client, "/epd/apply", "changes", body, timeout=_ANSWER_S)
+        return ask(client, "/epd/apply", "changes", body, timeout=_REQUEST_TIMEOUT_S)
     except RequestError as error:
         if error.status == HTTPStatus.NOT_FOUND:
             raise DeploymentError(f"{client.url} has no /epd/apply: check --url, or use `serve deploy`") from None
@@ -62,9 +62,9 @@ def _apply(client: Client, application: Mapping[str, Any]) -> None:
     _follow(client, update_id, StatusDiff(answer["last_event"]))
 
 
-def _follow(client: Client, update_id: int, news: StatusDiff) -> None:
-    """Prints the update's progress until it is done. Raises DeploymentError if it ends in any other way."""
-    show, heard = deploy.progress(sys.stdout), time.monotonic()
+def _follow(client: Client, update_id: int, diff: StatusDiff) -> None:
+    """Prints the rollout's progress until it is done. Raises DeploymentError if it ends in any other way."""
+    show, last_status_at = deploy.progress(sys.stdout), time.monotonic()
     while True:
         try:
             status = read_status(client)
@@ -72,12 +72,12 @@ def _follow(client: Client, update_id: int, news: StatusDiff) -> None:
             if not update or update["id"] < update_id:
                 raise RequestError(None, f"{client.url} does not know of it")  # a proxy replica may lag behind
         except RequestError as error:
-            if time.monotonic() - heard > _PATIENCE_S:
+            if time.monotonic() - last_status_at > _PATIENCE_S:
                 silence = f"no word of the update for {_PATIENCE_S:.0f} s"
                 raise DeploymentError(f"{silence}: {error}\nIt may go on; `epd status` shows it.") from None
         else:
-            heard = time.monotonic()
-            for line in news.lines(status):
+            last_status_at = time.monotonic()
+            for line in diff.lines(status):
                 show(line)
             if update["id"] > update_id:
                 raise DeploymentError("a later update has superseded this one; `epd status` shows it")

@@ -11,7 +11,7 @@ from ray_epd.app.client.batch import inputs, job
 from ray_epd.app.client.client import connect
 from ray_epd.app.client.flow import LOW_PRIORITY, Flow
 
-_INTERRUPTED = 130
+_INTERRUPTED_EXIT_CODE = 130
 
 
 def add_options(options: argparse.ArgumentParser) -> None:
@@ -34,10 +34,11 @@ def add_options(options: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    """Exits with 0 only if every request has an answer."""
+    """Runs the batch job. Exits with 0 only if every request has an answer."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each open request takes one
+        # Each request in flight needs a file descriptor.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     fields = {
         name: value for name in ("max_tokens", "temperature", "model") if (value := getattr(options, name)) is not None
     }
@@ -48,4 +49,4 @@ def run(options: argparse.Namespace) -> None:
     except inputs.BatchError as error:
         sys.exit(f"epd: {error}")
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(_INTERRUPTED_EXIT_CODE)

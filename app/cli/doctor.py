@@ -1,4 +1,4 @@
-"""`epd doctor`: what would keep an application from starting on this machine, and how to mend it."""
+"""`epd doctor`: finds what would keep an application from starting on this machine, and says how to fix it."""
 
 import json
 import os
@@ -24,9 +24,9 @@ from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors.transports import rdma
 from ray_epd.connectors.transports.mooncake import SYSTEM_LIBRARIES
 
-_SHARED_MEMORY = 1 << 30  # Ray's object store, and the queues between the ranks of an engine
+_MIN_SHARED_MEMORY_BYTES = 1 << 30  # needed for Ray's object store and the queues between an engine's ranks
 _HCCN = Path("/etc/hccn.conf")  # the addresses of the NPUs' own network ports
-_RAY = "2.61"
+_SUPPORTED_RAY = "2.61"
 _COUNT_DEVICES = {"cpu": "0", "cuda": "torch.cuda.device_count()", "npu": "__import__('torch_npu').npu.device_count()"}
 _LIST_NODES = """import json, ray
 ray.init(log_to_driver=False)
@@ -34,7 +34,7 @@ print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))"
 
 
 def run(path: Path | None) -> bool:
-    """Prints each finding. Returns whether none is a problem."""
+    """Prints each finding. Returns True unless one of them is a problem."""
     healthy = True
     for level, topic, seen, remedy in findings(path):
         print(f"{level:<9}{topic + ':':<15}{seen}" + (f"\n{'':<24}To mend it: {remedy}" if remedy else ""), flush=True)
@@ -67,12 +67,12 @@ def findings(path: Path | None) -> Iterator[Finding]:
     if served:
         yield from (doctor_ingress.of_cluster if address else doctor_ingress.of_this_machine)(served, device)
     if served:  # last, since it takes longest
-        is_local = not address or address.startswith(f"{HOST}:")  # as the cluster of `epd serve` is
+        is_local = not address or address.startswith(f"{HOST}:")  # the cluster of `epd serve` is local too
         yield from by_vllm(served, device, has_device=devices.level == OK, is_local=is_local)
 
 
 def _devices(device: Device) -> tuple[Finding, dict[str, float]]:
-    """Returns what this machine has, in words and as Ray's resources."""
+    """Returns a finding about this machine's devices, and the machine's resources as Ray would count them."""
     loads, count = python(f"import torch; print({_COUNT_DEVICES[device]})") if device != "cpu" else (True, "0")
     node: dict[str, float] = {"CPU": len(os.sched_getaffinity(0)), "memory": psutil.virtual_memory().available}
     if device == "cpu" or (loads and int(count)):
@@ -85,7 +85,7 @@ def _devices(device: Device) -> tuple[Finding, dict[str, float]]:
 
 
 def _file(path: Path) -> Generator[Finding, None, file.ServeFile | None]:
-    """Yields the file's mistakes, and returns the rest of it."""
+    """Yields the config file's mistakes. Returns the file without the faulty keys, or None if it is unusable."""
     try:
         served, mistakes, doubts = file.examine(path)
     except DeploymentError as error:
@@ -104,10 +104,10 @@ def _file(path: Path) -> Generator[Finding, None, file.ServeFile | None]:
 
 
 def _versions() -> Iterator[Finding]:
-    if (ray := metadata.version("ray")).startswith(f"{_RAY}."):
+    if (ray := metadata.version("ray")).startswith(f"{_SUPPORTED_RAY}."):
         yield Finding(OK, "Ray", ray)
     else:
-        yield Finding(PROBLEM, "Ray", f"{ray} is not supported", f"pip install 'ray[serve]=={_RAY}.*'")
+        yield Finding(PROBLEM, "Ray", f"{ray} is not supported", f"pip install 'ray[serve]=={_SUPPORTED_RAY}.*'")
     try:
         yield Finding(OK, "vLLM", installed_vllm().version)
     except DeploymentError as error:
@@ -115,27 +115,27 @@ def _versions() -> Iterator[Finding]:
 
 
 def _torchvision() -> Finding:
-    loads, said = python("import torch, torchvision as v; print(f'{torch.__version__}, torchvision {v.__version__}')")
+    loads, output = python("import torch, torchvision as v; print(f'{torch.__version__}, torchvision {v.__version__}')")
     if loads:
-        return Finding(OK, "torch", said)
+        return Finding(OK, "torch", output)
     remedy = (
         "install both from one source, as `make install` does; PyPI's torchvision does not load beside a +cpu torch"
     )
-    return Finding(PROBLEM, "torch", f"torch and torchvision do not load ({said})", remedy)
+    return Finding(PROBLEM, "torch", f"torch and torchvision do not load ({output})", remedy)
 
 
 def _mooncake(config: Config) -> Finding:
-    loads, said = python("from ray_epd.connectors.transports.mooncake import load_engine; load_engine()")
+    loads, output = python("from ray_epd.connectors.transports.mooncake import load_engine; load_engine()")
     if loads:
         return Finding(OK, "Mooncake", "loads, and so do the libraries that it needs")
     remedy = "install the mooncake-transfer-engine build of your device, which each of ray-epd's extras brings"
-    if any(library in said for library in SYSTEM_LIBRARIES):
+    if any(library in output for library in SYSTEM_LIBRARIES):
         packages = " ".join(SYSTEM_LIBRARIES.values())
         remedy = f"sudo apt-get install {packages}, or sudo dnf install libibverbs libcurl numactl-libs"
-    elif "libcuda.so" in said:
+    elif "libcuda.so" in output:
         remedy = "install NVIDIA's driver, and give the container its GPUs"
     level = PROBLEM if config.transfer.backend == "mooncake" else WARNING
-    return Finding(level, "Mooncake", said.rpartition("TransferError: ")[2].partition(" (on Debian")[0], remedy)
+    return Finding(level, "Mooncake", output.rpartition("TransferError: ")[2].partition(" (on Debian")[0], remedy)
 
 
 def _rdma(config: Config, device: Device) -> Iterator[Finding]:
@@ -180,7 +180,7 @@ def _installed(distribution: str) -> bool:
 
 def _shared_memory() -> Finding:
     free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
-    if free >= _SHARED_MEMORY:
+    if free >= _MIN_SHARED_MEMORY_BYTES:
         return Finding(OK, "shared memory", f"{free >> 20:,} MiB free in /dev/shm")
     remedy = "docker run --shm-size=8g; on Kubernetes, mount an emptyDir with `medium: Memory` there"
     return Finding(PROBLEM, "shared memory", f"/dev/shm has only {free >> 20} MiB free, of the 1,024 needed", remedy)
@@ -198,11 +198,11 @@ def _address(served: file.ServeFile) -> Iterator[Finding]:
 
 
 def _on_cluster(config: Config, device: Device, address: str) -> Finding:
-    reached, said = python(_LIST_NODES)
+    reached, output = python(_LIST_NODES)
     if reached:
-        return _fit(config, device, json.loads(said), f"the cluster at {address}")
+        return _fit(config, device, json.loads(output), f"the cluster at {address}")
     remedy = "start it, or unset RAY_ADDRESS to check this machine; for `epd serve`, export all that it has printed"
-    return Finding(PROBLEM, "cluster", f"{address} cannot be reached ({said})", remedy)
+    return Finding(PROBLEM, "cluster", f"{address} cannot be reached ({output})", remedy)
 
 
 def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where: str) -> Finding:

@@ -1,4 +1,4 @@
-"""The part of `epd doctor` that has Serve and vLLM judge a config, with no cluster and no weights."""
+"""The part of `epd doctor` that validates a config with Serve and vLLM, without a cluster or model weights."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -14,17 +14,17 @@ from ray_epd.configs.file import FLEET, PROXY, ServeFile
 from ray_epd.configs.plain_text import one_line
 from ray_epd.configs.schema import Config, Device
 
-_TIMEOUT_S = 300  # for importing vLLM, fetching the model's config, and vLLM's first look at its class
+_TIMEOUT_S = 300  # allows for importing vLLM, fetching the model's config, and inspecting the model's class
 _DRY_RUN = "from ray_epd.actors.engine import dry_run; dry_run.main()"
-# Without the device, vLLM is imported as a proxy imports it.
+# On a machine without the device, the dry run imports vLLM the way a proxy does, with no driver.
 _AS_IN_A_PROXY = "from ray_epd.app.proxy.http import ascend_driver; ascend_driver.hide_if_missing(); "
 _WITHOUT_A_DEVICE = {"VLLM_TARGET_DEVICE": "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 _GIB = 1 << 30
 
 
 def by_serve(served: ServeFile, known: Collection[str]) -> Iterator[Finding]:
-    """Yields what Serve's own schema refuses, but for the keys of the mistakes that are `known` already."""
-    from ray.serve.schema import ServeDeploySchema  # not at the top, since no other command should wait for it
+    """Yields the errors that Serve's own schema finds, except for keys that the `known` mistakes already name."""
+    from ray.serve.schema import ServeDeploySchema  # imported here so that other commands start faster
 
     try:
         ServeDeploySchema.model_validate(served.serve)
@@ -43,22 +43,26 @@ def by_serve(served: ServeFile, known: Collection[str]) -> Iterator[Finding]:
 
 
 def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool) -> Iterator[Finding]:
-    """Yields what the workers would refuse, and what cannot be told here. `is_local`: they will run on this machine."""
+    """Runs a dry run of the engines' arguments. Yields what the workers would refuse, and what was not checked.
+
+    `is_local` says that the workers will run on this machine. A mistake that may not apply to their nodes is only a
+    warning.
+    """
     config, environment = served.config, _mapping(_application(served).get("runtime_env"))
     variables = {str(name): str(value) for name, value in _mapping(environment.get("env_vars")).items()}
     script = msgspec.json.encode(Script(config.model_dump_json(), device, has_device)).decode()
     if has_device:
-        ran, said = python(_DRY_RUN, script, variables, _TIMEOUT_S)
+        ran, output = python(_DRY_RUN, script, variables, _TIMEOUT_S)
     else:
-        ran, said = python(_AS_IN_A_PROXY + _DRY_RUN, script, variables | _WITHOUT_A_DEVICE, _TIMEOUT_S)
+        ran, output = python(_AS_IN_A_PROXY + _DRY_RUN, script, variables | _WITHOUT_A_DEVICE, _TIMEOUT_S)
     try:
-        outcome = msgspec.json.decode(said, type=Outcome)
+        outcome = msgspec.json.decode(output, type=Outcome)
     except msgspec.DecodeError:
-        seen = f"the model and vLLM's arguments, since vLLM failed here ({one_line(said)})"
+        seen = f"the model and vLLM's arguments, since vLLM failed here ({one_line(output)})"
         yield Finding(PROBLEM if has_device and is_local and not ran else WARNING, "not checked", seen)
         return
 
-    same_code = not environment.keys() - {"env_vars", "config"}  # its other keys bring files or packages
+    same_code = not environment.keys() - {"env_vars", "config"}  # other `runtime_env` keys add files or packages
     is_sure = {"anywhere": True, "node": is_local and same_code, "device": outcome.on_device and same_code}
     for line, scope in outcome.mistakes.items():
         if is_sure[scope]:
@@ -69,11 +73,11 @@ def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool)
         yield Finding(OK, "engines", f"vLLM finds {config.model}, and takes each role's arguments")
     if device == "cpu" and is_local and not any("kv_cache_memory_bytes:" in line for line in outcome.mistakes):
         yield from _caches_together(config, outcome)
-    yield from _gaps(outcome, device)
+    yield from _unchecked(outcome, device)
 
 
 def _caches_together(config: Config, outcome: Outcome) -> Iterator[Finding]:
-    """On a CPU all ranks take their caches from the same memory, which no single worker can know."""
+    """Checks that all workers' KV caches fit in RAM together. On a CPU they share it, and each sees only its own."""
     need = sum(size * config.role(role).replicas * config.ranks(role) for role, size in outcome.cache_bytes.items())
     memory = psutil.virtual_memory()
     seen = f"the workers' KV caches take {need / _GIB:.1f} GiB together, and this machine has"
@@ -84,7 +88,7 @@ def _caches_together(config: Config, outcome: Outcome) -> Iterator[Finding]:
         yield Finding(WARNING, "memory", f"{seen} only {memory.available / _GIB:.1f} GiB free now", remedy)
 
 
-def _gaps(outcome: Outcome, device: Device) -> Iterator[Finding]:
+def _unchecked(outcome: Outcome, device: Device) -> Iterator[Finding]:
     if not outcome.found_model:
         yield Finding(WARNING, "not checked", "the arguments that depend on the model, such as `max_model_len`")
     if not outcome.on_device:

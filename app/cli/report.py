@@ -10,7 +10,7 @@ from ray_epd.configs.plain_text import table
 from ray_epd.configs.schema import ROLES
 
 _EVENTS_SHOWN = 10
-_MOSTLY_WITHIN = 0.9  # the least share within targets that gets an all-clear; the page has the same
+_HEALTHY_SLO_ATTAINMENT = 0.9  # the lowest SLO attainment that is reported as healthy; page.js has the same value
 
 
 def status(found: Mapping[str, Any], url: str | None) -> str:
@@ -44,9 +44,9 @@ def _pool(c: Mapping[str, Any]) -> str:
 
 
 def _targets(targets: Mapping[str, Any]) -> Iterator[str]:
-    """Yields nothing before a request has ended."""
+    """Yields the lines about SLO attainment and median TTFT. There are none until a request has finished."""
     if (share := targets["share_within"]) is not None:
-        percent = min(round(100 * share), 100 if share == 1 else 99)  # 100% means that none has missed
+        percent = min(round(100 * share), 100 if share == 1 else 99)  # never round up to 100%
         whose = " of one proxy replica" if targets["partial"] else ""
         yield f"Within targets: {percent}% of the last {targets['requests']} requests{whose}"
     if targets["why_missed"]:
@@ -67,7 +67,7 @@ def _advice(found: Mapping[str, Any], url: str | None) -> Iterator[str]:
             yield f"  {slowest['command']}{'' if url == DEFAULT_URL else f' --url {url}'}"
     elif found["state"] == "ready" and found["serving"]:
         share = found["targets"]["share_within"]
-        if share is None or share >= _MOSTLY_WITHIN:
+        if share is None or share >= _HEALTHY_SLO_ATTAINMENT:
             yield "No stage is holding requests up."
         else:
             yield "Many recent requests missed their targets, though no stage is saturated now."

@@ -1,4 +1,4 @@
-"""`epd serve`: runs a config on a private cluster, and tells what happens to it until Ctrl-C."""
+"""`epd serve`: runs a config on a private cluster, and prints the application's events until Ctrl-C."""
 
 import json
 import os
@@ -22,7 +22,7 @@ _POLL_S = 2.0
 
 
 def run(path: Path, *, with_haproxy: bool = False, without_key: bool = False) -> NoReturn:
-    """Ends with Ctrl-C, or with an error if the first start fails or Ray exits."""
+    """Serves the config until Ctrl-C. Raises DeploymentError if the first start fails or Ray exits."""
     served, show = file.read(path), deploy.progress(sys.stdout)
     keys, host = keys_in(our_application(served.serve)) or served.config.api_keys(), served.host or HOST
     key = next(iter(keys), None)
@@ -48,11 +48,11 @@ def run(path: Path, *, with_haproxy: bool = False, without_key: bool = False) ->
                 )
                 _greet(url, key, show)
                 while cluster.exit_status() is None:
-                    _look(cluster, printer)
+                    _poll(cluster, printer)
                     time.sleep(_POLL_S)
             except KeyboardInterrupt:
-                with suppress(KeyboardInterrupt):  # a second Ctrl-C skips this last look
-                    _look(cluster, printer)
+                with suppress(KeyboardInterrupt):  # a second Ctrl-C skips this last poll
+                    _poll(cluster, printer)
                 cluster.keep_logs = printer.saw_failure
                 raise
             raise DeploymentError(f"Ray exited with status {cluster.exit_status()}; the logs are in {cluster.logs}")
@@ -82,8 +82,11 @@ def _greet(url: str, key: str | None, show: Callable[[str], None]) -> None:
     print(f"\ncurl {url}/v1/chat/completions {headers} -d '{json.dumps(chat)}'\n", flush=True)
 
 
-def _look(cluster: LocalCluster, printer: ProgressPrinter) -> None:
-    """Asks Serve too, which alone knows of a config that never reached the fleet, and of a new key."""
+def _poll(cluster: LocalCluster, printer: ProgressPrinter) -> None:
+    """Prints new events from /epd/status, and failures from Serve's own status.
+
+    Only Serve knows about a config that failed before it reached the fleet, and about a newly deployed API key.
+    """
     keys = []
     with suppress(RequestError):
         for name, application in cluster.applications(timeout=5).items():
@@ -94,7 +97,7 @@ def _look(cluster: LocalCluster, printer: ProgressPrinter) -> None:
 
 
 def _host_in_url(host: str) -> str:
-    """Returns how a URL on this machine names a server that listens on `host`."""
+    """Returns the host part of a URL with which this machine reaches a server that listens on `host`."""
     if host == "0.0.0.0":
         return HOST
     is_bare_ipv6 = ":" in host and not host.startswith("[")

@@ -31,7 +31,7 @@ from ray_epd.configs.schema import Config
 
 _MOST_CLIENTS = 20_000
 _MOST_PROCESSES = 12
-_FEWEST_WORDS = 100
+_MIN_VOCAB_SIZE = 100
 _PROGRESS = "{desc}: {n}/{total} in {elapsed}"
 
 
@@ -70,9 +70,9 @@ def plan(options: argparse.Namespace) -> None:
     source, application = _source(options, served.config), our_application(served.serve)
     print("\n".join(inputs.described(load, source, served.config)), flush=True)
     processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
-    # Ctrl-C is left to this process, which ends the others.
+    # The pool's processes ignore Ctrl-C. This process handles it and terminates them.
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        found = search.plan(application["args"], source, load, options.devices, _SideBySide(pool, processes))
+        found = search.plan(application["args"], source, load, options.devices, _ParallelTrials(pool, processes))
     print("\n".join(reports.recommendation(found, source, load)))
     if options.output:
         applications = [
@@ -108,7 +108,7 @@ def _load(options: argparse.Namespace, config: Config) -> OfferedLoad:
 
 
 def _tokenizer(config: Config) -> Callable[[str], Sequence[int]]:
-    """It is loaded only for a log that has the prompts themselves."""
+    """Returns a function that tokenizes text. The tokenizer loads on first use, since only some logs hold prompts."""
     name = config.engine.get("tokenizer") or config.model
 
     @cache
@@ -116,15 +116,15 @@ def _tokenizer(config: Config) -> Callable[[str], Sequence[int]]:
         from transformers import AutoTokenizer
 
         with suppress(OSError, ValueError):
-            # For a folder with only config.json, transformers makes one that knows no words.
-            if (tokenizer := AutoTokenizer.from_pretrained(name, trust_remote_code=False)).vocab_size > _FEWEST_WORDS:
+            # For a folder with only config.json, transformers returns a tokenizer with almost no vocabulary.
+            if (tokenizer := AutoTokenizer.from_pretrained(name, trust_remote_code=False)).vocab_size > _MIN_VOCAB_SIZE:
                 return tokenizer
         raise DeploymentError(f"the log has prompts, and {name} has no tokenizer to count them; set `engine.tokenizer`")
 
     return lambda text: list(loaded().encode(text, add_special_tokens=False, verbose=False))
 
 
-class _SideBySide:
+class _ParallelTrials:
     """Runs trials on all cores, and shows their progress."""
 
     def __init__(self, pool: Pool, processes: int) -> None:
@@ -135,7 +135,7 @@ class _SideBySide:
         return [result.get() for result in tqdm(pending, step, bar_format=_PROGRESS, disable=not cases)]
 
     def one_by_one(self, step: str, trial: Callable[..., Any], cases: Sequence[tuple[Any, ...]]) -> Iterator[Any]:
-        """Begins no more than the cores can run, since a trial cannot be taken back."""
+        """Yields the results in order. Submits only one trial per process at a time, since none can be cancelled."""
         begun = (self._pool.apply_async(trial, case) for case in cases)
         pending = deque(islice(begun, self._processes - 1))
         with tqdm(desc=step, total=len(cases), bar_format=_PROGRESS) as bar:

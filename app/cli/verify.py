@@ -1,4 +1,4 @@
-"""`epd verify` on the user's side: asks for the report, saves it and prints it."""
+"""The client side of `epd verify`: asks the application to run its checks, then saves and prints the report."""
 
 import json
 import sys
@@ -75,7 +75,10 @@ def _workers_label(check: Mapping[str, Any]) -> str:
 
 
 def _figures(checks: _Checks) -> tuple[str, ...]:
-    """Returns one row's cells from `passed` on. The speed is the largest copy's, as small ones show only latency."""
+    """Returns a row's cells from the `passed` column on.
+
+    The GB/s figure is that of the largest transfer, since small transfers measure only latency.
+    """
     passed, largest = sum(check["ok"] for check in checks), max(checks, key=lambda check: check["bytes"])
     compared = [check for check in checks if check["distance"] is not None]
     worst = max(compared, key=lambda check: check["distance"], default=None)

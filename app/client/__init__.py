@@ -1,4 +1,4 @@
-"""What a Python script uses: `connect` and its client, `launch`, and the private Ray cluster under it.
+"""The Python API: `connect` and its client, `launch`, and the private Ray cluster that `launch` starts.
 
 May import from app: deployments, proxy.
 """

@@ -150,11 +150,11 @@ class Client:
         priority: int | None = LOW_PRIORITY,
         **options: Any,
     ) -> Completions[_Question, Answer]:
-        """Runs any number of requests as `map` takes them. Use `for` or `async for` on the result.
+        """Runs any number of requests, given as for `map`. Iterate over the result with `for` or `async for`.
 
-        That gives each request's index with its answer, or what it raised, as it finishes. Without a `concurrency`, it
-        finds one that keeps the fleet busy. It waits out 429s, and for `patience` seconds a server that is away; with 0
-        it sends nothing twice.
+        It yields each request's index with its answer or exception, as the request finishes. Without a `concurrency`,
+        it finds one that keeps the fleet busy. It retries after a 429, and for up to `patience` seconds while the
+        server is unavailable. With `patience=0` it never retries.
         """
         if isinstance(requests, str):
             raise ValueError("`as_completed` takes several requests")
@@ -211,7 +211,7 @@ def many(
     job: Callable[[Client, _Item], Awaitable[_Value]],
     flow: Flow,
 ) -> Completions[_Item, _Value]:
-    """Runs `job` for each item, with a client that keeps its connections and waits out what `flow` does."""
+    """Runs `job` for each item, with a client that reuses its connections and retries as `flow` decides."""
 
     @asynccontextmanager
     async def workshop() -> AsyncIterator[Callable[[_Item], Awaitable[_Value]]]:
@@ -222,7 +222,7 @@ def many(
 
 
 def ends_a_job(error: Exception) -> bool:
-    """Whether every other request would fail in the same way."""
+    """Returns whether the error should stop a whole batch job, because every other request would fail the same way."""
     refuses_the_key = isinstance(error, RequestError) and error.status in (
         HTTPStatus.UNAUTHORIZED,
         HTTPStatus.FORBIDDEN,
@@ -231,7 +231,7 @@ def ends_a_job(error: Exception) -> bool:
 
 
 def connections(client: Client) -> AbstractAsyncContextManager[Channel]:
-    """For `epd batch`, whose bodies are ready and which keeps whole replies."""
+    """Opens a channel that reuses connections, for `epd batch`, which sends raw bodies and stores whole replies."""
     return kept_alive(client._channel)
 
 
@@ -240,9 +240,9 @@ def ask(client: Client, path: str, needed_field: str, body: object = None, *, ti
 
     Raises RequestError also if the server is silent for `timeout` seconds, or if its answer lacks `needed_field`.
     """
-    impatient = Client(client.url, with_timeout(client._channel, timeout))
+    timed = Client(client.url, with_timeout(client._channel, timeout))
     body = json.loads(json.dumps(body, default=str))  # a YAML config may hold dates, which are sent as text
-    answer = run_blocking(partial(impatient._json, "GET" if body is None else "POST", path, body))
+    answer = run_blocking(partial(timed._json, "GET" if body is None else "POST", path, body))
     if needed_field not in answer:
         raise RequestError(None, _not_ours(client))
     return answer
@@ -279,7 +279,7 @@ def _answer(response: dict[str, Any]) -> Answer:
 
 
 def _settled(status: Mapping[str, Any]) -> bool:
-    """Whether just the wanted workers exist and are ready. Raises DeploymentError if one has failed."""
+    """Returns whether exactly the wanted workers exist and are ready. Raises DeploymentError if one has failed."""
     workers = status["workers"]
     for worker in workers:
         if worker["state"] == "failed":

@@ -1,4 +1,4 @@
-"""Runs a job for each item of an iterable, some at a time, and gives the results as they come."""
+"""Runs an async job for each item of an iterable, with limited concurrency, and yields results as they finish."""
 
 import asyncio
 import queue
@@ -14,21 +14,21 @@ from ray_epd.app.client.flow import Flow
 
 _Item = TypeVar("_Item")
 _Value = TypeVar("_Value")
-# Opens what all jobs share, and gives the job.
+# A factory of context managers. Each opens what all jobs share, such as connections, and yields the job function.
 Workshop = Callable[[], AbstractAsyncContextManager[Callable[[_Item], Awaitable[_Value]]]]
 
 
 class Completions(Generic[_Item, _Value]):
-    """Iterate over it with `for` or with `async for`. It gives each item's index, and its value or what it raised.
+    """An iterator, for `for` or `async for`, over each item's index and its job's result or exception.
 
-    Items are taken only as there is room for them, in the caller's thread. If the iterable raises, the open jobs finish
-    first. Closing it, or dropping it, cancels them.
+    Items are read lazily, in the caller's thread, whenever fewer than `flow.limit` jobs are running. If the iterable
+    raises, the running jobs finish first. Closing the iterator, or dropping the last reference to it, cancels them.
     """
 
     def __init__(
         self, items: Iterable[_Item] | AsyncIterable[_Item], workshop: Workshop[_Item, _Value], flow: Flow
     ) -> None:
-        # Neither generator does anything until it is asked, and neither refers to us, so dropping us closes them.
+        # Both generators are lazy. Neither refers to `self`, so they are closed when this object is dropped.
         self._blocking, self._awaiting = (
             closed_at_exit(_blocking(items, workshop, flow)),
             _awaiting(items, workshop, flow),
@@ -57,7 +57,7 @@ class Completions(Generic[_Item, _Value]):
 async def _running(
     workshop: Workshop[_Item, _Value], done: Callable[[tuple[int, _Value | Exception]], None]
 ) -> AsyncIterator[Callable[[int, _Item], object]]:
-    """Gives a function that starts an item's job, from any thread."""
+    """Yields a thread-safe function that starts an item's job. Jobs that still run on exit are cancelled."""
     loop, tasks = asyncio.get_running_loop(), set[asyncio.Task[None]]()
     async with workshop() as job:
 
@@ -72,12 +72,12 @@ async def _running(
             task.add_done_callback(tasks.discard)
 
         try:
-            # A copy, since a generator may fill the same dictionary anew for its next item.
+            # A dict is copied, since the caller's generator may reuse it for the next item.
             yield lambda index, item: loop.call_soon_threadsafe(
                 start, index, copy(item) if isinstance(item, dict) else item
             )
         finally:
-            await asyncio.sleep(0)  # for the starts that are still due
+            await asyncio.sleep(0)  # lets scheduled `start` calls run, so that their tasks are cancelled too
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -109,7 +109,7 @@ def _blocking(
 async def _awaiting(
     items: Iterable[_Item] | AsyncIterable[_Item], workshop: Workshop[_Item, _Value], flow: Flow
 ) -> AsyncGenerator[tuple[int, _Value | Exception]]:
-    """A task takes the items, so that results are given also while it waits for one."""
+    """Implements `async for`. A separate task reads the items, so that a slow iterable does not delay results."""
     results, room = asyncio.Queue[tuple[int, _Value | Exception] | None](), asyncio.Event()
     started = given = 0
 

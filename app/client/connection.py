@@ -24,7 +24,9 @@ Channel = Callable[[str, str, bytes], AsyncGenerator[tuple[int, bytes]]]
 
 # An answer that is not streamed sends nothing until its last token, so a read may take very long.
 _TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=3600)
-_IDLE_S = 1.0  # well below any server's, so that none closes a connection just as we use it
+# How long an idle connection is kept. It is well below any server's keep-alive timeout, so that no server closes a
+# connection just as it is reused.
+_KEEP_ALIVE_S = 1.0
 
 _T = TypeVar("_T")
 
@@ -76,7 +78,7 @@ class _Http:
     keys: Sequence[str | None] = field(repr=False)
     admin_key: str | None = field(repr=False)
     timeout: aiohttp.ClientTimeout = _TIMEOUT
-    send: Callable[..., Any] = aiohttp.request  # which makes a connection for each call
+    send: Callable[..., Any] = aiohttp.request  # the default opens a new connection for each call
 
     async def __call__(self, method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
         send = partial(credentials.as_operator, self.admin_key) if path.startswith("/epd/") else self.send
@@ -100,11 +102,13 @@ def _headers(key: str | None) -> dict[str, str]:
 
 @asynccontextmanager
 async def kept_alive(channel: Channel) -> AsyncIterator[Channel]:
-    """Gives the same channel, which for the present event loop uses its connections again."""
+    """Yields a version of the channel that reuses its connections. It works only on the current event loop."""
     if not isinstance(channel, _Http):
         yield channel
         return
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_S)) as session:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+    ) as session:
         yield replace(channel, send=session.request)
 
 
@@ -118,7 +122,10 @@ class Reply:
 
 
 async def post(channel: Channel, path: str, body: bytes, headers: Mapping[str, str]) -> Reply:
-    """For a channel over HTTP, since a handle carries no headers. Raises RequestError only if no answer comes."""
+    """Posts `body` and returns the whole reply, of any status. Raises RequestError only if no reply comes.
+
+    The channel must use HTTP, since a Serve handle carries no headers.
+    """
     assert isinstance(channel, _Http)
     url, headers = channel.url + path, {**_headers(channel.keys[0]), **headers}
     try:
@@ -130,7 +137,7 @@ async def post(channel: Channel, path: str, body: bytes, headers: Mapping[str, s
 
 def over_handle(handle: Any) -> Channel:
     """Returns a channel to `Proxy.exchange`. It raises RequestError if Ray cannot complete the call."""
-    from ray.exceptions import RayError  # not at the top, since a client over HTTP need not wait for Ray's import
+    from ray.exceptions import RayError  # imported here, so that an HTTP client need not import Ray
     from ray.serve.exceptions import RayServeException
 
     async def channel(method: str, path: str, body: bytes) -> AsyncGenerator[tuple[int, bytes]]:
@@ -169,7 +176,11 @@ def fetch(url: str, body: Any = None, *, method: str = "GET", key: str | None = 
 
 
 def closed_at_exit(generator: Generator[_T]) -> Generator[_T]:
-    """For one that has a thread. Any later, the thread has stopped, and closing the generator would hang."""
+    """Returns the generator, and closes it at interpreter exit if it is still open.
+
+    This is for a generator that owns a thread. Garbage collection would close it only after that thread has stopped,
+    which would hang.
+    """
     weakref.finalize(generator, _close, weakref.ref(generator))
     return generator
 

@@ -1,4 +1,4 @@
-"""The keys that a client sends, and what proves to the server that its operator calls: admin key and local proof."""
+"""Finds a client's API keys, and sends the operator's credentials: the admin key and the proof of a local caller."""
 
 import os
 from collections.abc import AsyncIterator, Sequence
@@ -25,12 +25,12 @@ def find_admin_key() -> str | None:
 async def as_operator(
     admin_key: str | None, method: str, url: str, **options: Any
 ) -> AsyncIterator[aiohttp.ClientResponse]:
-    """Like `aiohttp.request`. The credentials go to `url` only, and never to where a server redirects the call."""
+    """Like `aiohttp.request`, with the operator's credentials. They go only to `url`, never to a redirect's target."""
     is_first = True
 
     class WithCredentials(aiohttp.ClientRequest):
         async def send(self, conn: Connection) -> aiohttp.ClientResponse:
-            """Runs once the connection is made, so the proof names the server that really gets it."""
+            """Adds the credentials once connected, so that the proof names the server that really receives it."""
             nonlocal is_first
             if is_first and conn.transport:
                 if admin_key:

@@ -11,7 +11,7 @@ from ray_epd.app.client.progress_printer import ProgressPrinter
 from ray_epd.configs.errors import DeploymentError, our_error
 from ray_epd.configs.file import IMPORT_PATH
 
-QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the arguments, with any key among them
+QUIET = {"log_level": "WARNING"}  # at INFO, Serve logs the application's arguments, including any API key
 
 
 def serve_config(args: Mapping[str, Any], port: int) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def progress(out: TextIO) -> Callable[[str], None]:
 
 
 def deploy(cluster: LocalCluster, config: Mapping[str, Any], url: str, printer: ProgressPrinter) -> None:
-    """Returns when `url` is healthy, showing events and steps meanwhile. Raises DeploymentError if it never will be."""
+    """Deploys the config, and prints progress until `url` is healthy. Raises DeploymentError if the deploy fails."""
     try:
         cluster.deploy(config)
     except RequestError as error:

@@ -1,4 +1,4 @@
-"""A Ray cluster on this machine that stays on loopback, reports to nobody, and leaves nothing behind."""
+"""A private Ray cluster on this machine. It listens only on loopback, sends no telemetry, and cleans up on exit."""
 
 import ctypes
 import os
@@ -48,8 +48,8 @@ _SLOWER_HOUSEKEEPING = {
     "RAY_task_events_report_interval_ms": "5000",
     "RAY_memory_monitor_refresh_ms": "1000",
 }
-# Each library would listen at the address of a network card. Between the devices of one machine, their data moves
-# through NVLink, PCIe, HCCS or shared memory all the same.
+# By default, each library listens on a network card's address. Loopback costs no speed, since data between the devices
+# of one machine still moves through NVLink, PCIe, HCCS or shared memory.
 _ON_LOOPBACK = {
     "VLLM_HOST_IP": HOST,
     "GLOO_SOCKET_IFNAME": "lo",
@@ -58,7 +58,7 @@ _ON_LOOPBACK = {
     "HCCL_IF_IP": HOST,
     "UCX_NET_DEVICES": "lo",
 }
-# Serve would keep them in /tmp/haproxy-serve, for good.
+# HAProxy's files go into the cluster's folder. By default, Serve would leave them in /tmp/haproxy-serve.
 _HAPROXY_FILES = {
     "CONFIG_FILE_LOC": "haproxy.cfg",
     "SOCKET_PATH": "admin",
@@ -66,7 +66,8 @@ _HAPROXY_FILES = {
     "METRICS_SOCKET_PATH": "metrics",
     "SERVER_STATE_BASE": "",
     "SERVER_STATE_FILE": "state",
-    "LOG_TARGET": "log",  # nobody reads it. For Serve's default, syslog over UDP, each thread binds all interfaces
+    # Nothing reads this log. With Serve's default, syslog over UDP, each HAProxy thread would bind all interfaces.
+    "LOG_TARGET": "log",
 }
 
 
@@ -90,7 +91,8 @@ def private_environment(home: Path) -> dict[str, str]:
         **os.environ,
         "HOME": str(home),
         "XDG_CACHE_HOME": cache,  # models and tokens stay where the user has them
-        "RAY_EPD_CLUSTER": str(home),  # how `descendants` finds the cluster's processes, and how they know of it
+        # Marks the cluster's processes, for `descendants` and for those processes themselves.
+        "RAY_EPD_CLUSTER": str(home),
         "SPT_NOENV": "1",  # otherwise setproctitle overwrites the environment that `descendants` reads
         "RAY_AUTH_TOKEN": _ray_token(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray replaces 127.0.0.1 with the machine's address
@@ -101,14 +103,15 @@ def private_environment(home: Path) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
         **_ON_LOOPBACK,
         **_with_entry("RAY_preload_python_modules", "ray_epd.actors.loopback_servers"),
-        # With no list all plugins load. Ranks that Ray starts get this list, and not their worker's.
+        # If VLLM_PLUGINS is unset, vLLM loads all plugins. If it is set, it needs ours here, since ranks that Ray
+        # starts inherit the cluster's list and not their worker's.
         **(_with_entry("VLLM_PLUGINS", "ray_epd_loopback") if "VLLM_PLUGINS" in os.environ else {}),
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 
 
 def _with_entry(name: str, entry: str) -> dict[str, str]:
-    """Returns a variable that holds a list with commas: the user's entries, and ours."""
+    """Returns the comma-separated environment variable `name`, with `entry` added to the user's entries."""
     entries = dict.fromkeys([*os.environ.get(name, "").split(","), entry])
     return {name: ",".join(filter(None, entries))}
 
@@ -131,7 +134,7 @@ def _ray_token() -> str:
 
 
 def descendants(home: Path) -> list[psutil.Process]:
-    """The processes that inherited `private_environment(home)`, orphans too."""
+    """Returns the processes that inherited `private_environment(home)`, including orphans."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -242,7 +245,7 @@ class LocalCluster:
         return self._head.wait() if self._head else None
 
     def exit_status(self) -> int | None:
-        """That of `ray start`, or None while it runs."""
+        """Returns the exit status of `ray start`, or None while it runs."""
         return self._head.poll() if self._head else None
 
     def processes(self) -> list[psutil.Process]:
@@ -277,7 +280,7 @@ class LocalCluster:
             *(f"--object-store-memory={_OBJECT_STORE_BYTES}", *options),
         )
         with (self.home / "ray.log").open("ab") as log:
-            return _start_for_life(
+            return _start_with_death_signal(
                 command,
                 env=self.environment,
                 stdin=subprocess.DEVNULL,
@@ -287,7 +290,7 @@ class LocalCluster:
             )
 
 
-def _start_for_life(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
+def _start_with_death_signal(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
     """Starts a process that gets SIGTERM when ours ends.
 
     The kernel sends that signal when the starting thread ends, and the caller's thread may be one of a pool. So the

@@ -1,4 +1,4 @@
-"""Tells a terminal what happens to the application on a private cluster, and remembers whether anything failed."""
+"""Prints the events of an application on a private cluster, and remembers whether anything has failed."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,35 +9,35 @@ from ray_epd.app.client.connection import RequestError
 from ray_epd.app.client.remote import connect_with_any_key, read_status
 from ray_epd.app.client.status_diff import StatusDiff
 
-_SILENCE_S = 30  # longer than it takes to replace a proxy
+_SILENCE_S = 30  # how long /epd/status may fail before that is reported; replacing a proxy takes less
 
 
 class ProgressPrinter:
     def __init__(self, url: str, show: Callable[[str], None], key: str | None = None) -> None:
         self.saw_failure = False
-        self._url, self._show, self._news = url, show, StatusDiff()
+        self._url, self._show, self._diff = url, show, StatusDiff()
         self._keys = [key] if key else []
         self._problems: dict[str, str | None] = {}
-        self._heard: float | None = None
+        self._last_status_at: float | None = None
 
     def poll(self, other_keys: Sequence[str] = ()) -> None:
-        """Shows the news of /epd/status. Never raises for a server that is away, or whose key has changed."""
+        """Prints what is new in /epd/status. Does not raise if the server is unreachable or its key has changed."""
         try:
             status = read_status(connect_with_any_key(self._url, [*other_keys, *self._keys]), timeout=5)
         except RequestError as error:
-            if self._heard is not None and time.monotonic() - self._heard > _SILENCE_S:
+            if self._last_status_at is not None and time.monotonic() - self._last_status_at > _SILENCE_S:
                 refused = error.status == HTTPStatus.UNAUTHORIZED
                 reason = "the API key has changed" if refused else "/epd/status does not answer"
                 self.problem("silence", f"No news can be shown here, since {reason}")
             return
-        self._heard = time.monotonic()
+        self._last_status_at = time.monotonic()
         self.problem("silence", None)
-        for line in self._news.lines(status):
+        for line in self._diff.lines(status):
             self._show(line)
         self._tell_of_failure(status)
 
     def problem(self, source: str, text: str | None) -> None:
-        """Shows what is wrong according to `source`, unless that was its last word too. None says that nothing is."""
+        """Prints the problem that `source` reports, unless it is the same as last time. None clears the problem."""
         if text and text != self._problems.get(source):
             self.saw_failure = True
             self._show(text)

@@ -33,5 +33,5 @@ def connect_with_any_key(url: str, config_keys: Sequence[str] = ()) -> Client:
 
 
 def read_status(client: Client, timeout: float = 30) -> dict[str, Any]:
-    """Like `Client.status`, but raises RequestError after `timeout` seconds of silence, or if it is no status."""
+    """Like `Client.status`, but raises RequestError after `timeout` seconds, or if the reply is not a status."""
     return ask(client, "/epd/status", "workers", timeout=timeout)

@@ -1,23 +1,23 @@
-"""Turns successive answers of /epd/status into lines for a terminal: what has happened, and what takes long."""
+"""Turns successive answers of /epd/status into lines for a terminal: new events, and steps that take long."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_EVENTS_REMEMBERED = 1000  # more than a status holds
-_LONG_STEP_S = 30  # a step is named again each time that it has taken this much longer
+_EVENTS_REMEMBERED = 1000  # more events than one status holds
+_LONG_STEP_S = 30  # a running step is printed again at this interval
 
 
 class StatusDiff:
     def __init__(self, last_event: int = -1) -> None:
-        """Events up to the id `last_event` are not news."""
+        """Events with ids up to `last_event` are never printed."""
         self._last_event = last_event
         self._seen: deque[tuple[int, float]] = deque(maxlen=_EVENTS_REMEMBERED)
-        self._told: dict[str, object] = {}  # by worker
+        self._told: dict[str, object] = {}  # by worker id: the state and step that were last printed
         self._update: object = None
 
     def lines(self, status: Mapping[str, Any]) -> list[str]:
-        """Returns what is new since the last call. A proxy replica that lags behind repeats no event."""
+        """Returns what is new since the last call. No event is repeated, even if a proxy replica lags behind."""
         return [*self._events(status), *self._update_step(status), *self._worker_steps(status)]
 
     def _events(self, status: Mapping[str, Any]) -> Iterator[str]:

@@ -1,6 +1,7 @@
-"""Large jobs. `job` is `epd batch`: it sends the `inputs` that the `checklist` lacks, and appends to the `output`.
+"""Batch inference against a running application.
 
-`stage` does the same for Ray Data, which has its own reading and checkpoints.
+`job` runs `epd batch`: it reads requests with `inputs`, skips those that `checklist` marks as done, and appends each
+result with `output`. `stage` sends the rows of a Ray Data pipeline, which does its own reading and checkpointing.
 
 May import from client: chat_messages, client, completions, connection, flow.
 """

@@ -1,4 +1,4 @@
-"""Which requests an input has, and which of them have a result. It keeps 25 bytes for each."""
+"""Tracks which of an input's requests already have a result, in 25 bytes of memory per request."""
 
 from array import array
 from collections.abc import Iterator
@@ -23,37 +23,45 @@ class Checklist:
             raise BatchError(f"{source.path} has no requests{first_mistake}")
         order = np.argsort(keys)
         self._keys = np.asarray(keys)[order]
-        self.digests = np.asarray(digests).reshape(-1, 2)[order]  # each request's, in formats 1 and 2
+        self.digests = np.asarray(digests).reshape(-1, 2)[order]  # per request: its digests in formats 1 and 2
         self._has_result = np.zeros(len(keys), bool)
         if len(repeated := self._keys[1:][self._keys[1:] == self._keys[:-1]]):
-            twins = (entry for entry in source.requests() if digest(entry.custom_id) == repeated[0])
-            first, second = next(twins), next(twins)
+            duplicates = (entry for entry in source.requests() if digest(entry.custom_id) == repeated[0])
+            first, second = next(duplicates), next(duplicates)
             raise BatchError(f"{source.path}: {first.place} and {second.place} have the custom_id {first.custom_id!r}")
 
     def __len__(self) -> int:
         return len(self._keys)
 
     def digest_of(self, custom_id: str, version: int) -> int | None:
-        """None if the input has no such request."""
+        """Returns the request's digest in this version of the output format, or None if the input lacks the request."""
         return None if (place := self._place(custom_id)) is None else int(self.digests[place, version - 1])
 
     def compare_with(self, earlier: NDArray[np.uint64]) -> None:
-        """Takes the `digests` of an earlier run. No result in format 1 then fits a request that has changed since."""
+        """Detects requests that have changed since the run whose `digests` are given as `earlier`.
+
+        A format 1 digest misses some changes to an image. Where only the format 2 digest has changed, it replaces the
+        format 1 digest, so that the stored result no longer matches the request.
+        """
         old, new = self.digests.T
         has_changed = np.isin(old, earlier[:, 0]) & ~np.isin(new, earlier[:, 1])
         old[has_changed] = new[has_changed]
 
     def tick(self, custom_id: str) -> bool:
-        """Notes that it has a result, and returns whether that is its first."""
+        """Marks the request as having a result. Returns False if it was marked already."""
         place = self._place(custom_id)
         is_first, self._has_result[place] = not self._has_result[place], True
         return is_first
 
     def missing(self) -> Iterator[BatchRequest]:
-        """Reads the input again. Raises BatchError at a request that was not there when it was first read."""
+        """Reads the input again and yields the requests that have no result.
+
+        Raises BatchError at a request that was added or changed after the first reading.
+        """
         for entry in self.source.requests(self._is_done):
             first = self.digest_of(entry.custom_id, version=2)
-            if first is None or (first != entry.digest and not entry.mistake):  # what has become unreadable fails alone
+            # A request that has become unreadable fails by itself, and does not stop the job.
+            if first is None or (first != entry.digest and not entry.mistake):
                 raise BatchError(f"the input has changed since the job began, at {entry.place}")
             yield entry
 

@@ -1,7 +1,8 @@
-"""In format 1, an image's digest covered only its size and its ends, and so misses a change in its middle.
+"""Resumes output files of format 1, whose image digests cover only the file's size and its first and last bytes.
 
-Such results stay in OUTPUT as they are. When a job resumes them, it notes each image's whole digest in a hidden file
-beside OUTPUT, by which later runs see any change. That file is a NumPy array of pairs: the digests of formats 1 and 2.
+Such a digest misses a change in the middle of an image. Format 1 results stay in OUTPUT unchanged. A job that resumes
+them saves each image's full digest in a hidden file beside OUTPUT, so that later runs detect any change. That file is a
+NumPy array of pairs: the digests in formats 1 and 2.
 """
 
 import os
@@ -33,7 +34,7 @@ def noted_digests(output: Path) -> NDArray[np.uint64]:
 
 def note_digests(output: Path, pairs: NDArray[np.uint64]) -> None:
     partial = _notes(output).with_suffix(".partial")
-    with suppress(PermissionError):  # a user may be allowed to write OUTPUT and nothing beside it
+    with suppress(PermissionError):  # the user may have write access to OUTPUT but not to its folder
         with partial.open("wb") as file:
             np.save(file, pairs)
         partial.replace(_notes(output))

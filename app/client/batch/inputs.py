@@ -1,4 +1,4 @@
-"""The requests of a batch file or of a folder of images. Either is read twice, and never held in memory."""
+"""Reads requests from a batch file or a folder of images. The input is read twice, and never held in memory."""
 
 import errno
 import json
@@ -21,9 +21,9 @@ class BatchError(Exception):
 
 class BatchRequest(NamedTuple):
     custom_id: str
-    place: str  # its line or name, for a message
-    digest: int  # of what it asks
-    digest_v1: int  # as format 1 of OUTPUT has it
+    place: str  # its line number or file name, for error messages
+    digest: int  # a hash of the request's content
+    digest_v1: int  # the same hash as output format 1 computes it
     path: str = CHAT
     body: Mapping[str, Any] | Callable[[], Mapping[str, Any]] = dict  # a function if a file must be read for it
     mistake: str = ""  # why it cannot be sent
@@ -38,14 +38,14 @@ class BatchFile:
     """OpenAI's format: a JSON object on each line, with `custom_id`, `url` and `body`."""
 
     def __init__(self, path: Path, options: Mapping[str, Any]) -> None:
-        """`options` are fields for the bodies that lack them."""
+        """`options` are default values for fields that a request's body lacks."""
         self.path, self._options = path, options
         self.passed_over: Counter[str] = Counter()
 
     def requests(self, is_done: Callable[[str], bool] = lambda _: False) -> Iterator[BatchRequest]:
         with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
-                text = line.strip().removeprefix("\ufeff")  # files that were joined have a BOM each
+                text = line.strip().removeprefix("\ufeff")  # concatenated files may each start with a BOM
                 if text and not is_done((entry := self._entry(text, f"line {number}")).custom_id):
                     yield entry
 
@@ -76,14 +76,14 @@ class BatchFile:
 
 
 class ImageFolder:
-    """One request for each image in a folder or below it. Its `custom_id` is its path from there."""
+    """One request for each image in a folder or its subfolders. The `custom_id` is the image's relative path."""
 
     def __init__(self, path: Path, prompt: str, options: Mapping[str, Any]) -> None:
         self.path, self._prompt, self._options = path, prompt, options
-        self.passed_over: Counter[str] = Counter()  # files, by their suffix
+        self.passed_over: Counter[str] = Counter()  # the number of skipped files, by suffix
 
     def requests(self, is_done: Callable[[str], bool] = lambda _: False) -> Iterator[BatchRequest]:
-        """An image that is done is not read."""
+        """Yields a request for each image, except those for which `is_done` is true, which are not even opened."""
         self.passed_over.clear()
         for file in walk.images(self.path, self.passed_over):
             if not is_done(name := file.relative_to(self.path).as_posix()):

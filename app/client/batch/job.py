@@ -26,7 +26,7 @@ _FAILURES_SHOWN = 10
 
 
 def run(source: Input, path: Path, client: Client, flow: Flow, *, priority: int, retry_failed: bool) -> bool:
-    """Returns whether every request has an answer. Raises BatchError."""
+    """Runs the job and returns whether every request has an answer. Raises BatchError if it cannot go on."""
     results = output.ResultFile(path)
     try:
         if path.exists() and path.samefile(source.path):
@@ -74,7 +74,10 @@ def _send(checklist: Checklist, results: output.ResultFile, client: Client, flow
 
 
 async def _reply_to(entry: BatchRequest, channel: Channel, flow: Flow, priority: int) -> Reply:
-    """Raises if the request cannot be sent, if no reply comes, or if the server refuses the key."""
+    """Sends one request, with retries, and returns the server's reply, which may be an error.
+
+    Raises if the request cannot be sent, if no reply comes, or if the server refuses the key.
+    """
     if entry.mistake:
         raise ValueError(entry.mistake)
     body = await asyncio.to_thread(entry.body) if callable(entry.body) else entry.body
@@ -88,18 +91,18 @@ async def _reply_to(entry: BatchRequest, channel: Channel, flow: Flow, priority:
 
 @contextmanager
 def _progress(total: int, results: output.ResultFile, flow: Flow) -> Iterator["tqdm[Any]"]:
-    """A thread keeps the bar current, also while no result comes. In a log it appears every half minute."""
-    ended, period = threading.Event(), 0.5 if sys.stderr.isatty() else 30.0
+    """Shows a progress bar, which a thread refreshes even while no result arrives. In a log it prints every 30 s."""
+    ended, period_s = threading.Event(), 0.5 if sys.stderr.isatty() else 30.0
 
     def refresh() -> None:
         shown = ""
         while not ended.wait(0.5):
             note = f"waiting: {flow.trouble:.120}" if flow.trouble else f"{results.counts['failed']:,} failed"
-            bar.set_postfix_str(note, refresh=period < 1 or (bool(flow.trouble) and note != shown))
+            bar.set_postfix_str(note, refresh=period_s < 1 or (bool(flow.trouble) and note != shown))
             shown = note if flow.trouble else shown
 
     with tqdm(
-        total=total, initial=results.counts.total(), unit="request", mininterval=period, maxinterval=60, smoothing=0
+        total=total, initial=results.counts.total(), unit="request", mininterval=period_s, maxinterval=60, smoothing=0
     ) as bar:
         threading.Thread(target=refresh, daemon=True).start()
         try:
@@ -120,7 +123,7 @@ def _summary(results: output.ResultFile, total: int, before: int, seconds: float
 
 
 def _plain(text: str) -> str:
-    """Escapes control characters, so that no file's name can steer the terminal."""
+    """Escapes control characters, so that a file name cannot inject escape sequences into the terminal."""
     return text.encode("unicode_escape").decode()
 
 

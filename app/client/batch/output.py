@@ -18,26 +18,26 @@ from ray_epd.app.client.batch.inputs import BatchError, ImageFolder
 
 @dataclass
 class _Contents:
-    """What a reading of the file has found. Lines are given by their number."""
+    """What `ResultFile._read` found in the file. Lines are identified by their number."""
 
     is_ours: bool = False  # whether any line belongs to this input
     has_format_1: bool = False
-    failures: dict[int, str] = field(default_factory=dict)  # the `custom_id` of each whose request is unchanged
+    failures: dict[int, str] = field(default_factory=dict)  # line -> `custom_id`, for failures of unchanged requests
     unwanted: set[int] = field(default_factory=set)
-    cut_bytes: int = 0  # of a last line that was cut off
+    cut_bytes: int = 0  # the length of a truncated last line
     lacks_line_end: bool = False
 
 
 class ResultFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.counts = Counter(answered=0, failed=0)  # of the results in it
+        self.counts = Counter(answered=0, failed=0)  # how many results the file holds
 
     @contextmanager
     def opened(self, checklist: Checklist, *, retry_failed: bool) -> Iterator[None]:
-        """Ticks the file's results in the checklist, and mends a last line that was cut off.
+        """Locks the file, marks its results as done in the checklist, and repairs a truncated last line.
 
-        Raises BatchError, and changes nothing, if the file is not this input's or another job is writing it.
+        Raises BatchError, and changes nothing, if the file belongs to another input or another job is writing it.
         """
         self._file = self._locked(self.path)
         try:
@@ -45,12 +45,12 @@ class ResultFile:
                 self._resume(checklist, retry_failed)
             yield
         finally:
-            with suppress(OSError):  # a pipe has no such thing
+            with suppress(OSError):  # a pipe does not support fsync
                 os.fsync(self._file.fileno())
             self._file.close()
 
     def append(self, record: Mapping[str, Any]) -> None:
-        """Nothing is buffered, so a kill loses no result but this one."""
+        """Writes one result without buffering, so that killing the job loses at most this result."""
         line = records.encode(record)
         try:
             while line:
@@ -71,7 +71,8 @@ class ResultFile:
     def _resume(self, checklist: Checklist, retry_failed: bool) -> None:
         checklist.compare_with(format_1.noted_digests(self.path))
         found = self._read(checklist)
-        for number, custom_id in found.failures.items():  # after all answers, so that none gives way to a failure
+        # Failures are marked last, so that a request's answer always wins over its failure.
+        for number, custom_id in found.failures.items():
             if retry_failed or not checklist.tick(custom_id):
                 found.unwanted.add(number)
             else:
@@ -86,7 +87,10 @@ class ResultFile:
             format_1.note_digests(self.path, checklist.digests)
 
     def _read(self, checklist: Checklist) -> _Contents:
-        """Ticks the answers, and writes nothing. Raises BatchError unless the file is blank or this input's."""
+        """Scans the file and marks its answers in the checklist, without writing.
+
+        Raises BatchError unless the file is blank or belongs to this input.
+        """
         found, is_blank = _Contents(), True
         with self.path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
@@ -97,29 +101,34 @@ class ResultFile:
                 try:
                     stored = records.decode(line)
                 except ValueError as error:
-                    raise self._foreign(f"line {number} {error}") from None
+                    raise self._wrong_file_error(f"line {number} {error}") from None
                 if stored:
-                    self._judge(stored, number, checklist, found)
+                    self._classify(stored, number, checklist, found)
                 else:
                     found.cut_bytes, found.is_ours = len(line), found.is_ours or _starts_a_result(line, checklist)
         if not (is_blank or found.is_ours):
-            raise self._foreign("no line in it is the result of one of these requests")
+            raise self._wrong_file_error("no line in it is the result of one of these requests")
         return found
 
-    def _judge(self, stored: records.Stored, number: int, checklist: Checklist, found: _Contents) -> None:
-        """A failure is unwanted once its request has been mended or removed, and an answer only if it is a repeat."""
+    def _classify(self, stored: records.Stored, number: int, checklist: Checklist, found: _Contents) -> None:
+        """Counts a stored result as an answer, a failure, or a line to drop.
+
+        A failure is dropped once its request has been changed or removed. An answer is dropped only if it is a
+        duplicate; one that matches no current request raises BatchError.
+        """
         custom_id = stored.custom_id
         wanted = checklist.digest_of(custom_id, stored.version or records.VERSIONS[-1])
         if wanted is None and not (stored.has_failed and stored.version):
-            raise self._foreign(f"line {number} has the custom_id {custom_id!r}, which the input lacks")
-        # Two inputs may share a line that is no request, such as a header. Format 1 has nothing else to tell them by.
+            raise self._wrong_file_error(f"line {number} has the custom_id {custom_id!r}, which the input lacks")
+        # A line that was never sent, such as a header, may occur in two inputs, so it does not prove that the file is
+        # this input's. It still counts in format 1, which stores no `input_id`.
         is_same_request = stored.digest == wanted and (stored.was_sent or stored.version == 1)
         found.is_ours |= wanted is not None and (is_same_request or stored.input_id == checklist.input_id)
         found.has_format_1 |= stored.version == 1
         is_outdated = stored.digest not in (None, wanted)
         if is_outdated and not stored.has_failed:
             reason = f"line {number} answers another request, prompt or image for {custom_id!r}"
-            raise self._foreign(reason, ", or delete that line to have it answered anew")
+            raise self._wrong_file_error(reason, ", or delete that line to have it answered anew")
         if stored.has_failed and not is_outdated:
             found.failures[number] = custom_id
         elif not is_outdated and checklist.tick(custom_id):
@@ -127,13 +136,13 @@ class ResultFile:
         else:
             found.unwanted.add(number)
 
-    def _foreign(self, reason: str, or_else: str = "") -> BatchError:
+    def _wrong_file_error(self, reason: str, or_else: str = "") -> BatchError:
         return BatchError(
             f"{self.path} is not this input's output, and is left as it is: {reason}. Name another file{or_else}"
         )
 
     def _rewrite_without(self, unwanted: Collection[int]) -> None:
-        """The copy takes the file's place only when it is whole."""
+        """Rewrites the file without these lines. A copy is written first, and replaces the file only when complete."""
         target = self.path.resolve()
         copy = target.with_name(f".{target.name}.partial")
         try:

@@ -1,15 +1,15 @@
-"""The server reads only an image's first page or frame. A batch job refuses a file that has more, to drop none."""
+"""Refuses images with several pages or frames, since the server would silently read only the first."""
 
 import io
 from contextlib import suppress
 
 from PIL import Image
 
-_HAS_PREVIEWS = ("MPO", "PSD")  # a phone's JPEG and a layered image: their first frame is the whole
+_HAS_PREVIEWS = ("MPO", "PSD")  # phone JPEGs and layered images, whose first frame is the complete image
 
 
 def require_one(data: bytes) -> bytes:
-    """Returns `data`, or raises ValueError. Whether it is an image at all is left to the server."""
+    """Returns `data`, or raises ValueError for a PDF or a multi-page image. The server does all other validation."""
     if data.startswith(b"%PDF"):
         raise ValueError("a PDF is no image; save each of its pages as one, such as PNG or JPEG")
     pages = 1

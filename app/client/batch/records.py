@@ -1,7 +1,8 @@
 """One line of OUTPUT, in OpenAI's batch output format.
 
-Its `id` has the format's version and the digest of its request, which shows a line that is another input's. A failure
-also has the digest of its INPUT's path, so that it is still known as that input's once its request has been mended.
+A line's `id` holds the format's version and the request's digest, which reveals a line that belongs to another input. A
+failure also stores the digest of INPUT's path, so that it can be matched to its input after the user has fixed the
+request and so changed its digest.
 """
 
 import json
@@ -14,18 +15,18 @@ from typing import Any, NamedTuple
 from ray_epd.app.client.batch.inputs import BatchRequest
 from ray_epd.app.client.connection import Reply, RequestError, refusal
 
-VERSIONS = (1, 2)  # we write the last; `format_1.py` says how the first differs
+VERSIONS = (1, 2)  # new lines use the last version; `format_1.py` says how the first differs
 _ID = re.compile(r"batch_req_v(\d{1,9})_([0-9a-f]{16})")
 
 
 class Stored(NamedTuple):
-    """What a job that resumes needs to know of a line."""
+    """The fields of a stored line that a resuming job needs."""
 
     custom_id: str
     version: int | None  # None if another program wrote it
     digest: int | None
     has_failed: bool
-    input_id: object  # of a failure
+    input_id: object  # the digest of INPUT's path, which only failures store
     was_sent: bool
 
 
@@ -36,7 +37,7 @@ def result(entry: BatchRequest, outcome: Reply | Exception, input_id: str) -> di
     else:
         body, request_id = _json_object(outcome.body), outcome.request_id
         if body is not None and outcome.status == HTTPStatus.OK:
-            request_id = body.get("id", request_id)  # by which its trace is found
+            request_id = body.get("id", request_id)  # the id under which the server keeps the trace
         else:
             problem = str(refusal(outcome.status, outcome.body))
         if body is None:
@@ -58,7 +59,7 @@ def encode(record: Mapping[str, Any]) -> bytes:
 
 
 def decode(line: bytes) -> Stored | None:
-    """Returns None for a last line that was cut off. Raises ValueError, with the reason, for what is no result."""
+    """Parses a line. Returns None for a truncated last line, and raises ValueError if the line is not a result."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError) as error:
@@ -79,7 +80,7 @@ def decode(line: bytes) -> Stored | None:
 
 
 def is_start_of_result(cut: bytes, version: int, digest: int) -> bool:
-    """Whether a line that was cut off begins as the result of this request would."""
+    """Returns whether the truncated line `cut` starts like the result of the request with this digest."""
     start, written = f'{{"id": "{_id(version, digest)}", "custom_id": '.encode(), _written(cut[:100])
     return bool(written) and start.startswith(written[: len(start)])
 
@@ -89,5 +90,5 @@ def _id(version: int, digest: int) -> str:
 
 
 def _written(cut: bytes) -> bytes:
-    """After a power cut, a file may have zeros in place of its last bytes."""
+    """Strips trailing zero bytes, which a file may have in place of its last bytes after a power failure."""
     return cut.rstrip(b"\0")

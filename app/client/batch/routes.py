@@ -1,4 +1,4 @@
-"""Puts the flags of `epd batch` where each of vLLM's routes reads them. vLLM ignores a field that a route lacks."""
+"""Maps the flags of `epd batch` to the fields that each vLLM route reads, since vLLM ignores unknown fields."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def max_tokens_fields(path: str) -> tuple[str, ...]:
 
 
 def with_defaults(path: str, body: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the body with each flag for which it has no value, or null. The flags have a chat request's names."""
+    """Returns the body with `flags` filled in where a field is missing or null. Flags use the chat route's names."""
     filled = dict(body)
     for flag, value in flags.items():
         fields = max_tokens_fields(path) if flag == "max_tokens" else (flag,)
@@ -31,7 +31,10 @@ def with_defaults(path: str, body: Mapping[str, Any], flags: Mapping[str, Any]) 
 
 
 def headers(body: Mapping[str, Any]) -> dict[str, str]:
-    """/v1/messages has no field `priority`, and reads only the header. The proxy's admission reads only the field."""
+    """Returns the header that repeats the body's `priority`.
+
+    Both are needed: vLLM's /v1/messages reads only the header, and the proxy's admission control reads only the field.
+    """
     try:
         return {PRIORITY_HEADER: str(int(body["priority"]))}
     except (TypeError, ValueError, OverflowError):

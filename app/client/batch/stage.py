@@ -23,8 +23,8 @@ class ChatStage:
     """Keeps a batch's columns, and adds the answer's text and the error; one of the two is null in each row.
 
     `target` is a URL or a Serve handle, as for `connect`. Give either one `prompt` for all rows or a `prompt_column`.
-    `options` are fields of the chat request. If the server stays away or refuses the key, the batch raises, so that
-    Ray Data does not take its rows for done.
+    `options` are fields of the chat request. If the server stays unreachable or refuses the key, the call raises, so
+    that Ray Data does not count the batch's rows as done.
     """
 
     def __init__(
@@ -47,8 +47,8 @@ class ChatStage:
         self._read, self._added = (prompt_column, image_column), (answer_column, error_column)
 
     def __call__(self, batch: Any) -> Any:
-        """Takes any of Ray Data's batch formats, and returns Arrow's, in which a column of nulls keeps its type."""
-        import pyarrow  # not at the top: these two come with the `data` extra
+        """Takes a batch in any Ray Data format. Returns an Arrow table, where an all-null column keeps its type."""
+        import pyarrow  # imported here, since these two need the `data` extra
         from ray.data.block import BlockAccessor
 
         if isinstance(batch, Mapping):
@@ -85,7 +85,10 @@ class ChatStage:
 
 
 def _with_lists(value: Any) -> Any:
-    """In Ray Data's NumPy format each list is an array of objects, which it would pickle and not turn back into one."""
+    """Converts object arrays to lists, at any depth.
+
+    Ray Data's NumPy format holds each list as an object array, which it would pickle when converting to Arrow.
+    """
     if isinstance(value, np.ndarray) and value.dtype == object:
         return [_with_lists(part) for part in value]
     if isinstance(value, Mapping):
@@ -94,7 +97,7 @@ def _with_lists(value: Any) -> Any:
 
 
 def _values(table: Any, name: str | None) -> list[Any]:
-    """Pixels, as from `read_images`, stay arrays."""
+    """Returns a column's values, or all None if `name` is None. Tensors, as from `read_images`, stay NumPy arrays."""
     from ray.data.block import BlockAccessor
 
     if name is None:
@@ -105,11 +108,12 @@ def _values(table: Any, name: str | None) -> list[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each row the fields of all rows in its column, with null for those that it lacked."""
+    """Removes the null fields that Arrow adds to a row for each field that only other rows of its column have."""
     if isinstance(value, list):
         return [_without_nulls(part) for part in value]
     if isinstance(value, Mapping):
-        kept = value.get("type") if value.get("uuid") else None  # media by `uuid` alone has null in place of its data
+        # A media part that is given only by `uuid` must keep its null data field.
+        kept = value.get("type") if value.get("uuid") else None
         return {name: _without_nulls(part) for name, part in value.items() if part is not None or name == kept}
     return value
 

@@ -1,4 +1,4 @@
-"""Finds the images in a folder and below it. No entry that cannot be read ends the search."""
+"""Finds the images in a folder and its subfolders. An unreadable entry does not stop the search."""
 
 import os
 import stat
@@ -6,17 +6,19 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-# The last few are no images that the server takes. They fail by name, which is plainer than being passed over.
+# The server cannot read the last few formats. They are listed so that each such file gets an error with its name, which
+# is clearer than being skipped.
 _SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff avif jp2 ppm pgm pbm pnm apng heic heif pdf".split()  # noqa: SIM905
 
 
 def images(root: Path, passed_over: Counter[str]) -> Iterator[Path]:
-    """Yields all that is named as an image, readable or not, and counts the rest in `passed_over`.
+    """Yields each file with an image suffix, readable or not, and counts the other files in `passed_over`.
 
     Hidden entries are ignored. Links are followed, unless they lead back to a folder that the search came through.
     Raises OSError only if `root` itself cannot be listed.
     """
-    folders = [(root, {_identity(root.stat())})]  # each with itself and those above it
+    # Each folder with its own and its ancestors' identities, to detect link cycles.
+    folders = [(root, {_identity(root.stat())})]
     while folders:
         folder, above = folders.pop()
         try:

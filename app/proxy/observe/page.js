@@ -3,9 +3,9 @@ const ROLES = ["encoder", "prefill", "decode"];
 const OUTCOMES = ["running", "answered", "resumed", "abandoned", "refused", "failed"];
 const LANES = { fetch: 0, prepare: 0, encode: 0, prefill: 1, load: 0, transfer: 1, decode: 2 };
 const ROWS = 30, REFUSED_ROWS = 10, PERIOD_MS = 2000, STATUS_WAIT_S = 5, REQUESTS_WAIT_S = 8;
-const LISTED = 200, TURNED_AWAY_LISTED = 50; // the most that the server lists
-const MOSTLY_WITHIN = 0.9; // the least share within targets that gets an all-clear, as in `epd status`
-const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // the page is at /epd too
+const LISTED = 200, TURNED_AWAY_LISTED = 50; // the most requests, and the most refused ones, that the server lists
+const MOSTLY_WITHIN = 0.9; // the lowest SLO attainment that is shown as healthy, as in `epd status`
+const BASE = location.origin + location.pathname.replace(/\/?$/, "/"); // the page is also served at /epd, with no slash
 const $ = (id) => document.getElementById(id);
 const main = document.querySelector("main");
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
@@ -19,7 +19,7 @@ const keyOf = (request) => String(request.arrived_at); // an id may be used twic
 let key = "", limited = false; // whether another key would show more requests
 let service = null, heardAt = null; // the last answer of /epd/status, and when it came
 let recent = null; // the last answer of /epd/requests, or null if it gave none
-let found = null; // the same for the search, with its `query`; without a search, the requests of `recent`
+let found = null; // the search's last answer, with its `query`; without a search, the requests of `recent`
 let rows = []; // the requests on the screen
 
 // Drawing
@@ -118,7 +118,8 @@ function showBottleneck() {
   showOrHide("bottleneck", ...parts);
 }
 
-// A request that a failure has sent to one worker did not skip prefill, nor did one that a prefill worker answered.
+// Whether routing chose to skip the prefill workers. A retry on a single worker does not count, and neither does a
+// request that a prefill worker answered by itself.
 function skippedPrefill({ route, attempts, first_token_ms }) {
   const role = service.workers.find((worker) => worker.id === route.decode)?.role;
   return first_token_ms && !route.prefill && attempts === 1 && role !== "prefill";
@@ -127,7 +128,8 @@ function skippedPrefill({ route, attempts, first_token_ms }) {
 function showFlow() {
   const requests = recent?.requests.filter((request) => request.attempts) ?? [];
   const total = (field, among = requests) => sum(among, (request) => request[field]);
-  const begun = requests.filter((request) => request.first_token_ms != null); // the others' cache hits are not known
+  // Cache hits are known only after the first token.
+  const begun = requests.filter((request) => request.first_token_ms != null);
   const shareOf = (part, whole, what) => (whole ? `${percent(part / whole)} of ${what}` : "");
   const stages = (name) => requests.flatMap((request) => request.stages.filter((stage) => stage.name === name && stage.end_ms));
   const moved = (name, what) => [`${sum(stages(name), (s) => s.count)} ${what}`, size(sum(stages(name), (s) => s.bytes))];
@@ -156,7 +158,7 @@ function showTargets() {
   const { configured, in_effect, requests, share_within, partial } = targets;
   const figure = (head, note) => el("div", el("div", ...head), el("div.faint", note));
   const target = (name, field, derived) => `${name} ${time(in_effect[field])}${configured[field] == null ? derived : ""}`;
-  const share = share_within === 1 ? 1 : Math.min(share_within, 0.99); // 100% means that none has missed
+  const share = share_within === 1 ? 1 : Math.min(share_within, 0.99); // never round up to 100%
   const figures = [
     requests
       ? figure([el("b", percent(share)), " within targets"], `of the last ${requests} requests${partial ? " of one proxy replica" : ""}`)
@@ -243,7 +245,7 @@ function stagesOf(request) {
   return [...fetched, ...prepared, ...request.stages];
 }
 
-// Real against predicted times, and against the request's own targets.
+// Describes a request's measured TTFT and longest ITL against its SLO, and gives the predicted TTFT.
 function timing({ first_token_ms, predicted_first_token_ms, longest_gap_ms, targets, within_targets, priority }) {
   if (priority > 0) return `With priority ${priority} it only fills idle time, so no targets apply.`;
   if (!targets) return "";
@@ -259,7 +261,8 @@ function timing({ first_token_ms, predicted_first_token_ms, longest_gap_ms, targ
 // How long a stage has waited by `now`. An entry that sums up several stages gives their mean.
 const waitOf = (stage, now) => (stage.waiting ? Math.max(0, now - stage.start_ms) : (stage.queued_ms ?? 0) / (stage.count ?? 1));
 
-// The waiting is drawn first, in one piece, though the job may have waited twice: for its turn, and in the engine.
+// Draws a stage's bar. All waiting comes first, in one piece, though the job may have waited twice: for admission to
+// the engine, and inside it.
 function bar(stage, now, at) {
   const length = (stage.end_ms ?? now) - stage.start_ms, wait = Math.min(length, waitOf(stage, now));
   const node = el(`i.${stage.name}`);
@@ -293,7 +296,7 @@ function facts(request) {
 function waterfall(request) {
   const stages = stagesOf(request), { outcome } = request;
   const end = request.end_ms ?? Math.max(request.prepared_ms, 1000 * (request.seen_at - request.arrived_at));
-  const predicted = request.predicted_first_token_ms; // it may lie beyond the end
+  const predicted = request.predicted_first_token_ms; // the predicted TTFT may be later than the request's end
   const at = (ms) => `${(100 * ms) / Math.max(end, predicted ?? 0)}%`;
   const mark = (name, ms, what) => Object.assign(styled(el(name), { left: at(ms) }), { title: `${what}: ${time(ms)}` });
   const bars = stages.map((stage) => bar(stage, end, at));
@@ -335,7 +338,8 @@ function describeList() {
   return [`${requests.length} recent`, ...OUTCOMES.filter((name) => name !== "answered" && count(name)).map(figure)].join(", ");
 }
 
-// While the list is in use, no row comes or goes, and each is brought up to date where it is.
+// Draws the list of requests. While the user interacts with it, rows are updated in place, and none is added or
+// removed.
 function showRequests(afresh = false) {
   const known = new Map([...found.followed, ...found.requests].map((request) => [keyOf(request), request]));
   const current = (old) => known.get(keyOf(old)) ?? (old.outcome === "running" ? { ...old, outcome: "unknown" } : old);
@@ -426,7 +430,7 @@ function gotNoStatus(error) {
   document.title = locked ? "ray-epd" : "ray-epd: no answer";
 }
 
-// What was last heard stays for reference, but the verdicts go.
+// Marks the page as stale. The last status stays visible for reference, but the verdicts are removed.
 function showStale(text) {
   showOrHide("silence", text, !main.hidden && ` What is shown below is from ${clock(heardAt)}.`);
   main.className = "stale";
@@ -469,7 +473,7 @@ $("legend").append(
 $("outcome").append(...OUTCOMES.map((name) => el("option", name)));
 $("login").onsubmit = (event) => {
   event.preventDefault();
-  [key, limited, found] = [$("key").value.trim(), false, null]; // so no row that the last key opened stays
+  [key, limited, found] = [$("key").value.trim(), false, null]; // hides rows that only the previous key could see
   askForKey("Checking the key…");
   refresh();
 };

@@ -49,7 +49,7 @@ def test_first_starts_agree_on_one_token(tmp_path, monkeypatch):
 def test_ray_outlives_the_thread_that_started_it():
     with ThreadPoolExecutor(1) as threads:
         command = [sys.executable, "-c", "import time; time.sleep(0.3); exit(3)"]
-        process = threads.submit(local_cluster._start_for_life, command).result()
+        process = threads.submit(local_cluster._start_with_death_signal, command).result()
     assert process.wait() == 3
 
 

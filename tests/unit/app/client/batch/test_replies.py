@@ -39,7 +39,7 @@ def test_a_request_that_is_given_up_after_many_tries_keeps_its_last_reply(desk, 
     async def react(_):
         return web.json_response(OPENAI, status=503, headers={"X-Request-Id": "r-1"})
 
-    monkeypatch.setattr(flow, "_STRIKES", 0)
+    monkeypatch.setattr(flow, "_MAX_FAILURES", 0)
     desk.server.react = react
     desk.write(line("a"))
     desk.run()
