@@ -22,8 +22,8 @@ logger = logging.getLogger(__name__)
 # By default Serve runs a replica's code on a second thread, which every token would have to cross. The proxy does not
 # block its event loop, so it can share Serve's.
 _ON_SERVES_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
-# Serve replaces a replica that has died at once, and a silent one after three checks in a row have timed out. A check
-# queues behind the replica's requests, so a short timeout would take a burst on busy cores for a hang.
+# Serve replaces a dead replica at once, and an unresponsive one after three health checks in a row have timed out. A
+# check queues behind the replica's requests, so a short timeout would mistake a burst on busy cores for a hang.
 _HEALTH_CHECK_TIMEOUT_S = 15
 _KEY_VARIABLES = ("VLLM_API_KEY", "EPD_READ_KEY", "EPD_ADMIN_KEY")
 
@@ -38,7 +38,7 @@ def bind(config: Config) -> serve.Application:
         name=FLEET,
         ray_actor_options={"num_cpus": 0},
         user_config=serve_config.NO_USER_CONFIG,
-        max_surge_percent=100,  # the old one goes on if the new one cannot start
+        max_surge_percent=100,  # the old control plane keeps running if the new one cannot start
         max_constructor_retry_count=1,  # a second try would meet the same mistake in the config
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,

@@ -1,6 +1,7 @@
 """The policy by which Serve's autoscaler sets the number of proxy replicas.
 
-Serve's own goes by open requests, which say little here: a stream that waits costs nothing, and a large image much.
+It scales by CPU use. Serve's default policy counts open requests, which say little here: a waiting stream costs
+nothing, and a large image costs a lot.
 """
 
 from math import ceil
@@ -8,7 +9,9 @@ from typing import Any
 
 from ray_epd.configs.schema import ProxyConfig
 
-_CORES_PER_REPLICA = 0.6  # the rest is for bursts, and for the half minute that a new replica takes to start
+# The target CPU use of a replica. The rest is headroom for bursts, and for the half minute that a new replica takes to
+# start.
+_CORES_PER_REPLICA = 0.6
 
 
 def options(proxy: ProxyConfig) -> dict[str, Any]:
@@ -21,7 +24,7 @@ def options(proxy: ProxyConfig) -> dict[str, Any]:
 
 
 def policy(context: Any) -> tuple[int, dict[str, Any]]:
-    """Runs in Serve's controller, which applies the bounds and delays."""
+    """Returns the number of replicas wanted. It runs in Serve's controller, which applies the bounds and delays."""
     loads = (context.aggregated_metrics or {}).get("cores", {})  # from each replica's `record_autoscaling_stats`
     if not loads:
         return context.target_num_replicas, {}

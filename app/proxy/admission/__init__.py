@@ -1,4 +1,4 @@
-"""Whether a request may start, and when: the `limits` of the config, charged to each request's budget.
+"""Admission control: decides whether and when a request may start, within the `limits` of the config.
 
 May import from proxy: observe, routing.
 """

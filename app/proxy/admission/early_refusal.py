@@ -1,7 +1,7 @@
-"""Gives a refused stream its status code.
+"""Lets a streaming request be refused with an error status, instead of an error inside a "200 OK" stream.
 
-vLLM sends a stream's "200 OK" before it hands the request to its engine, which is where we first see what the engine
-would get. So the start of a stream is held back for the moment that our checks take.
+vLLM sends a stream's "200 OK" before it hands the request to its engine client, and only there can we check what the
+engine would get. So the start of a stream is held back until those checks have run.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exc
 
 
 class HeldStream:
-    """One response. It is held from its start until every sequence that was announced is admitted, or one refused."""
+    """Holds back one streaming response until all its announced sequences are admitted, or one is refused."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -25,7 +25,7 @@ class HeldStream:
         self._unchecked = 0
         self._holding, self._sending = True, False
         self._refusal: RefusedError | None = None
-        self.errors: list[Exception] = []  # that vLLM was given to raise
+        self.errors: list[Exception] = []  # the errors that we gave vLLM to raise
         self._releasing: asyncio.Task[None] | None = None
 
     @property
@@ -73,7 +73,7 @@ class HeldStream:
             await self._send({"type": "http.response.body", "body": response.body})
 
     def close(self) -> None:
-        """Breaks the cycles through a task's context and the errors' tracebacks, which would keep the whole request."""
+        """Breaks the reference cycles through the task and the tracebacks, which would keep the request in memory."""
         self._releasing = self._refusal = None
         for error in self.errors:
             error.__traceback__ = None

@@ -31,7 +31,7 @@ TRACE = "ray_epd.trace"  # in a request's scope: its Trace, which `outcomes.py` 
 _LORA_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _LORA_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 _COPIES_OF_A_BODY = 3  # as received, as parsed, and its base64 decoded
-_FORM_PIECE = 64 << 10  # forms are parsed on the event loop, as they arrive
+_FORM_PIECE_BYTES = 64 << 10  # forms are parsed on the event loop, as they arrive
 
 
 def error_response(status: HTTPStatus, message: str) -> JSONResponse:
@@ -46,7 +46,7 @@ def internal_field(name: str) -> RefusedError:
 
 
 def route_path(scope: Scope) -> str:
-    """The path by which Starlette finds the route: without the route prefix, if that is whole segments of it."""
+    """Returns the path that Starlette matches routes against. The route prefix is removed only as whole segments."""
     path: str = scope["path"]
     below = path.removeprefix(scope.get("root_path") or "")
     return below if below[:1] in ("", "/") else path
@@ -94,7 +94,7 @@ class Guard:
                 exchange.body = await _read(Request(scope, receive), exchange)
             await exchange.request_turn()
             if _is_form(scope, exchange.body):
-                return await self._app(scope, _replay(exchange.body, _FORM_PIECE, receive), send)
+                return await self._app(scope, _replay(exchange.body, _FORM_PIECE_BYTES, receive), send)
             scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
             # `refuse_internal_options` refuses them among the sampling options too.
             for name in INTERNAL_FIELDS:
@@ -103,7 +103,9 @@ class Guard:
             priority = parsed.value.get("priority") if isinstance(parsed.value, dict) else None
             if isinstance(priority, int) and priority > 0:
                 exchange.leave_room()
-            piece = _FORM_PIECE if parsed.error else len(exchange.body)  # what is not JSON may be parsed as a form
+            piece = (
+                _FORM_PIECE_BYTES if parsed.error else len(exchange.body)
+            )  # what is not JSON may be parsed as a form
             return await self._app(scope, _replay(exchange.body, piece, receive), send)
 
 
@@ -122,7 +124,7 @@ async def _read(request: Request, exchange: Exchange) -> bytes:
 
 
 def _is_form(scope: Scope, body: bytes) -> bool:
-    """Looks for a multipart boundary too, since some routes read JSON whatever the content type says."""
+    """Whether the body is a multipart form. The content type is not enough, since some routes read JSON anyway."""
     return Headers(scope=scope).get("content-type", "").startswith("multipart/") and body[:64].lstrip()[:2] == b"--"
 
 

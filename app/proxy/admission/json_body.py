@@ -29,7 +29,7 @@ _HOOKS: dict[str, Any] = {
 class JsonBody:
     raw: bytes
     value: Any = None
-    error: ValueError | None = None  # vLLM words the answer to a body that is not JSON
+    error: ValueError | None = None  # set if the body is not JSON; vLLM writes the error response
 
 
 async def parse(exchange: Exchange) -> JsonBody:

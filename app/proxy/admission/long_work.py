@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-# A size is a number of JSON values. Other work is given as the number of values that would take as long.
+# Thresholds for the size of the work, in JSON values. Other work is sized as the number of values that take as long.
 SMALL = 1024
 LARGE = 32_768
 # One thread only: under the GIL, each further one would just take time away from the event loop.
-_FOR_THE_LARGE = ThreadPoolExecutor(1, "large-body")
+_LARGE_BODY_EXECUTOR = ThreadPoolExecutor(1, "large-body")
 
 _T = TypeVar("_T")
 
@@ -18,4 +18,4 @@ async def run(size: int, work: Callable[[], _T]) -> _T:
     """Returns `work()`. Small work runs inline, medium in the default executor, and large on one shared thread."""
     if size <= SMALL:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(_FOR_THE_LARGE if size >= LARGE else None, work)
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_BODY_EXECUTOR if size >= LARGE else None, work)

@@ -1,17 +1,17 @@
-"""Keeps apart what different API keys, and different values of `cache_salt`, leave in caches.
+"""Isolates the cache entries of different API keys, and of different values of `cache_salt`.
 
-Every cache knows an entry by a name that is made within the request's *namespace*. A request with no salt, to an
-application with at most one key, has the empty namespace.
+Every cache key includes the request's *namespace*. The namespace is empty if the request has no salt and the
+application has at most one API key.
 """
 
 import hashlib
 
 
 def name_in(namespace: str, *parts: object) -> str:
-    """A digest of all arguments, which are JSON values. Each is quoted, so no other arguments give the same text."""
+    """Returns a digest of all arguments, which are JSON values. Each is quoted, so the encoding is unambiguous."""
     return hashlib.sha256(ascii((namespace, *parts)).encode()).hexdigest()
 
 
 def narrowed(namespace: str, kind: str, value: object) -> str:
-    """The part of `namespace` that belongs to one value of this kind, such as a salt. With no value, the whole."""
+    """Returns the sub-namespace for one value of this kind, such as a salt, or `namespace` if there is no value."""
     return name_in(namespace, kind, value) if value else namespace

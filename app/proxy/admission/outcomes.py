@@ -20,8 +20,8 @@ _UNQUOTED = "Only the client was told why."
 class Recorded:
     """ASGI middleware that gives each POST its trace, notes there what the client got, and counts every request.
 
-    The request's `Exchange` finishes a trace that has sequences. Any other is finished here, unless the request went
-    well, as a call of /tokenize does.
+    If the request started any sequence, its `Exchange` finishes the trace. Otherwise the trace is stored here, but only
+    if the request failed or was abandoned: a successful call of /tokenize leaves none.
     """
 
     def __init__(self, app: ASGIApp, observer: Observer) -> None:
@@ -84,6 +84,6 @@ class _ClientSide:
                 self._error(f"Its stream ended with an error. {_UNQUOTED}", refused=not self._trace.sequences)
 
     def _error(self, text: str, *, refused: bool) -> None:
-        """Records an error, unless whoever caused it has done so, and knew more."""
+        """Records an error, unless the code that caused it has already recorded a more precise one."""
         if not self._trace.error:
             self._trace.error, self._trace.refused = text, refused

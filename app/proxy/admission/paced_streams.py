@@ -1,7 +1,7 @@
 """Keeps the event loop's turns short while thousands of answers stream.
 
-Both uvloop and Ray take in only one new connection or call in a turn. With long turns they would fall ever further
-behind, until Serve's health check timed out in their queue, and Serve killed a replica that was only busy.
+Both uvloop and Ray accept only one new connection or call in each turn (iteration) of the loop. With long turns their
+backlog would grow until Serve's health check timed out in it, and Serve killed a replica that was only busy.
 """
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -13,7 +13,7 @@ _CHUNKS_PER_TURN = 16
 
 
 class PacedStreams:
-    """A stream waits for its turn after it has sent a chunk for each of its sequences.
+    """ASGI middleware that makes a stream wait for the pacer after it has sent one chunk for each of its sequences.
 
     The tokens that arrive meanwhile go out together, which costs far less than one by one.
     """
@@ -23,7 +23,7 @@ class PacedStreams:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, chunks = current_exchange.get(None), 0
-        rounds = 2  # before the first wait, since a chat's first chunks have only its role
+        rounds = 2  # two rounds before the first wait, since a chat's first chunks hold only the role
 
         async def paced(message: Message) -> None:
             nonlocal chunks, rounds

@@ -1,4 +1,4 @@
-"""Spreads a burst of new work over turns of the event loop, so that running streams are served in between."""
+"""Spreads a burst of new work over turns (iterations) of the event loop, so that streams are served in between."""
 
 import asyncio
 from collections import deque
@@ -8,7 +8,7 @@ from collections.abc import Hashable
 class Pacer:
     """Lets work of a total cost of `budget` start in each turn. Work that costs more gets a turn to itself.
 
-    Owners that wait are served in rotation, so one that has a thousand things to start does not hold up the next.
+    Waiting owners are served round-robin, so one with a thousand things to start does not hold up the others.
     """
 
     def __init__(self, budget: int) -> None:

@@ -39,13 +39,13 @@ def too_large(what: str, key: str, limit: int) -> RefusedError:
 
 
 class Capacity:
-    """What all requests of one proxy replica hold. The lock guards the memory, since media is decoded in threads."""
+    """The request slots and memory in use in one proxy replica. The lock guards memory, which threads reserve too."""
 
     def __init__(self, limits: LimitsConfig, tenants: int = 1) -> None:
         self.limits, self.tenants = limits, tenants
         self.lock = threading.Lock()
         self.requests = 0
-        self.of_tenant: Counter[str] = Counter()  # those requests
+        self.of_tenant: Counter[str] = Counter()  # open requests, by tenant
         self.memory = 0
         # Bytes that each request will need in vLLM's media processor. That takes one request at a time, so only the
         # largest entry counts against the limit.
@@ -56,8 +56,8 @@ class Capacity:
 class Exchange:
     """One HTTP request's share of the capacity, and the state that its sequences have in common.
 
-    Entering takes one of the `limits.requests` places, or raises RefusedError, and sets `current_exchange`. Leaving
-    cancels the request's tasks, and gives back its place and memory. It holds memory in three ways:
+    Entering takes one of the `limits.requests` slots, or raises RefusedError, and sets `current_exchange`. Leaving
+    cancels the request's tasks, and gives back its slot and memory. It holds memory in three ways:
 
         reserve(nbytes)                  until the exchange is left
         reserve(..., for_processing=n)   until `processed` is called, or the exchange is left
@@ -66,7 +66,7 @@ class Exchange:
 
     def __init__(self, capacity: Capacity, trace: Trace | None = None, tenant: str = "") -> None:
         self.trace, self.tenant = trace or Trace(), tenant
-        # With one key, a request that needs none, such as that of `connect(handle)`, shares the key's caches.
+        # With a single API key, requests that carry no key, as from `connect(handle)`, share that key's caches.
         self.key_namespace = narrowed("", "key", tenant if capacity.tenants > 1 else None)
         self.namespace = self.key_namespace  # once the body is parsed, it is narrowed by the `cache_salt`
         self.limits = capacity.limits
@@ -104,9 +104,9 @@ class Exchange:
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Gives up the request's place while its body arrives, so that slow clients keep nobody out.
+        """Gives up the request's slot while its body arrives, so that slow clients keep nobody out.
 
-        Raises RefusedError at the end if no place is free any more.
+        Raises RefusedError at the end if no slot is free any more.
         """
         self._count(-1)
         try:
@@ -120,30 +120,31 @@ class Exchange:
         self._capacity.of_tenant[self.tenant] += change
 
     @property
-    def _crowded_out(self) -> bool:
-        """Whether its tenant has under half of an equal share of the places."""
+    def _is_below_fair_share(self) -> bool:
+        """Whether the request's tenant holds less than half of an equal share of the request slots."""
         capacity, limit = self._capacity, self.limits.requests
         return capacity.tenants > 1 and capacity.of_tenant[self.tenant] < limit / (2 * capacity.tenants)
 
     def _require_free_place(self) -> None:
-        """A tenant that is crowded out gets a place even if others have taken them all."""
-        if self._capacity.requests >= self.limits.requests and not self._crowded_out:
+        """Raises RefusedError if all slots are taken, unless the tenant is well below its fair share."""
+        if self._capacity.requests >= self.limits.requests and not self._is_below_fair_share:
             raise RefusedError(
                 HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
             )
 
     def leave_room(self) -> None:
-        """For a request of low priority: raises RefusedError if it would take the last part of either limit."""
+        """Raises RefusedError if this low-priority request would use slots or memory kept for urgent requests."""
         capacity, limits = self._capacity, self.limits
         of_others = capacity.memory - self._memory
-        # A tenant that is crowded out may go further. Others are refused meanwhile, so their places pass to it.
-        kept = limits.requests // (20 if self._crowded_out else 10)
+        # A tenant below its fair share may use half of the reserve. Other tenants are refused meanwhile, so their slots
+        # pass to it.
+        kept = limits.requests // (20 if self._is_below_fair_share else 10)
         if capacity.requests > limits.requests - kept or of_others > limits.memory * 3 // 4:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "The rest of `limits` is kept for more urgent requests.")
 
     @property
     def tasks(self) -> int:
-        """How many it owns: one for each sequence that is running."""
+        """The number of tasks that the exchange owns: one for each running sequence."""
         return len(self._work)
 
     def own(self, task: asyncio.Task[Any]) -> None:

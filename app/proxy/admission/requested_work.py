@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from ray_epd.app.proxy.admission.json_size import NUMBERS_PER_VALUE, Size, measure
 from ray_epd.app.proxy.admission.request_budget import Exchange, too_large
 
-# Any other field counts as an option, which vLLM copies for each prompt, and we for each sequence.
+# The fields that hold prompts. Any other field is an option, which vLLM copies for each prompt and we copy for each
+# sequence.
 _PROMPT_FIELDS = {"prompt", "prompt_embeds", "messages", "input", "system", "instructions", "documents"}
 _PROMPT_FIELDS |= {"token_ids", "token_offsets", "features", "content_parts", "query", "items", "state", "questions"}
 _COPIED_PER_VALUE = 4  # the copies together may have this many times `limits.json_values`
@@ -56,7 +57,7 @@ def _as_values(size: Size) -> int:
 
 
 def _count_prompts(fields: dict[str, Any]) -> int:
-    """A field holds several prompts if it is a list of `kinds`. Any other, such as a list of token ids, is one."""
+    """Returns the number of prompts. A list of `kinds` holds several; any other value, such as token ids, is one."""
 
     def count(name: str, kinds: tuple[type, ...]) -> int:
         if not (given := fields.get(name)):

@@ -1,4 +1,4 @@
-"""What the proxy shows of itself and the fleet: traces, metrics, spans, status, and the page.
+"""Observability of the proxy and the workers: traces, metrics, OTLP spans, the status and the status page.
 
 `verdict` names the bottleneck for the status, with the pure rules in `stage_usage` and `bottleneck`.
 

@@ -1,7 +1,7 @@
-"""Which stage holds requests up now, and what resizing would help. A pure function of measured usage.
+"""Finds the stage that is the bottleneck, and the resize that would help. A pure function of measured usage.
 
-A steady load often lies near a threshold, or loads two stages alike. So the `last` verdict stands until the load has
-clearly changed: it takes more to name a stage than to go on naming it.
+A steady load often lies near a threshold, or loads two stages equally. So there is hysteresis: the stage that the
+`last` verdict named remains the bottleneck at lower thresholds than it took to become one.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,10 @@ from ray_epd.connectors.records import Usage
 # A role is saturated if its workers are busy for this share of the time, and have this many requests each beyond the
 # one that keeps them busy. The second condition is there because more workers would not speed up a lone request.
 SATURATED = 0.75
-_CROWD = 0.5
-_PROXY_CORES = 0.8
-# The same three for whichever the last verdict has named.
-_STILL_SATURATED, _STILL_A_CROWD, _STILL_PROXY_CORES = 0.5, 0.15, 0.65
+_EXTRA_REQUESTS = 0.5
+_PROXY_CORES = 0.8  # a proxy replica is saturated from this CPU use on
+# The lower values of those three thresholds, which apply to the stage that the last verdict named.
+_STILL_SATURATED, _STILL_EXTRA_REQUESTS, _STILL_PROXY_CORES = 0.5, 0.15, 0.65
 _SPARE_MARGIN = 0.1  # by which the partner's load must cross `SATURATED` to change the last verdict's advice
 
 
@@ -29,16 +29,16 @@ class Bottleneck:
     role: Role | Literal["proxy"]
     reason: str
     replicas: dict[Role, int]  # the numbers of workers that would help; empty if more are starting already
-    command: str  # asks for those numbers
+    command: str  # the `epd scale` command that sets those numbers
 
 
 @dataclass(frozen=True)
 class LastVerdict:
-    """What one proxy replica last said, or the latest word of several."""
+    """The last verdict of one proxy replica, or the most recent one among several replicas."""
 
     found: Bottleneck | None = None
     age_s: float = inf
-    proxy_cores: float = 0.0  # now, of the busiest replica
+    proxy_cores: float = 0.0  # the current CPU use of the busiest replica
 
 
 def latest(verdicts: Sequence[LastVerdict]) -> LastVerdict:
@@ -56,7 +56,11 @@ def _names(verdict: Bottleneck | None, role: str) -> bool:
 
 
 def with_proxy(stage: Bottleneck | None, cores: float, last: Bottleneck | None = None) -> Bottleneck | None:
-    """Names a saturated proxy, unless work queues behind it all the same. Decode's streams are no such queue."""
+    """Returns the proxy as the bottleneck if it is saturated, and `stage` otherwise.
+
+    A saturated encoder or prefill stage still wins, since work queues there despite the slow proxy. Decode does not,
+    since its streams are not a queue.
+    """
     if cores < (_STILL_PROXY_CORES if _names(last, "proxy") else _PROXY_CORES) or (stage and stage.role != "decode"):
         return stage
     advice = "raise `proxy.replicas` or `proxy.max_replicas`, and run `epd apply`"
@@ -74,9 +78,11 @@ def find(
     """
 
     def saturated(role: Role) -> bool:
-        # Streams share a worker without queueing, so they count too, less the one that it takes to keep it busy.
-        crowd = fmean(u.queued + max(0, u.streams - u.busy) for u in usage[role])
-        return is_busy(role, usage[role], last) and crowd >= (_STILL_A_CROWD if _names(last, role) else _CROWD)
+        # Streams share a worker without queueing, so they count too, except for the one that keeps it busy.
+        extra_requests = fmean(u.queued + max(0, u.streams - u.busy) for u in usage[role])
+        return is_busy(role, usage[role], last) and extra_requests >= (
+            _STILL_EXTRA_REQUESTS if _names(last, role) else _EXTRA_REQUESTS
+        )
 
     def queued(role: Role) -> float:
         return sum(u.queued for u in usage[role])
@@ -84,7 +90,9 @@ def find(
     candidates = [role for role in usage if usage[role] and saturated(role)]
     if not candidates:
         return None
-    role = max(candidates, key=lambda role: 3 * queued(role) + _STILL_A_CROWD if _names(last, role) else queued(role))
+    role = max(
+        candidates, key=lambda role: 3 * queued(role) + _STILL_EXTRA_REQUESTS if _names(last, role) else queued(role)
+    )
     streams = fmean(u.streams for u in usage[role])
     reason = f"busy {fmean(u.busy for u in usage[role]):.0%} of the time, with {queued(role):.1f} requests queued"
     if streams >= 1:

@@ -33,7 +33,7 @@ class HttpCounts:
     """
 
     def __init__(self, registry: CollectorRegistry, known_paths: Collection[str]) -> None:
-        self._known_paths = known_paths  # any other goes by `none`, so that clients cannot add series
+        self._known_paths = known_paths  # other paths are labelled `none`, so that clients cannot add series
         meaning = "Total number of requests by method, status and handler."
         self._requests = Counter(_HTTP_REQUESTS, meaning, ("method", "status", "handler"), registry=registry)
 
@@ -72,7 +72,7 @@ class Observer:
                 self._outcomes.labels(outcome)  # a series that starts at zero shows its first increase
         judged = counter("request_targets", "Requests, by whether they kept their latency targets.", "result")
         self._judged = {True: judged.labels("within"), False: judged.labels("missed")}
-        self._ratio = histogram("first_token_ratio", "Real over predicted time to the first token.", buckets=_RATIOS)
+        self._ratio = histogram("first_token_ratio", "Measured TTFT divided by predicted TTFT.", buckets=_RATIOS)
         self._tokens = counter("prompt_tokens", "Prompt tokens, by where their KV came from.", "source")
         self._media = counter("media_items", "Media items, by where their embeddings came from.", "source")
         self._recomputes = counter("recomputes", "Work that was done again because something was lost.")
@@ -89,10 +89,10 @@ class Observer:
         self.traces.share(trace)
         if trace.outcome == "failed":
             self._requests.labels("failed").inc()
-        elif trace.route.prefill or trace.route.decode:  # or it was refused or abandoned before any worker had it
+        elif trace.route.prefill or trace.route.decode:  # if neither, it was refused or abandoned before routing
             self._requests.labels("split" if trace.route.prefill else "whole").inc()
         pooled = min(trace.pool_tokens, trace.cached_tokens)
-        if trace.first_token_ms is not None:  # or its prompt may never have been computed
+        if trace.first_token_ms is not None:  # without a token, its prompt may never have been computed
             self._tokens.labels("computed").inc(max(0, trace.prompt_tokens - trace.cached_tokens))
         self._tokens.labels("cache").inc(trace.cached_tokens - pooled)
         self._tokens.labels("pool").inc(pooled)
@@ -115,7 +115,7 @@ class Observer:
         self._outcomes.labels(trace.outcome).inc()
 
     def _count_stage(self, stage: Stage) -> None:
-        """Each stage is counted as it ends, since a long trace keeps only their sums."""
+        """Adds a stage to the metrics as it ends. That cannot wait, since a long trace keeps only sums of stages."""
         role = next((worker.role for worker in self._membership.members.workers if worker.id == stage.worker), None)
         if role and stage.end_ms is not None:
             self._workers.add(stage.worker)
@@ -128,7 +128,7 @@ class Observer:
                 self._bytes.labels(stage.name, role, stage.worker).inc(stage.bytes)
 
     async def answer(self, message: m.Message) -> m.Message | None:
-        """Answers the fleet, which gathers traces and metrics from every replica on behalf of one."""
+        """Answers the control plane, which gathers traces and metrics from all replicas when one of them asks."""
         match message:
             case m.GetTrace(ids=beginnings):
                 return self.traces.own(beginnings)

@@ -28,11 +28,11 @@ class RoleProfile(msgspec.Struct, frozen=True):
     kv_tokens: int
     batch_tokens: int
     streams: int
-    longest: int  # sequence
+    longest: int  # the longest sequence, in tokens
 
 
 class ProxyCosts(msgspec.Struct, frozen=True):
-    """In seconds of one core."""
+    """The proxy's CPU time for each request, image and output token, in seconds."""
 
     request: float
     image: float = msgspec.field(name="picture")  # its name in format 1
@@ -43,7 +43,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     format: int
     model: str
     takes_media: bool
-    cpu_cores: int | None  # that the workers share; None if they have accelerators
+    cpu_cores: int | None  # the cores that the workers share; None if they have accelerators
     roles: dict[Role, RoleProfile]  # those that had a ready worker
     token_bytes: int  # of KV
     proxy: ProxyCosts | None  # None if it has seen too little traffic
@@ -51,7 +51,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 
 
 async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
-    """None unless a decode worker answers."""
+    """Returns the running application's profile, or None if no decode worker answers."""
     members = membership.members
     ready = [worker for role in ROLES for worker in membership.ready(role)]
     replies = await asyncio.gather(*(membership.peers.ask(worker.address, m.GetSpeeds()) for worker in ready))
@@ -72,7 +72,7 @@ async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
     for worker, reply in found:
         missing = [part for part in SHARED_TERMS if all(part in one.guessed for one in speeds(worker.role))]
         own = typical(speeds(worker.role)).taking(missing, typical(of_all))
-        if all("link" in one.guessed for one in of_all):  # routing's guess is hopeful, and a plan must not rest on that
+        if all("link" in one.guessed for one in of_all):  # routing's default is too optimistic to plan with
             own = own.taking(["link"], m.Speeds())
         roles[worker.role] = RoleProfile(
             msgspec.structs.replace(own, guessed=unseen),
@@ -97,7 +97,10 @@ async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
 
 
 def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
-    """Hashes become numbers in the order of their first use, so that no guessed prompt can be checked against them."""
+    """Returns the requests as the rows of a trace file.
+
+    Hashes are replaced by numbers in order of first use, so that nobody can check a guessed prompt against them.
+    """
     requests = sorted(requests, key=lambda sent: sent.at)
     blocks, images = defaultdict[object, int](count().__next__), defaultdict[bytes, int](count().__next__)
     return [

@@ -1,4 +1,4 @@
-"""How busy this proxy replica is, and with what. Python lets it use about one core."""
+"""Measures this proxy replica's CPU use, and what it is spent on. The GIL limits a replica to about one core."""
 
 import asyncio
 import time
@@ -10,9 +10,9 @@ from typing import NoReturn
 import numpy as np
 
 _PERIOD_S = 1.0
-_MEMORY_S = 5.0  # what lies this far back counts 1/e
-_SECONDS_KEPT = 1800  # in which something was handled
-_FEWEST_SECONDS = 10
+_TIME_CONSTANT_S = 5.0  # of the exponential moving average in `cores`
+_SAMPLES_KEPT = 1800  # one for each period in which the proxy handled anything
+_MIN_SAMPLES = 10
 
 
 class ProxyLoad:
@@ -20,23 +20,27 @@ class ProxyLoad:
         """`handled` counts requests, media items and tokens since the start."""
         self.cores = 0.0  # above 1 if threads decode media beside the event loop
         self._handled = handled
-        self._seconds: deque[tuple[float, ...]] = deque(maxlen=_SECONDS_KEPT)  # each has its amounts, then its CPU time
+        # Each sample is (requests, media items, tokens, elapsed seconds, CPU seconds).
+        self._samples: deque[tuple[float, ...]] = deque(maxlen=_SAMPLES_KEPT)
 
     async def measure(self) -> NoReturn:
-        """Start it after vLLM's import, which is no load."""
+        """Samples the CPU use for ever. Start it after vLLM is imported, so that the import does not count as load."""
         while True:
             began, used, before = time.monotonic(), time.process_time(), self._handled()
             await asyncio.sleep(_PERIOD_S)
             elapsed, used = time.monotonic() - began, time.process_time() - used
-            self.cores = used / elapsed + (self.cores - used / elapsed) * exp(-elapsed / _MEMORY_S)
+            self.cores = used / elapsed + (self.cores - used / elapsed) * exp(-elapsed / _TIME_CONSTANT_S)
             if any(amounts := [now - then for now, then in zip(self._handled(), before, strict=True)]):
-                self._seconds.append((*amounts, elapsed, used))
+                self._samples.append((*amounts, elapsed, used))
 
     def costs(self) -> list[float] | None:
-        """The CPU seconds for each request, item and token, fitted beside the cost of idling. None if too early."""
-        if len(self._seconds) < _FEWEST_SECONDS:
+        """Returns the CPU seconds for each request, media item and token, or None if there are too few samples.
+
+        They come from a least-squares fit, which also has a term for the CPU use of an idle proxy.
+        """
+        if len(self._samples) < _MIN_SAMPLES:
             return None
-        rows = np.array(self._seconds)
+        rows = np.array(self._samples)
         rows = rows[rows[:, -1] <= np.percentile(rows[:, -1], 98)]  # the first requests also load code
         amounts, used = rows[:, :-1], rows[:, -1]
         while (costs := np.linalg.lstsq(amounts, used)[0]).min() < -1e-12:

@@ -1,4 +1,4 @@
-"""Adds each stage's waiting to vLLM's OTLP span, which knows only the queue of the engine that answered."""
+"""Adds each stage's queue time to vLLM's OTLP span, which by itself has only that of the engine that answered."""
 
 import sys
 from collections.abc import Callable

@@ -17,7 +17,7 @@ from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors.records import Usage
 
 _FULL_CACHE = 0.9  # from this share on, jobs are taken to wait for pages, whatever they have to compute
-_MOST_OF_RECENT = 20  # a mean over a minute counts for at most this many times the mean of the last seconds
+_MAX_TIMES_RECENT = 20  # a mean over a minute counts for at most this many times the mean of the last seconds
 
 
 @dataclass(frozen=True)
@@ -30,27 +30,28 @@ class WorkerLoad:
     prompts: float = 0.0  # seconds of prompts that it has yet to compute
     media: float = 0.0  # seconds of media that it has yet to encode
     cache_used: float = 0.0
-    has_slack: bool = False  # its streams could step far more often than their target asks
+    has_slack: bool = False  # its steps are much shorter than the ITL target requires
 
 
 def steadied(recent: Usage) -> Usage:
     """Returns the means of the last minute, so that no burst or lull of a few seconds decides a verdict.
 
-    They would be slow to show that a flood has begun or ended. So a worker is as busy as it has been in the last few
-    seconds, if that is more, and each mean fades once the last few seconds have had next to nothing.
+    Those means alone would be slow to show that a heavy load has begun or ended. So `busy` is at least its value of the
+    last few seconds, and each mean is capped at a multiple of its recent value, so that it drops once the load is gone.
     """
     minute = recent.last_minute or recent
-    busy = max(recent.busy, min(minute.busy, _MOST_OF_RECENT * recent.busy))
-    streams = min(minute.streams, _MOST_OF_RECENT * recent.streams)
+    busy = max(recent.busy, min(minute.busy, _MAX_TIMES_RECENT * recent.busy))
+    streams = min(minute.streams, _MAX_TIMES_RECENT * recent.streams)
     if streams > minute.busy:  # one stream only keeps a worker busy; what counts is how many more there have been
         streams += max(0.0, busy - minute.busy)
-    return Usage(busy, min(minute.queued, _MOST_OF_RECENT * recent.queued), streams)
+    return Usage(busy, min(minute.queued, _MAX_TIMES_RECENT * recent.queued), streams)
 
 
 def of(loads: Sequence[WorkerLoad], last: Bottleneck | None = None) -> dict[Role, list[Usage]]:
     """Returns one entry for each worker. Work that others do for a busy role is spread over that role's workers."""
     by_role = {role: [load for load in loads if load.role == role] for role in ROLES}
-    # Work that passes an idle role by, such as a short prompt, would not go to one more worker of that role either.
+    # Only busy roles are charged for work done elsewhere. Work that bypasses an idle role, such as a short prompt,
+    # would bypass one more worker of that role too.
     busy = {role for role, own in by_role.items() if is_busy(role, [load.usage for load in own], last)}
     queued, streams = dict.fromkeys(ROLES, 0.0), dict.fromkeys(ROLES, 0.0)  # what each role has left to others
     kept: dict[Role, list[Usage]] = {role: [] for role in ROLES}
@@ -76,7 +77,7 @@ def of(loads: Sequence[WorkerLoad], last: Bottleneck | None = None) -> dict[Role
 
 
 def _shares_of_queue(load: WorkerLoad) -> dict[Role, float]:
-    """The roles for whose kind of work a worker's jobs wait. Empty if they wait for something else."""
+    """Splits a worker's queue among the roles whose work it waits for. Empty if it waits for something else."""
     work = load.prompts + load.media
     if work <= 0 or load.cache_used >= _FULL_CACHE:
         return {}
@@ -84,7 +85,7 @@ def _shares_of_queue(load: WorkerLoad) -> dict[Role, float]:
 
 
 def _is_paced(load: WorkerLoad, loads: Sequence[WorkerLoad], last: Bottleneck | None) -> bool:
-    """Whether it leaves so much of its time to prompts and media next door that it is not saturated itself."""
+    """Whether the worker has slack, and only delays its steps to leave its device to a busy encoder or prefill."""
     neighbours = (other for other in loads if other.role != "decode" and other is not load)
     least_busy = SATURATED if last and last.role == load.role else 1 - SATURATED
     return load.has_slack and any(n.usage.busy > least_busy and n.devices & load.devices for n in neighbours)

@@ -67,7 +67,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
 
 
 def _health(membership: Membership, silent: Sequence[str]) -> dict[str, Any]:
-    """The fleet's last word on its state, made worse by whatever this proxy sees for itself."""
+    """Returns the state that the control plane last reported, downgraded by any problem that this proxy sees."""
     members, fleet = membership.members, membership.fleet
     problems = [f"{', '.join(silent)} did not answer"] if silent and members.started else []
     if members.started and (fleet is None or fleet.closed.is_set()):
@@ -84,15 +84,15 @@ def _health(membership: Membership, silent: Sequence[str]) -> dict[str, Any]:
 
 def requests(traces: Sequence[Trace], partial: bool = False) -> dict[str, Any]:
     """Returns the traces with the percentiles of their latencies."""
-    firsts = [trace.first_token_ms for trace in traces if trace.first_token_ms]
+    ttfts_ms = [trace.first_token_ms for trace in traces if trace.first_token_ms]
     ended = [(t, t.first_token_ms, t.end_ms) for t in traces if t.first_token_ms and t.end_ms]
-    gaps = []
+    tpots_ms = []
     for trace, first, end in ended:
         tokens_after_first = trace.output_tokens / trace.sequences - 1  # in the mean sequence
         if tokens_after_first >= 1:
-            gaps.append((end - first) / tokens_after_first)
+            tpots_ms.append((end - first) / tokens_after_first)
     totals = [end for trace, _, end in ended if trace.outcome in ("answered", "resumed")]  # the others were cut short
-    latency = {"first_token_ms": firsts, "token_gap_ms": gaps, "total_ms": totals}
+    latency = {"first_token_ms": ttfts_ms, "token_gap_ms": tpots_ms, "total_ms": totals}
     return {
         "now": time.time(),
         "requests": msgspec.to_builtins(traces),

@@ -1,4 +1,4 @@
-"""The `targets` of /epd/status: what they are, and how well recent requests have kept them.
+"""The `targets` section of /epd/status: the SLO, and how well recent requests have met it.
 
 The read-only key may see this, so it holds only figures over many requests, and nothing that names one.
 """
@@ -17,13 +17,13 @@ from ray_epd.configs.schema import TargetsConfig
 
 
 def in_effect(membership: Membership) -> Targets:
-    """The targets of the shortest prompt. A derived target for the first token is longer for a larger request."""
+    """Returns the targets for the shortest prompt. A derived TTFT target is longer for a larger request."""
     return targets.of(Demand(0), configured(membership), membership.view.snapshot())
 
 
 def summary(membership: Membership, ended: Listing) -> dict[str, Any]:
     given = configured(membership)
-    has_speeds = membership.ready("decode") or membership.ready("prefill")  # or there is nothing to derive them from
+    has_speeds = membership.ready("decode") or membership.ready("prefill")  # default targets need a worker's speeds
     urgent = [trace for trace in ended.traces if trace.priority <= 0]
     verdicts = [trace.within_targets for trace in urgent if trace.within_targets is not None]
     # Both medians are of the same requests, so that they can be compared.
@@ -46,7 +46,7 @@ def _why_missed(missed: Sequence[Trace]) -> Iterator[str]:
     if late := [trace for trace, due in served if _first_token_or_end_ms(trace) > due.first_token_ms]:
         spent = Counter[str]()
         for trace in late:
-            spent.update(_time_to_first_token_by_place(trace))
+            spent.update(_ttft_ms_by_stage(trace))
         yield f"{len(late)} had a late first token, with most time {max(spent, key=spent.__getitem__)}"
     if slow := sum((trace.longest_gap_ms or 0) > due.token_gap_ms for trace, due in served):
         yield f"{slow} had too long a gap between tokens"
@@ -58,8 +58,8 @@ def _first_token_or_end_ms(trace: Trace) -> float:
     return (trace.end_ms or 0) if trace.first_token_ms is None else trace.first_token_ms
 
 
-def _time_to_first_token_by_place(trace: Trace) -> dict[str, float]:
-    """Stages overlap, so each moment counts for the earliest stage that has not ended."""
+def _ttft_ms_by_stage(trace: Trace) -> dict[str, float]:
+    """Splits the TTFT among the stages. They overlap, so each moment goes to the earliest that has not ended."""
     ends = {"in the proxy": trace.prepared_ms or 0}
     for name in QUEUEING_STAGES:
         ends[f"in {name}"] = max((stage.end_ms or 0 for stage in trace.stages if stage.name == name), default=0)

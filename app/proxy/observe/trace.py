@@ -32,7 +32,7 @@ class Stage(msgspec.Struct):
 
 
 @dataclass
-class _UnderWay:
+class _RunningStage:
     """What a trace knows of a stage until it ends."""
 
     place: int  # of its entry in `stages`
@@ -81,7 +81,7 @@ class Trace(msgspec.Struct, dict=True):
     longest_gap_ms: float | None = None
     targets: TargetsMs | None = None
     within_targets: bool | None = None
-    priority: int = 0  # above 0, it only fills idle time, and counts in no share within targets
+    priority: int = 0  # above 0 is low priority, which is not judged against the SLO
     end_ms: float | None = None
     error: str | None = None
     outcome: Outcome = "running"
@@ -94,16 +94,16 @@ class Trace(msgspec.Struct, dict=True):
         self._ended = 0
         self._unfinished: Counter[int] = Counter()  # stages under way, by their entry's place in `stages`
         self._waiting: Counter[int] = Counter()  # those of them whose job is queued
-        self._under_way: dict[int, _UnderWay] = {}  # by the `id` of the stage
+        self._running: dict[int, _RunningStage] = {}  # by the `id` of the stage
         self.key = ""  # the trace's key in `Traces`
         self.tenant = ""  # a name for the request's API key; no route shows it
-        self.on_stage: Callable[[Stage], None] | None = None  # hears of every stage as it ends, listed or not
-        self.refused = False  # `error` is a refusal, and no failure of ours
+        self.on_stage: Callable[[Stage], None] | None = None  # called as each stage ends, listed or not
+        self.refused = False  # `error` is a refusal, and not a failure of the service
         self.abandoned = False  # the client left before the end of the answer, and before any error
         # For `epd verify`. These are not msgspec fields, so no route shows them.
         self.kv_copy_seconds = 0.0  # of the transfer, without its waits for prefill
         self.pool_offered = 0  # tokens of its prefix that the pinned pool had
-        self.weights = ""  # those of the workers that were chosen last
+        self.weights = ""  # the weights fingerprint of the workers that were chosen last
         self.last_loss: str | None = None  # why KV did not arrive
 
     def end_sequence(self) -> None:
@@ -126,7 +126,7 @@ class Trace(msgspec.Struct, dict=True):
         self.within_targets = self._judge()
 
     def _judge(self) -> bool | None:
-        """Whether it kept both targets. None if it was refused, or its client left while all was still on time.
+        """Whether the request met both its TTFT and ITL targets. None if it was refused, or abandoned while on time.
 
         A request of low priority is meant to wait, so it is not judged either.
         """
@@ -154,33 +154,33 @@ class Trace(msgspec.Struct, dict=True):
         return round(self.exact_ms(), 1)
 
     def exact_ms(self) -> float:
-        """The same without rounding, which would cost a token more than reading the clock does."""
+        """Like `now_ms`, but unrounded. It runs for each token, and rounding costs more than reading the clock."""
         return (self._clock() - self._arrival) * 1000
 
     @contextmanager
     def stage(self, name: str, worker: str) -> Iterator[Stage]:
         """Records the block as a stage, even if it raises. The caller may set its `bytes`."""
         stage = Stage(name, worker, self.now_ms())
-        state = self._under_way[id(stage)] = _UnderWay(self._begin(stage))
+        state = self._running[id(stage)] = _RunningStage(self._begin(stage))
         try:
             yield stage
         finally:
-            if state.queued_at is not None:  # it was cut off in the queue, so no worker will say for how long
+            if state.queued_at is not None:  # it ended while queued, so the worker will never report the wait
                 self.waited(stage, (self.now_ms() - state.queued_at) / 1000)
-            del self._under_way[id(stage)]
+            del self._running[id(stage)]
             stage.end_ms = self.now_ms()
             self._end(stage, state.place)
 
     def queued(self, stage: Stage) -> None:
         """Notes that the job of a stage that is under way has begun to wait for its turn."""
-        state = self._under_way[id(stage)]
+        state = self._running[id(stage)]
         self._waiting[state.place] += state.queued_at is None
         state.queued_at = self.now_ms()
         self._show_waiting(state.place)
 
     def waited(self, stage: Stage, seconds: float) -> None:
-        """Notes that a wait is over. Only what fits into the stage counts: decode's job may be older than its stage."""
-        state = self._under_way[id(stage)]
+        """Records a finished wait, capped at the stage's length, since a decode job may be opened before its stage."""
+        state = self._running[id(stage)]
         added = max(0.0, min(seconds * 1000, self.now_ms() - stage.start_ms - stage.queued_ms))
         for record in (stage, self.stages[state.place]):
             record.queued_ms = round(record.queued_ms + added, 1)
@@ -189,7 +189,7 @@ class Trace(msgspec.Struct, dict=True):
         self._show_waiting(state.place)
 
     def longest_waits_ms(self) -> dict[str, float]:
-        """The longest wait of a job, for each name of a stage that queues. An entry of several counts by its mean."""
+        """Returns the longest queue time for each kind of stage. An entry that sums several stages gives their mean."""
         waits: dict[str, float] = {}
         for entry in self.stages:
             if entry.name in QUEUEING_STAGES:

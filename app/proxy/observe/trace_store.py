@@ -27,12 +27,13 @@ from ray_epd.connectors.rpc.wire import CallError
 _KEPT = 10_000  # traces, of a few KB at most each
 _LISTED = 200  # traces in /epd/requests
 _TURNED_AWAY_KEPT = 1000
-_TURNED_AWAY_LISTED = 50  # of those listed, unless it is a search
-_ID_SHOWN = 100  # characters
-_TEXT_SOUGHT = 64  # characters; fewer than are kept of an id, so that a search for a long one finds it
-_ERROR_SHOWN = 500  # characters
-_ENDED_WAIT_S = 0.5  # for the fleet, since the status must not hang on it
-_LATER_TRACE_WAIT_S = 0.5  # for the fleet to name a later request with the id of a trace that we have
+_TURNED_AWAY_LISTED = 50  # the most turned-away traces in that list, except in a search
+_MAX_ID_CHARS = 100
+_MAX_SEARCH_CHARS = 64  # less than is kept of an id, so that a search for a long id still finds it
+_MAX_ERROR_CHARS = 500
+_ENDED_WAIT_S = 0.5  # how long to wait for the control plane, since the status must not hang on it
+# How long to wait, when we have a trace with the id, for the control plane to find a later request with the same id.
+_LATER_TRACE_WAIT_S = 0.5
 _PUSH_PERIOD_S = 0.05
 _PUSHED_AT_ONCE = 500
 # On some routes, vLLM names an engine request by the response's id plus the prompt's number.
@@ -43,7 +44,7 @@ _BEAM = re.compile(r"-[0-9a-f]{16}-beam-\d+$")
 @dataclass(frozen=True)
 class Listing:
     traces: list[Trace]  # the newest first
-    partial: bool = False  # the fleet is silent, so these are only one replica's
+    partial: bool = False  # the control plane did not answer, so these are only one replica's
 
 
 def _without_beam(request_id: str) -> str:
@@ -57,7 +58,7 @@ def _name(request_id: str) -> str:
 
 
 def _name_of_header(request_id: str) -> str:
-    """The name of a request that has only its X-Request-Id, which must not pass for the id of another's response."""
+    """Returns the name for a request that has only an X-Request-Id. It cannot collide with a response's name."""
     return f"header-{_name(request_id)}"
 
 
@@ -81,7 +82,7 @@ def _decoded(blob: bytes) -> Trace:
 
 
 def _shown(request_id: str) -> str:
-    return request_id[:_ID_SHOWN].encode(errors="replace").decode()
+    return request_id[:_MAX_ID_CHARS].encode(errors="replace").decode()
 
 
 def _is_turned_away(trace: Trace) -> bool:
@@ -153,7 +154,7 @@ class Traces:
 
         Until the trace arrives, the fleet finds it by asking the proxies.
         """
-        trace.error = trace.error and trace.error[:_ERROR_SHOWN]
+        trace.error = trace.error and trace.error[:_MAX_ERROR_CHARS]
         if _is_turned_away(trace):
             self._forget(trace)
             _keep(self._turned_away, trace, _TURNED_AWAY_KEPT)
@@ -165,7 +166,7 @@ class Traces:
     async def find(self, response_id: str, tenant: str = "", *, own_only: bool = False) -> dict[str, Any] | None:
         """Returns the trace of the latest request on any replica whose response had this id, or None.
 
-        `tenant` is who asks. Its own requests go first, and with `own_only` no other is found.
+        `tenant` is the caller. Its own requests are preferred, and with `own_only` no others are searched.
         """
         whose = [tenant] if own_only else [tenant, None]
         beginnings = tuple(trace_keys.beginning(name, owner) for owner in whose for name in _names_of(response_id))
@@ -183,7 +184,7 @@ class Traces:
 
         With `text` or `outcome`, it searches all that are kept.
         """
-        query = m.GetRecent(text[:_TEXT_SOUGHT], outcome, tenant)
+        query = m.GetRecent(text[:_MAX_SEARCH_CHARS], outcome, tenant)
         found = await self._membership.ask_fleet(query)
         blobs = (found if isinstance(found, m.Recent) else self.own_recent(query)).traces
         distinct = {trace.key: trace for trace in map(_decoded, blobs)}  # the fleet and a proxy may both have it
@@ -193,7 +194,7 @@ class Traces:
         return Listing(listed[:_LISTED], partial=not isinstance(found, m.Recent))
 
     async def ended(self) -> Listing:
-        """Returns the traces of the requests that have ended last on any replica, but for those turned away."""
+        """Returns the traces of the most recently ended requests on all replicas, except those turned away."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_ENDED_WAIT_S):
                 if isinstance(found := await self._membership.ask_fleet(m.GetEnded(_LISTED)), m.Recent):

@@ -1,4 +1,4 @@
-"""Gives /epd/status its bottleneck, with what a single call cannot see: the last half minute, and the other replicas.
+"""Finds the bottleneck for /epd/status, from the last half minute of samples and all replicas' last verdicts.
 
 `bottleneck.py` keeps a verdict until the load has clearly changed. The next call may reach another proxy replica, so
 each call first asks all of them, through the fleet, for the last verdict.
@@ -23,7 +23,7 @@ from ray_epd.connectors.records import Usage
 
 _PERIOD_S = 1.0
 _SAMPLES = 30
-_FLEET_WAIT_S = 0.5  # since the status must not hang on it
+_FLEET_WAIT_S = 0.5  # how long to wait for the control plane, since the status must not hang on it
 _VERDICT_KEPT_S = 120.0
 
 
@@ -46,10 +46,10 @@ class Verdicts:
 
     async def keep_sampling(self) -> NoReturn:
         while True:
-            gap, workers = targets.in_effect(self._membership).token_gap, self._membership.view.workers
+            itl_target_s, workers = targets.in_effect(self._membership).token_gap, self._membership.view.workers
             self._samples = {name: self._samples.get(name, deque(maxlen=_SAMPLES)) for name in workers}
             for name, seen in workers.items():
-                self._samples[name].append(_open_work(seen, gap))
+                self._samples[name].append(_open_work(seen, itl_target_s))
             await asyncio.sleep(_PERIOD_S)
 
     def own(self) -> bottleneck.LastVerdict:
@@ -58,7 +58,7 @@ class Verdicts:
         return bottleneck.LastVerdict(self._last, age, self._load.cores)
 
     async def of_all_replicas(self) -> bottleneck.LastVerdict:
-        """Without an answer from the fleet, it is this replica's own."""
+        """Returns the latest verdict of any replica, or this replica's own if the control plane does not answer."""
         of_others = []
         with suppress(TimeoutError):
             async with asyncio.timeout(_FLEET_WAIT_S):
@@ -67,12 +67,12 @@ class Verdicts:
         return bottleneck.latest([self.own(), *of_others])
 
     def judge(self, usage: Mapping[str, Usage], last: bottleneck.LastVerdict) -> bottleneck.Bottleneck | None:
-        """`usage` is what each ready worker has measured, by its id."""
-        members, gap = self._membership.members, targets.in_effect(self._membership).token_gap
+        """Returns the bottleneck, and stores it as the last verdict. `usage` has each ready worker's, by its id."""
+        members, itl_target_s = self._membership.members, targets.in_effect(self._membership).token_gap
         loads = []
         for worker in members.workers:
             if worker.id in usage:
-                now = _open_work(self._membership.view.workers.get(worker.id) or WorkerState(worker), gap)
+                now = _open_work(self._membership.view.workers.get(worker.id) or WorkerState(worker), itl_target_s)
                 loads.append(_load(worker, usage[worker.id], [*self._samples.get(worker.id, ()), now], last.found))
         stage = bottleneck.find(stage_usage.of(loads, last.found), members.wanted, members.relabels, last.found)
         self._last = bottleneck.with_proxy(stage, last.proxy_cores, last.found)
@@ -80,9 +80,9 @@ class Verdicts:
         return self._last
 
 
-def _open_work(seen: WorkerState, gap: float) -> _OpenWork:
+def _open_work(seen: WorkerState, itl_target_s: float) -> _OpenWork:
     speeds = seen.speeds
-    has_slack = speeds.pace(gap, seen.jobs, seen.context) > speeds.step_seconds(seen.jobs, seen.context)
+    has_slack = speeds.pace(itl_target_s, seen.jobs, seen.context) > speeds.step_seconds(seen.jobs, seen.context)
     return _OpenWork(seen.tokens * speeds.token, seen.embeddings * speeds.embedding, seen.cache_used, has_slack)
 
 

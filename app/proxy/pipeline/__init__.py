@@ -1,4 +1,4 @@
-"""A request's way through the workers. Start at `attempt` for the way, and at `retry` for what a failure does.
+"""Takes a request through the workers. `attempt` has the normal path, and `retry` handles failures.
 
 May import from proxy: admission, observe, routing.
 """

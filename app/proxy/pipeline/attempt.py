@@ -31,7 +31,7 @@ from ray_epd.configs.schema import Split
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Call, expect
 
-_AVOID_FAILED_S = 3.0  # enough for the fleet to say that a worker is dead
+_AVOID_FAILED_S = 3.0  # how long to avoid a worker that failed; enough for the control plane to report it dead
 
 _JobStage = Literal["prefill", "decode"]
 
@@ -39,9 +39,10 @@ _JobStage = Literal["prefill", "decode"]
 async def find_route(
     membership: Membership, demand: Demand, split: Split, failed: Collection[str], deadline: float, weights: str = ""
 ) -> Route:
-    """Waits until some workers can serve the request. Those on which it has `failed` are the last resort.
+    """Returns a route, once some workers can serve the request. Workers in `failed` are the last resort.
 
-    An answer that some `weights` have begun goes on only with those, or it would be neither model's.
+    If `weights` is given, only workers with those weights are used: an answer that was continued with other weights
+    would come from neither model.
     """
 
     def choose(avoid: Collection[str]) -> Route | None:
@@ -78,7 +79,7 @@ class Attempt:
         self,
         membership: Membership,
         request: Request,
-        case: QuarantineCheck,
+        quarantine: QuarantineCheck,
         trace: Trace,
         deadline: Deadline,
         holds: Holds,
@@ -87,15 +88,18 @@ class Attempt:
     ) -> None:
         """With `trusts_caches`, the media of a cached prefix are not sent, and `run` may raise PixelsNeededError."""
         self._membership, self._request, self._trace, self._deadline = membership, request, trace, deadline
-        self._case, self._holds = case, holds
+        self._quarantine, self._holds = quarantine, holds
         self._id, self._demand = uuid4().hex, request.demand
-        self._media = Media(membership, request, case, trace, deadline, holds, self._id, trusts_caches=trusts_caches)
-        self._head = PartialPrefill(membership, request, case, trace, deadline, self._media, self._id)
+        self._media = Media(
+            membership, request, quarantine, trace, deadline, holds, self._id, trusts_caches=trusts_caches
+        )
+        self._partial_prefill = PartialPrefill(membership, request, quarantine, trace, deadline, self._media, self._id)
         self._early_decode: Call | None = None  # the decode job, if it was opened while prefill still ran
         self._decode_is_booked = False
-        self._room_on_decode = ExitStack()  # kept for the KV while prefill runs, until the receiver is chosen
+        # KV space reserved on decode while prefill runs, until the final decode worker is chosen
+        self._room_on_decode = ExitStack()
         self._pinned_jobs: list[m.Job] = []
-        self._loading = 0.0  # seconds that the present job has spent on loading KV
+        self._loading_s = 0.0  # time that the current job has spent loading KV
 
     async def run(self, route: Route, avoid: Collection[str]) -> None:
         """Returns when the last output has been delivered. No worker in `avoid` is added to the route."""
@@ -104,22 +108,23 @@ class Attempt:
         self._deadline.plan(route)
         own = self._book_route()
         if self._request.media:
-            await self._head.during(self._media.gather(route, own, avoid), route, own, avoid)
-            self._uncached = min(self._uncached, self._demand.tokens - self._head.tokens)
+            await self._partial_prefill.during(self._media.gather(route, own, avoid), route, own, avoid)
+            self._uncached = min(self._uncached, self._demand.tokens - self._partial_prefill.tokens)
         kv = await self._prefill(route.prefill) if route.prefill else None
         await self._decode(self._receiver(), kv)
 
     def _book_route(self) -> m.Burden:
         """Counts this attempt as load at once, so that the very next request is routed around it.
 
-        Returns what that adds to the worker that computes the prompt.
+        Returns the load that this adds to the worker that computes the prompt.
         """
         route, holds, view = self._route, self._holds, self._membership.view
         holds.until_computed.enter_context(view.booked(route.prompt.worker, tokens=self._uncached))
         if route.prefill:
             holds.until_computed.enter_context(view.booked(route.prefill, reserved=self._demand.tokens))
             holds.until_loaded.enter_context(view.booked(route.prefill))
-            holds.until_loaded.enter_context(view.booked(route.decode))  # so that it stays, should no other be there
+            # This empty booking keeps the decode worker from being stopped, in case no other is ready later.
+            holds.until_loaded.enter_context(view.booked(route.decode))
             holds.until_loaded.enter_context(self._room_on_decode)
             self._room_on_decode.enter_context(view.booked(route.decode, reserved=self._demand.tokens))
         else:
@@ -127,7 +132,7 @@ class Attempt:
         return m.Burden(tokens=self._uncached, jobs=int(not route.prefill))
 
     def _receiver(self) -> WorkerState:
-        """The worker that answers. After a prefill it is chosen as late as can be: when this is first called."""
+        """Returns the worker that decodes. For a split request, the first call chooses it again from current load."""
         route, holds, view, tokens = self._route, self._holds, self._membership.view, self._demand.tokens
         if not self._decode_is_booked:
             self._decode_is_booked = True
@@ -152,7 +157,7 @@ class Attempt:
         sent_before = request.sent
 
         def deliver(reply: m.Message | None) -> bool:
-            """Returns whether it was the last."""
+            """Passes one output to the client, and returns whether it was the last."""
             sent, output = request.sent, reply if type(reply) is m.Output else _unexpected(reply)
             request.deliver(output, kv, member)
             if request.sent > sent:
@@ -165,9 +170,9 @@ class Attempt:
             if self._pinned_jobs and not self._trace.recomputes:
                 await compare_fetches(self._membership, self._pinned_jobs, self._media.pool_key)
             while not deliver(reply):
-                # The attempt has proved itself once the client has a new token, or as many as a trial asks for.
-                if request.sent > sent_before + self._case.trial:
-                    self._case.passed()
+                # The attempt counts as safe once the client has a new token, or as many as a quarantine trial needs.
+                if request.sent > sent_before + self._quarantine.trial:
+                    self._quarantine.passed()
                     self._holds.until_output.close()
                     await call.drain(deliver)
                     return
@@ -188,20 +193,23 @@ class Attempt:
             self._media.lose(result.keys)
 
     async def _follow_progress(self, worker: m.Member, call: Call) -> m.Message | None:
-        """Acts on what a job reports on the way, and returns its first other reply. The heartbeat bounds the wait."""
+        """Handles a job's progress messages, and returns the first reply that is not one.
+
+        The wait needs no timeout, since the link's heartbeat detects a dead worker.
+        """
         while True:
             match reply := await call.next(timeout=None):
                 case m.Queued():
                     self._trace.queued(self._stage)
-                case m.Waited(seconds=seconds):  # an engine counts a load as waiting, and that has its own stage
-                    self._trace.waited(self._stage, seconds - self._loading)
-                    self._loading = 0.0
+                case m.Waited(seconds=seconds):  # the engine's wait includes KV loads, which we trace separately
+                    self._trace.waited(self._stage, seconds - self._loading_s)
+                    self._loading_s = 0.0
                 case m.Published():
                     await self._media.published(worker, reply)
                 case m.Computed():
                     await self._open_decode_early(worker, reply)
                 case m.Loaded():
-                    self._holds.until_loaded.close()  # arrived or not, decode will not read the pages again
+                    self._holds.until_loaded.close()  # even if the load failed, decode will not read the pages again
                     self._record_load(worker, reply)
                 case m.PrefixLoaded():
                     self._record_load(worker, reply)
@@ -211,7 +219,10 @@ class Attempt:
                     return reply
 
     async def _open_decode_early(self, prefill: m.Member, chunk: m.Computed) -> None:
-        """Lets decode read a long prompt's KV while it is computed, unless it must wait for embeddings from prefill."""
+        """Opens the decode job during prefill, so that it reads a long prompt's KV chunk by chunk.
+
+        Does nothing if any item travels as pixels, since decode must then wait for prefill to publish its embedding.
+        """
         assert prefill.address is not None
         if not self._media.pixels:
             kv = m.PendingKV(worker=prefill.address, job=chunk.job, engine=chunk.engine, tokens=chunk.total)
@@ -242,14 +253,16 @@ class Attempt:
             self._pinned_jobs.append(job := comparing_bytes(job))
         held = self._holds.until_loaded if prefills else self._holds.until_end
         assert worker.member.address is not None
-        return held.enter_context(await self._membership.peers.open(worker.member.address, self._case.stamped(job)))
+        return held.enter_context(
+            await self._membership.peers.open(worker.member.address, self._quarantine.stamped(job))
+        )
 
     def _with_prompt_plan(self, job: m.Job) -> m.Job:
         """Tells the worker that computes the prompt what to load, and where to keep a hybrid model's state."""
         plan, spec = self._route.prompt, self._route.prompt.worker.member.cache
         items = [self._request.media[key] for key in job.publish]
         embeddings = sum(item.embeddings for item in items if item.stop > plan.cached)
-        engine = job.engine if self._head.engine is None else self._head.engine
+        engine = job.engine if self._partial_prefill.engine is None else self._partial_prefill.engine
         job = structs.replace(job, tokens=self._uncached, embeddings=embeddings, engine=engine)
         if spec is None:
             return job
@@ -259,7 +272,7 @@ class Attempt:
 
     def _record_load(self, worker: m.Member, loaded: m.Loaded | m.PrefixLoaded) -> None:
         trace = self._trace
-        self._loading += loaded.seconds
+        self._loading_s += loaded.seconds
         if loaded.error:
             trace.recomputes += 1
             trace.last_loss = loaded.error

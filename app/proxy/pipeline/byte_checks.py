@@ -1,4 +1,4 @@
-"""For the requests of `epd verify`: has every copy compared with its source, since logprobs may hide a bad page."""
+"""Byte-for-byte checks of every copy that `epd verify` causes, since logprobs may not reveal a corrupt page."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,7 +12,10 @@ from ray_epd.connectors.rpc.wire import CallError, expect
 
 
 def comparing_bytes(job: m.Job) -> m.Job:
-    """Has the worker's ranks compare each hand-off, load and save. A stock connector tells us of no addresses."""
+    """Returns the job with flags that make the worker compare each hand-off, load and save with its source.
+
+    A hand-off through one of vLLM's stock connectors cannot be compared, since it gives us no addresses.
+    """
     kv = replace(job.kv, compare_bytes=True) if isinstance(job.kv, m.ReadableKV) else job.kv
     return replace(job, kv=kv, compare_bytes=True)
 

@@ -6,20 +6,20 @@ from ray_epd.app.proxy.observe.trace import TargetsMs, Trace
 from ray_epd.app.proxy.routing.route import Route, Targets
 from ray_epd.connectors import messages as m
 
-_BEYOND_HOPE_S = -1.0
-# Of the time to the first token, that is kept for the steps that a job shares with others once its turn has come. An
-# overloaded queue serves each job at the last moment, so with no margin all of them would be just too late.
-_MARGIN = 0.2
+_HOPELESS_SLACK_S = -1.0  # the slack of a request that would miss its TTFT target even on idle workers
+# The share of the TTFT target that is reserved for running the job, so that queueing may not use it up. An overloaded
+# queue starts each job at the last moment, so without this margin every job would be just too late.
+_RUN_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Origin:
-    tenant: str = ""  # stands for the API key
+    tenant: str = ""  # a name for the request's API key
     priority: int = 0  # vLLM's field: lower goes first
 
 
 class Deadline:
-    """It outlives the sequence's attempts, so a pause for a resumption counts as a gap."""
+    """Tracks one sequence against its SLO. It spans all attempts, so the pause during a retry counts as an ITL."""
 
     def __init__(self, origin: Origin, targets: Targets, trace: Trace) -> None:
         self.targets, self._origin, self._trace = targets, origin, trace
@@ -34,7 +34,7 @@ class Deadline:
 
     @property
     def left(self) -> float:
-        """Seconds until the first token is due. A stream that is resumed has that long again."""
+        """Seconds until the TTFT target is missed. For a resumed stream, the target counts from its last token."""
         return self.targets.first_token - (self._trace.now_ms() - (self._last_token_ms or 0)) / 1000
 
     def plan(self, route: Route) -> None:
@@ -43,10 +43,12 @@ class Deadline:
             self._trace.predicted_first_token_ms = round(self._trace.now_ms() + route.first_token * 1000, 1)
 
     def urgency(self, afterwards: float = 0.0) -> m.Urgency:
-        """For a job after which so many seconds of work remain before the first token."""
-        resumed = self._last_token_ms is not None  # somebody is watching it stand still
+        """Returns a job's urgency. `afterwards` is the seconds of work between the job's end and the first token."""
+        resumed = self._last_token_ms is not None  # a client is watching a stalled stream, so it goes first
         return m.Urgency(
-            slack=_BEYOND_HOPE_S if self._hopeless else self.left - afterwards - _MARGIN * self.targets.first_token,
+            slack=_HOPELESS_SLACK_S
+            if self._hopeless
+            else self.left - afterwards - _RUN_SHARE * self.targets.first_token,
             gap=self.targets.token_gap,
             priority=self._origin.priority - (resumed and self._origin.priority == 0),
             tenant=self._origin.tenant,
@@ -56,7 +58,10 @@ class Deadline:
         self._last_token_ms = self.note_gap()
 
     def note_gap(self) -> float:
-        """Counts the time since the last token as a gap, as when a client stops waiting. Returns the time now."""
+        """Records the time since the last token as an ITL, and returns the current time in ms.
+
+        It is also called on cancellation, so that a stall counts even if the client gave up before the next token.
+        """
         trace, before = self._trace, self._last_token_ms
         now = trace.exact_ms()
         if before is not None and now - before > (trace.longest_gap_ms or 0):

@@ -1,6 +1,6 @@
-"""The encode stage: gets each media item of a request into a pool, and keeps it leased there.
+"""The encode stage: gets the embedding of each media item into a pool, and holds a lease on it there.
 
-An item that is in no pool in the end travels as pixels, and the worker that needs it encodes it.
+If an embedding ends up in no pool, the item's pixels go to the worker that needs it, and that worker encodes it.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _MORE_CLAIMS_S = 0.05  # how long a claimed item waits for further claims, which
 
 
 class _OpenClaim(NamedTuple):
-    """Our turn to encode one item. Others who want it wait until the call is closed."""
+    """This request's exclusive right to encode one item. Other requests for the item wait until `call` is closed."""
 
     connector: m.Address  # the one that keeps the queue for this key
     call: Call
@@ -43,7 +43,7 @@ class Media:
         self,
         membership: Membership,
         request: Request,
-        case: QuarantineCheck,
+        quarantine: QuarantineCheck,
         trace: Trace,
         deadline: Deadline,
         holds: Holds,
@@ -52,15 +52,15 @@ class Media:
         trusts_caches: bool = False,
     ) -> None:
         self._trusts_caches = trusts_caches
-        self._case, self._attempt, self._deadline = case, attempt, deadline
+        self._quarantine, self._attempt, self._deadline = quarantine, attempt, deadline
         self._membership, self._request, self._trace = membership, request, trace
         self._held, self._until_computed = holds.until_end, holds.until_computed
         self._claims: dict[str, _OpenClaim] = {}
-        self._weights = ""  # those of the route's workers
+        self._weights = ""  # the weights fingerprint of the route's workers
         self._counted: set[str] = set()  # the client's items that the trace shows as encoded
         self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
-        self.left_out: list[str] = []  # the keys that travel neither way, since their KV is cached
-        self.awaited = set(request.media)  # the keys of which it is still open whether they will be
+        self.left_out: list[str] = []  # keys sent neither as embeddings nor as pixels, since their KV is cached
+        self.awaited = set(request.media)  # keys whose lookup or encoding has not finished yet
         self.changed = asyncio.Event()  # set when encodes start, and when one ends
 
     @property
@@ -69,7 +69,7 @@ class Media:
         return [key for key in self._request.media if key not in self.pooled and key not in self.left_out]
 
     async def gather(self, route: Route, own: m.Burden, avoid: Collection[str]) -> None:
-        """Leases each item's embedding, and first has it computed, by an encoder not in `avoid`, if no pool has it.
+        """Leases each item's embedding. If no pool has it, an encoder that is not in `avoid` computes it first.
 
         Items within the route's cached prefix are not encoded, since the worker has their KV. Their pixels
         travel only if the attempt does not trust caches. `own` is this attempt's load on that worker.
@@ -80,7 +80,7 @@ class Media:
         timer: asyncio.TimerHandle | None = None
 
         def start() -> None:
-            """Starts them in the order of the prompt, so that its beginning is ready first."""
+            """Starts encoding the claimed items in prompt order, so that the prompt's start is ready first."""
             for item in sorted(claimed, key=lambda item: item.start):
                 encodes.append(asyncio.create_task(self._encode(item, route, own, avoid)))
                 encodes[-1].add_done_callback(partial(self._settled, item.key))
@@ -89,7 +89,8 @@ class Media:
 
         reused = {item.whole for item in self._request.media.values()}
         try:
-            for key, item in sorted(self._request.media.items()):  # one order for all, so that claims cannot deadlock
+            # every request claims in the same order, so that claims cannot deadlock
+            for key, item in sorted(self._request.media.items()):
                 is_reused = await self._claim(key) or item.stop <= route.prompt.cached
                 if not is_reused:
                     reused.discard(item.whole)
@@ -99,7 +100,7 @@ class Media:
                     self.awaited.discard(key)
                     continue
                 claimed.append(item)
-                if self._case.trial:  # one at a time, or each item could crash an encoder of its own
+                if self._quarantine.trial:  # one at a time, or each item could crash an encoder of its own
                     start()
                     await encodes[-1]
                 elif len(claimed) == 1:
@@ -123,13 +124,13 @@ class Media:
                 await self._lease(key, pool)
 
     def stop_claiming(self) -> None:
-        """Lets those who wait for our items go on, also for the items that never reached a pool."""
+        """Releases all our claims, so that waiting requests go on, even if an item never reached a pool."""
         while self._claims:
             _, claim = self._claims.popitem()
             claim.call.close()
 
     def lose(self, keys: tuple[str, ...]) -> None:
-        """A worker could not get these embeddings, so from now on they travel as pixels."""
+        """Records that a worker could not fetch these embeddings, so that their pixels are sent from now on."""
         for key in keys:
             self.pooled.pop(key, None)
             self._counted.discard(self._request.media[key].whole)
@@ -166,11 +167,14 @@ class Media:
         return embedding_key(key, self._weights)
 
     def _claim_name(self, key: str) -> str:
-        """Only requests of one priority wait for each other, or an urgent one would queue behind another's item."""
+        """Returns the name to claim an item by. It includes the priority, so that no request waits for a lower one."""
         return f"{self.pool_key(key)}@{priority}" if (priority := self._deadline.priority) else self.pool_key(key)
 
     async def _lease(self, key: str, pool: m.Address) -> bool:
-        """Returns whether the pool has the embedding. If so, tells those who wait for our claim, and ends it."""
+        """Tries to lease the embedding in `pool`, and returns whether it did.
+
+        On success it also announces the pool to the requests that wait for our claim, and releases the claim.
+        """
         peers = self._membership.peers
         with suppress(CallError):
             lease = self._held.enter_context(await peers.open(pool, m.Lease((self.pool_key(key),), self._attempt)))
@@ -183,7 +187,10 @@ class Media:
         return key in self.pooled
 
     async def _encode(self, item: Item, route: Route, own: m.Burden, avoid: Collection[str]) -> None:
-        """Has an encoder put the item into its pool, and leases it, unless it is left to the prompt's worker."""
+        """Has an encoder compute the item's embedding into its pool, and leases it.
+
+        The worker that computes the prompt gets the item instead if no encoder is ready, or if it would be sooner.
+        """
         view, deadline, prompt = self._membership.view, self._deadline, route.prompt
         chosen = choose_encoder(item, view.snapshot(avoid, self._weights))
         targets = Targets(deadline.left - prompt.work, deadline.targets.token_gap)
@@ -192,9 +199,10 @@ class Media:
             return
         encoder, key = chosen.member, item.key
         assert encoder.address is not None
-        # With a head start only the rest of the prompt is left to do, which also keeps the items in order in a queue.
+        # With partial prefill, only the prompt from this item on remains to be computed after the encode. Counting only
+        # that part also keeps the items in prompt order in the encoder's queue.
         rest = 1 - item.start / self._request.demand.tokens if route.flexible else 1
-        name = uuid4().hex  # a fresh one, so that the encoder's own cache cannot hide the item from the pool
+        name = uuid4().hex  # a unique name, since a hit in the encoder's own cache would put nothing into the pool
         job = m.Job(
             id=name,
             stage="encoder",
@@ -211,7 +219,7 @@ class Media:
             view.booked(chosen, embeddings=item.embeddings),
             self._trace.stage("encode", encoder.id) as stage,
         ):
-            call = held.enter_context(await self._membership.peers.open(encoder.address, self._case.stamped(job)))
+            call = held.enter_context(await self._membership.peers.open(encoder.address, self._quarantine.stamped(job)))
             while isinstance(reply := await call.next(timeout=None), m.Queued | m.Waited):
                 if isinstance(reply, m.Waited):
                     self._trace.waited(stage, reply.seconds)

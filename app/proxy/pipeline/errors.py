@@ -1,4 +1,4 @@
-"""The ways in which the pipeline fails: one attempt, which is tried again, or the whole request."""
+"""The pipeline's errors. Some end only one attempt, which is retried, and some end the whole request."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ class WorkerError(Exception):
 
 
 class PixelsNeededError(Exception):
-    """An attempt has left out the pixels of a cached prefix, and the cache has gone. No worker is at fault."""
+    """An attempt omitted the pixels of a cached prefix, but the prefix has been evicted. No worker is at fault."""
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CrashError, LinkError, UnreachableError
 
 MAX_STRIKES = 3  # failed attempts in a row that gave the client nothing
-MAX_FAILURES = 10  # in all, since a request may kill each engine just after its first token
+MAX_FAILURES = 10  # in total, since a request may crash each engine just after its first token
 WORKER_WAIT_S = 900.0  # long enough for a replacement to load a large model
 
 
@@ -32,7 +32,7 @@ class Failures:
         self._strikes: list[_Strike] = []
         self._counted: list[str] = []  # the worker of each failure that counts
         self.workers: set[str] = set()  # all that failed, which later attempts avoid
-        self.handoff_suspected = False  # a job has failed on a worker that lives, perhaps because of a transfer
+        self.handoff_suspected = False  # a job failed on a live worker, perhaps because of a KV transfer
         self.wait_anew()
 
     def add(self, failure: WorkerError, connectors: Iterable[m.ConnectorInfo], *, progressed: bool) -> bool:
@@ -59,7 +59,7 @@ class Failures:
         return True
 
     async def wait_if_last_try(self, turn: asyncio.Lock, held: ExitStack) -> None:
-        """Before a last try, takes `turn` until `held` closes.
+        """If the next attempt is the request's last try, acquires the lock `turn` and holds it until `held` closes.
 
         A request that gets a worker killed also fails the other requests there. Last tries run one at a time, so that
         they cannot do that to each other.
@@ -72,17 +72,18 @@ class Failures:
     async def give_up_if_hopeless(self) -> None:
         """Raises UnservableError if the request has had all its attempts."""
         if len(self._strikes) == MAX_STRIKES:
-            # Attempts on a worker that is silent now met the same hang, of which the fleet had not told us yet.
+            # Several strikes on a worker that is now unresponsive count as one. They all hit the same hang, which the
+            # control plane had not reported yet.
             for strike, times in Counter(self._strikes).items():
                 if times > 1 and not await self._membership.answers(strike.worker):
                     self._strikes = [strike, *(other for other in self._strikes if other != strike)]
         if len(self._strikes) == MAX_STRIKES:
-            # If the connector has died too, the whole node has, and that is not the request's doing.
+            # If the connector is dead too, the whole node failed, which is not the request's fault.
             self._strikes = [strike for strike in self._strikes if await self._membership.answers(strike.pool)]
         if len(self._strikes) == MAX_STRIKES or len(self._counted) == MAX_FAILURES:
             workers = ", ".join(self._counted)
             raise UnservableError(f"The request was given up, because each worker that took it failed: {workers}.")
 
     def wait_anew(self) -> None:
-        """Sets `deadline`, until which the next attempt may wait for a ready worker."""
+        """Resets `deadline`, the time until which the next attempt may wait for a ready worker."""
         self.deadline = asyncio.get_running_loop().time() + WORKER_WAIT_S

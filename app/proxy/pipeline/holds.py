@@ -1,4 +1,4 @@
-"""What one attempt holds, and until when."""
+"""The resources that one attempt holds, grouped by when they are released."""
 
 from contextlib import ExitStack
 from typing import Self
@@ -15,7 +15,7 @@ class Holds:
 
     until_computed  the prompt's tokens, booked as load on the worker that computes them
     until_loaded    the prefill job, and with it the KV pages; the room that decode will need for them
-    until_output    a turn, if the attempt must run alone: as a suspect's trial, or as a request's last try
+    until_output    a lock, if the attempt must run alone: as a quarantine trial, or as a request's last try
     until_end       the decode job and its booking, and the leases on embeddings, which a preempted job needs again
 
     Without a prefill worker, the first two close at decode's first output.

@@ -1,10 +1,10 @@
-"""Holds back requests with a `priority` above 0, so that decode always has room for others.
+"""Holds back low-priority requests (`priority` above 0), so that decode always has room for other requests.
 
-The workers' queues let an urgent prompt pass, but a stream that has begun keeps its place, its KV and its part of each
-step. So such requests may fill only most of each of the three.
+A worker's queue lets an urgent prompt go first, but a running stream keeps its slot, its KV and its share of each step.
+So a low-priority request is admitted only while all three are below `_MAX_SHARE` of their capacity.
 
-They wait in the order of `actors/scheduling/queue.py`, as jobs do at a worker. What tenants share here is decode's
-places: a free one goes to the tenant that has fewest.
+Waiting requests are ordered by `actors/scheduling/queue.py`, like the jobs at a worker. Tenants share decode's stream
+slots (*places*): a free one goes to the tenant that holds the fewest.
 """
 
 import asyncio
@@ -20,15 +20,15 @@ from ray_epd.app.proxy.routing.snapshot import WorkerState
 from ray_epd.connectors.messages import Member, Speeds
 from ray_epd.connectors.step_time import GAP_SHARE
 
-_MOST = 0.85
+_MAX_SHARE = 0.85
 _RECHECK_S = 0.02
-_USUAL_STEPS = 256  # what a request is taken to need, until it has ended
+_ASSUMED_OUTPUT_TOKENS = 256  # a request's estimated length, until it has ended
 
 
 @dataclass(eq=False)
 class _GatedRequest:
     request: Request
-    gap: float  # its target for the time between tokens
+    gap: float  # its ITL target, in seconds
     until_end: ExitStack
     granted: asyncio.Future[None]
 
@@ -47,7 +47,7 @@ class LowPriorityGate:
             gated = _GatedRequest(request, gap, until_end, asyncio.get_running_loop().create_future())
             workers = self._workers()
             speeds, places = (workers[0].speeds, _places(request, workers[0].member)) if workers else (Speeds(), 1)
-            seconds = places * _USUAL_STEPS * speeds.step
+            seconds = places * _ASSUMED_OUTPUT_TOKENS * speeds.step
             waiter = Waiter(gated, seconds, priority=origin.priority, tenant=origin.tenant, places=places)
             until_end.callback(self._admit)
             until_end.callback(self._queue.discard, waiter)
@@ -57,10 +57,10 @@ class LowPriorityGate:
             yield
 
     def _admit(self) -> None:
-        """Lets requests in until the next has no room.
+        """Admits waiting requests until the next one does not fit.
 
-        Only a tenant that has had less time passes that one. So a large request neither starves, nor keeps decode empty
-        while it is not yet its tenant's turn.
+        Only a tenant that has used less decode time may overtake that request. So a large request does not starve, and
+        it does not keep decode idle before its tenant's turn either.
         """
         loop = asyncio.get_running_loop()
         if self._recheck:
@@ -72,7 +72,8 @@ class LowPriorityGate:
             if (gated := waiter.value).granted.cancelled():
                 self._queue.discard(waiter)
             elif not (fits or self._fits(gated)):
-                self._recheck = loop.call_later(_RECHECK_S, self._admit)  # nothing tells us when others' streams end
+                # poll, since nothing tells us when other streams end
+                self._recheck = loop.call_later(_RECHECK_S, self._admit)
                 return
             else:
                 gated.until_end.callback(self._ended, waiter, loop.time(), self._queue.serve(waiter))
@@ -91,7 +92,10 @@ class LowPriorityGate:
         return ready["decode"] or ready["prefill"]
 
     def _has_room(self, request: Request, gap: float) -> bool:
-        """Counts those that are on their way to decode as if they were there, spread evenly."""
+        """Returns whether decode has room for the request.
+
+        Admitted requests that have no token yet count as if they were already spread evenly over the decode workers.
+        """
         if not (workers := self._workers()):
             return False
         coming = [other.demand.tokens for other in (request, *self._admitted.values()) if not other.sent]
@@ -99,14 +103,15 @@ class LowPriorityGate:
         context = sum(worker.context for worker in workers) + tokens
         cached = sum(worker.cache_used * worker.member.kv_tokens for worker in workers) + tokens
         speeds, count = workers[0].speeds, len(workers)
-        longest_step = max(_MOST * GAP_SHARE * gap, 2 * speeds.step)  # a gap that no step can keep protects nobody
+        # Allow at least two bare steps, since holding requests back cannot meet an ITL target that no step meets.
+        longest_step = max(_MAX_SHARE * GAP_SHARE * gap, 2 * speeds.step)
         return (
-            streams <= _MOST * sum(worker.member.limits.streams for worker in workers)
-            and cached <= _MOST * (sum(worker.member.kv_tokens for worker in workers) or float("inf"))
+            streams <= _MAX_SHARE * sum(worker.member.limits.streams for worker in workers)
+            and cached <= _MAX_SHARE * (sum(worker.member.kv_tokens for worker in workers) or float("inf"))
             and speeds.step_seconds(streams // count, context // count) <= longest_step
         )
 
 
 def _places(request: Request, worker: Member) -> int:
-    """How many streams the request counts as: more than one if its prompt takes more than a stream's part of the KV."""
+    """Returns how many streams the request counts as: several if its prompt exceeds one stream's share of the KV."""
     return max(1, round(request.demand.tokens * worker.limits.streams / worker.kv_tokens)) if worker.kv_tokens else 1

@@ -1,11 +1,12 @@
-"""Has a prompt computed as far as its embeddings are ready, while the encoders work on its later items.
+"""Partial prefill: computes a prompt as far as its embeddings are ready, while its later items are being encoded.
 
     prompt      text | item 1 | item 2 | item 3 | item 4 | text
     encoders           done     done     busy     done
     head        |----------------------|
 
-The *head* goes to the prompt's worker as a prefill job of its own, whose KV nobody reads. Its blocks stay in the prefix
-cache, where the next head and the real job find them. So the engine needs no change, and no answer depends on a head.
+That ready part of the prompt is the *head*. It goes to the prompt's worker as a separate prefill job, whose KV is not
+transferred. Its blocks stay in the prefix cache, where the next head and the real job find them. So the engine needs no
+change, and a request still succeeds if a head fails.
 """
 
 import asyncio
@@ -29,35 +30,36 @@ from ray_epd.connectors.rpc.wire import CallError, CrashError, expect
 
 logger = logging.getLogger(__name__)
 
-_LEAST_STEPS = 2  # a head costs the worker one more step, so it must be worth several
+_MIN_HEAD_STEPS = 2  # a head costs the worker one extra step, so it must hold several steps' worth of work
 
 
 class PartialPrefill:
-    """One attempt's heads."""
+    """Sends the partial prefill jobs (heads) of one attempt."""
 
     def __init__(
         self,
         membership: Membership,
         request: Request,
-        case: QuarantineCheck,
+        quarantine: QuarantineCheck,
         trace: Trace,
         deadline: Deadline,
         media: Media,
         attempt: str,
     ) -> None:
-        self._membership, self._request, self._case, self._trace = membership, request, case, trace
+        self._membership, self._request, self._quarantine, self._trace = membership, request, quarantine, trace
         self._deadline, self._media, self._attempt = deadline, media, attempt
-        self.tokens = 0  # of the prompt, that heads have left in the worker's cache
+        self.tokens = 0  # how many prompt tokens the heads have put into the worker's cache
         self.engine: int | None = None  # which engine of a data-parallel group has them
 
     async def during(self, gathering: Awaitable[None], route: Route, own: m.Burden, avoid: Collection[str]) -> None:
-        """Awaits `Media.gather`, sending heads meanwhile, and then the last head. The arguments are those of `gather`.
+        """Awaits `Media.gather` while sending heads, then waits for the last head. See `gather` for the arguments.
 
-        There are none after a failure, or in a trial, which must show what the request does by itself. Nor are there
-        any for a prompt that no cache may serve, or for a hybrid model, which can resume only where it kept its state.
+        No heads are sent after a failure, or in a quarantine trial, which must show what the request does alone. Nor
+        are any sent for a prompt that may not use the prefix cache, or for a hybrid model, which can resume only where
+        it saved its state.
         """
         request, spec = self._request, route.prompt.worker.member.cache
-        allowed = route.flexible and not (avoid or self._case.trial or request.demand.unsplittable)
+        allowed = route.flexible and not (avoid or self._quarantine.trial or request.demand.unsplittable)
         if not allowed or len(request.media) < 2 or spec is None or spec.sparse or not request.hashes(spec.hashing):
             return await gathering
         heads = asyncio.create_task(self._send_heads(route, own, spec))
@@ -68,7 +70,7 @@ class PartialPrefill:
             heads.cancel()
 
     async def _send_heads(self, route: Route, own: m.Burden, spec: CacheSpec) -> None:
-        """Ends when no item is awaited any more, or at the first head that is not computed."""
+        """Sends a head whenever enough of the prompt is ready, until no item is pending or a head is not computed."""
         media, worker = self._media, route.prompt.worker
         # If the request has become a suspect, its real job raises these again.
         with suppress(SuspectedError, RefusedError):
@@ -80,13 +82,13 @@ class PartialPrefill:
                 length, done = self._ready(spec.block), max(self.tokens, route.prompt.cached)
                 kept = length // spec.block * spec.block
                 seconds = worker.speeds.prompt_seconds(kept, done)
-                if kept - done > SHORT_PROMPT and seconds >= _LEAST_STEPS * worker.speeds.step:
+                if kept - done > SHORT_PROMPT and seconds >= _MIN_HEAD_STEPS * worker.speeds.step:
                     job = self._job(route, spec, length, done)
                     if not await self._compute(worker.member, job, range(done, kept)):
                         return
 
     def _ready(self, block: int) -> int:
-        """The length of the longest head. It cuts no item, and does not end on the marker that opens the next one."""
+        """Returns the longest possible head, in tokens. It splits no item, and omits the next item's start marker."""
         end = 0
         for item in self._request.demand.items:
             if item.key in self._media.awaited:
@@ -95,7 +97,7 @@ class PartialPrefill:
         return end
 
     def _job(self, route: Route, spec: CacheSpec, length: int, done: int) -> m.Job:
-        """It brings all of its items, as the real job does, since the worker may have lost the earlier blocks."""
+        """Builds a head's job. It carries all the head's items, since the worker may have evicted earlier blocks."""
         request, plan, pooled = self._request, route.prompt, self._media.pooled
         items = {item.key: item for item in request.demand.items if item.stop <= length}
         pixels = {key: item for key, item in items.items() if key not in pooled and key not in self._media.left_out}
@@ -119,7 +121,7 @@ class PartialPrefill:
             embeddings=sum(item.embeddings for item in pixels.values() if item.stop > done),
             speeds=plan.worker.speeds,
         )
-        return self._case.stamped(job)
+        return self._quarantine.stamped(job)
 
     async def _compute(self, worker: m.Member, job: m.Job, planned: range) -> bool:
         """Returns whether the head was computed. `planned` are the tokens that it should add to the cache."""
@@ -131,7 +133,7 @@ class PartialPrefill:
             ):
                 while not isinstance(reply := await call.next(timeout=None), m.Prefilled):
                     match reply:
-                        case m.Queued() | m.Missing() | m.NeedsPixels():  # it has other work, or lacks an item
+                        case m.Queued() | m.Missing() | m.NeedsPixels():  # the worker is busy, or lacks an item
                             return False
                         case m.Published():
                             await self._media.published(worker, reply)
@@ -142,10 +144,11 @@ class PartialPrefill:
                         case _:
                             expect(m.Prefilled, reply)  # raises
         except CallError as error:
-            logger.warning("The head of a prompt was not computed on %s: %s", worker.id, error)
+            logger.warning("A partial prefill failed on %s: %s", worker.id, error)
             self._request.computed_early(planned)  # some of it may have been
-            if isinstance(error, CrashError):  # or a prompt could crash engines through its heads, and never be charged
-                self._case.crashed(worker, error.crash)
+            # Record the crash, or a prompt could crash engines through its heads and never be quarantined.
+            if isinstance(error, CrashError):
+                self._quarantine.crashed(worker, error.crash)
             error.__traceback__ = None  # a cycle that would keep the pixels
             return False
         self._request.computed_early(range(reply.cached_tokens, planned.stop))

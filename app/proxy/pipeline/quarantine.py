@@ -2,10 +2,11 @@
 
 `actors/worker/suspect_tracker.py` is the worker's half.
 
-Requests are known by their *content*, so that a client's repeat is the same suspect. Each crash that a content may have
-caused is a *charge*, and one makes it *suspected*. Its next attempt, whoever sends it, is a *trial*, which starts alone
-on its worker. If the engine survives that, the content is acquitted. If not, it is *convicted*, and every proxy refuses
-it until the charges expire. `actors/fleet/crash_records.py` has the exact rule.
+A request is identified by its *content*, so that a client's retry is recognised. Each crash that the content may have
+caused leaves a *crash record*, and one record makes it *suspected*. Its next attempt, from any client, is a *trial*,
+which starts alone on its worker. If the engine survives, the records are cleared (the content is *acquitted*). If not,
+the content is *convicted*: every proxy refuses it until the records expire. `actors/fleet/crash_records.py` has the
+exact rule.
 """
 
 import math
@@ -24,8 +25,8 @@ from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError
 
-_TRIAL_MARGIN = 3  # outputs beyond the place of the crash
-_TURN_WAIT_S = 900.0  # for another proxy's trial, which may itself wait for a worker to be replaced
+_TRIAL_MARGIN_OUTPUTS = 3  # how far a trial must get beyond the output at which the engine crashed
+_TURN_WAIT_S = 900.0  # the longest wait for another proxy's trial, which may itself wait for a new worker
 
 
 class SuspectedError(Exception):
@@ -34,7 +35,7 @@ class SuspectedError(Exception):
 
 @dataclass(frozen=True)
 class Content:
-    """The fingerprints of a request. A crash is charged to the smallest part that the failed job had seen."""
+    """The fingerprints of a request. A crash is recorded against the smallest part that the failed job had seen."""
 
     whole: str = ""  # the prompt with its sampling options
     prompt: str = ""  # the prompt with its media, but without the options
@@ -52,16 +53,16 @@ class QuarantineCheck:
     def __init__(self, membership: Membership, request: Request, content: Content) -> None:
         self._membership, self._request, self._content = membership, request, content
         self._crash_records: CrashRecords = membership.crash_records
-        self._history: list[m.RecordCrash] = []  # this request's own charges, which an acquittal does not wipe
+        self._history: list[m.RecordCrash] = []  # this request's crash records; an acquittal leaves them
         self._screened = False  # its prompt has run alone and crashed nothing
         self.trial = 0  # how many outputs this attempt must give to pass, if it is a trial
         self.screening: Request | None = None  # the prompt alone, if this attempt must run that first
 
     async def begin(self, held: ExitStack) -> None:
-        """Call before each attempt; it sets `trial` and `screening`. Raises RefusedError if the content is convicted.
+        """Sets `trial` and `screening` for the next attempt. Raises RefusedError if the content is convicted.
 
-        A suspect first waits until no other copy of it is on trial, here or in another proxy. That turn lasts until
-        `held` closes.
+        A suspected request first waits until no other copy of it is on trial in any proxy. It then holds that lock
+        until `held` closes.
         """
         self.trial, self.screening = 0, None
         if not (suspected := self._suspected()):
@@ -75,21 +76,22 @@ class QuarantineCheck:
         if not (suspected := self._suspected()):  # another copy was acquitted while we waited
             held.close()
             return
-        self.trial = _TRIAL_MARGIN + max(c.outputs for key in suspected for c in self._crash_records.of(key))
+        self.trial = _TRIAL_MARGIN_OUTPUTS + max(c.outputs for key in suspected for c in self._crash_records.of(key))
         # If the prompt alone crashes an engine, other sampling options need not cost further engines to find that out.
         if self._content.bare and not (self._screened or self._request.sent):
             self.screening = self._content.bare()
 
     def stamped(self, job: m.Job) -> m.Job:
-        """The job with the fingerprint that a crash would be charged to.
+        """Returns the job with the fingerprint that a crash would be recorded against.
 
-        Call it just before the job is opened: it raises if the content has been charged since `begin`.
+        Call it just before the job is opened: it raises if the content has got a crash record since `begin`.
         """
         if self._suspected() and not self.trial:
             raise SuspectedError
         content = self._content
         if job.stage == "encoder":
-            items = (self._request.media[key].whole for key in job.publish.values())  # an image answers for its tiles
+            # a tile's crash is recorded against its whole image
+            items = (self._request.media[key].whole for key in job.publish.values())
             fingerprint = next((key for key in items if key in content.items), content.prompt)
         elif self.screening or (job.stage == "prefill" and not self._request.sent):
             fingerprint = content.prompt
@@ -98,7 +100,7 @@ class QuarantineCheck:
         return structs.replace(job, fingerprint=fingerprint, trial=self.trial, replayed=self._request.replayed)
 
     def passed(self) -> None:
-        """Call when the attempt has come further than where the engine crashed, or to its end. It acquits a suspect."""
+        """Clears a suspect's crash records. Call once the attempt is past the point of the crash, or has ended."""
         if self.screening:
             self._screened = True
         elif self.trial:
@@ -106,9 +108,9 @@ class QuarantineCheck:
             self.trial = 0
 
     def crashed(self, worker: m.Member, crash: m.Crashed) -> None:
-        """Charges the content if the worker suspects it. Raises RefusedError if that convicts it."""
+        """Records the crash if the worker suspects this request. Raises RefusedError if that convicts the content."""
         if crash.suspect:
-            charge = m.RecordCrash(
+            record = m.RecordCrash(
                 worker=worker.id,
                 at=time.time(),
                 cause=crash.cause,
@@ -116,13 +118,13 @@ class QuarantineCheck:
                 sent=self._request.sent,
                 outputs=crash.outputs,
             )
-            self._history.append(charge)
+            self._history.append(record)
             known = [c for key in self._content.fingerprints for c in self._crash_records.of(key)] if self.trial else []
             self._membership.spread(m.CrashesRecorded({crash.suspect: (*known, *self._history)}))
             self._suspected()  # raises if the content is now convicted
 
     def _suspected(self) -> list[str]:
-        """The fingerprints that have charges. Raises RefusedError if one is convicted."""
+        """Returns the fingerprints that have crash records. Raises RefusedError if one is convicted."""
         suspected = [fingerprint for fingerprint in self._content.fingerprints if self._crash_records.of(fingerprint)]
         for fingerprint in suspected:
             if proof := conviction(self._crash_records.of(fingerprint)):
@@ -130,7 +132,7 @@ class QuarantineCheck:
         return suspected
 
     def _refusal(self, fingerprint: str, proof: Sequence[m.RecordCrash]) -> str:
-        items, last, workers = self._content.items, proof[-1], " and ".join(charge.worker for charge in proof)
+        items, last, workers = self._content.items, proof[-1], " and ".join(record.worker for record in proof)
         if fingerprint in items:
             what = f"its media item {items.index(fingerprint) + 1}"
         elif fingerprint == self._content.prompt:

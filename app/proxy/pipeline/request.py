@@ -24,7 +24,7 @@ class Request(Protocol):
 
     @property
     def demand(self) -> Demand:
-        """What routing needs to know of it."""
+        """What routing needs to know about the request."""
 
     @property
     def sent(self) -> int:
@@ -32,7 +32,7 @@ class Request(Protocol):
 
     @property
     def replayed(self) -> int:
-        """How many of those a new decode job must generate again before it has anything new."""
+        """How many of the delivered tokens a new decode job must generate again before it has a new one."""
 
     def hashes(self, hashing: Hashing) -> Sequence[str]:
         """The hashes of the prompt's blocks, as an engine would compute them."""
@@ -44,7 +44,7 @@ class Request(Protocol):
         """Like `for_prefill`, for the prompt's first tokens only. `length` must not end inside an item."""
 
     def computed_early(self, tokens: range) -> None:
-        """Notes that a head has put these tokens into a cache, so that `usage` does not count them as cached."""
+        """Notes that a partial prefill computed these tokens, so that `usage` does not report them as cached."""
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """An engine request that computes the prompt. Only the items whose keys are in `pixels` carry their data."""

@@ -25,7 +25,7 @@ from ray_epd.connectors.rpc.wire import CrashError
 
 logger = logging.getLogger(__name__)
 
-_SAVE_WAIT_S = 10.0
+_SAVE_WAIT_S = 10.0  # how long `epd verify` waits for a prefix to be saved to a pool
 
 
 class Pipeline:
@@ -37,7 +37,7 @@ class Pipeline:
     async def run(
         self, request: Request, trace: Trace, content: Content | None = None, origin: Origin | None = None
     ) -> None:
-        """Delivers the request's outputs to the last. Cancelling it stops every stage and frees what they hold.
+        """Delivers all of the request's outputs. Cancelling it stops every stage and frees what they hold.
 
         All sequences of one HTTP request share `trace`. It shows the attempts of the one that needed most.
         """
@@ -46,22 +46,22 @@ class Pipeline:
         with self._membership.traffic.following(request, origin.priority, trace.exact_ms() / 1000) as metered:
             if origin.priority <= 0:
                 return await self._attempts(request, trace, content or Content(), origin, metered)
-            gap = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
-            async with self._low_priority_gate.admitted(request, gap, origin):
+            itl_target_s = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
+            async with self._low_priority_gate.admitted(request, itl_target_s, origin):
                 return await self._attempts(request, trace, content or Content(), origin, metered)
 
     async def _attempts(
         self, request: Request, trace: Trace, content: Content, origin: Origin, metered: Metered
     ) -> None:
         membership = self._membership
-        case, failures, attempts = QuarantineCheck(membership, request, content), Failures(membership), 0
+        quarantine, failures, attempts = QuarantineCheck(membership, request, content), Failures(membership), 0
         deadline, weights = self._deadline(request, trace, origin), ""
         while True:
             with Holds() as holds:
-                await case.begin(holds.until_output)
+                await quarantine.begin(holds.until_output)
                 await failures.wait_if_last_try(self._last_tries, holds.until_output)
-                # A suspect's prompt first runs by itself, for a token that nobody gets and that leaves no trace.
-                subject, record = (case.screening, Trace()) if case.screening else (request, trace)
+                # A suspect's prompt first runs alone, for one token that is neither delivered nor traced.
+                subject, record = (quarantine.screening, Trace()) if quarantine.screening else (request, trace)
                 # A beam search, whose steps are separate sequences, also keeps to the weights that began it.
                 begun_with = weights if request.sent else trace.weights if trace.output_tokens else ""
                 route = await self._route(subject, failures, deadline, begun_with)
@@ -75,7 +75,7 @@ class Pipeline:
                 sent, recomputes, connectors = request.sent, trace.recomputes, membership.members.connectors
                 try:
                     due = deadline if subject is request else self._deadline(subject, record, origin)
-                    attempt = Attempt(membership, subject, case, record, due, holds, trusts_caches=attempts == 1)
+                    attempt = Attempt(membership, subject, quarantine, record, due, holds, trusts_caches=attempts == 1)
                     await attempt.run(route, failures.workers)
                 except asyncio.CancelledError:
                     deadline.note_gap()
@@ -89,7 +89,7 @@ class Pipeline:
                 except WorkerError as failure:
                     logger.warning("A request failed on %s: %s", failure.worker.id, failure.cause)
                     if isinstance(failure.cause, CrashError):
-                        case.crashed(failure.worker, failure.cause.crash)
+                        quarantine.crashed(failure.worker, failure.cause.crash)
                     had_begun = failures.add(failure, connectors, progressed=request.sent > sent)
                     if had_begun:  # one recompute, unless a failed load in this attempt has counted it already
                         trace.recomputes = max(trace.recomputes, recomputes + 1)
@@ -97,7 +97,7 @@ class Pipeline:
                             trace.failed_on.append(failure.worker.id)
                     failure.__traceback__ = failure.cause.__traceback__ = None  # cycles that would keep the pixels
                 else:
-                    case.passed()
+                    quarantine.passed()
                     if subject is request:
                         return
             await failures.give_up_if_hopeless()
@@ -108,28 +108,27 @@ class Pipeline:
 
     async def _route(self, request: Request, failures: Failures, deadline: Deadline, weights: str) -> Route:
         demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left))
-        if failures.handoff_suspected:  # it may have been a load from a pool, so the next worker loads nothing at all
+        if failures.handoff_suspected:  # a load from a pool may be the cause, so the next worker loads no KV at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
         return await find_route(self._membership, demand, self.split, failures.workers, failures.deadline, weights)
 
     async def run_pinned(self, request: Request, trace: Trace, pin: policy.Pin) -> None:
-        """For `epd verify`: one attempt on the named workers, so that a sound one cannot cover for a broken one."""
+        """Makes one attempt on the pinned workers for `epd verify`. A retry could hide a broken worker."""
         route = await self._pinned_route(request, pin)
         trace.attempts, trace.route.decode, trace.reason = 1, pin.decode, route.reason
         trace.pool_offered = route.prompt.pooled
         other_encoders = [worker.id for worker in self._membership.ready("encoder") if worker.id != pin.encoder]
-        case = QuarantineCheck(
-            self._membership, request, Content()
-        )  # with no fingerprints, a crash is never laid to a check
+        # The content has no fingerprints, so a crash never quarantines a request of `epd verify`.
+        quarantine = QuarantineCheck(self._membership, request, Content())
         deadline = self._deadline(request, trace)
         with Holds() as holds:
             try:
-                await Attempt(self._membership, request, case, trace, deadline, holds).run(route, other_encoders)
+                await Attempt(self._membership, request, quarantine, trace, deadline, holds).run(route, other_encoders)
             except WorkerError as failure:
                 raise UnservableError(f"{failure.worker.id} failed: {failure.cause}") from None
 
     async def _pinned_route(self, request: Request, pin: policy.Pin) -> Route:
-        """If the pin asks for a prefix from a pool, waits a while for it: saves end some time after their request."""
+        """Returns the pinned route. It waits a while for a pinned prefix, since a save ends after its request."""
         clock, view = asyncio.get_running_loop().time, self._membership.view
         deadline = clock() + _SAVE_WAIT_S
         while route := policy.pinned(request.demand, pin, view.snapshot()):

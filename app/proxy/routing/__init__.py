@@ -1,4 +1,4 @@
-"""Which workers serve a request. `policy` decides, with the formula in `cost`, from a `snapshot` of the fleet.
+"""Chooses the workers for a request. `policy` decides, with the formula in `cost`, from a `snapshot` of the fleet.
 
 `membership`, `load` and `cache_index` keep that snapshot current.
 

@@ -27,7 +27,7 @@ class Adapters:
         self._membership, self._api, self._as_request = membership, api, as_request
         self._configured: dict[str, m.Adapter] = {}  # those of `api.lora_modules`, as this proxy has loaded them
         self._has_started = False
-        self._errands = Background()
+        self._background = Background()
 
     async def add(self, lora: Any) -> None:
         """Gives vLLM's LoRARequest our id, and loads it on every worker. vLLM lists it here if this does not raise."""
@@ -44,19 +44,22 @@ class Adapters:
                 adapter = await load_on_workers(self._membership, adapter, None)
                 await self._tell_fleet(adapter)
             except BaseException:
-                self._errands.start(self._take_back(adapter.name))
+                self._background.start(self._roll_back(adapter.name))
                 raise
         else:
             adapter = self._configured[adapter.name] = await self._load_configured(adapter)
         lora.lora_int_id, lora.load_inplace = adapter.id, False  # other files have another id, so nothing is replaced
 
-    async def _take_back(self, name: str) -> None:
-        """After a failed load, some workers have the new files. They go back to what the proxies still list."""
+    async def _roll_back(self, name: str) -> None:
+        """Undoes a failed load: every worker goes back to the version of the adapter that is still listed, if any."""
         listed = next((a for a in self._membership.members.adapters if a.name == name and a.path), None)
         await _on_all_workers(self._membership, *(("add_lora", listed) if listed else ("remove_lora", name)))
 
     async def _load_configured(self, adapter: m.Adapter) -> m.Adapter:
-        """A proxy that replaces another must start whatever has become of an adapter's files since."""
+        """Loads an adapter from `api.lora_modules` at start-up, and returns it with its id.
+
+        A replacement proxy must be able to start even if the adapter's files have since changed or been deleted.
+        """
         known = next((other for other in self._membership.members.adapters if other.name == adapter.name), None)
         if known and replace(known, id=0) == adapter:  # the workers have their copies
             return known
@@ -68,7 +71,7 @@ class Adapters:
             return replace(adapter, path="")  # it has been unloaded or replaced at run time
 
     def attach(self, models: Any) -> None:
-        """Follows the fleet from now on. `models` is vLLM's OpenAIServingModels, with the configured adapters."""
+        """Keeps `models`, vLLM's OpenAIServingModels, in step with the control plane's adapters from now on."""
         self._has_started, unload_here = True, models.unload_lora_adapter
 
         def follow(members: m.Members) -> None:
@@ -78,17 +81,17 @@ class Adapters:
 
         async def unload(request: Any) -> Any:
             answer = await unload_here(request)
-            if isinstance(answer, str):  # vLLM's word of success
+            if isinstance(answer, str):  # vLLM returns a string on success
                 try:
                     await self._tell_fleet(m.Adapter(name=request.lora_name, path="", base=self._membership.base))
                 finally:
                     follow(self._membership.members)
-                self._errands.start(_on_all_workers(self._membership, "remove_lora", request.lora_name))
+                self._background.start(_on_all_workers(self._membership, "remove_lora", request.lora_name))
             return answer
 
         models.unload_lora_adapter = unload
         self._membership.subscribe(follow)
-        self._errands.start(self._report_configured())
+        self._background.start(self._report_configured())
 
     def _has(self, adapter: m.Adapter) -> bool:
         """Whether the fleet's entry is for this proxy. During an update, other proxies may have other adapters."""
@@ -97,7 +100,7 @@ class Adapters:
         return adapter.base == self._membership.base and (is_in_our_config or not adapter.is_configured)
 
     async def _report_configured(self) -> None:
-        """Tells the fleet of them once it has started, so that later workers load them before they are ready."""
+        """Reports the configured adapters to the control plane, so that new workers load them before they serve."""
         for adapter in self._configured.values():
             while adapter.path:
                 with suppress(CallError):
@@ -114,8 +117,8 @@ class Adapters:
 async def load_on_workers(membership: Membership, adapter: m.Adapter, api: str | None) -> m.Adapter:
     """Returns the adapter with its id, once at least one worker has it.
 
-    Raises DeploymentError if a worker that lives cannot load it, or finds other files than the first did. With `api`,
-    it leaves out the workers of an earlier config, whose `max_lora_rank` may be too low.
+    Raises DeploymentError if a live worker cannot load it, or finds different files than the first worker did. With
+    `api`, it skips the workers of an earlier config, whose `max_lora_rank` may be too low.
     """
     while True:
         workers = [w for w in membership.usable if w.state in ("probing", "ready")]

@@ -1,4 +1,4 @@
-"""Who holds which blocks and embeddings, as far as one proxy has heard. Pure.
+"""One proxy's index of which workers and pools hold which KV blocks and embeddings. It does no I/O.
 
 Each *holder*, be it a worker or a pool, is one bit of an integer, and each key maps to the bits of those who hold it.
 So one walk along a prompt answers for all holders. With three of them, and full attention:
@@ -44,7 +44,7 @@ class CacheIndex:
         self._filled = 0  # those that have been given a key since they were last cleared
         self._stale = 0  # those that have been cleared, but may still be set in entries
         self._width = _WORD.itemsize  # bytes of an entry; entries of equal width join into an array
-        self._narrowest = self._width  # less, after the width has grown, until a sweep has padded the older entries
+        self._narrowest = self._width  # the smallest entry's width; it lags until a sweep has padded the older entries
         self._sweep = self._walk()  # it starts when it is first advanced
 
     def join(self) -> int:
@@ -75,7 +75,10 @@ class CacheIndex:
         return bool(holder & self._stale)
 
     def update(self, holder: int, held: Collection[str], gone: Iterable[str]) -> None:
-        """Records a report. It also sweeps a little, since nobody calls `sweep` for a holder that has left."""
+        """Records the keys that a holder has added and evicted.
+
+        It also sweeps a little, since nobody calls `sweep` for a holder that has left.
+        """
         while holder & self._stale:  # only if the caller has not swept
             self._advance(_SWEPT_AT_ONCE)
         self._advance(_SWEPT_WITH_UPDATE + len(held))
@@ -91,7 +94,7 @@ class CacheIndex:
                 self._tables[name][digest] = others.to_bytes(self._width, "little")
 
     def holders(self, key: str) -> int:
-        """The bits of all who hold this key, which may be a full one."""
+        """Returns the bits of all holders of this key, which may be in its full or its brief form."""
         name, _, digest = brief(key).rpartition("/")
         return _number(self._tables[name].get(digest, b"")) & ~self._stale
 
@@ -110,7 +113,8 @@ class CacheIndex:
             rows = self._rows(spec, group, hashes[: blocks * hashes_per_block])[stride - 1 :: stride]
             usable = rows if usable is None else usable[: len(rows)] & rows
             nonzero_words = np.flatnonzero(usable != 0)
-            if not len(nonzero_words):  # in a dense group, nobody has any KV; in a sparse one, only states are lacking
+            # nobody can resume; if the group is sparse, the dense KV in `shared` still exists
+            if not len(nonzero_words):
                 return Match({}, shared if group.window else 0)
             blocks = int(nonzero_words[-1]) // usable.shape[1] + 1  # up to the last row that has any bit
             if group.window is None:
@@ -148,7 +152,7 @@ class CacheIndex:
             self._sweep = self._walk()
 
     def _walk(self) -> Iterator[bool]:
-        """One sweep, for the bits that are stale as it starts. It yields at each entry, and tables change meanwhile."""
+        """Clears the bits that are stale at its start. It yields after each entry, so tables may change meanwhile."""
         stale, width = self._stale, self._width
         for table in list(self._tables.values()):
             digests = list(table)
@@ -172,7 +176,7 @@ def _number(bits: bytes) -> int:
 
 
 def _longest(usable: _Rows, block: int) -> dict[int, int]:
-    """By holder, the tokens up to the last row that has its bit."""
+    """Returns each holder's prefix length in tokens, which ends at the last row that has its bit."""
     last = np.bitwise_or.accumulate(usable[::-1])  # going backwards, a bit stays set once it has been seen
     last[1:] ^= last[:-1]  # now it is set only where it was first seen, which is its holder's last row
     words = np.flatnonzero(last != 0)  # NumPy searches booleans several times faster

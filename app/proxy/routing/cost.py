@@ -1,12 +1,12 @@
 """What a request would cost on each worker, in seconds of its step-time model. Pure. `policy.py` decides from it.
 
-For the worker that computes the prompt, among those that would be in time if there are any:
+The worker that computes the prompt is the one with the lowest cost. Workers that would meet the TTFT target go first.
 
     cost = waiting + _WORK_WEIGHT * work
 
-*Waiting* is what the worker has to do already. *Work* is what this request adds: computing the part of the prompt that
-is not cached, loading the rest, and fetching embeddings from other nodes. A worker that has lately had more than its
-share of work is charged the excess too. If all would be late, the time until the prompt is computed stands in place of
+*Waiting* is the work that the worker already has. *Work* is what this request adds: computing the uncached part of the
+prompt, loading the rest, and fetching embeddings from other nodes. If a worker has recently had more than its share of
+work, the excess counts as work too. If every worker would be late, the time until the prompt is computed replaces
 waiting. For a worker that only receives KV, the cost is waiting plus the hand-off.
 """
 
@@ -24,9 +24,12 @@ from ray_epd.connectors.step_time import GAP_SHARE
 
 _WORK_WEIGHT = 16.0  # work counts more than waiting, since it also delays those who come later
 _RECENT_WEIGHT = 0.002  # so small that it only decides among idle workers, and evens out their work
-_FAIR_SHARE = 1.05  # of the mean of recent work; a worker's excess counts as work, so a popular prefix gets spread
-PLANNED_SHARE = 0.5  # of the time to the first token, that a route may be predicted to take; the rest is for errors
-_FULL = 0.95  # of a KV cache; the rest is for its streams to grow into
+# A worker's fair share of recent work, relative to the mean. Any excess adds to its cost, so that the requests for a
+# popular prefix spread over several workers.
+_FAIR_SHARE = 1.05
+# The share of the TTFT target that a route's predicted time may use. The rest is a margin for prediction errors.
+PLANNED_SHARE = 0.5
+_MAX_CACHE_SHARE = 0.95  # how far routing fills a KV cache; the rest is for running streams to grow into
 
 
 class _Offer(NamedTuple):
@@ -42,7 +45,7 @@ _NO_POOL, _NO_MATCH = _Offer(0, 0, None, 0), Match({})
 
 
 class Encoding(NamedTuple):
-    work: float  # seconds, were the encoders idle
+    work: float  # the seconds that it would take on idle encoders
     seconds: float
 
 
@@ -52,7 +55,7 @@ class Costs:
     def __init__(self, demand: Demand, fleet: Snapshot) -> None:
         self._demand, self._fleet = demand, fleet
         self._matches: dict[tuple[CacheSpec, int], Match] = {}
-        self._gap = demand.targets.token_gap
+        self._itl_target_s = demand.targets.token_gap
         self.encoding = Encoding(0.0, 0.0)
         self._media_bytes = dict.fromkeys(fleet.pools, 0)
         for key, nbytes in demand.media.items():
@@ -61,7 +64,7 @@ class Costs:
                     self._media_bytes[node] += 0 if holders & pool.holder else nbytes
 
     def count_encoding(self) -> None:
-        """Sets `encoding`, for the items that no pool has. They spread over the encoders, or else fall to decode."""
+        """Sets `encoding`, the time to encode the items that no pool has. Without encoders, decode encodes them."""
         workers, holders = self._fleet.workers, self._fleet.embedding_holders
         unknown = {i.key: i.embeddings for i in self._demand.items if not holders(i.key)}.values()
         if unknown and (encoders := workers["encoder"] or workers["decode"][:1] or workers["prefill"][:1]):
@@ -70,20 +73,20 @@ class Costs:
             self.encoding = Encoding(work, encoding_backlog(idlest) + work)
 
     def in_time(self, seconds: float) -> bool:
-        """Whether a prompt that takes so long, once its media are encoded, leaves the first token a safe margin."""
+        """Whether a prompt that takes `seconds` after its media are encoded meets the TTFT target with a margin."""
         return seconds <= PLANNED_SHARE * (self._demand.targets.first_token - self.encoding.seconds)
 
     def has_room(self, worker: WorkerState) -> bool:
         """Whether the request's prompt fits into what is free of the worker's KV cache."""
         member = worker.member
         needed = (worker.reserved + self._demand.tokens) / member.kv_tokens if member.kv_tokens else 0.0
-        return worker.cache_used + needed <= _FULL or not (worker.cache_used or worker.reserved)
+        return worker.cache_used + needed <= _MAX_CACHE_SHARE or not (worker.cache_used or worker.reserved)
 
     def can_stream(self, worker: WorkerState) -> bool:
-        """Whether one more stream would start there at once, and all would keep their gaps."""
+        """Whether one more stream would start on the worker at once, and all its streams would meet the ITL target."""
         step = worker.speeds.step_seconds(worker.jobs + 1, worker.context + self._demand.tokens)
-        keeps_gap = step <= GAP_SHARE * self._gap or not worker.jobs
-        return keeps_gap and worker.jobs < worker.member.limits.streams and self.has_room(worker)
+        meets_itl = step <= GAP_SHARE * self._itl_target_s or not worker.jobs
+        return meets_itl and worker.jobs < worker.member.limits.streams and self.has_room(worker)
 
     def hand_off(self, worker: WorkerState) -> float:
         """Seconds from the end of prefill to the first token there. Only KV that it has not cached must travel."""
@@ -93,7 +96,7 @@ class Costs:
         return copy + speeds.step_seconds(worker.jobs + 1, worker.context + self._demand.tokens)
 
     def best(self, workers: Sequence[WorkerState]) -> PromptPlan:
-        """The worker on which the prompt costs least, and what it should load.
+        """Returns the plan for the worker on which the prompt costs least, with what that worker should load.
 
         Prefixes of the prompt may lie in three places, and each worker takes the quickest of three ways:
 
@@ -102,7 +105,7 @@ class Costs:
             near pool   |    free     |  copy        |  compute                   |
             far pool    |    free     |  copy        |  link + copy |  compute    |
 
-        A pool's way is tried only if it has more than those to its left in this image.
+        A pool is considered only if it has a longer prefix than the caches above it in this table.
         A *copy* goes from the node's pool to the device. The *link* brings pages from another node into that pool.
         The loop is written out in one piece because it runs for every worker at every request.
         """
@@ -128,7 +131,7 @@ class Costs:
                     work, cached = from_far, far
             excess = worker.recent - fair if worker.recent > fair else 0
             work += media_bytes * speeds.link
-            seconds = (backlog(worker) + work) * stretch(worker, self._gap) + speeds.step
+            seconds = (backlog(worker) + work) * stretch(worker, self._itl_target_s) + speeds.step
             is_late = not self.in_time(seconds)
             if (cost := (is_late, (seconds if is_late else waiting(worker)) + _WORK_WEIGHT * (work + excess))) < lowest:
                 lowest, best, best_cached, times = cost, worker, cached, (work + speeds.step, seconds)
@@ -153,7 +156,7 @@ class Costs:
         return PromptPlan(worker, cached, None, 0, match.shared)
 
     def _match(self, worker: Member) -> Match:
-        """Who has how much of the prompt, in the form in which this worker's role caches it."""
+        """Returns how much of the prompt each worker and pool holds, in the cache layout of this worker's role."""
         if (spec := worker.cache) is None or not self._demand.hashes(spec.hashing):
             return _NO_MATCH
         # An engine always computes its prompt's last token, and prefill is given the prompt without the last token.
@@ -164,7 +167,7 @@ class Costs:
         return self._matches[spec, limit]
 
     def _offers(self, match: Match) -> dict[str | None, _Offer]:
-        """By node."""
+        """Returns what the pools offer to the workers of each node."""
         pools = self._fleet.pools
         pooled = {node: match.tokens.get(pool.holder, 0) for node, pool in pools.items()}
         fullest = max(pooled, key=pooled.__getitem__, default=None)

@@ -15,12 +15,14 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits
 from ray_epd.connectors.rpc.wire import CallError, Peers, expect
 from ray_epd.connectors.step_time import SHARED_TERMS, Part
 
-_HALF_LIFE = 1024  # `WorkerState.recent` is halved each time that so many jobs per worker have been booked
+_HALF_LIFE_JOBS = 1024  # `WorkerState.recent` is halved after this many jobs per worker have been booked
 _RETRY_S = 1.0
-# Seconds for a byte, until a worker has measured it. A slower guess could rule out the hand-off that would measure it.
-_UNMEASURED_LINK = 1e-11
-_NEWS = 0.2  # a speed must differ by this share from the one that stands in for others, to take its place
-_BUSY, _LONG_PROMPT = (64, 256_000), 32_000  # streams and their tokens; tokens
+# The link speed assumed until a worker has measured it. It is optimistic, since a slow guess could rule out the very
+# hand-off that would measure it.
+_UNMEASURED_LINK_S_PER_BYTE = 1e-11
+_SPEED_TOLERANCE = 0.2  # a measured speed replaces the fleet-wide default if it differs by more than this share
+# The sample loads at which `_differ` compares two step-time models: (streams, context tokens), and a prompt's length.
+_BUSY_LOAD, _LONG_PROMPT_TOKENS = (64, 256_000), 32_000
 
 
 class FleetView:
@@ -32,7 +34,7 @@ class FleetView:
         self._pools: dict[str | None, PoolState] = {}
         self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
         self._mixed, self._weights = False, ""
-        self._peers_speeds = m.Speeds(link=_UNMEASURED_LINK)
+        self._peers_speeds = m.Speeds(link=_UNMEASURED_LINK_S_PER_BYTE)
         self._bookings = 0  # of jobs, since `recent` was last halved
         self._ours: Counter[str] = Counter()  # open bookings, by worker
 
@@ -46,7 +48,7 @@ class FleetView:
         random.shuffle(ready)  # so that proxy replicas do not all break ties the same way
         known, self.workers = self.workers, {}
         for member in ready:
-            # A newcomer to a role starts level with the least used worker there. From zero, it would be flooded.
+            # A worker that is new to a role starts with the role's lowest `recent`. With zero, it would be flooded.
             least = min((w.recent for w in self._ready[member.role]), default=0.0)
             holder = self.holders[member.address] if member.address else 0
             worker = self.workers[member.id] = known.get(member.id) or WorkerState(member, holder, recent=least)
@@ -64,8 +66,8 @@ class FleetView:
     def _expected_limits(self, role: Role, wanted: int) -> set[EngineLimits]:
         """The limits of the role's workers, counting those that are still starting or being replaced.
 
-        These are taken to be like ones seen before. If none has been seen, they may have no limits at all, so that no
-        request is refused that they might serve.
+        Such workers are assumed to be like those seen before. If none has been seen, they are assumed to have no
+        limits, so that no request is refused that they might serve.
         """
         present = {worker.member.limits for worker in self._ready[role]}
         if len(self._ready[role]) >= wanted:
@@ -93,13 +95,16 @@ class FleetView:
 
     @contextmanager
     def booked(self, worker: WorkerState, **amounts: int) -> Iterator[None]:
-        """Adds a `m.Burden` to the worker's load while the block lasts, and to its `recent` work for longer."""
+        """Adds `amounts`, the fields of `m.Burden`, to the worker's load during the block.
+
+        The work is also added to the worker's `recent`, where it fades only gradually.
+        """
         burden, speeds = m.Burden(**amounts), worker.speeds
         worker.add(burden)
         worker.recent += (burden.tokens + burden.jobs) * speeds.token + burden.embeddings * speeds.embedding
         self._ours[worker.member.id] += 1
         self._bookings += bool(burden.tokens or burden.jobs or burden.embeddings)
-        if self._bookings >= _HALF_LIFE * len(self.workers):
+        if self._bookings >= _HALF_LIFE_JOBS * len(self.workers):
             self._bookings = 0
             for other in self.workers.values():
                 other.recent /= 2
@@ -112,7 +117,7 @@ class FleetView:
                 del self._ours[worker.member.id]
 
     def _learn(self, worker: WorkerState, speeds: m.Speeds) -> None:
-        """A worker that has never had some kind of work is taken to be as fast at it as one that has."""
+        """Stores a worker's reported speeds. For work that a worker has not measured, it takes a peer's speed."""
         worker.speeds = speeds.taking(speeds.guessed, self._peers_speeds)
         known = self._peers_speeds
         news = [part for part in SHARED_TERMS if part not in speeds.guessed and _differ(speeds, known, part)]
@@ -129,7 +134,7 @@ class FleetView:
         """
         holder = self.holders[address]
         worker = next((w for w in self.workers.values() if w.holder == holder), None)
-        others, speeds = m.Burden(), None  # as last reported; the first is other proxies' part of the worker's load
+        others, speeds = m.Burden(), None  # the last reported values; `others` is the load from other proxies
         while True:
             with suppress(CallError), await peers.open(address, m.Follow()) as reports:
                 while True:
@@ -148,14 +153,14 @@ class FleetView:
 
 
 def _differ(one: m.Speeds, other: m.Speeds, part: Part) -> bool:
-    """Whether they predict other times for that part. The later terms of a part show only in work of some size."""
+    """Whether two step-time models differ for `part`. It tries a large load too, since some terms need one to show."""
     match part:
         case "streams":
-            pairs = [(one.step_seconds(*load), other.step_seconds(*load)) for load in ((1, 0), _BUSY)]
+            pairs = [(one.step_seconds(*load), other.step_seconds(*load)) for load in ((1, 0), _BUSY_LOAD)]
         case "prompts":
-            pairs = [(one.prompt_seconds(tokens), other.prompt_seconds(tokens)) for tokens in (1, _LONG_PROMPT)]
+            pairs = [(one.prompt_seconds(tokens), other.prompt_seconds(tokens)) for tokens in (1, _LONG_PROMPT_TOKENS)]
         case "media":
             pairs = [(one.embedding, other.embedding)]
         case "link":
             pairs = [(one.link, other.link)]
-    return not all(isclose(*pair, rel_tol=_NEWS) for pair in pairs)
+    return not all(isclose(*pair, rel_tol=_SPEED_TOLERANCE) for pair in pairs)

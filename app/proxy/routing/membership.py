@@ -1,4 +1,7 @@
-"""A proxy's link to the fleet, and its copy of the fleet's members. If the fleet dies, the last copy stays in force."""
+"""A proxy's link to the control plane (the *fleet*), and its copy of the list of workers and connectors.
+
+If the control plane dies, the proxy goes on with the last copy.
+"""
 
 import asyncio
 import logging
@@ -22,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 class Membership:
     def __init__(self, config: Config | None = None) -> None:
-        """`config` is this proxy's. During an update, some workers have another, and it may be unable to use them."""
+        """`config` is this proxy's own. During a rollout, workers with another config may be unusable to it."""
         self.base = digests.base(config) if config else ""
         self.model = digests.model(config) if config else ""
         self.embeddings = digests.embeddings(config) if config else ""
@@ -33,7 +36,7 @@ class Membership:
         self.view = FleetView()
         self.crash_records = CrashRecords()
         self.traffic = TrafficMeter()
-        self._errands = Background()
+        self._background = Background()
         self._following: dict[m.Address, asyncio.Task[None]] = {}
         self.fleet: Link | None = None
         self._changed = Broadcast()
@@ -46,7 +49,7 @@ class Membership:
             with suppress(CallError):
                 if address := await find_fleet():
                     self.fleet = await dial(address, handler)
-                    self._errands.start(self._follow_crash_records(self.fleet))
+                    self._background.start(self._follow_crash_records(self.fleet))
                     with self.fleet.open(m.Watch()) as watch:
                         while True:
                             self.update(expect(m.Members, await watch.next(timeout=None)))
@@ -56,16 +59,16 @@ class Membership:
         with suppress(CallError):
             await fleet.call(self.crash_records.copy())  # a fleet that has restarted has forgotten them
             with fleet.open(m.FollowCrashRecords()) as news:
-                await news.drain(lambda charged: self.crash_records.update(expect(m.CrashesRecorded, charged)))
+                await news.drain(lambda recorded: self.crash_records.update(expect(m.CrashesRecorded, recorded)))
 
     def spread(self, news: m.CrashesRecorded) -> None:
-        """Records charges or acquittals in this proxy at once, and has the fleet tell the others."""
+        """Applies new or cleared crash records in this proxy at once, and has the control plane tell the others."""
         self.crash_records.update(news)
         if self.fleet:
-            self.fleet.open(news)  # the call ends by itself; it is sent now, before a trial's turn is given up
+            self.fleet.open(news)  # needs no reply; it is sent now, before the trial's lock is released
 
     def update(self, members: m.Members) -> None:
-        """Drops the links to those who have left, follows the newcomers' reports, and wakes `changed`."""
+        """Applies a new member list: disconnects from those that left, follows the new ones, and wakes `changed`."""
         staying = _addresses(members)
         gone = [address for address in _addresses(self.members) if address not in staying]
         self.members = members
@@ -81,7 +84,7 @@ class Membership:
         self._changed.notify()
 
     def subscribe(self, subscriber: Callable[[m.Members], None]) -> None:
-        """Calls it with the members, now and at each update."""
+        """Calls `subscriber` with the members, now and at each update."""
         self._subscribers.append(subscriber)
         subscriber(self.members)
 
@@ -90,13 +93,13 @@ class Membership:
         await self._changed.wait()
 
     async def tell_fleet(self, message: m.Message) -> m.Message | None:
-        """The fleet's reply. Raises a CallError if there is none."""
+        """Sends a message to the control plane, and returns the reply. Raises a CallError if there is none."""
         if self.fleet is None:
             raise LinkError("the fleet has not started")
         return await self.fleet.call(message)
 
     async def ask_fleet(self, message: m.Message) -> m.Message | None:
-        """The fleet's reply, or None if none comes soon. The wait allows for the fleet asking other proxies first."""
+        """Like `tell_fleet`, but returns None on failure. The timeout lets the control plane ask other proxies."""
         with suppress(CallError):
             return await self.fleet.call(message, 2 * ASK_TIMEOUT_S) if self.fleet else None
         return None
@@ -136,5 +139,5 @@ class Membership:
 
 
 def _addresses(members: m.Members) -> dict[m.Address, None]:
-    """In the fleet's order, so that the simulation replays."""
+    """Returns all members' addresses as an ordered set, so that simulated runs are reproducible."""
     return dict.fromkeys([w.address for w in members.workers if w.address] + [c.address for c in members.connectors])

@@ -11,7 +11,7 @@ from ray_epd.connectors.messages import Burden
 from ray_epd.connectors.messages.engine_limits import Item
 
 SHORT_PROMPT = 32  # tokens; computing so few on decode costs no more than one of its steps
-_ALIKE = 1.25  # two predicted times that differ by no more than this factor may differ only by noise
+_NOISE_FACTOR = 1.25  # two predicted times that differ by no more than this factor may differ only by noise
 PINNED = "epd verify chose the route"
 
 
@@ -26,7 +26,7 @@ class Pin:
     decode: str  # the worker that answers, of either role
     prefill: str | None = None
     encoder: str | None = None  # without one, media travels as pixels
-    prefix: int = 0  # tokens that it shares with another request; a hybrid model keeps its state there
+    prefix: int = 0  # length of the prefix that it shares with another request; a hybrid model saves its state there
     pool: str | None = None  # the node whose pool to load that prefix from
 
     @property
@@ -35,7 +35,7 @@ class Pin:
 
 
 def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
-    """The quickest route, or None if no worker that can compute the request is ready. It books nothing.
+    """Returns the quickest route, or None if no worker that can compute the request is ready. It books no load.
 
     Raises UnschedulableError if no such worker is to be expected either. Even after a hand-off, decode must be able to
     compute the prompt, since it starts over if it is preempted.
@@ -87,8 +87,11 @@ def _whole(
     prefills: Sequence[WorkerState],
     decodes: Sequence[WorkerState],
 ) -> tuple[PromptPlan, str] | None:
-    """Where and why the request should run whole, or None if it should be split. A role is only a preference."""
-    if not costs.can_stream(receiver):  # nor then can any other decode worker
+    """Returns where and why the request should run on one worker, or None if it should be split.
+
+    A role is only a preference, so that worker may be a prefill worker.
+    """
+    if not costs.can_stream(receiver):  # if the best decode worker cannot, no other can
         keepers = [worker for worker in prefills if costs.can_stream(worker)]
         if keepers:
             return costs.best(keepers), "no decode worker has room for another stream"
@@ -100,7 +103,7 @@ def _whole(
     with_hop = on_prefill.seconds + costs.hand_off(receiver)
     if idle := [worker for worker in decodes if not (worker.jobs or worker.tokens or worker.embeddings)]:
         on_idle = costs.best(idle)
-        if on_idle.seconds <= _ALIKE * with_hop and on_idle.cached >= on_decode.cached:
+        if on_idle.seconds <= _NOISE_FACTOR * with_hop and on_idle.cached >= on_decode.cached:
             return on_idle, "a decode worker was idle"
     if not costs.in_time(with_hop) and on_decode.seconds < with_hop:
         return on_decode, "the first token would be late through prefill"
@@ -113,16 +116,16 @@ def _best(costs: Costs, workers: Sequence[WorkerState], suits: Callable[[WorkerS
 
 
 def choose_receiver(demand: Demand, route: Route, fleet: Snapshot) -> WorkerState:
-    """The decode worker for a prompt that prefill has computed. Much may have changed since the route was chosen."""
+    """Chooses the decode worker again after prefill, since the load may have changed since the route was chosen."""
     prefill, first_choice = route.prompt.worker.member, route.decode.member
     able, _ = _able(demand, "decode", fleet)
     alike = [w for w in able if w.member.settings == first_choice.settings and w.member.fits(prefill)]
-    alike = [w for w in alike if w.member.id != prefill.id]  # which may have been relabelled meanwhile
+    alike = [w for w in alike if w.member.id != prefill.id]  # the prefill worker may have become a decode worker since
     return Costs(replace(demand, media={}), fleet).best_receiver(alike) if alike else route.decode
 
 
 def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
-    """The pin's route, or None unless all its workers are ready. It loads only from the pin's pool, at any cost."""
+    """Returns the pinned route, or None unless all its workers are ready. Only the pin's pool is loaded from."""
     ready = {worker.member.id: worker for workers in fleet.workers.values() for worker in workers}
     if not ready.keys() >= set(pin.workers):
         return None
@@ -148,19 +151,20 @@ def choose_encoder(item: Item, fleet: Snapshot) -> WorkerState | None:
 def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: Burden, targets: Targets) -> bool:
     """Whether the worker that computes the prompt should encode the item too, since the encoder would be late.
 
-    `own` is this request's part of its load. An item cannot be cut into chunks, so it must fit between two tokens.
+    `own` is this request's part of that worker's load. Encoding cannot be chunked, so on a worker with streams the item
+    must fit within the ITL target.
     """
     if (worker.member.node, worker.member.devices) == (encoder.member.node, encoder.member.devices):
-        return False  # it would take its time from the encoder
+        return False  # they share a device, so the worker would only slow the encoder down
     if "media" in encoder.speeds.guessed:
-        return False  # a guess that suits a CPU would make any encoder on a device seem late
+        return False  # the default speed suits a CPU, and would make any GPU or NPU encoder seem late
     speeds, streams = worker.speeds, worker.jobs - own.jobs
-    there = encoding_backlog(encoder) + item.embeddings * encoder.speeds.embedding
+    on_encoder_s = encoding_backlog(encoder) + item.embeddings * encoder.speeds.embedding
     work = item.embeddings * speeds.embedding
     if streams and work > speeds.room(targets.token_gap, streams, worker.context):
         return False
-    here = (backlog(worker) - own.tokens * speeds.token + work) * stretch(worker, targets.token_gap)
-    return there > PLANNED_SHARE * targets.first_token and _ALIKE * here < there
+    on_worker_s = (backlog(worker) - own.tokens * speeds.token + work) * stretch(worker, targets.token_gap)
+    return on_encoder_s > PLANNED_SHARE * targets.first_token and _NOISE_FACTOR * on_worker_s < on_encoder_s
 
 
 def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerState], str | None]:

@@ -1,4 +1,4 @@
-"""Routing's question, a `Demand`, and its answer, a `Route`."""
+"""The input of routing, a `Demand`, and its output, a `Route`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
 
 @dataclass(frozen=True)
 class Targets:
-    """In seconds."""
+    """A request's SLO, in seconds: `first_token` is the TTFT target, and `token_gap` the ITL target."""
 
     first_token: float = inf
     token_gap: float = inf
@@ -25,10 +25,11 @@ class Demand:
     tokens: int  # of its prompt
     media: Mapping[str, int] = field(default_factory=dict)  # the bytes of each embedding, by key
     unsplittable: str | None = None  # why its prompt must be computed where it is decoded
-    hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()  # brief ones; without any, no cache will match
+    # returns the prompt's block hashes in their brief form; if there are none, no cache matches
+    hashes: Callable[[Hashing], Sequence[str]] = lambda _: ()
     items: Sequence[Item] = ()  # all media, whether or not it can travel as embeddings
     sequence: int = 0  # tokens of prompt and answer, if the client has said how long the answer may be
-    targets: Targets = Targets()  # the first token's counts from now
+    targets: Targets = Targets()  # the TTFT target here is the time that is left from now
 
     def obstacle(self, limits: EngineLimits) -> str | None:
         """Why an engine with these limits could never compute the request, or None if it can."""
@@ -44,7 +45,7 @@ class PromptPlan:
     pool: Address | None  # where to look for those that its own cache lacks
     pooled: int  # tokens of the prefix in that pool
     shared: int  # tokens of the longest prefix that anybody has; a hybrid model keeps its state there for next time
-    work: float = 0.0  # seconds, were the worker idle
+    work: float = 0.0  # the seconds that the prompt would take if the worker were idle
     seconds: float = 0.0  # until the prompt is computed, with the worker's present load
 
 
@@ -54,8 +55,8 @@ class Route:
     prompt: PromptPlan
     decode: WorkerState  # the worker that answers, of either role; after a prefill it is chosen again
     reason: str  # why the request is split or not, for its trace
-    first_token: float = 0.0  # the predicted seconds
-    work: float = 0.0  # the same on idle workers
+    first_token: float = 0.0  # the predicted TTFT, in seconds
+    work: float = 0.0  # the predicted TTFT if the workers were idle
     flexible: bool = False  # any worker with slack may take a stage, and not only those of that stage's role
 
     @property

@@ -12,7 +12,7 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits
 
 @dataclass(slots=True)
 class WorkerState:
-    """What one proxy knows of a worker. The fields of `m.Burden` include what other proxies have sent."""
+    """What one proxy knows about a worker. The load fields, as in `Burden`, include other proxies' requests."""
 
     member: Member
     holder: int = 0  # its bit in the cache index
@@ -22,7 +22,7 @@ class WorkerState:
     jobs: int = 0
     context: int = 0
     reserved: int = 0
-    cache_used: float = 0.0  # as a share, when it last reported
+    cache_used: float = 0.0  # the share of its KV cache in use, at its last report
     recent: float = 0.0  # seconds of prompts that this proxy has given it lately, finished or not
 
     def add(self, burden: Burden, sign: int = 1) -> None:
@@ -41,15 +41,15 @@ class PoolState:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """It refers to live state and copies none, so use it before the next `await`."""
+    """The fleet as routing sees it. It refers to live state without copying, so use it before the next `await`."""
 
     workers: Mapping[Role, Sequence[WorkerState]]  # ready to serve; ties go to the earlier one
     pools: Mapping[str | None, PoolState]  # by node
     index: CacheIndex
     # The different limits among each role's workers, including those that are not in `workers` for the moment.
     limits: Mapping[Role, Collection[EngineLimits]] = field(default_factory=dict)
-    mixed: bool = False  # the workers differ by more than their roles, as during an update
-    weights: str = ""  # for which embeddings are looked up; while the fleet rolls to new ones, an estimate may be off
+    mixed: bool = False  # the workers differ by more than their roles, as during a rollout
+    weights: str = ""  # the weights whose embeddings are looked up; during a rollout, estimates may be off
 
     def embedding_holders(self, item: str) -> int:
         """The bits of the pools that have this media item's embedding."""

@@ -1,4 +1,4 @@
-"""The latency targets of one request: those of the config, or else ones that follow from the fleet's speeds. Pure."""
+"""Computes a request's SLO: the config's targets, or defaults that follow from the fleet's speeds. Pure."""
 
 from collections.abc import Mapping
 
@@ -7,9 +7,9 @@ from ray_epd.app.proxy.routing.snapshot import Snapshot
 from ray_epd.configs.schema import ROLES, Role, TargetsConfig
 from ray_epd.connectors.messages import Speeds
 
-_SLOWDOWN = 5.0  # against an idle fleet, which the default targets allow
-_SHORTEST_GAP_S = 0.05  # nobody reads faster
-_GAPS_TO_FIRST_TOKEN = 20  # the least that the default allows, however short the prompt
+_SLOWDOWN = 5.0  # the default targets allow this many times the latency of an idle fleet
+_MIN_ITL_S = 0.05  # the floor of the default ITL target, since nobody reads faster
+_MIN_TTFT_IN_ITLS = 20  # the floor of the default TTFT target, as a multiple of the default ITL target
 
 
 def of(demand: Demand, config: TargetsConfig, fleet: Snapshot) -> Targets:
@@ -21,7 +21,7 @@ def of(demand: Demand, config: TargetsConfig, fleet: Snapshot) -> Targets:
 
 
 def of_sizes(tokens: int, embeddings: int, config: TargetsConfig, speeds: Mapping[Role, Speeds]) -> Targets:
-    usual_gap = max(_SHORTEST_GAP_S, _SLOWDOWN * speeds["decode"].step_seconds(1, 0))
-    alone = speeds["prefill"].prompt_seconds(tokens) + speeds["encoder"].embedding * embeddings
-    first_token = config.first_token or max(_GAPS_TO_FIRST_TOKEN * usual_gap, _SLOWDOWN * alone)
-    return Targets(first_token, config.token_gap or usual_gap)
+    default_itl_s = max(_MIN_ITL_S, _SLOWDOWN * speeds["decode"].step_seconds(1, 0))
+    idle_ttft_s = speeds["prefill"].prompt_seconds(tokens) + speeds["encoder"].embedding * embeddings
+    first_token = config.first_token or max(_MIN_TTFT_IN_ITLS * default_itl_s, _SLOWDOWN * idle_ttft_s)
+    return Targets(first_token, config.token_gap or default_itl_s)

@@ -1,6 +1,6 @@
-"""Measures what one proxy's clients ask for. It costs nothing for each token.
+"""Measures the traffic through one proxy, for the autoscaler and `epd profile`. It adds no work per token.
 
-A request with a `priority` above 0 only fills idle time, so it is no demand that the fleet should grow for.
+A low-priority request (`priority` above 0) only fills idle time, so it does not count as demand for more workers.
 """
 
 import time
@@ -37,20 +37,20 @@ class Metered:
     is_demand: bool
     at: float
     routed: tuple[Demand, Route] | None = None  # by its first attempt
-    counted: int = 0  # tokens of its answer
+    counted: int = 0  # output tokens that are already in the sums
 
 
 class TrafficMeter:
     def __init__(self) -> None:
         self.recent: deque[m.Sent] = deque(maxlen=_SENT_KEPT)
         self._sums: Counter[str] = Counter()  # by the fields of `Traffic`
-        self._first_tokens = 0.0
+        self._ttft_targets_s = 0.0
         self._open: dict[Metered, None] = {}
         self._handled = Counter(requests=0, items=0, tokens=0)
 
     @contextmanager
     def following(self, request: Answering, priority: int, waited: float) -> Iterator[Metered]:
-        """`waited` is the seconds since the request arrived."""
+        """Meters one sequence during the block. `waited` is the seconds since the request arrived."""
         self._open[entry := Metered(request, priority <= 0, time.time() - waited)] = None
         try:
             yield entry
@@ -73,18 +73,18 @@ class TrafficMeter:
             sums["embeddings"] += sum(new)
             sums["tokens"] += tokens
             sums["pairs"] += tokens * (demand.tokens + cached) // 2
-            self._first_tokens += first_token
+            self._ttft_targets_s += first_token
 
     def judged(self, *, within: bool) -> None:
         self._sums["judged"] += 1
         self._sums["missed"] += not within
 
     def since_last(self) -> Traffic:
-        """What has come since the last call."""
+        """Returns the traffic since the last call, and resets the sums."""
         self._count_answers()
         waiting = sum(entry.is_demand and not entry.request.sent for entry in self._open)
-        traffic = Traffic(**self._sums, first_token=self._first_tokens, waiting=waiting)
-        self._sums, self._first_tokens = Counter(), 0.0
+        traffic = Traffic(**self._sums, first_token=self._ttft_targets_s, waiting=waiting)
+        self._sums, self._ttft_targets_s = Counter(), 0.0
         return traffic
 
     def take(self, fleet: Snapshot, configured: TargetsConfig) -> m.TrafficSample:
@@ -110,7 +110,7 @@ class TrafficMeter:
 
 
 def typical(speeds: list[m.Speeds]) -> m.Speeds:
-    """Each part of the model comes from the median of the workers that have measured it."""
+    """Returns a typical step-time model: each part comes from the median worker of those that measured it."""
     found = speeds[0]
     if len(speeds) > 1:
         for part, (main, *_) in SHARED_TERMS.items():
