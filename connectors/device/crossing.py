@@ -1,8 +1,10 @@
-"""Copies between any two memories. Between host and device they cross in large chunks, each once:
+"""Copies bytes between two `Memory` objects, on the same device or between host and device.
+
+Between host and device, scattered pieces are packed into large chunks, so that each chunk takes one transfer:
 
     device pages ──gather──▶ packed on the device ──one copy──▶ pinned memory ──scatter──▶ host pages
 
-and the other way round. The host works on one chunk while the device works on the next.
+An upload takes the same path in reverse. The host works on one chunk while the device works on the next.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,7 +21,7 @@ CHUNK_BYTES = 32 << 20  # a copy in progress takes about this much device memory
 
 
 def copy(source: Memory, target: Memory, batches: Iterable[Copies]) -> int:
-    """Carries out the copies, blocking, and returns their bytes.
+    """Carries out the copies, blocks until they are done, and returns the number of bytes copied.
 
     When it returns, any stream may read the targets. When it returns or raises, neither memory is touched any more. It
     does not wait for the model's kernels, so the caller must first wait for those that use the same bytes.
@@ -49,7 +51,7 @@ def copy(source: Memory, target: Memory, batches: Iterable[Copies]) -> int:
 
 
 def checksum(memory: Memory, addresses: Ints, sizes: Ints) -> int:
-    """The CRC-32 of these pieces, in this order. Call it as you would `copy`."""
+    """Returns the CRC-32 of these pieces, in this order. The rules for calling `copy` apply here too."""
     crc = 0
     for chunk in Copies(addresses, addresses, sizes).chunks(CHUNK_BYTES):
         packed = torch.empty(chunk.nbytes, dtype=torch.uint8)
@@ -94,7 +96,7 @@ def _upload(host: Memory, device: Memory, chunks: Iterable[Copies]) -> None:
     for chunk in (_by_address(chunk, chunk.target) for chunk in chunks):
         pinned = pinned_bytes(chunk.nbytes, device.device)
         _gather(host, chunk.source, chunk.size, pinned)
-        wait(previous)  # or pinned chunks would pile up behind a slow device
+        wait(previous)  # otherwise pinned chunks would pile up behind a slow device
         if (piece := _as_one_piece(device, chunk.target, chunk.size)) is not None:
             piece.copy_(pinned, non_blocking=True)
         else:

@@ -11,18 +11,18 @@ from ray_epd.connectors.device.streams import pinned_bytes
 from ray_epd.connectors.layout.copies import Copies, Ints
 from ray_epd.connectors.layout.planes import Cache
 
-# From these sizes on, a piece is worth a copy call of its own.
-_LARGE_ON_CPU = 128 << 10
-_LARGE_ON_DEVICE = 4 << 20
-_WIDE_ROW = 4096  # pieces that are multiples of this move together, whatever their lengths
+# A piece of at least this size gets its own copy call. Smaller pieces are copied in batches.
+_LARGE_ON_CPU_BYTES = 128 << 10
+_LARGE_ON_DEVICE_BYTES = 4 << 20
+_WIDE_ROW_BYTES = 4096  # pieces whose sizes are multiples of this share a batch, even if the sizes differ
 
 
 class Memory:
-    """The bytes behind some tensors, all on one device. It keeps them allocated.
+    """The memory of some tensors on one device, accessed by address. This object keeps the tensors allocated.
 
-    `regions` gives the size of each stretch by its address. There is one for each storage, from its lowest view to the
-    end of its highest. A region is not the whole storage because Ascend registers only memory that starts on 2 MiB, and
-    vllm-ascend aligns the views, not the storages.
+    `regions` maps each region's address to its size. Each storage has one region, from the start of its lowest view to
+    the end of its highest. A region is not the whole storage because Ascend registers only memory that is aligned to 2
+    MiB, and vllm-ascend aligns the views, not the storages.
     """
 
     def __init__(self, caches: Iterable[Cache]) -> None:
@@ -50,15 +50,16 @@ class Memory:
         copies = copies.joined()
         from_regions, to_regions = source._locate(copies.source, copies.size), self._locate(copies.target, copies.size)
         region_pairs = from_regions * len(self._bytes) + to_regions  # one number for each pair
-        large = copies.size >= (_LARGE_ON_CPU if self.device.type == "cpu" else _LARGE_ON_DEVICE)
+        large = copies.size >= (_LARGE_ON_CPU_BYTES if self.device.type == "cpu" else _LARGE_ON_DEVICE_BYTES)
         for i in np.flatnonzero(large):
             self.at(copies.target[i], copies.size[i]).copy_(source.at(copies.source[i], copies.size[i]))
 
-        # Small pieces move together, as rows of one table, if they have the same regions and the same grain. The grain
-        # is the largest power of two that divides the size, so that a few odd pieces do not narrow everyone's rows.
+        # Small pieces are copied together, as rows of one table, if they have the same regions and the same grain. The
+        # grain is the largest power of two that divides the size. Grouping by it keeps a few pieces of odd sizes from
+        # forcing narrow, slow rows on all the others.
         small = copies[~large]
-        grains = np.minimum(small.size & -small.size, _WIDE_ROW)
-        kinds = region_pairs[~large] * (_WIDE_ROW + 1) + grains  # one number for each pair of regions and grain
+        grains = np.minimum(small.size & -small.size, _WIDE_ROW_BYTES)
+        kinds = region_pairs[~large] * (_WIDE_ROW_BYTES + 1) + grains  # one number for each pair of regions and grain
         tables = [table for kind in np.unique(kinds) for table in _as_tables(source, self, small[kinds == kind])]
         indexes = _uploaded([table.chosen for table in tables], self.device)
         for i in range(0, len(tables), 2):  # each source table is followed by its target
@@ -73,7 +74,7 @@ class Memory:
 
 
 def _span(views: list[torch.Tensor]) -> torch.Tensor:
-    """The bytes of one storage from the first that these views reach to the last."""
+    """Returns a byte view of one storage, from the first byte that these views cover to the last."""
 
     def end(view: torch.Tensor) -> int:
         last = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
@@ -81,7 +82,8 @@ def _span(views: list[torch.Tensor]) -> torch.Tensor:
 
     storage = max((view.untyped_storage() for view in views), key=lambda storage: storage.nbytes())
     low, high = min(view.data_ptr() for view in views), max(map(end, views))
-    with torch.inference_mode(False):  # vLLM calls us in that mode, and other threads could not write such tensors
+    # vLLM calls us in inference mode, and other threads could not write to a tensor that was made in that mode.
+    with torch.inference_mode(False):
         whole = torch.empty(0, dtype=torch.uint8, device=views[0].device).set_(storage)
         return whole.narrow(0, low - storage.data_ptr(), high - low)
 

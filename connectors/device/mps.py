@@ -1,9 +1,11 @@
-"""NVIDIA's Multi-Process Service, under which the workers that share a GPU run side by side instead of in turns.
+"""Runs workers under NVIDIA's Multi-Process Service (MPS), so that those on one GPU run concurrently.
 
-A node has one daemon for all our workers. Each worker holds a shared lock for as long as it lives. A keeper process
-starts the daemon, and ends it as soon as it can take that lock for itself. No setting of a GPU is changed.
+Without MPS they would be time-sliced. A node has one MPS daemon for all our workers. Each worker holds a shared file
+lock for as long as it lives. A keeper process starts the daemon, and stops it as soon as it can take that lock
+exclusively, which means that the last worker has exited. No setting of a GPU is changed.
 
-A client that dies amid its kernels may corrupt the others on its GPU, so the fleet replaces them with it.
+An MPS client that dies while its kernels run may corrupt the other clients on its GPU, so the control plane replaces
+those workers too.
 """
 
 import fcntl
@@ -20,14 +22,15 @@ from pathlib import Path
 CONTROL = "nvidia-cuda-mps-control"
 _PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 _USUAL_PIPES = "/tmp/nvidia-mps"  # where CUDA looks for a daemon if the variable is unset
-_LIMIT_S = 30.0  # for each answer of the daemon, and for its start and its end
+_LIMIT_S = 30.0  # the timeout for each answer of the daemon, and for its start and its exit
 _CLIENT = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
 
 
 def join() -> bool:
-    """Has this process and those that it starts use MPS. Returns whether they will. Call it before CUDA is used.
+    """Makes this process and its children use MPS, and returns whether that worked. Call it before CUDA is used.
 
-    An operator's daemon is used if there is one. If the variable names a folder without one, we start none.
+    If the operator already runs a daemon, that one is used. If CUDA_MPS_PIPE_DIRECTORY is set but no daemon answers
+    there, this starts none and returns False.
     """
     if not shutil.which(CONTROL):
         return False
@@ -42,7 +45,7 @@ def join() -> bool:
         users = os.open(folder / "users", os.O_RDWR | os.O_CREAT)
         fcntl.flock(users, fcntl.LOCK_SH)
         is_up = _answers(str(folder)) or _start(str(folder))
-    # The daemon starts its server only for a client, and that may fail.
+    # The daemon starts its MPS server only when a client connects. That may fail, so a test client goes first.
     if not (is_up and _succeeds([sys.executable, "-c", _CLIENT], str(folder))):
         os.close(users)
         return False
@@ -63,7 +66,11 @@ def _succeeds(command: list[str], pipes: str, given: bytes = b"") -> bool:
 
 
 def _start(folder: str) -> bool:
-    """The daemon gets few of our variables, so it sees all GPUs, and is not ended with one private cluster."""
+    """Starts the keeper process, and returns whether its daemon answers in time.
+
+    The daemon inherits few of our environment variables, so that it sees all GPUs and is not killed when one private
+    cluster shuts down.
+    """
     environment = {name: value for name, value in os.environ.items() if name in ("PATH", "LD_LIBRARY_PATH")}
     environment |= {_PIPES: folder, "CUDA_MPS_LOG_DIRECTORY": folder}
     command, nowhere = [sys.executable, "-I", __file__, folder], subprocess.DEVNULL
@@ -75,10 +82,11 @@ def _start(folder: str) -> bool:
 
 
 def _keep(folder: str) -> None:
-    if os.fork():  # or it would be killed with the children of the worker that started it
+    if os.fork():  # detach, or the keeper would be killed with the children of the worker that started it
         return
     daemon = subprocess.Popen([CONTROL, "-f"], start_new_session=True)
-    fcntl.flock(os.open(Path(folder, "users"), os.O_RDWR), fcntl.LOCK_EX)  # a newcomer now waits for our end
+    # Blocks until the last worker has exited. From then on, a new worker waits until this keeper has exited.
+    fcntl.flock(os.open(Path(folder, "users"), os.O_RDWR), fcntl.LOCK_EX)
     if daemon.poll() is None:
         _succeeds([CONTROL], folder, b"quit\n")
     try:

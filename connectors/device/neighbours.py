@@ -1,7 +1,7 @@
-"""Tells the engines that share a device, or a machine's cores, what each other is doing.
+"""Lets the engines that share a device, or a machine's cores, see whether the others are prefilling or decoding.
 
-Each holds a lock on one byte of a common file for as long as it has that kind of work. A look costs a system call, no
-message is sent, and the kernel takes away the locks of an engine that dies.
+A shared file has one byte for each kind of work, and an engine holds a lock on that byte while it has such work. A
+check costs one system call, no message is sent, and the kernel releases the locks of an engine that dies.
 """
 
 import fcntl
@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 from typing import Literal
 
-Activity = Literal["prompts", "streams"]  # encoding counts as the first: somebody waits for a first token
+# "prompts" is prefill, and also encoding, since that adds to a TTFT too. "streams" is decode.
+Activity = Literal["prompts", "streams"]
 _BYTE: dict[Activity, int] = {"prompts": 0, "streams": 1}
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's `struct flock`: kind, whence, start, length, pid
 _WINDOW_S = 0.5
@@ -47,19 +48,19 @@ class SpareCores:
         self.restart()
 
     def restart(self) -> None:
-        """Call after a pause. What others did with the cores meanwhile was in nobody's way, and does not count."""
-        self._at, self._seconds = time.monotonic(), _ours_or_idle()
+        """Starts a new measurement. Call it after an idle period, when other programs' load did not affect us."""
+        self._at, self._seconds = time.monotonic(), _own_and_idle_cpu_s()
 
     def count(self) -> int:
-        """The mean since it was last worked out, which is done at most twice a second."""
+        """Returns the mean number of spare cores in the last measurement, which is renewed at most twice a second."""
         if (now := time.monotonic()) > self._at + _WINDOW_S:
-            before, self._seconds = self._seconds, _ours_or_idle()
+            before, self._seconds = self._seconds, _own_and_idle_cpu_s()
             self._count, self._at = round((self._seconds - before) / (now - self._at)), now
         return self._count
 
 
-def _ours_or_idle() -> float:
-    """Seconds of the cores that this process may run on."""
+def _own_and_idle_cpu_s() -> float:
+    """Returns this process's CPU time plus the idle time of the cores that it may run on."""
     ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
     rows = (line.split() for line in Path("/proc/stat").read_text().splitlines())
     return time.process_time() + sum(int(row[4]) for row in rows if row[0] in ours) / os.sysconf("SC_CLK_TCK")

@@ -1,4 +1,4 @@
-"""Copies blocks of one rank's cache to pages of the node's pool, and back, beside the model's work."""
+"""Copies blocks of one rank's KV cache to pages of the node's pool, and back, while the model keeps running."""
 
 import time
 from collections.abc import Iterable
@@ -28,14 +28,15 @@ class Pages:
 
 class Moved(NamedTuple):
     nbytes: int = 0
-    seconds: float = 0.0  # of the copy itself, without its wait for the model's kernels or for earlier copies
+    seconds: float = 0.0  # the time of the copy itself, without the wait for the model's kernels or earlier copies
 
 
 class PageCopier:
-    """Make it on the model's thread. Saves and loads have a stream and a thread each, so no load waits for a save.
+    """Runs saves and loads in the background. Create it on the model's thread.
 
-    A copy starts when the event `after` has passed. Keep the pool's pages leased until its future is done; from then on
-    neither cache nor pool is touched, even if the copy failed.
+    Saves and loads each have their own stream and thread, so no load waits for a save. A copy starts when the event
+    `after` has completed. Keep the pool's pages leased until the copy's future is done; from then on neither cache nor
+    pool is touched, even if the copy failed.
     """
 
     def __init__(self, cache: Memory) -> None:
@@ -49,7 +50,7 @@ class PageCopier:
         return self._loader.submit(self._copy, share, pages, after, to_pool=False)
 
     def compare(self, share: Share, pages: Pages) -> Future[None]:
-        """After a save or a load: raises TransferError unless the blocks and the pool's pages hold the same bytes."""
+        """Checks a save or a load. The future raises TransferError if the blocks differ from the pool's pages."""
         return self._loader.submit(self._compare, share, pages)
 
     def _compare(self, share: Share, pages: Pages) -> None:

@@ -24,7 +24,8 @@ class PoolMap:
     def open(self, path: str) -> torch.Tensor:
         """Returns all of the pool's bytes, which stay mapped while the tensor lives. Touch only those that are leased.
 
-        Different paths may open the same pool, so it is known by its inode. A restarted connector's pool has a new one.
+        Different paths may open the same pool, so a pool is identified by its inode. When a connector restarts, its
+        pool has a new inode.
         """
         inode = Path(path).stat().st_ino
         with self._lock:
@@ -33,11 +34,11 @@ class PoolMap:
                 with Path(path).open("r+b") as file:
                     pool = torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
                 if self._mapped is None:
-                    threading.Thread(target=self._let_go_when_idle, name="ray-epd", daemon=True).start()
+                    threading.Thread(target=self._unmap_when_idle, name="ray-epd", daemon=True).start()
                 self._mapped = inode, pool
             return self._mapped[1]
 
-    def _let_go_when_idle(self) -> None:
+    def _unmap_when_idle(self) -> None:
         """Drops our reference to the mapping. A copy that is still running has its own, so it is not disturbed."""
         while True:
             time.sleep(_IDLE_S)

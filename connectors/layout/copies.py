@@ -43,11 +43,11 @@ class Copies:
         return Copies(*(np.concatenate([getattr(p, name) for p in parts]) for name in ("source", "target", "size")))
 
     def merged(self) -> "Copies":
-        """The same bytes in order of target, with pieces that are adjacent on both sides made one."""
+        """Returns the same copies sorted by target, merging pieces that are contiguous in both source and target."""
         return self[np.argsort(self.target, kind="stable")].joined()
 
     def joined(self) -> "Copies":
-        """The same bytes in the same order, with neighbours that are adjacent on both sides made one."""
+        """Returns the same copies in the same order, merging consecutive pieces that are contiguous on both sides."""
         size = self.size
         if not len(size):
             return self
@@ -59,7 +59,7 @@ class Copies:
         return Copies(self.target, self.source, self.size)
 
     def packed(self, address: int) -> Ints:
-        """Where each piece starts when all lie back to back from `address` on."""
+        """Returns the address of each piece if all are packed back to back, starting at `address`."""
         return address + np.cumsum(self.size) - self.size
 
     def chunks(self, limit: int) -> Iterator["Copies"]:

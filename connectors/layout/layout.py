@@ -20,9 +20,9 @@ Tables = tuple[tuple[int, ...], ...]  # a request's block table for each cache g
 class Paging:
     """How a plane's pages are found in a request's block table. Usually entry b is the page of block b.
 
-    With decode context parallelism, one entry stands for `span` blocks. Either their tokens are dealt out to `span`
-    ranks, `interleave` tokens at a time, and this rank keeps those of its `shard` in one page. Or `shard` is None, and
-    this rank keeps all of them, in `span` consecutive pages. `planner._wanted_blocks` has an image.
+    With decode context parallelism, one entry stands for `span` blocks. Either their tokens are distributed round-robin
+    over `span` ranks, `interleave` tokens at a time, and this rank keeps those of its `shard` in one page. Or `shard`
+    is None, and this rank keeps all of them, in `span` consecutive pages. `planner._wanted_blocks` has a diagram.
     """
 
     group: int  # vLLM's KV cache group, which selects the block table
@@ -42,9 +42,9 @@ class Plane:
     name: str  # the same in every rank and engine that holds this part of this layer
     form: str  # the type and order of the elements within a head; bytes are only copied between equal forms
     paging: Paging
-    address: int  # of page 0
+    address: int  # the address of page 0
     page_stride: int
-    first_head: int  # among the heads of the whole model
+    first_head: int  # the index of this rank's first head among the heads of the whole model
     heads: int
     head_stride: int
     row_bytes: int

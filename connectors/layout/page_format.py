@@ -1,11 +1,11 @@
-"""How one block's KV is arranged in a page of the pool. Pure.
+"""How one block's KV is arranged in a page of the pool. This module only computes addresses.
 
 A page holds each plane of the block's cache group with all of the model's heads, so engines that split the heads
 differently can share it. Each rank copies only its own part, its `Share`.
 
-Within a plane, the page has one head after another. The exception is a plane whose heads alternate in small rows, as in
-token-major caches. It keeps that order, since sorting such rows by head would take several times as long as copying
-them.
+Within a plane, the page is head-major: it has one head after another. The exception is a plane whose heads alternate in
+small rows, as in token-major caches. Such a plane keeps its order, since sorting its rows by head would take several
+times as long as copying them.
 """
 
 import hashlib
@@ -19,20 +19,20 @@ from ray_epd.connectors.layout.copies import Copies, Ints
 from ray_epd.connectors.layout.layout import Layout, Plane
 from ray_epd.connectors.layout.planner import addresses, head_bytes
 
-_PAGES_AT_ONCE = 256  # in one batch
-_SLICE_GRAIN_BYTES = 4096  # a batch takes a multiple of this from each page
+_PAGES_AT_ONCE = 256  # the most pages in one batch
+_SLICE_GRAIN_BYTES = 4096  # a batch takes a multiple of this many bytes from each page
 _SMALL_ROW = 2048  # bytes; shorter rows are not sorted by head
 
 
 class PageFormat:
     """The arrangement of an engine's pages, from the layouts of all its ranks.
 
-    `namespace` is a digest of the arrangement. Two engines can read each other's pages if theirs are equal.
+    `namespace` is a digest of the arrangement. Two engines can read each other's pages if their namespaces match.
     """
 
     def __init__(self, ranks: Sequence[Layout]) -> None:
         planes = [_one_page_per_entry(plane) for layout in ranks for plane in layout.planes]
-        self._heads: dict[tuple[object, ...], int] = defaultdict(int)  # of each plane, over all ranks
+        self._heads: dict[tuple[object, ...], int] = defaultdict(int)  # each plane's head count, over all ranks
         for plane in planes:
             identity = _identity(plane)
             self._heads[identity] = max(self._heads[identity], plane.first_head + plane.heads)
@@ -103,7 +103,7 @@ def _keeps_rows(plane: Plane) -> bool:
 
 
 def _identity(plane: Plane) -> tuple[object, ...]:
-    """Equal for the planes, of any rank, whose heads belong side by side in one part of a page."""
+    """Returns a key that is equal for the planes, of any rank, whose heads go into the same part of a page."""
     paging = plane.paging
     dealt = (paging.span, paging.shard, paging.interleave) if paging.span > 1 else ()
     order = plane.row_bytes if _keeps_rows(plane) else "by head"

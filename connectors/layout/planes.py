@@ -14,14 +14,14 @@ Cache = torch.Tensor | Sequence[torch.Tensor]
 
 @dataclass(frozen=True)
 class Attention:
-    """What the tensors of an attention layer do not tell."""
+    """The facts about an attention layer that cannot be read from its cache tensors."""
 
     paging: Paging
-    pages: int  # in the cache
+    pages: int  # the number of pages in the cache
     heads: int  # KV heads on this rank
     share: int  # this rank has the share-th set of `heads` heads; ranks with the same share are replicas
-    order: str = ""  # names an order within a head other than token after token
-    head_major: bool = False  # what the engine chose; it decides only where a shape could be read both ways
+    order: str = ""  # the name of the element order within a head; empty for the usual token after token
+    head_major: bool = False  # the engine's setting; used only if a tensor's shape fits both orders
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def attention_planes(name: str, cache: Cache, layer: Attention) -> list[Plane]:
 def _heads_first(part: torch.Tensor, layer: Attention) -> torch.Tensor:
     """Views one of Ascend's parts as (blocks, heads, tokens, content).
 
-    A part has its axes in the order of memory, heads or tokens first, and the parts of one layer may differ in that.
+    A part's axes are in memory order, with either heads or tokens first. The parts of one layer may differ in that.
     """
     blocks, second = part.shape[:2]
     tokens = layer.paging.block_size * layer.pages // blocks  # in each of the kernel's blocks
@@ -75,7 +75,7 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
     heads = slots
     if slots != layer.heads:  # the backend packs heads in its own way, so only a rank with the same heads can read them
         form = f"{form}, {layer.heads} heads packed in {slots}"
-        heads = 1  # they all count as one, and the slots as rows within it
+        heads = 1  # treat all heads as one head, and the slots as rows within it
         rows.insert(0, (slots, slot_stride))
     rows = [(count, stride) for count, stride in rows if count > 1]
     row_bytes = content * element_bytes

@@ -73,7 +73,7 @@ class Planner:
         for layout in sources:
             for plane in layout.planes:
                 self._holders[plane.name].append((layout.rank, plane))
-        self._replicas = 1  # the most source ranks that hold the same head; `_choose_holders` counts them
+        self._replicas = 1  # the largest number of source ranks with the same head; set by `_choose_holders`
         self._lanes_by_turn = {0: self._match_planes(0)}
 
     def plan(
@@ -161,7 +161,8 @@ class Planner:
                 if not replicas:
                     raise UnmappableError(f"no prefill rank holds head {head} of {target.name}: {_SAME_TP}")
                 self._replicas = max(self._replicas, len(replicas))
-                holder = replicas[(turn + self._target.rank) % len(replicas)]  # target ranks spread over them too
+                # Adding the target's rank makes different target ranks read from different replicas.
+                holder = replicas[(turn + self._target.rank) % len(replicas)]
                 chosen[holder].append(head)
         return chosen
 
@@ -190,10 +191,10 @@ def _check_fit(source: Plane, target: Plane) -> None:
 
 
 def _refuse_token_by_token(source: Plane, target: Plane, page: Copies) -> None:
-    """Raises UnmappableError if the planes arrange their heads differently, and `page` has a piece or more a token.
+    """Raises UnmappableError if the planes arrange their heads differently and need at least one copy per token.
 
-    That happens between token-major pages with different heads, where a prompt of 4,096 tokens can come to half a
-    million pieces.
+    `page` has the copies of one page. The case arises between token-major pages with different heads, where a prompt of
+    4,096 tokens can take half a million copies.
     """
     unlike = (source.heads, source.rows) != (target.heads, target.rows)
     if unlike and len(page.merged()) >= target.paging.block_size:

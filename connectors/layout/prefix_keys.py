@@ -1,4 +1,4 @@
-"""How a prompt's prefix is cut into pages, and what their keys are. Pure.
+"""How a prompt's prefix is cut into pages, and what their cache keys are. This module does no I/O.
 
 vLLM hashes each block together with all before it. A page's key is `namespace/group/hash`, where the namespace stands
 for the model and the form of its bytes, and the group is one of vLLM's KV cache groups. To reuse a prefix, a *dense*
@@ -15,11 +15,15 @@ from msgspec import Struct
 
 from ray_epd.connectors.records import Shape
 
-BRIEF_DIGITS = 16  # vLLM's cache events carry 64 bits of a hash: enough to route by, though not to serve from
+# The hex digits of a hash that vLLM's cache events carry. 64 bits are enough for routing, but not for serving KV.
+BRIEF_DIGITS = 16
 
 
 def embedding_key(item: str, weights: str) -> str:
-    """The key in a pool of what these weights make of a media item. `weights` is empty for a model on a hub."""
+    """Returns the pool's key for a media item's embedding.
+
+    `weights` is the fingerprint of the model's weights. It is empty for a model on a hub.
+    """
     return hashlib.sha256(f"{weights}/{item}".encode()).hexdigest()[: len(item)] if weights else item
 
 
@@ -48,9 +52,9 @@ class Page(Struct, frozen=True, array_like=True):
     """A page that an engine is saving. `key` and `parent` lack the namespace, which its scheduler does not know."""
 
     key: str
-    parent: str | None  # the page without which this one is of no use
+    parent: str | None  # the key of the page that must also be cached for this one to be usable
     group: int
-    prefix: int  # the length of the prefix whose reuse it serves
+    prefix: int  # the length in tokens of the prefix that this page helps to reuse
 
 
 class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
@@ -63,7 +67,7 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
 
     @cached_property
     def block(self) -> int:
-        """Prefixes end on multiples of this."""
+        """The number of tokens that the length of every cached prefix is a multiple of."""
         return lcm(*(group.block for group in self.groups))
 
     @cached_property
@@ -76,16 +80,16 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
 
     @cached_property
     def token_bytes(self) -> float:
-        """What each token of a prefix takes in the dense groups."""
+        """The bytes that each token of a prefix takes in the dense groups."""
         return sum(group.page_bytes / group.block for group in self.dense)
 
     @cached_property
     def state_bytes(self) -> int:
-        """What a prefix takes in the sparse groups, once it fills their windows."""
+        """The bytes that a prefix takes in the sparse groups, once it fills their windows."""
         return sum(group.page_bytes * (group.window or 0) for group in self.sparse)
 
     def table(self, group: Group) -> str:
-        """What the keys of this group's pages start with."""
+        """Returns the `namespace/group` with which the keys of this group's pages start."""
         return f"{self.namespace}/{group.index}"
 
     def blocks(self, group: Group, hashes: Sequence[str]) -> Sequence[str]:
@@ -96,7 +100,7 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
     def keys(self, hashes: Sequence[str], tokens: int) -> list[str]:
         """The keys of the pages needed to reuse `tokens` tokens, and the next key of each group.
 
-        The next is there because a draft model looks one block ahead.
+        The extra key is included because a draft model looks one block ahead.
         """
         keys: list[str] = []
         for group in self.groups:
@@ -126,8 +130,9 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
     def shapes(self, pages: Sequence[Page], token_seconds: float) -> dict[str, Shape]:
         """Returns what the pool must know of each page, by its full key.
 
-        A page's worth is the time to compute its whole prefix, at `token_seconds` a token, over the bytes of that
-        prefix. So all pages of a prefix are worth the same, as all are needed.
+        A page's `worth` is the compute time that it saves per byte: the time to compute its whole prefix, at
+        `token_seconds` a token, divided by the bytes of that prefix. All pages of a prefix are worth the same, since
+        all are needed to reuse it.
         """
         sizes, shapes = {group.index: group.page_bytes for group in self.groups}, {}
         for page in pages:

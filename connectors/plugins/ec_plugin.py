@@ -21,7 +21,7 @@ from ray_epd.connectors.rpc.rank_link import RankLink
 class _EmbeddingStep(ECConnectorMetadata):
     """What the scheduler tells the ranks with one step."""
 
-    loads: dict[str, str] = field(default_factory=dict)  # each embedding to load, and the fetch that brought it
+    loads: dict[str, str] = field(default_factory=dict)  # the id of the fetch, by each embedding to load
     exports: set[str] = field(default_factory=set)  # the embeddings to offer to the worker once they are computed
     drops: list[str] = field(default_factory=list)  # fetches that no later step needs
 
@@ -34,7 +34,8 @@ class EPDECConnector(ECConnectorBase):
     have them, so a step's load can neither miss nor wait.
     """
 
-    replay_tokens = 0  # some models compute so many of a cache hit's last tokens again; `scheduler_plugin.py` sets it
+    # How many tokens at the end of a prefix cache hit the model recomputes. `scheduler_plugin.py` sets it.
+    replay_tokens = 0
 
     def __init__(self, vllm_config: VllmConfig, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
@@ -51,12 +52,16 @@ class EPDECConnector(ECConnectorBase):
         elif parallel_state.get_pp_group().is_first_rank:
             engine = vllm_config.parallel_config.data_parallel_index
             device = current_device(vllm_config.device_config.device_type)  # a group's `device` is an int on Ascend
-            limit_memory(device, settings.memory_share)  # vLLM bounds only a KV cache, and an encoder has none
+            # vLLM's memory limit only sizes the KV cache, and an encoder has none, so we set a limit ourselves.
+            limit_memory(device, settings.memory_share)
             self._rank = EmbeddingRank(worker, engine, device, exports=parallel_state.get_tp_group().is_first_rank)
 
     @property
     def is_producer(self) -> bool:
-        """Any worker may be handed pixels. Saying so in the config would cost each a trial encode at start-up."""
+        """Always True, since any worker may be sent pixels to encode.
+
+        Setting the producer role in vLLM's config instead would cost each worker a trial encode at start-up.
+        """
         return True
 
     # The scheduler's half
@@ -67,9 +72,10 @@ class EPDECConnector(ECConnectorBase):
             self._params[request.request_id] = ECParams.load(request.ec_transfer_params)
             self._requests[request.request_id] = request
         job, params = request.request_id, self._params[request.request_id]
-        self._scheduling = params.embeddings  # for has_cache_item, which names no request
+        self._scheduling = params.embeddings  # for `has_cache_item`, to which vLLM passes no request
         num_computed_tokens -= self.replay_tokens
-        if num_computed_tokens > request.num_prompt_tokens and self._fetches.is_idle(job):  # vLLM asks at each step
+        # A shortcut for requests that are decoding, since vLLM calls this at each step.
+        if num_computed_tokens > request.num_prompt_tokens and self._fetches.is_idle(job):
             return True
         ahead = [f.identifier for f in request.mm_features if _end(f.mm_position) > num_computed_tokens]
         if not set(params.left_out).isdisjoint(ahead):

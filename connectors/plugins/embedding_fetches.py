@@ -7,7 +7,8 @@ from uuid import uuid4
 
 from ray_epd.connectors import messages as m
 
-BUDGET_BYTES = 512 << 20  # of pinned memory on each rank; beyond it, requests that have not started wait
+# The pinned memory that fetches may take on each rank. Beyond it, requests that have not started wait.
+BUDGET_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class _JobFetches:
 
 class Fetches:
     def __init__(self, send: Callable[[m.Message], Future[m.Message | None]]) -> None:
-        """`send` asks the worker to have the ranks fetch. Its future has a reply if they did, and None if not."""
+        """`send` asks the worker to make the ranks fetch. Its future's result is a reply on success, and else None."""
         self._send = send
         self._jobs: dict[str, _JobFetches] = {}
         self._bytes = 0
@@ -35,9 +36,9 @@ class Fetches:
     def ready(self, job: str, needed: Mapping[str, int]) -> bool:
         """Returns whether the ranks have all of `needed`, and starts to fetch what is missing. Never waits.
 
-        `needed` has the bytes of each embedding that the job has still to compute with. If empty, the job's fetches are
-        dropped.
-        A job that was ready before may hold KV pages that the others wait for, so the budget never stops it.
+        `needed` has the size in bytes of each embedding that the job still needs. If it is empty, the job's fetches are
+        dropped. The budget never blocks a job that was ready before, since that job may hold KV pages that the others
+        wait for.
         """
         state = self._jobs.setdefault(job, _JobFetches())
         if not needed:
@@ -69,7 +70,7 @@ class Fetches:
         return next(fetch.id for fetch in self._jobs[job].fetches if name in fetch.sizes)
 
     def end(self, job: str) -> None:
-        """Forgets the job. Its fetches leave the budget, and `take_dropped` returns them."""
+        """Forgets the job. Its fetches no longer count against the budget, and `take_dropped` returns them."""
         self._drop(self._jobs.pop(job, _JobFetches()))
         self._failed.discard(job)
 

@@ -35,7 +35,7 @@ class _KVStep(KVConnectorMetadata):
 
     loads: list[Load]
     sending: list[str]  # jobs whose KV must have left before this step runs
-    computed: list[Computed]  # what earlier steps have computed of unfinished prompts, which decode may read
+    computed: list[Computed]  # the finished chunks of unfinished prompts, which decode may already read
     ends_prefill: bool  # this step finishes a prompt, so its output will make decode read
 
 
@@ -43,7 +43,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
 
     Pages are held by a reference in the block pool, not by an unfinished request, so an engine that only holds pages
-    can sleep. They are freed by a later request whose KVParams have `release`.
+    can go idle. They are freed by a later request whose KVParams have `release`.
     """
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
@@ -52,18 +52,18 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._settings = Settings.load(vllm_config.kv_transfer_config.kv_connector_extra_config)
         self._engine = vllm_config.parallel_config.data_parallel_index
         self._sending: list[str] = []
-        self._loads: list[Load] = []  # like `_sending`, gathered for the next step
-        # The rest are by job id, which is also the request's id.
+        self._loads: list[Load] = []  # this and `_sending` are collected for the next step
+        # The dicts below are keyed by job id, which is also the request's id.
         self._params: dict[str, KVParams] = {}
         self._prefilling: dict[str, Request] = {}  # the requests whose pages will be held
-        self._scheduled: dict[str, int] = {}  # how often each of those had been preempted when it last ran
+        self._scheduled: dict[str, int] = {}  # each such request's preemption count when it last ran
         self._cached: dict[str, int] = {}  # the tokens that this engine has cached, and so need not load
         self._loading: dict[str, list[Any]] = {}  # the blocks that a load is writing to
         self._held: dict[str, list[Any]] = {}  # the blocks that we keep a reference to until the job is released
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
-        """Head-major pages keep a copy between unequal tensor-parallel sizes in large pieces.
+        """Asks for head-major pages, so that a copy between unequal tensor-parallel sizes has large pieces.
 
         Ascend keeps its default: its attention on A2 and A3 cannot take head-major pages of every head size.
         """
@@ -72,14 +72,14 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: object) -> Any:
-        """Asked from vLLM 0.35 on. Transports address the cache as whole allocations."""
+        """Tells vLLM 0.35 and later that our transports address the cache as whole allocations."""
         from vllm.config.kv_transfer import KVCacheAccess
 
         return KVCacheAccess.REGISTERS
 
     @property
     def supports_transfer_polling(self) -> bool:
-        """Asked from vLLM 0.35 on. A rank then reports a finished load between steps, and not with the next one."""
+        """Tells vLLM 0.35 and later to let a rank report a finished load between steps, not only with the next one."""
         return True
 
     # The scheduler's half
@@ -149,7 +149,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         )
 
     def _computed(self, request: Request) -> Computed:
-        """Lists only the pages of full attention. Later steps may free or overwrite those of other cache groups."""
+        """Describes what has been computed of a prompt so far.
+
+        It lists only full-attention pages, since later steps may free or overwrite those of other cache groups.
+        """
         job, cache, tokens = request.request_id, self._cache_manager, request.num_computed_tokens
         tables = tuple(
             tuple(block.block_id for block in row) if type(manager) is FullAttentionManager else ()
@@ -171,7 +174,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
                 self._hold(job, blocks)  # the worker releases them once the failed copy cannot write any more
 
     def request_finished_all_groups(self, request: Request, block_ids: object) -> tuple[bool, dict[str, Any] | None]:
-        """Holds a finished prefill's pages and returns their tables. False lets vLLM drop its own references."""
+        """Holds a finished prefill's pages, and returns their block tables.
+
+        The first result is always False, which lets vLLM drop its own references to the pages.
+        """
         job = request.request_id
         for notes in (self._cached, self._prefilling, self._scheduled):
             notes.pop(job, None)
@@ -206,9 +212,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         self._rank = KVRank(self._settings, host, self._engine, layout, kv_caches.values())
 
     def handle_preemptions(self, kv_connector_metadata: _KVStep) -> None:
-        """Offers computed chunks and waits for sends, here because no other hook runs before each step's forward pass.
+        """Offers computed chunks to decode, and waits for pending sends.
 
-        vllm-ascend calls it twice in a step, so it empties the lists that it has dealt with.
+        This is unrelated to preemption, but no other hook runs before each step's forward pass. vllm-ascend calls it
+        twice in a step, so it empties the lists that it has dealt with.
         """
         step = kv_connector_metadata
         computed, sending, step.computed, step.sending = step.computed, step.sending, [], []
@@ -235,7 +242,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         """Keeps a prompt's last step from ending before a draft model (MTP, EAGLE) has written its pages.
 
-        A step's output waits only for the sampler, and the draft's kernels come after that, but before this hook.
+        A step's output waits only for the sampler. The draft model's kernels are queued after the sampler but before
+        this hook, so the hook can wait for them.
         """
         config = self._config
         if config.speculative_config is None or not self._get_connector_metadata().ends_prefill:

@@ -1,4 +1,4 @@
-"""Keeps what vLLM opens in an engine's processes on loopback, if the engine is on a private cluster.
+"""On a private cluster, restricts the ports that vLLM opens in an engine's processes to loopback.
 
 vLLM finds `install` through the entry point in pyproject.toml, and calls it in each of its processes.
 """
@@ -20,7 +20,8 @@ def install() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     TCPStore.__init__ = _binding_its_host(TCPStore.__init__)  # type: ignore[method-assign]
-    # A stock connector starts Mooncake when it is made, and registers the cache only later.
+    # vLLM's own connectors start Mooncake when they are created, and register the cache only later. So their ports are
+    # restricted before any memory can be read through them.
     KVConnectorFactory.create_connector = _then_restricting(KVConnectorFactory.create_connector)
     EventPublisherFactory.create = _then_restricting(EventPublisherFactory.create)
 
@@ -36,7 +37,10 @@ def _then_restricting(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _binding_its_host(start: Callable[..., None]) -> Callable[..., None]:
-    """torch's TCPStore listens on all interfaces whatever host it is given, unless it is handed a bound socket."""
+    """Wraps `TCPStore.__init__` so that a store listens only on the host that it is given.
+
+    Torch would listen on all interfaces, whatever the host, unless it is handed a bound socket.
+    """
 
     def start_on_loopback(
         store: Any,

@@ -24,15 +24,16 @@ from ray_epd.connectors.plugins.prefix_store import Open, PageListSpec, Store
 from ray_epd.connectors.plugins.vllm_layout import describe
 from ray_epd.connectors.ranks.prefix_rank import Blocks, PrefixRank
 
-# An answer's blocks are saved together: when it ends, and every one to two times this period. A save costs calls, and
-# a kernel for each layer. Streams differ in their period, or those of one burst would all be saved in the same step.
+# The blocks of a request's output are saved in batches: when the request ends, and every one to two times this period.
+# Batching pays because each save costs several calls, and a kernel for each layer. Each request gets a different
+# period, or the requests of one burst would all be saved in the same step.
 _SAVE_PERIOD_S = 10.0
 
 
 class EPDPrefixConnector(OffloadingConnector):
     """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
 
-    Saves run beside the steps, so no step waits for one. If vLLM reuses a block while it is being copied, the store
+    Saves run in the background, so no step waits for one. If vLLM reuses a block while it is being copied, the store
     does not confirm that save, and the pool never publishes its pages.
     """
 
@@ -65,22 +66,24 @@ class EPDPrefixConnector(OffloadingConnector):
         super().on_new_request(request)
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int | None, bool]:
-        """Also chooses where a hybrid model keeps its state, which vLLM does at `shared_prefix_boundary`.
+        """Returns how many tokens the pool can supply, and chooses where a hybrid model checkpoints its state.
 
-        That is where other prompts part from this one, unless the cached prefix already reaches so far.
+        vLLM keeps the state at `shared_prefix_boundary`. We set that to where other prompts diverge from this one. If
+        the cached prefix already reaches that far, we set it to the first block boundary after the request's tokens.
         """
         found: tuple[int | None, bool] = super().get_num_new_matched_tokens(request, num_computed_tokens)
         if self._store.spec.sparse:
             boundary = max(request.shared_prefix_boundary, self._store.requests[request.request_id].params.boundary)
             reached = boundary <= num_computed_tokens + (found[0] or 0)
-            request.shared_prefix_boundary = self._next_edge(request) if reached else boundary
+            request.shared_prefix_boundary = self._next_block_boundary(request) if reached else boundary
         return found
 
     def update_state_after_alloc(self, request: Request, blocks: Any, num_external_tokens: int) -> None:
         state = self._store.requests[request.request_id]
         state.loads = num_external_tokens
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        # vLLM 0.32 overlooks the blocks that a hand-off is about to overwrite, and would let their saves stand.
+        # vLLM 0.32 does not count the blocks that a hand-off is about to overwrite as reused, so it would not cancel
+        # their pending saves.
         self.scheduler._current_batch_allocated_block_ids.update(
             block.block_id for row in blocks.blocks for block in row if not block.is_null and block.block_hash is None
         )
@@ -88,7 +91,7 @@ class EPDPrefixConnector(OffloadingConnector):
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         sparse = self._store.spec.sparse
-        step = super().build_connector_meta(scheduler_output if sparse else self._without_streams(scheduler_output))
+        step = super().build_connector_meta(scheduler_output if sparse else self._only_due_saves(scheduler_output))
         self._store.announce(step)
         if sparse:
             self._keep_states_of_answers(scheduler_output.num_scheduled_tokens)
@@ -97,17 +100,18 @@ class EPDPrefixConnector(OffloadingConnector):
         return step
 
     def _keep_states_of_answers(self, scheduled: dict[str, int]) -> None:
-        """Has vLLM keep a state at the end of each answer's current block, since any block may be its last."""
+        """Makes vLLM keep a state at the end of each decoding request's current block, since that may be its last."""
         for job, tokens in scheduled.items():
             request = self._store.requests[job].request
             if request.num_computed_tokens + tokens >= request.num_prompt_tokens:
-                request.shared_prefix_boundary = self._next_edge(request)
+                request.shared_prefix_boundary = self._next_block_boundary(request)
 
-    def _without_streams(self, step: Any) -> Any:
+    def _only_due_saves(self, step: Any) -> Any:
         """Returns a copy of a SchedulerOutput that lacks the running requests for which no save is due.
 
-        The offloading scheduler looks at every request of every step, which would cost more than the request's token.
-        A save is due when a request gets new blocks: always within its prompt, and once a period within its answer.
+        The offloading scheduler would otherwise inspect every request at every step, which costs more than generating
+        the request's token. A save is due when a request gets new blocks: always during prefill, and once a period
+        during decode.
         """
         shown, running, now = copy(step), step.scheduled_cached_reqs, time.monotonic()
         rows = zip(running.req_ids, running.new_block_ids, strict=True)
@@ -126,14 +130,15 @@ class EPDPrefixConnector(OffloadingConnector):
         shown.scheduled_cached_reqs = replace(running, req_ids=list(grown), new_block_ids=list(grown.values()))
         return shown
 
-    def _next_edge(self, request: Request) -> int:
+    def _next_block_boundary(self, request: Request) -> int:
         """The first length beyond the request's tokens at which a cached prefix may end."""
         return int(request.num_tokens // self._store.spec.block + 1) * self._store.spec.block
 
     def take_events(self) -> Iterable[Any]:
         """Tells the worker which blocks the engine has cached or evicted, and gives vLLM no events of our own.
 
-        The scheduler has just taken the block pool's list of events and left a new one. We kept a reference to the old.
+        vLLM's scheduler has just taken the block pool's list of events and replaced it with a new one. We read the
+        events through the reference that we kept to the old list.
         """
         events, self._events = self._events, self._cache_manager.block_pool.kv_event_queue
         self._store.report(events)
@@ -157,10 +162,17 @@ class EPDPrefixConnector(OffloadingConnector):
         )
 
     def handle_preemptions(self, kv_connector_metadata: object) -> None:
-        """Does nothing. vLLM would wait here for saves from reused blocks, but those may have been zeroed already."""
+        """Does nothing.
+
+        vLLM would wait here for the saves of blocks that are being reused. Waiting would not rescue those saves, since
+        the blocks may have been zeroed already.
+        """
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        """Starts this step's loads and the last step's saves, whose blocks a draft model has by now written too."""
+        """Starts this step's loads and the previous step's saves.
+
+        Saves start a step late so that a draft model has written their blocks too.
+        """
         step = self._get_connector_metadata()
         for save, blocks in self._unsaved.items():
             self._rank.save(str(save), blocks)
@@ -171,7 +183,7 @@ class EPDPrefixConnector(OffloadingConnector):
             self._rank.load(job.req_id, pages.tokens, blocks, pages.path, pages.offsets, pages.compare_bytes)
 
     def wait_for_save(self) -> None:
-        """Does nothing: saves run beside the steps, so no step waits for one."""
+        """Does nothing: saves run in the background, so no step waits for one."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         loaded = self._rank.take_loaded()

@@ -20,14 +20,14 @@ from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError
 
 @dataclass
 class PageListSpec(offload.LoadStoreSpec):
-    """What the ranks are told about a load or a save, beside its blocks."""
+    """What the ranks are told about a load or a save, in addition to its blocks."""
 
     groups: list[int]  # each page's cache group
-    ends: list[int] = field(default_factory=list)  # of a save: the token at which each page ends
-    path: str = ""  # of a load: opens the pool
-    offsets: list[int] = field(default_factory=list)  # of a load: each page's place in the pool
-    tokens: int = 0  # of a load: how many it brings
-    compare_bytes: bool = False  # of a load
+    ends: list[int] = field(default_factory=list)  # saves only: the token at which each page ends
+    path: str = ""  # loads only: the path that opens the pool
+    offsets: list[int] = field(default_factory=list)  # loads only: each page's offset in the pool
+    tokens: int = 0  # loads only: the number of tokens loaded
+    compare_bytes: bool = False  # loads only: whether to check the copy against its source
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Spec(offload.OffloadingSpec):
 
 class Store(offload.OffloadingManager):
     def start(self, worker: m.Address, engine: int, config: VllmConfig, offloading: Any) -> None:
-        """Dials the worker and tells it how this engine caches. Call before any other method."""
+        """Connects to the worker and tells it how this engine caches. Call before any other method."""
         self.requests: dict[str, Open] = {}
         self._engine, self._interval = engine, offloading.retention_interval
         self._intact: set[str] = set()  # the unconfirmed saves none of whose blocks has been reused
@@ -60,7 +60,8 @@ class Store(offload.OffloadingManager):
             group.group_idx: Group(group.group_idx, group.tokens_per_block, group.sliding_window_size_in_chunks)
             for group in offloading.kv_group_configs
         }
-        # A platform turns caching off where its kernels cannot resume from a prefix. Routed experts stay in one engine.
+        # A platform turns prefix caching off if its kernels cannot resume from a prefix. Auxiliary outputs (routed
+        # experts) do not leave their engine, so an engine that returns them does not use the pool either.
         caches = config.cache_config.enable_prefix_caching and not config.aux_output_config.enabled
         algorithm = config.cache_config.prefix_caching_hash_algo
         hashing = Hashing(offloading.tokens_per_hash, algorithm, vllm_version.hash_lookahead_tokens(config))
@@ -89,9 +90,10 @@ class Store(offload.OffloadingManager):
         return offload.PrepareStoreOutput(list(whole), pages, [])
 
     def announce(self, step: Any) -> None:
-        """Tells the worker of a step's new saves, and spoils the earlier saves whose blocks the step reuses.
+        """Tells the worker of a step's new saves, and invalidates the earlier saves whose blocks the step reuses.
 
-        vLLM lists those as `jobs_to_flush`. Call before the step can run, or a spoilt save could still be confirmed.
+        vLLM lists the latter as `jobs_to_flush`. Call this before the step can run, or an invalid save could still be
+        confirmed.
         """
         saves = [
             self._save(str(save), self.requests[job.req_id], job.dst_spec) for save, job in step.store_jobs.items()
@@ -116,8 +118,9 @@ class Store(offload.OffloadingManager):
     def _save(self, save: str, state: Open, pages: PageListSpec) -> m.Save:
         """Describes a save to the worker.
 
-        In a sparse group, each page supersedes the one that lies a window before it, if that is within the answer. The
-        older page stays if its window spans a multiple of vLLM's retention interval, or if no interval is set.
+        In a sparse group, each page supersedes the page one window before it, if that page is in the request's output
+        and not in its prompt. The older page stays if its window spans a multiple of vLLM's retention interval, or if
+        no interval is set.
         """
 
         def digest(tokens: int) -> str:
@@ -143,7 +146,7 @@ class Store(offload.OffloadingManager):
         self._worker.start(self._worker.link.call(message, timeout=None))
 
     async def _confirm(self, message: m.Message, _: Caller) -> m.Message | None:
-        """The worker asks once the ranks have copied a save. It is confirmed only if no block was reused."""
+        """Confirms a save if none of its blocks was reused. The worker asks once the ranks have copied the save."""
         if not isinstance(message, m.ConfirmSave):
             raise UnknownMessageError(message)
         if message.save not in self._intact:

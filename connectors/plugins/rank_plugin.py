@@ -1,4 +1,4 @@
-"""Stands around vLLM's worker class in each rank. It loads LoRAs from private copies, and checks weights for NaN.
+"""Subclasses vLLM's worker class in each rank, to load LoRAs from private copies and to check weights for NaN.
 
 vLLM reads an adapter again from its path whenever it has evicted it, inside a step, where any error kills the engine.
 So each adapter is first tried between two steps, and from then on read only from a copy that cannot change.
@@ -30,14 +30,17 @@ _AROUND = "around:"
 
 
 def install(config: VllmConfig) -> None:
-    """Has each rank wrap whichever class it would use. `worker_extension_cls` would not do: it is the user's."""
+    """Makes each rank subclass the worker class that it would use. `worker_extension_cls` is left to the user."""
     parallel = config.parallel_config
     parallel.worker_cls = f"{__name__}.{_AROUND}{parallel.worker_cls.replace('.', ':')}"
 
 
 @cache
 def __getattr__(name: str) -> type:
-    """vLLM takes a worker class only by its name, so the name that `install` gives it spells the base class."""
+    """Builds the subclass on demand.
+
+    vLLM takes a worker class only by its name, so the name that `install` gives it encodes the base class.
+    """
     if not name.startswith(_AROUND):
         raise AttributeError(name)
     base = resolve_obj_by_qualname(name.removeprefix(_AROUND).replace(":", "."))
@@ -45,9 +48,10 @@ def __getattr__(name: str) -> type:
 
 
 class _RankMethods(Worker):  # type: ignore[misc]
-    """The worker calls these on all ranks. They return a problem and never raise it.
+    """The methods that our worker calls on all ranks. They return an error as a string, and never raise it.
 
-    When one rank raises, vLLM leaves the other ranks' replies in their queues, and takes them for the next step's.
+    If one rank raised, vLLM would leave the other ranks' replies in their queues, and mistake them for the replies to
+    the next step.
     """
 
     _epd_adapters: "_CopyReader | None" = None
@@ -65,9 +69,10 @@ class _RankMethods(Worker):  # type: ignore[misc]
             self._epd_adapters.remove(adapter_id)
 
     def epd_nonfinite_weight(self) -> str | None:
-        """Names a matrix with an inf or a NaN. A test request would miss one in a rare token's embedding, or an expert.
+        """Returns the name of a weight matrix that has an inf or a NaN, or None.
 
-        Quantized models are left out, since their padding may hold anything, and so are Ascend's private formats.
+        A test request would miss a bad value in a rare token's embedding or in an expert. Quantized models are skipped,
+        since their padding may hold anything, and so are Ascend's private formats.
         """
         if self.vllm_config.model_config.quantization:
             return None
@@ -79,35 +84,36 @@ class _RankMethods(Worker):  # type: ignore[misc]
 
 
 class _CopyReader:
-    """Takes the place of the method with which vLLM's LoRA manager reads an adapter."""
+    """Replaces the method with which vLLM's LoRA manager reads an adapter, so that it reads our private copy."""
 
     def __init__(self, manager: Any, config: VllmConfig) -> None:
         self._manager, self._read = manager, manager._load_adapter
         self._files: dict[int, AdapterFiles] = {}
         self._own_copies: dict[int, AdapterCopy] = {}
-        self._on_trial = False
+        self._is_first_load = False
         manager._load_adapter = self._read_copy
-        # A step's adapters form a set. By name, one that `load_inplace` has replaced would hide its successor there.
+        # vLLM keeps a step's adapters in a set and compares them by name. An adapter that `load_inplace` has replaced
+        # would then hide its successor of the same name, so compare them by id.
         LoRARequest.__eq__ = lambda one, other: one.lora_int_id == getattr(other, "lora_int_id", None)
         LoRARequest.__hash__ = lambda one: hash(one.lora_int_id)
         if config.is_mm_encoder_only:
-            manager._lora_model_cls = _ForTheTower(manager._lora_model_cls)
+            manager._lora_model_cls = _EncoderAdapterReader(manager._lora_model_cls)
 
     def add(self, files: AdapterFiles, path: str) -> None:
         """Loads the adapter and puts it into a slot, as a step would. If that raises, nothing of it is left."""
-        if files.machine != machine():  # a worker that spans nodes; this rank cannot open its copy
+        if files.machine != machine():  # the worker's copy is on another node, so this rank makes its own
             copy = AdapterCopy(files.name, Path(get_adapter_absolute_path(path)), is_3d=files.is_3d)
             if copy.files.id != files.id:
                 raise ValueError("its files differ between the nodes of this worker")
             self._own_copies[files.id], files = copy, copy.files
-        self._files[files.id], self._on_trial = files, True
+        self._files[files.id], self._is_first_load = files, True
         try:
             self._manager.add_adapter(LoRARequest(files.name, files.id, path, is_3d_lora_weight=files.is_3d))
         except Exception:
             self.remove(files.id)
             raise
         finally:
-            self._on_trial = False
+            self._is_first_load = False
 
     def remove(self, adapter_id: int) -> None:
         self._manager.remove_adapter(adapter_id)
@@ -124,7 +130,7 @@ class _CopyReader:
                 adapter = self._read(msgspec.structs.replace(request, lora_path=folder))
             except ValueError as error:
                 raise ValueError(str(error).replace(folder, files.folder)) from None
-        if self._on_trial:
+        if self._is_first_load:
             for layer, weights in adapter.loras.items():
                 if not (math.isfinite(weights.scaling) and _is_finite(weights.lora_a) and _is_finite(weights.lora_b)):
                     raise ValueError(f"its weights for {layer} are not finite")
@@ -136,8 +142,8 @@ class _AnyModule(set[str]):
         return True
 
 
-class _ForTheTower:
-    """Reads an adapter for an encoder, whose model lacks the language layers for which vLLM would refuse it."""
+class _EncoderAdapterReader:
+    """Reads an adapter for an encoder. vLLM would refuse it for naming language layers that an encoder lacks."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader
@@ -147,5 +153,5 @@ class _ForTheTower:
 
 
 def _is_finite(weight: torch.Tensor) -> bool:
-    """Takes no memory, since the least and the greatest value show any inf or NaN."""
+    """Whether the tensor has no inf or NaN. Checking only its minimum and maximum needs no extra memory."""
     return not (weight.is_floating_point() and weight.numel()) or all(map(math.isfinite, torch.aminmax(weight.data)))

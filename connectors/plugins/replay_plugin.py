@@ -1,6 +1,7 @@
-"""A logits processor that makes a request generate again the tokens which its client got from a worker that died.
+"""A logits processor that makes a retried request regenerate the tokens that its client has already received.
 
-The new engine thus passes through the same states as the dead one: grammar, penalties, random numbers and all.
+It is used after a worker has died. The new engine passes through the same states as the dead one, including those of
+the grammar, the penalties and the random number generator.
 """
 
 from typing import Any

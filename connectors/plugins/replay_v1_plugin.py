@@ -1,4 +1,4 @@
-"""The replay of `replay_plugin`, for the model runner that vLLM dropped after 0.32."""
+"""The logits processor of `replay_plugin.py`, for the V1 model runner, which vLLM dropped after 0.32."""
 
 from collections.abc import Callable
 from typing import Any

@@ -37,7 +37,10 @@ logger = logging.getLogger(__name__)
 
 
 def install(config: VllmConfig, timing: Timing) -> None:
-    """Has the engine wrap whichever scheduler it would use. `scheduler_cls` would not do: vllm-ascend overwrites it."""
+    """Makes the engine subclass the scheduler that it would use.
+
+    Setting `scheduler_cls` would not work, since vllm-ascend overwrites it.
+    """
     config.scheduler_config.get_scheduler_cls = partial(_wrapped, config.scheduler_config, timing)
 
 
@@ -50,7 +53,7 @@ def _wrapped(config: Any, timing: Timing) -> type:
 
 
 class _SchedulerHooks(Scheduler):  # type: ignore[misc]
-    """A part that this engine has no use for is None."""
+    """The overrides of vLLM's scheduler. A helper that this engine does not need, such as `_chunk_sizer`, is None."""
 
     max_num_scheduled_tokens: int
     max_num_encoder_input_tokens: int
@@ -64,21 +67,24 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         if self.ec_connector is not None:
             self.ec_connector.replay_tokens = getattr(self, "prefix_replay_tokens", 0)
         # Under vLLM's `priority` policy, a prompt that is preempted in the step that scheduled it leaves blocks in the
-        # cache that were never computed. So we order only the waiting requests, and keep out of that policy's way.
+        # cache that were never computed. So we do not turn that policy on, and only order the waiting queue by
+        # priority.
         in_order = config.policy == "fcfs"
         if in_order and type(self.waiting).__module__.startswith("vllm."):  # vllm-ascend has queues of its own
             self.waiting = PriorityRequestQueue()
         cuts_prompts = in_order and config.enable_chunked_prefill and not config.disable_chunked_mm_input
-        may_pace = timing.may_pace and not self.vllm_config.speculative_config  # an empty step loses the drafts
+        # A delayed step is empty, and an empty step would lose the draft tokens.
+        may_pace = timing.may_pace and not self.vllm_config.speculative_config
         pads_with_drafts = self.num_spec_tokens and self.dynamic_sd_lookup is None
         stages, encodes_only = (
             self.vllm_config.parallel_config.pipeline_parallel_size,
             self.vllm_config.is_mm_encoder_only,
         )
-        self._stream_tokens = 1 + self.vllm_config.num_speculative_tokens  # the most that one stream takes in a step
+        # The most tokens that one stream takes in a step.
+        self._stream_tokens = 1 + self.vllm_config.num_speculative_tokens
         self._neighbours = neighbours = Neighbours(timing.neighbours) if timing.neighbours else None
         self._has_prompts = False  # whether the last step had prompts or media to compute
-        self._has_newcomer = False  # whether a request has come since the last step
+        self._has_new_request = False  # whether a request has come since the last step
         self._was_delayed = False
 
         link = RankLink(timing.worker, None)
@@ -90,7 +96,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         self._empty_steps = EmptySteps()
 
     def add_request(self, request: Request) -> None:
-        self._has_newcomer |= not request.abort_immediately
+        self._has_new_request |= not request.abort_immediately
         super().add_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -114,7 +120,10 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         return output
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
-        """The engine calls this as soon as it has launched a step, unless a grammar must wait for the step before."""
+        """Records the end of a step's launch.
+
+        The engine calls this as soon as it has launched a step, unless a grammar must wait for the step before.
+        """
         self._step_timer.launched(scheduler_output, time.monotonic())
         return super().get_grammar_bitmask(scheduler_output, *args, **kwargs)
 
@@ -128,10 +137,10 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         return outputs
 
     def _delay_decode_step(self) -> bool:
-        """Whether this step is to be left empty. Only a step that would have nothing but streams may be."""
+        """Returns whether to delay decoding by leaving this step empty. Only a decode-only step may be delayed."""
         if not self._decode_pacer:
             return False
-        is_due = self._has_prompts or self._has_newcomer or self.finished_recving_kv_req_ids or not self.running
+        is_due = self._has_prompts or self._has_new_request or self.finished_recving_kv_req_ids or not self.running
         return not is_due and self._decode_pacer.delay(len(self.running))
 
     def _note_step(self, output: SchedulerOutput, began: float) -> None:
@@ -140,7 +149,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         has_prompts = tokens > len(scheduled) * self._stream_tokens or bool(output.scheduled_encoder_inputs)
         if self._neighbours and not has_prompts:  # a prompt may have got a single token, or none
             has_prompts = any(request.is_prefill_chunk for request in self.running)
-        self._has_prompts, self._has_newcomer = has_prompts, False
+        self._has_prompts, self._has_new_request = has_prompts, False
         if scheduled:
             timer.scheduled(output, self.requests, began, has_prompts)
         if self._neighbours:

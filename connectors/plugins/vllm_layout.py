@@ -79,10 +79,11 @@ def _attention(config: VllmConfig, spec: Any, group: int, blocks: int) -> Attent
 
 
 def _shares(config: VllmConfig, spec: Any, ranks: int) -> int | None:
-    """Into how many different parts the ranks split this layer's heads. None if that cannot be told."""
+    """Returns the number of distinct shards into which the ranks split this layer's heads, or None if unknown."""
     if spec.max_tp_shards or spec.num_kv_heads > 1 or ranks == 1:
         return min(ranks, spec.max_tp_shards or ranks)
-    # One head on each rank may be a repeated one. The model's count tells, unless a draft model has another.
+    # With one KV head on each rank, heads may be replicated across ranks. The model's total head count says whether
+    # they are, unless a draft model has a different count, since this layer could belong to either.
     models = [config.model_config, getattr(config.speculative_config, "draft_model_config", None)]
     kinds = {(model.get_total_num_kv_heads(), model.get_head_size()) for model in models if model}
     heads, head_size = kinds.pop()
@@ -107,7 +108,7 @@ def _states(config: VllmConfig, spec: Any) -> list[State]:
         inputs = spec.shapes[1][0] * spec.shapes[1][1]
         gates = (spec.shapes[0][axis] - inputs) // 2
         parts = (inputs, gates, gates)
-    else:  # one opaque head for each rank, which the planner only maps to a rank of the same size
+    else:  # treat a rank's state as one opaque head, which the planner maps only to a rank of the same size
         return [State((1, *state.shape), state.dtype, 0, (1,)) for state in states]
     return [State(spec.shapes[0], spec.dtypes[0], axis, parts), *states[1:]]
 

@@ -4,11 +4,11 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 
 _ALIGNMENT = 64
-_RUNS = 16  # `runs` starts from at most this many gaps
+_MOST_RUNS = 16  # `runs` tries at most this many of the largest free gaps as starting points
 
 
 class Allocator:
-    """Best fit, so that pages of one size reuse each other's room. It deals in offsets, and touches no memory."""
+    """A best-fit allocator, so that pages of one size reuse each other's space. It only computes offsets."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -43,11 +43,12 @@ class Allocator:
         self._add_gap(start, end)
 
     def runs(self, nbytes: int) -> Iterator[list[int]]:
-        """Yields stretches of at least `nbytes` that could be cleared to make one gap.
+        """Yields contiguous ranges of at least `nbytes` that could be cleared to make one free gap.
 
-        Each begins at one of the largest gaps, and is given as the starts of its consecutive pieces, free or taken.
+        Each range begins at one of the largest gaps, and is given as the offsets of its consecutive pieces, free or
+        taken.
         """
-        for _, start in reversed(self._gaps[-_RUNS:]):
+        for _, start in reversed(self._gaps[-_MOST_RUNS:]):
             run, end = [], start
             while end - start < nbytes and end < self.capacity:
                 run.append(end)

@@ -1,14 +1,14 @@
-"""Gives each entry of a pool a priority; the lowest is evicted first. Pure.
+"""The pool's eviction policy: it gives each entry a priority, and the lowest is evicted first. It does no I/O.
 
 Keeping a byte is worth `rate of use * seconds saved per byte * exp(-age / horizon)`. The logarithm of that, times the
 horizon, orders entries the same way and does not change as they age, so it can sit in a heap:
 
     priority = time of last use + horizon * log(rate of use * seconds saved per byte)
 
-The clock advances by an entry's size each time one is used, so nothing ages while the pool is idle. The horizon is the
-mean wait between an entry's first use and its second. The rate is learnt separately for entries that have been used
-once, 2 to 3 times, 4 to 7 times and so on. A pool far smaller than the horizon thus keeps what is used often, and a
-large one keeps what is recent.
+Time is counted in bytes: the clock advances by an entry's size each time one is used, so nothing ages while the pool is
+idle. The horizon is the mean wait between an entry's first use and its second. The rate is learnt separately for
+entries that have been used once, 2 to 3 times, 4 to 7 times and so on. A pool far smaller than the horizon thus keeps
+what is used often (like LFU), and a large one keeps what is recent (like LRU).
 
 A page is credited with its parent's uses, divided by the number of different pages that have followed that parent. So
 the next page of a conversation gets all of them, and a page after a widely shared system prompt next to none.
@@ -20,11 +20,12 @@ from math import log
 
 from ray_epd.connectors.records import Shape
 
-_POOLS_REMEMBERED = 16  # uses are remembered for this many times the pool's content, so also after an eviction
-_LEARNING_POOLS = 256  # a class halves its figures once this many times the pool's size has entered it
-_GUESS_POOLS = 1 / 16  # its first guess weighs as much as this share of the pool's size
+# The use history covers this many times the pool's content, so that it outlives an entry's eviction.
+_POOLS_REMEMBERED = 16
+_LEARNING_POOLS = 256  # A `_UseClass` halves its counters once this many times the pool's capacity has entered it.
+_GUESS_POOLS = 1 / 16  # A `_UseClass`'s initial guess weighs as much as observing this share of the pool's capacity.
 _SPARE_ENTRIES = 64  # added to the pool's count of entries, so that a pool with few still remembers some
-_CLASSES = 6  # 1 use, 2 to 3, 4 to 7, and so on; the last has all from 32 up
+_CLASSES = 6  # the number of use classes: 1 use, 2 to 3, 4 to 7, and so on; the last has all from 32 up
 
 
 class _UseClass:
@@ -49,7 +50,7 @@ class _UseClass:
 
     def enter(self, nbytes: int) -> None:
         self._entered += nbytes
-        if self._entered > self._span:  # old figures fade; the 1 keeps a divisor from reaching 0
+        if self._entered > self._span:  # decay the old counts; adding 1 keeps the divisors above 0
             self._entered, self._reused, self._waited = self._entered / 2, self._reused / 2 + 1, self._waited / 2 + 1
 
     def reuse(self, nbytes: int, wait: int) -> None:
@@ -60,10 +61,10 @@ class _UseClass:
 @dataclass(slots=True)
 class _History:
     uses: int = 0
-    time: int = 0  # of the last use
-    user: str | None = None  # the last one
+    time: int = 0  # the clock at the last use
+    user: str | None = None  # who used it last
     credited_uses: float = 0.0  # its uses, or its share of its parent's if that is more
-    branches: int = 0  # different pages that have followed it
+    branches: int = 0  # the number of different pages that have followed it
 
 
 class Ranking:
@@ -75,7 +76,7 @@ class Ranking:
         self._classes = [_UseClass(1 << n, capacity) for n in range(_CLASSES)]
         # The running mean of log(worth). Priorities are relative to it, so that when the horizon changes, those of
         # typical entries stay comparable with the ones already in the heap.
-        self._usual_worth = 0.0
+        self._mean_log_worth = 0.0
 
     def use(self, key: str, shape: Shape, user: str) -> float:
         """Records a use of the key, and returns its new priority. Call it for a parent before its child.
@@ -88,10 +89,11 @@ class Ranking:
             self._count(key, shape, history)
             history.user = user
         history.time = self._time
-        # The module's formula, with the rate relative to that of entries used once, and the worth to the usual one.
+        # This is the formula in the module's docstring. The rate is taken relative to that of entries used once, and
+        # the worth relative to the mean worth.
         used_once = self._classes[0]
         horizon, rate = used_once.wait, self._class_of(history).rate / used_once.rate
-        return self._time + horizon * (log(rate * shape.worth) - self._usual_worth)
+        return self._time + horizon * (log(rate * shape.worth) - self._mean_log_worth)
 
     def trim(self, entries: int) -> None:
         """Forgets the keys that were used longest ago, keeping enough for a pool that has this many entries."""
@@ -102,18 +104,19 @@ class Ranking:
         """Advances the clock, and moves the key from the class that it was in to the one for its new count of uses."""
         self._time += shape.nbytes
         weight = min(1, shape.nbytes / min(self._time, self._span))
-        self._usual_worth += (log(shape.worth) - self._usual_worth) * weight
+        self._mean_log_worth += (log(shape.worth) - self._mean_log_worth) * weight
         if history.uses:
             self._class_of(history).reuse(shape.nbytes, self._time - history.time)
         history.credited_uses = history.uses = history.uses + 1
         if shape.parent and (parent := self._histories.get(hash(shape.parent))):
-            # A parent in the same cache group is the page before this one. One in another group is the full-attention
-            # page that this recurrent state or window page goes with: that is no branch, and passes on all its uses.
+            # A parent in the same cache group is the page before this one. A parent in another group is the
+            # full-attention page that this recurrent state or sliding-window page belongs to. In that case this page
+            # does not count as a branch, and is credited with all of the parent's uses.
             follows = key.rpartition("/")[0] == shape.parent.rpartition("/")[0]
             if follows and history.uses == 1:
                 parent.branches += 1
-            heirs = max(1, parent.branches) if follows else 1
-            history.credited_uses = max(history.uses, parent.credited_uses / heirs)
+            sharers = max(1, parent.branches) if follows else 1
+            history.credited_uses = max(history.uses, parent.credited_uses / sharers)
         self._class_of(history).enter(shape.nbytes)
 
     def _class_of(self, history: _History) -> _UseClass:

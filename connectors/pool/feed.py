@@ -1,21 +1,21 @@
-"""Tells the proxies what a cache holds: all of it first, then what changes."""
+"""Streams a cache's keys to the proxies, for cache-aware routing: first all of them, then each change."""
 
 import asyncio
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterable
 
-_PERIOD_S = 0.01  # changes that come faster travel together
+_PERIOD_S = 0.01  # the least time between two reports; changes within it are sent together
 
 
 class Feed:
-    """The names that one cache holds, and what each follower has yet to be told about them."""
+    """The keys that one cache holds, and the changes that each subscriber has not been sent yet."""
 
     def __init__(self) -> None:
         self._copies: Counter[str] = Counter()  # an engine may hold a block twice
-        self._unsent: dict[asyncio.Event, set[str]] = {}  # changed names, by the event that wakes each follower
+        self._unsent: dict[asyncio.Event, set[str]] = {}  # changed names, by the event that wakes a subscriber
 
     def update(self, added: Iterable[str] = (), removed: Iterable[str] = ()) -> None:
-        """Records the changes and wakes every follower. Called with none, it makes each send a report all the same."""
+        """Records the changes and wakes every subscriber. Each then sends a report, even if nothing has changed."""
         added, removed = list(added), list(removed)
         self._copies.update(added)
         for name in removed:

@@ -23,7 +23,7 @@ from ray_epd.connectors.pool.allocator import Allocator
 from ray_epd.connectors.pool.eviction import Ranking
 from ray_epd.connectors.pool.feed import Feed
 
-_HEAP_SLACK = 64  # the heap is rebuilt when it has this many items more than twice the entries
+_HEAP_SLACK = 64  # the heap is rebuilt when it has more than 2 * entries + this many items
 
 
 @dataclass(eq=False, slots=True)
@@ -33,11 +33,14 @@ class Entry:
     priority: float = 0.0
     key: str | None = None  # None until it is published, and again once it is evicted
     leases: int = 0
-    heap_stamp: int = -1  # that of its latest item in the heap of evictable entries; its other items are stale
+    heap_stamp: int = -1  # the stamp of its latest item in the eviction heap; items with other stamps are stale
 
 
 class Pool:
-    """A leased entry is never moved or evicted. Nor is a parent evicted before its children, which need it."""
+    """Tracks a pool's entries, and evicts them to make room.
+
+    A leased entry is never moved or evicted. A parent page is never evicted before its children, which need it.
+    """
 
     def __init__(self, capacity: int, move: Callable[[int, int, int], object] = lambda *_: None) -> None:
         """`move` copies bytes within the memory, and takes target, source and size."""
@@ -47,7 +50,7 @@ class Pool:
         self.feed = Feed()
         self._ranking = Ranking(capacity)
         self._entries: dict[str, Entry] = {}
-        self._at: dict[int, Entry] = {}  # the same, by offset
+        self._at: dict[int, Entry] = {}  # the published entries, by offset
         self._children: Counter[str | None] = Counter()  # how many published entries have each key as their parent
         self._writing: set[str] = set()  # the keys of open reservations
         self._writing_bytes = 0
@@ -70,9 +73,9 @@ class Pool:
 
         It goes through `shapes` in order, and stops at the first that gets no room, so the result may lack keys.
 
-        `optional` entries are those that nobody waits for, such as saved prefixes. One that the pool has already is
-        leased but not returned, and one that another caller is writing is skipped. The rest evict nothing of a higher
-        priority, and get no room while more than half of the pool is reserved.
+        `optional` entries are those that nobody waits for, such as saved prefixes. If the pool already has such an
+        entry, it is leased but not returned. If another caller is writing it, it is skipped. The other optional entries
+        evict nothing of a higher priority, and get no room while more than half of the pool is reserved.
         """
         here = self.borrow(held, shapes, user) if optional else {}
         missing = {key: shape for key, shape in shapes.items() if key not in here}
@@ -98,8 +101,8 @@ class Pool:
         """
         if not 0 < shape.nbytes <= self.memory.capacity:
             return None
-        # Evicting until some gap happens to fit could empty the pool. So each time that evictions have freed as many
-        # bytes as are needed, try to join the gaps instead.
+        # Evicting until some gap happens to fit could empty a fragmented pool. So each time that evictions have freed
+        # as many bytes as are needed, try to defragment instead.
         join_at = self.memory.used - shape.nbytes
         while (offset := self.memory.allocate(shape.nbytes)) is None:
             if self.memory.used <= join_at:
@@ -165,9 +168,9 @@ class Pool:
             self._writing_bytes -= nbytes
 
     def _join_gaps(self, nbytes: int) -> None:
-        """Tries to make one gap of `nbytes`, by moving the entries of some stretch of memory into gaps elsewhere.
+        """Defragments: tries to make one gap of `nbytes`, by moving the entries of some range into gaps elsewhere.
 
-        A stretch will do only if all its entries are published and idle, and all find a new place. If none will do,
+        A range is usable only if all its entries are published and idle, and all fit elsewhere. If no range is usable,
         nothing changes.
         """
         for run in self.memory.runs(nbytes):
@@ -175,11 +178,11 @@ class Pool:
             if any(start not in self._at or self._at[start].leases for start in taken):
                 continue
             gaps = set(run) - set(taken)
-            for start in gaps:  # so that no entry gets its new place within the stretch
+            for start in gaps:  # so that no entry gets its new place within the range
                 self.memory.take_gap(start)
             found = [self.memory.allocate(self._at[start].shape.nbytes) for start in taken]
             targets = [target for target in found if target is not None]
-            if len(targets) < len(taken):  # undo, and try the next stretch
+            if len(targets) < len(taken):  # undo, and try the next range
                 for start in (*gaps, *targets):
                     self.memory.free(start)
                 continue

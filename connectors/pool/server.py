@@ -26,12 +26,15 @@ from ray_epd.connectors.transports.mooncake import Mooncake
 
 logger = logging.getLogger(__name__)
 
-_WRITER_GONE_S = 30.0  # by then, a rank whose worker has died is dead too
+_WRITER_GONE_S = 30.0  # how long a rank may outlive its worker, and so may still write to the pool
 _ANNOUNCEMENTS_KEPT = 65_536
 
 
 class PoolServer:
-    """The memory is a memfd: it has no name in /dev/shm, and the kernel frees it however its users die."""
+    """Owns the pool's memory, and answers calls about it.
+
+    The memory is a memfd: it has no name in /dev/shm, and the kernel frees it however its users die.
+    """
 
     def __init__(self, capacity: int, mooncake: Mooncake | None) -> None:
         fd = os.memfd_create("ray-epd-pool")
@@ -50,7 +53,7 @@ class PoolServer:
         self._claims: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._fetches: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._credit: Counter[str] = Counter()  # bytes now granted, by the name of a rank's buffer
-        self._spilled = 0  # bytes of early KV that have gone to the pool instead, since the start
+        self._spilled = 0  # total bytes of prefetched KV that went to the pool because a rank's buffer was full
         self._announced: OrderedDict[str, m.Address] = OrderedDict()  # the pool that last had each embedding
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
@@ -111,7 +114,10 @@ class PoolServer:
                 self._pool.evict(key)
 
     def _publish(self, held: ExitStack, room: dict[str, Entry]) -> dict[str, Entry]:
-        """Publishes written room. Returns the entry that each key now has, ours or an older one, leased to `held`."""
+        """Publishes the reserved entries, which must be written by now.
+
+        Returns the entry that each key now has, leased to `held`. That is an older entry if the key was already taken.
+        """
         published = {}
         for key, written in room.items():
             entry = self._pool.publish(key, written)
@@ -132,10 +138,10 @@ class PoolServer:
         )
 
     async def _reserve(self, message: m.Reserve, caller: Caller) -> None:
-        """Holds room while the call is open. Room that was not committed is then freed.
+        """Reserves room for as long as the call is open. When the call ends, room that was not committed is freed.
 
-        A caller that closes the call says that its ranks have stopped writing. If the link broke instead, they may not
-        have, so the room stays out of use for a while longer.
+        By closing the call, a caller confirms that its ranks have stopped writing. If the connection broke instead,
+        they may still be writing, so the room is not reused for another `_WRITER_GONE_S`.
         """
         with ExitStack() as held:
             room = self._pool.reserve(held, message.shapes, message.user, optional=message.optional)
@@ -149,7 +155,7 @@ class PoolServer:
                     self._keep_leased(room.values(), asyncio.sleep(_WRITER_GONE_S))
 
     async def _grant(self, credit: m.Credit, caller: Caller) -> None:
-        """Holds room for KV that a rank fetches early: in the rank's own buffer if it fits there, or else in the pool.
+        """Holds room for KV that a rank prefetches: in the rank's own buffer if it fits there, or else in the pool.
 
         With no room in either, it returns without a reply.
         """
@@ -170,8 +176,8 @@ class PoolServer:
     async def _fetch(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
         """Copies entries from another node's pool, and returns those that could be had, leased to `held`.
 
-        Fetches that start with the same key take turns, so that the later one finds what the earlier has brought. A
-        failed copy is logged, not raised.
+        Fetches that start with the same key run one at a time, so that the later one finds what the earlier has copied.
+        A failed copy is logged, not raised.
         """
         async with self._fetches.setdefault(keys[0], asyncio.Lock()):
             entries = self._pool.borrow(held, keys, user)
@@ -207,7 +213,7 @@ class PoolServer:
         return self._publish(held, room)
 
     def _keep_leased(self, entries: Iterable[Entry], until: Awaitable[None]) -> None:
-        """Leases the entries until `until` ends, so that a writer that was given up on cannot spoil reused bytes."""
+        """Keeps the entries leased until `until` ends, so that an abandoned writer cannot corrupt reused memory."""
 
         async def wait() -> None:
             with held:

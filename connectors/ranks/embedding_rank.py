@@ -17,8 +17,11 @@ from ray_epd.connectors.layout.copies import Copies
 from ray_epd.connectors.rpc.rank_link import RankLink, machine
 from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError, expect, until_closed
 
-_PIECE_BYTES = 16 << 20  # torch keeps pinned memory of each size for ever, so the sizes must be few
-_REMOTE_BYTES = 1 << 20  # asked of the worker at a time, whose event loop also carries tokens
+# Embeddings are held in pieces of this size. Torch caches pinned memory by size and never frees it, so the sizes must
+# be few.
+_PIECE_BYTES = 16 << 20
+# The size of one read through the worker. It is small because the worker's event loop also streams tokens.
+_REMOTE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class _Fetched:
 
 
 class EmbeddingRank:
-    """Exports the embeddings that this rank computes, and imports those that its requests have borrowed.
+    """Exports the embeddings that this rank computes, and imports those that are leased for its requests.
 
         out   `offer`, then the worker's Inspect and Export, which writes to the pool, then its Forget
         in    the worker's Import, which reads the pool, then `load` in each step that needs one, then `drop`
@@ -48,7 +51,7 @@ class EmbeddingRank:
     # On the model's thread
 
     def offer(self, name: str, embedding: torch.Tensor) -> None:
-        """Keeps the embedding until the worker says Forget. Call it once the kernels that compute it are queued."""
+        """Keeps the embedding until the worker sends Forget. Call it once the kernels that compute it are queued."""
         if self._exports:
             self._computed[name] = (embedding, mark(self._device))
 

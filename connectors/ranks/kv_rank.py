@@ -1,4 +1,4 @@
-"""One rank's part in KV transfers: it offers its cache to readers, and loads pages beside the engine's steps."""
+"""One rank's part in KV transfers: it offers its cache to readers, and loads pages while the engine keeps stepping."""
 
 import asyncio
 from collections.abc import Iterable
@@ -29,13 +29,16 @@ _STAGING_ALIGNMENT = 256
 
 
 class KVRank:
-    """The public methods are for the model's thread. The coroutines run on the thread of the link to the worker."""
+    """Serves and loads the KV of one rank.
+
+    Call the public methods on the model's thread. The coroutines run on the thread of the link to the worker.
+    """
 
     def __init__(self, settings: Settings, host: str, engine: int, layout: Layout, caches: Iterable[Cache]) -> None:
         self._cache = Memory(caches)
         self._side = SideStream(self._cache.device)
         self._loads: dict[str, Future[bool]] = {}
-        self._spools: dict[str, tuple[m.HeldKV, Source, Spool]] = {}  # KV that was fetched early, by job
+        self._spools: dict[str, tuple[m.HeldKV, Source, Spool]] = {}  # prefetched KV, by job
         self._worker = RankLink(settings.worker, self._handle, self._side.enter)
         transport = (
             self._start_p2p(settings, host) if settings.backend == "p2p" else self._start_mooncake(settings, host)
@@ -49,7 +52,7 @@ class KVRank:
         return mooncake
 
     def _start_p2p(self, settings: Settings, host: str) -> P2P:
-        """In the put modes, a quarter of the buffer stages chunks and the rest holds KV that has arrived early."""
+        """Starts p2p. In the put modes, a quarter of its buffer stages chunks and the rest holds prefetched KV."""
         buffer = torch.empty(settings.buffer_size, dtype=torch.uint8, device=self._cache.device)
         staging = len(buffer) if settings.mode == "get" else len(buffer) // 4
         staging -= staging % _STAGING_ALIGNMENT

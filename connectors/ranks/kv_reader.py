@@ -1,6 +1,6 @@
 """Brings one request's KV pages to one decode rank.
 
-Prefill may let go of its pages at any moment, for instance when the proxy falls silent, and a transport would then copy
+Prefill may free its pages at any moment, for instance when the proxy stops responding, and a transport would then copy
 another request's bytes without an error. So a load reads first, and then asks prefill whether it still holds the pages.
 """
 
@@ -23,11 +23,12 @@ from ray_epd.connectors.rpc.wire import Call, Peers, expect
 
 logger = logging.getLogger(__name__)
 
-_SOURCES_KEPT = 256  # prefill engines whose planners are cached
-_CHUNK_WAIT_S = 600.0  # for prefill to compute its next chunk
+_SOURCES_KEPT = 256  # the number of prefill engines whose planners are cached
+_CHUNK_WAIT_S = 600.0  # how long to wait for prefill to compute its next chunk
 _CHECKSUM_WAIT_S = 120.0
 
-Checksum = Callable[[Ints, Ints], int]  # of the pieces with these addresses and sizes in our own memory; it blocks
+# Returns the checksum of the pieces with these addresses and sizes in our own memory. It blocks.
+Checksum = Callable[[Ints, Ints], int]
 
 
 class Readable(Protocol):
@@ -63,7 +64,7 @@ class Source:
     endpoints: dict[int, str]  # by rank
 
     def copies(self, load: Load, kv: m.HeldKV) -> dict[str, Copies]:
-        """All that the load lacks."""
+        """The copies of all the KV that decode has not cached."""
         return self.part(load, kv, load.start, range(len(kv.tables)))
 
     def part(self, load: Load, kv: m.HeldKV | m.Computed, start: int, groups: Container[int]) -> dict[str, Copies]:
@@ -72,13 +73,13 @@ class Source:
         return {self.endpoints[rank]: copies for rank, copies in plan.items()}
 
     def everything(self, kv: m.HeldKV) -> dict[str, Copies]:
-        """All that `copies` could ask for, whatever pages decode allocates and has cached."""
+        """Every byte that `copies` could read, whichever pages decode later allocates or finds cached."""
         plan = self.planner.outline(kv.tables, kv.tokens, _turn(kv))
         return {self.endpoints[rank]: copies for rank, copies in plan.items()}
 
 
 def _turn(kv: m.ReadableKV) -> int:
-    """Picks among prefill ranks that hold the same bytes. It is the same for every read of one job."""
+    """Returns a number that picks among prefill ranks with the same bytes. It is the same for all reads of a job."""
     return crc32(kv.job.encode())
 
 
@@ -91,8 +92,9 @@ def _still_stands(read: m.Computed, now: m.Computed | m.HeldKV) -> bool:
 class KVReader:
     """Reads from any prefill engine over one transport.
 
-    A failure is returned in the Loaded, not raised. The pages may be read only if that has no `error`. If it is
-    `unsettled`, they may not be reused either until `settled` has returned for that job.
+    A failure is returned in the `Loaded` message, not raised. The pages may be read only if that message has no
+    `error`. If it is marked `unsettled`, the transport may still write to the pages, so they may not be reused until
+    `settled` has returned for that job.
     """
 
     def __init__(self, layout: Layout, transport: Transport) -> None:
@@ -105,8 +107,8 @@ class KVReader:
     async def load(self, load: Load, checksum: Checksum | None = None) -> m.Loaded:
         """Fills the load's pages: at once if prefill has ended, or else chunk by chunk as it computes them.
 
-        KV that was prefetched does not come this way: `kv_rank.py` copies it from its spool. With `checksum`, the load
-        fails unless the pages then equal prefill's.
+        This is not used for prefetched KV, which `kv_rank.py` copies from its spool. With `checksum`, the load fails
+        unless the loaded pages equal prefill's.
         """
         waits: list[float] = []
 
@@ -144,7 +146,7 @@ class KVReader:
         end. A page that a chunk has filled in part is read again with the next. After a preemption, it starts over.
         """
         clock, nbytes = asyncio.get_running_loop().time, 0
-        last_chunk: m.Computed | None = None  # that has been read
+        last_chunk: m.Computed | None = None  # the last chunk that has been read
         while True:
             began, reply = clock(), await prefill.next(_CHUNK_WAIT_S)
             waits.append(clock() - began)
@@ -174,7 +176,7 @@ class KVReader:
         return m.Loaded(job=job, transport=self._transport.name, tokens=tokens, **asdict(copied))
 
     async def settled(self, job: str) -> None:
-        """Returns when this job's load, which has ended, can write no more. It waits for no other job's."""
+        """Waits until this job's ended load can no longer write to its pages. It does not wait for other jobs."""
         if settling := self._settling.get(job):
             await asyncio.shield(settling)
 
@@ -194,7 +196,7 @@ class KVReader:
         key = (kv.worker, kv.engine)
         if key not in self._sources:
             ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
-            gathering = self._transport.name != "mooncake"  # which sends each piece by itself, however small
+            gathering = self._transport.name != "mooncake"  # Mooncake sends each piece by itself, however small
             planner = Planner([rank.layout for rank in ranks], self._layout, gathering)
             self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})
             if len(self._sources) > _SOURCES_KEPT:

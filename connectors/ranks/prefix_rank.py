@@ -1,4 +1,4 @@
-"""One rank's part in the prefix cache: it copies pages between its cache and the node's pool, beside the steps."""
+"""One rank's part in the prefix cache: it copies pages between its cache and the node's pool, in the background."""
 
 import asyncio
 from collections import defaultdict
@@ -36,15 +36,16 @@ class Blocks:
 @dataclass(frozen=True)
 class _ComputedBlocks:
     blocks: Blocks
-    kernels: torch.Event | None  # a copy of the blocks may start once this has passed
+    kernels: torch.Event | None  # a copy of the blocks may start once this event has completed
 
 
 class PrefixRank:
-    """The public methods are for the model's thread, and none of them waits for a copy."""
+    """Saves and loads one rank's prefixes. Call the public methods on the model's thread; none waits for a copy."""
 
     def __init__(self, worker: m.Address, engine: int, ranks: int, layout: Layout, caches: Iterable[Cache]) -> None:
         self._cache = Memory(caches)
-        # `save` gives a save's blocks, and the worker's WritePages their places. Either may come first.
+        # A save needs its blocks, from `save`, and their offsets in the pool, from the worker's WritePages message.
+        # Either may come first.
         self._saves: dict[str, asyncio.Future[_ComputedBlocks]] = defaultdict(asyncio.Future)
         self._saved: list[str] = []  # appended to by the link's thread, emptied by the model's
         self._loads: dict[str, Future[bool]] = {}
@@ -82,13 +83,13 @@ class PrefixRank:
         self._loads[job] = self._worker.start(load(_ComputedBlocks(blocks, mark(self._cache.device))))
 
     def take_saved(self) -> list[str]:
-        """Returns the saves that have ended since the last call, well or not. Their blocks are no longer being read."""
+        """Returns the saves that have succeeded or failed since the last call. Their blocks are no longer read."""
         return [self._saved.pop() for _ in range(len(self._saved))]
 
     def take_loaded(self) -> dict[str, bool]:
         """Returns whether the prefix arrived, for each load that has ended since the last call.
 
-        Even a failed load writes nothing more by then.
+        A load that is reported here writes nothing more, even if it failed.
         """
         return {job: self._loads.pop(job).result() for job, load in list(self._loads.items()) if load.done()}
 
@@ -111,7 +112,10 @@ class PrefixRank:
     async def _copy(
         self, what: str, direction: _Direction, computed: _ComputedBlocks, pages: Pages, compare_bytes: bool
     ) -> m.Copied:
-        """A comparison is not timed, since the seconds tell the speed of copies."""
+        """Runs a save or a load, and with `compare_bytes` checks the result.
+
+        The check is left out of the reported seconds, since those are used to measure the speed of copies.
+        """
         moved = Moved()
 
         async def copy() -> int:

@@ -1,4 +1,4 @@
-"""Holds KV that p2p's put modes fetch before decode has pages for it: in the device buffer, or else in the pool."""
+"""Holds the KV that p2p's put modes prefetch before decode has pages for it, in the device buffer or the pool."""
 
 import asyncio
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from ray_epd.connectors.transports.p2p import P2P
 
 
 class Spool:
-    """A local copy of parts of the prefill ranks' memory, which is read by their addresses, as a transport would.
+    """A local copy of parts of the prefill ranks' memory. Like a transport, it is read by prefill's addresses.
 
     `room` must stay reserved from `fill` until `drain` has returned. Use it on the loop of a RankLink, whose threads
     have entered the device.
@@ -29,7 +29,8 @@ class Spool:
         self, room: torch.Tensor, parts: Mapping[str, Copies], cache: Memory, *, compare_bytes: bool = False
     ) -> None:
         self.memory, self._cache, self._compare_bytes = Memory([room]), cache, compare_bytes
-        self.parts: dict[str, Copies] = {}  # by endpoint: from its addresses, which are sorted, to those in `room`
+        # By endpoint: the copies from that rank's addresses, which are sorted, to addresses in `room`.
+        self.parts: dict[str, Copies] = {}
         address = room.data_ptr()
         for endpoint, part in parts.items():
             self.parts[endpoint] = Copies(part.source, part.packed(address), part.size)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ray_epd.connectors.layout.copies import TransferError
 
 CONNECT_TIMEOUT = timedelta(seconds=60)
-_NEVER = timedelta(days=365)  # as a group's timeout, since a Channel enforces its own deadlines
+_NEVER = timedelta(days=365)  # the timeout of NCCL and HCCL groups, since a Channel enforces its own deadlines
 
 
 def engine_environment(device: str) -> dict[str, str]:
@@ -29,7 +29,8 @@ def prepare(device: torch.device) -> None:
     """
     if device.type == "cpu":
         return
-    # A group's watchdog ends the whole process when a peer is slow or dies. With blocking waits, it watches no work.
+    # A group's watchdog kills the whole process when a peer is slow or dies. With blocking waits turned on, the
+    # watchdog monitors no work.
     os.environ["TORCH_NCCL_BLOCKING_WAIT" if device.type == "cuda" else "TORCH_HCCL_BLOCKING_WAIT"] = "1"
     if device.type == "cuda":
         return

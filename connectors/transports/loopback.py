@@ -1,4 +1,4 @@
-"""Closes the ports of libraries that listen on all interfaces, and have no setting for it, to other hosts.
+"""Keeps other hosts out of the ports of libraries that listen on all interfaces and cannot be told not to.
 
 A socket that listens cannot change its address. But it can still be bound to the device `lo`, and the kernel then
 refuses connections that arrive on any other.
@@ -67,7 +67,7 @@ def _bind_to_device(listener: socket.socket) -> None:
 
 
 def _listeners_on_all_interfaces() -> Iterator[socket.socket]:
-    """Yields a copy of each one's descriptor, which is closed when the next is asked for."""
+    """Yields a duplicate of each TCP socket that listens on all interfaces. Each is closed when the next is taken."""
     for link in list(Path("/proc/self/fd").iterdir()):
         if (copy := _copy_of_socket(link)) is None:
             continue
@@ -80,7 +80,7 @@ def _listeners_on_all_interfaces() -> Iterator[socket.socket]:
 
 def _copy_of_socket(link: Path) -> socket.socket | None:
     """Returns None if the descriptor is no socket, or if another thread has closed it meanwhile."""
-    if not link.is_socket():  # looked at first, since closing the copy of a file would drop our locks on it
+    if not link.is_socket():  # checked first, since closing a duplicate of a file would drop our locks on it
         return None
     try:
         descriptor = os.dup(int(link.name))

@@ -25,17 +25,17 @@ import numpy as np
 from ray_epd.connectors.layout.copies import Copies, TransferError, UnsettledError
 from ray_epd.connectors.transports import loopback, rdma
 
-_BATCH_PIECES = 512  # over TCP, a few thousand overflow a queue and fail the next batch as well
+_BATCH_PIECES = 512  # the most in a batch; over TCP, a few thousand overflow a queue and fail the next batch too
 _BATCH_BYTES = 64 << 20  # so that a slow link still finishes a batch within the timeout
 _PEERS_AT_ONCE = 8
 _PROBES_AT_ONCE = 8
-_TRIAL_BYTES = 128 << 20  # more than the usual limits on locked memory
+_TRIAL_BYTES = 128 << 20  # what `try_rdma` registers: more than the usual limits on locked memory
 _HANDSHAKE_S = 65  # how long Mooncake waits for a peer to accept an RDMA connection, and to answer
-_RDMA_TRIES = 9  # of each piece
-_ASCEND_TRIES = 2  # of each batch
+_RDMA_TRIES = 9  # how often Mooncake tries each piece over RDMA
+_ASCEND_TRIES = 2  # how often Mooncake tries each batch on Ascend
 _REFUSED_WITHIN_S = 1  # a read that fails this soon was refused; one that takes longer has met a silent peer
-_REST_SHARE = 0.25  # of the time for which a peer has been silent; the next probe waits that long
-_LONGEST_REST_S = 300
+_PROBE_BACKOFF_SHARE = 0.25  # the next probe waits this share of the time for which the peer has been silent
+_LONGEST_PROBE_BACKOFF_S = 300
 # The system's libraries that Mooncake's wheels link against, and the Debian package of each.
 SYSTEM_LIBRARIES = {
     "libibverbs.so.1": "libibverbs1",
@@ -71,14 +71,14 @@ def try_rdma(host: str, device: str) -> NoReturn:
 
 
 @dataclass(frozen=True)
-class _Aftermath:
+class _LateWriteLimits:
     """How long the pieces of a failed batch may still be written."""
 
     queued_s: float  # the longest that they stay queued for a silent peer
     moving_s: float  # the longest that they are in flight after that, or after the peer answers again
 
 
-def _configure(host: str, protocol: str, *, for_device: bool) -> _Aftermath:
+def _configure(host: str, protocol: str, *, for_device: bool) -> _LateWriteLimits:
     """Selects the protocol and its timeouts, and returns how long a failed batch may write under them.
 
     It sets environment variables, since Mooncake ignores its `protocol` argument. Any that the user has set are kept.
@@ -94,21 +94,24 @@ def _configure(host: str, protocol: str, *, for_device: bool) -> _Aftermath:
         one_try = int(default("ASCEND_CONNECT_TIMEOUT", "10000")) + int(default("ASCEND_TRANSFER_TIMEOUT", "33000"))
         batch_s = _ASCEND_TRIES * one_try // 1000 + 5
         default("MC_TRANSFER_TIMEOUT", str(batch_s))  # it includes the first connection
-        return _Aftermath(0, batch_s)  # each batch has a thread of its own, so there is no queue
+        return _LateWriteLimits(0, batch_s)  # each batch has a thread of its own, so there is no queue
     default("MC_TRANSFER_TIMEOUT", "10")
     if protocol == "rdma":
-        default("MC_FORCE_HCA", "1")  # or with no usable card it would quietly use TCP
+        default("MC_FORCE_HCA", "1")  # otherwise Mooncake would silently use TCP if no card is usable
         if for_device:
             default("WITH_NVIDIA_PEERMEM", str(int(rdma.needs_peermem())))  # vLLM's own connector prefers DMA-BUF too
         # Each try at a queued piece may wait out a handshake. And each card has its own queues, so after one card has
         # answered, another may still be in a handshake, and then gets the transfer's 10 s to send its pieces.
-        return _Aftermath(_RDMA_TRIES * _HANDSHAKE_S, _HANDSHAKE_S + 10)
+        return _LateWriteLimits(_RDMA_TRIES * _HANDSHAKE_S, _HANDSHAKE_S + 10)
     default("MC_FORCE_TCP", "1")
-    return _Aftermath(inf, int(default("MC_TCP_PROGRESS_TIMEOUT_SEC", "5")) + 1)
+    return _LateWriteLimits(inf, int(default("MC_TCP_PROGRESS_TIMEOUT_SEC", "5")) + 1)
 
 
 def _targets_overlap(some: Copies, others: Copies) -> bool:
-    """A piece meets as many of the others as start before its end, less those that have ended by its start."""
+    """Whether any target of `some` overlaps a target of `others`.
+
+    The number of others that a piece overlaps is those that start before its end, less those that end by its start.
+    """
     started = np.searchsorted(np.sort(others.target), some.target + some.size)
     ended = np.searchsorted(np.sort(others.target + others.size), some.target, "right")
     return bool((started > ended).any())
@@ -118,7 +121,7 @@ class Mooncake:
     name = "mooncake"
 
     def __init__(self, host: str, protocol: str, enter_device: Callable[[], None] | None = None) -> None:
-        """`enter_device` runs in each of our threads; the calling one must have its device already.
+        """Starts a Mooncake engine. `enter_device` runs in each of our threads; the caller's must have its device set.
 
         Mooncake listens on all interfaces, and serves anyone. If `host` is loopback, its ports are closed to other
         hosts before any memory is registered.
@@ -126,7 +129,7 @@ class Mooncake:
         Raises TransferError if Mooncake cannot load, or cannot start with this very protocol.
         """
         self._protocol, self._for_device = protocol, enter_device is not None
-        self._aftermath = _configure(host, protocol, for_device=self._for_device)
+        self._late_writes = _configure(host, protocol, for_device=self._for_device)
         self._engine = load_engine()()
         code = self._engine.initialize(host, "P2PHANDSHAKE", protocol, "")
         if loopback.is_loopback(host):  # also after a failure, which leaves the first port open
@@ -135,9 +138,10 @@ class Mooncake:
         self.endpoint = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
         self._threads = ThreadPoolExecutor(_PEERS_AT_ONCE, "mooncake", enter_device)
         self._probe_threads = ThreadPoolExecutor(_PROBES_AT_ONCE, "mooncake-probe", enter_device)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by endpoint
+        self._peer_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()  # by endpoint
         self._stalled: set[str] = set()  # the endpoints that are being probed after a failed read
-        self._probing = asyncio.Semaphore(_PROBES_AT_ONCE)  # so that a wait for a thread is not taken for silence
+        # Limits probes to the number of threads, so that waiting for a thread is not mistaken for a silent peer.
+        self._probing = asyncio.Semaphore(_PROBES_AT_ONCE)
         self._unsettled: dict[asyncio.Task[None], Copies] = {}  # each read's task ends when it can write no more
 
     def register(self, regions: Mapping[int, int]) -> None:
@@ -167,11 +171,11 @@ class Mooncake:
             await asyncio.wait(reads)
 
     async def _read(self, endpoint: str, copies: Copies, outcome: asyncio.Future[TransferError | None]) -> None:
-        """Gives `outcome` its result as soon as that is known, but itself ends only when the read can write no more.
+        """Runs a read, and sets `outcome` as soon as the result is known. Returns only once it can write no more.
 
         Reads from one peer go one at a time, in order of arrival.
         """
-        async with self._turns.setdefault(endpoint, asyncio.Lock()):
+        async with self._peer_locks.setdefault(endpoint, asyncio.Lock()):
             if endpoint in self._stalled:
                 return outcome.set_result(TransferError(f"{endpoint} has stopped answering"))
             if await self._try_read(self._threads, endpoint, copies):
@@ -180,7 +184,7 @@ class Mooncake:
         outcome.set_result(UnsettledError(f"Mooncake could not read from {endpoint}"))
         await self._probe_until_dequeued(endpoint, next(copies.chunks(1)))
         self._stalled.remove(endpoint)
-        return await asyncio.sleep(self._aftermath.moving_s)
+        return await asyncio.sleep(self._late_writes.moving_s)
 
     async def _probe_until_dequeued(self, endpoint: str, byte: Copies) -> None:
         """Returns when no piece of a failed batch is waiting for the peer any more.
@@ -195,9 +199,11 @@ class Mooncake:
                 began = clock()
                 answered = await self._try_read(self._probe_threads, endpoint, byte)
             silent_s = clock() - failed_at
-            if answered or clock() - began < _REFUSED_WITHIN_S or silent_s > self._aftermath.queued_s:
+            if answered or clock() - began < _REFUSED_WITHIN_S or silent_s > self._late_writes.queued_s:
                 return
-            await asyncio.sleep(min(silent_s * _REST_SHARE, _LONGEST_REST_S))  # Mooncake spins a core during a read
+            await asyncio.sleep(
+                min(silent_s * _PROBE_BACKOFF_SHARE, _LONGEST_PROBE_BACKOFF_S)
+            )  # Mooncake spins a core during a read
 
     def _try_read(self, threads: ThreadPoolExecutor, endpoint: str, copies: Copies) -> asyncio.Future[bool]:
         """Reads batch by batch on one of the threads. The result is False as soon as a batch has failed."""

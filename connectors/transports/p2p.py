@@ -1,7 +1,8 @@
 """The point-to-point transport: pairs ranks on demand, and has one send what the other asks for.
 
-The request goes over the wire (see `messages/p2p.py`), and the bytes over the pair's Channel. NCCL, HCCL and gloo touch
-only a staging buffer, never the cache. So a read that has ended, in whatever way, writes nothing more to its targets.
+The request goes over our RPC link (see `connectors/messages/p2p.py`), and the bytes over the pair's Channel. NCCL, HCCL
+and gloo touch only a staging buffer, never the cache. So a read that has ended, in whatever way, writes nothing more to
+its targets.
 """
 
 import asyncio
@@ -43,7 +44,7 @@ class _End:
     async def connect(self, store: Callable[[], Any], name: str, end: int, host: str, staging: Staging) -> None:
         """Makes the channel, or raises TransferError after `_CONNECT_LIMIT_S`.
 
-        NCCL waits for ever for a peer that dies while connecting. The thread is then left behind, but holds no slot.
+        NCCL waits for ever for a peer that dies while connecting. The thread then leaks, but it holds no staging slot.
         """
 
         def connect() -> None:
@@ -78,13 +79,13 @@ class P2P:
     endpoint: str
 
     def __init__(self, host: str, cache: Memory, buffer: torch.Tensor) -> None:
-        """Make it on the model's thread, once vLLM has its own process groups. `buffer` is split into staging slots."""
+        """Call it on the model's thread, after vLLM has made its process groups. `buffer` is cut into staging slots."""
         collectives.prepare(cache.device)
         self._host, self._cache, self._side = host, cache, SideStream(cache.device)
         self._outgoing, self._incoming = (Staging(half, _SLOTS) for half in buffer.chunk(2))
         self._senders: dict[str, _End] = {}  # by the name of the pair
         self._receivers: dict[str, tuple[_End, wire.Link]] = {}  # by the sender's endpoint
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._peer_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._watchers = Background()
 
     async def listen(self) -> None:
@@ -96,7 +97,7 @@ class P2P:
 
         Reads from one peer go one at a time. After a failure, the next one pairs anew.
         """
-        async with self._turns.setdefault(endpoint, asyncio.Lock()):
+        async with self._peer_locks.setdefault(endpoint, asyncio.Lock()):
             end, link = self._receivers.get(endpoint) or await self._pair(endpoint)
             try:
                 with link.open(m.Send(end.name, copies.source.tobytes(), copies.size.tobytes())) as sent:

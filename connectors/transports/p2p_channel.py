@@ -1,6 +1,6 @@
 """A one-way channel between two ranks over gloo, NCCL or HCCL, through a fixed buffer on each side.
 
-It keeps to what all three can do: contiguous bytes, no tags, sizes agreed beforehand, one call at a time.
+It uses only what all three support: contiguous bytes, no tags, sizes agreed beforehand, one call at a time.
 """
 
 import queue
@@ -20,7 +20,7 @@ from ray_epd.connectors.layout.copies import Copies, TransferError
 from ray_epd.connectors.transports import collectives
 from ray_epd.connectors.transports.collectives import CONNECT_TIMEOUT
 
-TIMEOUT_S = 20.0  # for one chunk
+TIMEOUT_S = 20.0  # the timeout for sending or receiving one chunk, and for getting a staging slot
 SENDER, RECEIVER = 0, 1
 _POLL_S = 0.0001
 _SLOT_ALIGNMENT = 64

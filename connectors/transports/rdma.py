@@ -1,4 +1,4 @@
-"""Whether RDMA works on this node, and what to do if it does not. An active port alone does not say."""
+"""Checks whether RDMA works on this node, and gives advice if not. An active port alone does not prove it."""
 
 import os
 import resource
@@ -59,7 +59,7 @@ def _gpu_advice() -> str | None:
 def trial(host: str, device: str) -> str | None:
     """Registers some memory of the device for RDMA. Returns why that failed, or None if it worked.
 
-    It runs in a process of its own, since a process can give back neither a CUDA context nor a failed Mooncake engine.
+    It runs in its own process, since only exiting releases a CUDA context or a failed Mooncake engine.
     """
     if reason := missing():
         return reason

@@ -1,7 +1,7 @@
 """Times a read between two workers over Mooncake and over p2p, before their engines start.
 
-Each end is a process of its own (`trial_process.py`), since a process can give back neither a CUDA context nor a
-failed Mooncake engine. That process ends when its input closes, so it does not outlive its worker.
+Each end runs in its own process (`trial_process.py`), since only exiting releases a CUDA context or a failed Mooncake
+engine. That process exits when its stdin closes, so it does not outlive its worker.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ import msgspec
 from ray_epd.connectors.layout.copies import TransferError
 
 _T = TypeVar("_T")
-_LIMIT_S = 120.0  # for each answer of the process
+_LIMIT_S = 120.0  # the timeout for each answer of the process
 
 
 class TrialSource(NamedTuple):
@@ -26,17 +26,17 @@ class TrialSource(NamedTuple):
 
 
 class TimedRead(NamedTuple):
-    seconds: float = 0.0  # for a byte
+    seconds: float = 0.0  # seconds per byte
     error: str | None = None
 
 
 class Trial:
-    """One end. `open` both, have one `read` the other's source, and `close` both."""
+    """One end of a trial. `open` both ends, have one `read` the other's source, and `close` both."""
 
     _process: asyncio.subprocess.Process | None = None
 
     async def open(self, host: str, device: str, protocol: str) -> TrialSource:
-        """Raises TransferError if either transport cannot start."""
+        """Starts this end's process, and returns where to read from. Raises TransferError if a transport fails."""
         await self.close()
         pipe, module = asyncio.subprocess.PIPE, "ray_epd.connectors.transports.trial_process"
         self._process = await asyncio.create_subprocess_exec(
@@ -45,7 +45,7 @@ class Trial:
         return await self._answer(TrialSource)
 
     async def read(self, source: TrialSource) -> tuple[TimedRead, TimedRead]:
-        """Over Mooncake, and over p2p."""
+        """Times a read from `source`, and returns the results for Mooncake and for p2p, in that order."""
         assert self._process and self._process.stdin
         self._process.stdin.write(msgspec.json.encode(source) + b"\n")
         readings = []
@@ -57,7 +57,7 @@ class Trial:
         return readings[0], readings[1]
 
     async def close(self) -> None:
-        """Returns when the device's memory is free again."""
+        """Kills the process, and returns when its device memory is free again."""
         process, self._process = self._process, None
         if process:
             with suppress(ProcessLookupError):

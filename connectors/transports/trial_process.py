@@ -1,4 +1,8 @@
-"""One end of a `trial.Trial`. It writes where its memory is. Given the other end's, it writes how two reads went."""
+"""The process at one end of a `trial.Trial`.
+
+It prints its own `TrialSource`. For each source that it is given on stdin, it prints a `TimedRead` for Mooncake and
+then one for p2p.
+"""
 
 import asyncio
 import os
@@ -18,14 +22,14 @@ from ray_epd.connectors.transports.mooncake import Mooncake
 from ray_epd.connectors.transports.p2p import P2P
 from ray_epd.connectors.transports.trial import TimedRead, TrialSource
 
-_PIECES, _PIECE_BYTES = 1024, 64 << 10  # one layer of one block, in a model with eight KV heads
+_PIECES, _PIECE_BYTES = 1024, 64 << 10  # a piece is one layer of one block, in a model with eight KV heads
 _BUFFER_BYTES = 128 << 20
-_READS = 3  # the first also connects
+_READS = 3  # the fastest of these reads counts, since the first also has to connect
 
 
 async def main(host: str, kind: str, protocol: str) -> None:
     answers = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(2, 1)  # libraries print there
+    os.dup2(2, 1)  # send what libraries print to stderr, so that it does not mix with the answers
     device = current_device(kind)
     content = torch.arange(_PIECES * _PIECE_BYTES // 4, dtype=torch.int32, device=device).view(_PIECES, -1)
     target = torch.empty_like(content)

@@ -13,15 +13,16 @@ from ray_epd.connectors.step_time import TOKENS_AFTER_A_DELAY, gap_beside_a_neig
 
 class ChunkSizer:
     def __init__(self, neighbours: Neighbours | None, stages: int, stream_tokens: int) -> None:
-        """`stages` is the pipeline parallel size, and `stream_tokens` the most that one stream takes in a step."""
+        """`stages` is the pipeline parallel size, and `stream_tokens` the most tokens that a stream takes in a step."""
         self._neighbours, self._stages, self._stream_tokens = neighbours, stages, stream_tokens
 
     def lower_limits(self, scheduler: Any, pace: m.Pace, *, was_delayed: bool) -> None:
         """Lowers the token and encoder budgets of vLLM's scheduler. The caller restores them after the step.
 
-        Streams go first, and each waiting request is left a token, so that it can begin once its KV has loaded.
+        Streams are scheduled first. The budget also has room for a token of each waiting request, so that it can begin
+        once its KV has loaded.
         """
-        if not (gap := pace.gap):
+        if not (itl_s := pace.gap):
             return
         streams = [request for request in scheduler.running if not request.is_prefill_chunk]
         if not any(request.num_output_tokens for request in streams):  # a finished prefill job is no stream
@@ -34,14 +35,14 @@ class ChunkSizer:
             depth = max((request.num_tokens for request in waiting), default=0)
         context = sum(request.num_computed_tokens for request in streams)
         if self._neighbours and self._neighbours.have("prompts"):
-            gap = gap_beside_a_neighbour(gap)
+            itl_s = gap_beside_a_neighbour(itl_s)
         pixels = [size for request in prompts + waiting for size in _unencoded(request)]
-        chunk = TOKENS_AFTER_A_DELAY if was_delayed else pace.speeds.chunk(gap, len(streams), context, depth, pixels)
+        chunk = TOKENS_AFTER_A_DELAY if was_delayed else pace.speeds.chunk(itl_s, len(streams), context, depth, pixels)
         if pixels and pace.speeds.embedding:
-            room = pace.speeds.embeddings_beside(chunk, gap, len(streams), context, depth)
+            room = pace.speeds.embeddings_beside(chunk, itl_s, len(streams), context, depth)
             _limit_encoding(scheduler, room // self._stages, prompts)
-        chunk //= self._stages  # a stream waits for a chunk in each of the batches that are under way
-        chunk = max(chunk, self._stream_tokens)  # vLLM pads a newcomer's first step with drafts
+        chunk //= self._stages  # with pipeline parallelism, a stream waits for a chunk in each batch in flight
+        chunk = max(chunk, self._stream_tokens)  # vLLM pads a new request's first step with draft tokens
         config, others = scheduler.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
         config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
         scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, chunk + others)
@@ -60,8 +61,8 @@ def _unencoded(request: Request) -> list[int]:
 def _limit_encoding(scheduler: Any, embeddings: int, prompts: list[Request]) -> None:
     """Lowers the encoder budget. Otherwise the few tokens left to another prompt could bring in a whole image.
 
-    What any request needs at one time must still fit, even if it is only loaded. Or that request, perhaps one that
-    was preempted, would block the queue.
+    The budget still covers the most embeddings that any request needs at one time, even if they are only loaded from
+    the pool. Otherwise that request, perhaps one that was preempted, would block the queue.
     """
     limits = EngineLimits(gap=2 * int(scheduler.vllm_config.num_prefill_lookahead_tokens))
     queued = [request for request in scheduler.requests.values() if request.status != RequestStatus.RUNNING]

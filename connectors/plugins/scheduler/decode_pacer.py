@@ -15,12 +15,13 @@ class DecodePacer:
         self._neighbours, self._timer = neighbours, timer
 
     def delay(self, streams: int) -> bool:
-        """Returns whether the next step is to be skipped, and if so may sleep briefly. It must have only streams."""
+        """Returns whether to skip the next step, and if so may sleep briefly. Call it only for a decode-only step."""
         timer = self._timer
-        speeds, gap = timer.pace.speeds, timer.pace.gap
-        wait_s = timer.stepped_at + speeds.pace(gap, streams, timer.last_work.context) - time.monotonic()
+        speeds, itl_s = timer.pace.speeds, timer.pace.gap
+        wait_s = timer.stepped_at + speeds.pace(itl_s, streams, timer.last_work.context) - time.monotonic()
         if wait_s <= 0 or not self._neighbours.have("prompts"):
             return False
-        if not timer.under_way:  # or that step's tokens would be late, and the step would seem slow
-            time.sleep(min(wait_s, LONGEST_DELAY_S, gap / 8))
+        # Sleeping while a step is in flight would delay that step's tokens, and inflate its measured time.
+        if not timer.under_way:
+            time.sleep(min(wait_s, LONGEST_DELAY_S, itl_s / 8))
         return True

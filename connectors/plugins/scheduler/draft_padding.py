@@ -1,9 +1,9 @@
 """With speculative decoding, keeps vLLM from padding a request's first step where that would change its first token.
 
-vLLM adds drafts of -1 to a request that begins with a single token, as all do after a hand-off. That keeps the step
-within a full CUDA graph, but the token then comes from the rejection sampler. The V1 runner's sampler takes -1 for a
-token. The V2 runner's samples rightly, but each platform has kernels of its own for it, and none promises a `seed` the
-same draw as the plain sampler's.
+vLLM adds draft tokens of -1 to a request whose first step has a single token, as all have after a hand-off. That keeps
+the step within a full CUDA graph, but the token then comes from the rejection sampler. The V1 runner's rejection
+sampler mistakes -1 for a real token. The V2 runner's is correct, but each platform has its own kernels for it, and none
+promises that a request with a `seed` gets the same token as from the plain sampler.
 """
 
 from typing import Any
@@ -16,7 +16,8 @@ from ray_epd.connectors import vllm_version
 
 class DraftPadding:
     def __init__(self, scheduler: Any) -> None:
-        # vLLM pads no step while it has a table of drafts by batch size. Ours gives every size the configured number.
+        # vLLM does not pad while it has a table of draft counts by batch size (`dynamic_sd_lookup`). This table turns
+        # padding off and changes nothing else, since it gives every batch size the configured count.
         self._same_drafts = [scheduler.num_spec_tokens] * (scheduler.scheduler_config.max_num_seqs + 1)
         self._has_v2_runner = vllm_version.uses_v2_runner(scheduler.vllm_config)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 class EmptySteps:
     def __init__(self) -> None:
-        self.last_stats: Any = None  # of the last step, if it was empty; set it to None after any other step
+        self.last_stats: Any = None  # the last step's statistics, if it was empty; set it to None after any other step
 
     def repeats_the_last(self, outputs: dict[int, Any]) -> bool:
         """Whether an empty step has nothing for the worker but the same statistics as the one before it."""
@@ -20,6 +20,7 @@ class EmptySteps:
         if step.outputs or step.finished_requests or stats is None:
             return False
         lookups = any(of and of.requests for of in (stats.prefix_cache_stats, stats.connector_prefix_cache_stats))
-        if lookups or stats.kv_connector_stats or stats.ec_connector_stats:  # equal counts are still new counts
+        # These are counts since the last step, so they must be sent even if they equal the last ones.
+        if lookups or stats.kv_connector_stats or stats.ec_connector_stats:
             return False
         return bool(stats == before)

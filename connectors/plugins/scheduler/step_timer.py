@@ -14,16 +14,18 @@ from ray_epd.connectors.step_clock import StepClock
 from ray_epd.connectors.step_time import Work, attention_pairs
 
 _REPORT_S = 0.1
-_TIMED_EVERY_S = 0.05  # decode-only steps are sampled, since counting a step's work takes a pass over its requests
-# If the wait for a step's output is under this share of the next step's launch, the step had ended during that launch.
-_BRIEF_WAIT = 0.25
+# How often a decode-only step is timed. They are sampled because counting a step's work takes a pass over its requests.
+_TIMED_EVERY_S = 0.05
+# If the wait for a step's output is shorter than this share of the next step's launch time, the step is taken to have
+# ended during that launch.
+_BRIEF_WAIT_SHARE = 0.25
 
 
 class _Scheduled(NamedTuple):
     """A step that has been scheduled, and whose output has not come."""
 
     scheduled_at: float
-    work: Work  # if it is not timed, that of a recent step like it
+    work: Work  # for a step that is not timed, the work of a recent similar step
     is_timed: bool
     launch_s: float = 0.0  # how long the engine's loop was busy with starting it
 
@@ -32,12 +34,12 @@ class StepTimer:
     """For each step, call `scheduled`, `launched` and `finished`. All times are from `time.monotonic`."""
 
     def __init__(self, link: RankLink, stages: int, stream_tokens: int, *, encodes_only: bool) -> None:
-        """`stages` is the pipeline parallel size, and `stream_tokens` the most that one stream takes in a step."""
+        """`stages` is the pipeline parallel size, and `stream_tokens` the most tokens that a stream takes in a step."""
         self.pace = m.Pace(m.Speeds(), 0.0)  # the worker's latest answer
-        self.last_work = Work()  # of the last step whose work was counted
+        self.last_work = Work()  # the work of the last step for which it was counted
         self.stepped_at = 0.0  # when the last step that had tokens was scheduled
         self.ended_at = 0.0  # when the last output came
-        self.under_way: dict[int, _Scheduled] = {}  # by the id of the scheduler's output
+        self.under_way: dict[int, _Scheduled] = {}  # the steps in flight, by the `id` of their SchedulerOutput
         self._stages, self._stream_tokens, self._encodes_only = stages, stream_tokens, encodes_only
         self._clock = StepClock(stages)
         self._counted_at = self._launched_at = 0.0
@@ -64,16 +66,17 @@ class StepTimer:
     def finished(self, output: SchedulerOutput, now: float, has_prompts: bool) -> None:
         """Records the step's time. `has_prompts` is about the step that was scheduled last, which may be a later one.
 
-        A step that ended while the engine was launching a prompt's kernels cannot be timed, and counts as predicted.
-        Otherwise the launch would be charged to it, and be missing from the prompt's time.
-        No step counts as quicker than its own launch. Where the host is slower than the device, two outputs come
+        A step that ended while the engine was launching a prompt's kernels cannot be timed, so its predicted time is
+        used. Otherwise the launch would count towards this step, and be missing from the prompt's time.
+
+        A step's time is never less than its own launch time. If the host is slower than the device, two outputs arrive
         together, and the second step would seem to take no time.
         """
         self.ended_at = now
         if not (step := self.under_way.pop(id(output), None)):
             return
         stages, launch_s = self._stages, self._launched_at - self.stepped_at
-        if self.under_way and has_prompts and now - self._launched_at < _BRIEF_WAIT * launch_s:
+        if self.under_way and has_prompts and now - self._launched_at < _BRIEF_WAIT_SHARE * launch_s:
             predicted = self.pace.speeds.seconds(step.work.times(stages)) / stages
             self._clock.stage_seconds(step.scheduled_at, now, at_most=predicted)
             return
@@ -86,7 +89,7 @@ class StepTimer:
     def _work_of(self, output: SchedulerOutput, requests: dict[str, Request]) -> Work:
         streams = context = tokens = pairs = 0
         for name, count in output.num_scheduled_tokens.items():
-            end = requests[name].num_computed_tokens  # it includes this step's already
+            end = requests[name].num_computed_tokens  # this already includes the tokens of this step
             if count <= self._stream_tokens:
                 streams, context = streams + 1, context + end
             else:
@@ -96,7 +99,10 @@ class StepTimer:
         return Work(streams, context, tokens, pairs, int(embeddings))
 
     async def _report(self) -> None:
-        """Runs on the link's thread, and ends when no step is left to report, so that an idle engine never wakes."""
+        """Sends the timed steps to the worker, on the link's thread.
+
+        It ends when no step is left to report, so that an idle engine never wakes.
+        """
         while True:
             await asyncio.sleep(_REPORT_S)
             if not (steps := [self._unreported.popleft() for _ in range(len(self._unreported))]):
