@@ -1,4 +1,4 @@
-"""Collects a serving process's garbage in pauses that are too short to show between two tokens.
+"""Runs a serving process's garbage collection in pauses that are too short to affect the ITL.
 
 Python's collector stops the process for about a microsecond for each object that it walks. Left alone, it walks the
 open requests again and again, and now and then all that torch and vLLM have imported, which takes a second. Here an
@@ -14,15 +14,16 @@ from typing import NoReturn
 import psutil
 
 _PERIOD_S = 0.1  # between two collections of the objects that are new
-_PERIODS_PER_CHECK = 10  # of the memory
-# The memory may grow by so much before all objects are walked. The more of them there are, the longer that is put off.
+_PERIODS_PER_CHECK = 10  # periods between two checks of the process's memory
+# How much the memory may grow before a full collection: so many bytes per object, within these bounds. A process with
+# more objects pauses for longer, so it collects less often.
 _BYTES_PER_OBJECT, _LEAST_BYTES, _MOST_BYTES = 8 << 10, 64 << 20, 1 << 30
-_MOST_OBJECTS = 10_000_000  # small ones reuse freed memory, so their growth has a limit of its own
+_MOST_OBJECTS = 10_000_000  # a separate limit on growth in objects, since small ones reuse freed memory
 _THRESHOLDS = 50_000, 10, 1_000_000  # Python's own collections remain for a burst within one period
 
 
 async def collect() -> NoReturn:
-    """Start it once the process has loaded what it keeps for good. That is never walked again."""
+    """Collects garbage for ever. Start it after the process has loaded its permanent objects, which it freezes."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)

@@ -17,7 +17,7 @@ from ray_epd.connectors.rpc.wire import Peers
 
 logger = logging.getLogger(__name__)
 
-# What only an engine knows. The rest of vLLM's metrics describe requests, and come from the proxies.
+# The metrics that only an engine knows. The rest of vLLM's describe requests, and come from the proxies.
 OF_ENGINES = re.compile(
     r"vllm:(num_requests_|kv_cache|kv_block|(external_)?prefix_cache|prompt_tokens_cached_by_source|spec_decode"
     r"|cache_config|lora|engine_sleep|estimated_|nixl)"

@@ -18,14 +18,14 @@ RESOURCE: dict[Device, str] = {"cpu": "CPU", "cuda": "GPU", "npu": "NPU"}
 _GIB = 1 << 30
 # On a CPU, workers share cores by priority, so what they reserve is a floor and not a share.
 _CPU_RANK: Bundle = {"CPU": 0.25, "memory": 2 * _GIB}
-SEEING_ALL_DEVICES = {  # a `runtime_env` in which Ray hides none of the node's
+SEEING_ALL_DEVICES = {  # a `runtime_env` in which Ray hides none of the node's devices
     "env_vars": {
         "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
         "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",
     }
 }
 _ACCELERATOR_TYPE = 0.001  # Ray offers a node's type of accelerator as a resource, and itself asks for this much of it
-_ROUNDING = 1e-6  # allowed for in sums of fractional resources
+_ROUNDING = 1e-6  # the tolerance in sums of fractional resources
 
 
 @dataclass(frozen=True)
@@ -114,12 +114,18 @@ def _unpacked(bundles: list[Bundle], nodes: list[Mapping[str, float]]) -> str | 
 
 
 def packing_order(bundle: Bundle, nodes: Iterable[Mapping[str, float]]) -> tuple[int, float]:
-    """Workers that few nodes can take go first, and then the largest, since smaller ones fit into what they leave."""
+    """Returns the sort key for placing workers.
+
+    Workers that few nodes can take go first, and then the largest, since smaller ones fit into what they leave.
+    """
     return (sum(fits(bundle, node) for node in nodes), -devices(bundle)) if devices(bundle) else (0, 0)
 
 
 def fullest_node(bundle: Bundle, free: Mapping[str, Mapping[str, float]]) -> str | None:
-    """The node with the fewest free devices that has room. Ray would spread workers, and leave no node whole."""
+    """Returns the node with the fewest free devices that has room.
+
+    Ray by itself would spread the workers, and leave no node entirely free.
+    """
     roomy = (node for node, has in free.items() if fits(bundle, has))
     return min(roomy, key=lambda node: devices(free[node]), default=None)
 

@@ -8,10 +8,11 @@ from ray_epd.configs.schema import Backend, Config, Device, TransferConfig
 from ray_epd.connectors.messages import Member
 from ray_epd.connectors.transports.trial import TimedRead
 
-# p2p takes a buffer and kernels from the model, so it must be so many times as quick as RDMA. Over NVLink it is.
+# How many times as fast as RDMA p2p must be to be chosen, since it takes device memory and kernel time from the model.
+# Over NVLink it is that fast.
 _WORTH_P2P = 1.5
 
-# A worker's error reaches the fleet as text.
+# A worker's error reaches the fleet as text, so `after_failure` looks for these phrases.
 HAND_OFF_FAILED = "KV cannot move from prefill to decode"
 _MOONCAKE_FAILED = "Mooncake could not", "Mooncake would"
 
@@ -29,7 +30,7 @@ class Choice:
     backend: Backend
     protocol: str  # Mooncake's
     warning: str | None = None
-    won_by_speed: bool = False  # it is p2p, though Mooncake works too
+    won_by_speed: bool = False  # p2p was chosen because it was faster, though Mooncake works too
 
     @property
     def pools_use_mooncake(self) -> bool:
@@ -65,7 +66,7 @@ def choose(config: Config, device: Device, found: Mapping[str, Obstacles]) -> Ch
 
 
 def trial_pair(wanted: TransferConfig, choice: Choice, workers: Sequence[Member]) -> tuple[Member, Member] | None:
-    """The two workers between which a read is to be timed, on two nodes if it can be. None if that decides nothing."""
+    """Returns two workers between which to time a read, preferably on different nodes. None if no trial is needed."""
     if (choice.backend, choice.protocol, wanted.protocol) != ("mooncake", "rdma", "auto") or len(workers) < 2:
         return None
     if any(worker.state == "ready" for worker in workers):  # the trial would take memory from a serving engine
@@ -75,7 +76,7 @@ def trial_pair(wanted: TransferConfig, choice: Choice, workers: Sequence[Member]
 
 
 def after_trial(config: Config, device: Device, pair: str, rdma: TimedRead, p2p: TimedRead) -> Choice:
-    """Chooses by the timed reads between two workers. Each of them could register memory for RDMA."""
+    """Chooses the transport from timed reads between two workers, both of which could register memory for RDMA."""
     choice = choose(config, device, {pair: Obstacles(to_rdma=rdma.error)})
     if rdma.error or p2p.error or not _may_replace(config, choice) or _WORTH_P2P * p2p.seconds > rdma.seconds:
         return choice

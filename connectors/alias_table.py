@@ -1,4 +1,4 @@
-"""What clients' own names for media items stand for. Each proxy has such a table, and so has the fleet. Pure."""
+"""Maps the names that clients give to media items (aliases) to their data. Each proxy and the fleet has one. Pure."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from ray_epd.connectors.messages.fleet import AliasMeaning
 
 
 class AliasTable:
-    """Of two meanings of one alias the later stands, so tables agree in whatever order they hear of them."""
+    """An LRU table of aliases. The later of two meanings wins, so tables agree whatever the order of updates."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit  # beyond it, the alias that was least recently used goes

@@ -12,7 +12,10 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Address(Record, frozen=True):
-    """Where one run of a process takes calls. The token is its password, and tells it from a later one on that port."""
+    """Where a process takes calls.
+
+    The token is its password, and also tells it from a later process that listens on the same port.
+    """
 
     host: str
     port: int
@@ -23,7 +26,7 @@ class Address(Record, frozen=True):
 
 
 class Shape(Message, frozen=True):
-    """What an entry of a pool is: an embedding, or a page of a cached prefix."""
+    """Describes an entry of a pool, which is an embedding or a page of a cached prefix."""
 
     dtype: str
     dims: tuple[int, ...]
@@ -38,7 +41,7 @@ class Usage(Record, frozen=True):
     busy: float = 0.0  # the share of the time in which the engine had work
     queued: float = 0.0  # jobs without a first result, beyond the one that is being computed
     streams: float = 0.0
-    busy_seconds: float = 0.0  # since the start
+    busy_seconds: float = 0.0  # the total time with work, since the worker's start
     last_minute: "Usage | None" = None  # the same means over about a minute
 
 

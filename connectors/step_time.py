@@ -5,10 +5,10 @@
                      + embedding * embeddings                                the media's part
 
 `actors/scheduling/step_fit.py` fits the numbers while the worker serves. With pipeline parallelism, a "step" is one
-round of as many batches as there are stages, since that is the time between two tokens of a stream.
+round of as many batches as there are stages, since that is a stream's ITL.
 
-A `gap` is the ITL target in seconds. The rules that size chunks and pace decode steps are here too, so that the
-engine's scheduler plugin and the simulator follow the same ones.
+A *stream* is a request that is decoding, and a parameter named `gap` is the ITL target in seconds. The rules that size
+chunks and pace decode steps are here too, so that the engine's scheduler plugin and the simulator follow the same ones.
 """
 
 from collections.abc import Collection
@@ -20,31 +20,34 @@ from msgspec.structs import replace
 from ray_epd.connectors.records import Record
 
 Part = Literal["streams", "prompts", "media", "link"]
-TERMS: dict[Part, tuple[str, ...]] = {  # of a step's time
+TERMS: dict[Part, tuple[str, ...]] = {  # the fields of `Speeds` that model each part of a step's time
     "streams": ("step", "stream", "context"),
     "prompts": ("token", "pair"),
     "media": ("embedding",),
 }
-# A worker that has not measured one of these takes its peers'.
+# The terms that a worker takes from its peers until it has measured them itself.
 SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
 
 GAP_SHARE = 0.8  # the share of the ITL target that a step may fill; the rest is for the model's errors
 LONGEST_DELAY_S = 0.03  # while decode steps are delayed, the engine looks for new requests at least this often
-TOKENS_AFTER_A_DELAY = 4  # the chunk in a step that was delayed, since its streams have used up their slack
-_JITTER = 0.25  # of a step's time
-_SMALLEST_CHUNK = 32  # tokens
+TOKENS_AFTER_A_DELAY = 4  # the chunk size in a delayed step; small, as the delay has used up the ITL slack
+_JITTER = 0.25  # the share by which a step's time may vary
+_SMALLEST_CHUNK_TOKENS = 32
 _LEAST_ROOM = 0.5  # prompts get this share of a step's time, even if the streams alone miss the target
-_MEASURING_TOKENS = 16384
+_MEASURING_TOKENS = 16384  # the longest prompt with which a starting worker measures its speeds
 
 
 def measuring_prompts(most_tokens: int) -> list[int]:
-    """The lengths that measure speeds at a start. Three sizes show `pair`; repeats leave out a compile."""
+    """Returns the lengths of the prompts with which a starting worker measures its speeds.
+
+    Three sizes are needed to fit `pair`. Each runs twice, so that a run that compiles kernels can be left out.
+    """
     longest = min(most_tokens, _MEASURING_TOKENS)
-    return [tokens for tokens in (longest // 4, longest // 2, longest) * 2 if tokens > _SMALLEST_CHUNK]
+    return [tokens for tokens in (longest // 4, longest // 2, longest) * 2 if tokens > _SMALLEST_CHUNK_TOKENS]
 
 
 def gap_beside_a_neighbour(gap: float) -> float:
-    """The gap to size a chunk for while another engine on the device has a prompt, which can double a step's time."""
+    """The ITL target for sizing a chunk while another engine prefills on the device, which can double a step's time."""
     return gap / 2
 
 
@@ -58,16 +61,16 @@ class Work(NamedTuple):
 
     streams: int = 0
     context: int = 0  # tokens in those streams' caches
-    tokens: int = 0  # of prompts
-    pairs: int = 0  # of a prompt's token and an earlier one that it attends to
-    embeddings: int = 0  # of media that it encodes
+    tokens: int = 0  # prompt tokens that it computes
+    pairs: int = 0  # attention pairs: a prompt token and an earlier token that it attends to
+    embeddings: int = 0  # embeddings of media that it encodes
 
     def times(self, batches: int) -> "Work":
         return Work(*(amount * batches for amount in self))
 
 
 class Speeds(Record, frozen=True):
-    """Seconds that a worker takes."""
+    """A worker's coefficients in the step-time model, in seconds per unit. The module's docstring has the formula."""
 
     token: float = 1e-3
     step: float = 2e-2
@@ -84,20 +87,20 @@ class Speeds(Record, frozen=True):
         return language + self.token * work.tokens + self.pair * work.pairs + self.embedding * work.embeddings
 
     def step_seconds(self, streams: int, context: int) -> float:
-        """Of a step with no prompt."""
+        """The seconds that a decode-only step takes."""
         return self.step + self.stream * streams + self.context * context
 
     def prompt_seconds(self, tokens: int, cached: int = 0) -> float:
-        """What it adds to the steps to compute a prompt of `tokens`, of which the first are `cached`."""
+        """The seconds that a prompt of `tokens` adds to the steps, if its first `cached` tokens are in the cache."""
         return (tokens - cached) * (self.token + self.pair * (tokens + cached) / 2)
 
     def room(self, gap: float, streams: int, context: int) -> float:
-        """The seconds that each step has for prompts, if its streams are to get a token every `gap` seconds."""
+        """The seconds that each step can spend on prompts, while its streams meet the ITL target `gap`."""
         step = self.step_seconds(streams, context)
         return max(GAP_SHARE * gap - step, _LEAST_ROOM * step)
 
     def chunk(self, gap: float, streams: int, context: int, depth: int, pixels: Collection[int] = ()) -> int:
-        """How many tokens of a prompt fit into that room, once `depth` of its tokens have been computed.
+        """How many tokens of a prompt fit into a step's `room`, once `depth` of its tokens have been computed.
 
         `pixels` has the embeddings of each item that the engine has yet to encode. A step encodes all of each item that
         its chunk touches. That is no more than all items, and no more than the chunk and one item that sticks out.
@@ -105,7 +108,7 @@ class Speeds(Record, frozen=True):
         room, token = self.room(gap, streams, context), self.token + self.pair * depth
         items = [seconds for size in pixels if (seconds := size * self.embedding) < room]  # no chunk helps a larger one
         tokens = max((room - sum(items)) / token, (room - max(items, default=0)) / (token + self.embedding))
-        return max(_SMALLEST_CHUNK, int(tokens))
+        return max(_SMALLEST_CHUNK_TOKENS, int(tokens))
 
     def embeddings_beside(self, chunk: int, gap: float, streams: int, context: int, depth: int) -> int:
         """How many embeddings can be encoded in the room that such a chunk leaves."""
@@ -113,9 +116,9 @@ class Speeds(Record, frozen=True):
         return max(0, ceil(left / self.embedding))
 
     def pace(self, gap: float, streams: int, context: int) -> float:
-        """The longest time from one step's start to the next's that keeps the gap, though steps differ in length."""
+        """The longest time between two steps' starts that still meets the ITL target, allowing for jitter."""
         return GAP_SHARE * gap - _JITTER * self.step_seconds(streams, context)
 
     def taking(self, parts: Collection[Part], other: "Speeds") -> "Speeds":
-        """These speeds, with those parts from the other's."""
+        """Returns these speeds, with the terms of the given parts taken from `other`."""
         return replace(self, **{term: getattr(other, term) for part in parts for term in SHARED_TERMS[part]})

@@ -22,13 +22,14 @@ RENDERS_EMBED_MASKS = _FROM_0_35
 
 # The scheduler
 
-# Despite `disable_chunked_mm_input`, it cuts a media item that fits in no step, unless a draft model reads ahead.
+# Despite `disable_chunked_mm_input`, the scheduler splits a media item that fits in no step, unless a draft model reads
+# ahead.
 CUTS_OVERSIZED_ITEMS = not _FROM_0_35
 # Without chunked prefill, all embeddings of a prompt must fit in the encoder budget together.
 NEEDS_ALL_EMBEDDINGS_AT_ONCE = _FROM_0_35
-# With a draft model, it takes each media item earlier and frees it later, by the tokens that the draft reads ahead.
+# With a draft model, the scheduler takes each media item earlier and frees it later, by the draft's lookahead.
 HOLDS_ITEMS_FOR_LOOKAHEAD = not _FROM_0_35
-# It sends the ranks an item's pixels again when a preempted request needs them (`encoder_input_updates`).
+# The scheduler sends the ranks an item's pixels again when a preempted request needs them (`encoder_input_updates`).
 RESENDS_PIXELS = _FROM_0_35
 # A step lists requests that resume after a preemption among its cached requests (`resumed_req_ids`).
 LISTS_RESUMED_REQUESTS = not _FROM_0_35

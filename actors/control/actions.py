@@ -1,4 +1,7 @@
-"""What the reconciler can ask for. Each shows in the roster as soon as it is begun, so none is asked for twice."""
+"""The actions that the reconciler returns.
+
+The supervisor records each action in the roster as soon as it begins it, so none is returned twice.
+"""
 
 from dataclasses import dataclass
 
@@ -13,7 +16,7 @@ class StartWorker:
 
 @dataclass(frozen=True)
 class LetIn:
-    """Has a worker that was held back ask Ray for its devices."""
+    """Lets a worker that `autoscale.max_devices` has held back ask Ray for its devices."""
 
     worker: str
 
@@ -27,7 +30,7 @@ class Advance:
 
 @dataclass(frozen=True)
 class GiveUp:
-    """Ends a start that has found no room."""
+    """Fails the start of a worker that could not be placed."""
 
     worker: str
     reason: str
@@ -41,7 +44,7 @@ class Relabel:
 
 @dataclass(frozen=True)
 class Dismiss:
-    """Lets a worker drain."""
+    """Drains a worker: it finishes its requests, and gets no new ones."""
 
     worker: str
     reason: str
@@ -72,12 +75,12 @@ class CheckUpdate:
 
 @dataclass(frozen=True)
 class ChooseTransport:
-    """For the first start, whose workers check their own configs."""
+    """Chooses the KV transport at the first start. That needs no CheckUpdate, as each worker checks its config."""
 
 
 @dataclass(frozen=True)
 class Declare:
-    """Has Serve run this version."""
+    """Deploys this version to Serve, as `serve deploy` would."""
 
     version: Version
 

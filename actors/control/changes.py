@@ -24,7 +24,7 @@ _MOST_ADAPTERS = 1024
 
 
 def version_of(config: Config, environment: str, runtime_env: Mapping[str, Any], roster: Roster | None) -> Version:
-    """Makes a version of a config. It inherits from the current one whatever is sure to hold for it too."""
+    """Makes a version of a config, and copies from the current version the findings that still apply."""
     replicas = {role: config.role(role).replicas for role in ROLES}
     version = Version(digests.whole(config, environment), config, environment, runtime_env, replicas)
     for role in filter(replicas.__getitem__, ROLES):
@@ -60,7 +60,7 @@ def restarted_roles(current: Version, new: Version) -> list[Role]:
 def propose(
     roster: Roster, version: Version, *, by_serve: bool = False, check: bool = False, because: str | None = None
 ) -> int:
-    """Begins an update, in place of any that is under way. Returns its id.
+    """Begins an update and returns its id. An update that is under way is marked as failed.
 
     With `check`, the config is checked even if it changes nothing. `because` is the reason, if no operator has asked.
     """
@@ -83,9 +83,11 @@ def propose(
 
 
 def deployed(roster: Roster, version: Version) -> None:
-    """Serve has this version. It says so at each start of the fleet, so only a change is an operator's wish.
+    """Records that Serve runs this version, and begins an update if an operator has deployed it.
 
-    If an earlier fleet ended before it could give Serve another version, that is now seen to be still to do.
+    Serve reports its version at every start of the fleet, so only an unexpected version comes from an operator.
+
+    If an earlier fleet ended before it could deploy another version to Serve, the reconciler deploys it now.
     """
     for known in roster.versions:
         if known.id == version.id:
@@ -111,7 +113,8 @@ def end_update(roster: Roster, error: str | None) -> None:
     roster.failed_starts.clear()
     if before and version.weights and version.weights is not before.weights:
         roster.failed_weights, version.weights.failed_at = version.weights, roster.now
-    # Serve is left to show its own failed deployment, unless a proxy must be replaced: a lost one, or any update's.
+    # Leave the failed config with Serve, so that `serve status` shows the failure. Serve must get the last good config
+    # back only if a proxy needs replacing: one that has died, or one that belongs to an update.
     proxies_are_old = not roster.proxy_lost and all(
         proxy.version != version.id and (before is None or proxy.api == before.api) for proxy in roster.serving_proxies
     )
@@ -123,9 +126,9 @@ def end_update(roster: Roster, error: str | None) -> None:
 
 
 def try_another_transport(roster: Roster, version: Version, error: str) -> bool:
-    """Starts all workers again, if another transport may avoid this error of the first start. Returns whether it does.
+    """Restarts all workers with another transport, if that may avoid this error. Returns whether it did.
 
-    Later there are serving workers to pair with, so the transport stays.
+    This happens only in the first start. Later workers must pair with serving ones, so the transport stays.
     """
     if roster.current or not version.choice:
         return False
@@ -140,14 +143,20 @@ def try_another_transport(roster: Roster, version: Version, error: str) -> bool:
 
 
 def replace_mps_neighbours(roster: Roster, dead: m.Member) -> None:
-    """Under MPS, a process that dies or is killed amid its kernels may hang or corrupt the others on its GPU."""
+    """Marks for replacement the workers that shared a GPU with `dead` under MPS.
+
+    Under MPS, a process that dies or is killed while its kernels run may hang or corrupt the others on its GPU.
+    """
     for worker in roster.mps_neighbours(dead):
         worker.gone, name = True, worker.member.id
         roster.record("death", f"{name} is replaced, as it shared a GPU with {dead.id} under MPS", name)
 
 
 def _forget_adapters(roster: Roster, version: Version, before: Version | None) -> None:
-    """A LoRA goes with the model that it was loaded for. A new `api.lora_modules` brings back any that it lists."""
+    """Drops the LoRAs that do not belong to the new version, such as those loaded for another model.
+
+    If `api.lora_modules` has changed, the LoRAs that it lists come back even if they were unloaded.
+    """
     listed = str(version.config.api.get("lora_modules"))
     relisted = before is not None and listed != str(before.config.api.get("lora_modules"))
     for name, adapter in list(roster.adapters.items()):
@@ -162,7 +171,7 @@ def _forget_adapters(roster: Roster, version: Version, before: Version | None) -
 
 
 def scale(roster: Roster, replicas: Mapping[Role, int]) -> dict[Role, int]:
-    """Sets an operator's numbers of workers, and returns those of all roles. The autoscaler leaves them for a while."""
+    """Sets the replica counts of `epd scale` and pauses the autoscaler. Returns the counts of all roles."""
     latest = roster.versions[-1]
     changed = [f"{count} {role}" for role, count in replicas.items() if count != latest.replicas[role]]
     set_replicas(roster, replicas)
@@ -175,7 +184,7 @@ def scale(roster: Roster, replicas: Mapping[Role, int]) -> dict[Role, int]:
 
 
 def set_replicas(roster: Roster, replicas: Mapping[Role, int]) -> None:
-    """They hold whether or not an update succeeds."""
+    """Sets replica counts on the current version and on any update's, so that they also survive a rollback."""
     for version in roster.versions:
         scaling.check(version.config, version.replicas | dict(replicas), version.takes_media)
     for version in roster.versions:
@@ -183,7 +192,7 @@ def set_replicas(roster: Roster, replicas: Mapping[Role, int]) -> None:
 
 
 def set_adapter(roster: Roster, change: m.SetAdapter) -> None:
-    """Lists a LoRA that was loaded at run time, hides one of the config that was unloaded, or notes the latter's id."""
+    """Adds or removes a LoRA at run time, or records the id of one that the config lists."""
     adapter = change.adapter
     if adapter.is_configured:  # each proxy reports them as it starts, and the first report holds
         known = roster.adapters.get(adapter.name)
@@ -199,16 +208,23 @@ def set_adapter(roster: Roster, change: m.SetAdapter) -> None:
 
 
 def unload_adapter(roster: Roster, adapter: m.Adapter, *, hide: bool) -> None:
-    """With `hide`, an entry without a path stays, so that proxies do not list the config's adapter of this name."""
+    """Removes a LoRA from the roster.
+
+    With `hide`, an entry without a path stays, so that proxies do not list the config's adapter of this name.
+    """
     del roster.adapters[adapter.name]
     if hide:
         roster.adapters[adapter.name] = m.Adapter(name=adapter.name, path="", base=adapter.base)
 
 
 def hear_proxy(roster: Roster, report: m.ProxyReport, verdict: m.Admitted | m.Refused | None = None) -> bool:
-    """Notes a proxy's report, and returns whether it is news. The `verdict` that it gets counts at once."""
+    """Records a proxy's report, and returns whether it has changed.
+
+    If a `verdict` is given, the proxy's phase is set from it now, without waiting for the next report.
+    """
     if report.phase == "serving" and roster.serve_has_failed and report.version == roster.declared:
-        # An earlier fleet has admitted it at its last moment. Only the last good config can make Serve replace it.
+        # An earlier fleet admitted this proxy of the failed version just before it ended. Serve replaces the proxy only
+        # if it gets the last good config back.
         roster.serve_has_failed = False
     elif verdict and report.phase in ("built", "serving"):
         report = structs.replace(report, phase="serving" if isinstance(verdict, m.Admitted) else "leaving")
@@ -220,7 +236,7 @@ def hear_proxy(roster: Roster, report: m.ProxyReport, verdict: m.Admitted | m.Re
 
 
 def forget_silent_proxies(roster: Roster) -> bool:
-    """Returns whether there were any."""
+    """Removes the proxies that have not reported for `PROXY_SILENCE_S`. Returns whether there were any."""
     known = len(roster.proxies)
     for proxy_id, proxy in list(roster.proxies.items()):
         if roster.now > proxy.heard + PROXY_SILENCE_S:
@@ -233,6 +249,9 @@ def forget_silent_proxies(roster: Roster) -> bool:
 
 
 def _was_retired(roster: Roster, proxy: m.ProxyReport) -> bool:
-    """Whether proxies of another version have taken its place. Its farewell is lost if the fleet changes just then."""
+    """Whether proxies of another version have replaced this one, so that its silence is no failure.
+
+    A proxy reports that it is leaving, but that report is lost if the fleet is replaced at the same moment.
+    """
     others = [other for other in roster.serving_proxies if other.version != proxy.version]
     return roster.goal is not None and len(others) >= roster.goal.config.proxy.replicas

@@ -1,4 +1,4 @@
-"""All that the supervisor needs of the world. `actors/fleet/ray_launcher.py` provides it, as does the simulation."""
+"""The supervisor's interface to the cluster. `actors/fleet/ray_launcher.py` and the simulation implement it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
@@ -15,12 +15,15 @@ class SupersededError(Exception):
 
 
 class Launcher(Protocol):
-    """A failure raises DeploymentError, in one line that names the actor. Any method may raise SupersededError."""
+    """Starts, calls and removes actors for the supervisor.
+
+    A failure raises DeploymentError, in one line that names the actor. Any method may raise SupersededError.
+    """
 
     async def survey(self) -> Survey: ...
 
     async def save(self, roster: bytes, front_ends: Mapping[str, bytes]) -> None:
-        """Leaves the roster for a successor, and each version's `front_end` for the proxies, by its `api`."""
+        """Saves the roster for the next fleet, and each version's `front_end`, keyed by its `api`, for the proxies."""
 
     async def declare(self, entry: Mapping[str, Any]) -> None:
         """Gives Serve this entry for our application, as `serve deploy` would."""
@@ -33,17 +36,20 @@ class Launcher(Protocol):
     async def locate(self, worker: str) -> Whereabouts: ...
 
     async def choose_transport(self, version: Version, workers: Sequence[m.Member]) -> Choice:
-        """Chooses by what works on the nodes of these workers, and by a timed read between two of them."""
+        """Chooses the KV transport from what works on these workers' nodes, and a timed read between two of them."""
 
     async def configure(self, worker: str, choice: Choice) -> Configured | None:
-        """None if the model needs no worker of this role."""
+        """Has the worker resolve its vLLM config. Returns None if the model needs no worker of this role."""
 
     async def load(self, worker: str, weights: str) -> Started: ...
     async def probe_kv(self, prefill: m.Member, decode: m.Member) -> None: ...
     async def probe_media(self, worker: str, sample: MediaSample | None) -> MediaSample | None: ...
 
     async def add_adapter(self, worker: str, adapter: m.Adapter) -> m.Adapter:
-        """Returns it with the id of the files that the worker has found. If it has an id, they must fit that."""
+        """Loads a LoRA on a worker, and returns it with the id of the files that the worker found.
+
+        If the adapter already has an id, the files must match it.
+        """
 
     # Everything else
 
@@ -51,7 +57,7 @@ class Launcher(Protocol):
         """Like `configure`, but in a process of its own that takes no device, and ends afterwards."""
 
     async def files_written(self, worker: str) -> str:
-        """`ModelFiles.written`, as the worker's node has it now."""
+        """Returns `ModelFiles.written` for the model's files as they are now on the worker's node."""
 
     async def relabel(self, worker: str, role: Role) -> None: ...
     async def start_connector(self, connector: str, node: str, version: Version) -> m.ConnectorInfo: ...

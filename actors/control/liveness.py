@@ -1,4 +1,4 @@
-"""Tells a dead or hung process from one whose link broke, or that was not heard because we stalled ourselves."""
+"""Detects dead and hung processes, without mistaking a broken link or a stall of our own for one."""
 
 import asyncio
 from contextlib import closing, suppress
@@ -8,15 +8,16 @@ from ray_epd.connectors.rpc.wire import CALL_TIMEOUT_S, CallError, LinkError, di
 
 SILENT = f"it has not answered for {CALL_TIMEOUT_S:g} s"
 _PERIOD_S = 1.0
-_TRIES = 3  # links in a row that break, or are refused, before their first answer
+_TRIES = 3  # the peer is dead after this many links in a row fail before their first answer
 _RETRY_S = 0.05
 
 
 async def until_dead(address: m.Address, *, has_last_words: bool = False) -> str | None:
     """Returns once the process has died or stopped answering, with the cause if that is known here.
 
-    The links are not watched, so the peer keeps them open however long we stall. A call's timeout counts only the
-    seconds in which we ran.
+    The links have no heartbeat (`watched=False`), so the peer keeps them open however long we stall. A call's timeout
+    counts only the seconds in which we ran. With `has_last_words`, the peer is a worker, which reports its engine's
+    crash before it exits.
     """
     failures = 0
     while failures < _TRIES:

@@ -1,7 +1,8 @@
 """Decides what to do next, from what is wanted and what is observed. Pure: it reads the roster and changes nothing.
 
-A worker is *outdated* if its settings or weights are not the goal's, and *outgoing* if it is outdated or its node is
-about to go. An outgoing worker serves until its replacement is ready. Only if that finds no room is it dismissed first.
+The *goal* is the version that the workers should run. A worker is *outdated* if its settings or weights are not the
+goal's, and *outgoing* if it is outdated or Ray is draining its node. An outgoing worker serves until its replacement is
+ready. It is drained earlier only if the replacement cannot be placed.
 """
 
 from collections import Counter
@@ -18,12 +19,15 @@ _FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 60.0
 _ROOM_WAIT_S = 5.0  # Ray places a group well within this time if there is room
 _POOL_RETRY_S = 5.0
-_IDLE_POOL_S = 30.0  # a pool stays so long on a node without workers, in case a replacement comes there
+_IDLE_POOL_S = 30.0  # how long a pool stays on a node without workers, in case a replacement comes there
 _BATCH_SHARE = 4  # with free devices, up to a quarter of a role is replaced at a time
 
 
 def reconcile(roster: Roster) -> list[do.Action]:
-    """The next actions. Call again once they are begun: each group below waits until those before it want nothing."""
+    """Returns the next actions. Call it again once they have been begun.
+
+    The groups below are in order of priority, and only the first one that has any actions is returned.
+    """
     groups: list[Iterator[do.Action]] = [_clear_away(roster), rollout.actions(roster)]
     if goal := roster.goal:
         groups += [plan(roster, goal) for plan in (_shed, _start, _let_in, _advance, _make_room, _keep_pools)]
@@ -35,7 +39,7 @@ def backoff(failed_starts: int) -> float:
 
 
 def _clear_away(roster: Roster) -> Iterator[do.Action]:
-    """Removes the dead and the drained, starts that are no longer wanted, and failed ones that are due another try."""
+    """Removes dead and drained workers, starts that are no longer wanted, and failed starts that are due a retry."""
     goal = roster.goal
     for worker_id, worker in roster.workers.items():
         member = worker.member
@@ -52,8 +56,8 @@ def _clear_away(roster: Roster) -> Iterator[do.Action]:
 def _shed(roster: Roster, goal: Version) -> Iterator[do.Action]:
     """Relabels or dismisses the workers beyond the wanted numbers, and the outgoing ones that have been replaced."""
     # The last in this order go first: those on the nodes with the fewest workers, so that a node comes free.
-    crowd = Counter(w.member.node for w in roster.workers.values() if w.member.state != "draining")
-    staying = sorted(_staying(roster, goal), key=lambda w: -crowd[w.member.node])
+    per_node = Counter(w.member.node for w in roster.workers.values() if w.member.state != "draining")
+    staying = sorted(_staying(roster, goal), key=lambda w: -per_node[w.member.node])
     may_relabel = goal.settings["prefill"] == goal.settings["decode"] and goal.relabels
     plan = scaling.plan([(w.member.role, w.ready) for w in staying], goal.replicas, may_relabel)
     for worker, role in zip(staying, plan.roles, strict=True):
@@ -86,7 +90,7 @@ def _start(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _due_starts(roster: Roster, goal: Version) -> Iterator[do.StartWorker]:
-    """Starts at once the workers that are missing, and one by one those that replace outdated ones."""
+    """Starts all missing workers at once, and the replacements of outdated workers one at a time."""
     staying, workers = _staying(roster, goal), roster.workers.values()
     replacing = any(w.waits_for_room for w in workers)
     for role in ROLES[::-1]:  # decode first, since it can serve by itself
@@ -104,7 +108,10 @@ def _due_starts(roster: Roster, goal: Version) -> Iterator[do.StartWorker]:
 
 
 def _let_in(roster: Roster, goal: Version) -> Iterator[do.Action]:
-    """Keeps the fleet within `autoscale.max_devices`, in which workers that still drain or await replacement count."""
+    """Lets held-back workers ask for devices, as far as `autoscale.max_devices` allows.
+
+    Workers that are draining or await replacement count towards that limit.
+    """
     workers = [w for w in roster.workers.values() if w.member.state != "failed"]
     waiting = {w.member.id: w.devices for w in workers if w.held_back}
     taken = [w.devices for w in workers if not w.held_back]
@@ -112,7 +119,11 @@ def _let_in(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _advance(roster: Roster, goal: Version) -> Iterator[do.Action]:
-    """In the first start all go in step: no weights load until every config has passed, and each finds a peer."""
+    """Moves each starting worker that has finished its step on to the next step.
+
+    In the first start, the workers move in lockstep. So no weights load until every config has passed its check, and
+    each worker finds a loaded peer for its KV probe.
+    """
     starting = [w for w in roster.workers.values() if w.starting]
     slowest = min(((w.step, w.step_done) for w in starting), default=None)
     encoder_probes = any(w.member.role == "encoder" and w.step >= Step.PROBE_KV for w in starting)
@@ -125,11 +136,11 @@ def _advance(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _make_room(roster: Roster, goal: Version) -> Iterator[do.Action]:
-    """Dismisses one outdated worker for a start that finds no room. Gives up a start for which nothing can be done."""
+    """Drains one outdated worker for a start that cannot be placed, or fails that start if nothing would help."""
     workers = roster.workers.values()
     waiting = [w for w in workers if w.waits_for_room]
     leaving = (w for w in workers if w.member.state == "draining" or (w.starting and _outgoing(roster, goal, w)))
-    if not waiting or any(leaving):  # its devices will be free
+    if not waiting or any(leaving):  # a leaving worker is about to free its devices
         return
     lack = _shortage(roster, goal)
     others_start = any(w.starting and not w.waits_for_room for w in workers)
@@ -145,13 +156,16 @@ def _make_room(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _victims(roster: Roster, goal: Version, worker: Tracked, *, fits: bool) -> list[Tracked]:
-    """The outdated workers whose devices may serve this one, best first. None once it has had enough of them.
+    """Returns the outdated workers that could be drained to free devices for `worker`, best first.
 
-    Any may go if the goal `fits` into the cluster. After a failed start, the fleet itself must also hold the room. Or
-    else, where others take each device that comes free, each new try would cost another worker. Otherwise, only those
-    may go that neither a proxy nor the last good version can use.
+    The list is empty once enough devices have been freed for it.
+
+    Any outdated worker may go if the goal `fits` into the cluster. After a failed start, the fleet itself must also
+    hold the devices that are needed: if another application takes each device that comes free, every retry would cost
+    another worker. If these conditions fail, only workers that neither a proxy nor the last good version can use may
+    go.
     """
-    if worker.held_back and fits:  # any that is to go makes room in `max_devices`, wherever it is
+    if worker.held_back and fits:  # any outgoing worker frees room in `max_devices`, on whichever node
         outgoing = [w for w in roster.workers.values() if w.ready and _outgoing(roster, goal, w)]
         return sorted(outgoing, key=lambda w: w.member.role != worker.member.role)
     if sum(w.devices for w in worker.displaced) >= worker.devices:
@@ -172,7 +186,10 @@ def _victims(roster: Roster, goal: Version, worker: Tracked, *, fits: bool) -> l
 
 
 def _expendable(roster: Roster, goal: Version, victims: list[Tracked]) -> Tracked | None:
-    """The first victim that may go now. A proxy's last worker stays if a new proxy could take its clients."""
+    """Returns the first victim that may be drained now.
+
+    The last worker of an old proxy's model stays if a new proxy could take over that proxy's clients.
+    """
     other_models = {proxy.model for proxy in roster.serving_proxies} - {goal.model}
     for victim in victims:
         model = victim.member.model
@@ -198,7 +215,7 @@ def _keep_pools(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _may_be_killed(roster: Roster, worker: Tracked) -> bool:
-    """A start that is no longer wanted first ends its step, if killing it would cost a neighbour under MPS."""
+    """Whether a starting worker may be killed now. Under MPS, killing it while it runs kernels harms its neighbours."""
     return not (worker.tests_its_device and roster.mps_neighbours(worker.member))
 
 
@@ -211,13 +228,16 @@ def _outgoing(roster: Roster, goal: Version, worker: Tracked) -> bool:
 
 
 def _wanted_next(roster: Roster, goal: Version, worker: Tracked) -> bool:
-    """Whether an update that is still being checked could use it. It is left from the update that this one overtook."""
+    """Whether an update that is still being checked could use this outdated worker.
+
+    Such a worker is left over from an earlier update that the new one has superseded.
+    """
     update = roster.update
     return bool(update and rollout.outdated(worker, goal) and not rollout.outdated(worker, update.version))
 
 
 def _replaceable(roster: Roster, goal: Version, worker: Tracked) -> bool:
-    """Whether it is outdated, and its replacement may take its time and its devices."""
+    """Whether the worker is outdated and its node stays, so that its replacement can wait and take its devices."""
     return rollout.outdated(worker, goal) and worker.member.node not in roster.survey.draining
 
 

@@ -1,9 +1,9 @@
-"""The course of an update, apart from its workers: its check, the change of proxies, and its end. Pure.
+"""The phases of a rollout: the check, the change of proxies, and the end. Pure; `reconciler` handles the workers.
 
     check ──▶ declare to Serve ──▶ replace workers ──▶ admit new proxies ──▶ the old ones leave ──▶ done
               (if it needs new proxies)
 
-A failure at any point makes the last good version the goal again, and the same rules lead back to it.
+A failure at any point makes the last good version the goal again, and the same rules carry out the rollback.
 """
 
 from collections import Counter
@@ -13,7 +13,7 @@ from ray_epd.actors.control import actions as do
 from ray_epd.actors.control.state import Roster, Step, Tracked, Update, Version
 from ray_epd.connectors import messages as m
 
-PROXY_WAIT_S = 900.0  # for new proxies to start and for old ones to drain, once the workers are there
+PROXY_WAIT_S = 900.0  # the timeout for new proxies to start and old ones to drain, once the workers are ready
 
 
 def actions(roster: Roster) -> Iterator[do.Action]:
@@ -49,7 +49,7 @@ def verdict(roster: Roster, proxy: m.ProxyReport) -> m.Admitted | m.Refused | No
     if roster.serve_has_failed and proxy.version == roster.declared and roster.outcome:
         return m.Refused(f"the update failed, and the config before it goes on serving: {roster.outcome.error}")
     if proxy.api not in [version.api for version in roster.versions]:
-        return None  # the fleet that Serve has deployed with it has not taken over yet, or Serve is about to stop it
+        return None  # the proxy's own fleet has not taken over yet, or Serve is about to stop the proxy
     if proxy.version == current.id and not any(w.ready and w.member.role != "encoder" for w in roster.workers.values()):
         return m.Admitted()  # it cannot finish building without a worker, and an operator needs its status now
     if proxy.phase != "built":
@@ -57,8 +57,8 @@ def verdict(roster: Roster, proxy: m.ProxyReport) -> m.Admitted | m.Refused | No
     if update and (proxy.version == update.version.id or proxy.api != current.api):
         urgent = roster.proxy_lost and bool(roster.generators(proxy.model))
         return m.Admitted() if urgent or _can_take_over(roster, update.version) else None
-    if any(other.model != proxy.model for other in roster.serving_proxies):  # an update is being undone
-        goal = roster.goal  # which may be that of a later update, if that keeps the proxies
+    if any(other.model != proxy.model for other in roster.serving_proxies):  # a rollback is under way
+        goal = roster.goal  # this may be a later update's version, if that keeps the proxies
         return m.Admitted() if goal and goal.api == proxy.api and _can_take_over(roster, goal) else None
     return m.Admitted()
 
@@ -83,7 +83,11 @@ def _for_serve(roster: Roster) -> Version | None:
 
 
 def _can_take_over(roster: Roster, version: Version) -> bool:
-    """Whether the version's workers are all there, or are at least half and need the devices of the old proxies'."""
+    """Whether the version's proxies may take over the traffic.
+
+    They may once all its workers are ready. When the model changes, they also may once half of the generating workers
+    have the new model, and the remaining new workers need the old ones' devices.
+    """
     if roster.goal is not version:
         return False
     if workers_ready(roster, version):

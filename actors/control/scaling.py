@@ -1,4 +1,4 @@
-"""What it takes to get from the workers that there are to the numbers that are wanted. Pure functions."""
+"""Plans how to get from the existing workers to the wanted replica counts. Pure functions."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -42,9 +42,9 @@ def check(config: Config, wanted: Mapping[Role, int], takes_media: bool) -> None
 
 
 def carried_over(config: Config, old: Config, present: Mapping[Role, int]) -> dict[Role, int]:
-    """The numbers that an autoscaled fleet takes into an update: the present ones, as far as the new limits allow.
+    """Returns the replica counts that an autoscaled fleet keeps in an update: the present ones, within the new limits.
 
-    A role whose `replicas` the update raises gets at least those, and one whose `replicas` it lowers at most.
+    If the update raises a role's `replicas`, the role gets at least that many. If it lowers them, at most that many.
     """
     numbers, floors = dict[Role, int](), dict[Role, int]()
     for role in ROLES:
@@ -62,8 +62,8 @@ def carried_over(config: Config, old: Config, present: Mapping[Role, int]) -> di
 def plan(workers: Sequence[tuple[Role, bool]], wanted: Mapping[Role, int], may_relabel: bool) -> ResizePlan:
     """Decides which workers leave, which change their role, and which are new.
 
-    `workers` has each one's role and whether it is ready. A role with too many gives up first those that
-    are not ready, and then the last. With `may_relabel`, a ready one joins the partner role if that has too few.
+    `workers` has each worker's role and whether it is ready. A role with too many first gives up those that are not
+    ready, and then the last in the list. With `may_relabel`, a ready one joins the partner role if that has too few.
     """
     have = Counter(role for role, _ in workers)
     lacking, surplus = Counter(wanted) - have, have - Counter(wanted)

@@ -22,9 +22,10 @@ from ray_epd.connectors.rpc.wire import NO_REPLY
 
 logger = logging.getLogger(__name__)
 
-# The second is vLLM's. A worker passes it on only if its engine ended while loading, with no exception in its log.
+# Error texts that mean that an engine has crashed. The second is vLLM's: a worker passes it on only if its engine ended
+# while loading, with no exception in its log.
 _CRASHED = ENGINE_DIED, "Failed core proc(s)"
-_STAT_WAIT_S = 3.0  # for a worker to look at the times of its model's files
+_STAT_WAIT_S = 3.0  # the timeout for a worker to read the modification times of its model's files
 
 # A worker's `state` and `step` in the status
 _SHOWN = {
@@ -42,17 +43,20 @@ class StartTimeoutError(DeploymentError):
 
 
 def ended_amid_kernels(error: DeploymentError) -> bool:
-    """Whether the engine crashed or hangs. After a mistake in the config or a lack of memory, it runs no kernels."""
+    """Whether the engine crashed or hung, and so may have left kernels running on its device.
+
+    An engine that failed on its config or ran out of memory runs no kernels.
+    """
     has_crashed = any(words in str(error) for words in _CRASHED) and "out of memory" not in str(error)
     return has_crashed or isinstance(error, StartTimeoutError) or NO_REPLY in str(error)
 
 
 class Startup:
-    """Failures raise DeploymentError."""
+    """Runs the steps of workers' starts and the checks of updates. A failure raises DeploymentError."""
 
     def __init__(self, roster: Roster, launcher: Launcher) -> None:
         self._roster, self._launcher = roster, launcher
-        self._samples: dict[tuple[str, str], MediaSample] = {}  # of an encoder, by its model and its weights
+        self._samples: dict[tuple[str, str], MediaSample] = {}  # an encoder's test output, by model and weights
 
     def begin(self, worker: Tracked, step: Step) -> None:
         state, doing = _SHOWN[step]
@@ -65,7 +69,7 @@ class Startup:
             await self._launcher.reserve(member.id, member.role, version)
             if self._roster.current is None:  # workers are placed one at a time, so the others' wait begins anew
                 self._roster.room_freed = self._roster.now
-            for other in self._roster.workers.values():  # the room that was made for it may just have been taken
+            for other in self._roster.workers.values():  # this worker may have taken the room freed for another
                 other.displaced.clear()
         else:
             async with _limit(member.id, version):
@@ -99,8 +103,12 @@ class Startup:
                     self._samples = {(member.model, member.weights): made}
 
     async def _identify_weights(self, worker: Tracked, files: ModelFiles) -> None:
-        """Goes by the goal, since another worker may have begun an update to these files while this one read them."""
-        rewritten = await self._explains(files)
+        """Records which weights the worker has found.
+
+        It compares them with the goal and not with the worker's own version, since another worker may have begun an
+        update to these files while this one read them.
+        """
+        rewritten = await self._is_rewritten(files)
         if (goal := self._roster.goal) and not rollout.outdated(worker, goal):
             try:
                 name = weights.identify(self._roster, goal, files, str(worker.member.node), rewritten=rewritten)
@@ -108,13 +116,16 @@ class Startup:
                 raise DeploymentError(f"{worker.member.id}: {error}") from None
             worker.member = replace(worker.member, weights=name, files=files.for_proxies)
 
-    async def _explains(self, files: ModelFiles) -> bool:
-        """Whether the times of sampled files are new to us because the folder has been written to."""
+    async def _is_rewritten(self, files: ModelFiles) -> bool:
+        """Whether sampled files have unknown modification times because the model's folder has been overwritten."""
         known = self._roster.current and self._roster.current.weights
         return bool(known and known.is_unproven(files)) and await files_were_rewritten(self._roster, self._launcher)
 
     async def _probe_kv(self, worker: Tracked, version: Version) -> None:
-        """Tests a hand-off with one peer of each kind. An outdated kind that fails is only never paired with it."""
+        """Tests a KV hand-off with one peer for each distinct set of settings.
+
+        A failure with an outdated peer does not fail the start. The worker is just never paired with such peers.
+        """
         tested: set[str] = set()  # settings
         dead: set[str] = set()
         while peer := self._next_peer(worker.member, tested, dead):
@@ -145,7 +156,8 @@ class Startup:
     async def _add_adapters(self, worker: Tracked, version: Version) -> None:
         """Loads the LoRAs that the proxies list.
 
-        One that can no longer be loaded fails an update. At other times it is unloaded, or no worker could start again.
+        A LoRA that can no longer be loaded fails an update. Outside an update it is unloaded instead, since otherwise
+        no worker could ever start again.
         """
         roster, member = self._roster, worker.member
         for adapter in list(filter(version.uses, roster.adapters.values())):
@@ -163,7 +175,7 @@ class Startup:
                     await self._switch_adapter(adapter, found, version)
 
     async def _switch_adapter(self, old: m.Adapter, new: m.Adapter, version: Version) -> None:
-        """A LoRA's files have changed. A new worker cannot have the old ones, so all take the new ones."""
+        """Reloads a LoRA whose files have changed on all serving workers, as a new worker cannot load the old files."""
         roster = self._roster
         serving = [w.member.id for w in roster.workers.values() if w.ready and not rollout.outdated(w, version)]
         try:
@@ -184,7 +196,7 @@ class Startup:
             logger.warning("%s", version.choice.warning)
 
     async def check(self, version: Version) -> None:
-        """Has vLLM check each role's config on a node that could run its workers, since their devices count.
+        """Has vLLM check each role's config on a node that could run the role, as the result depends on the devices.
 
         If the cluster has no such node yet, the role's first new worker checks its own.
         """
@@ -200,11 +212,11 @@ class Startup:
             _learn(version, role, role, result)
             if result:
                 weights.identify(
-                    self._roster, version, result.files, node, rewritten=await self._explains(result.files)
+                    self._roster, version, result.files, node, rewritten=await self._is_rewritten(result.files)
                 )
 
     def _node(self, role: Role, version: Version) -> str | None:
-        """A node of the kind that the role wants, and at best one that runs the role now."""
+        """Returns a node that could run the role, preferably one that runs it now."""
         roster, config = self._roster, version.config
         bundle = placement.place(config, role, placement.resolve_device(config)).bundles[0]
         in_use = {w.member.node for w in roster.workers.values() if w.ready and w.member.role == role}
@@ -213,7 +225,7 @@ class Startup:
 
 
 async def files_were_rewritten(roster: Roster, launcher: Launcher) -> bool:
-    """Asks a serving worker on each node whether its copy of the model has been written to since the fleet read it."""
+    """Whether the model's files have been written to since the fleet read them. Asks one serving worker per node."""
     known = roster.current and roster.current.weights
     if not (known and known.name):
         return False
@@ -232,7 +244,10 @@ async def files_were_rewritten(roster: Roster, launcher: Launcher) -> bool:
 
 
 def _learn(version: Version, role: str, worker: str, configured: Configured | None) -> None:
-    """Notes what vLLM has made of a role's config. `dtype: auto` may give another result on another kind of node."""
+    """Records a role's resolved vLLM config in the version, and raises if it disagrees with other workers'.
+
+    For example, `dtype: auto` may resolve differently on another kind of node.
+    """
     if configured is None:
         version.takes_media, version.replicas["encoder"] = False, 0
         return

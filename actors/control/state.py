@@ -1,4 +1,4 @@
-"""What the fleet wants and what it has observed. A copy lies with the owner, for the fleet's successor."""
+"""The fleet's desired and observed state. The owner actor keeps a copy, from which the next fleet takes over."""
 
 import json
 import re
@@ -25,12 +25,13 @@ _HISTORY_KEPT = 120  # an hour
 
 @dataclass
 class Weights:
-    """One content of a model's folder."""
+    """One state of the files in a model's folder. Overwriting the files makes other Weights."""
 
-    name: str  # in every key that workers share; empty for a model on a hub
+    name: str  # part of every cache key that workers share; empty for a model on a hub
     files: ModelFiles  # as they were first found
     written: dict[str, str] = field(default_factory=dict)  # `ModelFiles.written`, by node
-    written_before: dict[str, str] = field(default_factory=dict)  # of the weights before, if only that tells them apart
+    # The previous weights' `written`, if nothing else tells them from these.
+    written_before: dict[str, str] = field(default_factory=dict)
     failed_at: float = 0.0  # when an update to them failed
 
     @classmethod
@@ -39,12 +40,18 @@ class Weights:
         return cls(digests.digest(*parts) if any(parts) else "", files)
 
     def match(self, files: ModelFiles, node: str) -> bool:
-        """Sampled files that have been written to count as other weights, since the samples may miss the change."""
+        """Whether a node's files are these weights.
+
+        If only samples of the files were hashed, any write makes them other weights, since samples may miss a change.
+        """
         was_written_to = self.written.get(node, files.written) != files.written
         return files.content == self.files.content and not (files.is_sampled and was_written_to)
 
     def is_unproven(self, files: ModelFiles) -> bool:
-        """Whether only samples speak for the files. They may be a new node's own copy, or a shared one that changed."""
+        """Whether the files were only sampled, and have modification times that no node has reported before.
+
+        They may then be a new node's own copy, or a shared folder that has been overwritten.
+        """
         return files.is_sampled and files.written not in self.written.values()
 
 
@@ -57,11 +64,13 @@ class Version:
     environment: str  # a digest of the `runtime_env` in which Serve built the application
     runtime_env: Mapping[str, Any]
     replicas: dict[Role, int]  # wanted; `epd scale` changes them
-    entry: Mapping[str, Any] | None = None  # of a Serve config, with which Serve runs it; None if Python deployed it
+    entry: Mapping[str, Any] | None = None  # the application's entry in Serve's config; None if Python deployed it
     choice: Choice | None = None
     dtype: str | None = None
-    commits: dict[str, str] = field(default_factory=dict)  # by `revision`; all versions of an application share it
-    weights: Weights | None = None  # None until a worker has read the files; versions with the same share the object
+    # The hub's commit for each `revision`; all versions of an application share this dict.
+    commits: dict[str, str] = field(default_factory=dict)
+    # None until a worker has read the files; versions with the same weights share the object.
+    weights: Weights | None = None
     takes_media: bool = True
     front_end: bytes = b""  # vLLM's resolved config, from which a proxy builds its API layer
 
@@ -106,12 +115,12 @@ class Version:
         return bool(adapter.path) and adapter.base == self.base and is_wanted
 
     def devices(self, role: Role) -> float:
-        """How many one worker takes."""
+        """How many devices one worker of this role takes."""
         return self.config.devices({role: 1})
 
     @property
     def pool(self) -> tuple[object, ...]:
-        """A connector must be replaced when this changes."""
+        """The settings of the pools. A connector must be replaced when they change."""
         assert self.choice is not None
         transport = self.choice.pools_use_mooncake, self.choice.protocol
         return self.config.transfer.pool_size, transport, digests.code(self.runtime_env)
@@ -119,7 +128,7 @@ class Version:
 
 @dataclass
 class Update:
-    """A version on its way in. The application's first start is one too."""
+    """A rollout of a version. The application's first start is one too."""
 
     id: int
     version: Version
@@ -145,7 +154,7 @@ class Tracked:
     """A worker: what the proxies know of it, and what only the fleet needs."""
 
     member: m.Member
-    devices: float  # that it takes
+    devices: float  # how many devices it takes
     since: float  # when its step began, or when its start failed
     step: Step = Step.RESERVE
     step_done: bool = False
@@ -194,14 +203,18 @@ class TrackedProxy:
 class Survey:
     """What Ray says of the cluster."""
 
-    nodes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # the resources of each that lives
-    draining: frozenset[str] = frozenset()  # nodes that are about to go
-    build_error: str | None = None  # why Serve could not build its latest config, of which we hear in no other way
+    nodes: Mapping[str, Mapping[str, float]] = field(default_factory=dict)  # each live node's resources
+    draining: frozenset[str] = frozenset()  # nodes that Ray is draining
+    # Why Serve could not build its latest config; Serve does not notify the fleet of that.
+    build_error: str | None = None
 
 
 @dataclass
 class Roster:
-    """Times are by `now`, which counts the supervisor's ticks. So a stall of the fleet makes nothing expire."""
+    """All of the control plane's state.
+
+    Times are measured by `now`, which counts the supervisor's ticks. So nothing expires while the fleet is stalled.
+    """
 
     now: float = 0.0
 
@@ -209,7 +222,7 @@ class Roster:
     current: Version | None = None  # None until the first start has succeeded
     update: Update | None = None
     adapters: dict[str, m.Adapter] = field(default_factory=dict)  # by name; see `changes.set_adapter`
-    autoscale_resumes: float = 0.0  # after an operator has set the numbers
+    autoscale_resumes: float = 0.0  # when the autoscaler's pause after `epd scale` ends
 
     # Observed
     workers: dict[str, Tracked] = field(default_factory=dict)  # oldest first
@@ -217,17 +230,17 @@ class Roster:
     proxies: dict[str, TrackedProxy] = field(default_factory=dict)
     survey: Survey = Survey()
     declared: str = ""  # the id of the version that Serve has, or has been asked for
-    declared_before: frozenset[str] = frozenset()  # those that Serve may have instead, until it has answered
+    declared_before: frozenset[str] = frozenset()  # ids that Serve may still run, until it accepts `declared`
     room_freed: float = 0.0  # when a worker last left
-    start_seconds: dict[Role, float] = field(default_factory=dict)  # that each role's last new worker took
+    start_seconds: dict[Role, float] = field(default_factory=dict)  # how long each role's last worker took to start
 
     # What has gone wrong
-    failed_starts: Counter[Role] = field(default_factory=Counter)  # in a row
-    troubles: dict[str, str] = field(default_factory=dict)  # by role or node, until it is whole again
+    failed_starts: Counter[Role] = field(default_factory=Counter)  # consecutive failures
+    troubles: dict[str, str] = field(default_factory=dict)  # the last error of a role or node, until it recovers
     outcome: m.UpdateStatus | None = None  # of the last update that has ended
     serve_has_failed: bool = False  # `declared` is a version that failed, and `serve status` is left to show that
-    proxy_lost: bool = False  # since the last update began
-    failed_weights: Weights | None = None  # the last that an update could not bring in
+    proxy_lost: bool = False  # a serving proxy has died since the last update began
+    failed_weights: Weights | None = None  # the weights of the last update that failed to load new ones
 
     # For operators
     updates: int = 0
@@ -258,7 +271,7 @@ class Roster:
 
     @property
     def expected(self) -> frozenset[str]:
-        """The ids of the versions that Serve may have by our own doing. Any other is an operator's new wish."""
+        """The ids of the versions that Serve may be running as far as we know. Any other is an operator's deploy."""
         return self.declared_before | {self.declared}
 
     @property
@@ -270,7 +283,10 @@ class Roster:
         return self.events[-1].id if self.events else 0
 
     def mps_neighbours(self, member: m.Member) -> list[Tracked]:
-        """The others that use its GPU under MPS. One that is still loading has not yet said how it shares."""
+        """Returns the other workers that use this worker's GPU under MPS.
+
+        A worker that is still loading has not reported how it shares the GPU, and counts if `member` uses MPS.
+        """
         place = member.node, member.devices
         beside = [w for w in self.workers.values() if (w.member.node, w.member.devices) == place and not w.gone]
         under_mps = [w for w in beside if w.member.sharing == "mps" or (member.sharing == "mps" and w.tests_its_device)]

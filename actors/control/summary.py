@@ -1,4 +1,4 @@
-"""What the proxies are told of the roster, and through them the operator. Pure."""
+"""Summarises the roster for the proxies, which route by it and show it to the operator. Pure."""
 
 from ray_epd.actors.control import rollout
 from ray_epd.actors.control.state import Roster, Update
@@ -53,7 +53,7 @@ def health(roster: Roster) -> tuple[FleetState, str | None]:
         problems.append(f"Serve has refused the last config, and the one before goes on serving: {refused}")
     error = "; ".join(problems) or None
     workers = roster.workers.values()
-    # While an update is being undone, its proxies may still serve, with its workers.
+    # During a rollback, the failed update's proxies may still serve, with that update's workers.
     models = [version.model for version in roster.versions] + [proxy.model for proxy in roster.serving_proxies]
     if not any(map(roster.generators, models)):
         return ("updating" if roster.update and not error else "failed"), error or "no worker is ready to generate"
@@ -64,9 +64,10 @@ def health(roster: Roster) -> tuple[FleetState, str | None]:
 
 
 def _models(roster: Roster) -> tuple[str, ...]:
-    """Those for which a request may wait. An old proxy leaves only when its requests end, and the update waits for it.
+    """Returns the digests of the models for which a request may wait until a worker is ready.
 
-    So once new proxies serve, a model that has no worker left is not listed, and the requests for it fail.
+    Once new proxies serve, an old model that has no worker left is not listed, so that its requests fail. Otherwise the
+    rollout would hang: it waits for the old proxies, which leave only when their requests end.
     """
     goal = roster.goal
     changed_over = goal is not None and any(proxy.model == goal.model for proxy in roster.serving_proxies)

@@ -32,16 +32,16 @@ from ray_epd.connectors.rpc.wire import CallError, dial
 
 logger = logging.getLogger(__name__)
 
-DRAIN_LIMIT_S = 300.0  # what is still running then resumes on other workers
+DRAIN_LIMIT_S = 300.0  # the longest drain; requests that still run after it resume on other workers
 _TICK_S = 1.0
-_RELINK_S = 5.0  # at most, for the proxies to find a new fleet
-_SAVE_WAIT_S = 3.0  # if the owner is silent for so long, the proxies hear of changes all the same
-_SERVE_WAIT_TICKS = 60  # for Serve to pass on a config that an operator has given it
+_RELINK_S = 5.0  # the longest wait for the proxies to connect to a new fleet
+_SAVE_WAIT_S = 3.0  # if a save takes longer than this, the proxies are told of changes without it
+_SERVE_WAIT_TICKS = 60  # the longest wait for Serve to pass on a config that an operator has deployed
 _HELD_BACK = "waiting for others to leave, to stay within `autoscale.max_devices`"
 
 
 class Audience(Protocol):
-    """The proxies. `actors/fleet/registry.py` provides it."""
+    """The supervisor's interface to the proxies. `actors/fleet/registry.py` implements it."""
 
     def summarize(self) -> m.Members: ...
     def announce(self, members: m.Members | None = None) -> None: ...
@@ -49,7 +49,7 @@ class Audience(Protocol):
 
 
 class Supervisor:
-    """Whoever writes into the roster from outside calls `wake` afterwards."""
+    """Runs the control loop. Any other code that changes the roster must call `wake` afterwards."""
 
     def __init__(
         self,
@@ -66,14 +66,14 @@ class Supervisor:
         self._woken, self._unsaved = asyncio.Event(), asyncio.Event()
         self._saving, self._declaring = asyncio.Lock(), asyncio.Lock()
         self._unsaved_since: float | None = None  # when a save began that has not succeeded yet
-        self._relinked = asyncio.Event()  # the proxies of an earlier fleet can be asked
+        self._relinked = asyncio.Event()  # set once the previous fleet's proxies have connected, or the wait is over
         self._tasks = Background()
-        self._task_of: dict[str, asyncio.Task[Any]] = {}  # by actor: its step, or else its watcher
+        self._task_of: dict[str, asyncio.Task[Any]] = {}  # by actor: the task that starts or watches it
         self._removals = Background()
         self._crash: asyncio.Future[NoReturn] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> NoReturn:
-        """Takes over what the roster lists, and keeps the fleet. Ends only by raising, if any of its tasks does."""
+        """Takes over the actors in the roster, and runs the control loop. Ends only by raising a task's error."""
         try:
             await self._take_over()
             for loop in (self._decide(), self._tick(), self._survey(), self._keep_saving()):
@@ -89,7 +89,7 @@ class Supervisor:
         self._unsaved.set()
 
     async def save(self) -> None:
-        """Returns once a successor would find the roster as it is now, and no actor that has left it."""
+        """Returns once the roster is saved, and every actor that has left the roster has been killed."""
         self._unsaved.set()
         await self.publish()
         if self._removals:
@@ -103,7 +103,7 @@ class Supervisor:
             self._unsaved.clear()
             if self._unsaved_since is None:
                 self._unsaved_since = self._roster.now
-            self._note_what_is_whole()
+            self._clear_resolved_troubles()
             members = self._audience.summarize()
             front_ends = {version.api: version.front_end for version in self._roster.versions}
             await self._launcher.save(pickle.dumps(self._roster), front_ends)
@@ -111,7 +111,7 @@ class Supervisor:
             self._audience.announce(members)
 
     async def _take_over(self) -> None:
-        """Keeps what serves. A start that an earlier fleet had begun is made anew."""
+        """Adopts the serving workers and pools. Starts that the previous fleet left unfinished begin again."""
         roster = self._roster
         for worker in roster.workers.values():
             if worker.tests_its_device:
@@ -133,7 +133,10 @@ class Supervisor:
             self._spawn(self._watch_pool(node, pool), pool.id)
 
     async def _await_proxies(self) -> None:
-        """Until a proxy has found us, it routes by our predecessor's list, and cannot be told that a worker drains."""
+        """Waits for the previous fleet's proxies to connect, for at most `_RELINK_S`.
+
+        Until a proxy connects, it routes by the previous fleet's list, and cannot be told that a worker is draining.
+        """
         roster = self._roster
         deadline = roster.now + _RELINK_S
         unheard = [proxy for proxy in roster.proxies.values() if proxy.report.phase == "serving"]
@@ -174,7 +177,7 @@ class Supervisor:
         roster = self._roster
         while True:
             await asyncio.sleep(_TICK_S)
-            with suppress(DeploymentError):  # Ray's head is away; what it said last holds
+            with suppress(DeploymentError):  # if Ray's head is unreachable, the last survey stands
                 survey = await self._launcher.survey()
                 for node in sorted(survey.draining - roster.survey.draining):
                     if leaving := [i for i, w in roster.workers.items() if w.member.node == node]:
@@ -190,17 +193,17 @@ class Supervisor:
             await self._unsaved.wait()
             await self._persist(self.publish)
 
-    def _note_what_is_whole(self) -> None:
+    def _clear_resolved_troubles(self) -> None:
         roster, goal = self._roster, self._roster.goal
         for place in list(roster.troubles):
             if place in ROLES:
                 ready = sum(w.ready and w.member.role == place for w in roster.workers.values())
                 failing = any(w.member.state == "failed" and w.member.role == place for w in roster.workers.values())
-                whole = goal is None or (ready >= goal.replicas[place] and not failing)
+                resolved = goal is None or (ready >= goal.replicas[place] and not failing)
             else:
                 pool = roster.pools.get(place)
-                whole = pool is None or (pool.info is not None and not pool.gone)
-            if whole:
+                resolved = pool is None or (pool.info is not None and not pool.gone)
+            if resolved:
                 del roster.troubles[place]
 
     # Actions. Each changes the roster at once, and leaves what takes time to a task.
@@ -302,7 +305,10 @@ class Supervisor:
             changes.replace_mps_neighbours(self._roster, worker.member)
 
     def _start_failed(self, worker: Tracked, error: str) -> None:
-        """Ends the worker's actor. It stays listed as failed until the next try, unless it takes an update with it."""
+        """Kills the actor of a worker that did not start.
+
+        If only the update under way wanted it, the update fails. Otherwise it stays listed as failed until the retry.
+        """
         roster, member = self._roster, worker.member
         self._depart(worker)
         worker.member = replace(member, state="failed", error=error, step=None, node=None, pid=None, address=None)
@@ -359,9 +365,12 @@ class Supervisor:
                 changes.end_update(self._roster, str(error))
 
     async def _declare(self, version: Version) -> None:
-        """Saves first: Serve may answer with a new fleet, which must know that the version is no news.
+        """Deploys a version to Serve.
 
-        If an operator has just deployed another config, that one is the later wish, and must not be overwritten.
+        The roster is saved first: Serve may respond by starting a new fleet, which must not take the version for an
+        operator's deploy.
+
+        If an operator has just deployed another config, that one is newer, and must not be overwritten.
         """
         roster = self._roster
 
@@ -393,12 +402,12 @@ class Supervisor:
                 while not worker.gone:
                     answers = await self._audience.ask_proxies(m.Drain(member.id), None)
                     if sum(answer is None for answer in answers) < len(self._roster.serving_proxies):
-                        await asyncio.sleep(_TICK_S / 4)  # one is between two links, or will soon be taken for dead
+                        await asyncio.sleep(_TICK_S / 4)  # a proxy is reconnecting, or will soon count as dead
                         continue
                     with suppress(CallError), closing(await dial(member.address, watched=False)) as link:
                         await link.call(m.Drain(member.id), timeout=None)
                         break
-                    await asyncio.sleep(_TICK_S)  # only a link broke, or else the watcher is about to say more
+                    await asyncio.sleep(_TICK_S)  # either only the link broke, or `_watch` is about to report a death
         if limit.expired():
             changes.replace_mps_neighbours(self._roster, member)
         worker.gone = True
@@ -452,7 +461,10 @@ class Supervisor:
         return None
 
     def _spawn(self, work: Coroutine[Any, Any, Any], actor: str | None = None) -> asyncio.Task[Any]:
-        """Starts a task whose end wakes the loop, and whose crash ends `run`. An actor's task ends with that actor."""
+        """Starts a task that wakes the loop when it ends, and ends `run` if it raises.
+
+        With `actor`, the task is cancelled when that actor is removed.
+        """
 
         def ended(task: asyncio.Task[Any]) -> None:
             if actor and self._task_of.get(actor) is task:

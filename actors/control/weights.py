@@ -11,7 +11,7 @@ from ray_epd.actors.control.state import Roster, Version, Weights
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs.errors import DeploymentError
 
-_RETRY_S = 300.0  # before weights whose update has failed get another, since a node's copy may have been incomplete
+_RETRY_S = 300.0  # the wait before a failed update to new weights is retried, as a node's copy may have been incomplete
 
 
 def identify(roster: Roster, version: Version, files: ModelFiles, node: str, *, rewritten: bool = False) -> str:
@@ -24,7 +24,8 @@ def identify(roster: Roster, version: Version, files: ModelFiles, node: str, *, 
     is_serving = roster.current is not None and known is roster.current.weights
     if not known.match(files, node) or (rewritten and is_serving and known.is_unproven(files)):
         known = _roll(roster, version, known, files, node)
-    if files.is_sampled and known.written_before.get(node) == files.written:  # though its samples match the new ones
+    # This node still has the old files, though their samples match the new ones.
+    if files.is_sampled and known.written_before.get(node) == files.written:
         raise DeploymentError(
             f"the files of '{version.config.model}' have been written to on some nodes only, and so may differ between "
             "nodes; copy them to each"

@@ -1,4 +1,4 @@
-"""The fleet on Ray: its deployment, the owner of its actors, and its links to Serve and to the proxies.
+"""The control plane on Ray: its Serve deployment, the owner of its actors, and its links to Serve and the proxies.
 
 `deployment` is the entry point. What it decides is in `actors/control`, which `ray_launcher` carries out.
 

@@ -1,8 +1,9 @@
 """The record of which requests were running when an engine crashed. The fleet keeps it, and each proxy a copy.
 
-A *content* is what a request asks for, known by its fingerprint, so that copies of a request count as one. A *charge*
-says that a content was a suspect in one crash. A content is *convicted* when its charges prove that it crashes engines,
-and *acquitted* when it has since run without harm. `app/proxy/pipeline/quarantine.py` acts on this record.
+A *content* is what a request asks for. It is identified by its fingerprint, so that copies of a request count as one. A
+*crash record* says that a content was a suspect in one crash. A content is *convicted* when its records prove that it
+crashes engines, and *acquitted* when it has since run without harm. `app/proxy/pipeline/quarantine.py` acts on these
+records.
 """
 
 import asyncio
@@ -13,22 +14,23 @@ from weakref import WeakValueDictionary
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller, until_closed
 
-EXPIRY_S = 3600.0  # after a content's latest charge
+EXPIRY_S = 3600.0  # a content's records expire this long after its latest crash
 CONTENTS_KEPT = 4096
 _RECORDS_KEPT = 8  # for each content
-_SAME_PLACE = 2  # tokens; an engine may be a step or two ahead of its outputs
+# How far apart two crashes may be and count as the same place; an engine may be a step or two ahead of its outputs.
+_SAME_PLACE_TOKENS = 2
 
 
 def conviction(crash_records: Sequence[m.RecordCrash]) -> Sequence[m.RecordCrash]:
-    """Returns the charges that convict a content, or none. `crash_records` must be in the order of time.
+    """Returns the records that convict a content, or none. `crash_records` must be in the order of time.
 
     One crash proves nothing, since devices fail too. A later crash in which the content was the only suspect convicts
     it, if either an earlier crash came at the same place in its output, or it was the only suspect in two earlier ones.
     """
     for index, last in enumerate(crash_records):
         earlier = crash_records[:index]
-        same_place = [charge for charge in earlier if _at_same_place(charge, last)]
-        alone = [charge for charge in earlier if charge.alone]
+        same_place = [record for record in earlier if _at_same_place(record, last)]
+        alone = [record for record in earlier if record.alone]
         if last.alone and (same_place or len(alone) > 1):
             return [*(same_place or alone), last]
     return []
@@ -36,44 +38,41 @@ def conviction(crash_records: Sequence[m.RecordCrash]) -> Sequence[m.RecordCrash
 
 def _at_same_place(one: m.RecordCrash, other: m.RecordCrash) -> bool:
     """Whether two crashes came equally far into the client's answer, or equally far into their jobs."""
-    return abs(one.sent - other.sent) <= _SAME_PLACE or abs(one.outputs - other.outputs) <= _SAME_PLACE
+    return abs(one.sent - other.sent) <= _SAME_PLACE_TOKENS or abs(one.outputs - other.outputs) <= _SAME_PLACE_TOKENS
 
 
 class CrashRecords:
-    """Charges by fingerprint. They are bounded in number, and they expire."""
+    """Crash records by fingerprint. They are bounded in number, and they expire."""
 
     def __init__(self) -> None:
-        self._crash_records: dict[str, tuple[m.RecordCrash, ...]] = {}  # the content that was charged last comes last
+        self._crash_records: dict[str, tuple[m.RecordCrash, ...]] = {}  # ordered by the latest update
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def of(self, fingerprint: str) -> tuple[m.RecordCrash, ...]:
-        """A content's charges, oldest first. Forgets them if they have expired."""
-        if (crash_records := self._crash_records.get(fingerprint, ())) and crash_records[
-            -1
-        ].at + EXPIRY_S < time.time():
+        """Returns a content's crash records, oldest first. Forgets them if they have expired."""
+        if (records := self._crash_records.get(fingerprint, ())) and records[-1].at + EXPIRY_S < time.time():
             del self._crash_records[fingerprint]
             return ()
-        return crash_records
+        return records
 
     def copy(self, fingerprints: Iterable[str] | None = None) -> m.CrashesRecorded:
-        """A message with the charges of these contents, or of all. One that has none is listed as acquitted."""
+        """Returns a message with the records of these contents, or of all. One with none is listed as acquitted."""
         known = {key: self.of(key) for key in list(self._crash_records if fingerprints is None else fingerprints)}
-        acquitted = tuple(key for key, crash_records in known.items() if not crash_records)
-        return m.CrashesRecorded(
-            {key: crash_records for key, crash_records in known.items() if crash_records}, acquitted
-        )
+        acquitted = tuple(key for key, records in known.items() if not records)
+        return m.CrashesRecorded({key: records for key, records in known.items() if records}, acquitted)
 
     def update(self, news: m.CrashesRecorded) -> None:
-        """Merges news into the record. Charges may come twice, and in any order. No news changes a conviction."""
+        """Merges in new records and acquittals. Records may come twice and in any order. A conviction never changes."""
         for fingerprint in news.acquitted:
             if not conviction(self.of(fingerprint)):
                 self._crash_records.pop(fingerprint, None)
         for fingerprint, crash_records in news.crash_records.items():
             if not conviction(known := self.of(fingerprint)):
                 self._crash_records.pop(fingerprint, None)
-                by_crash = {charge.worker: charge for charge in (*crash_records, *known)}  # a worker crashes only once
+                by_crash = {record.worker: record for record in (*crash_records, *known)}  # a worker crashes only once
                 self._crash_records[fingerprint] = tuple(sorted(by_crash.values(), key=lambda c: c.at))[-_RECORDS_KEPT:]
-        if (excess := len(self._crash_records) - CONTENTS_KEPT) > 0:  # the oldest suspects go first, and convicts last
+        # Evict the oldest suspects first, and the convicted last.
+        if (excess := len(self._crash_records) - CONTENTS_KEPT) > 0:
             for fingerprint in sorted(self._crash_records, key=lambda key: bool(conviction(self._crash_records[key])))[
                 :excess
             ]:
@@ -85,7 +84,7 @@ class CrashRecords:
 
 
 class FleetCrashRecords(CrashRecords):
-    """The fleet's record, which passes each proxy's news on to all proxies. After a restart, the proxies refill it."""
+    """The fleet's copy, which passes each proxy's updates on to all proxies. After a restart, the proxies refill it."""
 
     def __init__(self) -> None:
         super().__init__()

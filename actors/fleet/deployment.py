@@ -1,6 +1,7 @@
 """The fleet's Serve deployment: it runs the supervisor, and passes on what Serve, proxies and operators ask for.
 
-It is on no request's usual path. Its successor, after a crash or a new version, takes over the roster from the owner.
+Requests do not normally pass through it. After a crash or a new version, the next fleet takes over the roster from the
+owner actor.
 """
 
 import asyncio
@@ -48,14 +49,14 @@ class Fleet:
         self._running: asyncio.Task[Any] | None = None
 
     async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
-        """Takes the config that Serve has for us. If it is the application's first, waits until that serves.
+        """Takes a config from Serve. For the application's first config, waits until the application is ready.
 
         What this raises shows in `serve status`. A later config that fails shows there through its proxies.
         """
         config = parse(user_config["args"]) if user_config.get("args") else self._config
         if self._running is None:
             await self._take_over()
-        entry = await asyncio.to_thread(serve_config.get, self._application)  # no older than the roster
+        entry = await asyncio.to_thread(serve_config.get, self._application)  # read after the roster, so it is no older
         roster = self._roster
         version = changes.version_of(config, self._environment, self._runtime_env, roster)
         latest = self._id_of(entry)  # Serve may have been given a later config meanwhile
@@ -91,7 +92,10 @@ class Fleet:
         return await self._latest() not in (None, *self._roster.expected)
 
     async def _notice_undoing(self) -> NoReturn:
-        """Serve does not call us if an operator deploys our own config again before one that we declared has begun."""
+        """Polls for an operator's redeploy of the running config, of which Serve does not always tell us.
+
+        Serve does not call `reconfigure` if that redeploy comes before a config that we declared has taken effect.
+        """
         roster = self._roster
         while True:
             await asyncio.sleep(_UNDO_POLL_S)
@@ -114,8 +118,8 @@ class Fleet:
         peers = Peers(watched=False)
         exporting = asyncio.create_task(metrics.export_to_ray(lambda: metrics.of_fleet(self._registry.members, peers)))
         noticing = asyncio.create_task(self._notice_undoing())
-        watcher = Autoscaler(self._roster, self._registry.ask_proxies, self._supervisor.wake)
-        loops = [asyncio.create_task(loop) for loop in (self._supervisor.run(), watcher.run())]
+        autoscaler = Autoscaler(self._roster, self._registry.ask_proxies, self._supervisor.wake)
+        loops = [asyncio.create_task(loop) for loop in (self._supervisor.run(), autoscaler.run())]
         self._registry.announce()
         self._has_roster.set()
         try:
@@ -126,7 +130,7 @@ class Fleet:
             self._registry.close()  # so that the proxies look for our successor
 
     async def check_health(self) -> None:
-        """Raises for good once the supervisor has crashed. Serve then replaces the fleet, and no worker is lost."""
+        """Keeps raising once the supervisor has crashed. Serve then replaces the fleet, and no worker is lost."""
         if self._running and self._running.done():
             self._running.result()
 
@@ -151,7 +155,10 @@ class Fleet:
         return await self._registry.handle(message, caller)
 
     async def _judge(self, report: m.ProxyReport) -> m.Admitted | m.Refused | None:
-        """Saves an admission before the proxy hears of it, or the next fleet could dismiss that proxy's workers."""
+        """Records a proxy's report, and returns whether the proxy may take traffic.
+
+        An admission is saved before the proxy hears of it, or the next fleet could drain that proxy's workers.
+        """
         verdict = rollout.verdict(self._roster, report)
         if changes.hear_proxy(self._roster, report, verdict):
             self._supervisor.wake()
@@ -163,7 +170,7 @@ class Fleet:
         return verdict
 
     async def _change(self, message: m.Scale | m.Apply | m.SetAdapter) -> m.Message | None:
-        """Answers once a successor would know of the change, and every proxy does."""
+        """Applies an operator's change. Returns once it has been saved, and every proxy knows of it."""
         roster = self._roster
         reply: m.Message | None = None
         if roster.current is None:
@@ -187,7 +194,10 @@ class Fleet:
         return reply
 
     def _apply(self, entry: Mapping[str, Any], current: Version, rewritten: bool, *, dry_run: bool) -> m.Applied:
-        """If the model's files were `rewritten`, a config with no other change has them read again."""
+        """Compares a config with the current one, and begins the update unless this is a dry run.
+
+        If the model's files were `rewritten`, even an unchanged config begins an update, which reads them again.
+        """
         roster, args = self._roster, entry.get("args") or {}
         if entry.get("name", self._application) != self._application:
             raise DeploymentError(

@@ -1,4 +1,4 @@
-"""The actor that creates every worker, connector and placement group, and keeps the fleet's notes.
+"""The actor that creates every worker, connector and placement group, and stores the fleet's state.
 
 Ray ends actors and placement groups when their creator ends. Serve ends its own with each version of an application, so
 this one is detached, and ends itself once the application is gone. Engines thus survive a new fleet and a new version.
@@ -27,7 +27,10 @@ _POLL_S = 1.0
 
 
 class Owner:
-    """Each method that changes something takes the `term` of the fleet that asks. Only the latest fleet may."""
+    """Creates and removes actors for the fleet, and stores its notes: its address, the roster and the API configs.
+
+    Each method that changes something takes the calling fleet's `term`, a fencing token. Only the latest is accepted.
+    """
 
     def __init__(self, application: str | None) -> None:
         self._actors: dict[str, Any] = {}
@@ -39,7 +42,7 @@ class Owner:
             threading.Thread(target=_end_with, args=(application, self._note_status), daemon=True).start()
 
     def take_over(self) -> tuple[int, list[str]]:
-        """Returns the caller's term, and the variables that our children inherit from the version that made us."""
+        """Begins a new term. Returns it, and the names of the environment variables that the owner's actors inherit."""
         self._term += 1
         return self._term, list(ray.get_runtime_context().runtime_env.get("env_vars", {}))
 
@@ -53,7 +56,7 @@ class Owner:
         return self._build_error
 
     def _note_status(self, status: Any) -> None:
-        """Takes Serve's status of the application. If a deployment has failed, the fleet knows more."""
+        """Records Serve's build error, if any. The failure of a deployment is left out, as the fleet reports it."""
         own, deployments = status.app_status, status.deployment_statuses
         failed = own.status == "DEPLOY_FAILED" and all(d.status != "DEPLOY_FAILED" for d in deployments)
         self._build_error = redact.text(" ".join(our_error(own.message).split())[-1000:]) if failed else None
@@ -105,7 +108,7 @@ def name_of(application: str) -> str:
 
 
 async def read_note(application: str, key: str) -> Any:
-    """For the proxies. None if there is no such note, or no owner for the moment."""
+    """Reads one of the fleet's notes, for a proxy. None if there is no such note, or no owner at the moment."""
     with suppress(ValueError, RayError):
         owner = await asyncio.to_thread(ray.get_actor, name_of(application))
         return await owner.read.remote(key)

@@ -26,9 +26,9 @@ from ray_epd.connectors import messages as m
 
 _T = TypeVar("_T")
 _PLACEMENT_POLL_S = 0.2
-_PACKING_WAIT_S = 1.0  # for Ray to place a worker on a node that has room
+_PACKING_WAIT_S = 1.0  # the longest wait for Ray to place a worker on a node that has room
 _CONNECTOR_START_S = 120.0
-_CAUSE_WAIT_S = 1.0  # a death is not acted on until then
+_CAUSE_WAIT_S = 1.0  # the longest wait for Ray to give the cause of a death; recovery waits for it
 _ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
 
 
@@ -60,7 +60,7 @@ class RayLauncher:
         await _named("the owner", found.write.remote(self._term, self._notes))
 
     async def _ask_owner(self, method: str, *args: Any) -> Any:
-        """If the owner has died, and with it every worker, a new one takes its place."""
+        """Calls a method of the owner. If the owner has died, and every worker with it, creates a new one first."""
         asked = self._owner
         try:
             return await getattr(asked, method).remote(self._term, *args)
@@ -133,7 +133,10 @@ class RayLauncher:
         return started
 
     async def probe_kv(self, prefill: m.Member, decode: m.Member) -> None:
-        """Only two workers that both start measure their speeds. A later one takes them from its peers."""
+        """Tests a KV hand-off between two workers.
+
+        They also measure their speeds, but only if both are starting. A later worker takes its peers' speeds.
+        """
         fitting = [
             min(worker.limits.sequence // 2, worker.limits.prompt, worker.limits.load) for worker in (prefill, decode)
         ]
@@ -161,7 +164,7 @@ class RayLauncher:
             "num_cpus": 0,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=True),
         }
-        if placement.resolve_device(version.config) != "cpu":  # vLLM asks the devices what they are, and opens none
+        if placement.resolve_device(version.config) != "cpu":  # vLLM queries the devices, but opens none
             options["runtime_env"] = placement.SEEING_ALL_DEVICES
         try:
             await self._create(checker, Worker, (await self._spec(checker, role, version, 0),), options, version)
@@ -171,7 +174,10 @@ class RayLauncher:
             await asyncio.shield(self.remove(checker))
 
     async def start_connector(self, connector: str, node: str, version: Version) -> m.ConnectorInfo:
-        """Tells Ray of the pool's memory as far as the node has any to give, since a pool only takes what it uses."""
+        """Starts a node's connector.
+
+        It reserves the pool's size in Ray only as far as the node has memory free, as a pool takes only what it uses.
+        """
         config = version.config
         free = (await _named(connector, asyncio.to_thread(available_resources_per_node))).get(node, {}).get("memory", 0)
         options = {
@@ -275,7 +281,7 @@ async def _named(who: str, call: Awaitable[_T]) -> _T:
 
 
 def _plain(who: str, error: RayError) -> DeploymentError:
-    """A failure of Ray's or of an actor's, in one line."""
+    """Turns a failure of Ray or of an actor into a DeploymentError of one line."""
     if not isinstance(error, RayTaskError):
         return DeploymentError(f"{who}: {_why_dead(error)}")
     return DeploymentError(f"{who}: {error.cause if isinstance(error.cause, DeploymentError) else repr(error.cause)}")

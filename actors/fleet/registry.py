@@ -10,9 +10,11 @@ from ray_epd.connectors.alias_table import AliasTable
 from ray_epd.connectors.rpc.broadcast import Broadcast
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
-_ALIASES_KEPT = 10_000  # the latest, for a proxy whose link to us was down when they were told
-_LATER_TRACE_WAIT_S = 0.25  # for a proxy to name a later request with the id of a trace that we have
-_VERDICT_WAIT_S = 0.4  # less than the asking proxy waits, so that a stalled one hides no other's answer
+_ALIASES_KEPT = 10_000  # how many recent aliases are kept, for proxies that were disconnected when they were sent
+_LATER_TRACE_WAIT_S = 0.25  # how long to wait for a proxy to report a later request with the id of a stored trace
+# The timeout for each proxy's bottleneck verdict. It is shorter than the asking proxy's own, so that one stalled proxy
+# does not hide the others' answers.
+_VERDICT_WAIT_S = 0.4
 
 
 class Registry:
@@ -27,7 +29,7 @@ class Registry:
         self._aliases = AliasTable(_ALIASES_KEPT)
 
     def announce(self, members: m.Members | None = None) -> None:
-        """Sends each proxy this list of members, or else the present one, if that is news."""
+        """Sends each proxy this list of members, or else the present one, if it has changed."""
         if (members := members or self.summarize()) != self.members:
             self.members = members
             self._changed.notify()

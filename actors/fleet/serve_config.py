@@ -1,4 +1,4 @@
-"""Reads and rewrites our application's entry in the config that Serve runs, so that `epd apply` leaves it true.
+"""Reads and rewrites our application's entry in Serve's config, so that it stays accurate after `epd apply`.
 
 Serve replaces every replica when an entry's `args` change. So `args` are rewritten only if new proxies are needed.
 Otherwise the new ones go into the fleet's `user_config`, which the next `serve deploy` of a file takes away again.
@@ -19,13 +19,16 @@ Entry = Mapping[str, Any]
 
 
 def get(application: str) -> Entry | None:
-    """Blocks. None unless Serve builds the application from a config, with our own `import_path`."""
+    """Returns the application's entry, or None unless Serve builds it from a config with our `import_path`. Blocks."""
     entry = _entries(_details()).get(application)
     return entry if entry and entry["import_path"] == IMPORT_PATH else None
 
 
 def put(application: str, entry: Entry) -> None:
-    """Blocks. Serve takes only a whole config, so the other applications are given as they are."""
+    """Deploys the application's entry, and blocks meanwhile.
+
+    Serve takes only a whole config, so the other applications are sent unchanged.
+    """
     details = _details()
     if application in (entries := _entries(details)):  # if not, it is being deleted
         config = {"applications": [*(entries | {application: entry}).values()]}

@@ -13,17 +13,17 @@ def new(name: str, tenant: str, arrived_at: float) -> str:
 
 
 def beginning(name: str, tenant: str | None) -> str:
-    """How the keys of this name begin: those of one tenant, or with None everyone's."""
+    """Returns the prefix of the keys with this name: those of one tenant, or of all if `tenant` is None."""
     return f"{name}/" if tenant is None else f"{name}/{tenant}/"
 
 
 def belongs_to(key: str, tenant: str | None) -> bool:
-    """Every key belongs to the tenant None."""
+    """Whether the key is this tenant's. None stands for any tenant."""
     return tenant is None or f"/{tenant}/" in key
 
 
 def best(keys: Iterable[str], beginnings: tuple[str, ...]) -> str | None:
-    """Returns the latest request's key among those with the first beginning that any key has."""
+    """Tries the prefixes in order, and returns the latest request's key under the first that matches any key."""
     found = [key for key in keys if key.startswith(beginnings)]
     for wanted in beginnings:
         if matches := [key for key in found if key.startswith(wanted)]:

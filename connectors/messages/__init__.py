@@ -7,7 +7,7 @@
 
 A message that opens a call says under "Replies:" what may come back, and in which order. Any call may also fail.
 A new message must be imported here, since the wire decodes only those in `ALL`. Beside the conversations stand
-`plugin_params`, which travel inside vLLM's requests, and `engine_limits` and `speeds`, which each worker publishes.
+`plugin_params`, which travel inside vLLM's requests, and `engine_limits`, which each worker publishes.
 
 May import from connectors: layout, records, step_time.
 """

@@ -35,8 +35,8 @@ class EngineLimits(Record, frozen=True):
     sequence: int = UNLIMITED  # a prompt and its answer
     prompt: int = UNLIMITED  # limited if a prompt cannot be cut into chunks
     item: int = UNLIMITED  # limited if a media item cannot be cut into chunks
-    embeddings: int = UNLIMITED  # that the engine can hold at one time: vLLM's encoder budget
-    gap: int = 0  # items with fewer tokens between them must be held at the same time
+    embeddings: int = UNLIMITED  # vLLM's encoder budget: how many the engine can hold at one time
+    gap: int = 0  # two items with fewer tokens than this between them must be held at the same time
     load: int = UNLIMITED  # the longest prompt whose KV it can take from a pool or from prefill
     streams: int = UNLIMITED  # requests at one time; further ones wait
 

@@ -19,7 +19,7 @@ class ProxyFiles(NamedTuple):
     tokenizer: str = ""
     api_settings: str = ""  # the chat template and the like
     weights: str = ""
-    written: str = ""  # of the files' sizes and times of modification
+    written: str = ""  # a digest of the files' sizes and modification times
 
 
 Sharing = Literal["mps", "turns"]  # how a worker with a `device_fraction` runs beside the others on its GPU or NPU
@@ -41,15 +41,15 @@ class Member(Record, frozen=True, kw_only=True):
     error: str | None = None
     takes_media: bool = False
     limits: EngineLimits = EngineLimits()
-    tasks: tuple[str, ...] = ()  # that vLLM supports with its model
+    tasks: tuple[str, ...] = ()  # the tasks that vLLM supports with its model
     sharing: Sharing | None = None
-    # See `configs/digests.py`.
+    # Digests of its config and weights; see `configs/digests.py`.
     settings: str = ""
     model: str = ""
     handoff: str = ""
     embeddings: str = ""  # only an encoder has it
     weights: str = ""  # names the content of the model's folder, once the worker has read it
-    files: ProxyFiles = ProxyFiles()  # of that folder
+    files: ProxyFiles = ProxyFiles()  # digests of that folder
     unfit: tuple[str, ...] = ()  # the settings of workers with which its test of a hand-off has failed
     step: str | None = None  # what it is doing, until it is ready
     since: float = 0.0  # when that step began, by the wall clock
@@ -136,17 +136,17 @@ class Members(Message, frozen=True, kw_only=True):
     event_counts: tuple[tuple[EventKind, bool, int], ...] = ()  # by kind and `failure`, since the start
     update: UpdateStatus | None = None  # the latest
     outdated: tuple[str, ...] = ()  # the workers that will be replaced
-    models: tuple[str, ...] = ()  # the digests of those that are served, or about to be
-    weights: str = ""  # those that new workers get
+    models: tuple[str, ...] = ()  # digests of the models that are served, or about to be
+    weights: str = ""  # the name of the weights that new workers load
     apis: dict[str, tuple[str, ...]] = {}  # each API layer that can be built, and the settings of its workers
     live: Live | None = None
     adapters: tuple[Adapter, ...] = ()  # those that are loaded, and those of the config that are unloaded
     history: tuple[HistoryPoint, ...] = ()  # the last hour, oldest first
-    start_seconds: float = 0.0  # that the slowest role's last worker took to start
+    start_seconds: float = 0.0  # how long the slowest role's last worker took to start
 
 
 class Sync(Message, frozen=True):
-    """From the fleet to a proxy, so that a change is answered only when every proxy knows of it.
+    """From the fleet to a proxy, so that an operator's call returns only when every proxy knows of the change.
 
     Replies: nothing. The call ends when the proxy's Members have this event.
     """
@@ -155,7 +155,9 @@ class Sync(Message, frozen=True):
 
 
 class ProxyReport(Message, frozen=True, kw_only=True):
-    """Each proxy sends one every second. It is `built` when its API layer could serve, and `leaving` when it is idle.
+    """A proxy's heartbeat to the fleet, sent every second.
+
+    Its phase is `built` once its API layer could serve, and `leaving` once it has finished its last request.
 
     Replies: Admitted if a new proxy may take traffic, Refused if it never will, or nothing if it must wait.
     """
@@ -194,8 +196,8 @@ class Difference(Record, frozen=True):
 class Applied(Message, frozen=True, kw_only=True):
     differences: list[Difference]
     costs: list[str]
-    update: int | None  # its id; None if none has begun
-    last_event: int  # before it
+    update: int | None  # the update's id; None if none has begun
+    last_event: int  # the id of the last event before the update
 
 
 class SetAdapter(Message, frozen=True):
@@ -218,7 +220,7 @@ class Scale(Message, frozen=True):
 
 
 class Scaled(Message, frozen=True):
-    replicas: dict[Role, int]  # wanted from now on, of every role
+    replicas: dict[Role, int]  # the new counts of all roles
 
 
 class Refused(Message, frozen=True):
@@ -229,18 +231,18 @@ class Refused(Message, frozen=True):
 
 
 class RecordCrash(Record, frozen=True, kw_only=True):
-    """A request's content was a suspect when this worker's engine crashed."""
+    """A crash record: a request's content was a suspect when this worker's engine crashed."""
 
     worker: str
     at: float  # by the wall clock
     cause: str
     alone: bool  # it was the only suspect
     sent: int  # tokens that the client had by then
-    outputs: int  # that the job had given
+    outputs: int  # outputs that the job had produced by then
 
 
 class CrashesRecorded(Message, frozen=True):
-    """News of suspects, by fingerprint. As a call, it has the fleet pass the news on to every proxy.
+    """New crash records and acquittals, by fingerprint. As a call, it has the fleet pass them on to every proxy.
 
     Replies: nothing.
     """
@@ -250,16 +252,16 @@ class CrashesRecorded(Message, frozen=True):
 
 
 class FollowCrashRecords(Message, frozen=True):
-    """Keeps a proxy's copy of the charges current.
+    """Keeps a proxy's copy of the crash records current.
 
-    Replies: Charged with all that are known, and again with each change.
+    Replies: CrashesRecorded with all that are known, and again with each change.
     """
 
 
 class Try(Message, frozen=True):
-    """Takes the turn to put a content on trial. Other copies of it wait while the call is open.
+    """Takes the lock for running a suspect request. Other copies of that request wait while the call is open.
 
-    Replies: YourTurn, which arrives after the news of the trial before.
+    Replies: YourTurn, which arrives after the crash records or the acquittal from the previous holder's run.
     """
 
     fingerprint: str
@@ -282,12 +284,12 @@ class PutTraces(Message, frozen=True):
 
 
 class GetTrace(Message, frozen=True):
-    """To a proxy for its own best match, or to the fleet for its own and that of each proxy.
+    """Looks up a request's trace. A proxy returns its best match, and the fleet its own and each proxy's.
 
     Replies: Recent.
     """
 
-    ids: tuple[str, ...]  # beginnings of keys, the preferred one first
+    ids: tuple[str, ...]  # prefixes of trace keys, the preferred one first
 
 
 class GetRecent(Message, frozen=True):
@@ -296,12 +298,12 @@ class GetRecent(Message, frozen=True):
     Replies: Recent.
     """
 
-    text: str = ""  # with either of these it is a search, which covers all that are kept
+    text: str = ""  # with `text` or `outcome` it is a search, which covers all stored traces
     outcome: str = ""
     tenant: str | None = None  # only the traces of this API key; None for everyone's
 
     def candidates(self, traces: dict[str, bytes]) -> list[bytes]:
-        """The last few hundred of the fleet's traces that may match a search. The proxy that asked looks closer."""
+        """Returns the last 500 of the fleet's traces that may match a search. The asking proxy filters them exactly."""
         if not self.text and not self.outcome:
             return []
         text = msgspec.json.encode(self.text)[1:-1]
@@ -326,12 +328,12 @@ class Recent(Message, frozen=True):
 
 
 class FindMedia(Message, frozen=True):
-    """To the fleet, which passes it on to the proxies.
+    """Asks which proxy has a processed media item. It goes to the fleet, which passes it on to the proxies.
 
     Replies: MediaAt, or nothing if no proxy has the item.
     """
 
-    name: bytes  # of the item in a proxy's cache, or an alias
+    name: bytes  # the item's key in a proxy's cache, or an alias
 
 
 class AliasMeaning(NamedTuple):
@@ -355,7 +357,7 @@ class MediaAt(Message, frozen=True):
 
 
 class ReadMedia(Message, frozen=True):
-    """To the proxy that MediaAt names.
+    """Reads a processed media item from the proxy that MediaAt names.
 
     Replies: a Blob, or nothing if the item has been evicted since.
     """

@@ -13,7 +13,7 @@ from ray_epd.connectors.records import Address, Message
 class Prefilled(Message, frozen=True, kw_only=True):
     """The result of a prefill job, which is sent as a HeldKV or a StockKV. The figures are for the client's `usage`."""
 
-    cached_tokens: int = 0  # that prefill found in a cache
+    cached_tokens: int = 0  # tokens that prefill found in a cache
     cacheable_tokens: int = 0  # those, and the ones that it has added to its cache
 
 
@@ -25,7 +25,7 @@ class HeldKV(Prefilled, frozen=True, kw_only=True):
     engine: int  # which engine of a data-parallel group
     tokens: int
     tables: Tables  # the pages of each of vLLM's cache groups, in the order of the tokens
-    preemptions: int = 0  # each one makes the pages that were read before it worthless
+    preemptions: int = 0  # how often the job was preempted, which invalidates pages read earlier
     compare_bytes: bool = False  # decode must compare what has arrived with the source, by Checksum
 
 
@@ -40,7 +40,7 @@ class PendingKV(Message, frozen=True, kw_only=True):
 
 
 class StockKV(Prefilled, frozen=True, kw_only=True):
-    """A prompt's pages as a stock connector holds them. Only `actors/engine/handoff.py` looks inside."""
+    """A prompt's pages as a stock vLLM KV connector holds them. Only `actors/engine/handoff.py` reads `params`."""
 
     params: dict[str, Any]
 
@@ -83,7 +83,7 @@ class AwaitKV(Message, frozen=True):
 
 
 class Computed(Message, frozen=True, kw_only=True):
-    """The start of a prompt whose prefill still runs. What is read of it counts only if it is not preempted again.
+    """The part of a prompt that a running prefill has computed. Pages read from it are invalid after a preemption.
 
     Each prefill rank sends it to its worker as a call. The worker passes on what all of its ranks have.
 
@@ -105,7 +105,7 @@ class Checksum(Message, frozen=True, kw_only=True):
     """
 
     endpoint: str  # the rank's
-    addresses: bytes  # of int64, as are the sizes
+    addresses: bytes  # an array of int64, like `sizes`
     sizes: bytes
 
 

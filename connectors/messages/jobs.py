@@ -13,8 +13,8 @@ Frames = list[bytearray]  # a request or an output, in vLLM's own encoding
 class Urgency(Record, frozen=True, kw_only=True):
     """What decides a job's place in a worker's queue. It has no time of day, since nodes' clocks differ."""
 
-    slack: float  # seconds from now within which its result must come, if the first token is to be on time
-    gap: float  # the target for the time between tokens
+    slack: float  # the result is due in this many seconds, if the request is to meet its TTFT target
+    gap: float  # the ITL target, in seconds
     priority: int = 0
     tenant: str = ""
 
@@ -37,12 +37,12 @@ class Job(Message, frozen=True, kw_only=True):
     stage: Role
     request: Frames
     attempt: str = ""  # the same in all stages
-    is_head: bool = False  # a prefill job that is only to fill the prefix cache; its HeldKV has no pages
+    is_head: bool = False  # a partial prefill, which only fills the prefix cache; its HeldKV has no pages
     engine: int | None = None  # the data-parallel rank that the client asked for
 
     # Embeddings
     pool: Address | None = None  # the pool on the worker's node
-    borrow: dict[str, Address] = {}  # to use: each key, and the pool that has it
+    borrow: dict[str, Address] = {}  # embeddings to use: each key, and the pool that has it
     publish: dict[str, str] = {}  # to compute and store: the engine's name for each item, and its key
     left_out: tuple[str, ...] = ()  # the keys that have neither pixels nor an embedding, since their KV is expected
 
@@ -50,19 +50,20 @@ class Job(Message, frozen=True, kw_only=True):
     kv: AnyKV | None = None  # from prefill
     pages: tuple[str, ...] = ()  # the keys of a cached prefix
     pages_at: Address | None = None  # the pool that has them
-    boundary: int = 0  # where other prompts part from this one, so that a hybrid model must keep its state there
+    boundary: int = 0  # the token at which other prompts diverge from this one; a hybrid model saves its state there
 
     compare_bytes: bool = False  # for `epd verify`: each copy of KV fails unless its target then equals its source
 
     # For the worker's queue, and its reports of its load and speed
     urgency: Urgency | None = None  # a job without one does not queue
-    length: int = 0  # of the prompt
-    tokens: int = 0  # how much of it the worker is expected to compute
-    embeddings: int = 0  # that it is expected to encode
-    speeds: Speeds | None = None  # its own as the proxy sees them, with its peers' for what it has not measured
+    length: int = 0  # the prompt's length in tokens
+    tokens: int = 0  # how many of those the worker is expected to compute
+    embeddings: int = 0  # how many embeddings it is expected to encode
+    # The worker's speeds as the proxy sees them, with unmeasured terms taken from its peers.
+    speeds: Speeds | None = None
 
     # For `actors/worker/suspect_tracker.py`, should the engine crash
-    fingerprint: str = ""  # of what it brings to the engine
+    fingerprint: str = ""  # identifies the input that the job gives the engine
     trial: int = 0  # how many outputs it must give before it is cleared of an earlier crash
     replayed: int = 0  # tokens that the client already has, and that it generates again
 
@@ -76,7 +77,7 @@ class Waited(Message, frozen=True):
 
 
 class Missing(Message, frozen=True):
-    """The job did not start, because these embeddings could not be had."""
+    """The job did not start, because these embeddings could not be fetched."""
 
     keys: tuple[str, ...]
 
@@ -102,20 +103,20 @@ class Output(Message, frozen=True, gc=False):
 
 
 class Outputs(Message, frozen=True):
-    """Only the wire sees it: the plain outputs that it has gathered, and the call to which each is a reply."""
+    """A batch of plain outputs, and the call to which each is a reply. Only `connectors/rpc/wire.py` sees it."""
 
     calls: list[int]
     outputs: list[Output]
 
 
 class Crashed(Message, frozen=True, kw_only=True):
-    """The engine has failed by itself, and the worker is about to exit. One that is killed says nothing."""
+    """The engine has crashed, and the worker is about to exit. A worker that is killed does not send this."""
 
     cause: str
     running: bool = False  # the engine had this job
     suspect: str | None = None  # the job's fingerprint, if it may be to blame
     alone: bool = False  # no job with another fingerprint may be to blame
-    outputs: int = 0  # that the job had given
+    outputs: int = 0  # outputs that the job had produced
 
 
 class Describe(Message, frozen=True):

@@ -7,7 +7,9 @@ from ray_epd.connectors.step_time import Speeds
 
 
 class GetStatus(Message, frozen=True):
-    """To a worker or a connector, where it also serves as a sign of life. Or to a proxy, or the fleet for all proxies.
+    """Asks for a process's status. To a worker or a connector, it also serves as a liveness check.
+
+    The fleet answers with the replies of all proxies.
 
     Replies: WorkerStatus, or PoolStatus, or from a proxy or the fleet LastVerdicts.
     """
@@ -35,7 +37,7 @@ class PoolStatus(Message, frozen=True, kw_only=True):
 
 
 class GetMetrics(Message, frozen=True):
-    """To a worker or a proxy for its own, or to the fleet for those of all proxies.
+    """Asks for Prometheus metrics. A worker or a proxy returns its own, and the fleet those of all proxies.
 
     Replies: Metrics.
     """
@@ -46,7 +48,7 @@ class Metrics(Message, frozen=True):
 
 
 class GetSpeeds(Message, frozen=True):
-    """To a worker, for `epd profile`.
+    """Asks a worker for its measured speeds, for `epd profile`.
 
     Replies: Measured.
     """
@@ -67,11 +69,11 @@ class Follow(Message, frozen=True):
 
 
 class Burden(NamedTuple):
-    """What some jobs ask of a worker."""
+    """The load that some jobs put on a worker."""
 
-    tokens: int = 0  # of prompts, still to be computed
-    embeddings: int = 0  # of media, still to be encoded
-    jobs: int = 0  # that generate, or soon will
+    tokens: int = 0  # prompt tokens still to be computed
+    embeddings: int = 0  # embeddings still to be encoded
+    jobs: int = 0  # jobs that are decoding, or soon will be
     context: int = 0  # tokens in those jobs' prompts
     reserved: int = 0  # tokens for which jobs that have not begun to generate will need pages
 
@@ -80,7 +82,7 @@ class Report(Message, frozen=True, kw_only=True):
     held: list[str]  # brief keys; in the first report all that the cache has, and later those that have come
     gone: list[str]  # brief keys that have left the cache since the last report
     speeds: Speeds = Speeds()
-    others: Burden = Burden()  # of the jobs that other proxies have open
+    others: Burden = Burden()  # the load of the jobs that other proxies have open
     cache_used: float = 0.0  # the share of its KV cache that requests hold
 
 

@@ -13,7 +13,7 @@ class Pair(Message, frozen=True):
 
 
 class Meet(Message, frozen=True):
-    port: int  # of the store at which the two form their process group
+    port: int  # the port of the store through which the two ranks form their process group
 
 
 class Paired(Message, frozen=True):

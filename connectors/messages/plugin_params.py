@@ -28,16 +28,17 @@ class Settings(_Params, frozen=True):
     protocol: str
     mode: str
     buffer_size: int
-    memory_share: float = 0.0  # of its device, that an encoder may take; 0 unless it shares the device
+    # The share of its device's memory that an encoder may take; 0 unless it shares the device.
+    memory_share: float = 0.0
 
 
 class Timing(_Params, frozen=True):
     """For the plugin around the scheduler."""
 
     worker: Address
-    neighbours: str = ""  # the file that it has in common with the engines on the same device or cores, if any
+    neighbours: str = ""  # the file shared with the engines on the same device or cores, if any
     may_pace: bool = False
-    most_threads: int = 0  # that it may take while it is alone; 0 if its threads must stay as they are
+    most_threads: int = 0  # the threads that the engine may use while it is alone; 0 to leave them as they are
 
 
 class AdapterFiles(_Params, frozen=True, kw_only=True):
@@ -45,7 +46,7 @@ class AdapterFiles(_Params, frozen=True, kw_only=True):
 
     id: int  # a hash of the name and the files
     name: str
-    folder: str  # that it was copied from
+    folder: str  # the folder that it was copied from
     is_3d: bool
     config: bytes  # adapter_config.json
     weights_name: str
@@ -65,7 +66,7 @@ class PrefixParams(_Params, frozen=True):
     """For the prefix cache's plugin, in the same `kv_transfer_params` as KVParams."""
 
     attempt: str = ""  # the pool counts all that one attempt does with a page as one use
-    boundary: int = 0  # the token at which other prompts part from this one; a hybrid model keeps its state there
+    boundary: int = 0  # the token at which other prompts diverge from this one; a hybrid model saves its state there
     pool: str = ""  # the path that opens the node's pool
     pages: dict[str, int] = {}  # the offset in the pool of each page that the worker has leased, by key
     compare_bytes: bool = False  # see `Job`
@@ -83,4 +84,4 @@ class ECParams(_Params, frozen=True):
 
     embeddings: dict[str, int] = {}  # the bytes of each embedding that the worker has leased
     exports: tuple[str, ...] = ()  # the items that the worker will collect, or tell the rank to forget
-    left_out: tuple[str, ...] = ()  # the items that the request cannot be computed with, so that it needs their KV
+    left_out: tuple[str, ...] = ()  # items with neither pixels nor an embedding, so their KV must be cached

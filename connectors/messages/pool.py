@@ -81,7 +81,7 @@ class Commit(Message, frozen=True):
 
 
 class Claim(Message, frozen=True):
-    """Takes a proxy's turn to encode a media item, so that no two compute the same embedding.
+    """Takes the lock for encoding a media item, so that no two proxies have the same embedding computed.
 
     Replies: Claimed, once no earlier Claim on the key is open.
     """
@@ -104,13 +104,13 @@ class Announce(Message, frozen=True):
 
 
 class Credit(Message, frozen=True):
-    """From a decode rank, for room for KV that arrives before it has pages for it.
+    """From a decode rank: asks for room for KV that arrives before the engine has allocated pages for it.
 
     Replies: Granted if the rank may use its own buffer, or else an Extent of the pool, or nothing if that is full too.
     """
 
     buffer: str  # names the rank's buffer
-    capacity: int  # the most bytes that this buffer may have been granted, with these; 0 if it has no room for them
+    capacity: int  # the limit on all bytes granted to this buffer, these included; 0 if they do not fit in it
     nbytes: int
 
 

@@ -15,7 +15,7 @@ class Copied(Message, frozen=True, kw_only=True):
 
     nbytes: int = 0
     seconds: float = 0.0
-    waited: float = 0.0  # those of the seconds that were spent waiting for prefill, a step or another copy
+    waited: float = 0.0  # the part of `seconds` spent waiting for prefill, a step or another copy
     error: str | None = None
     unsettled: bool = False  # it failed, and may still write to the pages
 
@@ -32,7 +32,7 @@ class Loaded(Copied, frozen=True, kw_only=True):
     job: str
     transport: str
     tokens: int
-    from_spool: bool = False  # the last step after a Prefetch, whose reply has told of the transfer itself
+    from_spool: bool = False  # the copy into pages after a Prefetch, whose own reply reported the transfer
 
 
 class Prefetch(Message, frozen=True):
@@ -47,16 +47,16 @@ class Prefetch(Message, frozen=True):
 
 
 class Settle(Message, frozen=True):
-    """Worker to rank, after a Loaded that was unsettled.
+    """Worker to rank, after a Loaded with `unsettled`: wait until the failed copy has stopped writing.
 
     Replies: nothing. The call ends when no failed copy can write any more.
     """
 
 
 class AwaitJobs(Message, frozen=True):
-    """Prefill rank to worker, in p2p's `put` mode, where no step runs until the last one's KV has left.
+    """Prefill rank to worker: wait for these jobs. In p2p's `put` mode, a step waits until the last one's KV has left.
 
-    Replies: nothing. The call ends when all these jobs have.
+    Replies: nothing. The call ends when all these jobs have ended.
     """
 
     jobs: tuple[str, ...]
@@ -76,7 +76,7 @@ class Stepped(Message, frozen=True):
 
 class Pace(Message, frozen=True):
     speeds: Speeds
-    gap: float  # the target for the time between a stream's tokens; 0 until a proxy has given one
+    gap: float  # the ITL target in seconds; 0 until a proxy has given one
 
 
 # Cached prefixes
@@ -186,7 +186,7 @@ class Import(Message, frozen=True):
     Replies: Imported.
     """
 
-    id: str  # of the FetchEmbeddings
+    id: str  # the id of the FetchEmbeddings
     job: str
     extents: dict[str, Extent]
     opens_pool: bool  # if not, it asks its worker with ReadEmbedding
@@ -197,7 +197,7 @@ class Imported(Message, frozen=True):
 
 
 class ReadEmbedding(Message, frozen=True):
-    """Rank to worker, from a rank on another node than the pool.
+    """Rank to worker: read part of an embedding, for a rank that is not on the pool's node.
 
     Replies: a Blob, or nothing if the job has ended.
     """

@@ -1,4 +1,4 @@
-"""What the proxies measure of their requests, for the autoscaler, for the page's last hour and for `epd profile`."""
+"""What the proxies measure of their requests, for the autoscaler, the status page's history and `epd profile`."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,15 +12,15 @@ class Traffic(NamedTuple):
     """Sums over some span of time. Work counts as it arrives, and not when a worker gets to it."""
 
     requests: float = 0
-    first_token: float = 0  # their targets, in seconds
-    items: float = 0  # of media, that no cache has
-    embeddings: float = 0  # of those items
-    tokens: float = 0  # of prompts, that no cache has
-    pairs: float = 0  # of such a token and an earlier one
+    first_token: float = 0  # the sum of their TTFT targets, in seconds
+    items: float = 0  # media items that no cache has
+    embeddings: float = 0  # the embeddings of those items
+    tokens: float = 0  # prompt tokens that no cache has
+    pairs: float = 0  # attention pairs of those tokens
     generated: float = 0  # tokens of answers
-    context: float = 0  # tokens that those have attended to
-    ended: float = 0  # requests
-    judged: float = 0  # requests that have kept or missed their targets
+    context: float = 0  # tokens that the generated tokens have attended to
+    ended: float = 0  # requests that have ended
+    judged: float = 0  # requests that are known to have met or missed the SLO
     missed: float = 0
     waiting: float = 0  # requests that had no token yet, at the span's end
 
@@ -30,7 +30,7 @@ class Traffic(NamedTuple):
 
 
 class TakeTraffic(Message, frozen=True):
-    """From the fleet to a proxy.
+    """From the fleet to a proxy: collects the proxy's traffic counts.
 
     Replies: TrafficSample, with what has come since the last such call.
     """
@@ -38,15 +38,15 @@ class TakeTraffic(Message, frozen=True):
 
 class TrafficSample(Message, frozen=True):
     traffic: Traffic
-    speeds: dict[Role, Speeds]  # of a typical worker, for each role that has a ready one
-    gap: float  # the target in effect
+    speeds: dict[Role, Speeds]  # a typical worker's speeds, for each role that has a ready one
+    gap: float  # the ITL target in effect, in seconds
 
 
 class HistoryPoint(Record, frozen=True):
     time: float  # by the wall clock; the counts of requests are those since the point before
     workers: dict[Role, int]  # ready
     judged: int
-    within: int
+    within: int  # of the `judged` requests, those that met the SLO
 
 
 class Sent(Record, frozen=True, array_like=True):
@@ -62,7 +62,7 @@ class Sent(Record, frozen=True, array_like=True):
 
 
 TRACE_BLOCK, HASH_BYTES = 512, 8
-TRACE_FORMAT = 2  # lines without a `format` have the first
+TRACE_FORMAT = 2  # the version of the format; lines without a `format` are of version 1
 
 
 class GetSent(Message, frozen=True):

@@ -1,8 +1,8 @@
-"""How a link's frames lie in its stream of bytes. `wire.py` says what they mean.
+"""How a link's frames are laid out in its stream of bytes. `wire.py` says what they mean.
 
-A frame is a length of 8 bytes, and then that many bytes. If the length's highest bit is set, it is an *attachment* of
-the next frame without that bit. An attachment is never encoded, and is copied piece by piece, so that megabytes of
-pixels hold no event loop.
+A frame is a length of 8 bytes, and then that many bytes. If the length's highest bit is set, the frame is an
+*attachment* of the next frame without that bit. An attachment is never encoded, and is copied piece by piece, so that
+megabytes of pixels do not block the event loop.
 """
 
 import struct
@@ -23,7 +23,7 @@ class Backlog:
     def __init__(self) -> None:
         self._parts: deque[bytes | memoryview] = deque()
         self.size = 0
-        self.largest = 0  # of the frames, each with its attachments, since it was last empty
+        self.largest = 0  # the bytes of the largest frame, with its attachments, since the backlog was last empty
 
     def add(self, frame: bytes, attachments: Sequence[memoryview] = ()) -> None:
         """The attachments must not change until they have been sent."""

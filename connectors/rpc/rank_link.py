@@ -43,4 +43,4 @@ class RankLink:
 
     async def _die_with_worker(self) -> None:
         await self.link.closed.wait()
-        os._exit(1)  # an orphan would keep its device for ever
+        os._exit(1)  # an orphaned rank would hold its device for ever

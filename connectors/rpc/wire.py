@@ -7,9 +7,9 @@ So what a handler holds in a `with` block belongs to its caller, and cannot leak
         extents = await call.next(timeout=5)
         ...                                      # ...until here, or until this process dies
 
-A connection starts with the listener's token and one byte that says whether the link is watched. Each frame after that
-(see `frames.py`) is (operation, call id, body). Both ends of a watched link send a beat every second. Two messages
-travel in a way of their own: a large job's request as attachments, and an engine step's plain outputs as one frame.
+A connection starts with the listener's token and one byte that says whether the link is *watched*. Both ends of a
+watched link send a heartbeat every second. Each frame after that (see `frames.py`) is (operation, call id, body). Two
+messages are sent specially: a large job's request as attachments, and all plain outputs of an engine step as one frame.
 
 While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, before they are encoded.
 Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
@@ -44,7 +44,9 @@ SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing, or
 
 _FULL_BYTES = 16 << 20  # while this much waits for the peer, new calls, handlers and results are held back
 _BACKLOG_LIMIT_BYTES = 1 << 30  # the link breaks above this, not counting its largest waiting message
-_WRITES_PER_TURN = 8  # of the event loop; a peer that reads quickly would never make the transport pause
+# The most writes per turn of the event loop. A peer that reads quickly never makes the transport pause, so without this
+# limit a large message would block the loop.
+_WRITES_PER_TURN = 8
 _TOKEN_BYTES = 32
 _ENOUGH = Message()  # wakes `Inbox.drain` when its `take` has returned something true
 M = TypeVar("M", bound=Message)
@@ -70,7 +72,7 @@ class UnknownMessageError(CallError):
 
 
 class CrashError(LinkError):
-    """The peer's engine has failed by itself."""
+    """The peer's engine has crashed."""
 
     def __init__(self, crash: messages.Crashed) -> None:
         super().__init__(f"its engine crashed ({crash.cause})")
@@ -109,7 +111,7 @@ class _Op(IntEnum):
     REPLY = 2  # from the handler; more may follow
     RETURN = 3  # from the handler, with its result; ends the call
     RAISE = 4  # from the handler, with the text of its error; ends the call
-    BEAT = 5  # a sign of life
+    BEAT = 5  # a heartbeat
     OUTPUTS = 6  # from several handlers, a reply each
 
 
@@ -117,7 +119,7 @@ _DECODER = msgspec.msgpack.Decoder(tuple[_Op, int, Union[(*messages.ALL, str, No
 
 
 class Inbox:
-    """Messages in order, and then an end: None, or an error."""
+    """A queue of messages, which ends with None or with an error."""
 
     def __init__(self) -> None:
         self._items: asyncio.Queue[Message | Exception | None] = asyncio.Queue()
@@ -149,7 +151,7 @@ class Inbox:
         return None
 
     async def _get_within(self, timeout: float) -> Message | Exception | None:
-        """Waits a second at a time, so that a stall of our own counts as one second and is not blamed on the peer."""
+        """Returns the next item. Waits a second at a time, so that our own stall is not blamed on the peer."""
         for waited in range(math.ceil(timeout)):
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(1, timeout - waited)):
@@ -326,7 +328,7 @@ class Link(asyncio.Protocol):
             await self._has_room.wait()
 
     def _reply(self, call_id: int, message: Message) -> None:
-        """Gathers the plain outputs of one turn of the event loop. Every token passes here."""
+        """Sends a reply. Plain outputs, which carry every token, are batched per turn of the event loop."""
         if type(message) is not messages.Output or message.frames:
             return self._send(_Op.REPLY, call_id, message)
         if not self._outputs.calls:
@@ -381,7 +383,7 @@ class Link(asyncio.Protocol):
         self.close()
 
     def _tick(self) -> None:
-        """Sends a beat each second, and breaks the link if the peer has been silent, or has not read, for too long.
+        """Sends a heartbeat each second, and breaks the link if the peer has been silent or not read for too long.
 
         It counts ticks and not seconds, so that a stall of our own is not blamed on the peer.
         """
@@ -440,7 +442,7 @@ class Peers:
         return dialed
 
     async def _dial(self, address: Address) -> Link | UnreachableError:
-        """Returns its error instead of raising it, since every caller that waited for it may have been cancelled."""
+        """Dials an address. Returns an error instead of raising it, as all its callers may have been cancelled."""
         try:
             link = await dial(address, watched=self._watched)
         except UnreachableError as error:
