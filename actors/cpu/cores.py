@@ -8,7 +8,7 @@ import torch
 
 from ray_epd.configs.schema import Role
 
-_NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # so that running streams keep their pace
+_NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # decode goes first, to keep the ITL low
 
 
 def available(wanted: int) -> int:

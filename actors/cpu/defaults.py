@@ -8,7 +8,7 @@ from ray_epd.configs.schema import Config, Role
 
 
 def cpu_defaults(config: Config, role: Role) -> dict[str, Any]:
-    """vLLM's own defaults would give each engine most of the machine's memory, and compile for minutes."""
+    """Returns the defaults. vLLM's own would give each engine most of the machine's memory, and compile for minutes."""
     pipelined = config.parallel_size(role, "pipeline") > 1
     native_bf16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
     # Encoding items as a batch is no faster, and each of them would wait for the whole batch.

@@ -87,7 +87,7 @@ def _is_ours(peer: socket.socket) -> bool:
 
 
 def _die_with(lifeline: int) -> None:
-    """Once the pipe's other end is closed, our process group gets SIGKILL, which also reaches a frozen process."""
+    """Has the kernel send SIGKILL to our process group when the pipe's other end closes. That works even if we hang."""
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -96,9 +96,13 @@ def _die_with(lifeline: int) -> None:
 
 
 def _serve(listener: socket.socket, lifeline: int, starter: Connection, modules: Sequence[str]) -> NoReturn:
-    """The fork server's whole life. It dies with the caller that started it only while it is still importing."""
+    """Imports the modules, then forks a child for each request.
+
+    The fork server dies with the caller that started it only during the imports.
+    """
     _die_with(lifeline)
-    getproctitle()  # finds where the title lies, which it cannot once the environment's first variable has been changed
+    # Locates the process title now, which is impossible once the first environment variable has been changed.
+    getproctitle()
     gc.disable()
     with starter:
         try:

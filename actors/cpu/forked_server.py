@@ -20,7 +20,7 @@ from ray_epd.configs.errors import DeploymentError
 
 logger = logging.getLogger(__name__)
 
-# What an engine on a CPU would otherwise import after the fork, for itself alone.
+# Modules for the fork server to preload. Each CPU engine would otherwise import them again after the fork.
 ENGINE_MODULES = ("vllm.v1.engine.core", "vllm.v1.worker.cpu_worker", "ray_epd.connectors.plugins.prefix_plugin")
 
 
@@ -65,7 +65,7 @@ def start(server_class: str, args: tuple[Any, ...], title: str, preload: Sequenc
 
 
 def main(actor: Connection) -> None:
-    uvloop.run(_serve(actor))  # as Ray runs an actor, in which the server lives on other devices
+    uvloop.run(_serve(actor))  # uvloop, as in the Ray actor that hosts the server on a GPU or NPU
 
 
 async def _serve(actor: Connection) -> NoReturn:

@@ -13,7 +13,7 @@ from vllm.platforms.cpu import CpuPlatform
 
 
 def install(config: VllmConfig) -> None:
-    """A forked process inherits the hook from this one, and any other sets it when it unpickles `config`."""
+    """Sets the hook here and in `config`. A forked process inherits it, and others set it on unpickling `config`."""
     config.device_config.epd_patch_hook = _PatchHook()
 
 
@@ -27,7 +27,7 @@ class _PatchHook:
 
 @cache
 def _set_hook() -> None:
-    """Each rank calls this method of its platform just before it builds vLLM's worker."""
+    """Hooks `register_triton_kernel_overrides`, which each rank calls just before it builds vLLM's worker."""
     register = CpuPlatform.register_triton_kernel_overrides
 
     def register_and_patch() -> None:

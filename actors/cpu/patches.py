@@ -1,4 +1,4 @@
-"""Every correction to vLLM's CPU code, each with its reason and with what would let it go.
+"""Every patch of vLLM's CPU code, each with its reason and the condition under which it can be removed.
 
 Only a rank's process imports this module; see `patch_hook`. For each fault, tests/contracts/of_vllm_on_a_cpu.py shows
 that vLLM still has it.
@@ -44,7 +44,7 @@ def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """The kernel for rotary embeddings takes rows of shape (tokens, heads * size), and rotates only the first head of
     (tokens, heads, size). MLA models pass the latter, so they get torch's own operations.
 
-    Can go when the kernel reads the heads' dimension, as the GPU's does.
+    Remove when the kernel reads the heads' dimension, as the GPU's does.
     """
 
     @wraps(kernel)
@@ -60,7 +60,7 @@ def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
     """The ranks of a group share memory through files in /dev/shm, which vLLM leaves there when a rank is killed.
 
     Once all ranks have mapped them, the names are not needed. Until then Python's resource tracker knows of ours, and
-    unlinks it if the engine dies. Can go when vLLM unlinks the files after the ranks have joined.
+    unlinks it if the engine dies. Remove when vLLM unlinks the files after the ranks have joined.
     """
 
     @wraps(join)
@@ -81,7 +81,7 @@ def _with_no_lora_at_first(initialize: Callable[..., None]) -> Callable[..., Non
     """An encoder encodes a dummy item as it starts, before any step has said which token has which adapter. With
     `enable_tower_connector_lora`, the tower's LoRA kernels then read uninitialised indices, and the engine dies.
 
-    Until the first step, they now do nothing. Can go when vLLM sets a mapping before it encodes dummy items.
+    Until the first step, they now do nothing. Remove when vLLM sets a mapping before it encodes dummy items.
     """
 
     @wraps(initialize)
@@ -96,7 +96,7 @@ def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:
     """The index -1 marks a token of the base model, but the LoRA kernels take it for the last adapter's slot.
 
     Layers, embeddings and logits all get an adapter's share through an `expand` kernel, so those rows are put back
-    after it. Can go with vLLM 0.32.
+    after it. Remove with vLLM 0.32.
     """
 
     @wraps(expand)
@@ -118,7 +118,7 @@ def _with_each_prompts_lora(score: Callable[..., dict[str, Any]]) -> Callable[..
     """For a prompt's logprobs, the runner computes its logits while the LoRA indices are still those of the whole step,
     one for each request. Beside another request the engine then dies, or the prompt's tokens get the others' adapters.
 
-    So each prompt is scored by itself, under its own index. Can go with vLLM 0.32.
+    So each prompt is scored by itself, under its own index. Remove with vLLM 0.32.
     """
 
     @wraps(score)
@@ -140,7 +140,7 @@ def _saving_seeds_for_whole_prompts(sample: Callable[..., Any]) -> Callable[...,
     """After each chunk of an unfinished prompt the runner samples a token, drops it, and rewinds the generator of a
     request with a `seed`. A CPU's generator cannot be rewound, so the engine dies.
 
-    Here such a request has no generator for that step. Can go with vLLM 0.32.
+    Here such a request has no generator for that step. Remove with vLLM 0.32.
     """
 
     @wraps(sample)
@@ -161,7 +161,7 @@ def _expand_batch_to_tokens(
     """Repeats each request's temperature, `top_k` or `top_p` for each of its draft tokens.
 
     vLLM's kernel writes them to a temporary tensor of integers, and leaves the result uninitialised. Drafts are then
-    judged at a random temperature, and a random `top_k` kills the engine. Can go with vLLM 0.32.
+    judged at a random temperature, and a random `top_k` kills the engine. Remove with vLLM 0.32.
     """
     counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
     return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
@@ -170,7 +170,7 @@ def _expand_batch_to_tokens(
 def _only_for_steps_with_drafts(reject: Callable[..., Any]) -> Callable[..., Any]:
     """The rejection sampler also gets steps that have no draft, and then the CPU's `top_k` raises on zero rows.
 
-    Those steps go to the plain sampler, which would have drawn their tokens anyway. Can go with vLLM 0.32.
+    Those steps go to the plain sampler, which would have drawn their tokens anyway. Remove with vLLM 0.32.
     """
 
     @wraps(reject)

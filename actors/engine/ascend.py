@@ -19,7 +19,8 @@ def prepare(engine: Any, model: Any, role: Role, split: bool) -> dict[str, str]:
             "send again, so their answers would be cut short here; remove it"
         )
     if model.is_deepseek_mla and options.get("enable_mlapo", True):
-        # MLAPO, a fused kernel for decoding, would free the weights for prompts. Our decode workers need those too.
+        # MLAPO, a fused kernel for decoding, would free the weights that only prefill uses. Our decode workers need
+        # them, since they compute prompts too.
         engine.additional_config = {"mlapo_keep_prefill_weights": True} | engine.additional_config
     # The role selects kernels and quantisation: MLAPO for a consumer, and dynamic W8A8 for a producer.
     own_role = "kv_producer" if role == "prefill" else "kv_consumer"

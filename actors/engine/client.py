@@ -37,10 +37,11 @@ from ray_epd.connectors.plugins import rank_plugin, scheduler_plugin
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
 
-_PRIORITY_STEP_S = 60  # in the engine's own queue, a request that has waited so long counts as one priority more urgent
-_PRIORITY_STEPS = 5  # in each direction, at most
+_PRIORITY_STEP_S = 60  # in the engine's own queue, waiting this long is worth one level of priority
+_PRIORITY_STEPS = 5  # priorities beyond plus or minus this count as this
 _NOTABLE_WAIT_S = 0.005
-_UNSET = astuple(EngineCoreOutput("", []))[2:]  # an output's fields after its request's id and its tokens
+# The defaults of an output's fields, after the request id and the tokens.
+_UNSET = astuple(EngineCoreOutput("", []))[2:]
 
 
 @dataclass
@@ -86,7 +87,7 @@ class VllmEngine:
                     continue
                 if not running.has_output:
                     running.has_output = True
-                    self._tell_wait(running, output)
+                    self._report_wait(running, output)
                 elif all(map(is_, astuple(output)[2:], _UNSET)):  # it has nothing but tokens, as nearly all do
                     running.steps.put(m.Output([], step.timestamp, False, step.weight_version, output.new_token_ids))
                     continue
@@ -138,13 +139,14 @@ class VllmEngine:
         if params:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
         request.request_id, request.data_parallel_rank = job.id, engine
-        if self._config.scheduler_config.policy == "fcfs":  # `scheduler_plugin.py` then goes by our ranks
-            request.priority = _rank(job.urgency.priority if job.urgency else 0)
+        if self._config.scheduler_config.policy == "fcfs":  # the scheduler plugin then orders requests by this priority
+            request.priority = _engine_priority(job.urgency.priority if job.urgency else 0)
         tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
         running = self._running[job.id] = _Running(job, engine, tokens, Inbox())
         try:
             await self._client.add_request_async(copy(request))
-            request.mm_features = None  # the engine has its own pixels, and this request lives as long as the answer
+            # Frees the pixels: the engine has a copy, and this object lives as long as the answer streams.
+            request.mm_features = None
             yield running.steps
         finally:
             if self._running.pop(job.id, None):
@@ -156,7 +158,7 @@ class VllmEngine:
                 await self.release(job.id, engine)
 
     async def release(self, job: str, engine: int) -> None:
-        """Frees a job's held pages, if any. A request that aborts itself is vLLM's way to reach a plugin."""
+        """Frees a job's held pages, if any. It sends a request that aborts itself, vLLM's way to reach a plugin."""
         params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
         request = _request([0], params)
         request.data_parallel_rank, request.abort_immediately = engine, True
@@ -167,12 +169,15 @@ class VllmEngine:
         await self._call_ranks("get_supported_tasks")  # any cheap call will do
 
     async def _call_ranks(self, method: str, *args: Any) -> list[Any]:
-        """vLLM's `collective_rpc_async` would return only the first data-parallel engine's results."""
+        """Calls a method on every rank of every engine, and returns all results.
+
+        vLLM's `collective_rpc_async` would return only the first data-parallel engine's results.
+        """
         engines = await self._client.call_utility_all_async("collective_rpc", method, None, args, None)
         return [result for ranks in engines for result in ranks]
 
     def cause_of_death(self) -> str | None:
-        """None unless the engine has failed by itself."""
+        """Names the signal, exception type or exit code that ended the engine. None unless it failed by itself."""
         return self._diagnosis.cause() if self._client.resources.engine_dead else None
 
     async def supported_tasks(self) -> tuple[str, ...]:
@@ -221,8 +226,8 @@ class VllmEngine:
     def metrics(self) -> list[Family]:
         return metrics.collect(REGISTRY, metrics.OF_ENGINES.match)
 
-    def _tell_wait(self, running: _Running, first: EngineCoreOutput) -> None:
-        """Tells the job how long it lay in the engine's own queue. That includes the time of a load."""
+    def _report_wait(self, running: _Running, first: EngineCoreOutput) -> None:
+        """Tells the job how long it waited in the engine's own queue, including the time to load its KV."""
         times = {event.type: event.timestamp for event in reversed(first.events or ())}
         queued, scheduled = times.get(EngineCoreEventType.QUEUED), times.get(EngineCoreEventType.SCHEDULED)
         if running.job.urgency and queued and scheduled and scheduled - queued > _NOTABLE_WAIT_S:
@@ -264,8 +269,11 @@ class VllmEngine:
         return loads and transfer.kv_load_failure_policy == "fail" and not vllm_version.blames_request(failed)
 
 
-def _rank(priority: int) -> int:
-    """A request's place in the engine's queue, for when the engine is full."""
+def _engine_priority(priority: int) -> int:
+    """Returns vLLM's priority for a request: the current time in microseconds, shifted by the request's `priority`.
+
+    It decides the order of the engine's own queue when the engine is full.
+    """
     steps = max(-_PRIORITY_STEPS, min(priority, _PRIORITY_STEPS))
     return int((time.monotonic() + steps * _PRIORITY_STEP_S) * 1e6)
 

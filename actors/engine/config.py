@@ -45,7 +45,7 @@ class EngineConfig:
     shares_prefixes: bool  # the engine has our prefix plugin
 
     def pickled(self) -> bytes:
-        """Returns `(args, vllm)` for the proxy, whose node may have no driver, less the parts that would need one."""
+        """Pickles `(args, vllm)` for the proxy, without the parts that need a driver, which its node may lack."""
         maybe_register_config_serialize_by_value()  # for models whose config class is remote code
         config = copy(self.vllm)
         config.device_config, config.quant_config = DeviceConfig("cpu"), None
@@ -83,17 +83,20 @@ def build(
 def review(
     config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int, on_device: bool = True
 ) -> Review:
-    """As `build`, but returns the mistakes. vLLM stops at its first, so we leave that key out and try again.
+    """Like `build`, but returns the mistakes instead of raising them.
 
-    Without `on_device`, vLLM runs on another platform than the worker's will, and gets only as far as the model.
+    vLLM stops at the first mistake, so the key at fault is left out and the config is built again, to find the rest.
+
+    `on_device=False` means that this machine lacks the worker's kind of device. The checks then stop after the model's
+    config and the parallel sizes.
     """
     ledger, first_args = Ledger(config, role), None
     memory = preflight.total_memory(device, config.role(role)) if on_device else None
     while True:
-        audio = ledger.audio
-        arguments = (cpu_defaults(audio, role) if device == "cpu" else {}) | audio.engine_of(role)
+        remaining = ledger.remaining
+        arguments = (cpu_defaults(remaining, role) if device == "cpu" else {}) | remaining.engine_of(role)
         try:
-            args = _parse(audio, role, arguments | {"distributed_executor_backend": _executor(audio, role)})
+            args = _parse(remaining, role, arguments | {"distributed_executor_backend": _executor(remaining, role)})
             if first_args is None:
                 first_args = args
                 ledger.add(preflight.of_arguments(args, role, device, memory))
@@ -102,15 +105,15 @@ def review(
             # With one API process, vLLM sends an engine each media item only once. Our requests go to many engines.
             engine._api_process_count = 2
             model = _model(engine)
-            if role == "decode":  # the API layer takes its settings from there
+            if role == "decode":  # the proxy's API layer takes its settings from the decode role
                 ledger.add(preflight.of_tokenizer(args, model))
             if role == "encoder" and not model.supports_multimodal_inputs:
                 return Review(None, first_args, ledger.mistakes)
             if not on_device:
                 _check_parallel_sizes(engine, model)
                 return Review(None, first_args, ledger.mistakes)
-            built = _assemble(audio, role, device, settings, handoff, args, engine, model)
-            if role != "encoder" and audio is config:  # a key that was left out may have changed the cache's size
+            built = _assemble(remaining, role, device, settings, handoff, args, engine, model)
+            if role != "encoder" and remaining is config:  # a key that was left out may have changed the cache's size
                 ledger.add(preflight.of_cache(built.vllm, memory))
             return Review(built, first_args, ledger.mistakes)
         except Exception as error:  # vLLM refuses a config with errors of many types, and with assertions
@@ -174,8 +177,8 @@ def _connect(
 ) -> None:
     """Sets the engine's `kv_transfer_config` to `connectors`, and our prefix plugin if `prefix_cache` is given.
 
-    Several go inside a MultiConnector. Some of vLLM reads the options in `common` from that, and some from its
-    children, so all get them.
+    Several connectors are wrapped in a MultiConnector. Some of vLLM's code reads the options in `common` from the
+    wrapper, and some from its children, so all of them get these options.
     """
     connectors = [common | connector for connector in connectors]
     if prefix_cache:
@@ -200,7 +203,7 @@ def _connect(
 
 
 def _executor(config: Config, role: Role) -> str:
-    """Inside a placement group, vLLM would choose `ray` even for ranks that share a node."""
+    """Chooses vLLM's executor. Inside a placement group, vLLM would choose `ray` even for ranks that share a node."""
     if config.spans_nodes(role):
         return "ray"
     return "mp" if config.ranks(role) > config.parallel_size(role, "data") else "uni"

@@ -1,6 +1,6 @@
 """What a worker says of itself for a bug report: its versions, environment and KV layout.
 
-Drivers' versions are read from files, since asking a device would open a context on it.
+Driver versions are read from files, since asking a device would open a context on it.
 """
 
 import os

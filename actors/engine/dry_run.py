@@ -1,6 +1,6 @@
 """Builds each role's config for `epd doctor` as its worker would, in a process that may crash or hang.
 
-It adds the checks that a worker leaves out, because they are about the proxy's node, or import code that may open a
+It also runs the checks that a worker leaves out, because they are about the proxy's node or import code that may open a
 device.
 """
 
@@ -29,10 +29,10 @@ class Script(msgspec.Struct, frozen=True):
 
 
 class Outcome(msgspec.Struct, frozen=True):
-    mistakes: dict[str, Scope]  # by their lines
+    mistakes: dict[str, Scope]  # keyed by the line that is shown to the user
     cache_bytes: dict[Role, int]  # of each rank, where the config gives it in bytes
     on_device: bool  # vLLM has found the device, and checked the arguments against it
-    knows_memory: bool  # that of one device, for each role with a KV cache
+    knows_memory: bool  # a device's total memory is known for each role that has a KV cache
     found_model: bool
     sized_cache: bool = True  # it could be worked out whether the KV cache holds `max_model_len`
 
@@ -49,7 +49,7 @@ def rehearse(config: Config, device: Device, on_device: bool) -> Outcome:
     on_device = on_device and current_platform.device_type == device
     transfer = config.transfer
     backend = "mooncake" if transfer.backend == "auto" else transfer.backend
-    settings = Settings(Address("127.0.0.1", 1, ""), backend, "tcp", transfer.mode, transfer.buffer_size)  # not dialled
+    settings = Settings(Address("127.0.0.1", 1, ""), backend, "tcp", transfer.mode, transfer.buffer_size)  # never used
     lines: dict[str, Scope] = {
         f"{name} is not supported; unset it": "node" for name in _REFUSED_BY_THE_PROXY if getattr(envs, name)
     }

@@ -7,8 +7,8 @@ from vllm.v1.serial_utils import MsgpackEncoder
 
 from ray_epd.connectors.messages import Frames
 
-# An encoder is not thread-safe, and it refers to itself. One for each call would be left to the garbage collector,
-# whose runs stall every stream of the process.
+# Each thread keeps one MsgpackEncoder, since it is not thread-safe. It has a reference cycle, so a new one for each
+# call would be left to the garbage collector, whose runs stall every stream of the process.
 _of_thread = threading.local()
 
 

@@ -18,7 +18,7 @@ from ray_epd.connectors.rpc.error_chain import root_cause_first
 
 _LOGS = (Path("/proc/self/fd/1"), Path("/proc/self/fd/2"))  # an engine shares its worker's log files
 _TAIL_BYTES = 1 << 20
-# The signals that a process brings on itself. Any other was sent to it.
+# The signals that a process's own faults raise. Any other signal was sent from outside.
 _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
 _RANK_DIED = re.compile(r"died unexpectedly(?: \(exit code: (-?\d+)\))?|Actor(?:Died|Unavailable)Error")
 _EXCEPTION_TYPE = re.compile(r"\b(\w+(?:Error|Exception))(?::|$)", re.MULTILINE)
@@ -27,7 +27,7 @@ _SEE_ABOVE = "initialization failed"  # in vLLM's errors that only point at anot
 
 
 class EngineLog:
-    """What the engine's processes log from now on. For a worker that is starting, whose errors hold no user's data."""
+    """Reads what the engine's processes log from now on. Use it only at start-up, when errors hold no user data."""
 
     def __init__(self) -> None:
         self._starts = {path: path.stat().st_size for path in _LOGS if path.is_file()}
@@ -40,7 +40,7 @@ class EngineLog:
 
 
 def root_cause(error: BaseException) -> str | None:
-    """Words an exception of our own process as `EngineLog` would: the earliest in its chain that says something."""
+    """Returns the earliest informative exception in the chain of `error`, in the format of `EngineLog.first_error`."""
     for kind, message in root_cause_first(error):
         line = _ERROR_LINE.match(f"{kind}: {plain(message)}")
         if line and _SEE_ABOVE not in line[0]:
@@ -49,7 +49,7 @@ def root_cause(error: BaseException) -> str | None:
 
 
 class FailureDiagnosis:
-    """Tells a serving engine that failed by itself, for which a request may be to blame, from one that was killed."""
+    """Decides whether a serving engine failed by itself, so that a request may be to blame, or was killed."""
 
     def __init__(self, manager: Any) -> None:
         """Takes vLLM's manager of an engine's processes, once they have started."""
@@ -57,7 +57,7 @@ class FailureDiagnosis:
         self._ranks = [process for process in psutil.Process().children(recursive=True) if _is_rank(process)]
 
     def cause(self) -> str | None:
-        """See `cause_of_death`. Call as soon as the engine has failed, before it takes its ranks down."""
+        """Returns `cause_of_death` for this engine. Call as soon as it has failed, before it takes its ranks down."""
         lost_rank = not all(map(_is_alive, self._ranks))
         cores = getattr(self._manager, "processes", ())
         # When one engine of a data-parallel group ends, vLLM ends the others. Only the first one's exit code counts.
@@ -73,7 +73,7 @@ def cause_of_death(exit_codes: Sequence[int | None], lost_rank: bool, log: str) 
     and the exit code of a rank, come from `log`, since vLLM passes neither to its client.
     """
     codes = [code for code in exit_codes if code is not None]
-    if rank_died := _RANK_DIED.search(log):  # the core then raises however the rank ended, so the rank's code decides
+    if rank_died := _RANK_DIED.search(log):  # the core raises no matter how the rank ended, so use the rank's exit code
         codes = [int(rank_died[1] or 0)]
     elif lost_rank:
         return None
@@ -94,7 +94,7 @@ def _is_rank(process: psutil.Process) -> bool:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    """A process that is exiting has lost its command line before it becomes a zombie."""
+    """False also for a process that is exiting, which loses its command line before it becomes a zombie."""
     with suppress(psutil.Error):
         return bool(process.is_running() and process.cmdline())
     return False

@@ -18,7 +18,7 @@ Params = dict[str, Any]  # vLLM's `kv_transfer_params`
 
 
 class Handoff(Protocol):
-    """One worker's way to address whatever moves KV inside its engine. "It" below is that plugin or connector."""
+    """Builds the `kv_transfer_params` for the KV connector in a worker's engine. "It" below is that connector."""
 
     config: dict[str, Any]  # for vLLM's KVTransferConfig
     cuts_last_token: ClassVar[bool]  # it takes the last token off a prefill prompt itself, so we must leave that on

@@ -1,4 +1,4 @@
-"""A mistake in a role's config, and how to tell from one of vLLM's errors which key has it."""
+"""Describes a mistake in a role's config, and works out from one of vLLM's errors which key is at fault."""
 
 import re
 from collections.abc import Iterable
@@ -9,12 +9,13 @@ from ray_epd.configs import vllm_args
 from ray_epd.configs.plain_text import one_line
 from ray_epd.configs.schema import Config, Role
 
-# Where else a mistake is one: anywhere, on nodes with these files and this memory, or on this kind of device.
+# Where a mistake applies: on any machine, only on nodes with these files and this memory, or only on this kind of
+# device.
 Scope = Literal["anywhere", "node", "device"]
 
 _OF_THE_DEVICE = ("dtype", "quantization", "quantization_config", "kv_cache_dtype", "attention_backend")
 _OF_THE_NODE = ("chat_template", "tokenizer", "hf_config_path", "generation_config", "speculative_config")
-# How vLLM, transformers and the hub's library say it.
+# How vLLM, transformers and huggingface_hub report a model that does not exist.
 _NO_SUCH_MODEL = re.compile(
     r"Invalid repository ID or local directory|not a valid model identifier|Repo id must|Repository Not Found"
     r"|Can't load the configuration of"
@@ -35,7 +36,7 @@ class Ledger:
     """Gathers the mistakes of one role, while vLLM is tried again and again with fewer of its arguments."""
 
     def __init__(self, config: Config, role: Role) -> None:
-        self.audio = config  # less the arguments that vLLM has refused
+        self.remaining = config  # the config without the arguments that vLLM has refused
         self.mistakes: list[Mistake] = []
         self._config, self._role = config, role
         self._last_problem: str | None = None
@@ -45,12 +46,12 @@ class Ledger:
         self.mistakes += [mistake for mistake in mistakes if mistake not in self.mistakes]
 
     def blame(self, error: Exception) -> bool:
-        """Records the error, and takes the argument that it names out of `sound`. Returns whether it named one."""
+        """Records the error, and takes the argument that it names out of `remaining`. Returns whether it named one."""
         problem = wording(error)
-        if problem == self._last_problem:  # it outlived the key that we blamed, which it only mentioned
+        if problem == self._last_problem:  # the error is still there without the key that we blamed, so undo that blame
             self.mistakes, left = self._before_last, []
         else:
-            left = _named_in(problem, self.audio.engine_of(self._role) | self.audio.api)
+            left = _named_in(problem, self.remaining.engine_of(self._role) | self.remaining.api)
         self._last_problem, self._before_last = problem, list(self.mistakes)
         if _NO_SUCH_MODEL.search(problem) and (name := self._config.model) in problem:
             self.add([Mistake("model", _not_found(name), "node")])
@@ -58,11 +59,12 @@ class Ledger:
         if (connector := self._config.transfer.connector.get("kv_connector")) and str(connector) in problem:
             self.add([Mistake("", f"transfer.connector: {problem}", "node")])
             return False
-        follows = _named_in(problem, {mistake.key for mistake in self.mistakes} - {""})  # from one that is known
+        # The error follows from a mistake that is already recorded.
+        follows = _named_in(problem, {mistake.key for mistake in self.mistakes} - {""})
         if not follows:
             self.add([self._mistake(left[0], problem) if left else Mistake("", problem, "device")])
         if left:
-            self.audio = _without(left[0], self.audio, self._role)
+            self.remaining = _without(left[0], self.remaining, self._role)
         return bool(left)
 
     def _mistake(self, key: str, problem: str) -> Mistake:
@@ -81,7 +83,10 @@ def place_of(key: str, config: Config, role: Role) -> str:
 
 
 def wording(error: BaseException) -> str:
-    """An error's text on one line. Of pydantic's, the first, less its dump of the input, which may hold an API key."""
+    """Returns an error's text on one line.
+
+    For a pydantic error, that is its first problem only, without the dump of the input, which may hold an API key.
+    """
     if callable(details := getattr(error, "errors", None)):
         first = details()[0]
         where = ".".join(map(str, first["loc"]))

@@ -1,7 +1,7 @@
 """Finds, without loading weights, mistakes that vLLM meets only while or after it loads them.
 
-These checks also run for an update, beside engines that still serve. So they compare with a device's total memory and
-not with what is free, open no context on it, and let pass whatever they cannot be sure of.
+These checks also run before a rollout, beside engines that are still serving. So they compare with a device's total
+memory and not its free memory, open no context on the device, and report only what is certain.
 """
 
 import os
@@ -59,8 +59,8 @@ def of_tokenizer(args: Namespace, model: Any) -> Iterator[Mistake]:
     """Loads a tokenizer that the config names, and tries the parsers on it as the proxy will. Takes a ModelConfig."""
     tools = args.tool_call_parser if args.enable_auto_tool_choice else None
     tools = tools if tools in ToolParserManager.list_registered() else None
-    thoughts = _reasoning_parser(args) if _reasoning_parser(args) in ReasoningParserManager.list_registered() else None
-    if not (args.tokenizer or tools or thoughts):
+    reasoner = _reasoning_parser(args) if _reasoning_parser(args) in ReasoningParserManager.list_registered() else None
+    if not (args.tokenizer or tools or reasoner):
         return
     try:
         tokenizer = cached_tokenizer_from_config(model)
@@ -69,7 +69,7 @@ def of_tokenizer(args: Namespace, model: Any) -> Iterator[Mistake]:
         return
     try:
         harmony = model.hf_config.model_type == "gpt_oss"
-        ParserManager.get_parser(tools, thoughts, bool(tools), model.model, is_harmony=harmony, tokenizer=tokenizer)
+        ParserManager.get_parser(tools, reasoner, bool(tools), model.model, is_harmony=harmony, tokenizer=tokenizer)
     except (TypeError, ValueError) as error:
         yield Mistake("tool_call_parser" if tools else "reasoning_parser", wording(error))
 
@@ -78,8 +78,8 @@ def of_cache(config: VllmConfig, memory: int | None) -> Iterator[Mistake]:
     """Yields a mistake if the KV cache surely cannot hold one sequence of `max_model_len`, which vLLM demands."""
     model, cache = config.model_config, config.cache_config
     room, per_token = cache.kv_cache_memory_bytes or memory, _least_bytes_per_token(config)
-    fits_itself = model.original_max_model_len == -1 or cache.num_gpu_blocks_override is not None
-    if not room or fits_itself or per_token * model.max_model_len <= room:
+    skips_check = model.original_max_model_len == -1 or cache.num_gpu_blocks_override is not None
+    if not room or skips_check or per_token * model.max_model_len <= room:
         return
     needs = f"{model.max_model_len:,} tokens need {_size(per_token * model.max_model_len)} of KV cache"
     if cache.kv_cache_memory_bytes:
@@ -99,7 +99,8 @@ def cache_bytes(args: Namespace, device: Device) -> int | None:
     """The size of each rank's KV cache, if the config gives it in bytes."""
     if args.num_gpu_blocks_override is not None:
         return None
-    if device == "cpu" and (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")).isdecimal():  # it wins in vLLM
+    # VLLM prefers it to the argument.
+    if device == "cpu" and (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")).isdecimal():
         return int(gib) * _GIB
     return int(args.kv_cache_memory_bytes or 0) or None
 
@@ -130,7 +131,7 @@ def _reasoning_parser(args: Namespace) -> str:
 
 
 def _loads(plugin: str | None) -> bool:
-    """Imports a parser's plugin, if there is one. It may be missing here and still be on the proxy's node."""
+    """Whether a parser's plugin, if any, can be imported. One that is missing here may be on the proxy's node."""
     try:
         return not plugin or import_plugin(plugin) is not None
     except Exception:  # the user's code
@@ -152,7 +153,7 @@ def _adapters(args: Namespace) -> Iterator[Mistake]:
     for key, name, path in adapters:
         try:
             folder = _adapter_folder(str(path))
-        except (OSError, RuntimeError) as error:  # the second for the home of an unknown user
+        except (OSError, RuntimeError) as error:  # RuntimeError is for `~user` with an unknown user
             yield Mistake(key, f"'{name}': {error}", "node")
             continue
         try:
@@ -180,12 +181,12 @@ def _adapter_folder(path: str) -> Path | None:
         return None
     except (hub_errors.HFValidationError, hub_errors.RepositoryNotFoundError, hub_errors.EntryNotFoundError):
         raise FileNotFoundError(f"{path} is neither a folder nor an adapter that the hub gives us") from None
-    except Exception:  # of whichever HTTP client the hub's library uses
+    except Exception:  # a network error, whose type depends on the hub library's HTTP client
         return None
 
 
 def _least_bytes_per_token(config: VllmConfig) -> int:
-    """What a token takes at least in the cache of one rank. 0 for a model or setting that we cannot work out."""
+    """A lower bound on a token's bytes in one rank's KV cache. 0 for a model or setting that we cannot work out."""
     model, parallel = config.model_config, config.parallel_config
     is_plain = (
         _PLAIN_ATTENTION.fullmatch(model.hf_text_config.model_type)

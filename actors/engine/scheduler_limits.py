@@ -35,20 +35,21 @@ def _item(config: VllmConfig) -> int:
     scheduler, lookahead = config.scheduler_config, int(config.num_prefill_lookahead_tokens)
     if not scheduler.disable_chunked_mm_input or (vllm_version.CUTS_OVERSIZED_ITEMS and not lookahead):
         return UNLIMITED
-    # The threshold is lifted for a request that is alone, but two with longer items would wait for each other.
+    # vLLM ignores the threshold for a request that runs alone, but two requests with longer items would wait for each
+    # other.
     threshold = scheduler.long_prefill_token_threshold if scheduler.enable_chunked_prefill else 0
     return min(_step(config), threshold or UNLIMITED) - lookahead
 
 
 def _embeddings(config: VllmConfig) -> int:
-    """The most embeddings at one time. Even one that is only loaded must fit the scheduler's budget for encoding."""
+    """The most embeddings that a request may need at once. Loaded ones count against the encoder budget too."""
     if not config.model_config.supports_multimodal_inputs:
         return 0 if config.model_config.is_multimodal_model else UNLIMITED  # as with `language_model_only`
     return int(MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False).get_encoder_budget())
 
 
 def _gap(config: VllmConfig, cuts_prompts: bool) -> int:
-    """The scheduler needs the embeddings of two items at the same time if fewer tokens than this lie between them."""
+    """The distance in tokens below which the scheduler needs the embeddings of two media items at the same time."""
     if vllm_version.HOLDS_ITEMS_FOR_LOOKAHEAD:
         return 2 * int(config.num_prefill_lookahead_tokens)  # the first is freed late, and the second is taken early
     return UNLIMITED if vllm_version.NEEDS_ALL_EMBEDDINGS_AT_ONCE and not cuts_prompts else 0

@@ -1,4 +1,4 @@
-"""Notices an engine that is alive but does not work."""
+"""Detects an engine that is alive but makes no progress."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import psutil
 
-_STOPPED_LIMIT_S = 5  # longer than a profiler stops a process for
+_STOPPED_LIMIT_S = 5  # how long a process may stay stopped; longer than a profiler would stop it
 _STEP_LIMIT_S = 600.0
 _PING_PERIOD_S = 10.0
 

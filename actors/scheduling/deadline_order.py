@@ -1,8 +1,8 @@
-"""The order of one tenant's jobs within one priority band of `queue.py`. Pure: the caller gives the time.
+"""Orders one tenant's jobs within one priority band of `queue.py`. It reads no clock: the caller gives the time.
 
-1. The lowest priority goes first.
+1. The lowest `priority` value, which is the most urgent, goes first.
 2. Then jobs that can still meet their deadline go before those that cannot, so that overload does not make all late.
-   When they cannot all meet it, the largest is given up first, since that saves most others.
+   When they cannot all meet it, the largest is the first to be counted as late, since that saves the most others.
 3. Then the job that must start soonest, and among equals the oldest.
 """
 
@@ -18,21 +18,23 @@ _T = TypeVar("_T")
 @dataclass(eq=False)
 class Waiter(Generic[_T]):
     value: _T
-    seconds: float  # of work, as far as that is known beforehand
+    seconds: float  # the estimated time that the job takes
     start_by: float = inf
     priority: int = 0
     tenant: str = ""
-    places: int = 0  # that it keeps from its turn to its end, where jobs run side by side for an unknown time
+    # The concurrency slots that the job occupies from its turn to its end, where jobs run side by side for an unknown
+    # time.
+    places: int = 0
 
 
 class DeadlineOrder(Generic[_T]):
     def __init__(self) -> None:
         self._waiting: dict[Waiter[_T], None] = {}  # oldest first
-        self._heap: list[tuple[int, bool, float, int, Waiter[_T]]] = []  # it may also hold some that have left
+        self._heap: list[tuple[int, bool, float, int, Waiter[_T]]] = []  # may also hold jobs that have left the queue
         self._serials = count()
-        self._on_time: dict[Waiter[_T], None] = {}  # the waiting jobs that have not been given up
+        self._on_time: dict[Waiter[_T], None] = {}  # the waiting jobs that are not yet counted as late
         self._on_time_seconds = 0.0
-        self._latest_deadline = -inf  # that any job has had
+        self._latest_deadline = -inf  # the latest deadline of any job that was ever added
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -49,8 +51,8 @@ class DeadlineOrder(Generic[_T]):
 
     def remove(self, waiter: Waiter[_T]) -> None:
         del self._waiting[waiter]
-        self._give_up(waiter)
-        if len(self._heap) > 2 * len(self._waiting):  # or those that have left would pile up behind a long wait
+        self._count_as_late(waiter)
+        if len(self._heap) > 2 * len(self._waiting):  # prune, or removed jobs would pile up in the heap
             self._heap = sorted(entry for entry in self._heap if entry[-1] in self._waiting)
 
     def first(self, now: float, lanes: int) -> Waiter[_T]:
@@ -62,14 +64,14 @@ class DeadlineOrder(Generic[_T]):
             elif is_late:
                 return waiter
             elif now > start_by or waiter not in self._on_time:
-                self._give_up(waiter)
+                self._count_as_late(waiter)
                 heapreplace(self._heap, (priority, True, start_by, serial, waiter))
             elif len(self._on_time) > lanes and now + self._on_time_seconds / lanes > self._latest_deadline:
-                self._give_up(max(reversed(self._on_time), key=lambda other: (other.priority, other.seconds)))
+                self._count_as_late(max(reversed(self._on_time), key=lambda other: (other.priority, other.seconds)))
             else:
                 return waiter
 
-    def _give_up(self, waiter: Waiter[_T]) -> None:
+    def _count_as_late(self, waiter: Waiter[_T]) -> None:
         if waiter in self._on_time:
             del self._on_time[waiter]
             self._on_time_seconds -= waiter.seconds

@@ -1,6 +1,7 @@
 """Keeps jobs out of the engine until it is about to need them, since only those outside it can still be reordered.
 
-All proxies' jobs meet here, so their order is right however many replicas there are. `queue.py` has that order.
+The jobs of all proxies meet here, so their order is right however many proxy replicas there are. `queue.py` defines
+that order.
 """
 
 import asyncio
@@ -12,24 +13,26 @@ from math import inf
 from ray_epd.actors.scheduling.queue import JobQueue, Waiter
 from ray_epd.connectors import messages as m
 
-_LOOKAHEAD_S = 0.1  # of work in the engine, so that it can batch small jobs
-_LOOKAHEAD_STEPS = 2  # on a device: one that runs, and one that the engine schedules meanwhile
-_EARLY_S = 0.002  # a timer may fire so much before its time
-# A job that may stick loses its turn, though not its place in the engine, after this long and so many times the work
-# up to its end.
+_LOOKAHEAD_S = 0.1  # the engine is given about this much work at a time, so that it can batch small jobs
+_LOOKAHEAD_STEPS = 2  # on a GPU or NPU it gets at least this many steps of work: one runs while it schedules the next
+_EARLY_S = 0.002  # how early a timer may fire
+# A job that the engine may be unable to start (`Need.may_stick`) stops holding back the queue after `_STUCK_S` plus
+# `_STUCK_TIMES` times the work up to its end. It stays in the engine.
 _STUCK_S, _STUCK_TIMES = 2.0, 4
-# KV that is held longer waits for a stalled decode worker, which is not its tenant's doing.
+# A tenant is charged for at most this much of the time that its KV is held. A longer hold means that a decode worker
+# has stalled, which is not the tenant's fault.
 _LONGEST_CHARGED_HOLD_S = 2.0
-# Urgent jobs wait so long for room to come free for a low-priority one, and at most once in this period.
+# When a low-priority job is due but its KV has no room, urgent jobs wait up to `_ROOM_WAIT_S` for room to come free.
+# They wait for it at most once in `_ROOM_WAIT_PERIOD_S`.
 _ROOM_WAIT_S, _ROOM_WAIT_PERIOD_S = 2.0, 40.0
 
 
 @dataclass(frozen=True)
 class Need:
-    seconds: float  # of the engine's time; 0 if it delays nobody
-    held_tokens: int = 0  # of KV that will wait for a decode worker
-    may_stick: bool = False  # the engine may be unable to start it for long, as for want of room for its LoRA
-    on_trial: bool = False  # it waits until it can start alone, so its own seconds do not extend its turn
+    seconds: float  # the estimated engine time; 0 if the job delays no other
+    held_tokens: int = 0  # tokens of KV that will be held until a decode worker has read them
+    may_stick: bool = False  # the engine may be unable to start it for a long time, as when no LoRA slot is free
+    on_trial: bool = False  # it is suspected of a crash and waits to start alone, so its work does not extend its turn
     lacks_pages: Callable[[], bool] = lambda: False  # whether the engine's KV cache is too full for it now
 
 
@@ -46,16 +49,17 @@ class _Turn:
 class EngineAdmission:
     def __init__(self) -> None:
         self.lanes = 1  # jobs that the engine can work on side by side, as with data or pipeline parallelism
-        self.step_s = 0.0  # of a full step on a device. It stays 0 on a CPU, whose engine schedules no step ahead.
-        # Tokens of prompts that may be computed or held for decode workers at one time. With no bound, held KV could
-        # fill the cache, and block the very prompt for which a decode worker is keeping its own pages.
+        self.step_s = 0.0  # the time of a full step. It stays 0 on a CPU, whose engine schedules no step ahead.
+        # The most prompt tokens that may be computed or held for decode workers at one time; "room" below is what is
+        # left of it. With no bound, held KV could fill the cache, and block the very prompt for which a decode worker
+        # has already allocated pages.
         self.most_held = inf
         self._queue: JobQueue[_Turn] = JobQueue()  # all waiting jobs
-        # Those of them that hold no KV. They use the engine while the job whose turn it is waits for room. That time
-        # is shared out by itself, so that it costs no job its turn.
+        # The waiting jobs that will hold no KV. They use the engine while the job at the head of `_queue` waits for
+        # room. This queue keeps separate accounts, so that backfilling costs no job its turn.
         self._backfill: JobQueue[_Turn] = JobQueue()
         self._computing: dict[_Turn, float] = {}  # each job's seconds, oldest first
-        self._oldest_since = 0.0  # when the engine came to the oldest of them
+        self._oldest_since = 0.0  # when the engine started on the oldest job in `_computing`
         self._refill: asyncio.TimerHandle | None = None
         self._held = 0
 
@@ -66,9 +70,10 @@ class EngineAdmission:
     async def take(
         self, urgency: m.Urgency, need: Need, stacks: tuple[ExitStack, ExitStack], reply: Callable[[m.Message], None]
     ) -> None:
-        """Waits for a job's turn, and says so through `reply`. A job of no seconds waits only for room for its KV.
+        """Waits for a job's turn. If it has to queue, `reply` gets `Queued` and later `Waited`.
 
-        The job counts as computing until the first of `stacks` closes, and its KV as held until the second does.
+        A job with `need.seconds` of 0 waits only for room for its KV. A job counts as computing until the first of
+        `stacks` closes, and its KV counts as held until the second does.
         """
         loop = asyncio.get_running_loop()
         arrived, turn = loop.time(), _Turn(need, *stacks, loop.create_future())
@@ -103,7 +108,10 @@ class EngineAdmission:
                     turn.until_end.callback(self._charge_for_room, turn.need, now, end)
 
     def _needs_work(self, now: float) -> bool:
-        """On a device, the next job goes in shortly before a long one ends, or the device would wait for it."""
+        """Whether the engine should be given another job now. May set a timer for when it should.
+
+        On a GPU or NPU, the next job goes in shortly before a long one ends, so that the device does not go idle.
+        """
         lookahead = max(_LOOKAHEAD_S, _LOOKAHEAD_STEPS * self.step_s) * self.lanes
         excess = sum(self._computing.values()) - lookahead
         if len(self._computing) < self.lanes or excess < 0:
@@ -122,7 +130,7 @@ class EngineAdmission:
         self._backfill.discard(waiter)
 
     def _charge_for_room(self, need: Need, since: float, end: Callable[[float], None]) -> None:
-        """A job costs its part of the room for as long as it held that, if this is more than its time in the engine.
+        """Charges a job its share of the KV room times how long it held that, or its engine time if that is more.
 
         Otherwise a tenant whose prompts are cached could keep all of the room, and be charged nothing.
         """
@@ -135,7 +143,11 @@ class EngineAdmission:
         )
 
     def _may_pass(self, turn: _Turn) -> bool:
-        """Whether a low-priority job goes ahead of urgent ones. A stalled decode worker may hold its room for long."""
+        """Whether a low-priority job that is due may go ahead of urgent ones.
+
+        If its KV has no room, urgent jobs wait for it only briefly, since a stalled decode worker may hold the room for
+        a long time.
+        """
         if self._has_room(turn):
             return True
         loop = asyncio.get_running_loop()
@@ -169,7 +181,11 @@ class EngineAdmission:
         turn.granted.set_result(None)
 
     def _limit_turn(self, turn: _Turn, seconds: float) -> None:
-        """A job that waits for pages keeps its turn. Others would only line up behind it, in the order of arrival."""
+        """Ends the job's turn after `seconds`, so that a stuck job does not hold back the queue.
+
+        A job that is waiting for KV pages keeps its turn. Jobs admitted after it would only line up behind it in the
+        engine, where they can no longer be reordered.
+        """
 
         def expire() -> None:
             if turn.need.lacks_pages():

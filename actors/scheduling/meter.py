@@ -1,4 +1,4 @@
-"""Measures a worker's speeds, by which proxies route, from the work that it does anyway."""
+"""Measures a worker's speeds from the work that it does anyway. Proxies route by these speeds."""
 
 from collections.abc import Iterable
 
@@ -14,14 +14,15 @@ _SHORTEST_S = 1e-6  # keeps every rate above zero
 # A copy counts as at most this many times slower than the estimate, since a first one also connects or maps memory.
 _OUTLIER = 4.0
 # Routing avoids a link or a pool that seems slow, which would then never be measured again. So each computed prompt
-# shrinks a slow estimate by this factor, until it is back at its best value so far. The default counts as one.
+# multiplies the estimated time per byte by this factor, until it is back at its best value so far. The initial default
+# counts as such a value.
 _SLOW_DECAY = 0.95
-# An encoder's job that seems to take under this share of the last batch's time for each embedding was part of it.
+# An encoder job is taken to be part of the last batch if its time per embedding is under this share of that batch's.
 _SAME_BATCH = 0.25
 
 
 class _Rate:
-    """Seconds for a byte: recent seconds over recent bytes, so that large copies count most."""
+    """Estimates seconds per byte as recent seconds over recent bytes, so that large copies count most."""
 
     def __init__(self, assumed: float) -> None:
         self.value, self.amount, self.best = assumed, 0.0, assumed
@@ -46,7 +47,8 @@ class Meter:
         self._fitted: Speeds | None = None  # None when it must be fitted again
         self._copy, self._link = _Rate(self._assumed.copy), _Rate(self._assumed.link)
         self._encoded_at = 0.0
-        self._batch: tuple[Work, float] | None = None  # the encoder's last, with the jobs that have ended so far
+        # The work and seconds of the encoder's last batch, summed over its jobs that have ended so far.
+        self._batch: tuple[Work, float] | None = None
 
     @property
     def speeds(self) -> Speeds:
@@ -55,7 +57,7 @@ class Meter:
 
     @property
     def unhindered(self) -> Speeds:
-        """The speeds that it would have with its device or cores to itself."""
+        """The speeds that the worker would have if it shared its device or cores with no other."""
         return self._with_copies(self._fit.fitted(self._assumed, unhindered=True))
 
     def _with_copies(self, fitted: Speeds) -> Speeds:
@@ -64,7 +66,7 @@ class Meter:
         return replace(fitted, copy=self._copy.value, guessed=(*fitted.guessed, "link"))
 
     def assume(self, speeds: Speeds) -> None:
-        """Takes these for the kinds of work that this worker has not had. Decode may never compute a prompt."""
+        """Adopts `speeds` for the kinds of work that this worker has not timed. Decode may never compute a prompt."""
         if (assumed := self._assumed.taking(self.speeds.guessed, speeds)) != self._assumed:
             self._assumed, self._fitted = assumed, None
 
@@ -80,8 +82,9 @@ class Meter:
     def encoded(self, began: float, ended: float, embeddings: int) -> None:
         """Records an encoder's whole job, without the time that it waited for the job before.
 
-        The engine's own timing would not do, since an encoder's step returns before its device is done. The jobs of
-        one batch end together, so the first seems to take all of its time. The others are added to that one.
+        The engine's step times cannot be used, since an encoder's step returns before its device is done. The jobs of
+        one batch end together, so the first seems to take the whole batch's time. The others are merged into the first
+        job's record.
         """
         waited, seconds = began < self._encoded_at, ended - max(began, self._encoded_at)
         self._encoded_at = ended
@@ -100,9 +103,10 @@ class Meter:
         self._copy.add(copy.seconds - copy.waited, copy.nbytes)
 
     def saved(self, copy: Copied) -> None:
-        """Records a copy into the pool, if it was quicker than loads are thought to be.
+        """Records a copy into the pool as if it were a load, but only if it was faster than the estimate for loads.
 
-        A slow one says nothing of loads: it may be the first to touch that memory, with a page fault for each 4 KiB.
+        A slow save says nothing about loads: it may be the first to touch that memory, with a page fault for each 4
+        KiB.
         """
         if copy.seconds - copy.waited < self._copy.value * copy.nbytes:
             self.loaded(copy)

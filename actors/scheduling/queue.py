@@ -1,4 +1,4 @@
-"""The order in which jobs get their turns at a worker, and low-priority requests in a proxy. Pure.
+"""Orders the jobs that wait at a worker, and the low-priority requests that wait in a proxy. No I/O.
 
 1. Each `priority` above 0 is a *band* of its own, and all others together are band 0. The lowest band goes first.
 2. Within a band, tenants share the time equally. So a priority below 0 counts only within a tenant. Each band keeps
@@ -8,7 +8,7 @@
 Nothing starves, since work that is passed over earns an *allowance*: a twentieth of the time that goes to others. A job
 goes ahead of its turn once the allowance covers its seconds. There are three kinds of allowance:
 
-    the bands above 0, together         against band 0
+the bands above 0, together         against band 0
     the band that has waited longest    against the first of the bands above 0
     a tenant's oldest job               against that tenant's more urgent jobs
 """
@@ -34,13 +34,18 @@ def _cost(seconds: float) -> float:
 
 @dataclass
 class _Allowance:
-    """What was saved for a large job stays, but is not spent on a burst of small ones: those need `fresh` seconds."""
+    """The time that passed-over work has earned, with which it may go ahead of its turn.
+
+    Time that was saved up for a large job is kept, but a burst of small jobs may not spend it: they need `fresh`
+    seconds.
+    """
 
     seconds: float = 0.0
-    fresh: float = 0.0  # those of them that have been earned since about the last payment
+    fresh: float = 0.0  # the part of `seconds` that was earned since about the last payment
     last_earned: float = 0.0
     last_paid: float = 0.0
-    places: int = 0  # kept by a job that it has paid for. No other follows until that job's true cost is known.
+    # Slots held by a job that this allowance paid for. It pays for no other until that job's true cost is known.
+    places: int = 0
 
     def covers(self, waiter: Waiter[_T]) -> bool:
         cost = _cost(waiter.seconds)
@@ -51,17 +56,17 @@ class _Allowance:
 class _Tenant(Generic[_T]):
     jobs: DeadlineOrder[_T] = field(default_factory=DeadlineOrder)
     for_oldest: _Allowance = field(default_factory=_Allowance)
-    served: float = 0.0  # seconds, on the scale of its band's `level`
-    places: int = 0  # that its running jobs keep
+    served: float = 0.0  # the seconds that it has been charged, comparable with its band's `level`
+    places: int = 0  # the slots that its running jobs hold
 
 
 @dataclass
 class _Band(Generic[_T]):
-    """Start-time fair queueing: a tenant's turn begins at the `level` or above, so unused time is not saved up."""
+    """Start-time fair queueing among tenants. A turn starts at `level` or above, so idle time cannot be saved up."""
 
     waiting: dict[Waiter[_T], int] = field(default_factory=dict)  # oldest first, each with its number of arrival
     tenants: dict[str, _Tenant[_T]] = field(default_factory=dict)
-    level: float = 0.0  # the most that a tenant had been served before a turn
+    level: float = 0.0  # the virtual time: the highest `served` at which any turn has started
 
     @property
     def first_arrival(self) -> int:
@@ -81,9 +86,9 @@ class _Candidate(Generic[_T]):
     """A job, and what its turn would do to each allowance that had a say in choosing it."""
 
     waiter: Waiter[_T]
-    earning: list[_Allowance] = field(default_factory=list)  # it passes over their work
-    paying: list[_Allowance] = field(default_factory=list)  # it goes ahead of its turn
-    lapsing: list[_Allowance] = field(default_factory=list)  # none of their work is passed over
+    earning: list[_Allowance] = field(default_factory=list)  # allowances whose work this job passes over
+    paying: list[_Allowance] = field(default_factory=list)  # allowances that pay for it to go ahead
+    lapsing: list[_Allowance] = field(default_factory=list)  # allowances with no waiting work, which are reset
 
 
 def _always(_: object) -> bool:
@@ -112,7 +117,7 @@ class JobQueue(Generic[_T]):
         self._arrivals = count()
         self._length = 0
         self._for_low_bands, self._for_oldest_band = _Allowance(), _Allowance()
-        self._choice: _Candidate[_T] | None = None  # the last that `next` has made
+        self._choice: _Candidate[_T] | None = None  # the last choice that `next` made
 
     def __len__(self) -> int:
         return self._length
@@ -144,8 +149,8 @@ class JobQueue(Generic[_T]):
     ) -> Waiter[_T]:
         """The job whose turn it is. It stays in the queue, which must not be empty.
 
-        `may_pass` is asked before a job of low priority goes ahead of band 0. Without `by_places`, tenants are compared
-        only by the time that they have had.
+        `may_pass` is asked before a low-priority job goes ahead of band 0. With `by_places`, the tenant that holds the
+        fewest slots goes first. Without it, tenants are compared only by the time that they have been charged.
         """
 
         def within(number: int) -> _Candidate[_T]:

@@ -1,7 +1,8 @@
-"""Fits the step-time model of `connectors/step_time.py` to the steps that an engine has run. Pure.
+"""Fits the step-time model of `connectors/step_time.py` to the steps that an engine has run. No I/O.
 
-Steps are kept by kind, a few of each, so that a million decode steps do not drown the last long prompt. A kind counts
-by its median step, so one that had to compile a kernel or wait for a core does not count.
+Steps are grouped into *kinds*, whose amounts of work are within the same powers of two. Only a few steps of each kind
+are kept, so that a million decode steps do not outweigh the last long prompt. The fit uses each kind's median step, so
+it ignores a step that had to compile a kernel or wait for a core.
 """
 
 from collections import OrderedDict, deque
@@ -13,11 +14,11 @@ from msgspec.structs import replace
 
 from ray_epd.connectors.step_time import TERMS, Part, Speeds, Work
 
-FEW_TOKENS = 32  # a step with fewer tells nothing about the time for a prompt's token
+FEW_TOKENS = 32  # a step with fewer prompt tokens says nothing about the time per prompt token
 _STEPS_KEPT = 7  # of each kind
-_KINDS_KEPT = 32  # for each part; those that were seen last
+_KINDS_KEPT = 32  # for each part of the model (streams, prompts, media); the most recently seen are kept
 _WORTH_A_TERM = 0.7  # a further term must cut the squared error to this share, or it would only fit noise
-_LEAST_SHARE = 0.02  # of a step's time, that is put down to the part being fitted
+_LEAST_SHARE = 0.02  # at least this share of a step's time is attributed to the part being fitted
 
 _Step = tuple[Work, float]
 
@@ -44,9 +45,11 @@ class StepFit:
                 del kinds[kind]
 
     def fitted(self, assumed: Speeds, *, unhindered: bool = False) -> Speeds:
-        """Fits one part after the other, each to the time that those before it leave. The rest are as `assumed`.
+        """Returns fitted speeds. Parts with no recorded steps keep the values in `assumed`.
 
-        With `unhindered`, a kind counts by a quick step instead of its median, as if no neighbour took any time.
+        The parts are fitted in order, each to the time that the parts before it do not explain.
+
+        With `unhindered`, each kind's lower quartile replaces its median, as if no other worker shared the device.
         """
         speeds = assumed
         for part, terms in TERMS.items():
@@ -56,7 +59,8 @@ class StepFit:
                 sorted(kind, key=lambda step: step[1])[(len(kind) - 1) // (4 if unhindered else 2)] for kind in kinds
             ]
             if part == "prompts" and self._kinds["streams"]:
-                # A prefill worker may have timed only one step without a prompt, and that a slow one.
+                # No step can be faster than the fixed cost of a step, so cap that cost. A prefill worker may have timed
+                # only one step without a prompt, and that one may have been slow.
                 speeds = replace(speeds, step=min(speeds.step, *(took for _, took in steps)))
             without = replace(speeds, **dict.fromkeys(terms, 0.0))
             seconds = np.array([took for _, took in steps])
@@ -88,7 +92,7 @@ def _amounts(part: Part, work: Work) -> Sequence[int]:
 
 
 def _proportions(part: Part, assumed: Speeds) -> np.ndarray:
-    """How the part's terms compare until the steps show otherwise.
+    """The assumed ratios between the part's terms, which hold until the steps show otherwise.
 
     Short prompts do not show what attention costs in a long one, but a peer may have measured that.
     """
@@ -96,7 +100,7 @@ def _proportions(part: Part, assumed: Speeds) -> np.ndarray:
 
 
 def _least_squares(amounts: np.ndarray, seconds: np.ndarray, proportions: np.ndarray) -> list[float]:
-    """The best values that are not negative. They have those proportions, unless others fit much better."""
+    """Returns the best-fitting non-negative coefficients. They keep `proportions`, unless others fit much better."""
     rows, terms = amounts.shape
     usual = amounts @ proportions
     best = proportions * (usual @ seconds) / (usual @ usual)

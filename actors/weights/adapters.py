@@ -18,7 +18,7 @@ from ray_epd.connectors.ranks.adapter_copy import AdapterCopy
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import CallError
 
-GRACE_S = 600.0  # for which an unloaded or replaced adapter is kept after its last job, for requests under way
+GRACE_S = 600.0  # how long an unloaded or replaced adapter is kept after its last job, for requests under way
 
 
 @dataclass
@@ -40,7 +40,8 @@ class HeldAdapters:
     async def add(self, adapter: m.Adapter, test: Callable[[m.Adapter], Awaitable[None]]) -> m.Adapter:
         """Loads the adapter in place of any other of its name, and returns it with its id. Raises DeploymentError.
 
-        If it has an id already, the files must fit that. `test` must raise if the engine answers wrongly with it.
+        If the adapter already has an id, its files must match that id. `test` must raise if the engine answers wrongly
+        with the adapter.
         """
         adapter = await self._hold(adapter)
         self._list(adapter.id, is_listed=True)
@@ -62,7 +63,7 @@ class HeldAdapters:
 
     @asynccontextmanager
     async def using(self, adapter: m.Adapter) -> AsyncIterator[None]:
-        """Keeps the adapter for one job. If it cannot be had, that job fails with a CallError, and nothing else."""
+        """Keeps the adapter loaded for one job. If it cannot be loaded, only that job fails, with a CallError."""
         try:
             while adapter.id not in self._held:
                 await self._hold(adapter)
@@ -77,7 +78,7 @@ class HeldAdapters:
             self._list(adapter.id, is_listed=held.is_listed)
 
     async def _hold(self, adapter: m.Adapter) -> m.Adapter:
-        """Goes on if its caller is cancelled, since the ranks may already have been told of the copy."""
+        """Copies and loads the adapter. Cancelling does not stop this, as the ranks may already know of the copy."""
         return await asyncio.shield(self._copy_and_try(adapter))
 
     async def _copy_and_try(self, adapter: m.Adapter) -> m.Adapter:
@@ -112,7 +113,10 @@ class HeldAdapters:
         return problem
 
     def _list(self, adapter_id: int, *, is_listed: bool, at_once: bool = False) -> None:
-        """An adapter that is not listed is dropped once no job has used it for `GRACE_S`, or else `at_once`."""
+        """Marks an adapter as in service (listed) or not.
+
+        An unlisted adapter is dropped once no job has used it for `GRACE_S`, or without that delay if `at_once`.
+        """
         if held := self._held.get(adapter_id):
             held.is_listed = is_listed
             if held.expiry:

@@ -1,6 +1,6 @@
 """Fingerprints a model's folder, so that weights are known by their content and not by their path.
 
-A model on a hub has no folder of its own, and an empty fingerprint: the fleet pins its commit instead.
+A model on a hub has no folder of its own, so its fingerprint is empty. The control plane pins its commit instead.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ from ray_epd.connectors.messages.fleet import ProxyFiles
 
 _READ_WHOLE_BYTES = 1 << 30  # a larger checkpoint is sampled
 _SAMPLE_BYTES = 4096
-_SAMPLES_OF_A_PICKLE = 1024  # evenly spaced, in a format that does not list its tensors
+_SAMPLES_OF_A_PICKLE = 1024  # how many evenly spaced samples are read from a format that does not list its tensors
 _READERS = 16  # threads, since each sample is a round trip on a network file system
 
 _PICKLED_WEIGHTS = ("*.bin", "*.pt", "*.pth", "*.gguf", "*.tensors")
@@ -39,14 +39,16 @@ _SAVED_BY = ("transformers_version", "_name_or_path")  # keys of config.json tha
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """Digests of what one node has. The first three are the same for every copy of a checkpoint."""
+    """Digests of the model's files on one node. The first three are the same for every copy of a checkpoint."""
 
     weights: str = ""
     config: str = ""  # of the model's config and code. Proxies are built on these, and on the tokenizer
     tokenizer: str = ""
     written: str = ""  # of all those files' sizes and times of modification
     is_sampled: bool = False  # `weights` may then miss a change within a tensor, which only `written` shows
-    api_settings: str = ""  # the chat template and the like. Alone they change no worker, but weights must fit them
+    # A digest of the chat template and similar files. A change to these alone replaces no worker, but they must belong
+    # to the weights.
+    api_settings: str = ""
 
     @property
     def read_by_proxies(self) -> tuple[str, str, str]:
@@ -62,8 +64,9 @@ class ModelFiles:
 
 
 def read(config: Config) -> ModelFiles:
-    """Blocks for about a second, or for one small read of each tensor."""
-    stamp, files = written(config), _weight_files(config)  # the stamp first, so that a write meanwhile outdates it
+    """Fingerprints the model's files. Blocks for about a second, or for one small read per tensor if it samples."""
+    # The stamp is taken first, so that a write during the read makes it stale.
+    stamp, files = written(config), _weight_files(config)
     is_sampled = sum(path.stat().st_size for path in files) > _READ_WHOLE_BYTES
     with ThreadPoolExecutor(_READERS) as readers:
         contents = list(readers.map(_sampled if is_sampled else _whole, files))
@@ -74,17 +77,18 @@ def read(config: Config) -> ModelFiles:
 
 
 def written(config: Config) -> str:
-    """`ModelFiles.written` alone, for which no file is opened."""
+    """Returns only `ModelFiles.written`, which is cheap because no file is opened."""
     files = (*_weight_files(config), *_config_files(config), *_tokenizer_files(config))
     stamps = [(path.name, (found := path.stat()).st_size, found.st_mtime_ns) for path in files]
     return digest(stamps) if stamps else ""
 
 
 def misfit(config: Config, of_workers: Sequence[ProxyFiles]) -> str | None:
-    """What a proxy on this node would read that does not belong to the workers' weights, if anything.
+    """Names the files that a proxy on this node would read and that do not match the workers' weights, if any.
 
-    A template that has changed by itself is taken to be meant for them. Samples cannot show that it changed by itself,
-    so a large checkpoint's files must also have the times of modification that some worker saw.
+    If only the template has changed, it is assumed to be meant for the workers' weights. A sampled fingerprint cannot
+    prove that the weights are unchanged, so a large checkpoint's files must also have the modification times that some
+    worker saw.
     """
     if _tokenizer(config) not in ("", of_workers[0].tokenizer):
         return "tokenizer"
@@ -106,7 +110,7 @@ def _api_settings(config: Config) -> str:
 
 
 def _weight_files(config: Config) -> list[Path]:
-    """Chooses as vLLM does, which takes safetensors where there are any, unless `load_format` asks for pickles."""
+    """Lists the weight files that vLLM would load: safetensors if there are any, unless `load_format` wants pickles."""
     folder = Path(config.engine_of("decode").get("model_weights") or config.model)
     if folder.is_file():
         return [folder]
@@ -136,7 +140,7 @@ def _meaning_of(files: list[Path]) -> str:
 
 
 def _meaning(path: Path) -> object:
-    """A JSON file's values, so that saving it again changes nothing. Of any other file, its hash."""
+    """Returns a JSON file's values, so that saving it again changes no digest. For any other file, returns its hash."""
     with suppress(ValueError, AttributeError):
         if path.suffix == ".json":
             return {key: value for key, value in json.loads(path.read_bytes()).items() if key not in _SAVED_BY}

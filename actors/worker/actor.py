@@ -48,7 +48,7 @@ class Worker:
         for name in spec.unset:
             os.environ.pop(name, None)
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
-        if loopback.on_private_cluster() and "VLLM_PLUGINS" in os.environ:  # a list leaves out every other plugin
+        if loopback.on_private_cluster() and "VLLM_PLUGINS" in os.environ:  # vLLM loads only the plugins in this list
             os.environ["VLLM_PLUGINS"] += ",ray_epd_loopback"
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
             # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
@@ -72,7 +72,7 @@ class Worker:
         return Whereabouts(context.get_node_id(), os.getpid(), devices)
 
     async def obstacles(self, config: Config) -> Obstacles:
-        """Tests whether Mooncake and RDMA work on this node, as far as that config may use them."""
+        """Tests whether Mooncake and RDMA work on this node. What the config would never use is not tested."""
         spec, transfer = self._spec, config.transfer
         if not config.prefill.replicas or transfer.backend not in ("auto", "mooncake"):
             return Obstacles(to_rdma=rdma.missing())  # no hand-off will use Mooncake, but the pools may
@@ -85,7 +85,10 @@ class Worker:
         return Obstacles(to_rdma=await asyncio.to_thread(rdma.trial, os.environ["VLLM_HOST_IP"], spec.device))
 
     async def open_trial(self) -> TrialSource | None:
-        """Starts this worker's end of a timed read. None if it cannot, as when a serving engine has all the memory."""
+        """Opens this worker's end of a timed RDMA read between two workers.
+
+        Returns None if that fails, for example because a serving engine has taken all the memory.
+        """
         try:
             return await self._trial.open(os.environ["VLLM_HOST_IP"], self._spec.device, "rdma")
         except TransferError as error:
@@ -135,7 +138,8 @@ class Worker:
     async def probe(self, prefill: m.Address, measuring_tokens: int) -> None:
         """Raises unless that prefill worker's KV layout fits this worker's, and a short prompt's KV arrives here.
 
-        On a device, prompts of up to `measuring_tokens` follow. On a CPU they would hold up the start for many seconds.
+        On a GPU or NPU, prompts of up to `measuring_tokens` follow, to measure speeds. On a CPU they are skipped, since
+        they would delay the start by many seconds.
         """
         await self._call(self._server.probe, prefill, 0 if self._spec.device == "cpu" else measuring_tokens)
 
@@ -144,7 +148,7 @@ class Worker:
         try:
             return await self._call(self._server.probe_media, sample)
         except DeploymentError as error:
-            what = "load an embedding" if sample else "encode a test image or sound"
+            what = "load an embedding" if sample else "encode a test image or audio clip"
             raise DeploymentError(f"it cannot {what}: {error}") from None
 
     async def relabel(self, role: Role) -> None:
@@ -152,7 +156,7 @@ class Worker:
         await self._call(self._server.take_priority, role)
 
     async def add_lora(self, adapter: m.Adapter) -> m.Adapter:
-        """Loads and tests a LoRA, and returns it with the id of its files. If it has an id, they must fit that."""
+        """Loads and tests a LoRA, and returns it with the id of its files. If it has an id, the files must match it."""
         return await self._call(self._server.add_lora, adapter)
 
     async def remove_lora(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""A worker's traffic with the pool on its node, for embeddings. Every lease ends with the job's exit stack."""
+"""Moves embeddings between a worker's engine and its node's pool. Every lease ends with the job's exit stack."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ class _Borrowed:
 
     engine: int
     extents: dict[str, m.Extent]
-    imports: ExitStack  # the calls by which ranks hold them
+    imports: ExitStack  # open calls to the ranks, which keep the embeddings until these close
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,13 @@ class Embeddings:
     def __init__(self, ranks: Ranks, pools: PoolAccess) -> None:
         self._ranks, self._pools, self._machine = ranks, pools, machine()
         self._borrowed: dict[str, _Borrowed] = {}  # by job
-        self.weights = ""  # the engine's; it finds in a pool only what the same weights have computed
+        # Identifies the engine's weights, so that it finds only embeddings that the same weights computed.
+        self.weights = ""
 
     async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
         """Leases the job's embeddings in this node's pool, and offers them to the ranks, until `held` closes.
 
-        Returns those that could be had. The pool first fetches the ones that lie on other nodes.
+        Returns the embeddings that were found. The pool first fetches the ones that are on other nodes.
         """
         if job.pool is None or not job.borrow:
             return {}
@@ -60,7 +61,7 @@ class Embeddings:
 
     @contextmanager
     def offered(self, job: m.Job, engine: int, extents: dict[str, m.Extent]) -> Iterator[None]:
-        """Lets the engine's ranks fetch these for the job. On leaving, they drop what they still hold."""
+        """Lets the engine's ranks fetch these embeddings for the job. When the block ends, the ranks drop them."""
         with ExitStack() as imports:
             self._borrowed[job.id] = _Borrowed(engine, extents, imports)
             imports.callback(self._borrowed.pop, job.id)
@@ -80,7 +81,7 @@ class Embeddings:
         return m.Imported()
 
     def read(self, order: m.ReadEmbedding) -> m.Blob | None:
-        """A piece of a borrowed embedding, for a rank on another node, which cannot open the pool."""
+        """Reads a piece of a borrowed embedding for a rank on another node, which cannot open the pool."""
         if (borrowed := self._borrowed.get(order.job)) is None:
             return None
         extent = borrowed.extents[order.name]
@@ -88,7 +89,7 @@ class Embeddings:
             return m.Blob(os.pread(pool.fileno(), order.nbytes, extent.offset + order.start))
 
     async def computed(self, job: m.Job) -> dict[str, Encoded]:
-        """What the engine has encoded for the job, by name. Returns when the device is done with it."""
+        """Waits until the device has finished the job's embeddings, and returns them by name."""
         found = {}
         for name in job.publish:
             for exporter in self._ranks.exporters:
@@ -102,7 +103,8 @@ class Embeddings:
     ) -> m.Published:
         """Stores the embeddings as far as the pool has room, and keeps them leased until `held` closes.
 
-        `seconds` is how long the job took to compute them. The pool evicts first what saves least time per byte.
+        `seconds` is how long the job took to compute them. The pool needs that because it first evicts the entries that
+        save the least compute time per byte.
         """
         sizes = {}
         for name, item in computed.items():

@@ -1,4 +1,4 @@
-"""What a worker does for each call: runs jobs on its engine, and answers for the KV that they hold."""
+"""Handles each call to a worker: runs jobs on its engine, and answers questions about the KV that they hold."""
 
 import asyncio
 import os
@@ -29,7 +29,8 @@ from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError
 from ray_epd.connectors.step_time import Work
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
-# In a step so many times as long as an empty one, the fixed cost hardly counts. More work is better kept in our queue.
+# A step that takes this many times as long as an empty one is efficient: its fixed cost hardly counts. Work beyond that
+# is better kept in our queue, where it can still be reordered.
 _EFFICIENT_STEP = 25
 
 
@@ -41,7 +42,7 @@ class Engine(Protocol):
     def run(
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AbstractAsyncContextManager[Inbox]:
-        """Adds the job to an engine, and gives its results. Leaving the block aborts it and frees its pages."""
+        """Adds the job to an engine, and yields its results. Leaving the block aborts it and frees its pages."""
 
     async def release(self, job: str, engine: int) -> None:
         """Lets the engine reuse the pages of a failed load. Safe only once no copy can write to them."""
@@ -59,7 +60,8 @@ class _OpenJob:
     burden: m.Burden
     holds_kv: bool = False  # prefill has finished, and its pages are not yet released
     kv: GrowingKV = field(default_factory=GrowingKV)
-    until_computed: ExitStack = field(default_factory=ExitStack)  # its turn, prefetched KV, leases on cached pages
+    # Released once the prompt is computed: the job's turn, its prefetched KV, and its leases on cached pages.
+    until_computed: ExitStack = field(default_factory=ExitStack)
     until_end: ExitStack = field(default_factory=ExitStack)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -69,12 +71,13 @@ class Jobs:
 
     def __init__(self, *, prefetch: bool = False, spans_nodes: bool = False) -> None:
         self.ranks = Ranks()
-        self.admit: Callable[[m.Job], Awaitable[None]] | None = None  # `witness.py` holds jobs back for a trial
+        # Set to `SuspectTracker.admit`, which holds jobs back so that the suspect of a crash can start alone.
+        self.admit: Callable[[m.Job], Awaitable[None]] | None = None
         self._prefetch = prefetch
         self.meter, self.admission = Meter(), EngineAdmission()
-        self.step_tokens = 0  # the most in one step, if the engine runs on a device
-        self.kv_tokens = inf  # that the engine's cache holds
-        self._gap = 0.0  # the target that the last job brought
+        self.step_tokens = 0  # the most tokens in one step; stays 0 on a CPU
+        self.kv_tokens = inf  # the capacity of the engine's KV cache
+        self._itl_target_s = 0.0  # the ITL target that the last job brought
         pools = PoolAccess(self.meter)
         self.embeddings = Embeddings(self.ranks, pools)
         self.prefixes = Prefixes(pools, self.meter, near_pool=not spans_nodes)
@@ -121,7 +124,7 @@ class Jobs:
             case m.Stepped(steps=steps):
                 self.meter.stepped(steps)
                 self._load_changed()
-                return m.Pace(self.meter.speeds, self._gap)
+                return m.Pace(self.meter.speeds, self._itl_target_s)
             case m.Rank() | m.Exporter() | m.Importer():
                 self.ranks.add(message, caller.link)
             case m.Computed():
@@ -152,12 +155,13 @@ class Jobs:
         """Gathers what the job needs, has the engine compute its prompt, and then holds the KV or streams the answer.
 
         `m.Job` lists the replies. Those about KV that is loaded or computed come from the ranks, through `handle`, and
-        Crashed from `witness.py`. When the caller closes the job, this is cancelled, and `held` frees all that it had.
+        `Crashed` comes from `suspect_tracker.py`. When the caller closes the job, this coroutine is cancelled, and
+        `held` frees all of the job's resources.
         """
         clock = asyncio.get_running_loop().time
-        # The worker learns from its jobs where its pool is, the gap to keep, and how fast its peers are.
+        # The worker learns from its jobs where its pool is, what the ITL target is, and how fast its peers are.
         self.prefixes.pool = job.pool or self.prefixes.pool
-        self._gap = job.urgency.gap if job.urgency else self._gap
+        self._itl_target_s = job.urgency.gap if job.urgency else self._itl_target_s
         if job.speeds:
             self.meter.assume(job.speeds)
         async with AsyncExitStack() as held:
@@ -173,7 +177,8 @@ class Jobs:
                 await self._take_turn(job, state)
                 if self.admit:
                     await self.admit(job)
-            pages = await self.prefixes.borrow(state.until_computed, job)  # not before, or a queue would pin the pool
+            # Leased only now, or queued jobs would pin the pool's entries.
+            pages = await self.prefixes.borrow(state.until_computed, job)
 
             began = clock()
             results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
@@ -201,7 +206,10 @@ class Jobs:
             return None
 
     async def _take_turn(self, job: m.Job, state: _OpenJob) -> None:
-        """A job that brings its KV, or has only a few tokens to compute, delays nobody and goes ahead."""
+        """Estimates the job's work, and waits until `EngineAdmission` lets it into the engine.
+
+        A job that brings its KV, or has only a few tokens to compute, delays no other job and skips the queue.
+        """
         if job.urgency is None:
             return
         speeds = self.meter.speeds
@@ -210,10 +218,11 @@ class Jobs:
             seconds += speeds.prompt_seconds(job.length, job.length - job.tokens)
         if self.step_tokens:
             full = Work(embeddings=self.step_tokens) if job.stage == "encoder" else Work(tokens=self.step_tokens)
-            longest = job.urgency.gap if job.stage == "decode" else inf
-            self.admission.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest)
+            longest_s = job.urgency.gap if job.stage == "decode" else inf
+            self.admission.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest_s)
         held_tokens = job.length if job.stage == "prefill" else 0
-        blocks_others = job.stage == "decode" and job.urgency.priority <= 0  # in the engine's own queue
+        # If it lacks pages, it blocks the requests behind it in the engine's own queue.
+        blocks_others = job.stage == "decode" and job.urgency.priority <= 0
         need = Need(
             seconds,
             held_tokens,
@@ -234,7 +243,7 @@ class Jobs:
                 state.caller.reply(loaded)
 
     async def _hold_kv(self, state: _OpenJob, kv: m.Prefilled) -> None:
-        """Offers a prefill job's KV to decode, and confirms reads of it, until the job is closed or its time is up."""
+        """Offers a prefill job's KV to decode, and holds it until the job is closed or `HOLD_LIMIT_S` has passed."""
         state.holds_kv = True
         try:
             state.kv.end(kv)
@@ -273,7 +282,10 @@ class Jobs:
         self.prefixes.feed.update()
 
     async def _report(self, proxy: Caller) -> None:
-        """Tells a proxy of each change in the cache, and in the load from other proxies. It counts its own jobs."""
+        """Streams to a proxy each change in the prefix cache, and in the load that other proxies put on this worker.
+
+        The proxy's own jobs are left out of the load, because it counts those itself.
+        """
         last = None
         async with aclosing(self.prefixes.feed.changes()) as changes:
             async for held, gone in changes:
@@ -286,7 +298,10 @@ class Jobs:
                     last = report
 
     def _computed(self, chunk: m.Computed, rank: Link) -> None:
-        """One rank has computed more of a prompt. The proxy hears of the first chunk only, to open the decode job."""
+        """Records that a rank has computed more of a prompt.
+
+        The proxy is told of the first chunk only, which is its signal to open the decode job.
+        """
         if (state := self._open.get(chunk.job)) is None:
             return
         first = state.kv.so_far is None
@@ -295,7 +310,7 @@ class Jobs:
             state.caller.reply(state.kv.so_far)
 
     def _loaded(self, part: m.Loaded, rank: Link) -> None:
-        """One rank has its part of prefill's KV, or has failed. Once all have spoken, the proxy hears the sum."""
+        """Records that a rank has loaded its part of prefill's KV, or failed. After the last rank, tells the proxy."""
         if (gathered := self.ranks.gather(part, rank)) is None:
             return
         loaded, engine = gathered

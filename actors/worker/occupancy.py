@@ -1,4 +1,4 @@
-"""How busy a worker's engine has been, and how many jobs have queued for it, in the last seconds and minute."""
+"""Moving averages of how busy a worker's engine is and how many jobs queue for it, over 5 s and over a minute."""
 
 import asyncio
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from math import exp
 
 from ray_epd.connectors.records import Usage
 
-_MEMORY_S = 5.0  # what lies this far back counts 1/e
+_MEMORY_S = 5.0  # the averages' time constant: a moment this long ago has weight 1/e
 _LONG_MEMORY_S = 60.0
 
 
@@ -17,7 +17,7 @@ class Occupancy:
         self._usage, self._since = Usage(), 0.0
 
     def read(self) -> Usage:
-        """Brings the moving averages up to now, and returns them. The counts have not changed since the last call."""
+        """Brings the moving averages up to now, and returns them. Must be called before each change of the counts."""
         now, old = asyncio.get_running_loop().time(), self._usage
         elapsed, self._since = now - self._since, now
         computing, streams = self._jobs["computing"], self._jobs["streaming"]

@@ -19,13 +19,14 @@ Held = ExitStack | AsyncExitStack
 class PoolAccess:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
-        # The ranks go on copying while this process stalls, so its silence must not end the leases.
+        # These links are not watched for silence. The ranks go on copying while this process stalls, so a stall must
+        # not end the leases.
         self._pools = Peers(watched=False)
 
     async def borrow(
         self, held: Held, pool: m.Address, keys: Mapping[m.Address, Sequence[str]], user: str
     ) -> dict[str, m.Extent]:
-        """Leases entries in `pool`, and returns those that could be had. They may be read until `held` closes.
+        """Leases entries in `pool`, and returns those that were found. They may be read until `held` closes.
 
         `keys` groups them by the pool that has them now; `pool` fetches those that are elsewhere.
         """
@@ -41,13 +42,16 @@ class PoolAccess:
         return found
 
     async def reserve(self, held: Held, pool: m.Address, reserve: m.Reserve) -> tuple[Link, dict[str, m.Extent]]:
-        """Returns the link on which to commit, and the room that was granted. It may be written until `held` closes."""
+        """Reserves space in `pool`, which may be written until `held` closes. Also returns the link to commit on."""
         link = await self._pools.link(pool)
         return link, _kept_open(held, expect(m.Extents, await held.enter_context(link.open(reserve)).next()).found)
 
 
 def _kept_open(held: Held, extents: dict[str, m.Extent]) -> dict[str, m.Extent]:
-    """Opens the pool until `held` closes, and gives the extents a path that stays good even if the connector dies."""
+    """Keeps the pool's file open until `held` closes, and returns the extents with a path to that descriptor.
+
+    That path stays valid even if the node's connector, which owns the pool, dies.
+    """
     if not extents:
         return {}
     held.callback(os.close, fd := os.open(next(iter(extents.values())).path, os.O_RDWR))

@@ -1,4 +1,4 @@
-"""A prefill job's KV as it grows, so that decode can read each chunk while the next is computed."""
+"""Tracks how much of a prefill job's KV is ready, so that decode can read each chunk while the next is computed."""
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.broadcast import Broadcast
@@ -6,13 +6,13 @@ from ray_epd.connectors.rpc.wire import Caller, Link
 
 
 def _order(chunk: m.Computed) -> tuple[int, int]:
-    """A preempted job starts over, so a report from after a preemption is the later one, even with fewer tokens."""
+    """The key that sorts reports by age. A preempted job starts over, so a later report may have fewer tokens."""
     return chunk.preemptions, chunk.tokens
 
 
 class GrowingKV:
     def __init__(self) -> None:
-        self.so_far: m.Computed | None = None  # what every rank has
+        self.so_far: m.Computed | None = None  # the progress that every rank has reached
         self._by_rank: dict[Link, m.Computed] = {}
         self._ended = False
         self._whole: m.Prefilled | None = None
@@ -26,7 +26,7 @@ class GrowingKV:
             self._changed.notify()
 
     def end(self, whole: m.Prefilled | None) -> None:
-        """Call with prefill's result, or with None when the job is closed and its KV is gone."""
+        """Wakes the readers with prefill's result, or with None if the job was closed and its KV is gone."""
         self._ended, self._whole = True, whole
         self._changed.notify()
 

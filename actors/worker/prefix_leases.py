@@ -1,4 +1,4 @@
-"""A worker's part in the prefix cache: it leases pages for its engine to load, and room for those that it saves."""
+"""A worker's part in the prefix cache: it leases pool pages for its engine to load, and pool space to save pages in."""
 
 import asyncio
 import logging
@@ -21,19 +21,20 @@ logger = logging.getLogger(__name__)
 
 class Prefixes:
     def __init__(self, pools: PoolAccess, meter: Meter, *, near_pool: bool) -> None:
-        """`near_pool` says that all ranks are on this node. If not, some cannot open its pool, so it is not used."""
+        """`near_pool` says that all ranks are on this node. Otherwise the pool is not used, as some cannot open it."""
         self._pools, self._meter, self._near = pools, meter, near_pool
         self.ranks = Ranks()
         self.feed = Feed()
-        self.values = ""  # a digest of all that decides the values in a page, beside its tokens; set before the start
+        # A digest of everything but the tokens that determines a page's KV values; set before the engine starts.
+        self.values = ""
         self.spec: CacheSpec | None = None
-        self.pool: m.Address | None = None  # this node's, as the last job named it
+        self.pool: m.Address | None = None  # this node's pool, as the last job named it
         self._joined = asyncio.Condition()
         self._format: PageFormat | None = None
         self._schedulers = 0  # more than one in a data-parallel group
 
     async def join(self, joining: m.JoinPrefixRanks, link: Link) -> m.RankList:
-        """Returns when all ranks of that engine have joined. Together their layouts give the format of a page."""
+        """Registers a rank, and waits for its engine's other ranks. Together their layouts give a page's format."""
         engine = joining.rank.engine
 
         def complete() -> bool:
@@ -48,7 +49,7 @@ class Prefixes:
         return self.ranks.of(engine)
 
     async def learn_spec(self, spec: CacheSpec) -> None:
-        """Completes what a scheduler says of its blocks with what only the ranks know: their bytes and format."""
+        """Completes a scheduler's cache spec with what only the ranks know: the size and format of a page."""
         async with self._joined:
             form = await self._joined.wait_for(lambda: self._format)
         assert form is not None
@@ -58,12 +59,15 @@ class Prefixes:
         self._schedulers += 1
 
     def cache_changed(self, change: m.CacheChanged) -> None:
-        """Tells the proxies. A data-parallel group tells nothing, since a job may land on any of its engines."""
+        """Tells the proxies which blocks the engine has cached or evicted.
+
+        A data-parallel group reports nothing, since a job may land on any of its engines.
+        """
         if self.spec and self._schedulers == 1:
             self.feed.update(self._named(change.added), self._named(change.removed))
 
     async def borrow(self, held: ExitStack, job: m.Job) -> dict[str, m.Extent]:
-        """Leases the job's cached pages until `held` closes. Returns those that could be had, by the engine's keys."""
+        """Leases the job's cached pages until `held` closes. Returns those that were found, by the engine's keys."""
         if not (job.pages and job.pool and self.spec):
             return {}
         leased = await self._pools.borrow(held, job.pool, {job.pages_at or job.pool: job.pages}, job.attempt)
@@ -93,7 +97,7 @@ class Prefixes:
             intact = await scheduler.call(m.ConfirmSave(save.id), timeout=None)
             if intact and room and not written.error:
                 with suppress(CallError):
-                    # Older pages are given up only if all that replace them have found room.
+                    # The superseded pages are dropped only if all the pages that replace them have found room.
                     supersedes = self._named(save.supersedes) if len(room) == len(shapes) else ()
                     await pool.call(m.Commit(ticket, tuple(supersedes)))
 

@@ -37,7 +37,7 @@ from ray_epd.connectors.step_time import measuring_prompts
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_S = 300.0  # an engine's first step may compile kernels
-_SLOT_WAIT_S = 30.0  # for the test of a LoRA, while streams with other adapters fill all of `max_loras`
+_SLOT_WAIT_S = 30.0  # how long a LoRA's test may wait, as when streams with other adapters fill all of `max_loras`
 _PROMPT = list(range(1, 9))
 _SHORT_TOKENS = 4
 _NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
@@ -66,7 +66,8 @@ async def check_weights(engine: VllmEngine, *, generates: bool) -> None:
 async def check_adapter(engine: VllmEngine, adapter: m.Adapter, *, generates: bool) -> None:
     """Raises DeploymentError unless a short prompt's logprobs are finite with this LoRA.
 
-    The ranks have found its weights finite. That must do on a worker which is too busy to run the prompt soon.
+    The ranks have already checked that the LoRA's weights are finite. On a worker that is too busy to run the prompt
+    soon, that check has to be enough.
     """
     try:
         async with asyncio.timeout(_SLOT_WAIT_S):
@@ -129,7 +130,7 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaS
 
 
 async def encode_largest(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> None:
-    """Shows that the engine has the memory for the largest item. Its embedding is dropped."""
+    """Checks that the engine has the memory to encode the largest media item. The embedding is dropped."""
     if (found := await _test_item(engine, model, largest=True)) is None:
         return
     _, feature, item_alone = found
@@ -142,7 +143,7 @@ async def encode_largest(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -
 async def _test_item(
     engine: VllmEngine, model: ModelConfig, *, largest: bool
 ) -> tuple[list[int], MultiModalFeatureSpec, m.Frames] | None:
-    """A prompt, its item, and a request for that item alone. None if the engine can take no such item."""
+    """Returns a prompt, its media item, and a request for that item alone. None if the engine takes no such item."""
     if (dummy := await asyncio.to_thread(_dummy_item, model, largest)) is None:
         return None
     prompt, feature = dummy
@@ -190,7 +191,8 @@ def _dummy_item(model: ModelConfig, largest: bool) -> tuple[list[int], MultiModa
         logger.warning("No %s is probed: its %d tokens do not fit `max_model_len`", modality, len(prompt))
         return None
     data, place = shortest["mm_kwargs"][modality][0], shortest["mm_placeholders"][modality][0]
-    name = f"{_NAME}-largest" if largest else _NAME  # or the engine would take one for the other
+    # Distinct keys, or the engine would reuse the other test item's embedding.
+    name = f"{_NAME}-largest" if largest else _NAME
     return prompt, MultiModalFeatureSpec(data=data, modality=modality, identifier=name, mm_position=place)
 
 
@@ -233,7 +235,7 @@ def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
 
 
 def _job(request: m.Frames, name: str) -> m.Job:
-    """A decode job that publishes the test item. Such jobs are not timed, so a slow first step misleads no routing."""
+    """A decode job that publishes the test item. Decode jobs are not timed, so a slow first step skews no routing."""
     return m.Job(id=uuid4().hex, stage="decode", request=request, publish={name: name})
 
 
@@ -243,7 +245,7 @@ def _request(
     logprobs: int | None = None,
     adapter: m.Adapter | None = None,
 ) -> m.Frames:
-    """One greedy token. With `logprobs=0` the output has its logprob, which any NaN among the logits spoils."""
+    """A request for one greedy token. With `logprobs=0` the output has its logprob, which is NaN if any logit is."""
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs)
     features, lora = feature and [feature], adapter and lora_request(adapter)
     return encode_request(EngineCoreRequest("", prompt, features, params, None, time.time(), lora, None, None))

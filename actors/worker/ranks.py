@@ -1,4 +1,4 @@
-"""A worker's view of the processes of its engine, as their plugins introduce themselves."""
+"""The ranks of a worker's engine, which register here through their plugins."""
 
 import asyncio
 from collections import defaultdict
@@ -37,7 +37,7 @@ class Ranks:
         return m.RankList(tuple(self._engines[engine]))
 
     def gather(self, report: L, link: Link) -> tuple[L, int] | None:
-        """Collects the ranks' reports of one load. None until the last; then their sum, and their engine."""
+        """Collects the ranks' reports of one load. Returns None until the last, and then their sum and their engine."""
         engine = self._engine_of[link]
         self._reports[report.job].append(report)
         if len(self._reports[report.job]) < len(self._engines[engine]):
@@ -50,7 +50,7 @@ class Ranks:
         return _total([expect(reply, await call.next(timeout=None)) for call in calls])
 
     async def prefetch(self, held: ExitStack, engine: int, prefetch: m.Prefetch) -> m.Loaded:
-        """Has all ranks of the engine fetch the KV and keep it until `held` closes, or none of them."""
+        """Has all ranks fetch the KV and keep it until `held` closes. If one rank fails, all drop it at once."""
         loaded = await self.ask(held, engine, prefetch, m.Loaded)
         if loaded.error:
             held.close()
@@ -65,7 +65,7 @@ class Ranks:
 
 
 def _total(reports: list[C]) -> C:
-    """Ranks copy side by side, so bytes add up, the slowest sets the time, and one failure fails all."""
+    """Merges the reports of parallel copies: bytes add up, the slowest sets the time, one error fails all."""
     total = replace(
         reports[0],
         nbytes=sum(report.nbytes for report in reports),

@@ -43,7 +43,7 @@ from ray_epd.connectors.transports import collectives
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
-_LAST_WORDS_S = 0.02  # for them to be written to the fleet's link
+_CRASH_REPORT_S = 0.02  # time for the crash report to be sent to the control plane before the process exits
 
 
 class WorkerServer:
@@ -63,7 +63,7 @@ class WorkerServer:
         self._jobs = Jobs(
             prefetch=backend == "p2p" and transfer.mode != "get", spans_nodes=spec.config.spans_nodes(spec.role)
         )
-        self._last_words: asyncio.Future[m.Crashed] = asyncio.get_running_loop().create_future()
+        self._crash_report: asyncio.Future[m.Crashed] = asyncio.get_running_loop().create_future()
         self._suspect_tracker = SuspectTracker(self._jobs.handle, self._finish_steps)
         self._jobs.admit = self._suspect_tracker.admit
         self._address = await listen(host, self._handle)
@@ -88,7 +88,8 @@ class WorkerServer:
     async def load(self, weights: str) -> Started:
         """Starts the engine. If that fails, raises a DeploymentError whose text is the root cause.
 
-        The log is read for an error of the engine's own processes, of which vLLM raises only "see above" here.
+        The cause is looked for in the log first, because for an error in the engine's own processes vLLM raises only
+        "see above" here.
         """
         self._jobs.prefixes.values = digests.kv_values(self._spec.config, self._spec.role) + weights
         self._jobs.embeddings.weights = weights
@@ -158,12 +159,17 @@ class WorkerServer:
         timing = self._timing()
         with ExitStack() as loading:
             if self._shares_a_device:
-                # vLLM sizes its cache by how the device's free memory changes, and would count a neighbour's weights.
+                # Engines on one device load one at a time. vLLM sizes its cache by how the device's free memory
+                # changes, and would count another engine's weights as its own.
                 fcntl.flock(loading.enter_context(Path(f"{timing.neighbours}.loading").open("a")), fcntl.LOCK_EX)
             return VllmEngine(self._config, self._handoff, timing)
 
     def _timing(self) -> Timing:
-        """Data-parallel engines step together, so none may wait. Only a lone rank runs in its scheduler's process."""
+        """Returns the scheduler plugin's settings for sharing a device or cores with other engines.
+
+        Data-parallel engines step together, so none of them may delay a step. The number of threads can change only in
+        an engine with a single rank, since only that rank runs in its scheduler's process.
+        """
         spec, config = self._spec, self._spec.config
         if spec.device != "cpu" and not self._shares_a_device:
             return Timing(self._address)
@@ -179,7 +185,7 @@ class WorkerServer:
 
     async def _handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         if isinstance(message, m.AwaitDeath):
-            return await asyncio.shield(self._last_words)
+            return await asyncio.shield(self._crash_report)
         return await self._suspect_tracker.handle(message, caller)
 
     async def _finish_steps(self) -> None:
@@ -188,16 +194,16 @@ class WorkerServer:
     def _exit(self, vital: asyncio.Task[Any]) -> None:
         if vital.cancelled():  # the event loop is closing, and the engine has not failed
             return
-        self._exiting = self._exiting or asyncio.create_task(self._testify_and_exit(vital.exception()))
+        self._exiting = self._exiting or asyncio.create_task(self._report_crash_and_exit(vital.exception()))
 
-    async def _testify_and_exit(self, error: BaseException | None) -> NoReturn:
+    async def _report_crash_and_exit(self, error: BaseException | None) -> NoReturn:
         """Ends this process and the engine's. If a request may be to blame, the jobs' proxies are told first."""
         try:
             cause = str(error) if isinstance(error, StuckError) else self._engine.cause_of_death()
             logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
             told = f"its engine crashed ({cause})" if cause else f"its engine was killed or stopped ({error})"
-            self._last_words.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
-            await (self._suspect_tracker.testify(cause) if cause else asyncio.sleep(_LAST_WORDS_S))
+            self._crash_report.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
+            await (self._suspect_tracker.testify(cause) if cause else asyncio.sleep(_CRASH_REPORT_S))
         finally:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
@@ -224,7 +230,10 @@ class WorkerServer:
         raise DeploymentError((f"{problem} ({cause})" if cause else problem) + remedy)
 
     async def _surviving(self, test: Coroutine[Any, Any, _T]) -> _T:
-        """If the engine dies of this test, this process stays alive to say so. The fleet then removes the worker."""
+        """Runs a start-up test and returns its result. Raises DeploymentError if the engine dies during the test.
+
+        This process then stays alive to report the error, and the control plane removes the worker.
+        """
         for task in self._vital:
             task.remove_done_callback(self._exit)
         trial = asyncio.create_task(test)

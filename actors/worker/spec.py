@@ -12,7 +12,7 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages.fleet import Sharing
 from ray_epd.connectors.records import Record
 
-ENGINE_DIED = "its engine has died"  # in the error of a test that a worker has outlived
+ENGINE_DIED = "its engine has died"  # part of the error when the engine dies during a start-up probe
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,15 @@ class WorkerSpec:
     config: Config
     device: Device
     threads: int  # for each rank; used only on a CPU
-    cores: int = 1  # that it may take while no other worker on its machine has work
-    unset: tuple[str, ...] = ()  # variables that it inherits from an earlier version of the application
+    cores: int = 1  # the cores that it may use while no other worker on its machine has work
+    # Environment variables to remove, which it inherits from an earlier version of the application.
+    unset: tuple[str, ...] = ()
     commit: str | None = None  # of a model on a hub, once another worker has resolved its revision
-    checks_adapters: bool = True  # false once the config has passed: a LoRA that vanishes must not stop new workers
+    # False once the config has been accepted, so that a LoRA whose files vanish does not stop new workers.
+    checks_adapters: bool = True
 
     def without_secrets(self, error: str) -> str:
-        """For an error that leaves the worker, since the status shows it to whoever has the read-only key."""
+        """Redacts an error before it leaves the worker, since the status shows it to anyone with the read-only key."""
         return redact.text(error, self.config.model_dump(mode="json"), dict(os.environ))
 
     @property
@@ -57,13 +59,14 @@ class Configured:
     """What vLLM has made of a worker's config."""
 
     dtype: str
-    front_end: bytes  # all of it, for a proxy on a node that may have no accelerator to resolve it against
+    # VLLM's pickled arguments and config, since a proxy's node may have no accelerator to build them on.
+    front_end: bytes
     commit: str | None = None  # of a model on a hub
     files: ModelFiles = field(default_factory=ModelFiles)
 
 
 class Started(Record, frozen=True, kw_only=True):
-    """What is known of a worker once its engine has loaded. Each field becomes the one of its name in `Member`."""
+    """What is known of a worker once its engine has loaded. Each field is copied to the same field of `Member`."""
 
     address: Address  # where it takes jobs
     kv_tokens: int  # the size of its KV cache
@@ -76,7 +79,7 @@ class Started(Record, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class MediaSample:
-    """What an encoder made of the probe's image, for the workers with a language model to load."""
+    """An encoder's embedding of the test image. Workers with a language model must show that they can load it."""
 
     request: Frames  # a prompt with the image's placeholder tokens, and no pixels
     tokens: int  # the length of that prompt

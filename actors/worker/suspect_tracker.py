@@ -1,11 +1,11 @@
 """Knows which jobs may have crashed a worker's engine, and tells their proxies before the worker exits.
 
-What a request brings (its prompt, media and options) is first used in its first steps. So a crash is blamed on the jobs
-that are *starting*, and not to those that have long been streaming. That is only a suspicion. A suspect's next job is
-*on trial*: it starts alone, so that another crash can be blamed on it and on nobody else.
+A request's prompt, media and options are first used in its first steps. So a crash is blamed on the jobs that are
+*starting*, and not on those that have been streaming for long. That is only a suspicion. When a suspect request is
+retried, its job is *on trial*: it starts alone, so that a second crash can be blamed on it and on no other job.
 
-Jobs are admitted when they have had their turn in the worker's queue. So a trial keeps its place in that order, and
-waits only for the jobs that the engine already has.
+A job comes to `admit` only after it has had its turn in the worker's queue. So a job on trial keeps its place in the
+queue's order, and waits only for the jobs that the engine already has.
 """
 
 import asyncio
@@ -16,13 +16,20 @@ from dataclasses import dataclass, field
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller, Handler
 
-_STARTING_OUTPUTS = 2  # the step that ends the prompt, and the first that decodes
-_FEW_STREAMS = 8  # if no job was starting, up to so many streams are all suspects; among more, none is
-_MOST_SUSPECTS = 32  # the oldest that were starting; in a long queue, the engine has not come to the others
-_SAME_PLACE = 2  # outputs; an engine may be a step or two ahead of them
+_STARTING_OUTPUTS = 2  # a job is starting until it has this many outputs: the prompt's, and one decode step's
+# If no job was starting, all streams are suspects when there are at most this many, and none otherwise.
+_FEW_STREAMS = 8
+# The most requests that one crash is blamed on. The oldest are chosen, since in a long queue the engine has not reached
+# the others.
+_MOST_SUSPECTS = 32
+# A replayed stream counts as being at the token where it failed if it is within this many outputs of it, since the
+# engine may be a step or two ahead of its outputs.
+_NEAR_FAILURE_OUTPUTS = 2
 _START_WAIT_S = 60.0  # the longest wait for a trial to start alone; after it, jobs are admitted anyway
-_TRIAL_WAIT_S = 10.0  # from its arrival, so that streams which resume together pause no longer than this
-_FAREWELL_S = 2.0  # for proxies to hear of a crash before the worker exits
+# How long a job on trial may keep other trials waiting, counted from its arrival, so that streams which resume together
+# pause no longer than this.
+_TRIAL_WAIT_S = 10.0
+_CRASH_NOTICE_S = 2.0  # the longest wait for proxies to hear of a crash before the worker exits
 _POLL_S = 0.005
 
 
@@ -46,12 +53,12 @@ class _WatchedJob:
 
     @property
     def content(self) -> str:
-        """What a crash is blamed on. All sequences and copies of one request share it, and so are one suspect."""
+        """The key that a crash is blamed on. A request's sequences and copies share it, so they are one suspect."""
         return self.job.fingerprint or self.job.id
 
     @property
     def start_order(self) -> tuple[bool, int]:
-        """A job with a lower one can start before this one, though it comes to the engine later."""
+        """A sort key. A job with a lower key can start before this one, even if it reaches the engine later."""
         return isinstance(self.job.kv, m.PendingKV), self.job.urgency.priority if self.job.urgency else 0
 
     @property
@@ -64,22 +71,23 @@ class _WatchedJob:
 
     @property
     def unproven(self) -> bool:
-        """Whether a crash now would be blamed on it: it is starting, is on trial, or is repeating a fatal token.
+        """Whether a crash now would be blamed on this job: it is starting, on trial, or near where it failed before.
 
-        A stream that is generated again after a failure passes the token at which it failed, which may be the cause.
+        A stream that is replayed after a failure generates the token at which it failed again, and that token may be
+        the cause.
         """
-        at_its_break = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _SAME_PLACE
-        return self.running and (at_its_break or self.outputs < max(_STARTING_OUTPUTS, self.job.trial))
+        near_failure = self.job.replayed > 0 and abs(self.outputs - self.job.replayed) <= _NEAR_FAILURE_OUTPUTS
+        return self.running and (near_failure or self.outputs < max(_STARTING_OUTPUTS, self.job.trial))
 
 
 class SuspectTracker:
     def __init__(self, handle: Handler, finish_steps: Callable[[], Awaitable[None]]) -> None:
-        """Stands in front of `handle`, which must await `admit` before it gives a job to the engine.
+        """Wraps `handle`, which must await `admit` before it gives a job to the engine.
 
         `finish_steps` returns when the engine has run the steps it had scheduled.
         """
         self._handle, self._finish_steps = handle, finish_steps
-        self._entries: dict[str, _WatchedJob] = {}  # by id; the admitted ones are in the order in which they were
+        self._entries: dict[str, _WatchedJob] = {}  # by job id; admitted jobs are in order of admission
         self._admission = asyncio.Lock()  # no job starts while somebody holds it
         self._trials = asyncio.Lock()
         self._cause: str | None = None
@@ -111,7 +119,10 @@ class SuspectTracker:
         self._entries[job.id] = self._entries.pop(job.id)
 
     async def testify(self, cause: str) -> None:
-        """Call when the engine has failed by itself. Returns once the suspects' proxies have heard, or soon."""
+        """Sends `Crashed` to each job's proxy, marking the suspects. Call when the engine has failed by itself.
+
+        Returns once the proxies have closed the suspects' jobs, or after `_CRASH_NOTICE_S`.
+        """
         self._cause = cause
         suspects = self._suspects()
         alone = len({entry.content for entry in suspects}) == 1
@@ -123,7 +134,7 @@ class SuspectTracker:
                 )
             entry.caller.reply(crashed)
         await asyncio.sleep(_POLL_S)
-        await _until(lambda: suspects.isdisjoint(self._entries.values()), _FAREWELL_S)
+        await _until(lambda: suspects.isdisjoint(self._entries.values()), _CRASH_NOTICE_S)
 
     def _suspects(self) -> set[_WatchedJob]:
         """The jobs that may have caused a crash. Their number is bounded, since each one's trial slows a worker."""
@@ -134,7 +145,7 @@ class SuspectTracker:
         return streams if len({entry.content for entry in streams}) <= _FEW_STREAMS else set()
 
     def _starts_before_trial(self, entry: _WatchedJob) -> bool:
-        """Whether the job would pass one that a trial is waiting for anyway, so that holding it back gains nothing."""
+        """Whether the job would start before one that a trial is waiting for. Holding it back then gains nothing."""
         starting = [other for other in self._entries.values() if other.starting]
         trial_has_begun = any(other.trial for other in starting)
         return not trial_has_begun and any(entry.start_order < other.start_order for other in starting)
@@ -142,7 +153,8 @@ class SuspectTracker:
     async def _hold_trial(self, entry: _WatchedJob) -> None:
         """Admits a suspect's job once no other is starting, and keeps new ones out until it has started itself.
 
-        Streams go on meanwhile. Other trials wait longer: until this one has given the outputs that clear it.
+        Running streams continue meanwhile. Other trials wait longer, until this job has produced enough outputs to be
+        cleared.
         """
         clock = asyncio.get_running_loop().time
         deadline = entry.arrived + _TRIAL_WAIT_S
@@ -158,9 +170,9 @@ class SuspectTracker:
             await _until(lambda: not entry.unproven, deadline - clock())
 
 
-async def _until(condition: Callable[[], bool], limit: float) -> None:
-    """Polls, so that the path of each token need not signal anything."""
+async def _until(condition: Callable[[], bool], limit_s: float) -> None:
+    """Waits until `condition` holds, or for `limit_s`. It polls, so the per-token path need not signal anything."""
     with suppress(TimeoutError):
-        async with asyncio.timeout(limit):
+        async with asyncio.timeout(limit_s):
             while not condition():
                 await asyncio.sleep(_POLL_S)

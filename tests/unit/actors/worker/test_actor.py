@@ -155,4 +155,4 @@ def test_a_failed_load_names_its_root_cause(failing, logged, error, expected):
 def test_a_failed_media_probe_names_its_root_cause(failing, logged, error, expected):
     with pytest.raises(DeploymentError) as raised:
         asyncio.run(failing(logged, error).probe_media(None))
-    assert str(raised.value) == f"it cannot encode a test image or sound: {expected}"
+    assert str(raised.value) == f"it cannot encode a test image or audio clip: {expected}"
