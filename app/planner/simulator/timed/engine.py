@@ -22,10 +22,15 @@ from ray_epd.app.planner.simulator.timed.cache import BlockCache
 from ray_epd.app.planner.simulator.timed.cores import MpsDevice, SharedCores
 from ray_epd.app.planner.simulator.timed.streams import EngineRequest, Streams
 from ray_epd.app.planner.simulator.workload import BLOCK
-from ray_epd.connectors.step_time import Work
+from ray_epd.connectors.step_time import (
+    LONGEST_DELAY_S,
+    TOKENS_AFTER_A_DELAY,
+    Work,
+    attention_pairs,
+    gap_beside_a_neighbour,
+)
 
 _LONGEST_RUN = 64  # of steps that are taken as one; each counts with their mean time
-_DELAY_S, _TOKENS_AFTER_A_DELAY = 0.03, 4  # as in the plugin
 
 
 class TimedEngine:
@@ -167,7 +172,7 @@ class TimedEngine:
             if count == 1:  # such as the last token of a prompt whose KV was loaded
                 streams, context = streams + 1, context + end
             else:
-                tokens, pairs = tokens + count, pairs + count * (end - count // 2)
+                tokens, pairs = tokens + count, pairs + attention_pairs(count, end)
         return Work(streams, context, tokens, pairs, embeddings)
 
     def _budget(self) -> int:
@@ -177,8 +182,8 @@ class TimedEngine:
         if not streams or self._gap == inf or not self._kind.cuts_prompts:
             return budget
         if self._was_delayed:
-            return min(budget, _TOKENS_AFTER_A_DELAY)
-        gap = self._gap / 2 if self._cores and self._cores.with_prompts - {self} else self._gap
+            return min(budget, TOKENS_AFTER_A_DELAY)
+        gap = gap_beside_a_neighbour(self._gap) if self._cores and self._cores.with_prompts - {self} else self._gap
         begun = [request.computed for request in self._prompts if request.length - request.computed > 1]
         depth = max(begun or [request.length for request in self._waiting], default=0)
         pixels = [item.embeddings for request in (*self._prompts, *self._waiting) for item in request.pixels]
@@ -254,7 +259,7 @@ class TimedEngine:
             wait = self._began + self.believed.pace(self._gap, streams, self.streams.context) - self._loop.time()
             if wait > 1e-6 and self not in cores.with_prompts and cores.with_prompts:
                 self._was_delayed = True
-                self._loop.call_later(min(wait, _DELAY_S), self._pause_or_begin)
+                self._loop.call_later(min(wait, LONGEST_DELAY_S), self._pause_or_begin)
                 return
         self._begin()
 
