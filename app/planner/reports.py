@@ -60,12 +60,12 @@ def simulation(
     figures, first_token = as_json(found, fleet, source, config, load), fleet.targets.first_token
     yield f"{found.within_targets:.1%} of {found.requests:,} requests are within targets, over {_time(found.seconds)}."
     first = _time(first_token) if first_token else "what follows from its size"
-    yield f"  {found.late_first_tokens:,} miss the first token's, which is {first}"
-    yield f"  {found.long_gaps:,} miss the gap's, which is {_time(fleet.gap)}"
+    yield f"  {found.late_first_tokens:,} miss the TTFT target, which is {first}"
+    yield f"  {found.long_gaps:,} miss the ITL target, which is {_time(fleet.gap)}"
     if refused := found.requests - found.answered:
         longest = fleet.kind("decode").sequence
         yield f"  {refused:,} are refused: `max_model_len` and the KV cache allow {longest:,} tokens"
-    times = {"First token": found.first_token, "Token gap": found.gap, "A request's longest gap": found.longest_gap}
+    times = {"TTFT": found.first_token, "ITL": found.gap, "A request's longest ITL": found.longest_gap}
     yield ""
     latencies = [(name, *(_time(getattr(t, s)) for s in _STATISTICS)) for name, t in times.items()]
     yield table([("", *_STATISTICS), *latencies], right_from=1)
@@ -89,7 +89,7 @@ def simulation(
 
 
 def _likely(found: Prediction, source: SpeedSource, load: OfferedLoad) -> dict[str, list[float]]:
-    """Where real means would lie, by the errors that were measured."""
+    """Returns the likely ranges of the real mean TTFT and ITL in ms, from the errors measured on GPUs."""
     if not (ranges := source.ranges(load)) or isnan(found.gap.mean):
         return {}
     means = {"first_token_ms": (found.first_token.mean, ranges.ttft), "token_gap_ms": (found.gap.mean, ranges.itl)}
@@ -99,7 +99,7 @@ def _likely(found: Prediction, source: SpeedSource, load: OfferedLoad) -> dict[s
 def recommendation(found: Recommendation, source: SpeedSource, load: OfferedLoad) -> Iterator[str]:
     best, config = found.ranking[0], parse(found.args)
     first_token, gap = (_time(seconds) for _, seconds in config.targets)
-    yield f"Goodput: requests a second, {GOOD_SHARE:.0%} with a first token in {first_token} and no gap over {gap}."
+    yield f"Goodput: requests a second, {GOOD_SHARE:.0%} with a TTFT within {first_token} and no ITL over {gap}."
     if found.derived:
         yield f"The config sets no {' and no '.join(found.derived)}, so that follows from its workers' speeds."
     yield ""
