@@ -23,7 +23,7 @@ class Autoscaler(AutoscaleLoop):
         super().__init__()
         self._roster, self._ask_proxies, self._wake = roster, ask_proxies, wake
         self._since_point = Traffic()
-        self._speeds: dict[Role, m.Speeds] = {}  # those last seen, so that a role without workers has some
+        self._speeds: dict[Role, m.Speeds] = {}  # the latest for each role, kept when it has no workers
         self._gap = inf
         self._advised: dict[Role, int] | None = None
 
@@ -82,7 +82,7 @@ class Autoscaler(AutoscaleLoop):
         self._wake()
 
     def _kind(self, version: Version, role: Role) -> RoleCapacity:
-        """A role that has never had a worker is taken to be as fast as decode."""
+        """Describes a role's workers to the policy. A role that has never had a worker gets decode's speeds."""
         members = [w.member for w in self._roster.workers.values() if w.ready and w.member.role == role]
         least, most = version.config.replica_bounds(role) if role != "encoder" or version.takes_media else (0, 0)
         return RoleCapacity(

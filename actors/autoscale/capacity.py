@@ -1,4 +1,4 @@
-"""How many workers some traffic needs, by their step-time models. Pure."""
+"""Computes how many workers of each role some traffic needs, from their step-time models. Pure."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,25 @@ from ray_epd.connectors.messages import Speeds
 from ray_epd.connectors.messages.traffic import Traffic
 from ray_epd.connectors.step_time import GAP_SHARE
 
-FULL = 0.85  # of the time, cache or places of a worker that no other role can help
-# Of a device's time, to start one and to keep one. Less is better left to the workers that compute prompts.
+# The highest planned utilisation (of time, KV cache or `max_num_seqs`) of a worker that no other role can help.
+FULL = 0.85
+# The share of a device's time that encoding must take to justify starting an encoder worker, and keeping one. With
+# less, the workers that compute prompts do the encoding.
 _WORTH_AN_ENCODER, _WORTH_KEEPING = 0.7, 0.35
-_LEAST_LEFT = 0.1  # of a worker's time, even if its bare steps miss the gap
+# The least share of a decode worker's time that counts as usable, even if a step's fixed cost alone misses the ITL
+# target.
+_LEAST_LEFT = 0.1
 
 
 @dataclass(frozen=True)
 class RoleCapacity:
-    """The workers of one role."""
+    """The speeds and limits of one role's workers."""
 
     speeds: Speeds
-    devices: float = 1  # that each takes
+    devices: float = 1  # per worker
     kv_tokens: float = inf
-    streams: float = inf  # that each runs at a time
-    least: int = 0  # workers
+    streams: float = inf  # the most that one worker runs at a time
+    least: int = 0  # the bounds on the number of workers
     most: int = 1 << 20
 
     def bounded(self, count: int) -> int:
@@ -34,7 +38,7 @@ class RoleCapacity:
 class FleetCapacity:
     kinds: Mapping[Role, RoleCapacity]  # of all three roles
     split: Split
-    gap: float  # the target, in seconds
+    gap: float  # the ITL target, in seconds
 
     @property
     def has_prefill(self) -> bool:
@@ -42,7 +46,7 @@ class FleetCapacity:
 
 
 def filled(traffic: Traffic, seconds: float, supply: FleetCapacity) -> dict[Role, float]:
-    """How many workers each role's own kind of work would fill, with no margin."""
+    """Returns how many workers each role's own work (media, prompts or streams) would fully use, with no margin."""
     kinds = supply.kinds
     return {
         "encoder": traffic.embeddings * kinds["encoder"].speeds.embedding / seconds,
@@ -52,25 +56,29 @@ def filled(traffic: Traffic, seconds: float, supply: FleetCapacity) -> dict[Role
 
 
 def filled_unsplit(traffic: Traffic, seconds: float, supply: FleetCapacity) -> float:
-    """How many decode workers would be filled if they did all of it."""
+    """Returns how many decode workers the traffic would fully use without disaggregation."""
     speeds = supply.kinds["decode"].speeds
     rest = _prompt_seconds(traffic, speeds) + traffic.embeddings * speeds.embedding
     return _StreamLoad(traffic, seconds, supply).workers(rest / seconds)
 
 
 class Workload:
-    """Some traffic, `margin` times as dense. Each method gives the workers that it takes, with their fraction."""
+    """Traffic at `margin` times its measured rate. Each method returns a fractional number of workers for it."""
 
     def __init__(self, traffic: Traffic, seconds: float, supply: FleetCapacity, margin: float) -> None:
         self._traffic, self._seconds, self._supply = traffic, seconds / margin, supply
-        # While answers pile up, fewer tokens are generated than are asked for.
-        piling = min(2.0, (traffic.requests + 10) / (traffic.ended + 10))
-        # A cache is as good as full when the next request does not fit.
+        # While requests arrive faster than they end, the generated tokens understate the demand, so scale them up.
+        arrivals_per_end = min(2.0, (traffic.requests + 10) / (traffic.ended + 10))
+        # A KV cache is in effect full once the next request does not fit, so about one request's tokens stay unused.
         unused = min(traffic.context / (traffic.generated or 1), supply.kinds["decode"].kv_tokens / 2)
-        self._streams = _StreamLoad(traffic, self._seconds / max(1.0, piling), supply, unused)
+        self._streams = _StreamLoad(traffic, self._seconds / max(1.0, arrivals_per_end), supply, unused)
 
     def encoders(self, present: int) -> float:
-        """None, unless media are much of the work, or an item is too large to be encoded between two tokens."""
+        """Returns the encoder workers needed.
+
+        Under `split: auto` that is 0, unless encoding is much of the work, or an average item takes too long to
+        encode within the ITL target.
+        """
         traffic, supply = self._traffic, self._supply
         if not traffic.items or supply.split == "never":
             return 0.0
@@ -80,16 +88,16 @@ class Workload:
         return seconds / self._seconds / FULL if stalls or is_much or supply.split == "always" else 0.0
 
     def streams(self) -> float:
-        """Decode workers that compute no prompt."""
+        """Returns the decode workers needed if they compute no prompts."""
         return self._streams.workers() / FULL
 
     def prefills(self, encoders: int, decodes: int) -> float:
-        """Decode workers lend what they spare."""
+        """Returns the prefill workers needed. Under `split: auto`, the decode workers' spare time counts too."""
         lent = self._streams.spare(decodes) * self._prefill_speedup if self._supply.split == "auto" else 0.0
         return self._prompts("prefill", encoders) - lent
 
     def decodes(self, encoders: int, prefills: int) -> float:
-        """They compute the prompts that these prefill workers cannot."""
+        """Returns the decode workers needed if they also compute the prompts that the prefill workers cannot."""
         if not prefills:
             return self._streams.workers(self._prompts("decode", encoders))
         return self._streams.workers(max(0.0, self._prompts("prefill", encoders) - prefills) / self._prefill_speedup)
@@ -100,7 +108,7 @@ class Workload:
         return self._supply.kinds["prefill"].speeds.token / self._supply.kinds["decode"].speeds.token
 
     def _prompts(self, role: Role, encoders: int) -> float:
-        """With the media that the encoders leave."""
+        """Returns the `role` workers needed for all prompts, and for the media that the encoders leave."""
         kinds, traffic = self._supply.kinds, self._traffic
         needed = traffic.embeddings * kinds["encoder"].speeds.embedding
         available = encoders * self._seconds if self._supply.split != "never" else 0.0
@@ -112,7 +120,11 @@ class Workload:
 def needs(
     at_least: Sequence[Workload], at_most: Sequence[Workload], present: Mapping[Role, int], supply: FleetCapacity
 ) -> dict[Role, int]:
-    """The numbers nearest to the present ones that serve all of `at_least`, and are no more than `at_most` takes."""
+    """Returns the replica counts nearest to the present ones that the workloads allow.
+
+    A role grows until it serves every workload in `at_least`, and shrinks to what the largest in `at_most` needs.
+    Between those two bounds it stays as it is.
+    """
     kinds = supply.kinds
 
     def settled(role: Role, workers: Callable[[Workload], float]) -> int:
@@ -135,7 +147,10 @@ def _prompt_seconds(traffic: Traffic, speeds: Speeds) -> float:
 
 
 class _StreamLoad:
-    """The fixed part of a step is paid as often as the gap asks, or so often that the streams fit the cache and places.
+    """The load that streams put on the decode workers.
+
+    A worker pays a step's fixed cost at least as often as the ITL target demands. It must step more often if the
+    open streams would otherwise exceed its KV cache or `max_num_seqs`.
 
     The quicker the steps, the sooner a stream ends, and so the fewer are open.
     """

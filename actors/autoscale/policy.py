@@ -1,10 +1,10 @@
-"""When to change the numbers of workers. Pure: `decide` takes what was seen and what it remembered, and returns both.
+"""The autoscaling policy. Pure: `decide` takes observations and its state, and returns a decision and a new state.
 
-The fleet gets the workers that the last minutes' traffic fills, times a *margin*. No model says what margin some
-traffic needs, since that depends on its bursts, the targets and the model's own errors. So the misses set it: it rises
+The fleet gets the workers that the last minutes' traffic would fully use, times a *margin*. The right margin depends on
+the traffic's bursts, the SLO and the step-time model's errors, so it cannot be computed. SLO misses set it: it rises
 while more requests have missed than was planned, and falls while fewer have.
 
-It never waits for a start to end, so a worker that cannot be placed holds nothing up.
+The policy never waits for a worker to finish starting, so a worker that cannot be placed holds nothing up.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,20 +19,23 @@ from ray_epd.configs.packing import whole_devices
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors.messages.traffic import Traffic
 
-PERIOD_S = 5  # between two decisions
-LONGEST_SPAN_S = 900
-GOOD_SHARE = 0.95  # of the requests, that should be within targets
-_SHORT_SPAN_S, _LONG_SPAN_S = (20, 120), (60, 300)  # the bounds of one start's time, and of three
-_SLACK = 1.12  # the fleet grows once the traffic with its margin is so many times what it can serve
+PERIOD_S = 5  # the time between two decisions
+LONGEST_SPAN_S = 900  # how much traffic history is kept, and the longest delay of a scale-down
+GOOD_SHARE = 0.95  # the SLO attainment to aim for: the share of requests within targets
+# Traffic is averaged over two windows: a worker's start time, and three times that. These are their bounds.
+_SHORT_SPAN_S, _LONG_SPAN_S = (20, 120), (60, 300)
+_SLACK = 1.12  # the fleet grows once the traffic, with its margin, exceeds its capacity by this factor
 _LEAST_MARGIN, _USUAL_MARGIN, _MOST_MARGIN = 0.85, 1.2, 1.5
-_MOST_IF_OFTEN_LATE = 2.0  # the margin's limit while even a usual minute has too many misses
-_MOST_FOR_A_QUEUE = 0.5  # overdue requests add up to so much to the margin
+_MOST_IF_OFTEN_LATE = 2.0  # the margin's limit while even the median minute misses the SLO too often
+_MOST_FOR_A_QUEUE = 0.5  # the most that queued requests which will miss their TTFT target add to the margin
 _MISSES_HALF_LIFE_S = 5400
 _MISSES_GAIN = 1.5  # the margin rises by this times the excess misses, as a share of the long span's requests
-_MOST_CREDIT = 0.4  # limits negative excess misses, as that share, so that a good day does not hide a bad night
-_FEW_REQUESTS = 20  # are added to the long span's, so that one miss among very few requests counts for little
-_PLANNED_SHARE = 0.55  # of the misses that are allowed and can be avoided. The rest is kept for surprises
-_MOST_UNAVOIDABLE = 0.04  # of the requests
+# The most negative that excess misses may get, as the same share, so that a good day does not hide a bad night.
+_MOST_CREDIT = 0.4
+_FEW_REQUESTS = 20  # added to the long span's request count, so that one miss in light traffic counts for little
+# The share of the error budget, after unavoidable misses, that the policy plans to spend. The rest is a reserve.
+_PLANNED_SHARE = 0.55
+_MOST_UNAVOIDABLE = 0.04  # the largest share of requests whose misses may count as unavoidable
 _UNDONE_SOON_S = 300  # if the fleet grows again within this time after a shrink, the next shrink is delayed
 _LEAST_SHRINK_DELAY_S = 120
 _WORTH_A_MOVE = 0.8  # at `max_devices`, a role gives up a worker only if it is then less loaded by this factor
@@ -46,18 +49,18 @@ class Situation:
     supply: FleetCapacity
     wanted: Mapping[Role, int]
     max_devices: float
-    start_s: float  # that a worker takes to start
-    relabels: bool = False  # a worker can move between prefill and decode as it is
+    start_s: float  # how long a worker takes to start
+    relabels: bool = False  # whether a worker can switch between prefill and decode without a restart
 
 
 @dataclass(frozen=True)
 class PolicyState:
     grew_at: float = -inf
     shrank_at: float = -inf
-    excess_misses: float = 0.0  # the requests that have missed, less those that were planned to; older ones count less
+    excess_misses: float = 0.0  # actual SLO misses minus planned ones, with exponential decay
     # Fewer workers must have been enough for this long before the fleet shrinks. Doubles when a shrink is undone soon.
     shrink_delay_s: float = 0.0
-    needed: tuple[tuple[float, Mapping[Role, int]], ...] = ()  # at each decision in that time
+    needed: tuple[tuple[float, Mapping[Role, int]], ...] = ()  # (time, replicas needed) at each decision in that delay
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ class _Needs:
 
 
 def decide(seen: Situation, state: PolicyState) -> tuple[Decision | None, PolicyState]:
-    """Call every `PERIOD_S`."""
+    """Returns new replica counts, or None to keep the present ones, and the next state. Call it every `PERIOD_S`."""
     if len(seen.series) < _SHORT_SPAN_S[0]:
         return None, state
     short, long = _within(seen.start_s, _SHORT_SPAN_S), _within(3 * seen.start_s, _LONG_SPAN_S)
@@ -94,13 +97,13 @@ def decide(seen: Situation, state: PolicyState) -> tuple[Decision | None, Policy
         reason = "; ".join(reasons) + note if reasons else "the numbers were outside their limits"
         return Decision(replicas, reason), replace(state, grew_at=seen.now)
 
-    # A role may look idle only because `needs` counts on workers of another that there is no room for.
+    # Do not shrink while a role lacks workers: another may look idle only because `needs` counts on those workers.
     is_stuck = any(needs.replicas[role] > replicas[role] for role in ROLES)
     has_settled = seen.now >= max(state.grew_at + min(seen.start_s, long), state.shrank_at) + short
     fewer = {role: min(replicas[role], max(needed[role] for _, needed in state.needed)) for role in ROLES}
     if is_stuck or not has_settled or len(seen.series) < long or fewer == replicas:
         return None, state
-    if state.shrank_at > state.grew_at:  # so the last one has stood
+    if state.shrank_at > state.grew_at:  # the last shrink was not undone
         state = replace(state, shrink_delay_s=state.shrink_delay_s // 2)
     reasons = [_describe_load(role, needs, replicas) for role in ROLES if fewer[role] < replicas[role]]
     return Decision(fewer, "; ".join(reasons)), replace(state, shrank_at=seen.now)
@@ -115,17 +118,21 @@ def _within(seconds: float, bounds: tuple[int, int]) -> int:
 
 
 def _margin(series: Sequence[Traffic], excess_misses: float, span: int) -> tuple[float, float]:
-    """Returns the margin and the new `excess_misses`. An outage leaves no more excess than one span's requests."""
-    latest, lately = Traffic.total(series[-PERIOD_S:]), Traffic.total(series[-span:])
+    """Returns the margin and the new `excess_misses`.
+
+    The excess is capped at one span's requests, so that an outage does not keep the margin high for long.
+    """
+    latest, in_span = Traffic.total(series[-PERIOD_S:]), Traffic.total(series[-span:])
     usual = _usual_misses(series)
     unavoidable = min(_MOST_UNAVOIDABLE, usual)  # such as prompts too long for their target
     planned = unavoidable + _PLANNED_SHARE * (1 - GOOD_SHARE - unavoidable)
     excess_misses = excess_misses * 0.5 ** (PERIOD_S / _MISSES_HALF_LIFE_S) + latest.missed - planned * latest.judged
     seconds = min(span, len(series))
-    requests = lately.requests * span / seconds + _FEW_REQUESTS
-    excess_misses = max(-_MOST_CREDIT * requests, min(excess_misses, lately.requests))
-    # Requests are judged as they end. But if more wait than arrive within the target for TTFT, those will miss.
-    overdue = max(0.0, series[-1].waiting - lately.first_token / seconds)
+    requests = in_span.requests * span / seconds + _FEW_REQUESTS
+    excess_misses = max(-_MOST_CREDIT * requests, min(excess_misses, in_span.requests))
+    # A miss is counted only when its request ends, which is late. But if more requests wait than arrive within one
+    # TTFT target, the surplus will miss, so count it now.
+    overdue = max(0.0, series[-1].waiting - in_span.first_token / seconds)
     each = _MISSES_GAIN / requests
     most = _MOST_IF_OFTEN_LATE if usual > 1 - GOOD_SHARE else _MOST_MARGIN
     margin = max(_LEAST_MARGIN, min(most, _USUAL_MARGIN + each * excess_misses))
@@ -139,15 +146,19 @@ def _usual_misses(series: Sequence[Traffic]) -> float:
 
 
 def _needs(seen: Situation, margin: float, short: int, long: int) -> _Needs:
-    """By the busier span. A count of N requests is uncertain by its square root, and chance is no reason to change."""
+    """Returns the workers needed for the busier of the two spans.
+
+    A count of N requests has a sampling error of sqrt(N). The bounds are widened by that, so that noise does not
+    cause scaling.
+    """
     at_least, at_most, filled, supply, rate = [], [], dict.fromkeys(ROLES, 0.0), seen.supply, inf
     for span in (long, short):
         traffic, seconds = Traffic.total(seen.series[-span:]), min(span, len(seen.series))
-        chance = 1 / sqrt(traffic.requests + 1)
-        # A rise from the long span to the short one is taken to go on while a worker starts.
-        rise, rate = max(1.0, traffic.requests / seconds / rate - chance), (traffic.requests + 1) / seconds
-        at_least.append(Workload(traffic, seconds, supply, margin * rise / (_SLACK + chance)))
-        at_most.append(Workload(traffic, seconds, supply, margin * (1 + chance if span == long else rise)))
+        noise = 1 / sqrt(traffic.requests + 1)
+        # If the rate rose from the long span to the short one, assume that it keeps rising while a worker starts.
+        rise, rate = max(1.0, traffic.requests / seconds / rate - noise), (traffic.requests + 1) / seconds
+        at_least.append(Workload(traffic, seconds, supply, margin * rise / (_SLACK + noise)))
+        at_most.append(Workload(traffic, seconds, supply, margin * (1 + noise if span == long else rise)))
         shares = capacity.filled(traffic, seconds, supply)
         if not supply.has_prefill:  # so the prompts are decode's work
             shares["decode"] = Workload(traffic, seconds, supply, 1).decodes(seen.wanted["encoder"], 0)
