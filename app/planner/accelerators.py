@@ -9,10 +9,10 @@ class Accelerator(NamedTuple):
     name: str
     memory_gib: float  # that a process sees
     memory_gb_per_s: float
-    tflops: dict[int, float]  # dense, by the bits of the numbers that it multiplies
+    tflops: dict[int, float]  # dense, keyed by the operands' width in bits
     peer_gb_per_s: float  # one way, to the other devices of its node
     host_gb_per_s: float  # one way
-    tera_exps: float  # exponentials a second, for a softmax: 16 a clock on each multiprocessor
+    tera_exps: float  # 10^12 exponentials a second, for softmax: 16 per clock on each multiprocessor
 
 
 _A100, _HOPPER = {16: 312.0}, {16: 989.0, 8: 1979.0}

@@ -25,7 +25,7 @@ _MULTIMODAL_VALUES = (4e9, 9e9)
 
 
 def unchecked(model: Architecture, device: Accelerator, config: Config, load: OfferedLoad) -> list[str]:
-    """What this case has that none of the measurements had."""
+    """Lists the features of this case that none of the GPU measurements covered."""
     values, usual = model.values.total(), load.usual
     least, most = _MULTIMODAL_VALUES if usual.image else _TEXT_VALUES
     workers = [role for role in ROLES if config.role(role).replicas and (role != "encoder" or model.tower)]

@@ -16,8 +16,9 @@ from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.sources import SpeedSource, UnfitShapeError
 from ray_epd.configs.schema import ROLES, Role, parse
 
-_ENCODER_FRACTIONS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)  # of the memory of a device that it shares
-_SHORTLISTED_PER_FAMILY = 3  # allocations without encoders that are simulated, of the plain ones and of the split ones
+# the shares of a device's memory to try for a colocated encoder
+_ENCODER_FRACTIONS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
+_SHORTLISTED_PER_FAMILY = 3  # how many allocations to simulate in each family that has no encoders
 
 
 class Allocation(NamedTuple):
@@ -26,7 +27,7 @@ class Allocation(NamedTuple):
     decode: int
     prefill_tensor: int | None  # None leaves the config's own
     decode_tensor: int | None
-    shares: float = 0.0  # if above 0, each worker that computes prompts leaves so much of its device to an encoder
+    shares: float = 0.0  # if above 0, each worker that computes prompts gives this share of its device to an encoder
 
     @property
     def replicas(self) -> dict[Role, int]:
@@ -69,12 +70,12 @@ def sets_a_length(args: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class _Costing:
-    """One choice of sizes, with any numbers of workers."""
+    """The costs of one choice of roles and parallel sizes, which hold for any numbers of workers."""
 
     fleet: SimulationConfig
-    filled: dict[Role, float]  # workers, by one request a second
-    idle_within_targets: float  # of the requests, that would be within targets on an idle fleet
-    idle_ttft_share: float  # the mean share of `first_token` that a request would take there
+    filled: dict[Role, float]  # the workers that one request a second would fully use
+    idle_within_targets: float  # the SLO attainment on an idle fleet
+    idle_ttft_share: float  # the mean share of its TTFT target that a request takes on an idle fleet
 
 
 class Allocations:
@@ -85,7 +86,10 @@ class Allocations:
 
     @cached_property
     def _costings(self) -> dict[Allocation, _Costing]:
-        """By an allocation with one worker of each role that it has. Raises UnfitShapeError if there is none."""
+        """The costs of each *shape* that fits: an allocation with one worker in each of its roles.
+
+        Raises UnfitShapeError if none fits.
+        """
         sizes = self._source.tensor_sizes()
         shapes = [Allocation(0, 0, 1, None, size) for size in sizes]
         shapes += [Allocation(0, 1, 1, prefill, decode) for prefill, decode in product(sizes, sizes)]
@@ -105,7 +109,11 @@ class Allocations:
         return found
 
     def _shared_costings(self, shape: Allocation) -> dict[Allocation, _Costing]:
-        """With the config's own fraction for an encoder, and with the smallest that holds one: the rest is for KV."""
+        """Returns the costs of `shape` with its encoder colocated on another worker's device.
+
+        It tries the config's own `device_fraction`, and the smallest that holds an encoder, which leaves the most
+        for KV.
+        """
         found, own = {}, parse(self._args).encoder.device_fraction
         for fractions in ([own] * (own < 1), _ENCODER_FRACTIONS if self._source.knows_memory else [0.2]):
             for shared in (shape._replace(shares=fraction) for fraction in fractions):
@@ -150,19 +158,19 @@ class Allocations:
 
     @cached_property
     def _feasible(self) -> list[Allocation]:
-        """A trace with prefixes may do better than its prompts' lengths say."""
+        """The shapes that meet the SLO when idle. The bar is lower if prefixes repeat, since caching will help."""
         has_prefixes = self._traffic.tokens < 0.95 * sum(arrival.prompt for arrival in self._load.arrivals)
         least = 0.8 if has_prefixes else GOOD_SHARE
         return [shape for shape, costing in self._costings.items() if costing.idle_within_targets >= least]
 
     def quickest(self) -> Allocation:
-        """Of those with one worker in each role, the one that would do best on an idle fleet."""
+        """Returns the shape that would do best on an idle fleet."""
         return max(
             self._costings, key=lambda s: (self._costings[s].idle_within_targets, -self._costings[s].idle_ttft_share)
         )
 
     def fewest_devices(self, rate: float) -> int:
-        """With fewer, either no allocation could meet the targets, or none could keep up."""
+        """Returns a lower bound on the devices. With fewer, no allocation could both meet the SLO and keep up."""
         return min(max(self.devices(s), floor(rate * self.devices(s) / self.ceiling(s))) for s in self._feasible)
 
     def devices(self, allocation: Allocation) -> int:
@@ -170,7 +178,7 @@ class Allocations:
         return ceil(round(sum(count * fleet.kind(role).devices for role, count in allocation.replicas.items()), 6))
 
     def ceiling(self, allocation: Allocation) -> float:
-        """The rate that would fill the devices, if any worker could do any work. No higher one can last."""
+        """Returns an upper bound on the request rate: what would saturate the devices if any worker did any work."""
         costing = self._costing_of(allocation)
         return self.devices(allocation) / sum(
             n * ceil(costing.fleet.roles[r].devices) for r, n in costing.filled.items()
@@ -185,7 +193,7 @@ class Allocations:
         return max(0.1, 1 - costing.idle_ttft_share) / max(shares.values())
 
     def shortlist(self, devices: int) -> list[Allocation]:
-        """The most promising of each family, on no more than these devices."""
+        """Returns the most promising allocations of each family, on at most `devices`."""
         families: dict[tuple[bool, bool, float], list[Allocation]] = {}
         for shape in self._feasible:
             if best := max(self._candidate_counts(shape, devices), key=self._estimated_goodput, default=None):
@@ -199,7 +207,7 @@ class Allocations:
         ]
 
     def _candidate_counts(self, shape: Allocation, devices: int) -> Iterator[Allocation]:
-        """The numbers of workers that come near to the shares of the work."""
+        """Yields allocations of this shape whose worker counts are roughly in proportion to each role's work."""
         costing = self._costings[shape]
         size = {role: ceil(costing.fleet.kind(role).devices) for role in ROLES}
         rate = devices / self.devices(shape) * self.ceiling(shape)
@@ -215,7 +223,10 @@ class Allocations:
                 )
 
     def neighbours(self, allocation: Allocation, devices: int) -> list[Allocation]:
-        """Those with one more or one fewer encoder or prefill worker, or in a large fleet one in sixteen."""
+        """Returns the allocations with one step more or fewer encoder or prefill workers.
+
+        A step is one worker, or a sixteenth of the devices in a large fleet. Decode gets the remaining devices.
+        """
         found, step = [], max(1, devices // 16)
         for change in (-step, step):
             prefill, encoder = allocation.prefill + change, allocation.encoder + change

@@ -1,4 +1,4 @@
-"""What was read of the load and of the model. A report begins with it, so that a reader can check both."""
+"""Summarises the load and the model as they were read. A report begins with this, so that a reader can check both."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from ray_epd.configs.schema import Config
 
 
 def load_figures(load: OfferedLoad) -> dict[str, Any]:
-    """Reuse is what caches that forget nothing would find."""
+    """Returns the load's statistics. The reused shares assume caches that never evict."""
     arrivals, new = load.arrivals, loading.traffic_of(load.arrivals)
     sizes = {
         "prompt_tokens": [arrival.prompt for arrival in arrivals],

@@ -17,22 +17,22 @@ from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 
-_RATE_SECONDS, _RATE_REQUESTS = 300, (1000, 10_000)  # how long a load of one rate lasts, within these bounds
-ROUNDS, _FEWEST_REQUESTS = 10, 100  # that each client of a fixed number sends, and all of them
-_SPAN_S = 300  # of a trace, over which its busiest part is judged
+_RATE_SECONDS, _RATE_REQUESTS = 300, (1000, 10_000)  # a fixed-rate load lasts this long, within these request counts
+ROUNDS, _FEWEST_REQUESTS = 10, 100  # with fixed concurrency: the requests per client, and the least in all
+_SPAN_S = 300  # the window in which a trace's busiest part is measured
 
 
 @dataclass(frozen=True)
 class OfferedLoad:
     arrivals: Sequence[Arrival]
-    at_once: int | None = None  # so many clients each send their next request when the last has ended
-    shape: Arrival | None = None  # of all requests, unless it is a trace
+    at_once: int | None = None  # closed-loop concurrency: each client sends a request when its last one has ended
+    shape: Arrival | None = None  # the sizes that all requests have; None for a trace
     origin: str = ""  # the kind of file that it was read from
     notes: Sequence[str] = ()  # on what was left out of that file, or assumed
 
     @classmethod
     def of_log(cls, log: Log, rate: float | None = None, clients: int | None = None) -> Self:
-        """At the log's own times, unless a rate or a number of clients is given."""
+        """Builds a load from a log. It keeps the log's arrival times, unless `rate` or `clients` is given."""
         arrivals = log.arrivals
         if not (log.has_times or rate or clients):
             raise DeploymentError("the requests have no `timestamp`; send them at a --rate or a --concurrency")
@@ -44,18 +44,21 @@ class OfferedLoad:
 
     @classmethod
     def at_rate(cls, shape: Arrival, rate: float, requests: int | None = None) -> Self:
-        """At random times, as from many independent users."""
+        """Builds a load of equal requests with Poisson arrivals, as from many independent users."""
         requests = requests or min(max(round(rate * _RATE_SECONDS), _RATE_REQUESTS[0]), _RATE_REQUESTS[1])
         return cls(workload.at_rate(_at_random([shape] * requests), rate), shape=shape)
 
     @classmethod
     def of_clients(cls, shape: Arrival, clients: int) -> Self:
-        """The first answers are cut to different lengths, or the clients would stay in step, as real ones do not."""
+        """Builds a closed-loop load. The first answers differ in length, so that the clients do not run in lockstep."""
         first = [shape._replace(answer=max(1, shape.answer * (n + 1) // clients)) for n in range(clients)]
         return cls(first + [shape] * max(_FEWEST_REQUESTS, (ROUNDS - 1) * clients), clients, shape)
 
     def as_served(self, config: Config) -> Self:
-        """Without the prefixes that these workers would not cache. Raises DeploymentError if they would refuse some."""
+        """Returns the load as this config serves it: without prefix hashes if prefix caching is off.
+
+        Raises DeploymentError if a request has more images than the config allows.
+        """
         most = settings.most_images(config)
         if most is not None and (refused := sum(len(arrival.images) > most for arrival in self.arrivals)):
             raise DeploymentError(f"{refused:,} requests have more than the {most} images of `limit_mm_per_prompt`")
@@ -65,12 +68,12 @@ class OfferedLoad:
 
     @cached_property
     def rate(self) -> float:
-        """Requests a second. Of a fixed number of clients it is not known, and reads as all in one second."""
+        """Requests a second. A closed-loop load has no known rate, and counts as arriving within one second."""
         return len(self.arrivals) / max(1.0, self.arrivals[-1].at - self.arrivals[0].at)
 
     @cached_property
     def usual(self) -> TypicalSizes:
-        """Each size is weighted by the work that it brings."""
+        """The load's mean sizes, each weighted by the work that it causes."""
         arrivals, images = self.arrivals, [size for arrival in self.arrivals for size in arrival.images]
         return TypicalSizes(
             prompt=fmean(arrival.prompt for arrival in arrivals),
@@ -84,7 +87,7 @@ class OfferedLoad:
         return fmean(arrival.answer for arrival in self.arrivals)
 
     def sped_up(self, rate: float, requests: int) -> "OfferedLoad":
-        """So many requests at this rate. Of a trace they are the busiest stretch, with its bursts and prefixes."""
+        """Returns `requests` requests at `rate`. From a trace it takes the busiest stretch, with its bursts."""
         if self.shape:
             return self.at_rate(self.shape, rate, requests)
         arrivals = self.busiest(requests).arrivals
@@ -93,7 +96,7 @@ class OfferedLoad:
         return OfferedLoad(workload.at_rate(arrivals, rate))
 
     def busiest(self, requests: int) -> "OfferedLoad":
-        """So many requests in a row, around the busiest minutes."""
+        """Returns `requests` consecutive requests, centred on the busiest minutes."""
         start = max(0, min(self._peak - requests // 2, len(self.arrivals) - requests))
         return replace(self, arrivals=self.arrivals[start : start + requests])
 

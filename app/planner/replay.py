@@ -1,4 +1,7 @@
-"""Replays a long load in parts. So all cores can take part, and a few parts can show that a fleet is too small."""
+"""Simulates a long load in parts, which run in parallel.
+
+A few parts can be enough to show that a fleet is too small.
+"""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -12,9 +15,10 @@ from ray_epd.app.planner.simulator.simulator import simulate
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.app.planner.trials import TrialRunner
 
-_LEAD_SHARE = 0.1  # of a part's own requests
-_MOST_COLD_WORK = 0.03  # the share of further tokens that the parts may compute, since their caches start empty
-_FIRST_RANKS = (0.25, 0.0, 0.1, 0.5, 0.05, 0.35, 0.15, 0.75)  # as shares of the parts, from the busiest
+_LEAD_SHARE = 0.1  # a lead's length, as a share of its part's
+_MOST_COLD_WORK = 0.03  # the share of extra tokens that the parts may compute because their caches start empty
+# the parts to simulate first, as quantiles from the busiest
+_FIRST_RANKS = (0.25, 0.0, 0.1, 0.5, 0.05, 0.35, 0.15, 0.75)
 _BOUNDARY_ERROR = 0.05  # the share of a lead's requests that may miss in their own part and not in the lead
 
 
@@ -28,7 +32,7 @@ class LoadReplay:
     def __init__(
         self, name: str, fleet: SimulationConfig, load: OfferedLoad, run: TrialRunner, smallest: int, most_open: float
     ) -> None:
-        """A part has at least `smallest` requests, and a lead the `most_open` that the fleet has in hand at a time."""
+        """A part has at least `smallest` requests. A lead has at least `most_open`, the most that are open at once."""
         self._name, self._fleet, self._load, self._run = name, fleet, load, run
         requests = len(load.arrivals)
         self._allowed = (1 - GOOD_SHARE) * requests
@@ -36,15 +40,18 @@ class LoadReplay:
         self._parts = _divided(requests, self._lead)
         if any(arrival.hashes or arrival.image_ids for arrival in load.arrivals):
             self._lengthen_lead_for_caches()
-        self._missed: dict[range, set[int]] = {}  # by each part that has run, with those of its lead
+        self._missed: dict[range, set[int]] = {}  # for each simulated part, the indices of the misses in its run
 
     @property
     def within_targets(self) -> float:
-        """At best, until all parts have run."""
+        """The SLO attainment. It is an upper bound until all parts have run."""
         return 1 - sum(self._misses(part) or 0 for part in self._parts) / len(self._load.arrivals)
 
     def _lengthen_lead_for_caches(self) -> None:
-        """Parts grow with their leads. So a load that reuses prefixes over hours runs whole."""
+        """Doubles the lead until cold caches add little work.
+
+        Parts grow with their leads, so a load that reuses prefixes over hours runs as one part.
+        """
 
         def computed(start: int, stop: int) -> float:
             traffic = loading.traffic_of(self._load.arrivals[max(0, start) : stop])
@@ -60,13 +67,16 @@ class LoadReplay:
             self._parts = _divided(requests, self._lead)
 
     def may_hold(self) -> bool:
-        """Whether enough requests seem to be within targets, if no part misses more than a busier one."""
+        """Estimates from a few parts whether the SLO is met, assuming that no part misses more than a busier one."""
         ranked = sorted(self._parts, key=self._seconds_per_prompt_token)
         self._simulate([ranked[rank] for rank in _spread(len(ranked))], lambda: self._verdict(ranked) is not None)
         return self._verdict(ranked) is True
 
     def holds(self) -> bool:
-        """Runs the rest. Where a part hands more of a backlog to the next than a lead builds, the two run as one."""
+        """Simulates the remaining parts, and returns whether the SLO is met.
+
+        If a part leaves a larger backlog than the next part's lead builds up, the two are merged and run again.
+        """
         while True:
             self._simulate(
                 sorted(self._parts, key=self._seconds_per_prompt_token), lambda: self.within_targets < GOOD_SHARE
@@ -100,7 +110,10 @@ class LoadReplay:
         return (arrivals[-1].at - arrivals[0].at) / sum(arrival.prompt for arrival in arrivals)
 
     def _verdict(self, ranked: Sequence[range]) -> bool | None:
-        """A part that has not run lies between its neighbours that have."""
+        """Returns whether the SLO is met, or None if that is still open.
+
+        The misses of a part that has not run are assumed to lie between those of the nearest ranked parts that have.
+        """
         known = [self._misses(part) for part in ranked]
         if _filled_in(known[::-1], first=0) > self._allowed:
             return False
@@ -124,11 +137,14 @@ def _filled_in(values: Sequence[int | None], first: float) -> float:
 
 
 def _spread(count: int) -> list[int]:
-    """The ranks in an order in which the first few say much of all, and most of the busy ones."""
+    """Orders the ranks so that the first few sample the whole range, and the busy end most densely."""
     return list(dict.fromkeys([*(int(share * count) for share in _FIRST_RANKS), *range(count)]))
 
 
 def _missed(fleet: SimulationConfig, arrivals: Sequence[Arrival], at_once: int | None, needed: float) -> set[int]:
-    """The places of the requests that miss. Once fewer than `needed` can be in time, all the rest do."""
+    """Returns the indices of the requests that miss the SLO.
+
+    The run ends once fewer than `needed` can meet it, and all unfinished requests then count as misses.
+    """
     found = simulate(fleet, arrivals, at_once=at_once, give_up_below=needed / len(arrivals))
     return set(range(len(arrivals))) - found.in_time

@@ -1,7 +1,7 @@
-"""Estimates a worker's step-time model from what the model moves and multiplies, and what the device can. Pure.
+"""Estimates a worker's step-time model from the model's bytes and FLOPs and the device's peak rates. Pure.
 
-The step-time model is linear, and a few costs are not: more streams wake more experts, and a window ends. Those are
-taken at the `TypicalSizes` sizes of the load.
+The step-time model is linear, but a few costs are not: more streams activate more experts, and a sliding window caps
+attention. Those costs are evaluated at the load's `TypicalSizes`.
 """
 
 from collections.abc import Mapping
@@ -18,18 +18,18 @@ from ray_epd.configs.vllm_spelling import without_unit
 from ray_epd.connectors.messages import Speeds
 
 # Fitted to measurements on GPUs; see docs/sizing.md.
-MEMORY_SHARE = 0.88  # of the peak bandwidth, that a kernel gets
+MEMORY_SHARE = 0.88  # the share of the peak memory bandwidth that a kernel reaches
 FLOPS_SHARE = 0.8
 PEER_SHARE = 0.85
 LAYER_S = 65e-6  # for starting one layer's kernels
-ALL_REDUCE_S = 1e-6  # for each doubling of its ranks, however small it is
+ALL_REDUCE_S = 1e-6  # an all-reduce's fixed latency, for each doubling of its ranks
 STREAM_S = 27e-6  # for sampling and book-keeping
 ACTIVATION_PASSES = 25  # times in a layer that each rank reads or writes a token's activations
 
 # What the host takes to launch a step's kernels. These are assumed.
 GRAPH_LAUNCH_S = 0.5e-3
 GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
-LAYER_LAUNCH_S = 0.5e-3  # in a larger step, and in a vision tower, which has no graphs
+LAYER_LAUNCH_S = 0.5e-3  # per layer, in a larger step and in a vision tower, which have no CUDA graphs
 
 NETWORK_BYTES_PER_S = 40e9
 _HOST_SHARE = 0.8
@@ -58,7 +58,7 @@ class Roofline:
     usual: TypicalSizes
 
     def workers(self) -> Workers:
-        """`kv_tokens` is below 1 if the weights do not fit."""
+        """Returns the role's estimated speeds and limits. `kv_tokens` is below 1 if the weights do not fit."""
         engine, device, config = self._engine, self.device, self.config
         is_large = device.memory_gib >= 70 and not device.name.startswith("A100")  # as vLLM chooses its defaults
         batch = 16384 if device.memory_gib >= 160 else 8192 if is_large else 2048
@@ -81,7 +81,7 @@ class Roofline:
 
     @property
     def token_bytes(self) -> float:
-        """Of KV in all ranks, for an average token."""
+        """The bytes of KV for an average token, over all ranks."""
         return self.model.kv_bytes(self.bits.kv, self.usual.sequence)
 
     @property
@@ -101,28 +101,28 @@ class Roofline:
 
     @property
     def _lanes(self) -> int:
-        """The batches that a worker has under way side by side."""
+        """How many batches a worker runs at once, through pipeline and data parallelism."""
         return self.config.ranks(self.role) // self._parallel("tensor")
 
     @property
     def _kv_ranks(self) -> int:
-        """Among how many a token's KV is divided. Further ranks hold copies."""
+        """The number of ranks that a token's KV is sharded across. Further ranks hold copies."""
         return min(self._parallel("tensor"), self.model.kv_heads * self._parallel("decode_context"))
 
     @property
     def _tower_ranks(self) -> int:
-        """Among how many a tower's weights are divided."""
+        """The number of ranks that the vision tower's weights are sharded across."""
         return 1 if self._engine.get("mm_encoder_tp_mode") == "data" else self._parallel("tensor")
 
     @property
     def _rank_layer_bytes(self) -> float:
-        """Of the weights of the language model's layers."""
+        """The bytes of the language model's layer weights on one rank."""
         nbytes = self.bits.weight_bytes["shared"] + self.bits.weight_bytes["experts"] / self._parallel("data")
         return nbytes / self._parallel("tensor") / self._parallel("pipeline")
 
     @property
     def _offloaded_share(self) -> float:
-        """Of those, that lie in host memory."""
+        """The share of a rank's layer weights that `cpu_offload_gb` keeps in host memory."""
         return min(1.0, float(self._engine.get("cpu_offload_gb") or 0) * _GIB / self._rank_layer_bytes)
 
     @property
@@ -135,22 +135,22 @@ class Roofline:
         read = 1 / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)  # seconds for a byte
         read_weight = read + self._offloaded_share * (1 / self._host_bytes_per_s - read)
         experts = read_weight * bits.weight_bytes["experts"] / ranks / self._parallel("data")
-        asleep = (1 - model.expert_share) ** usual.streams  # the share of the experts that no stream needs
-        woken = asleep * model.expert_share  # by one more stream
-        head = model.vocabulary * model.width  # values, which may be the embedding's
+        inactive = (1 - model.expert_share) ** usual.streams  # the share of the experts that no stream needs
+        activated = inactive * model.expert_share  # the share that one more stream activates
+        head = model.vocabulary * model.width  # the LM head's parameters, which may be tied to the embedding
         head_bytes = bits.weight_bytes["head"] or head * bits.plain / 8
         weights = (read_weight * bits.weight_bytes["shared"] + read * head_bytes) / ranks
         overhead = model.layers * (LAYER_S + 2 * ALL_REDUCE_S * (ranks - 1).bit_length())
         token = sum(self._multiply(2 * values, narrow) for narrow, values in bits.products.items()) / ranks
         token += self._activations(model.layers, model.width, ranks)
         state = 2 * read * _STATE_BYTES * model.state_values / ranks
-        stream = token + self._multiply(2 * head, bits.plain) / ranks + experts * woken + state + STREAM_S
+        stream = token + self._multiply(2 * head, bits.plain) / ranks + experts * activated + state + STREAM_S
         link = NETWORK_BYTES_PER_S * ranks
         return Speeds(
-            step=weights + experts * max(0.0, 1 - asleep - woken * usual.streams) + overhead,
+            step=weights + experts * max(0.0, 1 - inactive - activated * usual.streams) + overhead,
             stream=stream / lanes,
             context=read * model.read_bytes(bits.kv, usual.sequence) / self._kv_ranks / lanes,
-            token=(token + experts * asleep / max(256, usual.prompt)) / lanes,
+            token=(token + experts * inactive / max(256, usual.prompt)) / lanes,
             pair=self._multiply(model.pair_flops(usual.prompt / 2), bits.plain) / ranks / lanes,
             embedding=self._embedding() / self._parallel("data"),
             copy=1 / (self._host_bytes_per_s * ranks),
@@ -165,7 +165,7 @@ class Roofline:
         )
 
     def _multiply(self, flops: float, bits: int) -> float:
-        """The seconds on one device. If it lacks such narrow numbers, it widens them to 16 bits."""
+        """Returns the seconds for `flops` on one device. A width that the device lacks runs in 16 bits."""
         table = self.device.tflops
         tflops = table.get(bits, table[16] / (2 if bits > 16 else 1))
         return flops / (FLOPS_SHARE * tflops * 1e12)

@@ -17,9 +17,11 @@ from ray_epd.app.planner.trials import SAMPLE, Result, TrialRunner, Trials
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, parse
 
-SPLIT_MUST_GAIN = 1.03  # over plain replicas, which are simpler; less is within a search's resolution
-_WORTH_MORE_RUNS = 0.6  # the share within targets at the peak
-_MOST_CLIMBS = 2
+# Disaggregation must beat the goodput of plain replicas by this factor. They are simpler, and a smaller gain is
+# within the search's resolution.
+SPLIT_MUST_GAIN = 1.03
+_WORTH_MORE_RUNS = 0.6  # the SLO attainment at the peak below which an allocation is dropped
+_MOST_CLIMBS = 2  # rounds of hill climbing from the best disaggregated allocation
 
 
 class Rated(NamedTuple):
@@ -41,7 +43,10 @@ class Recommendation:
 def plan(
     args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad, devices: int | None, run: TrialRunner
 ) -> Recommendation:
-    """Raises DeploymentError, with the reason, if no config can meet the targets."""
+    """Returns the best config on `devices`, or with None, on the fewest devices that serve the load.
+
+    Raises DeploymentError, with the reason, if no config can meet the targets.
+    """
     config = parse(args)
     derived = [name for name, seconds in config.targets if seconds is None]
     search = _Search({**args, "targets": _pinned_targets(args, source, load)} if derived else args, source, load, run)
@@ -74,7 +79,11 @@ def _adjusted(given: Config, best: Config) -> dict[str, float | str]:
 
 
 def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad) -> dict[str, Any]:
-    """Derived targets would tighten as an allocation gets quicker, so all get those of the config's larger requests."""
+    """Returns fixed TTFT and ITL targets, so that all allocations are held to the same SLO.
+
+    Derived targets would tighten as an allocation gets faster. So an unset one is derived once, from the given
+    config; for TTFT it is the 95th percentile of the requests' targets.
+    """
     try:
         fleet = source.simulation_config(parse(args), load)
     except UnfitShapeError:
@@ -85,7 +94,7 @@ def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedL
 
 
 def _with_autoscale(best: dict[str, Any], args: Mapping[str, Any], config: Config, devices: int) -> dict[str, Any]:
-    """Its limits for each role were meant for other workers, and are left out."""
+    """Adds the config's `autoscale` section to `best`, without its replica bounds, which were for other workers."""
     if config.autoscale is None:
         return best
     kept = {key: value for key, value in args["autoscale"].items() if not key.endswith("_replicas")}
@@ -121,7 +130,7 @@ class _Search:
         return sorted(ranking, key=lambda rated: (rated is not winner, -rated.goodput))
 
     def curve(self, ranking: Sequence[Rated], devices: int) -> list[Rated]:
-        """At other sizes, only the two most promising allocations of the best one's family are tried."""
+        """Returns the best goodput at a few other device counts, trying the two allocations most like the winner."""
         best = ranking[0].allocation
         sizes = {devices // 4, devices // 2, 3 * devices // 4} if devices >= 8 else {devices // 2, 2 * devices}
         candidates = set[Allocation]()
@@ -169,7 +178,11 @@ class _Search:
                 )
 
     def _least(self, low: int, guess: int, most: int, holds: Callable[[int], Result | None]) -> tuple[int, Result]:
-        """`low` devices are too few. It strides up from the guess until some number holds, and then down again."""
+        """Returns the fewest devices for which `holds` gives a result, and that result.
+
+        `low` devices are known to be too few. The search steps up from `guess` in growing strides, and then back
+        down.
+        """
         high, stride = max(low + 1, guess), max(1, guess // 8)
         while not (found := holds(high)):
             if high >= most:
@@ -206,7 +219,7 @@ class _Search:
         return (candidates, rate) if candidates else None
 
     def _replay(self, allocation: Allocation, rate: float) -> LoadReplay:
-        """Of the config that the plan would write."""
+        """Returns the replay of the load on the config that the plan would write for this allocation."""
         if allocation not in self._replays:
             load = self._load
             fleet = self.trials.source.simulation_config(parse(self.trials.args_of(allocation, rate)), load)
@@ -216,7 +229,7 @@ class _Search:
         return self._replays[allocation]
 
     def why_not(self, allocation: Allocation, load: OfferedLoad | None = None) -> str:
-        """What goes wrong with this allocation, by default when it has one request at a time."""
+        """Explains why this allocation misses the SLO: at the peak of `load`, or else with one request at a time."""
         source, arrivals = self.trials.source, self._load.arrivals
         sample = load.busiest(SAMPLE) if load else OfferedLoad(arrivals[:: len(arrivals) // 200 + 1], at_once=1)
         fleet = source.simulation_config(parse(allocation.applied(self.trials.args)), self._load)

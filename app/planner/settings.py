@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from ray_epd.configs.schema import ROLES, Config, LimitsConfig, Role
 from ray_epd.configs.vllm_spelling import decoded
 
-# vLLM's arguments that count with any source of speeds, and the further ones that count in an estimate.
+# The vLLM arguments that every simulation models, and those that it models when the speeds are estimated.
 COUNTED = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "limit_mm_per_prompt"),
     *("tensor_parallel_size", "pipeline_parallel_size"),
@@ -18,7 +18,7 @@ ESTIMATED = (
     *("data_parallel_size", "decode_context_parallel_size"),
     *("mm_encoder_tp_mode", "enforce_eager", "enable_chunked_prefill"),
 )
-# Globs for those that change neither a speed nor a size, once an engine has started.
+# Globs for the arguments that change neither a speed nor a size once an engine has started.
 _WITHOUT_EFFECT = (
     *("served_model_name", "tokenizer*", "trust_remote_code", "code_revision", "hf_token", "download_dir", "seed"),
     *("load_format", "config_format", "safetensors_*", "model_loader_extra_config", "ignore_patterns", "*_on_load"),
@@ -51,7 +51,7 @@ def _left_out(config: Config, counted: Collection[str]) -> Iterator[str]:
 
 
 def most_images(config: Config) -> int | None:
-    """In one request, by `limit_mm_per_prompt`."""
+    """Returns the most images that `limit_mm_per_prompt` allows in one request, or None if it sets no limit."""
     limits = decoded(config.engine_of("decode").get("limit_mm_per_prompt"))
     limit = limits.get("image") if isinstance(limits, dict) else None
     limit = limit.get("count") if isinstance(limit, dict) else limit
@@ -59,6 +59,6 @@ def most_images(config: Config) -> int | None:
 
 
 def caches_prefixes(config: Config) -> bool:
-    """Whether the workers that compute prompts do."""
+    """Whether prefix caching is on in the workers that compute prompts."""
     role: Role = "prefill" if config.prefill.replicas else "decode"
     return config.engine_of(role).get("enable_prefix_caching") is not False

@@ -19,9 +19,9 @@ from ray_epd.app.proxy.observe import profile
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Role
 
-# A proxy's seconds of one core. docs/sizing.md says where they come from.
+# A proxy's default CPU costs, in seconds. docs/sizing.md says where they come from.
 _PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6)
-_CALL_S = 1e-3  # assumed too: two hops, each a message and a process that wakes
+_CALL_S = 1e-3  # the assumed latency of a call: two hops, each a message and a process wake-up
 _START_S = 120.0
 # What each further core adds to a CPU engine's speed, for prompts and images, and for streams.
 _CORE_GAINS = 0.8, 0.3
@@ -32,7 +32,7 @@ class UnfitShapeError(DeploymentError):
 
 
 class ModelFigures(NamedTuple):
-    """For a reader to compare with the model's card."""
+    """The model's sizes, which a report shows so that a reader can compare them with the model card."""
 
     parameters: int
     active_parameters: int  # for a token of text
@@ -50,7 +50,7 @@ class SpeedSource(ABC):
     has_mps = False
     knows_memory = False  # whether it can tell that a worker does not fit
     proxies = _PROXIES
-    counted: Collection[str] = settings.COUNTED  # of vLLM's arguments
+    counted: Collection[str] = settings.COUNTED  # the vLLM arguments that it models
 
     def notes(self, config: Config, load: OfferedLoad) -> list[str]:
         """Says what has not been checked, and which settings are left out."""
@@ -61,7 +61,7 @@ class SpeedSource(ABC):
         return None
 
     def ranges(self, load: OfferedLoad) -> accuracy.Ranges | None:
-        """Where real figures lay around such predictions, if that was measured."""
+        """Returns how far real measurements lay from this source's predictions, or None if that is unknown."""
         return None
 
     @abstractmethod
@@ -76,10 +76,10 @@ class SpeedSource(ABC):
 
     @abstractmethod
     def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
-        """Of a token's KV, and of an embedding."""
+        """Returns the bytes of one token's KV, and of one embedding."""
 
     def simulation_config(self, config: Config, load: OfferedLoad) -> SimulationConfig:
-        """Raises DeploymentError if such a fleet could not start, or could not take this kind of load."""
+        """Builds the simulator's config. Raises DeploymentError if such a fleet could not start or take this load."""
         if load.usual.image and not self.takes_media:
             raise DeploymentError(f"the load has images, and {config.model} has no vision tower")
         scales = config.device_budget is not None
@@ -125,7 +125,8 @@ class Estimate(SpeedSource):
             self._model = architecture.read(self._files)
         except ValueError as error:
             raise DeploymentError(f"config.json of {config.model}: {error}") from None
-        self._precisions: dict[tuple[object, ...], precision.Precision] = {}  # by the arguments that decide
+        # keyed by the vLLM arguments that affect precision
+        self._precisions: dict[tuple[object, ...], precision.Precision] = {}
         self.takes_media = self._model.tower is not None and not config.engine_of("decode").get("language_model_only")
 
     def model_figures(self, config: Config, load: OfferedLoad) -> ModelFigures:
@@ -178,7 +179,8 @@ class Estimate(SpeedSource):
             raise DeploymentError(f"{role}: tensor_parallel_size {size} must divide the {self._model.heads} heads")
         roofline, decodes = self._roofline(config, role, load), config.decode.replicas
         try:
-            for _ in range(8 if self._model.expert_share else 1):  # more streams wake more experts, and last longer
+            # Iterate to a fixed point: more streams activate more experts, so steps slow and more streams are open.
+            for _ in range(8 if self._model.expert_share else 1):
                 workers, streams = roofline.workers(), roofline.usual.streams
                 step = workers.speeds.step_seconds(ceil(streams), round(streams * load.usual.sequence))
                 streams = (load.at_once or load.rate * load.answer * step) / decodes
@@ -234,7 +236,7 @@ class Profiled(SpeedSource):
         return [None]
 
     def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers:
-        """A role that the application did not have is like its decode workers."""
+        """Returns a role's workers as profiled. A role that the profile lacks gets decode's figures."""
         seen, engine = self._profile.roles.get(role, self._profile.roles["decode"]), config.engine_of(role)
         if load.usual.image and "media" in seen.speeds.guessed:
             raise DeploymentError("the load has images, and the application had encoded none when it was profiled")

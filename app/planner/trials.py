@@ -17,9 +17,10 @@ from ray_epd.configs.schema import parse
 
 SAMPLE = 2000  # requests, at most, in a run that only compares allocations
 _SAMPLE_S, _SMALLEST_SAMPLE = 60, 400
-_RESOLUTION, _LOWEST = 0.03, 0.01  # of a goodput; of the ceiling
-_SURE_SHARE = 0.9  # of an estimated KV cache
-_PROXY_LOAD = 0.5  # of a core, that each replica is given
+# The search for a goodput ends at this relative precision, or below this share of the ceiling.
+_RESOLUTION, _LOWEST = 0.03, 0.01
+_SURE_SHARE = 0.9  # `max_model_len` is set to this share of the estimated KV cache, in case that is too high
+_PROXY_LOAD = 0.5  # the planned CPU utilisation of each proxy replica, as a share of one core
 
 Result = TypeVar("Result")
 _Cases = Sequence[tuple[Any, ...]]
@@ -30,7 +31,7 @@ class TrialRunner(Protocol):
         """Calls `trial` with each case's arguments, perhaps side by side. `step` says what for."""
 
     def one_by_one(self, step: str, trial: Callable[..., Result], cases: _Cases) -> Iterator[Result]:
-        """The same, for a caller who may not need them all."""
+        """Like a call, but yields the results in order, so that the caller can stop early."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ class Trials:
         return simulate(self._fleet(allocation, load), load.arrivals, at_once=load.at_once, give_up_below=0.5)
 
     def args_of(self, allocation: Allocation, rate: float) -> dict[str, Any]:
-        """With enough proxy replicas for this rate, and a `max_model_len` that the caches hold, as vLLM demands."""
+        """Returns the allocation's config, with enough proxy replicas for `rate`.
+
+        If the config sets no `max_model_len`, it gets one that fits the KV cache, as vLLM requires.
+        """
         args = allocation.applied(self.args)
         fleet = self.source.simulation_config(parse(args), self.peak)
         if (needed := _proxies(fleet, self.peak, rate)) > fleet.proxies.replicas:
@@ -72,13 +76,13 @@ class Trials:
         return args
 
     def _fleet(self, allocation: Allocation, load: OfferedLoad) -> SimulationConfig:
-        """One proxy with a core for each replica that the plan would have stands for those. That is quicker."""
+        """Returns the fleet to simulate. For speed, one proxy with N cores replaces the plan's N replicas."""
         fleet = self.source.simulation_config(parse(allocation.applied(self.args)), load)
         cores = load.at_once or _proxies(fleet, load, load.rate)  # the rate of clients is not yet known
         return fleet if fleet.machine else replace(fleet, proxies=replace(fleet.proxies, replicas=1, cores=cores))
 
 
 def _proxies(fleet: SimulationConfig, load: OfferedLoad, rate: float) -> int:
-    """The replicas for such requests at this rate. Where they would take the engines' cores, none is added."""
+    """Returns the proxy replicas needed at `rate`. None is added if they would take the engines' CPU cores."""
     needed = ceil(rate * loading.proxy_seconds(fleet, load.arrivals) / len(load.arrivals) / _PROXY_LOAD)
     return fleet.proxies.replicas if fleet.machine else max(needed, fleet.proxies.replicas)

@@ -13,15 +13,15 @@ from ray_epd.app.planner.checkpoint.tower import Tower
 
 @dataclass(frozen=True)
 class Architecture:
-    source: str  # of the shapes, for a report
+    source: str  # where the shapes were read from, for a report
     matrices: Matrices
-    values: Counter[Use]  # of those
+    values: Counter[Use]  # the matrices' parameters, by use
     layers: int
     width: int
     vocabulary: int
     heads: int
     kv_heads: int  # a cache can be divided among no more ranks than this
-    expert_share: float  # of the routed experts, for one token
+    expert_share: float  # the share of the routed experts that one token activates
     caches: Counter[LayerCache]
     state_values: int  # for one sequence in all recurrent layers
     longest: int
@@ -35,15 +35,15 @@ class Architecture:
         return is_whole and not (self.is_latent or self.state_values)
 
     def kv_bytes(self, bits: float, length: float) -> float:
-        """For an average token of a sequence of this length."""
+        """Returns the bytes of KV stored for an average token, in a sequence of this length."""
         return sum(n * c.values * (c.bits or bits) / 8 * min(1, c.window / length) for c, n in self.caches.items())
 
     def read_bytes(self, bits: float, length: float) -> float:
-        """Those of them that a step reads."""
+        """Returns the bytes of KV that a decode step reads for an average token, in a sequence of this length."""
         return sum(n * c.values * (c.bits or bits) / 8 * _attended(c, length) for c, n in self.caches.items())
 
     def pair_flops(self, length: float) -> float:
-        """For the last token of a sequence of this length, and an average earlier one."""
+        """Returns the attention FLOPs between the last of `length` tokens and an average earlier one."""
         return sum(n * cache.pair_flops * _attended(cache, length) for cache, n in self.caches.items())
 
 

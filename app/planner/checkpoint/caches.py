@@ -16,7 +16,7 @@ _INDEX_BITS = 8
 class LayerCache(NamedTuple):
     values: float  # for one token
     pair_flops: float  # for one token and an earlier one
-    window: float = inf  # the latest tokens, that it keeps
+    window: float = inf  # how many of the latest tokens it keeps
     reach: float = inf  # the most of those that a token attends to
     bits: int | None = None  # if `kv_cache_dtype` does not decide
 
@@ -24,7 +24,7 @@ class LayerCache(NamedTuple):
 def of(text: ModelSection, matrices: Matrices) -> tuple[Counter[LayerCache], int]:
     """Returns how many caches of each kind there are, and the number of recurrent layers."""
     width, kinds = layers.width(text), layers.kinds(text)
-    rows: dict[int, dict[str, float]] = defaultdict(dict)  # of each matrix that takes a token, by its name in the layer
+    rows: dict[int, dict[str, float]] = defaultdict(dict)  # each matrix's output size, by layer and name
     for name, matrix in matrices.items():
         if (number := layer_of(name)) is not None:
             rows[number][name.split(".", 3)[-1] if "cross_attn" not in name else name] = matrix.values / width

@@ -1,4 +1,4 @@
-"""The matrices that the keys of `config.json` describe, for a model whose shapes can be had in no other way. Pure.
+"""Computes the matrices from the keys of `config.json`. It is the fallback when no other source has the shapes. Pure.
 
 It knows the usual keys. `architecture.read` refuses a file that has any other which may change a size.
 """

@@ -13,7 +13,7 @@ _BESIDE_THE_VALUES = ("scale", "zero", "bias", "g_idx", "weight_shape", "offset"
 
 
 def read(files: Checkpoint) -> Matrices | None:
-    """None if there are no such files, or they cannot be reached."""
+    """Returns the matrices, or None if there are no safetensors files or they cannot be reached."""
     try:
         if isinstance(files.weights, Path):
             found = hub.get_local_safetensors_metadata(files.weights)

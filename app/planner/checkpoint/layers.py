@@ -33,7 +33,7 @@ def head_size(text: ModelSection) -> int:
 
 
 def experts(text: ModelSection) -> int:
-    """The routed ones in a layer that has any."""
+    """Returns the number of routed experts in an MoE layer, or 0 for a dense model."""
     if {"mlp", "moe"} & set(kinds(text)) == {"mlp"}:  # transformers fills in a number all the same
         return 0
     count = text.get("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", default=0)
@@ -50,9 +50,9 @@ def window(text: ModelSection) -> int:
 
 
 def kinds(text: ModelSection) -> list[LayerKind]:
-    """One for each layer."""
+    """Returns the kind of each layer."""
     if listed := text.own("hybrid_override_pattern", "layers_block_type"):
-        text.own("num_hidden_layers")  # it says the same
+        text.own("num_hidden_layers")  # marks the key as read; the list already gives the count
         return _named("hybrid_override_pattern` or `layers_block_type", listed)
     numbers = range(text.size("num_hidden_layers", "n_layer", "num_layers"))
     period = text.own("full_attention_interval", "attn_layer_period")
@@ -87,7 +87,7 @@ def _named(key: str, names: list[str] | str) -> list[LayerKind]:
 
 
 def state_values(text: ModelSection) -> int:
-    """Of one sequence in one recurrent layer."""
+    """Returns the size of one sequence's state in one recurrent layer, in values."""
     if kimi := text.part("linear_attn_config"):
         return kimi.size("num_heads") * kimi.size("head_dim") ** 2
     if value_heads := text.get("linear_num_value_heads"):

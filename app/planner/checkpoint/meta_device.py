@@ -12,7 +12,7 @@ from ray_epd.configs.plain_text import one_line
 
 
 def build(whole: ModelSection) -> tuple[Matrices, set[str]] | None:
-    """Also returns the words of the model's code, since a key that is none of them has had no effect.
+    """Returns the model's matrices, and the words in its source code, which show the config keys that it may read.
 
     None if torch is not installed, or transformers has no such model. The code of a checkpoint is never run.
     """

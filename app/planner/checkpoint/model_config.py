@@ -38,13 +38,13 @@ class ModelSection:
         return next((self.values[name] for name in names if self.values.get(name) is not None), None)
 
     def get(self, *names: str, default: Any = None) -> Any:
-        """A file may leave out what transformers fills in for its `model_type`."""
+        """Like `own`, but falls back to transformers' defaults for the `model_type`, and then to `default`."""
         if (value := self.own(*names)) is not None:
             return value
         return next((self._filled_in[name] for name in names if self._filled_in.get(name) is not None), default)
 
     def size(self, *names: str) -> int:
-        """A number that must be there."""
+        """Returns a required positive integer. Raises ValueError if there is none."""
         if not isinstance(value := self.get(*names), int) or value <= 0:
             raise ValueError(f"it has no whole number for `{names[0]}`; give one in `engine.hf_overrides`")
         return value
@@ -86,7 +86,7 @@ class Checkpoint(NamedTuple):
 
 
 def read(model: str, engine: Mapping[str, Any]) -> Checkpoint:
-    """Applies `hf_config_path`, `revision` and `hf_overrides` of vLLM's arguments."""
+    """Reads a model's config files, applying vLLM's `hf_config_path`, `revision` and `hf_overrides`."""
     where, revision = str(engine.get("hf_config_path") or model), engine.get("revision")
     is_folder = (folder := Path(where).expanduser()).is_dir() or where.startswith(("/", ".", "~"))
 

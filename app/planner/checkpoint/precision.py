@@ -9,7 +9,7 @@ from ray_epd.app.planner.checkpoint.model_config import Checkpoint
 from ray_epd.app.planner.checkpoint.quantisation import Quantisation
 from ray_epd.app.planner.checkpoint.tensors import Use, use_of
 
-# For a value of KV, with its share of the scales: by the first of these that is part of `kv_cache_dtype`.
+# Bits per KV value, scales included. The first key that is a substring of `kv_cache_dtype` applies.
 _KV_BITS = {"k8v4": 6.25, "k3v4": 3.75, "3bit": 3.25, "4bit": 4.25, "int4": 4.25, "fp4": 4.5, "8": 8, "16": 16}
 
 
@@ -17,7 +17,7 @@ class Precision(NamedTuple):
     plain: int  # bits of whatever is not quantised, such as activations
     kv: float  # bits
     weight_bytes: Mapping[Use, float]
-    products: Mapping[int, float]  # the values in the layers that a token is multiplied by, by the bits in which it is
+    products: Mapping[int, float]  # the layers' active parameters per token, keyed by the bits of the multiplication
 
 
 def of(model: Architecture, files: Checkpoint, engine: Mapping[str, Any]) -> Precision:

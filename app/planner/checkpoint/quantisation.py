@@ -84,7 +84,7 @@ class Quantisation:
         self.kv_type = stated.own("kv_cache_quant_algo") or self.kv_type or stated.own("kv_cache_scheme")
         self._excluded = _NameList(name for key in _EXCLUSIONS for name in stated.own(key) or ())
         self._named: list[tuple[_NameList, NumberFormat | None]] = []
-        self._usual: NumberFormat | None = None  # of the layers' matrices
+        self._usual: NumberFormat | None = None  # the default format of the layers' matrices
         self._experts = _MXFP4._replace(products=8) if files.whole.text.own("expert_dtype") == "fp4" else None
         self._is_partial = False  # the exclusions are only those of the named formats
         if by_layer := stated.own("quantized_layers"):
@@ -106,7 +106,7 @@ class Quantisation:
             raise ValueError("its `quantization_config` has no `quant_method`")
 
     def of(self, name: str) -> NumberFormat | None:
-        """None for a matrix that is not quantised."""
+        """Returns a matrix's number format, or None if it is not quantised."""
         if name in self._excluded and not self._is_partial:
             return None
         for names, found in self._named:

@@ -1,6 +1,6 @@
-"""A model's matrices by name. Checkpoints and transformers spell names differently, so each is made short. Pure.
+"""A model's weight matrices, under normalised short names, since checkpoints and transformers name them differently.
 
-Vectors, such as norms and biases, are left out. A *value* is one number, whatever its bits.
+Vectors, such as norms and biases, are left out. A *value* is one parameter, whatever its precision. Pure.
 """
 
 import re
@@ -41,7 +41,7 @@ def normalised(text: str) -> str:
 
 
 def short(name: str) -> str:
-    """Such as `layers.3.mlp.experts` for `model.layers.3.block_sparse_moe.experts.17.w1.weight`."""
+    """Normalises a name: `model.layers.3.block_sparse_moe.experts.17.w1.weight` becomes `layers.3.mlp.experts`."""
     return _ROUTED.sub("experts", _STORED_PART.sub("", normalised(_WRAPPERS.sub("", name))))
 
 
@@ -53,17 +53,17 @@ def summed(sizes: Iterable[tuple[str, int]]) -> Matrices:
 
 
 def layer_of(name: str) -> int | None:
-    """Its layer in the language model."""
+    """Returns the index of the language model's layer that has this matrix, or None."""
     return int(found[1]) if (found := _LAYER.match(name)) else None
 
 
 def is_loaded(name: str, layers: int) -> bool:
-    """Layers for speculation are loaded only with it, and those that speak never."""
+    """Whether vLLM loads this matrix. Speculative-decoding layers and audio output modules count as not loaded."""
     return not _NOT_LOADED.search(name) and (layer_of(name) or 0) < layers
 
 
 def use_of(name: str) -> Use:
-    """`idle` matrices take memory, but no token or patch is multiplied by them."""
+    """Classifies a matrix. An `idle` one takes memory, but no token or patch is multiplied by it."""
     if layer_of(name) is not None and not _EMBEDDING.search(name):
         return "experts" if name.endswith(".experts") else "shared"
     if "audio" in name or "speech" in name:

@@ -14,10 +14,10 @@ class Tower:
     layers: int
     width: int
     heads: int
-    pixel_values: int  # of a patch, which are copied to the device
+    pixel_values: int  # values per patch, which are copied to the device
     patches: float  # for each embedding
     global_layers: int  # in which a patch attends to its whole image or tile
-    tile_patches: float  # the most in one of those
+    tile_patches: float  # the most patches in one tile
 
 
 def of(whole: ModelSection) -> Tower | None:
@@ -44,7 +44,7 @@ def of(whole: ModelSection) -> Tower | None:
 
 
 def counted(whole: ModelSection, text_width: int) -> Iterator[tuple[str, int]]:
-    """Its matrices, if it is built like most: a ViT, and mergers of two layers."""
+    """Yields the tower's matrix sizes, assuming the usual design: a ViT, and mergers of two layers."""
     if not ((tower := of(whole)) and (vision := whole.part(*_SECTIONS))):
         return
     width, merged = tower.width, round(tower.patches * tower.width)

@@ -22,7 +22,7 @@ Parser = Callable[[Any], Iterable[Logged]]  # it yields nothing for a request th
 
 
 def recognise(first: Any, image_tokens: int, prompts: Prompts) -> tuple[str, Parser]:
-    """By a log's first record: the name of its format, and the parser for all of them."""
+    """Detects a log's format from its first record. Returns the format's name and its parser."""
     keys = set(first) if isinstance(first, dict) else set()
     if "contexttokens" in keys:
         return "an Azure trace", lambda row: [_azure(row, image_tokens)]
@@ -56,7 +56,7 @@ class _TraceLine(msgspec.Struct):
 
 
 def _traced(record: Any, seconds: float, block_size: int) -> Logged:
-    """`seconds` is the unit of its times."""
+    """Parses one line of a JSON trace. `seconds` is the unit of its timestamps and delays."""
     line = msgspec.convert(record, _TraceLine, strict=False)
     if line.format > TRACE_FORMAT:
         raise ValueError(f"it has format {line.format}, which needs a newer ray-epd")
@@ -79,7 +79,7 @@ def _traced(record: Any, seconds: float, block_size: int) -> Logged:
                 f"it has {len(hashes)} `hash_ids` for {prompt:,} tokens, and each should stand for {size}; "
                 "if they stand for another number, give that as `block_size` on each line"
             )
-        prompt = line.input_length  # they are the text's, so that comes first
+        prompt = line.input_length  # the hashes cover only the text, so put the text before the images
         offsets = list(accumulate(images, initial=max(1, prompt)))[:-1]
     at = None if line.timestamp is None else line.timestamp * seconds
     blocks, delay = hashes[: prompt // size], (line.delay or 0) * seconds
@@ -100,13 +100,13 @@ def _azure(row: Mapping[str, str], image_tokens: int) -> Logged:
 
 
 def _with_images_in_it(at: float, prompt: int, answer: int | None, count: int, image_tokens: int) -> Logged:
-    """For a log that counts the images' tokens in the prompt's, and does not give their sizes."""
+    """Builds a request from a log that includes image tokens in the prompt's length, but gives no image sizes."""
     images = [max(1, min(image_tokens, (prompt - 1) // count))] * count if count else []
     return Logged(at, prompt - sum(images), answer, images, guessed_images=bool(count))
 
 
 def _burst_gpt(row: Mapping[str, str]) -> list[Logged]:
-    """A request that failed has no answer there."""
+    """Parses a BurstGPT row. A row with no response tokens is a failed request, and is skipped."""
     if not re.fullmatch(r"\d+(\.\d+)?", time := row.get("timestamp", "")):
         raise ValueError(f"its time '{time}' is not a number of seconds, such as 1234.5")
     answer = _whole(row, "response tokens")
@@ -135,7 +135,10 @@ class _AiperfResult(msgspec.Struct):
 
 
 def _aiperf_result(record: Any, image_tokens: int) -> list[Logged]:
-    """aiperf counts only the text's tokens. The server's count, if it has that too, gives those of the images."""
+    """Parses one aiperf result.
+
+    aiperf counts only text tokens. If the record also has the server's count, the difference is the images' tokens.
+    """
     line = msgspec.convert(record, _AiperfResult)
     if line.error or line.metadata.benchmark_phase != "profiling":
         return []

@@ -14,7 +14,7 @@ class Logged:
     images: Sequence[int] = ()  # the tokens of each
     image_offsets: Sequence[int] = ()
     image_ids: Sequence[Hashable] = ()
-    blocks: Sequence[Hashable] = ()  # what stands in each block of the prompt, from its start
+    blocks: Sequence[Hashable] = ()  # an id for the content of each block of the prompt, in order
     block_size: int = BLOCK  # tokens
     session: object = None
     delay: float = 0.0  # seconds after the last request of its session, if it has no time of its own

@@ -1,4 +1,4 @@
-"""aiperf's inputs that have the prompts themselves. The model's tokenizer gives their lengths and their prefixes."""
+"""Parses aiperf input files that contain prompt text. The model's tokenizer gives the lengths and shared prefixes."""
 
 import json
 from collections import defaultdict
@@ -16,7 +16,7 @@ _LENGTHS = ("output_length", "max_completion_tokens", "max_tokens")
 
 @dataclass
 class _Conversation:
-    """Its prompt so far. Images and answers stand in it as numbers that no token has."""
+    """A conversation's prompt so far. Images and answers appear as negative ids, which no real token has."""
 
     tokens: list[int] = field(default_factory=list)
     image_offsets: list[int] = field(default_factory=list)
@@ -25,14 +25,14 @@ class _Conversation:
 
 class Prompts:
     def __init__(self, tokenize: Callable[[str], Sequence[int]], image_tokens: int, answer: int | None) -> None:
-        """`answer` is the length of those for which the file gives none."""
+        """`answer` is the output length for requests that do not state one."""
         self._tokenize, self._image_tokens, self._answer = tokenize, image_tokens, answer
         self._sessions: dict[object, _Conversation] = defaultdict(_Conversation)
         self._stand_ins = count(-2, -1)  # -1 has the hash of -2
         self._images: dict[int, int] = defaultdict(self._stand_ins.__next__)  # by the hash of the URL or path
 
     def parse(self, record: Any) -> Iterator[Logged]:
-        """As aiperf sends them, the `turns`, `payloads` and `text_input`s of a session follow its earlier ones."""
+        """Yields a record's requests. As in aiperf, each turn's prompt includes its session's earlier turns."""
         try:
             session, turns = record.get("session_id") or object(), record.get("payloads") or record.get("turns")
             so_far = self._sessions[session] if record.get("session_id") and (turns or "text_input" in record) else None

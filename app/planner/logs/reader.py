@@ -36,7 +36,7 @@ def read(
     answer: int | None = None,
     tokenize: Callable[[str], Sequence[int]] = _no_tokenizer,
 ) -> Log:
-    """`image_tokens` and `answer` are the sizes that the log does not give. Raises DeploymentError."""
+    """Reads a log. `image_tokens` and `answer` are defaults for sizes that it lacks. Raises DeploymentError."""
     try:
         kind, requests, failed = _parse(Path(path), image_tokens, Prompts(tokenize, image_tokens, answer), answer)
     except UnicodeDecodeError:
@@ -80,7 +80,7 @@ def _parse(path: Path, image_tokens: int, prompts: Prompts, answer: int | None) 
 
 
 def _continue(request: Logged, last: Logged | None) -> None:
-    """Gives it what follows from the last request of its session."""
+    """Fills in a request's arrival time and history from the previous request of its session."""
     if last and request.at is None and last.at is not None:
         request.at = last.at + request.delay
     if request.lacks_history:
@@ -111,7 +111,10 @@ def _arrivals(requests: list[Logged]) -> list[Arrival]:
 
 
 def _hashes(request: Logged, known: dict[Hashable, str]) -> tuple[str, ...]:
-    """One for each `BLOCK`, which stands for the prompt up to its end. A log's may stand for their block alone."""
+    """Returns one prefix hash for each `BLOCK` tokens.
+
+    A log's own ids may identify only their block, so each is chained with the hash before it.
+    """
     size, hashes, last = request.block_size, [], ""
     for end in range(BLOCK, len(request.blocks) * size + 1, BLOCK):
         content = last, *request.blocks[(end - BLOCK) // size : -(-end // size)]

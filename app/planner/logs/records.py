@@ -16,7 +16,10 @@ Place = str  # of a record in its file, such as "line 7"
 
 
 def read(path: Path) -> Iterator[tuple[Place, Any]]:
-    """A row's cells are text, and its columns' names in lower case. Raises ValueError or OSError."""
+    """Yields each record with its place in the file. Raises ValueError or OSError.
+
+    A CSV row is a dict of strings, keyed by lower-case column names.
+    """
     with path.open("rb") as file:
         content = file.read()
     text = (gzip.decompress(content) if content.startswith(_GZIP) else content).decode("utf-8-sig")
@@ -43,7 +46,7 @@ def _objects(text: str, lines: list[str]) -> Iterator[tuple[Place, Any]]:
 
 
 def _rows(lines: list[str]) -> Iterator[tuple[Place, Any]]:
-    """Whatever stands above the header is a title."""
+    """Yields the rows of a CSV file, skipping any lines above the header."""
     headers = ((number, found) for number, line in enumerate(lines) if (found := _FIRST_COLUMN.search(line)))
     if not (header := next(headers, None)):
         if any(map(str.strip, lines)):

@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Callback:
-    """Stands for asyncio's handles, which take several times as long to make and to run."""
+    """A replacement for asyncio's handles, which take several times as long to create and to run."""
 
     __slots__ = ("args", "context", "function")
 

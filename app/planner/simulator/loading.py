@@ -14,7 +14,7 @@ from ray_epd.connectors.messages.traffic import Traffic
 
 
 def traffic_of(arrivals: Sequence[Arrival], cached_share: float | None = None) -> Traffic:
-    """Without a `cached_share` of the prompts, caches are taken to forget nothing."""
+    """Sums up the requests' work. Without a `cached_share` of prompt tokens, it assumes that caches never evict."""
     seen: set[str] = set()
     seen_images: set[int] = set()
     tokens = pairs = items = embeddings = 0.0
@@ -45,7 +45,7 @@ def traffic_of(arrivals: Sequence[Arrival], cached_share: float | None = None) -
 def by_role(
     fleet: SimulationConfig, workers: Mapping[Role, float], traffic: Traffic, seconds: float
 ) -> dict[Role, float]:
-    """The share that each role's own work fills. The work of a role with no workers falls to the next."""
+    """Returns each role's utilisation. The work of a role with no workers counts for the next stage's role."""
     supply, splits = fleet.supply, fleet.supply.split != "never"
     filled, shares = capacity.filled(traffic, seconds, supply), dict[Role, float]()
     if splits and workers.get("encoder"):
@@ -60,5 +60,5 @@ def by_role(
 
 
 def proxy_seconds(fleet: SimulationConfig, arrivals: Sequence[Arrival]) -> float:
-    """Of one core."""
+    """Returns the CPU seconds that these requests cost the proxies."""
     return sum(fleet.proxies.preparing(arrival) + fleet.proxies.token * arrival.answer for arrival in arrivals)

@@ -1,6 +1,6 @@
 """The workers of a simulation: their devices, how they come and go, and the time that they take and use.
 
-It stands for `actors/control`, on a cluster that always has room and where nothing fails.
+This replaces the control plane (`actors/control`), on a cluster that always has room and where nothing fails.
 """
 
 from collections import defaultdict
@@ -40,10 +40,10 @@ class _WorkerSlot:
     devices: float
     ready_at: float = inf  # stays so while `max_devices` holds it back
     shares: _SharedDevice | None = None
-    engine: TimedEngine | None = None  # these two once it is ready
+    engine: TimedEngine | None = None  # `engine` and `member` are set once the worker is ready
     member: m.Member | None = None
     leaving: bool = False
-    counted: float = 0.0  # of its engine's busy seconds
+    counted: float = 0.0  # the engine's busy seconds that are already in the totals
 
 
 class SimulatedWorkers:
@@ -51,7 +51,7 @@ class SimulatedWorkers:
         self._network, self._fleet, self._proxies = network, fleet, proxies
         self.cores = SharedCores(fleet.machine) if fleet.machine else None
         self.wanted = {role: fleet.count(role) for role in ROLES}
-        self.generators: list[TimedEngine] = []  # of all prefill and decode workers that there have been
+        self.generators: list[TimedEngine] = []  # the engines of all prefill and decode workers, past and present
         self.device_seconds = self.most_devices = 0.0
         self.busy_seconds: dict[Role, float] = defaultdict(float)
         self.ready_seconds: dict[Role, float] = defaultdict(float)
@@ -81,7 +81,7 @@ class SimulatedWorkers:
         self.reconcile()
 
     def reconcile(self) -> None:
-        """Removes the workers that have drained, and brings in those whose turn or time has come."""
+        """Removes drained workers, places waiting ones that now fit `max_devices`, and starts those that are due."""
         self.count_time()
         gone = [slot for slot in self._slots if slot.leaving and not self._is_in_use(slot)]
         self._slots = [slot for slot in self._slots if slot not in gone]
@@ -131,12 +131,12 @@ class SimulatedWorkers:
             slot.shares = max(roomy, key=used.__getitem__) if roomy else self._new_shared_device()
 
     def _new_shared_device(self) -> _SharedDevice:
-        """Without MPS its workers take turns, as if on one core."""
+        """Creates a device for several workers. Without MPS they take turns, as if on one core."""
         time = MpsDevice() if self._fleet.has_mps else SharedCores(Machine(cores=1))
         return _SharedDevice(f"shared-{next(self._numbers)}", time)
 
     def _start(self, slot: _WorkerSlot) -> None:
-        """On shared cores, its threads are those that `actors/placement.py` gives a worker."""
+        """Creates a slot's engine and worker. On shared cores, it gets as many threads as in `actors/placement.py`."""
         fleet, role, name = self._fleet, slot.role, f"{slot.role}-{next(self._numbers)}"
         cores = fleet.machine.cores if fleet.machine else 1
         share = max(1, cores // sum(map(fleet.count, ROLES)))

@@ -16,12 +16,12 @@ from ray_epd.connectors.step_time import Work
 
 @dataclass(frozen=True)
 class Launches:
-    """The seconds in which the host launches a step's kernels. No step ends sooner, however quick its device is."""
+    """The host's time to launch a step's kernels, in seconds. It is a lower bound on the step's time."""
 
-    graph_tokens: int = 0  # the most in a step that is launched as one graph
+    graph_tokens: int = 0  # the most tokens in a step that is launched as one CUDA graph
     graph: float = 0.0
-    eager: float = 0.0  # of a larger step
-    tower: float = 0.0  # of a batch of images
+    eager: float = 0.0  # for a larger step, which runs in eager mode
+    tower: float = 0.0  # for the vision encoder, on one batch of images
 
     def seconds(self, work: Work) -> float:
         tokens = work.streams + work.tokens
@@ -40,8 +40,8 @@ class Workers:
     streams: int = 1024  # vLLM's `max_num_seqs`
     devices: float = 1  # of each worker; below 1, it shares one with others
     longest: int = 1 << 30  # vLLM's `max_model_len`
-    launches: Launches = Launches()  # speeds that were measured include them
-    engines: int = 1  # data-parallel ones, which step together. `speeds` are those of work that is spread evenly
+    launches: Launches = Launches()  # zero for measured speeds, which already include launch times
+    engines: int = 1  # data-parallel engines, which step together; `speeds` assume evenly spread work
     cuts_prompts: bool = True  # vLLM's `enable_chunked_prefill`
 
     @property
@@ -56,11 +56,11 @@ class Proxies:
 
     request: float = 0.0
     image: float = 0.0
-    token: float = 0.0  # of an answer
+    token: float = 0.0  # per output token
     replicas: int = 1  # each routes by its own view of the fleet
     cores: int = 1  # of each replica
-    text_token: float = 0.0  # of a prompt, to tokenize and hash it
-    image_token: float = 0.0  # to decode, resize and hash its pixels
+    text_token: float = 0.0  # per prompt token, to tokenize and hash it
+    image_token: float = 0.0  # per image token, to decode, resize and hash the pixels
 
     def preparing(self, arrival: Arrival) -> float:
         images = self.image * len(arrival.images) + self.image_token * sum(arrival.images)
@@ -72,18 +72,18 @@ class Machine:
     """The cores that all engines and proxies share, as on a machine with no accelerator."""
 
     cores: int
-    speedup: float = 1.0  # of prompts and images on all cores, against one
-    stream_speedup: float = 1.0  # of the rest of a step, which is bound more by memory
+    speedup: float = 1.0  # how much faster prompts and images are on all cores than on one
+    stream_speedup: float = 1.0  # the same for the rest of a step, which is more memory-bound
 
 
 @dataclass(frozen=True)
 class Elasticity:
-    """`autoscale`. The roles' counts are then those at the start."""
+    """The `autoscale` settings. With them, each role's `count` is only its initial number of workers."""
 
     max_devices: int
     bounds: Mapping[Role, tuple[int, int]]  # the fewest and the most workers
     start_s: float = 120.0
-    relabels: bool = True  # a worker can move between prefill and decode as it is
+    relabels: bool = True  # whether a worker can switch between prefill and decode without a restart
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class SimulationConfig:
     targets: TargetsConfig
     # `plain` is not ray-epd: the decode workers are vLLM servers behind a cache-aware router.
     split: Split | Literal["plain"] = "auto"
-    token_bytes: int = 1 << 16  # of KV
+    token_bytes: int = 1 << 16  # bytes of KV per token
     embedding_bytes: int = 1 << 13
     devices_per_node: int = 8
     pool_bytes: int = 2 << 30
@@ -113,16 +113,16 @@ class SimulationConfig:
         return self.roles[role].count if role in self.roles else 0
 
     def kind(self, role: Role) -> Workers:
-        """A role that is not listed is like decode."""
+        """Returns a role's workers, or decode's if the role is not listed."""
         return self.roles.get(role, self.roles["decode"])
 
     def targets_of(self, arrival: Arrival) -> Targets:
-        """Those that the config leaves out follow from the speeds, as in a proxy."""
+        """Returns a request's TTFT and ITL targets. Unset ones are derived from the speeds, as in a proxy."""
         return targets.of_sizes(arrival.prompt, sum(arrival.images), self.targets, self._speeds_in_use)
 
     @property
     def kv_tokens(self) -> int:
-        """Of the smallest cache."""
+        """The capacity of the smaller of the prefill and decode KV caches."""
         return min(self.kind("prefill").kv_tokens, self.kind("decode").kv_tokens)
 
     @cached_property

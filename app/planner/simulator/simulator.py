@@ -33,7 +33,7 @@ _SETTLE_S = 1.0  # before the first request, for the proxies to hear of each wor
 
 
 class _Unmetered(TrafficMeter):
-    """Only the autoscaler would ask."""
+    """A traffic meter that skips routed requests, for runs without an autoscaler to read it."""
 
     def routed(self, *_: object) -> None:
         pass
@@ -55,11 +55,11 @@ def simulate(
     give_up_below: float = 0.0,
     on_request: Callable[[], object] = lambda: None,
 ) -> Prediction:
-    """The same arguments give the same result. Call it where no event loop runs.
+    """Simulates the fleet serving the arrivals. The result is deterministic. Call it where no event loop runs.
 
-    With `at_once`, clients hold a request back while so many are open, and its times count from when it is sent.
+    With `at_once`, at most that many requests are open, and a request's latency counts from when it is sent.
     The run ends early once the share within targets can no longer reach `give_up_below`.
-    `on_request` is called as each one ends.
+    `on_request` is called as each request ends.
     """
     if not arrivals:
         raise ValueError("there are no requests to simulate")
@@ -77,7 +77,7 @@ def simulate(
 
 @contextmanager
 def _repeatable_and_quick() -> Iterator[None]:
-    """Routing breaks ties at random. And Python's usual pace of collections would take a good part of the time."""
+    """Seeds `random`, which routing uses to break ties, and makes garbage collection rarer, which saves much time."""
     state, thresholds = random.getstate(), gc.get_threshold()
     random.seed(0)
     gc.set_threshold(20_000, 1000, 1000)
@@ -171,7 +171,7 @@ class _Simulation:
             self._memberships[proxy].traffic.judged(within=is_good)
 
     async def _on_replica(self, chat: Chat, trace: Trace) -> None:
-        """The baseline: one plain server does all of it."""
+        """Serves a request on one plain vLLM replica, which is the baseline without disaggregation."""
         arrival, done = chat.arrival, asyncio.Event()
         if chat.demand.sequence > self._fleet.roles["decode"].sequence:
             raise UnschedulableError

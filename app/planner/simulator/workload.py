@@ -16,14 +16,14 @@ class Arrival(NamedTuple):
     images: tuple[int, ...] = ()  # the tokens of each
     hashes: tuple[str, ...] = ()  # one for each whole block of the prompt; equal ones mean an equal prefix
     image_offsets: tuple[int, ...] = ()  # the tokens of the prompt before each image; without any, images come first
-    image_ids: tuple[int | None, ...] = ()  # equal ones mean the same image; None or none, one that is seen only once
+    image_ids: tuple[int | None, ...] = ()  # equal ids mean the same image; an image with no id is used only once
 
     @property
     def prompt(self) -> int:
         return self.text + sum(self.images)
 
     def placed_images(self) -> Iterator[tuple[int, int, int | None]]:
-        """The offset, the tokens and the id of each."""
+        """Yields each image's offset in the prompt, its tokens and its id."""
         offsets = self.image_offsets or accumulate(self.images, initial=0)
         return zip(offsets, self.images, self.image_ids or repeat(None), strict=False)
 

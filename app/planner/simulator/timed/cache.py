@@ -1,5 +1,7 @@
 """A timed engine's KV cache: how full it is, and which prefixes it has. Pure.
 
+A *named* block is one that is in the prefix cache, under its hash.
+
 | tokens that one request has to itself | named blocks in use | idle named blocks, oldest evicted first | free |
 """
 
@@ -40,14 +42,14 @@ class BlockCache:
             self.on_change([], [self._idle.popitem(last=False)[0] for _ in range(excess)])
 
     def name(self, hashes: Sequence[str]) -> None:
-        """Lets other prompts find these blocks, which a request has had to itself."""
+        """Adds a request's computed blocks to the prefix cache, so that other prompts can reuse them."""
         if added := [name for name in hashes if name not in self._users and name not in self._idle]:
             self.on_change(added, [])
         self.used -= len(hashes) * BLOCK
         self._use(hashes)
 
     def release(self, named: Sequence[str], tokens: int) -> None:
-        """Ends a request's hold on `tokens` in all, which begin with the `named` blocks."""
+        """Frees a request's `tokens`, which begin with the `named` blocks. Those stay cached until they are evicted."""
         self.used -= tokens - len(named) * BLOCK
         for name in reversed(named):  # so that a prefix loses its end first
             self._users[name] -= 1

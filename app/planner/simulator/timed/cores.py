@@ -9,7 +9,8 @@ from ray_epd.configs.schema import Role
 
 NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # as `actors/cpu/cores.py` sets it
 _WEIGHT_STEP = 1.25  # Linux gives a thread this many times less for each step of niceness
-_OVERLAP = 0.5  # assumed: how much of a device's other resource a kernel takes, beside the one that bounds it
+# An assumption: a compute-bound kernel also takes this share of the memory bandwidth, and the other way round.
+_OVERLAP = 0.5
 
 
 @dataclass(eq=False)
@@ -26,7 +27,7 @@ class _RunningWork:
 class SharedCores:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
-        # The engines that have each kind of work. They stand for `connectors/device/neighbours.py`.
+        # The engines that are computing prompts, and those that are decoding, as in `connectors/device/neighbours.py`.
         self.with_prompts: set[object] = set()
         self.with_streams: set[object] = set()
         self._loop = asyncio.get_running_loop()
@@ -49,7 +50,10 @@ class SharedCores:
             piece.left -= piece.rate * elapsed
 
     def _set_rates(self) -> None:
-        """Divides the cores by weight, as Linux does. What a piece has too few threads for goes to the others."""
+        """Divides the cores by weight, as Linux does.
+
+        Cores that a piece of work has no threads for go to the others.
+        """
         free, weights = float(self.machine.cores), sum(piece.weight for piece in self._pieces)
         for piece in sorted(self._pieces, key=lambda piece: piece.threads / piece.weight):
             share = min(piece.threads, free * piece.weight / weights)
@@ -71,13 +75,17 @@ class SharedCores:
 
 
 class MpsDevice(SharedCores):
-    """Steps run side by side, and slow down only as far as they together need more of a resource than there is."""
+    """A GPU with MPS. Steps run concurrently, and slow down only if together they exceed its compute or bandwidth."""
 
     def __init__(self) -> None:
         super().__init__(Machine(cores=1))
 
     def run_step(self, seconds: float, done: Callable[[], object], computing: float, reading: float) -> None:
-        """Those shares of its time are bound by arithmetic and by memory. In the rest it waits for its launches."""
+        """Runs a step that takes `seconds` alone, and then calls `done`.
+
+        `computing` and `reading` are the shares of that time that are compute-bound and memory-bound. In the rest,
+        the device waits for kernel launches.
+        """
         self._advance()
         needs = computing + _OVERLAP * reading, reading + _OVERLAP * computing
         self._pieces.append(_RunningWork(seconds, 1, 1.0, 1.0, done, needs))

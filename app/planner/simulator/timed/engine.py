@@ -1,4 +1,4 @@
-"""vLLM's scheduler in outline, with steps that take the time that `Speeds` gives them.
+"""A simplified model of vLLM's scheduler, whose steps take the time that `Speeds` predicts.
 
     waiting --pages--> [loading] --> prompts --computed--> streams --> done
        ^----------------- preempted, when the streams have no room to grow
@@ -7,8 +7,10 @@ On a device, each step is scheduled while the one before it runs. So a busy engi
 has ended, one step late.
 
 Each step serves all streams, and then prompts in the order of their arrival until its budget of tokens is spent. With
-a `gap`, the engine also does what `connectors/plugins/scheduler_plugin.py` does. Steps that have only streams are
-taken many at a time. Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
+an ITL target (`gap`), it also sizes chunks and delays decode steps, like `connectors/plugins/scheduler_plugin.py`.
+For speed, consecutive decode-only steps are simulated as one *run*.
+
+Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
 """
 
 import asyncio
@@ -30,7 +32,7 @@ from ray_epd.connectors.step_time import (
     gap_beside_a_neighbour,
 )
 
-_LONGEST_RUN = 64  # of steps that are taken as one; each counts with their mean time
+_LONGEST_RUN = 64  # the most decode steps in one run; each counts with the run's mean step time
 
 
 class TimedEngine:
@@ -45,17 +47,17 @@ class TimedEngine:
         threads: int = 1,
         niceness: int = 0,
     ) -> None:
-        """`threads` and `niceness` are those that it has on `cores`, while others have work too."""
+        """`threads` and `niceness` apply to the engine's work on `cores` while other engines have work too."""
         self._kind, self._speeds, self._gap, self._encodes_only = kind, kind.speeds, gap, encodes_only
         self._cores, self._threads, self._niceness = cores, threads, niceness
         self._loop = asyncio.get_running_loop()
         self.cache, self.streams = BlockCache(kind.kv_tokens), Streams()
-        self.on_steps: Callable[[Work, float], None] = lambda work, seconds: None  # of one step, or of a run's mean
-        self.believed = kind.speeds  # by which it sizes chunks and paces streams
+        self.on_steps: Callable[[Work, float], None] = lambda work, seconds: None  # gets one step, or a run's mean step
+        self.believed = kind.speeds  # the speeds as the worker has measured them, which size chunks and pace streams
         self.busy_seconds = 0.0
         self.preemptions = self.computed_tokens = 0
         self._schedules_ahead = schedules_ahead
-        self._unseen: list[Callable[[], None]] = []  # each takes in a request that has come since the last schedule
+        self._unseen: list[Callable[[], None]] = []  # callbacks that enqueue what arrived since the last schedule
         self._waiting: deque[EngineRequest] = deque()
         self._loading = 0
         self._prompts: list[EngineRequest] = []
@@ -74,7 +76,7 @@ class TimedEngine:
         self._wake()
 
     def loaded(self, request: EngineRequest) -> None:
-        """The copy that `request.load` began has ended."""
+        """Tells the engine that the KV copy which `request.load` started has finished."""
         self._unseen.append(partial(self._resume, request))
         self._wake()
 
@@ -83,7 +85,7 @@ class TimedEngine:
         self._prompts.insert(0, request)
 
     def _take_inputs(self) -> bool:
-        """Takes in what has come, and returns whether anything had."""
+        """Enqueues the new requests and finished KV loads, and returns whether there were any."""
         unseen, self._unseen = self._unseen, []
         for take_in in unseen:
             take_in()
@@ -98,7 +100,7 @@ class TimedEngine:
                 self._wake()
 
     def _wake(self) -> None:
-        """Has the engine look at its requests after the step that it is in."""
+        """Makes the engine schedule again after its current step, cutting a run of decode steps short."""
         if not self._active:
             self._active = True
             self._loop.call_soon(self._begin)
@@ -115,19 +117,19 @@ class TimedEngine:
         if not (self._schedules_ahead and (members or self._prompts)):
             self._take_inputs()
         work, self._was_delayed = self._schedule(), False
-        has_news = self._take_inputs()
+        has_inputs = self._take_inputs()
         if self._cores:
             self._tell_neighbours(self._cores, work)
         if not (members or self._chunks):
             self._active = False
-            if has_news:
+            if has_inputs:
                 self._wake()
         elif self._cores:
             self._work = work
             self._run_on_cores(self._cores, work)
         else:
             self._began, self._steps = self._loop.time(), 1
-            if not (self._chunks or has_news):
+            if not (self._chunks or has_inputs):
                 self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
                 work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
             self._work, self._seconds = work, self._step_seconds(work)
@@ -149,7 +151,7 @@ class TimedEngine:
         return Work(streams + most.streams, context + most.context, most.tokens, most.pairs, most.embeddings)
 
     def _fill(self, budget: int, share: int) -> Work:
-        """Gives one engine its chunks: at most one in `share` of the prompts that have none yet."""
+        """Schedules one data-parallel engine's chunks, for at most 1/`share` of the prompts not yet in this step."""
         encoder_budget, first = self._kind.batch_tokens, len(self._chunks)
         last = first + ceil((len(self._prompts) + len(self._waiting) - first) / share)
         streams = context = tokens = pairs = embeddings = 0
@@ -176,7 +178,7 @@ class TimedEngine:
         return Work(streams, context, tokens, pairs, embeddings)
 
     def _budget(self) -> int:
-        """The tokens of prompts that the next step may have in each engine."""
+        """Returns the next step's budget of prompt tokens, for each data-parallel engine."""
         streams, engines = len(self.streams.members), self._kind.engines
         budget = self._kind.batch_tokens - streams // engines
         if not streams or self._gap == inf or not self._kind.cuts_prompts:
@@ -190,7 +192,7 @@ class TimedEngine:
         return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels) // engines or 1)
 
     def _admit(self) -> bool:
-        """Gives waiting requests their pages in order, until one can be computed now. Returns whether one can."""
+        """Allocates KV pages to waiting requests in order, until one is ready to compute. Returns whether one is."""
         while self._waiting and len(self.streams.members) + len(self._prompts) + self._loading < self._kind.streams:
             request = self._waiting[0]
             if not self._encodes_only:
@@ -206,7 +208,10 @@ class TimedEngine:
         return False
 
     def _preempt(self, request: EngineRequest) -> None:
-        """It starts over, with its answer so far as part of its prompt. What it has encoded or loaded is not redone."""
+        """Requeues a request for recomputation, with its answer so far as part of its prompt.
+
+        The simulation does not repeat its encoding or its KV load.
+        """
         if request in self.streams.members:
             self.streams.leave(request)
         else:
@@ -253,7 +258,7 @@ class TimedEngine:
             request.on_last()
 
     def _pause_or_begin(self) -> None:
-        """On shared cores, streams wait as long as their gap allows while a neighbour has a prompt."""
+        """Starts the next step, or delays a decode step within the ITL target while a neighbour computes a prompt."""
         cores, streams = self._cores, len(self.streams.members)
         if cores and streams and self._gap < inf and not (self._prompts or self._waiting or self._unseen):
             wait = self._began + self.believed.pace(self._gap, streams, self.streams.context) - self._loop.time()
@@ -271,7 +276,11 @@ class TimedEngine:
             (engines.add if active else engines.discard)(self)
 
     def _run_on_cores(self, cores: SharedCores, work: Work) -> None:
-        """An engine takes all cores while no other has work. Streams next door count only against other streams."""
+        """Runs a step on shared cores or a shared device.
+
+        The engine uses all cores while no neighbour has work. A neighbour that only decodes does not reduce the
+        threads of a step that has a prompt.
+        """
         shared = cores.with_prompts - {self} or (self not in cores.with_prompts and cores.with_streams - {self})
         threads = self._threads if shared or self._gap == inf else cores.machine.cores
         self._began = self._loop.time()

@@ -1,4 +1,4 @@
-"""Calls between simulated processes. They are those of `connectors/rpc/wire.py`, less the time and the bytes."""
+"""Calls between simulated processes: the interface of `connectors/rpc/wire.py`, without latency or serialisation."""
 
 import asyncio
 from collections import deque
@@ -9,7 +9,8 @@ from ray_epd.app.planner.simulator.clock import VirtualLoop
 from ray_epd.connectors.messages import Address, Message
 from ray_epd.connectors.rpc.wire import Call, Caller, Handler, Inbox, Link
 
-Shortcut = Callable[[Message], Message | None]  # the only reply to a call that holds nothing, which needs no task
+# Answers a call that holds no resource directly, which saves a task. Returns None if the handler must run.
+Shortcut = Callable[[Message], Message | None]
 
 
 class _Mailbox:
@@ -40,7 +41,7 @@ class _Mailbox:
 
 
 class DirectCall(Call):
-    """Nothing times out, since no simulated process fails. That saves a timer for each wait."""
+    """A call that never times out, since no simulated process fails. That saves a timer for each wait."""
 
     def __init__(self) -> None:
         self._items, self._take, self.close = cast(Any, _Mailbox()), None, lambda: None
@@ -65,11 +66,11 @@ class DirectLink(Link):
         return call
 
     async def call(self, message: Message, timeout: float | None = None) -> Message | None:
-        """Saves a task by running the handler in the caller's. So the handler must return its result, and not reply."""
+        """Runs the handler in the caller's task, for speed. The handler must return its result, not send replies."""
         return await self._peer(message, Caller(self, _no_reply))
 
     def close(self) -> None:
-        """A simulated worker leaves only when it has no call."""
+        """Does nothing: a simulated worker leaves only when it has no open call."""
 
     async def _answer(self, message: Message, call: Call) -> None:
         try:

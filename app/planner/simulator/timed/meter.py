@@ -1,4 +1,4 @@
-"""A simulated worker's meter. It is production's, and knows nothing of the engine's speeds but what it is told of."""
+"""A simulated worker's meter. Like a real one, it learns the engine's speeds only from the steps reported to it."""
 
 import asyncio
 from collections.abc import Iterable
@@ -9,16 +9,17 @@ from ray_epd.actors.scheduling.step_fit import is_telling, part_of
 from ray_epd.connectors.step_time import Speeds, Work
 
 REPORT_S = 0.1  # as often as a real engine tells its worker of its steps
-# Shares of the time since the start, that may pass between two fits. Steps that wait for their launch always surprise.
+# The least time between two fits, as a share of the time since the start. Mispredicted steps shorten it, but not to
+# zero, because launch-bound steps are always mispredicted.
 _REFIT_SHARE, _REFIT_SHARE_IF_SURPRISED = 1 / 8, 1 / 64
-_SURPRISE = 0.1  # of a step's time
+_SURPRISE = 0.1  # the relative error above which a step counts as mispredicted
 
 
 class ThrottledMeter(Meter):
-    """Fits ever more rarely while the steps take what it predicts, or fits would take most of a simulation's time."""
+    """Refits less and less often while its predictions hold, since fitting would otherwise dominate the run time."""
 
     def __init__(self, *, has_neighbours: bool) -> None:
-        """With neighbours on the engine's device or cores, its steps vary, and only a new kind of work is news."""
+        """With neighbours on the device or cores, step times vary anyway, so only a new kind of work hastens a fit."""
         super().__init__()
         self._clock, self._has_neighbours = asyncio.get_running_loop().time, has_neighbours
         self._began_at = self._fitted_at = self._clock()

@@ -43,7 +43,10 @@ class TimedPool(PoolServer):
 
     @staticmethod
     def at_once(message: m.Message) -> m.Message | None:
-        """Answers for the images that are seen only once. Nobody else claims one, and none need be kept."""
+        """Answers a claim or lease of a single-use image directly, or returns None for any other message.
+
+        No other request claims such an image, so the pool need not track it.
+        """
         if type(message) is m.Claim and message.key.startswith(SEEN_ONCE):
             return _UNCLAIMED
         if type(message) is m.Lease and message.keys and message.keys[0].startswith(SEEN_ONCE):
@@ -51,7 +54,7 @@ class TimedPool(PoolServer):
         return None
 
     def _extent(self, entry: Entry) -> m.Extent:
-        """Workers open the path, but read nothing."""
+        """Returns an extent in the null device, since workers open the path but read nothing."""
         endpoint = _TimedTransport.endpoint
         return m.Extent(
             path=os.devnull, offset=entry.offset, shape=entry.shape, endpoint=endpoint, address=entry.offset
@@ -59,13 +62,13 @@ class TimedPool(PoolServer):
 
 
 class TimedEmbeddings(Embeddings):
-    """An embedding takes the time of its copies. It takes room in the pool only if its image repeats."""
+    """Simulates the time to copy embeddings. An embedding takes room in the pool only if its image repeats."""
 
     def __init__(self, speeds: m.Speeds, pool: m.Address) -> None:
         self._speeds, self._pool_address, self._peers = speeds, pool, Peers()
 
     async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
-        """One wait stands for all copies: into a pool, perhaps to this node's, and onto the device."""
+        """Sleeps once for all copies: into a pool, across nodes if needed, and onto the device."""
         if job.borrow and not job.kv:
             sizes, copy, link = cast(ChatReference, job.request).chat.demand.media, self._speeds.copy, self._speeds.link
             await asyncio.sleep(

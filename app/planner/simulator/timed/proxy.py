@@ -14,11 +14,11 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import Hashing
 from ray_epd.connectors.messages.engine_limits import Item
 
-SEEN_ONCE = "once/"  # begins the key of each image that no other request has
+SEEN_ONCE = "once/"  # the key prefix of an image that no other request has
 
 
 class UnreadTrace(Trace):
-    """Keeps no stages, which only a person would read."""
+    """A trace that records no stages, since nothing in a simulation reads them."""
 
     def stage(self, name: str, worker: str) -> Any:
         return nullcontext(Stage(name, worker, 0.0))
@@ -34,7 +34,7 @@ class UnreadTrace(Trace):
 
 
 class Chat:
-    """A `Request` of `app/proxy/pipeline/request.py`. It gets only two outputs: its first token, and the end."""
+    """A simulated `Request` (`app/proxy/pipeline/request.py`). It gets two outputs: the first token and the last."""
 
     preamble = replayed = 0
     engine: int | None = None
@@ -54,7 +54,7 @@ class Chat:
         self.demand = Demand(prompt, sizes, hashes=self.hashes, items=items, sequence=prompt + arrival.answer)
         self._loop = asyncio.get_running_loop()
         self._sent_at = self._loop.time()
-        self.first_token: float | None = None  # seconds after it was sent
+        self.first_token: float | None = None  # its TTFT, in seconds
         self.longest_gap = 0.0
         self.prefilled: asyncio.Future[int] = self._loop.create_future()  # gives the tokens of prefill's last chunk
 
@@ -110,7 +110,10 @@ class ProxyCores:
         await self._spend(self._costs.preparing(arrival))
 
     async def send(self, arrival: Arrival) -> None:
-        """Call at the end. All of the answer's tokens are charged at once, so they delay only other requests."""
+        """Spends the CPU time for streaming a whole answer.
+
+        Call it after the last token. The time is spent all at once, so it delays only other requests.
+        """
         await self._spend(self._costs.token * arrival.answer)
 
     async def _spend(self, seconds: float) -> None:

@@ -6,12 +6,13 @@ from itertools import takewhile
 
 from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 
-_MATCHED_SHARE = 0.3  # of a prompt; with more than this, it goes where its prefix went
-_UNEVEN_BY, _UNEVEN_TIMES = 64, 1.5  # of open requests; when both are exceeded, prefixes are ignored
+_MATCHED_SHARE = 0.3  # a request follows its prefix if more than this share of its prompt matches
+# Prefixes are ignored once the replicas' open requests differ by more than both this number and this factor.
+_UNEVEN_BY, _UNEVEN_TIMES = 64, 1.5
 
 
 class CacheAwareRouter:
-    """It remembers where it has sent each prefix, and hears nothing of what the replicas have evicted."""
+    """Remembers where it sent each prefix. It does not learn what the replicas have evicted."""
 
     def __init__(self, replicas: int) -> None:
         self._open = [0] * replicas

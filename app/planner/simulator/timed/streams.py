@@ -1,7 +1,7 @@
-"""The requests in a timed engine, and those of them that get a token in every step. Pure.
+"""The requests in a timed engine, and its *streams*: the requests that are decoding. Pure.
 
 A step must cost the simulator the same for one stream as for a thousand. So no stream is touched between its first
-token and its last: its length follows from the count of steps, and its longest gap from the engine's.
+token and its last: its length follows from the step count, and its longest ITL from the engine's step times.
 """
 
 from bisect import bisect_right
@@ -20,14 +20,14 @@ class EngineRequest:
     length: int  # tokens of its prompt and, as of the step in which it `joined` the streams, of its answer
     left: int  # tokens still to generate as of then; 0 for a prefill or encoder job, which ends with its prompt
     hashes: Sequence[str] = ()
-    pixels: list[Item] = field(default_factory=list)  # that the engine must encode, in the prompt's order
-    on_first: Callable[[], object] = lambda: None  # its prompt is computed, and it has its first token if it wants any
+    pixels: list[Item] = field(default_factory=list)  # the media that the engine must encode, in prompt order
+    on_first: Callable[[], object] = lambda: None  # called once its prompt is computed, with the first token if any
     on_last: Callable[[], object] = lambda: None
     on_chunk: Callable[[], object] = lambda: None  # a step has computed some of its prompt, but not all
-    # Is called once it has pages. Returns whether a copy into them has begun, after which `TimedEngine.loaded` is due.
+    # Called once it has KV pages. Returns whether a copy into them began; if so, `TimedEngine.loaded` must follow.
     load: Callable[[], bool] = lambda: False
     computed: int = 0
-    named: int | None = None  # how many of its blocks other prompts can find; None while it has no pages
+    named: int | None = None  # how many of its blocks are in the prefix cache; None while it has no pages
     joined: int = 0
     token_at: float | None = None  # the time of its last token before it joined the streams
     longest_gap: float = 0.0
@@ -37,11 +37,12 @@ class Streams:
     def __init__(self) -> None:
         self.members: dict[EngineRequest, None] = {}  # oldest first
         self.context = 0  # the sum of their lengths
-        self.gaps: list[tuple[float, int]] = []  # seconds, and how many tokens came after such a gap
+        self.gaps: list[tuple[float, int]] = []  # (ITL in seconds, the number of tokens that had it)
         self._step, self._ended_at = 0, 0.0
         self._ends: list[tuple[int, int, int, EngineRequest]] = []  # a heap of (last step, serial, joined, stream)
         self._serials = count()
-        # Each step whose gap is longer than all since, with that gap. The first after a given step is the longest.
+        # The steps whose ITL is longer than that of every later step, and those ITLs. So the longest ITL since any
+        # given step is that of the first entry after it.
         self._peak_steps: list[int] = []
         self._peak_gaps: list[float] = []
 
@@ -57,7 +58,7 @@ class Streams:
         heappush(self._ends, (self._step + stream.left, next(self._serials), self._step, stream))
 
     def leave(self, stream: EngineRequest) -> None:
-        """Takes it out, and brings its figures up to date."""
+        """Removes a stream, and updates its length, remaining tokens and longest ITL."""
         del self.members[stream]
         steps = self._step - stream.joined
         stream.length, stream.left, stream.token_at = stream.length + steps, stream.left - steps, self._ended_at
@@ -67,7 +68,7 @@ class Streams:
             stream.longest_gap = max(stream.longest_gap, peak)
 
     def advance(self, steps: int, now: float) -> Iterator[EngineRequest]:
-        """Counts like steps that have just ended. Takes out and yields the streams that have had their last token."""
+        """Records `steps` equal steps that ended at `now`. Removes and yields the streams that have finished."""
         gap, self._ended_at = (now - self._ended_at) / steps, now
         self._step += steps
         if not self.members:
@@ -81,6 +82,6 @@ class Streams:
         self._peak_gaps.append(gap)
         while self._ends and self._ends[0][0] <= self._step:
             _, _, joined, stream = heappop(self._ends)
-            if stream in self.members and stream.joined == joined:  # or it was preempted
+            if stream in self.members and stream.joined == joined:  # otherwise it was preempted
                 self.leave(stream)
                 yield stream

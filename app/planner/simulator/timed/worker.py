@@ -1,4 +1,4 @@
-"""A worker with the real `Jobs`, and in place of vLLM and its ranks a timed engine and timed copies."""
+"""A simulated worker: the production `Jobs`, with a timed engine and timed copies in place of vLLM and its ranks."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
@@ -37,7 +37,10 @@ class _Unwatched(Occupancy):
 
 
 class _QuietJobs(Jobs):
-    """A lone proxy knows its own jobs, and lacks only the cache's fill. `on_load` can give it that with no report."""
+    """`Jobs` that call `on_load` instead of sending load reports.
+
+    A single proxy knows its own jobs and lacks only the KV cache usage, which `on_load` can set directly.
+    """
 
     def __init__(self, on_load: Callable[[], None]) -> None:
         super().__init__()
@@ -48,7 +51,7 @@ class _QuietJobs(Jobs):
 
 
 class TimedWorker:
-    """It is the `Engine` of its jobs, as far as they use one that never fails and whose clients never leave."""
+    """Implements `Engine` for its `Jobs`, without engine failures or client disconnects."""
 
     engines = (0,)
 
@@ -66,7 +69,7 @@ class TimedWorker:
         self._fleet, self._speeds, self._engine, self._loop = fleet, kind.speeds, engine, network
         self._group = Group(0, BLOCK, None, BLOCK * fleet.token_bytes)
         self._spec = CacheSpec(Hashing(BLOCK, ""), (self._group,), "kv", fleet.share_prefixes)
-        self._errands, self._pools = Background(), Peers()
+        self._background, self._pools = Background(), Peers()
         self._link_free_at = 0.0
         self._steps: list[tuple[Work, float]] = []  # since the last report
         self._report: asyncio.TimerHandle | None = None
@@ -97,7 +100,7 @@ class TimedWorker:
         )
 
     def measure_at_start(self) -> None:
-        """Gives the meter what it gets from the hand-offs between two workers that start together on devices."""
+        """Feeds the meter the measurements that two real workers on accelerators get from their start-up hand-offs."""
         meter, chunk, steps = self._jobs.meter, self._fleet.kind("prefill").batch_tokens, []
         for length in measuring_prompts(self.member.limits.sequence // 2):
             if self.member.role == "prefill":
@@ -115,7 +118,7 @@ class TimedWorker:
     async def run(
         self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AsyncIterator[Inbox]:
-        """Gives the job's results as `m.Job` lists them, but of a decode job's outputs only the first and the last."""
+        """Yields the job's results as `m.Job` lists them. A decode job gives only its first and last output."""
         chat, results = cast(ChatReference, job.request).chat, DirectCall()
         arrival, items = chat.arrival, [item for item in chat.media.values() if item.key in job.publish.values()]
         if job.stage == "encoder":
@@ -176,13 +179,16 @@ class TimedWorker:
         request.on_first, request.on_last = first, last
         chat.tokens_left = partial(self._engine.streams.tokens_left, request)
 
-    def _start(self, errand: Coroutine[Any, Any, Any]) -> bool:
-        """Returns True, which is how a request's `load` says that a copy has begun."""
-        self._errands.start(errand)
+    def _start(self, coroutine: Coroutine[Any, Any, Any]) -> bool:
+        """Starts a background task. Returns True, which is how a request's `load` says that a copy has begun."""
+        self._background.start(coroutine)
         return True
 
     async def _hand_off(self, job: m.Job, chat: Chat, request: EngineRequest) -> None:
-        """Copies the KV that the engine has not cached. It takes earlier chunks while prefill computes later ones."""
+        """Simulates the transfer of the KV that this engine lacks.
+
+        Earlier chunks move while prefill computes later ones.
+        """
         began, tokens = self._loop.now, request.length - 1 - request.computed
         token_seconds = self._fleet.token_bytes * self._speeds.link
         self._link_free_at = copied_at = max(self._link_free_at, began) + tokens * token_seconds
@@ -231,7 +237,7 @@ class TimedWorker:
         self._jobs.prefixes.feed.update([f"{table}/{name}" for name in added], [f"{table}/{name}" for name in removed])
 
     def _stepped(self, work: Work, seconds: float) -> None:
-        """An encoder's steps are not timed, since its jobs are."""
+        """Records a step for the next report. An encoder's steps are left out, since its jobs are timed instead."""
         if self.member.role != "encoder":
             self._steps.append((work, seconds))
         if self._report is None:
