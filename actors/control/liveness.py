@@ -12,18 +12,18 @@ _TRIES = 3  # the peer is dead after this many links in a row fail before their 
 _RETRY_S = 0.05
 
 
-async def until_dead(address: m.Address, *, has_last_words: bool = False) -> str | None:
+async def until_dead(address: m.Address, *, reports_crashes: bool = False) -> str | None:
     """Returns once the process has died or stopped answering, with the cause if that is known here.
 
     The links have no heartbeat (`watched=False`), so the peer keeps them open however long we stall. A call's timeout
-    counts only the seconds in which we ran. With `has_last_words`, the peer is a worker, which reports its engine's
+    counts only the seconds in which we ran. With `reports_crashes`, the peer is a worker, which reports its engine's
     crash before it exits.
     """
     failures = 0
     while failures < _TRIES:
         try:
             with closing(await dial(address, watched=False)) as link:
-                last_words = link.open(m.AwaitDeath()) if has_last_words else None
+                crash_report = link.open(m.AwaitDeath()) if reports_crashes else None
                 try:
                     while True:
                         await link.call(m.GetStatus())
@@ -32,7 +32,7 @@ async def until_dead(address: m.Address, *, has_last_words: bool = False) -> str
                             async with asyncio.timeout(_PERIOD_S):
                                 await link.closed.wait()
                 except LinkError:
-                    if last_words and isinstance(crash := await last_words.next(), m.Crashed):
+                    if crash_report and isinstance(crash := await crash_report.next(), m.Crashed):
                         return crash.cause
                     raise
         except LinkError:

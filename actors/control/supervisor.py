@@ -414,7 +414,7 @@ class Supervisor:
 
     async def _watch(self, worker: Tracked) -> None:
         assert worker.member.address is not None
-        cause = await liveness.until_dead(worker.member.address, has_last_words=True)
+        cause = await liveness.until_dead(worker.member.address, reports_crashes=True)
         roster, member = self._roster, worker.member
         message = f"{member.id} died: {cause or await self._cause(member.id)}"
         logger.warning("%s", message)

@@ -37,7 +37,7 @@ class Outcome(msgspec.Struct, frozen=True):
     sized_cache: bool = True  # it could be worked out whether the KV cache holds `max_model_len`
 
 
-def rehearse(config: Config, device: Device, on_device: bool) -> Outcome:
+def run(config: Config, device: Device, on_device: bool) -> Outcome:
     if device == "cpu":
         cpu_environment.prepare()
     from vllm import envs  # not at the top: the doctor imports this module, and vLLM reads the environment once
@@ -110,5 +110,5 @@ def _missing_connector(transfer: object, config: Config) -> Iterator[Mistake]:
 def main() -> None:
     """Reads a `Script` from stdin, and prints its `Outcome` as the last line."""
     script = msgspec.json.decode(sys.stdin.read(), type=Script)
-    outcome = rehearse(Config.model_validate_json(script.config), script.device, script.on_device)
+    outcome = run(Config.model_validate_json(script.config), script.device, script.on_device)
     print(f"\n{msgspec.json.encode(outcome).decode()}", flush=True)

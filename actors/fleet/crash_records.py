@@ -21,7 +21,7 @@ _RECORDS_KEPT = 8  # for each content
 _SAME_PLACE_TOKENS = 2
 
 
-def conviction(crash_records: Sequence[m.RecordCrash]) -> Sequence[m.RecordCrash]:
+def conviction(crash_records: Sequence[m.CrashRecord]) -> Sequence[m.CrashRecord]:
     """Returns the records that convict a content, or none. `crash_records` must be in the order of time.
 
     One crash proves nothing, since devices fail too. A later crash in which the content was the only suspect convicts
@@ -36,7 +36,7 @@ def conviction(crash_records: Sequence[m.RecordCrash]) -> Sequence[m.RecordCrash
     return []
 
 
-def _at_same_place(one: m.RecordCrash, other: m.RecordCrash) -> bool:
+def _at_same_place(one: m.CrashRecord, other: m.CrashRecord) -> bool:
     """Whether two crashes came equally far into the client's answer, or equally far into their jobs."""
     return abs(one.sent - other.sent) <= _SAME_PLACE_TOKENS or abs(one.outputs - other.outputs) <= _SAME_PLACE_TOKENS
 
@@ -45,10 +45,10 @@ class CrashRecords:
     """Crash records by fingerprint. They are bounded in number, and they expire."""
 
     def __init__(self) -> None:
-        self._crash_records: dict[str, tuple[m.RecordCrash, ...]] = {}  # ordered by the latest update
+        self._crash_records: dict[str, tuple[m.CrashRecord, ...]] = {}  # ordered by the latest update
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def of(self, fingerprint: str) -> tuple[m.RecordCrash, ...]:
+    def of(self, fingerprint: str) -> tuple[m.CrashRecord, ...]:
         """Returns a content's crash records, oldest first. Forgets them if they have expired."""
         if (records := self._crash_records.get(fingerprint, ())) and records[-1].at + EXPIRY_S < time.time():
             del self._crash_records[fingerprint]

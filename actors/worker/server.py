@@ -203,7 +203,7 @@ class WorkerServer:
             logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
             told = f"its engine crashed ({cause})" if cause else f"its engine was killed or stopped ({error})"
             self._crash_report.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
-            await (self._suspect_tracker.testify(cause) if cause else asyncio.sleep(_CRASH_REPORT_S))
+            await (self._suspect_tracker.report_crash(cause) if cause else asyncio.sleep(_CRASH_REPORT_S))
         finally:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.NoSuchProcess):

@@ -118,7 +118,7 @@ class SuspectTracker:
                 entry.admitted.set()
         self._entries[job.id] = self._entries.pop(job.id)
 
-    async def testify(self, cause: str) -> None:
+    async def report_crash(self, cause: str) -> None:
         """Sends `Crashed` to each job's proxy, marking the suspects. Call when the engine has failed by itself.
 
         Returns once the proxies have closed the suspects' jobs, or after `_CRASH_NOTICE_S`.

@@ -230,7 +230,7 @@ class Refused(Message, frozen=True):
 # Requests that crash engines; see `app/proxy/pipeline/quarantine.py`
 
 
-class RecordCrash(Record, frozen=True, kw_only=True):
+class CrashRecord(Record, frozen=True, kw_only=True):
     """A crash record: a request's content was a suspect when this worker's engine crashed."""
 
     worker: str
@@ -247,7 +247,7 @@ class CrashesRecorded(Message, frozen=True):
     Replies: nothing.
     """
 
-    crash_records: dict[str, tuple[RecordCrash, ...]] = {}  # to add to those that are known
+    crash_records: dict[str, tuple[CrashRecord, ...]] = {}  # to add to those that are known
     acquitted: tuple[str, ...] = ()
 
 

@@ -92,7 +92,7 @@ def test_the_page_asks_for_the_key_and_shows_workers_and_waterfalls_as_text(spli
         for worker in split.status()["workers"]:
             expect(page.locator(f"#workers tr.{worker['role']}", has_text=worker["id"])).to_contain_text("ready")
         expect(page.locator("#flow .prefill")).to_contain_text("2 of 2 ready")
-        expect(page.locator("#latency tr", has_text="first token")).to_contain_text("s")
+        expect(page.locator("#latency tr", has_text="TTFT")).to_contain_text("s")
         newest = page.locator("#requests details").first
         newest.locator("summary").click()
         expect(newest.locator("div").nth(1)).to_contain_text(markup)

@@ -62,13 +62,13 @@ class TestThreeStages:
     @pytest.mark.ci
     @pytest.mark.parametrize(("how", "told"), [("wrong-embedding", "logprobs"), ("drop-embedding", "no embedding")])
     def test_verify_names_a_broken_encoder(self, servers, cluster, how, told):
-        audio, broken = (worker["id"] for worker in servers.split.workers("encoder"))
+        healthy, broken = (worker["id"] for worker in servers.split.workers("encoder"))
         with sabotage.sabotage(cluster, how, broken):
             report = verify(servers.split.url)
         assert not report["ok"]
         assert failures(report) == [check for check in report["checks"] if broken in check["workers"]]
         assert all(told in check["problem"] and "encoder" in check["advice"] for check in failures(report))
-        assert any(audio in check["workers"] for check in report["checks"])
+        assert any(healthy in check["workers"] for check in report["checks"])
 
     @pytest.mark.parametrize(
         ("how", "told"),

@@ -160,6 +160,13 @@ def test_module_paths_in_strings_exist():
             assert name[-1] in home or name[-1] in (ROOT / home).read_text(), f"{path} in {source}"
 
 
+def test_imports_in_scripts_that_are_held_in_strings_exist():
+    for source in SOURCES:
+        for module, name in re.findall(r"from (ray_epd[\w.]+) import (\w+)", (ROOT / source).read_text()):
+            assert (home := file_of([*module.split("."), name])), f"{module} in {source}"
+            assert name in home or re.search(rf"\b{name}\b", (ROOT / home).read_text()), f"{name} in {source}"
+
+
 def test_only_the_named_modules_import_vllm():
     assert {source for source in SOURCES if any(name[0] == "vllm" for name in imports(source))} == MAY_IMPORT_VLLM
 

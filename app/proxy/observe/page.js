@@ -163,11 +163,11 @@ function showTargets() {
     requests
       ? figure([el("b", percent(share)), " within targets"], `of the last ${requests} requests${partial ? " of one proxy replica" : ""}`)
       : figure(["No request has been judged yet."], ""),
-    figure([el("b", time(targets.first_token_ms)), " median first token"], `predicted ${time(targets.predicted_first_token_ms)}`),
+    figure([el("b", time(targets.first_token_ms)), " median TTFT"], `predicted ${time(targets.predicted_first_token_ms)}`),
     el(
       "div",
-      el("div", target("First token:", "first_token_ms", " (derived; more for large requests)")),
-      el("div", target("Gap between tokens:", "token_gap_ms", " (derived)")),
+      el("div", target("TTFT target:", "first_token_ms", " (derived; more for large requests)")),
+      el("div", target("ITL target:", "token_gap_ms", " (derived)")),
     ),
   ];
   showOrHide("targets", el("h2", "Targets"), el("div.figures", ...figures));
@@ -229,7 +229,7 @@ function showEvents() {
 }
 
 function showLatency(latency) {
-  const names = { first_token_ms: "first token", token_gap_ms: "per token", total_ms: "in all" };
+  const names = { first_token_ms: "TTFT", token_gap_ms: "TPOT", total_ms: "in all" };
   const points = ["p50", "p90", "p99"];
   const rows = Object.entries(names).map(([field, name]) =>
     row("tr", "td", name, ...points.map((point) => time(latency?.[field]?.[point]))));
@@ -254,7 +254,7 @@ function timing({ first_token_ms, predicted_first_token_ms, longest_gap_ms, targ
   return [
     within_targets != null && (within_targets ? "It kept its targets." : "It missed its targets."),
     `${first} (${against(first_token_ms, targets.first_token_ms)}), predicted ${time(predicted_first_token_ms)}.`,
-    longest_gap_ms != null && `Longest gap ${time(longest_gap_ms)} (${against(longest_gap_ms, targets.token_gap_ms)}).`,
+    longest_gap_ms != null && `Longest ITL ${time(longest_gap_ms)} (${against(longest_gap_ms, targets.token_gap_ms)}).`,
   ].filter(Boolean).join(" ");
 }
 

@@ -53,7 +53,7 @@ class QuarantineCheck:
     def __init__(self, membership: Membership, request: Request, content: Content) -> None:
         self._membership, self._request, self._content = membership, request, content
         self._crash_records: CrashRecords = membership.crash_records
-        self._history: list[m.RecordCrash] = []  # this request's crash records; an acquittal leaves them
+        self._history: list[m.CrashRecord] = []  # this request's crash records; an acquittal leaves them
         self._screened = False  # its prompt has run alone and crashed nothing
         self.trial = 0  # how many outputs this attempt must give to pass, if it is a trial
         self.screening: Request | None = None  # the prompt alone, if this attempt must run that first
@@ -110,7 +110,7 @@ class QuarantineCheck:
     def crashed(self, worker: m.Member, crash: m.Crashed) -> None:
         """Records the crash if the worker suspects this request. Raises RefusedError if that convicts the content."""
         if crash.suspect:
-            record = m.RecordCrash(
+            record = m.CrashRecord(
                 worker=worker.id,
                 at=time.time(),
                 cause=crash.cause,
@@ -131,7 +131,7 @@ class QuarantineCheck:
                 raise RefusedError(HTTPStatus.BAD_REQUEST, self._refusal(fingerprint, proof))
         return suspected
 
-    def _refusal(self, fingerprint: str, proof: Sequence[m.RecordCrash]) -> str:
+    def _refusal(self, fingerprint: str, proof: Sequence[m.CrashRecord]) -> str:
         items, last, workers = self._content.items, proof[-1], " and ".join(record.worker for record in proof)
         if fingerprint in items:
             what = f"its media item {items.index(fingerprint) + 1}"

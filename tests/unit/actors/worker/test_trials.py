@@ -51,7 +51,7 @@ class Worker:
             self.began[job.id] = self.loop.now
             await asyncio.sleep(job.tokens * TOKEN_S)
             if job.id == "poison":
-                await self.suspect_tracker.testify("ValueError")
+                await self.suspect_tracker.report_crash("ValueError")
                 await asyncio.Future()
         for left in reversed(range(self.answers[job.id])):
             results.put(m.Output([], 0, finished=not left))

@@ -238,8 +238,8 @@ def test_each_outcome_is_named_also_in_a_flood_of_refusals(page, service):
 def test_the_targets_are_shown_as_far_as_the_server_knows_them(page, service):
     shown, targets = page.locator("#targets"), service.status["targets"]
     expect(shown).to_contain_text("94% within targets")
-    expect(shown).to_contain_text("600 ms median first tokenpredicted 550 ms")
-    expect(shown).to_contain_text("First token: 2.00 s (derived; more for large requests)Gap between tokens: 100 ms")
+    expect(shown).to_contain_text("600 ms median TTFTpredicted 550 ms")
+    expect(shown).to_contain_text("TTFT target: 2.00 s (derived; more for large requests)ITL target: 100 ms")
     targets |= {"share_within": 0.995, "partial": True}
     expect(shown).to_contain_text("99% within targetsof the last 200 requests of one proxy replica")
     targets |= {"requests": 0, "share_within": None, "first_token_ms": None, "predicted_first_token_ms": None}

@@ -165,7 +165,7 @@ def busy(**load):
 
 
 def suspected(membership):
-    charge = m.RecordCrash(worker="gone", at=time.time(), cause="ValueError", alone=False, sent=0, outputs=0)
+    charge = m.CrashRecord(worker="gone", at=time.time(), cause="ValueError", alone=False, sent=0, outputs=0)
     membership.spread(m.CrashesRecorded({"whole": (charge,)}))
 
 

@@ -83,7 +83,7 @@ class Engine:
             await asyncio.sleep(STEP_S)
             if any(json.loads(job.request[0])[0] == outputs for job, _, outputs in step):
                 self.fleet.crashes += 1
-                await self.suspect_tracker.testify("ValueError")
+                await self.suspect_tracker.report_crash("ValueError")
                 return self.process.kill()
             for entry in step:
                 job, caller, entry[2] = entry[0], entry[1], entry[2] + 1
@@ -256,7 +256,8 @@ def verdicts(*jobs):
     async def crash():
         callers = {name: Caller(None, partial(said.__setitem__, name)) for name in outputs}
         await asyncio.gather(
-            *(suspect_tracker.handle(job, callers[job.id]) for job, _ in jobs), suspect_tracker.testify("ValueError")
+            *(suspect_tracker.handle(job, callers[job.id]) for job, _ in jobs),
+            suspect_tracker.report_crash("ValueError"),
         )
 
     suspect_tracker = SuspectTracker(engine, None)
@@ -279,7 +280,7 @@ def test_a_trial_proves_nothing_while_a_replayed_stream_passes_the_place_where_i
 
 
 def charge(worker, alone=True, place=0, age=0.0):
-    return m.RecordCrash(
+    return m.CrashRecord(
         worker=worker, at=time.time() - age, cause="ValueError", alone=alone, sent=place, outputs=place
     )
 

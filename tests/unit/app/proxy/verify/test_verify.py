@@ -175,8 +175,8 @@ def test_the_tolerance_follows_the_coarsest_numbers_and_the_noise_but_not_a_faul
 )
 def test_a_right_answer_on_another_route_fails(changes, told):
     async def detour():
-        audio = {"route": RouteTaken(["e0"], "p0", "d0"), "prompt_tokens": 50, "kv_tokens_transferred": 49}
-        return evidence.detour(Pin("d0", "p0", "e0"), Trace(**audio | changes))
+        valid = {"route": RouteTaken(["e0"], "p0", "d0"), "prompt_tokens": 50, "kv_tokens_transferred": 49}
+        return evidence.detour(Pin("d0", "p0", "e0"), Trace(**valid | changes))
 
     found = asyncio.run(detour())
     assert told in found if told else found is None
