@@ -144,7 +144,11 @@ class Worker:
         await self._call(self._server.probe, prefill, 0 if self._spec.device == "cpu" else measuring_tokens)
 
     async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
-        """Raises unless the engine can load the sample's embedding. Given no sample, it must make and return one."""
+        """Checks that the engine can handle media, and raises DeploymentError if not.
+
+        `sample` is another worker's embedding of a test item, which this engine must load. If there is none, or it
+        exceeds the engine's limits, the engine encodes a test item itself. Returns the new sample, if it made one.
+        """
         try:
             return await self._call(self._server.probe_media, sample)
         except DeploymentError as error:

@@ -235,7 +235,10 @@ def _scratch(shape: m.Shape, content: bytes) -> Iterator[tuple[m.Extent, int]]:
 
 
 def _job(request: m.Frames, name: str) -> m.Job:
-    """A decode job that publishes the test item. Decode jobs are not timed, so a slow first step skews no routing."""
+    """A job that has the engine keep the test item's embedding under `name`, so that a rank can export it.
+
+    Its stage is `decode` on any worker, so that the reply is the engine's own output, which `_succeed` checks.
+    """
     return m.Job(id=uuid4().hex, stage="decode", request=request, publish={name: name})
 
 

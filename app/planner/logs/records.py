@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 _GZIP = b"\x1f\x8b"
-_FIRST_COLUMN = re.compile(r'timestamp[" ]*([,;\t])|([,;\t])[" ]*timestamp[" ]*$', re.IGNORECASE)
+_TIME_COLUMN = re.compile(r'timestamp[" ]*([,;\t])|([,;\t])[" ]*timestamp[" ]*$', re.IGNORECASE)
 
 Place = str  # of a record in its file, such as "line 7"
 
@@ -47,7 +47,7 @@ def _objects(text: str, lines: list[str]) -> Iterator[tuple[Place, Any]]:
 
 def _rows(lines: list[str]) -> Iterator[tuple[Place, Any]]:
     """Yields the rows of a CSV file, skipping any lines above the header."""
-    headers = ((number, found) for number, line in enumerate(lines) if (found := _FIRST_COLUMN.search(line)))
+    headers = ((number, found) for number, line in enumerate(lines) if (found := _TIME_COLUMN.search(line)))
     if not (header := next(headers, None)):
         if any(map(str.strip, lines)):
             raise ValueError("it is neither JSON, nor CSV with a `timestamp` column")

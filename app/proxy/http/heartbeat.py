@@ -29,7 +29,10 @@ class Heartbeat:
             raise DeploymentError(verdict.reason)
 
     async def leave(self) -> None:
-        """Tells the fleet that this replica has finished its last request, so that workers only it used can stop."""
+        """Tells the fleet that this replica has finished its last request.
+
+        The fleet can then stop the draining workers that no other replica uses.
+        """
         self._reporting.cancel()
         for _ in range(_LEAVE_ATTEMPTS):  # an update often replaces the fleet at the same time
             with suppress(CallError):

@@ -132,7 +132,8 @@ class VllmRequest:
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         """Returns the engine request for prefill, which computes all of the prompt but its last token.
 
-        Decode must compute that token in order to sample, and recurrent state cannot be rewound.
+        Decode must compute that token in order to sample. If prefill had computed it too, decode would have to go back
+        one token, which a recurrent layer (Mamba, GDN) cannot do. Stock KV connectors drop the token themselves.
         """
         tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
         if not self._model.engine_cuts_last_token:
