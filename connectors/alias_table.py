@@ -1,4 +1,7 @@
-"""Maps the names that clients give to media items (aliases) to their data. Each proxy and the fleet has one. Pure."""
+"""Maps each alias (the `uuid` that a client gives a media item) to the data that was last sent with it.
+
+Each proxy has such a table, and so does the fleet. This module does no I/O.
+"""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -7,10 +10,13 @@ from ray_epd.connectors.messages.fleet import AliasMeaning
 
 
 class AliasTable:
-    """An LRU table of aliases. The later of two meanings wins, so tables agree whatever the order of updates."""
+    """An LRU table of aliases.
+
+    If an alias was sent with different data, the data sent last wins. So tables agree whatever the order of updates.
+    """
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit  # beyond it, the alias that was least recently used goes
+        self._limit = limit  # the most aliases to keep; the least recently used are dropped
         self.meanings: OrderedDict[str, AliasMeaning] = OrderedDict()
 
     def use(self, alias: str) -> AliasMeaning | None:

@@ -1,4 +1,4 @@
-"""The bases of all messages, and the records that several kinds of them carry."""
+"""The base classes of all messages, and the records that several kinds of message carry."""
 
 from msgspec import Struct
 
@@ -8,13 +8,13 @@ class Record(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
-    """What can be sent by itself. On the wire it is an array: the name of its class, then its fields."""
+    """A call or a reply. On the wire it is an array: the name of its class, then its fields."""
 
 
 class Address(Record, frozen=True):
     """Where a process takes calls.
 
-    The token is its password, and also tells it from a later process that listens on the same port.
+    The token is the password for those calls. It also distinguishes the process from a later one on the same port.
     """
 
     host: str
@@ -32,14 +32,14 @@ class Shape(Message, frozen=True):
     dims: tuple[int, ...]
     nbytes: int
     worth: float = 1e-9  # seconds of compute that each byte saves
-    parent: str | None = None  # the key of the page before it in its prefix, without which it is useless
+    parent: str | None = None  # the key of the previous page of the prefix; this page is useless without that one
 
 
 class Usage(Record, frozen=True):
     """How loaded a worker is. All but `busy_seconds` are means over the last few seconds."""
 
     busy: float = 0.0  # the share of the time in which the engine had work
-    queued: float = 0.0  # jobs without a first result, beyond the one that is being computed
+    queued: float = 0.0  # jobs that have no output yet, not counting the one that is being computed
     streams: float = 0.0
     busy_seconds: float = 0.0  # the total time with work, since the worker's start
     last_minute: "Usage | None" = None  # the same means over about a minute
@@ -58,6 +58,8 @@ class EngineFacts(Record, frozen=True, kw_only=True):
 
 
 class Sample(Record, frozen=True, array_like=True):
+    """One time series of a Prometheus metric, with its current value."""
+
     name: str
     labels: dict[str, str]
     value: float

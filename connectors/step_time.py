@@ -5,7 +5,7 @@
                      + embedding * embeddings                                the media's part
 
 `actors/scheduling/step_fit.py` fits the numbers while the worker serves. With pipeline parallelism, a "step" is one
-round of as many batches as there are stages, since that is a stream's ITL.
+round of as many batches as there are stages, since a stream gets one token in each such round.
 
 A *stream* is a request that is decoding, and a parameter named `gap` is the ITL target in seconds. The rules that size
 chunks and pace decode steps are here too, so that the engine's scheduler plugin and the simulator follow the same ones.
@@ -30,10 +30,10 @@ SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
 
 GAP_SHARE = 0.8  # the share of the ITL target that a step may fill; the rest is for the model's errors
 LONGEST_DELAY_S = 0.03  # while decode steps are delayed, the engine looks for new requests at least this often
-TOKENS_AFTER_A_DELAY = 4  # the chunk size in a delayed step; small, as the delay has used up the ITL slack
+TOKENS_AFTER_A_DELAY = 4  # the chunk size in the step after a delay; small, as the delay has used up the ITL slack
 _JITTER = 0.25  # the share by which a step's time may vary
 _SMALLEST_CHUNK_TOKENS = 32
-_LEAST_ROOM = 0.5  # prompts get this share of a step's time, even if the streams alone miss the target
+_LEAST_ROOM = 0.5  # prompts get at least this share of the streams' time, even if the step then misses the target
 _MEASURING_TOKENS = 16384  # the longest prompt with which a starting worker measures its speeds
 
 
@@ -52,7 +52,7 @@ def gap_beside_a_neighbour(gap: float) -> float:
 
 
 def attention_pairs(tokens: int, end: int) -> int:
-    """`Work.pairs` for a chunk of so many `tokens` that ends at position `end` of its prompt."""
+    """Returns `Work.pairs` for a chunk that is `tokens` long and ends at position `end` of its prompt."""
     return tokens * (end - tokens // 2)
 
 
@@ -80,7 +80,7 @@ class Speeds(Record, frozen=True):
     context: float = 0.0
     pair: float = 0.0
     embedding: float = 1e-3
-    guessed: tuple[Part, ...] = ()  # the parts that it has not measured, since it has had no such work
+    guessed: tuple[Part, ...] = ()  # the parts that the worker has not measured, since it has had no such work
 
     def seconds(self, work: Work) -> float:
         language = self.step_seconds(work.streams, work.context) if work.streams or work.tokens else 0.0
@@ -102,16 +102,18 @@ class Speeds(Record, frozen=True):
     def chunk(self, gap: float, streams: int, context: int, depth: int, pixels: Collection[int] = ()) -> int:
         """How many tokens of a prompt fit into a step's `room`, once `depth` of its tokens have been computed.
 
-        `pixels` has the embeddings of each item that the engine has yet to encode. A step encodes all of each item that
-        its chunk touches. That is no more than all items, and no more than the chunk and one item that sticks out.
+        `pixels` has the size, in embeddings, of each media item that the engine has yet to encode. A step encodes the
+        whole of each item that its chunk touches. So it encodes at most all the items. It also encodes at most one
+        embedding for each token of the chunk, plus one item that extends past the chunk's end. We use the bound that
+        allows the larger chunk. An item that alone would fill the room is ignored, since no chunk size would help.
         """
         room, token = self.room(gap, streams, context), self.token + self.pair * depth
-        items = [seconds for size in pixels if (seconds := size * self.embedding) < room]  # no chunk helps a larger one
+        items = [seconds for size in pixels if (seconds := size * self.embedding) < room]
         tokens = max((room - sum(items)) / token, (room - max(items, default=0)) / (token + self.embedding))
         return max(_SMALLEST_CHUNK_TOKENS, int(tokens))
 
     def embeddings_beside(self, chunk: int, gap: float, streams: int, context: int, depth: int) -> int:
-        """How many embeddings can be encoded in the room that such a chunk leaves."""
+        """How many embeddings can be encoded in the part of a step's `room` that `chunk` tokens leave free."""
         left = self.room(gap, streams, context) - chunk * (self.token + self.pair * depth)
         return max(0, ceil(left / self.embedding))
 

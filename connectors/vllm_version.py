@@ -36,7 +36,7 @@ LISTS_RESUMED_REQUESTS = not _FROM_0_35
 
 # The KV cache
 
-# A cache group has each layer's spec and names its manager. Otherwise its one spec's class tells the kind of attention.
+# A cache group has each layer's spec and names its manager. In 0.32, the class of a spec gives the kind of attention.
 GROUPS_NAME_THEIR_MANAGER = _FROM_0_35
 
 # The model runner

@@ -54,7 +54,7 @@ class Memory:
         for i in np.flatnonzero(large):
             self.at(copies.target[i], copies.size[i]).copy_(source.at(copies.source[i], copies.size[i]))
 
-        # Small pieces are copied together, as rows of one table, if they have the same regions and the same grain. The
+        # Small pieces are copied together, as rows of one `_Table`, if they have the same regions and grain. The
         # grain is the largest power of two that divides the size. Grouping by it keeps a few pieces of odd sizes from
         # forcing narrow, slow rows on all the others.
         small = copies[~large]

@@ -40,7 +40,8 @@ class Neighbours:
 class SpareCores:
     """Counts the cores that other programs leave to this process.
 
-    A step on more threads than that takes many times longer, since each kernel waits for the thread that has no core.
+    A step that uses more threads than there are spare cores takes many times longer, since each kernel waits for the
+    thread that has no core.
     """
 
     def __init__(self) -> None:
@@ -48,7 +49,7 @@ class SpareCores:
         self.restart()
 
     def restart(self) -> None:
-        """Starts a new measurement. Call it after an idle period, when other programs' load did not affect us."""
+        """Starts a new measurement. Call it after an idle period, so that the load during that period is ignored."""
         self._at, self._seconds = time.monotonic(), _own_and_idle_cpu_s()
 
     def count(self) -> int:

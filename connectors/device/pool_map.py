@@ -13,7 +13,8 @@ _IDLE_S = 60.0
 class PoolMap:
     """Keeps the pool mapped between copies, since a new mapping costs a page fault for every 4 KiB.
 
-    It unmaps a pool that has been idle for a while. Otherwise it would keep the memory of a connector that has died.
+    A pool that has not been used for a while is unmapped. Otherwise the mapping would keep the pool's memory allocated
+    after its connector has died.
     """
 
     def __init__(self) -> None:

@@ -42,8 +42,8 @@ def pinned_bytes(nbytes: int, device: torch.device) -> torch.Tensor:
 class SideStream:
     """A device stream whose work runs concurrently with the model's stream.
 
-    Torch hands out the same 32 streams round-robin, and one of them may be the model's. So create this on the model's
-    thread, where it can see which stream to skip, and keep it instead of creating new ones.
+    Torch hands out the same 32 streams round-robin, and one of them may be the model's. So create a SideStream on the
+    model's thread, where it can see which stream to skip, and reuse it instead of creating new ones.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -5,8 +5,8 @@ scheduler occupies in a plane. Inside a page, each head's bytes lie in rows of `
 
     address + page * page_stride + head * head_stride + row_offsets[row]
 
-Head-major pages have one row, token-major pages one row for each token, and a page that is made of several kernel
-blocks has that many times more.
+In a head-major page each head has one row, and in a token-major page it has one row for each token. If a page is made
+of several of the attention kernel's blocks, each of those blocks has its own rows.
 """
 
 from dataclasses import dataclass

@@ -19,8 +19,8 @@ class Attention:
     paging: Paging
     pages: int  # the number of pages in the cache
     heads: int  # KV heads on this rank
-    share: int  # this rank has the share-th set of `heads` heads; ranks with the same share are replicas
-    order: str = ""  # the name of the element order within a head; empty for the usual token after token
+    share: int  # this rank's heads start at `share * heads`; ranks with the same share hold the same heads
+    order: str = ""  # names the order of the elements within a head; empty for the usual order, token by token
     head_major: bool = False  # the engine's setting; used only if a tensor's shape fits both orders
 
 
@@ -39,7 +39,11 @@ class State:
 
 
 def attention_planes(name: str, cache: Cache, layer: Attention) -> list[Plane]:
-    """Returns a plane for each tensor: one of (blocks, heads, tokens, content), or Ascend's parts, such as K and V."""
+    """Returns a plane for each tensor in `cache`.
+
+    `cache` is one tensor of shape (blocks, heads, tokens, content). On Ascend it has a tensor for each part, such as K
+    and V.
+    """
     tensors = [cache] if isinstance(cache, torch.Tensor) else [_heads_first(p, layer) for p in cache if p.numel()]
     return [_attention_plane(f"{name}/{index}", tensor, layer) for index, tensor in enumerate(tensors)]
 

@@ -2,7 +2,7 @@
 
 All pages of a plane have the same form, so planning has two steps. `Planner._match_planes` finds, once, the copies that
 would take the source's page 0 to the target's page 0. `Planner.plan` then shifts those to the pages that a request's
-block tables name. Planes whose pages are found and spaced alike form a *lane*, and are shifted together. See
+block tables name. Planes with the same paging and page stride form a *lane*, and are shifted together. See
 `layout.py` for the words plane, page and row.
 
 For example, take one plane with blocks of 4 tokens, in which a head has 8 bytes of each page. The source rank holds
@@ -245,7 +245,7 @@ def _wanted_blocks(lane: _Lane, start: int, end: int) -> Ints:
     blocks = np.arange(entries * span)
     first_token = blocks // span * entry_tokens + blocks % span * run
 
-    # Skip each block's runs that end before `start`. The block is wanted if it has another, which begins before `end`.
+    # Skip each block's runs that end before `start`. The block is wanted if its next run begins before `end`.
     last_of_first_run = first_token + run - 1
     skipped = np.maximum(0, -((last_of_first_run - start) // period))  # the distance in periods, rounded up
     wanted = (skipped < size // run) & (first_token + skipped * period < end)

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from ray_epd.connectors.records import Shape
 
-# The hex digits of a hash that vLLM's cache events carry. 64 bits are enough for routing, but not for serving KV.
+# How many hex digits of a hash vLLM's cache events carry. 64 bits are enough for routing, but not for serving KV.
 BRIEF_DIGITS = 16
 
 
@@ -58,7 +58,7 @@ class Page(Struct, frozen=True, array_like=True):
 
 
 class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
-    """How one engine caches prefixes. Wherever a method takes `hashes`, they are a prompt's, one for each unit."""
+    """How one engine caches prefixes. Wherever a method takes `hashes`, it means a prompt's, one per `Hashing.unit`."""
 
     hashing: Hashing
     groups: tuple[Group, ...]
@@ -98,7 +98,7 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
         return hashes[stride - 1 :: stride]
 
     def keys(self, hashes: Sequence[str], tokens: int) -> list[str]:
-        """The keys of the pages needed to reuse `tokens` tokens, and the next key of each group.
+        """The keys of the pages needed to reuse `tokens` tokens, and the key of the next page in each group.
 
         The extra key is included because a draft model looks one block ahead.
         """
@@ -113,7 +113,7 @@ class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
         """Describes the page that ends at token `end`, in a request whose prompt has `prompt` tokens.
 
         `digest(n)` gives the hash of the first n tokens. A dense page's parent is the page before it. A sparse page's
-        parent is the last whole page up to `end` of the first dense group, if the model has one.
+        parent is the first dense group's last whole page up to `end`. It has no parent if there is no dense group.
         """
 
         def key(of: Group, tokens: int) -> str:

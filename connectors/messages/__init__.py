@@ -6,8 +6,8 @@
     monitoring  proxy or fleet -> anyone        traffic fleet -> proxy
 
 A message that opens a call says under "Replies:" what may come back, and in which order. Any call may also fail.
-A new message must be imported here, since the wire decodes only those in `ALL`. Beside the conversations stand
-`plugin_params`, which travel inside vLLM's requests, and `engine_limits`, which each worker publishes.
+A new message must be imported here, since the wire decodes only those in `ALL`. Two modules have no calls:
+`plugin_params` has what travels inside vLLM's config and requests, and `engine_limits` the limits of a worker's engine.
 
 May import from connectors: layout, records, step_time.
 """

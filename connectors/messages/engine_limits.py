@@ -37,13 +37,13 @@ class EngineLimits(Record, frozen=True):
     item: int = UNLIMITED  # limited if a media item cannot be cut into chunks
     embeddings: int = UNLIMITED  # vLLM's encoder budget: how many the engine can hold at one time
     gap: int = 0  # two items with fewer tokens than this between them must be held at the same time
-    load: int = UNLIMITED  # the longest prompt whose KV it can take from a pool or from prefill
+    load: int = UNLIMITED  # the longest prompt whose KV the engine can load from a pool or from prefill
     streams: int = UNLIMITED  # requests at one time; further ones wait
 
     def obstacle(self, prompt: int, sequence: int, items: Sequence[Item]) -> str | None:
         """Returns why the engine could never compute this request, or None if it can.
 
-        `prompt` is the length of the prompt, and `sequence` that with its answer. `items` are in the prompt's order.
+        `prompt` is the length of the prompt, and `sequence` that of prompt plus answer. `items` are in prompt order.
         """
         if (sequence := max(sequence, prompt + 1)) > self.sequence:
             return f"the prompt and its answer need {sequence} tokens, and `max_model_len` is {self.sequence}"
@@ -65,7 +65,7 @@ class EngineLimits(Record, frozen=True):
         return None
 
     def most_at_hand(self, items: Sequence[Item]) -> int:
-        """The most embeddings that the engine must hold at one time. Repeats of an item share theirs."""
+        """The most embeddings that the engine must hold at one time. An item that is repeated counts once."""
         at_hand: dict[str, Item] = {}
         most = 0
         for item in items:

@@ -50,7 +50,7 @@ class Member(Record, frozen=True, kw_only=True):
     embeddings: str = ""  # only an encoder has it
     weights: str = ""  # names the content of the model's folder, once the worker has read it
     files: ProxyFiles = ProxyFiles()  # digests of that folder
-    unfit: tuple[str, ...] = ()  # the settings of workers with which its test of a hand-off has failed
+    unfit: tuple[str, ...] = ()  # the `settings` digests of the peers with which a test hand-off has failed
     step: str | None = None  # what it is doing, until it is ready
     since: float = 0.0  # when that step began, by the wall clock
 
@@ -127,7 +127,7 @@ class Members(Message, frozen=True, kw_only=True):
     connectors: tuple[ConnectorInfo, ...] = ()
     started: bool = False  # every configured worker has been ready
     wanted: dict[Role, int] = {}
-    relabels: bool = False  # a worker can move between prefill and decode as it is
+    relabels: bool = False  # a worker can change between the prefill and decode roles without a restart
     guarded: bool = False  # the fleet has an API key
     state: FleetState = "starting"
     error: str | None = None
@@ -138,9 +138,9 @@ class Members(Message, frozen=True, kw_only=True):
     outdated: tuple[str, ...] = ()  # the workers that will be replaced
     models: tuple[str, ...] = ()  # digests of the models that are served, or about to be
     weights: str = ""  # the name of the weights that new workers load
-    apis: dict[str, tuple[str, ...]] = {}  # each API layer that can be built, and the settings of its workers
+    apis: dict[str, tuple[str, ...]] = {}  # the `settings` digests of the workers that go with each `api` digest
     live: Live | None = None
-    adapters: tuple[Adapter, ...] = ()  # those that are loaded, and those of the config that are unloaded
+    adapters: tuple[Adapter, ...] = ()  # the loaded LoRAs, and any LoRAs of the config that have been unloaded
     history: tuple[HistoryPoint, ...] = ()  # the last hour, oldest first
     start_seconds: float = 0.0  # how long the slowest role's last worker took to start
 
@@ -148,7 +148,7 @@ class Members(Message, frozen=True, kw_only=True):
 class Sync(Message, frozen=True):
     """From the fleet to a proxy, so that an operator's call returns only when every proxy knows of the change.
 
-    Replies: nothing. The call ends when the proxy's Members have this event.
+    Replies: nothing. The call ends when the proxy has received a Members that includes this event.
     """
 
     event: int
@@ -163,7 +163,7 @@ class ProxyReport(Message, frozen=True, kw_only=True):
     """
 
     id: str
-    version: str  # these three are in `configs/digests.py`
+    version: str  # this and the next two are digests of the config; see `configs/digests.py`
     api: str
     model: str
     phase: Literal["starting", "built", "serving", "leaving", "failed"] = "starting"
@@ -183,7 +183,7 @@ class Apply(Message, frozen=True):
     Replies: Applied, before any worker is touched, or Refused.
     """
 
-    entry: bytes  # the application's, from a Serve config, as JSON
+    entry: bytes  # the application's entry in a Serve config, as JSON
     dry_run: bool
 
 
@@ -207,7 +207,7 @@ class SetAdapter(Message, frozen=True):
     """
 
     adapter: Adapter
-    configured: bool = False  # `api.lora_modules` has one of this name, which must then stay hidden
+    configured: bool = False  # `api.lora_modules` has a LoRA of this name, which an unload must hide as well
 
 
 class Scale(Message, frozen=True):
@@ -242,7 +242,9 @@ class CrashRecord(Record, frozen=True, kw_only=True):
 
 
 class CrashesRecorded(Message, frozen=True):
-    """New crash records and acquittals, by fingerprint. As a call, it has the fleet pass them on to every proxy.
+    """New crash records by fingerprint, and the fingerprints that have been cleared of suspicion (`acquitted`).
+
+    As a call, it has the fleet pass them on to every proxy.
 
     Replies: nothing.
     """
@@ -261,7 +263,7 @@ class FollowCrashRecords(Message, frozen=True):
 class Try(Message, frozen=True):
     """Takes the lock for running a suspect request. Other copies of that request wait while the call is open.
 
-    Replies: YourTurn, which arrives after the crash records or the acquittal from the previous holder's run.
+    Replies: YourTurn. By then the caller has been told whether the previous holder's run crashed or was cleared.
     """
 
     fingerprint: str
@@ -284,7 +286,7 @@ class PutTraces(Message, frozen=True):
 
 
 class GetTrace(Message, frozen=True):
-    """Looks up a request's trace. A proxy returns its best match, and the fleet its own and each proxy's.
+    """Looks up a request's trace. A proxy returns its best match, and the fleet its own match and each proxy's.
 
     Replies: Recent.
     """

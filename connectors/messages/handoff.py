@@ -14,7 +14,7 @@ class Prefilled(Message, frozen=True, kw_only=True):
     """The result of a prefill job, which is sent as a HeldKV or a StockKV. The figures are for the client's `usage`."""
 
     cached_tokens: int = 0  # tokens that prefill found in a cache
-    cacheable_tokens: int = 0  # those, and the ones that it has added to its cache
+    cacheable_tokens: int = 0  # the cached tokens, plus those that prefill has added to its cache
 
 
 class HeldKV(Prefilled, frozen=True, kw_only=True):
@@ -76,7 +76,7 @@ class RankList(Message, frozen=True):
 class AwaitKV(Message, frozen=True):
     """Follows a prefill job that is running.
 
-    Replies: Computed after each chunk, and then HeldKV. It ends without that if the job has been closed.
+    Replies: Computed after each chunk, and then HeldKV. If the job has been closed, the call ends with no HeldKV.
     """
 
     job: str
@@ -85,7 +85,7 @@ class AwaitKV(Message, frozen=True):
 class Computed(Message, frozen=True, kw_only=True):
     """The part of a prompt that a running prefill has computed. Pages read from it are invalid after a preemption.
 
-    Each prefill rank sends it to its worker as a call. The worker passes on what all of its ranks have.
+    Each prefill rank sends it to its worker as a call. The worker passes on the progress that every rank has reached.
 
     Replies: nothing.
     """
@@ -116,7 +116,7 @@ class Checksummed(Message, frozen=True):
 class Confirm(Message, frozen=True):
     """Asks, after a copy, whether the job has held its pages until now. If not, the copy must not be used.
 
-    Replies: Confirmed, or nothing if it has not.
+    Replies: Confirmed, or nothing if the job has released its pages.
     """
 
     job: str

@@ -11,7 +11,7 @@ Frames = list[bytearray]  # a request or an output, in vLLM's own encoding
 
 
 class Urgency(Record, frozen=True, kw_only=True):
-    """What decides a job's place in a worker's queue. It has no time of day, since nodes' clocks differ."""
+    """What decides a job's place in a worker's queue. It has no timestamp, since nodes' clocks differ."""
 
     slack: float  # the result is due in this many seconds, if the request is to meet its TTFT target
     gap: float  # the ITL target, in seconds
@@ -29,7 +29,7 @@ class Job(Message, frozen=True, kw_only=True):
         decode    [Loaded or PrefixLoaded], [Published], then an Output for each step, up to the finished one
 
     A decode job gets a second Loaded if KV that was fetched early then fails to reach its pages.
-    Queued comes first if the job must wait for its turn, and Waited after each wait, there or in the engine.
+    Queued comes first if the job must wait for its turn, and Waited after each wait, in the queue or in the engine.
     Missing may come in place of them all, and NeedsPixels or Crashed at any point.
     """
 
@@ -37,14 +37,14 @@ class Job(Message, frozen=True, kw_only=True):
     stage: Role
     request: Frames
     attempt: str = ""  # the same in all stages
-    is_head: bool = False  # a partial prefill, which only fills the prefix cache; its HeldKV has no pages
+    is_head: bool = False  # it only prefills the prompt's start into the prefix cache; its HeldKV has no pages
     engine: int | None = None  # the data-parallel rank that the client asked for
 
     # Embeddings
     pool: Address | None = None  # the pool on the worker's node
     borrow: dict[str, Address] = {}  # embeddings to use: each key, and the pool that has it
-    publish: dict[str, str] = {}  # to compute and store: the engine's name for each item, and its key
-    left_out: tuple[str, ...] = ()  # the keys that have neither pixels nor an embedding, since their KV is expected
+    publish: dict[str, str] = {}  # embeddings to compute and put into the pool: each key, by the engine's name for it
+    left_out: tuple[str, ...] = ()  # items sent with neither pixels nor an embedding, since their KV should be cached
 
     # KV that the worker need not compute
     kv: AnyKV | None = None  # from prefill
@@ -64,8 +64,8 @@ class Job(Message, frozen=True, kw_only=True):
 
     # For `actors/worker/suspect_tracker.py`, should the engine crash
     fingerprint: str = ""  # identifies the input that the job gives the engine
-    trial: int = 0  # how many outputs it must give before it is cleared of an earlier crash
-    replayed: int = 0  # tokens that the client already has, and that it generates again
+    trial: int = 0  # if the job is suspected of an earlier crash, the number of outputs after which it is cleared
+    replayed: int = 0  # tokens that the client already has, and that the job generates again
 
 
 class Queued(Message, frozen=True):
@@ -83,7 +83,7 @@ class Missing(Message, frozen=True):
 
 
 class NeedsPixels(Message, frozen=True):
-    """The job has ended, because the engine has lost the KV of an item that was left out, or never had it."""
+    """The job has ended, because the engine has no cached KV for an item in `Job.left_out`, and cannot compute it."""
 
 
 class Published(Message, frozen=True):
@@ -115,7 +115,7 @@ class Crashed(Message, frozen=True, kw_only=True):
     cause: str
     running: bool = False  # the engine had this job
     suspect: str | None = None  # the job's fingerprint, if it may be to blame
-    alone: bool = False  # no job with another fingerprint may be to blame
+    alone: bool = False  # all suspects of this crash have this job's fingerprint
     outputs: int = 0  # outputs that the job had produced
 
 

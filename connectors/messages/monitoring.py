@@ -11,7 +11,7 @@ class GetStatus(Message, frozen=True):
 
     The fleet answers with the replies of all proxies.
 
-    Replies: WorkerStatus, or PoolStatus, or from a proxy or the fleet LastVerdicts.
+    Replies: WorkerStatus from a worker, PoolStatus from a connector, and LastVerdicts from a proxy or the fleet.
     """
 
 
@@ -75,12 +75,14 @@ class Burden(NamedTuple):
     embeddings: int = 0  # embeddings still to be encoded
     jobs: int = 0  # jobs that are decoding, or soon will be
     context: int = 0  # tokens in those jobs' prompts
-    reserved: int = 0  # tokens for which jobs that have not begun to generate will need pages
+    reserved: int = 0  # tokens of KV cache that will be needed by the jobs that have not begun to generate
 
 
 class Report(Message, frozen=True, kw_only=True):
-    held: list[str]  # brief keys; in the first report all that the cache has, and later those that have come
-    gone: list[str]  # brief keys that have left the cache since the last report
+    """The changes in a cache, and a worker's load. The keys are shortened by `prefix_keys.brief`."""
+
+    held: list[str]  # in the first report all keys that the cache has, and later those that were added
+    gone: list[str]  # keys that have left the cache since the last report
     speeds: Speeds = Speeds()
     others: Burden = Burden()  # the load of the jobs that other proxies have open
     cache_used: float = 0.0  # the share of its KV cache that requests hold

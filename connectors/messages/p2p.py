@@ -23,7 +23,7 @@ class Paired(Message, frozen=True):
 class Send(Message, frozen=True):
     """Has the prefill rank send these pieces of its cache over the channel.
 
-    Replies: nothing. The call ends when they have left; after a failure the link breaks.
+    Replies: nothing. The call ends when the pieces have been sent. If the send fails, the rank closes the link.
     """
 
     pair: str

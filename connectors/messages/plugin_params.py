@@ -7,7 +7,7 @@ import msgspec
 from ray_epd.connectors.layout.layout import Tables
 from ray_epd.connectors.messages import Address, ReadableKV
 
-REPLAY = "epd_replay"  # in a request's extra_args: the length of its prompt, and the tokens to generate first
+REPLAY = "epd_replay"  # the key in extra_args for a retry's prompt length and the tokens that it must generate again
 
 
 class _Params(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,16 +33,16 @@ class Settings(_Params, frozen=True):
 
 
 class Timing(_Params, frozen=True):
-    """For the plugin around the scheduler."""
+    """The settings of `scheduler_plugin.py`."""
 
     worker: Address
     neighbours: str = ""  # the file shared with the engines on the same device or cores, if any
     may_pace: bool = False
-    most_threads: int = 0  # the threads that the engine may use while it is alone; 0 to leave them as they are
+    most_threads: int = 0  # the CPU threads that the engine may use while its neighbours are idle; 0 for no change
 
 
 class AdapterFiles(_Params, frozen=True, kw_only=True):
-    """For the plugin around each rank: a worker's private copy of a LoRA."""
+    """Tells `rank_plugin.py` where a worker's private copy of a LoRA is."""
 
     id: int  # a hash of the name and the files
     name: str
@@ -50,7 +50,7 @@ class AdapterFiles(_Params, frozen=True, kw_only=True):
     is_3d: bool
     config: bytes  # adapter_config.json
     weights_name: str
-    weights_path: str  # opens the copy of that file, for processes on this `machine`
+    weights_path: str  # the path of the copied weights file, valid only for processes on this `machine`
     machine: str
 
 

@@ -1,18 +1,18 @@
 """Calls to a connector, about the pool of its node. `connectors/pool/server.py` answers them.
 
-Whatever such a call holds, it holds until the call is closed.
+A call keeps its lease, reservation or lock until it is closed.
 """
 
 from ray_epd.connectors.records import Address, Message, Shape
 
 
 class Extent(Message, frozen=True, kw_only=True):
-    """Where an entry lies in a pool. It is good only while the call that returned it is open."""
+    """Where an entry lies in a pool. It is valid only while the call that returned it is open."""
 
-    path: str  # opens the pool's memory on its own node
+    path: str  # the file through which processes on the pool's node open its memory
     offset: int
     shape: Shape
-    endpoint: str | None = None  # with `address`, reads it from another node through Mooncake
+    endpoint: str | None = None  # other nodes read the entry through Mooncake, at this endpoint and `address`
     address: int = 0
 
 
@@ -28,7 +28,7 @@ class Blob(Message, frozen=True):
 class Lease(Message, frozen=True):
     """Keeps entries from being moved or evicted. Those that the pool lacks are first fetched from `source`, if given.
 
-    Replies: Extents of the keys that could be had.
+    Replies: Extents of the keys that were found or fetched.
     """
 
     keys: tuple[str, ...]
@@ -37,7 +37,7 @@ class Lease(Message, frozen=True):
 
 
 class Read(Message, frozen=True):
-    """From another node's connector that has no Mooncake. It must hold a Lease on the key.
+    """Reads an entry's bytes, for another node's connector that cannot use Mooncake. The caller must hold a Lease.
 
     Replies: a Blob, or nothing if the pool lacks the entry.
     """
@@ -46,7 +46,7 @@ class Read(Message, frozen=True):
 
 
 class GetChecksums(Message, frozen=True):
-    """For `epd verify`, which compares what one pool has fetched from another.
+    """For `epd verify`, which checks that the entries that one pool has fetched from another equal their source.
 
     Replies: Checksums.
     """
@@ -67,11 +67,13 @@ class Reserve(Message, frozen=True):
     ticket: str
     shapes: dict[str, Shape]
     user: str
-    optional: bool = False  # nobody waits for them, so they displace only what is worth less
+    optional: bool = False  # nobody waits for these entries, so they evict only entries that are worth less
 
 
 class Commit(Message, frozen=True):
-    """Publishes what was written into reserved room, which stays leased to the Reserve. A late ticket is ignored.
+    """Publishes the entries that were written into reserved room, which lets other callers find and lease them.
+
+    They stay leased until the Reserve call closes. If that call has closed already, the Commit is ignored.
 
     Replies: nothing.
     """
@@ -81,7 +83,7 @@ class Commit(Message, frozen=True):
 
 
 class Claim(Message, frozen=True):
-    """Takes the lock for encoding a media item, so that no two proxies have the same embedding computed.
+    """Takes the lock for encoding a media item, so that two requests do not both have it encoded.
 
     Replies: Claimed, once no earlier Claim on the key is open.
     """
@@ -90,7 +92,7 @@ class Claim(Message, frozen=True):
 
 
 class Claimed(Message, frozen=True):
-    pool: Address | None  # where the key was last announced
+    pool: Address | None  # the pool named by the last Announce of this key, if there was one
 
 
 class Announce(Message, frozen=True):

@@ -11,7 +11,7 @@ from ray_epd.connectors.step_time import Speeds, Work
 
 
 class Copied(Message, frozen=True, kw_only=True):
-    """How a copy of pages ended. Each rank says so for its part, and the worker sums the parts."""
+    """How a copy of pages ended. Each rank reports its own part, and the worker sums the parts."""
 
     nbytes: int = 0
     seconds: float = 0.0
@@ -24,7 +24,9 @@ class Copied(Message, frozen=True, kw_only=True):
 
 
 class Loaded(Copied, frozen=True, kw_only=True):
-    """Rank to worker: KV from prefill has arrived, or will not. The worker passes the sum on to the job's proxy.
+    """Rank to worker: a load of KV from prefill has succeeded or failed.
+
+    The worker sums the reports of all ranks, and sends the result to the job's proxy.
 
     Replies: nothing.
     """
@@ -32,7 +34,7 @@ class Loaded(Copied, frozen=True, kw_only=True):
     job: str
     transport: str
     tokens: int
-    from_spool: bool = False  # the copy into pages after a Prefetch, whose own reply reported the transfer
+    from_spool: bool = False  # only the local copy of prefetched KV into pages; the Prefetch reported the transfer
 
 
 class Prefetch(Message, frozen=True):
@@ -43,7 +45,7 @@ class Prefetch(Message, frozen=True):
 
     job: str
     kv: HeldKV
-    pool: Address  # takes the KV if the rank's buffer is full
+    pool: Address  # the pool that holds the KV if the rank's buffer is full
 
 
 class Settle(Message, frozen=True):
@@ -54,9 +56,14 @@ class Settle(Message, frozen=True):
 
 
 class AwaitJobs(Message, frozen=True):
-    """Prefill rank to worker: wait for these jobs. In p2p's `put` mode, a step waits until the last one's KV has left.
+    """Waits for some jobs. What it waits for depends on the direction.
 
-    Replies: nothing. The call ends when all these jobs have ended.
+    Prefill rank to worker: until the jobs have ended. In p2p's `put` mode, this holds up a step until the KV of the
+    prompts that have just finished has been sent.
+
+    Worker to decode rank, after a load that is `unsettled`: until the jobs' failed copies can no longer write.
+
+    Replies: nothing. The call ends when the wait is over.
     """
 
     jobs: tuple[str, ...]
@@ -102,7 +109,7 @@ class CacheShape(Message, frozen=True):
 
 
 class CacheChanged(Message, frozen=True):
-    """Scheduler to worker: the brief keys of the blocks that have entered and left the engine's own cache.
+    """Scheduler to worker: the blocks that have entered and left the engine's own cache, by their shortened keys.
 
     Replies: nothing.
     """
@@ -112,7 +119,9 @@ class CacheChanged(Message, frozen=True):
 
 
 class PrefixLoaded(Copied, frozen=True, kw_only=True):
-    """Rank to worker: a prefix has come from the pool, or will not. The worker passes the sum on to the job's proxy.
+    """Rank to worker: a load of a prefix from the pool has succeeded or failed.
+
+    The worker sums the reports of all ranks, and sends the result to the job's proxy.
 
     Replies: nothing.
     """
@@ -142,7 +151,7 @@ class WritePages(Message, frozen=True):
     """
 
     save: str
-    path: str  # opens the pool
+    path: str  # the file that opens the pool
     offsets: list[int | None]  # for each page of the save; None if the pool does not want it
     compare_bytes: bool = False
 
@@ -150,7 +159,7 @@ class WritePages(Message, frozen=True):
 class ConfirmSave(Message, frozen=True):
     """Worker to scheduler, after the ranks have written. Asks whether the blocks kept their content until now.
 
-    Replies: Confirmed, or nothing if one was given to another request.
+    Replies: Confirmed, or nothing if any of the blocks was given to another request.
     """
 
     save: str
@@ -166,7 +175,7 @@ class Importer(Message, frozen=True):
     """
 
     engine: int
-    machine: str  # if the worker's is the same, the rank can open the pool
+    machine: str  # see `rank_link.machine`; the rank can open the pool if the worker is on the same machine
 
 
 class FetchEmbeddings(Message, frozen=True):
@@ -181,7 +190,7 @@ class FetchEmbeddings(Message, frozen=True):
 
 
 class Import(Message, frozen=True):
-    """Worker to rank: read embeddings, and keep them at most while the call is open.
+    """Worker to rank: read embeddings from the pool, and keep them until they are used up or the call is closed.
 
     Replies: Imported.
     """
@@ -189,7 +198,7 @@ class Import(Message, frozen=True):
     id: str  # the id of the FetchEmbeddings
     job: str
     extents: dict[str, Extent]
-    opens_pool: bool  # if not, it asks its worker with ReadEmbedding
+    opens_pool: bool  # whether the rank can open the pool itself; if not, it asks its worker with ReadEmbedding
 
 
 class Imported(Message, frozen=True):

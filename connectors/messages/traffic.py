@@ -50,19 +50,19 @@ class HistoryPoint(Record, frozen=True):
 
 
 class Sent(Record, frozen=True, array_like=True):
-    """The sizes of one sequence that has ended."""
+    """The sizes of one finished sequence that a client has sent, without its content."""
 
     at: float  # when it arrived, by the wall clock
-    text: int  # tokens
-    answer: int
-    images: tuple[int, ...]  # the embeddings of each item
-    hashes: bytes  # `HASH_BYTES` for each whole `TRACE_BLOCK` of the prompt
+    text: int  # text tokens in the prompt
+    answer: int  # generated tokens
+    images: tuple[int, ...]  # the number of embeddings of each media item
+    hashes: bytes  # a hash of `HASH_BYTES` bytes for every `TRACE_BLOCK` tokens of the prompt
     image_offsets: tuple[int, ...] = ()  # the tokens before each item
-    image_keys: tuple[bytes, ...] = ()  # `HASH_BYTES` that stand for each one's content
+    image_keys: tuple[bytes, ...] = ()  # a hash of each item's content, `HASH_BYTES` long
 
 
 TRACE_BLOCK, HASH_BYTES = 512, 8
-TRACE_FORMAT = 2  # the version of the format; lines without a `format` are of version 1
+TRACE_FORMAT = 2  # the version of the request log's format; lines without a `format` are of version 1
 
 
 class GetSent(Message, frozen=True):

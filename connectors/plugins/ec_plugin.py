@@ -21,7 +21,7 @@ from ray_epd.connectors.rpc.rank_link import RankLink
 class _EmbeddingStep(ECConnectorMetadata):
     """What the scheduler tells the ranks with one step."""
 
-    loads: dict[str, str] = field(default_factory=dict)  # the id of the fetch, by each embedding to load
+    loads: dict[str, str] = field(default_factory=dict)  # each embedding to load, and the id of the fetch that has it
     exports: set[str] = field(default_factory=set)  # the embeddings to offer to the worker once they are computed
     drops: list[str] = field(default_factory=list)  # fetches that no later step needs
 
@@ -30,8 +30,8 @@ class EPDECConnector(ECConnectorBase):
     """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
 
     The worker leases all of a request's embeddings in the node's pool before it adds the request. The ranks then fetch
-    those that its uncomputed tokens need, which is none if its KV arrives. The request is scheduled only once the ranks
-    have them, so a step's load can neither miss nor wait.
+    the embeddings that its uncomputed tokens need. If its KV arrives from prefill, they need none. The request is
+    scheduled only once the ranks have them, so loading an embedding in a step never fails or waits.
     """
 
     # How many tokens at the end of a prefix cache hit the model recomputes. `scheduler_plugin.py` sets it.
@@ -60,7 +60,7 @@ class EPDECConnector(ECConnectorBase):
     def is_producer(self) -> bool:
         """Always True, since any worker may be sent pixels to encode.
 
-        Setting the producer role in vLLM's config instead would cost each worker a trial encode at start-up.
+        Setting the producer role in vLLM's config instead would make each worker run a dummy encode at start-up.
         """
         return True
 

@@ -34,7 +34,7 @@ class _KVStep(KVConnectorMetadata):
     """What the scheduler tells the ranks with one step."""
 
     loads: list[Load]
-    sending: list[str]  # jobs whose KV must have left before this step runs
+    sending: list[str]  # jobs whose KV must have been sent before this step runs
     computed: list[Computed]  # the finished chunks of unfinished prompts, which decode may already read
     ends_prefill: bool  # this step finishes a prompt, so its output will make decode read
 
@@ -130,8 +130,8 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     def _progress(self, scheduled: dict[str, int]) -> list[Computed]:
         """Returns what earlier steps have computed of each prompt that this step goes on with.
 
-        A request is left out at its first step, also after a preemption: its cached prefix may be what another request
-        computes in that very step.
+        A request is left out at its first step, and at its first step after a preemption. Its prefix cache hit may then
+        include blocks that another request computes in that same step, so they are not yet safe to read.
         """
         computed = []
         for job in self._prefilling.keys() & scheduled.keys():

@@ -34,7 +34,7 @@ class EPDPrefixConnector(OffloadingConnector):
     """One instance runs in the scheduler and one in each rank; each uses its half of the methods.
 
     Saves run in the background, so no step waits for one. If vLLM reuses a block while it is being copied, the store
-    does not confirm that save, and the pool never publishes its pages.
+    does not confirm that save, and its pages never become visible in the pool.
     """
 
     get_required_kvcache_layout = EPDKVConnector.get_required_kvcache_layout
@@ -100,7 +100,10 @@ class EPDPrefixConnector(OffloadingConnector):
         return step
 
     def _keep_states_of_answers(self, scheduled: dict[str, int]) -> None:
-        """Makes vLLM keep a state at the end of each decoding request's current block, since that may be its last."""
+        """Makes vLLM keep a recurrent state at the end of each decoding request's current block.
+
+        That block may be the request's last, and a conversation's next turn can resume only from a kept state.
+        """
         for job, tokens in scheduled.items():
             request = self._store.requests[job].request
             if request.num_computed_tokens + tokens >= request.num_prompt_tokens:

@@ -55,7 +55,7 @@ class Store(offload.OffloadingManager):
         """Connects to the worker and tells it how this engine caches. Call before any other method."""
         self.requests: dict[str, Open] = {}
         self._engine, self._interval = engine, offloading.retention_interval
-        self._intact: set[str] = set()  # the unconfirmed saves none of whose blocks has been reused
+        self._intact: set[str] = set()  # the saves that await confirmation and have had no block reused
         self._groups = {
             group.group_idx: Group(group.group_idx, group.tokens_per_block, group.sliding_window_size_in_chunks)
             for group in offloading.kv_group_configs
@@ -83,7 +83,7 @@ class Store(offload.OffloadingManager):
         return PageListSpec(groups, [], state.params.pool, offsets, state.loads, state.params.compare_bytes)
 
     def prepare_store(self, keys: Collection[bytes], req_context: Any, **_: object) -> Any:
-        """Accepts every whole block for saving. The pool later skips the pages that it has."""
+        """Accepts every whole block for saving. The pool later skips the pages that it already has."""
         places = {key: (offload.get_offload_group_idx(key), req_context.get_offload_key_position(key)) for key in keys}
         whole = {key: (group, end) for key, (group, end) in places.items() if end % self._groups[group].block == 0}
         pages = PageListSpec([group for group, _ in whole.values()], [end for _, end in whole.values()])

@@ -1,7 +1,7 @@
 """Subclasses vLLM's worker class in each rank, to load LoRAs from private copies and to check weights for NaN.
 
 vLLM reads an adapter again from its path whenever it has evicted it, inside a step, where any error kills the engine.
-So each adapter is first tried between two steps, and from then on read only from a copy that cannot change.
+So each adapter is first loaded between two steps, and from then on read only from a copy that cannot change.
 """
 
 import math
@@ -100,7 +100,7 @@ class _CopyReader:
             manager._lora_model_cls = _EncoderAdapterReader(manager._lora_model_cls)
 
     def add(self, files: AdapterFiles, path: str) -> None:
-        """Loads the adapter and puts it into a slot, as a step would. If that raises, nothing of it is left."""
+        """Loads the adapter and puts it into a slot, as a step would. If that raises, the adapter is removed."""
         if files.machine != machine():  # the worker's copy is on another node, so this rank makes its own
             copy = AdapterCopy(files.name, Path(get_adapter_absolute_path(path)), is_3d=files.is_3d)
             if copy.files.id != files.id:

@@ -122,7 +122,8 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any) -> Any:
         """Records the end of a step's launch.
 
-        The engine calls this as soon as it has launched a step, unless a grammar must wait for the step before.
+        The engine calls this as soon as it has launched a step. The exception is a step with structured output, whose
+        grammar may first have to wait for the previous step's tokens.
         """
         self._step_timer.launched(scheduler_output, time.monotonic())
         return super().get_grammar_bitmask(scheduler_output, *args, **kwargs)
@@ -147,7 +148,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         """Tells the timer, the neighbours and the thread count what has just been scheduled."""
         scheduled, tokens, timer = output.num_scheduled_tokens, output.total_num_scheduled_tokens, self._step_timer
         has_prompts = tokens > len(scheduled) * self._stream_tokens or bool(output.scheduled_encoder_inputs)
-        if self._neighbours and not has_prompts:  # a prompt may have got a single token, or none
+        if self._neighbours and not has_prompts:  # the test above misses a prompt that got one token or none
             has_prompts = any(request.is_prefill_chunk for request in self.running)
         self._has_prompts, self._has_new_request = has_prompts, False
         if scheduled:

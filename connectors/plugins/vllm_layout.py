@@ -108,12 +108,12 @@ def _states(config: VllmConfig, spec: Any) -> list[State]:
         inputs = spec.shapes[1][0] * spec.shapes[1][1]
         gates = (spec.shapes[0][axis] - inputs) // 2
         parts = (inputs, gates, gates)
-    else:  # treat a rank's state as one opaque head, which the planner maps only to a rank of the same size
+    else:  # treat a rank's state as one opaque head, which the planner maps only between equal TP sizes
         return [State((1, *state.shape), state.dtype, 0, (1,)) for state in states]
     return [State(spec.shapes[0], spec.dtypes[0], axis, parts), *states[1:]]
 
 
 def _groups(config: VllmConfig) -> int:
-    """The number of Mamba2's groups. If they do not divide among the ranks, vLLM repeats them."""
+    """The number of Mamba2's groups. If the ranks cannot split them evenly, vLLM replicates them."""
     hf = config.model_config.hf_text_config
     return int(getattr(hf, "n_groups", None) or getattr(hf, "mamba_n_groups", 1))

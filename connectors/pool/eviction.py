@@ -10,8 +10,9 @@ idle. The horizon is the mean wait between an entry's first use and its second. 
 entries that have been used once, 2 to 3 times, 4 to 7 times and so on. A pool far smaller than the horizon thus keeps
 what is used often (like LFU), and a large one keeps what is recent (like LRU).
 
-A page is credited with its parent's uses, divided by the number of different pages that have followed that parent. So
-the next page of a conversation gets all of them, and a page after a widely shared system prompt next to none.
+A page's parent is the page before it in its prefix. A page is credited with its parent's uses, divided by the number of
+different pages that have followed that parent. So the next page of a conversation gets all of those uses, and a page
+that follows a widely shared system prompt gets almost none.
 """
 
 from collections import OrderedDict
@@ -20,7 +21,7 @@ from math import log
 
 from ray_epd.connectors.records import Shape
 
-# The use history covers this many times the pool's content, so that it outlives an entry's eviction.
+# Uses are remembered for this many times as many keys as the pool holds, so that an evicted entry's are not forgotten.
 _POOLS_REMEMBERED = 16
 _LEARNING_POOLS = 256  # A `_UseClass` halves its counters once this many times the pool's capacity has entered it.
 _GUESS_POOLS = 1 / 16  # A `_UseClass`'s initial guess weighs as much as observing this share of the pool's capacity.

@@ -6,7 +6,7 @@
                   freed                                                                           freed
 
 An entry's bytes may be touched only under a lease: written before it is published, and read after. An idle entry may be
-moved or evicted by any call that allocates, so its offset is good only while it is leased.
+moved or evicted by any call that allocates, so its offset is valid only while it is leased.
 """
 
 from collections import Counter
@@ -62,7 +62,7 @@ class Pool:
         return self._entries.get(key)
 
     def borrow(self, held: ExitStack, keys: Iterable[str], user: str) -> dict[str, Entry]:
-        """Returns the entries that the pool has of these keys, leased until `held` closes. Counts a use of each."""
+        """Returns the entries of those keys that are in the pool, leased until `held` closes. Counts a use of each."""
         found = {key: held.enter_context(self.lease(self._entries[key])) for key in keys if key in self._entries}
         for key, entry in found.items():
             entry.priority = self._ranking.use(key, entry.shape, user)

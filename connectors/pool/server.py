@@ -1,4 +1,4 @@
-"""Serves one node's pool: shared memory for local workers, copies between nodes, and claims on who encodes what.
+"""Serves one node's pool: shared memory for local workers, copies between nodes, and locks on encoding an item.
 
 Callers read and write the memory themselves, at the extents that they are given. An extent is safe to use only while
 the call that returned it is open. `messages/pool.py` describes each call.
@@ -174,7 +174,7 @@ class PoolServer:
                 await until_closed()
 
     async def _fetch(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
-        """Copies entries from another node's pool, and returns those that could be had, leased to `held`.
+        """Copies entries from another node's pool, and returns those that were found or copied, leased to `held`.
 
         Fetches that start with the same key run one at a time, so that the later one finds what the earlier has copied.
         A failed copy is logged, not raised.

@@ -17,8 +17,8 @@ from ray_epd.connectors.layout.copies import Copies
 from ray_epd.connectors.rpc.rank_link import RankLink, machine
 from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError, expect, until_closed
 
-# Embeddings are held in pieces of this size. Torch caches pinned memory by size and never frees it, so the sizes must
-# be few.
+# Embeddings are held in pieces of this size. Torch caches pinned memory by size and never frees it, so using many
+# different sizes would waste memory.
 _PIECE_BYTES = 16 << 20
 # The size of one read through the worker. It is small because the worker's event loop also streams tokens.
 _REMOTE_BYTES = 1 << 20
@@ -64,7 +64,7 @@ class EmbeddingRank:
         return raw.view(getattr(torch, fetched.shape.dtype)).view(fetched.shape.dims)
 
     def drop(self, fetch: str) -> None:
-        """Frees a fetch's pinned memory. Copies that `load` has queued are safe: torch reuses it only after them."""
+        """Frees a fetch's pinned memory. Torch reuses it only after the copies that `load` has queued have run."""
         self._fetched.pop(fetch, None)
 
     # On the link's thread

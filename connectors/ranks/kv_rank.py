@@ -122,7 +122,7 @@ class KVRank:
         return None
 
     async def _prefetch(self, prefetch: m.Prefetch, caller: Caller) -> None:
-        """Reads a prompt's KV into a spool, replies how that went, and keeps the spool while the call is open.
+        """Reads a prompt's KV into a `Spool`, replies with the outcome, and keeps the spool while the call is open.
 
         The spool's room is given back only when no copy out of it is running any more.
         """

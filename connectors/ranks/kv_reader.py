@@ -32,13 +32,16 @@ Checksum = Callable[[Ints, Ints], int]
 
 
 class Readable(Protocol):
-    """A transport or a spool. When `read` returns, the targets are written; see TransferError for a failure."""
+    """A transport, or a `Spool` of prefetched KV. When `read` returns, the targets are written.
+
+    See TransferError for the state of the targets after a failure.
+    """
 
     async def read(self, endpoint: str, copies: Copies) -> None: ...
 
 
 class Transport(Readable, Protocol):
-    """Carries KV from other ranks. It also has an `endpoint`, by which they read from this one."""
+    """Carries KV from other ranks. It also has an `endpoint`, at which other ranks can read from this rank."""
 
     name: str  # as in `transfer.backend`
 
@@ -84,7 +87,7 @@ def _turn(kv: m.ReadableKV) -> int:
 
 
 def _still_stands(read: m.Computed, now: m.Computed | m.HeldKV) -> bool:
-    """Whether the chunks that were read are still good: prefill has not been preempted, and has the same pages."""
+    """Whether the chunks that were read are still valid: prefill has not been preempted, and has the same pages."""
     same_pages = all(later[: len(earlier)] == earlier for earlier, later in zip(read.tables, now.tables, strict=True))
     return same_pages and read.preemptions == now.preemptions
 
@@ -140,10 +143,13 @@ class KVReader:
     async def _chunk_by_chunk(
         self, source: Source, load: Load, prefill: Call, waits: list[float]
     ) -> tuple[int, m.HeldKV]:
-        """Reads each chunk as prefill reports it, adding each wait to `waits`. Returns the bytes and the whole KV.
+        """Reads each chunk as prefill reports it. Returns the number of bytes read, and prefill's final HeldKV.
+
+        The seconds spent waiting for each chunk are appended to `waits`.
 
         Only full-attention groups can be read early, since the pages of the others still change; those are read at the
-        end. A page that a chunk has filled in part is read again with the next. After a preemption, it starts over.
+        end. A page that a chunk has filled in part is read again with the next chunk. If prefill is preempted, the read
+        starts over.
         """
         clock, nbytes = asyncio.get_running_loop().time, 0
         last_chunk: m.Computed | None = None  # the last chunk that has been read
@@ -165,7 +171,7 @@ class KVReader:
     async def read_and_confirm(
         self, job: str, kv: m.ReadableKV, tokens: int, pull: Callable[[Source], Awaitable[int]]
     ) -> m.Loaded:
-        """Runs `pull`, which returns the bytes that it read, then asks prefill whether it held the pages throughout."""
+        """Runs `pull`, which returns its byte count, and then has prefill confirm that it held the pages throughout."""
 
         async def pull_and_confirm() -> int:
             nbytes = await pull(await self._source(kv))
@@ -176,7 +182,7 @@ class KVReader:
         return m.Loaded(job=job, transport=self._transport.name, tokens=tokens, **asdict(copied))
 
     async def settled(self, job: str) -> None:
-        """Waits until this job's ended load can no longer write to its pages. It does not wait for other jobs."""
+        """Waits until this job's failed load can no longer write to its pages. It does not wait for other jobs."""
         if settling := self._settling.get(job):
             await asyncio.shield(settling)
 
@@ -206,7 +212,7 @@ class KVReader:
 
 
 async def read_all(transport: Readable, plan: dict[str, Copies]) -> int:
-    """Reads from all endpoints at once, and returns the bytes read.
+    """Reads from all endpoints at once, and returns the number of bytes read.
 
     It waits for every read to end, even after one has failed. Of several errors it raises an UnsettledError if there is
     one, so that the caller learns that the pages may still be written.
@@ -220,7 +226,7 @@ async def read_all(transport: Readable, plan: dict[str, Copies]) -> int:
 
 
 async def outcome(what: str, copy: Awaitable[int]) -> m.Copied:
-    """Runs and times a copy that returns its bytes. A failure is logged and returned, never raised."""
+    """Runs and times a copy that returns its byte count. A failure is logged and returned, never raised."""
     clock = asyncio.get_running_loop().time
     began = clock()
     try:

@@ -57,7 +57,7 @@ class PrefixRank:
         """Offers blocks for the pool; the worker says where they go. Call it once the step that fills them is queued.
 
         Nothing here keeps the blocks from being reused during the copy. The worker asks the scheduler afterwards, and
-        publishes the pages only if they were not.
+        commits the pages to the pool only if no block was reused.
         """
 
         async def offer(computed: _ComputedBlocks) -> None:

@@ -19,10 +19,10 @@ from ray_epd.connectors.transports.p2p import P2P
 
 
 class Spool:
-    """A local copy of parts of the prefill ranks' memory. Like a transport, it is read by prefill's addresses.
+    """A local copy of parts of the prefill ranks' memory. Like a transport, `read` takes addresses in those ranks.
 
-    `room` must stay reserved from `fill` until `drain` has returned. Use it on the loop of a RankLink, whose threads
-    have entered the device.
+    `room` must stay reserved from `fill` until `drain` has returned. Use the spool on a RankLink's event loop, whose
+    threads have the rank's device set.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Spool:
         if self._draining:
             raise TransferError("the prefetched KV has been given up")
         part = self.parts[endpoint]
-        index = np.searchsorted(part.source, copies.source, "right") - 1  # the spooled piece that each lies in
+        index = np.searchsorted(part.source, copies.source, "right") - 1  # the spooled piece that contains each copy
         offset = copies.source - part.source[index]
         if (index < 0).any() or (offset + copies.size > part.size[index]).any():
             raise TransferError("decode needs a page that prefill did not send")
@@ -70,8 +70,8 @@ class Spool:
 class SpoolRoom:
     """Finds room for spools: in this rank's buffer if the node's connector grants it, or else in the pool.
 
-    The connector only counts the buffer's bytes. We allocate the offsets, so a restarted connector cannot hand one out
-    twice.
+    The connector only counts the buffer's bytes. We allocate the offsets, so a connector that restarts and loses its
+    counts cannot cause two spools to overlap.
     """
 
     def __init__(self, buffer: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-PIECE_BYTES = 256 << 10  # the transport gets this much at a time, so that we see whether a large message moves
+PIECE_BYTES = 256 << 10  # the size of one write to the socket, so that a large message's progress can be seen
 
 _LENGTH = struct.Struct("<Q")
 _ATTACHMENT = 1 << 63

@@ -7,8 +7,8 @@ import socket
 def own_address(worker_host: str) -> str:
     """Returns VLLM_HOST_IP if it is set, or else this machine's address on the route to the rank's worker.
 
-    A rank under vLLM's Ray executor is not given that variable. vLLM would then take the default route's address, which
-    is often on a network that the nodes do not share.
+    A rank under vLLM's Ray executor is not given that variable. We do not use vLLM's fallback, the address of the
+    default route, since that is often on a network that the nodes do not share.
     """
     if given := os.environ.get("VLLM_HOST_IP"):
         return given

@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def machine() -> str:
-    """Returns a name that two processes share if they see each other in /proc, through which a rank opens the pool."""
+    """Returns a name that is equal for two processes if they see each other in /proc.
+
+    A rank opens the pool through /proc, so it can do so only if it has the same name as its worker.
+    """
     return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
 
 
@@ -25,7 +28,7 @@ class RankLink:
     def __init__(
         self, worker: Address, handler: Handler | None, enter_device: Callable[[], None] = lambda: None
     ) -> None:
-        """`enter_device` runs first in the link's thread, and in each that `asyncio.to_thread` starts from there."""
+        """`enter_device` runs first in the link's thread, and in each thread that `asyncio.to_thread` starts there."""
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(ThreadPoolExecutor(None, "ray-epd", enter_device))
         self._loop.call_soon(enter_device)

@@ -1,15 +1,16 @@
 """Calls between our processes: msgpack over TCP, with no pickle.
 
 A call stays open until the handler returns, the caller closes it, or the link breaks. The last two cancel the handler.
-So what a handler holds in a `with` block belongs to its caller, and cannot leak:
+So a resource that a handler holds in a `with` block is released when its caller leaves or dies, and cannot leak:
 
     with link.open(Lease(keys, user)) as call:   # the pool holds the entries...
         extents = await call.next(timeout=5)
         ...                                      # ...until here, or until this process dies
 
 A connection starts with the listener's token and one byte that says whether the link is *watched*. Both ends of a
-watched link send a heartbeat every second. Each frame after that (see `frames.py`) is (operation, call id, body). Two
-messages are sent specially: a large job's request as attachments, and all plain outputs of an engine step as one frame.
+watched link send a heartbeat every second. Each frame after that (see `frames.py`) is (operation, call id, body). There
+are two special cases. A large job's request is sent as attachments. And an engine step's plain outputs, which are those
+that have only tokens, are sent together in one frame.
 
 While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, before they are encoded.
 Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
@@ -43,7 +44,7 @@ ASK_TIMEOUT_S = 2.0
 SILENCE_LIMIT_S = 10  # a watched link breaks when its peer has said nothing, or read nothing, for this long
 
 _FULL_BYTES = 16 << 20  # while this much waits for the peer, new calls, handlers and results are held back
-_BACKLOG_LIMIT_BYTES = 1 << 30  # the link breaks above this, not counting its largest waiting message
+_BACKLOG_LIMIT_BYTES = 1 << 30  # the link breaks if more than this waits, not counting the largest message
 # The most writes per turn of the event loop. A peer that reads quickly never makes the transport pause, so without this
 # limit a large message would block the loop.
 _WRITES_PER_TURN = 8
@@ -65,7 +66,7 @@ class UnreachableError(LinkError):
 
 
 class UnknownMessageError(CallError):
-    """A handler raises it for a call that is no part of its conversation."""
+    """Raised by a handler for a kind of message that it does not answer."""
 
     def __init__(self, message: Message) -> None:
         super().__init__(f"this process does not answer {type(message).__name__}")
@@ -91,7 +92,7 @@ Handler = Callable[[Message, Caller], Coroutine[Any, Any, Message | None]]
 
 
 async def until_closed() -> NoReturn:
-    """Keeps a handler, and what it holds, until its call is closed."""
+    """Suspends a handler until its call is closed, so that the handler keeps its resources until then."""
     while True:
         await asyncio.Event().wait()
 
@@ -126,7 +127,7 @@ class Inbox:
         self._take: Callable[[Message], object] | None = None
 
     def put(self, item: Message | Exception | None) -> None:
-        """Adds a message or the end. During a `drain`, a message goes straight to its `take` instead."""
+        """Adds a message, or ends the queue with None or an error. During a `drain`, messages go straight to `take`."""
         if self._take is not None and isinstance(item, Message):
             try:
                 if not self._take(item):
@@ -138,9 +139,9 @@ class Inbox:
         self._items.put_nowait(item)
 
     async def next(self, timeout: float | None = CALL_TIMEOUT_S) -> Message | None:
-        """Returns the next message. After the last, every call returns None, or raises the error that ended them.
+        """Returns the next message. Once the queue has ended, returns None or raises the error that ended it.
 
-        Raises CallError if nothing comes within `timeout` seconds; that does not close a call.
+        Raises CallError if nothing comes within `timeout` seconds. A timeout does not close a `Call`.
         """
         item = await (self._items.get() if timeout is None else self._get_within(timeout))
         if isinstance(item, Message):
@@ -163,7 +164,7 @@ class Inbox:
     async def drain(self, take: Callable[[Message], object]) -> None:
         """Passes each message to `take` as it arrives, with no switch of tasks, until `take` returns something true.
 
-        Raises what `take` raises, or the error that ends the messages, or CallError if they simply end first.
+        Raises what `take` raises, or the error that ends the queue. Raises CallError if the queue ends with None first.
         """
         earlier = [self._items.get_nowait() for _ in range(self._items.qsize())]
         self._take = take
@@ -177,7 +178,7 @@ class Inbox:
 
 
 class Call(Inbox):
-    """The caller's end: replies, then the handler's result.
+    """The caller's end of a call. It receives the handler's replies, and then the handler's result.
 
     Leaving the `with` block closes it, and closing twice is harmless. Closing does not wait for the handler, which may
     still be running when `close` returns.
@@ -195,7 +196,7 @@ class Call(Inbox):
 
 
 class Link(asyncio.Protocol):
-    """One connection, on which either side may call. Small messages of one turn of the event loop are one write."""
+    """One connection, on which either side may call. Small messages from one event loop turn share a write."""
 
     def __init__(self, handler: Handler | None, token: str, *, dialing: bool, watched: bool = True) -> None:
         self._handler = handler
@@ -212,7 +213,7 @@ class Link(asyncio.Protocol):
         self._paused = False  # the transport takes no more until the peer has read some
         self._ids = itertools.count()
         self._calls: dict[int, Call] = {}  # our open calls to the peer
-        self._served: dict[int, asyncio.Task[None]] = {}  # the handlers of its open calls to us
+        self._served: dict[int, asyncio.Task[None]] = {}  # the handlers of the peer's open calls to us
         self._running = Background()  # those handlers, and the cancelled ones that are still cleaning up
         self._silent_s = self._paused_s = 0
         self.closed = asyncio.Event()
@@ -344,7 +345,7 @@ class Link(asyncio.Protocol):
     def _send(self, op: _Op, call_id: int = 0, body: Message | str | None = None) -> None:
         if not self._backlog.size:
             self._loop.call_soon(self._flush)
-        self._send_outputs()  # nothing may overtake them
+        self._send_outputs()  # the batched outputs came first, so they must be sent first
         self._add_frame(op, call_id, body)
 
     def _add_frame(self, op: _Op, call_id: int, body: Message | str | None) -> None:
@@ -412,7 +413,7 @@ async def listen(host: str, handler: Handler) -> Address:
 async def dial(address: Address, handler: Handler | None = None, *, watched: bool = True) -> Link:
     """Connects, or raises UnreachableError. `handler` answers the calls that the peer makes over this link.
 
-    A link that is not `watched` never breaks for silence, so what its calls hold outlasts any stall.
+    A link that is not `watched` does not break when the peer is silent, so its calls keep their resources in a stall.
     """
     try:
         async with asyncio.timeout(CALL_TIMEOUT_S):
@@ -435,14 +436,17 @@ class Peers:
     async def link(self, address: Address) -> Link:
         if (link := self._links.get(address)) and not link.closed.is_set():
             return link
-        if address not in self._dialing:  # a burst of callers shares one try, or it would overrun the peer's listener
+        if address not in self._dialing:  # callers share one dial, since a burst of dials would overrun the listener
             self._dialing[address] = asyncio.create_task(self._dial(address))
         if isinstance(dialed := await asyncio.shield(self._dialing[address]), UnreachableError):
             raise UnreachableError(*dialed.args)
         return dialed
 
     async def _dial(self, address: Address) -> Link | UnreachableError:
-        """Dials an address. Returns an error instead of raising it, as all its callers may have been cancelled."""
+        """Dials an address, and returns any error instead of raising it.
+
+        All callers may have been cancelled meanwhile, and asyncio would then log an exception that nobody retrieved.
+        """
         try:
             link = await dial(address, watched=self._watched)
         except UnreachableError as error:
@@ -460,7 +464,10 @@ class Peers:
         return await (await self.link(address)).call(message, timeout)
 
     async def ask(self, address: Address | None, message: Message) -> Message | None:
-        """Like `call`, but returns None on any failure or after ASK_TIMEOUT_S, so no status hangs on one process."""
+        """Like `call`, but returns None on any failure or after ASK_TIMEOUT_S.
+
+        This keeps one hung process from blocking a status request.
+        """
         with suppress(CallError, TimeoutError):
             async with asyncio.timeout(ASK_TIMEOUT_S):
                 return await self.call(address, message) if address else None

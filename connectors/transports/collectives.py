@@ -29,8 +29,8 @@ def prepare(device: torch.device) -> None:
     """
     if device.type == "cpu":
         return
-    # A group's watchdog kills the whole process when a peer is slow or dies. With blocking waits turned on, the
-    # watchdog monitors no work.
+    # A group's watchdog kills the whole process when a peer is slow or dies. We turn blocking waits on because the
+    # watchdog then monitors no work.
     os.environ["TORCH_NCCL_BLOCKING_WAIT" if device.type == "cuda" else "TORCH_HCCL_BLOCKING_WAIT"] = "1"
     if device.type == "cuda":
         return
@@ -54,7 +54,8 @@ def group(store: dist.Store, name: str, rank: int, host: str, device: torch.devi
         backend = dist.ProcessGroupNCCL
         options = backend.Options()
         options._timeout = _NEVER
-        # Each group takes one of torch's 32 streams of its priority. Those of high priority are never the model's.
+        # Each group takes a stream from torch's pool of 32 for its priority. The model never runs on a high-priority
+        # stream, so the group cannot end up sharing the model's.
         options.is_high_priority_stream = True
     else:
         import torch_npu
@@ -62,7 +63,7 @@ def group(store: dist.Store, name: str, rank: int, host: str, device: torch.devi
         backend = torch_npu._C._distributed_c10d.ProcessGroupHCCL
         options = backend.Options()
         options._timeout, options.group_id = _NEVER, name
-        options.global_ranks_in_group = [0, 1]  # left empty, this group would become the global one
+        options.global_ranks_in_group = [0, 1]  # if this were empty, the group would become the global one
     return backend(dist.PrefixStore(name, store), rank, 2, options)
 
 
@@ -71,4 +72,4 @@ def abort(group: Any, device: torch.device) -> None:
     if device.type == "cuda":
         group.abort()
     elif device.type != "cpu":
-        group.abort_hccl_comm("the channel is closed")  # its `abort` is the base class's, which does nothing
+        group.abort_hccl_comm("the channel is closed")  # HCCL's `abort` is the base class's, which does nothing

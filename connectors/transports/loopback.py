@@ -1,7 +1,7 @@
-"""Keeps other hosts out of the ports of libraries that listen on all interfaces and cannot be told not to.
+"""Blocks other hosts from the ports of libraries that always listen on all interfaces.
 
-A socket that listens cannot change its address. But it can still be bound to the device `lo`, and the kernel then
-refuses connections that arrive on any other.
+A socket that listens cannot change its address. But it can still be bound to the interface `lo`, and the kernel then
+refuses connections that arrive on any other interface.
 """
 
 import errno
@@ -79,7 +79,7 @@ def _listeners_on_all_interfaces() -> Iterator[socket.socket]:
 
 
 def _copy_of_socket(link: Path) -> socket.socket | None:
-    """Returns None if the descriptor is no socket, or if another thread has closed it meanwhile."""
+    """Returns None if the descriptor is not a socket, or if another thread has closed it meanwhile."""
     if not link.is_socket():  # checked first, since closing a duplicate of a file would drop our locks on it
         return None
     try:
@@ -97,7 +97,7 @@ def _copy_of_socket(link: Path) -> socket.socket | None:
 
 
 def _connections() -> Iterator[tuple[int, str]]:
-    """Yields the local port and the peer's address of each TCP connection, also of those not yet accepted."""
+    """Yields the local port and the peer's address of each TCP connection, including those not yet accepted."""
     for table in ("tcp", "tcp6"):
         with suppress(FileNotFoundError):  # the kernel has no IPv6
             for row in Path("/proc/self/net", table).read_text().splitlines()[1:]:

@@ -25,7 +25,7 @@ import numpy as np
 from ray_epd.connectors.layout.copies import Copies, TransferError, UnsettledError
 from ray_epd.connectors.transports import loopback, rdma
 
-_BATCH_PIECES = 512  # the most in a batch; over TCP, a few thousand overflow a queue and fail the next batch too
+_BATCH_PIECES = 512  # the most pieces in a batch; over TCP, a few thousand overflow a queue and fail the next batch too
 _BATCH_BYTES = 64 << 20  # so that a slow link still finishes a batch within the timeout
 _PEERS_AT_ONCE = 8
 _PROBES_AT_ONCE = 8
@@ -75,7 +75,7 @@ class _LateWriteLimits:
     """How long the pieces of a failed batch may still be written."""
 
     queued_s: float  # the longest that they stay queued for a silent peer
-    moving_s: float  # the longest that they are in flight after that, or after the peer answers again
+    moving_s: float  # the longest that they stay in flight once `queued_s` has passed or the peer answers again
 
 
 def _configure(host: str, protocol: str, *, for_device: bool) -> _LateWriteLimits:
@@ -100,8 +100,9 @@ def _configure(host: str, protocol: str, *, for_device: bool) -> _LateWriteLimit
         default("MC_FORCE_HCA", "1")  # otherwise Mooncake would silently use TCP if no card is usable
         if for_device:
             default("WITH_NVIDIA_PEERMEM", str(int(rdma.needs_peermem())))  # vLLM's own connector prefers DMA-BUF too
-        # Each try at a queued piece may wait out a handshake. And each card has its own queues, so after one card has
-        # answered, another may still be in a handshake, and then gets the transfer's 10 s to send its pieces.
+        # `queued_s`: each try at a queued piece may wait for a handshake to time out.
+        # `moving_s`: each network card has its own queues. So after one card has answered, another may still be in a
+        # handshake, and it then has the transfer timeout of 10 s to send its pieces.
         return _LateWriteLimits(_RDMA_TRIES * _HANDSHAKE_S, _HANDSHAKE_S + 10)
     default("MC_FORCE_TCP", "1")
     return _LateWriteLimits(inf, int(default("MC_TCP_PROGRESS_TIMEOUT_SEC", "5")) + 1)
@@ -110,7 +111,8 @@ def _configure(host: str, protocol: str, *, for_device: bool) -> _LateWriteLimit
 def _targets_overlap(some: Copies, others: Copies) -> bool:
     """Whether any target of `some` overlaps a target of `others`.
 
-    The number of others that a piece overlaps is those that start before its end, less those that end by its start.
+    For each piece of `some`, we count the others that start before it ends, and subtract those that end before it
+    starts. The rest overlap it.
     """
     started = np.searchsorted(np.sort(others.target), some.target + some.size)
     ended = np.searchsorted(np.sort(others.target + others.size), some.target, "right")
@@ -121,12 +123,14 @@ class Mooncake:
     name = "mooncake"
 
     def __init__(self, host: str, protocol: str, enter_device: Callable[[], None] | None = None) -> None:
-        """Starts a Mooncake engine. `enter_device` runs in each of our threads; the caller's must have its device set.
+        """Starts a Mooncake engine.
+
+        `enter_device` runs first in each thread that this object starts. The calling thread must have its device set.
 
         Mooncake listens on all interfaces, and serves anyone. If `host` is loopback, its ports are closed to other
         hosts before any memory is registered.
 
-        Raises TransferError if Mooncake cannot load, or cannot start with this very protocol.
+        Raises TransferError if Mooncake cannot load, or cannot start with exactly this protocol.
         """
         self._protocol, self._for_device = protocol, enter_device is not None
         self._late_writes = _configure(host, protocol, for_device=self._for_device)
@@ -171,9 +175,10 @@ class Mooncake:
             await asyncio.wait(reads)
 
     async def _read(self, endpoint: str, copies: Copies, outcome: asyncio.Future[TransferError | None]) -> None:
-        """Runs a read, and sets `outcome` as soon as the result is known. Returns only once it can write no more.
+        """Runs a read, and sets `outcome` as soon as the result is known.
 
-        Reads from one peer go one at a time, in order of arrival.
+        It returns only once the read can no longer write to its targets. Reads from one peer go one at a time, in order
+        of arrival.
         """
         async with self._peer_locks.setdefault(endpoint, asyncio.Lock()):
             if endpoint in self._stalled:
@@ -201,9 +206,8 @@ class Mooncake:
             silent_s = clock() - failed_at
             if answered or clock() - began < _REFUSED_WITHIN_S or silent_s > self._late_writes.queued_s:
                 return
-            await asyncio.sleep(
-                min(silent_s * _PROBE_BACKOFF_SHARE, _LONGEST_PROBE_BACKOFF_S)
-            )  # Mooncake spins a core during a read
+            # Back off, since Mooncake keeps a core busy for as long as a probe waits.
+            await asyncio.sleep(min(silent_s * _PROBE_BACKOFF_SHARE, _LONGEST_PROBE_BACKOFF_S))
 
     def _try_read(self, threads: ThreadPoolExecutor, endpoint: str, copies: Copies) -> asyncio.Future[bool]:
         """Reads batch by batch on one of the threads. The result is False as soon as a batch has failed."""

@@ -1,4 +1,4 @@
-"""The point-to-point transport: pairs ranks on demand, and has one send what the other asks for.
+"""The point-to-point transport: it pairs two ranks on demand, and one rank sends the bytes that the other asks for.
 
 The request goes over our RPC link (see `connectors/messages/p2p.py`), and the bytes over the pair's Channel. NCCL, HCCL
 and gloo touch only a staging buffer, never the cache. So a read that has ended, in whatever way, writes nothing more to
@@ -56,7 +56,7 @@ class _End:
             raise TransferError(f"p2p could not connect: {str(error) or 'the peer did not answer'}") from None
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
-        """Runs `function` on this end's thread. Even if cancelled, it waits until that has stopped touching memory."""
+        """Runs `function` on this end's thread. Even if cancelled, it waits for `function`, which may touch memory."""
         work = asyncio.wrap_future(self._thread.submit(function, *args))
         try:
             return await asyncio.shield(work)
@@ -95,7 +95,7 @@ class P2P:
     async def read(self, endpoint: str, copies: Copies, into: Memory | None = None) -> None:
         """Copies from the peer's cache to ours, or to `into`, and returns when all targets are written.
 
-        Reads from one peer go one at a time. After a failure, the next one pairs anew.
+        Reads from one peer go one at a time. After a failure, the next read opens a new channel.
         """
         async with self._peer_locks.setdefault(endpoint, asyncio.Lock()):
             end, link = self._receivers.get(endpoint) or await self._pair(endpoint)

@@ -75,7 +75,7 @@ class Channel:
     """
 
     def __init__(self, store: dist.Store, name: str, end: int, host: str, staging: Staging) -> None:
-        """Returns when the peer has connected, so that no transfer waits for that while it holds a slot."""
+        """Blocks until the peer has connected, so that no transfer holds a slot while it waits for the connection."""
         self._staging, self._device, self._end = staging, staging.memory.device, end
         self._group: Any = collectives.group(store, name, end, host, self._device)
         self._unfinished: Any = None
@@ -95,7 +95,7 @@ class Channel:
                 self._move(slot[: chunk.nbytes], TIMEOUT_S)
 
     def receive(self, memory: Memory, copies: Copies) -> None:
-        """Returns when the targets of the copies are written. After an error, some of them may be."""
+        """Returns when the targets of the copies are written. After an error, they may be partly written."""
         with self._slot() as slot:
             for chunk in copies.chunks(slot.numel()):
                 self._move(slot[: chunk.nbytes], TIMEOUT_S)

@@ -36,7 +36,10 @@ def memory_limit() -> str | None:
 
 
 def needs_peermem() -> bool:
-    """Whether nvidia-peermem is the only way to GPU memory here. The other, DMA-BUF, needs the open kernel modules."""
+    """Whether nvidia-peermem is the only way to register GPU memory here.
+
+    The other way, DMA-BUF, needs NVIDIA's open kernel modules.
+    """
     return _PEERMEM.exists() and _DRIVER.exists() and "Open Kernel Module" not in _DRIVER.read_text()
 
 

@@ -1,7 +1,8 @@
-"""Times a read between two workers over Mooncake and over p2p, before their engines start.
+"""A trial: a timed read between two workers over both Mooncake and p2p, whose result helps to choose the transport.
 
-Each end runs in its own process (`trial_process.py`), since only exiting releases a CUDA context or a failed Mooncake
-engine. That process exits when its stdin closes, so it does not outlive its worker.
+It runs before the workers' engines start. Each end runs in its own process (`trial_process.py`), since only exiting
+releases a CUDA context or a failed Mooncake engine. That process exits when its stdin closes, so it does not outlive
+its worker.
 """
 
 import asyncio

@@ -19,19 +19,19 @@ class ChunkSizer:
     def lower_limits(self, scheduler: Any, pace: m.Pace, *, was_delayed: bool) -> None:
         """Lowers the token and encoder budgets of vLLM's scheduler. The caller restores them after the step.
 
-        Streams are scheduled first. The budget also has room for a token of each waiting request, so that it can begin
-        once its KV has loaded.
+        Streams are scheduled first. The budget also has room for a token of each waiting request, so that such a
+        request can begin once its KV has loaded.
         """
         if not (itl_s := pace.gap):
             return
         streams = [request for request in scheduler.running if not request.is_prefill_chunk]
-        if not any(request.num_output_tokens for request in streams):  # a finished prefill job is no stream
+        if not any(request.num_output_tokens for request in streams):  # a finished prefill job has no ITL to keep
             return
         prompts = [request for request in scheduler.running if request.is_prefill_chunk]
         scheduler.running[:] = streams + prompts
         waiting = [request for request in scheduler.requests.values() if request.status.name.startswith("WAITING")]
         depth = max((request.num_computed_tokens for request in prompts), default=0)
-        if not prompts:  # a waiting prompt may be cached nearly to its end
+        if not prompts:  # assume the costliest case: a waiting prompt that is cached nearly to its end
             depth = max((request.num_tokens for request in waiting), default=0)
         context = sum(request.num_computed_tokens for request in streams)
         if self._neighbours and self._neighbours.have("prompts"):
@@ -59,7 +59,9 @@ def _unencoded(request: Request) -> list[int]:
 
 
 def _limit_encoding(scheduler: Any, embeddings: int, prompts: list[Request]) -> None:
-    """Lowers the encoder budget. Otherwise the few tokens left to another prompt could bring in a whole image.
+    """Lowers the encoder budget to `embeddings`.
+
+    Otherwise a second prompt could get the step's last few tokens, and have a whole image encoded for them.
 
     The budget still covers the most embeddings that any request needs at one time, even if they are only loaded from
     the pool. Otherwise that request, perhaps one that was preempted, would block the queue.

@@ -1,4 +1,4 @@
-"""On a CPU, gives an engine the spare cores while no neighbour has work, and takes them back when one has."""
+"""On a CPU, gives an engine the spare cores while no neighbour has work, and takes them back when a neighbour has."""
 
 import torch
 
@@ -18,8 +18,8 @@ class CpuThreads:
     def adjust(self, tokens: int, has_prompts: bool, step_s: float, idle_s: float) -> None:
         """Sets torch's thread count for a step with this many `tokens`.
 
-        `step_s` is the fixed cost of a step, and `idle_s` the time since the last one ended. A neighbour that is only
-        decoding keeps a decode step from taking the spare cores, but not a prefill step, since prefill has priority.
+        `step_s` is the fixed cost of a step, and `idle_s` the time since the last one ended. If the neighbours are
+        only decoding, a prefill step may take the spare cores, since prefill has priority. A decode step may not.
         """
         if idle_s > _PAUSE_S:
             self._spare_cores.restart()

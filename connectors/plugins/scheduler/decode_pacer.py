@@ -1,6 +1,7 @@
 """Delays decode steps, as far as the ITL target allows, while a neighbour has a prompt or media to compute.
 
-A decode step costs nearly the same for one stream as for many, so fewer steps leave most of the time to the neighbour.
+A decode step costs nearly the same for one stream as for many, so running fewer steps leaves most of the device's time
+to the neighbour.
 """
 
 import time

@@ -1,9 +1,11 @@
 """With speculative decoding, keeps vLLM from padding a request's first step where that would change its first token.
 
-vLLM adds draft tokens of -1 to a request whose first step has a single token, as all have after a hand-off. That keeps
-the step within a full CUDA graph, but the token then comes from the rejection sampler. The V1 runner's rejection
-sampler mistakes -1 for a real token. The V2 runner's is correct, but each platform has its own kernels for it, and none
-promises that a request with a `seed` gets the same token as from the plain sampler.
+After a hand-off, a request's first step has a single token. vLLM pads such a step with draft tokens of -1. That keeps
+the step within a full CUDA graph, but the first token then comes from the rejection sampler.
+
+The V1 runner's rejection sampler mistakes -1 for a real token, so under V1 padding is always off. The V2 runner's is
+correct, but each platform has its own kernels for it, and none promises that a request with a `seed` gets the same
+token as from the plain sampler. So under V2 padding is off while a request with a `seed` is waiting.
 """
 
 from typing import Any

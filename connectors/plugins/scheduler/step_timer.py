@@ -14,7 +14,7 @@ from ray_epd.connectors.step_clock import StepClock
 from ray_epd.connectors.step_time import Work, attention_pairs
 
 _REPORT_S = 0.1
-# How often a decode-only step is timed. They are sampled because counting a step's work takes a pass over its requests.
+# How often a decode-only step is timed. Not all are, because counting a step's work takes a pass over its requests.
 _TIMED_EVERY_S = 0.05
 # If the wait for a step's output is shorter than this share of the next step's launch time, the step is taken to have
 # ended during that launch.
@@ -66,8 +66,9 @@ class StepTimer:
     def finished(self, output: SchedulerOutput, now: float, has_prompts: bool) -> None:
         """Records the step's time. `has_prompts` is about the step that was scheduled last, which may be a later one.
 
-        A step that ended while the engine was launching a prompt's kernels cannot be timed, so its predicted time is
-        used. Otherwise the launch would count towards this step, and be missing from the prompt's time.
+        A step that ended while the engine was launching a prompt's kernels cannot be timed, since the engine saw its
+        output late. It is not reported, and the clock advances by at most its predicted time. Otherwise the launch
+        would count towards this step, and be missing from the prompt's time.
 
         A step's time is never less than its own launch time. If the host is slower than the device, two outputs arrive
         together, and the second step would seem to take no time.
