@@ -65,8 +65,8 @@ def _proxy_environment() -> dict[str, Any]:
     """Returns the proxy's `runtime_env` option: the application's, plus `_ON_SERVES_THREAD`.
 
     A deployment's own `runtime_env` replaces the application's, so ours must contain that one. Serve calls `build`
-    within the application's environment, so it can be read here. A driver that has not joined Ray yet cannot read it,
-    and sets no option.
+    within the application's environment, so Ray's runtime context has it. A driver that has not joined Ray yet has no
+    such context, and then no option is set.
     """
     if not ray.is_initialized():
         return {}

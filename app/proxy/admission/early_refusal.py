@@ -1,7 +1,8 @@
 """Lets a streaming request be refused with an error status, instead of an error inside a "200 OK" stream.
 
-vLLM sends a stream's "200 OK" before it hands the request to its engine client, and only there can we check what the
-engine would get. So the start of a stream is held back until those checks have run.
+vLLM sends a stream's "200 OK" before it hands the request to its engine client. But some of our checks need the
+request as the engine would get it, so they run only in that client. The start of a stream is therefore held back until
+those checks have run.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exc
 
 
 class HeldStream:
-    """Holds back one streaming response until all its announced sequences are admitted, or one is refused."""
+    """Holds back one streaming response until all its sequences have passed their checks, or one is refused."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -47,7 +48,10 @@ class HeldStream:
             self._releasing = asyncio.create_task(self._release())
 
     def refuse(self, refusal: RefusedError) -> None:
-        """Marks the request as refused, in its trace too, since a stream that has begun keeps its status."""
+        """Marks the request as refused.
+
+        The refusal is also noted in the trace, since a stream that has already begun has the status 200 regardless.
+        """
         self._refusal = self._refusal or refusal
         if exchange := current_exchange.get(None):
             exchange.trace.refuse(self._refusal.reason)

@@ -96,7 +96,7 @@ class Guard:
             if _is_form(scope, exchange.body):
                 return await self._app(scope, _replay(exchange.body, _FORM_PIECE_BYTES, receive), send)
             scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
-            # `refuse_internal_options` refuses them among the sampling options too.
+            # This checks the top-level fields. `refuse_internal_options` checks for the same names in `vllm_xargs`.
             for name in INTERNAL_FIELDS:
                 if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
                     raise internal_field(name)
@@ -124,7 +124,10 @@ async def _read(request: Request, exchange: Exchange) -> bytes:
 
 
 def _is_form(scope: Scope, body: bytes) -> bool:
-    """Whether the body is a multipart form. The content type is not enough, since some routes read JSON anyway."""
+    """Whether the body is a multipart form.
+
+    The content type is not enough to tell, since some routes parse the body as JSON whatever its content type says.
+    """
     return Headers(scope=scope).get("content-type", "").startswith("multipart/") and body[:64].lstrip()[:2] == b"--"
 
 

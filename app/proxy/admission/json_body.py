@@ -17,7 +17,8 @@ SCOPE_KEY = "ray_epd.json"  # where the guard leaves a JsonBody for vLLM's route
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{},:"'))
 _MARKS_PER_VALUE = 4  # an estimate, to choose where the parsing runs
 _BYTES_PER_MARK = 64  # memory to reserve for the parsed objects
-# These hooks change no value. The C parser lets go of the GIL only while it calls a function written in Python.
+# These hooks change no value. They let the event loop run while a thread parses a large body, since the C parser lets
+# go of the GIL only while it calls a function written in Python.
 _HOOKS: dict[str, Any] = {
     "parse_int": lambda text: int(text),  # noqa: PLW0108
     "parse_float": lambda text: float(text),  # noqa: PLW0108
@@ -69,7 +70,10 @@ def _parse(exchange: Exchange) -> JsonBody:
 
 
 def _count_values(container: dict[str, Any] | list[Any]) -> int:
-    """Counts an object's fields, or a list's entries that are not numbers. The count of marks bounds the numbers."""
+    """Counts an object's fields, or a list's entries that are not numbers.
+
+    Numbers in lists have a looser limit, which `parse` has already checked by counting the punctuation.
+    """
     if type(container) is dict:
         return len(container)
     return sum(type(entry) not in (int, float) for entry in container)

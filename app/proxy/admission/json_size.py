@@ -22,7 +22,7 @@ def levels(value: Any) -> Iterator[list[Any]]:
 
 
 def measure(value: Any) -> Size:
-    """Returns the size of all that a list or an object contains, at any depth. Any other value has size zero."""
+    """Returns the size of a list's or an object's contents, at any depth. Any other value has size zero."""
     entries, numbers, characters = 0, 0, 0
     for level in levels(value):
         for container in level:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-# Thresholds for the size of the work, in JSON values. Other work is sized as the number of values that take as long.
+# Thresholds for the size of the work. The unit is the time to parse one JSON value, also for work that is not parsing.
 SMALL = 1024
 LARGE = 32_768
 # One thread only: under the GIL, each further one would just take time away from the event loop.

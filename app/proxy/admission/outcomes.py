@@ -1,4 +1,4 @@
-"""Watches how each request is answered, so that one that is refused or abandoned leaves a trace that says so."""
+"""Watches how each request is answered, so that the trace of a refused or abandoned request says so."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -13,7 +13,7 @@ from ray_epd.app.proxy.observe.metrics import CLIENT_LEFT, Observer
 from ray_epd.app.proxy.observe.trace import Trace
 
 _ERROR_EVENTS = (b'data: {"error"', b"event: error")  # how vLLM reports an error once a stream has begun
-# A trace holds no user content, and vLLM's messages may quote the request.
+# Stored in place of vLLM's error message, which may quote the request. A trace must hold no user content.
 _UNQUOTED = "Only the client was told why."
 
 

@@ -1,7 +1,7 @@
 """Keeps the event loop's turns short while thousands of answers stream.
 
-Both uvloop and Ray accept only one new connection or call in each turn (iteration) of the loop. With long turns their
-backlog would grow until Serve's health check timed out in it, and Serve killed a replica that was only busy.
+Both uvloop and Ray accept only one new connection or call in each turn (iteration) of the loop. With long turns, calls
+would queue up until Serve's health check timed out behind them. Serve would then kill a replica that was only busy.
 """
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -23,7 +23,9 @@ class PacedStreams:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, chunks = current_exchange.get(None), 0
-        rounds = 2  # two rounds before the first wait, since a chat's first chunks hold only the role
+        # A round is one chunk for each sequence. A chat's first round holds only the role, so two rounds pass before
+        # the first wait, and the first token is not delayed.
+        rounds = 2
 
         async def paced(message: Message) -> None:
             nonlocal chunks, rounds

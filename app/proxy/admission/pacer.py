@@ -6,9 +6,10 @@ from collections.abc import Hashable
 
 
 class Pacer:
-    """Lets work of a total cost of `budget` start in each turn. Work that costs more gets a turn to itself.
+    """In each turn, lets work start until its costs add up to `budget`. Work that costs more gets a turn to itself.
 
-    Waiting owners are served round-robin, so one with a thousand things to start does not hold up the others.
+    Each piece of work has an *owner*, such as its request. Waiting owners are served round-robin, so an owner with a
+    thousand things to start does not hold up the others.
     """
 
     def __init__(self, budget: int) -> None:
@@ -25,7 +26,10 @@ class Pacer:
         await released
 
     def _spend(self, cost: int) -> bool:
-        """Charges this turn if it has room, and returns whether it did. A turn's first charge schedules the next."""
+        """Takes `cost` from this turn's budget if there is room, and returns whether it did.
+
+        The first call in a turn always succeeds, and schedules the renewal of the budget for the next turn.
+        """
         if not self._spent:
             asyncio.get_running_loop().call_soon(self._next_turn)
         elif self._spent + cost > self._budget:

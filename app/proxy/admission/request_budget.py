@@ -47,8 +47,8 @@ class Capacity:
         self.requests = 0
         self.of_tenant: Counter[str] = Counter()  # open requests, by tenant
         self.memory = 0
-        # Bytes that each request will need in vLLM's media processor. That takes one request at a time, so only the
-        # largest entry counts against the limit.
+        # Bytes that each request will need in vLLM's media processor. The processor takes one request at a time, so
+        # only the largest entry counts against the limit.
         self.processing: dict[Exchange, int] = {}
         self.pacer = Pacer(_TURN_BUDGET)
 
@@ -136,8 +136,8 @@ class Exchange:
         """Raises RefusedError if this low-priority request would use slots or memory kept for urgent requests."""
         capacity, limits = self._capacity, self.limits
         of_others = capacity.memory - self._memory
-        # A tenant below its fair share may use half of the reserve. Other tenants are refused meanwhile, so their slots
-        # pass to it.
+        # A tenth of the slots is kept for urgent requests. A tenant below its fair share may use half of that reserve.
+        # While it does, other tenants' low-priority requests are refused, so the slots that they free go to it.
         kept = limits.requests // (20 if self._is_below_fair_share else 10)
         if capacity.requests > limits.requests - kept or of_others > limits.memory * 3 // 4:
             raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, "The rest of `limits` is kept for more urgent requests.")
@@ -187,7 +187,10 @@ class Exchange:
 
     @contextmanager
     def borrow(self, nbytes: int) -> Iterator[None]:
-        """Reserves memory until a decoder or a sequence has finished, which may be after the client has left."""
+        """Reserves memory until the block ends, even if the client has left by then.
+
+        It is for work that may outlive the exchange: decoding a media item, or running a sequence.
+        """
         with self._capacity.lock:
             self._check(0, nbytes, self._capacity.processing.get(self, 0))
             self._borrowed += nbytes
@@ -202,9 +205,11 @@ class Exchange:
     def _check(self, kept: int, borrowed: int, processing: int) -> None:
         """Raises RefusedError unless `kept` and `borrowed` more bytes fit. Call with the lock held.
 
-        `processing` is the request's total for the media processor. That runs only after the decoders have given back
-        what they borrowed, so only the excess over the borrowed bytes counts. The status is 413 if the request would
-        not fit even alone, and 429 if other requests are in the way or the exchange has been left.
+        `processing` is the request's total for the media processor. The processor runs only after the media decoders
+        have given back what they borrowed, so only the excess over the borrowed bytes counts.
+
+        The status is 413 if the request would not fit even alone, and 429 if other requests are in the way or the
+        exchange has been left.
         """
         beyond_borrowed = max(0, processing - self._borrowed - borrowed)
         if self._memory + kept + self._borrowed + borrowed + beyond_borrowed > self.limits.memory:

@@ -14,7 +14,7 @@ from ray_epd.app.proxy.admission.request_budget import Exchange, too_large
 # sequence.
 _PROMPT_FIELDS = {"prompt", "prompt_embeds", "messages", "input", "system", "instructions", "documents"}
 _PROMPT_FIELDS |= {"token_ids", "token_offsets", "features", "content_parts", "query", "items", "state", "questions"}
-_COPIED_PER_VALUE = 4  # the copies together may have this many times `limits.json_values`
+_COPIED_PER_VALUE = 4  # all copies of the options together may hold this many times `limits.json_values` values
 _CHARACTERS_PER_VALUE = 256  # this many characters take as long to copy as one value
 _BYTES_PER_ENTRY = 64  # memory for one entry of a list or an object
 _WHOLE_NUMBER = TypeAdapter(int)
@@ -39,8 +39,8 @@ def check(fields: dict[str, Any], exchange: Exchange) -> None:
 def _check_copies(fields: dict[str, Any], prompts: int, sequences: int, exchange: Exchange) -> None:
     """Bounds the work of copying options for each sequence, reserves the memory, and sets `exchange.option_bytes`.
 
-    Tools count apart from other options. vLLM walks them once for each prompt, and a sequence gets at most the text of
-    a grammar that is made from them.
+    Tools are counted for each prompt, and not for each sequence like the other options. vLLM walks them once for each
+    prompt, and a sequence gets at most the text of a grammar that is made from them.
     """
     options = measure({name: value for name, value in fields.items() if name not in _PROMPT_FIELDS | {"tools"}})
     tools, limit = measure([fields.get("tools")]), exchange.limits.json_values
@@ -57,7 +57,11 @@ def _as_values(size: Size) -> int:
 
 
 def _count_prompts(fields: dict[str, Any]) -> int:
-    """Returns the number of prompts. A list of `kinds` holds several; any other value, such as token ids, is one."""
+    """Returns the number of prompts in the request.
+
+    A field holds several prompts if it is a list whose entries have one of the types in `kinds`. Any other value, such
+    as a list of token ids, is one prompt.
+    """
 
     def count(name: str, kinds: tuple[type, ...]) -> int:
         if not (given := fields.get(name)):
@@ -83,5 +87,5 @@ def _answers_per_prompt(sampling: dict[str, Any]) -> int:
 
 
 def _length(value: Any) -> int:
-    """Returns the characters in all strings of `value`, or its number of entries if it is a list with more."""
+    """Returns the number of characters in all strings of `value`, or its length as a list, whichever is greater."""
     return max(measure([value]).characters, len(value) if isinstance(value, list) else 0)

@@ -8,9 +8,10 @@ from ray_epd.app.proxy.admission.request_budget import RefusedError
 
 
 def refuse_lone_surrogates(objects: Iterable[dict[str, Any]]) -> None:
-    """Raises RefusedError if a field's name, its string, or a string in its list has a lone surrogate.
+    """Raises RefusedError if a field of one of these JSON objects has a lone surrogate.
 
-    This does not recurse, so pass every object of the body, at any depth.
+    It checks each field's name, and its value if that is a string or a list with strings. It does not recurse, so pass
+    every object of the body, at any depth.
     """
     for fields in objects:
         for name, value in fields.items():

@@ -1,7 +1,7 @@
 """Finds the stage that is the bottleneck, and the resize that would help. A pure function of measured usage.
 
-A steady load often lies near a threshold, or loads two stages equally. So there is hysteresis: the stage that the
-`last` verdict named remains the bottleneck at lower thresholds than it took to become one.
+A steady load often lies near a threshold, or loads two stages equally, which would make the result (the *verdict*)
+flip from call to call. So there is hysteresis: lower thresholds apply to the stage that the `last` verdict named.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,14 +14,17 @@ from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.records import Usage
 
-# A role is saturated if its workers are busy for this share of the time, and have this many requests each beyond the
-# one that keeps them busy. The second condition is there because more workers would not speed up a lone request.
+# A role is saturated if its workers are busy for the share `SATURATED` of the time, and each has `_EXTRA_REQUESTS`
+# requests beyond the one that keeps it busy. The second condition is needed since more workers would not speed up a
+# lone request.
 SATURATED = 0.75
 _EXTRA_REQUESTS = 0.5
 _PROXY_CORES = 0.8  # a proxy replica is saturated from this CPU use on
 # The lower values of those three thresholds, which apply to the stage that the last verdict named.
 _STILL_SATURATED, _STILL_EXTRA_REQUESTS, _STILL_PROXY_CORES = 0.5, 0.15, 0.65
-_SPARE_MARGIN = 0.1  # by which the partner's load must cross `SATURATED` to change the last verdict's advice
+# Hysteresis for the advice to move a worker between prefill and decode: the advice changes only once the load of the
+# role that would give up the worker has crossed `SATURATED` by this much.
+_SPARE_MARGIN = 0.1
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,8 @@ def _names(verdict: Bottleneck | None, role: str) -> bool:
 def with_proxy(stage: Bottleneck | None, cores: float, last: Bottleneck | None = None) -> Bottleneck | None:
     """Returns the proxy as the bottleneck if it is saturated, and `stage` otherwise.
 
-    A saturated encoder or prefill stage still wins, since work queues there despite the slow proxy. Decode does not,
-    since its streams are not a queue.
+    A saturated encoder or prefill stage is returned even if the proxy is saturated too, since work queues there despite
+    the slow proxy. A saturated decode stage is not, since its streams run side by side and are no sign of a queue.
     """
     if cores < (_STILL_PROXY_CORES if _names(last, "proxy") else _PROXY_CORES) or (stage and stage.role != "decode"):
         return stage
@@ -74,7 +77,8 @@ def find(
 
     The role of the `last` verdict gives way only to one whose queue is three times as long.
 
-    The advice is one more worker of that role. With `relabels`, it comes from the partner role if that can spare one.
+    The advice is to add one worker to that role. `relabels` says that a worker can move between prefill and decode. The
+    new worker is then taken from the other of those two roles, if that role can spare one.
     """
 
     def saturated(role: Role) -> bool:

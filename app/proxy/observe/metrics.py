@@ -28,8 +28,8 @@ _NOT_COUNTED = ("/load", "/ping", "/version")  # as in vLLM
 class HttpCounts:
     """`http_requests_total`, counted by what each client got.
 
-    It takes the place of vLLM's counter, which has the same labels but sits behind our checks. That one misses their
-    refusals, and takes a request that Serve cancels for an internal error.
+    It takes the place of vLLM's counter, which has the same labels but sits behind our checks. So vLLM's counter
+    misses the requests that we refuse. It also counts a request that Serve cancels as an internal error.
     """
 
     def __init__(self, registry: CollectorRegistry, known_paths: Collection[str]) -> None:
@@ -38,7 +38,7 @@ class HttpCounts:
         self._requests = Counter(_HTTP_REQUESTS, meaning, ("method", "status", "handler"), registry=registry)
 
     def count(self, method: str, path: str, route: str | None, status: int) -> None:
-        """`route` is the path of the route that vLLM has matched, if the request came so far."""
+        """`route` is the path of the route that vLLM has matched, or None if the request did not get that far."""
         if (handler := route or (path if path in self._known_paths else "none")) not in _NOT_COUNTED:
             self._requests.labels(method, f"{status // 100}xx", handler).inc()
 
@@ -115,7 +115,10 @@ class Observer:
         self._outcomes.labels(trace.outcome).inc()
 
     def _count_stage(self, stage: Stage) -> None:
-        """Adds a stage to the metrics as it ends. That cannot wait, since a long trace keeps only sums of stages."""
+        """Adds a stage to the metrics as soon as it ends.
+
+        This cannot wait for the request's end, since a trace with many stages keeps only the sums of the later ones.
+        """
         role = next((worker.role for worker in self._membership.members.workers if worker.id == stage.worker), None)
         if role and stage.end_ms is not None:
             self._workers.add(stage.worker)

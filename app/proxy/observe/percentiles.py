@@ -21,7 +21,11 @@ class Percentiles(NamedTuple):
 
 
 def percentiles(values: Sequence[float], counts: Sequence[int] | None = None) -> Percentiles:
-    """Interpolates between the values. With `counts`, which says how often each occurred, it picks one of them."""
+    """Returns the percentiles and the mean of `values`.
+
+    Without `counts`, percentiles are interpolated. With `counts`, which says how often each value occurred, each
+    percentile is one of the values.
+    """
     if len(values) == 0:
         return Percentiles(nan, nan, nan, nan)
     if counts is None:

@@ -22,7 +22,7 @@ FORMAT = 1
 class RoleProfile(msgspec.Struct, frozen=True):
     """A typical worker of one role."""
 
-    speeds: m.Speeds  # `guessed` has the kinds of work that no worker has had
+    speeds: m.Speeds  # its `guessed` lists the kinds of work that no worker has measured yet
     ranks: int
     device_fraction: float
     kv_tokens: int
@@ -112,7 +112,8 @@ def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
             "images": sent.images,
             "image_offsets": sent.image_offsets,
             "image_ids": [images[key] for key in sent.image_keys],
-            # An engine with large blocks has no hash for a prompt's end, which then counts as new.
+            # If the engine's blocks are larger than the trace's, the prompt's last blocks may have no hash. Each then
+            # gets a new id, as if no other request shared it.
             "hash_ids": [
                 blocks[sent.hashes[block * HASH_BYTES : (block + 1) * HASH_BYTES] or (number, block)]
                 for block in range((sent.text + sum(sent.images)) // TRACE_BLOCK if sent.hashes else 0)

@@ -11,13 +11,13 @@ import numpy as np
 
 _PERIOD_S = 1.0
 _TIME_CONSTANT_S = 5.0  # of the exponential moving average in `cores`
-_SAMPLES_KEPT = 1800  # one for each period in which the proxy handled anything
+_SAMPLES_KEPT = 1800  # a sample is the traffic and the CPU time of one period; periods without traffic give none
 _MIN_SAMPLES = 10
 
 
 class ProxyLoad:
     def __init__(self, handled: Callable[[], Sequence[int]] = tuple) -> None:
-        """`handled` counts requests, media items and tokens since the start."""
+        """`handled` returns the totals of requests, media items and output tokens since the proxy started."""
         self.cores = 0.0  # above 1 if threads decode media beside the event loop
         self._handled = handled
         # Each sample is (requests, media items, tokens, elapsed seconds, CPU seconds).
@@ -41,7 +41,7 @@ class ProxyLoad:
         if len(self._samples) < _MIN_SAMPLES:
             return None
         rows = np.array(self._samples)
-        rows = rows[rows[:, -1] <= np.percentile(rows[:, -1], 98)]  # the first requests also load code
+        rows = rows[rows[:, -1] <= np.percentile(rows[:, -1], 98)]  # drop outliers: the first requests also load code
         amounts, used = rows[:, :-1], rows[:, -1]
         while (costs := np.linalg.lstsq(amounts, used)[0]).min() < -1e-12:
             amounts[:, costs.argmin()] = 0

@@ -1,4 +1,7 @@
-"""Adds each stage's queue time to vLLM's OTLP span, which by itself has only that of the engine that answered."""
+"""Adds each stage's queue time to vLLM's OTLP span.
+
+Without this, the span would have only the queue time in the engine that generated the answer.
+"""
 
 import sys
 from collections.abc import Callable
@@ -15,7 +18,7 @@ def add_waiting(processor: Any, current_trace: Callable[[], Trace]) -> None:
     """
     module: Any = sys.modules[type(processor).__module__]
     add_request, do_tracing, write = processor.add_request, processor.do_tracing, module.instrument_manual
-    traces: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()  # by vLLM's state of the request
+    traces: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()  # keyed by vLLM's RequestState
     waits: dict[str, float] = {}  # of the request whose span is being written
 
     def add_with_trace(request: Any, *args: Any, **kwargs: Any) -> None:

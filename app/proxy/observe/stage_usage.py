@@ -1,10 +1,11 @@
 """Turns what each worker measures into the usage of each stage, by which `bottleneck.py` judges. Pure.
 
-The two differ in two ways:
+A stage's usage differs from that of its own workers for two reasons:
 
 - A role is only a preference. Prompts that queue on decode because prefill is full are prefill's queue. The same goes
   for media that another role encodes, and for streams that prefill keeps.
-- Streams pile up on a worker that paces itself for a neighbour on its device, though it could go faster.
+- A worker may delay its steps to leave time for another worker on the same device. Streams then pile up on it although
+  it could go faster, so they are not counted.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from ray_epd.app.proxy.observe.bottleneck import SATURATED, Bottleneck, is_busy
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors.records import Usage
 
-_FULL_CACHE = 0.9  # from this share on, jobs are taken to wait for pages, whatever they have to compute
+_FULL_CACHE = 0.9  # if a worker's KV cache is this full, its queued jobs are assumed to wait for pages, not compute
 _MAX_TIMES_RECENT = 20  # a mean over a minute counts for at most this many times the mean of the last seconds
 
 
@@ -42,13 +43,16 @@ def steadied(recent: Usage) -> Usage:
     minute = recent.last_minute or recent
     busy = max(recent.busy, min(minute.busy, _MAX_TIMES_RECENT * recent.busy))
     streams = min(minute.streams, _MAX_TIMES_RECENT * recent.streams)
-    if streams > minute.busy:  # one stream only keeps a worker busy; what counts is how many more there have been
+    if streams > minute.busy:  # raise `streams` along with `busy`, since `bottleneck` judges by their difference
         streams += max(0.0, busy - minute.busy)
     return Usage(busy, min(minute.queued, _MAX_TIMES_RECENT * recent.queued), streams)
 
 
 def of(loads: Sequence[WorkerLoad], last: Bottleneck | None = None) -> dict[Role, list[Usage]]:
-    """Returns one entry for each worker. Work that others do for a busy role is spread over that role's workers."""
+    """Returns the usage of each role, with one entry for each of its workers.
+
+    Work that other roles do in place of a busy role is moved to that role, and spread evenly over its workers.
+    """
     by_role = {role: [load for load in loads if load.role == role] for role in ROLES}
     # Only busy roles are charged for work done elsewhere. Work that bypasses an idle role, such as a short prompt,
     # would bypass one more worker of that role too.
@@ -77,7 +81,10 @@ def of(loads: Sequence[WorkerLoad], last: Bottleneck | None = None) -> dict[Role
 
 
 def _shares_of_queue(load: WorkerLoad) -> dict[Role, float]:
-    """Splits a worker's queue among the roles whose work it waits for. Empty if it waits for something else."""
+    """Returns the shares of a worker's queue that are due to encoding and to prefill.
+
+    The result is empty if the worker has no such work, or if its jobs are waiting for room in the KV cache.
+    """
     work = load.prompts + load.media
     if work <= 0 or load.cache_used >= _FULL_CACHE:
         return {}

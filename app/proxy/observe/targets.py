@@ -1,6 +1,6 @@
 """The `targets` section of /epd/status: the SLO, and how well recent requests have met it.
 
-The read-only key may see this, so it holds only figures over many requests, and nothing that names one.
+The read-only key may see this, so it holds only figures over many requests, and nothing that identifies a request.
 """
 
 from collections import Counter
@@ -17,7 +17,7 @@ from ray_epd.configs.schema import TargetsConfig
 
 
 def in_effect(membership: Membership) -> Targets:
-    """Returns the targets for the shortest prompt. A derived TTFT target is longer for a larger request."""
+    """Returns the targets for the shortest prompt. The default TTFT target grows with a request's size."""
     return targets.of(Demand(0), configured(membership), membership.view.snapshot())
 
 
@@ -59,7 +59,10 @@ def _first_token_or_end_ms(trace: Trace) -> float:
 
 
 def _ttft_ms_by_stage(trace: Trace) -> dict[str, float]:
-    """Splits the TTFT among the stages. They overlap, so each moment goes to the earliest that has not ended."""
+    """Splits the TTFT among the stages.
+
+    Stages can overlap, so each moment is charged to the earliest stage that had not ended by then.
+    """
     ends = {"in the proxy": trace.prepared_ms or 0}
     for name in QUEUEING_STAGES:
         ends[f"in {name}"] = max((stage.end_ms or 0 for stage in trace.stages if stage.name == name), default=0)

@@ -10,9 +10,9 @@ from typing import Literal, get_args
 
 import msgspec
 
-_STAGES_LISTED = 32  # later ones are summed up, in one entry for each name
+_STAGES_LISTED = 32  # how many stages a trace lists one by one; later stages are summed up by name
 _SEVERAL_WORKERS = "several"
-QUEUEING_STAGES = ("encode", "prefill", "decode")  # each is a job; the others are copies within one
+QUEUEING_STAGES = ("encode", "prefill", "decode")  # each is a job; other stages are KV copies within a job
 
 Outcome = Literal["running", "answered", "resumed", "abandoned", "refused", "failed"]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
@@ -27,7 +27,7 @@ class Stage(msgspec.Struct):
     end_ms: float | None = None
     bytes: int = 0
     count: int = 1  # how many stages this entry sums up
-    queued_ms: float = 0.0  # the part of it in which the job waited for the worker
+    queued_ms: float = 0.0  # the part of the stage's time in which the job waited for the worker
     waiting: bool = False  # its job is in the worker's queue now; `queued_ms` grows when that wait ends
 
 
@@ -179,7 +179,11 @@ class Trace(msgspec.Struct, dict=True):
         self._show_waiting(state.place)
 
     def waited(self, stage: Stage, seconds: float) -> None:
-        """Records a finished wait, capped at the stage's length, since a decode job may be opened before its stage."""
+        """Records a wait in the worker's queue that has ended.
+
+        The wait is capped at the stage's length so far. A decode job may be opened during prefill, before its stage
+        begins, so the worker may report a longer wait.
+        """
         state = self._running[id(stage)]
         added = max(0.0, min(seconds * 1000, self.now_ms() - stage.start_ms - stage.queued_ms))
         for record in (stage, self.stages[state.place]):

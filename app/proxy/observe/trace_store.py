@@ -1,9 +1,9 @@
 """Keeps the traces of recent requests, and finds them on any proxy replica, by a response's id or by a search.
 
 Requests that were *turned away* (refused, or ended before they had a sequence) cost their sender next to nothing. They
-have a store and a share of the list of their own, so that a flood of them pushes out no other trace.
+have a separate store and a limited share of the list in /epd/requests, so that a flood of them evicts no other trace.
 
-Each request has a trace of its own, even if its client repeats an id, and each trace belongs to the key that sent it.
+Each request has a trace of its own, even if its client repeats an id, and belongs to the API key that sent it.
 """
 
 import asyncio
@@ -29,10 +29,10 @@ _LISTED = 200  # traces in /epd/requests
 _TURNED_AWAY_KEPT = 1000
 _TURNED_AWAY_LISTED = 50  # the most turned-away traces in that list, except in a search
 _MAX_ID_CHARS = 100
-_MAX_SEARCH_CHARS = 64  # less than is kept of an id, so that a search for a long id still finds it
+_MAX_SEARCH_CHARS = 64  # below `_MAX_ID_CHARS`, so that a search for a long id still matches the truncated id
 _MAX_ERROR_CHARS = 500
 _ENDED_WAIT_S = 0.5  # how long to wait for the control plane, since the status must not hang on it
-# How long to wait, when we have a trace with the id, for the control plane to find a later request with the same id.
+# How long to wait for the control plane to find a later request with the same id, if this replica already has a match.
 _LATER_TRACE_WAIT_S = 0.5
 _PUSH_PERIOD_S = 0.05
 _PUSHED_AT_ONCE = 500
@@ -64,7 +64,8 @@ def _name_of_header(request_id: str) -> str:
 
 def _names_of(response_id: str) -> list[str]:
     """The names under which the trace of a response may be stored, the likeliest first."""
-    # A completion's prompts are always numbered, so `cmpl-a-0` itself is the name of the response `cmpl-a`.
+    # vLLM always appends the prompt's number to a completion's id, so the response `cmpl-a` is stored as `cmpl-a-0`.
+    # The bare id is tried last, or a search for a response named `cmpl-a-0` would find the trace of `cmpl-a`.
     suffixes = (*_FIRST_PROMPT, "") if response_id.startswith("cmpl-") else ("", *_FIRST_PROMPT)
     return [*(_name(_without_beam(response_id + suffix)) for suffix in suffixes), _name_of_header(response_id)]
 
@@ -102,8 +103,9 @@ def _turned_away_listed(query: m.GetRecent) -> int:
 def _is_nearer_to_the_response(engine_id: str, known: str) -> bool:
     """Whether a trace that is stored under the id `known` should move to `engine_id`.
 
-    `find` tries only the response's id and its first prompt's. But prompts may start in any order, and a step such as
-    detecting the language may come before them all, under a longer id.
+    A trace is first stored under the id of whichever engine request starts first. That may be any of the prompts, or an
+    earlier step with a longer id, such as detecting the language. But `find` tries only the response's id and the id of
+    its first prompt, so the trace moves when such an id appears.
     """
     return engine_id.endswith(_FIRST_PROMPT) or known.startswith(engine_id + "-")
 
@@ -182,7 +184,7 @@ class Traces:
     async def recent(self, text: str = "", outcome: str = "", tenant: str | None = None) -> Listing:
         """Returns the latest traces of all replicas: everyone's, or those of `tenant`.
 
-        With `text` or `outcome`, it searches all that are kept.
+        With `text` or `outcome`, it returns the latest matches among all stored traces.
         """
         query = m.GetRecent(text[:_MAX_SEARCH_CHARS], outcome, tenant)
         found = await self._membership.ask_fleet(query)

@@ -1,7 +1,10 @@
-"""Finds the bottleneck for /epd/status, from the last half minute of samples and all replicas' last verdicts.
+"""Finds the bottleneck for /epd/status. The result is called a *verdict*.
 
-`bottleneck.py` keeps a verdict until the load has clearly changed. The next call may reach another proxy replica, so
-each call first asks all of them, through the fleet, for the last verdict.
+Once a second, this takes a *sample* of each worker: its backlog and KV cache use, as routing sees them. A verdict rests
+on the last half minute of samples, and on the usage that the workers report.
+
+`bottleneck.py` keeps the last verdict until the load has clearly changed. But the last call of /epd/status may have
+reached another proxy replica, so each call first asks all replicas, through the fleet, for their last verdicts.
 """
 
 import asyncio
@@ -67,7 +70,7 @@ class Verdicts:
         return bottleneck.latest([self.own(), *of_others])
 
     def judge(self, usage: Mapping[str, Usage], last: bottleneck.LastVerdict) -> bottleneck.Bottleneck | None:
-        """Returns the bottleneck, and stores it as the last verdict. `usage` has each ready worker's, by its id."""
+        """Returns the bottleneck, and stores it as the last verdict. `usage` has an entry for each ready worker id."""
         members, itl_target_s = self._membership.members, targets.in_effect(self._membership).token_gap
         loads = []
         for worker in members.workers:

@@ -86,7 +86,10 @@ class Attempt:
         *,
         trusts_caches: bool = False,
     ) -> None:
-        """With `trusts_caches`, the media of a cached prefix are not sent, and `run` may raise PixelsNeededError."""
+        """With `trusts_caches`, no pixels are sent for media within the prefix that the worker has cached.
+
+        If the worker has evicted that prefix after all, `run` raises PixelsNeededError.
+        """
         self._membership, self._request, self._trace, self._deadline = membership, request, trace, deadline
         self._quarantine, self._holds = quarantine, holds
         self._id, self._demand = uuid4().hex, request.demand
@@ -114,7 +117,7 @@ class Attempt:
         await self._decode(self._receiver(), kv)
 
     def _book_route(self) -> m.Burden:
-        """Counts this attempt as load at once, so that the very next request is routed around it.
+        """Books this attempt as load on its workers at once, so that the very next request's routing sees it.
 
         Returns the load that this adds to the worker that computes the prompt.
         """
@@ -123,7 +126,7 @@ class Attempt:
         if route.prefill:
             holds.until_computed.enter_context(view.booked(route.prefill, reserved=self._demand.tokens))
             holds.until_loaded.enter_context(view.booked(route.prefill))
-            # This empty booking keeps the decode worker from being stopped, in case no other is ready later.
+            # This booking adds no load, but a booked worker is not stopped. So `_receiver` can fall back on it.
             holds.until_loaded.enter_context(view.booked(route.decode))
             holds.until_loaded.enter_context(self._room_on_decode)
             self._room_on_decode.enter_context(view.booked(route.decode, reserved=self._demand.tokens))
@@ -132,7 +135,10 @@ class Attempt:
         return m.Burden(tokens=self._uncached, jobs=int(not route.prefill))
 
     def _receiver(self) -> WorkerState:
-        """Returns the worker that decodes. For a split request, the first call chooses it again from current load."""
+        """Returns the worker that decodes. The first call books the stream on it.
+
+        For a split request, that call first chooses the worker again, since the load may have changed during prefill.
+        """
         route, holds, view, tokens = self._route, self._holds, self._membership.view, self._demand.tokens
         if not self._decode_is_booked:
             self._decode_is_booked = True
@@ -170,7 +176,8 @@ class Attempt:
             if self._pinned_jobs and not self._trace.recomputes:
                 await compare_fetches(self._membership, self._pinned_jobs, self._media.pool_key)
             while not deliver(reply):
-                # The attempt counts as safe once the client has a new token, or as many as a quarantine trial needs.
+                # One new token shows that the request does not crash the engine. A request that is suspected of an
+                # earlier crash must give `trial` more.
                 if request.sent > sent_before + self._quarantine.trial:
                     self._quarantine.passed()
                     self._holds.until_output.close()
@@ -181,7 +188,10 @@ class Attempt:
     async def _first_result(
         self, worker: WorkerState, stage: _JobStage, kv: m.Prefilled | None
     ) -> tuple[Call, m.Message | None]:
-        """Opens a job and waits for its first result. If embeddings were lost, it opens another with their pixels."""
+        """Opens a job and waits for its first result.
+
+        If the worker cannot fetch some embeddings, this opens a new job that carries those items as pixels.
+        """
         while True:
             call = self._early_decode or await self._open(worker, stage, kv)
             self._early_decode = None
@@ -219,9 +229,10 @@ class Attempt:
                     return reply
 
     async def _open_decode_early(self, prefill: m.Member, chunk: m.Computed) -> None:
-        """Opens the decode job during prefill, so that it reads a long prompt's KV chunk by chunk.
+        """Opens the decode job during prefill, so that decode reads a long prompt's KV chunk by chunk.
 
-        Does nothing if any item travels as pixels, since decode must then wait for prefill to publish its embedding.
+        Does nothing if any item travels as pixels, since decode must then wait until prefill has encoded that item and
+        stored its embedding in a pool.
         """
         assert prefill.address is not None
         if not self._media.pixels:
@@ -258,7 +269,10 @@ class Attempt:
         )
 
     def _with_prompt_plan(self, job: m.Job) -> m.Job:
-        """Tells the worker that computes the prompt what to load, and where to keep a hybrid model's state."""
+        """Returns the job with the route's plan for computing the prompt.
+
+        The plan says which pages to load from which pool, and after which token a hybrid model should save its state.
+        """
         plan, spec = self._route.prompt, self._route.prompt.worker.member.cache
         items = [self._request.media[key] for key in job.publish]
         embeddings = sum(item.embeddings for item in items if item.stop > plan.cached)

@@ -14,7 +14,7 @@ from ray_epd.connectors.rpc.wire import CallError, expect
 def comparing_bytes(job: m.Job) -> m.Job:
     """Returns the job with flags that make the worker compare each hand-off, load and save with its source.
 
-    A hand-off through one of vLLM's stock connectors cannot be compared, since it gives us no addresses.
+    A hand-off through one of vLLM's stock connectors cannot be compared, since those give us no memory addresses.
     """
     kv = replace(job.kv, compare_bytes=True) if isinstance(job.kv, m.ReadableKV) else job.kv
     return replace(job, kv=kv, compare_bytes=True)

@@ -34,7 +34,10 @@ class Deadline:
 
     @property
     def left(self) -> float:
-        """Seconds until the TTFT target is missed. For a resumed stream, the target counts from its last token."""
+        """Seconds until the TTFT target is missed.
+
+        For a stream that is resumed after a failure, the time counts from the last token sent, not from the arrival.
+        """
         return self.targets.first_token - (self._trace.now_ms() - (self._last_token_ms or 0)) / 1000
 
     def plan(self, route: Route) -> None:

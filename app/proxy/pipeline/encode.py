@@ -25,19 +25,25 @@ from ray_epd.connectors.layout.prefix_keys import embedding_key
 from ray_epd.connectors.messages.engine_limits import Item
 from ray_epd.connectors.rpc.wire import Call, CallError, expect
 
-_CLAIM_WAIT_S = 300.0  # after this, encoding an item twice is better than waiting for whoever claimed it
-_MORE_CLAIMS_S = 0.05  # how long a claimed item waits for further claims, which may be for earlier items
+_CLAIM_WAIT_S = 300.0  # the longest wait for another request that is encoding an item; then we encode it too
+# How long to delay the first encode while the request's other items are being claimed (see `_OpenClaim`). Items are
+# claimed in the order of their keys, but should be encoded in prompt order.
+_MORE_CLAIMS_S = 0.05
 
 
 class _OpenClaim(NamedTuple):
     """This request's exclusive right to encode one item. Other requests for the item wait until `call` is closed."""
 
-    connector: m.Address  # the one that keeps the queue for this key
+    connector: m.Address  # the connector that queues all claims for this item
     call: Call
 
 
 class Media:
-    """One attempt's media. Its leases last until the attempt ends, and its claims at most that long."""
+    """One attempt's media items, and where the embedding of each is.
+
+    A *lease* keeps an embedding from being evicted from its pool, and lasts until the attempt ends. A *claim* is the
+    exclusive right to encode an item, and is released at the latest when the attempt ends.
+    """
 
     def __init__(
         self,
@@ -57,7 +63,7 @@ class Media:
         self._held, self._until_computed = holds.until_end, holds.until_computed
         self._claims: dict[str, _OpenClaim] = {}
         self._weights = ""  # the weights fingerprint of the route's workers
-        self._counted: set[str] = set()  # the client's items that the trace shows as encoded
+        self._counted: set[str] = set()  # the items that the trace already counts as encoded; an image's tiles are one
         self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
         self.left_out: list[str] = []  # keys sent neither as embeddings nor as pixels, since their KV is cached
         self.awaited = set(request.media)  # keys whose lookup or encoding has not finished yet
@@ -72,7 +78,8 @@ class Media:
         """Leases each item's embedding. If no pool has it, an encoder that is not in `avoid` computes it first.
 
         Items within the route's cached prefix are not encoded, since the worker has their KV. Their pixels
-        travel only if the attempt does not trust caches. `own` is this attempt's load on that worker.
+        travel only if the attempt does not trust caches. `own` is the load that this attempt has booked on the worker
+        that computes the prompt.
         """
         self._weights = route.decode.member.weights
         claimed: list[Item] = []  # ours to encode, and not yet started
@@ -108,14 +115,17 @@ class Media:
             self._trace.media_reused += len(reused)
             start()
             await asyncio.gather(*encodes)
-        finally:  # not a TaskGroup: when a child fails just as the client leaves, that swallows the cancellation
+        finally:  # a TaskGroup would swallow the cancellation if an encode failed just as the client left
             if timer:
                 timer.cancel()
             for encode in encodes:
                 encode.cancel()
 
     async def published(self, worker: m.Member, published: m.Published) -> None:
-        """Leases what a worker has stored. Call it before closing that job, which keeps the entries until then."""
+        """Leases the embeddings that a worker's job has *published*, that is, stored in its node's pool.
+
+        Call this before closing that job, since only the open job keeps them from being evicted.
+        """
         encoded = {self._request.media[key].whole for key in published.sizes} - self._counted
         self._counted |= encoded
         self._trace.media_encoded += len(encoded)
@@ -142,9 +152,9 @@ class Media:
             self.changed.set()
 
     async def _claim(self, key: str) -> bool:
-        """Waits for whoever is encoding the item, and returns whether a pool has it and we have leased it.
+        """Claims the item, which means waiting for any other request that is encoding it, and then tries to lease it.
 
-        If not, we keep the claim, and others who want the item wait for us.
+        Returns whether we now have a lease. If not, we keep the claim, and other requests for the item wait for us.
         """
         connectors = self._membership.members.connectors
         if not connectors:
@@ -167,7 +177,10 @@ class Media:
         return embedding_key(key, self._weights)
 
     def _claim_name(self, key: str) -> str:
-        """Returns the name to claim an item by. It includes the priority, so that no request waits for a lower one."""
+        """Returns the name under which an item is claimed.
+
+        The name includes the priority, so that no request waits for the encode of a less urgent request.
+        """
         return f"{self.pool_key(key)}@{priority}" if (priority := self._deadline.priority) else self.pool_key(key)
 
     async def _lease(self, key: str, pool: m.Address) -> bool:
@@ -189,7 +202,8 @@ class Media:
     async def _encode(self, item: Item, route: Route, own: m.Burden, avoid: Collection[str]) -> None:
         """Has an encoder compute the item's embedding into its pool, and leases it.
 
-        The worker that computes the prompt gets the item instead if no encoder is ready, or if it would be sooner.
+        The item is left to the worker that computes the prompt if no encoder is ready, or if the encoder would be late
+        and that worker would finish sooner.
         """
         view, deadline, prompt = self._membership.view, self._deadline, route.prompt
         chosen = choose_encoder(item, view.snapshot(avoid, self._weights))
@@ -202,7 +216,8 @@ class Media:
         # With partial prefill, only the prompt from this item on remains to be computed after the encode. Counting only
         # that part also keeps the items in prompt order in the encoder's queue.
         rest = 1 - item.start / self._request.demand.tokens if route.flexible else 1
-        name = uuid4().hex  # a unique name, since a hit in the encoder's own cache would put nothing into the pool
+        # The engine gets the item under a unique name, since an encoder cache hit would store nothing in the pool.
+        name = uuid4().hex
         job = m.Job(
             id=name,
             stage="encoder",

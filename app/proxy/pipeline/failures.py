@@ -1,8 +1,8 @@
 """Counts a request's failed attempts, and says when to give it up.
 
-A failure counts only if the worker had begun the job. It is also a *strike* if the attempt gave the client nothing,
-unless the worker's engine crashed and said that this job was not to blame. An attempt that gives a token resets the
-strikes.
+A failure counts only if the worker had begun the job. It is also a *strike* if the attempt gave the client no token,
+unless the engine crashed and the worker reported that this job was not to blame. An attempt that gives a token resets
+the strikes. A request is given up after `MAX_STRIKES` strikes or `MAX_FAILURES` failures.
 """
 
 import asyncio
@@ -31,15 +31,15 @@ class Failures:
         self._membership = membership
         self._strikes: list[_Strike] = []
         self._counted: list[str] = []  # the worker of each failure that counts
-        self.workers: set[str] = set()  # all that failed, which later attempts avoid
+        self.workers: set[str] = set()  # the workers on which an attempt has failed; later attempts avoid them
         self.handoff_suspected = False  # a job failed on a live worker, perhaps because of a KV transfer
         self.wait_anew()
 
     def add(self, failure: WorkerError, connectors: Iterable[m.ConnectorInfo], *, progressed: bool) -> bool:
         """Records a failed attempt, and returns whether the worker had begun the job.
 
-        `progressed` says that the attempt gave the client a token. `connectors` must be those from before the attempt,
-        since the node may have left the fleet by now.
+        `progressed` says that the attempt gave the client a token. `connectors` must be the list from before the
+        attempt, since a strike notes the connector of the worker's node, and that node may have left the fleet by now.
         """
         worker, cause = failure.worker, failure.cause
         crash = cause.crash if isinstance(cause, CrashError) else None
@@ -62,7 +62,7 @@ class Failures:
         """If the next attempt is the request's last try, acquires the lock `turn` and holds it until `held` closes.
 
         A request that gets a worker killed also fails the other requests there. Last tries run one at a time, so that
-        they cannot do that to each other.
+        such a request cannot use up the last try of an innocent one.
         """
         if len(self._strikes) == MAX_STRIKES - 1:
             await turn.acquire()

@@ -14,8 +14,8 @@ class Holds:
         until_end ----------------------------------------------------------------------------------+
 
     until_computed  the prompt's tokens, booked as load on the worker that computes them
-    until_loaded    the prefill job, and with it the KV pages; the room that decode will need for them
-    until_output    a lock, if the attempt must run alone: as a quarantine trial, or as a request's last try
+    until_loaded    the prefill job, which holds the KV pages, and the room that is booked for them on decode
+    until_output    a lock, if the attempt must run alone: it is suspected of crashing engines, or is a last try
     until_end       the decode job and its booking, and the leases on embeddings, which a preempted job needs again
 
     Without a prefill worker, the first two close at decode's first output.

@@ -1,7 +1,8 @@
 """Holds back low-priority requests (`priority` above 0), so that decode always has room for other requests.
 
 A worker's queue lets an urgent prompt go first, but a running stream keeps its slot, its KV and its share of each step.
-So a low-priority request is admitted only while all three are below `_MAX_SHARE` of their capacity.
+So a low-priority request is admitted only while decode's slots, KV cache and step time are all below `_MAX_SHARE` of
+their limits.
 
 Waiting requests are ordered by `actors/scheduling/queue.py`, like the jobs at a worker. Tenants share decode's stream
 slots (*places*): a free one goes to the tenant that holds the fewest.
@@ -42,7 +43,10 @@ class LowPriorityGate:
 
     @asynccontextmanager
     async def admitted(self, request: Request, gap: float, origin: Origin) -> AsyncIterator[None]:
-        """Waits for the request's turn, and for room. One request always runs, however full decode is."""
+        """Waits for the request's turn, and for room on decode.
+
+        If no other low-priority request is running, it is admitted however full decode is.
+        """
         with ExitStack() as until_end:
             gated = _GatedRequest(request, gap, until_end, asyncio.get_running_loop().create_future())
             workers = self._workers()
@@ -59,8 +63,8 @@ class LowPriorityGate:
     def _admit(self) -> None:
         """Admits waiting requests until the next one does not fit.
 
-        Only a tenant that has used less decode time may overtake that request. So a large request does not starve, and
-        it does not keep decode idle before its tenant's turn either.
+        The request that does not fit may be overtaken, but only by a tenant that has used less decode time than its
+        own. So a large request cannot starve, and it holds up the others only once its tenant has used the least.
         """
         loop = asyncio.get_running_loop()
         if self._recheck:
@@ -103,7 +107,8 @@ class LowPriorityGate:
         context = sum(worker.context for worker in workers) + tokens
         cached = sum(worker.cache_used * worker.member.kv_tokens for worker in workers) + tokens
         speeds, count = workers[0].speeds, len(workers)
-        # Allow at least two bare steps, since holding requests back cannot meet an ITL target that no step meets.
+        # A step may always take twice as long as an empty step. Otherwise an ITL target that even an idle worker misses
+        # would hold requests back for nothing.
         longest_step = max(_MAX_SHARE * GAP_SHARE * gap, 2 * speeds.step)
         return (
             streams <= _MAX_SHARE * sum(worker.member.limits.streams for worker in workers)

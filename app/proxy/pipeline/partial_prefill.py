@@ -54,9 +54,9 @@ class PartialPrefill:
     async def during(self, gathering: Awaitable[None], route: Route, own: m.Burden, avoid: Collection[str]) -> None:
         """Awaits `Media.gather` while sending heads, then waits for the last head. See `gather` for the arguments.
 
-        No heads are sent after a failure, or in a quarantine trial, which must show what the request does alone. Nor
-        are any sent for a prompt that may not use the prefix cache, or for a hybrid model, which can resume only where
-        it saved its state.
+        No heads are sent after a failed attempt, or while the request runs alone to show whether it crashes engines (a
+        *trial*; see `quarantine.py`). Nor are any sent for a prompt that may not use the prefix cache, or for a hybrid
+        model, which can resume only where it saved its state.
         """
         request, spec = self._request, route.prompt.worker.member.cache
         allowed = route.flexible and not (avoid or self._quarantine.trial or request.demand.unsplittable)
@@ -72,7 +72,7 @@ class PartialPrefill:
     async def _send_heads(self, route: Route, own: m.Burden, spec: CacheSpec) -> None:
         """Sends a head whenever enough of the prompt is ready, until no item is pending or a head is not computed."""
         media, worker = self._media, route.prompt.worker
-        # If the request has become a suspect, its real job raises these again.
+        # These mean that the request has been blamed for a crash meanwhile. Opening its real job raises them again.
         with suppress(SuspectedError, RefusedError):
             while media.awaited:
                 await media.changed.wait()
@@ -88,7 +88,10 @@ class PartialPrefill:
                         return
 
     def _ready(self, block: int) -> int:
-        """Returns the longest possible head, in tokens. It splits no item, and omits the next item's start marker."""
+        """Returns the length in tokens of the prompt's start whose embeddings are all ready.
+
+        That part never ends inside an item, and omits the marker token that opens the first item that is not ready.
+        """
         end = 0
         for item in self._request.demand.items:
             if item.key in self._media.awaited:
@@ -145,11 +148,11 @@ class PartialPrefill:
                             expect(m.Prefilled, reply)  # raises
         except CallError as error:
             logger.warning("A partial prefill failed on %s: %s", worker.id, error)
-            self._request.computed_early(planned)  # some of it may have been
+            self._request.computed_early(planned)  # some of these tokens may have been computed before the failure
             # Record the crash, or a prompt could crash engines through its heads and never be quarantined.
             if isinstance(error, CrashError):
                 self._quarantine.crashed(worker, error.crash)
-            error.__traceback__ = None  # a cycle that would keep the pixels
+            error.__traceback__ = None  # breaks a reference cycle that would keep the pixels in memory
             return False
         self._request.computed_early(range(reply.cached_tokens, planned.stop))
         self.tokens, self.engine = planned.stop, reply.engine if isinstance(reply, m.HeldKV) else None

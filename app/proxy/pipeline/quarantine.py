@@ -25,7 +25,7 @@ from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError
 
-_TRIAL_MARGIN_OUTPUTS = 3  # how far a trial must get beyond the output at which the engine crashed
+_TRIAL_MARGIN_OUTPUTS = 3  # how many outputs a trial must give beyond the point at which the engine crashed
 _TURN_WAIT_S = 900.0  # the longest wait for another proxy's trial, which may itself wait for a new worker
 
 
@@ -48,12 +48,15 @@ class Content:
 
 
 class QuarantineCheck:
-    """Whether one request is suspected, and what its present attempt must prove. It lasts through all attempts."""
+    """Tracks whether one request is suspected, and what its current attempt must prove.
+
+    One object serves all of the request's attempts.
+    """
 
     def __init__(self, membership: Membership, request: Request, content: Content) -> None:
         self._membership, self._request, self._content = membership, request, content
         self._crash_records: CrashRecords = membership.crash_records
-        self._history: list[m.CrashRecord] = []  # this request's crash records; an acquittal leaves them
+        self._history: list[m.CrashRecord] = []  # this request's crash records, kept even after an acquittal
         self._screened = False  # its prompt has run alone and crashed nothing
         self.trial = 0  # how many outputs this attempt must give to pass, if it is a trial
         self.screening: Request | None = None  # the prompt alone, if this attempt must run that first
@@ -61,8 +64,8 @@ class QuarantineCheck:
     async def begin(self, held: ExitStack) -> None:
         """Sets `trial` and `screening` for the next attempt. Raises RefusedError if the content is convicted.
 
-        A suspected request first waits until no other copy of it is on trial in any proxy. It then holds that lock
-        until `held` closes.
+        A suspected request first takes a lock that all proxies share, so that only one copy of it is on trial at a
+        time. It keeps the lock until `held` closes.
         """
         self.trial, self.screening = 0, None
         if not (suspected := self._suspected()):
@@ -71,13 +74,14 @@ class QuarantineCheck:
         await turn.acquire()
         held.callback(turn.release)
         if fleet := self._membership.fleet:
-            with suppress(CallError):  # without the fleet, each proxy holds its own trials
+            with suppress(CallError):  # without the fleet, only this proxy's own lock applies
                 await held.enter_context(fleet.open(m.Try(suspected[0]))).next(_TURN_WAIT_S)
         if not (suspected := self._suspected()):  # another copy was acquitted while we waited
             held.close()
             return
         self.trial = _TRIAL_MARGIN_OUTPUTS + max(c.outputs for key in suspected for c in self._crash_records.of(key))
-        # If the prompt alone crashes an engine, other sampling options need not cost further engines to find that out.
+        # Run the prompt first without its sampling options. A crash is then recorded against the prompt itself, so the
+        # same prompt with other options is refused too, and does not crash further engines.
         if self._content.bare and not (self._screened or self._request.sent):
             self.screening = self._content.bare()
 

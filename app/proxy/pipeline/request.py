@@ -17,9 +17,10 @@ class Request(Protocol):
 
     @property
     def media(self) -> Mapping[str, Item]:
-        """By key, the items that may travel as embeddings, each at the last place where it occurs.
+        """The media items that may travel as embeddings, by key.
 
-        An image may have been cut into several; see `app/proxy/media/tiles.py`.
+        An item that occurs several times in the prompt has the position of its last occurrence. An image may have been
+        cut into several items; see `app/proxy/media/tiles.py`.
         """
 
     @property
@@ -32,7 +33,7 @@ class Request(Protocol):
 
     @property
     def replayed(self) -> int:
-        """How many of the delivered tokens a new decode job must generate again before it has a new one."""
+        """How many of the delivered tokens a new decode job must generate again before it reaches a new token."""
 
     def hashes(self, hashing: Hashing) -> Sequence[str]:
         """The hashes of the prompt's blocks, as an engine would compute them."""

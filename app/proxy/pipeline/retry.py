@@ -39,7 +39,7 @@ class Pipeline:
     ) -> None:
         """Delivers all of the request's outputs. Cancelling it stops every stage and frees what they hold.
 
-        All sequences of one HTTP request share `trace`. It shows the attempts of the one that needed most.
+        All sequences of one HTTP request share `trace`. Its `attempts` is the highest count of any sequence.
         """
         origin = origin or Origin()
         trace.priority = origin.priority
@@ -60,9 +60,11 @@ class Pipeline:
             with Holds() as holds:
                 await quarantine.begin(holds.until_output)
                 await failures.wait_if_last_try(self._last_tries, holds.until_output)
-                # A suspect's prompt first runs alone, for one token that is neither delivered nor traced.
+                # If the request is suspected of a crash, its prompt first runs without the sampling options. That gives
+                # one token, which is neither delivered nor traced.
                 subject, record = (quarantine.screening, Trace()) if quarantine.screening else (request, trace)
-                # A beam search, whose steps are separate sequences, also keeps to the weights that began it.
+                # An answer must continue on the weights that began it. Each step of a beam search is a new sequence, so
+                # it finds those weights in the shared trace.
                 begun_with = weights if request.sent else trace.weights if trace.output_tokens else ""
                 route = await self._route(subject, failures, deadline, begun_with)
                 weights = trace.weights = route.decode.member.weights
@@ -95,7 +97,7 @@ class Pipeline:
                         trace.recomputes = max(trace.recomputes, recomputes + 1)
                         if failure.worker.id not in trace.failed_on:
                             trace.failed_on.append(failure.worker.id)
-                    failure.__traceback__ = failure.cause.__traceback__ = None  # cycles that would keep the pixels
+                    failure.__traceback__ = failure.cause.__traceback__ = None  # or cycles keep the pixels in memory
                 else:
                     quarantine.passed()
                     if subject is request:
@@ -128,7 +130,11 @@ class Pipeline:
                 raise UnservableError(f"{failure.worker.id} failed: {failure.cause}") from None
 
     async def _pinned_route(self, request: Request, pin: policy.Pin) -> Route:
-        """Returns the pinned route. It waits a while for a pinned prefix, since a save ends after its request."""
+        """Returns the route that `epd verify` asks for.
+
+        If the pin names a pool, this waits a while for the prefix to appear there. An earlier request put it there,
+        and saving a prefix may finish after that request has ended.
+        """
         clock, view = asyncio.get_running_loop().time, self._membership.view
         deadline = clock() + _SAVE_WAIT_S
         while route := policy.pinned(request.demand, pin, view.snapshot()):

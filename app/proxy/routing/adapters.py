@@ -1,7 +1,8 @@
 """Keeps one proxy's list of LoRAs in step with the fleet's, behind vLLM's own routes for loading and unloading.
 
-Engines and caches know an adapter by its id. vLLM counts ids up in each API process, so two proxies would give one id
-to different adapters. Ours come from the workers, and are a hash of the files; see `actors/weights/adapters.py`.
+Engines and caches know an adapter by its id. vLLM takes ids from a counter in each API process, so two proxies would
+give the same id to different adapters. Our ids come from the workers, and are a hash of the adapter's name and files;
+see `actors/weights/adapters.py`.
 """
 
 import asyncio
@@ -23,14 +24,17 @@ _RETRY_S = 0.2
 
 class Adapters:
     def __init__(self, membership: Membership, api: str, as_request: Callable[[m.Adapter], Any]) -> None:
-        """`api` is this proxy's `digests.api`. `as_request` makes vLLM's LoRARequest of an adapter."""
+        """`api` is this proxy's `digests.api`. `as_request` converts an adapter to vLLM's LoRARequest."""
         self._membership, self._api, self._as_request = membership, api, as_request
         self._configured: dict[str, m.Adapter] = {}  # those of `api.lora_modules`, as this proxy has loaded them
         self._has_started = False
         self._background = Background()
 
     async def add(self, lora: Any) -> None:
-        """Gives vLLM's LoRARequest our id, and loads it on every worker. vLLM lists it here if this does not raise."""
+        """Loads the adapter on every worker, and writes our id into `lora`, which is vLLM's LoRARequest.
+
+        Unless this raises, vLLM then adds the adapter to this proxy's list of models.
+        """
         adapter = m.Adapter(
             name=lora.lora_name,
             path=lora.lora_path,
@@ -48,7 +52,8 @@ class Adapters:
                 raise
         else:
             adapter = self._configured[adapter.name] = await self._load_configured(adapter)
-        lora.lora_int_id, lora.load_inplace = adapter.id, False  # other files have another id, so nothing is replaced
+        # Changed files get a new id, so an engine never has to replace an adapter in place.
+        lora.lora_int_id, lora.load_inplace = adapter.id, False
 
     async def _roll_back(self, name: str) -> None:
         """Undoes a failed load: every worker goes back to the version of the adapter that is still listed, if any."""
@@ -117,8 +122,9 @@ class Adapters:
 async def load_on_workers(membership: Membership, adapter: m.Adapter, api: str | None) -> m.Adapter:
     """Returns the adapter with its id, once at least one worker has it.
 
-    Raises DeploymentError if a live worker cannot load it, or finds different files than the first worker did. With
-    `api`, it skips the workers of an earlier config, whose `max_lora_rank` may be too low.
+    Raises DeploymentError if a live worker cannot load it, or finds different files than the first worker did. If
+    `api`, a proxy's config digest, is given, only the workers of that config are used. Those of an earlier config may
+    have too low a `max_lora_rank`.
     """
     while True:
         workers = [w for w in membership.usable if w.state in ("probing", "ready")]

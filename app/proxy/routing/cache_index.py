@@ -8,7 +8,8 @@ So one walk along a prompt answers for all holders. With three of them, and full
       1        1 0 1                  1 0 1
       2        1 1 0                  1 0 0       so from the left, they could resume after 3, 1 and 2 blocks
 
-The right column is a `_Rows`. Keys are the brief ones of `connectors/layout/prefix_keys.py`: `table/digest`.
+The right column is a `_Rows`. Keys have the form `table/digest`, with the digest shortened to its *brief* form by
+`connectors/layout/prefix_keys.py`. That module also defines *dense* (full attention) and *sparse* KV cache groups.
 
 No call walks the whole index, since it lives on the proxy's event loop. A holder that is cleared is only marked as
 *stale*, which hides its bit from every answer. A *sweep* then takes the bit out of the entries, a few at a time.
@@ -34,7 +35,7 @@ _Rows = NDArray[np.uint64]  # a row for each block of a prompt, and a column for
 @dataclass(frozen=True)
 class Match:
     tokens: dict[int, int]  # by holder's bit: the longest prefix that it could resume from, if it has any
-    shared: int = 0  # the longest prefix that anybody has KV of, with or without the state after it
+    shared: int = 0  # the longest prefix whose dense KV any holder has, even without the sparse state to resume there
 
 
 class CacheIndex:
@@ -61,14 +62,18 @@ class CacheIndex:
         self._holders &= ~holder
 
     def clear(self, holder: int) -> None:
-        """Forgets at once all that the holder has, but not the holder. Call `sweep` before its next `update`."""
+        """Forgets all of the holder's keys at once. The holder keeps its bit.
+
+        Before the holder's next `update`, call `sweep` until it returns False.
+        """
         self._stale |= holder & self._filled
         self._filled &= ~holder
 
     def sweep(self, holder: int) -> bool:
         """Does a little of the work that `clear` has left, and returns whether the holder needs more calls.
 
-        One sweep serves all stale holders. So only the calls of one of them do any work, however many are waiting.
+        One sweep serves all stale holders. So only calls for the stale holder with the lowest bit do any work, and
+        calls for the others just check whether it is done.
         """
         if holder == _lowest(self._stale & self._holders):
             self._advance(_SWEPT_AT_ONCE)
@@ -102,8 +107,8 @@ class CacheIndex:
         """Each holder's longest prefix of at most `limit` tokens, for a prompt with these brief hashes.
 
         To resume after a block, a holder needs what every KV cache group needs there. So the groups' rows are ANDed,
-        and each group is looked up only as far as somebody is still in the running. Dense groups come first,
-        since what they alone allow is `Match.shared`.
+        and each group is looked up only as far as some holder could still resume. Dense groups come first,
+        since `Match.shared` is the result for those groups alone.
         """
         hashes_per_block = spec.block // spec.hashing.unit
         blocks, shared = min(limit // spec.block, len(hashes) // hashes_per_block), 0
@@ -123,9 +128,9 @@ class CacheIndex:
         return Match(_longest(usable, spec.block), shared)
 
     def _rows(self, spec: CacheSpec, group: Group, hashes: Sequence[str]) -> _Rows:
-        """For each of the group's blocks, who has all that the group needs to resume after it.
+        """Returns a row for each of the group's blocks, with the holders that could resume after that block.
 
-        That is every block up to there in a dense group, and the last `window` of them in a sparse one.
+        In a dense group, a holder needs every block up to there. In a sparse group, it needs the last `window` blocks.
         """
         table, blocks = self._tables[spec.table(group)], spec.blocks(group, hashes)
         if group.window is None:
@@ -133,7 +138,7 @@ class CacheIndex:
             return np.bitwise_and.accumulate(self._array(until_first_miss))
         nobody = bytes(self._width)
         rows = self._array(map(table.get, blocks, repeat(nobody))).copy()
-        covered = 1  # each row is the AND of so many blocks; a pass doubles that, until it is the window
+        covered = 1  # how many blocks each row is the AND of; each pass doubles this, up to the window
         while step := min(covered, group.window - covered):
             rows[step:] &= rows[:-step]
             covered += step
@@ -147,7 +152,7 @@ class CacheIndex:
         return rows & ~np.frombuffer(self._stale.to_bytes(self._width, "little"), _WORD) if self._stale else rows
 
     def _advance(self, entries: int) -> None:
-        """Sweeps at most so many entries, if any need it. When one sweep has ended, the next call starts another."""
+        """Sweeps up to `entries` entries, if any need it. When one sweep has ended, the next call starts another."""
         if (self._stale or self._narrowest < self._width) and sum(islice(self._sweep, entries)) < entries:
             self._sweep = self._walk()
 

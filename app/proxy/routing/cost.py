@@ -6,8 +6,8 @@ The worker that computes the prompt is the one with the lowest cost. Workers tha
 
 *Waiting* is the work that the worker already has. *Work* is what this request adds: computing the uncached part of the
 prompt, loading the rest, and fetching embeddings from other nodes. If a worker has recently had more than its share of
-work, the excess counts as work too. If every worker would be late, the time until the prompt is computed replaces
-waiting. For a worker that only receives KV, the cost is waiting plus the hand-off.
+work, the excess counts as work too. If every worker would miss the TTFT target, *waiting* is instead the predicted time
+until the prompt is computed. For a worker that only receives KV, the cost is waiting plus the hand-off.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from ray_epd.connectors.messages import Address, Member
 from ray_epd.connectors.step_time import GAP_SHARE
 
 _WORK_WEIGHT = 16.0  # work counts more than waiting, since it also delays those who come later
-_RECENT_WEIGHT = 0.002  # so small that it only decides among idle workers, and evens out their work
+_RECENT_WEIGHT = 0.002  # the weight of recent work in `waiting`; so small that it only breaks ties among idle workers
 # A worker's fair share of recent work, relative to the mean. Any excess adds to its cost, so that the requests for a
 # popular prefix spread over several workers.
 _FAIR_SHARE = 1.05
@@ -36,7 +36,7 @@ class _Offer(NamedTuple):
     """What the pools have for the workers of one node."""
 
     near: int  # tokens of the prompt, in the node's own pool
-    far: int  # tokens of the prompt, in the pool that has most
+    far: int  # tokens of the prompt, in the pool with the longest prefix
     far_pool: Address | None
     media_bytes: int  # of embeddings that only other nodes have
 
@@ -50,7 +50,7 @@ class Encoding(NamedTuple):
 
 
 class Costs:
-    """Compares workers for one request. Each method takes one or more workers of one role, whose caches are alike."""
+    """Compares workers for one request. Each method takes workers of one role and one cache layout."""
 
     def __init__(self, demand: Demand, fleet: Snapshot) -> None:
         self._demand, self._fleet = demand, fleet
@@ -89,7 +89,7 @@ class Costs:
         return meets_itl and worker.jobs < worker.member.limits.streams and self.has_room(worker)
 
     def hand_off(self, worker: WorkerState) -> float:
-        """Seconds from the end of prefill to the first token there. Only KV that it has not cached must travel."""
+        """Seconds from the end of prefill to the first token on `worker`. Only the KV that it lacks is transferred."""
         spec, speeds = worker.member.cache, worker.speeds
         missing = self._demand.tokens - self._match(worker.member).tokens.get(worker.holder, 0)
         copy = (missing * spec.token_bytes + spec.state_bytes) * speeds.link if spec else 0.0
@@ -107,7 +107,7 @@ class Costs:
 
         A pool is considered only if it has a longer prefix than the caches above it in this table.
         A *copy* goes from the node's pool to the device. The *link* brings pages from another node into that pool.
-        The loop is written out in one piece because it runs for every worker at every request.
+        The loop is not split into functions, because it runs for every worker at every request and must be fast.
         """
         spec, tokens = workers[0].member.cache, self._demand.tokens
         match = self._match(workers[0].member)
@@ -145,12 +145,12 @@ class Costs:
         return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
 
     def _plan(self, worker: WorkerState, cached: int, match: Match, offer: _Offer) -> PromptPlan:
-        """Names the pool, if any, from which the chosen worker gets its `cached` tokens."""
+        """Returns the chosen worker's plan, which names the pool, if any, from which it loads its `cached` tokens."""
         spec, speeds, near = worker.member.cache, worker.speeds, offer.near
         if cached > max(match.tokens.get(worker.holder, 0), near):
             return PromptPlan(worker, cached, offer.far_pool, cached, match.shared)
         # The node's pool is named even if the worker's own cache has as much. The pool then learns that the prefix is
-        # in use, and can stand in if the worker has evicted it since its last report.
+        # in use, and can supply it if the worker has evicted it since its last report.
         if spec and near and (near * spec.token_bytes + spec.state_bytes) * speeds.copy < near * speeds.token:
             return PromptPlan(worker, cached, self._fleet.pools[worker.member.node].address, near, match.shared)
         return PromptPlan(worker, cached, None, 0, match.shared)

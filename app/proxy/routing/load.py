@@ -1,4 +1,7 @@
-"""One proxy's view of the fleet's load and caches: its own bookings, and what workers and pools report."""
+"""One proxy's view of the fleet's load and caches: its own bookings, and what workers and pools report.
+
+A *booking* is load that this proxy has routed to a worker. It counts at once, without waiting for the worker's report.
+"""
 
 import asyncio
 import random
@@ -21,7 +24,7 @@ _RETRY_S = 1.0
 # hand-off that would measure it.
 _UNMEASURED_LINK_S_PER_BYTE = 1e-11
 _SPEED_TOLERANCE = 0.2  # a measured speed replaces the fleet-wide default if it differs by more than this share
-# The sample loads at which `_differ` compares two step-time models: (streams, context tokens), and a prompt's length.
+# The large loads at which `_differ` compares two step-time models: (streams, context tokens), and a prompt's length.
 _BUSY_LOAD, _LONG_PROMPT_TOKENS = (64, 256_000), 32_000
 
 
@@ -153,7 +156,10 @@ class FleetView:
 
 
 def _differ(one: m.Speeds, other: m.Speeds, part: Part) -> bool:
-    """Whether two step-time models differ for `part`. It tries a large load too, since some terms need one to show."""
+    """Whether two step-time models predict different times for this kind of work.
+
+    They are compared at a small load and a large load, since some terms matter only when the load is large.
+    """
     match part:
         case "streams":
             pairs = [(one.step_seconds(*load), other.step_seconds(*load)) for load in ((1, 0), _BUSY_LOAD)]

@@ -65,10 +65,15 @@ class Membership:
         """Applies new or cleared crash records in this proxy at once, and has the control plane tell the others."""
         self.crash_records.update(news)
         if self.fleet:
-            self.fleet.open(news)  # needs no reply; it is sent now, before the trial's lock is released
+            # No reply is needed. Sending it now puts it ahead of the release of the quarantine lock, so that the next
+            # copy of a suspected request already sees the new records.
+            self.fleet.open(news)
 
     def update(self, members: m.Members) -> None:
-        """Applies a new member list: disconnects from those that left, follows the new ones, and wakes `changed`."""
+        """Applies a new member list, and wakes the callers of `changed`.
+
+        It disconnects from the workers and connectors that have left, and subscribes to the reports of new ones.
+        """
         staying = _addresses(members)
         gone = [address for address in _addresses(self.members) if address not in staying]
         self.members = members
@@ -99,7 +104,10 @@ class Membership:
         return await self.fleet.call(message)
 
     async def ask_fleet(self, message: m.Message) -> m.Message | None:
-        """Like `tell_fleet`, but returns None on failure. The timeout lets the control plane ask other proxies."""
+        """Like `tell_fleet`, but returns None on failure.
+
+        The timeout is twice the usual one, since the control plane may have to ask the other proxies before it replies.
+        """
         with suppress(CallError):
             return await self.fleet.call(message, 2 * ASK_TIMEOUT_S) if self.fleet else None
         return None
@@ -117,7 +125,7 @@ class Membership:
 
     @property
     def can_serve(self) -> bool:
-        """Whether a request would be answered now. Prefill too can run a whole request."""
+        """Whether a request would be answered now. A prefill worker is enough, since it can also decode."""
         return self.members.started and bool(self.ready("decode") or self.ready("prefill")) and not self.own_problem()
 
     @property

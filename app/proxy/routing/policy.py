@@ -37,8 +37,8 @@ class Pin:
 def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
     """Returns the quickest route, or None if no worker that can compute the request is ready. It books no load.
 
-    Raises UnschedulableError if no such worker is to be expected either. Even after a hand-off, decode must be able to
-    compute the prompt, since it starts over if it is preempted.
+    Raises UnschedulableError if the request exceeds the limits of all workers, including those that are not ready yet.
+    Even after a hand-off, decode must be able to compute the prompt, since a preempted request starts over.
     """
     prefills, prefill_obstacle = _able(demand, "prefill", fleet)
     decodes, decode_obstacle = _able(demand, "decode", fleet)
@@ -111,7 +111,7 @@ def _whole(
 
 
 def _best(costs: Costs, workers: Sequence[WorkerState], suits: Callable[[WorkerState], bool]) -> PromptPlan:
-    """The best of the workers that suit, or of all if none does."""
+    """Returns the best plan among the workers for which `suits` is true, or among all workers if there are none."""
     return costs.best([*filter(suits, workers)] or workers)
 
 
@@ -125,7 +125,10 @@ def choose_receiver(demand: Demand, route: Route, fleet: Snapshot) -> WorkerStat
 
 
 def pinned(demand: Demand, pin: Pin, fleet: Snapshot) -> Route | None:
-    """Returns the pinned route, or None unless all its workers are ready. Only the pin's pool is loaded from."""
+    """Returns the route that the pin asks for, or None if one of its workers is not ready.
+
+    A prefix is loaded only from the pool that the pin names.
+    """
     ready = {worker.member.id: worker for workers in fleet.workers.values() for worker in workers}
     if not ready.keys() >= set(pin.workers):
         return None
@@ -168,7 +171,11 @@ def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: B
 
 
 def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerState], str | None]:
-    """The role's ready workers that can compute the request, and the obstacle if none ever could, ready or not."""
+    """Returns the role's ready workers whose limits allow the request, and an obstacle or None.
+
+    The obstacle says which limit the request exceeds. It is given only if no worker of the role could ever compute the
+    request, including those that are not ready yet.
+    """
     kinds = fleet.limits.get(role, ())
     obstacles = {limits: obstacle for limits in kinds if (obstacle := demand.obstacle(limits))}
     if not obstacles:
@@ -180,7 +187,10 @@ def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerS
 
 
 def _one_kind(workers: Sequence[WorkerState]) -> Sequence[WorkerState]:
-    """The workers with the settings and weights of the least loaded one. Only their costs can be compared."""
+    """Returns the workers that have the same settings and weights as the least loaded worker.
+
+    During a rollout a role has several kinds of worker, and `Costs` can compare only workers of one kind.
+    """
     if not workers:
         return workers
     idlest = min(workers, key=waiting).member

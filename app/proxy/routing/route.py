@@ -42,9 +42,11 @@ class PromptPlan:
 
     worker: WorkerState
     cached: int  # tokens that it need not compute, because its own cache or a pool has them
-    pool: Address | None  # where to look for those that its own cache lacks
+    pool: Address | None  # the pool from which to load the cached tokens that its own cache lacks
     pooled: int  # tokens of the prefix in that pool
-    shared: int  # tokens of the longest prefix that anybody has; a hybrid model keeps its state there for next time
+    # Tokens of the longest prefix that any worker or pool has. A hybrid model saves its state at that position, so that
+    # the next request with this prefix can resume there.
+    shared: int
     work: float = 0.0  # the seconds that the prompt would take if the worker were idle
     seconds: float = 0.0  # until the prompt is computed, with the worker's present load
 
@@ -57,7 +59,7 @@ class Route:
     reason: str  # why the request is split or not, for its trace
     first_token: float = 0.0  # the predicted TTFT, in seconds
     work: float = 0.0  # the predicted TTFT if the workers were idle
-    flexible: bool = False  # any worker with slack may take a stage, and not only those of that stage's role
+    flexible: bool = False  # whether a stage may run on a worker of another role (`routing.split` is auto)
 
     @property
     def prefill(self) -> WorkerState | None:

@@ -31,12 +31,12 @@ class Answering(Protocol):
 
 @dataclass(eq=False, slots=True)
 class Metered:
-    """One sequence that is open."""
+    """The meter's record of one sequence that has not ended yet."""
 
     request: Answering
     is_demand: bool
     at: float
-    routed: tuple[Demand, Route] | None = None  # by its first attempt
+    routed: tuple[Demand, Route] | None = None  # the demand and the route of its first attempt
     counted: int = 0  # output tokens that are already in the sums
 
 
@@ -92,7 +92,7 @@ class TrafficMeter:
         return m.TrafficSample(self.since_last(), speeds, targets.of(Demand(0), configured, fleet).token_gap)
 
     def handled(self) -> tuple[int, ...]:
-        """The requests, media items and tokens of answers that have passed since the start, of any priority."""
+        """Returns the totals of requests, media items and output tokens since the proxy started, of any priority."""
         self._count_answers()
         return tuple(self._handled.values())
 
@@ -110,7 +110,10 @@ class TrafficMeter:
 
 
 def typical(speeds: list[m.Speeds]) -> m.Speeds:
-    """Returns a typical step-time model: each part comes from the median worker of those that measured it."""
+    """Returns a typical step-time model for several workers.
+
+    For each kind of work, it takes the terms of the median worker among those that have measured that kind.
+    """
     found = speeds[0]
     if len(speeds) > 1:
         for part, (main, *_) in SHARED_TERMS.items():
