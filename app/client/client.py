@@ -130,9 +130,10 @@ class Client:
         progress: bool = True,
         **options: Any,
     ) -> list[Answer | Exception]:
-        """Runs many requests, `concurrency` at a time. Returns in order each one's answer, or what it raised.
+        """Runs many requests, `concurrency` at a time, and returns their answers in the order of the requests.
 
-        A request is a prompt, or a mapping of `chat`'s arguments, which override `options`.
+        A request that fails has its exception in place of an answer. Each request is a prompt, or a mapping of `chat`'s
+        arguments, which override `options`.
         """
         if concurrency < 1 or isinstance(requests, str):
             raise ValueError("`map` takes several requests, and a `concurrency` of at least 1")
@@ -271,7 +272,7 @@ async def _body(prompt: Prompt, images: Images, options: Mapping[str, Any]) -> d
 
 
 def _answer(response: dict[str, Any]) -> Answer:
-    if error := response.get("error"):  # a stream that fails has already sent status 200
+    if error := response.get("error"):  # a stream reports its failure in the body, since status 200 was sent
         raise RequestError(error.get("code"), error["message"])
     choice: dict[str, Any] = next(iter(response["choices"]), {})
     text = (choice.get("message") or choice.get("delta") or {}).get("content") or ""

@@ -19,10 +19,11 @@ Workshop = Callable[[], AbstractAsyncContextManager[Callable[[_Item], Awaitable[
 
 
 class Completions(Generic[_Item, _Value]):
-    """An iterator, for `for` or `async for`, over each item's index and its job's result or exception.
+    """Yields each item's index with its job's result or exception. Use it with either `for` or `async for`.
 
     Items are read lazily, in the caller's thread, whenever fewer than `flow.limit` jobs are running. If the iterable
-    raises, the running jobs finish first. Closing the iterator, or dropping the last reference to it, cancels them.
+    raises, the running jobs finish before the error is passed on. Closing this iterator, or dropping the last reference
+    to it, cancels the running jobs.
     """
 
     def __init__(

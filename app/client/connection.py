@@ -1,7 +1,7 @@
-"""How the driver reaches a server: over HTTP, or through a Serve handle to the proxy.
+"""How the Python client reaches a server: over HTTP, or through a Serve handle to the proxy.
 
-`over_http` is the driver's only HTTP client. It ignores `http_proxy` and similar variables, as aiohttp does by default,
-so a call to a local cluster stays on loopback.
+Every HTTP call in this package goes through `over_http`. It ignores `http_proxy` and similar variables, as aiohttp does
+by default, so a call to a local cluster stays on loopback.
 """
 
 import json
@@ -191,6 +191,9 @@ def _close(reference: Callable[[], Generator[Any] | None]) -> None:
 
 
 def run_blocking(call: Callable[[], Awaitable[_T]]) -> _T:
-    """Runs `call` to its end on a new thread, since the caller's may already run an event loop, as in a notebook."""
+    """Runs `call` to its end on a new thread, and returns its result.
+
+    The caller's own thread may already be running an event loop, as in a notebook.
+    """
     with start_blocking_portal() as portal:
         return portal.call(call)

@@ -30,7 +30,7 @@ async def as_operator(
 
     class WithCredentials(aiohttp.ClientRequest):
         async def send(self, conn: Connection) -> aiohttp.ClientResponse:
-            """Adds the credentials once connected, so that the proof names the server that really receives it."""
+            """Adds the credentials after connecting, so that the local proof names the server that receives it."""
             nonlocal is_first
             if is_first and conn.transport:
                 if admin_key:

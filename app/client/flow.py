@@ -15,12 +15,12 @@ PATIENCE_S = 600.0
 
 _INITIAL_LIMIT, _MAX_LIMIT = 16, 4096  # the initial and the highest limit on requests in flight
 _MAX_BYTES_IN_FLIGHT = 512 << 20  # the limit on the total size of the bodies in flight
-_MIN_ROUND_ANSWERS = 32  # the fewest answers to average before the limit changes, since their lengths vary widely
+_MIN_ROUND_ANSWERS = 32  # the fewest answers in a round (see `_answered`), since their latencies vary widely
 # Larger batches raise both throughput and latency. The limit grows until the mean latency is this many times the best
 # mean so far, where little throughput is left to gain.
 _MAX_SLOWDOWN = 8.0
-# A limit below `_WELL_BELOW` of the peak concurrency means that the requests have become larger. The best mean latency
-# is then out of date, and is multiplied by `_BEST_LATENCY_DRIFT` in each round.
+# If the limit has fallen below `_WELL_BELOW` times the peak concurrency, the requests must have become slower to serve.
+# The best mean latency is then out of date, so each round multiplies it by `_BEST_LATENCY_DRIFT`.
 _BEST_LATENCY_DRIFT, _WELL_BELOW = 1.05, 0.25
 _MAX_HEADROOM = 2.5  # the limit is at most this multiple of the concurrency that the server really sees
 # A 429 multiplies the limit by the first factor. From then on, a round raises the limit by at most the second.
@@ -38,7 +38,10 @@ class ServerAwayError(RequestError):
 
 class Flow:
     def __init__(self, concurrency: int | None = None, patience: float = PATIENCE_S) -> None:
-        """Without a `concurrency`, the limit adapts. `patience` is the seconds to retry an unavailable server."""
+        """Without a `concurrency`, the limit on requests in flight adapts to the server.
+
+        `patience` is how long to retry an unavailable server, in seconds.
+        """
         if concurrency is not None and concurrency < 1:
             raise ValueError("`concurrency` must be at least 1")
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -110,8 +113,8 @@ class Flow:
     def _answered(self, seconds: float | None, now: float) -> None:
         """Records an answer's latency, which is None for an error, and adjusts the limit at the end of a round.
 
-        A round has about as many answers as the limit. The limit moves towards the concurrency at which the mean
-        latency is `_MAX_SLOWDOWN` times the best.
+        A *round* ends once about as many answers have come as the limit allows in flight. The limit moves towards the
+        concurrency at which a round's mean latency is `_MAX_SLOWDOWN` times the best mean so far.
         """
         self._away_since, self.trouble = None, ""
         if seconds is None or self._is_fixed:
@@ -142,7 +145,7 @@ class Flow:
         now, self.trouble = time.monotonic(), str(error)
         if error.status == HTTPStatus.TOO_MANY_REQUESTS:
             self._away_since = None
-            # Lower it only once for all requests that were sent under the old limit.
+            # Lower the limit only once for all the requests that were sent under the old limit.
             if began > self._cut_at and not self._is_fixed:
                 self._limit, self._growth, self._cut_at = (
                     max(_INITIAL_LIMIT / 4, self._limit * _AFTER_REFUSAL),

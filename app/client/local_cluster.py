@@ -30,8 +30,8 @@ _START_TIMEOUT_S = 120
 _TRACKER_GRACE_S = 10
 _OBJECT_STORE_BYTES = 256 << 20  # small, since pixels, embeddings and KV do not pass through Ray's store
 _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
-# The `ray` command, patched to drop two fixed ports that no flag can drop. As under `ray.init()`, the dashboard then
-# binds the first free port from 8265 on, and there is no client server on port 10001.
+# The `ray` command, patched to give up two fixed ports, which no flag can do. As under `ray.init()`, the dashboard then
+# binds the first free port from 8265 on, and there is no Ray Client server on port 10001.
 _RAY_COMMAND = """
 from ray.scripts import scripts
 next(option for option in scripts.start.params if option.name == "dashboard_port").default = None
@@ -72,11 +72,13 @@ _HAPROXY_FILES = {
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Returns the whole environment for a Ray that contacts no other machine, and that none can reach.
+    """Returns the whole environment for a Ray cluster that contacts no other machine, and that no other can reach.
 
-    Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless a file in its HOME describes
-    the cluster, so this writes that file into `home`. Ray also posts one last report, which is sent to the discard port
-    on loopback. The user's variables override the entries before `os.environ`, but not those after it.
+    Even with usage statistics off, Ray queries the clouds' metadata addresses to learn where it runs. It skips that if
+    a file in its HOME describes the cluster, so this function writes such a file into `home`. Ray also posts one last
+    usage report, which we direct to the discard port on loopback.
+
+    In the result, the user's variables override the entries before `os.environ`, but not those after it.
     """
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cache = os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache"))
@@ -96,15 +98,15 @@ def private_environment(home: Path) -> dict[str, str]:
         "SPT_NOENV": "1",  # otherwise setproctitle overwrites the environment that `descendants` reads
         "RAY_AUTH_TOKEN": _ray_token(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise Ray replaces 127.0.0.1 with the machine's address
-        "RAY_worker_niceness": "0",  # Ray's default of 15 leaves little room to make other roles nicer than decode
+        "RAY_worker_niceness": "0",  # Ray's default of 15 leaves little room to give decode the best CPU priority
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": f"http://{HOST}:9/",
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "VLLM_NO_USAGE_STATS": "1",
         **_ON_LOOPBACK,
         **_with_entry("RAY_preload_python_modules", "ray_epd.actors.loopback_servers"),
-        # If VLLM_PLUGINS is unset, vLLM loads all plugins. If it is set, it needs ours here, since ranks that Ray
-        # starts inherit the cluster's list and not their worker's.
+        # If VLLM_PLUGINS is unset, vLLM loads all plugins. If it is set, our plugin must be added to it here, since a
+        # rank that Ray starts inherits the cluster's environment and not its worker's.
         **(_with_entry("VLLM_PLUGINS", "ray_epd_loopback") if "VLLM_PLUGINS" in os.environ else {}),
         "HF_HUB_DISABLE_TELEMETRY": "1",
     }
@@ -172,7 +174,7 @@ class LocalCluster:
     """A context manager that starts a one-node Ray cluster, and kills all its processes at the end.
 
     The cluster's folder, with the logs, is kept only if the block ends with an error or `keep_logs` is set. Ray picks
-    its ports by binding them and we read them afterwards, so clusters that start together cannot choose the same.
+    its ports by binding them and we read them afterwards, so two clusters that start together never get the same port.
     """
 
     address: str  # known once it has started, as is the dashboard's URL
@@ -219,11 +221,11 @@ class LocalCluster:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
     def hold_port(self, port: int = 0) -> int:
-        """Reserves a port, by default any free one, for Serve's HTTP proxy until the cluster ends. Returns it.
+        """Reserves a port for Serve's HTTP proxy until the cluster ends, and returns it. The default is any free port.
 
-        Serve binds the port many seconds later, with SO_REUSEPORT, so it would silently share it with another cluster.
-        Two sockets prevent that. While a TCP socket is bound to the port, the kernel gives it to nobody who asks for a
-        free one. An abstract Unix socket named after the port is a lock against other `LocalCluster`s that ask for this
+        Serve binds the port only many seconds later, and with SO_REUSEPORT, so two clusters could silently share one
+        port. Two sockets prevent that. A TCP socket stays bound to the port, so that the kernel does not hand it out as
+        a free one. An abstract Unix socket, named after the port, locks out any other `LocalCluster` that asks for this
         very port. Raises DeploymentError if the port is taken.
         """
         if port not in self._ports:
@@ -291,10 +293,10 @@ class LocalCluster:
 
 
 def _start_with_death_signal(command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-    """Starts a process that gets SIGTERM when ours ends.
+    """Starts a process that gets SIGTERM when our process ends.
 
-    The kernel sends that signal when the starting thread ends, and the caller's thread may be one of a pool. So the
-    process is started by a thread of its own, which stays as long as the process does.
+    The kernel really sends that signal when the thread that started the process ends, and the caller may be a
+    short-lived thread of a pool. So a dedicated thread starts the process, and lives as long as the process does.
     """
     started: Future[subprocess.Popen[bytes]] = Future()
     prctl = ctypes.CDLL(None).prctl

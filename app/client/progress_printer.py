@@ -9,7 +9,7 @@ from ray_epd.app.client.connection import RequestError
 from ray_epd.app.client.remote import connect_with_any_key, read_status
 from ray_epd.app.client.status_diff import StatusDiff
 
-_SILENCE_S = 30  # how long /epd/status may fail before that is reported; replacing a proxy takes less
+_SILENCE_S = 30  # how long /epd/status may fail before we say so; replacing a proxy replica is quicker
 
 
 class ProgressPrinter:

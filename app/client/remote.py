@@ -13,7 +13,7 @@ from ray_epd.configs.file import IMPORT_PATH
 
 def keys_in(application: Mapping[str, Any]) -> list[str]:
     """Returns the keys that an entry of a Serve config sets: `api.api_key`, or else VLLM_API_KEY in its environment."""
-    with suppress(KeyError, TypeError, AttributeError, ValueError):  # it has none, or is a config that was refused
+    with suppress(KeyError, TypeError, AttributeError, ValueError):  # the entry has no key, or is not a valid config
         if keys := vllm_spelling.normalize(application["args"]["api"])["api_key"]:
             return list(map(str, keys if isinstance(keys, list) else [keys]))
     with suppress(KeyError, TypeError):

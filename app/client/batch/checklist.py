@@ -38,10 +38,11 @@ class Checklist:
         return None if (place := self._place(custom_id)) is None else int(self.digests[place, version - 1])
 
     def compare_with(self, earlier: NDArray[np.uint64]) -> None:
-        """Detects requests that have changed since the run whose `digests` are given as `earlier`.
+        """Detects requests that have changed since an earlier run, whose `digests` are given as `earlier`.
 
-        A format 1 digest misses some changes to an image. Where only the format 2 digest has changed, it replaces the
-        format 1 digest, so that the stored result no longer matches the request.
+        A format 1 digest misses some changes to an image. If a request's format 1 digest is unchanged but its format 2
+        digest is new, we overwrite the former with the latter. A result that was stored in format 1 then no longer
+        matches the request.
         """
         old, new = self.digests.T
         has_changed = np.isin(old, earlier[:, 0]) & ~np.isin(new, earlier[:, 1])

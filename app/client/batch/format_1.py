@@ -1,8 +1,8 @@
 """Resumes output files of format 1, whose image digests cover only the file's size and its first and last bytes.
 
-Such a digest misses a change in the middle of an image. Format 1 results stay in OUTPUT unchanged. A job that resumes
-them saves each image's full digest in a hidden file beside OUTPUT, so that later runs detect any change. That file is a
-NumPy array of pairs: the digests in formats 1 and 2.
+Such a digest misses a change in the middle of an image. Format 1 results stay unchanged in OUTPUT, the job's file of
+results. A job that resumes them saves each image's full digest in a hidden file beside OUTPUT, so that later runs
+detect any change. The hidden file is a NumPy array of pairs: each request's digests in formats 1 and 2.
 """
 
 import os

@@ -91,7 +91,10 @@ async def _reply_to(entry: BatchRequest, channel: Channel, flow: Flow, priority:
 
 @contextmanager
 def _progress(total: int, results: output.ResultFile, flow: Flow) -> Iterator["tqdm[Any]"]:
-    """Shows a progress bar, which a thread refreshes even while no result arrives. In a log it prints every 30 s."""
+    """Shows a progress bar, which a thread refreshes even while no result arrives.
+
+    If stderr is not a terminal, the bar is printed only every 30 s.
+    """
     ended, period_s = threading.Event(), 0.5 if sys.stderr.isatty() else 30.0
 
     def refresh() -> None:

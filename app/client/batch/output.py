@@ -120,8 +120,9 @@ class ResultFile:
         wanted = checklist.digest_of(custom_id, stored.version or records.VERSIONS[-1])
         if wanted is None and not (stored.has_failed and stored.version):
             raise self._wrong_file_error(f"line {number} has the custom_id {custom_id!r}, which the input lacks")
-        # A line that was never sent, such as a header, may occur in two inputs, so it does not prove that the file is
-        # this input's. It still counts in format 1, which stores no `input_id`.
+        # An input line that was too malformed to send, such as a header, may occur in two different inputs. So its
+        # result does not prove that this file belongs to this input. We accept it as proof only in format 1, which
+        # stores no `input_id`.
         is_same_request = stored.digest == wanted and (stored.was_sent or stored.version == 1)
         found.is_ours |= wanted is not None and (is_same_request or stored.input_id == checklist.input_id)
         found.has_format_1 |= stored.version == 1

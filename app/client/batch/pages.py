@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from PIL import Image
 
-_HAS_PREVIEWS = ("MPO", "PSD")  # phone JPEGs and layered images, whose first frame is the complete image
+_HAS_PREVIEWS = ("MPO", "PSD")  # phone JPEGs and layered images: several frames, but the first is complete
 
 
 def require_one(data: bytes) -> bytes:

@@ -1,8 +1,8 @@
-"""One line of OUTPUT, in OpenAI's batch output format.
+"""One line of the output file of `epd batch`, in OpenAI's batch output format.
 
-A line's `id` holds the format's version and the request's digest, which reveals a line that belongs to another input. A
-failure also stores the digest of INPUT's path, so that it can be matched to its input after the user has fixed the
-request and so changed its digest.
+A line's `id` holds the format's version and the request's digest, so a line from another input can be recognized. A
+failure also stores the digest of the input's path. That still ties the line to its input after the user has fixed the
+request, which changes the request's digest.
 """
 
 import json

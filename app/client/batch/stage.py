@@ -47,7 +47,10 @@ class ChatStage:
         self._read, self._added = (prompt_column, image_column), (answer_column, error_column)
 
     def __call__(self, batch: Any) -> Any:
-        """Takes a batch in any Ray Data format. Returns an Arrow table, where an all-null column keeps its type."""
+        """Takes a batch in any Ray Data format.
+
+        Returns an Arrow table, so that the added columns keep their string type even if all their values are null.
+        """
         import pyarrow  # imported here, since these two need the `data` extra
         from ray.data.block import BlockAccessor
 
@@ -108,7 +111,10 @@ def _values(table: Any, name: str | None) -> list[Any]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Removes the null fields that Arrow adds to a row for each field that only other rows of its column have."""
+    """Removes null fields, at any depth.
+
+    Arrow gives all rows of a column the same fields, and fills with null those that a row did not have.
+    """
     if isinstance(value, list):
         return [_without_nulls(part) for part in value]
     if isinstance(value, Mapping):

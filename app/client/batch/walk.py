@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-# The server cannot read the last few formats. They are listed so that each such file gets an error with its name, which
-# is clearer than being skipped.
+# The server cannot read the last few formats. They are listed so that each such file fails with an error that names it,
+# which is clearer than skipping the file.
 _SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff avif jp2 ppm pgm pbm pnm apng heic heif pdf".split()  # noqa: SIM905
 
 

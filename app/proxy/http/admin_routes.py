@@ -155,8 +155,8 @@ class Routes:
 def _refusal_unless_json(request: Request) -> Response | None:
     """Returns a 415 response unless the request's content type is JSON.
 
-    This stops cross-site requests: a browser lets any page post a form here, but lets it post JSON only if CORS allows
-    its origin.
+    This stops cross-site requests. A browser lets any web page post a form to this server, but lets a page post JSON
+    only if CORS allows the page's origin.
     """
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json":
         return None

@@ -1,8 +1,8 @@
 """Authenticates a request, and refuses it if it has no valid key or its sender may not use the route.
 
-The *operator* is whoever has the admin key or, if the application has none, gives the proof of `local_proof.py`. With
-at most one API key and no admin key, there are no tenants to isolate, so every client may do everything except apply a
-config.
+The *operator* is whoever has the admin key. If the application has no admin key, the operator is whoever proves to be
+on the proxy's machine, as the proxy's user or root; see `local_proof.py`. With at most one API key and no admin key,
+there are no tenants to isolate, so every client may do everything except apply a config.
 """
 
 import hmac
@@ -32,8 +32,8 @@ _FOR_THE_OPERATOR = (
     "/epd/traffic",
     "/v1/load_lora_adapter",
     "/v1/unload_lora_adapter",
-    "/adapters",  # SageMaker's routes for the same two
-    "/abort_requests",  # these two end any request whose id is known
+    "/adapters",  # SageMaker's routes for loading and unloading LoRAs
+    "/abort_requests",  # this route and the next can end any request whose id is known
     "/inference/v1/abort_requests",
     "/start_profile",
     "/stop_profile",
@@ -124,7 +124,7 @@ class KeyGuard:
         if _matching_key(bearer, self._read_keys):
             reads = scope.get("method") in ("GET", "HEAD") and route_path(scope) in _READABLE
             return self._app if reads else error_response(HTTPStatus.FORBIDDEN, _READ_ONLY)
-        if route_path(scope) in _PAGE:  # the page holds no data, and asks its user for the key
+        if route_path(scope) in _PAGE:  # the status page holds no data itself, and asks its user for the key
             return page.response(HTTPStatus.UNAUTHORIZED)
         return JSONResponse({"error": "Unauthorized"}, HTTPStatus.UNAUTHORIZED)
 

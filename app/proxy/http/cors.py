@@ -14,7 +14,10 @@ def is_preflight(scope: Scope) -> bool:
 
 
 class Cors(CORSMiddleware):
-    """CORS middleware that reads vLLM's CORS flags from the config's `api` section, as it runs before vLLM loads."""
+    """CORS middleware that follows vLLM's CORS flags.
+
+    It reads the flags from the config's `api` section itself, since it is built before vLLM is imported.
+    """
 
     def __init__(self, app: ASGIApp, api: Mapping[str, Any]) -> None:
         def listed(flag: str, default: list[str]) -> Any:
@@ -36,7 +39,10 @@ class Cors(CORSMiddleware):
         self._left_to_middleware = bool(api.get("middleware")) and not self.allow_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Does nothing if the flags allow no origin and `api.middleware` is set, since that may handle CORS."""
+        """Passes the request on untouched if the user's own middleware may be handling CORS.
+
+        We assume so when `api.middleware` is set and the flags allow no origin.
+        """
         await (self.app if self._left_to_middleware else super().__call__)(scope, receive, send)
 
     async def send(self, message: Message, send: Send, request_headers: Headers) -> None:

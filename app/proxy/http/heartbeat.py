@@ -1,4 +1,4 @@
-"""Reports this proxy replica's state to the fleet every second. The replies say when it may take traffic."""
+"""Reports this proxy replica's state to the fleet every second, and learns from the replies when to take traffic."""
 
 import asyncio
 from contextlib import suppress
@@ -23,7 +23,7 @@ class Heartbeat:
         self._reporting = asyncio.create_task(self._keep_reporting())
 
     async def admitted(self) -> None:
-        """Returns when the replica may take traffic. Raises DeploymentError if it never may."""
+        """Returns once the fleet lets this replica take traffic. Raises DeploymentError if the replica is refused."""
         if isinstance(verdict := await self._verdict, m.Refused):
             self._reporting.cancel()
             raise DeploymentError(verdict.reason)
@@ -34,7 +34,7 @@ class Heartbeat:
         The fleet can then stop the draining workers that no other replica uses.
         """
         self._reporting.cancel()
-        for _ in range(_LEAVE_ATTEMPTS):  # an update often replaces the fleet at the same time
+        for _ in range(_LEAVE_ATTEMPTS):  # a rollout often restarts the fleet at this very moment
             with suppress(CallError):
                 await self._membership.tell_fleet(replace(self._report, phase="leaving"))
                 return

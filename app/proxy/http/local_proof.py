@@ -1,10 +1,11 @@
 """Lets a command prove that it runs on a proxy's machine, and as the proxy's user or root.
 
-The command writes a secret to a file that only it can read, and sends both the file's name and the secret. Where a
-request comes from proves nothing: every user of a machine reaches loopback, and so does a tunnel.
+The command writes a secret to a file that only its user can read, and sends both the file's name and the secret. The
+proxy checks the file's owner and compares the secret. A request's source address would prove nothing: every user of a
+machine can connect from loopback, and so can a tunnel.
 
-The file also names the address to which the command has connected, and a proxy takes the proof only if that address is
-its own. So another server, or the far end of a tunnel, cannot pass a proof on to the proxy.
+The file also names the address to which the command has connected, and a proxy accepts the proof only if that address
+is its own. So another server, or the far end of a tunnel, cannot pass a proof on to the proxy.
 """
 
 import hmac

@@ -1,6 +1,7 @@
-"""GET /epd/logs/{worker}: the end of Ray's log of a worker or connector, which also holds its engine's output.
+"""GET /epd/logs/{worker}: the last lines of a connector's log, or of a worker's log with its engine's output.
 
-A Ray task on the actor's node reads the files, so this works after the actor has died, and without Ray's dashboard.
+A Ray task on the actor's node reads Ray's log files, so this works after the actor has died, and without Ray's
+dashboard.
 """
 
 import asyncio
@@ -47,9 +48,10 @@ def route(membership: Membership, config: Config) -> Route:
 
 
 def _find(members: m.Members, given: str) -> m.Member | m.ConnectorInfo:
-    """Returns the worker or connector whose id is `given` or starts with it. Raises RefusedError unless just one does.
+    """Returns the worker or connector whose id is `given` or starts with it.
 
-    A prefix that ends at a hyphen is preferred, so `decode-1` does not match `decode-10` if both exist.
+    A match that ends at a hyphen in the id is preferred, so `decode-1` finds `decode-1-ab12` and not `decode-10-cd34`.
+    Raises RefusedError if no id matches, or if several do.
     """
     present: dict[str, m.Member | m.ConnectorInfo] = {w.id: w for w in members.workers}
     present |= {c.id: c for c in members.connectors}
@@ -75,7 +77,7 @@ async def _read(actor: m.Member | m.ConnectorInfo, secrets: Sequence[str]) -> di
         raise RefusedError(HTTPStatus.NOT_FOUND, f"{actor.id} has no log, since it has not run on any node.")
     there = NodeAffinitySchedulingStrategy(actor.node, soft=False)
     task = ray.remote(_read_here).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-    reading = await asyncio.to_thread(task.remote, actor.pid, secrets)  # the first call blocks on Ray's head
+    reading = await asyncio.to_thread(task.remote, actor.pid, secrets)  # the first call waits for the head node
     try:
         streams: dict[str, str] = await asyncio.wait_for(reading, _TIMEOUT_S)
     except (RayError, TimeoutError) as error:

@@ -48,8 +48,8 @@ logger = logging.getLogger(__name__)
 
 # Environment variables that let a proxy run without an accelerator. They are set before torch and vLLM are imported.
 WITHOUT_A_DEVICE = {
-    "VLLM_TARGET_DEVICE": "cpu",  # a proxy needs none, and vLLM's accelerator builds fail on a node without one
-    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # or importing torch imports torch_npu, which fails without Ascend's driver
+    "VLLM_TARGET_DEVICE": "cpu",  # a proxy needs no device, and vLLM's GPU and NPU builds fail without one
+    "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # otherwise torch imports torch_npu, which fails without Ascend's driver
 }
 
 
@@ -57,9 +57,10 @@ class Proxy:
     async def __init__(self, config: Config, keys: Mapping[str, str], environment: str, _fleet: object) -> None:  # type: ignore[misc]
         """Starts the replica. Once this returns, Serve sends it traffic and retires an old replica.
 
-        `keys` are the keys from the environment of the process that built the application; a key in this process's own
-        environment takes precedence. `environment` is a digest of the application's `runtime_env`. `_fleet` is unused:
-        binding that handle is what makes Serve deploy the fleet with the proxy.
+        `keys` maps environment variables such as VLLM_API_KEY to their values in the process that built the
+        application. A value in this process's own environment takes precedence. `environment` is a digest of the
+        application's `runtime_env`. `_fleet` is unused: binding that handle is what makes Serve deploy the fleet with
+        the proxy.
         """
         os.environ.update(WITHOUT_A_DEVICE)
         os.environ.update({name: key for name, key in keys.items() if not os.environ.get(name)})
@@ -103,9 +104,9 @@ class Proxy:
         return route_names.NamedRoutes(latin_headers.Restored(Cors(guarded, self._config.api)), self._router.routes)
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
-        """Serves one request of `connect(handle)`, yielding the status with each part of the answer.
+        """Serves one request from a client that `connect(handle)` made, and yields the status with each body chunk.
 
-        Whoever has a handle is inside the cluster, so counts as the operator and needs no key.
+        Whoever has a Serve handle is inside the cluster, and so counts as the operator and needs no key.
         """
         app = auth.trusting(self._router)
         async with aclosing(inner_call.call(app, method, path, body, self._config.api_key)) as parts:
@@ -121,7 +122,8 @@ class Proxy:
         if self._following.done():
             self._following.result()  # raises what made this replica stop following the fleet
         self._require_key_if_fleet_has_one()
-        if self._membership.members.started and (problem := self._problem()):  # at the first start, the fleet raises it
+        # During the fleet's first start, the heartbeat reports the problem, and the fleet raises it instead.
+        if self._membership.members.started and (problem := self._problem()):
             raise DeploymentError(problem)
 
     def _problem(self) -> str | None:
@@ -193,8 +195,8 @@ class Proxy:
 
     async def _verify(self) -> dict[str, Any]:
         await asyncio.shield(self._starting)
-        async with self._verifying:  # one run at a time: `limits` does not bound runs, and they would skew timings
-            live = self._membership.members.live  # an update may have changed the workers and kept this proxy
+        async with self._verifying:  # one run at a time: runs bypass `limits`, and would skew each other's timings
+            live = self._membership.members.live  # a rollout may have changed the config without restarting this proxy
             config = Config.model_validate_json(live.config) if live else self._config
             return await verify(self._vllm_app, self._membership, config)
 
@@ -207,7 +209,8 @@ class Proxy:
             return await error_response(HTTPStatus.SERVICE_UNAVAILABLE, f"This proxy is broken: {problem}")(
                 scope, receive, send
             )
-        del scope["router"]  # Starlette keeps the first router that it meets, and vLLM's app must find its own there
+        # Starlette sets `router` only if the scope has none yet, and vLLM's app must find its own router there.
+        del scope["router"]
         app = self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
         return await app(scope, receive, send)
 

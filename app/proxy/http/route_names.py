@@ -36,7 +36,10 @@ OF_VLLM = (
 
 
 class NamedRoutes:
-    """Wraps `app` with the `routes` and `router` attributes that Serve reads. They serve only as labels."""
+    """Wraps `app` with the `routes` and `router` attributes from which Serve takes its labels.
+
+    No request is routed through them.
+    """
 
     def __init__(self, app: ASGIApp, ours: Sequence[BaseRoute]) -> None:
         self._app = app

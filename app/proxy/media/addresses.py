@@ -38,9 +38,10 @@ def is_allowed(host: str, networks: Sequence[Network]) -> bool:
 
 
 class _Resolver(aiohttp.abc.AbstractResolver):
-    """Looks names up on threads of its own.
+    """Resolves host names in a thread pool of its own.
 
-    A lookup cannot be cancelled, so a few slow names would fill the event loop's threads, which other work needs.
+    A DNS lookup cannot be cancelled, so a few slow ones would fill the event loop's default executor, which other work
+    needs.
     """
 
     def __init__(self) -> None:

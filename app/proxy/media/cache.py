@@ -1,8 +1,9 @@
 """Lets a request name an item by its `uuid` or hash alone, whichever proxy replica was sent the data.
 
-vLLM keeps processed items in a cache of each process, and we keep the aliases of those items beside it. A replica that
-lacks an item or an alias asks the fleet which other has it, and copies it from there. Items and aliases are named by
-digests that include the request's namespace, so a request cannot reach those of another namespace.
+Each replica has vLLM's cache of processed items, and beside it our table of *aliases*, which are the clients' own names
+for those items. A replica that lacks an item or an alias asks the fleet which replica has it, and copies it from there.
+Items and aliases are named by digests that include the request's namespace, so a request cannot reach those of another
+namespace.
 """
 
 import asyncio
@@ -27,12 +28,15 @@ from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Unknow
 _READ_TIMEOUT_S = 60.0  # the other replica may first have to process other media
 _COPIES_OF_AN_ITEM = 3  # copies in memory while an item is fetched: as received, as a message, and unpickled
 _ALIASES_KEPT = 100_000  # the size of the LRU table of aliases, about 30 MB
-_RETRY_S = 0.25  # the delay between attempts to publish aliases while the fleet is unreachable
+_RETRY_S = 0.25  # the delay between attempts to send new aliases to a fleet that is unreachable
 T = TypeVar("T")
 
 
 def reserve(nbytes: int) -> None:
-    """Reserves memory for the current request. A refusal is raised as vLLM's error, as ours would become a 500."""
+    """Reserves memory for the current request.
+
+    A refusal is raised as vLLM's GracefulHTTPError, since vLLM would answer our RefusedError with a 500.
+    """
     from vllm.exceptions import GracefulHTTPError  # the proxy imports this module before vLLM
 
     try:
@@ -68,10 +72,10 @@ class Aliases:
         return meaning.item if (meaning := self.meaning(alias)) else None
 
     async def assign(self, aliases: Mapping[str, str]) -> None:
-        """Records which item a request has sent with each alias, and publishes that to the other replicas.
+        """Records which item a request has sent with each alias, and has the fleet broadcast that to all replicas.
 
-        An unchanged alias is published too, since another replica may have received other data for it that we have not
-        heard of yet. The call waits for the broadcast only if an alias pointed to another item, because the other
+        An unchanged alias is broadcast too, since another replica may have received other data for it that we have not
+        heard of yet. The call waits for the broadcast only if an alias used to point to another item, because the other
         replicas would use that stale item until they get the update.
         """
         news, replaces = {}, False
@@ -87,7 +91,7 @@ class Aliases:
                 await asyncio.wait([telling], timeout=ASK_TIMEOUT_S)
 
     def learn(self, meanings: Mapping[str, AliasMeaning]) -> None:
-        """Stores these meanings, except where a later one is known."""
+        """Stores each alias's meaning, unless this replica already knows a more recent one."""
         with self._lock:
             self._table.merge(meanings)
 
@@ -100,7 +104,10 @@ class Aliases:
                 self._retry_task = asyncio.create_task(self._retry_publishing())
 
     async def _retry_publishing(self) -> None:
-        """Retries the unpublished aliases until the fleet is back. It also passes them to replicas that join later."""
+        """Keeps sending the unconfirmed aliases to the fleet until it answers.
+
+        The fleet needs them even if they are late, since it hands its table of aliases to each replica that joins.
+        """
         while self._unpublished:
             await asyncio.sleep(_RETRY_S)
             with self._lock:
@@ -110,7 +117,7 @@ class Aliases:
 
 
 class MediaCache:
-    """This replica's processor cache, shared with the other replicas. Until `attach`, it has and finds nothing."""
+    """This replica's processor cache, shared with the other replicas. Every lookup misses until `attach` is called."""
 
     def __init__(self, membership: Membership, host: str) -> None:
         """Other replicas reach this one at `host`."""
@@ -129,8 +136,8 @@ class MediaCache:
             return
         self._address = await listen(self._host, self._serve_peer)
         self._cache, self._thread = renderer.mm_processor_cache, renderer._mm_executor
-        # vLLM gives /render and /tokenize a second cache, since its main one may have to mirror one in the engine.
-        # Our engines have none, so all routes can share the main one.
+        # vLLM gives /render and /tokenize a second cache, since its main cache may have to stay in step with a cache in
+        # the engine. Our engines have no such cache, so all routes can share the main one.
         renderer._mm_processor_only_cache = self._cache
 
     def whereabouts(self, name: bytes) -> m.MediaAt | None:
@@ -139,7 +146,7 @@ class MediaCache:
         return m.MediaAt(self._address) if self._has(own_name) and api == self._api else None
 
     async def borrow(self, names: Iterable[str]) -> bool:
-        """Copies the items and aliases that this replica lacks from the others. Returns whether it has all now."""
+        """Copies from other replicas the items and aliases that this one lacks. Returns False if any is not found."""
         if self._cache is None:
             return False
         for name in names:
@@ -151,7 +158,7 @@ class MediaCache:
         return True
 
     async def item(self, name: str) -> Any:
-        """The processed item, from this replica or another. None if none has it."""
+        """Returns the processed item from this replica or another, or None if no replica has it."""
         return await self._on_processor_thread(self._item, name) if await self.borrow([name]) else None
 
     async def kept_item(self, alias: str) -> Any:
@@ -188,7 +195,10 @@ class MediaCache:
         raise UnknownMessageError(message)
 
     def _pickled(self, name: str) -> m.Blob | None:
-        """Returns the pickled item or alias, or None. An item holds functions of the processor, so it needs pickle."""
+        """Returns the pickled item or alias, or None if it is not here.
+
+        A cached item holds functions of the processor, which only cloudpickle can serialize.
+        """
         if self._cache.is_cached_item(name):
             return m.Blob(cloudpickle.dumps(self._cache.get_and_update_item(None, name)))
         return m.Blob(pickle.dumps(meaning)) if (meaning := self.aliases.meaning(name)) else None

@@ -1,4 +1,7 @@
-"""Validates embeddings and processed items from clients, since an engine trusts them like its processor's output."""
+"""Validates the embeddings and processed items that clients send.
+
+An engine takes them for its own processor's output, and does not check them.
+"""
 
 import math
 from typing import Any
@@ -35,7 +38,10 @@ class MediaChecks:
 
     @staticmethod
     def embeddings_of(modality: str, item: Any) -> list[Any]:
-        """Returns the item's embeddings, which some models take in several parts. Empty if it is not given as such."""
+        """Returns the item's embeddings as a list, since some models take them in several parts.
+
+        The list is empty if the item was not given as embeddings.
+        """
         name = "embedding" if modality == "prompt_embeds" else f"{modality}_embeds"
         if name not in item:
             return []

@@ -1,7 +1,8 @@
 """Has vLLM's decoders check our limits and reserve memory before they allocate, and refuses empty media.
 
-vLLM makes a decoder (a `MediaIO`) for each item, so patching one affects no other. They run in its pool of threads. Our
-wrappers refer to their decoder only weakly: a cycle would keep the request in memory until the next garbage collection.
+vLLM makes a decoder (a `MediaIO`) for each item, so patching one decoder affects no other. The decoders run in vLLM's
+thread pool. Our wrappers refer to their decoder only weakly: a reference cycle would keep the request in memory until
+the next garbage collection.
 """
 
 import io
@@ -47,7 +48,8 @@ class Decoders:
         elif isinstance(media_io, AudioMediaIO):
             item.wrap(media_io, item.audio)
             load_bytes = media_io.load_bytes
-            # Files must pass through our `load_bytes` too, as those of images and videos do by themselves.
+            # Local files must pass through our `load_bytes` too. vLLM's image and video decoders send them there, but
+            # its audio decoder does not.
             media_io.load_file = lambda path: load_bytes(path.read_bytes())
 
     def count(self, pixels: int, limit: int) -> None:
@@ -160,8 +162,8 @@ def _image_header(data: bytes) -> tuple[int, int, str | None]:
 def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int], None]) -> Iterator[Any]:
     """Yields the model's own video loader, changed in three ways.
 
-    It is told the video's true length, calls `admit` with the number of frames that it has chosen before it decodes
-    them, and reads again if frames were lost.
+    It is told the video's true length. It calls `admit` with the number of frames that it has chosen, before it decodes
+    them. And it reads the video again if frames were lost.
     """
 
     class Watched(loader):  # type: ignore[misc]
@@ -195,4 +197,5 @@ def _watched_loader(loader: Any, data: bytes, video: Video, admit: Callable[[int
     try:
         yield Watched()
     finally:
-        data = b""  # `Watched` closes over it, and a class lives until the next garbage collection
+        # Drop the video now. `Watched` closes over `data`, and a class lives until the next garbage collection.
+        data = b""

@@ -1,4 +1,7 @@
-"""Downloads media with vLLM's timeouts and retries, but charges it to the request, and keeps URLs out of errors."""
+"""Downloads media with vLLM's timeouts and retries.
+
+Unlike vLLM, it charges each download's memory to the request, and keeps URLs out of error messages.
+"""
 
 import asyncio
 from http import HTTPStatus

@@ -1,4 +1,7 @@
-"""Fetches and decodes media as vLLM's `MediaConnector` does, but within our limits. A bad item gets a 4xx naming it."""
+"""Fetches and decodes media as vLLM's `MediaConnector` does, but within our limits.
+
+A request with a bad item gets a 4xx error that names the item.
+"""
 
 import asyncio
 import os
@@ -48,7 +51,8 @@ class _LimitedMediaConnector(MediaConnector):
     async def load_from_url_async(self, url: str, media_io: Any, **options: Any) -> Any:
         """Loads one item, in a task that is cancelled when the client leaves or another item fails.
 
-        Once one item has failed, the loads that it cancels raise its error too, so the client sees the first cause.
+        The loads that are cancelled because an item failed raise that item's error too, so the client sees the first
+        cause.
         """
         kind = type(media_io).__name__.removesuffix("MediaIO").lower()
         self._items[kind] += 1

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import cv2
 
-_LEEWAY = 2  # a header's value within this factor of the measured one is trusted, as vLLM trusts it
-_RAW_PACKETS = -1  # as OpenCV's CAP_PROP_FORMAT: `grab` reads a packet and decodes nothing
+_LEEWAY = 2  # like vLLM, we use a header's value, but only if it is within this factor of the measured one
+_RAW_PACKETS = -1  # with this value for OpenCV's CAP_PROP_FORMAT, `grab` reads a packet and decodes nothing
 
 
 class Video(NamedTuple):
@@ -51,7 +51,8 @@ def measure_video(data: bytes) -> Video:
         return Video(int(claimed), fps, int(width * height), counted=False)
     if frames > 1 and last_ms > 0:
         timed_fps = (frames - 1) / last_ms * 1000
-        if not _near(fps, timed_fps):  # for unevenly timed frames, OpenCV gives their clock's rate, such as 1,000
+        # For unevenly timed frames, OpenCV reports the rate of the container's clock, such as 1,000, as the fps.
+        if not _near(fps, timed_fps):
             fps = timed_fps
     return Video(frames, fps, int(width * height), counted=True)
 

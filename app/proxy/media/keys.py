@@ -1,8 +1,9 @@
 """The key under which the fleet shares a media item's embedding, and the KV of the prompts that contain it.
 
-vLLM's own identifier will not do. It may be a counter (when both its caches are off), a client's `uuid`, an id from an
-image's metadata, or whatever a rendered request claims, and two processes then give one name to different items.
-So we hash what the model is given: the item after processing, which also reflects every processor option.
+vLLM's own identifier will not do. It may be a counter (when both of vLLM's caches are off), a client's `uuid`, an id
+from an image's metadata, or any hash that a client of /inference/v1/generate sends. Two processes could then give the
+same name to different items. So we hash what the model is given: the item after processing, which also reflects every
+processor option.
 """
 
 import asyncio
@@ -30,9 +31,10 @@ class MediaKeys:
         self._digests: dict[int, str] = {}  # by `id(item)`; an entry is dropped when its item is garbage-collected
 
     async def keyed(self, request: EngineCoreRequest) -> list[Any]:
-        """Returns copies of the request's media features, with our keys as identifiers. Each must have its data.
+        """Returns copies of the request's media features, with our keys as identifiers.
 
-        The keys cover the request's `cache_salt`, which by now stands for its whole namespace.
+        Every feature must have its data. The keys cover the request's `cache_salt`, into which `Relay` has already put
+        the request's namespace.
         """
         lora, tuned = self._config.lora_config, request.lora_request
         tower = tuned.lora_int_id if tuned and lora and lora.enable_tower_connector_lora else None

@@ -61,9 +61,9 @@ class _ProcessorTrial(NamedTuple):
 
 
 class ImageCosts:
-    """Estimates an image's cost from trial runs of the model's processor.
+    """Estimates an image's memory from trial runs, in which the model's processor is given blank images of three sizes.
 
-    No one formula would do: one processor shrinks an image to 1 MiB, and another cuts any into 60 MiB of tiles.
+    No one formula would do: one processor shrinks an image to 1 MiB, and another cuts any image into 60 MiB of tiles.
     """
 
     def __init__(self, renderer: Any) -> None:
@@ -71,7 +71,8 @@ class ImageCosts:
 
     def of(self, width: int, height: int, file_format: str | None) -> Cost:
         """Interpolates between the trials. Blocks until they have run, so do not call it on the event loop."""
-        pixels = width * height + 8 * max(width, height)  # each line has a pointer, and weights for resizing
+        # Each row or column also costs a pointer and weights for resizing, which matter for a very thin image.
+        pixels = width * height + 8 * max(width, height)
         sizes, *columns = zip(*self._samples.result(), strict=True)
         result, floats = (int(np.interp(pixels, sizes, column)) for column in columns)
         held, peak = max(4 * pixels, 2 * result), 14 * pixels + 3 * result + 6 * floats
@@ -81,7 +82,10 @@ class ImageCosts:
 
 
 def _try_images(processor: Any) -> list[_ProcessorTrial]:
-    """Processes three blank images: small, medium, and at least the largest that the model takes unshrunk."""
+    """Processes three blank images: a small, a medium and a large one.
+
+    The large one is at least as big as any image that the processor takes without shrinking it.
+    """
     samples = []
     if processor is not None and processor.info.allowed_mm_limits.get("image"):
         try:

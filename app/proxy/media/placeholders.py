@@ -7,10 +7,10 @@ from typing import Any
 
 
 def untangled(features: Sequence[Any]) -> list[Any]:
-    """Returns the features, with any text tokens that two adjacent placeholders share given to the second alone.
+    """Returns the features. Where two adjacent placeholders share text tokens, the first is cut short before them.
 
-    Gemma 3 puts a blank line before and after each image, and its tokenizer has one token for two blank lines, so
-    both placeholders claim that token. An engine would then need both images in its encoder cache at once, and wait
+    Gemma 3 puts a blank line before and after each image, and its tokenizer has one token for two blank lines, so both
+    placeholders include that token. An engine would then need both images in its encoder cache at once, and would wait
     for ever if they do not fit. Items that really interleave, as a video and its audio do, stay as they are.
     """
     return [_ending_before(feature, following) for feature, following in pairwise(features)] + list(features[-1:])

@@ -31,7 +31,10 @@ class Lookup:
         self.unknown: list[str] = []  # the aliases that came without data, and that this replica does not know
 
     def confined(self, inputs: Any) -> Any:
-        """Returns vLLM's ProcessorInputs with the namespace's part of the cache, and a digest for each `uuid`."""
+        """Returns a copy of vLLM's ProcessorInputs that sees only this namespace's part of the cache.
+
+        In the copy, each `uuid` is replaced by the digest of its item's content.
+        """
         given = inputs.mm_uuid_items or {}
         digests = {
             modality: [self._digest(modality, uuid, items, index) for index, uuid in enumerate(given[modality])]
@@ -99,7 +102,7 @@ class _MissError(ValueError):
 
 
 def confine_cache(renderer: Any, cache: MediaCache) -> None:
-    """Has each request use the cache through a Lookup, and borrow from other replicas after a miss.
+    """Makes each request use the cache through a `Lookup`, and copy from other replicas after a miss.
 
     Call before anything else wraps `_process_multimodal_async`. Does nothing if the processor cache is off.
     """
@@ -165,12 +168,13 @@ def explain_refusals(renderer: Any) -> None:
     process = renderer._process_multimodal_async
 
     async def process_or_explain(prompt: Any, media: Mapping[str, Any], *args: Any, **options: Any) -> Any:
-        if _has_empty_audio(media.get("audio")):  # the routes for transcription decode their upload themselves
+        # Transcription routes decode their upload themselves, so `decode.py` has not checked this audio.
+        if _has_empty_audio(media.get("audio")):
             raise ValueError("Cannot use the audio of the request: it is an audio clip with no samples")
         try:
             return await process(prompt, media, *args, **options)
         except ValueError as error:
-            # vLLM 0.32 prints the pixels and leaves out the reason, such as an image that is too narrow.
+            # vLLM 0.32's message dumps the pixels, and leaves out the cause, such as an image that is too narrow.
             failure, _, _ = str(error).partition(" on data=")
             if failure.startswith("Failed to apply") and error.__cause__ and str(error.__cause__) not in failure:
                 raise ValueError(f"{failure}: {error.__cause__}") from None

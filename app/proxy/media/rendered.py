@@ -1,7 +1,8 @@
-"""The media of a rendered request, which /inference/v1/generate takes as hashes, with or without their data.
+"""Checks and completes the media of a *rendered* request: one to /inference/v1/generate, already preprocessed.
 
-Plain vLLM finds an item that comes without data in a cache inside its engine, which a chat or an earlier rendered
-request has filled. Our engines have no such cache, so the proxies keep the items, and put them back into the request.
+Such a request gives each item as a hash, with or without its data. Plain vLLM finds an item without data in a cache
+inside its engine, which a chat or an earlier rendered request has filled. Our engines have no such cache, so the
+proxies keep the items, and put them back into the request.
 """
 
 import asyncio
@@ -54,9 +55,10 @@ class RenderedMedia:
         features.kwargs_data = data
 
     async def _checked(self, modality: str, name: str, sent: str | None, tokens: int) -> str:
-        """Returns the item's encoded data: as `sent`, which is then cached, or from the cache if none was sent.
+        """Checks one item, and returns its encoded data.
 
-        Raises ValueError if the item is not to be found, or the model could not take it.
+        If the client `sent` data, that is cached and returned. Otherwise the data comes from the cache. Raises
+        ValueError if the item is not found, or if the model could not take it.
         """
         namespace = current_exchange.get().namespace
         # What a client sends is kept under an alias, so that it never replaces an item that the processor has made.

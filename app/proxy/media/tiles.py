@@ -1,12 +1,13 @@
 """Cuts an image that the processor has split into tiles into one media item for each tile.
 
-Later stages simply see more items. So the tiles spread over the encoders, and another request can pass between two.
+Later stages simply see more items. So the tiles spread over the encoders, and an encoder can serve another
+request between two tiles.
 
     placeholder   <row 1, col 1> e e e <row 1, col 2> e e e <whole image> e e e <end>      e is an embedding
     tiles         |------- 0 --------| |------- 1 --------| |----------- 2 -----------|
 
-This is right only if a tile's embeddings depend on no other tile, and its place in the prompt on no field of the item.
-Before you add a model to `_FAMILIES`, read its `embed_multimodal` in vLLM to make sure.
+This is right only if a tile's embeddings depend on no other tile, and if their positions in the prompt depend on no
+field of the item. Before you add a model to `_FAMILIES`, read its `embed_multimodal` in vLLM to make sure.
 """
 
 from collections.abc import Callable
@@ -41,16 +42,18 @@ class Tiling:
         """`model` is vLLM's ModelConfig."""
         family = _FAMILIES.get(model.architecture)
         if family and (model.using_transformers_backend() or model.uses_mrope or model.is_mm_prefix_lm):
-            family = None  # other code runs the model, or its language model needs to know where an image ends
+            # The Transformers backend runs other model code. M-RoPE and prefix-LM models must know where an image ends.
+            family = None
         self._family, self._embeddings = family, 0  # embeddings per tile
         if family:
             vision = model.hf_config.vision_config
             self._embeddings = round((vision.image_size // vision.patch_size) ** 2 * family.shrink(model.hf_config))
 
     def cut(self, feature: Any) -> list[Any]:
-        """Returns a feature for each tile, which shares the image's memory. Anything else is returned as it is.
+        """Returns one feature for each tile of an image, or `[feature]` if the item is not an image of several tiles.
 
-        A tile's key is the image's key with the tile's number, so it covers all that the image's key does.
+        The tiles share the image's memory. A tile's key is the image's key plus the tile's number, so it covers
+        everything that the image's key covers.
         """
         family, item, place = self._family, feature.data, feature.mm_position
         if family is None or (count := self._count(family, feature)) < 2:
@@ -67,7 +70,10 @@ class Tiling:
         return tiles
 
     def _count(self, family: _Fields, feature: Any) -> int:
-        """Returns the number of tiles, or 0 if the item lacks the processor's exact form, as a client's item may."""
+        """Returns the number of tiles, or 0 if the item is not exactly in the form that the processor produces.
+
+        An item that a client has processed itself may have another form.
+        """
         item, place = feature.data, feature.mm_position
         if feature.modality != "image" or set(item or ()) != {*family.rows, family.count, *family.shared}:
             return 0

@@ -25,8 +25,8 @@ _WHOLE_ONLY = "`routing.split: never` serves without hand-offs"
 def after(check: Check, failed: Collection[Check], config: Config, transport: str | None) -> str:
     """Returns the advice for a failed check, given all the checks that `failed`.
 
-    A check that covers several features gets the advice of a simpler check, if that failed too. `transport` is the one
-    that the fleet was seen to use, if any.
+    If a check covers several features, and a simpler check of one of them failed too, it gets that simpler check's
+    advice. `transport` is the transport that the fleet was seen to use, if any.
     """
     pin = check.pin
     if check.kind == "whole":

@@ -1,4 +1,7 @@
-"""Reads from a check's trace whether the request took its pinned route, and how fast its KV moved. Does no I/O."""
+"""Reads from a check's trace whether the request took the route that it was pinned to, and how fast its KV moved.
+
+Does no I/O.
+"""
 
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.policy import Pin
@@ -9,8 +12,8 @@ POOL = "pool"  # what a report gives as the transport of a cached prefix
 def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:
     """Returns how the request left its pinned route, or None if it did not.
 
-    The answer cannot show this, since a lost transfer is recomputed. `salted_anew` says that no earlier request had
-    this `cache_salt`, so that nothing may come from a cache.
+    The answer cannot show this: after a failed transfer the KV is recomputed, and the answer is still right.
+    `salted_anew` says that no earlier request had this `cache_salt`, so that nothing may come from a cache.
     """
     if pin.encoder and trace.route.encode != [pin.encoder]:
         return f"{pin.encoder} left no embedding in its pool, so the item was encoded again"
@@ -30,9 +33,10 @@ def detour(pin: Pin, trace: Trace, *, salted_anew: bool = True) -> str | None:
 
 
 def moved(trace: Trace, *, across_nodes: bool) -> tuple[str | None, int, float]:
-    """Returns the transport, bytes and seconds of the KV that moved. A stock connector reports neither figure."""
+    """Returns the transport, bytes and seconds of the KV transfer. A stock connector reports no bytes or time."""
     stages = {stage.name: stage for stage in trace.stages}
     if load := stages.get("load"):
-        began = stages["decode"].start_ms if across_nodes else load.start_ms  # the pool fetches before the load starts
+        # Across nodes, the pool fetches the prefix before the `load` stage begins, so time it from the job's start.
+        began = stages["decode"].start_ms if across_nodes else load.start_ms
         return POOL, load.bytes, ((load.end_ms or began) - began) / 1000
     return trace.transport, trace.kv_bytes, trace.kv_copy_seconds

@@ -1,7 +1,7 @@
-"""Measures the distance between the logprobs of two answers to one request, and sets its tolerance. Does no I/O.
+"""Measures the distance between the logprobs of two answers to one request, and how far is too far. Does no I/O.
 
-Correct answers differ too, since a kernel's rounding depends on the shape of its batch. A mean over many logprobs keeps
-that noise steady, where the largest difference or the chosen tokens would not.
+Correct answers differ too, since a kernel's rounding depends on the shape of its batch. The mean difference over many
+logprobs is a steady measure of that noise. The largest difference is not, and neither are the chosen tokens.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ray_epd.connectors.records import EngineFacts
 
-FAR = 99.0  # the greatest distance, and that of answers with nothing to compare
+FAR = 99.0  # the cap on a distance, and also the distance of answers that cannot be compared
 
 # The minimum tolerance, by the least precise dtype in use. docs/verify.md has the measurements.
 _FLOORS = {"float32": 0.01, "float16": 0.03, "bfloat16": 0.15}
@@ -29,8 +29,9 @@ class Generated(NamedTuple):
 def distance(ours: Sequence[Generated], theirs: Sequence[Generated]) -> float:
     """Returns the mean difference of the top logprobs, up to and including the first step whose tokens differ.
 
-    Each direction adds only the amounts by which its side is higher, so a token that both list counts once. For a token
-    that one side does not list, that side's lowest listed logprob stands in, as an upper bound.
+    Each answer adds only the amounts by which its logprobs exceed the other's, so a token that both list counts once.
+    If an answer does not list a token, its lowest listed logprob is used for that token, since the true one is no
+    higher.
     """
     total, shared = 0.0, 0
     for our, their in zip(ours, theirs, strict=False):
@@ -61,9 +62,10 @@ def widest(least: float) -> float:
 
 
 def tolerance(least: float, noise: Iterable[float]) -> float:
-    """Returns the distance that a check may have, between `least` and `widest(least)`.
+    """Returns the largest distance with which a check passes. It lies between `least` and `widest(least)`.
 
-    `noise` has the distances between runs without a hand-off. Those beyond the widest are faults, and are ignored.
+    `noise` has the distances between runs without a hand-off. Those above `widest(least)` are faults and not noise, so
+    they are ignored.
     """
     plausible = [value for value in noise if value <= widest(least)]
     return min(widest(least), max(least, _NOISE_FACTOR * median(plausible or [0])))

@@ -30,8 +30,8 @@ class Check:
     kind: Kind
     name: str
     pin: Pin
-    reference: str  # the worker that runs the same request whole
-    tokens: int = 0  # of a text prompt
+    reference: str  # the worker that runs the same request whole, which means by itself, with no hand-off
+    tokens: int = 0  # the length of a text prompt
     modality: str | None = None
 
     @property
@@ -93,8 +93,9 @@ def rounds(planned: Sequence[Check]) -> list[list[Check]]:
 def _whole(fleet: FleetFacts) -> Iterator[Check]:
     """Plans checks that compare each worker's unsplit answer with another worker's.
 
-    The reference has the other role, or the same role if the fleet has only one. These checks also measure how much
-    correct answers differ on this fleet.
+    A prefill worker is compared with a decode worker, and the other way round. If the fleet has only one of these
+    roles, its workers are compared with each other. These checks also measure how much correct answers differ on this
+    fleet.
     """
     workers, pairs = fleet.ids("prefill", "decode"), _cover(fleet.ids("prefill"), fleet.ids("decode"))
     both_ways = [*pairs, *((decode, prefill) for prefill, decode in pairs)]
@@ -147,9 +148,10 @@ def _cached(fleet: FleetFacts, prefill: str, decode: str) -> Check | Skip:
 
 
 def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
-    """Has each worker save a prefix that the next one with the same kind of pages loads.
+    """Plans checks in which one worker saves a prefix to its pool, and another worker loads it.
 
-    The ring of workers is sorted by node, so that it passes from each node's pool to the next.
+    Workers with the same KV layout form a ring, in which each loads from the one before it. The ring is sorted by node,
+    so that a prefix also passes from each node's pool to the next node's.
     """
     name = "prefix from a pool"
     alike: dict[CacheSpec | None, list[Member]] = defaultdict(list)
@@ -176,7 +178,11 @@ def _pools(fleet: FleetFacts) -> Iterator[Check | Skip]:
 
 
 def _media(fleet: FleetFacts) -> Iterator[Check | Skip]:
-    """Checks each modality first with no hand-off, so that a failure is the encoder's, then through all stages."""
+    """Plans two kinds of check for each modality.
+
+    The first uses an encoder but no hand-off, so that a failure points to the encoder. The second goes through all
+    stages.
+    """
     encoders, prefills, decodes = fleet.ids("encoder"), fleet.ids("prefill"), fleet.ids("decode")
     if encoders and not fleet.modalities:
         yield Skip("media", "the model takes no image, audio or video", tuple(encoders))
@@ -193,7 +199,7 @@ def _media(fleet: FleetFacts) -> Iterator[Check | Skip]:
 def _prefix(block: int, room: int, wanted: int) -> int:
     """Returns a prefix length in whole blocks: about `wanted` tokens, within `room`, but at least one block.
 
-    It takes two blocks or more if they fit, since a draft model cannot reuse the last one.
+    It takes at least two blocks if they fit, since with speculative decoding vLLM does not reuse a prefix's last block.
     """
     return max(1, min(max(2, wanted // block), room // block)) * block
 

@@ -52,7 +52,8 @@ async def _describe(membership: Membership, worker: m.Member) -> m.Description |
 def _readiness(worker: m.Member, fleet: plan.FleetFacts) -> Result | Skip:
     """Judges a worker that gave no description, and so is in no check.
 
-    A failed or silent worker fails. A draining one is skipped, and so is a starting one if its role has a ready worker.
+    A worker that has failed or does not answer counts as a failure. A draining worker is skipped. A starting worker is
+    skipped if its role has a ready worker, and counts as a failure otherwise.
     """
     name, workers = "worker is ready", (worker.id,)
     if worker.state in ("ready", "failed"):
@@ -92,7 +93,10 @@ class _Runner:
         self._turns = asyncio.Semaphore(_SIDE_BY_SIDE)
 
     async def run(self, checks: Sequence[Check]) -> list[Result | Skip]:
-        """Returns each check's outcome, in order. The whole requests run first: their noise sets the tolerance."""
+        """Returns each check's outcome, in order.
+
+        The checks of kind `whole`, which have no hand-off, run first, since their distances set the tolerance.
+        """
         outcomes = await self._in_rounds([check for check in checks if check.kind == "whole"])
         noise = [o.distance for o in outcomes.values() if isinstance(o, Result) and o.distance is not None]
         self._tolerance = logprobs.tolerance(self._floor, noise)
@@ -113,8 +117,8 @@ class _Runner:
         return outcomes
 
     async def _outcome(self, check: Check) -> Result | Skip:
-        """Runs a check, again if other traffic disturbs it, and turns its errors into a failure or a skip."""
-        if silent := self._silent.intersection(check.workers):  # each of its checks would wait for the timeout again
+        """Runs a check, and retries it if other traffic disturbs it. Its errors become a failure or a skip."""
+        if silent := self._silent.intersection(check.workers):  # or each check would wait for the timeout again
             return Skip(check.name, f"{min(silent)} gave no answer to an earlier check", check.workers)
         for _ in range(_TRIES):
             try:
@@ -132,7 +136,7 @@ class _Runner:
         return Skip(check.name, reason, check.workers)
 
     async def _confirmed(self, check: Check) -> Result | Skip:
-        """Judges a check. A near miss is forgiven only if the check then passes twice, with new prompts."""
+        """Judges a check. If it is just over the tolerance, it fails unless it then passes twice with new prompts."""
         outcome = await self._judged(check)
         if isinstance(outcome, Result) and logprobs.is_near_miss(outcome.distance or 0, self._tolerance):
             for _ in range(_PASSES_AFTER_NEAR_MISS):
@@ -172,7 +176,10 @@ class _Runner:
         return await self._split(check)
 
     async def _send(self, prompt: Prompt, pin: Pin, salt: str | None = None, *, shares: bool = False) -> CheckAnswer:
-        """Sends one request, and raises if it left its route or was preempted. With `shares`, it may hit a cache."""
+        """Sends one request, and raises if it left its route or was preempted.
+
+        A cache hit counts as leaving the route, unless `shares` is set.
+        """
         answer = await self._sender.send(prompt, pin, salt)
         if answer.trace.reason == PINNED and (detour := evidence.detour(pin, answer.trace, salted_anew=not shares)):
             raise _DetourError(detour)
@@ -196,8 +203,8 @@ class _Runner:
     async def _split(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
         """Runs a prompt on the pinned route, then whole on the reference.
 
-        The order matters. vLLM reuses the page that it freed last, so after the reference, a transfer that wrote
-        nothing would find the right KV there.
+        The order matters, since vLLM reuses the page that it freed last. If the reference ran first, a transfer that
+        wrote nothing could find the reference's correct KV in its pages, and pass.
         """
         prompt = samples.chat(check.modality) if check.modality else await self._sender.text(check.tokens)
         ours = await self._send(prompt, check.pin)
@@ -215,7 +222,7 @@ class _Runner:
         return ours, await self._send(prompt, Pin(check.reference))
 
     async def _pooled(self, check: Check) -> tuple[CheckAnswer, CheckAnswer] | str:
-        """Has the reference save the prefix to its pool, and a worker that has never seen it load it from there."""
+        """Has the reference save the prefix to its pool. A worker that has never seen the prefix then loads it."""
         prompt, salt = await self._sender.text(check.tokens), uuid4().hex
         reference = await self._send(prompt, Pin(check.reference, prefix=check.pin.prefix), salt)
         ours = await self._send(prompt, check.pin, salt, shares=True)
@@ -232,8 +239,8 @@ class _Runner:
     async def _is_crowded(self, worker_id: str, tokens: int) -> bool:
         """Whether the worker's pool may have declined a prefix of `tokens` for lack of room, which is no fault.
 
-        A pool declines a prefix that is worth less than each entry that it holds, and lets saves use at most half of
-        its space. So it counts as crowded unless twice the prefix's size is free.
+        A pool declines a prefix if it would have to evict entries of a higher priority, or while more than half of its
+        space is reserved for writes. As a rough test, it counts as crowded unless twice the prefix's size is free.
         """
         worker = next((worker for worker in self._membership.members.workers if worker.id == worker_id), None)
         pool = worker and await self._membership.peers.ask(self._membership.pool_of(worker), m.GetStatus())

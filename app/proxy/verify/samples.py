@@ -1,4 +1,7 @@
-"""Random content for the checks' requests, new at each call, so that no cache or stale page holds its result."""
+"""Random content for the checks' requests.
+
+It is new at each call, so that neither a cache nor a stale KV page can already hold the right result.
+"""
 
 import base64
 import io

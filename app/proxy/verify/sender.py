@@ -57,7 +57,10 @@ class Sender:
         self._top = _TOP if self._model.max_logprobs < 0 else min(_TOP, self._model.max_logprobs)
 
     def modalities(self) -> list[str]:
-        """Returns the kinds of media to check. Video travels as images do, so it is checked only as a last resort."""
+        """Returns the kinds of media to check.
+
+        Video takes the same path as images, so it is checked only if the model takes neither images nor audio.
+        """
         processor = self._app.state.engine_client.renderer.mm_processor
         limits = processor.info.allowed_mm_limits if processor else {}
         # Kimi's models take images under the name "vision_chunk".

@@ -58,10 +58,13 @@ async def start(
     media_networks: Sequence[Network],
     lifetime: AsyncExitStack,
 ) -> tuple[ASGIApp, Callable[[], bool]]:
-    """Returns vLLM's application once the workers have started, and a test of whether its output loop has died.
+    """Builds vLLM's application, and returns it once the workers have loaded the model.
 
-    Most of the work is done while they load weights. The application runs until `lifetime` is closed. Call once in a
-    process, since this patches vLLM and FastAPI. `api` is from `digests.api`.
+    Also returns a function that tells whether vLLM's output loop has died. Most of the building happens while the
+    workers load their weights. The application runs until `lifetime` is closed. `api` is the digest of the settings
+    that a proxy depends on, from `digests.api`.
+
+    Call this only once in a process, since it patches vLLM and FastAPI.
     """
     for name in _REFUSED_ENVIRONMENT:
         if getattr(envs, name):
@@ -70,7 +73,8 @@ async def start(
     configured = await _front_end(membership, application, api)
     args, config = await asyncio.to_thread(pickle.loads, configured)  # from our own worker, through Ray
     config.kv_transfer_config = config.ec_transfer_config = None
-    if multimodal := config.model_config.multimodal_config:  # vLLM turns these on for an engine with our plugins
+    # The config comes from a worker. vLLM turned these two options on there because of our plugins, so undo that.
+    if multimodal := config.model_config.multimodal_config:
         multimodal.enable_mm_embeds, multimodal.allow_missing_mm_embeddings = args.enable_mm_embeds, False
 
     adapters = Adapters(membership, api, lora_request)
@@ -99,7 +103,8 @@ async def start(
     def follow_budgets(_: m.Members) -> None:
         """Raises vLLM's limit on a media item's size to the largest encoder budget of any prefill or decode worker.
 
-        vLLM would refuse an item that is too large for decode, although another worker may be able to serve it.
+        The API layer runs with decode's config. It would otherwise refuse an item that is over decode's budget, even if
+        another worker could serve it.
         """
         budgets = [w.limits.embeddings for w in membership.usable if w.role != "encoder" and w.address]
         llm.input_processor.mm_encoder_cache_size = max([configured_budget, *budgets])
@@ -159,9 +164,9 @@ async def _front_end(membership: Membership, application: str, api: str) -> byte
 
 
 async def _loaded(membership: Membership, api: str) -> list[m.Member]:
-    """Returns the prefill and decode workers that have loaded the model with this API layer's config.
+    """Waits for prefill and decode workers whose config matches the digest `api` to load the model, and returns them.
 
-    At the fleet's first start it waits for all of them, and later for at least one.
+    At the fleet's first start it waits for all such workers. A proxy that starts later waits for just one.
     """
     while True:
         members = membership.members

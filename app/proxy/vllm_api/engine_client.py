@@ -41,7 +41,7 @@ class Relay:
     resources = SimpleNamespace(engine_dead=False, stop_requested=False)  # a worker's death must not end the proxy
     tasks: tuple[str, ...]
     answering: m.Member  # the worker whose outputs the API layer took last
-    preambles: Preambles | None = None  # only hybrid models need them
+    preambles: Preambles | None = None  # finds where a system prompt ends; set only for hybrid models
     end: Callable[[str, Exception | None], None]  # ends a request in the API layer, with an error or as aborted
 
     def __init__(
@@ -54,7 +54,8 @@ class Relay:
         self._has_steps = asyncio.Event()
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
-        if request.abort_immediately:  # vLLM's notice to a stock connector; our jobs release their own pages
+        # vLLM sends such a request only to make a stock connector free its KV. Our jobs release their own pages.
+        if request.abort_immediately:
             return
         exchange = current_exchange.get()
         exchange.processed()
@@ -77,7 +78,10 @@ class Relay:
                 task.cancel()
 
     async def get_output_async(self) -> EngineCoreOutputs:
-        """Returns the next batch of outputs, and sets `answering`. An exception would end vLLM's output loop."""
+        """Returns the next batch of outputs, and sets `answering` to the worker that made them.
+
+        This must never raise, since an exception would end vLLM's output loop.
+        """
         while not self._steps:
             self._has_steps.clear()
             await self._has_steps.wait()
@@ -115,12 +119,13 @@ class Relay:
         await exchange.sequence_turn(len(request.prompt_token_ids or ()))
         await self._checks.check(request)
         preamble = await self.preambles.end(exchange, request.prompt_token_ids or ()) if self.preambles else 0
-        # The salt is part of every cache key in engines and pools, so it carries the namespace. The request's own salt
-        # is added here because, for `epd verify`, the exchange's namespace does not include it.
+        # The salt is part of every cache key in engines and pools, so we put the namespace into it. A client's exchange
+        # has the request's own salt in its namespace already, but one of `epd verify` does not, so it is added here.
         namespace = narrowed(exchange.namespace, "salt", request.cache_salt)
         request = msgspec.structs.replace(request, cache_salt=namespace or None)
         features = await self._model.media_keys.keyed(request)
-        if lora := request.lora_request:  # vLLM's caches key on an adapter's name and path, which can be reused
+        # vLLM's caches key on an adapter's name and path, which another adapter may reuse, so add its id to the salt.
+        if lora := request.lora_request:
             request.cache_salt = narrowed(namespace, "lora", lora.lora_int_id)
         ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
         items = tuple(dict.fromkeys(item.whole for item in ours.media.values()))

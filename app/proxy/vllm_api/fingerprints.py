@@ -21,10 +21,11 @@ _LEFT_OUT = frozenset(
 
 
 async def fingerprints(request: EngineCoreRequest, features: Sequence[Any], key_namespace: str) -> tuple[str, str]:
-    """Returns a hash of the prompt with its sampling options, and one of the prompt alone.
+    """Returns two hashes: one of the prompt with its sampling options, and one of the prompt alone.
 
-    `features` are the request's media items, with our keys as their identifiers. Each API key has fingerprints of its
-    own. The salt is left out, or a client that sends a new salt with each retry could crash engine after engine.
+    `features` are the request's media items, with our keys as their identifiers. `key_namespace` is hashed too, so that
+    one API key's crashes never block another's requests. `cache_salt` is not hashed, since a client that sends a new
+    salt with each retry could then crash engine after engine.
     """
     media = [(f.identifier, f.mm_position.offset) for f in features]
     embedded = "" if request.prompt_embeds is None else await asyncio.to_thread(_of_tensor, request.prompt_embeds)

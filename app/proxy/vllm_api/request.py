@@ -31,7 +31,11 @@ from ray_epd.connectors.messages.engine_limits import Item
 
 
 class Model:
-    """What all requests to the model share. `engine_cuts_last_token` is the hand-off's `cuts_last_token`."""
+    """What all requests to the model share.
+
+    `engine_cuts_last_token` is true if the KV connector drops the last token of a prefill prompt by itself, as stock
+    connectors do. `digest` covers the settings that affect embeddings, and goes into every media key.
+    """
 
     def __init__(self, config: VllmConfig, engine_cuts_last_token: bool, digest: str = "") -> None:
         self.config, self.engine_cuts_last_token = config, engine_cuts_last_token
@@ -53,7 +57,11 @@ class VllmRequest:
         emit: Callable[[EngineCoreOutput, m.Output, m.Member], None],
         preamble: int,
     ) -> None:
-        """`features` are the request's media, under our keys. `emit` is called with each output for the client."""
+        """`features` are the request's media items, with our keys as their identifiers.
+
+        `emit` is called with each output for the client. `preamble` is the length in tokens of the system prompt and
+        tools, or 0 if that is not known.
+        """
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
@@ -180,9 +188,10 @@ class VllmRequest:
         return encode_request(msgspec.structs.replace(self._request, **changes))
 
     def _sequence(self, tokens: int) -> int:
-        """The tokens of the prompt and its longest answer, or 0 if the answer may simply fill the context.
+        """Returns the prompt's length plus `max_tokens`, or 0 if that sum reaches the model's context length.
 
-        vLLM gives that much room to a request without `max_tokens`, so any worker's context will do for it.
+        vLLM sets `max_tokens` to the rest of the context for a request that gives none. Such a request needs no
+        particular length, so the 0 lets any worker take it.
         """
         sequence = tokens + (self._request.sampling_params.max_tokens or 0)
         return sequence if sequence < self._config.model_config.max_model_len else 0

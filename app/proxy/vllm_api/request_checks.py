@@ -21,9 +21,9 @@ from ray_epd.connectors import vllm_version
 
 _FLOAT32 = torch.finfo(torch.float32)
 _MOST_TOKENS = 1 << 30  # the cap on `max_tokens`: with any prompt's length added, it fits an engine's 32-bit integer
-# The options that need not fit into 32 bits: an engine accepts any value of theirs that can be serialized.
+# The options that need not fit into 32 bits, since an engine accepts any value for them that can be serialized.
 _CLAMPED = ("top_k", "thinking_token_budget", "stream_interval")
-# The large fields, which are left out when we try whether a request can be encoded.
+# The large fields, which are left out when we test whether a request can be serialized.
 _UNSENT = {"prompt_token_ids": None, "mm_features": None, "prompt_embeds": None}
 _SERIALIZATION_ERRORS = (OverflowError, TypeError, ValueError, msgspec.MsgspecError)
 # The sizes of the V2 model runner's per-request token lists. vLLM raises in mid-step if a request needs more.
@@ -38,13 +38,16 @@ class RequestChecks:
         self._takes_embeddings = bool(model.multimodal_config and model.multimodal_config.enable_mm_embeds)
         self._vocabulary = model.get_vocab_size()
         self._decode = MsgpackDecoder(EngineCoreRequest).decode
-        # The replay plugin that the worker chose shows which model runner it uses. The config's own answer could be
-        # different in the proxy.
+        # Each model runner has its own replay plugin, so the plugin that the worker chose tells us its runner. Asking
+        # the config for the runner could give another answer here in the proxy than on the worker.
         plugins = str(model.logits_processors)
         self._v2_runner = not vllm_version.HAS_V1_RUNNER or "replay_plugin:" in plugins
 
     async def check(self, request: EngineCoreRequest) -> None:
-        """Caps the request's `max_tokens`. Raises RefusedError, with a message that names the field or the item."""
+        """Raises RefusedError if an engine could not run the request. The message names the field or the item.
+
+        Also caps the request's `max_tokens`, in place.
+        """
         if (params := request.sampling_params).min_tokens > _MOST_TOKENS:
             raise RefusedError(HTTPStatus.BAD_REQUEST, f"`min_tokens` may be at most {_MOST_TOKENS}.")
         if params.max_tokens:  # clients say "no limit" with a huge number
@@ -85,8 +88,9 @@ class RequestChecks:
     def _of_token_lists(self, params: Any) -> Iterator[str]:
         bad_words = params.bad_words_token_ids or ()
         banned = [token for word in bad_words for token in word]
-        stops = params.all_stop_token_ids if params.min_tokens else ()  # only then does an engine index with them
-        # vLLM derives these fields from others and so does not check them, but /inference/v1/generate takes them as is.
+        stops = params.all_stop_token_ids if params.min_tokens else ()  # an engine indexes logits with them only then
+        # vLLM normally derives these token ids itself, and so does not check them. But a client of
+        # /inference/v1/generate can set them directly.
         if not all(bad_words) or not all(0 <= t < self._vocabulary for t in (*banned, *stops)):
             yield "The tokens of `bad_words` and `stop_token_ids` must be in the model's vocabulary."
         if self._v2_runner:

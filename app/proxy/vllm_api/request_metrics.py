@@ -45,7 +45,10 @@ class RequestMetrics:
         self.logger: type = ByWorker  # for AsyncLLM, which takes a class
 
     async def collect(self) -> list[Family]:
-        """Returns all series but those of workers that have left. Reads in a thread, as there may be thousands."""
+        """Returns vLLM's request metrics, without the series of workers that have left.
+
+        They are read in a thread, since there may be thousands of series.
+        """
         if self._own is None:
             return []
         present = {worker.id for worker in self._membership.members.workers}

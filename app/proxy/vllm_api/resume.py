@@ -24,8 +24,9 @@ _STATEFUL = (
 class Progress:
     """Tracks the tokens of one request that were sent to the client, so that another worker can resume it.
 
-    A plain request resumes with those tokens appended to its prompt. Any other is replayed: the new worker is forced to
-    generate the same tokens again, and they are dropped here.
+    Most requests resume with those tokens appended to the prompt. Where that could change the answer, as with a grammar
+    or a seed, the request is *replayed* instead: the new worker is forced to generate the same tokens again, and they
+    are dropped here.
     """
 
     def __init__(self, request: Any, *, must_replay: bool) -> None:

@@ -2,8 +2,8 @@
 
 A hybrid model can then save its recurrent state at that position the first time that it sees the preamble.
 
-Chat templates put these parts in different places. So vLLM's /tokenize renders them with another user message, and the
-preamble is the prefix that the result shares with the real prompt.
+Each chat template puts the system prompt and the tools in a different place. So we have vLLM's /tokenize render them
+with a dummy user message. The preamble is the prefix that this result shares with the real prompt.
 """
 
 import asyncio
@@ -45,7 +45,10 @@ class Preambles:
         return sum(takewhile(bool, matches))
 
     async def _render(self, body: bytes, namespace: str) -> Sequence[int]:
-        """Returns the tokens of a chat with this body's preamble and another question, or none."""
+        """Returns the tokens of a chat that has this body's preamble and a dummy question.
+
+        The result is empty if the body has no preamble, or if rendering fails.
+        """
         try:
             if (request := await long_work.run(len(body) // _BYTES_PER_VALUE, lambda: _request_for(body))) is None:
                 return ()
@@ -69,7 +72,7 @@ def _request_for(body: bytes) -> bytes | None:
 def _another_chat(body: dict[str, Any]) -> dict[str, Any] | None:
     """Returns a body for /tokenize with the same system prompt and tools, or None if there are neither.
 
-    `body` is that of a chat completion, an Anthropic message or a response.
+    `body` is a request to /v1/chat/completions, /v1/messages or /v1/responses.
     """
     turns = body.get("messages") or body.get("input")
     if not isinstance(turns, list):

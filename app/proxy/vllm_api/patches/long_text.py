@@ -1,8 +1,9 @@
 """Refuses a text that has too many tokens, without tokenizing all of it.
 
-vLLM counts a prompt's tokens only once it has them all, and its one tokenizer thread serves nobody else meanwhile. We
-estimate the count from a sample. If the text seems far too long, we tokenize just its start, and refuse it if that
-alone is over the limit. So the estimate only chooses what to try, and a text that fits is never refused.
+vLLM counts a prompt's tokens only after it has tokenized the whole text, and its one tokenizer thread serves nobody
+else meanwhile. We estimate the count by tokenizing a few short pieces from all over the text. If the text seems far too
+long, we tokenize just its start, and refuse the text if its start alone is over the limit. The estimate only decides
+how long a start to try, so a text that fits is never refused.
 """
 
 import random
@@ -19,10 +20,11 @@ from ray_epd.app.proxy.admission.json_size import NUMBERS_PER_VALUE
 from ray_epd.app.proxy.admission.request_budget import current_exchange, too_large
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 
-_SHORT_CHARS = 1 << 15  # a shorter text is not sampled, since it tokenizes in a few milliseconds
+_SHORT_CHARS = 1 << 15  # a shorter text gets no estimate, since it tokenizes in a few milliseconds
 _SAMPLES, _SAMPLE_CHARACTERS = 32, 128
 _MARGIN = 1.15  # a safety factor for the error of the estimated token count
-# Cutting a text changes only the tokens near the cut. At worst, this many of the longest tokens split into bytes.
+# Cutting a text can add tokens, but only near the cut. We allow for this many of the longest tokens to fall apart into
+# one token for each character.
 _SPLIT_TOKENS = 8
 
 _chat_params: ContextVar[Any] = ContextVar("chat_params", default=None)  # the TokenizeParams of this task's chat
@@ -46,7 +48,8 @@ class TokenCounter:
         sample = "".join(text[start : start + _SAMPLE_CHARACTERS] for start in starts)
         end = int(_MARGIN * enough * len(sample) / max(1, await self.count(sample)))
         while end <= len(text) // 2:
-            # Some special tokens swallow all white space before them, so what follows the cut must be there too.
+            # Some special tokens swallow all white space before them. So add the first characters after any white space
+            # at the cut, or we could count spaces that the whole text has no tokens for.
             if await self.count(text[:end] + text[end:].lstrip()[: self.longest_token]) > enough:
                 return True
             end *= 2
@@ -56,7 +59,8 @@ class TokenCounter:
 def install(renderer: Any, serving_tokenization: Any) -> None:
     """Patches the renderer and /tokenize to refuse an overlong text early.
 
-    Call before `stalls.prevent`, so that its cheaper limit on characters is checked first.
+    Call this before `stalls.prevent`. The patch that is applied last runs first, and the limit on characters in
+    `stalls` is cheaper to check.
     """
     _bound_tokenize_answers(serving_tokenization)
     if renderer.tokenizer is None:
@@ -70,7 +74,10 @@ def install(renderer: Any, serving_tokenization: Any) -> None:
     counter = TokenCounter(count, renderer.tokenizer.max_chars_per_token)
 
     async def check(text: str, params: Any) -> None:
-        """Raises the error that tokenizing all of an overlong text would raise, unless it is to be truncated."""
+        """If the text is certainly too long, raises the error that tokenizing all of it would have raised.
+
+        A request that asks for truncation is never refused.
+        """
         if params.truncate_prompt_tokens is not None:
             return
         context = params.max_input_tokens
@@ -111,7 +118,10 @@ def _check_chats(renderer: Any, check: Callable[[str, Any], Awaitable[None]]) ->
 
 
 def what_users_said(messages: list[Any]) -> str:
-    """The text that is sure to be in a Mistral prompt. That format may drop earlier reasoning and tool calls."""
+    """Returns the text of the user and system messages.
+
+    Only that text is certain to end up in a Mistral prompt, since the format may drop earlier reasoning and tool calls.
+    """
     contents = [message.get("content") for message in messages if message.get("role") in ("user", "system")]
     parts = [part for content in contents for part in (content if isinstance(content, list) else [content])]
     texts = [part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part for part in parts]
@@ -129,7 +139,10 @@ def _refuse_answer() -> None:
 
 
 def _bound_tokenize_answers(serving: Any) -> None:
-    """Limits the answer of /tokenize, which no context length bounds, and looks up its tokens' names in a thread."""
+    """Patches /tokenize to limit how many tokens it returns, and to look up their strings in a thread.
+
+    This route needs a limit of its own, since the model's context length does not apply to it.
+    """
     create, extract = serving.create_tokenize, serving._extract_prompt_components
 
     def within_limit(*args: Any, **options: Any) -> Any:
@@ -143,7 +156,7 @@ def _bound_tokenize_answers(serving: Any) -> None:
             answer = await create(request.model_copy(update={"return_token_strs": False}), *args, **options)
         finally:
             _answering_tokenize.reset(answering)
-        if request.return_token_strs and hasattr(answer, "tokens"):  # if not, it is an error
+        if request.return_token_strs and hasattr(answer, "tokens"):  # an answer without `tokens` is an error response
             answer.token_strs = await long_work.run(len(answer.tokens), lambda: names_of(answer.tokens))
         return answer
 

@@ -8,5 +8,5 @@ from ray_epd.app.proxy.vllm_api.patches.temporary_attribute import replaced
 
 
 def using_client(client: object) -> AbstractContextManager[None]:
-    """An `AsyncLLM` that is built inside this block takes `client` for the client of its engine."""
+    """An `AsyncLLM` that is built inside this block uses `client` as its engine client."""
     return replaced(EngineCoreClient, "make_async_mp_client", staticmethod(lambda *_, **__: client))

@@ -16,7 +16,11 @@ _MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupE
 
 @contextmanager
 def refusing() -> Iterator[None]:
-    """Turns a RefusedError into an error whose status vLLM's handlers keep, and refuses the stream if there is one."""
+    """Turns a RefusedError into vLLM's GracefulHTTPError, so that the client gets its status and not a 500.
+
+    For a streaming request, it also tells the `HeldStream`, which sends the refusal instead of "200 OK" if it still
+    can.
+    """
     try:
         yield
     except RefusedError as refusal:
@@ -26,7 +30,10 @@ def refusing() -> Iterator[None]:
 
 
 def refuse_internal_options(llm: Any) -> None:
-    """Refuses the fields of our plugins in `vllm_xargs`. vLLM reads some of them before our engine client is called."""
+    """Refuses a request whose `vllm_xargs` set a field that is reserved for our plugins.
+
+    The check wraps `add_request`, because vLLM reads some of these fields before it calls our engine client.
+    """
     add_request = llm.add_request
 
     async def checked(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:

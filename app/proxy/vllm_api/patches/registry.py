@@ -18,7 +18,7 @@ class PatchTargets(NamedTuple):
 
     client: Any = None  # our stand-in for the client of an engine
     llm: Any = None  # vLLM's AsyncLLM
-    state: Any = None  # the application's, once vLLM's `init_app_state` has filled it
+    state: Any = None  # the FastAPI application's state, once vLLM's `init_app_state` has filled it
 
 
 class ApiPatch(NamedTuple):
@@ -54,7 +54,7 @@ PATCHES = (
         lambda targets: long_text.install(targets.llm.renderer, targets.state.serving_tokenization),
     ),
     ApiPatch(
-        "stalls",  # after long_text, so that its limit on characters, which costs nothing, is checked first
+        "stalls",  # after long_text, so that this patch's cheap limit on characters is checked first
         "app_built",
         "A large batch, grammar, text or error message would block the event loop, or take unbounded memory.",
         lambda targets: stalls.prevent(targets.llm, targets.state),
@@ -69,7 +69,10 @@ PATCHES = (
 
 
 def apply(stage: BuildStage, targets: PatchTargets) -> ExitStack:
-    """Applies the stage's patches. Use the result in a `with` for a `building_` stage: it ends the temporary ones."""
+    """Applies the patches of one stage.
+
+    For a `building_` stage, use the result in a `with` statement. Leaving the block undoes the temporary patches.
+    """
     with ExitStack() as temporary:
         for patch in PATCHES:
             if patch.stage == stage and (block := patch.apply(targets)) is not None:

@@ -17,7 +17,8 @@ from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, c
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 
 _ERROR_END_CHARS = 8192  # characters kept from each end of a long error message
-# A path of more than 16 parts. Uses `regex`, as vLLM does, since the word characters of `re` lack combining marks.
+# Matches a file path of more than 16 parts. It uses the `regex` module, as vLLM does, because `\w` in `re` does not
+# match combining marks.
 _DEEP_PATH = regex.compile(r"((?:/[\w-]++){16})(?:/[\w-]++)+")
 # The limit on `n` times the prompt's tokens. vLLM copies the prompt for each of `n` detokenizers without yielding to
 # the event loop, and this many tokens take half a second.
@@ -46,7 +47,10 @@ def prevent(llm: Any, state: Any) -> None:
 
 
 def _pace_prompts(llm: Any) -> None:
-    """Makes each prompt wait for the pacer. vLLM would prepare all the prompts of a batch in one turn of the loop."""
+    """Spreads the prompts of a batch over several turns of the event loop, and limits the memory that `n` takes.
+
+    vLLM would prepare all the prompts in one turn, and stall every stream meanwhile.
+    """
     add_request = llm.add_request
 
     async def in_turn(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
@@ -56,7 +60,8 @@ def _pace_prompts(llm: Any) -> None:
             if tokens > _MOST_COPIED_TOKENS:
                 problem = f"`n` times the prompt's tokens is over {_MOST_COPIED_TOKENS}. Spread `n` over more requests."
                 raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
-            if params.detokenize or params.n > 1:  # not a step of a beam search, which is soon over
+            # A step of a beam search is not detokenized and is soon over, so nothing is reserved for it.
+            if params.detokenize or params.n > 1:
                 exchange.reserve(_BYTES_PER_COPIED_TOKEN * tokens)
         await exchange.sequence_turn(tokens)
         return await add_request(request_id, prompt, params, *args, **options)
@@ -65,7 +70,10 @@ def _pace_prompts(llm: Any) -> None:
 
 
 def _check_grammars_aside(llm: Any) -> None:
-    """Checks each prompt's grammar in a thread, and has vLLM skip its own check, which compiles it on the loop."""
+    """Checks each prompt's grammar in a thread.
+
+    vLLM's own check is then skipped, since it would compile the grammar on the event loop.
+    """
     add_request, check = llm.add_request, SamplingParams._validate_structured_outputs
     inputs, threads = llm.input_processor, ThreadPoolExecutor(_GRAMMARS_AT_ONCE, "grammar")
 
@@ -93,7 +101,10 @@ def _check_grammars_aside(llm: Any) -> None:
 
 
 def _bound_text(renderer: Any) -> None:
-    """Limits the text of a request. It is counted where it is tokenized, as a template may take it from any field."""
+    """Limits the number of characters that one request may tokenize.
+
+    They are counted at the tokenizer and not in the body, since a chat template may take text from any field.
+    """
     tokenize = renderer._tokenize_singleton_prompt_async
     apply_template = getattr(renderer, "_apply_chat_template_async", None)
 
@@ -137,7 +148,7 @@ def _count_text(characters: int) -> None:
 
 
 def _tokenize_aside(scoring: Any) -> None:
-    """Counts the text of /generative_scoring and tokenizes it in a thread. That route would do so on the loop."""
+    """Patches /generative_scoring to limit its text, and to tokenize it in a thread instead of on the event loop."""
     build = scoring._build_prompts
 
     async def build_aside(request: Any, *args: Any) -> Any:

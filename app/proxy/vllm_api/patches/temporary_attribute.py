@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Sets an attribute of a class or module within the block. All threads see it. Raises KeyError if there is none."""
+    """Replaces an attribute of a class or module, for all threads, until the block ends.
+
+    Raises KeyError if `owner` has no such attribute.
+    """
     original = vars(owner)[name]  # `getattr` would unwrap a static method
     setattr(owner, name, value)
     try:

@@ -23,7 +23,8 @@ from ray_epd.app.proxy.admission import json_body, json_size, long_work
 from ray_epd.app.proxy.vllm_api.patches.temporary_attribute import replaced
 
 _FEW_VALUES = 64  # a body with at most this many JSON values has all its errors reported, as in `vllm serve`
-# Each kind of collection in a pydantic schema, and the key under which it has the one schema of all its entries.
+# Maps each kind of collection in a pydantic schema to the key that holds the schema of its entries. A tuple has no
+# single schema for all its entries.
 _COLLECTIONS = {"list": "items_schema", "set": "items_schema", "dict": "values_schema", "tuple": None}
 _NOT_SCHEMAS = ("default", "metadata", "serialization")  # keys of a schema whose values are left as they are
 
@@ -36,24 +37,28 @@ def bounded() -> Iterator[None]:
     """
     fastapi.routing.Request = _ParsedRequest  # type: ignore[attr-defined,assignment]
     fastapi.dependencies.utils.request_body_to_args = _validate
-    # /invocations validates by itself, with adapters that it makes as it is built.
+    # /invocations bypasses FastAPI's validation. It uses TypeAdapters, which it creates while the app is being built.
     with replaced(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=_invocation_adapter)):
         yield
 
 
 class _ParsedRequest(Request):
     async def json(self) -> Any:
-        """Returns what the guard has already parsed, unless a middleware has changed the body since."""
+        """Returns the JSON that our `Guard` has already parsed, unless a middleware has changed the body since."""
         parsed: json_body.JsonBody | None = self.scope.get(json_body.SCOPE_KEY)
         if parsed is None or parsed.raw != await self.body():
             return await super().json()
         if parsed.error:
-            raise copy(parsed.error)  # or its traceback and the body would keep each other alive
+            # Raise a copy: the stored error's traceback would form a reference cycle that keeps the body alive.
+            raise copy(parsed.error)
         return parsed.value
 
 
 async def _validate(body_fields: list[Any], received_body: Any, embed_body_fields: bool) -> Any:
-    """Stands in for FastAPI's `request_body_to_args`. A large body is checked in a thread, up to its first mistakes."""
+    """Stands in for FastAPI's `request_body_to_args`.
+
+    A large body is validated in a thread. Unless the body is tiny, each collection reports only its first bad entry.
+    """
     values = 0
     for level in json_size.levels(received_body):
         if (values := values + sum(map(len, level))) >= long_work.LARGE:
@@ -96,7 +101,8 @@ def _failing_fast(adapter: TypeAdapter[Any]) -> TypeAdapter[Any]:
     """Returns a copy that gives the same results for valid input, but reports only a collection's first bad entry."""
     adapter, schema = copy(adapter), _rewritten(adapter.core_schema)
     try:
-        adapter.validator = SchemaValidator(schema, _use_prebuilt=False)  # or inner models would keep their validators
+        # Without `_use_prebuilt=False`, nested models would keep their original validators.
+        adapter.validator = SchemaValidator(schema, _use_prebuilt=False)
     except TypeError:  # an older pydantic lacks the option
         adapter.validator = SchemaValidator(schema)
     return adapter
@@ -108,12 +114,13 @@ def _rewritten(node: Any) -> Any:
         return type(node)(map(_rewritten, node))
     if type(node) is not dict:
         return node
-    kind = node["type"] if isinstance(node.get("type"), str) else None  # if not, these are the fields of a model
+    kind = node["type"] if isinstance(node.get("type"), str) else None  # None for a model's dict of fields
     node = {key: value if kind and key in _NOT_SCHEMAS else _rewritten(value) for key, value in node.items()}
     if kind in _COLLECTIONS:
         node["fail_fast"] = True
         entry = node.get(_COLLECTIONS[kind])
         if entry and entry["type"] not in ("int", "float", "str", "any"):
-            # Pydantic lets other threads take the GIL only when it calls a function written in Python.
+            # Add a Python validator that does nothing. Pydantic gives up the GIL only when it calls Python code, so
+            # without one a long list would block the event loop even from another thread.
             node[_COLLECTIONS[kind]] = core_schema.no_info_before_validator_function(lambda value: value, entry)
     return node
