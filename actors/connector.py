@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 class Connector:
     def __init__(self, connector_id: str, config: Config, device: Device, choice: Choice) -> None:
         self._id, self._config, self._device, self._choice = connector_id, config, device, choice
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or Mooncake would ask the first GPU about our memory
+        # Hide the GPUs, or Mooncake would call CUDA on the first one to learn whether the pool is device memory.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._started: m.ConnectorInfo | None = None
 
     def __repr__(self) -> str:
@@ -38,7 +39,7 @@ class Connector:
         return self._started
 
     def _pool(self, host: str) -> PoolServer:
-        """The pool copies between nodes through Mooncake where that works, and else over our own link."""
+        """Creates the pool. It copies between nodes through Mooncake where that works, and else over our TCP link."""
         size, protocol = self._config.transfer.pool_size, self._choice.protocol
         # Mooncake's build for Ascend needs a device, and a connector has none.
         if self._choice.pools_use_mooncake and self._device != "npu":

@@ -16,7 +16,7 @@ Bundle = dict[str, float]
 
 RESOURCE: dict[Device, str] = {"cpu": "CPU", "cuda": "GPU", "npu": "NPU"}
 _GIB = 1 << 30
-# On a CPU, workers share cores by priority, so what they reserve is a floor and not a share.
+# What each rank reserves on a CPU. It is only a minimum, since workers there share all cores by priority.
 _CPU_RANK: Bundle = {"CPU": 0.25, "memory": 2 * _GIB}
 SEEING_ALL_DEVICES = {  # a `runtime_env` in which Ray hides none of the node's devices
     "env_vars": {
@@ -24,7 +24,8 @@ SEEING_ALL_DEVICES = {  # a `runtime_env` in which Ray hides none of the node's 
         "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",
     }
 }
-_ACCELERATOR_TYPE = 0.001  # Ray offers a node's type of accelerator as a resource, and itself asks for this much of it
+# Ray lists a node's accelerator type as a resource. Its own `accelerator_type` option asks for this amount of it.
+_ACCELERATOR_TYPE = 0.001
 _ROUNDING = 1e-6  # the tolerance in sums of fractional resources
 
 
@@ -47,7 +48,7 @@ class Placement:
 
 
 def resolve_device(config: Config) -> Device:
-    """`auto` follows the installed build of vLLM, which can only drive one kind of device."""
+    """Returns the kind of device. `auto` means the one kind that the installed build of vLLM can drive."""
     return _installed_device() if config.device == "auto" else config.device
 
 
@@ -84,7 +85,7 @@ def cpu_threads(config: Config, role: Role, cluster_cpus: float) -> int:
 
 
 def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) -> str | None:
-    """Says what these nodes lack for these workers, even if they run nothing else. None if no lack is found."""
+    """Says why these workers would not fit on these nodes even if the nodes were empty. None if they seem to fit."""
     bundles = [bundle for placement in placements for bundle in placement.bundles]
     needed: Counter[str] = Counter()
     for bundle in bundles:
@@ -103,7 +104,7 @@ def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) 
 
 
 def _unpacked(bundles: list[Bundle], nodes: list[Mapping[str, float]]) -> str | None:
-    """Packs the workers that have devices as the fleet does, and names one that is left over."""
+    """Packs the bundles with devices onto the nodes as the fleet would, and describes the first that finds no room."""
     free = {str(number): dict(node) for number, node in enumerate(nodes)}
     for bundle in sorted(filter(devices, bundles), key=lambda bundle: packing_order(bundle, nodes)):
         if (chosen := fullest_node(bundle, free)) is None:
@@ -122,7 +123,7 @@ def packing_order(bundle: Bundle, nodes: Iterable[Mapping[str, float]]) -> tuple
 
 
 def fullest_node(bundle: Bundle, free: Mapping[str, Mapping[str, float]]) -> str | None:
-    """Returns the node with the fewest free devices that has room.
+    """Of the nodes that have room for the bundle, returns the one with the fewest free devices.
 
     Ray by itself would spread the workers, and leave no node entirely free.
     """

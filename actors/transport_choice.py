@@ -8,8 +8,8 @@ from ray_epd.configs.schema import Backend, Config, Device, TransferConfig
 from ray_epd.connectors.messages import Member
 from ray_epd.connectors.transports.trial import TimedRead
 
-# How many times as fast as RDMA p2p must be to be chosen, since it takes device memory and kernel time from the model.
-# Over NVLink it is that fast.
+# p2p is chosen over RDMA only if it is this many times as fast, since it takes device memory and kernel time from the
+# model. Over NVLink, p2p is that fast.
 _WORTH_P2P = 1.5
 
 # A worker's error reaches the fleet as text, so `after_failure` looks for these phrases.
@@ -28,7 +28,7 @@ class Obstacles:
 @dataclass(frozen=True)
 class Choice:
     backend: Backend
-    protocol: str  # Mooncake's
+    protocol: str  # the protocol that Mooncake uses
     warning: str | None = None
     won_by_speed: bool = False  # p2p was chosen because it was faster, though Mooncake works too
 
@@ -66,7 +66,10 @@ def choose(config: Config, device: Device, found: Mapping[str, Obstacles]) -> Ch
 
 
 def trial_pair(wanted: TransferConfig, choice: Choice, workers: Sequence[Member]) -> tuple[Member, Member] | None:
-    """Returns two workers between which to time a read, preferably on different nodes. None if no trial is needed."""
+    """Picks the two workers for the *trial*, a timed read that compares RDMA with p2p. None if there is to be none.
+
+    Workers on different nodes are preferred.
+    """
     if (choice.backend, choice.protocol, wanted.protocol) != ("mooncake", "rdma", "auto") or len(workers) < 2:
         return None
     if any(worker.state == "ready" for worker in workers):  # the trial would take memory from a serving engine

@@ -9,10 +9,10 @@ from ray_epd.connectors.messages import Speeds
 from ray_epd.connectors.messages.traffic import Traffic
 from ray_epd.connectors.step_time import GAP_SHARE
 
-# The highest planned utilisation (of time, KV cache or `max_num_seqs`) of a worker that no other role can help.
+# The highest utilisation (of time, KV cache or `max_num_seqs`) that is planned for encoders and for decode's streams.
 FULL = 0.85
-# The share of a device's time that encoding must take to justify starting an encoder worker, and keeping one. With
-# less, the workers that compute prompts do the encoding.
+# An encoder worker is started once encoding takes the first of these shares of a device's time, and kept while it takes
+# the second. Below that, the workers that compute prompts do the encoding.
 _WORTH_AN_ENCODER, _WORTH_KEEPING = 0.7, 0.35
 # The least share of a decode worker's time that counts as usable, even if a step's fixed cost alone misses the ITL
 # target.
@@ -149,10 +149,9 @@ def _prompt_seconds(traffic: Traffic, speeds: Speeds) -> float:
 class _StreamLoad:
     """The load that streams put on the decode workers.
 
-    A worker pays a step's fixed cost at least as often as the ITL target demands. It must step more often if the
-    open streams would otherwise exceed its KV cache or `max_num_seqs`.
-
-    The quicker the steps, the sooner a stream ends, and so the fewer are open.
+    A worker pays a step's fixed cost at least as often as the ITL target demands. If the open streams would then exceed
+    its KV cache or `max_num_seqs`, it must step more often: quicker steps end each stream sooner, so fewer are open at
+    a time.
     """
 
     def __init__(self, traffic: Traffic, seconds: float, supply: FleetCapacity, unused_kv_tokens: float = 0) -> None:

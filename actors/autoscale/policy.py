@@ -22,23 +22,27 @@ from ray_epd.connectors.messages.traffic import Traffic
 PERIOD_S = 5  # the time between two decisions
 LONGEST_SPAN_S = 900  # how much traffic history is kept, and the longest delay of a scale-down
 GOOD_SHARE = 0.95  # the SLO attainment to aim for: the share of requests within targets
-# Traffic is averaged over two windows: a worker's start time, and three times that. These are their bounds.
+# Traffic is averaged over two windows, or *spans*: a worker's start time, and three times that. These are their bounds.
 _SHORT_SPAN_S, _LONG_SPAN_S = (20, 120), (60, 300)
 _SLACK = 1.12  # the fleet grows once the traffic, with its margin, exceeds its capacity by this factor
 _LEAST_MARGIN, _USUAL_MARGIN, _MOST_MARGIN = 0.85, 1.2, 1.5
 _MOST_IF_OFTEN_LATE = 2.0  # the margin's limit while even the median minute misses the SLO too often
-_MOST_FOR_A_QUEUE = 0.5  # the most that queued requests which will miss their TTFT target add to the margin
+_MOST_FOR_A_QUEUE = 0.5  # the most that the margin rises for queued requests that will miss their TTFT target
 _MISSES_HALF_LIFE_S = 5400
-_MISSES_GAIN = 1.5  # the margin rises by this times the excess misses, as a share of the long span's requests
-# The most negative that excess misses may get, as the same share, so that a good day does not hide a bad night.
+# The margin rises by this factor times the excess misses, taken as a share of the requests in the long window.
+_MISSES_GAIN = 1.5
+# Missing less than planned builds up credit. It is capped at this share of the long window's requests, so that a good
+# day does not hide a bad night.
 _MOST_CREDIT = 0.4
-_FEW_REQUESTS = 20  # added to the long span's request count, so that one miss in light traffic counts for little
+_FEW_REQUESTS = 20  # added to the long window's requests, so that one miss in light traffic counts for little
 # The share of the error budget, after unavoidable misses, that the policy plans to spend. The rest is a reserve.
 _PLANNED_SHARE = 0.55
 _MOST_UNAVOIDABLE = 0.04  # the largest share of requests whose misses may count as unavoidable
 _UNDONE_SOON_S = 300  # if the fleet grows again within this time after a shrink, the next shrink is delayed
 _LEAST_SHRINK_DELAY_S = 120
-_WORTH_A_MOVE = 0.8  # at `max_devices`, a role gives up a worker only if it is then less loaded by this factor
+# At `max_devices`, a role gives up a worker that it needs only if its load would then still be below this share of the
+# receiving role's load.
+_WORTH_A_MOVE = 0.8
 _WORK: dict[Role, str] = {"encoder": "media", "prefill": "prompts", "decode": "streams"}
 
 
@@ -97,7 +101,8 @@ def decide(seen: Situation, state: PolicyState) -> tuple[Decision | None, Policy
         reason = "; ".join(reasons) + note if reasons else "the numbers were outside their limits"
         return Decision(replicas, reason), replace(state, grew_at=seen.now)
 
-    # Do not shrink while a role lacks workers: another may look idle only because `needs` counts on those workers.
+    # Do not shrink while a role lacks workers. Another role may seem to have spare workers only because `needs` assumes
+    # that the lacking ones are there.
     is_stuck = any(needs.replicas[role] > replicas[role] for role in ROLES)
     has_settled = seen.now >= max(state.grew_at + min(seen.start_s, long), state.shrank_at) + short
     fewer = {role: min(replicas[role], max(needed[role] for _, needed in state.needed)) for role in ROLES}

@@ -16,7 +16,7 @@ class StartWorker:
 
 @dataclass(frozen=True)
 class LetIn:
-    """Lets a worker that `autoscale.max_devices` has held back ask Ray for its devices."""
+    """Lets a worker ask Ray for its devices, after `autoscale.max_devices` has held it back."""
 
     worker: str
 
@@ -75,7 +75,10 @@ class CheckUpdate:
 
 @dataclass(frozen=True)
 class ChooseTransport:
-    """Chooses the KV transport at the first start. That needs no CheckUpdate, as each worker checks its config."""
+    """Chooses the KV transport at the first start.
+
+    The first start has no CheckUpdate, since each worker then checks its own config.
+    """
 
 
 @dataclass(frozen=True)

@@ -24,14 +24,16 @@ _MOST_ADAPTERS = 1024
 
 
 def version_of(config: Config, environment: str, runtime_env: Mapping[str, Any], roster: Roster | None) -> Version:
-    """Makes a version of a config, and copies from the current version the findings that still apply."""
+    """Makes a version of a config. What is known of the current version, such as its dtype, is kept if it applies."""
     replicas = {role: config.role(role).replicas for role in ROLES}
     version = Version(digests.whole(config, environment), config, environment, runtime_env, replicas)
     for role in filter(replicas.__getitem__, ROLES):
         placement.place(config, role, placement.resolve_device(config))  # raises for what can never be placed
     if roster is None or (current := roster.current) is None:
         return version
-    if current.config.prefill.replicas and not config.prefill.replicas:  # decode keeps its connector, and its process
+    # When an update removes all prefill workers, the stored config still lists one. Decode thus keeps its KV connector,
+    # and need not restart.
+    if current.config.prefill.replicas and not config.prefill.replicas:
         prefill = config.prefill.model_copy(update={"replicas": 1})
         kept: dict[str, Any] = {"prefill": prefill}
         if scales := config.autoscale:
@@ -62,7 +64,8 @@ def propose(
 ) -> int:
     """Begins an update and returns its id. An update that is under way is marked as failed.
 
-    With `check`, the config is checked even if it changes nothing. `because` is the reason, if no operator has asked.
+    With `check`, the config is checked even if it changes nothing. `because` gives the reason for an update that no
+    operator has asked for.
     """
     if roster.update:
         end_update(roster, "a later update took its place")
@@ -71,7 +74,7 @@ def propose(
     update = roster.update = Update(roster.updates, version, by_serve, workers_moved=roster.now)
     roster.serve_has_failed = roster.proxy_lost = False
     if current is None:
-        update.checked = True  # its workers check their own configs, all before any loads
+        update.checked = True  # each worker checks its own config, and none loads weights until all have passed
         return update.id
     new_roles = [role for role in ROLES if version.replicas[role] and not current.replicas[role]]
     changed = restarted_roles(current, version) or new_roles or version.api != current.api or version.choice is None
@@ -113,8 +116,9 @@ def end_update(roster: Roster, error: str | None) -> None:
     roster.failed_starts.clear()
     if before and version.weights and version.weights is not before.weights:
         roster.failed_weights, version.weights.failed_at = version.weights, roster.now
-    # Leave the failed config with Serve, so that `serve status` shows the failure. Serve must get the last good config
-    # back only if a proxy needs replacing: one that has died, or one that belongs to an update.
+    # Leave the failed config with Serve, so that `serve status` shows the failure. But Serve replaces no proxy while
+    # its deployment has failed. So it gets the last good config back if a proxy has died, or if a proxy of an update is
+    # already serving.
     proxies_are_old = not roster.proxy_lost and all(
         proxy.version != version.id and (before is None or proxy.api == before.api) for proxy in roster.serving_proxies
     )
@@ -194,7 +198,7 @@ def set_replicas(roster: Roster, replicas: Mapping[Role, int]) -> None:
 def set_adapter(roster: Roster, change: m.SetAdapter) -> None:
     """Adds or removes a LoRA at run time, or records the id of one that the config lists."""
     adapter = change.adapter
-    if adapter.is_configured:  # each proxy reports them as it starts, and the first report holds
+    if adapter.is_configured:  # each proxy reports the config's LoRAs as it starts, and the first report wins
         known = roster.adapters.get(adapter.name)
         if known is None or (known.is_configured and (known.path, known.base) != (adapter.path, adapter.base)):
             roster.adapters[adapter.name] = adapter

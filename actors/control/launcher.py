@@ -23,7 +23,10 @@ class Launcher(Protocol):
     async def survey(self) -> Survey: ...
 
     async def save(self, roster: bytes, front_ends: Mapping[str, bytes]) -> None:
-        """Saves the roster for the next fleet, and each version's `front_end`, keyed by its `api`, for the proxies."""
+        """Saves the roster for the next fleet, and the versions' resolved vLLM configs for the proxies.
+
+        `front_ends` maps each `Version.api` to its `Version.front_end`.
+        """
 
     async def declare(self, entry: Mapping[str, Any]) -> None:
         """Gives Serve this entry for our application, as `serve deploy` would."""

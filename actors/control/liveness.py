@@ -15,9 +15,9 @@ _RETRY_S = 0.05
 async def until_dead(address: m.Address, *, reports_crashes: bool = False) -> str | None:
     """Returns once the process has died or stopped answering, with the cause if that is known here.
 
-    The links have no heartbeat (`watched=False`), so the peer keeps them open however long we stall. A call's timeout
-    counts only the seconds in which we ran. With `reports_crashes`, the peer is a worker, which reports its engine's
-    crash before it exits.
+    A stall of our own is not mistaken for a death: the links have no heartbeat (`watched=False`), so the peer keeps
+    them open, and a call's timeout counts only the seconds in which this process ran. With `reports_crashes`, the peer
+    is a worker, which reports its engine's crash before it exits.
     """
     failures = 0
     while failures < _TRIES:

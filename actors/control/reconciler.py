@@ -55,7 +55,7 @@ def _clear_away(roster: Roster) -> Iterator[do.Action]:
 
 def _shed(roster: Roster, goal: Version) -> Iterator[do.Action]:
     """Relabels or dismisses the workers beyond the wanted numbers, and the outgoing ones that have been replaced."""
-    # The last in this order go first: those on the nodes with the fewest workers, so that a node comes free.
+    # Sort the workers on the emptiest nodes last. Those are dismissed first, so that a node comes free.
     per_node = Counter(w.member.node for w in roster.workers.values() if w.member.state != "draining")
     staying = sorted(_staying(roster, goal), key=lambda w: -per_node[w.member.node])
     may_relabel = goal.settings["prefill"] == goal.settings["decode"] and goal.relabels
@@ -90,7 +90,11 @@ def _start(roster: Roster, goal: Version) -> Iterator[do.Action]:
 
 
 def _due_starts(roster: Roster, goal: Version) -> Iterator[do.StartWorker]:
-    """Starts all missing workers at once, and the replacements of outdated workers one at a time."""
+    """Starts all missing workers at once, and the replacements of outdated workers gradually.
+
+    A replacement is started only while no other worker waits to be placed, and only a batch of each role's replacements
+    may be starting at the same time.
+    """
     staying, workers = _staying(roster, goal), roster.workers.values()
     replacing = any(w.waits_for_room for w in workers)
     for role in ROLES[::-1]:  # decode first, since it can serve by itself
@@ -160,10 +164,10 @@ def _victims(roster: Roster, goal: Version, worker: Tracked, *, fits: bool) -> l
 
     The list is empty once enough devices have been freed for it.
 
-    Any outdated worker may go if the goal `fits` into the cluster. After a failed start, the fleet itself must also
-    hold the devices that are needed: if another application takes each device that comes free, every retry would cost
-    another worker. If these conditions fail, only workers that neither a proxy nor the last good version can use may
-    go.
+    Normally any outdated worker may go. But draining one that serves would not help in two cases: the goal does not fit
+    into the cluster (`fits` is false), or a start has failed and the fleet holds too few devices for the goal. In the
+    second case another application may be taking each device that comes free, so every retry would cost another worker.
+    In both cases, only workers that neither a proxy nor the last good version can use may go.
     """
     if worker.held_back and fits:  # any outgoing worker frees room in `max_devices`, on whichever node
         outgoing = [w for w in roster.workers.values() if w.ready and _outgoing(roster, goal, w)]
@@ -188,7 +192,8 @@ def _victims(roster: Roster, goal: Version, worker: Tracked, *, fits: bool) -> l
 def _expendable(roster: Roster, goal: Version, victims: list[Tracked]) -> Tracked | None:
     """Returns the first victim that may be drained now.
 
-    The last worker of an old proxy's model stays if a new proxy could take over that proxy's clients.
+    When the model changes, the last worker that generates for the old proxies is spared if the new model already has
+    such a worker. New proxies can then take over the clients before the old model stops serving.
     """
     other_models = {proxy.model for proxy in roster.serving_proxies} - {goal.model}
     for victim in victims:
@@ -209,7 +214,7 @@ def _keep_pools(roster: Roster, goal: Version) -> Iterator[do.Action]:
         if node not in nodes and (node in roster.survey.draining or roster.now >= pool.since + _IDLE_POOL_S):
             yield do.RemovePool(node)
             return
-    # A new connector starts empty, so they are replaced last, and one at a time.
+    # A new connector's pool is empty, so outdated connectors are replaced after the workers, and one at a time.
     if rollout.workers_ready(roster, goal) and all(pool.info for pool in roster.pools.values()):
         yield from [do.RemovePool(node) for node, pool in roster.pools.items() if pool.settings != goal.pool][:1]
 

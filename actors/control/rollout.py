@@ -85,8 +85,8 @@ def _for_serve(roster: Roster) -> Version | None:
 def _can_take_over(roster: Roster, version: Version) -> bool:
     """Whether the version's proxies may take over the traffic.
 
-    They may once all its workers are ready. When the model changes, they also may once half of the generating workers
-    have the new model, and the remaining new workers need the old ones' devices.
+    They may once all its workers are ready. When the model changes, they may also do so earlier: once at least half of
+    the prefill and decode workers have the new model, and the remaining new workers need the old ones' devices.
     """
     if roster.goal is not version:
         return False

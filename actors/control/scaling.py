@@ -31,7 +31,7 @@ def relabels(config: Config) -> bool:
 
 
 def check(config: Config, wanted: Mapping[Role, int], takes_media: bool) -> None:
-    """Raises DeploymentError if the running workers could not work with the wanted ones."""
+    """Raises DeploymentError if the fleet cannot be resized to these replica counts under its present config."""
     if wanted["encoder"] and not takes_media:
         raise DeploymentError("encoder: the model takes no media, so there is nothing to encode")
     if wanted["prefill"] and not config.prefill.replicas:
@@ -62,8 +62,9 @@ def carried_over(config: Config, old: Config, present: Mapping[Role, int]) -> di
 def plan(workers: Sequence[tuple[Role, bool]], wanted: Mapping[Role, int], may_relabel: bool) -> ResizePlan:
     """Decides which workers leave, which change their role, and which are new.
 
-    `workers` has each worker's role and whether it is ready. A role with too many first gives up those that are not
-    ready, and then the last in the list. With `may_relabel`, a ready one joins the partner role if that has too few.
+    `workers` has each worker's role and whether it is ready. A role with too many workers first gives up those that are
+    not ready, and then the last in the list. With `may_relabel`, a ready surplus worker switches between prefill and
+    decode instead of leaving, if the other role has too few.
     """
     have = Counter(role for role, _ in workers)
     lacking, surplus = Counter(wanted) - have, have - Counter(wanted)

@@ -69,7 +69,7 @@ class Startup:
             await self._launcher.reserve(member.id, member.role, version)
             if self._roster.current is None:  # workers are placed one at a time, so the others' wait begins anew
                 self._roster.room_freed = self._roster.now
-            for other in self._roster.workers.values():  # this worker may have taken the room freed for another
+            for other in self._roster.workers.values():  # this worker may have taken devices freed for another
                 other.displaced.clear()
         else:
             async with _limit(member.id, version):
@@ -97,7 +97,8 @@ class Startup:
                     await self._probe_kv(worker, version)
                 await self._add_adapters(worker, version)
             case Step.PROBE_MEDIA if member.takes_media:
-                # An encoder encodes an image, and the others load the result. With no result, they encode it.
+                # An encoder encodes a test item, and the other roles load its result, the sample. If there is no sample
+                # yet, they encode an item themselves.
                 sample = None if member.role == "encoder" else self._samples.get((member.model, member.weights))
                 if made := await launcher.probe_media(member.id, sample):
                     self._samples = {(member.model, member.weights): made}
@@ -105,8 +106,8 @@ class Startup:
     async def _identify_weights(self, worker: Tracked, files: ModelFiles) -> None:
         """Records which weights the worker has found.
 
-        It compares them with the goal and not with the worker's own version, since another worker may have begun an
-        update to these files while this one read them.
+        They are compared with the goal's, and not with those of the worker's own version. While this worker read the
+        files, another may already have begun an update to them.
         """
         rewritten = await self._is_rewritten(files)
         if (goal := self._roster.goal) and not rollout.outdated(worker, goal):
@@ -117,7 +118,11 @@ class Startup:
             worker.member = replace(worker.member, weights=name, files=files.for_proxies)
 
     async def _is_rewritten(self, files: ModelFiles) -> bool:
-        """Whether sampled files have unknown modification times because the model's folder has been overwritten."""
+        """Whether the model's folder has been overwritten, for a checkpoint too large to be hashed in full.
+
+        Unknown modification times may only mean that a new node has its own copy. So the serving workers are asked
+        whether their files have changed.
+        """
         known = self._roster.current and self._roster.current.weights
         return bool(known and known.is_unproven(files)) and await files_were_rewritten(self._roster, self._launcher)
 

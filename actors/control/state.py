@@ -25,12 +25,16 @@ _HISTORY_KEPT = 120  # an hour
 
 @dataclass
 class Weights:
-    """One state of the files in a model's folder. Overwriting the files makes other Weights."""
+    """One state of the files in a model's folder. Once the files are overwritten, they count as other `Weights`.
+
+    Large files are *sampled*: only pieces of them are hashed, so their modification times matter too.
+    """
 
     name: str  # part of every cache key that workers share; empty for a model on a hub
     files: ModelFiles  # as they were first found
     written: dict[str, str] = field(default_factory=dict)  # `ModelFiles.written`, by node
-    # The previous weights' `written`, if nothing else tells them from these.
+    # The previous weights' `written`, by node. It is set if their hashes equal ours, so that only the modification
+    # times tell them apart.
     written_before: dict[str, str] = field(default_factory=dict)
     failed_at: float = 0.0  # when an update to them failed
 
@@ -50,7 +54,7 @@ class Weights:
     def is_unproven(self, files: ModelFiles) -> bool:
         """Whether the files were only sampled, and have modification times that no node has reported before.
 
-        They may then be a new node's own copy, or a shared folder that has been overwritten.
+        They may then be either a new node's own copy of these weights, or a shared folder that has been overwritten.
         """
         return files.is_sampled and files.written not in self.written.values()
 
@@ -240,7 +244,7 @@ class Roster:
     outcome: m.UpdateStatus | None = None  # of the last update that has ended
     serve_has_failed: bool = False  # `declared` is a version that failed, and `serve status` is left to show that
     proxy_lost: bool = False  # a serving proxy has died since the last update began
-    failed_weights: Weights | None = None  # the weights of the last update that failed to load new ones
+    failed_weights: Weights | None = None  # the most recent new weights whose update has failed
 
     # For operators
     updates: int = 0
@@ -251,9 +255,10 @@ class Roster:
 
     @property
     def goal(self) -> Version | None:
-        """The version that workers should have. An update touches none until it has been checked.
+        """The version that workers should have.
 
-        If it needs new proxies, Serve must have it first, since Serve then replaces the fleet too.
+        An update's version becomes the goal only once it has been checked. If it needs new proxies, it must also have
+        been deployed to Serve, since that replaces the fleet too.
         """
         update = self.update
         if update and update.checked and (self.declared == update.version.id or not self.needs_new_proxies):

@@ -21,7 +21,8 @@ def members(roster: Roster, *, has_key: bool = False) -> m.Members:
         started=roster.current is not None,
         wanted=dict(goal.replicas) if goal else {},
         relabels=goal is not None and goal.relabels,
-        guarded=has_key and not changing,  # old proxies serve on without a key that an update brings
+        # If an update adds the API key, the old proxies keep serving without it until the update ends.
+        guarded=has_key and not changing,
         state=state,
         error=error,
         events=tuple(roster.events),

@@ -155,7 +155,8 @@ class Supervisor:
                 self._unsaved.set()
             if self._unsaved_since is not None and self._roster.now >= self._unsaved_since + _SAVE_WAIT_S:
                 self._audience.announce()
-                self._unsaved.set()  # the save, once it ends, announces an older list
+                # The slow save will announce its older list when it ends, so another save must follow it.
+                self._unsaved.set()
             await self._woken.wait()
 
     async def _tick(self) -> NoReturn:
@@ -255,10 +256,14 @@ class Supervisor:
                 changes.end_update(roster, error)
 
     def _enlist(self, role: Role, version: Version) -> Tracked:
-        """Lists a new worker, such as `decode-0-1a2b`. The number is the lowest that is free among that role's ids."""
+        """Adds a new worker to the roster, with an id such as `decode-0-1a2b`.
+
+        The number is the lowest that no other id of that role has, and the last part is random.
+        """
         taken = {known.rpartition("-")[0] for known in self._roster.workers}
         number, gone = next(n for n in count() if f"{role}-{n}" not in taken), {w.id for w in self._roster.departed}
-        while (worker_id := f"{role}-{number}-{_tag()}") in gone:  # or it would be blamed for its predecessor's death
+        # A departed worker's id is not reused, or its death would be attributed to the new worker.
+        while (worker_id := f"{role}-{number}-{_tag()}") in gone:
             pass
         member = m.Member(
             id=worker_id,
@@ -389,7 +394,7 @@ class Supervisor:
             await self._persist(declare)
 
     async def _drain(self, worker: Tracked) -> None:
-        """Lets a worker go once nothing needs it, or after `DRAIN_LIMIT_S`.
+        """Marks a draining worker as gone once nothing needs it, or after `DRAIN_LIMIT_S`.
 
         The proxies are asked first, since one may have chosen the worker for a stage that has not begun. Then the
         worker itself is asked, since it may serve a proxy that we cannot reach.

@@ -1,7 +1,8 @@
-"""Decides which weights a version has, from the files that its workers find. Pure but for writing into the roster.
+"""Decides which weights a version has, from the files that its workers find. It does no I/O, but changes the roster.
 
 A model's folder can be overwritten while the application runs. A worker that starts afterwards cannot have the old
-weights, so the fleet rolls to the new ones, as in any other update. Meanwhile the two kinds of workers share nothing.
+weights, so the fleet rolls to the new ones, as in any other update. Meanwhile, workers with old and new weights share
+no KV or embeddings.
 """
 
 from dataclasses import replace
@@ -24,7 +25,7 @@ def identify(roster: Roster, version: Version, files: ModelFiles, node: str, *, 
     is_serving = roster.current is not None and known is roster.current.weights
     if not known.match(files, node) or (rewritten and is_serving and known.is_unproven(files)):
         known = _roll(roster, version, known, files, node)
-    # This node still has the old files, though their samples match the new ones.
+    # The sampled hash matches the new weights, but the modification times show that this node still has the old files.
     if files.is_sampled and known.written_before.get(node) == files.written:
         raise DeploymentError(
             f"the files of '{version.config.model}' have been written to on some nodes only, and so may differ between "

@@ -98,10 +98,11 @@ def _die_with(lifeline: int) -> None:
 def _serve(listener: socket.socket, lifeline: int, starter: Connection, modules: Sequence[str]) -> NoReturn:
     """Imports the modules, then forks a child for each request.
 
-    The fork server dies with the caller that started it only during the imports.
+    While it imports, the fork server dies if the caller that started it dies. Afterwards it outlives that caller.
     """
     _die_with(lifeline)
-    # Locates the process title now, which is impossible once the first environment variable has been changed.
+    # setproctitle must locate the title's memory now, since it cannot do so once an environment variable has been
+    # changed.
     getproctitle()
     gc.disable()
     with starter:
@@ -145,7 +146,8 @@ def _be_child(main: Callable[[Connection], None], control: int, lifeline: int, o
         os.setpgid(0, 0)
         _die_with(lifeline)
         connection = Connection(control)
-        os.register_at_fork(after_in_child=connection.close)  # or our own forks would hide our death from the caller
+        # Otherwise our own forks would keep the connection open, and the caller would not notice our death.
+        os.register_at_fork(after_in_child=connection.close)
         connection.send_bytes(b"")
         main(connection)
     except Exception:

@@ -1,7 +1,7 @@
-"""Has `patches` applied in each rank's process of a CPU engine, however that process is started.
+"""Makes each rank of a CPU engine apply `patches`, however the rank's process is started.
 
-It uses neither `worker_cls` nor `worker_extension_cls`, so both stay free. An entry point for vLLM's plugins would not
-do: it would change every vLLM in the environment, and `VLLM_PLUGINS` would turn it off.
+It uses neither `worker_cls` nor `worker_extension_cls`, so both stay available. An entry point for vLLM's plugins would
+not do: it would change every vLLM in the environment, and `VLLM_PLUGINS` would turn it off.
 """
 
 from functools import cache
@@ -13,7 +13,10 @@ from vllm.platforms.cpu import CpuPlatform
 
 
 def install(config: VllmConfig) -> None:
-    """Sets the hook here and in `config`. A forked process inherits it, and others set it on unpickling `config`."""
+    """Sets the hook in this process and in `config`.
+
+    A forked rank inherits the hook. A spawned rank sets it when it unpickles `config`.
+    """
     config.device_config.epd_patch_hook = _PatchHook()
 
 

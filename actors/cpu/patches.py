@@ -41,8 +41,9 @@ def apply() -> None:
 
 
 def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """The kernel for rotary embeddings takes rows of shape (tokens, heads * size), and rotates only the first head of
-    (tokens, heads, size). MLA models pass the latter, so they get torch's own operations.
+    """Uses torch's own operations for rotary embeddings of shape (tokens, heads, size), which MLA models pass.
+
+    vLLM's kernel expects the shape (tokens, heads * size). Given the other, it rotates only the first head.
 
     Remove when the kernel reads the heads' dimension, as the GPU's does.
     """
@@ -57,10 +58,12 @@ def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
-    """The ranks of a group share memory through files in /dev/shm, which vLLM leaves there when a rank is killed.
+    """Unlinks the files in /dev/shm through which a group's ranks share memory, once all ranks have mapped them.
 
-    Once all ranks have mapped them, the names are not needed. Until then Python's resource tracker knows of ours, and
-    unlinks it if the engine dies. Remove when vLLM unlinks the files after the ranks have joined.
+    vLLM leaves those files behind when a rank is killed. Until all ranks have joined, this rank's file is registered
+    with Python's resource tracker, which unlinks it if the engine dies.
+
+    Remove when vLLM unlinks the files after the ranks have joined.
     """
 
     @wraps(join)
@@ -78,10 +81,13 @@ def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
 
 
 def _with_no_lora_at_first(initialize: Callable[..., None]) -> Callable[..., None]:
-    """An encoder encodes a dummy item as it starts, before any step has said which token has which adapter. With
-    `enable_tower_connector_lora`, the tower's LoRA kernels then read uninitialised indices, and the engine dies.
+    """Makes the LoRA kernels do nothing until the first step.
 
-    Until the first step, they now do nothing. Remove when vLLM sets a mapping before it encodes dummy items.
+    An encoder encodes a dummy item as it starts, before any step has said which token has which adapter. With
+    `enable_tower_connector_lora`, the tower's LoRA kernels would then read uninitialised indices, and the engine would
+    die.
+
+    Remove when vLLM sets a mapping before it encodes dummy items.
     """
 
     @wraps(initialize)
@@ -93,10 +99,13 @@ def _with_no_lora_at_first(initialize: Callable[..., None]) -> Callable[..., Non
 
 
 def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:
-    """The index -1 marks a token of the base model, but the LoRA kernels take it for the last adapter's slot.
+    """Keeps adapters from being applied to the base model's tokens.
 
-    Layers, embeddings and logits all get an adapter's share through an `expand` kernel, so those rows are put back
-    after it. Remove with vLLM 0.32.
+    The index -1 marks such a token, but the LoRA kernels take it for the last adapter's slot. Layers, embeddings and
+    logits all get an adapter's contribution through an `expand` kernel, so those tokens' rows are restored after that
+    kernel.
+
+    Remove with vLLM 0.32.
     """
 
     @wraps(expand)
@@ -115,10 +124,13 @@ def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:
 
 
 def _with_each_prompts_lora(score: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """For a prompt's logprobs, the runner computes its logits while the LoRA indices are still those of the whole step,
-    one for each request. Beside another request the engine then dies, or the prompt's tokens get the others' adapters.
+    """Computes each prompt's logprobs separately, under that request's own LoRA index.
 
-    So each prompt is scored by itself, under its own index. Remove with vLLM 0.32.
+    vLLM's runner computes a prompt's logits while the LoRA indices are still those of the whole step, one for each
+    request. If the step has another request, the engine then dies, or the prompt's tokens get the other requests'
+    adapters.
+
+    Remove with vLLM 0.32.
     """
 
     @wraps(score)
@@ -137,10 +149,12 @@ def _with_each_prompts_lora(score: Callable[..., dict[str, Any]]) -> Callable[..
 
 
 def _saving_seeds_for_whole_prompts(sample: Callable[..., Any]) -> Callable[..., Any]:
-    """After each chunk of an unfinished prompt the runner samples a token, drops it, and rewinds the generator of a
-    request with a `seed`. A CPU's generator cannot be rewound, so the engine dies.
+    """Hides a seeded request's random generator from the sampler until the request's whole prompt is computed.
 
-    Here such a request has no generator for that step. Remove with vLLM 0.32.
+    After each chunk of an unfinished prompt, vLLM's runner samples a token, drops it, and rewinds the generator. A
+    CPU's generator cannot be rewound, so the engine would die.
+
+    Remove with vLLM 0.32.
     """
 
     @wraps(sample)
@@ -168,9 +182,11 @@ def _expand_batch_to_tokens(
 
 
 def _only_for_steps_with_drafts(reject: Callable[..., Any]) -> Callable[..., Any]:
-    """The rejection sampler also gets steps that have no draft, and then the CPU's `top_k` raises on zero rows.
+    """Sends steps that have no draft tokens to the plain sampler, which would have drawn their tokens anyway.
 
-    Those steps go to the plain sampler, which would have drawn their tokens anyway. Remove with vLLM 0.32.
+    vLLM gives such steps to the rejection sampler too, where the CPU's `top_k` raises on zero rows.
+
+    Remove with vLLM 0.32.
     """
 
     @wraps(reject)

@@ -38,7 +38,7 @@ from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
 
 _PRIORITY_STEP_S = 60  # in the engine's own queue, waiting this long is worth one level of priority
-_PRIORITY_STEPS = 5  # priorities beyond plus or minus this count as this
+_PRIORITY_STEPS = 5  # priorities are clamped to plus or minus this
 _NOTABLE_WAIT_S = 0.005
 # The defaults of an output's fields, after the request id and the tokens.
 _UNSET = astuple(EngineCoreOutput("", []))[2:]
@@ -158,7 +158,10 @@ class VllmEngine:
                 await self.release(job.id, engine)
 
     async def release(self, job: str, engine: int) -> None:
-        """Frees a job's held pages, if any. It sends a request that aborts itself, vLLM's way to reach a plugin."""
+        """Frees a job's held pages, if any.
+
+        It sends the engine a request that aborts itself, since that is vLLM's way to pass a message to a KV plugin.
+        """
         params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
         request = _request([0], params)
         request.data_parallel_rank, request.abort_immediately = engine, True
@@ -196,7 +199,8 @@ class VllmEngine:
 
     def status(self) -> m.WorkerStatus:
         reported = sum(stats.num_running_reqs for stats in self._stats.values())  # as of the end of the last step
-        # An engine reports nothing during its first step, so count one job as running unless all may be waiting for KV.
+        # An engine reports nothing until its first step has ended. So count at least one job as running, unless every
+        # job may still be waiting for its KV to load.
         at_least = int(any(not running.job.kv for running in self._running.values()))
         running = min(len(self._running), reported or at_least)
         blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
@@ -238,7 +242,9 @@ class VllmEngine:
     ) -> m.Output | m.Prefilled | m.NeedsPixels | CallError:
         """Returns the job's reply for an output. May first put a report of loaded KV into the job's inbox."""
         job, stats = running.job, output.prefill_stats
-        if output.finish_reason == FinishReason.ERROR and job.left_out:  # any other cause will show in the next attempt
+        # The error is taken to mean that the left-out pixels were needed. Any other cause will show in the next
+        # attempt.
+        if output.finish_reason == FinishReason.ERROR and job.left_out:
             return m.NeedsPixels()
         if output.finish_reason == FinishReason.ERROR and (job.stage != "decode" or self._lost_load(job, output)):
             return CallError(f"the engine failed the {job.stage} job")

@@ -53,7 +53,7 @@ class EngineConfig:
 
 
 class Review(NamedTuple):
-    built: EngineConfig | None  # fit to start an engine only if there is no mistake
+    built: EngineConfig | None  # may be used to start an engine only if `mistakes` is empty
     args: argparse.Namespace | None  # None if they cannot be parsed
     mistakes: list[Mistake]
 
@@ -101,8 +101,9 @@ def review(
                 first_args = args
                 ledger.add(preflight.of_arguments(args, role, device, memory))
             engine = AsyncEngineArgs.from_cli_args(args)
-            engine.seed += index  # or all workers would draw the same samples
-            # With one API process, vLLM sends an engine each media item only once. Our requests go to many engines.
+            engine.seed += index  # or all workers would sample with the same random numbers
+            # If vLLM believes that it has one API process, it sends each media item only once and relies on the
+            # engine's cache afterwards. Our requests go to many engines, so each must carry its items.
             engine._api_process_count = 2
             model = _model(engine)
             if role == "decode":  # the proxy's API layer takes its settings from the decode role
@@ -224,9 +225,10 @@ def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings:
 
 
 def _with_replay(config: VllmConfig) -> VllmConfig:
-    """Adds our replay plugin to a finished config, unless vLLM takes no logits processor with the config's features.
+    """Adds our replay plugin, a logits processor that makes a retried request repeat the tokens already sent.
 
-    It cannot be an engine argument: its class depends on the model runner, which only the finished config tells.
+    The plugin is left out if vLLM allows no logits processor with the config's features. It cannot be passed as an
+    engine argument: its class depends on the model runner, which is known only from the finished config.
     """
     v2 = vllm_version.uses_v2_runner(config)
     refused = config.model_config.return_sampling_mask or (config.speculative_config and not v2)
@@ -262,7 +264,7 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
         raise DeploymentError(f"{key}: not an argument of `vllm serve`")
     if value is None:
         return
-    if action.nargs == "?" and isinstance(value, bool):  # as `hf_token`, which may stand alone
+    if action.nargs == "?" and isinstance(value, bool):  # a flag whose value is optional, such as `hf_token`
         if value:
             yield f"--{flag}"
         return
@@ -271,7 +273,8 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
             parser.error(f"argument --{flag}: must be true or false")
         if str(value).lower() == "true":
             yield f"--{flag}"
-        elif isinstance(action, argparse.BooleanOptionalAction):  # vLLM 0.35 takes this form, but lists another
+        # vLLM 0.35 accepts `--no-<flag>`, though its parser lists another form.
+        elif isinstance(action, argparse.BooleanOptionalAction):
             yield f"--no-{flag}"
         return
     several, repeated = action.nargs in ("+", "*"), isinstance(action, argparse._AppendAction)

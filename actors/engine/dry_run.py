@@ -1,7 +1,7 @@
-"""Builds each role's config for `epd doctor` as its worker would, in a process that may crash or hang.
+"""Builds each role's config for `epd doctor` as its worker would, in a separate process, since vLLM may crash or hang.
 
-It also runs the checks that a worker leaves out, because they are about the proxy's node or import code that may open a
-device.
+It also runs the checks that a worker leaves out: those that concern the proxy's node, and those that import code which
+may open a device.
 """
 
 import pkgutil

@@ -23,11 +23,14 @@ _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.
 _RANK_DIED = re.compile(r"died unexpectedly(?: \(exit code: (-?\d+)\))?|Actor(?:Died|Unavailable)Error")
 _EXCEPTION_TYPE = re.compile(r"\b(\w+(?:Error|Exception))(?::|$)", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\b\w+Error: .+")
-_SEE_ABOVE = "initialization failed"  # in vLLM's errors that only point at another process's
+_SEE_ABOVE = "initialization failed"  # marks those of vLLM's errors that only point to another process's error
 
 
 class EngineLog:
-    """Reads what the engine's processes log from now on. Use it only at start-up, when errors hold no user data."""
+    """Reads what the engine's processes log from now on.
+
+    Use it only at start-up. Later errors may quote a user's request.
+    """
 
     def __init__(self) -> None:
         self._starts = {path: path.stat().st_size for path in _LOGS if path.is_file()}
@@ -57,7 +60,11 @@ class FailureDiagnosis:
         self._ranks = [process for process in psutil.Process().children(recursive=True) if _is_rank(process)]
 
     def cause(self) -> str | None:
-        """Returns `cause_of_death` for this engine. Call as soon as it has failed, before it takes its ranks down."""
+        """Returns `cause_of_death` for this engine.
+
+        Call it as soon as the engine has failed. vLLM soon ends the ranks itself, and they would then seem to have been
+        killed from outside.
+        """
         lost_rank = not all(map(_is_alive, self._ranks))
         cores = getattr(self._manager, "processes", ())
         # When one engine of a data-parallel group ends, vLLM ends the others. Only the first one's exit code counts.

@@ -18,13 +18,13 @@ Params = dict[str, Any]  # vLLM's `kv_transfer_params`
 
 
 class Handoff(Protocol):
-    """Builds the `kv_transfer_params` for the KV connector in a worker's engine. "It" below is that connector."""
+    """Builds the `kv_transfer_params` for the KV connector in a worker's engine."""
 
     config: dict[str, Any]  # for vLLM's KVTransferConfig
-    cuts_last_token: ClassVar[bool]  # it takes the last token off a prefill prompt itself, so we must leave that on
-    shares_prefixes: ClassVar[bool]  # our prefix plugin may run beside it
-    serves_both_roles: ClassVar[bool]  # an engine that has it can prefill or decode
-    needs_release: ClassVar[bool]  # it holds prefill's pages until it is told to let go
+    cuts_last_token: ClassVar[bool]  # the connector drops a prefill prompt's last token itself, so we must not
+    shares_prefixes: ClassVar[bool]  # our prefix plugin may run beside the connector
+    serves_both_roles: ClassVar[bool]  # an engine with this connector can both prefill and decode
+    needs_release: ClassVar[bool]  # the connector holds prefill's pages until it is told to release them
 
     def to_hold(self, job: m.Job) -> Params:
         """The params with which the engine keeps a prefill request's pages after the request has ended."""
@@ -36,7 +36,10 @@ class Handoff(Protocol):
         """The params with which a decode request loads these pages instead of computing them."""
 
     def loaded(self, job: m.Job, external_tokens: int) -> m.Loaded | None:
-        """Reports a load from vLLM's count of externally cached tokens. None if the ranks report loads themselves."""
+        """Returns the report of a KV load, made from vLLM's count of externally cached tokens.
+
+        None if the ranks report their loads themselves.
+        """
 
 
 def kind(config: Config) -> type[Handoff]:

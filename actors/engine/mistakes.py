@@ -28,7 +28,7 @@ class Mistake(NamedTuple):
     scope: Scope = "anywhere"
 
     def line(self, config: Config, role: Role) -> str:
-        """The problem, after the key's place in the config."""
+        """The line for the user: the key's path in the config, and then the problem."""
         return f"{place_of(self.key, config, role)}: {self.problem}" if self.key else self.problem
 
 
@@ -46,7 +46,10 @@ class Ledger:
         self.mistakes += [mistake for mistake in mistakes if mistake not in self.mistakes]
 
     def blame(self, error: Exception) -> bool:
-        """Records the error, and takes the argument that it names out of `remaining`. Returns whether it named one."""
+        """Records the error, and removes the argument that it names from `remaining`.
+
+        Returns whether an argument was removed, in which case the config is worth building again.
+        """
         problem = wording(error)
         if problem == self._last_problem:  # the error is still there without the key that we blamed, so undo that blame
             self.mistakes, left = self._before_last, []
@@ -59,7 +62,7 @@ class Ledger:
         if (connector := self._config.transfer.connector.get("kv_connector")) and str(connector) in problem:
             self.add([Mistake("", f"transfer.connector: {problem}", "node")])
             return False
-        # The error follows from a mistake that is already recorded.
+        # An error that names an already blamed key is a consequence of that mistake, and is not recorded again.
         follows = _named_in(problem, {mistake.key for mistake in self.mistakes} - {""})
         if not follows:
             self.add([self._mistake(left[0], problem) if left else Mistake("", problem, "device")])

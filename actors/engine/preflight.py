@@ -91,7 +91,10 @@ def of_cache(config: VllmConfig, memory: int | None) -> Iterator[Mistake]:
 
 
 def can_size_cache(config: VllmConfig) -> bool:
-    """Whether `of_cache` knows this kind of model. vLLM's own figure needs the model's layers, and so a device."""
+    """Whether `of_cache` can work out the cache's size for this kind of model.
+
+    vLLM's own figure cannot be used, since it comes from the model's layers, and building those needs a device.
+    """
     return _least_bytes_per_token(config) > 0
 
 
@@ -99,7 +102,7 @@ def cache_bytes(args: Namespace, device: Device) -> int | None:
     """The size of each rank's KV cache, if the config gives it in bytes."""
     if args.num_gpu_blocks_override is not None:
         return None
-    # VLLM prefers it to the argument.
+    # On a CPU, vLLM prefers this variable to the argument.
     if device == "cpu" and (gib := os.environ.get("VLLM_CPU_KVCACHE_SPACE", "")).isdecimal():
         return int(gib) * _GIB
     return int(args.kv_cache_memory_bytes or 0) or None
@@ -107,7 +110,7 @@ def cache_bytes(args: Namespace, device: Device) -> int | None:
 
 def total_memory(device: Device, wanted: RoleConfig) -> int | None:
     """The memory of this node's largest device that the role could get. None if that cannot be told from here."""
-    if wanted.resources:  # they may choose another node
+    if wanted.resources:  # custom resources may place the worker on another node
         return None
     if device == "cpu":
         total = int(psutil.virtual_memory().total)
@@ -131,7 +134,10 @@ def _reasoning_parser(args: Namespace) -> str:
 
 
 def _loads(plugin: str | None) -> bool:
-    """Whether a parser's plugin, if any, can be imported. One that is missing here may be on the proxy's node."""
+    """Whether a parser's plugin can be imported here. True if there is no plugin.
+
+    A failure is no mistake, since the plugin may be installed only on the proxy's node.
+    """
     try:
         return not plugin or import_plugin(plugin) is not None
     except Exception:  # the user's code
@@ -166,7 +172,10 @@ def _adapters(args: Namespace) -> Iterator[Mistake]:
 
 
 def _adapter_folder(path: str) -> Path | None:
-    """The folder with the adapter's config; from a hub, only that file is fetched. None if the hub gives no answer."""
+    """Returns the folder with the adapter's config, or None if the hub gives no answer.
+
+    For an adapter on a hub, only the config is downloaded.
+    """
     if path.startswith(("/", "~", ".")) or Path(path).exists():
         if not (folder := Path(path).expanduser()).exists():
             raise FileNotFoundError(f"{path} does not exist")

@@ -10,7 +10,7 @@ from ray_epd.connectors.messages.engine_limits import UNLIMITED, EngineLimits
 
 
 def read(config: VllmConfig) -> EngineLimits:
-    """Blocks while it loads the model's media processor."""
+    """Returns the engine's limits. Blocks while it loads the model's media processor."""
     cuts_prompts = config.scheduler_config.enable_chunked_prefill or config.is_mm_encoder_only
     return EngineLimits(
         sequence=config.model_config.max_model_len,  # vLLM has made sure that the KV cache holds one such sequence
@@ -31,12 +31,15 @@ def _step(config: VllmConfig) -> int:
 
 
 def _item(config: VllmConfig) -> int:
-    """The longest media item, in tokens. A draft model reads ahead, so an item's step starts a little before it."""
+    """The longest media item, in tokens. It is limited only if an item must fit into one step.
+
+    A draft model reads ahead, so that step also has to hold a few tokens from before the item.
+    """
     scheduler, lookahead = config.scheduler_config, int(config.num_prefill_lookahead_tokens)
     if not scheduler.disable_chunked_mm_input or (vllm_version.CUTS_OVERSIZED_ITEMS and not lookahead):
         return UNLIMITED
-    # vLLM ignores the threshold for a request that runs alone, but two requests with longer items would wait for each
-    # other.
+    # vLLM ignores the threshold for a request that runs alone. It is still a limit, since two requests with longer
+    # items would wait for each other.
     threshold = scheduler.long_prefill_token_threshold if scheduler.enable_chunked_prefill else 0
     return min(_step(config), threshold or UNLIMITED) - lookahead
 
@@ -51,7 +54,9 @@ def _embeddings(config: VllmConfig) -> int:
 def _gap(config: VllmConfig, cuts_prompts: bool) -> int:
     """The distance in tokens below which the scheduler needs the embeddings of two media items at the same time."""
     if vllm_version.HOLDS_ITEMS_FOR_LOOKAHEAD:
-        return 2 * int(config.num_prefill_lookahead_tokens)  # the first is freed late, and the second is taken early
+        # Because of the lookahead, the first item is freed that many tokens late, and the second is needed that many
+        # early.
+        return 2 * int(config.num_prefill_lookahead_tokens)
     return UNLIMITED if vllm_version.NEEDS_ALL_EMBEDDINGS_AT_ONCE and not cuts_prompts else 0
 
 

@@ -22,10 +22,11 @@ _SAME_PLACE_TOKENS = 2
 
 
 def conviction(crash_records: Sequence[m.CrashRecord]) -> Sequence[m.CrashRecord]:
-    """Returns the records that convict a content, or none. `crash_records` must be in the order of time.
+    """Returns the records that convict a content, or an empty list. `crash_records` must be oldest first.
 
-    One crash proves nothing, since devices fail too. A later crash in which the content was the only suspect convicts
-    it, if either an earlier crash came at the same place in its output, or it was the only suspect in two earlier ones.
+    One crash proves nothing, since devices fail too. A later crash convicts the content if it was the only suspect, and
+    if one of these holds: an earlier crash came at the same place in its output, or it was also the only suspect in two
+    earlier crashes.
     """
     for index, last in enumerate(crash_records):
         earlier = crash_records[:index]
@@ -56,7 +57,10 @@ class CrashRecords:
         return records
 
     def copy(self, fingerprints: Iterable[str] | None = None) -> m.CrashesRecorded:
-        """Returns a message with the records of these contents, or of all. One with none is listed as acquitted."""
+        """Returns a message with the records of these contents, or of all contents.
+
+        A content that has no records is listed as acquitted.
+        """
         known = {key: self.of(key) for key in list(self._crash_records if fingerprints is None else fingerprints)}
         acquitted = tuple(key for key, records in known.items() if not records)
         return m.CrashesRecorded({key: records for key, records in known.items() if records}, acquitted)

@@ -51,7 +51,8 @@ class Fleet:
     async def reconfigure(self, user_config: Mapping[str, Any]) -> None:
         """Takes a config from Serve. For the application's first config, waits until the application is ready.
 
-        What this raises shows in `serve status`. A later config that fails shows there through its proxies.
+        If the first config fails, this raises, and the error shows in `serve status`. If a later one fails, its proxies
+        fail to start, and that shows there instead.
         """
         config = parse(user_config["args"]) if user_config.get("args") else self._config
         if self._running is None:
@@ -92,9 +93,10 @@ class Fleet:
         return await self._latest() not in (None, *self._roster.expected)
 
     async def _notice_undoing(self) -> NoReturn:
-        """Polls for an operator's redeploy of the running config, of which Serve does not always tell us.
+        """Notices when an operator undoes an update by deploying the running config again.
 
-        Serve does not call `reconfigure` if that redeploy comes before a config that we declared has taken effect.
+        If that happens before the config that we gave Serve has taken effect, Serve sees no change and does not call
+        `reconfigure`. So we poll.
         """
         roster = self._roster
         while True:
@@ -176,7 +178,9 @@ class Fleet:
         if roster.current is None:
             raise CallError("the fleet is starting")
         rewritten = isinstance(message, m.Apply) and await files_were_rewritten(roster, self._launcher)
-        with suppress(TimeoutError, DeploymentError):  # a `serve deploy` that came just before must not overtake this
+        # If a `serve deploy` came just before this `epd apply`, wait until it reaches us, or it would replace this
+        # later change.
+        with suppress(TimeoutError, DeploymentError):
             async with asyncio.timeout(_NEWS_WAIT_S):
                 while isinstance(message, m.Apply) and await self._serve_has_news():
                     await asyncio.sleep(0.2)

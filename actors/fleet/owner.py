@@ -1,7 +1,8 @@
 """The actor that creates every worker, connector and placement group, and stores the fleet's state.
 
-Ray ends actors and placement groups when their creator ends. Serve ends its own with each version of an application, so
-this one is detached, and ends itself once the application is gone. Engines thus survive a new fleet and a new version.
+Ray ends actors and placement groups when their creator ends, and Serve ends its replicas with each new version of an
+application. So the creator is this detached actor, which ends itself once the application is gone. Engines thus survive
+a new fleet and a new version.
 """
 
 import asyncio

@@ -36,7 +36,10 @@ class RayLauncher:
     """`actors/control/launcher.py` says what each public method promises."""
 
     def __init__(self, application: str, *, served: bool = True) -> None:
-        """Call `take_over` next. Unless `served`, there is no Serve application with which the owner would end."""
+        """Call `take_over` next.
+
+        `served=False` is for use without a Serve application. The owner actor then does not end by itself.
+        """
         self._application, self._served = application, served
         self.actors: dict[str, Any] = {}
         self._notes: dict[str, Any] = {}
@@ -44,7 +47,7 @@ class RayLauncher:
         self._settled_at = 0.0  # when Ray will have reported the devices of the last removed actor as free
 
     async def take_over(self, address: m.Address | None) -> bytes | None:
-        """Makes this the only fleet that may act, and the one that proxies find. Returns the last one's roster."""
+        """Makes this the only fleet that may act, and the one that proxies find. Returns the saved roster, if any."""
         self._notes["address"] = address
         await self._connect()
         roster: bytes | None = await _named("the owner", self._owner.read.remote("roster"))
@@ -176,7 +179,8 @@ class RayLauncher:
     async def start_connector(self, connector: str, node: str, version: Version) -> m.ConnectorInfo:
         """Starts a node's connector.
 
-        It reserves the pool's size in Ray only as far as the node has memory free, as a pool takes only what it uses.
+        It reserves the pool's size in Ray, or the node's free memory if that is less. Reserving less is acceptable,
+        since a pool takes memory only as it fills.
         """
         config = version.config
         free = (await _named(connector, asyncio.to_thread(available_resources_per_node))).get(node, {}).get("memory", 0)
@@ -261,9 +265,10 @@ class RayLauncher:
 
 
 def _node_for(where: placement.Placement, config: Config) -> str | None:
-    """Where a worker with devices on one node should go. None leaves the choice to Ray.
+    """Chooses the node for a worker whose devices are all on one node. None leaves the choice to Ray.
 
-    Ray also chooses if workers share devices, since it reports only the sum of the fractions that are free.
+    Ray also chooses if workers share devices. It reports only the sum of a node's free fractions, which does not tell
+    whether any one device has room.
     """
     shares = any(config.role(role).device_fraction < 1 for role in ROLES)
     if shares or where.spans_nodes or not placement.devices(where.bundles[0]):

@@ -11,7 +11,9 @@ from ray_epd.connectors.rpc.broadcast import Broadcast
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, Link, UnknownMessageError
 
 _ALIASES_KEPT = 10_000  # how many recent aliases are kept, for proxies that were disconnected when they were sent
-_LATER_TRACE_WAIT_S = 0.25  # how long to wait for a proxy to report a later request with the id of a stored trace
+# A client may reuse a request id. If a stored trace matches, the proxies get only this long to report a later request
+# with that id.
+_LATER_TRACE_WAIT_S = 0.25
 # The timeout for each proxy's bottleneck verdict. It is shorter than the asking proxy's own, so that one stalled proxy
 # does not hide the others' answers.
 _VERDICT_WAIT_S = 0.4

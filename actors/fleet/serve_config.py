@@ -1,7 +1,8 @@
 """Reads and rewrites our application's entry in Serve's config, so that it stays accurate after `epd apply`.
 
 Serve replaces every replica when an entry's `args` change. So `args` are rewritten only if new proxies are needed.
-Otherwise the new ones go into the fleet's `user_config`, which the next `serve deploy` of a file takes away again.
+Otherwise the new `args` go into the fleet's `user_config`, where they override the entry's until the next `serve
+deploy` of a file.
 """
 
 from collections.abc import Mapping

@@ -1,7 +1,7 @@
 """The keys under which the proxies and the fleet store traces. Pure.
 
-A client chooses its request's id, and may repeat it. So a key is `<name>/<tenant>/<arrival>`: a hash of the id, whose
-request it was, and a part that no other request shares. A search by id is a search for the beginning of a key.
+A client chooses its request's id, and may repeat it. So a key is `<name>/<tenant>/<arrival>`: a hash of the id, the
+tenant, and the time of arrival with a random suffix. A search by id is a search for a prefix of the key.
 """
 
 import secrets
@@ -23,7 +23,7 @@ def belongs_to(key: str, tenant: str | None) -> bool:
 
 
 def best(keys: Iterable[str], beginnings: tuple[str, ...]) -> str | None:
-    """Tries the prefixes in order, and returns the latest request's key under the first that matches any key."""
+    """Finds the first of `beginnings` that any key starts with, and returns the latest request's key among those."""
     found = [key for key in keys if key.startswith(beginnings)]
     for wanted in beginnings:
         if matches := [key for key in found if key.startswith(wanted)]:

@@ -22,8 +22,8 @@ class Waiter(Generic[_T]):
     start_by: float = inf
     priority: int = 0
     tenant: str = ""
-    # The concurrency slots that the job occupies from its turn to its end, where jobs run side by side for an unknown
-    # time.
+    # The concurrency slots that the job holds from its turn until it ends. Only the proxy's low-priority gate uses
+    # them, since its requests run side by side for an unknown time.
     places: int = 0
 
 
@@ -56,7 +56,10 @@ class DeadlineOrder(Generic[_T]):
             self._heap = sorted(entry for entry in self._heap if entry[-1] in self._waiting)
 
     def first(self, now: float, lanes: int) -> Waiter[_T]:
-        """The most urgent job, if `lanes` of them are computed side by side. At least one must be waiting."""
+        """Returns the most urgent job. At least one must be waiting.
+
+        `lanes` is how many jobs the engine computes side by side, which decides how many can still be on time.
+        """
         while True:
             priority, is_late, start_by, serial, waiter = self._heap[0]
             if waiter not in self._waiting:

@@ -1,7 +1,7 @@
 """Keeps jobs out of the engine until it is about to need them, since only those outside it can still be reordered.
 
 The jobs of all proxies meet here, so their order is right however many proxy replicas there are. `queue.py` defines
-that order.
+that order. A job's *turn* lasts from when it is let into the engine until its prompt or media have been computed.
 """
 
 import asyncio
@@ -16,14 +16,15 @@ from ray_epd.connectors import messages as m
 _LOOKAHEAD_S = 0.1  # the engine is given about this much work at a time, so that it can batch small jobs
 _LOOKAHEAD_STEPS = 2  # on a GPU or NPU it gets at least this many steps of work: one runs while it schedules the next
 _EARLY_S = 0.002  # how early a timer may fire
-# A job that the engine may be unable to start (`Need.may_stick`) stops holding back the queue after `_STUCK_S` plus
-# `_STUCK_TIMES` times the work up to its end. It stays in the engine.
+# If the engine may be unable to start a job (`Need.may_stick`), the job's turn has a time limit: `_STUCK_S` plus
+# `_STUCK_TIMES` times the estimated time until it is computed. After that the job stays in the engine, but no longer
+# holds back the queue.
 _STUCK_S, _STUCK_TIMES = 2.0, 4
 # A tenant is charged for at most this much of the time that its KV is held. A longer hold means that a decode worker
 # has stalled, which is not the tenant's fault.
 _LONGEST_CHARGED_HOLD_S = 2.0
-# When a low-priority job is due but its KV has no room, urgent jobs wait up to `_ROOM_WAIT_S` for room to come free.
-# They wait for it at most once in `_ROOM_WAIT_PERIOD_S`.
+# When a low-priority job has earned a turn but its KV has no room, urgent jobs are held back for up to `_ROOM_WAIT_S`,
+# so that room can come free. One job may hold them back at most once in `_ROOM_WAIT_PERIOD_S`.
 _ROOM_WAIT_S, _ROOM_WAIT_PERIOD_S = 2.0, 40.0
 
 
@@ -32,7 +33,8 @@ class Need:
     seconds: float  # the estimated engine time; 0 if the job delays no other
     held_tokens: int = 0  # tokens of KV that will be held until a decode worker has read them
     may_stick: bool = False  # the engine may be unable to start it for a long time, as when no LoRA slot is free
-    on_trial: bool = False  # it is suspected of a crash and waits to start alone, so its work does not extend its turn
+    # The job is suspected of a crash, and waits to start alone. Its turn is limited to `_STUCK_S`, whatever its size.
+    on_trial: bool = False
     lacks_pages: Callable[[], bool] = lambda: False  # whether the engine's KV cache is too full for it now
 
 
@@ -50,9 +52,9 @@ class EngineAdmission:
     def __init__(self) -> None:
         self.lanes = 1  # jobs that the engine can work on side by side, as with data or pipeline parallelism
         self.step_s = 0.0  # the time of a full step. It stays 0 on a CPU, whose engine schedules no step ahead.
-        # The most prompt tokens that may be computed or held for decode workers at one time; "room" below is what is
-        # left of it. With no bound, held KV could fill the cache, and block the very prompt for which a decode worker
-        # has already allocated pages.
+        # The most prompt tokens whose KV may be in progress or held for decode workers at one time. "Room" below is
+        # what is left of this limit. Without it, held KV could fill the cache and keep out the very prompt that a
+        # decode worker has allocated pages for and is waiting for.
         self.most_held = inf
         self._queue: JobQueue[_Turn] = JobQueue()  # all waiting jobs
         # The waiting jobs that will hold no KV. They use the engine while the job at the head of `_queue` waits for
@@ -72,8 +74,9 @@ class EngineAdmission:
     ) -> None:
         """Waits for a job's turn. If it has to queue, `reply` gets `Queued` and later `Waited`.
 
-        A job with `need.seconds` of 0 waits only for room for its KV. A job counts as computing until the first of
-        `stacks` closes, and its KV counts as held until the second does.
+        A job with `need.seconds` of 0 waits only for room for its KV. The caller closes the first of `stacks` once the
+        job is computed, which ends its turn. It closes the second when the job ends, which frees the room that its KV
+        took.
         """
         loop = asyncio.get_running_loop()
         arrived, turn = loop.time(), _Turn(need, *stacks, loop.create_future())
@@ -130,8 +133,9 @@ class EngineAdmission:
         self._backfill.discard(waiter)
 
     def _charge_for_room(self, need: Need, since: float, end: Callable[[float], None]) -> None:
-        """Charges a job its share of the KV room times how long it held that, or its engine time if that is more.
+        """Charges the job's tenant for the KV room that the job has held.
 
+        The charge is the job's share of the room times how long it held that share, or its engine time if that is more.
         Otherwise a tenant whose prompts are cached could keep all of the room, and be charged nothing.
         """
         held_s = min(asyncio.get_running_loop().time() - since, _LONGEST_CHARGED_HOLD_S)
@@ -143,7 +147,7 @@ class EngineAdmission:
         )
 
     def _may_pass(self, turn: _Turn) -> bool:
-        """Whether a low-priority job that is due may go ahead of urgent ones.
+        """Whether a low-priority job that has earned a turn may go ahead of urgent ones.
 
         If its KV has no room, urgent jobs wait for it only briefly, since a stalled decode worker may hold the room for
         a long time.

@@ -17,7 +17,7 @@ _OUTLIER = 4.0
 # multiplies the estimated time per byte by this factor, until it is back at its best value so far. The initial default
 # counts as such a value.
 _SLOW_DECAY = 0.95
-# An encoder job is taken to be part of the last batch if its time per embedding is under this share of that batch's.
+# An encoder job counts as part of the previous batch if its time per embedding is below this share of that batch's.
 _SAME_BATCH = 0.25
 
 
@@ -40,7 +40,7 @@ class _Rate:
 
 
 class Meter:
-    """Is told of each piece of work as it ends, and keeps `speeds` current."""
+    """Records each piece of work as it ends, and keeps `speeds` current."""
 
     def __init__(self) -> None:
         self._assumed, self._fit = Speeds(), StepFit()
@@ -66,7 +66,10 @@ class Meter:
         return replace(fitted, copy=self._copy.value, guessed=(*fitted.guessed, "link"))
 
     def assume(self, speeds: Speeds) -> None:
-        """Adopts `speeds` for the kinds of work that this worker has not timed. Decode may never compute a prompt."""
+        """Adopts a peer's `speeds` for the kinds of work that this worker has not timed itself.
+
+        A decode worker, for example, may never compute a prompt.
+        """
         if (assumed := self._assumed.taking(self.speeds.guessed, speeds)) != self._assumed:
             self._assumed, self._fitted = assumed, None
 
@@ -80,11 +83,11 @@ class Meter:
                 self._copy.recover()
 
     def encoded(self, began: float, ended: float, embeddings: int) -> None:
-        """Records an encoder's whole job, without the time that it waited for the job before.
+        """Records the time of an encoder's job, leaving out its wait for the job before it.
 
         The engine's step times cannot be used, since an encoder's step returns before its device is done. The jobs of
-        one batch end together, so the first seems to take the whole batch's time. The others are merged into the first
-        job's record.
+        one batch end together, so the first seems to take the whole batch's time and the others almost none. So the
+        others are merged into the first job's record.
         """
         waited, seconds = began < self._encoded_at, ended - max(began, self._encoded_at)
         self._encoded_at = ended

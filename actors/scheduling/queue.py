@@ -36,15 +36,16 @@ def _cost(seconds: float) -> float:
 class _Allowance:
     """The time that passed-over work has earned, with which it may go ahead of its turn.
 
-    Time that was saved up for a large job is kept, but a burst of small jobs may not spend it: they need `fresh`
-    seconds.
+    Time that was saved up for a large job is kept, but a burst of small jobs must not spend it all at once. So a job
+    also needs `fresh` seconds: as many as it costs, or as the last job cost if that is less.
     """
 
     seconds: float = 0.0
     fresh: float = 0.0  # the part of `seconds` that was earned since about the last payment
     last_earned: float = 0.0
     last_paid: float = 0.0
-    # Slots held by a job that this allowance paid for. It pays for no other until that job's true cost is known.
+    # The slots held by a running job that this allowance paid for. The allowance pays for no other job until that one
+    # has ended, since only then is its true cost known.
     places: int = 0
 
     def covers(self, waiter: Waiter[_T]) -> bool:
@@ -62,9 +63,12 @@ class _Tenant(Generic[_T]):
 
 @dataclass
 class _Band(Generic[_T]):
-    """Start-time fair queueing among tenants. A turn starts at `level` or above, so idle time cannot be saved up."""
+    """One priority band, whose tenants share the time by start-time fair queueing.
 
-    waiting: dict[Waiter[_T], int] = field(default_factory=dict)  # oldest first, each with its number of arrival
+    At each turn, the tenant's `served` is raised to at least `level`, so a tenant cannot save up its idle time.
+    """
+
+    waiting: dict[Waiter[_T], int] = field(default_factory=dict)  # oldest first, each with its arrival number
     tenants: dict[str, _Tenant[_T]] = field(default_factory=dict)
     level: float = 0.0  # the virtual time: the highest `served` at which any turn has started
 
@@ -150,7 +154,8 @@ class JobQueue(Generic[_T]):
         """The job whose turn it is. It stays in the queue, which must not be empty.
 
         `may_pass` is asked before a low-priority job goes ahead of band 0. With `by_places`, the tenant that holds the
-        fewest slots goes first. Without it, tenants are compared only by the time that they have been charged.
+        fewest concurrency slots (`Waiter.places`) goes first. Without it, tenants are compared only by the time that
+        they have been charged.
         """
 
         def within(number: int) -> _Candidate[_T]:

@@ -1,8 +1,8 @@
 """Fits the step-time model of `connectors/step_time.py` to the steps that an engine has run. No I/O.
 
-Steps are grouped into *kinds*, whose amounts of work are within the same powers of two. Only a few steps of each kind
-are kept, so that a million decode steps do not outweigh the last long prompt. The fit uses each kind's median step, so
-it ignores a step that had to compile a kernel or wait for a core.
+Steps are grouped into *kinds*: two steps are of one kind if each amount in their `Work` rounds down to the same power
+of two. Only a few steps of each kind are kept, so that a million decode steps do not outweigh the last long prompt. The
+fit uses each kind's median step, so it ignores a step that had to compile a kernel or wait for a core.
 """
 
 from collections import OrderedDict, deque
@@ -17,7 +17,8 @@ from ray_epd.connectors.step_time import TERMS, Part, Speeds, Work
 FEW_TOKENS = 32  # a step with fewer prompt tokens says nothing about the time per prompt token
 _STEPS_KEPT = 7  # of each kind
 _KINDS_KEPT = 32  # for each part of the model (streams, prompts, media); the most recently seen are kept
-_WORTH_A_TERM = 0.7  # a further term must cut the squared error to this share, or it would only fit noise
+# A further term is used only if it cuts the squared error to this share. A smaller gain would only be fitted noise.
+_WORTH_A_TERM = 0.7
 _LEAST_SHARE = 0.02  # at least this share of a step's time is attributed to the part being fitted
 
 _Step = tuple[Work, float]
@@ -100,7 +101,10 @@ def _proportions(part: Part, assumed: Speeds) -> np.ndarray:
 
 
 def _least_squares(amounts: np.ndarray, seconds: np.ndarray, proportions: np.ndarray) -> list[float]:
-    """Returns the best-fitting non-negative coefficients. They keep `proportions`, unless others fit much better."""
+    """Returns the non-negative coefficients that fit best.
+
+    They stay in the ratios that `proportions` gives, unless other ratios fit much better.
+    """
     rows, terms = amounts.shape
     usual = amounts @ proportions
     best = proportions * (usual @ seconds) / (usual @ usual)

@@ -1,6 +1,6 @@
-"""The LoRAs that one engine may use. The worker keeps a copy of each, and no request reaches the engine without one.
+"""The LoRAs that one engine may use. The worker copies an adapter's files before any request uses that adapter.
 
-An adapter's id is a hash of its name and its files. So every worker, proxy and cache means the same weights by it.
+An adapter's id is a hash of its name and its files. So an id means the same weights to every worker, proxy and cache.
 """
 
 import asyncio

@@ -17,7 +17,7 @@ from ray_epd.configs.digests import digest
 from ray_epd.configs.schema import ROLES, Config
 from ray_epd.connectors.messages.fleet import ProxyFiles
 
-_READ_WHOLE_BYTES = 1 << 30  # a larger checkpoint is sampled
+_READ_WHOLE_BYTES = 1 << 30  # a larger checkpoint is *sampled*: only a small piece of each tensor is hashed
 _SAMPLE_BYTES = 4096
 _SAMPLES_OF_A_PICKLE = 1024  # how many evenly spaced samples are read from a format that does not list its tensors
 _READERS = 16  # threads, since each sample is a round trip on a network file system
@@ -42,12 +42,12 @@ class ModelFiles:
     """Digests of the model's files on one node. The first three are the same for every copy of a checkpoint."""
 
     weights: str = ""
-    config: str = ""  # of the model's config and code. Proxies are built on these, and on the tokenizer
+    config: str = ""  # of the model's config and code, which the proxies read too
     tokenizer: str = ""
     written: str = ""  # of all those files' sizes and times of modification
     is_sampled: bool = False  # `weights` may then miss a change within a tensor, which only `written` shows
-    # A digest of the chat template and similar files. A change to these alone replaces no worker, but they must belong
-    # to the weights.
+    # A digest of the chat template and similar files. A change to these alone replaces no worker, but a proxy may use
+    # them only if they were saved for the workers' weights; see `misfit`.
     api_settings: str = ""
 
     @property
@@ -86,9 +86,8 @@ def written(config: Config) -> str:
 def misfit(config: Config, of_workers: Sequence[ProxyFiles]) -> str | None:
     """Names the files that a proxy on this node would read and that do not match the workers' weights, if any.
 
-    If only the template has changed, it is assumed to be meant for the workers' weights. A sampled fingerprint cannot
-    prove that the weights are unchanged, so a large checkpoint's files must also have the modification times that some
-    worker saw.
+    A changed template is accepted if the weights beside it are still the workers'. For a large checkpoint, the sampled
+    hash cannot prove that, so its files must also have the modification times that some worker saw.
     """
     if _tokenizer(config) not in ("", of_workers[0].tokenizer):
         return "tokenizer"

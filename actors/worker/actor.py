@@ -54,7 +54,8 @@ class Worker:
             # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
             os.environ[_VISIBLE_NPUS] = ",".join(sorted(visible.split(","), key=int))
         if spec.device == "cuda" and spec.config.ranks(spec.role) > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
-            # Ray's default. vLLM would take it for the user's choice, and each rank would load weights on one thread.
+            # The value 1 is Ray's default. vLLM would take it for the user's choice, and each rank would load its
+            # weights on one thread.
             del os.environ["OMP_NUM_THREADS"]
         if spec.device == "cpu":
             cpu_environment.prepare()
@@ -72,7 +73,7 @@ class Worker:
         return Whereabouts(context.get_node_id(), os.getpid(), devices)
 
     async def obstacles(self, config: Config) -> Obstacles:
-        """Tests whether Mooncake and RDMA work on this node. What the config would never use is not tested."""
+        """Tests whether Mooncake and RDMA work on this node. It skips a test if the config rules that transport out."""
         spec, transfer = self._spec, config.transfer
         if not config.prefill.replicas or transfer.backend not in ("auto", "mooncake"):
             return Obstacles(to_rdma=rdma.missing())  # no hand-off will use Mooncake, but the pools may
@@ -122,7 +123,10 @@ class Worker:
         return await asyncio.to_thread(model_files.written, self._spec.config)
 
     async def load(self, weights: str) -> Started:
-        """Starts the engine, and returns once it can take jobs. `weights` is the fleet's name for the model's files."""
+        """Starts the engine, and returns once it can take jobs.
+
+        `weights` is the fleet's digest of the model's files, which becomes part of every key in a pool.
+        """
         log = EngineLog()
         try:
             started = await self._call(self._server.load, weights)
@@ -156,11 +160,14 @@ class Worker:
             raise DeploymentError(f"it cannot {what}: {error}") from None
 
     async def relabel(self, role: Role) -> None:
-        """Tells the worker of its new role. Prefill and decode are the same engine, so only its priority changes."""
+        """Tells the worker of its new role. Prefill and decode run the same engine, so only CPU niceness changes."""
         await self._call(self._server.take_priority, role)
 
     async def add_lora(self, adapter: m.Adapter) -> m.Adapter:
-        """Loads and tests a LoRA, and returns it with the id of its files. If it has an id, the files must match it."""
+        """Loads and tests a LoRA, and returns it with its id, a hash of its name and files.
+
+        If `adapter` already has an id, the files must match that id.
+        """
         return await self._call(self._server.add_lora, adapter)
 
     async def remove_lora(self, name: str) -> None:

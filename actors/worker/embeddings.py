@@ -27,7 +27,7 @@ class _Borrowed:
 
     engine: int
     extents: dict[str, m.Extent]
-    imports: ExitStack  # open calls to the ranks, which keep the embeddings until these close
+    imports: ExitStack  # the open `Import` calls; a rank keeps an embedding until its call closes
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Embeddings:
     async def publish(
         self, held: AsyncExitStack, job: m.Job, computed: Mapping[str, Encoded], seconds: float
     ) -> m.Published:
-        """Stores the embeddings as far as the pool has room, and keeps them leased until `held` closes.
+        """Stores as many of the embeddings in the pool as fit, and keeps them leased until `held` closes.
 
         `seconds` is how long the job took to compute them. The pool needs that because it first evicts the entries that
         save the least compute time per byte.
@@ -121,7 +121,7 @@ class Embeddings:
         return m.Published(sizes)
 
     async def forget(self, job: m.Job) -> None:
-        """Lets the ranks drop what they keep on the device for `publish`. It may be called twice."""
+        """Lets the ranks drop the embeddings that they kept on the device for `publish`. It may be called twice."""
         forget = m.Forget(tuple(job.publish))
         await asyncio.gather(*(exporter.call(forget, timeout=None) for exporter in self._ranks.exporters))
 

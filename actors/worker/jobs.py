@@ -29,8 +29,8 @@ from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError
 from ray_epd.connectors.step_time import Work
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
-# A step that takes this many times as long as an empty one is efficient: its fixed cost hardly counts. Work beyond that
-# is better kept in our queue, where it can still be reordered.
+# A step that takes this many times as long as an empty one is efficient, since its fixed cost hardly counts. So a full
+# step is assumed to be no longer than that. Further work stays in our queue, where it can still be reordered.
 _EFFICIENT_STEP = 25
 
 
@@ -201,7 +201,8 @@ class Jobs:
             else:
                 caller.reply(first)
                 with self._occupancy.job("streaming", counts=job.stage == "decode"):
-                    # Until the caller closes: after decode's last output, or once it has leased an encoder's result.
+                    # Relays outputs until the caller closes the job: after decode's last output, or once it has leased
+                    # an encoder's embeddings.
                     await results.drain(caller.reply)
             return None
 
@@ -221,7 +222,8 @@ class Jobs:
             longest_s = job.urgency.gap if job.stage == "decode" else inf
             self.admission.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest_s)
         held_tokens = job.length if job.stage == "prefill" else 0
-        # If it lacks pages, it blocks the requests behind it in the engine's own queue.
+        # A decode job of normal or high priority that lacks KV pages blocks the requests behind it in the engine's own
+        # queue.
         blocks_others = job.stage == "decode" and job.urgency.priority <= 0
         need = Need(
             seconds,
@@ -233,7 +235,7 @@ class Jobs:
         await self.admission.take(job.urgency, need, (state.until_computed, state.until_end), state.caller.reply)
 
     async def _prefetch_kv(self, job: m.Job, state: _OpenJob) -> None:
-        """In p2p's `put` modes, takes the KV off prefill at once, before the engine has pages for it.
+        """In p2p's `put` modes, fetches the KV from prefill at once, before this engine has pages for it.
 
         If that fails, prefill goes on holding the KV, and the ranks read it once they have pages.
         """
@@ -314,7 +316,8 @@ class Jobs:
         if (gathered := self.ranks.gather(part, rank)) is None:
             return
         loaded, engine = gathered
-        is_news = loaded.error or not loaded.from_spool  # the proxy has heard of a prefetch already
+        # A spool holds prefetched KV, and `_prefetch_kv` has already reported that transfer to the proxy.
+        is_news = loaded.error or not loaded.from_spool
         if is_news and (state := self._open.get(loaded.job)):
             state.caller.reply(loaded)
         if loaded.error:

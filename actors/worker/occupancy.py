@@ -37,7 +37,10 @@ class Occupancy:
 
     @contextmanager
     def job(self, phase: str, counts: bool = True) -> Iterator[None]:
-        """Counts a job while the block lasts: `queued`, then `computing` until its first result, then `streaming`."""
+        """Counts a job in a phase while the block lasts, unless `counts` is false.
+
+        A job is `queued`, then `computing` until its first result, and then `streaming`.
+        """
         self.read()
         self._jobs[phase] += counts
         try:

@@ -28,7 +28,7 @@ class PoolAccess:
     ) -> dict[str, m.Extent]:
         """Leases entries in `pool`, and returns those that were found. They may be read until `held` closes.
 
-        `keys` groups them by the pool that has them now; `pool` fetches those that are elsewhere.
+        `keys` groups the entries' keys by the pool that has them now. `pool` fetches those that are elsewhere.
         """
         found: dict[str, m.Extent] = {}
         clock = asyncio.get_running_loop().time

@@ -6,7 +6,10 @@ from ray_epd.connectors.rpc.wire import Caller, Link
 
 
 def _order(chunk: m.Computed) -> tuple[int, int]:
-    """The key that sorts reports by age. A preempted job starts over, so a later report may have fewer tokens."""
+    """The key that sorts reports from earliest to latest.
+
+    Tokens alone would not do: a preempted job starts over, so a later report may have fewer.
+    """
     return chunk.preemptions, chunk.tokens
 
 
@@ -19,7 +22,7 @@ class GrowingKV:
         self._changed = Broadcast()
 
     def grow(self, chunk: m.Computed, rank: Link, ranks: int) -> None:
-        """Records how far one of the engine's `ranks` ranks has come. `so_far` follows the slowest."""
+        """Records one rank's progress. `ranks` is the engine's number of ranks, and `so_far` follows the slowest."""
         self._by_rank[rank] = max(chunk, self._by_rank.get(rank, chunk), key=_order)
         if len(self._by_rank) == ranks and not self._ended:
             self.so_far = min(self._by_rank.values(), key=_order)

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 class Prefixes:
     def __init__(self, pools: PoolAccess, meter: Meter, *, near_pool: bool) -> None:
-        """`near_pool` says that all ranks are on this node. Otherwise the pool is not used, as some cannot open it."""
+        """`near_pool` says that all ranks are on this node. If not, some could not open the pool, so it is not used."""
         self._pools, self._meter, self._near = pools, meter, near_pool
         self.ranks = Ranks()
         self.feed = Feed()
@@ -76,9 +76,9 @@ class Prefixes:
     async def save(self, save: m.Save, scheduler: Link) -> None:
         """Copies blocks into the pool: reserves room, has the ranks write, and commits if the copy can be trusted.
 
-        The engine does not pin blocks for a save, so it may give one to another request during the copy. The scheduler
-        is asked about that afterwards. The ranks are called even if there is no room, since the engine keeps stepping
-        until they have answered.
+        The engine does not pin blocks for a save, so it may give one to another request during the copy. So the
+        scheduler is asked afterwards whether the blocks stayed intact. The ranks are called even if there is no room,
+        since the engine keeps stepping until they have answered.
         """
         assert self.spec is not None
         shapes, ticket = self.spec.shapes(save.pages, self._meter.speeds.token), uuid4().hex

@@ -1,4 +1,8 @@
-"""The tests that a worker must pass before it is ready: finite logprobs, a hand-off of KV, and an image."""
+"""The tests that a worker must pass before it is ready: finite logprobs, a KV hand-off, and a media item.
+
+In the media test, one worker encodes a dummy item. The result is the *sample*, whose embedding the other workers must
+then load.
+"""
 
 import asyncio
 import logging
@@ -42,8 +46,8 @@ _PROMPT = list(range(1, 9))
 _SHORT_TOKENS = 4
 _NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
 _NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
-# The sizes to try; the one with the fewest tokens is used. A processor that enlarges an image and cuts it into tiles
-# makes fewer tiles of a strip than of a square.
+# The sizes to try for the test item; the one with the fewest tokens is used. A narrow image is among them because some
+# processors enlarge an image and cut it into tiles, and make fewer tiles of a strip than of a square.
 _SMALL = {
     "image": [ImageDummyOptions(width=224, height=224), ImageDummyOptions(width=224, height=56)],
     "audio": [AudioDummyOptions(length=16_000)],
@@ -117,7 +121,10 @@ async def _hand_off(peers: Peers, prefill: m.Address, decode: m.Address, head: m
 
 
 async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaSample | None:
-    """Has the engine compute a small item's embedding, and a rank export it. None if it can take no such item."""
+    """Has the engine encode a small test item, and returns the result as a sample for other workers to load.
+
+    Returns None if the engine can take no such item.
+    """
     if (found := await _test_item(engine, model, largest=False)) is None:
         return None
     prompt, feature, item_alone = found
@@ -182,7 +189,8 @@ def _dummy_item(model: ModelConfig, largest: bool) -> tuple[list[int], MultiModa
 
     try:
         tried = [process({})] if largest else [process({modality: size}) for size in _SMALL[modality]]
-    except Exception as error:  # each model has a processor of its own; all take the size that vLLM profiles with
+    # A model's processor may refuse a small item with any error. All of them take the size that vLLM profiles with.
+    except Exception as error:
         logger.info("The probe's %s has its full size, because a small one gave %r", modality, error)
         tried = [process({})]
     shortest = min(tried, key=lambda inputs: len(inputs["prompt_token_ids"]))
@@ -248,7 +256,10 @@ def _request(
     logprobs: int | None = None,
     adapter: m.Adapter | None = None,
 ) -> m.Frames:
-    """A request for one greedy token. With `logprobs=0` the output has its logprob, which is NaN if any logit is."""
+    """A request for one greedy token.
+
+    With `logprobs=0`, the output has that token's logprob, which is NaN if any logit is NaN.
+    """
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs)
     features, lora = feature and [feature], adapter and lora_request(adapter)
     return encode_request(EngineCoreRequest("", prompt, features, params, None, time.time(), lora, None, None))

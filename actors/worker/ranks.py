@@ -37,7 +37,10 @@ class Ranks:
         return m.RankList(tuple(self._engines[engine]))
 
     def gather(self, report: L, link: Link) -> tuple[L, int] | None:
-        """Collects the ranks' reports of one load. Returns None until the last, and then their sum and their engine."""
+        """Collects the ranks' reports of one load.
+
+        Returns None until every rank has reported. Then returns the merged report and the ranks' engine.
+        """
         engine = self._engine_of[link]
         self._reports[report.job].append(report)
         if len(self._reports[report.job]) < len(self._engines[engine]):
@@ -65,7 +68,7 @@ class Ranks:
 
 
 def _total(reports: list[C]) -> C:
-    """Merges the reports of parallel copies: bytes add up, the slowest sets the time, one error fails all."""
+    """Merges the reports of parallel copies: bytes add up, the slowest sets the time, and any error fails the whole."""
     total = replace(
         reports[0],
         nbytes=sum(report.nbytes for report in reports),
@@ -74,6 +77,8 @@ def _total(reports: list[C]) -> C:
         error=next((report.error for report in reports if report.error), None),
         unsettled=any(report.unsettled for report in reports),
     )
-    if isinstance(total, m.Loaded):  # if a prefetch has failed on one rank, the others may still use their spools
+    # A spool holds a rank's prefetched KV. After a prefetch has failed on one rank, the others may still load from
+    # theirs, so the load counts as prefetched only if it was on every rank.
+    if isinstance(total, m.Loaded):
         return replace(total, from_spool=all(isinstance(part, m.Loaded) and part.from_spool for part in reports))
     return total

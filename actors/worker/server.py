@@ -106,7 +106,8 @@ class WorkerServer:
     async def _load(self) -> Started:
         sharing = await asyncio.to_thread(self._share_device)
         engine = await asyncio.to_thread(self._start_engine)
-        await self.take_priority(self._spec.role)  # not earlier, or the roles' engines would load one after the other
+        # Only after loading, or engines with a higher niceness would get little CPU time until the others had loaded.
+        await self.take_priority(self._spec.role)
         self._jobs.engine = self._engine = engine
         vital = (engine.pump(), watch_processes(self._actor), watch_steps(engine.ping))
         self._vital = list(map(asyncio.create_task, vital))  # each ends only by raising, when the engine has failed
@@ -214,9 +215,10 @@ class WorkerServer:
         await probe.move_kv(self._engine, self._jobs.ranks, prefill, self._address, measuring_tokens)
 
     async def probe_media(self, sample: MediaSample | None) -> MediaSample | None:
-        """Has the engine load the sample's embedding. Given no sample, has it make one, and returns that.
+        """Has the engine load `sample`, another worker's embedding of a test item.
 
-        The log is read for the cause of a failure, since vLLM passes on no exception from the engine's processes.
+        Given no sample, the engine encodes a test item itself, and that sample is returned. The log is read for the
+        cause of a failure, since vLLM passes on no exception from the engine's processes.
         """
         log = EngineLog()
         try:
@@ -251,9 +253,11 @@ class WorkerServer:
         if sample is not None and not self._engine.limits.obstacle(sample.tokens, 0, [sample.item]):
             await probe.load(self._engine, self._jobs.embeddings, sample)
             return None
-        if self._spec.config.spans_nodes(self._spec.role):  # its first rank may be unable to write this node's memory
+        # The rank that would export the embedding may be on another node, from which it cannot write to our memory.
+        if self._spec.config.spans_nodes(self._spec.role):
             return None
-        if self._has_bounded_memory:  # vLLM tries the largest item only on an engine that has a KV cache
+        # vLLM itself tries the largest item only on an engine that has a KV cache, and an encoder has none.
+        if self._has_bounded_memory:
             await probe.encode_largest(self._engine, self._jobs.ranks, model)
         return await probe.encode(self._engine, self._jobs.ranks, model)
 

@@ -26,7 +26,7 @@ class WorkerSpec:
     cores: int = 1  # the cores that it may use while no other worker on its machine has work
     # Environment variables to remove, which it inherits from an earlier version of the application.
     unset: tuple[str, ...] = ()
-    commit: str | None = None  # of a model on a hub, once another worker has resolved its revision
+    commit: str | None = None  # the commit of a model on a hub, once another worker has resolved its revision
     # False once the config has been accepted, so that a LoRA whose files vanish does not stop new workers.
     checks_adapters: bool = True
 
@@ -41,7 +41,8 @@ class WorkerSpec:
         if self.commit is None or engine.get("hf_config_path"):  # vLLM would look for the commit in that repository too
             return self.config
         pins = {"revision": self.commit}
-        if engine.get("tokenizer", self.config.model) != self.config.model:  # it too defaults to `revision`
+        # A tokenizer from another repository must not inherit the model's commit as its revision.
+        if engine.get("tokenizer", self.config.model) != self.config.model:
             pins["tokenizer_revision"] = engine.get("tokenizer_revision") or engine.get("revision") or "main"
         own = self.config.role(self.role)
         return self.config.model_copy(update={self.role: own.model_copy(update={"engine": own.engine | pins})})
@@ -59,7 +60,8 @@ class Configured:
     """What vLLM has made of a worker's config."""
 
     dtype: str
-    # VLLM's pickled arguments and config, since a proxy's node may have no accelerator to build them on.
+    # The pickled arguments and config of vLLM, for the proxies. A proxy's node may have no accelerator to build them
+    # on.
     front_end: bytes
     commit: str | None = None  # of a model on a hub
     files: ModelFiles = field(default_factory=ModelFiles)

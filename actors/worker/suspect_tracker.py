@@ -26,8 +26,8 @@ _MOST_SUSPECTS = 32
 # engine may be a step or two ahead of its outputs.
 _NEAR_FAILURE_OUTPUTS = 2
 _START_WAIT_S = 60.0  # the longest wait for a trial to start alone; after it, jobs are admitted anyway
-# How long a job on trial may keep other trials waiting, counted from its arrival, so that streams which resume together
-# pause no longer than this.
+# How long a job on trial may keep other trials waiting, counted from its arrival. So when many suspect streams resume
+# together after a crash, none waits longer than this for the others to be cleared.
 _TRIAL_WAIT_S = 10.0
 _CRASH_NOTICE_S = 2.0  # the longest wait for proxies to hear of a crash before the worker exits
 _POLL_S = 0.005
@@ -137,7 +137,10 @@ class SuspectTracker:
         await _until(lambda: suspects.isdisjoint(self._entries.values()), _CRASH_NOTICE_S)
 
     def _suspects(self) -> set[_WatchedJob]:
-        """The jobs that may have caused a crash. Their number is bounded, since each one's trial slows a worker."""
+        """The jobs that may have caused a crash.
+
+        Their number is bounded, since each suspect's retry starts alone and so holds up a worker's other jobs.
+        """
         if unproven := [entry for entry in self._entries.values() if entry.unproven]:
             oldest = list(dict.fromkeys(entry.content for entry in unproven))[:_MOST_SUSPECTS]
             return {entry for entry in unproven if entry.content in oldest}
@@ -145,7 +148,11 @@ class SuspectTracker:
         return streams if len({entry.content for entry in streams}) <= _FEW_STREAMS else set()
 
     def _starts_before_trial(self, entry: _WatchedJob) -> bool:
-        """Whether the job would start before one that a trial is waiting for. Holding it back then gains nothing."""
+        """Whether the job may pass a waiting trial.
+
+        A trial waits for the jobs that are starting. If the engine would start this job before one of those anyway,
+        holding it back gains nothing.
+        """
         starting = [other for other in self._entries.values() if other.starting]
         trial_has_begun = any(other.trial for other in starting)
         return not trial_has_begun and any(entry.start_order < other.start_order for other in starting)
