@@ -9,7 +9,8 @@ from typing import Any
 from ray_epd.configs import vllm_args, vllm_spelling
 from ray_epd.configs.schema import Config, Role
 
-# All roles must agree on these arguments, but a proxy can use an engine whose values differ from its own.
+# Within one config, all roles must agree on these arguments. They are left out of the `model` digest, because during a
+# rollout a proxy can still use a worker that has other values for them.
 _FREE_FOR_THE_API = ("max_model_len", "served_model_name", "generation_config", "override_generation_config")
 # Globs of the arguments that change an engine's numerical results. `_WEIGHTS` affects all results, `_EMBEDDING_VALUES`
 # only the embeddings, and `_KV_VALUES` only the KV cache.
@@ -41,12 +42,15 @@ def whole(config: Config, environment: str) -> str:
 
 
 def base(config: Config) -> str:
-    """Returns the digest of the base model. A LoRA that was loaded at run time is dropped when it changes."""
+    """Returns the digest of the base model. When it changes, the LoRAs that were loaded at run time are dropped."""
     return digest(config.model, _only(config.engine_of("decode"), ("revision", "hf_overrides", "enable_lora")))
 
 
 def model(config: Config) -> str:
-    """Returns the digest of the model settings that all roles share. A proxy uses only workers with its own digest."""
+    """Returns the digest of the model settings that all roles share.
+
+    A proxy uses only workers whose digest equals its own.
+    """
     shared = set(vllm_args.SAME_FOR_ALL_ROLES) - set(_FREE_FOR_THE_API)
     of_all_roles = config.engine | _agreed(config, (*vllm_args.OF_THE_WEIGHTS, "load_format"))
     return digest(_only(config.engine_of("decode"), shared), _values(config, of_all_roles, _EMBEDDING_VALUES))
@@ -85,7 +89,7 @@ def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
 
 
 def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
-    """Returns the digest of the settings that affect a KV hand-off. KV moves only between workers that share it."""
+    """Returns the digest of the settings that affect a KV hand-off. Both workers must have the same digest."""
     shared = _only(config.engine_of("decode"), (*vllm_args.SAME_FOR_PREFILL_AND_DECODE, "max_model_len"))
     shared |= _only(config.engine, vllm_args.OF_THE_LANGUAGE_MODEL) | _agreed(config, vllm_args.OF_THE_LANGUAGE_MODEL)
     transfer = config.transfer.model_dump(exclude={"pool_size", "share_prefixes"})
@@ -99,7 +103,10 @@ def transport(config: Config) -> str:
 
 
 def kv_values(config: Config, role: Role) -> str:
-    """Returns the digest of the settings that affect KV values. Workers share cached prefixes only if it is equal."""
+    """Returns the digest of the settings that affect KV values.
+
+    Two workers share cached prefixes only if their digests are equal.
+    """
     return _values(config, config.engine_of(role), _KV_VALUES)
 
 
@@ -114,9 +121,10 @@ def _values(config: Config, arguments: Mapping[str, Any], globs: Collection[str]
 
 
 def _agreed(config: Config, keys: Collection[str]) -> dict[str, Any]:
-    """Returns the values of the `keys` that all roles must share, even if each role sets them separately.
+    """Returns the values of `keys`, which are arguments that the roles must agree on.
 
-    With `allow_mixed_weights` the roles may differ, so the result is empty.
+    They are read from decode, since a config may repeat them in each role and not set them under `engine`. With
+    `allow_mixed_weights` the roles may differ, so the result is empty.
     """
     return {} if config.allow_mixed_weights else _only(config.engine_of("decode"), keys)
 

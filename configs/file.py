@@ -32,7 +32,11 @@ class Reading(NamedTuple):
 
 
 def read(path: Path) -> ServeFile:
-    """Raises DeploymentError if the file cannot be read, lacks our application, or has mistakes, one on each line."""
+    """Reads and validates a Serve config file.
+
+    Raises DeploymentError if the file cannot be read, lacks our application, or has mistakes. The message has one line
+    for each mistake.
+    """
     served, mistakes, _ = examine(path)
     if mistakes or served is None:
         raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
@@ -96,7 +100,7 @@ def _valid_part(args: Any) -> tuple[Config | None, list[str]]:
 
 
 def _remove(section: Any, place: tuple[int | str, ...]) -> bool:
-    """Removes the innermost key on the way to `place`. Returns whether there was one."""
+    """Follows the path `place` as far as its keys exist, and removes the last of them. Returns False if none exists."""
     if not (place and isinstance(section, dict) and place[0] in section):
         return False
     if not _remove(section[place[0]], place[1:]):

@@ -25,8 +25,9 @@ def whole_devices(sizes: Iterable[float]) -> int:
 def within_budget(waiting: Mapping[Worker, float], taken: Iterable[float], max_devices: float | None) -> list[Worker]:
     """Returns the waiting workers that may start without exceeding `max_devices`, which is None for no limit.
 
-    `waiting` maps each worker to the devices that it asks for, and `taken` has those of every worker that is starting,
-    serving or draining. Workers are admitted in order, but one that does not fit does not block a smaller one.
+    `waiting` maps each worker to the number of devices that it asks for. `taken` has that number for every worker that
+    is starting, serving or draining. Workers are admitted in order, but one that does not fit does not block a smaller
+    one after it.
     """
     sizes, admitted = list(taken), list[Worker]()
     for worker, size in waiting.items():

@@ -33,7 +33,11 @@ _SHORTEST_SECRET = 6  # a shorter secret may occur in ordinary words, so it is h
 
 
 def redacted(report: dict[str, Any], secrets: Iterable[str]) -> dict[str, Any]:
-    """Returns the report with secrets hidden: values under secret names, and those or `secrets` inside any text."""
+    """Returns the report with its secrets hidden.
+
+    A value is hidden if its key's name suggests a secret. Those values, and the given `secrets`, are also hidden
+    wherever they occur inside another string.
+    """
     known = sorted({s for s in (*secrets, *secrets_in(report)) if len(s) >= _SHORTEST_SECRET}, key=len, reverse=True)
 
     def clean(value: Any) -> Any:
@@ -64,7 +68,10 @@ def _hide_value(pair: re.Match[str]) -> str:
 
 
 def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
-    """Yields each value that lies under a secret's name, at any depth. `secret` says that `value` itself does."""
+    """Yields each value, at any depth, that lies under a key whose name suggests a secret.
+
+    `secret` says that `value` as a whole already lies under such a key.
+    """
     if isinstance(value, dict):
         for name, item in value.items():
             yield from secrets_in(item, secret=secret or _is_secret(name, item))

@@ -130,7 +130,11 @@ class Config(Section):
     @field_validator("limits")
     @classmethod
     def _default_request_limit(cls, limits: LimitsConfig, info: ValidationInfo) -> LimitsConfig:
-        """Raises the default of `limits.requests` when there are few proxies, since one GPU can run 1,024 requests."""
+        """Increases the default of `limits.requests` when there are few proxies.
+
+        The limit is per proxy, and a single GPU can run 1,024 requests. So with few proxies, the usual default would
+        refuse requests that the workers have room for.
+        """
         if "requests" in limits.model_fields_set or not (proxy := info.data.get("proxy")):
             return limits
         share = _REQUESTS_OF_ALL_PROXIES // (proxy.max_replicas or proxy.replicas)
@@ -181,7 +185,7 @@ class Config(Section):
         return self.autoscale.max_devices if self.autoscale and not self.autoscale.advise_only else None
 
     def beyond_autoscale(self, replicas: Mapping[Role, int]) -> Iterator[str]:
-        """Yields each limit of `autoscale` that these numbers of all three roles would break."""
+        """Yields each limit of `autoscale` that these worker counts would break. `replicas` must list all roles."""
         if self.device_budget is None:
             return
         for role, count in replicas.items():

@@ -16,7 +16,7 @@ from ray_epd.configs.schema import Config
 
 Place = tuple[str, ...]  # the keys and list positions that lead to a value
 
-# The keys of each section, by the key that it stands under. The top of the file is "".
+# Maps the name of each section to its valid keys, separated by spaces. The top level of the file has the name "".
 SECTIONS = {
     "": "applications http_options grpc_options logging_config proxy_location controller_options tracing_config "
     "target_capacity config_id",
@@ -56,7 +56,8 @@ class IgnoredKey(NamedTuple):
 def ignored(serve: Any, document: yaml.Node) -> Iterator[IgnoredKey]:
     """Yields each key outside `args` that Serve does not read, and each key that is written twice.
 
-    `document` is the file as YAML's composer gives it. A key that holds a referenced anchor is not reported.
+    `document` is the file's node tree, from `yaml.compose`. An unknown key is not reported if it holds a YAML anchor
+    that is used elsewhere, since its value then does have an effect.
     """
     first: dict[yaml.Node, Place] = {}
     anchors: set[Place] = set()

@@ -82,7 +82,7 @@ UNTYPED = (
 
 
 class Meaning(NamedTuple):
-    """What a flag sets. A switch takes no value on a command line, and a negated flag turns one off."""
+    """The field that a flag sets. A *switch* is a boolean field, and a *negated* flag such as `--no-x` turns it off."""
 
     name: str
     switch: bool = False

@@ -31,7 +31,10 @@ def normalize(arguments: Mapping[str, Any], shared: Mapping[str, Any] | None = N
 
 
 def inherit(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Normalizes a role's arguments. A dotted key changes a part of the shared value, and any other replaces it."""
+    """Normalizes a role's `own` arguments, given the `shared` ones under the top-level `engine`.
+
+    A dotted key changes only a part of the shared argument's value. A key without dots replaces the whole value.
+    """
     replaced = normalize({key: value for key, value in own.items() if "." not in key})
     kept = {name: decoded(value) for name, value in shared.items() if name not in replaced}
     return {name: _merged(kept.get(name), value) for name, value in normalize(own, kept).items()}
@@ -42,7 +45,8 @@ def _meaning(flag: str) -> vllm_args.Meaning:
     word, known = flag.lstrip("-").replace("-", "_"), vllm_args.spellings()
     if word in known:
         return known[word]
-    # vLLM accepts any prefix that only one flag has. Here it must end at a word, so that a typo is still reported.
+    # vLLM accepts any prefix that only one flag has. We also require the prefix to end at a word boundary, so that a
+    # name with its last letters missing is still reported as a typo.
     longer = {meaning for spelling, meaning in known.items() if spelling.startswith(word)}
     if len(longer) == 1 and any(spelling.startswith(f"{word}_") for spelling in known):
         return longer.pop()
@@ -74,7 +78,7 @@ def _is_on(flag: str, value: Any) -> bool:
 def _read_dotted(flag: str, value: Any) -> tuple[str, Any]:
     """Returns the field that a dotted key sets a part of, and the part's value.
 
-    Text that is no number with a unit is left for `_put` to read as JSON.
+    A number with a unit, such as `8k`, is converted here. Any other text is left for `_put` to parse as JSON.
     """
     return _meaning(flag).name, without_unit(value)
 

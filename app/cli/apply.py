@@ -21,7 +21,10 @@ _REQUEST_TIMEOUT_S = 120
 
 
 def run(path: Path, url: str, *, dry_run: bool) -> None:
-    """Returns when the config is in effect, or after the plan in a dry run. Otherwise it raises or exits with 1."""
+    """Prints the changes, applies them unless this is a dry run, and returns once they are in effect.
+
+    A failure raises DeploymentError or RequestError, and Ctrl-C exits with 1.
+    """
     application = our_application(file.read(path).serve)
     client, consequence = connect_with_any_key(url, keys_in(application)), "Nothing was changed."
     try:

@@ -43,7 +43,10 @@ def run(path: Path | None) -> bool:
 
 
 def findings(path: Path | None) -> Iterator[Finding]:
-    """Checks the install, the file at `path`, and whether its config, or a default one, fits the machine or cluster."""
+    """Checks the install, the config file at `path`, and whether the workers fit this machine or the cluster.
+
+    Without a usable file, a default config is checked instead.
+    """
     yield from _versions()
     served = (yield from _file(path)) if path else None
     config = served.config if served else Config(model="any")
@@ -163,7 +166,8 @@ def _rdma(config: Config, device: Device) -> Iterator[Finding]:
 def _cuda_kernels() -> Iterator[Finding]:
     """Warns if FlashInfer's compiled kernels, or the tools that compile them, are missing.
 
-    With neither, vLLM runs without FlashInfer. With only the tools, it starts minutes later.
+    If both are missing, vLLM runs without FlashInfer. If only the kernels are, vLLM compiles them, which adds minutes
+    to its start.
     """
     if not (_installed("flashinfer-cubin") and _installed("flashinfer-jit-cache")):
         yield Finding(WARNING, "kernels", "FlashInfer's compiled kernels are missing", "vllm download-kernels")

@@ -43,10 +43,10 @@ def by_serve(served: ServeFile, known: Collection[str]) -> Iterator[Finding]:
 
 
 def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool) -> Iterator[Finding]:
-    """Runs a dry run of the engines' arguments. Yields what the workers would refuse, and what was not checked.
+    """Has vLLM check the engines' arguments in a dry run. Yields what it refuses, and what could not be checked.
 
-    `is_local` says that the workers will run on this machine. A mistake that may not apply to their nodes is only a
-    warning.
+    `is_local` says that the workers will run on this machine. A mistake is only a warning if it depends on something
+    that may differ on the workers' nodes, such as files, packages or devices.
     """
     config, environment = served.config, _mapping(_application(served).get("runtime_env"))
     variables = {str(name): str(value) for name, value in _mapping(environment.get("env_vars")).items()}
@@ -77,7 +77,7 @@ def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool)
 
 
 def _caches_together(config: Config, outcome: Outcome) -> Iterator[Finding]:
-    """Checks that all workers' KV caches fit in RAM together. On a CPU they share it, and each sees only its own."""
+    """Checks that the KV caches of all CPU workers fit in RAM together, since each engine checks only its own cache."""
     need = sum(size * config.role(role).replicas * config.ranks(role) for role, size in outcome.cache_bytes.items())
     memory = psutil.virtual_memory()
     seen = f"the workers' KV caches take {need / _GIB:.1f} GiB together, and this machine has"

@@ -50,7 +50,10 @@ def save(report: Mapping[str, Any]) -> Path | None:
 
 
 def summary(report: Mapping[str, Any]) -> str:
-    """Formats a report: a row for each kind of check and set of workers, then skips, failures and the verdict."""
+    """Formats a report as a table, followed by the skipped checks, the failures and the verdict.
+
+    Checks of the same kind on the same workers share a row.
+    """
     checks = report["checks"]
     links: dict[tuple[str, ...], list[Mapping[str, Any]]] = defaultdict(list)
     for check in checks:

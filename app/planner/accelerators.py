@@ -7,7 +7,7 @@ from ray_epd.configs.errors import DeploymentError
 
 class Accelerator(NamedTuple):
     name: str
-    memory_gib: float  # that a process sees
+    memory_gib: float  # as much as a process can use
     memory_gb_per_s: float
     tflops: dict[int, float]  # dense, keyed by the operands' width in bits
     peer_gb_per_s: float  # one way, to the other devices of its node
@@ -25,8 +25,8 @@ ACCELERATORS = (
     Accelerator("B200", 178.4, 8000, {16: 2250.0, 8: 4500.0, 4: 9000.0}, 900, 64, 4.5),
     Accelerator("L40S", 44.4, 864, {16: 362.0, 8: 733.0}, 32, 32, 5.7),
     Accelerator("L4", 22.0, 300, {16: 121.0, 8: 242.0}, 32, 32, 1.9),
-    # Huawei publishes few figures, and its variants differ. These are those commonly given for the 910B3, with INT8.
-    # Its exponentials are taken to be an A100's.
+    # Huawei publishes few figures, and its variants differ. These figures are commonly quoted for the 910B3, whose
+    # 8-bit rate is for INT8. Its rate of exponentials is assumed to equal an A100's.
     Accelerator("Ascend910B", 61.0, 1600, {16: 313.0, 8: 626.0}, 196, 32, 2.4),
 )
 _OTHER_NAMES = {"a100": "a100-80g", "ascend910b3": "ascend910b", "910b": "ascend910b"}

@@ -1,4 +1,4 @@
-"""How far estimates were from measurements on GPUs, and which cases lie outside those. Pure."""
+"""How far the roofline's estimates were from measurements on GPUs, and which cases no measurement covers. Pure."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,10 @@ Factors = tuple[float, float]  # the least and the most that a predicted figure 
 
 
 class Ranges(NamedTuple):
-    """Four in five measurements lay within these. `benchmarks/estimates.py` finds them, and a test compares the two."""
+    """The ranges of the ratio of measured to predicted figures. Four in five measurements lay within them.
+
+    `benchmarks/estimates.py` computes the ranges, and a test checks that the constants below match its results.
+    """
 
     ttft: Factors
     itl: Factors

@@ -25,7 +25,7 @@ class Allocation(NamedTuple):
     encoder: int
     prefill: int
     decode: int
-    prefill_tensor: int | None  # None leaves the config's own
+    prefill_tensor: int | None  # the tensor parallel size; None keeps the size that the config sets
     decode_tensor: int | None
     shares: float = 0.0  # if above 0, each worker that computes prompts gives this share of its device to an encoder
 
@@ -39,7 +39,7 @@ class Allocation(NamedTuple):
 
     @property
     def family(self) -> tuple[bool, bool, float]:
-        """Whether it has encoders and prefill workers, and how it shares devices."""
+        """Groups similar allocations: by whether they have encoders, whether they have prefill, and by `shares`."""
         return bool(self.encoder), bool(self.prefill), self.shares
 
     @property
@@ -48,7 +48,7 @@ class Allocation(NamedTuple):
         return "prefill" if self.prefill else "decode"
 
     def applied(self, args: Mapping[str, Any]) -> dict[str, Any]:
-        """A config's `args` with this allocation, and without `autoscale`."""
+        """Returns a copy of a config's `args` with this allocation applied, and without `autoscale`."""
         config, args = parse(args), {key: deepcopy(value) for key, value in args.items() if key != "autoscale"}
         tensors = {"encoder": 1, "prefill": self.prefill_tensor, "decode": self.decode_tensor}
         fractions = {"encoder": self.shares, self.host: round(1 - self.shares, 6)} if self.shares else {}
@@ -73,7 +73,7 @@ class _Costing:
     """The costs of one choice of roles and parallel sizes, which hold for any numbers of workers."""
 
     fleet: SimulationConfig
-    filled: dict[Role, float]  # the workers that one request a second would fully use
+    filled: dict[Role, float]  # how many workers of each role a rate of one request a second would saturate
     idle_within_targets: float  # the SLO attainment on an idle fleet
     idle_ttft_share: float  # the mean share of its TTFT target that a request takes on an idle fleet
 
@@ -86,9 +86,9 @@ class Allocations:
 
     @cached_property
     def _costings(self) -> dict[Allocation, _Costing]:
-        """The costs of each *shape* that fits: an allocation with one worker in each of its roles.
+        """The costs of each shape whose workers can hold the model. Raises UnfitShapeError if there is none.
 
-        Raises UnfitShapeError if none fits.
+        A *shape* is an allocation with one worker in each of its roles, so it fixes everything but the worker counts.
         """
         sizes = self._source.tensor_sizes()
         shapes = [Allocation(0, 0, 1, None, size) for size in sizes]
@@ -111,8 +111,8 @@ class Allocations:
     def _shared_costings(self, shape: Allocation) -> dict[Allocation, _Costing]:
         """Returns the costs of `shape` with its encoder colocated on another worker's device.
 
-        It tries the config's own `device_fraction`, and the smallest that holds an encoder, which leaves the most
-        for KV.
+        Two fractions are tried: the config's own `device_fraction`, and the smallest fraction in which an encoder
+        fits. The smallest leaves the most memory for the other worker's KV cache.
         """
         found, own = {}, parse(self._args).encoder.device_fraction
         for fractions in ([own] * (own < 1), _ENCODER_FRACTIONS if self._source.knows_memory else [0.2]):
@@ -158,7 +158,10 @@ class Allocations:
 
     @cached_property
     def _feasible(self) -> list[Allocation]:
-        """The shapes that meet the SLO when idle. The bar is lower if prefixes repeat, since caching will help."""
+        """The shapes that meet the SLO on an idle fleet.
+
+        The idle estimate ignores prefix caching, so a lower SLO attainment is accepted if the load repeats prefixes.
+        """
         has_prefixes = self._traffic.tokens < 0.95 * sum(arrival.prompt for arrival in self._load.arrivals)
         least = 0.8 if has_prefixes else GOOD_SHARE
         return [shape for shape, costing in self._costings.items() if costing.idle_within_targets >= least]
@@ -178,14 +181,20 @@ class Allocations:
         return ceil(round(sum(count * fleet.kind(role).devices for role, count in allocation.replicas.items()), 6))
 
     def ceiling(self, allocation: Allocation) -> float:
-        """Returns an upper bound on the request rate: what would saturate the devices if any worker did any work."""
+        """Returns an upper bound on the request rate.
+
+        This rate would saturate all the devices, even if each of them could take on the work of any role.
+        """
         costing = self._costing_of(allocation)
         return self.devices(allocation) / sum(
             n * ceil(costing.fleet.roles[r].devices) for r, n in costing.filled.items()
         )
 
     def _estimated_goodput(self, allocation: Allocation) -> float:
-        """The rate that would fill the busiest role, less a margin for queues that grows as the targets get tight."""
+        """Returns the rate that would saturate the busiest role, less a margin for queueing.
+
+        The margin is the share of the TTFT target that a request already takes on an idle fleet.
+        """
         costing = self._costing_of(allocation)
         shares = {role: filled / allocation.replicas[role] for role, filled in costing.filled.items()}
         if allocation.shares:
@@ -223,7 +232,7 @@ class Allocations:
                 )
 
     def neighbours(self, allocation: Allocation, devices: int) -> list[Allocation]:
-        """Returns the allocations with one step more or fewer encoder or prefill workers.
+        """Returns the allocations whose number of encoder or prefill workers differs from this one's by one step.
 
         A step is one worker, or a sixteenth of the devices in a large fleet. Decode gets the remaining devices.
         """

@@ -1,4 +1,4 @@
-"""The load that a fleet is sized for, and the samples of it that a search can afford."""
+"""The load that a fleet is sized for, and shorter excerpts of it, which a search can afford to simulate many times."""
 
 import random
 from bisect import bisect_left
@@ -18,7 +18,8 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 
 _RATE_SECONDS, _RATE_REQUESTS = 300, (1000, 10_000)  # a fixed-rate load lasts this long, within these request counts
-ROUNDS, _FEWEST_REQUESTS = 10, 100  # with fixed concurrency: the requests per client, and the least in all
+# A closed-loop load has `ROUNDS` requests for each client, and at least `_FEWEST_REQUESTS` after the first round.
+ROUNDS, _FEWEST_REQUESTS = 10, 100
 _SPAN_S = 300  # the window in which a trace's busiest part is measured
 
 
@@ -73,7 +74,10 @@ class OfferedLoad:
 
     @cached_property
     def usual(self) -> TypicalSizes:
-        """The load's mean sizes, each weighted by the work that it causes."""
+        """The load's mean sizes.
+
+        Sequences are weighted by their output tokens and images by their tokens, since larger ones cause more work.
+        """
         arrivals, images = self.arrivals, [size for arrival in self.arrivals for size in arrival.images]
         return TypicalSizes(
             prompt=fmean(arrival.prompt for arrival in arrivals),

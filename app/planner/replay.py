@@ -17,22 +17,27 @@ from ray_epd.app.planner.trials import TrialRunner
 
 _LEAD_SHARE = 0.1  # a lead's length, as a share of its part's
 _MOST_COLD_WORK = 0.03  # the share of extra tokens that the parts may compute because their caches start empty
-# the parts to simulate first, as quantiles from the busiest
+# The parts to simulate first, as positions in their ranking by load: 0 is the busiest part, and 1 the quietest.
 _FIRST_RANKS = (0.25, 0.0, 0.1, 0.5, 0.05, 0.35, 0.15, 0.75)
-_BOUNDARY_ERROR = 0.05  # the share of a lead's requests that may miss in their own part and not in the lead
+# A lead's requests are simulated twice: as a lead, and at the end of the previous part. The previous part's run may
+# have more SLO misses among them, by up to this share of the lead. Beyond that, the two parts are merged.
+_BOUNDARY_ERROR = 0.05
 
 
 class LoadReplay:
-    """A part is a range of the load's requests.
+    """Finds out whether one fleet meets the SLO on a load, by simulating *parts*: ranges of the load's requests.
 
-    Its run begins with a *lead* of earlier requests, which fill the queues and caches. It ends with a *tail* of later
-    ones, which compete with its last answers. Neither counts in its result.
+    A part's run begins with a *lead* of earlier requests, which fill the queues and caches. It ends with a *tail* of
+    later requests, which compete with the part's last answers. Neither counts in the part's result.
     """
 
     def __init__(
         self, name: str, fleet: SimulationConfig, load: OfferedLoad, run: TrialRunner, smallest: int, most_open: float
     ) -> None:
-        """A part has at least `smallest` requests. A lead has at least `most_open`, the most that are open at once."""
+        """`smallest` is the fewest requests in a part, unless the whole load is shorter.
+
+        `most_open` is the most requests that are in flight at once. Leads and tails are at least that long.
+        """
         self._name, self._fleet, self._load, self._run = name, fleet, load, run
         requests = len(load.arrivals)
         self._allowed = (1 - GOOD_SHARE) * requests
@@ -112,7 +117,8 @@ class LoadReplay:
     def _verdict(self, ranked: Sequence[range]) -> bool | None:
         """Returns whether the SLO is met, or None if that is still open.
 
-        The misses of a part that has not run are assumed to lie between those of the nearest ranked parts that have.
+        `ranked` lists the busiest part first. A part that has not run is assumed to have no more misses than the
+        nearest busier part that has run, and no fewer than the nearest quieter one.
         """
         known = [self._misses(part) for part in ranked]
         if _filled_in(known[::-1], first=0) > self._allowed:
@@ -137,14 +143,17 @@ def _filled_in(values: Sequence[int | None], first: float) -> float:
 
 
 def _spread(count: int) -> list[int]:
-    """Orders the ranks so that the first few sample the whole range, and the busy end most densely."""
+    """Returns the order in which to simulate `count` parts, as indices into their ranking from busiest to quietest.
+
+    The first few indices are spread over the whole ranking, most densely at its busy end.
+    """
     return list(dict.fromkeys([*(int(share * count) for share in _FIRST_RANKS), *range(count)]))
 
 
 def _missed(fleet: SimulationConfig, arrivals: Sequence[Arrival], at_once: int | None, needed: float) -> set[int]:
     """Returns the indices of the requests that miss the SLO.
 
-    The run ends once fewer than `needed` can meet it, and all unfinished requests then count as misses.
+    The run ends early once fewer than `needed` requests can still meet it. All unfinished ones then count as misses.
     """
     found = simulate(fleet, arrivals, at_once=at_once, give_up_below=needed / len(arrivals))
     return set(range(len(arrivals))) - found.in_time

@@ -24,12 +24,12 @@ PEER_SHARE = 0.85
 LAYER_S = 65e-6  # for starting one layer's kernels
 ALL_REDUCE_S = 1e-6  # an all-reduce's fixed latency, for each doubling of its ranks
 STREAM_S = 27e-6  # for sampling and book-keeping
-ACTIVATION_PASSES = 25  # times in a layer that each rank reads or writes a token's activations
+ACTIVATION_PASSES = 25  # how often each rank reads or writes a token's activations in one layer
 
-# What the host takes to launch a step's kernels. These are assumed.
+# The CPU time that it takes to launch a step's kernels. These values are assumed, not fitted.
 GRAPH_LAUNCH_S = 0.5e-3
 GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
-LAYER_LAUNCH_S = 0.5e-3  # per layer, in a larger step and in a vision tower, which have no CUDA graphs
+LAYER_LAUNCH_S = 0.5e-3  # per layer without a CUDA graph, as in a step above `GRAPH_TOKENS` or in a vision tower
 
 NETWORK_BYTES_PER_S = 40e9
 _HOST_SHARE = 0.8
@@ -43,9 +43,9 @@ _BLOCK_TOKENS = 16  # vLLM's default
 class TypicalSizes(NamedTuple):
     prompt: float  # tokens
     sequence: float  # tokens, in the middle of an answer
-    image: float  # embeddings
-    streams: float = 1  # on one worker
-    images: float = 1  # in a request that has any
+    image: float  # the tokens (embeddings) of one image
+    streams: float = 1  # how many requests one worker decodes at once
+    images: float = 1  # the number of images in a request that has any
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ class Roofline:
 
     @property
     def _host_bytes_per_s(self) -> float:
-        """Between host memory and one device."""
+        """The bandwidth between host memory and one device."""
         return _HOST_SHARE * self.device.host_gb_per_s * 1e9
 
     def _speeds(self) -> Speeds:
@@ -165,7 +165,10 @@ class Roofline:
         )
 
     def _multiply(self, flops: float, bits: int) -> float:
-        """Returns the seconds for `flops` on one device. A width that the device lacks runs in 16 bits."""
+        """Returns the seconds that `flops` take on one device, with operands of `bits` bits.
+
+        A precision that the device's table lacks runs at the 16-bit rate, or at half of it if it is wider than 16 bits.
+        """
         table = self.device.tflops
         tflops = table.get(bits, table[16] / (2 if bits > 16 else 1))
         return flops / (FLOPS_SHARE * tflops * 1e12)
@@ -183,12 +186,13 @@ class Roofline:
         image, values, ranks = max(1.0, self.usual.image), self.model.values, self._tower_ranks
         pairs = min(tower.tile_patches, tower.patches * image) * tower.global_layers
         patch = self._multiply(2 * values["patches"] + 4 * tower.width * pairs, self.bits.plain) / ranks
-        # A tower's heads are small, so its softmax takes nearly as long as its attention's products.
+        # A vision tower's attention heads are narrow, so softmax takes nearly as long as attention's matmuls.
         patch += pairs * tower.heads / (self.device.tera_exps * 1e12 * ranks)
         patch += tower.pixel_values * self.bits.plain / 8 / self._host_bytes_per_s
         patch += self._activations(tower.layers, tower.width, ranks)
         merger = self._multiply(2 * values["merger"], self.bits.plain) / ranks
-        towers = min(self._parallel("tensor") / ranks, self.usual.images)  # each takes whole images
+        # Copies of the tower on several ranks run in parallel, but each copy encodes whole images.
+        towers = min(self._parallel("tensor") / ranks, self.usual.images)
         return (tower.patches * patch + merger) / towers + tower.layers * LAYER_S / image
 
     def _kv_tokens(self) -> int:

@@ -1,4 +1,7 @@
-"""`epd plan`: finds the allocation with the highest goodput on given devices, or the fewest that serve a load."""
+"""The search behind `epd plan`.
+
+It finds the allocation with the highest goodput on a given number of devices, or the fewest devices that serve a load.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,8 +20,8 @@ from ray_epd.app.planner.trials import SAMPLE, Result, TrialRunner, Trials
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, parse
 
-# Disaggregation must beat the goodput of plain replicas by this factor. They are simpler, and a smaller gain is
-# within the search's resolution.
+# Disaggregation must beat the goodput of plain replicas by this factor. Plain replicas are simpler, and the search is
+# not precise enough to show a smaller gain.
 SPLIT_MUST_GAIN = 1.03
 _WORTH_MORE_RUNS = 0.6  # the SLO attainment at the peak below which an allocation is dropped
 _MOST_CLIMBS = 2  # rounds of hill climbing from the best disaggregated allocation
@@ -28,14 +31,14 @@ class Rated(NamedTuple):
     allocation: Allocation
     devices: int
     goodput: float  # requests a second
-    within_targets: float | None = None  # of the given load, if all of it was simulated
+    within_targets: float | None = None  # the SLO attainment on the given load, if all of it was simulated
 
 
 @dataclass(frozen=True)
 class Recommendation:
     args: dict[str, Any]  # of the best allocation
     ranking: list[Rated]  # the best first
-    curve: list[Rated]  # the best that was tried for some numbers of devices
+    curve: list[Rated]  # for each of a few device counts, the best allocation that was tried
     derived: list[str]  # the targets that the config had left out
     adjusted: dict[str, float | str]  # other keys that had to change
 
@@ -81,8 +84,9 @@ def _adjusted(given: Config, best: Config) -> dict[str, float | str]:
 def _pinned_targets(args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad) -> dict[str, Any]:
     """Returns fixed TTFT and ITL targets, so that all allocations are held to the same SLO.
 
-    Derived targets would tighten as an allocation gets faster. So an unset one is derived once, from the given
-    config; for TTFT it is the 95th percentile of the requests' targets.
+    An unset target is normally derived from the workers' speeds, so a faster allocation would get a tighter one. Here
+    it is derived only once, from the given config. A derived TTFT target depends on the request's size, so the 95th
+    percentile over the load is used.
     """
     try:
         fleet = source.simulation_config(parse(args), load)
@@ -103,14 +107,18 @@ def _with_autoscale(best: dict[str, Any], args: Mapping[str, Any], config: Confi
 
 class _Search:
     def __init__(self, args: Mapping[str, Any], source: SpeedSource, load: OfferedLoad, run: TrialRunner) -> None:
-        sample = max(SAMPLE, ROUNDS * (load.at_once or 0))  # or the clients' first burst would weigh too much in it
+        # Closed-loop clients all start at once. The excerpt needs enough rounds that this burst does not dominate it.
+        sample = max(SAMPLE, ROUNDS * (load.at_once or 0))
         self.allocations, self.trials = Allocations(args, source, load), Trials(args, source, load.busiest(sample))
         self._load, self._run = load, run
         self._peaks: dict[Allocation, Prediction] = {}
         self._replays: dict[Allocation, LoadReplay] = {}
 
     def rate(self, devices: int, also: Iterable[Allocation] = ()) -> list[Rated]:
-        """Finds the shortlist's goodputs, and then tries the neighbours of the best split. Returns the best first."""
+        """Ranks allocations on `devices` by goodput, the best first.
+
+        It simulates the shortlist and `also`, and then the neighbours of the best disaggregated allocation.
+        """
         if not (shortlist := list(dict.fromkeys([*self.allocations.shortlist(devices), *also]))):
             fewest = self.allocations.fewest_devices(rate=0)
             raise DeploymentError(
@@ -153,8 +161,8 @@ class _Search:
     def fewest(self) -> tuple[list[Rated], float]:
         """Returns the ranking on the fewest devices, and the load's rate at its peak.
 
-        Some parts of the load find the number, and then the rest confirms the best allocation. Only if that fails
-        does the search go on.
+        The device count is found by simulating only a few parts of the load. The candidates on that count are then
+        checked on the whole load. If none of them meets the SLO, the search goes on with more devices.
         """
         load, size = self._load, self.allocations.devices
         least, guess = (
@@ -172,7 +180,7 @@ class _Search:
                     best = next(one for one in ranking if one.allocation == allocation)
                     others = [one for one in ranking if one is not best]
                     return [best._replace(within_targets=replay.within_targets), *others], rate
-            if devices >= most:  # the peak holds, so the misses are elsewhere and do not come from the rate
+            if devices >= most:  # the SLO is met at the peak, so the misses do not come from overload
                 raise DeploymentError(
                     f"no config of up to {devices} devices meets the targets: {self.why_not(candidates[0])}"
                 )
@@ -197,9 +205,10 @@ class _Search:
         return high, found
 
     def _may_hold(self, devices: int) -> tuple[list[Allocation], float] | None:
-        """Runs the shortlist at the load's peak, and its best plain and best split allocation on more of the load.
+        """Returns the allocations on `devices` that may meet the SLO, and the rate at the peak. None if there are none.
 
-        Returns those of the two that may hold, if any, and the rate at the peak.
+        The whole shortlist is simulated at the load's peak. Only the best plain and the best disaggregated allocation
+        are kept. If one of them misses the SLO at the peak, more parts of the load decide whether it stays.
         """
         shortlist = self.allocations.shortlist(devices)
         untried = [one for one in shortlist if one not in self._peaks]

@@ -1,4 +1,4 @@
-"""Where speeds come from, and how a config with them becomes a `SimulationConfig`."""
+"""The two sources of workers' speeds, an estimate and a profile. Each turns a config into a `SimulationConfig`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -23,7 +23,8 @@ from ray_epd.configs.schema import ROLES, Config, Role
 _PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6)
 _CALL_S = 1e-3  # the assumed latency of a call: two hops, each a message and a process wake-up
 _START_S = 120.0
-# What each further core adds to a CPU engine's speed, for prompts and images, and for streams.
+# What each further core adds to a CPU engine's speed, as a share of its speed on one core. The first value is for
+# prefill and image encoding, and the second for decode.
 _CORE_GAINS = 0.8, 0.3
 
 
@@ -69,7 +70,7 @@ class SpeedSource(ABC):
 
     @abstractmethod
     def tensor_sizes(self) -> list[int | None]:
-        """The tensor parallel sizes for which it has speeds. None stands for the config's own."""
+        """The tensor parallel sizes for which this source has speeds. None stands for the size that the config sets."""
 
     @abstractmethod
     def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers: ...

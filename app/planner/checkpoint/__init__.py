@@ -1,9 +1,9 @@
-"""What a model has to multiply, read and store. Start at `architecture.read`.
+"""Reads the sizes of a model's weights and KV cache from its files. Start at `architecture.read`.
 
     model_config --> headers, meta_device or counted --> tensors --> architecture --> precision
     config.json      three ways to the weights' shapes   by name     by their use     in bytes, by `quantisation`
 
-What is not understood raises ValueError, and the message names the key.
+A config key that is not understood raises ValueError, and the message names the key.
 
 May import from planner: nothing.
 """

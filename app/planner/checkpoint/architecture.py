@@ -23,7 +23,7 @@ class Architecture:
     kv_heads: int  # a cache can be divided among no more ranks than this
     expert_share: float  # the share of the routed experts that one token activates
     caches: Counter[LayerCache]
-    state_values: int  # for one sequence in all recurrent layers
+    state_values: int  # the size of one sequence's state, summed over all recurrent layers
     longest: int
     is_latent: bool  # its attention is MLA
     tower: Tower | None
@@ -52,7 +52,7 @@ def _attended(cache: LayerCache, length: float) -> float:
 
 
 def read(files: Checkpoint) -> Architecture:
-    """Takes the shapes from the surest source that has them. Raises ValueError if none is understood."""
+    """Reads the weights' shapes from the most reliable source that has them. Raises ValueError if all sources fail."""
     whole, problems = files.whole, []
     for attempt in (_from_headers, _from_transformers, _from_keys):
         try:

@@ -1,4 +1,4 @@
-"""What each layer of attention keeps for a token, and attends to, from the shapes of its matrices. Pure."""
+"""Derives each attention layer's KV size per token, and how many tokens it attends to, from its matrices. Pure."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ _INDEX_BITS = 8
 
 
 class LayerCache(NamedTuple):
-    values: float  # for one token
-    pair_flops: float  # for one token and an earlier one
+    values: float  # how many numbers it stores for one token
+    pair_flops: float  # the FLOPs for one token to attend to one earlier token
     window: float = inf  # how many of the latest tokens it keeps
     reach: float = inf  # the most of those that a token attends to
-    bits: int | None = None  # if `kv_cache_dtype` does not decide
+    bits: int | None = None  # per stored number; None if `kv_cache_dtype` decides
 
 
 def of(text: ModelSection, matrices: Matrices) -> tuple[Counter[LayerCache], int]:
@@ -44,7 +44,7 @@ def _of_layer(text: ModelSection, number: int, rows: dict[str, float], window: f
     if latent := rows.get("kv_a_proj_with_mqa"):
         values, flops = latent, 2 * heads * sum(map(text.size, ("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")))
     elif keys := rows.get("k_proj"):
-        values = keys + rows.get("v_proj", keys)  # values that equal the keys are stored all the same
+        values = keys + rows.get("v_proj", keys)  # a model without `v_proj` uses K as V, and the cache stores both
     elif any(name in rows for name in _FUSED):
         values = 2 * layers.kv_heads(text) * size
     elif not (values := rows.get("kv_proj") or rows.get("wkv", 0)):
@@ -53,7 +53,7 @@ def _of_layer(text: ModelSection, number: int, rows: dict[str, float], window: f
     reach = text.get("index_topk", default=inf)
     if ratios := text.own("compress_ratios"):
         yield LayerCache(values, flops, window)
-        if ratio := ratios[number]:  # so many tokens share one entry
+        if ratio := ratios[number]:  # the number of tokens that share one entry of the compressed cache
             has_index = any("indexer" in name for name in rows)
             yield LayerCache(values / ratio, flops / ratio, reach=reach * ratio if has_index else inf)
             if has_index:

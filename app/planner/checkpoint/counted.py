@@ -1,6 +1,6 @@
 """Computes the matrices from the keys of `config.json`. It is the fallback when no other source has the shapes. Pure.
 
-It knows the usual keys. `architecture.read` refuses a file that has any other which may change a size.
+Only the usual keys are understood. If a file has another key that may change a size, `architecture.read` refuses it.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,8 @@ def count(whole: ModelSection) -> Matrices:
     width, kinds = layers.width(text), layers.kinds(text)
     vocabulary = text.size("vocab_size") * width
     sizes = [("embed_tokens", vocabulary), ("lm_head", vocabulary), *tower.counted(whole, width)]
-    has_one_part = "mlp" in kinds or "moe" in kinds  # each layer of Nemotron-H, whose checkpoints call it `mixer`
+    # In Nemotron-H, a layer has only one part (attention, Mamba, MLP or MoE), which its checkpoints call `mixer`.
+    has_one_part = "mlp" in kinds or "moe" in kinds
     for number, kind in enumerate(kinds):
         if blocks := text.own("block_configs"):
             parts = list(_searched_block(text, ModelSection(blocks[number]), width))
@@ -36,7 +37,7 @@ def count(whole: ModelSection) -> Matrices:
 
 def _attention(text: ModelSection, width: int, kv_heads: int = 0, *, is_windowed: bool = False) -> _Sizes:
     def size(key: str, usual: int) -> int:
-        """Layers with a window may have heads of their own."""
+        """Returns `usual`, unless this is a sliding-window layer and the config sets `swa_<key>` for those."""
         return int((is_windowed and text.own(f"swa_{key}")) or usual)
 
     heads = size("num_attention_heads", layers.heads(text))
@@ -86,7 +87,7 @@ def _feed_forward(text: ModelSection, width: int, *, is_sparse: bool, is_gated: 
     has_a_gate = activation.startswith(("silu", "swi", "situ", "geglu")) or "gemma" in str(text.own("model_type"))
     matrices = 3 if is_gated and has_a_gate else 2
     dense = "dense_intermediate_size", "intermediate_size_mlp", "intermediate_size", "ffn_dim", "n_inner"
-    text.own(*dense)  # a model whose layers all have experts may still state one
+    text.own(*dense)  # marks these keys as read, since a model with only MoE layers may still set them
     if not is_sparse:
         yield "mlp.up_proj", matrices * width * text.size(*dense)
         return
@@ -104,7 +105,10 @@ def _feed_forward(text: ModelSection, width: int, *, is_sparse: bool, is_gated: 
 
 
 def _searched_block(text: ModelSection, block: ModelSection, width: int) -> _Sizes:
-    """A layer of Llama-Nemotron. A search has chosen each one's sizes, and left out some parts."""
+    """Yields the matrix sizes of one Llama-Nemotron layer.
+
+    That model comes from an architecture search, so each layer has its own sizes, and some lack attention or an MLP.
+    """
     for key, name in (("attention", "self_attn"), ("ffn", "mlp")):
         if (part := block.part(key)) is None:
             raise ValueError(f"an entry of `block_configs` has no `{key}`")

@@ -21,7 +21,8 @@ def read(files: Checkpoint) -> Matrices | None:
             found = hub.get_safetensors_metadata(files.weights, revision=files.revision)
         else:
             return None
-    except Exception:  # each HTTP client has errors of its own, and the report names the source that was used instead
+    except Exception:
+        # The errors vary with the hub's HTTP client. The caller falls back to another source, which the report names.
         return None
     quantisation, values, bits = Quantisation(files, {}), Counter[str](), Counter[str]()
     for shard in found.files_metadata.values():

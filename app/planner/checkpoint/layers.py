@@ -5,8 +5,9 @@ from typing import Literal
 from ray_epd.app.planner.checkpoint.model_config import ModelSection
 
 LayerKind = Literal["full", "window", "recurrent", "mlp", "moe"]
-_SPARSE = ("indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse")  # they keep all, and attend to some
-_KINDS: dict[LayerKind, tuple[str, ...]] = {  # each of the letters is a layer in `hybrid_override_pattern`
+# These layers attend to only some tokens. They still store every token's KV, so they count as `full`.
+_SPARSE = ("indexed_attention", "deepseek_sparse_attention", "minimax_m3_sparse")
+_KINDS: dict[LayerKind, tuple[str, ...]] = {  # the one-character names are those of `hybrid_override_pattern`
     "full": ("full_attention", "attention", "*", "hybrid", *_SPARSE),
     "window": ("sliding_attention", "chunked_attention", "hybrid_sliding"),
     "recurrent": ("linear_attention", "mamba", "conv", "M"),
@@ -34,7 +35,7 @@ def head_size(text: ModelSection) -> int:
 
 def experts(text: ModelSection) -> int:
     """Returns the number of routed experts in an MoE layer, or 0 for a dense model."""
-    if {"mlp", "moe"} & set(kinds(text)) == {"mlp"}:  # transformers fills in a number all the same
+    if {"mlp", "moe"} & set(kinds(text)) == {"mlp"}:  # no MoE layer, so ignore transformers' default number of experts
         return 0
     count = text.get("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", default=0)
     return int(count) if count > 1 else 0
@@ -73,7 +74,7 @@ def kinds(text: ModelSection) -> list[LayerKind]:
     if period:
         offset = text.get("attn_layer_offset", default=period - 1)
         return ["full" if n % period == offset else "recurrent" for n in numbers]
-    if has_window and text.own("use_sliding_window"):  # Qwen's first layers have none
+    if has_window and text.own("use_sliding_window"):  # in Qwen, the first layers have no window
         return ["window" if n >= text.get("max_window_layers", default=0) else "full" for n in numbers]
     if has_window:
         return ["full" if window_period and (n + 1) % window_period == 0 else "window" for n in numbers]

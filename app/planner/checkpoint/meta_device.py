@@ -12,9 +12,10 @@ from ray_epd.configs.plain_text import one_line
 
 
 def build(whole: ModelSection) -> tuple[Matrices, set[str]] | None:
-    """Returns the model's matrices, and the words in its source code, which show the config keys that it may read.
+    """Returns the model's matrices, and the set of words in its source code in transformers.
 
-    None if torch is not installed, or transformers has no such model. The code of a checkpoint is never run.
+    A config key that is not among those words is one that the model cannot have read. Returns None if torch is not
+    installed, or transformers has no such model. Code that comes with a checkpoint is never run.
     """
     if not (whole.own("architectures", "model_type") and find_spec("torch") and (kind := _model_class(whole))):
         return None
@@ -22,14 +23,14 @@ def build(whole: ModelSection) -> tuple[Matrices, set[str]] | None:
 
     values = {key: value for key, value in whole.values.items() if key not in ("model_type", "quantization_config")}
     try:
-        config = kind.config_class.from_dict(json.loads(json.dumps(values)))  # a copy, since it changes what it gets
+        config = kind.config_class.from_dict(json.loads(json.dumps(values)))  # a copy: `from_dict` mutates its input
         with torch.device("meta"):
             model = kind._from_config(config, attn_implementation="eager")
     except Exception as error:  # each model refuses a file in its own way
         raise ValueError(f"transformers cannot build {kind.__name__} from it: {one_line(str(error))}") from None
     text = config.get_text_config()
     if (width := whole.text.own("hidden_size")) and (text is config) != (whole.text is whole):
-        return None  # its sections are not where this class looks, so the class has used its defaults
+        return None  # the file nests its keys differently than this class expects, so the class has used its defaults
     if width and getattr(text, "hidden_size", width) != width:
         return None
     modules = {inspect.getmodule(type(part)) for part in (config, text, *model.modules())}
@@ -39,7 +40,7 @@ def build(whole: ModelSection) -> tuple[Matrices, set[str]] | None:
 
 
 def _model_class(whole: ModelSection) -> Any:
-    """As in vLLM, `architectures` decides before `model_type`."""
+    """Returns transformers' class for the model, or None. As in vLLM, `architectures` wins over `model_type`."""
     import transformers
     from transformers.models.auto import modeling_auto as auto
 

@@ -18,7 +18,8 @@ _TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 _MAY_SET_A_SIZE = re.compile(
     r"size|dim|head|expert|layer|rank|moe|ffn|mlp|block|att(entio)?n|window|latent|kv|mamba|ssm|hidden|width|pattern"
 )
-# Keys about positions, routing, training, speculation, tiny parts, or sums of other keys.
+# Keys that are safe to ignore, even if they match the pattern above. They concern positions, MoE routing, training,
+# speculative decoding or tiny weights, or they are sums of other keys.
 _SETS_NO_SIZE = re.compile(
     r"mtp|nextn|dspark|rope|rotary|position|token_id|_ngram|conv_kernel|expert_group|router|attn_res|tuning|time_step|interleave$"
     r"|^(ep_size|chunk_size|max_window_layers|mamba_chunk_size|mamba_d_conv|query_pre_attn_scalar|attn_temperature|qk_head_dim)"
@@ -26,14 +27,17 @@ _SETS_NO_SIZE = re.compile(
 
 
 class ModelSection:
-    """One part of a file. Model families have different names for the same thing, so a lookup takes several."""
+    """A `config.json`, or one nested section of it. It remembers which keys have been looked up.
+
+    Model families use different keys for the same thing, so each lookup takes several alternative names.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
         self._asked: set[str] = set()
 
     def own(self, *names: str) -> Any:
-        """The first of these that the file has, or None."""
+        """Returns the value of the first of these keys that the section itself sets, or None."""
         self._asked.update(names)
         return next((self.values[name] for name in names if self.values.get(name) is not None), None)
 
@@ -58,7 +62,7 @@ class ModelSection:
         return self.part(*_TEXT_SECTIONS) or self
 
     def unread_sizes(self) -> list[str]:
-        """The keys that nobody has asked for so far, though they may change a size."""
+        """Returns the keys that have not been looked up so far, although their names suggest that they set a size."""
         return [
             key
             for key, value in self.values.items()
@@ -72,7 +76,8 @@ class ModelSection:
             return {}
         from transformers import CONFIG_MAPPING  # not at the top: it takes seconds, and `--profile` does not need it
 
-        with suppress(Exception):  # each class refuses a file in its own way. A size that is then missing gets named
+        # Each config class raises its own kinds of errors. If a default is missing as a result, `size` names the key.
+        with suppress(Exception):
             if not CONFIG_MAPPING[kind].sub_configs:
                 return dict(CONFIG_MAPPING[kind].from_dict(json.loads(json.dumps(self.values))).to_dict())
         return {}
@@ -80,8 +85,9 @@ class ModelSection:
 
 class Checkpoint(NamedTuple):
     whole: ModelSection
-    quantisation: Mapping[str, Any]  # what any of the files says about it
-    weights: Path | str | None = None  # their folder or hub name, unless the arguments change the model's sizes
+    quantisation: Mapping[str, Any]  # the quantisation settings, gathered from all of the model's config files
+    # The weights' folder or hub name. None if vLLM's arguments may change the shapes from those in the weights' files.
+    weights: Path | str | None = None
     revision: str | None = None
 
 

@@ -1,4 +1,4 @@
-"""How many bytes a model's numbers take in an engine, by its files and vLLM's arguments. Pure."""
+"""The precision of a model's weights and KV in an engine, as the model's files and vLLM's arguments set it. Pure."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ class Precision(NamedTuple):
 
 
 def of(model: Architecture, files: Checkpoint, engine: Mapping[str, Any]) -> Precision:
-    # With `auto`, vLLM runs a checkpoint of 32 bits in 16.
+    # With `dtype: auto`, vLLM runs even a float32 checkpoint in 16 bits.
     plain = 32 if engine.get("dtype") in ("float32", "float") else 16
     quantisation = Quantisation(files, engine)
     if not any(matrix.stored_bits for matrix in model.matrices.values()):
@@ -30,7 +30,7 @@ def of(model: Architecture, files: Checkpoint, engine: Mapping[str, Any]) -> Pre
     for name, (values, stored_bits) in model.matrices.items():
         use, narrow = use_of(name), quantisation.of(name)
         bits = narrow.bits + narrow.scale_bits if narrow else plain
-        if stored_bits and (stored_bits < 16 or quantisation.is_stored):  # the weights' files know best
+        if stored_bits and (stored_bits < 16 or quantisation.is_stored):  # the safetensors headers override the config
             bits, narrow = (stored_bits, narrow) if stored_bits < 16 else (plain, None)
         weight_bytes[use] += values * bits / 8
         share = {"shared": 1.0, "experts": model.expert_share}.get(use, 0.0)
@@ -39,7 +39,7 @@ def of(model: Architecture, files: Checkpoint, engine: Mapping[str, Any]) -> Pre
 
 
 def _kv_bits(engine: Mapping[str, Any], quantisation: Quantisation) -> float | None:
-    """None if neither vLLM's argument nor the checkpoint names a type."""
+    """Returns the bits per KV value, or None if neither `kv_cache_dtype` nor the checkpoint names a type for KV."""
     key, name = "kv_cache_dtype", engine.get("kv_cache_dtype") or "auto"
     if name == "auto":
         key, name = "kv_cache_quant_algo", quantisation.kv_type

@@ -1,4 +1,4 @@
-"""Which of a model's matrices are quantised, and how, by what the checkpoint states or vLLM is told. Pure."""
+"""Which of a model's matrices are quantised, and how, according to the checkpoint or to vLLM's arguments. Pure."""
 
 import re
 from collections import defaultdict
@@ -29,12 +29,12 @@ _WRAPPERS = ("", "model.", "model.language_model.", "language_model.model.", "ba
 
 class NumberFormat(NamedTuple):
     bits: int
-    products: int = 16  # the bits in which it is multiplied, on a device that can
-    scale_bits: float = 0.0  # for each value
+    products: int = 16  # the precision of its matmuls in bits, on a device that supports it
+    scale_bits: float = 0.0  # the storage for scales, in bits per weight
 
 
 _FP8, _NVFP4, _MXFP4 = NumberFormat(8, 8), NumberFormat(4, 4, 8 / 16), NumberFormat(4, 16, 8 / 32)
-_BY_NAME = {  # the first of these that is part of a method's name
+_BY_NAME = {  # the first key that is a substring of the quantisation method's name applies
     "w4a16_nvfp4": _NVFP4._replace(products=16),
     "w4a8": NumberFormat(4, 8, 16 / 128),
     "w8a16": NumberFormat(8),
@@ -86,10 +86,10 @@ class Quantisation:
         self._named: list[tuple[_NameList, NumberFormat | None]] = []
         self._usual: NumberFormat | None = None  # the default format of the layers' matrices
         self._experts = _MXFP4._replace(products=8) if files.whole.text.own("expert_dtype") == "fp4" else None
-        self._is_partial = False  # the exclusions are only those of the named formats
+        self._is_partial = False  # if True, exclusions apply only to the per-layer formats, and not to `_usual`
         if by_layer := stated.own("quantized_layers"):
             self._name_layers(by_layer)
-            if stated.own("quant_method") == "fp8":  # some matrices of an FP8 checkpoint were made smaller still
+            if stated.own("quant_method") == "fp8":  # an FP8 checkpoint, with some matrices quantised further
                 self._usual, self._is_partial = _FP8, True
         elif groups := stated.own("config_groups"):
             self._name_groups(groups.values())
@@ -117,7 +117,7 @@ class Quantisation:
         return self._experts if self._experts and use_of(name) == "experts" else self._usual
 
     def check(self, names: Iterable[str]) -> None:
-        """Raises ValueError unless `of` is right for a model with these matrices."""
+        """Raises ValueError if the config alone cannot tell which of these matrices are quantised."""
         if self._unread:
             raise ValueError(f"which weights `{self._unread[0]}` applies to can be told only from the weights' files")
         if self._named and not any(name in listed for name in names for listed, _ in self._named):
@@ -135,7 +135,7 @@ class Quantisation:
         for group in groups:
             if not (weights := group.get("weights")):
                 continue
-            size = weights.get("group_size") or 0  # of the values that share a scale
+            size = weights.get("group_size") or 0  # how many weights share one scale
             scale = (8 if weights.get("type") == "float" else 16) / size if size > 0 else 0.0
             found = NumberFormat(weights["num_bits"], (group.get("input_activations") or {}).get("num_bits", 16), scale)
             targets = group.get("targets") or ["Linear"]

@@ -28,7 +28,7 @@ _NOT_LOADED = re.compile(r"^(mtp|talker|token2wav|code2wav)|\.mtp_?")
 
 class Matrix(NamedTuple):
     values: int
-    stored_bits: float | None = None  # for each value, with its share of the scales, if the weights' files say
+    stored_bits: float | None = None  # bits per value, scales included; known only from safetensors headers
 
 
 Matrices = dict[str, Matrix]  # by short name. One entry has all of a layer's routed experts

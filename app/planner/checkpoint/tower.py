@@ -15,8 +15,8 @@ class Tower:
     width: int
     heads: int
     pixel_values: int  # values per patch, which are copied to the device
-    patches: float  # for each embedding
-    global_layers: int  # in which a patch attends to its whole image or tile
+    patches: float  # how many patches are merged into one embedding
+    global_layers: int  # the number of layers in which a patch attends to its whole image or tile
     tile_patches: float  # the most patches in one tile
 
 
@@ -52,7 +52,7 @@ def counted(whole: ModelSection, text_width: int) -> Iterator[tuple[str, int]]:
     layer = 4 * vision.get("qkv_hidden_size", default=width) + (3 if vision.get("hidden_act") == "silu" else 2) * inner
     yield "visual.blocks", round(width * (tower.pixel_values + tower.layers * layer))
     mergers = 1 + len(vision.get("deepstack_visual_indexes", default=()))
-    averages = whole.own("mm_tokens_per_image")  # Gemma, which then projects only the result
+    averages = whole.own("mm_tokens_per_image")  # Gemma averages the patches, so its merger is a single projection
     yield "visual.merger", width * text_width if averages else mergers * merged * (merged + text_width)
 
 

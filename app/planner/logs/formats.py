@@ -71,7 +71,8 @@ def _traced(record: Any, seconds: float, block_size: int) -> Logged:
     def fits(tokens: int) -> bool:
         return tokens // size <= len(hashes) <= ceil(tokens / size)
 
-    # `epd profile` used to leave out the hashes that an engine with large blocks did not have.
+    # A line that `epd profile` wrote in format 1 may have too few hashes, if the engine had large blocks. Such lines
+    # are recognised by `"images": []`, and accepted.
     is_exported = line.format == 1 and line.images == [] and len(hashes) * size <= prompt
     if hashes and not fits(prompt) and not is_exported:
         if offsets or not fits(line.input_length):
@@ -154,7 +155,7 @@ def _aiperf_result(record: Any, image_tokens: int) -> list[Logged]:
         metric("output_sequence_length", "usage_completion_tokens") or None,
         line.metadata.request_start_ns / 1e9,
     )
-    if text == metric("usage_prompt_tokens"):  # it was told to take the server's count
+    if text == metric("usage_prompt_tokens"):  # aiperf has used the server's count, which includes the images
         return [_with_images_in_it(at, text, answer, count, image_tokens)]
     size = max(0, metric("usage_prompt_tokens") - text) // count if count else 0
     return [Logged(at, text, answer, [size or image_tokens] * count, guessed_images=bool(count) and not size)]

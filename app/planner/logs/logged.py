@@ -17,6 +17,6 @@ class Logged:
     blocks: Sequence[Hashable] = ()  # an id for the content of each block of the prompt, in order
     block_size: int = BLOCK  # tokens
     session: object = None
-    delay: float = 0.0  # seconds after the last request of its session, if it has no time of its own
-    lacks_history: bool = False  # `text` is only what is new in its session, as aiperf reads such lines
-    guessed_images: bool = False  # the log does not give their sizes
+    delay: float = 0.0  # seconds after the previous request of its session; used only if `at` is None
+    lacks_history: bool = False  # `text` counts only this turn, so the session's earlier turns must be added to it
+    guessed_images: bool = False  # the log does not give the images' sizes

@@ -28,7 +28,7 @@ class Prompts:
         """`answer` is the output length for requests that do not state one."""
         self._tokenize, self._image_tokens, self._answer = tokenize, image_tokens, answer
         self._sessions: dict[object, _Conversation] = defaultdict(_Conversation)
-        self._stand_ins = count(-2, -1)  # -1 has the hash of -2
+        self._stand_ins = count(-2, -1)  # the negative ids; -1 is skipped, since in Python `hash(-1) == hash(-2)`
         self._images: dict[int, int] = defaultdict(self._stand_ins.__next__)  # by the hash of the URL or path
 
     def parse(self, record: Any) -> Iterator[Logged]:
@@ -46,7 +46,7 @@ class Prompts:
         messages = turn.get("messages") or []
         if any(message.get("role") == "assistant" for message in messages):  # it brings its own history
             so_far = _Conversation()
-        if so_far.tokens:  # each payload repeats the system prompt, and whatever else stands before its turn
+        if so_far.tokens:  # a later turn repeats the system prompt and tools, so only its last message is new
             turn = {**turn, "messages": messages[-1:], "tools": None}
         for kind, content in _parts(turn):
             if kind == "text":

@@ -89,7 +89,10 @@ def _continue(request: Logged, last: Logged | None) -> None:
 
 
 def _arrivals(requests: list[Logged]) -> list[Arrival]:
-    """Prefixes and images get numbers in the order of their first use, so that equal traffic gives equal arrivals."""
+    """Converts the requests to the simulator's arrivals.
+
+    Prefixes and images are renumbered in the order of their first use, so the result does not depend on the log's ids.
+    """
     prefixes: dict[Hashable, str] = {}
     uses = Counter(image for request in requests for image in request.image_ids)
     numbers = {image: number for number, image in enumerate(image for image, count in uses.items() if count > 1)}

@@ -23,9 +23,8 @@ def read(path: Path) -> Iterator[tuple[Place, Any]]:
     with path.open("rb") as file:
         content = file.read()
     text = (gzip.decompress(content) if content.startswith(_GZIP) else content).decode("utf-8-sig")
-    lines = re.split(
-        r"\r\n|\r|\n", text
-    )  # not `splitlines`, which also splits at characters that JSON's texts may have
+    # `splitlines` would also split at characters such as U+2028, which a JSON string may contain.
+    lines = re.split(r"\r\n|\r|\n", text)
     return _objects(text, lines) if text.lstrip().startswith(("{", "[")) else _rows(lines)
 
 

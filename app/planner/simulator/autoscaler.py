@@ -30,7 +30,10 @@ class SimulatedAutoscaler(AutoscaleLoop):
         return True
 
     async def _sample(self) -> Traffic:
-        """A simulation has no control plane, so this tick also starts and removes the workers that are due."""
+        """Returns the proxies' traffic since the last tick.
+
+        A simulation has no control plane, so this also starts and removes the workers that are due.
+        """
         traffic = Traffic.total(proxy.traffic.since_last() for proxy in self._proxies)
         self._workers.reconcile()
         return traffic

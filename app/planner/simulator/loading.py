@@ -1,6 +1,7 @@
 """How much of each role's capacity some requests take, by arithmetic alone. Pure.
 
-An engine with a single stream is busy all the time, so being busy says little about how much more it could do.
+This differs from the time that a role is busy. An engine that decodes a single request is busy all the time, although
+it could serve many more.
 """
 
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,11 @@ from ray_epd.connectors.messages.traffic import Traffic
 
 
 def traffic_of(arrivals: Sequence[Arrival], cached_share: float | None = None) -> Traffic:
-    """Sums up the requests' work. Without a `cached_share` of prompt tokens, it assumes that caches never evict."""
+    """Sums up the requests' work.
+
+    `cached_share` is the share of each prompt that is cached. If it is None, a prefix counts as cached whenever an
+    earlier request had it, as if caches never evicted.
+    """
     seen: set[str] = set()
     seen_images: set[int] = set()
     tokens = pairs = items = embeddings = 0.0

@@ -31,7 +31,7 @@ class Prediction:
     seconds: float  # from the first request to the last token
     tokens_per_s: float  # output tokens
     busy: Mapping[str, float]  # by role, and for `proxy`: the share of the time in which it had work in hand
-    utilisation: Mapping[str, float]  # the share of its capacity that its own kind of work took; see `loading.py`
+    utilisation: Mapping[str, float]  # by role, and for `proxy`: the share of its capacity in use; see `loading.py`
     device_seconds: float  # busy or not
     most_devices: float  # at one time
     cached_share: float  # the share of prompt tokens that no engine had to compute; too low if the run ended early

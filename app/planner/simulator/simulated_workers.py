@@ -1,4 +1,4 @@
-"""The workers of a simulation: their devices, how they come and go, and the time that they take and use.
+"""Places, starts and removes the workers of a simulation, and counts their device time and busy time.
 
 This replaces the control plane (`actors/control`), on a cluster that always has room and where nothing fails.
 """
@@ -38,7 +38,7 @@ class _WorkerSlot:
 
     role: Role
     devices: float
-    ready_at: float = inf  # stays so while `max_devices` holds it back
+    ready_at: float = inf  # infinite while the worker waits for room under `max_devices`
     shares: _SharedDevice | None = None
     engine: TimedEngine | None = None  # `engine` and `member` are set once the worker is ready
     member: m.Member | None = None
@@ -120,7 +120,10 @@ class SimulatedWorkers:
         return slot.member is not None and any(proxy.view.may_use(slot.member.id) for proxy in self._proxies)
 
     def _place(self, slot: _WorkerSlot, start_s: float) -> None:
-        """A worker with part of a device gets the fullest one that has room, as Ray would choose."""
+        """Sets when a worker will be ready, and picks its device if it needs only a fraction of one.
+
+        It picks the fullest shared device that has room, as Ray would.
+        """
         slot.ready_at = self._network.now + start_s
         if slot.devices < 1 and not self._fleet.machine:
             used: dict[_SharedDevice, float] = defaultdict(float)

@@ -38,7 +38,7 @@ class Workers:
     kv_tokens: int = 1 << 20
     batch_tokens: int = 8192  # vLLM's `max_num_batched_tokens`
     streams: int = 1024  # vLLM's `max_num_seqs`
-    devices: float = 1  # of each worker; below 1, it shares one with others
+    devices: float = 1  # per worker; a value below 1 means that the worker shares a device with others
     longest: int = 1 << 30  # vLLM's `max_model_len`
     launches: Launches = Launches()  # zero for measured speeds, which already include launch times
     engines: int = 1  # data-parallel engines, which step together; `speeds` assume evenly spread work
@@ -97,7 +97,7 @@ class SimulationConfig:
     devices_per_node: int = 8
     pool_bytes: int = 2 << 30
     share_prefixes: bool = True
-    call_s: float = 0.0  # for a job to reach its engine, and again for one stage's result to reach the proxy
+    call_s: float = 0.0  # the one-way latency of a job to its engine, and of a stage's result back to the proxy
     proxies: Proxies = Proxies()
     machine: Machine | None = None  # None if the workers have accelerators
     elasticity: Elasticity | None = None

@@ -1,4 +1,4 @@
-"""Builds a fleet on the virtual clock, sends it the requests, and sums up what they saw."""
+"""Builds a fleet on the virtual clock, sends it the requests, and sums up their latencies and the fleet's usage."""
 
 import asyncio
 import gc
@@ -29,7 +29,7 @@ from ray_epd.app.proxy.routing.policy import UnschedulableError
 from ray_epd.app.proxy.routing.traffic import TrafficMeter
 from ray_epd.connectors.rpc.background import Background
 
-_SETTLE_S = 1.0  # before the first request, for the proxies to hear of each worker's speeds
+_SETTLE_S = 1.0  # the wait before the first request, so that the proxies have learnt each worker's speeds
 
 
 class _Unmetered(TrafficMeter):

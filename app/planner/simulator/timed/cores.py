@@ -8,16 +8,16 @@ from ray_epd.app.planner.simulator.simulation_config import Machine
 from ray_epd.configs.schema import Role
 
 NICENESS: dict[Role, int] = {"decode": 0, "prefill": 5, "encoder": 10}  # as `actors/cpu/cores.py` sets it
-_WEIGHT_STEP = 1.25  # Linux gives a thread this many times less for each step of niceness
+_WEIGHT_STEP = 1.25  # Linux divides a thread's scheduling weight by this for each step of niceness
 # An assumption: a compute-bound kernel also takes this share of the memory bandwidth, and the other way round.
 _OVERLAP = 0.5
 
 
 @dataclass(eq=False)
 class _RunningWork:
-    left: float  # seconds, were it run by one thread with a core of its own
+    left: float  # the remaining work, in seconds of one thread that has a core to itself
     threads: int
-    best_rate: float  # if each thread has a core of its own
+    best_rate: float  # its `rate` if each thread has a core to itself
     weight: float  # of all its threads
     done: Callable[[], object]
     needs: tuple[float, float] = 1.0, 1.0  # the shares of a device's arithmetic and of its memory's bandwidth
@@ -38,7 +38,10 @@ class SharedCores:
     def run(
         self, seconds: float, done: Callable[[], object], threads: int = 1, speedup: float = 1.0, niceness: int = 0
     ) -> None:
-        """Calls `done` after work that takes `seconds` on one idle core, and is `speedup` times quicker on all."""
+        """Runs a piece of work, and then calls `done`.
+
+        The work takes `seconds` on one idle core, and would be `speedup` times faster on all cores.
+        """
         self._advance()
         best_rate = 1 + (speedup - 1) * (threads - 1) / max(1, self.machine.cores - 1)
         self._pieces.append(_RunningWork(seconds, threads, best_rate, threads / _WEIGHT_STEP**niceness, done))
@@ -52,7 +55,7 @@ class SharedCores:
     def _set_rates(self) -> None:
         """Divides the cores by weight, as Linux does.
 
-        Cores that a piece of work has no threads for go to the others.
+        A piece of work gets at most one core for each of its threads. The rest of its share goes to the other pieces.
         """
         free, weights = float(self.machine.cores), sum(piece.weight for piece in self._pieces)
         for piece in sorted(self._pieces, key=lambda piece: piece.threads / piece.weight):

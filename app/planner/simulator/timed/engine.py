@@ -6,8 +6,9 @@
 On a device, each step is scheduled while the one before it runs. So a busy engine sees a new request, or a load that
 has ended, one step late.
 
-Each step serves all streams, and then prompts in the order of their arrival until its budget of tokens is spent. With
-an ITL target (`gap`), it also sizes chunks and delays decode steps, like `connectors/plugins/scheduler_plugin.py`.
+Each step first serves all *streams*, which are the requests that are decoding. It then computes prompts in the order of
+their arrival, until its token budget is spent. With an ITL target (`gap`), the engine also sizes prefill chunks and
+delays decode steps, like `connectors/plugins/scheduler_plugin.py`.
 For speed, consecutive decode-only steps are simulated as one *run*.
 
 Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
@@ -151,7 +152,11 @@ class TimedEngine:
         return Work(streams + most.streams, context + most.context, most.tokens, most.pairs, most.embeddings)
 
     def _fill(self, budget: int, share: int) -> Work:
-        """Schedules one data-parallel engine's chunks, for at most 1/`share` of the prompts not yet in this step."""
+        """Schedules the prefill chunks of one data-parallel engine, and returns their work.
+
+        `share` is the number of engines still to be filled, including this one. The prompts that are not yet in this
+        step are divided evenly among those engines.
+        """
         encoder_budget, first = self._kind.batch_tokens, len(self._chunks)
         last = first + ceil((len(self._prompts) + len(self._waiting) - first) / share)
         streams = context = tokens = pairs = embeddings = 0
@@ -192,7 +197,10 @@ class TimedEngine:
         return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels) // engines or 1)
 
     def _admit(self) -> bool:
-        """Allocates KV pages to waiting requests in order, until one is ready to compute. Returns whether one is."""
+        """Allocates KV pages to waiting requests in order, until it finds one that needs no KV load first.
+
+        Returns whether it found such a request, which can be computed in this step.
+        """
         while self._waiting and len(self.streams.members) + len(self._prompts) + self._loading < self._kind.streams:
             request = self._waiting[0]
             if not self._encodes_only:
@@ -258,7 +266,10 @@ class TimedEngine:
             request.on_last()
 
     def _pause_or_begin(self) -> None:
-        """Starts the next step, or delays a decode step within the ITL target while a neighbour computes a prompt."""
+        """Starts the next step, unless it should wait for a *neighbour*: another engine on the same device or cores.
+
+        While a neighbour computes a prompt, a decode-only step is delayed as far as the ITL target allows.
+        """
         cores, streams = self._cores, len(self.streams.members)
         if cores and streams and self._gap < inf and not (self._prompts or self._waiting or self._unseen):
             wait = self._began + self.believed.pace(self._gap, streams, self.streams.context) - self._loop.time()

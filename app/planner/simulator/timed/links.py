@@ -14,7 +14,7 @@ Shortcut = Callable[[Message], Message | None]
 
 
 class _Mailbox:
-    """As much of `asyncio.Queue` as an inbox uses, for one reader, at a fraction of its cost."""
+    """A faster replacement for `asyncio.Queue`. It supports one reader, and only the methods that `Inbox` uses."""
 
     __slots__ = ("items", "reader")
 
@@ -85,7 +85,7 @@ def _no_reply(message: Message) -> NoReturn:
 
 
 class Network(VirtualLoop):
-    """A loop on which `wire.dial` gives a direct link to whoever has been given that address by `serve`."""
+    """An event loop without sockets. `serve` gives a handler an address, and `wire.dial` links straight to it."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -9,8 +9,8 @@ from ray_epd.actors.scheduling.step_fit import is_telling, part_of
 from ray_epd.connectors.step_time import Speeds, Work
 
 REPORT_S = 0.1  # as often as a real engine tells its worker of its steps
-# The least time between two fits, as a share of the time since the start. Mispredicted steps shorten it, but not to
-# zero, because launch-bound steps are always mispredicted.
+# The least time between two fits, as a share of the time since the start. The second share applies after a mispredicted
+# step. It is not zero, because launch-bound steps are always mispredicted and would cause a fit at every report.
 _REFIT_SHARE, _REFIT_SHARE_IF_SURPRISED = 1 / 8, 1 / 64
 _SURPRISE = 0.1  # the relative error above which a step counts as mispredicted
 
@@ -19,7 +19,11 @@ class ThrottledMeter(Meter):
     """Refits less and less often while its predictions hold, since fitting would otherwise dominate the run time."""
 
     def __init__(self, *, has_neighbours: bool) -> None:
-        """With neighbours on the device or cores, step times vary anyway, so only a new kind of work hastens a fit."""
+        """`has_neighbours` says that other engines share the device or cores.
+
+        Step times then vary anyway, so a mispredicted step does not bring the next fit forward. A kind of work that has
+        not been measured yet still does.
+        """
         super().__init__()
         self._clock, self._has_neighbours = asyncio.get_running_loop().time, has_neighbours
         self._began_at = self._fitted_at = self._clock()

@@ -1,4 +1,4 @@
-"""A node's pool with its real book-keeping, and no bytes. A copy from another node only takes its time."""
+"""A node's pool with the production book-keeping, but no data. A copy from another node is simulated as a delay."""
 
 import asyncio
 import mmap
@@ -45,7 +45,8 @@ class TimedPool(PoolServer):
     def at_once(message: m.Message) -> m.Message | None:
         """Answers a claim or lease of a single-use image directly, or returns None for any other message.
 
-        No other request claims such an image, so the pool need not track it.
+        A claim keeps other requests from encoding the same image, and a lease keeps its embedding from being evicted.
+        No other request has a single-use image, so the pool need not track either.
         """
         if type(message) is m.Claim and message.key.startswith(SEEN_ONCE):
             return _UNCLAIMED
@@ -84,7 +85,7 @@ class TimedEmbeddings(Embeddings):
     ) -> m.Published:
         sizes = cast(ChatReference, job.request).chat.demand.media
         published = {key: sizes[key] for key in job.publish.values()}
-        ticket = f"{job.id}/images"  # the job's id is that of its saved prefix
+        ticket = f"{job.id}/images"  # the bare job id is taken: it is the ticket under which the job's prefix is saved
         worth = max(seconds, 1e-3) / sum(published.values())
         if kept := {
             key: m.Shape("uint8", (n,), n, worth) for key, n in published.items() if not key.startswith(SEEN_ONCE)

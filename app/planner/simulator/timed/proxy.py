@@ -41,7 +41,7 @@ class Chat:
 
     def __init__(self, serial: int, arrival: Arrival, embedding_bytes: int) -> None:
         self.serial, self.arrival = serial, arrival
-        self.tokens_left: Callable[[], int] = lambda: 0  # of its answer, once an engine has it
+        self.tokens_left: Callable[[], int] = lambda: 0  # output tokens still to generate; the decode worker sets this
         items = [
             Item(f"{SEEN_ONCE}{serial:012x}{n:04x}" if image is None else f"{image:024x}", start, start + size, size)
             for n, (start, size, image) in enumerate(arrival.placed_images())
@@ -92,7 +92,7 @@ class Chat:
 
 
 class ChatReference(list[bytearray]):
-    """Stands for a request in vLLM's encoding. Nothing is serialised, so the engine can be given the chat itself."""
+    """Takes the place of a serialised vLLM request in a job. It only points to the `Chat`, which the worker reads."""
 
     def __init__(self, chat: Chat) -> None:
         self.chat = chat

@@ -20,7 +20,7 @@ class CacheAwareRouter:
 
     @contextmanager
     def routed(self, arrival: Arrival) -> Iterator[tuple[int, str]]:
-        """Yields a replica's number and why it was chosen. The request is open there while the block lasts."""
+        """Yields a replica's number and why it was chosen. The request counts as open there until the `with` ends."""
         replica, reason = self._choose(arrival.hashes, arrival.prompt)
         self._sent_to.update(dict.fromkeys(arrival.hashes, replica))
         self._open[replica] += 1

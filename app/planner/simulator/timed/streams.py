@@ -17,8 +17,9 @@ from ray_epd.connectors.messages.engine_limits import Item
 class EngineRequest:
     """One request in one engine."""
 
-    length: int  # tokens of its prompt and, as of the step in which it `joined` the streams, of its answer
-    left: int  # tokens still to generate as of then; 0 for a prefill or encoder job, which ends with its prompt
+    # While the request is decoding, `length` and `left` keep the values that they had at the step `joined`.
+    length: int  # the tokens of its prompt and of its answer so far
+    left: int  # the tokens still to generate; 0 for a prefill or encoder job, which ends with its prompt
     hashes: Sequence[str] = ()
     pixels: list[Item] = field(default_factory=list)  # the media that the engine must encode, in prompt order
     on_first: Callable[[], object] = lambda: None  # called once its prompt is computed, with the first token if any

@@ -39,7 +39,8 @@ class _Unwatched(Occupancy):
 class _QuietJobs(Jobs):
     """`Jobs` that call `on_load` instead of sending load reports.
 
-    A single proxy knows its own jobs and lacks only the KV cache usage, which `on_load` can set directly.
+    With a single proxy, reports are not needed: the proxy has sent every job itself, and so lacks only the KV cache
+    usage. `on_load` can write that straight into the proxy's view of the fleet.
     """
 
     def __init__(self, on_load: Callable[[], None]) -> None:
@@ -100,7 +101,10 @@ class TimedWorker:
         )
 
     def measure_at_start(self) -> None:
-        """Feeds the meter the measurements that two real workers on accelerators get from their start-up hand-offs."""
+        """Gives the meter the measurements that a real worker has before its first request.
+
+        On accelerators, a starting prefill and decode worker measure their speeds by handing off a few test prompts.
+        """
         meter, chunk, steps = self._jobs.meter, self._fleet.kind("prefill").batch_tokens, []
         for length in measuring_prompts(self.member.limits.sequence // 2):
             if self.member.role == "prefill":
