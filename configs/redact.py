@@ -78,8 +78,11 @@ def secrets_in(value: Any, *, secret: bool = False) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from secrets_in(item, secret=secret)
-    elif secret:
-        yield str(value)
+    else:
+        if secret:
+            yield str(value)
+        if isinstance(value, str) and (inner := _parsed(value)):
+            yield from secrets_in(inner, secret=secret)
 
 
 def _is_secret(name: str, value: Any) -> bool:

@@ -53,3 +53,8 @@ def test_a_harmless_setting_is_shown(name, value):
 )
 def test_a_secret_stays_hidden_though_it_is_a_number_or_has_a_similar_name(name, value):
     assert redact.redacted({name: value}, ()) == {name: redact.HIDDEN}
+
+
+@pytest.mark.parametrize("argument", [{"secret": "made-up-value"}, '{"outer": {"secret": "made-up-value"}}'])
+def test_a_message_loses_a_secret_whether_its_argument_is_a_mapping_or_json_text(argument):
+    assert redact.text("bad made-up-value", {"extra": argument}) == f"bad {redact.HIDDEN}"
