@@ -54,7 +54,7 @@ class Spool:
             raise TransferError("decode needs a page that prefill did not send")
         local = Copies(part.target[index] + offset, copies.target, copies.size)
         self._reads.append(asyncio.ensure_future(asyncio.to_thread(self._copy, local)))
-        await self._reads[-1]
+        await asyncio.shield(self._reads[-1])  # a cancelled read still has its thread, for which `drain` must wait
 
     def _copy(self, local: Copies) -> None:
         crossing.copy(self.memory, self._cache, [local])

@@ -1,6 +1,7 @@
 """What happens when a prefetch has worked on some ranks only, so that the worker closes it just before the load."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -28,6 +29,24 @@ def test_a_spool_whose_room_is_given_back_starts_no_more_reads():
     with pytest.raises(TransferError, match="given up"):
         asyncio.run(main())
     assert not cache.any()
+
+
+def test_draining_waits_for_the_copy_of_a_read_that_was_cancelled():
+    room, cache = torch.ones(64, dtype=torch.uint8), torch.zeros(64, dtype=torch.uint8)
+    copies, may_end = Copies(*np.array([[4096], [cache.data_ptr()], [64]])), threading.Event()
+
+    async def main():
+        spool = Spool(room, {"prefill": copies}, Memory([cache]))
+        spool._copy = lambda _: may_end.wait(10)
+        reading = asyncio.create_task(spool.read("prefill", copies))
+        await asyncio.sleep(0.01)
+        reading.cancel()
+        drained, _ = await asyncio.wait([draining := asyncio.create_task(spool.drain())], timeout=0.05)
+        may_end.set()
+        await draining
+        return drained
+
+    assert not asyncio.run(main())
 
 
 @pytest.mark.parametrize("spooled", [(True, False), (False, True), (True, True)])
