@@ -8,8 +8,8 @@ from matplotlib import pyplot, ticker
 
 PANELS = {
     "Requests within targets (%)": lambda run: 100 * run["within_targets"] / run["requests"],
-    "Token gap, p99 (s)": lambda run: run["gap_s"]["p99"],
-    "First token, median (s)": lambda run: run["first_token_s"]["p50"],
+    "ITL, p99 (s)": lambda run: run["gap_s"]["p99"],
+    "TTFT, median (s)": lambda run: run["first_token_s"]["p50"],
 }
 
 stacks = json.load(sys.stdin)

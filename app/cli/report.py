@@ -53,7 +53,7 @@ def _targets(targets: Mapping[str, Any]) -> Iterator[str]:
         yield f"Missed: {targets['why_missed']}"
     real, predicted = targets["first_token_ms"], targets["predicted_first_token_ms"]
     if real is not None and predicted is not None:
-        yield f"Median first token: {_time(real)}, predicted {_time(predicted)}"
+        yield f"Median TTFT: {_time(real)}, predicted {_time(predicted)}"
 
 
 def _time(ms: float) -> str:

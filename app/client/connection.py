@@ -49,7 +49,7 @@ def refusal(status: int, body: bytes) -> RequestError:
     try:
         return RequestError(status, json.loads(body)["error"]["message"])
     except (ValueError, TypeError, KeyError):
-        return RequestError(status, f"HTTP {status}: {body[:200].decode(errors='replace')}")
+        return RequestError(status, f"HTTP {status}: {body[:200].decode(errors='replace') or 'no reason was given'}")
 
 
 def base_url(given: str) -> str:

@@ -132,7 +132,6 @@ from ray_epd.connectors.messages.ranks import (
     PrefixLoaded,
     ReadEmbedding,
     Save,
-    Settle,
     Stepped,
     WritePages,
 )

@@ -48,13 +48,6 @@ class Prefetch(Message, frozen=True):
     pool: Address  # the pool that holds the KV if the rank's buffer is full
 
 
-class Settle(Message, frozen=True):
-    """Worker to rank, after a Loaded with `unsettled`: wait until the failed copy has stopped writing.
-
-    Replies: nothing. The call ends when no failed copy can write any more.
-    """
-
-
 class AwaitJobs(Message, frozen=True):
     """Waits for some jobs. What it waits for depends on the direction.
 

@@ -40,7 +40,7 @@ def test_the_read_only_key_stands_in_for_the_api_key(epd, scripted, monkeypatch)
 
 
 KEPT = targets(requests=200, share_within=0.935, first_token_ms=1234.5, predicted_first_token_ms=980.2)
-MEDIANS = "Median first token: 1.23 s, predicted 980 ms"
+MEDIANS = "Median TTFT: 1.23 s, predicted 980 ms"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""An image of three tiles, on two encoders and with a head start, against plain vLLM."""
+"""An image of three tiles, on two encoders and with partial prefill, against plain vLLM."""
 
 import pytest
 

@@ -152,7 +152,7 @@ def test_a_download_ends_with_its_exchange_although_the_handler_lives_on():
         ("video", recording("webm", "libvpx"), {}),
         ("video", recording("webm", "libvpx"), {"frames": 1}),
     ],
-    ids=["image", "refused image", "sound", "video", "refused video"],
+    ids=["image", "refused image", "audio", "video", "refused video"],
 )
 def test_an_items_bytes_are_freed_without_the_garbage_collector(kind, data, limits):
     load(kind, data, **limits)  # for the imports

@@ -61,9 +61,9 @@ def random_prompt(rng):
     sizes = {name: rng.choice([20, 130, 200, 250, 255, 256, 257, 298, 400]) for name in "abc"}
     for name in rng.choices("abc", k=rng.randrange(4)):
         mask = torch.tensor([False] * (text := rng.choice([0, 0, 2])) + [True] * sizes[name] + [False] * text)
-        if rng.random() < 0.1:  # a video and its sound
+        if rng.random() < 0.1:  # a video and its audio
             mask = torch.arange(2 * sizes[name]) % 2 == 0
-            items.append((f"sound of {name}", end, ~mask))
+            items.append((f"audio of {name}", end, ~mask))
         items.append((name, end, mask))
         end += len(mask) + rng.choice([0, 1, 2, 30])
     return end + rng.choice([2, 300]), items
@@ -110,8 +110,8 @@ def main(model):
             ours = [Item(name, offset, offset + len(mask), int(mask.sum())) for name, offset, mask in items]
             obstacle, finished = limits.obstacle(tokens, 0, ours), finishes(scheduler, tokens, items)
             counts["finished" if finished else "hung"] += 1
-            # With a large cache, a video and its sound may get in one step apart, but only by luck.
-            lucky = finished and "encoder_cache_size" in settings and any("sound" in item.key for item in ours)
+            # With a large cache, a video and its audio may get in one step apart, but only by luck.
+            lucky = finished and "encoder_cache_size" in settings and any("audio" in item.key for item in ours)
             if finished == bool(obstacle) and not lucky:
                 wrong.append([settings, lookahead, tokens, ours, obstacle])
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}

@@ -1,4 +1,4 @@
-"""Images, videos and sounds that differ by seed, as chat content."""
+"""Images, videos and audio clips that differ by seed, as chat content."""
 
 import base64
 import io

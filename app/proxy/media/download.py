@@ -39,6 +39,9 @@ class Downloads(HTTPConnection):
         def make_room(size: int) -> None:
             """Reserves memory for `size` bytes in all. A retry uses what the earlier tries have reserved."""
             nonlocal reserved
+            if size > limit and limit < exchange.limits.body_size:
+                reason = f"its size is over vLLM's limit for a download of this kind, which is {limit}."
+                raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
             if size > limit:
                 raise too_large("its size", "body_size", limit)
             if size > reserved:

@@ -47,9 +47,9 @@ def _why_missed(missed: Sequence[Trace]) -> Iterator[str]:
         spent = Counter[str]()
         for trace in late:
             spent.update(_ttft_ms_by_stage(trace))
-        yield f"{len(late)} had a late first token, with most time {max(spent, key=spent.__getitem__)}"
+        yield f"{len(late)} missed the TTFT target, with most time {max(spent, key=spent.__getitem__)}"
     if slow := sum((trace.longest_gap_ms or 0) > due.token_gap_ms for trace, due in served):
-        yield f"{slow} had too long a gap between tokens"
+        yield f"{slow} missed the ITL target"
     if failed := len(missed) - len(served):
         yield f"{failed} failed"
 

@@ -1,4 +1,4 @@
-"""A suspect's trial on a busy worker: the real witness, jobs and queue, on a virtual clock."""
+"""A suspect's trial on a busy worker: the real suspect tracker, jobs and queue, on a virtual clock."""
 
 import asyncio
 import random

@@ -11,7 +11,7 @@ from ray_epd.actors.engine.dry_run import Outcome
 from ray_epd.app.cli import doctor, doctor_config
 from ray_epd.configs import file
 
-AUDIO = {"mistakes": {}, "cache_bytes": {}, "on_device": True, "knows_memory": True, "found_model": True}
+HEALTHY = {"mistakes": {}, "cache_bytes": {}, "on_device": True, "knows_memory": True, "found_model": True}
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_serve_judges_the_values_and_nothing_is_said_twice(written):
 def test_a_mistake_is_a_problem_only_where_the_workers_would_meet_it(
     written, monkeypatch, outcome, is_local, environment, levels
 ):
-    monkeypatch.setattr(doctor_config, "python", lambda *_: (True, msgspec.json.encode(Outcome(**AUDIO | outcome))))
+    monkeypatch.setattr(doctor_config, "python", lambda *_: (True, msgspec.json.encode(Outcome(**HEALTHY | outcome))))
     served = file.read(written(runtime_env=environment))
     assert [finding.level for finding in doctor_config.by_vllm(served, "cpu", True, is_local)] == levels
 

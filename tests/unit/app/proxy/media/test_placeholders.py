@@ -44,7 +44,7 @@ def test_items_that_share_nothing_stay_as_they_are(rows):
 @pytest.mark.parametrize(
     "rows",
     [
-        ("##..##..", "..##..##"),  # a video and its sound
+        ("##..##..", "..##..##"),  # a video and its audio
         ("####..", "....##"),  # the same, in a single chunk
         ("##..##", "  ##"),
         ("##....", "  .#."),

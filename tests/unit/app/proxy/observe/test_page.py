@@ -89,8 +89,8 @@ def test_only_a_ready_service_gets_the_all_clear(page, service, change, said):
 
 
 def test_there_is_no_all_clear_while_many_requests_miss_their_targets(page, service):
-    service.status["targets"] |= {"share_within": 0.23, "why_missed": "154 had too long a gap between tokens"}
-    expect(page.locator("#bottleneck")).to_contain_text("no stage is saturated now: 154 had too long a gap")
+    service.status["targets"] |= {"share_within": 0.23, "why_missed": "154 missed the ITL target"}
+    expect(page.locator("#bottleneck")).to_contain_text("no stage is saturated now: 154 missed the ITL target")
     expect(page.get_by_text(ALL_CLEAR)).to_have_count(0)
 
 

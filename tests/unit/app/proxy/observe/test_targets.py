@@ -169,8 +169,8 @@ def test_the_status_says_why_requests_missed_and_leaves_out_those_of_low_priorit
     found = asyncio.run(main())
     assert (found["requests"], found["first_token_ms"]) == (3, 100)
     assert found["why_missed"].split("; ") == [
-        "1 had a late first token, with most time in prefill",
-        "1 had too long a gap between tokens",
+        "1 missed the TTFT target, with most time in prefill",
+        "1 missed the ITL target",
         "1 failed",
     ]
 

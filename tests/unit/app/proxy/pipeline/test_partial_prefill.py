@@ -165,8 +165,8 @@ def busy(**load):
 
 
 def suspected(membership):
-    charge = m.CrashRecord(worker="gone", at=time.time(), cause="ValueError", alone=False, sent=0, outputs=0)
-    membership.spread(m.CrashesRecorded({"whole": (charge,)}))
+    crash_record = m.CrashRecord(worker="gone", at=time.time(), cause="ValueError", alone=False, sent=0, outputs=0)
+    membership.spread(m.CrashesRecorded({"whole": (crash_record,)}))
 
 
 @pytest.mark.parametrize(

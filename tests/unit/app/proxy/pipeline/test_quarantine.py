@@ -1,4 +1,4 @@
-"""The real pipeline, quarantine and witness on a virtual clock, with engines that a request can crash."""
+"""The real pipeline, quarantine and suspect tracker on a virtual clock, with engines that a request can crash."""
 
 import asyncio
 import itertools
@@ -244,7 +244,7 @@ def test_one_crash_or_a_kill_convicts_nobody():
 
 
 def verdicts(*jobs):
-    """What a witness says of jobs that have given so many outputs when their engine crashes."""
+    """What a suspect tracker says of jobs that have given so many outputs when their engine crashes."""
     said, outputs = {}, {job.id: count for job, count in jobs}
 
     async def engine(job, caller):
@@ -279,7 +279,7 @@ def test_a_trial_proves_nothing_while_a_replayed_stream_passes_the_place_where_i
     assert verdicts(tried, (replayed, 20)) == verdicts(tried, (job("stream"), 6)) == {"tried": True}
 
 
-def charge(worker, alone=True, place=0, age=0.0):
+def crash_record(worker, alone=True, place=0, age=0.0):
     return m.CrashRecord(
         worker=worker, at=time.time() - age, cause="ValueError", alone=alone, sent=place, outputs=place
     )
@@ -288,12 +288,12 @@ def charge(worker, alone=True, place=0, age=0.0):
 @pytest.mark.parametrize(
     ("record", "guilty"),
     [
-        ([charge("a")], False),
-        ([charge("a", alone=False), charge("b")], True),
-        ([charge("a"), charge("b", alone=False)], False),
-        ([charge("a", place=40), charge("b", place=41)], True),
-        ([charge("a"), charge("b", place=40)], False),
-        ([charge("a"), charge("b", place=40), charge("c", place=90)], True),
+        ([crash_record("a")], False),
+        ([crash_record("a", alone=False), crash_record("b")], True),
+        ([crash_record("a"), crash_record("b", alone=False)], False),
+        ([crash_record("a", place=40), crash_record("b", place=41)], True),
+        ([crash_record("a"), crash_record("b", place=40)], False),
+        ([crash_record("a"), crash_record("b", place=40), crash_record("c", place=90)], True),
     ],
 )
 def test_what_convicts(record, guilty):
@@ -304,10 +304,15 @@ def test_charges_are_bounded_and_expire_and_only_a_suspect_can_be_acquitted(monk
     monkeypatch.setattr(crash_records, "CONTENTS_KEPT", 5)
     known, old = CrashRecords(), crash_records.EXPIRY_S + 1
     known.update(
-        m.CrashesRecorded({"guilty": (charge("a"), charge("b")), "old": (charge("a", age=old), charge("b", age=old))})
+        m.CrashesRecorded(
+            {
+                "guilty": (crash_record("a"), crash_record("b")),
+                "old": (crash_record("a", age=old), crash_record("b", age=old)),
+            }
+        )
     )
     assert not known.of("old")
-    known.update(m.CrashesRecorded({str(n): (charge("a"), charge("a")) for n in range(20)}))
+    known.update(m.CrashesRecorded({str(n): (crash_record("a"), crash_record("a")) for n in range(20)}))
     known.update(m.CrashesRecorded(acquitted=("guilty", "19")))
     assert {key: len(record) for key, record in known.copy().crash_records.items()} == {
         "guilty": 2,

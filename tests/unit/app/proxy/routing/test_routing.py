@@ -221,7 +221,7 @@ def test_a_prompt_that_leaves_no_room_to_load_it_is_computed():
         (Item("other", 415, 815, 400), 0, True),
         (Item("other", 415, 815, 400), 2, False),
         (Item("image", 415, 815, 400), 2, True),
-        (Item("sound", 5, 415, 200), 0, False),
+        (Item("audio", 5, 415, 200), 0, False),
     ],
 )
 def test_items_that_are_needed_at_one_time_must_fit_together(second, gap, fits):
