@@ -69,8 +69,6 @@ class Trials:
         fleet = self.source.simulation_config(parse(args), self.peak)
         if (needed := _proxies(fleet, self.peak, rate)) > fleet.proxies.replicas:
             args["proxy"] = {"replicas": needed}
-            if most := parse(self.args).proxy.max_replicas:
-                args["proxy"]["max_replicas"] = max(most, needed)
         if not sets_a_length(args) and fleet.kv_tokens < fleet.kind("decode").longest:
             args["engine"] = parse(args).engine | {
                 "max_model_len": int(_SURE_SHARE * fleet.kv_tokens) // 256 * 256 or 256

@@ -190,10 +190,3 @@ def test_a_search_ends_if_the_peak_holds_and_the_rest_of_the_load_never_does(pla
 def test_a_plan_says_that_it_has_changed_the_split(plan):
     load = OfferedLoad([Arrival(at, 100, 2) for at in range(60)])
     assert "`routing.split` is now auto." in plan("Llama-3.1-8B", load, 1, routing={"split": "never"})[1]
-
-
-def test_a_plan_that_needs_more_proxies_keeps_their_autoscaling(tmp_path):
-    args = {"model": folder_of("Llama-3.1-8B", tmp_path), "targets": TARGETS, "proxy": {"max_replicas": 50}}
-    runs = trials.Trials(args, Estimate("H100", parse(args)), OfferedLoad([Arrival(0, 100, 100)]))
-    proxy = runs.args_of(Allocation(0, 0, 1, None, 1), rate=500)["proxy"]
-    assert 1 < proxy["replicas"] < proxy["max_replicas"] == 50
