@@ -370,12 +370,13 @@ class Supervisor:
                 changes.end_update(self._roster, str(error))
 
     async def _declare(self, version: Version) -> None:
-        """Deploys a version to Serve.
+        """Deploys a version to Serve, unless a newer config replaces it first.
 
-        The roster is saved first: Serve may respond by starting a new fleet, which must not take the version for an
-        operator's deploy.
+        The roster is saved first, because Serve may respond by starting a new fleet. That fleet must find the version
+        in the roster, or it would conclude that an operator had deployed it.
 
-        If an operator has just deployed another config, that one is newer, and must not be overwritten.
+        If Serve has an operator's config that has not reached the roster yet, this waits up to `_SERVE_WAIT_TICKS` for
+        it. If it arrives, nothing is deployed, so that the newer config is not overwritten.
         """
         roster = self._roster
 

@@ -6,11 +6,12 @@
 3. A tenant's own jobs go by priority and deadline; see `deadline_order.py`.
 
 Nothing starves, since work that is passed over earns an *allowance*: a twentieth of the time that goes to others. A job
-goes ahead of its turn once the allowance covers its seconds. There are three kinds of allowance:
+goes ahead of its turn once the allowance covers its estimated run time. There are three kinds of allowance:
 
-the bands above 0, together         against band 0
-    the band that has waited longest    against the first of the bands above 0
-    a tenant's oldest job               against that tenant's more urgent jobs
+- The bands above 0 share one, which grows while band 0 goes ahead of them.
+- A second grows while the lowest-numbered of those bands goes ahead of the others. It is spent on whichever of the
+  others has waited longest.
+- Each tenant has one for its oldest job, which grows while the tenant's more urgent jobs go ahead of that job.
 """
 
 from collections.abc import Callable

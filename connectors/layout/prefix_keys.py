@@ -58,7 +58,10 @@ class Page(Struct, frozen=True, array_like=True):
 
 
 class CacheSpec(Struct, frozen=True, dict=True, cache_hash=True):
-    """How one engine caches prefixes. Wherever a method takes `hashes`, it means a prompt's, one per `Hashing.unit`."""
+    """How one engine caches prefixes.
+
+    In every method, `hashes` is the list of a prompt's hashes, with one hash for every `hashing.unit` tokens.
+    """
 
     hashing: Hashing
     groups: tuple[Group, ...]

@@ -28,9 +28,13 @@ class Job(Message, frozen=True, kw_only=True):
         prefill   [PrefixLoaded], [Computed], [Published], then HeldKV or StockKV
         decode    [Loaded or PrefixLoaded], [Published], then an Output for each step, up to the finished one
 
-    A decode job gets a second Loaded if KV that was fetched early then fails to reach its pages.
-    Queued comes first if the job must wait for its turn, and Waited after each wait, in the queue or in the engine.
-    Missing may come in place of them all, and NeedsPixels or Crashed at any point.
+    Other replies:
+
+    - `Queued` comes first if the job must wait for its turn.
+    - `Waited` follows each wait, in the queue or in the engine.
+    - A second `Loaded` reports that decode prefetched the KV (see `Prefetch`), but could not copy it into its pages.
+    - `Missing` is the only reply if the job's embeddings could not be fetched.
+    - `NeedsPixels` or `Crashed` may end the job at any point.
     """
 
     id: str
