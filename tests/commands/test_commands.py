@@ -130,6 +130,5 @@ def test_the_demo_runs_from_an_install_outside_the_checkout(tmp_path, source, no
         [BIN / "uv", "pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", package], check=True
     )
     output = subprocess.check_output([tmp_path / "env/bin/epd", "demo"], cwd=tmp_path, text=True)
-    assert re.search(
-        r"A: \w.*\nencode .* 147,456 bytes of embeddings\nprefill .*\ntransfer .* by mooncake\ndecode ", output, re.S
-    )
+    embeddings = "(147,456|73,728) bytes of embeddings"  # in float32, or in bfloat16 where the CPU has it
+    assert re.search(rf"A: \w.*\nencode .* {embeddings}\nprefill .*\ntransfer .* by mooncake\ndecode ", output, re.S)

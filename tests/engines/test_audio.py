@@ -8,7 +8,7 @@ from tests.support.verify import assert_verified
 
 
 @pytest.mark.full
-def test_sound_takes_the_same_path_as_images(cluster):
+def test_audio_takes_the_same_path_as_images(cluster):
     with pair(cluster, checkpoint("qwen_audio"), CPU_FLAGS) as servers:
         assert_split(servers.chat(ask(audio(1), "What is this?"))[1], encoded=1)
         assert_split(servers.chat(ask("And these?", audio(2), audio(1)))[1], encoded=1, reused=1)
