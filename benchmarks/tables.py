@@ -73,7 +73,11 @@ def headlines():
 
     share = fmean(case["free"]["device_time"] for case in load("autoscale") if case["swing"] >= 3)
     simulated = "[the simulator](docs/autoscale.md#what-it-saves)"
-    yield "Device time with `autoscale`, if the load swings threefold", f"{share:.2f} of a fixed fleet's", simulated
+    yield (
+        "Device time with `autoscale`, if the load swings threefold or more",
+        f"{share:.2f} of a fixed fleet's",
+        simulated,
+    )
 
 
 def machines():

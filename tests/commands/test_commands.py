@@ -13,7 +13,9 @@ import psutil
 import pytest
 import yaml
 
+from ray_epd.actors.cpu.defaults import cpu_defaults
 from ray_epd.app.client.local_cluster import descendants, free_port, kill_descendants, private_environment
+from ray_epd.configs.schema import parse
 from tests.support.media import ask, image
 from tests.support.parity import assert_split
 from tests.support.processes import survivors
@@ -130,5 +132,6 @@ def test_the_demo_runs_from_an_install_outside_the_checkout(tmp_path, source, no
         [BIN / "uv", "pip", "install", "--python", tmp_path / "env/bin/python", "--no-deps", package], check=True
     )
     output = subprocess.check_output([tmp_path / "env/bin/epd", "demo"], cwd=tmp_path, text=True)
-    embeddings = "(147,456|73,728) bytes of embeddings"  # in float32, or in bfloat16 where the CPU has it
+    in_float32 = cpu_defaults(parse({"model": SMOLVLM}), "encoder")["dtype"] == "float32"  # else in bfloat16
+    embeddings = f"{147_456 if in_float32 else 73_728:,} bytes of embeddings"
     assert re.search(rf"A: \w.*\nencode .* {embeddings}\nprefill .*\ntransfer .* by mooncake\ndecode ", output, re.S)

@@ -79,9 +79,7 @@ class Quantisation:
         stated = ModelSection(files.quantisation)
         self.is_stored = bool(files.quantisation)
         self._unread = [key for key in _RULES_NOT_READ if stated.own(key)]
-        scheme = stated.part("kv_cache_scheme")
-        self.kv_type = f"fp{scheme.own('num_bits') or 8}" if scheme else None
-        self.kv_type = stated.own("kv_cache_quant_algo") or self.kv_type or stated.own("kv_cache_scheme")
+        self.kv_type = stated.own("kv_cache_quant_algo") or _kv_scheme(stated)
         self._excluded = _NameList(name for key in _EXCLUSIONS for name in stated.own(key) or ())
         self._named: list[tuple[_NameList, NumberFormat | None]] = []
         self._usual: NumberFormat | None = None  # the default format of the layers' matrices
@@ -145,6 +143,13 @@ class Quantisation:
                 self._experts = found
             else:
                 self._named.append((_NameList(targets), found))
+
+
+def _kv_scheme(stated: ModelSection) -> Any:
+    """Returns `kv_cache_scheme` as the name of a type. A checkpoint gives it as such a name, or as a number of bits."""
+    if scheme := stated.part("kv_cache_scheme"):
+        return f"fp{scheme.own('num_bits') or 8}"
+    return stated.own("kv_cache_scheme")
 
 
 def _format(method: str, stated: ModelSection, key: str) -> NumberFormat:

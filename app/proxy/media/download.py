@@ -34,16 +34,16 @@ class Downloads(HTTPConnection):
         self, url: str, *, timeout: float, allow_redirects: bool, max_bytes: int | None, **_: object
     ) -> bytes:
         exchange, reserved = current_exchange.get(), 0
-        limit = min(max_bytes or exchange.limits.body_size, exchange.limits.body_size)
+        body_size = exchange.limits.body_size
 
         def make_room(size: int) -> None:
             """Reserves memory for `size` bytes in all. A retry uses what the earlier tries have reserved."""
             nonlocal reserved
-            if size > limit and limit < exchange.limits.body_size:
-                reason = f"its size is over vLLM's limit for a download of this kind, which is {limit}."
+            if max_bytes and max_bytes < min(size, body_size):
+                reason = f"its size is over vLLM's limit for a download of this kind, which is {max_bytes}."
                 raise RefusedError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
-            if size > limit:
-                raise too_large("its size", "body_size", limit)
+            if size > body_size:
+                raise too_large("its size", "body_size", body_size)
             if size > reserved:
                 exchange.reserve(_COPIES * (size - reserved))
                 reserved = size
