@@ -12,8 +12,9 @@ from typing import Any, Literal, NamedTuple
 from ray_epd.configs.errors import DeploymentError, unknown_key
 
 Section = Literal["engine", "api"]
+Release = tuple[int, int]  # the major and minor number of a version of vLLM
 
-_SUPPORTED = ("0.32", "0.35")
+SUPPORTED: tuple[Release, ...] = ((0, 32), (0, 35), (0, 36))
 # Where vLLM declares each section's arguments: a glob within its package, and the dataclasses there.
 _SOURCES: dict[Section, tuple[str, tuple[str, ...]]] = {
     "engine": ("engine/arg_utils.py", ("EngineArgs", "AsyncEngineArgs")),
@@ -127,19 +128,40 @@ class Installed(NamedTuple):
     folder: Path
     version: str
 
+    @property
+    def release(self) -> Release:
+        """The release whose interfaces this version is expected to have.
 
+        A build from source is named after the last tag before it. So `0.35.1.dev40` is on its way to 0.36, and a build
+        that found no tag, such as `0.1.dev9000`, is taken for the newest release that we know.
+        """
+        found = re.match(r"(\d+)\.(\d+)\.(\d+)", self.version)
+        if found is None or found.groups()[:2] in (("0", "0"), ("0", "1")):
+            return SUPPORTED[-1]
+        major, minor, patch = map(int, found.groups())
+        return major, minor + (patch > 0 and self._is_between_releases)
+
+    @property
+    def is_tested(self) -> bool:
+        is_numbered = self.version.startswith(tuple(f"{major}.{minor}." for major, minor in SUPPORTED))
+        return is_numbered and not self._is_between_releases
+
+    @property
+    def _is_between_releases(self) -> bool:
+        """`dev0` is no commit past a tag: it marks a release that was built with local changes."""
+        return re.search(r"dev[1-9]", self.version) is not None
+
+
+@cache
 def installed_vllm() -> Installed:
-    """Finds vLLM without importing it. Raises DeploymentError if it is missing, or of an unsupported version."""
+    """Finds vLLM without importing it. Raises DeploymentError if it is missing."""
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:
         raise DeploymentError("vLLM is not installed: install ray-epd with its `cpu`, `cuda` or `npu` extra")
     folder = Path(spec.origin).parent
     stamp = "".join(path.read_text() for path in folder.glob("_version.py"))
-    found = re.search(r"""version\w* = ['"]((\d+\.\d+)[^'"]*)""", stamp)
-    if found is None or found[2] not in _SUPPORTED:
-        version = found[1] if found else "of unknown version"
-        raise DeploymentError(f"vLLM {version} is not supported: install {' or '.join(_SUPPORTED)}")
-    return Installed(folder, found[1])
+    found = re.search(r"""version\w* = ['"](\d[^'"]*)""", stamp)
+    return Installed(folder, found[1] if found else "of unknown version")
 
 
 @cache

@@ -17,7 +17,7 @@ from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
-from ray_epd.connectors import vllm_version
+from ray_epd.connectors.upstream import vllm_version
 
 
 @cache

@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass
-from operator import is_
 from typing import Any
 from uuid import uuid4
 
 import msgspec
 import numpy as np
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict
 from prometheus_client import REGISTRY
 from vllm.lora.request import LoRARequest
 from vllm.lora.utils import get_adapter_absolute_path
@@ -24,24 +23,22 @@ from vllm.v1.metrics.loggers import PrometheusStatLogger
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors import metrics
-from ray_epd.actors.engine import scheduler_limits
+from ray_epd.actors.engine import scheduler_limits, step_outputs
 from ray_epd.actors.engine.config import EngineConfig
 from ray_epd.actors.engine.encoding import encode
 from ray_epd.actors.engine.failure_diagnosis import FailureDiagnosis
 from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.actors.weights.adapters import HeldAdapters
 from ray_epd.connectors import messages as m
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams, Timing
 from ray_epd.connectors.plugins import rank_plugin, scheduler_plugin
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
+from ray_epd.connectors.upstream import vllm_version
 
 _PRIORITY_STEP_S = 60  # in the engine's own queue, waiting this long is worth one level of priority
 _PRIORITY_STEPS = 5  # priorities are clamped to plus or minus this
 _NOTABLE_WAIT_S = 0.005
-# The defaults of an output's fields, after the request id and the tokens.
-_UNSET = astuple(EngineCoreOutput("", []))[2:]
 
 
 @dataclass
@@ -82,16 +79,16 @@ class VllmEngine:
             if step.scheduler_stats is not None:
                 self._stats[step.engine_index] = step.scheduler_stats
                 self._prometheus.record(step.scheduler_stats, None, engine_idx=step.engine_index)
-            for output in step.outputs:
+            for index, output in enumerate(step.outputs):
                 if (running := self._running.get(output.request_id)) is None:
                     continue
                 if not running.has_output:
                     running.has_output = True
                     self._report_wait(running, output)
-                elif all(map(is_, astuple(output)[2:], _UNSET)):  # it has nothing but tokens, as nearly all do
+                elif step_outputs.has_only_tokens(step, index):
                     running.steps.put(m.Output([], step.timestamp, False, step.weight_version, output.new_token_ids))
                     continue
-                running.steps.put(self._translate(running, output, step))
+                running.steps.put(self._translate(running, step_outputs.part_of(step, index)))
                 if output.finished:
                     del self._running[output.request_id]
 
@@ -238,9 +235,10 @@ class VllmEngine:
             running.steps.put(m.Waited(scheduled - queued))
 
     def _translate(
-        self, running: _Running, output: EngineCoreOutput, step: EngineCoreOutputs
+        self, running: _Running, part: EngineCoreOutputs
     ) -> m.Output | m.Prefilled | m.NeedsPixels | CallError:
-        """Returns the job's reply for an output. May first put a report of loaded KV into the job's inbox."""
+        """Returns the job's reply for its part of a step. May first put a report of loaded KV into the job's inbox."""
+        (output,) = part.outputs
         job, stats = running.job, output.prefill_stats
         # The error is taken to mean that the left-out pixels were needed. Any other cause will show in the next
         # attempt.
@@ -253,7 +251,7 @@ class VllmEngine:
         external_tokens = stats.num_external_cached_tokens if stats else 0
         if job.kv and external_tokens and (loaded := self._handoff.loaded(job, external_tokens)):
             running.steps.put(loaded)
-        return m.Output(encode(output), step.timestamp, output.finished, step.weight_version)
+        return m.Output(encode(part), part.timestamp, output.finished, part.weight_version)
 
     def _prefilled(self, running: _Running, output: EngineCoreOutput) -> m.Prefilled | CallError:
         where = m.PendingKV(worker=self._address, job=running.job.id, engine=running.engine, tokens=running.tokens)

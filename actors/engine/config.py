@@ -24,8 +24,8 @@ from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.actors.engine.mistakes import Ledger, Mistake, place_of
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, Device, Role
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.plugin_params import Settings
+from ray_epd.connectors.upstream import vllm_version
 
 if vllm_version.CLI_ARGS_IN_COMMON:
     from vllm.entrypoints.common import cli_args

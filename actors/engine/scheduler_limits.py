@@ -5,8 +5,8 @@ from vllm.multimodal import MULTIMODAL_REGISTRY
 from vllm.multimodal.encoder_budget import MultiModalBudget
 from vllm.utils.math_utils import round_up
 
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages.engine_limits import UNLIMITED, EngineLimits
+from ray_epd.connectors.upstream import vllm_version
 
 
 def read(config: VllmConfig) -> EngineLimits:

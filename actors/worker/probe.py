@@ -23,10 +23,11 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing import TimingContext
 from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine.client import VllmEngine, encode_request, lora_request
+from ray_epd.actors.engine.step_outputs import logprobs_of
 from ray_epd.actors.transport_choice import HAND_OFF_FAILED
 from ray_epd.actors.worker.embeddings import Embeddings
 from ray_epd.actors.worker.ranks import Ranks
@@ -206,11 +207,12 @@ def _dummy_item(model: ModelConfig, largest: bool) -> tuple[list[int], MultiModa
 
 async def _succeed(steps: Inbox) -> None:
     """Waits for a request's first output, and raises if the engine failed it, or if its logprobs are not finite."""
-    output = MsgpackDecoder(EngineCoreOutput).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
+    part = MsgpackDecoder(EngineCoreOutputs).decode(expect(m.Output, await steps.next(_TIMEOUT_S)).frames)
+    (output,), rows = part.outputs, logprobs_of(part)
     if output.finish_reason in (FinishReason.ERROR, FinishReason.ABORT):
         raise CallError(f"the engine ended the request with '{output.finish_reason}'")
     # Only the first column is the sampled token's. Beside other requests, the rest may be padded with -inf.
-    if output.new_logprobs is not None and not np.isfinite(output.new_logprobs.logprobs[:, 0]).all():
+    if rows is not None and not np.isfinite(rows.logprobs[:, 0]).all():
         raise NotFiniteError(f"its logprobs are not finite; {_NOT_FINITE}")
 
 

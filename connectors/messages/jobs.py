@@ -99,7 +99,7 @@ class Published(Message, frozen=True):
 class Output(Message, frozen=True, gc=False):
     """What one engine step has for one job. Most are *plain*: they have only `tokens`, and so need no `frames`."""
 
-    frames: Frames
+    frames: Frames  # the job's part of the step; see `actors/engine/step_outputs.py`
     timestamp: float
     finished: bool
     weight_version: str | None = None

@@ -9,12 +9,12 @@ from vllm.distributed import parallel_state
 from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECConnectorMetadata, ECConnectorRole
 from vllm.v1.request import Request
 
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.streams import current_device, limit_memory
 from ray_epd.connectors.messages.plugin_params import ECParams, Settings
 from ray_epd.connectors.plugins.embedding_fetches import Fetches
 from ray_epd.connectors.ranks.embedding_rank import EmbeddingRank
 from ray_epd.connectors.rpc.rank_link import RankLink
+from ray_epd.connectors.upstream import vllm_version
 
 
 @dataclass

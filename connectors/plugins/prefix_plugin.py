@@ -15,7 +15,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading_connector import Of
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.layout.planes import Cache
 from ray_epd.connectors.layout.planner import UnmappableError
 from ray_epd.connectors.messages.plugin_params import PrefixParams, Settings
@@ -23,6 +22,7 @@ from ray_epd.connectors.plugins.kv_plugin import EPDKVConnector
 from ray_epd.connectors.plugins.prefix_store import Open, PageListSpec, Store
 from ray_epd.connectors.plugins.vllm_layout import describe
 from ray_epd.connectors.ranks.prefix_rank import Blocks, PrefixRank
+from ray_epd.connectors.upstream import vllm_version
 
 # The blocks of a request's output are saved in batches: when the request ends, and every one to two times this period.
 # Batching pays because each save costs several calls, and a kernel for each layer. Each request gets a different

@@ -11,11 +11,11 @@ from vllm.v1.kv_offload import base as offload
 from vllm.v1.request import Request
 
 from ray_epd.connectors import messages as m
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, CacheSpec, Group, Hashing
 from ray_epd.connectors.messages.plugin_params import PrefixParams
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError
+from ray_epd.connectors.upstream import vllm_version
 
 
 @dataclass

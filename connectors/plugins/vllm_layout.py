@@ -10,10 +10,10 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.layout.layout import Layout, Paging, Plane
 from ray_epd.connectors.layout.planes import Attention, Cache, State, attention_planes, state_planes
 from ray_epd.connectors.layout.planner import UnmappableError
+from ray_epd.connectors.upstream import vllm_version
 
 
 def layer_specs(group: Any) -> dict[str, Any]:

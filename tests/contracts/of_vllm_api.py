@@ -36,7 +36,7 @@ from ray_epd.app.proxy.vllm_api import build, request_metrics
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
 from ray_epd.app.proxy.vllm_api.patches import long_text, refusals, registry, stalls, validation
 from ray_epd.app.proxy.vllm_api.request import Model
-from ray_epd.connectors import vllm_version
+from ray_epd.connectors.upstream import vllm_version
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MAKE_CLIENT = vars(EngineCoreClient)["make_async_mp_client"]

@@ -10,10 +10,10 @@ from vllm.config import SpeculativeConfig
 from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.request import Request
 
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.messages import Address
 from ray_epd.connectors.messages.plugin_params import Timing
 from ray_epd.connectors.plugins import scheduler_plugin
+from ray_epd.connectors.upstream import vllm_version
 from tests.contracts.of_vllm_engine import BLOCK, BLOCKS, cache_group
 
 

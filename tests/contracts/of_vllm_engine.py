@@ -37,11 +37,11 @@ from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine import client
 from ray_epd.connectors import messages as m
-from ray_epd.connectors import vllm_version
 from ray_epd.connectors.device.neighbours import Neighbours
 from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, KVResult, Timing
 from ray_epd.connectors.plugins import ec_plugin, prefix_store, scheduler_plugin, vllm_layout
 from ray_epd.connectors.plugins.scheduler.cpu_threads import CpuThreads
+from ray_epd.connectors.upstream import vllm_version
 
 BLOCK, BLOCKS = 32, 40
 FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"

@@ -73,7 +73,7 @@ class StandIn:
         pass
 
     async def run(self, request, trace, *_):
-        from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+        from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
         from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
         for key in request.media:
@@ -88,14 +88,19 @@ class StandIn:
             await asyncio.sleep(TOKEN_S if params.ignore_eos else 0)
             output = EngineCoreOutput(taken.request_id, [1000 + index % 1000])
             output.finish_reason = FinishReason.LENGTH if index == count - 1 else None
-            _add_logprobs(output, params, 0 if index else request.demand.tokens)
-            step = m.Output(list(MsgpackEncoder().encode(output)), time.monotonic(), output.finished, "default")
+            part = EngineCoreOutputs(outputs=[output], timestamp=time.monotonic(), weight_version="default")
+            _add_logprobs(part, params, 0 if index else request.demand.tokens)
+            step = m.Output(list(MsgpackEncoder().encode(part)), part.timestamp, output.finished, "default")
             request.deliver(step, None, DECODE)
 
 
-def _add_logprobs(output, params, prompt_tokens):
+def _add_logprobs(part, params, prompt_tokens):
     import torch
     from vllm.v1.outputs import LogprobsTensors
+
+    from ray_epd.actors.engine.step_outputs import set_logprobs
+
+    (output,) = part.outputs
 
     def made_up(rows, top):
         (token,) = output.new_token_ids
@@ -103,7 +108,7 @@ def _add_logprobs(output, params, prompt_tokens):
         return LogprobsTensors(ids, -1.0 - torch.arange(ids.shape[1]).repeat(rows, 1), torch.ones(rows).int())
 
     if params.num_logprobs is not None:
-        output.new_logprobs = made_up(1, params.num_logprobs).tolists()
+        set_logprobs(part, made_up(1, params.num_logprobs).tolists())
     if params.prompt_logprobs is not None and prompt_tokens > 1:
         output.new_prompt_logprobs_tensors = made_up(prompt_tokens - 1, params.prompt_logprobs)
 

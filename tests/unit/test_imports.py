@@ -25,6 +25,7 @@ MAY_IMPORT_VLLM = {
     "actors/engine/preflight.py",
     "actors/engine/dry_run.py",
     "actors/engine/scheduler_limits.py",
+    "actors/engine/step_outputs.py",
     "actors/worker/probe.py",
     "app/proxy/media/cache.py",
     "app/proxy/media/checks.py",
@@ -59,7 +60,6 @@ MAY_IMPORT_VLLM = {
     "connectors/plugins/scheduler/step_timer.py",
     "connectors/plugins/scheduler_plugin.py",
     "connectors/plugins/vllm_layout.py",
-    "connectors/vllm_version.py",
 }
 NEED_ONLY_TORCH_AND_NUMPY = {  # since `make test-device` runs where nothing else is installed
     source

@@ -16,7 +16,7 @@ from ray_epd.app.proxy.admission.namespaces import name_in
 from ray_epd.app.proxy.admission.request_budget import current_exchange
 from ray_epd.app.proxy.media.cache import MediaCache, reserve
 from ray_epd.app.proxy.media.checks import MediaChecks
-from ray_epd.connectors import vllm_version
+from ray_epd.connectors.upstream import vllm_version
 
 _COPIES_OF_AN_ITEM = 3  # in base64, as bytes, and as tensors
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 from vllm.exceptions import GracefulHTTPError
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
 
+from ray_epd.actors.engine.step_outputs import JoinedStep
 from ray_epd.app.proxy.admission.early_refusal import HeldStream, current_stream
 from ray_epd.app.proxy.admission.namespaces import narrowed
 from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
@@ -50,7 +51,7 @@ class Relay:
         self._model, self._pipeline, self._observer, self._add_lora = model, pipeline, observer, add_lora
         self._checks = RequestChecks(model.config)
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._steps: deque[tuple[EngineCoreOutputs, m.Member]] = deque()
+        self._steps: deque[tuple[JoinedStep, m.Member]] = deque()
         self._has_steps = asyncio.Event()
 
     async def add_request_async(self, request: EngineCoreRequest) -> None:
@@ -86,7 +87,7 @@ class Relay:
             self._has_steps.clear()
             await self._has_steps.wait()
         step, self.answering = self._steps.popleft()
-        return step
+        return step.whole()
 
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return self.tasks
@@ -145,10 +146,8 @@ class Relay:
         stream.errors.append(error := GracefulHTTPError(message, status))
         self.end(request.request_id, error)
 
-    def _emit(self, output: EngineCoreOutput, step: m.Output, worker: m.Member) -> None:
-        """Queues an output for vLLM. Outputs with the same timestamp come from one engine step, and form one batch."""
-        if not self._steps or self._steps[-1][0].timestamp != step.timestamp:
-            batch = EngineCoreOutputs(outputs=[], timestamp=step.timestamp, weight_version=step.weight_version)
-            self._steps.append((batch, worker))
+    def _emit(self, part: EngineCoreOutputs, worker: m.Member) -> None:
+        """Queues a request's part of a step for vLLM, together with the other parts of that step."""
+        if not (self._steps and self._steps[-1][0].add(part)):
+            self._steps.append((JoinedStep(part), worker))
             self._has_steps.set()
-        self._steps[-1][0].outputs.append(output)

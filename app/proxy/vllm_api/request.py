@@ -13,7 +13,7 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
-from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
@@ -39,7 +39,7 @@ class Model:
 
     def __init__(self, config: VllmConfig, engine_cuts_last_token: bool, digest: str = "") -> None:
         self.config, self.engine_cuts_last_token = config, engine_cuts_last_token
-        self.decode = MsgpackDecoder(EngineCoreOutput).decode
+        self.decode = MsgpackDecoder(EngineCoreOutputs).decode
         self.embedding_bytes = embedding_width(config.model_config) * config.model_config.dtype.itemsize
         self.hasher, self.media_keys = cache(_hasher), MediaKeys(config, digest)
         self.tiling = Tiling(config.model_config)
@@ -54,13 +54,13 @@ class VllmRequest:
         features: list[Any],
         model: Model,
         trace: Trace,
-        emit: Callable[[EngineCoreOutput, m.Output, m.Member], None],
+        emit: Callable[[EngineCoreOutputs, m.Member], None],
         preamble: int,
     ) -> None:
         """`features` are the request's media items, with our keys as their identifiers.
 
-        `emit` is called with each output for the client. `preamble` is the length in tokens of the system prompt and
-        tools, or 0 if that is not known.
+        `emit` is called with the request's part of each step, for the client. `preamble` is the length in tokens of the
+        system prompt and tools, or 0 if that is not known.
         """
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
         self.engine, self.preamble = request.data_parallel_rank, preamble
@@ -155,24 +155,26 @@ class VllmRequest:
 
     def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
         if output.frames:
-            decoded = self._decoded(output.frames, kv)
+            part = self._decoded(output.frames, kv)
         else:
-            decoded = EngineCoreOutput(self._request.request_id, output.tokens)
-        if self._progress.advance(decoded):
-            self._trace.output_tokens += len(decoded.new_token_ids)
+            plain = EngineCoreOutput(self._request.request_id, output.tokens)
+            part = EngineCoreOutputs(outputs=[plain], timestamp=output.timestamp, weight_version=output.weight_version)
+        if self._progress.advance(part):
+            self._trace.output_tokens += len(part.outputs[0].new_token_ids)
             self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
-            self._emit(decoded, output, worker)
+            self._emit(part, worker)
 
-    def _decoded(self, frames: m.Frames, kv: m.Prefilled | None) -> EngineCoreOutput:
-        """Deserializes an engine's output, and records its cached tokens and preemptions in the trace."""
-        decoded = self._model.decode(frames)
+    def _decoded(self, frames: m.Frames, kv: m.Prefilled | None) -> EngineCoreOutputs:
+        """Deserializes the request's part of a step, and records its cached tokens and preemptions in the trace."""
+        part = self._model.decode(frames)
+        (decoded,) = part.outputs
         decoded.request_id = self._request.request_id
         if (stats := decoded.prefill_stats) and not self.sent:
             _count_true_reuse(stats, kv, self._early)
             self._trace.cached_tokens += stats.num_cached_tokens
         for event in decoded.events or ():
             self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
-        return decoded
+        return part
 
     def _features_with(self, pixels: Collection[str]) -> list[Any] | None:
         """Returns the media items, with data only for those whose keys are in `pixels`.

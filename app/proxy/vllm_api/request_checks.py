@@ -17,7 +17,7 @@ from vllm.v1.serial_utils import MsgpackDecoder
 from ray_epd.actors.engine.encoding import encode
 from ray_epd.app.proxy.admission.request_budget import RefusedError
 from ray_epd.app.proxy.media.checks import MediaChecks
-from ray_epd.connectors import vllm_version
+from ray_epd.connectors.upstream import vllm_version
 
 _FLOAT32 = torch.finfo(torch.float32)
 _MOST_TOKENS = 1 << 30  # the cap on `max_tokens`: with any prompt's length added, it fits an engine's 32-bit integer

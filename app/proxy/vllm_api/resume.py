@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from ray_epd.actors.engine.step_outputs import drop_first_tokens
 from ray_epd.app.proxy.pipeline.errors import UnservableError
 from ray_epd.connectors.messages.plugin_params import REPLAY
 
@@ -34,7 +35,7 @@ class Progress:
         self._request = request
         self._replays = (
             must_replay
-            or any(getattr(params, name, None) for name in _STATEFUL)
+            or any(getattr(params, name) for name in _STATEFUL)
             or params.thinking_token_budget is not None
             or (params.seed is not None and params.temperature > 0)
         )
@@ -66,16 +67,14 @@ class Progress:
             params.min_tokens = max(0, params.min_tokens - len(self.sent))
         return msgspec.structs.replace(self._request, prompt_token_ids=prompt, sampling_params=params)
 
-    def advance(self, output: Any) -> bool:
-        """Cuts what the client already has from the output. Returns whether anything is left to deliver."""
+    def advance(self, part: Any) -> bool:
+        """Cuts what the client already has from the request's part of a step. Returns whether anything is left."""
+        (output,) = part.outputs
         tokens = output.new_token_ids
         seen, self._seen = self._seen, self._seen + len(tokens)
         if seen < len(self.sent) and (known := self.sent[seen : self._seen]):
             if tokens[: len(known)] != known:
                 raise UnservableError("The worker died, and its successor could not retrace the answer so far.")
-            output.new_token_ids = tokens[len(known) :]
-            for name in ("new_logprobs", "new_sampling_mask"):
-                if (rows := getattr(output, name)) is not None and output.new_token_ids:
-                    setattr(output, name, rows.slice_request(len(known), len(output.new_token_ids)))
+            drop_first_tokens(part, len(known))
         self.sent += output.new_token_ids
         return bool(output.new_token_ids or output.finished)

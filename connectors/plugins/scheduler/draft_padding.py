@@ -13,7 +13,7 @@ from typing import Any
 from vllm.sampling_params import SamplingType
 from vllm.v1.request import RequestStatus
 
-from ray_epd.connectors import vllm_version
+from ray_epd.connectors.upstream import vllm_version
 
 
 class DraftPadding:

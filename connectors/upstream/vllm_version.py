@@ -1,13 +1,13 @@
-"""What differs between the two versions of vLLM that we support, 0.32 and 0.35.
+"""What differs between the releases of vLLM that we support: 0.32, 0.35 and 0.36.
 
-Other modules ask here instead of probing vLLM. tests/contracts checks the answers against both versions.
+Other modules ask here instead of probing vLLM. tests/contracts checks the answers against each release.
 """
 
 from typing import Any
 
-from vllm import __version_tuple__
+from ray_epd.connectors.upstream.entries import within
 
-_FROM_0_35: bool = __version_tuple__[:2] >= (0, 35)
+_FROM_0_35, _FROM_0_36 = within(">=0.35"), within(">=0.36")
 
 # The API layer
 
@@ -15,6 +15,8 @@ _FROM_0_35: bool = __version_tuple__[:2] >= (0, 35)
 CLI_ARGS_IN_COMMON = _FROM_0_35
 # An encoded EngineCoreRequest has its prompt as an int32 array, not as a list.
 PACKS_PROMPTS = _FROM_0_35
+# A step's sampled logprobs are in `EngineCoreOutputs.packed_logprobs`, not in each output's `new_logprobs`.
+PACKS_LOGPROBS = _FROM_0_36
 # A rendered request may name an item by reference (`kwargs_refs`), which vLLM loads and checks itself.
 RENDERS_REFERENCES = _FROM_0_35
 # A rendered request's placeholder says which of its tokens stand for the item (`is_embed`).
@@ -46,18 +48,17 @@ HAS_V1_RUNNER = not _FROM_0_35
 
 def uses_v2_runner(config: Any) -> bool:
     """Takes a VllmConfig. Only a worker gets the true answer, since it depends on the platform."""
-    return bool(getattr(config, "use_v2_model_runner", True))
+    return not HAS_V1_RUNNER or bool(config.use_v2_model_runner)
 
 
 def uses_standalone_cpu_runner(platform: Any) -> bool:
     """Whether the model runs on 0.35's runner without Triton, as it does on CPUs other than x86."""
-    ask = getattr(type(platform), "uses_standalone_cpu_model_runner", None)
-    return ask is not None and bool(ask())
+    return _FROM_0_35 and bool(platform.uses_standalone_cpu_model_runner())
 
 
 def hash_lookahead_tokens(config: Any) -> int:
     """How many tokens beyond its end a block's hash covers, under this VllmConfig. Always 0 in 0.32."""
-    return int(getattr(config, "num_hash_lookahead_tokens", 0))
+    return int(config.num_hash_lookahead_tokens) if _FROM_0_35 else 0
 
 
 def state_alignment(mamba_spec: Any) -> int:
@@ -67,4 +68,4 @@ def state_alignment(mamba_spec: Any) -> int:
 
 def blames_request(failed_output: Any) -> bool:
     """Whether an EngineCoreOutput says that the request itself was at fault, as with a bad grammar. 0.32 never does."""
-    return getattr(failed_output, "error", None) is not None
+    return _FROM_0_35 and failed_output.error is not None

@@ -1,0 +1,49 @@
+"""Collects the entries of `patches/` and `contracts/`, and checks the installed libraries against them."""
+
+import pkgutil
+from collections.abc import Iterable
+from importlib import import_module
+from types import ModuleType
+
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.vllm_args import SUPPORTED, installed_vllm
+from ray_epd.connectors.upstream import contracts, patches
+from ray_epd.connectors.upstream.entries import UpstreamEntry, within
+from ray_epd.connectors.upstream.source import LibrarySource
+
+
+def entries(*packages: ModuleType) -> list[UpstreamEntry]:
+    """The entries for all releases of vLLM in these packages, by default in both.
+
+    A module may give each entry a name, or hold several in a tuple.
+    """
+    found: list[UpstreamEntry] = []
+    for package in packages or (patches, contracts):
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            for value in vars(import_module(module.name)).values():
+                group = value if isinstance(value, tuple) else (value,)
+                found += [one for one in group if isinstance(one, UpstreamEntry) and one not in found]
+    return found
+
+
+def changes(expected: Iterable[UpstreamEntry]) -> list[str]:
+    """Returns a line for each way in which the installed libraries differ from the entries that apply to them."""
+    source = LibrarySource()
+    return list(dict.fromkeys(line for entry in expected if within(entry.versions) for line in entry.changes(source)))
+
+
+def check_libraries(*, allow_untested_vllm: bool) -> None:
+    """Raises DeploymentError unless we can run on the installed libraries. Call it as a process starts.
+
+    The patches are always checked, and on an untested vLLM the contracts too.
+    """
+    vllm = installed_vllm()
+    if not (vllm.is_tested or allow_untested_vllm):
+        *older, newest = (f"{major}.{minor}" for major, minor in SUPPORTED)
+        raise DeploymentError(
+            f"vLLM {vllm.version} is not supported: install {', '.join(older)} or {newest}, "
+            "or set `allow_untested_vllm: true` to try it"
+        )
+    if found := changes(entries(patches) if vllm.is_tested else entries()):
+        heading = f"ray-epd relies on parts of vLLM {vllm.version} or of another library that have changed:"
+        raise DeploymentError("\n  ".join([heading, *found]))
