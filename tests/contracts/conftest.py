@@ -16,3 +16,12 @@ def built():
     args = {"model": os.environ["TINY_QWEN_VL"], "engine": CPU_FLAGS, "api": {"enable_scale_out": True}}
     settings = Settings(Address("127.0.0.1", 1, ""), "p2p", "tcp", "get", 1 << 20)  # nothing dials this address
     return engine_config.build(parse(args), "decode", "cpu", settings, OwnHandoff(settings), 0)
+
+
+@pytest.fixture(scope="module")
+def api(built):
+    """The API layer as `build.start` assembles it, but without our wrappers. Requests reach it within this process."""
+    from tests.contracts.api_layer import api_layer
+
+    with api_layer(built) as layer:
+        yield layer

@@ -5,75 +5,31 @@ import io
 import os
 import pickle
 import sys
-import threading
 import time
 from base64 import b64encode
-from types import SimpleNamespace
-from unittest.mock import AsyncMock, MagicMock, patch
+from unittest.mock import MagicMock, patch
 
-import aiohttp
-import cv2
 import httpx
-import numpy as np
 import pytest
 from PIL import Image
 from prometheus_client import REGISTRY
-from vllm import SamplingParams, connections
-from vllm.entrypoints.launchers.api_server.app_state import init_app_state
+from vllm import SamplingParams
 from vllm.entrypoints.launchers.app import build_app
-from vllm.entrypoints.scale_out.token_in_token_out.protocol import MultiModalFeatures, PlaceholderRangeInfo
 from vllm.entrypoints.serve.exception_handling.utils import sanitize_message
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
-from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason, output_processor
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.metrics.stats import IterationStats
 
 from ray_epd.app.proxy.observe import spans
 from ray_epd.app.proxy.observe.trace import Stage, Trace
-from ray_epd.app.proxy.vllm_api import build, request_metrics
+from ray_epd.app.proxy.vllm_api import request_metrics
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
 from ray_epd.app.proxy.vllm_api.patches import long_text, refusals, registry, stalls, validation
-from ray_epd.app.proxy.vllm_api.request import Model
-from ray_epd.connectors.upstream import vllm_version
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MAKE_CLIENT = vars(EngineCoreClient)["make_async_mp_client"]
-
-
-class OneTokenRelay(Relay):
-    """Answers each request at once with one token, or ends it with `error`."""
-
-    error = None
-
-    async def add_request_async(self, request):
-        if self.error:
-            return self.end(request.request_id, self.error)
-        output = EngineCoreOutput(request.request_id, [7], finish_reason=FinishReason.LENGTH)
-        return self._emit(output, SimpleNamespace(timestamp=time.monotonic(), weight_version="default"), None)
-
-
-@pytest.fixture(scope="module")
-def api(built):
-    """The API layer as `build.start` assembles it, but without our wrappers. Requests reach it within this process."""
-    args, config = pickle.loads(built.pickled())
-    config.kv_transfer_config = config.ec_transfer_config = None
-    relay = OneTokenRelay(Model(config, False), None, None, None)
-    relay.tasks = ("generate",)
-    llm = build._async_llm(args, config, relay, [])
-    adapters = MagicMock(wraps=validation._invocation_adapter)
-    with patch.object(validation, "_invocation_adapter", adapters), validation.bounded():
-        app = build_app(args, relay.tasks, config.model_config)
-    app.state.server = SimpleNamespace()
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app, raise_app_exceptions=False), base_url="http://test")
-    with asyncio.Runner() as runner:
-        runner.run(init_app_state(llm, app.state, args, relay.tasks))
-
-        def post(path, **body):
-            return runner.run(client.post(path, json=body))
-
-        yield SimpleNamespace(post=post, llm=llm, renderer=llm.renderer, state=app.state, adapters=adapters)
 
 
 def spy(owner, name):
@@ -193,17 +149,6 @@ def test_error_handlers_find_sanitize_message_in_their_own_modules(api, monkeypa
     assert len(api.post(TEXT, prompt="a", model="m" * 100_000).text) < 20_000
 
 
-def test_the_route_for_tokens_goes_through_serve_tokens(api):
-    with spy(api.state.serving_tokens, "serve_tokens") as served:
-        api.post("/inference/v1/generate", token_ids=[5, 6], sampling_params={"max_tokens": 1})
-    assert served.call_args.args[0].token_ids == [5, 6] and not served.call_args.kwargs
-
-
-def test_a_rendered_request_has_the_fields_that_we_expect_of_this_version():
-    assert ("kwargs_refs" in MultiModalFeatures.model_fields) == vllm_version.RENDERS_REFERENCES
-    assert ("is_embed" in PlaceholderRangeInfo.model_fields) == vllm_version.RENDERS_EMBED_MASKS
-
-
 @pytest.mark.parametrize(("keys", "guards"), [(None, True), ([""], False)])
 def test_one_empty_key_turns_vllms_guard_off_whatever_the_environment(built, monkeypatch, keys, guards):
     monkeypatch.setenv("VLLM_API_KEY", "key")
@@ -229,76 +174,6 @@ def test_fastapi_reads_and_validates_bodies_through_the_names_that_we_replace(ap
     assert validation._field_failing_fast(field)._type_adapter is not field._type_adapter
     # Without `_use_prebuilt`, the inner model would report each of the 5000.
     assert 0 < len(validation._field_failing_fast(field).validate({"messages": [{}] * 5000})[1]) < 500
-
-
-def test_media_is_processed_on_one_thread_and_a_miss_is_a_value_error(api):
-    processor, threads = api.renderer.mm_processor, []
-    find_missing = processor._get_cache_missing_items
-
-    def watched(cache, mm_data_items, mm_hashes):
-        threads.append(threading.current_thread())
-        with pytest.raises(ValueError) as miss:
-            find_missing(cache=cache, mm_data_items=mm_data_items, mm_hashes=mm_hashes)
-        raise miss.value
-
-    with (
-        patch.object(processor, "_get_cache_missing_items", watched),
-        spy(api.renderer, "_process_multimodal_async") as processed,
-    ):
-        assert api.post(CHAT, messages=image(uuid="never sent")).status_code == 400
-    assert "image" in processed.call_args.args[1]
-    executor = api.renderer._mm_executor
-    assert executor._max_workers == 1 and threads == [executor.submit(threading.current_thread).result()]
-
-
-def test_tokenize_fills_the_processor_only_cache_and_an_entry_can_be_popped(api):
-    cache = api.renderer.mm_processor_cache
-    with patch.object(api.renderer, "_mm_processor_only_cache", cache):
-        before = set(cache._cache)
-        assert api.post("/tokenize", messages=image(2)).status_code == 200
-    (name,) = set(cache._cache) - before
-    assert cache.get_and_update_item(None, name)[0] is not None  # `_api_process_count` chose a cache that keeps data
-    cache._cache.pop(name, None)
-    assert not cache.is_cached_item(name)
-
-
-def test_each_decoder_decodes_through_its_own_load_bytes():
-    for decoder in (ImageMediaIO(), VideoMediaIO(ImageMediaIO()), AudioMediaIO()):
-        decoder.load_bytes = lambda data: data
-        assert decoder.load_base64("any/type", b64encode(b"bytes").decode()) == b"bytes"
-
-
-def test_a_video_loader_prepares_chooses_and_reads_through_its_class_methods(tmp_path):
-    writer = cv2.VideoWriter(str(path := tmp_path / "a.mp4"), cv2.VideoWriter_fourcc(*"mp4v"), 4, (64, 64))
-    for _ in range(8):
-        writer.write(np.zeros((64, 64, 3), np.uint8))
-    writer.release()
-    decoder = VideoMediaIO(ImageMediaIO())
-    loader = type("Loader", (type(decoder.video_loader),), {})
-    decoder.video_loader = loader()
-    with (
-        spy(loader, "_prepare_source") as prepared,
-        spy(loader, "compute_frames_index_to_sample") as chosen,
-        spy(loader, "read_frames") as read,
-    ):
-        decoder.load_bytes(path.read_bytes())
-    assert prepared.call_args.args[0].total_frames_num == 8 and chosen.called and read.called
-
-
-def test_a_download_is_tried_again_only_after_a_transient_error(monkeypatch):
-    timeouts = []
-
-    async def attempt(timeout, **_):
-        timeouts.append(timeout)
-        if len(timeouts) == 1:
-            raise ConnectionError
-        return b"data"
-
-    monkeypatch.setattr(asyncio, "sleep", AsyncMock())
-    assert asyncio.run(connections._async_retry(attempt)(url="a media item", timeout=1)) == b"data"
-    errors = [aiohttp.ClientResponseError(None, (), status=status) for status in (503, 404)]
-    assert list(map(connections._is_retryable, errors)) == [True, False]
-    assert "User-Agent" in connections.HTTPConnection()._headers()
 
 
 def test_the_registry_applies_each_stages_patches_in_order(monkeypatch):
