@@ -1,9 +1,11 @@
-"""The whole stack on the version that GPU and NPU users run, with the GPU's own model runners and async scheduling.
+"""The whole stack on the releases that GPU and NPU users run, with the GPU's own model runners and async scheduling.
 
-Tokens are slow under Triton's interpreter, so answers are short.
+Tokens are slow under Triton's interpreter, so answers are short. `make test-vllm` runs this file on another version.
 """
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +15,11 @@ import pytest
 
 from ray_epd.app.client.local_cluster import private_environment
 from ray_epd.connectors.messages import Speeds
-from tests.support import sabotage
+from tests.support import next_vllm, sabotage
 from tests.support.checkpoints import checkpoint
+from tests.support.faults import stream
 from tests.support.media import IDS, ask, image, tokens, video
-from tests.support.next_vllm import gpu_runners
-from tests.support.parity import Pair, assert_split
+from tests.support.parity import Pair, assert_same, assert_split
 from tests.support.servers import AS_ON_ACCELERATORS, CPU_FLAGS, Cluster, eventually, no_shared_memory_left, plain
 from tests.support.verify import failures, verify
 
@@ -27,9 +29,14 @@ ENGINE["kernel_config"] = {"enable_jit_warmup": False}  # an interpreter compile
 PAGE_BYTES = 1 << 16
 
 
+@pytest.fixture(scope="module", params=["0.36", pytest.param("0.35", marks=pytest.mark.full)])
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def environment():
-    return gpu_runners() | AS_ON_ACCELERATORS
+def environment(release):
+    return next_vllm.gpu_runners(release) | AS_ON_ACCELERATORS
 
 
 @pytest.fixture(scope="module")
@@ -39,13 +46,14 @@ def cluster(environment, request):
 
 
 @pytest.fixture(scope="module")
-def servers(cluster, environment):
+def servers(cluster, environment, release):
     decode = {"engine": {"kv_cache_memory_bytes": 14 * PAGE_BYTES} | sabotage.ENGINE}
+    args = {"encoder": {"engine": sabotage.ENGINE}, "decode": decode, "allow_untested_vllm": True}
     with (
         plain(checkpoint("qwen_vl"), ENGINE, environment=environment) as reference,
-        cluster.split(reference.model, engine=ENGINE, encoder={"engine": sabotage.ENGINE}, decode=decode) as split,
+        cluster.split(reference.model, engine=ENGINE, **args) as split,
     ):
-        assert split.http.get("/version").json() == {"version": "0.35.0"}
+        assert split.http.get("/version").json() == {"version": next_vllm.version(release)}
         yield Pair(split, reference.wait())
         split.wait_until_idle()
 
@@ -74,6 +82,25 @@ def test_prompts_around_block_edges(servers):
 
 def test_an_image_and_a_video(servers):
     assert_split(servers.chat(ask(image(1), "and", video(1), "?"))[1], encoded=2)
+
+
+def test_requests_that_share_steps_each_get_their_own_logprobs(servers):
+    calls = [partial(servers.complete, tokens(20 + n, 40), max_tokens=4, logprobs=n) for n in (3, 0)]
+    calls.insert(1, partial(servers.complete, tokens(25, 40), max_tokens=4, logprobs=None))
+    answers = servers.at_once(calls)
+    assert [len(answer["choices"][0]["logprobs"]["token_logprobs"]) for answer, _ in answers[::2]] == [4, 4]
+    for _, trace in answers:
+        assert_split(trace)
+
+
+def test_prompt_logprobs(servers):
+    answer, _ = servers.complete(tokens(26, 40), max_tokens=2, extra_body={"prompt_logprobs": 2})
+    assert len(answer["choices"][0]["prompt_logprobs"]) == 40
+
+
+def test_beam_search(servers):
+    answer, _ = servers.complete(tokens(27, 40), max_tokens=3, n=2, extra_body={"use_beam_search": True})
+    assert len({choice["text"] for choice in answer["choices"]}) == 2
 
 
 def test_prefill_loads_what_decode_generated(servers):
@@ -114,6 +141,22 @@ def test_a_failed_transfer_is_recomputed_and_a_corrupt_one_is_noticed(servers, c
         assert servers.chat(ask(image(2), "Lost?"), max_tokens=2)[1]["recomputes"] == 1
     with sabotage.sabotage(cluster, "corrupt"), pytest.raises(AssertionError, match=r"response\.choices"):
         servers.complete(tokens(7, 40), max_tokens=2)
+
+
+def test_a_seeded_stream_with_logprobs_is_replayed_after_its_worker_is_killed(servers, cluster):
+    """The last test that uses the servers, since it leaves them without a decode worker for a while."""
+    options = {"max_tokens": 16, "temperature": 1.0, "seed": 3, "top_logprobs": 2, "extra_body": {"ignore_eos": True}}
+    messages, arrivals, (decode,) = ask("Go on"), [], servers.split.workers("decode")
+    with ThreadPoolExecutor(1) as threads:
+        with sabotage.sabotage(cluster, "slow"):
+            answer = threads.submit(stream, servers.split, messages, options, arrivals)
+            eventually(lambda: len(arrivals) > 3 or answer.done(), 120, 0.02)
+            os.kill(decode["pid"], signal.SIGKILL)
+        ours = answer.result()
+    assert len(ours["logprobs"]) == 16
+    assert_same(ours, stream(servers.reference, messages, options, []))
+    trace = servers.split.trace(ours["id"])
+    assert trace["attempts"] == 2 and trace["route"]["decode"] != decode["id"], trace
 
 
 def test_what_only_accelerators_run_fits_this_version(environment, tmp_path):
