@@ -116,6 +116,7 @@ class Config(Section):
     autoscale: AutoscaleConfig | None = None
     limits: LimitsConfig = Field(default=LimitsConfig(), validate_default=True)
     allow_mixed_weights: bool = False
+    allow_untested_vllm: bool = False
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
 
