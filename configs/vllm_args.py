@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from ray_epd.configs.errors import DeploymentError, unknown_key
 
@@ -128,6 +128,13 @@ class Installed(NamedTuple):
     folder: Path
     version: str
 
+    @classmethod
+    def at(cls, folder: Path) -> Self:
+        """Reads the version that vLLM's build wrote into this package folder. A bare checkout has none."""
+        stamp = "".join(path.read_text() for path in folder.glob("_version.py"))
+        found = re.search(r"""version\w* = ['"](\d[^'"]*)""", stamp)
+        return cls(folder, found[1] if found else "of unknown version")
+
     @property
     def release(self) -> Release:
         """The release whose interfaces this version is expected to have.
@@ -158,10 +165,7 @@ def installed_vllm() -> Installed:
     spec = find_spec("vllm")
     if spec is None or spec.origin is None:
         raise DeploymentError("vLLM is not installed: install ray-epd with its `cpu`, `cuda` or `npu` extra")
-    folder = Path(spec.origin).parent
-    stamp = "".join(path.read_text() for path in folder.glob("_version.py"))
-    found = re.search(r"""version\w* = ['"](\d[^'"]*)""", stamp)
-    return Installed(folder, found[1] if found else "of unknown version")
+    return Installed.at(Path(spec.origin).parent)
 
 
 @cache
