@@ -31,10 +31,39 @@ CUTS_OVERSIZED_ITEMS = not _FROM_0_35
 NEEDS_ALL_EMBEDDINGS_AT_ONCE = _FROM_0_35
 # With a draft model, the scheduler takes each media item earlier and frees it later, by the draft's lookahead.
 HOLDS_ITEMS_FOR_LOOKAHEAD = not _FROM_0_35
-# The scheduler sends the ranks an item's pixels again when a preempted request needs them (`encoder_input_updates`).
+# The scheduler sends the ranks an item's pixels again when a preempted request needs them.
 RESENDS_PIXELS = _FROM_0_35
 # A step lists requests that resume after a preemption among its cached requests (`resumed_req_ids`).
 LISTS_RESUMED_REQUESTS = not _FROM_0_35
+
+
+def smallest_prefill_chunk(scheduler: Any) -> int:
+    """The fewest tokens with which every prompt can advance.
+
+    From 0.36, some models' chunks must end at a multiple of an alignment, and may not leave a single token.
+    """
+    alignment = int(scheduler.prefill_chunk_alignment) if _FROM_0_36 else 1
+    return alignment + 1 if alignment > 1 else 1
+
+
+# The engine's config
+
+
+def adds_own_connectors(engine_args: Any) -> bool:
+    """Whether these EngineArgs ask vLLM to add HiSparse's KV connectors to ours, as it can from 0.36."""
+    hisparse = engine_args.attention_config.hisparse_config
+    return _FROM_0_36 and hisparse is not None and hisparse.auto_total_host_mem_gib is not None
+
+
+def stores_aux_objects(engine_args: Any) -> bool:
+    """Whether these EngineArgs ask for auxiliary outputs in an object store, as they can from 0.36."""
+    return _FROM_0_36 and engine_args.aux_output_config.object_key_prefix is not None
+
+
+def forbids_evicting_loras(config: Any) -> bool:
+    """Takes a VllmConfig. From 0.36, all data-parallel ranks of an MoE model must have an adapter in the same slot."""
+    return _FROM_0_36 and config.parallel_config.data_parallel_size > 1 and bool(config.model_config.is_moe)
+
 
 # The KV cache
 
