@@ -21,6 +21,8 @@ PACKS_LOGPROBS = _FROM_0_36
 RENDERS_REFERENCES = _FROM_0_35
 # A rendered request's placeholder says which of its tokens stand for the item (`is_embed`).
 RENDERS_EMBED_MASKS = _FROM_0_35
+# The renderer has a `fingerprint` of its files and settings, which it works out when it is first asked.
+HAS_RENDER_FINGERPRINT = _FROM_0_36
 
 # The scheduler
 
