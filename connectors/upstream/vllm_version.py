@@ -69,6 +69,8 @@ def forbids_evicting_loras(config: Any) -> bool:
 
 # The KV cache
 
+# The offloading scheduler cancels the pending save of a block that another connector is about to load into.
+OFFLOADING_SEES_OTHER_LOADS = _FROM_0_35
 # A cache group has each layer's spec and names its manager. In 0.32, the class of a spec gives the kind of attention.
 GROUPS_NAME_THEIR_MANAGER = _FROM_0_35
 
