@@ -73,6 +73,9 @@ def forbids_evicting_loras(config: Any) -> bool:
 OFFLOADING_SEES_OTHER_LOADS = _FROM_0_35
 # A cache group has each layer's spec and names its manager. In 0.32, the class of a spec gives the kind of attention.
 GROUPS_NAME_THEIR_MANAGER = _FROM_0_35
+# A `MultiComponentSpec` names the components of its page, and says how tensor parallelism splits each. Recurrent layers
+# and NVFP4 attention have one.
+NAMES_PAGE_COMPONENTS = _FROM_0_36
 
 # The model runner
 
@@ -95,8 +98,10 @@ def hash_lookahead_tokens(config: Any) -> int:
 
 
 def state_alignment(mamba_spec: Any) -> int:
-    """Each state in a page starts at a multiple of this many bytes. Always 1 in 0.32."""
-    return int(getattr(mamba_spec, "state_alignment", 1))
+    """Each state in a page starts at a multiple of this many bytes. Only 0.35 ever pads between states."""
+    if _FROM_0_36:
+        return int(mamba_spec.component_alignment)
+    return int(mamba_spec.state_alignment) if _FROM_0_35 else 1
 
 
 def blames_request(failed_output: Any) -> bool:
