@@ -1,8 +1,7 @@
 """Moves the servers that Ray Serve would start on all interfaces to loopback. Importing this module does that.
 
-On a private cluster, each Ray worker imports it as it starts (RAY_preload_python_modules). Serve has no setting for the
-address of a replica's gRPC server, of its gRPC proxy, or of HAProxy's metrics. The module imports nothing of ours,
-since every worker waits for it.
+On a private cluster, each Ray worker imports it as it starts (RAY_preload_python_modules), and waits for it. So of our
+code it imports only the entries of its patches, which are light and need no vLLM.
 """
 
 import os
@@ -12,6 +11,8 @@ from typing import Any
 
 from grpc.aio._server import Server  # type: ignore[import-untyped]
 from ray._private.authentication import http_token_authentication as ray_http
+
+from ray_epd.connectors.upstream.patches import ray_serve as patches
 
 _HOST = "127.0.0.1"
 
@@ -33,6 +34,6 @@ def _metrics_on_loopback(start: Callable[..., Any]) -> Callable[..., Any]:
 
 
 if "RAY_EPD_CLUSTER" in os.environ:
-    Server.add_insecure_port = _on_loopback(Server.add_insecure_port)
-    Server.add_secure_port = _on_loopback(Server.add_secure_port)
-    ray_http.start_metrics_wsgi_server = _metrics_on_loopback(ray_http.start_metrics_wsgi_server)
+    patches.GRPC_INSECURE_PORT.wrap(Server, _on_loopback)
+    patches.GRPC_SECURE_PORT.wrap(Server, _on_loopback)
+    patches.HAPROXY_METRICS_SERVER.wrap(ray_http, _metrics_on_loopback)

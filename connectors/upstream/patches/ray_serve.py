@@ -1,0 +1,22 @@
+"""The patches of Ray and gRPC that keep a private cluster on loopback. `actors/loopback_servers.py` applies them."""
+
+from ray_epd.connectors.upstream.entries import Patch
+
+GRPC_INSECURE_PORT = Patch(
+    target="grpc.aio._server:Server.add_insecure_port",
+    parameters="address",
+    why="Serve binds each replica's gRPC server, and its gRPC proxy, to all interfaces, even on a private cluster.",
+    until="Serve has a setting for the address of its gRPC servers.",
+)
+GRPC_SECURE_PORT = Patch(
+    target="grpc.aio._server:Server.add_secure_port",
+    parameters="address server_credentials",
+    why="With TLS, Serve binds its gRPC servers to all interfaces through this method.",
+    until="Serve has a setting for the address of its gRPC servers.",
+)
+HAPROXY_METRICS_SERVER = Patch(
+    target="ray._private.authentication.http_token_authentication:start_metrics_wsgi_server",
+    parameters="port app addr reuse_port",
+    why="Serve serves HAProxy's metrics on all interfaces, even on a private cluster.",
+    until="Serve has a setting for the address of those metrics.",
+)
