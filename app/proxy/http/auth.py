@@ -37,7 +37,8 @@ _FOR_THE_OPERATOR = (
     "/inference/v1/abort_requests",
     "/start_profile",
     "/stop_profile",
-    "/fault_tolerance",
+    "/fault_tolerance",  # from vLLM 0.35 on, these routes are under /v1
+    "/v1/fault_tolerance",
 )
 
 

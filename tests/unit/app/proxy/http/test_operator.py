@@ -28,6 +28,7 @@ OPERATORS_ROUTES = [
     ("POST", "/adapters"),
     ("DELETE", "/adapters/tuned"),
     ("POST", "/inference/v1/abort_requests"),
+    ("POST", "/v1/fault_tolerance/apply"),
     ("POST", "/start_profile"),
 ]
 
