@@ -8,14 +8,14 @@ from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
 
 import httpx
-from vllm.entrypoints.launchers.api_server.app_state import init_app_state
-from vllm.entrypoints.launchers.app import build_app
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 
+from ray_epd.app.proxy.admission.guard import Guard
 from ray_epd.app.proxy.vllm_api import build
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
 from ray_epd.app.proxy.vllm_api.patches import validation
 from ray_epd.app.proxy.vllm_api.request import Model
+from ray_epd.configs.schema import LimitsConfig
 
 
 class OneTokenRelay(Relay):
@@ -30,22 +30,27 @@ class OneTokenRelay(Relay):
         return self._emit(EngineCoreOutputs(outputs=[output], timestamp=time.monotonic()), None)
 
 
+def relayed_llm(args, config, add_lora=None, loggers=()):
+    config.kv_transfer_config = config.ec_transfer_config = None
+    relay = OneTokenRelay(Model(config, False), None, None, add_lora)
+    relay.tasks = ("generate",)
+    return build._async_llm(args, config, relay, list(loggers))
+
+
 @contextmanager
 def api_layer(built):
+    """Its `guard` gives each request an exchange, as in a proxy, and has the `limits`."""
     args, config = pickle.loads(built.pickled())
-    config.kv_transfer_config = config.ec_transfer_config = None
-    relay = OneTokenRelay(Model(config, False), None, None, None)
-    relay.tasks = ("generate",)
-    llm = build._async_llm(args, config, relay, [])
-    adapters = MagicMock(wraps=validation._invocation_adapter)
-    with patch.object(validation, "_invocation_adapter", adapters), validation.bounded():
-        app = build_app(args, relay.tasks, config.model_config)
-    app.state.server = SimpleNamespace()
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(app, raise_app_exceptions=False), base_url="http://test")
+    llm, adapters = relayed_llm(args, config), MagicMock(wraps=validation._invocation_adapter)
     with asyncio.Runner() as runner:
-        runner.run(init_app_state(llm, app.state, args, relay.tasks))
+        with patch.object(validation, "_invocation_adapter", adapters):
+            app = runner.run(build._application(args, llm, ("generate",)))
+        guard = Guard(app, LimitsConfig())
+        transport = httpx.ASGITransport(guard, raise_app_exceptions=False)
+        client = httpx.AsyncClient(transport=transport, base_url="http://test")
 
         def post(path, **body):
             return runner.run(client.post(path, json=body))
 
-        yield SimpleNamespace(post=post, llm=llm, renderer=llm.renderer, state=app.state, adapters=adapters)
+        parts = {"llm": llm, "renderer": llm.renderer, "app": app, "state": app.state, "guard": guard}
+        yield SimpleNamespace(post=post, adapters=adapters, **parts)

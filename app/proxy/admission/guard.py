@@ -96,7 +96,7 @@ class Guard:
             if _is_form(scope, exchange.body):
                 return await self._app(scope, _replay(exchange.body, _FORM_PIECE_BYTES, receive), send)
             scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
-            # This checks the top-level fields. `refuse_internal_options` checks for the same names in `vllm_xargs`.
+            # This checks the top-level fields. `RelayedLLM` checks for the same names in `vllm_xargs`.
             for name in INTERNAL_FIELDS:
                 if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
                     raise internal_field(name)

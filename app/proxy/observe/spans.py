@@ -6,33 +6,32 @@ Without this, the span would have only the queue time in the engine that generat
 import sys
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.connectors.upstream.patches import api as patches
 
 
-def add_waiting(processor: Any, current_trace: Callable[[], Trace]) -> None:
+def add_waiting(processor: Any, trace_of: Callable[[Any], Trace | None]) -> None:
     """Patches vLLM's output processor, and the function with which its module writes a span. Call once in a process.
 
-    `current_trace` is called as each request is added, in that request's context.
+    `trace_of` is given the queue of a request's outputs, which `AsyncLLM.add_request` has returned.
     """
-    module: Any = sys.modules[type(processor).__module__]
-    add_request, do_tracing, write = processor.add_request, processor.do_tracing, module.instrument_manual
-    traces: WeakKeyDictionary[Any, Trace] = WeakKeyDictionary()  # keyed by vLLM's RequestState
     waits: dict[str, float] = {}  # of the request whose span is being written
 
-    def add_with_trace(request: Any, *args: Any, **kwargs: Any) -> None:
-        add_request(request, *args, **kwargs)
-        traces[processor.request_states[request.request_id]] = current_trace()
+    def noting_waits(do_tracing: Callable[..., None]) -> Callable[..., None]:
+        def trace_with_waits(output: Any, state: Any, iteration_stats: Any) -> None:
+            nonlocal waits
+            waits = trace.longest_waits_ms() if (trace := trace_of(state.queue)) else {}
+            do_tracing(output, state, iteration_stats)
 
-    def trace_with_waits(output: Any, state: Any, *args: Any, **kwargs: Any) -> None:
-        nonlocal waits
-        waits = traces[state].longest_waits_ms() if state in traces else {}
-        do_tracing(output, state, *args, **kwargs)
+        return trace_with_waits
 
-    def write_with_waits(*args: Any, attributes: dict[str, Any], **kwargs: Any) -> None:
-        ours = {f"epd.latency.time_in_queue.{stage}": ms / 1000 for stage, ms in waits.items()}
-        write(*args, attributes=attributes | ours, **kwargs)
+    def adding_waits(write: Callable[..., None]) -> Callable[..., None]:
+        def write_with_waits(*args: Any, attributes: dict[str, Any], **options: Any) -> None:
+            ours = {f"epd.latency.time_in_queue.{stage}": ms / 1000 for stage, ms in waits.items()}
+            write(*args, attributes=attributes | ours, **options)
 
-    processor.add_request, processor.do_tracing = add_with_trace, trace_with_waits
-    module.instrument_manual = write_with_waits
+        return write_with_waits
+
+    patches.SPAN_OF_REQUEST.wrap(processor, noting_waits)
+    patches.SPAN_ATTRIBUTES.wrap(sys.modules[type(processor).__module__], adding_waits)

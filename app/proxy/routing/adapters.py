@@ -18,6 +18,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import CallError
+from ray_epd.connectors.upstream.patches import api as patches
 
 _RETRY_S = 0.2
 
@@ -94,7 +95,7 @@ class Adapters:
                 self._background.start(_on_all_workers(self._membership, "remove_lora", request.lora_name))
             return answer
 
-        models.unload_lora_adapter = unload
+        patches.UNLOAD_LORA.replace(models, unload)
         self._membership.subscribe(follow)
         self._background.start(self._report_configured())
 

@@ -14,7 +14,6 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.plugins import load_general_plugins
 from vllm.reasoning import ReasoningParserManager
 from vllm.tool_parsers import ToolParserManager
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from ray_epd.actors.engine import handoff
 from ray_epd.actors.engine.client import lora_request
@@ -22,26 +21,26 @@ from ray_epd.actors.fleet import owner
 from ray_epd.actors.weights import model_files
 from ray_epd.app.proxy.admission.early_refusal import HoldingStreams
 from ray_epd.app.proxy.admission.guard import REFUSED_ROUTES
-from ray_epd.app.proxy.admission.request_budget import current_exchange
 from ray_epd.app.proxy.media import fetch, processing
 from ray_epd.app.proxy.media.addresses import Network
 from ray_epd.app.proxy.media.cache import MediaCache
 from ray_epd.app.proxy.media.checks import MediaChecks
 from ray_epd.app.proxy.media.rendered import RenderedMedia
-from ray_epd.app.proxy.observe import spans
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.adapters import Adapters
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
-from ray_epd.app.proxy.vllm_api.patches import registry as patches
-from ray_epd.app.proxy.vllm_api.patches.registry import PatchTargets
+from ray_epd.app.proxy.vllm_api.llm import RelayedLLM
+from ray_epd.app.proxy.vllm_api.patches import grammars, long_text, refusals, stalls, validation
 from ray_epd.app.proxy.vllm_api.request import Model
 from ray_epd.app.proxy.vllm_api.request_metrics import RequestMetrics
 from ray_epd.app.proxy.vllm_api.system_prompt import Preambles
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.upstream import registry, vllm_version
+from ray_epd.connectors.upstream.patches import api as patches
 
 _TASKS = ("generate", "transcription")
 _REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_SERVER_DEV_MODE")
@@ -66,6 +65,7 @@ async def start(
 
     Call this only once in a process, since it patches vLLM and FastAPI.
     """
+    await asyncio.to_thread(registry.check_libraries, allow_untested_vllm=ours.allow_untested_vllm)
     for name in _REFUSED_ENVIRONMENT:
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
@@ -85,10 +85,8 @@ async def start(
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
     await media_cache.attach(llm.renderer, api)
-    processing.confine_cache(llm.renderer, media_cache)
-    processing.explain_refusals(llm.renderer)
+    processing.install(llm.renderer, media_cache)
     fetch.install(media_networks, llm.renderer)
-    patches.apply("llm_built", PatchTargets(llm=llm))
 
     loaded = await _loaded(membership, api)
     if misfit := await asyncio.to_thread(model_files.misfit, ours, [worker.files for worker in loaded]):
@@ -101,28 +99,17 @@ async def start(
     configured_budget = llm.input_processor.mm_encoder_cache_size
 
     def follow_budgets(_: m.Members) -> None:
-        """Raises vLLM's limit on a media item's size to the largest encoder budget of any prefill or decode worker.
-
-        The API layer runs with decode's config. It would otherwise refuse an item that is over decode's budget, even if
-        another worker could serve it.
-        """
+        """Raises vLLM's limit on a media item's size to the largest encoder budget of any prefill or decode worker."""
         budgets = [w.limits.embeddings for w in membership.usable if w.role != "encoder" and w.address]
-        llm.input_processor.mm_encoder_cache_size = max([configured_budget, *budgets])
+        patches.LARGEST_MEDIA_ITEM.replace(llm.input_processor, max([configured_budget, *budgets]))
 
     membership.subscribe(follow_budgets)
 
-    args.api_key = [""]  # turns vLLM's key check off (None would mean VLLM_API_KEY); `KeyGuard` checks instead
-    with patches.apply("building_app", PatchTargets()):
-        app = build_app(args, relay.tasks, config.model_config)
-    for route in app.routes:
-        if route.path in REFUSED_ROUTES:
-            route.include_in_schema = False
-    app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
-    await init_app_state(llm, app.state, args, relay.tasks)
+    app = await _application(args, llm, relay.tasks)
     adapters.attach(app.state.openai_serving_models)
-    patches.apply("app_built", PatchTargets(llm=llm, state=app.state))
-    if route := getattr(app.state, "serving_tokens", None):
-        RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(route)
+    _add_limits(llm.renderer, app.state, relay.tasks)
+    if "generate" in relay.tasks:
+        RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(app.state.serving_tokens)
     if any(w.cache and w.cache.sparse for w in loaded):
         relay.preambles = Preambles(app)
     await lifetime.enter_async_context(app.router.lifespan_context(app))
@@ -130,28 +117,38 @@ async def start(
     return HoldingStreams(app), lambda: not llm.is_running
 
 
-def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> AsyncLLM:
-    """Builds an AsyncLLM that uses `relay` instead of starting an engine, and sets `relay.end`."""
+def _async_llm(args: Any, config: Any, relay: Relay, loggers: list[type]) -> RelayedLLM:
     if args.tool_parser_plugin:
         ToolParserManager.import_tool_parser(args.tool_parser_plugin)
     if args.reasoning_parser_plugin:
         ReasoningParserManager.import_reasoning_parser(args.reasoning_parser_plugin)
-    with patches.apply("building_llm", PatchTargets(client=relay)):
-        llm = AsyncLLM(
-            config, None, log_stats=bool(loggers), log_requests=args.enable_log_requests, stat_loggers=loggers
-        )
-    llm.renderer.start_mm_warmup_in_background()
-    if llm.output_processor.tracing_enabled:
-        spans.add_waiting(llm.output_processor, lambda: current_exchange.get().trace)
+    return RelayedLLM(config, relay, log_requests=args.enable_log_requests, loggers=loggers)
 
-    def end(request_id: str, error: Exception | None) -> None:
-        if state := llm.output_processor.request_states.get(request_id):
-            if error is not None:
-                state.queue.put(error)
-            llm.output_processor.abort_requests([request_id], internal=True)
 
-    relay.end = end
-    return llm
+async def _application(args: Any, llm: RelayedLLM, tasks: tuple[str, ...]) -> Any:
+    """Returns vLLM's FastAPI application, with the handlers of its routes in its `state`."""
+    args.api_key = [""]  # turns vLLM's key check off (None would mean VLLM_API_KEY); `KeyGuard` checks instead
+    with validation.bounded():
+        app = build_app(args, tasks, llm.model_config)
+    for route in app.routes:
+        if route.path in REFUSED_ROUTES:
+            route.include_in_schema = False
+    app.state.server = SimpleNamespace()  # vLLM's error handler expects a uvicorn server here
+    await init_app_state(llm, app.state, args, tasks)
+    if vllm_version.HAS_RENDER_FINGERPRINT:
+        # Otherwise the first client to ask would have vLLM hash files, and perhaps ask a hub, on the event loop.
+        await asyncio.to_thread(lambda: llm.renderer.fingerprint)
+    return app
+
+
+def _add_limits(renderer: Any, state: Any, tasks: tuple[str, ...]) -> None:
+    """Applies the patches that bound the work of one request, and that answer its mistakes with a 4xx status."""
+    refusals.refuse_broken_embeddings(renderer)
+    long_text.install(renderer, state.serving_tokenization)
+    grammars.install()
+    stalls.shorten_errors()
+    if "generate" in tasks:
+        stalls.tokenize_aside(state.serving_generative_scoring)
 
 
 async def _front_end(membership: Membership, application: str, api: str) -> bytes:

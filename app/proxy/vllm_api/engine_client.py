@@ -92,8 +92,8 @@ class Relay:
     async def get_supported_tasks_async(self) -> tuple[str, ...]:
         return self.tasks
 
-    async def add_lora_async(self, lora: Any) -> bool:
-        await self._add_lora(lora)
+    async def add_lora_async(self, lora_request: Any) -> bool:
+        await self._add_lora(lora_request)
         return True
 
     def shutdown(self, timeout: float | None = None) -> None:

@@ -27,40 +27,50 @@ class _Logger(PrometheusStatLogger):
         super().__init__(vllm_config, engine_indexes)
 
 
+class _AsyncLLMLogger(_Logger):
+    """The logger that AsyncLLM makes. It keeps the proxy's own metrics, and passes those of requests to `owner`."""
+
+    owner: "RequestMetrics"
+
+    def __init__(self, vllm_config: Any, engine_indexes: list[int] | None = None) -> None:
+        super().__init__(vllm_config, engine_indexes)
+        self.owner.own = self
+
+    def record(
+        self, scheduler_stats: None, iteration_stats: Any, mm_cache_stats: Any = None, engine_idx: int = 0
+    ) -> None:
+        super().record(None, None, mm_cache_stats)
+        self.owner.record(iteration_stats)
+
+
 class RequestMetrics:
     def __init__(self, membership: Membership, answering: Callable[[], m.Member]) -> None:
         """`answering` returns the worker whose outputs vLLM is recording."""
-        self._membership, self._own = membership, None  # `_own` is the logger that AsyncLLM makes
+        self._membership, self._answering = membership, answering
         self._loggers: dict[tuple[str, str], _Logger] = {}
+        self.logger = type("Logger", (_AsyncLLMLogger,), {"owner": self})  # for AsyncLLM, which takes a class
+        self.own: _Logger | None = None  # the instance of it that AsyncLLM has made
 
-        class ByWorker(_Logger):
-            def __init__(logger, **options: Any) -> None:
-                super().__init__(**options)
-                self._own = logger
-
-            def record(logger, _: None, iteration_stats: Any, mm_cache_stats: Any = None, engine_idx: int = 0) -> None:
-                super().record(None, None, mm_cache_stats)
-                self._of(answering()).record(None, iteration_stats)
-
-        self.logger: type = ByWorker  # for AsyncLLM, which takes a class
+    def record(self, iteration_stats: Any) -> None:
+        self._of(self._answering()).record(None, iteration_stats)
 
     async def collect(self) -> list[Family]:
         """Returns vLLM's request metrics, without the series of workers that have left.
 
         They are read in a thread, since there may be thousands of series.
         """
-        if self._own is None:
+        if self.own is None:
             return []
         present = {worker.id for worker in self._membership.members.workers}
         self._loggers = {key: logger for key, logger in self._loggers.items() if key[1] in present}
         for worker in self._membership.ready("decode"):
             self._of(worker)
-        return await asyncio.to_thread(_collect, self._own, dict(self._loggers))
+        return await asyncio.to_thread(_collect, self.own, dict(self._loggers))
 
     def _of(self, worker: m.Member) -> _Logger:
-        assert self._own is not None
+        assert self.own is not None
         if (key := (worker.role, worker.id)) not in self._loggers:
-            self._loggers[key] = _Logger(self._own.vllm_config)
+            self._loggers[key] = _Logger(self.own.vllm_config)
         return self._loggers[key]
 
 

@@ -1,4 +1,4 @@
-"""Changes to vLLM's API layer and to FastAPI. `registry.py` lists them, each with its reason, and applies them.
+"""The code behind the patches in `connectors/upstream/patches/api.py`. `build.py` applies them.
 
 The patches of how media is fetched, decoded and cached are in `app/proxy/media/`.
 

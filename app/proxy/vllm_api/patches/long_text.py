@@ -10,15 +10,19 @@ import random
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from vllm.renderers import TokenizeParams
+from vllm.entrypoints.serve.tokenize.protocol import TokenizeResponse
+from vllm.renderers import ChatParams, TokenizeParams
 from vllm.utils.mistral import is_mistral_tokenizer
 
 from ray_epd.app.proxy.admission import long_work
 from ray_epd.app.proxy.admission.json_size import NUMBERS_PER_VALUE
 from ray_epd.app.proxy.admission.request_budget import current_exchange, too_large
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
+from ray_epd.app.proxy.vllm_api.patches.text_memory import count_chat, count_text
+from ray_epd.connectors.upstream.patches import api as patches
 
 _SHORT_CHARS = 1 << 15  # a shorter text gets no estimate, since it tokenizes in a few milliseconds
 _SAMPLES, _SAMPLE_CHARACTERS = 32, 128
@@ -57,23 +61,27 @@ class TokenCounter:
 
 
 def install(renderer: Any, serving_tokenization: Any) -> None:
-    """Patches the renderer and /tokenize to refuse an overlong text early.
+    """Patches the renderer and /tokenize. Each text is first counted by `text_memory.py`, which is cheaper.
 
-    Call this before `stalls.prevent`. The patch that is applied last runs first, and the limit on characters in
-    `stalls` is cheaper to check.
+    Call this after vLLM's `init_app_state`, which renders some chats outside of any request.
     """
-    _bound_tokenize_answers(serving_tokenization)
+    patches.TOKENIZE_ROUTE.wrap(serving_tokenization, partial(_bounded_tokenize_route, renderer))
     if renderer.tokenizer is None:
         return
-    tokenize = renderer._tokenize_singleton_prompt_async
+    check = _LengthCheck(renderer)
+    patches.TOKENIZE_PROMPT.replace(renderer, check.and_tokenize)
+    if hasattr(renderer, patches.APPLY_CHAT_TEMPLATE.attribute):  # some models' renderers use no chat template
+        patches.RENDER_CHAT.wrap(renderer, partial(_noting_params, renderer))
+        patches.APPLY_CHAT_TEMPLATE.wrap(renderer, partial(_checking_chats, check))
 
-    async def count(text: str) -> int:
-        params = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
-        return len((await tokenize({"prompt": text}, params))["prompt_token_ids"])
 
-    counter = TokenCounter(count, renderer.tokenizer.max_chars_per_token)
+class _LengthCheck:
+    def __init__(self, renderer: Any) -> None:
+        """Make it before the renderer is patched, since it tokenizes its samples with vLLM's own method."""
+        self.tokenizer, self._tokenize = renderer.tokenizer, renderer._tokenize_singleton_prompt_async
+        self._counter = TokenCounter(self._count, self.tokenizer.max_chars_per_token)
 
-    async def check(text: str, params: Any) -> None:
+    async def of_text(self, text: str, params: Any) -> None:
         """If the text is certainly too long, raises the error that tokenizing all of it would have raised.
 
         A request that asks for truncation is never refused.
@@ -82,39 +90,49 @@ def install(renderer: Any, serving_tokenization: Any) -> None:
             return
         context = params.max_input_tokens
         if _answering_tokenize.get() and (context is None or _most_answer_tokens() < context):
-            if await counter.surely_over(text, _most_answer_tokens()):
+            if await self._counter.surely_over(text, _most_answer_tokens()):
                 _refuse_answer()
-        elif context is not None and await counter.surely_over(text, context):
-            params.apply_post_tokenization(renderer.tokenizer, {"prompt_token_ids": [0] * (context + 1)})
+        elif context is not None and await self._counter.surely_over(text, context):
+            params.apply_post_tokenization(self.tokenizer, {"prompt_token_ids": [0] * (context + 1)})
 
-    async def check_and_tokenize(prompt: Any, params: Any) -> Any:
-        if prompt.keys().isdisjoint(("prompt_token_ids", "prompt_embeds")) and isinstance(prompt.get("prompt"), str):
-            await check(params.apply_pre_tokenization(renderer.tokenizer, dict(prompt))["prompt"], params)
-        return await tokenize(prompt, params)
+    async def and_tokenize(self, prompt: Any, params: Any) -> Any:
+        if "prompt_token_ids" not in prompt and isinstance(text := prompt.get("prompt"), str):
+            count_text(len(text))
+            if "prompt_embeds" not in prompt:
+                await self.of_text(params.apply_pre_tokenization(self.tokenizer, dict(prompt))["prompt"], params)
+        return await self._tokenize(prompt, params)
 
-    renderer._tokenize_singleton_prompt_async = check_and_tokenize
-    if hasattr(renderer, "_apply_chat_template_async"):
-        _check_chats(renderer, check)
+    async def _count(self, text: str) -> int:
+        params = TokenizeParams(max_total_tokens=None, add_special_tokens=False)
+        return len((await self._tokenize({"prompt": text}, params))["prompt_token_ids"])
 
 
-def _check_chats(renderer: Any, check: Callable[[str, Any], Awaitable[None]]) -> None:
-    """Checks a chat whose template also tokenizes it, as with Mistral's tokenizers or `enable_prompt_embeds`."""
-    render_chat, apply_template = renderer.render_chat_async, renderer._apply_chat_template_async
-
+def _noting_params(renderer: Any, render_chat: Callable[..., Any]) -> Callable[..., Any]:
     async def note_params(conversations: Any, chat_params: Any, tok_params: Any = None, **options: Any) -> Any:
         _chat_params.set(tok_params or renderer.default_chat_tok_params)
         return await render_chat(conversations, chat_params, tok_params, **options)
 
+    return note_params
+
+
+def _checking_chats(check: _LengthCheck, apply_template: Callable[..., Any]) -> Callable[..., Any]:
+    """Checks a chat whose template also tokenizes it. Each renderer calls its template with other arguments."""
+
     async def check_and_apply(*args: Any, **options: Any) -> Any:
-        params, tokenizes_all = _chat_params.get(), options.get("tokenize") and not options.get("truncation")
-        if params and tokenizes_all and len(current_exchange.get().body) >= _SHORT_CHARS:
-            if is_mistral_tokenizer(renderer.tokenizer):  # it renders straight to tokens, so there is no text to check
-                await check(what_users_said(next(arg for arg in args if isinstance(arg, list))), params)
-            else:
-                await check(await apply_template(*args, **options | {"tokenize": False}), params)
+        messages = [message for arg in args if isinstance(arg, list) for message in arg]
+        if options.get("tokenize"):  # with Mistral's tokenizers, or `enable_prompt_embeds`
+            await count_chat(messages, options)
+            params = _chat_params.get()
+            if params and not options.get("truncation") and len(current_exchange.get().body) >= _SHORT_CHARS:
+                if is_mistral_tokenizer(check.tokenizer):  # it renders straight to tokens, so there is no text to check
+                    await check.of_text(what_users_said(messages), params)
+                else:
+                    await check.of_text(await apply_template(*args, **options | {"tokenize": False}), params)
+        elif args and isinstance(args[-1], ChatParams):  # as for Kimi K3 and Qwen4, whose templates always tokenize
+            await count_chat(messages, args[-1].chat_template_kwargs)
         return await apply_template(*args, **options)
 
-    renderer.render_chat_async, renderer._apply_chat_template_async = note_params, check_and_apply
+    return check_and_apply
 
 
 def what_users_said(messages: list[Any]) -> str:
@@ -138,30 +156,27 @@ def _refuse_answer() -> None:
         raise too_large(f"1/{NUMBERS_PER_VALUE} of the number of tokens", "json_values", limit)
 
 
-def _bound_tokenize_answers(serving: Any) -> None:
-    """Patches /tokenize to limit how many tokens it returns, and to look up their strings in a thread.
+def _bounded_tokenize_route(renderer: Any, create: Callable[..., Any]) -> Callable[..., Any]:
+    """Limits how many tokens /tokenize returns, and looks up their strings in a thread.
 
     This route needs a limit of its own, since the model's context length does not apply to it.
     """
-    create, extract = serving.create_tokenize, serving._extract_prompt_components
 
-    def within_limit(*args: Any, **options: Any) -> Any:
-        if len((prompt := extract(*args, **options)).token_ids or ()) > _most_answer_tokens():
-            _refuse_answer()
-        return prompt
-
-    async def name_tokens_aside(request: Any, *args: Any, **options: Any) -> Any:
+    async def create_within_limit(request: Any, raw_request: Any) -> Any:
         answering = _answering_tokenize.set(True)
         try:
-            answer = await create(request.model_copy(update={"return_token_strs": False}), *args, **options)
+            answer = await create(request.model_copy(update={"return_token_strs": False}), raw_request)
         finally:
             _answering_tokenize.reset(answering)
-        if request.return_token_strs and hasattr(answer, "tokens"):  # an answer without `tokens` is an error response
-            answer.token_strs = await long_work.run(len(answer.tokens), lambda: names_of(answer.tokens))
+        if isinstance(answer, TokenizeResponse):  # and not an error
+            if len(answer.tokens) > _most_answer_tokens():
+                _refuse_answer()
+            if request.return_token_strs:
+                answer.token_strs = await long_work.run(len(answer.tokens), lambda: names_of(answer.tokens))
         return answer
 
     def names_of(tokens: list[int]) -> list[str]:
-        names = serving.renderer.get_tokenizer().convert_ids_to_tokens(tokens)
+        names = renderer.get_tokenizer().convert_ids_to_tokens(tokens)
         return [name.decode(errors="replace") if isinstance(name, bytes) else name for name in names]
 
-    serving.create_tokenize, serving._extract_prompt_components = name_tokens_aside, within_limit
+    return create_within_limit

@@ -1,6 +1,6 @@
-"""Makes vLLM's API layer answer a client's mistake with a 4xx status, where it would accept it or answer 500."""
+"""Makes vLLM's API layer answer a client's mistake with a 4xx status, where it would answer 500."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pickle import UnpicklingError
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from ray_epd.app.proxy.admission.early_refusal import current_stream
-from ray_epd.app.proxy.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
+from ray_epd.connectors.upstream.patches import api as patches
 
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
 
@@ -29,48 +29,21 @@ def refusing() -> Iterator[None]:
         raise GracefulHTTPError(str(refusal), refusal.status) from None
 
 
-def refuse_internal_options(llm: Any) -> None:
-    """Refuses a request whose `vllm_xargs` set a field that is reserved for our plugins.
+def refuse_broken_embeddings(renderer: Any) -> None:
+    """Turns the errors of loading a chat's embeddings into validation errors."""
 
-    The check wraps `add_request`, because vLLM reads some of these fields before it calls our engine client.
-    """
-    add_request = llm.add_request
+    def or_refuse(render: Callable[..., Any]) -> Callable[..., Any]:
+        async def render_or_refuse(messages: Any, params: Any) -> Any:
+            try:
+                return await render(messages, params)
+            except _MALFORMED as error:
+                if (exchange := current_exchange.get(None)) is None or b"_embeds" not in exchange.body:
+                    raise
+                raise VLLMValidationError(
+                    "Embeddings must be tensors from `torch.save`, whose shapes fit each other. "
+                    f"{type(error).__name__}: {error!s:.200}"
+                ) from error
 
-    async def checked(request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
-        with refusing():
-            for field in INTERNAL_FIELDS:
-                if field in (params.extra_args or ()):
-                    raise internal_field(field)
-        return await add_request(request_id, prompt, params, *args, **options)
+        return render_or_refuse
 
-    llm.add_request = checked
-
-
-def refuse_unprocessable_media(renderer: Any) -> None:
-    """Patches the renderer to answer 400, not 500, if embeddings do not load or an item does not fit its prompt."""
-    render, process = renderer.render_messages_async, renderer._process_multimodal_async
-
-    async def render_or_refuse(*args: Any, **options: Any) -> Any:
-        try:
-            return await render(*args, **options)
-        except _MALFORMED as error:
-            if (exchange := current_exchange.get(None)) is None or b"_embeds" not in exchange.body:
-                raise
-            raise VLLMValidationError(
-                f"Embeddings must be tensors from `torch.save`, whose shapes fit each other. {_brief(error)}"
-            ) from error
-
-    async def process_or_refuse(*args: Any, **options: Any) -> Any:
-        try:
-            return await process(*args, **options)
-        except _MALFORMED as error:
-            raise VLLMValidationError(
-                "The media of the request is malformed or does not fit its prompt, as when `truncate_prompt_tokens` "
-                f"cuts an item off. {_brief(error)}"
-            ) from error
-
-    renderer.render_messages_async, renderer._process_multimodal_async = render_or_refuse, process_or_refuse
-
-
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error!s:.200}"
+    patches.RENDER_MESSAGES.wrap(renderer, or_refuse)

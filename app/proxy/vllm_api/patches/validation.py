@@ -20,7 +20,7 @@ from starlette.requests import Request
 from vllm.entrypoints.serve.sagemaker import api_router as sagemaker
 
 from ray_epd.app.proxy.admission import json_body, json_size, long_work
-from ray_epd.app.proxy.vllm_api.patches.temporary_attribute import replaced
+from ray_epd.connectors.upstream.patches import api as patches
 
 _FEW_VALUES = 64  # a body with at most this many JSON values has all its errors reported, as in `vllm serve`
 # Maps each kind of collection in a pydantic schema to the key that holds the schema of its entries. A tuple has no
@@ -35,10 +35,9 @@ def bounded() -> Iterator[None]:
 
     The patches of FastAPI stay in place after the block, for the whole process.
     """
-    fastapi.routing.Request = _ParsedRequest  # type: ignore[attr-defined,assignment]
-    fastapi.dependencies.utils.request_body_to_args = _validate
-    # /invocations bypasses FastAPI's validation. It uses TypeAdapters, which it creates while the app is being built.
-    with replaced(sagemaker, "pydantic", SimpleNamespace(TypeAdapter=_invocation_adapter)):
+    patches.PARSED_BODY.replace(fastapi.routing, _ParsedRequest)
+    patches.BODY_VALIDATION.replace(fastapi.dependencies.utils, _validate)
+    with patches.INVOCATION_VALIDATORS.temporarily(sagemaker, SimpleNamespace(TypeAdapter=_invocation_adapter)):
         yield
 
 
@@ -84,10 +83,10 @@ def _blaming_the_body() -> Iterator[None]:
         raise ValueError(f"A field of the request has the wrong form: {error}") from None
 
 
-def _invocation_adapter(request_type: Any) -> TypeAdapter[Any]:
+def _invocation_adapter(request_type: Any) -> SimpleNamespace:
+    """Stands in for a TypeAdapter, of which /invocations calls only this method."""
     adapter = _failing_fast(TypeAdapter(request_type))
-    vars(adapter)["validate_python"] = _blaming_the_body()(adapter.validate_python)
-    return adapter
+    return SimpleNamespace(validate_python=_blaming_the_body()(adapter.validate_python))
 
 
 @cache
