@@ -38,7 +38,7 @@ def digest(*parts: object) -> str:
 
 def whole(config: Config, environment: str) -> str:
     """Returns the digest of a whole deployed config. `environment` is a digest of the application's `runtime_env`."""
-    return digest(config.model_dump(), environment)
+    return digest(config.model_dump(), config.vllm_version, environment)
 
 
 def base(config: Config) -> str:
@@ -47,7 +47,7 @@ def base(config: Config) -> str:
 
 
 def model(config: Config) -> str:
-    """Returns the digest of the model settings that all roles share.
+    """Returns the digest of the model settings that all roles share, and of the version of vLLM.
 
     A proxy uses only workers whose digest equals its own.
     """
@@ -111,13 +111,14 @@ def kv_values(config: Config, role: Role) -> str:
 
 
 def _values(config: Config, arguments: Mapping[str, Any], globs: Collection[str]) -> str:
-    """Returns a digest of the model's weights and of the arguments that match `globs`.
+    """Returns a digest of the model's weights, of the version of vLLM, and of the arguments that match `globs`.
 
     Loader settings do not change any result, so they count only if they select `dummy` weights or other files.
     """
     loader = vllm_spelling.decoded(arguments.get("model_loader_extra_config"))
     files = _only(loader, _NAMES_FILES) if isinstance(loader, Mapping) else {}
-    return digest(config.model, _only(arguments, (*_WEIGHTS, *globs)), arguments.get("load_format") == "dummy", files)
+    is_dummy = arguments.get("load_format") == "dummy"
+    return digest(config.model, config.vllm_version, _only(arguments, (*_WEIGHTS, *globs)), is_dummy, files)
 
 
 def _agreed(config: Config, keys: Collection[str]) -> dict[str, Any]:

@@ -6,12 +6,21 @@ from contextlib import suppress
 from math import prod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, IPvAnyNetwork, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    IPvAnyNetwork,
+    PrivateAttr,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from ray_epd.configs import engine_checks, vllm_spelling
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.fields import ANY_CASE, Duration, Section, Size, VllmArguments, describe_error
 from ray_epd.configs.packing import whole_devices
+from ray_epd.configs.vllm_args import installed_vllm
 
 Role = Literal["encoder", "prefill", "decode"]
 Device = Literal["cpu", "cuda", "npu"]
@@ -101,6 +110,12 @@ class LimitsConfig(Section):
     media_networks: list[IPvAnyNetwork] = []
 
 
+def _local_vllm_version() -> str:
+    with suppress(DeploymentError):  # without vLLM a config can still be simulated
+        return installed_vllm().public_version
+    return ""
+
+
 class Config(Section):
     model: str = Field(min_length=1)
     device: Annotated[Literal["auto", Device], ANY_CASE] = "auto"
@@ -119,6 +134,7 @@ class Config(Section):
     allow_untested_vllm: bool = False
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
+    _vllm_version: str = PrivateAttr(default_factory=_local_vllm_version)  # no key, but it is pickled with the keys
 
     @field_validator(*ROLES, mode="before")
     @classmethod
@@ -140,6 +156,28 @@ class Config(Section):
             return limits
         share = _REQUESTS_OF_ALL_PROXIES // (proxy.max_replicas or proxy.replicas)
         return limits.model_copy(update={"requests": max(limits.requests, share)})
+
+    @property
+    def vllm_version(self) -> str:
+        """The vLLM of the process that parsed the config. Every proxy and worker of this config must have it too.
+
+        They send each other vLLM's records, which are encoded by position and differ from version to version.
+        """
+        return self._vllm_version
+
+    def with_vllm_of(self, other: "Config") -> Self:
+        """Returns a copy for the vLLM of another config, which may not be the one in this process."""
+        copy = self.model_copy()
+        copy._vllm_version = other.vllm_version
+        return copy
+
+    def require_same_vllm(self) -> None:
+        """Raises DeploymentError unless this process has the config's vLLM."""
+        if (here := installed_vllm().public_version) != self.vllm_version:
+            raise DeploymentError(
+                f"this node has vLLM {here}, and the application was built with vLLM {self.vllm_version}: "
+                "install one version on every node, and then deploy the application again"
+            )
 
     def role(self, role: Role) -> RoleConfig:
         return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}[role]
@@ -232,7 +270,10 @@ def check_roles(config: Config, roles: Collection[Role]) -> None:
 
 def _unusable_arguments(config: Config) -> Iterator[str]:
     places = {"engine": config.engine, "api": config.api} | {f"{r}.engine": config.role(r).engine for r in ROLES}
-    return engine_checks.unusable_arguments(places)
+    unusable = list(engine_checks.unusable_arguments(places))
+    if unusable and config.vllm_version and not (config.allow_untested_vllm or installed_vllm().is_tested):
+        yield installed_vllm().refusal  # first, since an argument may be unknown only to this version
+    yield from unusable
 
 
 def _disagreements(config: Config, present: Collection[Role]) -> Iterator[str]:

@@ -30,6 +30,10 @@ _REFUSED = {
     "mm_encoder_only": "ray-epd sets it on encoders",
     "mm_tensor_ipc mm_processor_cache_type": "the proxy and the engines may be on different nodes",
     "disable_cascade_attn": "cascade attention mistakes pages that are held for a transfer for a shared prefix",
+    "model_share_config": (
+        "all workers of a node would listen on one port, and a peer's weights may not be those that a worker's "
+        "fingerprint describes"
+    ),
     "calculate_kv_scales": "each worker would find scales of its own; use a checkpoint that has them",
     "enable_elastic_ep enable_fault_tolerance enable_sleep_mode weight_transfer_config profiler_config": (
         "its control routes address one engine, not a fleet"
@@ -149,9 +153,22 @@ class Installed(NamedTuple):
         return major, minor + (patch > 0 and self._is_between_releases)
 
     @property
+    def public_version(self) -> str:
+        """The version without a label such as `+cpu`, by which the builds of one source for several devices differ."""
+        return self.version.partition("+")[0]
+
+    @property
     def is_tested(self) -> bool:
+        """Whether it is a supported release or one of its patch releases. A release candidate is neither."""
         is_numbered = self.version.startswith(tuple(f"{major}.{minor}." for major, minor in SUPPORTED))
-        return is_numbered and not self._is_between_releases
+        return is_numbered and not self._is_between_releases and "rc" not in self.public_version
+
+    @property
+    def refusal(self) -> str:
+        """What the user is told if this version is untested and the config does not allow that."""
+        *older, newest = (f"{major}.{minor}" for major, minor in SUPPORTED)
+        remedy = f"install {', '.join(older)} or {newest}, or set `allow_untested_vllm: true` to try it"
+        return f"vLLM {self.version} is not supported: {remedy}"
 
     @property
     def _is_between_releases(self) -> bool:

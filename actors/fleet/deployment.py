@@ -54,7 +54,7 @@ class Fleet:
         If the first config fails, this raises, and the error shows in `serve status`. If a later one fails, its proxies
         fail to start, and that shows there instead.
         """
-        config = parse(user_config["args"]) if user_config.get("args") else self._config
+        config = parse(args).with_vllm_of(self._config) if (args := user_config.get("args")) else self._config
         if self._running is None:
             await self._take_over()
         entry = await asyncio.to_thread(serve_config.get, self._application)  # read after the roster, so it is no older
@@ -79,7 +79,8 @@ class Fleet:
     def _id_of(self, entry: serve_config.Entry | None) -> str | None:
         """The id of the version that an entry of Serve's config stands for. None if Serve could not build it."""
         with suppress(DeploymentError):
-            return digests.whole(parse(serve_config.args_of(entry)), self._environment) if entry else None
+            if entry:
+                return digests.whole(parse(serve_config.args_of(entry)).with_vllm_of(self._config), self._environment)
         return None
 
     async def _latest(self) -> str | None:
@@ -207,7 +208,7 @@ class Fleet:
             raise DeploymentError(
                 f"the config is for the application '{entry['name']}', and this is '{self._application}'"
             )
-        config = parse(args)
+        config = parse(args).with_vllm_of(current.config)
         version = changes.version_of(config, current.environment, current.runtime_env, self._roster)
         new_proxies = version.api != current.api
         proxies = config.proxy.replicas if config.proxy != current.config.proxy and not config.proxy.scales else None

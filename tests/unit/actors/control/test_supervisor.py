@@ -99,6 +99,23 @@ def test_a_replacement_with_another_dtype_is_refused(on_a_running_fleet, monkeyp
     on_a_running_fleet(check)
 
 
+def test_a_proxy_never_sees_a_worker_of_another_vllm_as_usable(on_a_running_fleet):
+    async def check(operations, fleet):
+        serve, old_workers, ever_usable = operations.serve, set(fleet._roster.workers), set()
+        (old,) = serve.proxies.running()
+        old.membership.subscribe(lambda _: ever_usable.update(worker.id for worker in old.membership.usable))
+        operations.ray.on_remove = lambda _: None  # the judge does not know why these workers must go
+        serve.deploy(serve.entry["args"] | {"allow_untested_vllm": True})
+        serve.config = serve.config.model_copy()
+        serve.config._vllm_version = "0.99.0"  # as if Serve had built it in another `runtime_env`
+        await asyncio.sleep(300)
+        (new,) = serve.proxies.running()
+        assert new is not old and new.membership.members.state == "ready" and ever_usable == old_workers
+        assert new.membership.usable and not old_workers & {worker.id for worker in new.membership.usable}
+
+    on_a_running_fleet(check)
+
+
 def test_proxies_hear_of_a_death_even_while_the_roster_cannot_be_saved(on_a_running_fleet, monkeypatch):
     async def check(operations, _):
         monkeypatch.setattr(Launcher, "save", lambda *_: asyncio.Event().wait())
