@@ -16,6 +16,7 @@ from ray_epd.configs import digests
 from ray_epd.configs.file import FLEET, PROXY
 from ray_epd.configs.schema import Config
 from ray_epd.configs.vllm_args import installed_vllm
+from ray_epd.connectors.upstream.registry import check_libraries
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,9 @@ _KEY_VARIABLES = ("VLLM_API_KEY", "EPD_READ_KEY", "EPD_ADMIN_KEY")
 
 
 def bind(config: Config) -> serve.Application:
-    installed_vllm()  # raises if vLLM is missing or unsupported
+    check_libraries(allow_untested_vllm=config.allow_untested_vllm)
+    if not (vllm := installed_vllm()).is_tested:
+        logger.warning("vLLM %s is untested: run `epd verify` before you rely on its answers", vllm.version)
     if config.api.get("api_key") and logging.getLogger("ray.serve").isEnabledFor(logging.INFO):
         logger.warning("Ray Serve has just logged `args`, with `api.api_key`. Set VLLM_API_KEY instead")
     environment = digests.digest(dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {})

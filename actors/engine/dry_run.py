@@ -76,7 +76,7 @@ def _missing_code(args: Namespace) -> Iterator[Mistake]:
     from vllm.utils.import_utils import import_plugin
 
     for key in ("tool_parser_plugin", "reasoning_parser_plugin", *_CLASSES):
-        given = getattr(args, key, None)
+        given = getattr(args, key)
         for name in given if isinstance(given, list) else [given]:
             if not isinstance(name, str) or name in ("", "auto"):
                 continue

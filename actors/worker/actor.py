@@ -28,6 +28,7 @@ from ray_epd.connectors.layout.copies import TransferError
 from ray_epd.connectors.transports import loopback, rdma
 from ray_epd.connectors.transports.mooncake import load_engine
 from ray_epd.connectors.transports.trial import TimedRead, Trial, TrialSource
+from ray_epd.connectors.upstream.registry import check_libraries
 
 if TYPE_CHECKING:
     from ray_epd.actors.worker.server import WorkerServer
@@ -108,6 +109,7 @@ class Worker:
         Returns None if the model needs no worker of this role.
         """
         args = (self._spec, os.getpid())
+        await self._call(asyncio.to_thread, self._check_vllm)
         self._files = await self._call(asyncio.to_thread, model_files.read, self._spec.config)
         if self._forks:
             title, preload = f"ray-epd::{self._spec.id}", forked_server.ENGINE_MODULES
@@ -118,6 +120,12 @@ class Worker:
             self._server = server_class(*args)
         configured = await self._call(self._server.configure, choice)
         return configured and replace(configured, files=self._files)
+
+    def _check_vllm(self) -> None:
+        """Checks this node's install before vLLM is imported, since an import error would not name the cause."""
+        config = self._spec.config
+        config.require_same_vllm()
+        check_libraries(allow_untested_vllm=config.allow_untested_vllm)
 
     async def files_written(self) -> str:
         return await asyncio.to_thread(model_files.written, self._spec.config)

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from ray_epd.configs.schema import ROLES, Config, Device
 from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors.transports import rdma
 from ray_epd.connectors.transports.mooncake import SYSTEM_LIBRARIES
+from ray_epd.connectors.upstream.registry import check_libraries
 
 _MIN_SHARED_MEMORY_BYTES = 1 << 30  # needed for Ray's object store and the queues between an engine's ranks
 _HCCN = Path("/etc/hccn.conf")  # the addresses of the NPUs' own network ports
@@ -47,9 +48,12 @@ def findings(path: Path | None) -> Iterator[Finding]:
 
     Without a usable file, a default config is checked instead.
     """
-    yield from _versions()
-    served = (yield from _file(path)) if path else None
+    yield _ray()
+    served, of_file = _file(path) if path else (None, [])
     config = served.config if served else Config(model="any")
+    yield from (of_vllm := _vllm(config))
+    # A config with unknown arguments repeats the refusal of an untested vLLM.
+    yield from (finding for finding in of_file if finding.seen != f"{of_vllm[0].seen}: {of_vllm[0].remedy}")
     device = placement.resolve_device(config)
     yield _torchvision()
     yield (mooncake := _mooncake(config))
@@ -69,7 +73,9 @@ def findings(path: Path | None) -> Iterator[Finding]:
         yield _fit(config, device, [node], "this machine")
     if served:
         yield from (doctor_ingress.of_cluster if address else doctor_ingress.of_this_machine)(served, device)
-    if served:  # last, since it takes longest
+    if served and of_vllm[0].level == PROBLEM:
+        yield Finding(WARNING, "not checked", "the model and vLLM's arguments, since this vLLM cannot be used")
+    elif served:  # last, since it takes longest
         is_local = not address or address.startswith(f"{HOST}:")  # the cluster of `epd serve` is local too
         yield from by_vllm(served, device, has_device=devices.level == OK, is_local=is_local)
 
@@ -87,8 +93,8 @@ def _devices(device: Device) -> tuple[Finding, dict[str, float]]:
     ), node
 
 
-def _file(path: Path) -> Generator[Finding, None, file.ServeFile | None]:
-    """Yields the config file's mistakes. Returns the file without the faulty keys, or None if it is unusable."""
+def _file(path: Path) -> tuple[file.ServeFile | None, list[Finding]]:
+    """Returns the config file without its faulty keys, or None if it is unusable, and the file's mistakes."""
     try:
         served, mistakes, doubts = file.examine(path)
     except DeploymentError as error:
@@ -101,20 +107,26 @@ def _file(path: Path) -> Generator[Finding, None, file.ServeFile | None]:
     else:
         found += by_serve(served, mistakes)
         found = [*(found or [Finding(OK, "config", f"{path} serves {served.config.model}")]), *_address(served)]
-    yield from found
-    yield from (Finding(WARNING, "config", doubt) for doubt in doubts)
-    return served
+    return served, [*found, *(Finding(WARNING, "config", doubt) for doubt in doubts)]
 
 
-def _versions() -> Iterator[Finding]:
+def _ray() -> Finding:
     if (ray := metadata.version("ray")).startswith(f"{_SUPPORTED_RAY}."):
-        yield Finding(OK, "Ray", ray)
-    else:
-        yield Finding(PROBLEM, "Ray", f"{ray} is not supported", f"pip install 'ray[serve]=={_SUPPORTED_RAY}.*'")
+        return Finding(OK, "Ray", ray)
+    return Finding(PROBLEM, "Ray", f"{ray} is not supported", f"pip install 'ray[serve]=={_SUPPORTED_RAY}.*'")
+
+
+def _vllm(config: Config) -> list[Finding]:
+    """Runs the check that a worker begins with. Each change to a part that we rely on is a finding of its own."""
     try:
-        yield Finding(OK, "vLLM", installed_vllm().version)
+        check_libraries(allow_untested_vllm=config.allow_untested_vllm)
     except DeploymentError as error:
-        yield Finding(PROBLEM, "vLLM", *str(error).split(": ", 1))
+        first, *changes = (line.strip() for line in str(error).splitlines())
+        return [Finding(PROBLEM, "vLLM", *first.split(": ", 1)), *(Finding(PROBLEM, "changed", c) for c in changes)]
+    if (vllm := installed_vllm()).is_tested:
+        return [Finding(OK, "vLLM", vllm.version)]
+    seen = f"{vllm.version} is untested, though the parts that ray-epd relies on have kept their names and parameters"
+    return [Finding(WARNING, "vLLM", seen, "run `epd verify` once the application serves")]
 
 
 def _torchvision() -> Finding:

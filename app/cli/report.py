@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ray_epd.app.client.connection import DEFAULT_URL
-from ray_epd.app.client.status_diff import describe
+from ray_epd.app.client.status_diff import describe, untested_vllm
 from ray_epd.configs.plain_text import table
 from ray_epd.configs.schema import ROLES
 
@@ -36,6 +36,8 @@ def _summary(found: Mapping[str, Any]) -> Iterator[str]:
         yield f"Update: {update['step']}"
     if found["error"]:
         yield f"Error: {found['error']}"
+    if warning := untested_vllm(found):
+        yield warning
 
 
 def _pool(c: Mapping[str, Any]) -> str:

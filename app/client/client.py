@@ -167,7 +167,7 @@ class Client:
         return many(self, requests, chat, Flow(concurrency, patience))
 
     def status(self) -> dict[str, Any]:
-        """Returns /epd/status: the state, the workers, the connectors, the bottleneck and recent events."""
+        """Returns /epd/status: the state, vLLM's version, the workers, the connectors, the bottleneck and events."""
         return run_blocking(partial(self._json, "GET", "/epd/status"))
 
     def trace(self, answer: Answer | str) -> dict[str, Any]:

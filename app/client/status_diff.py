@@ -15,10 +15,16 @@ class StatusDiff:
         self._seen: deque[tuple[int, float]] = deque(maxlen=_EVENTS_REMEMBERED)
         self._told: dict[str, object] = {}  # by worker id: the state and step that were last printed
         self._update: object = None
+        self._warning: str | None = None
 
     def lines(self, status: Mapping[str, Any]) -> list[str]:
         """Returns what is new since the last call. No event is repeated, even if a proxy replica lags behind."""
-        return [*self._events(status), *self._update_step(status), *self._worker_steps(status)]
+        return [*self._vllm(status), *self._events(status), *self._update_step(status), *self._worker_steps(status)]
+
+    def _vllm(self, status: Mapping[str, Any]) -> Iterator[str]:
+        if (warning := untested_vllm(status)) and warning != self._warning:
+            self._warning = warning
+            yield warning
 
     def _events(self, status: Mapping[str, Any]) -> Iterator[str]:
         for event in status["events"]:
@@ -42,6 +48,12 @@ class StatusDiff:
                 if told != before.get(worker["id"]):
                     doing = f"{worker['id']} {worker['state']}" + (f": {step}" if step else "")
                     yield doing + (f", for {seconds:.0f} s now" if seconds >= _LONG_STEP_S else "")
+
+
+def untested_vllm(status: Mapping[str, Any]) -> str | None:
+    """Returns a warning if the application runs on a version of vLLM that ray-epd has not been tested with."""
+    vllm = status["vllm"]
+    return None if vllm["tested"] else f"vLLM {vllm['version']} is untested. Check its answers with `epd verify`."
 
 
 def describe(event: Mapping[str, Any]) -> str:

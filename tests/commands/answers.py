@@ -8,7 +8,7 @@ def targets(**fields):
 
 def status(**fields):
     fleet = {"workers": [worker()], "connectors": [], "replicas": {"decode": 1}, "bottleneck": None}
-    fleet["targets"] = targets()
+    fleet |= {"targets": targets(), "vllm": {"version": "0.36.0", "tested": True}}
     return fleet | {"state": "ready", "serving": True, "error": None, "events": [], "update": None} | fields
 
 

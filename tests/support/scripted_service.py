@@ -43,6 +43,7 @@ def ready():
         "events": [],
         "history": [],
         "update": None,
+        "vllm": {"version": "0.36.0", "tested": True},
         "workers": [worker(ENCODER), worker(PREFILL), worker(DECODE)],
         "connectors": [pool],
         "replicas": dict.fromkeys(ROLES, 1),

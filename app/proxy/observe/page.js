@@ -87,7 +87,7 @@ const isLost = (worker) => worker.state === "failed" || worker.state === "unreac
 const isWell = ({ state, serving, workers }) => state === "ready" && serving && !workers.some(isLost);
 
 function showState() {
-  const { state, serving, error, update, workers } = service;
+  const { state, serving, error, update, vllm, workers } = service;
   const lost = workers.filter(isLost).map((worker) => `${worker.id} (${worker.state})`);
   const step = update?.step ? `: ${update.step}` : "";
   const down = state === "failed" || (!serving && state !== "starting");
@@ -97,6 +97,7 @@ function showState() {
     el("div", el("b", state[0].toUpperCase() + state.slice(1)), serving ? " and serving requests." : " and not serving requests."),
     error && keyed(el("div.message.error", error), "error"),
     lost.length && keyed(el("div.error", `Out of service: ${lost.join(", ")}.`), "lost"),
+    !vllm.tested && keyed(el("div.warning", `vLLM ${vllm.version} is untested. Check its answers with epd verify.`), "vllm"),
     update?.state === "running" && keyed(el("div", `An update is running${step}`), "update"),
     update?.state === "failed" && !error?.includes(update.error) &&
       keyed(el("div.message.error", `The last update failed: ${update.error ?? "see the events"}`), "update"),

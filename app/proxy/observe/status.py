@@ -13,6 +13,7 @@ from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Usage
 
@@ -57,6 +58,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
         "workers": workers,
         "connectors": connectors,
         "replicas": members.wanted,
+        "vllm": {"version": installed_vllm().version, "tested": installed_vllm().is_tested},
         "proxy_cores": round(observer.load.cores, 2),
         "bottleneck": msgspec.to_builtins(observer.verdicts.judge(usage, last_verdict)),
         "targets": targets.summary(membership, ended),

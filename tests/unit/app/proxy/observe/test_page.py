@@ -88,6 +88,11 @@ def test_only_a_ready_service_gets_the_all_clear(page, service, change, said):
     expect(page.get_by_text(ALL_CLEAR)).to_be_visible()
 
 
+def test_an_untested_vllm_is_named(page, service):
+    service.status["vllm"] = {"version": "0.99.0", "tested": False}
+    expect(page.locator("#state")).to_contain_text("vLLM 0.99.0 is untested")
+
+
 def test_there_is_no_all_clear_while_many_requests_miss_their_targets(page, service):
     service.status["targets"] |= {"share_within": 0.23, "why_missed": "154 missed the ITL target"}
     expect(page.locator("#bottleneck")).to_contain_text("no stage is saturated now: 154 missed the ITL target")
