@@ -13,7 +13,7 @@ LINK = mkdir -p $(1)/ray_epd && for p in $(PACKAGES); do ln -sfn $(CURDIR)/$$p $
 # HAProxy binds ports on all interfaces, so it is tested in a network namespace that has only loopback.
 BEHIND_HAPROXY := RAY_SERVE_ENABLE_HA_PROXY=1 HF_HUB_OFFLINE=1 unshare -rn sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-device bench lint docs lock libibverbs chromium models
+.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-vllm test-device bench lint docs lock libibverbs chromium models
 
 install: $(INSTALLED) libibverbs
 
@@ -63,6 +63,11 @@ test-full: install chromium test-haproxy
 
 test-haproxy: models
 	$(BEHIND_HAPROXY) $(BIN)/pytest tests/engines/test_clients.py tests/engines/test_ingress.py
+
+# VERSION is a version of vLLM such as 0.37.0, or the path of a wheel or of a checkout.
+test-vllm: install
+	$(if $(VERSION),,$(error Say which vLLM, as in `make test-vllm VERSION=0.37.0`))
+	$(BIN)/python -m tests.upgrade "$(VERSION)"
 
 # Needs no install: any Python with torch, NumPy and pytest will do.
 test-device: DEVICE_PYTHON = PYTHONPATH=.venv-links:$$PYTHONPATH $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))

@@ -1,38 +1,35 @@
 """Checks what docs/internals.md says that we rely on, against the real libraries and with no engine.
 
-The checks are in the `of_*.py` files. Each version of vLLM gets one interpreter, which they leave patched.
+The entries of connectors/upstream are checked against the libraries' source, and the `of_*.py` files check behaviour.
 """
 
-import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from ray_epd.app.client.local_cluster import private_environment
-from tests.support.checkpoints import checkpoint
+from tests.contracts import interpreter
+from tests.contracts.interpreter import CONTRACTS
 from tests.support.next_vllm import gpu_runners
 from tests.support.servers import ROOT
 
-CONTRACTS = sorted(Path(__file__).parent.glob("of_*.py"))
+
+@pytest.fixture(params=["0.32", "0.35", "0.36"])
+def environment(request, tmp_path):
+    release = request.param
+    return interpreter.environment(release, tmp_path, {} if release == "0.32" else gpu_runners(release))
 
 
 @pytest.mark.ci
-@pytest.mark.parametrize("version", ["0.32", "0.35"])
-def test_the_libraries_have_the_internals_that_we_rely_on(version, tmp_path):
-    environment = private_environment(tmp_path) | (gpu_runners() if version == "0.35" else {})
-    folders = [environment.get("PYTHONPATH"), os.environ.get("PYTHONPATH")]
-    environment |= {
-        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
-        "EXPECTED_VLLM": version,
-        "TINY_QWEN_VL": str(checkpoint("qwen_vl")),
-        "HF_HUB_OFFLINE": "1",
-        "OMP_NUM_THREADS": "1",
-    }
-    options = ["-q", "--tb=short", "--show-capture=no", "--disable-warnings", "-p", "no:cacheprovider"]
-    command = [sys.executable, "-m", "pytest", *CONTRACTS, *options, f"--basetemp={tmp_path / 'inner'}"]
+def test_the_libraries_source_is_as_our_entries_say(environment):
+    run = interpreter.check_source(environment)
+    assert (run.returncode, run.stdout) == (0, ""), run.stdout + run.stderr
+
+
+@pytest.mark.ci
+def test_the_libraries_have_the_internals_that_we_rely_on(environment, tmp_path):
+    command = [sys.executable, "-m", "pytest", *interpreter.arguments(tmp_path)]
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
 

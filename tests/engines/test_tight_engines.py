@@ -119,10 +119,10 @@ def test_gemmas_adjacent_images_are_encoded_apart_and_split(cluster):
         servers.split.wait_until_idle()
 
 
-@pytest.mark.parametrize("version", ["0.32", "0.35"])
+@pytest.mark.parametrize("version", ["0.32", "0.36"])
 def test_the_reported_limits_are_those_of_vllms_scheduler(version, tmp_path):
     script = [sys.executable, "-m", "tests.support.bare_scheduler", checkpoint("qwen_vl")]
-    environment = private_environment(tmp_path) | (gpu_runners() if version == "0.35" else {})
+    environment = private_environment(tmp_path) | ({} if version == "0.32" else gpu_runners(version))
     found = json.loads(subprocess.check_output(script, env=environment).splitlines()[-1])
     assert (found["wrong"], found["loads"]) == ([], [True, False])
     assert min(found["finished"], found["hung"]) > 300

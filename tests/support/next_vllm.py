@@ -65,11 +65,6 @@ def fit_to_this_cpu(folder):
     for kernels in Path(importlib.util.find_spec("vllm").origin).parent.glob("_C*.so"):
         (folder / "vllm" / kernels.name).unlink(missing_ok=True)
         (folder / "vllm" / kernels.name).symlink_to(kernels)
-    add_plugin(folder, "stand_in", "tests.support.next_plugin:install")
-
-
-def add_plugin(folder, name, function):
-    """Makes vLLM call this function in each of its processes that has the folder on its path."""
-    (metadata := folder / f"{name}-0.dist-info").mkdir()
-    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(f"[vllm.general_plugins]\n{name} = {function}\n")
+    (plugin := folder / "stand_in-0.dist-info").mkdir()
+    (plugin / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text("[vllm.general_plugins]\nstand_in = tests.support.next_plugin:install\n")
