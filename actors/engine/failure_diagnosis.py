@@ -66,7 +66,7 @@ class FailureDiagnosis:
         killed from outside.
         """
         lost_rank = not all(map(_is_alive, self._ranks))
-        cores = getattr(self._manager, "processes", ())
+        cores = self._manager.processes
         # When one engine of a data-parallel group ends, vLLM ends the others. Only the first one's exit code counts.
         cores = [core for core in cores if core.name == self._manager.failed_proc_name] or cores
         return cause_of_death([core.exitcode for core in cores], lost_rank, _log_tail())

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from multiprocessing import resource_tracker
 
+from ray_epd.connectors.upstream.patches.engine import RESOURCE_TRACKER_PIPE
+
 # The parent exits at once, which leaves the tracker an orphan.
 _ORPHANED = "import os, sys; from multiprocessing.resource_tracker import main; os.fork() or main(int(sys.argv[1]))"
 
@@ -18,4 +20,4 @@ def start_apart() -> None:
     command = [sys.executable, "-c", _ORPHANED, str(theirs)]
     subprocess.run(command, stdin=subprocess.DEVNULL, pass_fds=[theirs], process_group=0, check=True)
     os.close(theirs)
-    resource_tracker._resource_tracker._fd = ours  # type: ignore[attr-defined]  # as in a spawned process
+    RESOURCE_TRACKER_PIPE.replace(resource_tracker._resource_tracker, ours)  # as in a spawned process

@@ -10,6 +10,7 @@ from functools import wraps
 from typing import Any
 
 from ray_epd.connectors.transports import loopback
+from ray_epd.connectors.upstream.patches.engine import EVENT_PUBLISHER_FACTORY, KV_CONNECTOR_FACTORY, TCP_STORE
 
 
 def install() -> None:
@@ -19,11 +20,11 @@ def install() -> None:
     from vllm.distributed.kv_events import EventPublisherFactory
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
-    TCPStore.__init__ = _binding_its_host(TCPStore.__init__)  # type: ignore[method-assign]
+    TCP_STORE.wrap(TCPStore, _binding_its_host)
     # vLLM's own connectors start Mooncake when they are created, and register the cache only later. So their ports are
     # restricted before any memory can be read through them.
-    KVConnectorFactory.create_connector = _then_restricting(KVConnectorFactory.create_connector)
-    EventPublisherFactory.create = _then_restricting(EventPublisherFactory.create)
+    KV_CONNECTOR_FACTORY.wrap(KVConnectorFactory, _then_restricting)
+    EVENT_PUBLISHER_FACTORY.wrap(EventPublisherFactory, _then_restricting)
 
 
 def _then_restricting(create: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,10 +38,7 @@ def _then_restricting(create: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _binding_its_host(start: Callable[..., None]) -> Callable[..., None]:
-    """Wraps `TCPStore.__init__` so that a store listens only on the host that it is given.
-
-    Torch would listen on all interfaces, whatever the host, unless it is handed a bound socket.
-    """
+    """Wraps `TCPStore.__init__` so that a store is handed a socket that is bound to its host."""
 
     def start_on_loopback(
         store: Any,
