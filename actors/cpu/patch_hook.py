@@ -1,41 +1,30 @@
-"""Makes each rank of a CPU engine apply `patches`, however the rank's process is started.
+"""Makes each rank of a CPU engine apply `patches` just before it builds vLLM's worker, however its process started.
 
-It uses neither `worker_cls` nor `worker_extension_cls`, so both stay available. An entry point for vLLM's plugins would
-not do: it would change every vLLM in the environment, and `VLLM_PLUGINS` would turn it off.
+A rank looks its worker class up by name, so we give that class a second name, in this module. An entry point for vLLM's
+plugins would not do: it would change every vLLM in the environment, and `VLLM_PLUGINS` would turn it off.
 """
 
-from functools import cache
 from importlib import import_module
-from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+_PATCHED = "patched-"
 
 
 def install(config: VllmConfig) -> None:
-    """Sets the hook in this process and in `config`.
-
-    A forked rank inherits the hook. A spawned rank sets it when it unpickles `config`.
-    """
-    config.device_config.epd_patch_hook = _PatchHook()
-
-
-class _PatchHook:
-    def __init__(self) -> None:
-        _set_hook()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _PatchHook, ()  # so that unpickling calls `__init__`
+    """Renames the worker class in a finished config. Does nothing if a plugin has brought a platform of its own."""
+    if current_platform.is_cpu():
+        parallel = config.parallel_config
+        parallel.worker_cls = f"{__name__}.{_PATCHED}{parallel.worker_cls.replace('.', '-')}"
 
 
-@cache
-def _set_hook() -> None:
-    """Hooks `register_triton_kernel_overrides`, which each rank calls just before it builds vLLM's worker."""
-    register = CpuPlatform.register_triton_kernel_overrides
-
-    def register_and_patch() -> None:
-        register()
-        import_module("vllm.v1.worker.cpu_worker")  # first, since it replaces functions that other modules import
-        import_module("ray_epd.actors.cpu.patches").apply()
-
-    CpuPlatform.register_triton_kernel_overrides = staticmethod(register_and_patch)
+def __getattr__(name: str) -> type:
+    """Applies the patches, and returns the unchanged worker class whose name `install` has encoded."""
+    if not name.startswith(_PATCHED):
+        raise AttributeError(name)
+    import_module("vllm.v1.worker.cpu_worker")  # first, since it replaces functions that other modules import
+    import_module("ray_epd.actors.cpu.patches").apply()
+    worker_class: type = resolve_obj_by_qualname(name.removeprefix(_PATCHED).replace("-", "."))
+    return worker_class

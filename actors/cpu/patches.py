@@ -1,4 +1,4 @@
-"""Every patch of vLLM's CPU code, each with its reason and the condition under which it can be removed.
+"""Corrects vLLM's CPU code. `connectors/upstream/patches/cpu.py` says what each fault is.
 
 Only a rank's process imports this module; see `patch_hook`. For each fault, tests/contracts/of_vllm_on_a_cpu.py shows
 that vLLM still has it.
@@ -18,34 +18,32 @@ from vllm.lora.punica_wrapper import punica_cpu
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 
 from ray_epd.connectors.upstream import vllm_version
+from ray_epd.connectors.upstream.patches import cpu
 
 
 @cache
 def apply() -> None:
-    RotaryEmbedding.forward_cpu = _rotating_every_head(RotaryEmbedding.forward_cpu)
-    _CPUSHMDistributed._init_cpu_shm = _leaving_no_file(_CPUSHMDistributed._init_cpu_shm)
-    punica_cpu.PunicaWrapperCPU.__init__ = _with_no_lora_at_first(punica_cpu.PunicaWrapperCPU.__init__)
-    if vllm_version.HAS_V1_RUNNER:  # 0.35 has none of these faults
+    cpu.ROTARY_EMBEDDING.wrap(RotaryEmbedding, _rotating_every_head)
+    cpu.SHARED_MEMORY_FILES.wrap(_CPUSHMDistributed, _leaving_no_file)
+    cpu.LORA_BEFORE_THE_FIRST_STEP.wrap(punica_cpu.PunicaWrapperCPU, _with_no_lora_at_first)
+    for module in (lora_ops, punica_cpu):  # the second has imported the kernels from the first
+        cpu.LORA_EXPAND.wrap(module, _sparing_base_rows)
+        cpu.LORA_EXPAND_SLICE.wrap(module, _sparing_base_rows)
+    if vllm_version.HAS_V1_RUNNER:
         from vllm.v1.sample import rejection_sampler, sampler
-        from vllm.v1.worker.cpu_model_runner import CPUModelRunner as Runner
+        from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
-        lora_ops.bgmv_expand = punica_cpu.bgmv_expand = _sparing_base_rows(lora_ops.bgmv_expand)
-        lora_ops.bgmv_expand_slice = punica_cpu.bgmv_expand_slice = _sparing_base_rows(lora_ops.bgmv_expand_slice)
-        Runner._get_prompt_logprobs_dict = _with_each_prompts_lora(Runner._get_prompt_logprobs_dict)
-        Runner.sample_tokens = _saving_seeds_for_whole_prompts(Runner.sample_tokens)
-        rejection_sampler.expand_batch_to_tokens = _expand_batch_to_tokens
-        rejecting = rejection_sampler.RejectionSampler
-        rejecting.forward = _only_for_steps_with_drafts(rejecting.forward)
-        # Each worker's start asks for a logprob. Compiling this one comparison would need g++, and take a minute.
-        sampler.batched_count_greater_than = unwrap(sampler.batched_count_greater_than)
+        cpu.PROMPT_LOGPROBS.wrap(CPUModelRunner, _with_each_prompts_lora)
+        cpu.SEEDED_CHUNKS.wrap(CPUModelRunner, _saving_seeds_for_whole_prompts)
+        cpu.DRAFT_PARAMETERS.replace(rejection_sampler, _expand_batch_to_tokens)
+        cpu.STEPS_WITHOUT_DRAFTS.wrap(rejection_sampler.RejectionSampler, _only_for_steps_with_drafts)
+        cpu.LOGPROB_RANKS.wrap(sampler, unwrap)  # takes `torch.compile` off this one comparison
 
 
 def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Uses torch's own operations for rotary embeddings of shape (tokens, heads, size), which MLA models pass.
 
-    vLLM's kernel expects the shape (tokens, heads * size). Given the other, it rotates only the first head.
-
-    Remove when the kernel reads the heads' dimension, as the GPU's does.
+    vLLM's kernel expects the shape (tokens, heads * size).
     """
 
     @wraps(kernel)
@@ -60,10 +58,7 @@ def _rotating_every_head(kernel: Callable[..., Any]) -> Callable[..., Any]:
 def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
     """Unlinks the files in /dev/shm through which a group's ranks share memory, once all ranks have mapped them.
 
-    vLLM leaves those files behind when a rank is killed. Until all ranks have joined, this rank's file is registered
-    with Python's resource tracker, which unlinks it if the engine dies.
-
-    Remove when vLLM unlinks the files after the ranks have joined.
+    Until then, this rank's file is registered with Python's resource tracker, which unlinks it if the engine dies.
     """
 
     @wraps(join)
@@ -81,14 +76,7 @@ def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
 
 
 def _with_no_lora_at_first(initialize: Callable[..., None]) -> Callable[..., None]:
-    """Makes the LoRA kernels do nothing until the first step.
-
-    An encoder encodes a dummy item as it starts, before any step has said which token has which adapter. With
-    `enable_tower_connector_lora`, the tower's LoRA kernels would then read uninitialised indices, and the engine would
-    die.
-
-    Remove when vLLM sets a mapping before it encodes dummy items.
-    """
+    """Makes the LoRA kernels do nothing until the first step has said which token has which adapter."""
 
     @wraps(initialize)
     def initialize_without_lora(kernels: Any, *args: Any, **named: Any) -> None:
@@ -104,8 +92,6 @@ def _sparing_base_rows(expand: Callable[..., None]) -> Callable[..., None]:
     The index -1 marks such a token, but the LoRA kernels take it for the last adapter's slot. Layers, embeddings and
     logits all get an adapter's contribution through an `expand` kernel, so those tokens' rows are restored after that
     kernel.
-
-    Remove with vLLM 0.32.
     """
 
     @wraps(expand)
@@ -127,10 +113,7 @@ def _with_each_prompts_lora(score: Callable[..., dict[str, Any]]) -> Callable[..
     """Computes each prompt's logprobs separately, under that request's own LoRA index.
 
     vLLM's runner computes a prompt's logits while the LoRA indices are still those of the whole step, one for each
-    request. If the step has another request, the engine then dies, or the prompt's tokens get the other requests'
-    adapters.
-
-    Remove with vLLM 0.32.
+    request.
     """
 
     @wraps(score)
@@ -152,9 +135,7 @@ def _saving_seeds_for_whole_prompts(sample: Callable[..., Any]) -> Callable[...,
     """Hides a seeded request's random generator from the sampler until the request's whole prompt is computed.
 
     After each chunk of an unfinished prompt, vLLM's runner samples a token, drops it, and rewinds the generator. A
-    CPU's generator cannot be rewound, so the engine would die.
-
-    Remove with vLLM 0.32.
+    CPU's generator cannot be rewound.
     """
 
     @wraps(sample)
@@ -174,20 +155,14 @@ def _expand_batch_to_tokens(
 ) -> torch.Tensor:
     """Repeats each request's temperature, `top_k` or `top_p` for each of its draft tokens.
 
-    vLLM's kernel writes them to a temporary tensor of integers, and leaves the result uninitialised. Drafts are then
-    judged at a random temperature, and a random `top_k` kills the engine. Remove with vLLM 0.32.
+    vLLM's kernel writes them to a temporary tensor of integers, and leaves the result uninitialised.
     """
     counts = cu_num_tokens.diff(prepend=cu_num_tokens.new_zeros(1))
     return x.masked_fill(x == replace_from, replace_to).repeat_interleave(counts, output_size=num_tokens)
 
 
 def _only_for_steps_with_drafts(reject: Callable[..., Any]) -> Callable[..., Any]:
-    """Sends steps that have no draft tokens to the plain sampler, which would have drawn their tokens anyway.
-
-    vLLM gives such steps to the rejection sampler too, where the CPU's `top_k` raises on zero rows.
-
-    Remove with vLLM 0.32.
-    """
+    """Sends steps that have no draft tokens to the plain sampler, which would have drawn their tokens anyway."""
 
     @wraps(reject)
     def forward(sampler: Any, drafts: Any, draft_probs: Any, logits: torch.Tensor, sampling: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-import pickle
+from copy import deepcopy
 from dataclasses import fields
 from multiprocessing import resource_tracker
 from pathlib import Path
@@ -17,32 +17,40 @@ from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms import current_platform
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"
-only_0_32 = pytest.mark.skipif(FROM_0_35, reason="0.35 has no V1 model runner")
+from ray_epd.actors.cpu import patch_hook
+from ray_epd.connectors.plugins import rank_plugin
+from tests.contracts.releases import FROM_0_35
+
+only_0_32 = pytest.mark.skipif(FROM_0_35, reason="only 0.32 has the V1 model runner")
 
 
 @pytest.fixture(autouse=True)
 def as_in_a_rank(built):
     current_platform.register_triton_kernel_overrides()
+    resolve_obj_by_qualname(built.vllm.parallel_config.worker_cls)
     torch.manual_seed(0)
 
 
-def test_a_rank_calls_the_hook_before_it_builds_its_worker():
+def test_a_rank_applies_the_patches_as_it_looks_up_its_worker_class(built):
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
     source = inspect.getsource(WorkerWrapperBase.init_worker)
-    assert source.index("current_platform.register_triton_kernel_overrides()") < source.index("worker_class(**")
+    steps = ["register_triton_kernel_overrides()", "resolve_obj_by_qualname(", "worker_class(**"]
+    assert sorted(steps, key=source.index) == steps
+    rank_plugin.install(config := deepcopy(built.vllm))
+    with patch("ray_epd.actors.cpu.patches.apply") as apply:
+        worker_class = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+    assert apply.called and issubclass(worker_class, CPUWorker) and hasattr(worker_class, "epd_add_lora")
 
 
-def test_a_spawned_rank_gets_the_hook_with_its_config_and_the_proxy_does_not(built):
-    from ray_epd.actors.cpu import patch_hook
-
-    engines = pickle.loads(pickle.dumps(built.vllm))
-    with patch.object(patch_hook, "_set_hook") as set_hook:
-        pickle.loads(built.pickled())
-        assert not set_hook.called
-        pickle.loads(pickle.dumps(engines))
-        assert set_hook.called
+def test_another_platforms_worker_gets_no_patches():
+    config = SimpleNamespace(parallel_config=SimpleNamespace(worker_cls="emulated.Rank"))
+    with patch.object(patch_hook, "current_platform", SimpleNamespace(is_cpu=lambda: False)):
+        patch_hook.install(config)
+    assert config.parallel_config.worker_cls == "emulated.Rank"
 
 
 @pytest.mark.parametrize("is_neox", [True, False])
