@@ -20,6 +20,8 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from ray_epd.connectors.messages.plugin_params import AdapterFiles
 from ray_epd.connectors.ranks.adapter_copy import CONFIG, AdapterCopy
 from ray_epd.connectors.rpc.rank_link import machine
+from ray_epd.connectors.upstream import vllm_version
+from ray_epd.connectors.upstream.patches.engine import LORA_EQUALITY, LORA_HASH, LORA_LOADER, LORA_MODEL_CLASS
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -91,16 +93,20 @@ class _CopyReader:
         self._files: dict[int, AdapterFiles] = {}
         self._own_copies: dict[int, AdapterCopy] = {}
         self._is_first_load = False
-        manager._load_adapter = self._read_copy
-        # vLLM keeps a step's adapters in a set and compares them by name. An adapter that `load_inplace` has replaced
-        # would then hide its successor of the same name, so compare them by id.
-        LoRARequest.__eq__ = lambda one, other: one.lora_int_id == getattr(other, "lora_int_id", None)
-        LoRARequest.__hash__ = lambda one: hash(one.lora_int_id)
+        self._most_adapters = config.lora_config.max_loras if vllm_version.forbids_evicting_loras(config) else math.inf
+        LORA_LOADER.replace(manager, self._read_copy)
+        LORA_EQUALITY.replace(LoRARequest, _have_one_id)
+        LORA_HASH.replace(LoRARequest, lambda one: hash(one.lora_int_id))
         if config.is_mm_encoder_only:
-            manager._lora_model_cls = _EncoderAdapterReader(manager._lora_model_cls)
+            LORA_MODEL_CLASS.wrap(manager, _EncoderAdapterReader)
 
     def add(self, files: AdapterFiles, path: str) -> None:
         """Loads the adapter and puts it into a slot, as a step would. If that raises, the adapter is removed."""
+        if len(self._files) >= self._most_adapters:
+            raise ValueError(
+                f"all {self._most_adapters} slots are taken, and the data-parallel ranks of an MoE model cannot evict "
+                "an adapter; raise `max_loras`"
+            )
         if files.machine != machine():  # the worker's copy is on another node, so this rank makes its own
             copy = AdapterCopy(files.name, Path(get_adapter_absolute_path(path)), is_3d=files.is_3d)
             if copy.files.id != files.id:
@@ -137,13 +143,17 @@ class _CopyReader:
         return adapter
 
 
+def _have_one_id(one: LoRARequest, other: object) -> bool:
+    return isinstance(other, LoRARequest) and bool(one.lora_int_id == other.lora_int_id)
+
+
 class _AnyModule(set[str]):
     def __contains__(self, _: object) -> bool:
         return True
 
 
 class _EncoderAdapterReader:
-    """Reads an adapter for an encoder. vLLM would refuse it for naming language layers that an encoder lacks."""
+    """Reads an adapter as if the model had every layer that the adapter names."""
 
     def __init__(self, reader: Any) -> None:
         self._reader = reader

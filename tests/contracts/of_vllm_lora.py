@@ -1,10 +1,10 @@
 """What the plugin around each rank uses of vLLM's worker class and its LoRA manager."""
 
 import inspect
-import os
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
-from vllm.lora.lora_model import LoRAModel
+import pytest
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager as Manager
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -12,6 +12,15 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ray_epd.connectors.plugins import rank_plugin
+from ray_epd.connectors.rpc.rank_link import machine
+from tests.contracts.releases import FROM_0_35, FROM_0_36
+
+
+def copy_reader(*, is_moe=False):
+    """For a rank of two data-parallel engines, each with one slot."""
+    config = MagicMock(is_mm_encoder_only=False)
+    config.model_config.is_moe, config.parallel_config.data_parallel_size, config.lora_config.max_loras = is_moe, 2, 1
+    return rank_plugin._CopyReader(MagicMock(), config)
 
 
 def test_a_rank_finds_our_class_around_the_platforms_by_its_name():
@@ -25,14 +34,26 @@ def test_a_rank_finds_our_class_around_the_platforms_by_its_name():
 def test_the_manager_reads_every_adapter_through_one_method_and_one_class():
     assert "self._load_adapter(lora_request)" in inspect.getsource(Manager.add_adapter)
     assert "self._lora_model_cls.from_local_checkpoint(" in inspect.getsource(Manager._load_adapter)
-    folder, expected, *_ = inspect.signature(LoRAModel.from_local_checkpoint).parameters
-    assert (folder, expected) == ("lora_dir", "expected_lora_modules")
 
 
 def test_two_adapters_of_one_name_are_one_to_vllm_0_32_and_two_in_our_ranks():
     def distinct():
         return len({LoRARequest("a", 1, "/a"), LoRARequest("a", 2, "/a")})
 
-    assert distinct() == (2 if os.environ["EXPECTED_VLLM"] == "0.35" else 1)
-    rank_plugin._CopyReader(SimpleNamespace(_load_adapter=None), SimpleNamespace(is_mm_encoder_only=False))
+    assert distinct() == (2 if FROM_0_35 else 1)
+    copy_reader()
     assert distinct() == 2
+
+
+@pytest.mark.skipif(not FROM_0_36, reason="new in 0.36")
+def test_data_parallel_ranks_of_an_moe_model_take_no_adapter_that_would_evict_another():
+    def add(reader, adapter_id):
+        reader.add(SimpleNamespace(name="a", id=adapter_id, machine=machine(), is_3d=False), "/a")
+
+    dense, moe = copy_reader(), copy_reader(is_moe=True)
+    for reader, adapter_id in [(dense, 1), (dense, 2), (moe, 1)]:
+        add(reader, adapter_id)
+    with pytest.raises(ValueError, match="raise `max_loras`"):
+        add(moe, 2)
+    moe.remove(1)
+    add(moe, 2)
