@@ -160,7 +160,7 @@ class VllmEngine:
         It sends the engine a request that aborts itself, since that is vLLM's way to pass a message to a KV plugin.
         """
         params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
-        request = _request([0], params)
+        request = text_request([0], params)
         request.data_parallel_rank, request.abort_immediately = engine, True
         await self._client.add_request_async(request)
 
@@ -190,7 +190,7 @@ class VllmEngine:
     def probe_requests(self, length: int) -> tuple[m.Frames, m.Frames]:
         """Returns a prefill request and a decode request for one prompt of this length, salted to miss every cache."""
         lengths = (length if self._handoff.cuts_last_token else length - 1, length)
-        prefill, decode = (_request([1] * tokens, SamplingParams(max_tokens=1, temperature=0)) for tokens in lengths)
+        prefill, decode = (text_request([1] * count, SamplingParams(max_tokens=1, temperature=0)) for count in lengths)
         prefill.cache_salt = decode.cache_salt = uuid4().hex
         return encode_request(prefill), encode_request(decode)
 
@@ -283,7 +283,13 @@ def _engine_priority(priority: int) -> int:
 
 
 def lora_request(adapter: m.Adapter) -> LoRARequest:
-    return LoRARequest(adapter.name, adapter.id, adapter.path, adapter.base_model_name, is_3d_lora_weight=adapter.is_3d)
+    return LoRARequest(
+        lora_name=adapter.name,
+        lora_int_id=adapter.id,
+        lora_path=adapter.path,
+        base_model_name=adapter.base_model_name,
+        is_3d_lora_weight=adapter.is_3d,
+    )
 
 
 def _adapter(lora: LoRARequest) -> m.Adapter:
@@ -299,5 +305,9 @@ def encode_request(request: EngineCoreRequest) -> m.Frames:
     return encode(request)
 
 
-def _request(tokens: list[int], params: SamplingParams) -> EngineCoreRequest:
-    return EngineCoreRequest(uuid4().hex, tokens, None, params, None, time.time(), None, None, None)
+def text_request(tokens: list[int], params: SamplingParams) -> EngineCoreRequest:
+    """A request of the worker's own, with no media and no LoRA."""
+    unset = dict.fromkeys(("mm_features", "pooling_params", "lora_request", "cache_salt", "data_parallel_rank"))
+    return EngineCoreRequest(
+        request_id=uuid4().hex, prompt_token_ids=tokens, sampling_params=params, arrival_time=time.time(), **unset
+    )

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple, NoReturn
 
 from msgspec.structs import replace
 from ray import cloudpickle
-from vllm.config import DeviceConfig, ECTransferConfig, KVEventsConfig, KVTransferConfig, ParallelConfig, VllmConfig
+from vllm.config import (
+    CacheConfig,
+    DeviceConfig,
+    ECTransferConfig,
+    KVEventsConfig,
+    KVTransferConfig,
+    ParallelConfig,
+    VllmConfig,
+)
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
@@ -34,7 +42,6 @@ else:
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_MEMORY_SHARE = 0.92  # vLLM 0.35 leaves `gpu_memory_utilization` unset until the engine starts
 _SMALLEST_NPU_BYTES = 32 << 30  # of an Ascend 910; assumed where the platform cannot tell a device's memory
 
 
@@ -101,6 +108,7 @@ def review(
                 first_args = args
                 ledger.add(preflight.of_arguments(args, role, device, memory))
             engine = AsyncEngineArgs.from_cli_args(args)
+            _check_nested_arguments(engine)
             engine.seed += index  # or all workers would sample with the same random numbers
             # If vLLM believes that it has one API process, it sends each media item only once and relies on the
             # engine's cache afterwards. Our requests go to many engines, so each must carry its items.
@@ -122,6 +130,19 @@ def review(
                 logger.exception("vLLM could not build the config of %s", role)
             if not ledger.blame(error):
                 return Review(None, first_args, ledger.mistakes)
+
+
+def _check_nested_arguments(engine: AsyncEngineArgs) -> None:
+    """Refuses what a fleet cannot honour within an argument. `configs/vllm_args.py` refuses whole arguments."""
+    if vllm_version.adds_own_connectors(engine):
+        raise DeploymentError(
+            "attention_config: `auto_total_host_mem_gib` is not supported: ray-epd sets the connectors; see `transfer`"
+        )
+    if vllm_version.stores_aux_objects(engine):
+        raise DeploymentError(
+            "aux_output_config: `object_key_prefix` is not supported: each start of an engine needs a new prefix, and "
+            "all workers of a role would share this one"
+        )
 
 
 def _model(engine: AsyncEngineArgs) -> Any:
@@ -212,7 +233,7 @@ def _executor(config: Config, role: Role) -> str:
 
 def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings: Settings) -> None:
     """Leaves room for the other workers on the device, and for the p2p buffer, before vLLM sizes its cache."""
-    share = engine.gpu_memory_utilization or _DEFAULT_MEMORY_SHARE
+    share = engine.gpu_memory_utilization or CacheConfig.DEFAULT_GPU_MEMORY_UTILIZATION  # 0.32 never leaves it unset
     own = config.role(role)
     if own.device_fraction < 1 and "gpu_memory_utilization" not in own.engine:
         share = engine.gpu_memory_utilization = share * own.device_fraction
@@ -273,7 +294,7 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> Iterator[st
             parser.error(f"argument --{flag}: must be true or false")
         if str(value).lower() == "true":
             yield f"--{flag}"
-        # vLLM 0.35 accepts `--no-<flag>`, though its parser lists another form.
+        # From 0.35, vLLM accepts `--no-<flag>`, though its parser lists another form.
         elif isinstance(action, argparse.BooleanOptionalAction):
             yield f"--no-{flag}"
         return

@@ -11,7 +11,8 @@ from ray_epd.connectors.upstream import vllm_version
 
 def read(config: VllmConfig) -> EngineLimits:
     """Returns the engine's limits. Blocks while it loads the model's media processor."""
-    cuts_prompts = config.scheduler_config.enable_chunked_prefill or config.is_mm_encoder_only
+    scheduler = config.scheduler_config
+    cuts_prompts = scheduler.enable_chunked_prefill or config.is_mm_encoder_only
     return EngineLimits(
         sequence=config.model_config.max_model_len,  # vLLM has made sure that the KV cache holds one such sequence
         prompt=UNLIMITED if cuts_prompts else _step(config),
@@ -19,7 +20,7 @@ def read(config: VllmConfig) -> EngineLimits:
         embeddings=_embeddings(config),
         gap=_gap(config, cuts_prompts),
         load=_load(config),
-        streams=config.scheduler_config.max_num_seqs * config.parallel_config.data_parallel_size,
+        streams=(scheduler.max_num_active_seqs or scheduler.max_num_seqs) * config.parallel_config.data_parallel_size,
     )
 
 
@@ -45,7 +46,7 @@ def _item(config: VllmConfig) -> int:
 
 
 def _embeddings(config: VllmConfig) -> int:
-    """The most embeddings that a request may need at once. Loaded ones count against the encoder budget too."""
+    """The most embeddings that a request may need at once. It holds for loaded ones too, as they may be lost."""
     if not config.model_config.supports_multimodal_inputs:
         return 0 if config.model_config.is_multimodal_model else UNLIMITED  # as with `language_model_only`
     return int(MultiModalBudget(config, MULTIMODAL_REGISTRY, enable_cache=False).get_encoder_budget())

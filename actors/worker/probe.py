@@ -7,7 +7,6 @@ then load.
 import asyncio
 import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,10 +22,10 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.processing import TimingContext
 from vllm.multimodal.utils import strip_covered_mm_data
 from vllm.sampling_params import SamplingParams
-from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.serial_utils import MsgpackDecoder
 
-from ray_epd.actors.engine.client import VllmEngine, encode_request, lora_request
+from ray_epd.actors.engine.client import VllmEngine, encode_request, lora_request, text_request
 from ray_epd.actors.engine.step_outputs import logprobs_of
 from ray_epd.actors.transport_choice import HAND_OFF_FAILED
 from ray_epd.actors.worker.embeddings import Embeddings
@@ -262,6 +261,6 @@ def _request(
 
     With `logprobs=0`, the output has that token's logprob, which is NaN if any logit is NaN.
     """
-    params = SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs)
-    features, lora = feature and [feature], adapter and lora_request(adapter)
-    return encode_request(EngineCoreRequest("", prompt, features, params, None, time.time(), lora, None, None))
+    request = text_request(prompt, SamplingParams(max_tokens=1, temperature=0, logprobs=logprobs))
+    request.mm_features, request.lora_request = feature and [feature], adapter and lora_request(adapter)
+    return encode_request(request)

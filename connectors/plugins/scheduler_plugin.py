@@ -8,6 +8,7 @@ draft_padding   keeps speculative decoding from changing a request's first token
 empty_steps     keeps empty steps from waking the worker
 """
 
+import inspect
 import logging
 import time
 from functools import partial
@@ -27,6 +28,7 @@ from ray_epd.connectors.plugins.scheduler.draft_padding import DraftPadding
 from ray_epd.connectors.plugins.scheduler.empty_steps import EmptySteps
 from ray_epd.connectors.plugins.scheduler.step_timer import StepTimer
 from ray_epd.connectors.rpc.rank_link import RankLink
+from ray_epd.connectors.upstream.patches.engine import SCHEDULER_CLASS
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.scheduler import Scheduler
@@ -37,16 +39,15 @@ logger = logging.getLogger(__name__)
 
 
 def install(config: VllmConfig, timing: Timing) -> None:
-    """Makes the engine subclass the scheduler that it would use.
-
-    Setting `scheduler_cls` would not work, since vllm-ascend overwrites it.
-    """
-    config.scheduler_config.get_scheduler_cls = partial(_wrapped, config.scheduler_config, timing)
+    """Makes the engine subclass the scheduler that it would use. The patch is pickled with `config`."""
+    SCHEDULER_CLASS.replace(config.scheduler_config, partial(_wrapped, config.scheduler_config, timing))
 
 
 def _wrapped(config: Any, timing: Timing) -> type:
     base: type = type(config).get_scheduler_cls(config)
-    if not hasattr(base, "_update_after_schedule"):
+    # A user's `scheduler_cls` may have only vLLM's abstract interface. `issubclass` cannot tell, since vllm-ascend
+    # gives the name `Scheduler` to a subclass of its own.
+    if all(inspect.isabstract(one) for one in base.__mro__ if one.__module__.startswith("vllm.")):
         logger.warning("%s does not extend vLLM's Scheduler, so steps are neither timed nor paced", base.__name__)
         return base
     return type(base.__name__, (_SchedulerHooks, base), {"_timing": timing})
@@ -65,7 +66,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         config, timing = self.scheduler_config, self._timing
         if self.ec_connector is not None:
-            self.ec_connector.replay_tokens = getattr(self, "prefix_replay_tokens", 0)
+            self.ec_connector.replay_tokens = self.prefix_replay_tokens
         # Under vLLM's `priority` policy, a prompt that is preempted in the step that scheduled it leaves blocks in the
         # cache that were never computed. So we do not turn that policy on, and only order the waiting queue by
         # priority.

@@ -1,4 +1,4 @@
-"""What a worker and its plugins use of vLLM's insides, and each answer of connectors/vllm_version.py."""
+"""What a worker and its scheduler plugin use of vLLM's engine, and the answers of `vllm_version.py` about it."""
 
 import importlib.util
 import inspect
@@ -15,7 +15,6 @@ import torch
 import vllm
 from vllm import SamplingParams
 from vllm.config import VllmConfig
-from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase
 from vllm.multimodal.cache import factories
 from vllm.multimodal.inputs import MultiModalFeatureSpec, MultiModalKwargsItem, PlaceholderRange
 from vllm.platforms import current_platform
@@ -24,28 +23,35 @@ from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.interface import SchedulerInterface
 from vllm.v1.core.sched.output import CachedRequestData, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.core import EngineCoreProc
-from vllm.v1.engine.core_client import BackgroundResources
-from vllm.v1.engine.utils import CoreEngineProcManager
 from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+from vllm.v1.metrics.stats import PrefixCacheStats, SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.serial_utils import MsgpackDecoder
 
-from ray_epd.actors.engine import client
+from ray_epd.actors.engine import client, scheduler_limits
+from ray_epd.actors.engine import config as engine_config
+from ray_epd.actors.engine.handoff import OwnHandoff
+from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.neighbours import Neighbours
-from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, KVResult, Timing
-from ray_epd.connectors.plugins import ec_plugin, prefix_store, scheduler_plugin, vllm_layout
+from ray_epd.connectors.messages.plugin_params import ECParams, Settings, Timing
+from ray_epd.connectors.plugins import scheduler_plugin
 from ray_epd.connectors.plugins.scheduler.cpu_threads import CpuThreads
+from ray_epd.connectors.plugins.scheduler.empty_steps import EmptySteps
 from ray_epd.connectors.upstream import vllm_version
+from tests.contracts.releases import FROM_0_35, FROM_0_36
+from tests.support.servers import CPU_FLAGS
 
 BLOCK, BLOCKS = 32, 40
-FROM_0_35 = os.environ["EXPECTED_VLLM"] == "0.35"
 WITH_STATS = {"collect_stats" if FROM_0_35 else "log_stats": True}
+from_0_36 = pytest.mark.skipif(not FROM_0_36, reason="new in 0.36")
 
 
 def field_names(dataclass):
@@ -54,29 +60,10 @@ def field_names(dataclass):
 
 def cache_group(config):
     shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
-    if vllm_version.GROUPS_NAME_THEIR_MANAGER:
+    if FROM_0_35:
         return kv.KVCacheGroup({"layer": kv.AttentionSpec(**shape)}, managers.FullAttentionManager.config(), BLOCK)
     managers.register_all_kvcache_specs(config)
     return kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
-
-
-@pytest.fixture
-def scheduler(built):
-    """vLLM's scheduler with our three plugins in it. Their links to the worker are mocks."""
-    config = deepcopy(built.vllm)
-    config.cache_config.num_gpu_blocks = BLOCKS
-    cache = kv.KVCacheConfig(BLOCKS, [], [cache_group(config)])
-    with patch.object(prefix_store, "RankLink"), patch.object(ec_plugin, "RankLink"):
-        return Scheduler(config, cache, MagicMock(), BLOCK)
-
-
-def prefill(scheduler, **params):
-    """Schedules a prompt of two blocks and a token, and returns its request and the step."""
-    init_none_hash(sha256)
-    sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(**params).dump()})
-    hasher = get_request_block_hasher(BLOCK, sha256)
-    scheduler.add_request(request := Request("job", [5] * (2 * BLOCK + 1), sampling, None, block_hasher=hasher))
-    return request, scheduler.schedule()
 
 
 def test_this_is_the_version_that_was_asked_for():
@@ -90,55 +77,29 @@ def test_api_process_count_keeps_vllm_from_leaving_out_media_that_it_has_sent(bu
     assert factories._get_cache_type(config) != "processor_only"
 
 
-def test_a_save_is_flushed_when_its_blocks_are_in_current_batch_allocated_block_ids(scheduler):
-    _, prefixes = scheduler.connector._connectors
-    _, step = prefill(scheduler)
-    ((save, job),) = step.kv_connector_metadata.metadata[1].store_jobs.items()
-    scheduler.finish_requests("job", RequestStatus.FINISHED_ABORTED)
-    assert not scheduler.schedule().kv_connector_metadata.metadata[1].jobs_to_flush
-    prefixes.scheduler._current_batch_allocated_block_ids.update(job.src_spec.block_ids.tolist())
-    assert save in scheduler.schedule().kv_connector_metadata.metadata[1].jobs_to_flush
+@from_0_36
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention_config", {"hisparse_config": {"auto_total_host_mem_gib": 1}}),
+        ("aux_output_config", {"object_key_prefix": "run"}),
+    ],
+)
+def test_what_a_fleet_cannot_honour_within_an_argument_is_refused(key, value):
+    config = parse({"model": os.environ["TINY_QWEN_VL"], "engine": CPU_FLAGS | {key: value}})
+    settings = Settings(m.Address("127.0.0.1", 1, ""), "p2p", "tcp", "get", 1 << 20)  # nothing dials this address
+    with pytest.raises(DeploymentError, match=rf"engine\.{key}: `\w+` is not supported"):
+        engine_config.build(config, "decode", "cpu", settings, OwnHandoff(settings), 0)
 
 
-def test_the_block_pool_swaps_its_kv_event_queue_for_a_new_list(scheduler):
-    _, prefixes = scheduler.connector._connectors
-    prefill(scheduler)
-    assert scheduler.kv_cache_manager.take_events()  # as the scheduler does just before it asks the plugins
-    prefixes.take_events()
-    told = prefixes._store._worker.link.call.call_args.args[0]
-    assert isinstance(told, m.CacheChanged) and len(told.added) == 2
+def test_a_worker_reports_no_more_streams_than_its_scheduler_admits(built):
+    config = deepcopy(built.vllm)
+    config.scheduler_config.max_num_active_seqs = 2
+    assert scheduler_limits.read(config).streams == 2 < config.scheduler_config.max_num_seqs
 
 
-def test_a_reference_in_the_block_pool_holds_pages_until_they_are_released(scheduler):
-    handoff, _ = scheduler.connector._connectors
-    pool = scheduler.kv_cache_manager.block_pool
-    free = pool.get_num_free_blocks()
-    request, _ = prefill(scheduler, hold=True)
-    request.status = RequestStatus.FINISHED_LENGTH_CAPPED
-    _, result = handoff.request_finished_all_groups(request, ())
-    scheduler.kv_cache_manager.free(request)
-    assert len(KVResult.load(result).tables[0]) == free - pool.get_num_free_blocks() == 3
-    handoff.on_new_request(MagicMock(kv_transfer_params=KVParams(release="job").dump()))
-    assert pool.get_num_free_blocks() == free
-
-
-def test_a_request_has_the_fields_that_the_prefix_plugin_sets(scheduler):
-    request = Request("job", [5], SamplingParams(extra_args={"kv_cache_report_mode": "full"}), None)
-    assert (request.kv_cache_report_mode, request.shared_prefix_boundary) == ("full", 0)
-
-
-def test_a_plugin_gets_the_bound_step_from_get_connector_metadata(scheduler):
-    assert isinstance(scheduler.ec_connector, ECConnectorBase)
-    for plugin in (*scheduler.connector._connectors, scheduler.ec_connector):
-        plugin.bind_connector_metadata(step := object())
-        assert plugin._get_connector_metadata() is step
-
-
-def test_the_client_and_the_log_show_how_an_engine_died():
-    """These exist only beside a running engine, so this reads vLLM's source."""
-    assert {"engine_manager", "engine_dead"} <= field_names(BackgroundResources)
-    manager = inspect.getsource(CoreEngineProcManager)
-    assert "self.processes" in manager and "self.failed_proc_name = " in manager
+def test_the_log_shows_how_an_engine_died():
+    """These lines exist only beside a running engine, so this reads vLLM's source."""
     assert "EngineCore encountered a fatal error" in inspect.getsource(EngineCoreProc)
     assert "died unexpectedly (exit code: %s)" in inspect.getsource(MultiprocExecutor)
 
@@ -150,7 +111,7 @@ def test_our_config_check_finds_the_version_in_the_source():
     assert vllm_args.spellings()["enforce_eager"].switch and not vllm_args.spellings()["max_model_len"].switch
 
 
-# connectors/vllm_version.py. Its three rules of scheduling are checked by tests/support/bare_scheduler.py.
+# vllm_version.py. Its three rules of scheduling are checked by tests/support/bare_scheduler.py.
 
 
 def test_the_parser_is_where_we_import_it_from():
@@ -159,7 +120,7 @@ def test_the_parser_is_where_we_import_it_from():
 
 
 def test_an_engine_can_decode_the_prompt_that_we_encode():
-    frames = client.encode_request(client._request([5, 6], SamplingParams()))
+    frames = client.encode_request(client.text_request([5, 6], SamplingParams()))
     prompt = MsgpackDecoder(EngineCoreRequest).decode(frames).prompt_token_ids
     assert list(prompt) == [5, 6] and isinstance(prompt, list) != vllm_version.PACKS_PROMPTS
 
@@ -169,22 +130,41 @@ def test_a_step_has_the_fields_that_we_expect_of_this_version():
     assert ("resumed_req_ids" in field_names(CachedRequestData)) == vllm_version.LISTS_RESUMED_REQUESTS
 
 
-def test_we_read_the_layers_of_a_cache_group(built):
-    group = cache_group(built.vllm)
-    assert hasattr(group, "manager_cls") == hasattr(group, "kv_cache_specs") == vllm_version.GROUPS_NAME_THEIR_MANAGER
-    assert vllm_layout._is_paged_by_token(group, vllm_layout.layer_specs(group)["layer"])
-
-
 def test_a_default_stands_in_only_for_what_this_version_lacks(built):
-    """If vLLM renamed one of these, its probe would silently answer as for the other version."""
     assert hasattr(VllmConfig, "use_v2_model_runner") == vllm_version.HAS_V1_RUNNER != FROM_0_35
     assert hasattr(CpuPlatform, "uses_standalone_cpu_model_runner") == FROM_0_35
     assert hasattr(built.vllm, "num_hash_lookahead_tokens") == FROM_0_35
-    assert ("state_alignment" in field_names(kv.MambaSpec)) == FROM_0_35
     assert ("error" in EngineCoreOutput.__struct_fields__) == FROM_0_35
     assert not vllm_version.blames_request(EngineCoreOutput("job", []))
     assert not vllm_version.uses_standalone_cpu_runner(current_platform)
     assert vllm_version.hash_lookahead_tokens(built.vllm) == 0
+    assert bool(importlib.util.find_spec("vllm.lora.dp_manager")) == FROM_0_36  # for `forbids_evicting_loras`
+
+
+def test_every_scheduler_that_extends_vllms_gets_our_hooks(built):
+    def is_hooked(scheduler_cls):
+        config = deepcopy(built.vllm)
+        config.scheduler_config.scheduler_cls = scheduler_cls
+        scheduler_plugin.install(config, Timing(m.Address("", 0, "")))
+        return issubclass(config.scheduler_config.get_scheduler_cls(), scheduler_plugin._SchedulerHooks)
+
+    assert is_hooked(None) and is_hooked(type("Vendors", (Scheduler,), {}))
+    assert not is_hooked(type("Users", (SchedulerInterface,), dict.fromkeys(SchedulerInterface.__abstractmethods__)))
+
+
+def is_dropped_when_repeated(stats=None, **step):
+    empty_steps = EmptySteps()
+    steps = [{0: EngineCoreOutputs(scheduler_stats=SchedulerStats(**stats or {}), **step)} for _ in range(2)]
+    assert not empty_steps.repeats_the_last(steps[0])
+    return empty_steps.repeats_the_last(steps[1])
+
+
+def test_an_empty_step_is_sent_if_it_has_anything_but_the_same_gauges():
+    assert is_dropped_when_repeated({"num_waiting_reqs": 1, "connector_prefix_cache_stats": PrefixCacheStats()})
+    assert not is_dropped_when_repeated({"prefix_cache_stats": PrefixCacheStats(preempted_requests=1)})
+    assert not (FROM_0_35 and is_dropped_when_repeated({"num_preempted_reqs": 1}))
+    for field in set(EngineCoreOutputs.__struct_fields__) - {"scheduler_stats", "timestamp"}:
+        assert not is_dropped_when_repeated(**{field: object()}), field
 
 
 @pytest.fixture
@@ -277,6 +257,13 @@ def test_a_prompt_s_launch_is_not_charged_to_the_step_before_it(timed):
     assert [(work.tokens, seconds) for work, seconds in timed._step_timer._unreported] == [(60, pytest.approx(0.795))]
 
 
+@from_0_36
+def test_a_prompt_whose_chunks_must_be_aligned_advances_beside_streams(timed):
+    timed.prefill_chunk_alignment = 64  # more than the 60 tokens that the streams' gap allows
+    add(timed, "long", 193)
+    assert [step(timed).get("long") for _ in range(3)] == [64, 64, 65]
+
+
 def test_the_batches_in_a_pipeline_share_the_gap(timed):
     timed._chunk_sizer._stages = 2
     add(timed, "long", 200)
@@ -325,14 +312,6 @@ def test_waiting_requests_start_by_rank_and_a_preempted_prompt_leaves_only_what_
     assert timed.policy.value == "fcfs"  # whose victim is never one that the step has scheduled
 
 
-def test_vllms_schedulers_are_known_by_one_method_and_torch_has_an_inner_switch_for_threads():
-    assert callable(Scheduler._update_after_schedule)
-    before = torch.get_num_threads()
-    torch._C.set_num_threads(before + 1)
-    assert torch.get_num_threads() == before + 1
-    torch._C.set_num_threads(before)
-
-
 def test_an_engine_has_the_spare_cores_only_while_its_neighbour_has_no_prompt(timed, tmp_path):
     fair, neighbour = torch.get_num_threads(), Neighbours(str(tmp_path / "device"))
     timed._cpu_threads = CpuThreads(timed._neighbours, most_threads=fair + 2)
@@ -340,6 +319,7 @@ def test_an_engine_has_the_spare_cores_only_while_its_neighbour_has_no_prompt(ti
     timed._decode_pacer, threads = None, []
     for has_prompt in (False, False, True):
         neighbour.tell("prompts", active=has_prompt)
-        step(timed)
+        with patch.object(torch, "set_num_threads"):  # as a rank on a CPU disables it
+            step(timed)
         threads.append(torch.get_num_threads())
     assert threads == [fair + 2, fair + 1, fair]  # the first step of each kind gets the most, for oneDNN

@@ -9,6 +9,7 @@ from ray_epd.connectors.device.neighbours import Neighbours
 from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
 from ray_epd.connectors.messages.plugin_params import ECParams
 from ray_epd.connectors.step_time import TOKENS_AFTER_A_DELAY, gap_beside_a_neighbour
+from ray_epd.connectors.upstream import vllm_version
 
 
 class ChunkSizer:
@@ -43,6 +44,7 @@ class ChunkSizer:
             _limit_encoding(scheduler, room // self._stages, prompts)
         chunk //= self._stages  # with pipeline parallelism, a stream waits for a chunk in each batch in flight
         chunk = max(chunk, self._stream_tokens)  # vLLM pads a new request's first step with draft tokens
+        chunk = max(chunk, vllm_version.smallest_prefill_chunk(scheduler))
         config, others = scheduler.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
         config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
         scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, chunk + others)
@@ -66,7 +68,8 @@ def _limit_encoding(scheduler: Any, embeddings: int, prompts: list[Request]) -> 
     The budget still covers the most embeddings that any request needs at one time, even if they are only loaded from
     the pool. Otherwise that request, perhaps one that was preempted, would block the queue.
     """
-    limits = EngineLimits(gap=2 * int(scheduler.vllm_config.num_prefill_lookahead_tokens))
+    uncut = vllm_version.smallest_prefill_chunk(scheduler) - 1  # a chunk may be unable to end between items this close
+    limits = EngineLimits(gap=2 * int(scheduler.vllm_config.num_prefill_lookahead_tokens) + uncut)
     queued = [request for request in scheduler.requests.values() if request.status != RequestStatus.RUNNING]
     needed = max(limits.most_at_hand([*map(Item.of, request.mm_features)]) for request in prompts + queued)
     scheduler.max_num_encoder_input_tokens = min(scheduler.max_num_encoder_input_tokens, max(embeddings, needed))

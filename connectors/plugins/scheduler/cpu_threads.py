@@ -1,6 +1,8 @@
 """On a CPU, gives an engine the spare cores while no neighbour has work, and takes them back when a neighbour has."""
 
-import torch
+# A rank later replaces `torch.set_num_threads` by a function that does nothing, even if its threads are not bound.
+# This module is imported before that, with the engine's config, and so keeps the real one.
+from torch import get_num_threads, set_num_threads
 
 from ray_epd.connectors.device.neighbours import Neighbours, SpareCores
 
@@ -11,7 +13,7 @@ _SHORTEST_THREADED_STEP_S = 0.01  # a shorter step gains nothing from more threa
 class CpuThreads:
     def __init__(self, neighbours: Neighbours, most_threads: int) -> None:
         self._neighbours, self._most_threads = neighbours, most_threads
-        self._threads = self._fair_threads = torch.get_num_threads()
+        self._threads = self._fair_threads = get_num_threads()
         self._spare_cores = SpareCores()
         self._kinds_run: set[bool] = set()  # holds True once a one-token step has run, and False once a larger one has
 
@@ -35,4 +37,4 @@ class CpuThreads:
             threads = max(threads, min(self._most_threads, self._spare_cores.count()))
         if threads != self._threads:
             self._threads = threads
-            torch._C.set_num_threads(threads)  # vLLM disables `torch.set_num_threads` to protect its thread binding
+            set_num_threads(threads)
