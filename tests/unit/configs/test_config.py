@@ -28,6 +28,7 @@ ROOT = Path(__file__).parents[3]
         ({"api": {"dtype": "half"}}, "api.dtype: belongs under `engine`"),
         ({"api": {"port": 1}}, "api.port: not supported: Ray Serve owns the HTTP server"),
         ({"engine": {"kv_transfer_config": {}}}, "engine.kv_transfer_config: not supported"),
+        ({"engine": {"model_share_config": {}}}, "engine.model_share_config: not supported: all workers of a node"),
         ({"model": ""}, "model: required: a hub name or a folder"),
         ({"device": "gpu"}, "device: Input should be 'auto', 'cpu', 'cuda' or 'npu'"),
         ({"decode": {"replicas": 0}}, "decode.replicas: Input should be greater than or equal to 1"),
