@@ -4,6 +4,8 @@ Unlike vLLM, it charges each download's memory to the request, and keeps URLs ou
 """
 
 import asyncio
+import time
+from functools import partial
 from http import HTTPStatus
 
 import aiohttp
@@ -30,9 +32,24 @@ class Downloads(HTTPConnection):
     def get_sync_client(self) -> None:
         raise RefusedError(HTTPStatus.BAD_REQUEST, "This route takes media only as data URLs.")
 
+    async def get_async_client(self) -> aiohttp.ClientSession:
+        return self._session
+
     async def async_get_bytes(
-        self, url: str, *, timeout: float, allow_redirects: bool, max_bytes: int | None, **_: object
+        self,
+        url: str,
+        *,
+        timeout: float,
+        allow_redirects: bool,
+        max_bytes: int | None,
+        request_budget: object = None,
+        deadline: float | None = None,
     ) -> bytes:
+        """Downloads one item, or raises RefusedError.
+
+        `timeout` is for the first try. `deadline` ends all tries, and is a time of `time.monotonic`. `request_budget`
+        is not used: `limits.body_size` and `limits.memory` take the place of vLLM's limits on a request's downloads.
+        """
         exchange, reserved = current_exchange.get(), 0
         body_size = exchange.limits.body_size
 
@@ -48,12 +65,13 @@ class Downloads(HTTPConnection):
                 exchange.reserve(_COPIES * (size - reserved))
                 reserved = size
 
-        async def attempt(timeout: float, **_: object) -> bytes:
-            data, deadline = bytearray(), aiohttp.ClientTimeout(total=timeout)
+        request = partial(self.get_async_response, url, allow_redirects=allow_redirects)
+
+        async def attempt(*, url: str, timeout: float, deadline: float | None) -> bytes:
+            """vLLM's retry loop logs `url`, and has already shortened `timeout` to meet `deadline`."""
+            data = bytearray()
             try:
-                async with self._session.get(
-                    url, headers=self._headers(), timeout=deadline, allow_redirects=allow_redirects
-                ) as reply:
+                async with await request(timeout=timeout) as reply:
                     reply.raise_for_status()
                     async for chunk in reply.content.iter_any():
                         make_room(len(data) + len(chunk))
@@ -62,8 +80,17 @@ class Downloads(HTTPConnection):
                 raise _without_url(error) from None
             return bytes(data)
 
+        queued_at = time.monotonic()
         async with self._slots:
-            data: bytes = await _async_retry(attempt)(url="a media item", timeout=timeout)  # vLLM logs this `url`
+            if deadline is not None:  # the wait for a slot is ours, so it does not count against the item
+                deadline += time.monotonic() - queued_at
+            # vLLM would restate either of these errors, and add the URL.
+            try:
+                data: bytes = await _async_retry(attempt)(url="a media item", timeout=timeout, deadline=deadline)
+            except _TransientError as error:
+                raise RefusedError(error.status, str(error)) from None
+            except ValueError:  # only the deadline's, since `attempt` restates all others
+                raise RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, "its URL cannot be fetched in time") from None
         return data
 
 
