@@ -61,8 +61,8 @@ class _LimitedMediaConnector(MediaConnector):
         try:
             if self._items.total() > exchange.limits.items:
                 raise too_large("the number of items", "items", exchange.limits.items)
-            self._decoders.watch(media_io, exchange)
-            load = self._loads.start(super().load_from_url_async(url, media_io, **options))
+            decoder = self._decoders.checked(media_io, exchange)
+            load = self._loads.start(super().load_from_url_async(url, decoder, **options))
             exchange.own(load)
             with exchange.trace.fetching():
                 return await load
