@@ -30,10 +30,10 @@ class Replica:
 
     async def start(self, api="api"):
         await self.cache.attach(self.renderer, api)
-        processing.confine_cache(self.renderer, self.cache)
+        processing.install(self.renderer, self.cache)
         return self
 
-    async def item(self, tenant, colour):
+    async def item(self, tenant, colour, **options):
         """The processed image that a request with the `uuid` "a" gets. With no colour, it sends no data."""
         prompt = {
             "prompt_token_ids": self.renderer.tokenizer.encode("<|vision_start|><|image_pad|><|vision_end|>"),
@@ -41,7 +41,7 @@ class Replica:
             "multi_modal_uuids": {"image": ["a"]},
         }
         with Exchange(Capacity(LimitsConfig(), tenants=2), tenant=tenant):
-            return (await self.renderer.process_for_engine_async(prompt, 0.0))["mm_kwargs"]["image"][0]
+            return (await self.renderer.process_for_engine_async(prompt, 0.0, **options))["mm_kwargs"]["image"][0]
 
 
 def test_process_multimodal_gives_apply_the_cache_and_the_uuids_that_it_uses(built):
@@ -56,6 +56,17 @@ def test_process_multimodal_gives_apply_the_cache_and_the_uuids_that_it_uses(bui
         assert await item("two", "red") is not first
         assert await item("one", "blue") is not first
         assert await item("one", "red") is first
+
+    asyncio.run(check())
+
+
+def test_a_route_that_skips_the_main_cache_fills_it_all_the_same(built):
+    """`/render` and `/tokenize` skip it. `_api_process_count` has chosen a cache that keeps the data."""
+
+    async def check():
+        item = (await Replica(built).start()).item
+        rendered = await item("one", "red", skip_mm_cache=True)
+        assert rendered is not None and await item("one", None) is rendered
 
     asyncio.run(check())
 

@@ -116,7 +116,7 @@ def test_what_the_processor_cannot_use_is_refused_by_cause(lone):
 def test_an_empty_upload_for_transcription_never_reaches_the_processor(audios):
     from ray_epd.app.proxy.media import processing  # vLLM is slow to import
 
-    processing.explain_refusals(renderer := SimpleNamespace(_process_multimodal_async=None))
+    processing.install(renderer := SimpleNamespace(_process_multimodal_async=None, mm_processor_cache=None), None)
     with pytest.raises(ValueError, match="no samples"):
         asyncio.run(renderer._process_multimodal_async([], {"audio": audios}))
 

@@ -136,9 +136,6 @@ class MediaCache:
             return
         self._address = await listen(self._host, self._serve_peer)
         self._cache, self._thread = renderer.mm_processor_cache, renderer._mm_executor
-        # vLLM gives /render and /tokenize a second cache, since its main cache may have to stay in step with a cache in
-        # the engine. Our engines have no such cache, so all routes can share the main one.
-        renderer._mm_processor_only_cache = self._cache
 
     def whereabouts(self, name: bytes) -> m.MediaAt | None:
         """Answers the fleet's FindMedia: where to read the item or alias if this replica has it, or else None."""

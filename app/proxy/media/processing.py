@@ -6,27 +6,46 @@ namespace, and finds them by their content.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from functools import partial
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
+from vllm.exceptions import VLLMValidationError
 from vllm.multimodal.hasher import MultiModalHasher
 
 from ray_epd.app.proxy.admission.namespaces import name_in
 from ray_epd.app.proxy.admission.request_budget import current_exchange
 from ray_epd.app.proxy.media.cache import Aliases, MediaCache
 from ray_epd.app.proxy.media.keys import detached
+from ray_epd.connectors.upstream.patches.media import APPLY_PROCESSOR, NAME_CACHE_MISSES, PROCESS_MEDIA
+
+_Process = Callable[..., Awaitable[Any]]
+
+# What vLLM raises, and answers with a 500, if a client's media is malformed.
+_MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
+
+
+def install(renderer: Any, media_cache: MediaCache) -> None:
+    """Patches the renderer and its processor. Call it once, before the first request."""
+
+    def around(process: _Process) -> _Process:
+        if renderer.mm_processor_cache is not None:
+            process = _confine_cache(renderer, media_cache)
+        return partial(_process_or_refuse, process)
+
+    PROCESS_MEDIA.wrap(renderer, around)
 
 
 class Lookup:
     """Resolves a request's `uuid`s and limits its cache lookups to its namespace, for one run of the processor."""
 
-    def __init__(self, namespace: str, aliases: Aliases, algorithm: str) -> None:
-        """`algorithm` is vLLM's `mm_hasher_algorithm`."""
-        self._namespace, self._aliases, self._algorithm = namespace, aliases, algorithm
+    def __init__(self, namespace: str, cache: Any, aliases: Aliases, algorithm: str) -> None:
+        """`cache` is vLLM's main processor cache, and `algorithm` its `mm_hasher_algorithm`."""
+        self._namespace, self._cache, self._aliases, self._algorithm = namespace, cache, aliases, algorithm
         self.sent: dict[str, str] = {}  # the aliases that came with data, and the digest of that data
         self.unknown: list[str] = []  # the aliases that came without data, and that this replica does not know
 
@@ -41,7 +60,9 @@ class Lookup:
             for modality, items in inputs.mm_data_items.items()
             if modality in given
         }
-        cache = None if inputs.cache is None else _CacheView(inputs.cache, self._namespace)
+        # vLLM gives /render and /tokenize a second cache, since its main cache may have to stay in step with a cache in
+        # the engine. Our engines have no such cache, so all routes can share the main one.
+        cache = None if inputs.cache is None else _CacheView(self._cache, self._namespace)
         return replace(inputs, mm_uuid_items=digests, cache=cache)
 
     def _digest(self, modality: str, uuid: object, items: Any, index: int) -> str | None:
@@ -101,23 +122,20 @@ class _MissError(ValueError):
         self.entries = entries
 
 
-def confine_cache(renderer: Any, cache: MediaCache) -> None:
-    """Makes each request use the cache through a `Lookup`, and copy from other replicas after a miss.
+def _confine_cache(renderer: Any, cache: MediaCache) -> _Process:
+    """Makes each request use the cache through a `Lookup`.
 
-    Call before anything else wraps `_process_multimodal_async`. Does nothing if the processor cache is off.
+    Returns what takes the place of the renderer's `_process_multimodal_async`.
     """
-    if renderer.mm_processor_cache is None:
-        return
-    processor, algorithm = renderer.mm_processor, renderer.model_config.get_multimodal_config().mm_hasher_algorithm
-    apply = processor.apply
+    algorithm = renderer.model_config.get_multimodal_config().mm_hasher_algorithm
 
     def new_lookup() -> Lookup:
-        return Lookup(current_exchange.get().namespace, cache.aliases, algorithm)
+        return Lookup(current_exchange.get().namespace, renderer.mm_processor_cache, cache.aliases, algorithm)
 
-    def apply_confined(inputs: Any, *args: Any, **options: Any) -> Any:
+    def apply_confined(apply: Callable[..., Any], inputs: Any, timing_ctx: Any) -> Any:
         if current_exchange.get(None):  # vLLM's warm-up runs outside any request
             inputs = (_current_lookup.get(None) or new_lookup()).confined(inputs)
-        return apply(inputs, *args, **options)
+        return apply(inputs, timing_ctx)
 
     async def process_with(lookup: Lookup, process: Callable[[], Any]) -> Any:
         """Runs `process` on the processor's thread, as vLLM does, but with the request's context variables."""
@@ -141,13 +159,12 @@ def confine_cache(renderer: Any, cache: MediaCache) -> None:
                     raise ValueError(*miss.args) from None
                 borrowed += 1
 
-    processor.apply, processor._get_cache_missing_items = apply_confined, _naming_misses(processor)
-    renderer._process_multimodal_async = process_or_borrow
+    APPLY_PROCESSOR.wrap(renderer.mm_processor, lambda apply: partial(apply_confined, apply))
+    NAME_CACHE_MISSES.wrap(renderer.mm_processor, _naming_misses)
+    return process_or_borrow
 
 
-def _naming_misses(processor: Any) -> Callable[..., Any]:
-    find_missing = processor._get_cache_missing_items
-
+def _naming_misses(find_missing: Callable[..., Any]) -> Callable[..., Any]:
     def find_missing_by_name(cache: Any, mm_data_items: Any, mm_hashes: dict[str, list[str]]) -> Any:
         try:
             return find_missing(cache=cache, mm_data_items=mm_data_items, mm_hashes=mm_hashes)
@@ -163,24 +180,26 @@ def _naming_misses(processor: Any) -> Callable[..., Any]:
     return find_missing_by_name
 
 
-def explain_refusals(renderer: Any) -> None:
-    """Wraps the renderer's processing of media, so that its errors give the reason, and empty audio is refused."""
-    process = renderer._process_multimodal_async
-
-    async def process_or_explain(prompt: Any, media: Mapping[str, Any], *args: Any, **options: Any) -> Any:
-        # Transcription routes decode their upload themselves, so `decode.py` has not checked this audio.
-        if _has_empty_audio(media.get("audio")):
-            raise ValueError("Cannot use the audio of the request: it is an audio clip with no samples")
-        try:
-            return await process(prompt, media, *args, **options)
-        except ValueError as error:
-            # vLLM 0.32's message dumps the pixels, and leaves out the cause, such as an image that is too narrow.
-            failure, _, _ = str(error).partition(" on data=")
-            if failure.startswith("Failed to apply") and error.__cause__ and str(error.__cause__) not in failure:
-                raise ValueError(f"{failure}: {error.__cause__}") from None
-            raise
-
-    renderer._process_multimodal_async = process_or_explain
+async def _process_or_refuse(
+    process: _Process, prompt: Any, mm_data: Mapping[str, Any], *args: Any, **options: Any
+) -> Any:
+    """Processes the media. If it is empty, malformed or does not fit its prompt, raises an error that becomes a 400."""
+    # Transcription routes decode their upload themselves, so `decode.py` has not checked this audio.
+    if _has_empty_audio(mm_data.get("audio")):
+        raise ValueError("Cannot use the audio of the request: it is an audio clip with no samples")
+    try:
+        return await process(prompt, mm_data, *args, **options)
+    except _MALFORMED as error:
+        raise VLLMValidationError(
+            "The media of the request is malformed or does not fit its prompt, as when `truncate_prompt_tokens` "
+            f"cuts an item off. {type(error).__name__}: {error!s:.200}"
+        ) from error
+    except ValueError as error:
+        # vLLM 0.32's message dumps the pixels, and leaves out the cause, such as an image that is too narrow.
+        failure, _, _ = str(error).partition(" on data=")
+        if failure.startswith("Failed to apply") and error.__cause__ and str(error.__cause__) not in failure:
+            raise ValueError(f"{failure}: {error.__cause__}") from None
+        raise
 
 
 def _has_empty_audio(audios: Any) -> bool:
