@@ -131,7 +131,8 @@ def _file(module: str) -> Path | None:
     library, *parts = module.split(".")
     if (spec := find_spec(library)) is None or spec.origin is None:
         return None
-    stem = Path(spec.origin).parent.joinpath(*parts)
+    origin = Path(spec.origin)
+    stem = (origin.parent if spec.submodule_search_locations else origin.with_suffix("")).joinpath(*parts)
     return next((file for file in (stem / "__init__.py", stem.with_suffix(".py")) if file.is_file()), None)
 
 

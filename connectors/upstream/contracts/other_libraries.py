@@ -90,7 +90,11 @@ VALIDATION = (
 
 PYTHON = (
     PrivateName(
-        target="multiprocessing.resource_tracker:ResourceTracker._fd",
-        why="Python starts its `_resource_tracker` as a child, which Ray kills with the actor. We start one apart.",
+        target="argparse:ArgumentParser._option_string_actions",
+        why="A parser has no public way to say how a flag takes its values.",
+    ),
+    PrivateName(
+        target="argparse:_AppendAction",
+        why="Only an action's class says whether its flag may be repeated.",
     ),
 )
