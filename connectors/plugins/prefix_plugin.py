@@ -39,6 +39,7 @@ class EPDPrefixConnector(OffloadingConnector):
 
     get_required_kvcache_layout = EPDKVConnector.get_required_kvcache_layout
     kv_cache_access = EPDKVConnector.kv_cache_access
+    supports_transfer_polling = EPDKVConnector.supports_transfer_polling  # vLLM polls only if every plugin allows it
 
     def __init__(self, vllm_config: VllmConfig, role: KVConnectorRole, kv_cache_config: KVCacheConfig) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -55,10 +56,8 @@ class EPDPrefixConnector(OffloadingConnector):
 
     # The scheduler's half
 
-    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        super().bind_kv_cache_manager(kv_cache_manager)
-        self._cache_manager = kv_cache_manager
-        self._events = kv_cache_manager.block_pool.kv_event_queue
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._block_pool, self._events = gpu_block_pool, gpu_block_pool.kv_event_queue
 
     def on_new_request(self, request: Request) -> None:
         self._store.requests[request.request_id] = Open(request, PrefixParams.load(request.kv_transfer_params))
@@ -82,12 +81,11 @@ class EPDPrefixConnector(OffloadingConnector):
         state = self._store.requests[request.request_id]
         state.loads = num_external_tokens
         super().update_state_after_alloc(request, blocks, num_external_tokens)
-        # vLLM 0.32 does not count the blocks that a hand-off is about to overwrite as reused, so it would not cancel
-        # their pending saves.
-        self.scheduler._current_batch_allocated_block_ids.update(
-            block.block_id for row in blocks.blocks for block in row if not block.is_null and block.block_hash is None
-        )
-        state.params.pages.clear()  # their lease ends with the first token
+        if not vllm_version.OFFLOADING_SEES_OTHER_LOADS:  # a hand-off may be about to overwrite the uncached blocks
+            uncached = (block for row in blocks.blocks for block in row if block.block_hash is None)
+            self.scheduler._current_batch_allocated_block_ids.update(b.block_id for b in uncached if not b.is_null)
+        # The pages' lease ends with the first token. So nothing is loaded after a preemption or a failed load.
+        state.params.pages.clear()
 
     def build_connector_meta(self, scheduler_output: Any) -> Any:
         sparse = self._store.spec.sparse
@@ -143,7 +141,7 @@ class EPDPrefixConnector(OffloadingConnector):
         vLLM's scheduler has just taken the block pool's list of events and replaced it with a new one. We read the
         events through the reference that we kept to the old list.
         """
-        events, self._events = self._events, self._cache_manager.block_pool.kv_event_queue
+        events, self._events = self._events, self._block_pool.kv_event_queue
         self._store.report(events)
         return ()
 
@@ -164,6 +162,10 @@ class EPDPrefixConnector(OffloadingConnector):
             self._worker, self._engine, config.parallel_config.world_size, layout, kv_caches.values()
         )
 
+    def bind_connector_metadata(self, connector_metadata: Any) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._running_step = connector_metadata
+
     def handle_preemptions(self, kv_connector_metadata: object) -> None:
         """Does nothing.
 
@@ -176,7 +178,7 @@ class EPDPrefixConnector(OffloadingConnector):
 
         Saves start a step late so that a draft model has written their blocks too.
         """
-        step = self._get_connector_metadata()
+        step = self._running_step
         for save, blocks in self._unsaved.items():
             self._rank.save(str(save), blocks)
         self._unsaved = {save: _blocks(job.dst_spec, job.src_spec) for save, job in step.store_jobs.items()}
@@ -189,6 +191,7 @@ class EPDPrefixConnector(OffloadingConnector):
         """Does nothing: saves run in the background, so no step waits for one."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        """Reports the loads that have ended. vLLM may also call it between steps, so it must not use a step."""
         loaded = self._rank.take_loaded()
         for job in (*map(int, self._rank.take_saved()), *map(self._loading.pop, loaded)):
             self._done.mark_completed(job)

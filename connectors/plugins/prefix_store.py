@@ -1,18 +1,19 @@
 """The store that vLLM's offloading scheduler sees. It knows only what the worker has leased for each request."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 from vllm.v1.kv_offload import base as offload
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import BRIEF_DIGITS, CacheSpec, Group, Hashing
-from ray_epd.connectors.messages.plugin_params import PrefixParams
+from ray_epd.connectors.messages.plugin_params import PrefixParams, Settings
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.rpc.wire import Caller, UnknownMessageError
 from ray_epd.connectors.upstream import vllm_version
@@ -42,6 +43,11 @@ class Open:
 
 class Spec(offload.OffloadingSpec):
     """vLLM loads this class by name, and gets the store from it."""
+
+    @classmethod
+    def get_extra_config_keys(cls, extra_config: Mapping[str, Any]) -> frozenset[str]:
+        """Adds our settings, since vLLM 0.36 and later refuse any other key in the plugin's extra config."""
+        return frozenset((*super().get_extra_config_keys(extra_config), *Settings.__struct_fields__))
 
     def get_manager(self) -> "Store":
         return Store()
@@ -73,8 +79,16 @@ class Store(offload.OffloadingManager):
         return offload.RequestOffloadingContext()
 
     def lookup(self, key: bytes, req_context: Any) -> Any:
-        leased = _name(key) in self.requests[req_context.req_id].params.pages
-        return offload.LookupResult.HIT if leased else offload.LookupResult.MISS
+        return offload.LookupResult.HIT if self._is_leased(key, req_context) else offload.LookupResult.MISS
+
+    def commit_hits(self, keys: Collection[bytes], req_context: Any) -> dict[bytes, CacheHitSource] | None:
+        """Tells vLLM 0.36 and later that it may load these pages. None makes it compute them instead.
+
+        There is nothing to pin or release here, since the worker's lease keeps the pages in the pool.
+        """
+        if keys and all(self._is_leased(key, req_context) for key in keys):
+            return dict.fromkeys(keys, CacheHitSource.EXTERNAL_UNSPECIFIED)  # the source that earlier releases report
+        return None
 
     def prepare_load(self, keys: Collection[bytes], req_context: Any) -> PageListSpec:
         state = self.requests[req_context.req_id]
@@ -82,12 +96,21 @@ class Store(offload.OffloadingManager):
         groups = list(map(offload.get_offload_group_idx, keys))
         return PageListSpec(groups, [], state.params.pool, offsets, state.loads, state.params.compare_bytes)
 
-    def prepare_store(self, keys: Collection[bytes], req_context: Any, **_: object) -> Any:
-        """Accepts every whole block for saving. The pool later skips the pages that it already has."""
+    def prepare_store(
+        self, keys: Collection[bytes], req_context: Any, *, trigger: object = None, drain: bool = False
+    ) -> Any:
+        """Accepts every whole block for saving, whatever the occasion. The pool later skips the pages that it has.
+
+        It never asks vLLM to try again, so a request's last save comes in the step that reports the request's end.
+        """
         places = {key: (offload.get_offload_group_idx(key), req_context.get_offload_key_position(key)) for key in keys}
         whole = {key: (group, end) for key, (group, end) in places.items() if end % self._groups[group].block == 0}
         pages = PageListSpec([group for group, _ in whole.values()], [end for _, end in whole.values()])
         return offload.PrepareStoreOutput(list(whole), pages, [])
+
+    def on_step_end(self, context: object) -> Any:
+        """Tells vLLM 0.36 and later that we have no work, events or statistics. The worker completes our saves."""
+        return offload.StepResult()
 
     def announce(self, step: Any) -> None:
         """Tells the worker of a step's new saves, and invalidates the earlier saves whose blocks the step reuses.
@@ -114,6 +137,9 @@ class Store(offload.OffloadingManager):
                 changes[type(event)].append(f"{event.group_idx}/{short}")
         if any(changes.values()):
             self._tell(m.CacheChanged(changes[BlockStored], changes[BlockRemoved]))
+
+    def _is_leased(self, key: bytes, req_context: Any) -> bool:
+        return _name(key) in self.requests[req_context.req_id].params.pages
 
     def _save(self, save: str, state: Open, pages: PageListSpec) -> m.Save:
         """Describes a save to the worker.
