@@ -123,10 +123,14 @@ class EPDECConnector(ECConnectorBase):
 
     # Each rank's half
 
+    def bind_connector_metadata(self, connector_metadata: _EmbeddingStep) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._running_step = connector_metadata
+
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **kwargs: Any) -> None:
         if self._rank is None:
             return
-        step = self._get_connector_metadata()
+        step = self._running_step
         for identifier, fetch in step.loads.items():
             if identifier not in encoder_cache:
                 encoder_cache[identifier] = self._rank.load(fetch, identifier)
@@ -134,7 +138,7 @@ class EPDECConnector(ECConnectorBase):
             self._rank.drop(fetch)
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **kwargs: Any) -> None:
-        if self._rank is not None and mm_hash in self._get_connector_metadata().exports:
+        if self._rank is not None and mm_hash in self._running_step.exports:
             self._rank.offer(mm_hash, encoder_cache[mm_hash])
 
 

@@ -88,6 +88,9 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_kv_cache_manager(kv_cache_manager)
         self._cache_manager = kv_cache_manager
 
+    def bind_gpu_block_pool(self, gpu_block_pool: Any) -> None:
+        self._block_pool = gpu_block_pool
+
     def may_load_async(self, request: Request) -> bool:
         return self._params[request.request_id].source is not None
 
@@ -97,7 +100,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._prefilling[request.request_id] = request
         if params.release is not None:
             self._loading.pop(params.release, None)
-            self._cache_manager.block_pool.free_blocks(reversed(self._held.pop(params.release, [])))
+            self._block_pool.free_blocks(reversed(self._held.pop(params.release, [])))
 
     def get_num_new_matched_tokens(self, request: Request, num_computed_tokens: int) -> tuple[int, bool]:
         source = self._params[request.request_id].source
@@ -190,7 +193,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         return False, KVResult(self._tables(blocks, request.num_prompt_tokens), request.num_preemptions).dump()
 
     def _hold(self, job: str, blocks: list[Any]) -> None:
-        self._cache_manager.block_pool.touch(blocks)
+        self._block_pool.touch(blocks)
         self._held[job] = blocks
 
     def _tables(self, blocks: KVCacheBlocks, tokens: int) -> Tables:
@@ -211,6 +214,10 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         host = own_address(self._settings.worker.host)
         self._rank = KVRank(self._settings, host, self._engine, layout, kv_caches.values())
 
+    def bind_connector_metadata(self, connector_metadata: _KVStep) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._running_step = connector_metadata
+
     def handle_preemptions(self, kv_connector_metadata: _KVStep) -> None:
         """Offers computed chunks to decode, and waits for pending sends.
 
@@ -225,7 +232,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
             self._rank.wait_until_sent(sending)
 
     def start_load_kv(self, forward_context: object, **kwargs: Any) -> None:
-        for load in self._get_connector_metadata().loads:
+        for load in self._running_step.loads:
             self._rank.start(load)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
@@ -242,11 +249,11 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         """Keeps a prompt's last step from ending before a draft model (MTP, EAGLE) has written its pages.
 
-        A step's output waits only for the sampler. The draft model's kernels are queued after the sampler but before
-        this hook, so the hook can wait for them.
+        Before vLLM 0.36, a step's output waits only for the sampler. The draft model's kernels are queued after the
+        sampler but before this hook, so the hook can wait for them.
         """
         config = self._config
-        if config.speculative_config is None or not self._get_connector_metadata().ends_prefill:
+        if config.speculative_config is None or not self._running_step.ends_prefill:
             return
         if kernels := mark(config.device_config.device):
             kernels.synchronize()
