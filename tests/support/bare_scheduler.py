@@ -8,7 +8,6 @@ import random
 import sys
 from collections import Counter
 from copy import copy
-from dataclasses import fields
 from itertools import product
 from unittest.mock import MagicMock, patch
 
@@ -25,34 +24,61 @@ from vllm.v1.request import Request, RequestStatus
 
 from ray_epd.actors.engine import scheduler_limits
 from ray_epd.connectors.messages.engine_limits import Item
+from ray_epd.connectors.upstream.entries import within
 
 BLOCK, CONTEXT = 32, 1024
 BLOCKS = CONTEXT // BLOCK + 1  # the fewest that vLLM starts with
+UNCHUNKED_STEP = CONTEXT if within(">=0.36") else 600  # 0.36 refuses a step that cannot hold every unchunked prompt
 SETTINGS = [
     {"max_num_batched_tokens": 256},
     {"max_num_batched_tokens": 256, "disable_chunked_mm_input": True},
     {"max_num_batched_tokens": 512, "max_num_scheduled_tokens": 300, "disable_chunked_mm_input": True},
-    {"max_num_batched_tokens": CONTEXT, "max_num_scheduled_tokens": 600, "enable_chunked_prefill": False},
+    {"max_num_batched_tokens": CONTEXT, "max_num_scheduled_tokens": UNCHUNKED_STEP, "enable_chunked_prefill": False},
 ]
-if "encoder_cache_size" in {field.name for field in fields(EngineArgs)}:
+if within(">=0.35"):
     SETTINGS += [
         {"max_num_batched_tokens": 256, "encoder_cache_size": 512},
         {"max_num_batched_tokens": CONTEXT, "encoder_cache_size": 300, "enable_chunked_prefill": False},
     ]
 
 
+def cache_plan(config, blocks, hybrid=False):
+    """A KVCacheConfig with one layer of full attention, and for a hybrid model also one with a recurrent state."""
+    attention = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
+    state = {"block_size": BLOCK, "shapes": ((2 * BLOCK, 32),), "dtypes": (torch.float32,)}
+    if within(">=0.35"):
+        recurrent = managers.MambaManager.config(enable_prefix_caching=True)
+        groups = [
+            kv.KVCacheGroup({"layer": kv.AttentionSpec(**attention)}, managers.FullAttentionManager.config(), BLOCK),
+            kv.KVCacheGroup({"state": kv.MambaSpec(**state)}, recurrent, BLOCK),
+        ]
+    else:
+        managers.register_all_kvcache_specs(config)
+        groups = [
+            kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**attention)),
+            kv.KVCacheGroupSpec(["state"], kv.MambaSpec(**state, mamba_cache_mode="align")),
+        ]
+    plan = kv.KVCacheConfig(blocks, [], groups if hybrid else groups[:1])
+    plan.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
+    if within(">=0.36"):
+        plan.global_kv_cache_groups = tuple(plan.kv_cache_groups)
+        plan.pipeline_stages = (kv.KVCacheStage(groups[0].page_size_bytes, frozenset({"layer", "state"})),)
+    return plan
+
+
+def model_output(sampled, **more):
+    """A step's ModelRunnerOutput, from the tokens that were sampled for each request."""
+    if within("<0.35"):
+        more["req_id_to_index"] = {name: index for index, name in enumerate(sampled)}
+    return ModelRunnerOutput(req_ids=list(sampled), sampled_token_ids=list(sampled.values()), **more)
+
+
 def start(model, **settings):
     common = {"max_model_len": CONTEXT, "block_size": BLOCK, "enable_prefix_caching": False, "async_scheduling": False}
     config = EngineArgs(model, dtype="float32", enforce_eager=True, **common, **settings).create_engine_config()
     config.cache_config.num_gpu_blocks, config.cache_config.kv_cache_size_tokens = BLOCKS, BLOCKS * BLOCK
-    shape = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 32, "dtype": torch.float32}
-    if hasattr(kv, "KVCacheGroupSpec"):
-        managers.register_all_kvcache_specs(config)
-        group = kv.KVCacheGroupSpec(["layer"], kv.FullAttentionSpec(**shape))
-    else:
-        group = kv.KVCacheGroup({"layer": kv.AttentionSpec(**shape)}, managers.FullAttentionManager.config(), BLOCK)
     grammars = MagicMock(**{"should_advance.return_value": False})
-    return Scheduler(config, kv.KVCacheConfig(BLOCKS, [], [group]), grammars, BLOCK), scheduler_limits.read(config)
+    return Scheduler(config, cache_plan(config, BLOCKS), grammars, BLOCK), scheduler_limits.read(config)
 
 
 def random_prompt(rng):
@@ -81,11 +107,8 @@ def finishes(scheduler, tokens, items):
     request = add(scheduler, tokens, items)
     for _ in range(30):
         step = scheduler.schedule()
-        ids = list(step.num_scheduled_tokens)
-        output = {"req_ids": ids, "sampled_token_ids": [[5] * (request.num_computed_tokens >= tokens) for _ in ids]}
-        if "req_id_to_index" in {field.name for field in fields(ModelRunnerOutput)}:
-            output["req_id_to_index"] = dict.fromkeys(ids, 0)
-        scheduler.update_from_output(step, ModelRunnerOutput(**output))
+        sampled = {name: [5] * (request.num_computed_tokens >= tokens) for name in step.num_scheduled_tokens}
+        scheduler.update_from_output(step, model_output(sampled))
     finished = request.status == RequestStatus.FINISHED_LENGTH_CAPPED
     scheduler.finish_requests("r", RequestStatus.FINISHED_ABORTED)
     scheduler.encoder_cache_manager.reset()
@@ -96,6 +119,7 @@ def starts_loading(scheduler, tokens):
     scheduler.connector = MagicMock(supports_divergent_local_hybrid_hits=False)
     scheduler.connector.get_num_new_matched_tokens.return_value = tokens - 1, True
     scheduler.connector.get_loaded_kv_cache_group_ids.return_value = (0,)
+    scheduler.connector.get_loaded_kv_cache_group_ids_for_prefix.return_value = (0,)  # 0.36 asks this instead
     request = add(scheduler, tokens)
     scheduler.schedule()
     return request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
