@@ -8,7 +8,7 @@ import pytest
 
 from ray_epd.configs.vllm_args import Installed
 from tests.upgrade import __main__ as upgrade
-from tests.upgrade import overlay
+from tests.upgrade import failures, overlay
 
 FAILING = """import pytest
 
@@ -104,6 +104,11 @@ def test_each_distinct_error_is_one_line(tmp_path, monkeypatch, files, expected)
     arguments = [*map(tmp_path.joinpath, files), *upgrade.interpreter.BRIEFLY, "--continue-on-collection-errors"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert upgrade.run_pytest("run", [*arguments, f"--rootdir={tmp_path}"], environment) == expected
+
+
+def test_the_changes_to_one_definition_share_a_line():
+    changes = ["vllm.a:A: the field `x` is new", "vllm.b:f: it is gone", "vllm.a:A: the field `y` is gone"]
+    assert failures.of_source(changes) == [f"{changes[0]}; the field `y` is gone", changes[1]]
 
 
 def test_the_later_steps_start_in_spite_of_changes_to_the_source(tmp_path):

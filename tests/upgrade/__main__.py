@@ -62,7 +62,9 @@ def source_contracts(environment):
     print("Checking the patches and contracts against its source", flush=True)
     run = interpreter.check_source(environment)
     (FOLDER / "source.log").write_text(run.stdout + run.stderr)
-    return [f"the check itself failed: {failures.last_line(run.stderr)}"] if run.returncode else run.stdout.splitlines()
+    if run.returncode:
+        return [f"the check itself failed: {failures.last_line(run.stderr)}"]
+    return failures.of_source(run.stdout.splitlines())
 
 
 def run_pytest(name, arguments, environment):

@@ -1,4 +1,4 @@
-"""Shortens a run of pytest to one line for each distinct error."""
+"""Shortens what broke to one line for each changed definition, and one for each distinct error in a run of pytest."""
 
 from collections import defaultdict
 from itertools import groupby
@@ -6,6 +6,14 @@ from textwrap import shorten
 from xml.etree import ElementTree
 
 LINE_CHARACTERS = 240
+
+
+def of_source(changes):
+    """Joins those lines of `registry.changes` that are about the same target."""
+    by_target = defaultdict(list)
+    for target, _, change in (line.partition(": ") for line in changes):
+        by_target[target].append(change)
+    return [f"{target}: {'; '.join(found)}" for target, found in by_target.items()]
 
 
 def of_pytest(report, log, exit_status):
