@@ -24,12 +24,12 @@ from ray_epd.actors.engine import config as engine_config
 from ray_epd.actors.engine import handoff, resource_tracker
 from ray_epd.actors.engine.client import VllmEngine
 from ray_epd.actors.engine.failure_diagnosis import EngineLog, root_cause
-from ray_epd.actors.engine.watchdog import StuckError, watch_processes, watch_steps
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.actors.worker.spec import ENGINE_DIED, Configured, MediaSample, Started, WorkerSpec
 from ray_epd.actors.worker.suspect_tracker import SuspectTracker
+from ray_epd.actors.worker.watchdog import StuckError, watch_processes, watch_steps
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Role

@@ -34,8 +34,9 @@ _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 # binds the first free port from 8265 on, and there is no Ray Client server on port 10001.
 _RAY_COMMAND = """
 from ray.scripts import scripts
-next(option for option in scripts.start.params if option.name == "dashboard_port").default = None
-scripts.get_ray_client_dependency_error = lambda: "not wanted"
+from ray_epd.connectors.upstream.patches.ray_serve import DASHBOARD_PORT, RAY_CLIENT_SERVER
+DASHBOARD_PORT.replace(next(option for option in scripts.start.params if option.name == "dashboard_port"), None)
+RAY_CLIENT_SERVER.replace(scripts, lambda: "not wanted")
 scripts.main()
 """
 _DASHBOARD_LINE = re.compile(r"view the dashboard at\s.*?(127\.0\.0\.1:\d+)\D", re.DOTALL)

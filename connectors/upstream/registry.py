@@ -6,7 +6,7 @@ from importlib import import_module
 from types import ModuleType
 
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.vllm_args import SUPPORTED, installed_vllm
+from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors.upstream import contracts, patches
 from ray_epd.connectors.upstream.entries import UpstreamEntry, within
 from ray_epd.connectors.upstream.source import LibrarySource
@@ -39,11 +39,7 @@ def check_libraries(*, allow_untested_vllm: bool) -> None:
     """
     vllm = installed_vllm()
     if not (vllm.is_tested or allow_untested_vllm):
-        *older, newest = (f"{major}.{minor}" for major, minor in SUPPORTED)
-        raise DeploymentError(
-            f"vLLM {vllm.version} is not supported: install {', '.join(older)} or {newest}, "
-            "or set `allow_untested_vllm: true` to try it"
-        )
+        raise DeploymentError(vllm.refusal)
     if found := changes(entries(patches) if vllm.is_tested else entries()):
         heading = f"ray-epd relies on parts of vLLM {vllm.version} or of another library that have changed:"
         raise DeploymentError("\n  ".join([heading, *found]))

@@ -9,8 +9,7 @@ import sys
 
 import pytest
 
-from tests.contracts import interpreter
-from tests.contracts.interpreter import CONTRACTS
+from tests.contracts import internals_page, interpreter
 from tests.support.next_vllm import gpu_runners
 from tests.support.servers import ROOT
 
@@ -34,8 +33,7 @@ def test_the_libraries_have_the_internals_that_we_rely_on(environment, tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
 
 
-def test_each_private_name_on_the_page_is_in_a_contract_and_each_file_exists():
-    page, contracts = (ROOT / "docs/internals.md").read_text(), "".join(path.read_text() for path in CONTRACTS)
-    quoted = " ".join(re.findall(r"`([^`]+)`", page))
-    assert not [name for name in re.findall(r"\b_\w+", quoted) if name not in contracts]
-    assert not [path for path in re.findall(r"\w+/[\w/]+\.py", quoted) if not (ROOT / path).exists()]
+def test_the_page_is_drawn_from_the_registry_and_each_file_that_it_names_exists():
+    page = internals_page.PAGE.read_text()
+    assert page == internals_page.redrawn(page), "run `python -m tests.contracts.internals_page`"
+    assert not [path for path in re.findall(r"`(\w+/[\w/]+\.py)`", page) if not (ROOT / path).exists()]

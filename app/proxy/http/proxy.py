@@ -43,6 +43,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, LimitsConfig, TargetsConfig
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller
+from ray_epd.connectors.upstream.registry import check_libraries
 
 logger = logging.getLogger(__name__)
 
@@ -167,6 +168,8 @@ class Proxy:
         config = self._config
         if not self._on_loopback and not config.api_keys():
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
+        config.require_same_vllm()  # before vLLM is imported, since an import error would not name the cause
+        await asyncio.to_thread(check_libraries, allow_untested_vllm=config.allow_untested_vllm)
         gc.disable()  # the import's objects are never freed, so collecting garbage during it only costs time
         try:
             await asyncio.to_thread(ascend_driver.hide_if_missing)

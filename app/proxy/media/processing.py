@@ -26,7 +26,7 @@ from ray_epd.connectors.upstream.patches.media import APPLY_PROCESSOR, NAME_CACH
 _Process = Callable[..., Awaitable[Any]]
 
 # What vLLM raises, and answers with a 500, if a client's media is malformed.
-_MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
 
 
 def install(renderer: Any, media_cache: MediaCache) -> None:
@@ -189,7 +189,7 @@ async def _process_or_refuse(
         raise ValueError("Cannot use the audio of the request: it is an audio clip with no samples")
     try:
         return await process(prompt, mm_data, *args, **options)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise VLLMValidationError(
             "The media of the request is malformed or does not fit its prompt, as when `truncate_prompt_tokens` "
             f"cuts an item off. {type(error).__name__}: {error!s:.200}"

@@ -39,7 +39,7 @@ from ray_epd.app.proxy.vllm_api.system_prompt import Preambles
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.upstream import registry, vllm_version
+from ray_epd.connectors.upstream import vllm_version
 from ray_epd.connectors.upstream.patches import api as patches
 
 _TASKS = ("generate", "transcription")
@@ -65,7 +65,6 @@ async def start(
 
     Call this only once in a process, since it patches vLLM and FastAPI.
     """
-    await asyncio.to_thread(registry.check_libraries, allow_untested_vllm=ours.allow_untested_vllm)
     for name in _REFUSED_ENVIRONMENT:
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")

@@ -59,14 +59,6 @@ RAY = (
         target="ray._common.constants:HEAD_NODE_RESOURCE_NAME",
         why="Only the resource `node:__internal_head__` names the head node before the cluster is known.",
     ),
-    PrivateName(
-        target="ray.scripts.scripts:start",
-        why="No flag lets the dashboard take the first free port, so we clear the default of `dashboard_port`.",
-    ),
-    PrivateName(
-        target="ray.scripts.scripts:get_ray_client_dependency_error",
-        why="No flag keeps `ray start` from starting the Ray Client server on a fixed port.",
-    ),
 )
 
 TORCH = PrivateName(

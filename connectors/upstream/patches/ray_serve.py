@@ -1,6 +1,8 @@
-"""The patches of Ray and gRPC that keep a private cluster on loopback. `actors/loopback_servers.py` applies them."""
+"""The patches of Ray and gRPC that keep a private cluster on loopback, and off fixed ports."""
 
 from ray_epd.connectors.upstream.entries import Patch
+
+# actors/loopback_servers.py
 
 GRPC_INSECURE_PORT = Patch(
     target="grpc.aio._server:Server.add_insecure_port",
@@ -19,4 +21,19 @@ HAPROXY_METRICS_SERVER = Patch(
     parameters="port app addr reuse_port",
     why="Serve serves HAProxy's metrics on all interfaces, even on a private cluster.",
     until="Serve has a setting for the address of those metrics.",
+)
+
+# app/client/local_cluster.py
+
+DASHBOARD_PORT = Patch(
+    target="click.core:Parameter.default",
+    parameters=None,
+    why="No flag of `ray start` lets the dashboard take the first free port, so we clear that option's default.",
+    until="`ray start` can choose the dashboard's port as `ray.init()` does.",
+)
+RAY_CLIENT_SERVER = Patch(
+    target="ray.scripts.scripts:get_ray_client_dependency_error",
+    parameters="",
+    why="No flag keeps `ray start` from starting the Ray Client server on a fixed port.",
+    until="`ray start` has such a flag.",
 )

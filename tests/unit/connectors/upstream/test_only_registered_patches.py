@@ -2,6 +2,7 @@
 
 import ast
 import re
+from contextlib import suppress
 from importlib import import_module
 
 import pytest
@@ -54,6 +55,9 @@ def patches_in(text):
         return isinstance(value, ast.Lambda) or ast.unparse(value).removeprefix("self.") in defined
 
     for node in nodes:
+        if isinstance(node, ast.Constant) and re.match(r"\s*(from \S+ )?import ", str(node.value)):  # a script
+            with suppress(SyntaxError):
+                yield from patches_in(node.value)
         if isinstance(node, ast.Call) and re.search(r"\b(set|del)attr$|__setattr__$", ast.unparse(node.func)):
             yield ast.unparse(node.func)
         if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) or node.value is None:
@@ -89,6 +93,7 @@ def test_nothing_patches_a_library_but_through_the_registry():
         "def f(renderer):\n  renderer.a, renderer.b = 1, lambda: 2",
         "def f(config):\n  config.get_class = partial(g, config)",
         "def f(manager):\n  manager._reader = Reader()",
+        "SCRIPT = 'import ray; ray.LIMIT = 3'",
         "def f(module):\n  vars(module)['name'] = g",
         "def f(module):\n  setattr(module, 'name', g)",
     ],
