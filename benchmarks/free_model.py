@@ -11,6 +11,8 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from ray_epd.connectors.upstream.entries import Patch
+
 TOKEN = 700
 _prompts = {}  # by job, while it is unfinished: the tokens that are left, and its media
 
@@ -57,4 +59,10 @@ def _encode(runner, step):
                 runner.maybe_save_ec_to_connector(cache, item.identifier)
 
 
-CPUWorker.execute_model = _step
+STEP = Patch(
+    target="vllm.v1.worker.cpu_worker:CPUWorker.execute_model",
+    parameters="scheduler_output",
+    why="The benchmark measures all but the model.",
+    until="A worker extension may override the worker's methods.",
+)
+STEP.replace(CPUWorker, _step)

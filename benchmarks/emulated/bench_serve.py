@@ -15,6 +15,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from benchmarks.emulated.loads import grid
 from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
+from ray_epd.connectors.upstream.entries import Patch
 from tests.support.media import data_url
 
 _WORDS = [f"w{token}" for token in range(200, 150_000)]  # the tokens below are letters, and those above are special
@@ -48,6 +49,12 @@ def _samples(args, _tokenizer):
     return [_request(number, arrival) for number, arrival in enumerate(arrivals)]
 
 
-serve.get_samples = _samples
+SAMPLES = Patch(
+    target="vllm.benchmarks.serve:get_samples",
+    parameters="args tokenizer * multimodal_backends",
+    why="None of the command's data sets has both images and a time for each request.",
+    until="The command takes a data set from a plugin.",
+)
+SAMPLES.replace(serve, _samples)
 serve.add_cli_args(parser := FlexibleArgumentParser())
 serve.main(parser.parse_args())

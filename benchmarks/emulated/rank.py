@@ -1,4 +1,4 @@
-"""vLLM 0.35's worker for an emulated device. It has no weights, and every token that it samples is the same.
+"""vLLM 0.36's worker for an emulated device. It has no weights, and every token that it samples is the same.
 
 As on a GPU, `execute_model` only launches a step. Its output is ready when the device is done, and meanwhile the engine
 schedules the next one. The connectors' hooks are called through vLLM's own adapters for its GPU runner.
@@ -15,7 +15,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import ec_transfer, kv_transfer, parallel_state
 from vllm.distributed.ec_transfer.ec_connector import encoder_output_width
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, get_kv_quant_mode
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 from vllm.v1.worker.gpu import ec_connector, kv_connector
 from vllm.v1.worker.utils import allocate_kv_cache
@@ -25,6 +25,7 @@ from benchmarks.emulated import device, links, settings  # noqa: F401 (importing
 from benchmarks.emulated.true_times import TrueTimes
 from ray_epd.app.planner.roofline import MEMORY_UTILIZATION, RESERVED_BYTES
 from ray_epd.connectors.step_time import Work
+from ray_epd.connectors.upstream.entries import Patch
 
 TOKEN = 700
 _JITTER = 0.03  # the standard deviation of a step's time, as a share of it
@@ -110,6 +111,7 @@ class EmulatedRank(WorkerBase):
             num_kv_heads=model.get_num_kv_heads(self.parallel_config),
             head_size=model.get_head_size(),
             dtype=torch.uint8 if "8" in cache.cache_dtype else model.dtype,
+            kv_quant_mode=get_kv_quant_mode("fp8" if "8" in cache.cache_dtype else "auto"),
         )
         layers = range(*model.get_layers_start_end_indices(self.parallel_config))
         return {f"model.layers.{layer}.self_attn.attn": FullAttentionManager.layer_config(spec) for layer in layers}
@@ -126,7 +128,7 @@ class EmulatedRank(WorkerBase):
         cache.cache_hit_alignment_tokens = kv_cache_config.cache_hit_alignment_tokens
         kv_transfer.ensure_kv_transfer_initialized(self.vllm_config, kv_cache_config)
         caches = allocate_kv_cache(kv_cache_config, self.device, cache.get_resolved_kv_cache_layout())
-        self._kv = kv_connector.get_kv_connector(self.vllm_config, caches)
+        self._kv = kv_connector.get_kv_connector(self.vllm_config, kv_cache_config, caches, output_copy_stream=None)
 
     def get_kv_connector_handshake_metadata(self):
         """Ours have none."""
@@ -135,6 +137,7 @@ class EmulatedRank(WorkerBase):
         return CompilationTimes(0.0, 0.0)
 
     def execute_model(self, step):
+        self._kv.handle_preemptions(step)
         for name in step.finished_req_ids:
             self._requests.pop(name, None)
         for key in step.free_encoder_mm_hashes:
@@ -219,5 +222,10 @@ class EmulatedRank(WorkerBase):
         device.sleep_until(launched_at)
 
 
-# An encoder's engine would find this out by running the model.
-encoder_output_width._measure_on_worker = lambda rank: dict.fromkeys(("image", "video"), rank.embedding_width())
+EMBEDDING_WIDTH = Patch(
+    target="vllm.distributed.ec_transfer.ec_connector.encoder_output_width:_measure_on_worker",
+    parameters="worker",
+    why="An encoder's engine finds the width of an embedding by running the model, and an emulated rank has none.",
+    until="The engine asks a method of the worker class.",
+)
+EMBEDDING_WIDTH.replace(encoder_output_width, lambda rank: dict.fromkeys(("image", "video"), rank.embedding_width()))

@@ -25,7 +25,7 @@ class Emulation(NamedTuple):
         (plugin / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nemulated = {__name__}:platform\n")
         return {
             VARIABLE: json.dumps(self),
-            "PYTHONPATH": f"{self.folder}:{overlay()}:{ROOT}",  # the overlay has vLLM 0.35, which GPUs and NPUs run
+            "PYTHONPATH": f"{self.folder}:{overlay()}:{ROOT}",  # the overlay has the vLLM that GPUs run
             "OMP_NUM_THREADS": "1",
         }
 

@@ -22,6 +22,7 @@ class Attention:
     share: int  # this rank's heads start at `share * heads`; ranks with the same share hold the same heads
     order: str = ""  # names the order of the elements within a head; empty for the usual order, token by token
     head_major: bool = False  # the engine's setting; used only if a tensor's shape fits both orders
+    packed: bool = False  # a page's bytes do not follow the tensor's axes; see `cache_specs.py`
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,9 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
 
         head-major     head_stride 4096    row_bytes 4096    rows ()             a head's tokens lie back to back
         token-major    head_stride  256    row_bytes  256    rows ((16, 512),)   the other head lies between them
+
+    A packed page counts as one head, whose bytes are in memory order. Its form names all that decides their places, so
+    it moves only between ranks that would have written the same bytes.
     """
     if tensor.ndim != 4 or tensor.stride(3) != 1:
         raise UnmappableError(f"{name} has a cache of shape {tuple(tensor.shape)}: choose another attention backend")
@@ -75,12 +79,13 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
     )
     kernel_blocks = blocks // layer.pages  # in one page
     form = f"{tensor.dtype} {layer.order}".strip() + (f" in blocks of {tokens}" if layer.order else "")
-    rows = [(kernel_blocks, block_stride), (tokens, token_stride)]
-    heads = slots
-    if slots != layer.heads:  # the backend packs heads in its own way, so only a rank with the same heads can read them
-        form = f"{form}, {layer.heads} heads packed in {slots}"
-        heads = 1  # treat all heads as one head, and the slots as rows within it
-        rows.insert(0, (slots, slot_stride))
+    heads, rows = slots, [(kernel_blocks, block_stride), (tokens, token_stride)]
+    if layer.packed or slots != layer.heads:
+        token_major = slots > 1 and tokens > 1 and slot_stride < token_stride
+        major = "token" if token_major else "head"
+        form = f"{form}, with {layer.heads} heads packed in {slots} slots of {tokens} tokens, {major}-major"
+        heads = 1
+        rows.insert(2 if token_major else 1, (slots, slot_stride))
     rows = [(count, stride) for count, stride in rows if count > 1]
     row_bytes = content * element_bytes
     while rows and rows[-1][1] == row_bytes:  # the innermost rows lie back to back, so they are one longer row

@@ -179,7 +179,8 @@ def _check_fit(source: Plane, target: Plane) -> None:
         raise UnmappableError(
             f"{target.name} is stored as {source.form} ({head_bytes(source)} bytes a head) on prefill and as "
             f"{target.form} ({head_bytes(target)}) on decode: use the same `kv_cache_dtype`, attention backend, "
-            "`speculative_config` and `tensor_parallel_size` for both, and leave `enable_kv_nz` off"
+            "`VLLM_KV_CACHE_LAYOUT`, `speculative_config`, `tensor_parallel_size` and kind of device for both, and "
+            "leave `enable_kv_nz` off"
         )
     both_sharded = theirs.shard is not None and ours.shard is not None
     dealt_alike = both_sharded and theirs.span == ours.span and theirs.interleave == ours.interleave

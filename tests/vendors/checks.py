@@ -12,7 +12,7 @@ import pytest
 import torch
 import yaml
 
-from tests.vendors import hardware, models
+from tests.vendors import cache_specs, hardware, models
 
 DEVICE = os.environ["VENDOR_DEVICE"]
 hardware.pretend(DEVICE)
@@ -113,6 +113,14 @@ def test_the_proxy_is_sent_nothing_that_needs_the_driver():
     pickled = build({"model": os.environ["TINY_QWEN_VL"], "engine": {"dtype": "float16"}}, "decode").pickled()
     Path.home().joinpath("npu.pickle").write_bytes(pickled)
     assert pickle.loads(pickled)[1].device_config.device == torch.device("cpu")
+
+
+@ascend
+def test_we_have_decided_on_each_of_its_cache_specs_and_find_the_fields_that_only_it_has():
+    from vllm_ascend.core.kv_cache_interface import AscendSFAIndexerCacheSpec
+
+    assert not cache_specs.undecided("vllm", "vllm_ascend")
+    assert {"sfa_dcp_replicated_indexer_size", "indexer_cp_size"} <= set(AscendSFAIndexerCacheSpec.__dataclass_fields__)
 
 
 def test_false_turns_off_what_is_on_by_default(folder):

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 
-class _Mocks(MetaPathFinder, Loader):
+class Mocks(MetaPathFinder, Loader):
     """Imports these modules, and all below them, as mocks."""
 
     def __init__(self, *names):
@@ -60,7 +60,7 @@ def _h100():
         "_flashmla_extension_C",
     )
     flash = ("vllm.vllm_flash_attn._vllm_fa2_C", "vllm.vllm_flash_attn._vllm_fa3_C")
-    sys.meta_path.insert(0, _Mocks(*(f"vllm.{name}" for name in kernels), *flash))
+    sys.meta_path.insert(0, Mocks(*(f"vllm.{name}" for name in kernels), *flash))
     import vllm.third_party.pynvml as nvml
 
     nvml.nvmlDeviceGetCount.return_value = 8
@@ -77,7 +77,7 @@ def _h100():
 
 
 def _ascend_910b():
-    sys.meta_path.insert(0, _Mocks("torch_npu", "torchair", "acl", "fla_npu", "vllm_ascend.vllm_ascend_C"))
+    sys.meta_path.insert(0, Mocks("torch_npu", "torchair", "acl", "fla_npu", "vllm_ascend.vllm_ascend_C"))
     import torch_npu
 
     torch.utils.rename_privateuse1_backend("npu")

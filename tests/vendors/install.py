@@ -1,4 +1,4 @@
-"""The environment of a process that imports vLLM 0.35 for CUDA, or vllm-ascend on top of it."""
+"""The environment of a process that imports vLLM for CUDA, or vllm-ascend on top of the release that it needs."""
 
 import os
 import subprocess
@@ -9,12 +9,13 @@ from tests.support.next_vllm import overlay
 from tests.support.servers import ROOT
 
 ASCEND = "vllm-ascend==0.35.0rc1 --hash=sha256:ab2c6d24d53776cf4136216a00c8c0feefa1e55bc97fff7b10c9f11a14e15527\n"
+ASCEND_VLLM = "0.35"
 ASCEND_PLUGINS = "ascend,ascend_kv_connector,ascend_model,ascend_model_loader"
 
 
 def environment(device, home):
     """Both write caches and logs under `home`. Only the vendor's own plugins are loaded."""
-    folders = [ROOT, overlay(), *([_ascend()] if device == "npu" else [])]
+    folders = [ROOT, overlay(ASCEND_VLLM), _ascend()] if device == "npu" else [ROOT, overlay()]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
     inherited.pop("CUDA_VISIBLE_DEVICES", None)
     if device == "cuda":  # vLLM then keeps Triton, although that finds no driver
