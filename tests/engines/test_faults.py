@@ -75,7 +75,7 @@ def test_a_rendered_item_without_data_crashes_no_engine_on_either_proxy(servers)
 @pytest.mark.ci
 def test_a_ready_embedding_of_the_right_shape_crashes_no_engine(servers):
     embeddings = torch.randn(6, 256, generator=torch.Generator().manual_seed(0))
-    assert_split(servers.chat(ask(ready(embeddings, (1, 4, 6)), "What?"))[1], encoded=1)
+    assert_split(servers.chat(ask(ready(embeddings, (1, 4, 6)), "What?"))[1], encoded=1, transport=servers.backend)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_request_that_crashes_engines_costs_two_and_its_repeats_none(cluster, 
         repeat = complete(split, **poison | {"seed": seed, "n": 1 + seed % 3, "stream": seed % 2 == 0})
         assert repeat.status_code == 400 and words in repeat.text
     if "min_p" in poison:
-        assert_split(servers.complete(poison["prompt"])[1])
+        assert_split(servers.complete(poison["prompt"])[1], transport=servers.backend)
     else:
         assert complete(split, prompt=poison["prompt"], temperature=0).status_code == 400
     assert ready_workers(split) == after
