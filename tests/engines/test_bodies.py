@@ -188,3 +188,15 @@ def test_sequences_count_their_prompts_and_give_back_what_they_no_longer_need():
         with proxy.http.stream("POST", CHAT, json=chat) as streaming:
             assert streaming.status_code == 200, streaming.read()
             assert complete(user="a" * (34 << 20)).status_code == 200  # its three copies take 102 MiB
+
+
+def test_a_tool_output_in_parts_is_rendered_whether_or_not_it_has_an_id_and_a_status(lone):
+    def respond(part, **fields):
+        output = {"type": "function_call_output", "call_id": "c", "output": [part]} | fields
+        return lone.http.post("/v1/responses", json={"input": [output], "max_output_tokens": 2})
+
+    text, returned = {"type": "input_text", "text": "It is sunny today."}, {"id": "o", "status": "completed"}
+    with_id, without = (respond(text, **fields).raise_for_status().json() for fields in (returned, {}))
+    assert with_id["usage"]["input_tokens"] == without["usage"]["input_tokens"]
+    for empty in ({"type": "input_image", "detail": "auto"}, {"type": "input_file"}):
+        assert respond(empty, **returned).status_code in (400, 501)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pickle import UnpicklingError
 from typing import Any
 
+from pydantic import BaseModel
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from ray_epd.app.proxy.admission.early_refusal import current_stream
@@ -50,9 +51,9 @@ def refuse_unprocessable_media(renderer: Any) -> None:
     """Patches the renderer to answer 400, not 500, if embeddings do not load or an item does not fit its prompt."""
     render, process = renderer.render_messages_async, renderer._process_multimodal_async
 
-    async def render_or_refuse(*args: Any, **options: Any) -> Any:
+    async def render_or_refuse(messages: Any, *args: Any, **options: Any) -> Any:
         try:
-            return await render(*args, **options)
+            return await render([*map(_with_plain_parts, messages)], *args, **options)
         except _MALFORMED as error:
             if (exchange := current_exchange.get(None)) is None or b"_embeds" not in exchange.body:
                 raise
@@ -74,3 +75,11 @@ def refuse_unprocessable_media(renderer: Any) -> None:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {error!s:.200}"
+
+
+def _with_plain_parts(message: Any) -> Any:
+    """Turns the parts of a tool's output into dicts. `/v1/responses` may pass models, on which vLLM fails."""
+    if not (isinstance(message, dict) and message.get("role") == "tool" and isinstance(message.get("content"), list)):
+        return message
+    parts = [part.model_dump(exclude_none=True) if isinstance(part, BaseModel) else part for part in message["content"]]
+    return message | {"content": parts}
