@@ -112,6 +112,7 @@ INVOCATION_VALIDATORS = Patch(
 RENDER_MESSAGES = Patch(
     target="vllm.renderers.base:BaseRenderer.render_messages_async",
     parameters="messages params",
-    why="vLLM answers 500 if a client's embeddings do not load. That is the client's mistake, and should be a 400.",
-    until="vLLM raises a validation error for such embeddings.",
+    why="vLLM answers 500 if a client's embeddings do not load, which should be a 400. It also answers 500 to a valid "
+    "tool output of `/v1/responses` that has an id, a status and a list of parts.",
+    until="vLLM raises a validation error for such embeddings, and renders such an output.",
 )

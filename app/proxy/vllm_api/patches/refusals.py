@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pickle import UnpicklingError
 from typing import Any
 
+from pydantic import BaseModel
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from ray_epd.app.proxy.admission.early_refusal import current_stream
 from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
+from ray_epd.app.proxy.media.processing import MALFORMED
 from ray_epd.connectors.upstream.patches import api as patches
-
-_MALFORMED = (ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, RuntimeError, UnpicklingError)
 
 
 @contextmanager
@@ -29,14 +28,14 @@ def refusing() -> Iterator[None]:
         raise GracefulHTTPError(str(refusal), refusal.status) from None
 
 
-def refuse_broken_embeddings(renderer: Any) -> None:
-    """Turns the errors of loading a chat's embeddings into validation errors."""
+def check_messages(renderer: Any) -> None:
+    """Gives vLLM a chat's messages in a form that it can render, and refuses embeddings that do not load."""
 
     def or_refuse(render: Callable[..., Any]) -> Callable[..., Any]:
         async def render_or_refuse(messages: Any, params: Any) -> Any:
             try:
-                return await render(messages, params)
-            except _MALFORMED as error:
+                return await render([*map(_with_plain_parts, messages)], params)
+            except MALFORMED as error:
                 if (exchange := current_exchange.get(None)) is None or b"_embeds" not in exchange.body:
                     raise
                 raise VLLMValidationError(
@@ -47,3 +46,11 @@ def refuse_broken_embeddings(renderer: Any) -> None:
         return render_or_refuse
 
     patches.RENDER_MESSAGES.wrap(renderer, or_refuse)
+
+
+def _with_plain_parts(message: Any) -> Any:
+    """Turns the parts of a tool's output into dicts. `/v1/responses` may pass models, on which vLLM fails."""
+    if not (isinstance(message, dict) and message.get("role") == "tool" and isinstance(message.get("content"), list)):
+        return message
+    parts = [part.model_dump(exclude_none=True) if isinstance(part, BaseModel) else part for part in message["content"]]
+    return message | {"content": parts}
