@@ -1,4 +1,4 @@
-"""Runs in every process of vLLM 0.35 or later under test, and makes the choices for its CPU worker that a GPU's makes."""
+"""Runs in every process of a GPU build of vLLM under test. Makes the choices for its CPU worker that a GPU's makes."""
 
 
 def install():
