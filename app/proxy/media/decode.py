@@ -169,7 +169,8 @@ class _CheckedAudioIO(AudioMediaIO):  # type: ignore[misc]
 
 def _copy_as(ours: type, media_io: Any, item: _DecodedItem, **changes: Any) -> Any:
     """Returns a decoder of our class with the settings of `media_io`, which vLLM has built from the request."""
-    decoder: Any = object.__new__(_extending(ours, type(media_io)))
+    theirs: type = type(media_io)
+    decoder: Any = object.__new__(_extending(ours, theirs))
     vars(decoder).update(vars(media_io), _item=item, **changes)
     return decoder
 
