@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from math import prod
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,7 +21,7 @@ from ray_epd.configs import engine_checks, vllm_spelling
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.fields import ANY_CASE, Duration, Section, Size, VllmArguments, describe_error
 from ray_epd.configs.packing import whole_devices
-from ray_epd.configs.vllm_args import installed_vllm
+from ray_epd.configs.vllm_args import Installed, installed_vllm
 
 Role = Literal["encoder", "prefill", "decode"]
 Device = Literal["cpu", "cuda", "npu"]
@@ -166,7 +167,13 @@ class Config(Section):
         return self._vllm_version
 
     def with_vllm_of(self, other: "Config") -> Self:
-        """Returns a copy for the vLLM of another config, which may not be the one in this process."""
+        """Returns a copy for the vLLM of another config, which may not be the one in this process.
+
+        Raises DeploymentError if that vLLM is untested and this config does not allow it, since no worker could start.
+        """
+        vllm = Installed(Path(), other.vllm_version)
+        if vllm.version and not (vllm.is_tested or self.allow_untested_vllm):
+            raise DeploymentError(vllm.refusal)
         copy = self.model_copy()
         copy._vllm_version = other.vllm_version
         return copy

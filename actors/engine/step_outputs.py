@@ -56,6 +56,8 @@ def drop_first_tokens(part: EngineCoreOutputs, count: int) -> None:
     kept, mask = len(output.new_token_ids), output.new_sampling_mask
     set_logprobs(part, rows.slice_request(count, kept) if kept and rows is not None else None)
     output.new_sampling_mask = mask.slice_request(count, kept) if kept and mask is not None else None
+    # A first output has rows for the prompt too, so these are counted from the end.
+    output.routed_experts = output.routed_experts[-kept:] if kept and output.routed_experts is not None else None
 
 
 class JoinedStep:

@@ -74,11 +74,13 @@ def test_parts_of_different_steps_are_not_joined():
     assert read_by_vllm(joined.whole())[0] == read_by_vllm(step)[0]
 
 
-def test_a_replayed_stream_gets_the_logprobs_of_only_its_new_tokens():
+def test_a_replayed_stream_gets_the_logprobs_and_experts_of_only_its_new_tokens():
     progress = Progress(request(seed=1), must_replay=False)
     assert progress.advance(sent(step_of(([10, 20], True)), 0))
     progress.restart()
     assert not progress.advance(sent(step_of(([10], True)), 0))
-    assert progress.advance(part := sent(step_of(([99], True), ([20, 30, 40], True)), 1))
-    assert part.outputs[0].new_token_ids == [30, 40]
+    step = step_of(([99], True), ([20, 30, 40], True))
+    step.outputs[1].routed_experts = np.array([2, 3, 4])
+    assert progress.advance(part := sent(step, 1))
+    assert (part.outputs[0].new_token_ids, part.outputs[0].routed_experts.tolist()) == ([30, 40], [3, 4])
     assert read_by_vllm(step_outputs.JoinedStep(part).whole()) == read_by_vllm(step_of(([30, 40], True)))

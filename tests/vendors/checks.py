@@ -27,6 +27,7 @@ from vllm.v1.request import Request
 
 from ray_epd.actors.engine.client import VllmEngine
 from ray_epd.actors.engine.handoff import OwnHandoff
+from ray_epd.actors.engine.step_outputs import part_of
 from ray_epd.app.proxy.vllm_api.request import Model
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
@@ -154,7 +155,7 @@ def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_page
     scheduler.add_request(request("job", 40, KVParams(source=kv).dump() | PrefixParams().dump()))
     lost = KVConnectorOutput(finished_recving={"job"}, failed_recving={"job"})
     outputs = scheduler.update_from_output(scheduler.schedule(), ModelRunnerOutput([], kv_connector_output=lost))
-    (failed,) = outputs[0].outputs
+    failed = part_of(outputs[0], 0)
 
     ours = VllmEngine.__new__(VllmEngine)
     ours._config, ours._handoff = engine.config, OwnHandoff
@@ -162,9 +163,9 @@ def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_page
         m.Job(id="job", stage="decode", request=[], kv=kv),
         m.Job(id="job", stage="decode", request=[], pages=("0/ab",)),
     ):
-        assert isinstance(ours._translate(SimpleNamespace(job=job), failed, outputs[0]), CallError)
+        assert isinstance(ours._translate(SimpleNamespace(job=job), failed), CallError)
     assert isinstance(
-        ours._translate(SimpleNamespace(job=m.Job(id="job", stage="decode", request=[])), failed, outputs[0]), m.Output
+        ours._translate(SimpleNamespace(job=m.Job(id="job", stage="decode", request=[])), failed), m.Output
     )
 
     assert pool.get_num_free_blocks() < free  # the failed copy may still write

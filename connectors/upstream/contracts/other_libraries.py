@@ -80,6 +80,11 @@ VALIDATION = (
     ),
 )
 
+HUGGING_FACE = PrivateName(
+    target="huggingface_hub._revision:ResolvedRevision.resolved",
+    why="Only this attribute of vLLM's `revision` names the commit that a worker has loaded. A folder's has none.",
+)
+
 PYTHON = (
     PrivateName(
         target="argparse:ArgumentParser._option_string_actions",

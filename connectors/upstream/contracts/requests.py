@@ -103,14 +103,14 @@ OUTPUTS = (
         why="Decode's is sent whole. When a stream is replayed, the tokens that the client has are cut from it.",
         fields={
             "set back to the API layer's": "request_id",
-            "have an entry for each new token, so they are cut": "new_token_ids new_logprobs<0.36 new_sampling_mask",
+            "have an entry for each new token, so they are cut": """
+                new_token_ids new_logprobs<0.36 new_sampling_mask routed_experts
+            """,
             "corrected, since KV from prefill is no cache hit": "prefill_stats",
             "come with the first output, which is dropped when it is repeated": """
                 new_prompt_logprobs_tensors prompt_token_id_logprobs watermarking>=0.35
             """,
-            "cover the whole sequence, so such a request is not split, and is always replayed": """
-                routed_experts aux_objects>=0.36
-            """,
+            "never set, since we refuse the option for it": "aux_objects>=0.36",
             "read, and sent as they are": "finish_reason events kv_transfer_params error>=0.35",
             "sent as they are": """
                 stop_reason ec_transfer_params trace_headers num_nans_in_logits spec_decode_metrics pooling_output

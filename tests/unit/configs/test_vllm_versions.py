@@ -85,3 +85,10 @@ def test_a_config_keeps_its_version_on_a_node_with_another(tmp_path):
     sent = pickle.dumps(parsed_with(tmp_path, "0.35.0").model_copy(update={"start_timeout_s": 1}))
     with fake_vllm(tmp_path, "0.36.0"), pytest.raises(DeploymentError, match=r"has vLLM 0\.36\.0, .* vLLM 0\.35\.0"):
         pickle.loads(sent).require_same_vllm()
+
+
+def test_a_running_fleet_cannot_lose_the_key_that_its_untested_vllm_needs(tmp_path):
+    running = parsed_with(tmp_path, "0.99.0")
+    assert parse(MODEL | {"allow_untested_vllm": True}).with_vllm_of(running).vllm_version == "0.99.0"
+    with pytest.raises(DeploymentError, match="allow_untested_vllm"):
+        parse(MODEL).with_vllm_of(running)
