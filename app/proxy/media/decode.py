@@ -137,7 +137,7 @@ class _CheckedVideoIO(VideoMediaIO):  # type: ignore[misc]
         with self._item.decoding(data):
             video, loader = measure_video(data), type(self.video_loader)
             if _chooses_frames(loader):
-                with _watched(loader, _Watch(data, video, self._item)) as self.video_loader:
+                with _watched(loader, _WatchedVideo(data, video, self._item)) as self.video_loader:
                     decoded = super().load_bytes(data)
             else:  # a plugin's loader does not say how many frames it will sample, so assume all
                 self._item.admit_video(video.frames, video.frame_pixels)
@@ -202,7 +202,7 @@ def _image_header(data: bytes) -> tuple[int, int, str | None]:
         raise ValueError(f"it is {seen}. {_IMAGES_TAKEN}") from None
 
 
-class _Watch(NamedTuple):
+class _WatchedVideo(NamedTuple):
     """The video that a `_WatchedLoader` is loading."""
 
     data: bytes
@@ -217,7 +217,7 @@ class _WatchedLoader(VideoLoader):  # type: ignore[misc]
     reads the video again if frames were lost.
     """
 
-    _watch: ClassVar[_Watch]
+    _watch: ClassVar[_WatchedVideo]
 
     @classmethod
     def _prepare_source(cls, source: VideoSourceMetadata) -> Any:
@@ -255,7 +255,7 @@ def _chooses_frames(loader: Any) -> bool:
 
 
 @contextmanager
-def _watched(loader: type, watch: _Watch) -> Iterator[Any]:
+def _watched(loader: type, watch: _WatchedVideo) -> Iterator[Any]:
     """Yields a loader for one video. Each video needs a class of its own, since vLLM calls only class methods."""
     watched: Any = type("Watched", (_WatchedLoader, loader), {"_watch": watch})
     try:
