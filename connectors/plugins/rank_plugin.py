@@ -20,7 +20,6 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from ray_epd.connectors.messages.plugin_params import AdapterFiles
 from ray_epd.connectors.ranks.adapter_copy import CONFIG, AdapterCopy
 from ray_epd.connectors.rpc.rank_link import machine
-from ray_epd.connectors.upstream import vllm_version
 from ray_epd.connectors.upstream.patches.engine import LORA_EQUALITY, LORA_HASH, LORA_LOADER, LORA_MODEL_CLASS
 
 if TYPE_CHECKING:
@@ -93,7 +92,10 @@ class _CopyReader:
         self._files: dict[int, AdapterFiles] = {}
         self._own_copies: dict[int, AdapterCopy] = {}
         self._is_first_load = False
-        self._most_adapters = config.lora_config.max_loras if vllm_version.forbids_evicting_loras(config) else math.inf
+        # The data-parallel ranks of an MoE model send each other tokens with the slot of their adapter. If each rank
+        # evicted adapters by itself, a token would meet another adapter in that slot.
+        shares_slots = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+        self._most_adapters = config.lora_config.max_loras if shares_slots else math.inf
         LORA_LOADER.replace(manager, self._read_copy)
         LORA_EQUALITY.replace(LoRARequest, _have_one_id)
         LORA_HASH.replace(LoRARequest, lambda one: hash(one.lora_int_id))

@@ -62,11 +62,6 @@ def stores_aux_objects(engine_args: Any) -> bool:
     return _FROM_0_36 and engine_args.aux_output_config.object_key_prefix is not None
 
 
-def forbids_evicting_loras(config: Any) -> bool:
-    """Takes a VllmConfig. From 0.36, all data-parallel ranks of an MoE model must have an adapter in the same slot."""
-    return _FROM_0_36 and config.parallel_config.data_parallel_size > 1 and bool(config.model_config.is_moe)
-
-
 # The KV cache
 
 # The offloading scheduler cancels the pending save of a block that another connector is about to load into.

@@ -138,7 +138,6 @@ def test_a_default_stands_in_only_for_what_this_version_lacks(built):
     assert not vllm_version.blames_request(EngineCoreOutput("job", []))
     assert not vllm_version.uses_standalone_cpu_runner(current_platform)
     assert vllm_version.hash_lookahead_tokens(built.vllm) == 0
-    assert bool(importlib.util.find_spec("vllm.lora.dp_manager")) == FROM_0_36  # for `forbids_evicting_loras`
 
 
 def test_every_scheduler_that_extends_vllms_gets_our_hooks(built):

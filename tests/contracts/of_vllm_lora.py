@@ -13,7 +13,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ray_epd.connectors.plugins import rank_plugin
 from ray_epd.connectors.rpc.rank_link import machine
-from tests.contracts.releases import FROM_0_35, FROM_0_36
+from tests.contracts.releases import FROM_0_35
 
 
 def copy_reader(*, is_moe=False):
@@ -45,7 +45,6 @@ def test_two_adapters_of_one_name_are_one_to_vllm_0_32_and_two_in_our_ranks():
     assert distinct() == 2
 
 
-@pytest.mark.skipif(not FROM_0_36, reason="new in 0.36")
 def test_data_parallel_ranks_of_an_moe_model_take_no_adapter_that_would_evict_another():
     def add(reader, adapter_id):
         reader.add(SimpleNamespace(name="a", id=adapter_id, machine=machine(), is_3d=False), "/a")
