@@ -34,7 +34,10 @@ def relayed_llm(args, config, add_lora=None, loggers=()):
     config.kv_transfer_config = config.ec_transfer_config = None
     relay = OneTokenRelay(Model(config, False), None, None, add_lora)
     relay.tasks = ("generate",)
-    return build._async_llm(args, config, relay, list(loggers))
+    llm = build._async_llm(args, config, relay, list(loggers))
+    # Waits for vLLM's warm-up. If the collector freed the LLM on that thread, its `__del__` would wait for itself.
+    llm.renderer._join_mm_warmup()
+    return llm
 
 
 @contextmanager
