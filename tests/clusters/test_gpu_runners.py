@@ -94,13 +94,15 @@ def test_requests_that_share_steps_each_get_their_own_logprobs(servers):
 
 
 def test_prompt_logprobs(servers):
-    answer, _ = servers.complete(tokens(26, 40), max_tokens=2, extra_body={"prompt_logprobs": 2})
+    answer, trace = servers.complete(tokens(26, 40), max_tokens=2, extra_body={"prompt_logprobs": 2})
     assert len(answer["choices"][0]["prompt_logprobs"]) == 40
+    assert (trace["kv_tokens_transferred"], trace["recomputes"]) == (0, 0), trace  # such a request is never split
 
 
 def test_beam_search(servers):
-    answer, _ = servers.complete(tokens(27, 40), max_tokens=3, n=2, extra_body={"use_beam_search": True})
+    answer, trace = servers.complete(tokens(27, 40), max_tokens=3, n=2, extra_body={"use_beam_search": True})
     assert len({choice["text"] for choice in answer["choices"]}) == 2
+    assert trace["kv_tokens_transferred"] > 0 and trace["recomputes"] == 0, trace
 
 
 def test_prefill_loads_what_decode_generated(servers):
