@@ -23,7 +23,7 @@ from ray_epd.configs.schema import ROLES, Config, Device
 from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors.transports import rdma
 from ray_epd.connectors.transports.mooncake import SYSTEM_LIBRARIES
-from ray_epd.connectors.upstream.registry import check_libraries
+from ray_epd.connectors.upstream.registry import CHANGED, installed_changes
 
 _MIN_SHARED_MEMORY_BYTES = 1 << 30  # needed for Ray's object store and the queues between an engine's ranks
 _HCCN = Path("/etc/hccn.conf")  # the addresses of the NPUs' own network ports
@@ -119,11 +119,15 @@ def _ray() -> Finding:
 def _vllm(config: Config) -> list[Finding]:
     """Runs the check that a worker begins with. Each change to a part that we rely on is a finding of its own."""
     try:
-        check_libraries(allow_untested_vllm=config.allow_untested_vllm)
+        vllm = installed_vllm()
     except DeploymentError as error:
-        first, *changes = (line.strip() for line in str(error).splitlines())
-        return [Finding(PROBLEM, "vLLM", *first.split(": ", 1)), *(Finding(PROBLEM, "changed", c) for c in changes)]
-    if (vllm := installed_vllm()).is_tested:
+        return [Finding(PROBLEM, "vLLM", *str(error).split(": ", 1))]
+    if not (vllm.is_tested or config.allow_untested_vllm):
+        return [Finding(PROBLEM, "vLLM", *vllm.refusal.split(": ", 1))]
+    if changes := installed_changes():
+        heading = Finding(PROBLEM, "vLLM", CHANGED.format(vllm.version))
+        return [heading, *(Finding(PROBLEM, "changed", change) for change in changes)]
+    if vllm.is_tested:
         return [Finding(OK, "vLLM", vllm.version)]
     seen = f"{vllm.version} is untested, though the parts that ray-epd relies on have kept their names and parameters"
     return [Finding(WARNING, "vLLM", seen, "run `epd verify` once the application serves")]

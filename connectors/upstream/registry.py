@@ -11,6 +11,8 @@ from ray_epd.connectors.upstream import contracts, patches
 from ray_epd.connectors.upstream.entries import UpstreamEntry, within
 from ray_epd.connectors.upstream.source import LibrarySource
 
+CHANGED = "ray-epd relies on parts of vLLM {} or of another library that have changed:"
+
 
 def entries(*packages: ModuleType) -> list[UpstreamEntry]:
     """The entries for all releases of vLLM in these packages, by default in both.
@@ -32,14 +34,15 @@ def changes(expected: Iterable[UpstreamEntry]) -> list[str]:
     return list(dict.fromkeys(line for entry in expected if within(entry.versions) for line in entry.changes(source)))
 
 
-def check_libraries(*, allow_untested_vllm: bool) -> None:
-    """Raises DeploymentError unless we can run on the installed libraries. Call it as a process starts.
+def installed_changes() -> list[str]:
+    """The `changes` that keep us from running: of the patches always, and on an untested vLLM of the contracts too."""
+    return changes(entries(patches) if installed_vllm().is_tested else entries())
 
-    The patches are always checked, and on an untested vLLM the contracts too.
-    """
+
+def check_libraries(*, allow_untested_vllm: bool) -> None:
+    """Raises DeploymentError unless we can run on the installed libraries. Call it as a process starts."""
     vllm = installed_vllm()
     if not (vllm.is_tested or allow_untested_vllm):
         raise DeploymentError(vllm.refusal)
-    if found := changes(entries(patches) if vllm.is_tested else entries()):
-        heading = f"ray-epd relies on parts of vLLM {vllm.version} or of another library that have changed:"
-        raise DeploymentError("\n  ".join([heading, *found]))
+    if found := installed_changes():
+        raise DeploymentError("\n  ".join([CHANGED.format(vllm.version), *found]))
