@@ -3,6 +3,7 @@
 import asyncio
 import json
 from functools import partial
+from itertools import count
 
 import pytest
 
@@ -226,12 +227,16 @@ def test_each_worker_has_a_readable_name_and_its_own_placement_group(servers, cl
     ids=["images", "long prompts", "long answers"],
 )
 def test_a_flood_names_its_stage_as_the_bottleneck(servers, role, chat, tokens):
-    epd = connect(servers.split.url)
+    epd, serials = connect(servers.split.url), count()
+
+    async def client():  # it keeps asking, since a fast machine answers one round before a verdict forms
+        while True:
+            await epd.achat(chat(next(serials)), max_tokens=tokens, ignore_eos=True)
 
     async def flood():
-        chats = [asyncio.create_task(epd.achat(chat(n), max_tokens=tokens, ignore_eos=True)) for n in range(8)]
+        clients = [asyncio.create_task(client()) for _ in range(8)]
         found = await asyncio.to_thread(eventually, lambda: epd.status()["bottleneck"], 60, 0.5)
-        assert not all(task.done() for task in chats)
+        assert not any(task.done() for task in clients)
         return found
 
     eventually(lambda: not epd.status()["bottleneck"])
