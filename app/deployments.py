@@ -7,8 +7,8 @@ from typing import Any
 import ray
 from ray import serve
 
-from ray_epd.actors.control.supervisor import DRAIN_LIMIT_S
-from ray_epd.actors.fleet import serve_config
+from ray_epd.actors.control.reconciler import DRAIN_LIMIT_S
+from ray_epd.actors.control.serve_sync import NO_USER_CONFIG
 from ray_epd.actors.fleet.deployment import Fleet
 from ray_epd.app import proxy_scaling
 from ray_epd.app.proxy.http.proxy import Proxy
@@ -40,9 +40,8 @@ def bind(config: Config) -> serve.Application:
         Fleet,
         name=FLEET,
         ray_actor_options={"num_cpus": 0},
-        user_config=serve_config.NO_USER_CONFIG,
+        user_config=NO_USER_CONFIG,
         max_surge_percent=100,  # the old control plane keeps running if the new one cannot start
-        max_constructor_retry_count=1,  # a second try would meet the same mistake in the config
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
         graceful_shutdown_wait_loop_s=0,

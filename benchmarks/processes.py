@@ -10,7 +10,7 @@ _KINDS = {
     "engines": r"^VLLM::",
     "workers": r"^ray-epd::|^ray::\w*Worker\b|fork_server",
     "proxy": r"^ray::ServeReplica:\w+:\w*[pP]roxy|api_server",
-    "fleet": r"^ray::(ServeReplica|Owner|Connector)",
+    "fleet": r"^ray::(ServeReplica|Janitor|Connector)",
     "ingress": r"^ray::(ProxyActor|HAProxyManager)|haproxy",
 }
 OURS = ("engines", "workers", "proxy", "fleet")  # the others run Ray's code

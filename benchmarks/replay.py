@@ -40,7 +40,7 @@ def full_attention(trace, utilisation=UTILISATION):
     spec = CacheSpec(Hashing(BLOCK, ""), (Group(0, BLOCK, None),))
     view = FleetView()
     members = [
-        m.Member(id=str(n), role="decode", state="ready", actor="", address=m.Address("", n, ""), cache=spec)
+        m.Member(id=str(n), role="decode", state="ready", address=m.Address("", n, ""), cache=spec)
         for n in range(WORKERS)
     ]
     view.update(m.Members(workers=tuple(members)))

@@ -31,7 +31,6 @@ def _measure(spec):
             id=str(n),
             role=("prefill", "decode")[n % 2],
             state="ready",
-            actor="",
             node=str(n // 8),
             address=m.Address("", n, ""),
             cache=spec,

@@ -79,7 +79,6 @@ def _workers(count, pipe):
             id=str(n),
             role=role,
             state="ready",
-            actor="",
             node=str(n // 8),
             address=address,
             kv_tokens=1 << 24,

@@ -38,7 +38,7 @@ def digest(*parts: object) -> str:
 
 def whole(config: Config, environment: str) -> str:
     """Returns the digest of a whole deployed config. `environment` is a digest of the application's `runtime_env`."""
-    return digest(config.model_dump(), config.vllm_version, environment)
+    return digest(config.model_dump(), config.vllm_version, config.release, environment)
 
 
 def base(config: Config) -> str:
@@ -47,13 +47,14 @@ def base(config: Config) -> str:
 
 
 def model(config: Config) -> str:
-    """Returns the digest of the model settings that all roles share, and of the version of vLLM.
+    """Returns the digest of the model settings that all roles share, and of the versions of vLLM and ray-epd.
 
     A proxy uses only workers whose digest equals its own.
     """
     shared = set(vllm_args.SAME_FOR_ALL_ROLES) - set(_FREE_FOR_THE_API)
     of_all_roles = config.engine | _agreed(config, (*vllm_args.OF_THE_WEIGHTS, "load_format"))
-    return digest(_only(config.engine_of("decode"), shared), _values(config, of_all_roles, _EMBEDDING_VALUES))
+    values = _values(config, of_all_roles, _EMBEDDING_VALUES)
+    return digest(_only(config.engine_of("decode"), shared), values, config.release)
 
 
 def embeddings(config: Config) -> str:
@@ -72,9 +73,9 @@ def api(config: Config, environment: str) -> str:
     return digest(model(config), embeddings(config), config.api, read, config.device, stock, scaling, environment)
 
 
-def code(runtime_env: Mapping[str, Any]) -> str:
-    """Returns the digest of the files and packages in an application's `runtime_env`."""
-    return digest({key: value for key, value in runtime_env.items() if key != "env_vars"})
+def code(config: Config, runtime_env: Mapping[str, Any]) -> str:
+    """Returns the digest of the release of ray-epd, and of the files and packages in an application's `runtime_env`."""
+    return digest(config.release, {key: value for key, value in runtime_env.items() if key != "env_vars"})
 
 
 def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
@@ -93,7 +94,7 @@ def handoff(config: Config, runtime_env: Mapping[str, Any]) -> str:
     shared = _only(config.engine_of("decode"), (*vllm_args.SAME_FOR_PREFILL_AND_DECODE, "max_model_len"))
     shared |= _only(config.engine, vllm_args.OF_THE_LANGUAGE_MODEL) | _agreed(config, vllm_args.OF_THE_LANGUAGE_MODEL)
     transfer = config.transfer.model_dump(exclude={"pool_size", "share_prefixes"})
-    return digest(model(config), shared, transfer, transport(config), code(runtime_env))
+    return digest(model(config), shared, transfer, transport(config), code(config, runtime_env))
 
 
 def transport(config: Config) -> str:

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from math import prod
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -117,6 +119,13 @@ def _local_vllm_version() -> str:
     return ""
 
 
+@cache
+def _local_release() -> str:
+    with suppress(metadata.PackageNotFoundError):  # the source may have come as a `py_modules` folder
+        return metadata.version("ray-epd")
+    return ""
+
+
 class Config(Section):
     model: str = Field(min_length=1)
     device: Annotated[Literal["auto", Device], ANY_CASE] = "auto"
@@ -135,7 +144,9 @@ class Config(Section):
     allow_untested_vllm: bool = False
     placement_timeout_s: float = Field(default=20, gt=0)
     start_timeout_s: float = Field(default=3600, gt=0)
+    canary_timeout_s: float = Field(default=120, ge=0)
     _vllm_version: str = PrivateAttr(default_factory=_local_vllm_version)  # no key, but it is pickled with the keys
+    _release: str = PrivateAttr(default_factory=_local_release)
 
     @field_validator(*ROLES, mode="before")
     @classmethod
@@ -166,16 +177,32 @@ class Config(Section):
         """
         return self._vllm_version
 
-    def with_vllm_of(self, other: "Config") -> Self:
-        """Returns a copy for the vLLM of another config, which may not be the one in this process.
+    @property
+    def release(self) -> str:
+        """The ray-epd of the process that parsed the config. A proxy uses only workers of its own release."""
+        return self._release
+
+    def with_software_of(self, other: "Config") -> Self:
+        """Returns a copy for the vLLM and the ray-epd of another config, which may not be those in this process.
 
         Raises DeploymentError if that vLLM is untested and this config does not allow it, since no worker could start.
         """
         vllm = Installed(Path(), other.vllm_version)
         if vllm.version and not (vllm.is_tested or self.allow_untested_vllm):
             raise DeploymentError(vllm.refusal)
+        return self._for_software(other.vllm_version, other.release)
+
+    def saved(self) -> dict[str, Any]:
+        """The config as plain data. It has every key, so that a later release's defaults do not change it."""
+        return {"args": self.model_dump(), "vllm": self.vllm_version, "release": self.release}
+
+    @classmethod
+    def restored(cls, saved: Mapping[str, Any]) -> Self:
+        return cls.model_validate(saved["args"])._for_software(saved["vllm"], saved["release"])
+
+    def _for_software(self, vllm_version: str, release: str) -> Self:
         copy = self.model_copy()
-        copy._vllm_version = other.vllm_version
+        copy._vllm_version, copy._release = vllm_version, release
         return copy
 
     def require_same_vllm(self) -> None:

@@ -3,20 +3,25 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Sequence
+from contextlib import suppress
+from math import inf
 from typing import Any, TypeVar
 from uuid import uuid4
 
 import ray
 from ray._private.state import available_resources_per_node, state
-from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.exceptions import ActorUnavailableError, OutOfMemoryError, RayError, RayTaskError
+from ray.util.placement_group import get_placement_group, placement_group, placement_group_table
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from ray_epd.actors import placement
 from ray_epd.actors.connector import Connector
-from ray_epd.actors.control.launcher import SupersededError
-from ray_epd.actors.control.state import Survey, Version
-from ray_epd.actors.fleet import owner, serve_config
+from ray_epd.actors.control.spec import Version
+from ray_epd.actors.control.status import Survey
+from ray_epd.actors.control.store import MUST_RESTART
+from ray_epd.actors.fleet import janitor, ray_calls
+from ray_epd.actors.fleet.ray_calls import ask_ray
 from ray_epd.actors.transport_choice import Choice, Obstacles, after_trial, choose, trial_pair
 from ray_epd.actors.worker.actor import WORKERS, Worker
 from ray_epd.actors.worker.spec import Configured, MediaSample, Started, Whereabouts, WorkerSpec
@@ -27,86 +32,64 @@ from ray_epd.connectors import messages as m
 _T = TypeVar("_T")
 _PLACEMENT_POLL_S = 0.2
 _PACKING_WAIT_S = 1.0  # the longest wait for Ray to place a worker on a node that has room
-_CONNECTOR_START_S = 120.0
 _CAUSE_WAIT_S = 1.0  # the longest wait for Ray to give the cause of a death; recovery waits for it
-_ON_THE_HEAD = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+_RETRY_S = 1.0
 
 
 class RayLauncher:
-    """`actors/control/launcher.py` says what each public method promises."""
+    """`actors/control/supervisor/launcher.py` says what each public method promises.
 
-    def __init__(self, application: str, *, served: bool = True) -> None:
-        """Call `take_over` next.
+    Workers, connectors and placement groups are named and detached. So they outlive the fleet that has created them,
+    and the next fleet finds them by name.
+    """
 
-        `served=False` is for use without a Serve application. The owner actor then does not end by itself.
-        """
-        self._application, self._served = application, served
-        self.actors: dict[str, Any] = {}
-        self._notes: dict[str, Any] = {}
-        self._reconnecting, self._placing = asyncio.Lock(), asyncio.Lock()
+    def __init__(self, application: str) -> None:
+        self._application = application
+        self._handles: dict[str, Any] = {}
+        self._placing = asyncio.Lock()
         self._settled_at = 0.0  # when Ray will have reported the devices of the last removed actor as free
 
-    async def take_over(self, address: m.Address | None) -> bytes | None:
-        """Makes this the only fleet that may act, and the one that proxies find. Returns the saved roster, if any."""
-        self._notes["address"] = address
-        await self._connect()
-        roster: bytes | None = await _named("the owner", self._owner.read.remote("roster"))
-        return roster
-
-    async def _connect(self) -> None:
-        """Finds or creates the owner."""
-        options = {"name": owner.name_of(self._application), "lifetime": "detached", "get_if_exists": True}
-        create = ray.remote(owner.Owner).options(**options, **_ON_THE_HEAD).remote
-        found: Any = await asyncio.to_thread(create, self._application if self._served else None)
-        self._term, self._inherited = await _named("the owner", found.take_over.remote())
-        self._owner: Any = found
-        await _named("the owner", found.write.remote(self._term, self._notes))
-
-    async def _ask_owner(self, method: str, *args: Any) -> Any:
-        """Calls a method of the owner. If the owner has died, and every worker with it, creates a new one first."""
-        asked = self._owner
-        try:
-            return await getattr(asked, method).remote(self._term, *args)
-        except SupersededError:
-            raise SupersededError from None
-        except (ActorDiedError, OutOfMemoryError):
-            async with self._reconnecting:
-                if self._owner is asked:
-                    await self._connect()
-            return await _named("the owner", getattr(self._owner, method).remote(self._term, *args))
-        except RayError as error:
-            raise _plain("the owner", error) from None
+    async def prepare(self) -> None:
+        """Makes sure that the actors will end with the application. Call it before any is created."""
+        names = await ask_ray(ray_calls.actor_names)
+        if self._name("owner") in names:
+            raise DeploymentError(
+                f"an earlier release of ray-epd runs this application, and has no state to take over: {MUST_RESTART}"
+            )
+        if self._name("janitor") not in names:
+            started = await ask_ray(lambda: janitor.start(self._application))
+            await _named("the janitor, on the head node", started.__ray_ready__.remote())
 
     async def survey(self) -> Survey:
-        def ask_ray() -> Survey:
+        def look() -> Survey:
             nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-            return Survey(nodes, frozenset(state.get_draining_nodes()), build_error)
+            return Survey(nodes, {node: end_ms / 1000 or inf for node, end_ms in state.get_draining_nodes().items()})
 
-        build_error = await self._ask_owner("build_error")
-        return await _named("Ray", asyncio.to_thread(ask_ray))
+        return await ask_ray(look)
 
-    async def save(self, roster: bytes, front_ends: Mapping[str, bytes]) -> None:
-        self._notes |= {"roster": roster, "front_ends": front_ends}
-        await self._ask_owner("write", self._notes)
+    async def actors(self) -> Collection[str]:
+        # The janitor of a deleted application of this name may have ended since `prepare`.
+        await ask_ray(lambda: janitor.start(self._application))
+        found = await ask_ray(lambda: ray_calls.actors_of(self._application))
+        for actor in found:  # only a handle from before an actor's death can ask for its cause
+            with suppress(DeploymentError):
+                await self._handle(actor)
+        return found
 
-    async def declare(self, entry: Mapping[str, Any]) -> None:
-        await _named("Serve", asyncio.to_thread(serve_config.put, self._application, entry))
-
-    async def reserve(self, worker: str, role: Role, version: Version) -> None:
+    async def reserve(self, worker: str, role: Role, version: Version, commit: str | None) -> None:
         async with self._placing:  # one at a time and in order, so that each sees what those before it have taken
-            spec = await self._spec(worker, role, version, number=int(worker.split("-")[1]))
+            spec = await self._spec(worker, role, version, commit, number=int(worker.split("-")[1]))
             where = placement.place(version.config, role, spec.device)
             if spec.device != "cpu":
                 await asyncio.sleep(self._settled_at - time.monotonic())
-            node = await _named(worker, asyncio.to_thread(_node_for, where, version.config))
-            options = where.actor_options()
-            group = await self._create(worker, WORKERS[role], (spec,), options, version, where.bundles, node)
+            node = await ask_ray(lambda: _node_for(where, version.config))
+            group = await _named(worker, ask_ray(lambda: _group(self._name(worker), where, node)))
+            options = where.actor_options() | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
+            await self._create(worker, WORKERS[role], (spec,), options | {"lifetime": "detached"}, version)
             if node:
-                await _named(worker, asyncio.to_thread(group.wait, _PACKING_WAIT_S))
-        while True:
-            table = await _named(worker, asyncio.to_thread(ray.util.placement_group_table, group))
-            if table["state"] in ("CREATED", "REMOVED"):  # in the second case, the next step says why
-                return
+                await ask_ray(lambda: group.wait(_PACKING_WAIT_S))
+        # If it has been removed, the next step says why.
+        while (await ask_ray(lambda: placement_group_table(group)))["state"] not in ("CREATED", "REMOVED"):
             await asyncio.sleep(_PLACEMENT_POLL_S)
 
     async def locate(self, worker: str) -> Whereabouts:
@@ -161,7 +144,8 @@ class RayLauncher:
     async def relabel(self, worker: str, role: Role) -> None:
         await self._call(worker, "relabel", role)
 
-    async def check(self, role: Role, version: Version, node: str) -> Configured | None:
+    async def check(self, role: Role, version: Version, commit: str | None, node: str) -> Configured | None:
+        """The process is not detached, so it ends with this fleet too."""
         checker = f"check-{role}-{uuid4().hex[:4]}"
         options: dict[str, Any] = {
             "num_cpus": 0,
@@ -170,8 +154,10 @@ class RayLauncher:
         if placement.resolve_device(version.config) != "cpu":  # vLLM queries the devices, but opens none
             options["runtime_env"] = placement.SEEING_ALL_DEVICES
         try:
-            await self._create(checker, Worker, (await self._spec(checker, role, version, 0),), options, version)
-            configured: Configured | None = await _named(role, self.actors[checker].configure.remote(version.choice))
+            await self._create(
+                checker, Worker, (await self._spec(checker, role, version, commit, 0),), options, version
+            )
+            configured: Configured | None = await self._call(checker, "configure", version.choice, who=role)
             return configured
         finally:
             await asyncio.shield(self.remove(checker))
@@ -183,25 +169,22 @@ class RayLauncher:
         since a pool takes memory only as it fills.
         """
         config = version.config
-        free = (await _named(connector, asyncio.to_thread(available_resources_per_node))).get(node, {}).get("memory", 0)
+        free = (await ask_ray(available_resources_per_node)).get(node, {}).get("memory", 0)
         options = {
+            "lifetime": "detached",
             "num_cpus": 0,
             "memory": int(min(config.transfer.pool_size, free)) or None,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
         }
         args = (connector, config, placement.resolve_device(config), version.choice)
         await self._create(connector, Connector, args, options, version)
-        try:
-            async with asyncio.timeout(_CONNECTOR_START_S):
-                info: m.ConnectorInfo = await self._call(connector, "start")
-        except TimeoutError:
-            raise DeploymentError(f"{connector}: still starting after {_CONNECTOR_START_S:g} s") from None
+        info: m.ConnectorInfo = await self._call(connector, "start")
         return info
 
     async def cause_of_death(self, actor: str) -> str | None:
         try:
             async with asyncio.timeout(_CAUSE_WAIT_S):
-                await self.actors[actor].__ray_ready__.remote()
+                await self._handles[actor].__ray_ready__.remote()
         except RayError as error:
             return _why_dead(error)
         except (TimeoutError, KeyError):
@@ -209,20 +192,15 @@ class RayLauncher:
         return None
 
     async def remove(self, actor: str) -> None:
-        await self._ask_owner("remove", self._name(actor))
-        self.actors.pop(actor, None)
+        await ask_ray(lambda: ray_calls.kill(self._name(actor)))
+        self._handles.pop(actor, None)
         self._settled_at = time.monotonic() + _PACKING_WAIT_S
 
-    async def adopt(self, known: Collection[str]) -> None:
-        for name, handle in (await self._ask_owner("actors")).items():
-            self.actors[actor := name.rpartition("/")[2]] = handle
-            if actor not in known:
-                await self.remove(actor)
-
-    async def _spec(self, worker: str, role: Role, version: Version, number: int) -> WorkerSpec:
+    async def _spec(self, worker: str, role: Role, version: Version, commit: str | None, number: int) -> WorkerSpec:
         config = version.config
-        cpus = (await _named(worker, asyncio.to_thread(ray.cluster_resources))).get("CPU", 1)
+        cpus = (await ask_ray(ray.cluster_resources)).get("CPU", 1)
         given = version.runtime_env.get("env_vars", {}).get("OMP_NUM_THREADS", "")
+        inherited = ray.get_runtime_context().runtime_env.get("env_vars", {})  # ours, which may be another version's
         fixed = int(given) if given.isdecimal() else 0
         return WorkerSpec(
             id=worker,
@@ -233,35 +211,48 @@ class RayLauncher:
             device=placement.resolve_device(config),
             threads=fixed or placement.cpu_threads(config, role, cpus),
             cores=fixed or max(1, int(cpus)),
-            unset=tuple(name for name in self._inherited if name not in version.runtime_env.get("env_vars", {})),
-            commit=version.commits.get(version.revision),
+            unset=tuple(name for name in inherited if name not in version.runtime_env.get("env_vars", {})),
+            commit=commit,
             checks_adapters=not version.front_end,
         )
 
     async def _create(
-        self,
-        actor: str,
-        cls: type,
-        args: tuple[Any, ...],
-        options: dict[str, Any],
-        version: Version,
-        bundles: Collection[placement.Bundle] = (),
-        node: str | None = None,
-    ) -> Any:
-        """Has the owner create an actor in the version's `runtime_env`. Returns its placement group, if any."""
+        self, actor: str, cls: type, args: tuple[Any, ...], options: dict[str, Any], version: Version
+    ) -> None:
+        """Creates an actor in the version's `runtime_env`, unless it exists. Returns before Ray has placed it."""
         variables = version.runtime_env.get("env_vars", {}) | options.get("runtime_env", {}).get("env_vars", {})
         options = options | {"runtime_env": {**version.runtime_env, "env_vars": variables}}
-        name = self._name(actor)
-        self.actors[actor], group = await self._ask_owner("create", name, cls, args, options, [*bundles], node)
-        return group
+        options |= {"name": self._name(actor), "namespace": ray_calls.NAMESPACE, "get_if_exists": True}
+        self._handles[actor] = await _named(actor, ask_ray(lambda: ray.remote(cls).options(**options).remote(*args)))
 
-    async def _call(self, actor: str, method: str, *args: Any) -> Any:
-        if actor not in self.actors:
-            raise DeploymentError(f"{actor}: it has left")
-        return await _named(actor, getattr(self.actors[actor], method).remote(*args))
+    async def _handle(self, actor: str) -> Any:
+        if actor not in self._handles:
+            try:
+                self._handles[actor] = await ask_ray(lambda: ray.get_actor(self._name(actor), ray_calls.NAMESPACE))
+            except ValueError:
+                raise DeploymentError(f"{actor}: its process has ended") from None
+        return self._handles[actor]
+
+    async def _call(self, actor: str, method: str, *args: Any, who: str | None = None) -> Any:
+        """Ray calls an actor unavailable while it cannot ask its head node whether the actor has died."""
+        while True:
+            try:
+                return await getattr(await self._handle(actor), method).remote(*args)
+            except ActorUnavailableError:
+                await asyncio.sleep(_RETRY_S)
+            except RayError as error:
+                raise _plain(who or actor, error) from None
 
     def _name(self, actor: str) -> str:
-        return f"{self._application}/{actor}"
+        return ray_calls.name_of(self._application, actor)
+
+
+def _group(name: str, where: placement.Placement, node: str | None) -> Any:
+    """Finds or creates a worker's placement group, on `node` if that has room, and else wherever Ray finds some."""
+    with suppress(ValueError):
+        return get_placement_group(name)
+    strategy = "STRICT_PACK" if node else "PACK"
+    return placement_group([*where.bundles], strategy, name=name, lifetime="detached", _soft_target_node_id=node)
 
 
 def _node_for(where: placement.Placement, config: Config) -> str | None:
@@ -283,6 +274,8 @@ async def _named(who: str, call: Awaitable[_T]) -> _T:
         return await call
     except RayError as error:
         raise _plain(who, error) from None
+    except (ValueError, TypeError) as error:
+        raise DeploymentError(f"{who}: Ray refuses its options: {error}") from None
 
 
 def _plain(who: str, error: RayError) -> DeploymentError:
@@ -299,8 +292,6 @@ def _why_dead(error: RayError) -> str:
         return "Ray's out-of-memory killer ended it, since its node was running low on memory"
     if re.search(r"node (has died|was terminated|died)|its node", report):
         return "its node has died or was taken away"
-    if "its owner has died" in report:
-        return "the owner actor has died"
     if "connection error code 2" in report:
         return "its process was killed or has crashed"
     return report.rpartition("The actor is dead because ")[2][-400:]

@@ -1,7 +1,6 @@
 """What the fleet tells the proxies: who is serving, and what the other proxies have seen."""
 
 import asyncio
-from collections.abc import Callable
 from contextlib import suppress
 
 from ray_epd.actors.fleet.ended_traces import EndedTraces
@@ -20,19 +19,18 @@ _VERDICT_WAIT_S = 0.4
 
 
 class Registry:
-    """The fleet's links to the proxies. `summarize` gives the list of members as it is now."""
+    """The fleet's links to the proxies."""
 
-    def __init__(self, summarize: Callable[[], m.Members] = m.Members) -> None:
-        self.summarize = summarize
+    def __init__(self) -> None:
         self.members = m.Members()  # as last announced
         self._proxies: dict[Link, None] = {}  # in order, so that the simulation replays
         self._changed = Broadcast()
         self._traces = EndedTraces()
         self._aliases = AliasTable(_ALIASES_KEPT)
 
-    def announce(self, members: m.Members | None = None) -> None:
-        """Sends each proxy this list of members, or else the present one, if it has changed."""
-        if (members := members or self.summarize()) != self.members:
+    def announce(self, members: m.Members) -> None:
+        """Sends each proxy this list of members, if it has changed."""
+        if members != self.members:
             self.members = members
             self._changed.notify()
 

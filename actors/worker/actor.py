@@ -46,6 +46,8 @@ class Worker:
         self._spec, self._one_call_at_a_time, self._forks = spec, asyncio.Lock(), False
         self._server: WorkerServer  # from `configure` on
         self._trial = Trial()
+        self._configuring: asyncio.Task[Configured | None] | None = None
+        self._loading: asyncio.Task[Started] | None = None
         for name in spec.unset:
             os.environ.pop(name, None)
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
@@ -106,8 +108,13 @@ class Worker:
     async def configure(self, choice: Choice) -> Configured | None:
         """Starts the server and checks the engine's arguments, without loading weights.
 
-        Returns None if the model needs no worker of this role.
+        Returns None if the model needs no worker of this role. A fleet that has taken over calls this and `load` again,
+        and then gets the first call's result.
         """
+        self._configuring = self._configuring or asyncio.create_task(self._configure(choice))
+        return await asyncio.shield(self._configuring)
+
+    async def _configure(self, choice: Choice) -> Configured | None:
         args = (self._spec, os.getpid())
         await self._call(asyncio.to_thread, self._check_vllm)
         self._files = await self._call(asyncio.to_thread, model_files.read, self._spec.config)
@@ -135,6 +142,10 @@ class Worker:
 
         `weights` is the fleet's digest of the model's files, which becomes part of every key in a pool.
         """
+        self._loading = self._loading or asyncio.create_task(self._load(weights))
+        return await asyncio.shield(self._loading)
+
+    async def _load(self, weights: str) -> Started:
         log = EngineLog()
         try:
             started = await self._call(self._server.load, weights)

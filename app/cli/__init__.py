@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--json", action="store_true", help="print the report instead of a table")
     apply = command("apply", _apply, "change a running application's config, without an outage")
     apply.add_argument("config", type=Path)
-    apply.add_argument("--dry-run", action="store_true", help="only show what would change, and what that costs")
+    rollback = command("rollback", _rollback, "go back to the config that served before the present one")
+    for options in (apply, rollback):
+        options.add_argument("--dry-run", action="store_true", help="only show what would change, and what that costs")
     logs = command("logs", _logs, "print the end of the log of a worker or connector, also of a worker that has died")
     logs.add_argument("worker", help="an id from `epd status`, or its beginning, such as decode-0")
     profile = command("profile", _size, "save a running application's measured speeds, for `simulate` and `plan`")
@@ -73,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     sizing_options.add_to_plan(command("plan", _size, "find the numbers and sizes of workers that serve a load best"))
     job = command("batch", batch.run, "answer a file of requests or a folder of images; run it again to resume")
     batch.add_options(job)
-    for options in (status, scale, verify, apply, logs, profile, job):
+    for options in (status, scale, verify, apply, rollback, logs, profile, job):
         options.add_argument(
             "--url", default=DEFAULT_URL, help="default: %(default)s; the keys are VLLM_API_KEY and EPD_ADMIN_KEY"
         )
@@ -107,7 +109,11 @@ def _scale(options: argparse.Namespace) -> None:
 
 
 def _apply(options: argparse.Namespace) -> None:
-    apply_command.run(options.config, options.url, dry_run=options.dry_run)
+    apply_command.apply(options.config, options.url, dry_run=options.dry_run)
+
+
+def _rollback(options: argparse.Namespace) -> None:
+    apply_command.rollback(options.url, dry_run=options.dry_run)
 
 
 def _size(options: argparse.Namespace) -> None:

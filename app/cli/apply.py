@@ -1,4 +1,4 @@
-"""`epd apply`: shows what a config would change in a running application, applies it, and follows the rollout."""
+"""`epd apply` and `epd rollback`: each shows what would change in a running application, and follows the rollout."""
 
 import sys
 import time
@@ -20,18 +20,29 @@ _PATIENCE_S = 300.0  # how long the rollout's status may be unavailable, as it i
 _REQUEST_TIMEOUT_S = 120
 
 
-def run(path: Path, url: str, *, dry_run: bool) -> None:
+def apply(path: Path, url: str, *, dry_run: bool) -> None:
     """Prints the changes, applies them unless this is a dry run, and returns once they are in effect.
 
     A failure raises DeploymentError or RequestError, and Ctrl-C exits with 1.
     """
     application = our_application(file.read(path).serve)
-    client, consequence = connect_with_any_key(url, keys_in(application)), "Nothing was changed."
+    _change(connect_with_any_key(url, keys_in(application)), "/epd/apply", {"application": application}, dry_run)
+
+
+def rollback(url: str, *, dry_run: bool) -> None:
+    """Like `apply`, for the config that served before the present one."""
+    _change(connect_with_any_key(url), "/epd/rollback", {}, dry_run)
+
+
+def _change(client: Client, route: str, body: Mapping[str, Any], dry_run: bool) -> None:
+    consequence = "Nothing was changed."
     try:
-        print(_plan(_send(client, application, dry_run=True)), flush=True)
+        print(plan := _plan(_send(client, route, body, dry_run=True)), flush=True)
         if not dry_run:
             consequence = "The update goes on; `epd status` shows it."
-            _apply(client, application)
+            if _plan(answer := _send(client, route, body, dry_run=False)) != plan:
+                print(f"The application has changed meanwhile, so this is what happens.\n{_plan(answer)}", flush=True)
+            _await_update(client, answer)
     except KeyboardInterrupt:
         sys.exit(f"Stopped. {consequence}")
 
@@ -43,20 +54,18 @@ def _plan(answer: Mapping[str, Any]) -> str:
     return "\n".join(lines + (["Costs:", *costs] if costs else []))
 
 
-def _send(client: Client, application: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
-    body = {"application": application, "dry_run": dry_run}
+def _send(client: Client, route: str, body: Mapping[str, Any], *, dry_run: bool) -> Mapping[str, Any]:
     try:
-        return ask(client, "/epd/apply", "changes", body, timeout=_REQUEST_TIMEOUT_S)
+        return ask(client, route, "changes", {**body, "dry_run": dry_run}, timeout=_REQUEST_TIMEOUT_S)
     except RequestError as error:
         if error.status == HTTPStatus.NOT_FOUND:
-            raise DeploymentError(f"{client.url} has no /epd/apply: check --url, or use `serve deploy`") from None
+            raise DeploymentError(f"{client.url} has no {route}: check --url, or use `serve deploy`") from None
         if error.status is None and not dry_run:
             raise DeploymentError(f"{error}\nThe update may have begun; `epd status` shows it.") from None
         raise
 
 
-def _apply(client: Client, application: Mapping[str, Any]) -> None:
-    answer = _send(client, application, dry_run=False)
+def _await_update(client: Client, answer: Mapping[str, Any]) -> None:
     if (update_id := answer["update"]) is None:
         latest = read_status(client)["update"]
         if not latest or latest["state"] != "running":

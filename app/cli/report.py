@@ -10,6 +10,7 @@ from ray_epd.configs.plain_text import table
 from ray_epd.configs.schema import ROLES
 
 _EVENTS_SHOWN = 10
+_CHANGES_SHOWN = 3  # for each version
 _HEALTHY_SLO_ATTAINMENT = 0.9  # the lowest SLO attainment that is reported as healthy; page.js has the same value
 
 
@@ -21,7 +22,8 @@ def status(found: Mapping[str, Any], url: str | None) -> str:
     notes += [f"{worker['id']} failed: {worker['error']}" for worker in workers if worker.get("error")]
     notes += map(_pool, found["connectors"])
     notes += _targets(found["targets"])
-    parts = (_summary(found), [table([head, *map(_row, workers)])], [*notes, *_advice(found, url)], _events(found))
+    notes += _advice(found, url)
+    parts = (_summary(found), [table([head, *map(_row, workers)])], notes, _versions(found), _events(found))
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
@@ -75,6 +77,21 @@ def _advice(found: Mapping[str, Any], url: str | None) -> Iterator[str]:
             yield "Many recent requests missed their targets, though no stage is saturated now."
 
 
+def _versions(found: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the configs that have served, with what each changed, once there has been more than one."""
+    if len(versions := found["versions"]) > 1:
+        yield "Versions, of which the last is serving:"
+        for version in versions:
+            changes = [f"{change['key']}: {change['old']} -> {change['new']}" for change in version["changes"]]
+            more = [f"and {len(changes) - _CHANGES_SHOWN} more"] * (len(changes) > _CHANGES_SHOWN)
+            what = "; ".join([version["cause"], *changes[:_CHANGES_SHOWN], *more])
+            yield f"  {_date(version['since'])}  update {version['update']}: {what}"
+
+
+def _date(at: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(at))
+
+
 def _events(found: Mapping[str, Any]) -> Iterator[str]:
     """Yields the latest events, and before them the last failure if it is older, so that it stays in view."""
     events = found["events"]
@@ -84,7 +101,7 @@ def _events(found: Mapping[str, Any]) -> Iterator[str]:
     if shown:
         yield "Recent events:"
     for event in shown:
-        yield f"  {time.strftime('%b %d %H:%M:%S', time.localtime(event['time']))}  {describe(event)}"
+        yield f"  {_date(event['time'])}  {describe(event)}"
 
 
 def _row(w: Mapping[str, Any]) -> Sequence[object]:

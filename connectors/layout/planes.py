@@ -26,7 +26,7 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class State:
+class RecurrentState:
     """One tensor of a recurrent layer, for one page.
 
     Along `axis` it consists of sections with the lengths `parts`, such as a convolution's Q, K and V. Tensor
@@ -106,7 +106,7 @@ def _attention_plane(name: str, tensor: torch.Tensor, layer: Attention) -> Plane
 
 
 def state_planes(
-    name: str, cache: Cache, states: Sequence[State], paging: Paging, share: int, alignment: int = 1
+    name: str, cache: Cache, states: Sequence[RecurrentState], paging: Paging, share: int, alignment: int = 1
 ) -> list[Plane]:
     """Returns a plane for each part of each state.
 

@@ -1,8 +1,12 @@
-"""Calls between a proxy and the fleet. Each proxy dials the fleet, which calls back over the same link."""
+"""Calls between a proxy and the fleet. Each proxy dials the fleet, which calls back over the same link.
 
-from typing import Literal, NamedTuple
+During an upgrade, a fleet talks to proxies of the release before. So add a field only at the end, with a default.
+"""
+
+from typing import Any, Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple
 
 from ray_epd.configs.schema import Role, Split
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
@@ -31,7 +35,6 @@ class Member(Record, frozen=True, kw_only=True):
     id: str
     role: Role
     state: Literal["placing", "configuring", "loading", "probing", "ready", "draining", "failed"]
-    actor: str  # its name in Ray
     node: str | None = None
     pid: int | None = None
     devices: tuple[str, ...] = ()
@@ -74,6 +77,7 @@ class ConnectorInfo(Record, frozen=True):
 
 FleetState = Literal["starting", "ready", "updating", "degraded", "failed"]
 EventKind = Literal["start", "death", "update", "resize", "drain", "adapter", "autoscale"]
+RolloutPhase = Literal["checking", "replacing", "canary", "switching", "undoing"]
 
 
 class FleetEvent(Record, frozen=True, kw_only=True):
@@ -92,6 +96,23 @@ class UpdateStatus(Record, frozen=True, kw_only=True):
     state: Literal["running", "done", "failed"]
     step: str | None = None
     error: str | None = None
+    phase: RolloutPhase | None = None  # while it runs
+
+
+class Difference(Record, frozen=True):
+    key: str
+    old: str
+    new: str
+
+
+class ServedVersion(Record, frozen=True, kw_only=True):
+    """A config that serves or has served, with its secrets hidden."""
+
+    update: int  # the id of the update that brought it
+    since: float  # when that ended, by the wall clock
+    cause: str
+    config: dict[str, Any]
+    changes: tuple[Difference, ...]  # from the version before
 
 
 class Live(Record, frozen=True):
@@ -143,6 +164,11 @@ class Members(Message, frozen=True, kw_only=True):
     adapters: tuple[Adapter, ...] = ()  # the loaded LoRAs, and any LoRAs of the config that have been unloaded
     history: tuple[HistoryPoint, ...] = ()  # the last hour, oldest first
     start_seconds: float = 0.0  # how long the slowest role's last worker took to start
+    unproven: tuple[
+        str, ...
+    ] = ()  # the ready workers of a version that is being rolled out, or whose update has failed
+    canary_roles: tuple[Role, ...] = ()  # the roles whose unproven workers must get their share of the requests
+    versions: tuple[ServedVersion, ...] = ()  # the latest, oldest first
 
 
 class Sync(Message, frozen=True):
@@ -174,6 +200,38 @@ class Admitted(Message, frozen=True):
     pass
 
 
+class GetFrontEnd(Message, frozen=True):
+    """Asks for vLLM's resolved config, from which a proxy with this `api` digest builds its API layer.
+
+    Replies: a Blob, or nothing if the fleet has none.
+    """
+
+    api: str
+
+
+class Tally(Record, frozen=True, array_like=True):
+    """How many requests a worker has had, and how many of them went wrong."""
+
+    requests: int = 0
+    errors: int = 0  # the worker answered with an error
+    recomputes: int = 0  # KV or an embedding was lost on the request's route
+    crashes: int = 0  # the fleet counts these itself
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+
+class Tallies(Message, frozen=True):
+    """The attempts that have ended on each worker since a proxy's last such message. Sent each second with traffic.
+
+    A worker that only has running requests is listed with zeros.
+
+    Replies: nothing.
+    """
+
+    by_worker: dict[str, Tally]
+
+
 # What operators ask for
 
 
@@ -185,12 +243,17 @@ class Apply(Message, frozen=True):
 
     entry: bytes  # the application's entry in a Serve config, as JSON
     dry_run: bool
+    request: str  # a random id; if the message is sent again, it gets the first one's answer
 
 
-class Difference(Record, frozen=True):
-    key: str
-    old: str
-    new: str
+class Rollback(Message, frozen=True):
+    """Like Apply, for the config that served before the present one.
+
+    Replies: Applied, or Refused.
+    """
+
+    dry_run: bool
+    request: str
 
 
 class Applied(Message, frozen=True, kw_only=True):

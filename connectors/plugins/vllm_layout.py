@@ -13,7 +13,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 
 from ray_epd.connectors.layout import cache_specs
 from ray_epd.connectors.layout.layout import Layout, Paging, Plane
-from ray_epd.connectors.layout.planes import Attention, Cache, State, attention_planes, state_planes
+from ray_epd.connectors.layout.planes import Attention, Cache, RecurrentState, attention_planes, state_planes
 from ray_epd.connectors.layout.planner import UnmappableError
 from ray_epd.connectors.upstream import vllm_version
 
@@ -134,13 +134,15 @@ def _recurrent_planes(config: VllmConfig, name: str, spec: Any, cache: Cache, pa
     return planes
 
 
-def _states(config: VllmConfig, spec: Any) -> list[State]:
+def _states(config: VllmConfig, spec: Any) -> list[RecurrentState]:
     """Describes a recurrent layer's states where vLLM does not. The first is its convolution's.
 
     In GDN and Mamba2 that state has three sections side by side, and tensor parallelism splits each on its own.
     """
     kind = spec.mamba_type.name
-    states = [State(shape, dtype, 0, (shape[0],)) for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)]
+    states = [
+        RecurrentState(shape, dtype, 0, (shape[0],)) for shape, dtype in zip(spec.shapes, spec.dtypes, strict=True)
+    ]
     axis = 0 if is_conv_state_dim_first() else 1
     # Nemotron Shortcut's gated delta product passes for GDN, but its sections have another order and other lengths.
     is_delta_product = hasattr(config.model_config.hf_text_config, "gdp_num_heads")
@@ -155,8 +157,8 @@ def _states(config: VllmConfig, spec: Any) -> list[State]:
         gates = (spec.shapes[0][axis] - inputs) // 2
         parts = (inputs, gates, gates)
     else:  # treat a rank's state as one opaque head, which the planner maps only between equal TP sizes
-        return [State((1, *state.shape), state.dtype, 0, (1,)) for state in states]
-    return [State(spec.shapes[0], spec.dtypes[0], axis, parts), *states[1:]]
+        return [RecurrentState((1, *state.shape), state.dtype, 0, (1,)) for state in states]
+    return [RecurrentState(spec.shapes[0], spec.dtypes[0], axis, parts), *states[1:]]
 
 
 def _groups(config: VllmConfig) -> int:

@@ -13,8 +13,8 @@ import asyncio, sys, ray
 from ray_epd.actors.fleet.ray_launcher import RayLauncher
 
 async def cause():
-    launcher = RayLauncher("epd", served=False)
-    launcher.actors["victim"] = ray.remote(type("Victim", (), {})).remote()
+    launcher = RayLauncher("epd")
+    launcher._handles["victim"] = ray.remote(type("Victim", (), {})).remote()
     while not (found := await launcher.cause_of_death("victim")):
         await asyncio.sleep(0.1)
     return found

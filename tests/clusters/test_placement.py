@@ -62,3 +62,10 @@ def test_every_worker_gets_its_own_valid_devices(cluster, name):
     assert Counter(worker["role"] for worker in workers) == +Counter(
         encoder=config.encoder.replicas, prefill=config.prefill.replicas, decode=config.decode.replicas
     )
+
+
+def test_options_that_ray_refuses_fail_a_start_and_not_the_fleet(cluster):
+    args = {"model": "m", "device": "cuda", "decode": {"resources": {"x": 0.00001}}}
+    driver = [sys.executable, "-m", "tests.clusters.place", cluster.address, json.dumps(args)]
+    errors = subprocess.run(driver, env=cluster.environment, capture_output=True, text=True, check=False).stderr
+    assert "DeploymentError: decode-0-test: Ray refuses its options" in errors

@@ -110,6 +110,26 @@ def test_a_node_that_ray_drains_is_left_only_once_the_replacement_is_ready(nodes
         assert order[-3:] == [("drain", None), ("start", new["id"]), ("drain", old["id"])]
 
 
+def test_streams_leave_a_node_in_the_30_seconds_after_its_sigterm(nodes):
+    cluster, reference = nodes
+    doomed = cluster.add_node(resources={"pod": 9})
+    roles = {"encoder": {"replicas": 0}, "prefill": {"resources": {"east": 1}, "engine": ENGINE}}
+    roles["decode"] = {"resources": {"pod": 1}, "engine": ENGINE}
+    deployments = [{"name": name, "ray_actor_options": {"resources": {"east": 1}}} for name in ("EPDProxy", "Fleet")]
+    request = ask("Go on."), LONG | STREAMS["plain"] | {"max_tokens": 950}  # 30 ms a token, so it outlasts the node
+    with cluster.split(reference.model, engine=CPU_FLAGS, deployments=deployments, **roles) as split:
+        with sabotage(cluster, "slow"), ThreadPoolExecutor(1) as thread:
+            answer = thread.submit(stream, split, *request, arrivals := [])
+            eventually(lambda: arrivals, period=0.02)
+            doomed.terminate()
+        assert_same(answer.result(), stream(reference.wait(), *request, []))
+        assert split.trace(answer.result()["id"])["route"]["decode"].startswith("prefill")
+        events = split.status()["events"]
+        assert any("its requests move" in event["message"] for event in events)
+        assert not any(event["kind"] == "death" and event["worker"].startswith("decode") for event in events)
+        doomed.wait(60)
+
+
 def test_the_ray_data_example_captions_a_folder_and_a_table(nodes, tmp_path):
     cluster, reference = nodes
     (folder := tmp_path / "images").mkdir()

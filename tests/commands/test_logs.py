@@ -28,7 +28,7 @@ talker = Talker.remote()
 here = ray.get(talker.talk.remote())
 ray.kill(talker)
 places = {"dead": here, "lost": here | {"node": ray.NodeID.from_random().hex()}, "unplaced": {}}
-departed = tuple(m.Member(id=name, role="decode", state="failed", actor="", **at) for name, at in places.items())
+departed = tuple(m.Member(id=name, role="decode", state="failed", **at) for name, at in places.items())
 route = logs.route(types.SimpleNamespace(members=m.Members(departed=departed)), parse({"model": "m"}))
 with TestClient(Router([route])) as client:
     answers = [client.get(f"/epd/logs/{name}") for name in places]

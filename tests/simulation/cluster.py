@@ -82,7 +82,6 @@ class Cluster:
             id=process.name,
             role=role,
             state="ready",
-            actor="",
             node=process.node,
             address=address,
             kv_tokens=120,

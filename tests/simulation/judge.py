@@ -1,11 +1,11 @@
-"""What must hold in a schedule of `operations.py`. It goes by what was asked for and what runs, not by the roster."""
+"""What must hold in a schedule of `operations.py`. It goes by what was asked for and what runs, not by the state."""
 
 import asyncio
 import json
 from collections import Counter
 from math import inf
 
-from ray_epd.actors.fleet import serve_config
+from ray_epd.actors.control.serve_sync import args_of
 from ray_epd.configs import digests
 from ray_epd.configs.schema import ROLES
 from tests.simulation import model
@@ -16,6 +16,7 @@ _REACTION_S = 1.5
 _COST_A_WORKER = {"worker death", "hang", "drain", "power cut", "bad start"}
 _MAY_FAIL_AN_UPDATE = {*_COST_A_WORKER, "connector death"}
 _CAUSES = {"refused": "vLLM refuses", "dies loading": "did not start", "proxy fails": "template is broken"}
+_CAUSES["fleet fails"] = "fleet is broken"
 
 
 class Judge:
@@ -23,8 +24,9 @@ class Judge:
         self.cluster, self.world, self.ray, self.serve = cluster, cluster.world, ray, serve
         self.wishes, self.faults = [], []  # all so far, and those of this schedule
         self._began, self._devices, self._spare, self._explained, self._struck = 0.0, 0, 0, None, 0.0
-        self._interrupting = None  # the last deploy that came while an apply was running
-        self._hidden = None  # the last deploy that the fleet may have taken for its own
+        self.autoscales = False  # if so, the numbers of workers that the status says are wanted count as wished
+        self.other_application = None  # its `args`
+        self._served = {}  # the number of each config that the status has listed as a version, by its update
         self._events = set()  # all that a proxy has heard of
         self._draining = set()  # the ids of the workers that have been listed so
         self._ready_at = {}  # when each worker was first listed so
@@ -69,19 +71,15 @@ class Judge:
         """If the wish before has come true, those before it are out of force."""
         if self._status() and self._status().state == "ready" and not self.difference():
             self._forget_others()
-        wish.may_go_unnoticed = wish.by_serve and self.unheard() is not None
-        is_updating = self._status() and self._status().update.state == "running"
-        if wish.by_serve and is_updating and not self.wishes[-1].by_serve:
-            self._interrupting = wish
         self.wishes.append(wish)
 
-    def repeated(self, args):
-        """The fleet gives Serve the config that it has. If an operator has just deployed that, it hides the deploy.
-
-        docs/updates.md says that this can happen while an `epd apply` runs.
-        """
-        if self._interrupting is self.wishes[-1] and self._interrupting.args == args:
-            self._hidden = self._interrupting
+    def served_before(self):
+        """The wish that `epd rollback` must bring back, if there is one. Ask only when all has settled."""
+        in_force = self._in_force()
+        if args_of(self.serve.entry) != in_force.args:  # Serve still has a config that has failed
+            return in_force
+        numbers = [number for _, number in sorted(self._served.items())]
+        return next((wish for wish in reversed(self.wishes) if [wish.number] == numbers[-2:-1]), None)
 
     def resized(self, replicas):
         self.cluster.note(f"wanted: {replicas}")
@@ -90,14 +88,9 @@ class Judge:
 
     def unheard(self):
         """A `serve deploy` takes a moment to reach the fleet, so a command that follows at once would come first."""
-        last = self.wishes[-1]
-        if last.by_serve and serve_config.args_of(self.serve.entry) == last.args:
-            fleets = self.serve.fleets.replicas
-            if len(fleets) != 1 or fleets[0].state != "running" or fleets[0].args != self.serve.entry["args"]:
-                return "the fleet has not been replaced"
-            wanted = self.serve.override(serve_config.FLEET).get("user_config", serve_config.NO_USER_CONFIG)
-            if fleets[0].user_config != wanted:  # the fleet may have declared the same config in its own form
-                return "the fleet has not been reconfigured"
+        leaders = [replica.fleet for replica in self.serve.fleets.running() if replica.fleet._requests]
+        if not any(fleet._writer.state.spec.deploy == repr(self.serve.deployed_at) for fleet in leaders):
+            return "no fleet has heard of the last deploy"
         return None
 
     def _possible(self, since=None):
@@ -137,7 +130,7 @@ class Judge:
         if (status := self._status()) is None:
             return "no proxy or no fleet runs"
         thawed = max(fleet.process.frozen_until for fleet in self.serve.fleets.replicas)
-        if self.world.now < max(thawed, self._struck) + _REACTION_S:
+        if self.serve.is_down or self.world.now < max(thawed, self._struck) + _REACTION_S:
             return "the fleet has had no time to go wrong"
         if status.update.state == "running" or (wish := self._in_force()) is None:
             return f"the update does not end: {status.update}"
@@ -147,9 +140,7 @@ class Judge:
         last, error = self.wishes[-1], status.update.error
         if wish.kind in BAD:
             return f"config {wish.number} cannot work, and is in force"
-        if wish is last or (last.may_go_unnoticed and wish.args == last.args):
-            return None
-        if last is self._hidden and wish is self.wishes[-2] and not error:
+        if wish is last or (last.by_serve and wish.args == last.args):  # such a deploy undoes no resize
             return None
         excused = last is self._explained or self._is_crowded() or not _MAY_FAIL_AN_UPDATE.isdisjoint(self.faults)
         if not error or error not in status.error:
@@ -174,11 +165,12 @@ class Judge:
             return f"left behind: the connectors {status.connectors} for workers on {nodes}"
         if any(actors[c.id].version.config.transfer != wish.config.transfer for c in status.connectors):
             return "a pool has another size"
-        return "a worker stays on a node that drains" if nodes & self.ray.draining else None
+        return "a worker stays on a node that drains" if nodes & self.ray.draining.keys() else None
 
     def _wrong_serve(self, status, wish):
         serve = self.serve
-        declared = serve_config.args_of(serve.entry)
+        declared = args_of(serve.entry)
+        assert serve.other == self.other_application, "a deploy of the other application was lost"
         shows_failure = declared != wish.args and any(w.by_serve and w.args == declared for w in self.wishes)
         if status.state != ("degraded" if shows_failure else "ready") or not (shows_failure or declared == wish.args):
             return f"the state is {status.state} ({status.error}), and Serve has config {declared['limits']}"
@@ -193,6 +185,8 @@ class Judge:
             p.membership.members != fleet.fleet._registry.members for p in proxies
         ):
             return "a proxy does not follow the fleet"
+        if (rollout := fleet.fleet._writer.state.status.rollout) is not None:
+            return f"the rollout does not end: {rollout}"
         return self.unheard()
 
     # What may be ended
@@ -221,7 +215,7 @@ class Judge:
             alone = not any(
                 self._ready_at.get(other.id, inf) < min(later, default=inf) and not self._has_drained(other)
                 for other in self.ray.on(node)
-                if other.role in ROLES
+                if other.role in ROLES and other.alive
             )
             return alone or any(wish.config.transfer != actor.version.config.transfer for wish in since)
         if node in self.ray.draining:
@@ -235,6 +229,10 @@ class Judge:
 
     def heard(self, members):
         """Sees each list of members that a proxy gets."""
+        self._served |= {version.update: version.config["limits"]["requests"] for version in members.versions}
+        if self.autoscales and members.wanted:
+            for wish in self._possible():
+                wish.resize(members.wanted)
         for member in members.workers:
             if member.state == "ready":
                 self._listed.setdefault(member.id, set()).add(member.role)
@@ -252,6 +250,8 @@ class Judge:
         self.cluster.note(f"    event: {event.message}")
         if event.kind == "death" and event.worker:
             assert self.ray.all_actors[event.worker].harmed, f"a healthy actor was killed: {event.message}"
+        self.cluster.seen["autoscaled"] += "Autoscale wants" in event.message
+        self.cluster.seen["canary passed"] += "as a canary" in event.message
         self.cluster.seen["made room"] += "needs its devices" in event.message
         self.cluster.seen["overtaken"] += "took its place" in event.message
 

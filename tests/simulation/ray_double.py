@@ -1,11 +1,11 @@
-"""A small model of Ray: nodes with a few devices each, the owner of the actors, and a `Launcher` on top of them."""
+"""A small model of Ray: nodes with a few devices each, a key-value store, and a `Launcher` on top of them."""
 
 import asyncio
 import contextvars
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ray_epd.actors.control.launcher import SupersededError
-from ray_epd.actors.control.state import Survey
+from ray_epd.actors.control import store
+from ray_epd.actors.control.status import Survey
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker.spec import Configured, Started, Whereabouts
 from ray_epd.configs import digests
@@ -26,6 +26,7 @@ class Actor:
     process: object = None  # once it is placed
     address: object = None  # once it has started
     harmed: bool = False  # a fault has killed it, or hung it for long
+    once: dict = field(default_factory=dict)  # the tasks of the calls that it does not repeat
 
     alive = property(lambda self: self.process is not None and not self.process.dead)
     devices = property(lambda self: 0 if self.role == "connector" else self.version.config.ranks(self.role))
@@ -37,10 +38,27 @@ class Ray:
     def __init__(self, cluster):
         self.cluster, self.world, self.rng = cluster, cluster.world, cluster.rng
         self.on_remove = lambda actor: None  # sees each actor before it is killed
-        self.nodes, self.draining = {}, set()  # the number of devices of each node that lives
+        self.nodes, self.draining = {}, {}  # the devices of each node that lives, and when each that drains will go
         self.actors, self.all_actors = {}, {}  # by id; the second has the removed ones too
-        self.term, self.notes = 0, {}
+        self.revisions, self.down_until = {}, 0.0  # the key-value store, and when the head node answers again
         self.failing_starts = 0  # so many of the next engines or connectors fail by bad luck
+
+    saved = property(lambda self: store.decode(self.revisions[max(self.revisions)]))
+
+    def ask(self, function, *args):
+        """A call to the head node. It waits while that is down, and takes effect even if the caller has gone."""
+        answer = self.world.create_future()
+
+        def obey():
+            if self.world.now < self.down_until:
+                self.world.call_at(self.down_until + self.world.latency(), obey, context=contextvars.Context())
+                return
+            result = function(*args)
+            if not answer.done():
+                answer.set_result(result)
+
+        self.world.call_at(self.world.now + self.world.latency(), obey, context=contextvars.Context())
+        return answer
 
     def add_node(self, devices):
         self.nodes[node := f"n{next(self.cluster.serials)}"] = devices
@@ -51,7 +69,7 @@ class Ray:
         """Takes away every free device, and puts so many on one node, old or new."""
         self.failing_starts = 0
         self.nodes = {node: used for node in self.nodes if (used := sum(actor.devices for actor in self.on(node)))}
-        self.draining &= self.nodes.keys()
+        self.draining = {node: end for node, end in self.draining.items() if node in self.nodes}
         if self.rng.random() < 0.6:
             self.nodes[self.rng.choice([*self.nodes])] += spare
         elif spare:
@@ -60,7 +78,7 @@ class Ray:
     def lose_node(self, node, *, silently=False):
         self.cluster.note(f"node {node} is gone")
         self.nodes.pop(node, None)
-        self.draining.discard(node)
+        self.draining.pop(node, None)
         for actor in self.on(node):
             actor.harmed = True
             actor.process.kill(silently)
@@ -69,6 +87,8 @@ class Ray:
         return [actor for actor in self.actors.values() if actor.process and actor.process.node == node]
 
     def create(self, name, role, version, node=None):
+        if name in self.actors:
+            return self.actors[name]
         actor = Actor(name, role, version, self.world.now, self.world.create_future())
         self.actors[name] = self.all_actors[name] = actor
         if node:
@@ -97,37 +117,44 @@ class Ray:
             actor.process.kill()
 
 
+class Revisions:
+    def __init__(self, ray):
+        self._ask, self._values = ray.ask, ray.revisions
+
+    async def numbers(self):
+        return await self._ask(list, self._values)
+
+    async def get(self, number):
+        return await self._ask(self._values.get, number)
+
+    async def create(self, number, value):
+        return await self._ask(self._values.setdefault, number, value) is value
+
+    async def delete(self, number):
+        await self._ask(self._values.pop, number, None)
+
+
 class Launcher:
-    """One fleet's. As in Ray, its calls reach the owner in order, and take effect even if the caller has gone."""
+    """One fleet's."""
 
-    def __init__(self, ray, serve):
-        self._ray, self._serve, self._cluster, self._world = ray, serve, ray.cluster, ray.world
-        self._term, self._last_call = None, 0.0
+    def __init__(self, ray):
+        self._ray, self._cluster, self._world = ray, ray.cluster, ray.world
 
-    async def take_over(self, address):
-        ray = self._ray
+    async def prepare(self):
         await self._pause()
-        self._term = ray.term = ray.term + 1
-        self._cluster.note(f"a fleet takes over, in term {ray.term}")
-        await self._ask_owner(ray.notes.update, {"address": address})
-        return ray.notes.get("roster")
 
     async def survey(self):
         def look():
             nodes = {node: {"CPU": 64, "GPU": devices} for node, devices in self._ray.nodes.items()}
-            return Survey(nodes, frozenset(self._ray.draining))
+            return Survey(nodes, dict(self._ray.draining))
 
-        return await self._ask_owner(look)
+        return await self._ray.ask(look)
 
-    async def save(self, roster, front_ends):
-        await self._ask_owner(self._ray.notes.update, {"roster": roster})
+    async def actors(self):
+        return await self._ray.ask(list, self._ray.actors)
 
-    async def declare(self, entry):
-        await self._pause()
-        self._serve.declare(entry)
-
-    async def reserve(self, worker, role, version):
-        actor = await self._ask_owner(self._ray.create, worker, role, version)
+    async def reserve(self, worker, role, version, commit):
+        actor = await self._ray.ask(self._ray.create, worker, role, version)
         await asyncio.shield(actor.placed)
 
     async def locate(self, worker):
@@ -143,18 +170,21 @@ class Launcher:
         actor = await self._call(worker, self._pause(0.3))
         return _configured(worker, actor.role, actor.version)
 
-    async def check(self, role, version, node):
+    async def check(self, role, version, commit, node):
+        await self._ray.ask(int)
         await self._pause(1)
         return _configured(role, role, version)
 
     async def load(self, worker, weights):
-        actor = await self._call(worker, self._pause(1))
+        return await self._once(self._ray.all_actors[worker], self._load, weights)
+
+    async def _load(self, actor, weights):
+        await self._pause(1)
         config = actor.version.config
         if config.engine_of(actor.role).get("max_num_seqs") == DIES_LOADING or self._is_unlucky():
-            actor.process.kill()
-            raise DeploymentError(f"{worker}: the engine did not start")
+            return DeploymentError(f"{actor.id}: the engine did not start")
         values = digests.kv_values(config, actor.role) + weights
-        member = await self._result(actor, self._cluster.start_worker(actor.process, actor.role, config.model, values))
+        member = await self._cluster.start_worker(actor.process, actor.role, config.model, values)
         actor.address = member.address
         return Started(
             address=member.address,
@@ -177,10 +207,13 @@ class Launcher:
         self._cluster.seen["relabelled"] += 1
 
     async def start_connector(self, connector, node, version):
-        actor = await self._ask_owner(self._ray.create, connector, "connector", version, node)
+        actor = await self._ray.ask(self._ray.create, connector, "connector", version, node)
+        return await self._once(actor, self._start_pool)
+
+    async def _start_pool(self, actor):
         if self._is_unlucky():
-            raise DeploymentError(f"{connector}: it did not start")
-        info = await self._result(actor, self._cluster.start_pool(actor.process))
+            return DeploymentError(f"{actor.id}: it did not start")
+        info = await self._cluster.start_pool(actor.process)
         actor.address = info.address
         return info
 
@@ -188,12 +221,7 @@ class Launcher:
         await self._pause()
 
     async def remove(self, actor):
-        await self._ask_owner(self._ray.remove, actor)
-
-    async def adopt(self, known):
-        for actor in await self._ask_owner(list, self._ray.actors):
-            if actor not in known:
-                await self.remove(actor)
+        await self._ray.ask(self._ray.remove, actor)
 
     def _is_unlucky(self):
         unlucky = self._ray.failing_starts > 0
@@ -203,30 +231,26 @@ class Launcher:
     async def _pause(self, longest=0):
         await asyncio.sleep(self._world.latency() + longest * self._world.rng.random())
 
-    async def _ask_owner(self, function, *args):
-        world, answer = self._world, self._world.create_future()
+    async def _call(self, name, work):
+        """Has the actor of this name do the work, and returns the actor."""
+        if (actor := self._ray.all_actors[name]).alive:
+            await self._result(actor, actor.process.start(work))
+            return actor
+        work.close()
+        return await self._result(actor, None)
 
-        def obey():
-            result = function(*args) if self._term == self._ray.term else SupersededError()
-            if not answer.done():
-                answer.set_result(result)
-
-        self._last_call = max(self._last_call, world.now + world.latency())
-        world.call_at(self._last_call, obey, context=contextvars.Context())
-        if isinstance(result := await answer, SupersededError):
+    async def _once(self, actor, method, *args):
+        """A second call, from any fleet, gets the result of the first. `method` returns its error."""
+        if method.__name__ in actor.once:
+            self._cluster.seen["adopted"] += 1
+        elif actor.alive:
+            actor.once[method.__name__] = actor.process.start(method(actor, *args))
+        if isinstance(result := await self._result(actor, actor.once.get(method.__name__)), DeploymentError):
             raise result
         return result
 
-    async def _call(self, name, work):
-        """Has the actor of this name do the work, and returns the actor."""
-        await self._result(actor := self._ray.all_actors[name], work)
-        return actor
-
-    async def _result(self, actor, work):
-        if not actor.alive:
-            work.close()
-        else:
-            task = actor.process.start(work)
+    async def _result(self, actor, task):
+        if actor.alive:
             await asyncio.wait([task, actor.process.ended], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 return task.result()

@@ -4,22 +4,24 @@ import asyncio
 
 import pytest
 
-from ray_epd.actors.control import liveness, reconciler, rollout
-from ray_epd.actors.control.actions import RemovePool
-from ray_epd.actors.control.state import Roster
-from ray_epd.actors.control.supervisor import Supervisor
+from ray_epd.actors.control import events as e
+from ray_epd.actors.control import reconciler, rollout, serve_sync, state
+from ray_epd.actors.control.state import State
+from ray_epd.actors.control.supervisor import liveness
+from ray_epd.actors.control.supervisor.watching import Watcher
+from ray_epd.actors.control.transitions import replicas
 from ray_epd.actors.fleet.deployment import Fleet
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs import digests
 from ray_epd.connectors.rpc.wire import dial
 from tests.simulation.cluster import simulate
 from tests.simulation.operations import CHANGES, FAULTS, Operations
-from tests.simulation.ray_double import Launcher
 
 SCHEDULES = 10  # for each seed
 COURSES = (
     *("ended ready", "ended degraded", "made room", "overtaken", "too small", "relabelled", "unwanted"),
     *("answered", "transferred", "reused", "loaded a prefix", "prefetched"),
+    *("adopted", "autoscaled", "canary passed"),
 )
 
 
@@ -33,6 +35,7 @@ def run(seeds, settings=(), **given):
         # An idle second costs nearly as much as a busy one. A broken link still wakes a watcher at once.
         patch.setattr(reconciler, "_IDLE_POOL_S", 2)
         patch.setattr(liveness, "_PERIOD_S", 5)
+        patch.setattr(replicas, "_AUTOSCALE_PAUSE_S", 5)
         return simulate(seeds, life)
 
 
@@ -60,25 +63,26 @@ def restarting_every_role(patch):
         return versions.setdefault(worker.member.id, goal.id) != goal.id
 
     versions = {}
-    patch.setattr(rollout, "outdated", outdated)
+    for module in (reconciler, rollout, state):
+        patch.setattr(module, "outdated", outdated)
 
 
 def without_draining(patch):
     async def drain(self, worker):
-        worker.gone = True
+        self._writer.send(e.Drained(worker))
 
-    patch.setattr(Supervisor, "_drain", drain)
+    patch.setattr(Watcher, "drain", drain)
 
 
 def keeping_idle_connectors(patch):
-    def keep_pools(roster, goal, keep_pools=reconciler._keep_pools):
-        return (action for action in keep_pools(roster, goal) if not isinstance(action, RemovePool))
+    def keep_pools(now, goal, keep_pools=reconciler._keep_pools):
+        return (decision for decision in keep_pools(now, goal) if not isinstance(decision, e.RemovePool))
 
     patch.setattr(reconciler, "_keep_pools", keep_pools)
 
 
-def keeping_a_predecessors_starts(patch):
-    patch.setattr(Launcher, "adopt", lambda *_: asyncio.sleep(0))
+def without_a_fleet_that_stands_by(patch):
+    patch.setattr(Fleet, "_stand_by", lambda _: asyncio.Event().wait())
 
 
 def using_workers_of_any_model(patch):
@@ -94,16 +98,12 @@ def with_prefix_keys_of_no_model(patch):
 
 
 def dismissing_what_old_proxies_need(patch):
-    patch.setattr(Roster, "serving_proxies", property(lambda self: []))
-    patch.setattr(rollout, "_is_done", lambda roster, update: rollout.workers_ready(roster, update.version))
+    patch.setattr(State, "serving_proxies", property(lambda self: []))
+    patch.setattr(rollout, "_is_done", lambda now, _, version: now.workers_ready(version))
 
 
 def overwriting_a_serve_deploy(patch):
-    async def has_no_news(self):
-        await self._latest()
-        return False
-
-    patch.setattr(Fleet, "_serve_has_news", has_no_news)
+    patch.setattr(serve_sync, "has_unseen_deploy", lambda _: False)
 
 
 SABOTAGES = [
@@ -112,12 +112,12 @@ SABOTAGES = [
     (restarting_every_role, ["in place"], "a healthy actor was killed"),
     (without_draining, ["all roles", "all roles"], "before it had drained"),
     (keeping_idle_connectors, ["drain"], "left behind"),
-    (keeping_a_predecessors_starts, ["all roles", "fleet crash"], "left behind"),
+    (without_a_fleet_that_stands_by, ["fleet fails"], "does not end|is not in force"),
     (using_workers_of_any_model, ["model"], "a wrong token|unfit workers"),
     (with_media_keys_of_no_model, ["model"], "a wrong token"),
     (with_prefix_keys_of_no_model, ["model"], "a wrong token"),
     (dismissing_what_old_proxies_need, ["model"], "a request failed"),
-    (overwriting_a_serve_deploy, ["api", "api"], "is not in force"),
+    (overwriting_a_serve_deploy, ["api", "api"], "is not in force|no fleet has heard"),
 ]
 
 

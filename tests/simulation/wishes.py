@@ -8,10 +8,10 @@ from functools import cached_property
 from ray_epd.configs import digests
 from ray_epd.configs.schema import ROLES
 from tests.simulation.ray_double import DIES_LOADING, REFUSED
-from tests.simulation.serve_double import BROKEN_TEMPLATE, parse
+from tests.simulation.serve_double import BROKEN_TEMPLATE, FLEET_FAILS_EARLY, FLEET_FAILS_LATE, parse
 
 GOOD = ("in place", "numbers", "one role", "all roles", "hand-off", "model", "api", "pools", "proxies", "ranks")
-BAD = ("refused", "dies loading", "proxy fails")
+BAD = ("refused", "dies loading", "proxy fails", "fleet fails")
 _COUNTS = [(0, 0, 1), (1, 0, 1), (0, 0, 2), (0, 1, 1), (0, 1, 1), (0, 1, 1), (1, 1, 1), (0, 1, 2), (0, 2, 1)]
 
 
@@ -21,7 +21,6 @@ class Wish:
     kind: str
     by_serve: bool
     splits: bool  # the application began with prefill, so decode keeps its plugin even while there is none
-    may_go_unnoticed: bool = False  # it may undo a `serve deploy` before any fleet has heard of that
     until: float = math.inf  # when it was known to be out of force for good
 
     def __post_init__(self):
@@ -43,7 +42,7 @@ class Wish:
 
 
 def first_args(rng, split):
-    return {
+    args = {
         "model": "model-1",
         "device": "cuda",
         "engine": {},
@@ -52,7 +51,16 @@ def first_args(rng, split):
         "routing": {"split": split},
         "limits": {"requests": 1},
         "placement_timeout_s": 8,
+        "canary_timeout_s": 15,
     }
+    return _bounded(args | {"autoscale": {"max_devices": rng.choice([3, 4])}} if rng.random() < 0.25 else args)
+
+
+def _bounded(args):
+    if "autoscale" in args:
+        most = {"encoder": 1, "prefill": 2 if args["prefill"]["replicas"] else 0, "decode": 2}
+        args["autoscale"] |= {"min_replicas": {"prefill": 0}, "max_replicas": most}
+    return args
 
 
 def numbers(rng, splits):
@@ -68,7 +76,8 @@ def changed(rng, before, kind, number, splits):
     # These two last only until the next change, since they make a schedule slower, or excuse a lack of room.
     args["proxy"]["replicas"] = 2 if kind == "proxies" or rng.random() < 0.1 else 1
     args["decode"]["engine"].pop("tensor_parallel_size", None)
-    role = rng.choice([role for role in ROLES if args[role]["replicas"]])
+    # The autoscaler may leave only decode with a worker, and a bad config must break a role that has one.
+    role = "decode" if "autoscale" in args else rng.choice([role for role in ROLES if args[role]["replicas"]])
     match kind:
         case "in place":
             args["routing"]["split"] = rng.choice(["always", "auto"])
@@ -85,14 +94,16 @@ def changed(rng, before, kind, number, splits):
             args["model"] = f"model-{number}"
         case "api":
             args["api"] = {"response_role": f"role-{number}"}
-        case "ranks":
+        case "ranks" if "autoscale" not in args:
             args["decode"]["engine"]["tensor_parallel_size"] = 2
         case "pools":
             args["transfer"] = {"pool_size": number << 20}
-        case "refused" | "dies loading" | "proxy fails":
+        case "refused" | "dies loading" | "proxy fails" | "fleet fails":
             args = changed(rng, args, rng.choice(["in place", "in place", "all roles", "model"]), number, splits)
             if kind == "proxy fails":
                 args["api"] = {"chat_template": BROKEN_TEMPLATE}
+            elif kind == "fleet fails":
+                args["api"] = {"chat_template": rng.choice([FLEET_FAILS_EARLY, FLEET_FAILS_LATE])}
             else:
                 args[role]["engine"]["max_num_seqs"] = REFUSED if kind == "refused" else DIES_LOADING
-    return args
+    return _bounded(args)

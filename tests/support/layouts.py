@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ray_epd.connectors.layout.layout import Layout, Paging
-from ray_epd.connectors.layout.planes import Attention, State, attention_planes, state_planes
+from ray_epd.connectors.layout.planes import Attention, RecurrentState, attention_planes, state_planes
 
 ARENA_BYTES = 24 << 20
 UNTOUCHED = 0x5A
@@ -161,7 +161,10 @@ class _Builder:
         heads = STATE_HEADS // side.tp
         parts = (heads, heads, 2 * heads)
         conv_shape = (sum(parts), CONV_ROWS) if case.conv_axis == 0 else (CONV_ROWS, sum(parts))
-        states = [State(conv_shape, torch.int16, case.conv_axis, parts), State((heads, 2, 2), torch.int32, 0, (heads,))]
+        states = [
+            RecurrentState(conv_shape, torch.int16, case.conv_axis, parts),
+            RecurrentState((heads, 2, 2), torch.int32, 0, (heads,)),
+        ]
         if case.platform == "ascend":
             cache = conv, ssm = [self.empty(side.pages, *state.shape, dtype=state.dtype) for state in states]
         else:

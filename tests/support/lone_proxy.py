@@ -36,7 +36,7 @@ from tests.support.servers import CPU_FLAGS, ROOT, Split, eventually
 
 TOKENS = 4  # in an answer, unless the request says `ignore_eos`
 TOKEN_S = 0.02  # between the tokens of such a request, which makes it a bystander's stream
-DECODE = m.Member(id="decode-0", role="decode", state="ready", actor="", takes_media=True)
+DECODE = m.Member(id="decode-0", role="decode", state="ready", takes_media=True)
 
 
 @contextmanager

@@ -3,14 +3,15 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
 import yaml
 
-from ray_epd.app import connect
+from ray_epd.app import RequestError, connect
 from tests.support.media import ask, image
 from tests.support.sabotage import sabotage
 from tests.support.servers import eventually
@@ -55,6 +56,12 @@ class Operator:
             self.wait_for_serve("RUNNING")
         return result
 
+    @contextmanager
+    def applying(self, changes):
+        """Runs `apply` meanwhile, and yields a function that waits for its result."""
+        with ThreadPoolExecutor(1) as thread:
+            yield thread.submit(self.apply, changes).result
+
     def deploy(self, changes, wait=True):
         """Does what `serve deploy` does, and gives the outcome as `apply` would."""
         config, before = self.changed(changes), self.split.status()["update"]["id"]
@@ -69,7 +76,12 @@ class Operator:
         return SimpleNamespace(returncode=int(bool(error)), stderr=error or "")
 
     def wait_for_serve(self, status):
-        eventually(lambda: self.cluster.applications()["epd"]["status"] == status, 300, 0.5)
+        def has_it():
+            with suppress(RequestError, KeyError):  # its controller may be restarting
+                return self.cluster.applications()["epd"]["status"] == status
+            return False
+
+        eventually(has_it, 300, 0.5)
 
     def wait_until_ready(self):
         eventually(lambda: self.split.status()["state"] == "ready", 300, 0.5)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import zlib
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support import dying_engine
+from tests.support import dying_engine, flaky_engine
 from tests.support.checkpoints import checkpoint
 from tests.support.faults import replicas
 from tests.support.parity import assert_split
@@ -22,6 +23,7 @@ ONE_SLOT = {"resources": {"slot": 1}}
 ARGS = {
     "engine": CPU_FLAGS | ENGINE | {"enable_lora": True, "max_lora_rank": 8},
     "transfer": {"pool_size": "256MiB"},
+    "canary_timeout_s": 2,
     **dict.fromkeys(("encoder", "prefill", "decode"), ONE_SLOT),
 }
 BOTH_WAYS = pytest.mark.parametrize("way", ["apply", "deploy"])
@@ -177,20 +179,65 @@ class TestWhileServing:
         text, last = operator.stream(1, model="tuned")
         assert text != tuned and operator.epd.trace(last)["cached_tokens"] == 0
 
-    def test_a_new_owner_brings_the_workers_back(self, operator):
+    def test_an_apply_with_new_proxies_starts_each_worker_once_and_a_rollback_restores_the_old_answers(self, operator):
+        def answer():  # the config's `max_new_tokens` cuts it short
+            body = {"prompt": "a", "temperature": 0, "max_tokens": 64, "ignore_eos": True}
+            return (
+                operator.split.http.post("/v1/completions", json=body).raise_for_status().json()["choices"][0]["text"]
+            )
+
+        def started(since):
+            actors = [actor for actor in operator.cluster.listing("actors") if actor["actor_id"] not in since]
+            return sorted(
+                name[1] for actor in actors if (name := re.match("epd/(encoder|prefill|decode)", actor["name"]))
+            )
+
+        short = {"engine": {"override_generation_config": {"max_new_tokens": 30}}, "encoder": {"replicas": 1}}
+        assert operator.apply(short | {"decode": {"replicas": 1}, "proxy": {"replicas": 1}}).returncode == 0
+        before, old = operator.serve_config, answer()
+        with operator.under_load():
+            known = {actor["actor_id"] for actor in operator.cluster.listing("actors")}
+            change = {"engine": {"override_generation_config": {"max_new_tokens": 40}, "hf_token": "hf_SECRET-TOKEN"}}
+            assert "The proxies will be replaced" in (result := operator.apply(change)).stdout and not result.returncode
+            assert started(known) == ["decode", "encoder", "prefill"] and answer() != old
+            result = operator.command("rollback")
+            assert result.returncode == 0 and "max_new_tokens: 40 -> 30" in result.stdout, result
+        operator.serve_config = before
+        assert answer() == old
+        operator.wait_for_serve("RUNNING")
+        assert operator.cluster.applications()["epd"]["deployed_app_config"]["args"] == operator.args
+        versions, shown = operator.split.status()["versions"], operator.command("status").stdout
+        assert [version["cause"] for version in versions[-2:]] == ["epd apply", "epd rollback"]
+        assert "engine.hf_token" in shown and "SECRET" not in shown + json.dumps(versions)
+
+    def test_a_version_that_crashes_on_one_request_in_ten_is_rolled_back_and_fails_none(self, operator):
+        assert operator.apply({"encoder": {"replicas": 1}, "decode": {"replicas": 1}}).returncode == 0
         before = operator.pids()
-        (owner,) = (a for a in operator.cluster.listing("actors") if (a["name"], a["state"]) == ("epd/owner", "ALIVE"))
-        os.kill(owner["pid"], signal.SIGKILL)
-        eventually(lambda: not operator.pids() & before, 60)
-        operator.wait_until_ready()
-        assert len(operator.pids()) == len(before)
-        self.assert_three_stages(operator, 2, encoded=1)
+        with operator.under_load():
+            result = operator.apply({"decode": {"engine": flaky_engine.ENGINE}, "canary_timeout_s": 300})
+            assert result.returncode == 1 and "its engine crashed" in result.stderr
+            assert re.search(r"crashes of the new decode workers: 1 in \d+ requests", result.stderr)
+            operator.wait_until_ready()
+        assert operator.pids() == before
+
+    def test_an_apply_keeps_an_application_that_is_deployed_beside_it(self, operator):
+        other = {"name": "other", "import_path": "tests.support.stub_application:app", "route_prefix": "/other"}
+        config = operator.serve_config
+        operator.cluster.deploy(config | {"applications": [*config["applications"], other]})
+        eventually(lambda: operator.split.http.get("/other").status_code == 200, 120, 0.5)
+        assert operator.apply({"limits": {"sequences": 66}}).returncode == 0
+
+        def recorded():
+            return "66" in str(operator.cluster.applications()["epd"]["deployed_app_config"]["deployments"])
+
+        eventually(recorded, period=0.5)
+        assert operator.cluster.applications()["other"]["status"] == "RUNNING"
 
 
 def test_deleting_the_application_in_the_middle_of_an_update_leaves_nothing(cluster):
     with cluster.split(checkpoint("qwen_vl"), **ARGS) as split:
         Operator(cluster, split).deploy({"engine": {"max_model_len": 512}}, wait=False)
         eventually(lambda: any(w["state"] == "loading" for w in split.status()["workers"]), 120)
-        assert "epd/owner" in cluster.leftovers()
+        assert "epd/janitor" in cluster.leftovers()
     alive = [a["class_name"] for a in cluster.listing("actors") if a["state"] != "DEAD"]
     assert set(alive) <= {"ServeController", "ProxyActor"} and cluster.leftovers() == []

@@ -32,7 +32,7 @@ class SimulatedAutoscaler(AutoscaleLoop):
     async def _sample(self) -> Traffic:
         """Returns the proxies' traffic since the last tick.
 
-        A simulation has no control plane, so this also starts and removes the workers that are due.
+        The simulated control plane has no loop of its own, so this also lets it act.
         """
         traffic = Traffic.total(proxy.traffic.since_last() for proxy in self._proxies)
         self._workers.reconcile()
@@ -43,7 +43,7 @@ class SimulatedAutoscaler(AutoscaleLoop):
             now=self._clock() - self._began_at,
             series=series,
             supply=self._supply,
-            wanted=self._workers.wanted,
+            wanted=self._workers.control_plane.wanted,
             max_devices=self._settings.max_devices,
             start_s=self._settings.start_s,
             relabels=self._settings.relabels,
@@ -51,7 +51,8 @@ class SimulatedAutoscaler(AutoscaleLoop):
 
     def _apply(self, decision: policy.Decision) -> None:
         self._on_decision(decision)
-        self._workers.resize(decision.replicas, may_relabel=self._settings.relabels)
+        self._workers.control_plane.resize(decision.replicas, decision.reason)
+        self._workers.reconcile()
 
     def _record_history(self) -> None:
         """A simulation has no status page."""

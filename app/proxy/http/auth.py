@@ -45,7 +45,7 @@ _FOR_THE_OPERATOR = (
 @dataclass(frozen=True)
 class Rights:
     may_operate: bool = False  # may use the operator's routes, and read every key's traces
-    is_operator: bool = False  # has shown the admin key or a local proof, which /epd/apply always requires
+    is_operator: bool = False  # has shown the admin key or a local proof, which /epd/apply and /epd/rollback require
     how_to_prove: str = ""  # how to authenticate as the operator, for the message of a 403
 
 

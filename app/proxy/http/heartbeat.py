@@ -1,4 +1,4 @@
-"""Reports this proxy replica's state to the fleet every second, and learns from the replies when to take traffic."""
+"""Reports this proxy replica's state and traffic to the fleet each second, and learns when to take traffic."""
 
 import asyncio
 from contextlib import suppress
@@ -43,7 +43,10 @@ class Heartbeat:
     async def _keep_reporting(self) -> NoReturn:
         while True:
             report = self._report = self._now()
-            answer = await self._membership.ask_fleet(report)
+            membership = self._membership
+            if tallies := membership.tallies.take(membership.view.in_use):
+                await membership.ask_fleet(tallies)
+            answer = await membership.ask_fleet(report)
             if report.error and not isinstance(answer, m.Admitted):
                 answer = m.Refused(report.error)
             if isinstance(answer, m.Admitted | m.Refused) and not self._verdict.done():

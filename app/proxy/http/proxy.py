@@ -11,8 +11,8 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing
-from functools import partial
 from http import HTTPStatus
+from logging.handlers import MemoryHandler
 from typing import Any
 
 import ray
@@ -22,7 +22,8 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ray_epd.actors import garbage
-from ray_epd.actors.fleet import owner
+from ray_epd.actors.control.store import StateStore
+from ray_epd.actors.fleet.ray_store import RayRevisions
 from ray_epd.actors.metrics import export_to_ray
 from ray_epd.app.proxy.admission.guard import Guard, error_response
 from ray_epd.app.proxy.admission.outcomes import Recorded
@@ -43,6 +44,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import Config, LimitsConfig, TargetsConfig
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller
+from ray_epd.connectors.upstream.patches.ray_serve import SERVE_LOG_HANDLER
 from ray_epd.connectors.upstream.registry import check_libraries
 
 logger = logging.getLogger(__name__)
@@ -64,6 +66,7 @@ class Proxy:
         the proxy.
         """
         os.environ.update(WITHOUT_A_DEVICE)
+        _keep_serves_log_open()
         os.environ.update({name: key for name, key in keys.items() if not os.environ.get(name)})
         self._config, self._limits, self._api = config, config.limits, digests.api(config, environment)
         self._membership = Membership(config)
@@ -71,18 +74,18 @@ class Proxy:
         context = serve.get_replica_context()
         self._observer = Observer(self._membership, context.replica_id.unique_id, route_names.OF_VLLM)
         routes = Routes(self._membership, self._observer, self._verify, lambda: self._limits.upload_timeout_s)
-        ours = [*routes.table(), logs.route(self._membership, config), apply_route.route(self._membership)]
+        ours = [*routes.table(), logs.route(self._membership, config), *apply_route.routes(self._membership)]
         self._router = Router(ours, default=Recorded(self._forward, self._observer))
         self._lifetime = AsyncExitStack()
         self._verifying = asyncio.Lock()
-        find_fleet = partial(owner.read_note, context.app_name, "address")
+        find_fleet = StateStore(RayRevisions(context.app_name)).leader
         self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
         self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics))
         await self._membership.changed()  # until the fleet has sent its first list of members
         self._require_key_if_fleet_has_one()
         self._on_loopback = is_loopback(await asyncio.to_thread(_http_host))
         self._in_front = await asyncio.to_thread(_haproxy_listeners)
-        self._starting = asyncio.create_task(self._start(context.app_name))
+        self._starting = asyncio.create_task(self._start())
         self._has_died: Callable[[], bool] = bool
         self._membership.own_problem = self._problem
         identity = m.ProxyReport(
@@ -156,14 +159,14 @@ class Proxy:
             return None
         return await self._observer.answer(message)
 
-    async def _start(self, application: str) -> ASGIApp:
+    async def _start(self) -> ASGIApp:
         try:
-            return await self._build(application)
+            return await self._build()
         except Exception:
             logger.exception("vLLM's API layer did not start")
             raise
 
-    async def _build(self, application: str) -> ASGIApp:
+    async def _build(self) -> ASGIApp:
         """Imports and starts vLLM's API layer, and returns it behind the admission guard."""
         config = self._config
         if not self._on_loopback and not config.api_keys():
@@ -179,7 +182,7 @@ class Proxy:
             gc.enable()
         pipeline, networks = Pipeline(self._membership, config.routing.split), list[Network]()
         parts = self._membership, pipeline, self._observer, self._media_cache, networks
-        self._vllm_app, self._has_died = await front_end.start(application, config, self._api, *parts, self._lifetime)
+        self._vllm_app, self._has_died = await front_end.start(config, self._api, *parts, self._lifetime)
         self._collecting = asyncio.create_task(garbage.collect())
         guard = Guard(PacedStreams(self._vllm_app), config.limits, tenants=len(set(config.api_keys())))
 
@@ -216,6 +219,16 @@ class Proxy:
         del scope["router"]
         app = self._starting.result() if self._starting.done() else await asyncio.shield(self._starting)
         return await app(scope, receive, send)
+
+
+def _keep_serves_log_open() -> None:
+    """vLLM configures logging as it starts, and Python then closes every handler that the process has.
+
+    A restarted Serve controller asks each replica for the file of its handler, and stops a replica that has none.
+    """
+    for handler in logging.getLogger("ray.serve").handlers:
+        if isinstance(handler, MemoryHandler):
+            SERVE_LOG_HANDLER.replace(handler, handler.flush)
 
 
 def _http_host() -> str | None:

@@ -64,6 +64,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
         "targets": targets.summary(membership, ended),
         "history": msgspec.to_builtins(members.history),
         "update": msgspec.to_builtins(members.update),
+        "versions": msgspec.to_builtins(members.versions),
         "events": msgspec.to_builtins(members.events),
     }
 

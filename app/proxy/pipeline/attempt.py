@@ -101,6 +101,8 @@ class Attempt:
         self._decode_is_booked = False
         # KV space reserved on decode while prefill runs, until the final decode worker is chosen
         self._room_on_decode = ExitStack()
+        self._generators: set[str] = set()  # the prefill and decode workers that have been given a job
+        self._has_lost_kv = False
         self._pinned_jobs: list[m.Job] = []
         self._loading_s = 0.0  # time that the current job has spent loading KV
 
@@ -115,6 +117,16 @@ class Attempt:
             self._uncached = min(self._uncached, self._demand.tokens - self._partial_prefill.tokens)
         kv = await self._prefill(route.prefill) if route.prefill else None
         await self._decode(self._receiver(), kv)
+
+    @property
+    def workers(self) -> set[str]:
+        """The workers that have been given a job so far."""
+        return self._generators | self._media.encoders
+
+    @property
+    def has_recomputed(self) -> bool:
+        """Whether KV or an embedding was lost on the way. The trace cannot say, since sequences share it."""
+        return self._has_lost_kv or self._media.has_lost
 
     def _book_route(self) -> m.Burden:
         """Books this attempt as load on its workers at once, so that the very next request's routing sees it.
@@ -264,6 +276,7 @@ class Attempt:
             self._pinned_jobs.append(job := comparing_bytes(job))
         held = self._holds.until_loaded if prefills else self._holds.until_end
         assert worker.member.address is not None
+        self._generators.add(worker.member.id)
         return held.enter_context(
             await self._membership.peers.open(worker.member.address, self._quarantine.stamped(job))
         )
@@ -289,7 +302,7 @@ class Attempt:
         self._loading_s += loaded.seconds
         if loaded.error:
             trace.recomputes += 1
-            trace.last_loss = loaded.error
+            trace.last_loss, self._has_lost_kv = loaded.error, True
             return
         end = trace.now_ms()
         start = round(end - loaded.seconds * 1000, 1)

@@ -64,6 +64,8 @@ class Media:
         self._claims: dict[str, _OpenClaim] = {}
         self._weights = ""  # the weights fingerprint of the route's workers
         self._counted: set[str] = set()  # the items that the trace already counts as encoded; an image's tiles are one
+        self.encoders: set[str] = set()  # those that have been given a job
+        self.has_lost = False  # an embedding had to be computed again
         self.pooled: dict[str, m.Address] = {}  # the keys that we have leased, and in which pool
         self.left_out: list[str] = []  # keys sent neither as embeddings nor as pixels, since their KV is cached
         self.awaited = set(request.media)  # keys whose lookup or encoding has not finished yet
@@ -145,6 +147,7 @@ class Media:
             self.pooled.pop(key, None)
             self._counted.discard(self._request.media[key].whole)
         self._trace.recomputes += len(keys)
+        self.has_lost = True
 
     def _settled(self, key: str, encode: asyncio.Task[None]) -> None:
         if not (encode.cancelled() or encode.exception()):  # a failure ends the attempt
@@ -213,6 +216,7 @@ class Media:
             return
         encoder, key = chosen.member, item.key
         assert encoder.address is not None
+        self.encoders.add(encoder.id)
         # With partial prefill, only the prompt from this item on remains to be computed after the encode. Counting only
         # that part also keeps the items in prompt order in the encoder's queue.
         rest = 1 - item.start / self._request.demand.tokens if route.flexible else 1
@@ -245,5 +249,6 @@ class Media:
             await self.published(encoder, published)
         if key not in self.pooled:
             self._trace.recomputes += 1
+            self.has_lost = True
         elif encoder.id not in self._trace.route.encode:
             self._trace.route.encode.append(encoder.id)

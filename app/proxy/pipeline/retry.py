@@ -5,6 +5,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from dataclasses import replace
 
 from ray_epd.app.proxy.observe.trace import Trace
@@ -16,12 +17,13 @@ from ray_epd.app.proxy.pipeline.holds import Holds
 from ray_epd.app.proxy.pipeline.low_priority_gate import LowPriorityGate
 from ray_epd.app.proxy.pipeline.quarantine import Content, QuarantineCheck, SuspectedError
 from ray_epd.app.proxy.pipeline.request import Request
-from ray_epd.app.proxy.routing import policy, targets
+from ray_epd.app.proxy.routing import policy, targets, unproven
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.app.proxy.routing.route import Route
 from ray_epd.app.proxy.routing.traffic import Metered
 from ray_epd.configs.schema import Split, TargetsConfig
-from ray_epd.connectors.rpc.wire import CrashError
+from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import CrashError, LinkError
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,10 @@ class Pipeline:
         """
         origin = origin or Origin()
         trace.priority = origin.priority
-        with self._membership.traffic.following(request, origin.priority, trace.exact_ms() / 1000) as metered:
+        with (
+            self._membership.tallies.request(),
+            self._membership.traffic.following(request, origin.priority, trace.exact_ms() / 1000) as metered,
+        ):
             if origin.priority <= 0:
                 return await self._attempts(request, trace, content or Content(), origin, metered)
             itl_target_s = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
@@ -66,7 +71,7 @@ class Pipeline:
                 # An answer must continue on the weights that began it. Each step of a beam search is a new sequence, so
                 # it finds those weights in the shared trace.
                 begun_with = weights if request.sent else trace.weights if trace.output_tokens else ""
-                route = await self._route(subject, failures, deadline, begun_with)
+                route, avoid = await self._route(subject, failures, deadline, begun_with)
                 weights = trace.weights = route.decode.member.weights
                 if not attempts:
                     first_token, fleet = deadline.targets.first_token, membership.view.snapshot()
@@ -74,11 +79,11 @@ class Pipeline:
                 attempts += 1
                 trace.attempts = max(trace.attempts, attempts)
                 trace.route.prefill, trace.route.decode, trace.reason = None, route.decode.member.id, route.reason
-                sent, recomputes, connectors = request.sent, trace.recomputes, membership.members.connectors
+                sent, recomputes, members = request.sent, trace.recomputes, membership.members
                 try:
                     due = deadline if subject is request else self._deadline(subject, record, origin)
                     attempt = Attempt(membership, subject, quarantine, record, due, holds, trusts_caches=attempts == 1)
-                    await attempt.run(route, failures.workers)
+                    await self._run_tallied(attempt, route, avoid)
                 except asyncio.CancelledError:
                     deadline.note_gap()
                     raise
@@ -90,9 +95,8 @@ class Pipeline:
                     continue
                 except WorkerError as failure:
                     logger.warning("A request failed on %s: %s", failure.worker.id, failure.cause)
-                    if isinstance(failure.cause, CrashError):
-                        quarantine.crashed(failure.worker, failure.cause.crash)
-                    had_begun = failures.add(failure, connectors, progressed=request.sent > sent)
+                    self._assign_blame(failure, members, quarantine, failures)
+                    had_begun = failures.add(failure, members.connectors, progressed=request.sent > sent)
                     if had_begun:  # one recompute, unless a failed load in this attempt has counted it already
                         trace.recomputes = max(trace.recomputes, recomputes + 1)
                         if failure.worker.id not in trace.failed_on:
@@ -104,15 +108,58 @@ class Pipeline:
                         return
             await failures.give_up_if_hopeless()
 
+    async def _run_tallied(self, attempt: Attempt, route: Route, avoid: Collection[str]) -> None:
+        """Runs the attempt, and counts how it went on its workers.
+
+        The control plane itself counts deaths. So nothing counts that the death of a worker or connector has caused.
+        """
+        membership, erred = self._membership, None
+        connectors = membership.members.connectors
+        try:
+            await attempt.run(route, avoid)
+        except WorkerError as failure:
+            erred = None if isinstance(failure.cause, LinkError) else failure.worker.id
+            raise
+        finally:
+            recomputed, members = attempt.has_recomputed, membership.members
+            if erred or recomputed:
+                has_all = attempt.workers <= {w.id for w in members.workers} and {*connectors} <= {*members.connectors}
+                erred, recomputed = erred if has_all else None, recomputed and has_all
+            membership.tallies.count(attempt.workers, recomputed=recomputed, erred=erred)
+
+    def _assign_blame(
+        self, failure: WorkerError, before: m.Members, quarantine: QuarantineCheck, failures: Failures
+    ) -> None:
+        """The failure of an unproven worker may be its version's fault, so a crash is not held against the request.
+
+        The request then avoids the other workers of that version too, if there is any other that could answer it.
+        """
+        members = self._membership.members
+        if failure.worker.id in (*before.unproven, *members.unproven):
+            generators = (*self._membership.ready("prefill"), *self._membership.ready("decode"))
+            if any(worker.id not in members.unproven for worker in generators):
+                failures.workers.update(members.unproven)
+        elif isinstance(failure.cause, CrashError):
+            quarantine.crashed(failure.worker, failure.cause.crash)
+
     def _deadline(self, request: Request, trace: Trace, origin: Origin | None = None) -> Deadline:
         fleet = self._membership.view.snapshot()
         return Deadline(origin or Origin(), targets.of(request.demand, self.targets, fleet), trace)
 
-    async def _route(self, request: Request, failures: Failures, deadline: Deadline, weights: str) -> Route:
+    async def _route(
+        self, request: Request, failures: Failures, deadline: Deadline, weights: str
+    ) -> tuple[Route, Collection[str]]:
+        """Returns a route, and the workers that the attempt should not add to it."""
+        membership = self._membership
         demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left))
         if failures.handoff_suspected:  # a load from a pool may be the cause, so the next worker loads no KV at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
-        return await find_route(self._membership, demand, self.split, failures.workers, failures.deadline, weights)
+        if membership.members.canary_roles and not failures.workers:
+            avoid = unproven.passed_over(membership.members, membership.usable)
+            if avoid and (route := policy.choose(demand, self.split, membership.view.snapshot(avoid, weights))):
+                return route, avoid
+        route = await find_route(membership, demand, self.split, failures.workers, failures.deadline, weights)
+        return route, failures.workers
 
     async def run_pinned(self, request: Request, trace: Trace, pin: policy.Pin) -> None:
         """Makes one attempt on the pinned workers for `epd verify`. A retry could hide a broken worker."""

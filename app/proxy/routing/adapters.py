@@ -12,7 +12,9 @@ from typing import Any
 
 import ray
 from msgspec.structs import replace
+from ray import serve
 
+from ray_epd.actors.fleet.ray_calls import NAMESPACE, name_of
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
@@ -145,7 +147,8 @@ async def _on_all_workers(membership: Membership, method: str, argument: object)
 async def _call(worker: m.Member, method: str, argument: object) -> m.Adapter | None:
     """Calls a worker's actor. Returns None if it has just died."""
     with suppress(ValueError, ray.exceptions.RayActorError):
-        actor = await asyncio.to_thread(ray.get_actor, worker.actor)
+        name = name_of(serve.get_replica_context().app_name, worker.id)
+        actor = await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
         try:
             answer: m.Adapter | None = await getattr(actor, method).remote(argument)
         except ray.exceptions.RayTaskError as error:

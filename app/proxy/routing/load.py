@@ -83,6 +83,11 @@ class FleetView:
         """False once this proxy has no attempt on the worker and will route none there, so that it may be stopped."""
         return worker_id in self.workers or worker_id in self._ours
 
+    @property
+    def in_use(self) -> Collection[str]:
+        """The workers on which this proxy has an attempt."""
+        return self._ours.keys()
+
     def pools_with(self, key: str) -> list[m.Address]:
         holders = self.index.holders(key)
         return [pool.address for pool in self._pools.values() if pool.holder & holders]

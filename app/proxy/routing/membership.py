@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from ray_epd.actors.fleet.crash_records import CrashRecords
 from ray_epd.app.proxy.routing.load import FleetView
 from ray_epd.app.proxy.routing.traffic import TrafficMeter
+from ray_epd.app.proxy.routing.unproven import AttemptTallies
 from ray_epd.configs import digests
 from ray_epd.configs.schema import Config, Role
 from ray_epd.connectors import messages as m
@@ -35,7 +36,7 @@ class Membership:
         self.peers = Peers()
         self.view = FleetView()
         self.crash_records = CrashRecords()
-        self.traffic = TrafficMeter()
+        self.traffic, self.tallies = TrafficMeter(), AttemptTallies()
         self._background = Background()
         self._following: dict[m.Address, asyncio.Task[None]] = {}
         self.fleet: Link | None = None

@@ -17,7 +17,6 @@ from vllm.tool_parsers import ToolParserManager
 
 from ray_epd.actors.engine import handoff
 from ray_epd.actors.engine.client import lora_request
-from ray_epd.actors.fleet import owner
 from ray_epd.actors.weights import model_files
 from ray_epd.app.proxy.admission.early_refusal import HoldingStreams
 from ray_epd.app.proxy.admission.guard import REFUSED_ROUTES
@@ -47,7 +46,6 @@ _REFUSED_ENVIRONMENT = ("VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_SERVER_DEV_MODE
 
 
 async def start(
-    application: str,
     ours: Config,
     api: str,
     membership: Membership,
@@ -69,7 +67,7 @@ async def start(
         if getattr(envs, name):
             raise DeploymentError(f"{name} is not supported: it changes one process, not a fleet. Unset it")
     await asyncio.to_thread(load_general_plugins)  # they bring models, tokenizers and parsers
-    configured = await _front_end(membership, application, api)
+    configured = await _front_end(membership, api)
     args, config = await asyncio.to_thread(pickle.loads, configured)  # from our own worker, through Ray
     config.kv_transfer_config = config.ec_transfer_config = None
     # The config comes from a worker. vLLM turned these two options on there because of our plugins, so undo that.
@@ -150,13 +148,13 @@ def _add_limits(renderer: Any, state: Any, tasks: tuple[str, ...]) -> None:
         stalls.tokenize_aside(state.serving_generative_scoring)
 
 
-async def _front_end(membership: Membership, application: str, api: str) -> bytes:
+async def _front_end(membership: Membership, api: str) -> bytes:
     """Waits for the fleet to resolve vLLM's config for the digest `api`. Returns the pickled arguments and config."""
     while api not in membership.members.apis:
         await membership.changed()
-    while not (found := (await owner.read_note(application, "front_ends") or {}).get(api)):
+    while not isinstance(found := await membership.ask_fleet(m.GetFrontEnd(api)), m.Blob):
         await asyncio.sleep(0.2)
-    return bytes(found)
+    return found.data
 
 
 async def _loaded(membership: Membership, api: str) -> list[m.Member]:

@@ -13,16 +13,26 @@ SERVE = (
         why="Serve's public API does not give its host, port or URL. This client has `http_config` and `root_url`.",
     ),
     PrivateName(
-        target=f"{_SERVE_CLIENT}.get_serve_details",
-        why="Otherwise only the dashboard tells Serve's config, and a cluster may have none.",
-    ),
-    PrivateName(
         target=f"{_SERVE_CLIENT}._controller",
-        why="Nothing public gives the handle of Serve's controller, to which we send a config.",
+        why="Nothing public gives the handle of Serve's controller, in which we read and write its config in one step.",
+    ),
+    *(
+        PrivateName(
+            target=f"ray.serve._private.controller:ServeController.{method}",
+            why="Otherwise only the dashboard gives or takes Serve's config, and it has no compare-and-set.",
+        )
+        for method in ("_read_config_checkpoint", "apply_config")
+    ),
+    *(
+        PrivateName(
+            target=f"ray.serve._private.application_state:ApplicationStateManager.{method}",
+            why="Which applications live, and which have failed, must be read in the same step as the config.",
+        )
+        for method in ("list_app_statuses", "get_deployments_statuses")
     ),
     PrivateName(
-        target="ray.serve._private.controller:ServeController.apply_config",
-        why="Otherwise only the dashboard takes a config, and a cluster may have none.",
+        target="ray.serve._private.deploy_utils:get_app_code_version",
+        why="A replica knows its `code_version`, but nothing public says which config has that version.",
     ),
     PrivateName(
         target=f"{_SERVE_CLIENT}.get_serve_status",
@@ -39,6 +49,13 @@ SERVE = (
 )
 
 RAY = (
+    *(
+        PrivateName(
+            target=f"ray.experimental.internal_kv:_internal_kv_{operation}",
+            why="Ray's key-value store, which its fault tolerance keeps when the head node is lost, has no public API.",
+        )
+        for operation in ("get", "put", "list", "del")
+    ),
     PrivateName(
         target="ray._private.state:GlobalState.get_draining_nodes",
         why="`ray.nodes()` does not show which nodes are draining.",

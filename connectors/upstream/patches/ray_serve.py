@@ -1,4 +1,4 @@
-"""The patches of Ray and gRPC that keep a private cluster on loopback, and off fixed ports."""
+"""The patches of Ray and gRPC. Most keep a private cluster on loopback, and off fixed ports."""
 
 from ray_epd.connectors.upstream.entries import Patch
 
@@ -21,6 +21,15 @@ HAPROXY_METRICS_SERVER = Patch(
     parameters="port app addr reuse_port",
     why="Serve serves HAProxy's metrics on all interfaces, even on a private cluster.",
     until="Serve has a setting for the address of those metrics.",
+)
+
+# app/proxy/http/proxy.py
+
+SERVE_LOG_HANDLER = Patch(
+    target="logging.handlers:MemoryHandler.close",
+    parameters="",
+    why="vLLM's logging setup closes Serve's log handler, and a restarted Serve controller then stops the proxy.",
+    until="vLLM leaves other libraries' handlers open, or Serve copes with a closed one.",
 )
 
 # app/client/local_cluster.py

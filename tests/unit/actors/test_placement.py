@@ -1,7 +1,8 @@
+from msgspec.structs import replace
+
 from ray_epd.actors import placement
-from ray_epd.actors.control import actions as do
-from ray_epd.actors.control.reconciler import reconcile
-from tests.unit.actors.control import rosters
+from ray_epd.actors.control import events as e
+from tests.unit.actors.control import states
 
 NODE = {"CPU": 16, "GPU": 8}
 
@@ -22,10 +23,10 @@ def test_workers_that_cannot_be_packed_are_a_shortage():
 
 
 def test_the_largest_workers_start_first():
-    version = rosters.version(decode=2, prefill=1, device="cuda")
+    version = states.version(decode=2, prefill=1, device="cuda")
     large = version.config.prefill.model_copy(update={"engine": {"tensor_parallel_size": 8}})
-    version.config = version.config.model_copy(update={"prefill": large})
-    assert reconcile(rosters.roster(version)) == [do.StartWorker("prefill"), *[do.StartWorker("decode")] * 2]
+    version = replace(version, config=version.config.model_copy(update={"prefill": large}))
+    assert states.decided(states.fleet(version)) == [e.StartWorker("prefill"), *[e.StartWorker("decode")] * 2]
 
 
 def test_a_worker_that_needs_a_type_of_device_goes_before_those_that_take_any():

@@ -90,7 +90,7 @@ def test_a_timed_read_decides_between_rdma_and_p2p(rdma, p2p, args, expected, sa
 
 def test_the_read_is_timed_across_nodes_if_the_fleet_has_several():
     places = ("x", "cuda:0"), ("x", "cuda:0"), ("x", "cuda:1"), ("y", "cuda:0")
-    workers = [Member(id="w", role="decode", state="placing", actor="", node=n, devices=(d,)) for n, d in places]
+    workers = [Member(id="w", role="decode", state="placing", node=n, devices=(d,)) for n, d in places]
     over_rdma = Choice("mooncake", "rdma")
     assert trial_pair(TransferConfig(), over_rdma, workers) == (workers[0], workers[3])
     assert trial_pair(TransferConfig(), over_rdma, workers[:3]) == (workers[0], workers[2])

@@ -2,10 +2,10 @@
 
 import pytest
 
-from ray_epd.actors.fleet import preview
+from ray_epd.actors.control import preview
 from ray_epd.configs import redact
 from ray_epd.connectors import messages as m
-from tests.unit.actors.fleet.test_applying import version
+from tests.unit.actors.control.test_applying import version
 
 
 def test_a_plan_shows_changed_targets():

@@ -71,7 +71,7 @@ def parsed_with(folder, version):
 def test_two_versions_of_vllm_share_nothing_but_the_adapters(tmp_path):
     old, new = parsed_with(tmp_path, "0.35.0"), parsed_with(tmp_path, "0.36.0")
     assert not facets(old) & facets(new) and digests.base(old) == digests.base(new)
-    assert facets(new.with_vllm_of(old)) == facets(old) and new.vllm_version == "0.36.0"
+    assert facets(new.with_software_of(old)) == facets(old) and new.vllm_version == "0.36.0"
 
 
 def test_builds_of_one_version_for_two_devices_work_together(tmp_path):
@@ -89,6 +89,6 @@ def test_a_config_keeps_its_version_on_a_node_with_another(tmp_path):
 
 def test_a_running_fleet_cannot_lose_the_key_that_its_untested_vllm_needs(tmp_path):
     running = parsed_with(tmp_path, "0.99.0")
-    assert parse(MODEL | {"allow_untested_vllm": True}).with_vllm_of(running).vllm_version == "0.99.0"
+    assert parse(MODEL | {"allow_untested_vllm": True}).with_software_of(running).vllm_version == "0.99.0"
     with pytest.raises(DeploymentError, match="allow_untested_vllm"):
-        parse(MODEL).with_vllm_of(running)
+        parse(MODEL).with_software_of(running)

@@ -91,7 +91,6 @@ class TimedWorker:
             id=name,
             role=role,
             state="ready",
-            actor="",
             node=pool.node,
             devices=() if fleet.machine else (name,),
             address=self._address,

@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pytest
+from msgspec import structs
 
 from ray_epd.actors.autoscale import policy
-from ray_epd.actors.control import actions as do
-from ray_epd.actors.control import changes
-from ray_epd.actors.control.reconciler import reconcile
+from ray_epd.actors.control import events as e
+from ray_epd.actors.control.spec import Version
+from ray_epd.actors.control.transitions.rollouts import successor
 from ray_epd.app.planner.simulator.simulation_config import Elasticity, SimulationConfig, Workers
 from ray_epd.app.planner.simulator.simulator import simulate
 from ray_epd.app.planner.simulator.workload import Arrival
@@ -17,7 +18,8 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, TargetsConfig, parse
 from ray_epd.connectors.messages import Speeds
 from ray_epd.connectors.messages.traffic import Traffic
-from tests.unit.actors.control.rosters import roster, version, worker
+from tests.unit.actors.control.states import after, decided, version, worker
+from tests.unit.actors.control.states import fleet as state_of
 
 SPEEDS = Speeds(token=1e-3, step=0.02, stream=5e-3, embedding=1e-2, copy=0.0, link=0.0)
 PROMPT, ANSWER, IMAGE = Arrival(0, 1000, 2), Arrival(0, 10, 300), Arrival(0, 10, 2, (100,))  # 1 to 2 s of work each
@@ -106,8 +108,8 @@ def test_a_worker_that_cannot_be_placed_holds_up_no_later_decision():
     made = decisions(fleet(), lambda now: prompts(3 if now < 60 else 0), 400)
     assert sum(made[0][1]) > 1 and made[-1][1] == (0, 0, 1)
     wanted = version(decode=1, autoscale={"max_devices": 4})
-    stuck = roster(wanted, worker("decode-0", wanted), worker("decode-1", wanted, "placing", age=5))
-    assert [action.worker for action in reconcile(stuck)] == ["decode-1"]
+    stuck = state_of(wanted, worker("decode-0", wanted), worker("decode-1", wanted, "placing", age=5))
+    assert [action.worker for action in decided(stuck)] == ["decode-1"]
 
 
 @pytest.mark.parametrize(("request_", "role"), [(IMAGE, "encoder"), (PROMPT, "prefill"), (ANSWER, "decode")])
@@ -133,22 +135,21 @@ def test_shifting_traffic_stays_within_the_budget_and_loses_no_request():
 
 def test_a_new_worker_waits_for_the_devices_of_one_that_still_drains():
     wanted = version(encoder=1, decode=1, autoscale={"max_devices": 2})
-    (new := worker("encoder-0", wanted, "placing")).held_back = True
+    new = worker("encoder-0", wanted, "placing", held_back=True)
     staying = worker("decode-0", wanted), new
-    assert reconcile(roster(wanted, *staying, worker("decode-1", wanted, "draining"))) == []
-    assert reconcile(roster(wanted, *staying)) == [do.LetIn("encoder-0")]
+    assert decided(state_of(wanted, *staying, worker("decode-1", wanted, "draining"))) == []
+    assert decided(state_of(wanted, *staying)) == [e.LetIn("encoder-0")]
 
 
 @pytest.mark.parametrize("why", ["its node goes", "the budget shrinks"])
 def test_at_the_budget_an_outgoing_worker_makes_room_for_its_replacement(why):
     old, new = (version(decode=2, autoscale={"max_devices": n}, engine={"max_num_seqs": n}) for n in (4, 2))
-    (held := worker("decode-9", new, "placing", age=5)).held_back = True
+    held = worker("decode-9", new, "placing", age=5, held_back=True, freed_for_it=(("a", 1),) * ("budget" in why))
     if why == "its node goes":
-        fleet = roster(new, worker("decode-0", new), worker("decode-1", new, node="b"), held, draining="a")
+        fleet = state_of(new, worker("decode-0", new), worker("decode-1", new, node="b"), held, draining="a")
     else:
-        held.displaced = [worker("decode-3", old)]
-        fleet = roster(old, *(worker(f"decode-{n}", old) for n in range(2)), held, to=new)
-    assert reconcile(fleet) == [do.Dismiss("decode-0", "decode-9 needs its devices", "decode-9")]
+        fleet = state_of(old, *(worker(f"decode-{n}", old) for n in range(2)), held, to=new)
+    assert decided(fleet) == [e.Dismiss("decode-0", "decode-9 needs its devices", "decode-9")]
 
 
 @pytest.mark.parametrize(
@@ -162,12 +163,11 @@ def test_at_the_budget_an_outgoing_worker_makes_room_for_its_replacement(why):
 )
 def test_an_update_keeps_the_present_numbers_as_far_as_it_allows(change, numbers):
     old = version(1, 1, 1, autoscale={"max_devices": 16})
-    old.replicas |= {"encoder": 2, "prefill": 6, "decode": 7}
+    old = structs.replace(old, replicas={"encoder": 2, "prefill": 6, "decode": 7})
     workers = [worker(f"{role}-{n}", old) for role, count in zip(ROLES, (2, 6, 6), strict=True) for n in range(count)]
-    fleet = roster(old, *workers, worker("decode-6", old, "failed"))
-    new = changes.version_of(
-        parse({"model": "old", "device": "cuda", "autoscale": {"max_devices": 16}} | change), "", {}, fleet
-    )
+    fleet = state_of(old, *workers, worker("decode-6", old, "failed"))
+    config = parse({"model": "old", "device": "cuda", "autoscale": {"max_devices": 16}} | change)
+    new = successor(fleet, Version.of(config, "", {}))
     assert tuple(new.replicas.values()) == numbers and bool(new.config.replica_bounds("prefill")[1]) == bool(numbers[1])
 
 
@@ -179,15 +179,16 @@ def test_a_slow_first_start_does_not_delay_a_shrink_for_as_long():
 def test_shrinking_drains_and_frees_the_emptiest_node():
     wanted = version(decode=2)
     workers = [worker(f"decode-{n}", wanted, node=node) for n, node in enumerate("baa")]
-    assert reconcile(roster(wanted, *workers)) == [do.Dismiss("decode-0", "fewer are wanted")]
+    assert decided(state_of(wanted, *workers)) == [e.Dismiss("decode-0", "fewer are wanted")]
 
 
 def test_an_operator_pauses_the_autoscaler_and_is_held_to_its_limits():
-    fleet = roster(version(autoscale={"max_devices": 3}))
+    fleet = state_of(version(autoscale={"max_devices": 3}))
     with pytest.raises(DeploymentError, match=r"autoscale\.max_devices: it is 3, and the workers would take 4"):
-        changes.scale(fleet, {"decode": 4})
-    assert changes.scale(fleet, {"decode": 3})["decode"] == 3
-    assert fleet.autoscale_resumes == fleet.now + 600 and "pauses for 10 minutes" in fleet.events[-1].message
+        after(fleet, e.ScaleAsked({"decode": 4}))
+    fleet = after(fleet, e.ScaleAsked({"decode": 3}))
+    assert fleet.current.replicas["decode"] == 3
+    assert fleet.spec.autoscale_resumes == fleet.now + 600 and "pauses for 10 minutes" in fleet.log.events[-1].message
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@ from collections import Counter
 
 import pytest
 
-from ray_epd.actors.control import actions as do
+from ray_epd.actors.control import events as e
 from ray_epd.actors.control import reconciler
-from ray_epd.actors.control.reconciler import reconcile
-from tests.unit.actors.control.rosters import pool, report, roster, version, worker
+from tests.unit.actors.control.states import decided, fleet, pool, report, version, worker
 
 ONE, TWO = version(), version(decode=2)
 TUNED = {"engine": {"max_num_seqs": 8}}
@@ -13,124 +12,123 @@ NEW, NEW_TWO, OTHER_MODEL = version(**TUNED), version(decode=2, **TUNED), versio
 REPLACED = "it has been replaced"
 
 CASES = {
-    "a whole fleet needs nothing": (roster(ONE, worker("decode-0", ONE)), []),
-    "missing workers start at once": (roster(TWO), [do.StartWorker("decode")] * 2),
-    "a dead worker is removed": (roster(ONE, worker("decode-0", ONE, gone=True)), [do.Remove("decode-0")]),
+    "a whole fleet needs nothing": (fleet(ONE, worker("decode-0", ONE)), []),
+    "a failed first start leaves no worker, not even a ready one": (
+        fleet(ONE, worker("decode-0", ONE)).with_spec(current=None),
+        [e.Remove("decode-0"), e.RemovePool("a")],
+    ),
+    "missing workers start at once": (fleet(TWO), [e.StartWorker("decode")] * 2),
+    "a dead worker is removed": (fleet(ONE, worker("decode-0", ONE, gone=True)), [e.Remove("decode-0")]),
     "a failed start waits for its next try": (
-        roster(ONE, worker("decode-0", ONE, "failed", age=3), failed_starts=Counter(decode=3)),
+        fleet(ONE, worker("decode-0", ONE, "failed", age=3), failed_starts=Counter(decode=3)),
         [],
     ),
     "a failed start is tried again": (
-        roster(ONE, worker("decode-0", ONE, "failed", age=4), failed_starts=Counter(decode=3)),
-        [do.Remove("decode-0")],
+        fleet(ONE, worker("decode-0", ONE, "failed", age=4), failed_starts=Counter(decode=3)),
+        [e.Remove("decode-0")],
     ),
     "the newest of too many drains": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", ONE)),
-        [do.Dismiss("decode-1", "fewer are wanted")],
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", ONE)),
+        [e.Dismiss("decode-1", "fewer are wanted")],
     ),
     "a spare prefill worker becomes decode": (
-        roster(
+        fleet(
             wanted := version(prefill=1, decode=2),
             *(worker(name, wanted) for name in ("prefill-0", "prefill-1", "decode-0")),
         ),
-        [do.Relabel("prefill-1", "decode")],
+        [e.Relabel("prefill-1", "decode")],
     ),
     "an update starts one new worker first": (
-        roster(TWO, worker("decode-0", TWO), worker("decode-1", TWO), to=NEW_TWO),
-        [do.StartWorker("decode")],
+        fleet(TWO, worker("decode-0", TWO), worker("decode-1", TWO), to=NEW_TWO),
+        [e.StartWorker("decode")],
     ),
     "an old worker serves while its replacement loads": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "loading"), to=NEW),
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "loading"), to=NEW),
         [],
     ),
     "an old worker drains when its replacement is ready": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", NEW), to=NEW),
-        [do.Dismiss("decode-0", REPLACED)],
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", NEW), to=NEW),
+        [e.Dismiss("decode-0", REPLACED)],
     ),
     "an old model's worker stays for its proxies": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", OTHER_MODEL), to=OTHER_MODEL, proxies=[report(ONE)]),
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", OTHER_MODEL), to=OTHER_MODEL, proxies=[report(ONE)]),
         [],
     ),
     "with no room an old worker drains first": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "placing", age=5), to=NEW),
-        [do.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "placing", age=5), to=NEW),
+        [e.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
     ),
     "no worker drains for a config that cannot fit": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "placing", age=5), to=NEW, devices=0),
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", NEW, "placing", age=5), to=NEW, devices=0),
         [],
     ),
     "a worker that no proxy can use makes room even for a config that cannot fit": (
-        roster(
+        fleet(
             ONE,
             *(worker("decode-0", OTHER_MODEL), worker("decode-1", ONE, "placing", age=5)),
             proxies=[report(ONE)],
             devices=0,
         ),
-        [do.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
+        [e.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
     ),
     "the last good workers stay for a model that cannot fit, even while no proxy reports": (
-        roster(
+        fleet(
             ONE, worker("decode-0", ONE), worker("decode-1", OTHER_MODEL, "placing", age=5), to=OTHER_MODEL, devices=0
         ),
         [],
     ),
     "after a failed start the fleet still gives up its own room": (
-        roster(
-            ONE, worker("decode-0", NEW), worker("decode-1", ONE, "placing", age=5), failed_starts=Counter(decode=1)
-        ),
-        [do.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
+        fleet(ONE, worker("decode-0", NEW), worker("decode-1", ONE, "placing", age=5), failed_starts=Counter(decode=1)),
+        [e.Dismiss("decode-0", "decode-1 needs its devices", "decode-1")],
     ),
     "after a failed start no worker drains for room that others have taken": (
-        roster(
-            TWO, worker("decode-0", NEW), worker("decode-1", TWO, "placing", age=5), failed_starts=Counter(decode=1)
-        ),
+        fleet(TWO, worker("decode-0", NEW), worker("decode-1", TWO, "placing", age=5), failed_starts=Counter(decode=1)),
         [],
     ),
     "a drain notice starts the replacement first": (
-        roster(ONE, worker("decode-0", ONE), draining="a"),
-        [do.StartWorker("decode")],
+        fleet(ONE, worker("decode-0", ONE), draining="a"),
+        [e.StartWorker("decode")],
     ),
     "a worker on a draining node serves while its replacement has no room": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", ONE, "placing", age=10), draining="a"),
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", ONE, "placing", age=10), draining="a"),
         [],
     ),
     "a worker on a draining node leaves when its replacement is ready": (
-        roster(ONE, worker("decode-0", ONE), worker("decode-1", ONE, node="b"), draining="a"),
-        [do.Dismiss("decode-0", REPLACED)],
+        fleet(ONE, worker("decode-0", ONE), worker("decode-1", ONE, node="b"), draining="a"),
+        [e.Dismiss("decode-0", REPLACED)],
     ),
     "an idle connector waits for a replacement": (
-        roster(ONE, worker("decode-0", ONE), pools={"b": pool(ONE, "b", idle=29)}),
+        fleet(ONE, worker("decode-0", ONE), pools={"b": pool(ONE, "b", idle=29)}),
         [],
     ),
     "an idle connector leaves": (
-        roster(ONE, worker("decode-0", ONE), pools={"b": pool(ONE, "b", idle=30)}),
-        [do.RemovePool("b")],
+        fleet(ONE, worker("decode-0", ONE), pools={"b": pool(ONE, "b", idle=30)}),
+        [e.RemovePool("b")],
     ),
     "pools of another size are replaced one at a time": (
-        roster(
+        fleet(
             TWO,
             worker("decode-0", TWO),
             worker("decode-1", TWO, node="b"),
             to=version(decode=2, transfer={"pool_size": "1GiB"}),
         ),
-        [do.RemovePool("a")],
+        [e.RemovePool("a")],
     ),
 }
 
 
 @pytest.mark.parametrize(("observed", "actions"), CASES.values(), ids=CASES)
 def test_next_actions(observed, actions):
-    assert reconcile(observed) == actions
+    assert decided(observed) == actions
 
 
 def test_a_worker_of_an_overtaken_update_stays_while_a_config_that_wants_it_is_checked():
-    observed = roster(ONE, worker("decode-0", ONE), worker("decode-1", NEW), to=NEW)
-    observed.update.checked, observed.update.busy = False, True
-    assert reconcile(observed) == []
+    observed = fleet(ONE, worker("decode-0", ONE), worker("decode-1", NEW), to=NEW)
+    assert decided(observed.with_rollout(phase="checking")) == []
 
 
 def test_room_is_taken_first_from_a_model_that_no_proxy_uses():
     served, overtaken, goal = version(), version(model="second"), version(model="third")
     workers = worker("decode-0", served), worker("decode-1", overtaken), worker("decode-2", goal, "placing", age=6)
-    made = roster(served, *workers, to=goal, proxies=[report(served)])
+    made = fleet(served, *workers, to=goal, proxies=[report(served)])
     assert [victim.member.id for victim in reconciler._victims(made, goal, workers[2], fits=True)] == ["decode-1"]

@@ -1,42 +1,45 @@
 import pytest
+from msgspec.structs import replace
 
-from ray_epd.actors.control import actions as do
-from ray_epd.actors.control import changes, rollout, summary
+from ray_epd.actors.control import events as e
+from ray_epd.actors.control import rollout, serve_sync, summary
+from ray_epd.actors.control.status import ServeStatus
+from ray_epd.configs import digests
 from ray_epd.connectors import messages as m
-from tests.unit.actors.control.rosters import report, roster, version, worker
+from tests.unit.actors.control.states import after, fleet, report, version, worker
 
 OLD, TUNED, NEW = version(), version(engine={"max_num_seqs": 8}), version(model="new")
 OVERTAKEN = version(model="new", limits={"requests": 1})
 OLD_WORKER, NEW_WORKER, LOADING = worker("decode-0", OLD), worker("decode-1", NEW), worker("decode-1", NEW, "loading")
 
 ACTIONS = {
-    "an update ends when its workers are there": (roster(OLD, worker("decode-1", TUNED), to=TUNED), [do.EndUpdate()]),
-    "it waits for old workers": (roster(OLD, OLD_WORKER, worker("decode-1", TUNED), to=TUNED), []),
-    "it waits for new proxies": (roster(OLD, NEW_WORKER, to=NEW), []),
-    "it waits for old proxies": (roster(OLD, NEW_WORKER, to=NEW, proxies=[report(OLD), report(NEW)]), []),
-    "it ends when only new proxies serve": (roster(OLD, NEW_WORKER, to=NEW, proxies=[report(NEW)]), [do.EndUpdate()]),
+    "an update ends when its workers are there": (fleet(OLD, worker("decode-1", TUNED), to=TUNED), [e.EndUpdate()]),
+    "it waits for old workers": (fleet(OLD, OLD_WORKER, worker("decode-1", TUNED), to=TUNED), []),
+    "it waits for new proxies": (fleet(OLD, NEW_WORKER, to=NEW), []),
+    "it waits for old proxies": (fleet(OLD, NEW_WORKER, to=NEW, proxies=[report(OLD), report(NEW)]), []),
+    "it ends when only new proxies serve": (fleet(OLD, NEW_WORKER, to=NEW, proxies=[report(NEW)]), [e.EndUpdate()]),
     "a new proxy's failure ends it": (
-        roster(OLD, OLD_WORKER, to=NEW, proxies=[report(NEW, "failed", "no template")]),
-        [do.EndUpdate("the proxy did not start: no template")],
+        fleet(OLD, OLD_WORKER, to=NEW, proxies=[report(NEW, "failed", "no template")]),
+        [e.EndUpdate("the proxy did not start: no template")],
     ),
 }
 VERDICTS = {
-    "a replacement of a proxy serves at once": (roster(OLD, OLD_WORKER), OLD, m.Admitted()),
-    "a proxy of an unknown config waits": (roster(OLD, OLD_WORKER), NEW, None),
-    "a new proxy waits for its workers": (roster(OLD, OLD_WORKER, LOADING, to=NEW), NEW, None),
-    "so does one of an overtaken update": (roster(OLD, OLD_WORKER, LOADING, to=NEW), OVERTAKEN, None),
+    "a replacement of a proxy serves at once": (fleet(OLD, OLD_WORKER), OLD, m.Admitted()),
+    "a proxy of an unknown config waits": (fleet(OLD, OLD_WORKER), NEW, None),
+    "a new proxy waits for its workers": (fleet(OLD, OLD_WORKER, LOADING, to=NEW), NEW, None),
+    "so does one of an overtaken update": (fleet(OLD, OLD_WORKER, LOADING, to=NEW), OVERTAKEN, None),
     "a proxy that undoes an overtaken update takes the later one's workers": (
-        roster(OLD, NEW_WORKER, worker("decode-2", TUNED), to=TUNED, proxies=[report(NEW)]),
+        fleet(OLD, NEW_WORKER, worker("decode-2", TUNED), to=TUNED, proxies=[report(NEW)]),
         OLD,
         m.Admitted(),
     ),
-    "a new proxy serves when its workers do": (roster(OLD, OLD_WORKER, NEW_WORKER, to=NEW), NEW, m.Admitted()),
+    "a new proxy serves when its workers do": (fleet(OLD, OLD_WORKER, NEW_WORKER, to=NEW), NEW, m.Admitted()),
 }
 
 
 @pytest.mark.parametrize(("observed", "actions"), ACTIONS.values(), ids=ACTIONS)
 def test_course_of_an_update(observed, actions):
-    assert list(rollout.actions(observed)) == actions
+    assert [decision for decision in rollout.decisions(observed) if not isinstance(decision, e.NoteProgress)] == actions
 
 
 @pytest.mark.parametrize(("observed", "its_version", "verdict"), VERDICTS.values(), ids=VERDICTS)
@@ -45,25 +48,33 @@ def test_verdict_on_a_proxy(observed, its_version, verdict):
 
 
 def test_a_failed_serve_deploy_refuses_its_proxies_and_shows_as_degraded():
-    observed = roster(OLD, OLD_WORKER, proxies=[report(OLD)])
-    changes.deployed(observed, NEW)
-    assert list(rollout.actions(observed)) == [do.CheckUpdate()]
-    changes.end_update(observed, "no such model")
+    observed = after(fleet(OLD, OLD_WORKER, proxies=[report(OLD)]), e.Deployed("monday", NEW))
+    assert observed.update.phase == "checking"
+    observed = after(observed, e.CheckFailed(2, "no such model"))
     assert "no such model" in rollout.verdict(observed, report(NEW, "built")).reason
     assert summary.health(observed)[0] == "degraded"
 
 
 def test_a_trouble_of_several_roles_is_told_once():
-    observed = roster(OLD, OLD_WORKER, troubles=dict.fromkeys(("encoder", "prefill"), "the cluster is too small"))
+    observed = fleet(OLD, OLD_WORKER, troubles=dict.fromkeys(("encoder", "prefill"), "the cluster is too small"))
     assert summary.health(observed) == ("degraded", "the cluster is too small")
 
 
-def test_a_version_that_an_earlier_fleet_did_not_get_to_declare_is_declared_and_not_undone():
-    applied = version(limits={"requests": 1})
-    applied.entry = {"args": {}}
-    observed = roster(applied, OLD_WORKER, declared_before=frozenset({OLD.id}))
-    changes.deployed(observed, OLD)
-    assert list(rollout.actions(observed)) == [do.Declare(applied)]
+def in_serve(args, deploy="monday"):
+    return e.ServeSeen(ServeStatus(deploy=deploy, entry=digests.digest({"args": args})))
+
+
+def test_a_write_to_serve_that_was_lost_is_made_again_but_never_over_a_deploy():
+    observed = fleet(replace(OLD, entry={"args": "applied"}), OLD_WORKER).with_spec(deploy="monday")
+    assert serve_sync.entry_to_write(after(observed, in_serve("applied"))) is None
+    assert serve_sync.entry_to_write(after(observed, in_serve("before"))) == {"args": "applied"}
+    assert serve_sync.entry_to_write(after(observed, in_serve("before", "tuesday"))) is None
+
+
+def test_deploying_the_config_that_serve_has_takes_the_place_of_an_apply_under_way():
+    observed = fleet(OLD, OLD_WORKER, to=TUNED).with_spec(deploy="monday")
+    assert after(observed, e.Deployed("monday", OLD)) is observed
+    assert after(observed, e.Deployed("tuesday", OLD)).target.id == OLD.id
 
 
 @pytest.mark.parametrize(
@@ -71,15 +82,13 @@ def test_a_version_that_an_earlier_fleet_did_not_get_to_declare_is_declared_and_
     [([], [OLD], True), ([OLD_WORKER], [OLD, NEW], True), ([], [OLD, NEW], False)],
 )
 def test_requests_wait_for_an_old_model_only_until_it_has_no_worker_and_new_proxies_serve(workers, proxies, is_listed):
-    observed = roster(OLD, NEW_WORKER, *workers, to=NEW, proxies=map(report, proxies))
+    observed = fleet(OLD, NEW_WORKER, *workers, to=NEW, proxies=map(report, proxies))
     assert (OLD.model in summary.members(observed).models) == is_listed
 
 
 def test_a_proxy_that_an_earlier_fleet_admitted_makes_serve_go_back():
-    old, failed = version(), version(api={"response_role": "other"})
-    outcome = m.UpdateStatus(id=1, state="failed", error="refused")
-    made = roster(old, worker("decode-0", old), declared=failed.id, serve_has_failed=True, outcome=outcome)
-    old.entry, late = {"args": {}}, report(failed)
-    assert not list(rollout.actions(made))
-    changes.hear_proxy(made, late, rollout.verdict(made, late))
-    assert made.serving_proxies == [late] and list(rollout.actions(made)) == [do.Declare(old)]
+    old, failed = replace(OLD, entry={"args": "good"}), version(api={"response_role": "other"})
+    made = after(fleet(old, OLD_WORKER), e.Deployed("monday", failed), in_serve("bad"), e.CheckFailed(2, "refused"))
+    assert serve_sync.entry_to_write(made) is None
+    made = after(made, e.ProxyHeard(late := report(failed), rollout.verdict(made, late)))
+    assert made.serving_proxies == [late] and serve_sync.entry_to_write(made) == old.entry

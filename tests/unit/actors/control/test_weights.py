@@ -3,20 +3,21 @@
 import asyncio
 import json
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
 
-from ray_epd.actors.control import weights
-from ray_epd.actors.control.startup import Startup
+from ray_epd.actors.control.supervisor.startup import Startup
+from ray_epd.actors.control.supervisor.writer import Writer
+from ray_epd.actors.control.transitions import weights
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
-from tests.simulation.cluster import simulate
-from tests.simulation.operations import Operations
 from tests.simulation.ray_double import Launcher
-from tests.unit.actors.control import rosters
+from tests.unit.actors.control import states
+from tests.unit.actors.control.running import apply, kill_decode
 
 OLD = ModelFiles("old", "config", "tokenizer", "monday")
 NEW = replace(OLD, weights="new", written="tuesday")
@@ -24,15 +25,15 @@ BROKEN = replace(OLD, weights="broken", written="wednesday")
 
 
 @pytest.fixture
-def with_files(monkeypatch):
+def with_files(monkeypatch, on_a_running_fleet):
     """Runs a check on fleets of several shapes. Their nodes all see `disk.files`, and `disk.lora` as a LoRA's id."""
     disk, configure, load = SimpleNamespace(), Launcher.configure, Launcher.load
 
     async def reading(*args):
         return replace(await configure(*args), files=disk.files)
 
-    async def checking(launcher, role, version, node, check=Launcher.check):
-        return replace(await check(launcher, role, version, node), files=disk.files)
+    async def checking(launcher, role, version, commit, node, check=Launcher.check):
+        return replace(await check(launcher, role, version, commit, node), files=disk.files)
 
     async def loading(launcher, worker, name):
         if disk.files is BROKEN:
@@ -52,31 +53,16 @@ def with_files(monkeypatch):
     for name, double in (doubles | {"files_written": lambda *_: asyncio.sleep(0, disk.files.written)}).items():
         monkeypatch.setattr(Launcher, name, double, raising=False)
 
-    def run(check):
-        async def schedule(operations):
+    def run(check, **args):
+        for seed in range(6):
             disk.files, disk.lora, disk.held = OLD, 1, {}
-            await operations.run(schedules=0)
-            operations.ray.on_remove = lambda _: None  # the judge knows only of the updates that it asks for
-            operations.serve.on_members = lambda _: None
-            await check(disk, operations, operations.serve.fleets.running()[0].fleet)
-
-        simulate(range(6), lambda cluster: schedule(Operations(cluster, monkeypatch)))
+            on_a_running_fleet(partial(check, disk), [seed], **args)
 
     return run
 
 
-def kill_decode(operations):
-    victim = next(actor for actor in operations.ray.actors.values() if actor.role == "decode" and actor.alive)
-    victim.harmed = True
-    victim.process.kill()
-
-
 def names(fleet):
     return {worker.weights for worker in fleet._registry.members.workers if worker.state == "ready"}
-
-
-def apply(operations, fleet, dry_run=False):
-    return fleet._change(m.Apply(json.dumps({"args": operations.serve.entry["args"]}).encode(), dry_run))
 
 
 def test_a_replacement_that_finds_other_weights_takes_the_whole_fleet_with_it(with_files):
@@ -124,25 +110,26 @@ def test_broken_weights_cost_no_serving_worker_and_mended_ones_are_taken(with_fi
 def test_applying_the_same_config_rolls_to_files_that_have_changed(with_files):
     async def check(disk, operations, fleet):
         old = names(fleet)
-        assert (await apply(operations, fleet)).update is None
+        assert (await apply(operations)).update is None
         disk.files = NEW
-        preview = await apply(operations, fleet, dry_run=True)
+        preview = await apply(operations, dry_run=True)
         assert preview.update is None and [change.key for change in preview.differences] == ["the model's files"]
-        assert (await apply(operations, fleet)).update == 2
+        assert (await apply(operations)).update == 2
         await asyncio.sleep(300)
         assert fleet._registry.members.update.state == "done" and len(names(fleet) - old) == len(names(fleet)) == 1
-        assert (await apply(operations, fleet)).update is None
+        assert (await apply(operations)).update is None
 
     with_files(check)
 
 
 @pytest.mark.parametrize("is_configured", [False, True])
 @pytest.mark.ci
-def test_all_workers_take_a_changed_lora_and_a_deleted_one_is_unloaded(with_files, is_configured, monkeypatch):
+def test_all_workers_take_a_changed_lora_and_a_deleted_one_is_unloaded(with_files, is_configured):
     async def check(disk, operations, fleet):
-        monkeypatch.setitem(fleet._roster.current.config.api, "lora_modules", ["a=/loras/a"])
-        lora = m.Adapter(name="a", path="/loras/a", base=fleet._roster.current.base, id=1, is_configured=is_configured)
-        await fleet._change(m.SetAdapter(lora))
+        lora = m.Adapter(
+            name="a", path="/loras/a", base=fleet._writer.state.current.base, id=1, is_configured=is_configured
+        )
+        await operations.tell_fleet(m.SetAdapter(lora))
         disk.lora = 2
         kill_decode(operations)
         await asyncio.sleep(60)
@@ -154,49 +141,51 @@ def test_all_workers_take_a_changed_lora_and_a_deleted_one_is_unloaded(with_file
         await asyncio.sleep(60)
         members = fleet._registry.members
         assert [adapter.path for adapter in members.adapters] == [""] * is_configured and members.state == "ready"
-        monkeypatch.delitem(fleet._roster.current.config.api, "lora_modules")
 
-    with_files(check)
+    with_files(check, api={"lora_modules": ["a=/loras/a"]})
 
 
-def serving(files):
-    roster = rosters.roster(rosters.version())
-    weights.identify(roster, roster.current, files, "a")
-    return roster
+class Fleet:
+    """A fleet whose workers find files."""
+
+    def __init__(self, *found):
+        self.state = states.fleet(states.version())
+        self.names = {self.finds(files, node) for files, node in found}
+
+    def finds(self, files, node, rewritten=False):
+        self.state, name = weights.identify(self.state, self.state.versions[-1], files, node, rewritten=rewritten)
+        return name
 
 
 def test_nodes_whose_files_differ_fail_the_first_start():
-    roster = rosters.roster(version := rosters.version())
-    roster.current = None
-    weights.identify(roster, version, OLD, "a")
+    fleet = Fleet()
+    fleet.state = states.fleet(None, to=states.version())
+    fleet.finds(OLD, "a")
     with pytest.raises(DeploymentError, match="differ between nodes"):
-        weights.identify(roster, version, NEW, "b")
+        fleet.finds(NEW, "b")
 
 
 @pytest.mark.parametrize("part", ["config", "tokenizer"])
 def test_the_fleet_does_not_roll_to_files_that_its_proxies_would_misread(part):
-    roster = serving(OLD)
     with pytest.raises(DeploymentError, match="config, tokenizer"):
-        weights.identify(roster, roster.current, replace(NEW, **{part: "other"}), "a")
-    assert roster.update is None
+        Fleet((OLD, "a")).finds(replace(NEW, **{part: "other"}), "a")
 
 
 @pytest.mark.parametrize("rewritten", [False, True])
 def test_sampled_files_on_a_new_node_are_new_only_if_a_known_copy_was_written_to(rewritten):
-    roster = serving(sampled := replace(OLD, is_sampled=True))
-    name = weights.identify(roster, roster.current, replace(sampled, written="friday"), "b", rewritten=rewritten)
-    assert (name != roster.current.weights_name) == (roster.update is not None) == rewritten
+    fleet = Fleet((sampled := replace(OLD, is_sampled=True), "a"))
+    name = fleet.finds(replace(sampled, written="friday"), "b", rewritten)
+    assert (name not in fleet.names) == (fleet.state.update is not None) == rewritten
 
 
 def test_nodes_with_copies_of_their_own_roll_to_the_same_large_weights():
     def copy(content, written):
         return ModelFiles(content, "config", "tokenizer", written, is_sampled=True)
 
-    roster = rosters.roster(rosters.version())
-    old = {weights.identify(roster, roster.current, copy("old", node), node) for node in "ab"}
-    first = weights.identify(roster, roster.current, copy("new", "later"), "a", rewritten=True)
-    assert weights.identify(roster, roster.update.version, copy("new", "still later"), "b", rewritten=True) == first
-    assert len(old) == 1 and first not in old
+    fleet = Fleet(*((copy("old", node), node) for node in "ab"))
+    first = fleet.finds(copy("new", "later"), "a", rewritten=True)
+    assert fleet.finds(copy("new", "still later"), "b", rewritten=True) == first
+    assert len(fleet.names) == 1 and first not in fleet.names
 
 
 @pytest.mark.parametrize("first", ["a", "a new node"])
@@ -204,18 +193,16 @@ def test_a_change_that_the_samples_miss_must_reach_every_node(first):
     def copy(written):
         return ModelFiles("same samples", "config", "tokenizer", written, is_sampled=True)
 
-    roster = rosters.roster(rosters.version())
-    for node in "ab":
-        weights.identify(roster, roster.current, copy(node), node)
-    new = weights.identify(roster, roster.current, copy("later"), first, rewritten=True)
+    fleet = Fleet(*((copy(node), node) for node in "ab"))
+    new = fleet.finds(copy("later"), first, rewritten=True)
     with pytest.raises(DeploymentError, match="on some nodes only"):
-        weights.identify(roster, roster.update.version, copy("b"), "b")
-    assert weights.identify(roster, roster.update.version, copy("still later"), "b") == new
+        fleet.finds(copy("b"), "b")
+    assert fleet.finds(copy("still later"), "b") == new
 
 
 @pytest.mark.parametrize("module", ["b=/l/{}", {"name": "b", "path": "/l/{}"}, '{"name": "b", "path": "/l/{}"}'])
 def test_a_configured_lora_is_wanted_by_its_whole_path(module):
-    version = rosters.version(api={"lora_modules": json.loads(json.dumps([module]).replace("{}", "sql-v2"))})
+    version = states.version(api={"lora_modules": json.loads(json.dumps([module]).replace("{}", "sql-v2"))})
     wanted = [m.Adapter(name="b", path=path, base=version.base, is_configured=True) for path in ("/l/sql-v2", "/l/sql")]
     assert [version.uses(adapter) for adapter in wanted] == [True, False]
 
@@ -224,8 +211,9 @@ def test_a_new_encoder_that_uses_no_lora_leaves_its_id_as_it_is():
     async def add_adapter(_, adapter):
         return adapter
 
-    roster = rosters.roster(version := rosters.version(encoder=1))
-    lora = roster.adapters["a"] = m.Adapter(name="a", path="/loras/a", base=version.base, id=7)
-    starting = Startup(roster, SimpleNamespace(add_adapter=add_adapter))
-    asyncio.run(starting._add_adapters(rosters.worker("encoder-0", version), version))
-    assert roster.adapters == {"a": lora}
+    version = states.version(encoder=1)
+    lora = m.Adapter(name="a", path="/loras/a", base=version.base, id=7)
+    writer = Writer(states.fleet(version).with_spec(adapters={"a": lora}))
+    starting = Startup(writer, None, SimpleNamespace(add_adapter=add_adapter))
+    asyncio.run(starting._add_adapters(states.worker("encoder-0", version).member, version))
+    assert writer.state.spec.adapters == {"a": lora}

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from ray_epd.actors.control.state import Weights
+from ray_epd.actors.control.spec import Weights
 from ray_epd.actors.weights import model_files
 from ray_epd.configs.schema import parse
 

@@ -62,9 +62,7 @@ def test_every_proxy_sees_a_workers_cache_and_counts_each_job_once():
         jobs.engine, address = Stalled(), await listen(HOST, jobs.handle)
         jobs.prefixes.feed.update(["n/0/early", "n/0/early", "n/0/evicted"])
         for proxy in (ours, theirs):
-            proxy.update(
-                m.Members(workers=(m.Member(id="w", role="decode", state="ready", actor="", address=address),))
-            )
+            proxy.update(m.Members(workers=(m.Member(id="w", role="decode", state="ready", address=address),)))
         await until(lambda: theirs.view.index.holders("n/0/evicted"))
         jobs.prefixes.feed.update(["n/0/late"], ["n/0/early", "n/0/evicted"])
 

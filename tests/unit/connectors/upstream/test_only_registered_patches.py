@@ -19,6 +19,7 @@ NO_PATCHES = {
     "app/proxy/observe/metrics.py: trace.on_stage",
     "app/proxy/vllm_api/engine_client.py: exchange.afterwards",
     "app/proxy/vllm_api/llm.py: relay.end",
+    "configs/schema.py: copy._release",
     "configs/schema.py: copy._vllm_version",
     # Private settings of objects that we have just made. Each is a PrivateName.
     "actors/engine/config.py: engine._api_process_count",

@@ -1,5 +1,6 @@
 """Who may apply a config. A refused request must not reach the fleet."""
 
+import asyncio
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,20 +12,21 @@ from starlette.testclient import TestClient
 from ray_epd.app.proxy.http import apply_route, local_proof
 from ray_epd.app.proxy.http.auth import KeyGuard
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.rpc.wire import LinkError
 
 HERE = ("127.0.0.1", 8000)
 
 
-def post(admin_key=None, in_front=(), **request):
+def post(admin_key=None, in_front=(), route="/epd/apply", **request):
     told = []
 
     async def tell_fleet(message):
         told.append(message)
         return m.Applied(differences=[], costs=[], update=None, last_event=0)
 
-    router = Router([apply_route.route(SimpleNamespace(tell_fleet=tell_fleet))])
+    router = Router(apply_route.routes(SimpleNamespace(tell_fleet=tell_fleet, members=m.Members(started=True))))
     guarded = KeyGuard(router, [], admin_key=admin_key, in_front=in_front)
-    status = TestClient(guarded, "http://127.0.0.1:8000").post("/epd/apply", **request).status_code
+    status = TestClient(guarded, "http://127.0.0.1:8000").post(route, **request).status_code
     assert bool(told) == (status == 200)
     return status
 
@@ -42,6 +44,25 @@ def ask(key="", proof="", **server):
 def test_with_an_admin_key_nothing_else_will_do(proof):
     given = [("admin", ""), ("wrong", ""), ("", ""), ("", proof)]
     assert [ask(*pair, admin_key="admin") for pair in given] == [200, 403, 403, 403]
+
+
+def test_a_rollback_needs_the_same_rights():
+    given = [{"X-Admin-Key": key} for key in ("admin", "wrong")]
+    assert [post("admin", route="/epd/rollback", json={}, headers=headers) for headers in given] == [200, 403]
+
+
+def test_a_fleet_that_dies_before_it_answers_is_asked_the_same_again(monkeypatch):
+    told, answer = [], m.Applied(differences=[], costs=[], update=2, last_event=0)
+
+    async def tell_fleet(message):
+        told.append(message)
+        if len(told) < 3:
+            raise LinkError("it has died")
+        return answer
+
+    monkeypatch.setattr(apply_route, "_RETRY_S", 0)
+    membership = SimpleNamespace(tell_fleet=tell_fleet, members=m.Members(started=True))
+    assert asyncio.run(apply_route._ask(membership, sent := m.Rollback(False, "id"))) is answer and told == [sent] * 3
 
 
 def test_without_one_only_a_living_proof_will_do():

@@ -10,7 +10,7 @@ from ray_epd.connectors import messages as m
 
 
 def workers(*ids):
-    return tuple(m.Member(id=name, role="decode", state="ready", actor="") for name in ids)
+    return tuple(m.Member(id=name, role="decode", state="ready") for name in ids)
 
 
 MEMBERS = m.Members(

@@ -13,7 +13,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
 
-DECODE = m.Member(id="decode-0", role="decode", state="ready", actor="")
+DECODE = m.Member(id="decode-0", role="decode", state="ready")
 
 
 class Replica(Proxy):

@@ -19,7 +19,7 @@ def replica():
 
 
 async def start_fleet(replicas, address=None):
-    address = address or await listen("127.0.0.1", Registry(m.Members).handle)
+    address = address or await listen("127.0.0.1", Registry().handle)
     for one in replicas:
 
         async def learn(message, _, one=one):

@@ -215,7 +215,7 @@ def test_targets_that_are_left_out_follow_from_the_speeds_of_ready_workers():
 
     async def main(state):
         ours = observer()
-        decode = m.Member(id="decode-0", role="decode", state=state, actor="")
+        decode = m.Member(id="decode-0", role="decode", state=state)
         ours._membership.update(m.Members(workers=(decode,), live=live))
         for worker in ours._membership.view.workers.values():
             worker.speeds = m.Speeds(step=0.04, stream=0)
@@ -237,7 +237,7 @@ def test_decode_beside_a_busy_prefill_is_the_bottleneck_only_if_its_steps_leave_
         return m.WorkerStatus(running=1, waiting=0, kv_blocks_held=0, usage=usage[address.host])
 
     async def main():
-        ours, place = observer(), {"state": "ready", "actor": "", "node": "n", "devices": ("cpu",)}
+        ours, place = observer(), {"state": "ready", "node": "n", "devices": ("cpu",)}
         workers = tuple(m.Member(id=role, role=role, address=m.Address(role, 1, ""), **place) for role in usage)
         membership, live = ours._membership, m.Live("{}", "auto", TargetsConfig(token_gap=1).model_dump_json())
         membership.members, membership.peers.ask = m.Members(workers=workers, live=live), ask

@@ -15,9 +15,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import dial, listen
 
 WORKERS = tuple(
-    m.Member(id=f"{role}-{n}-abcd", role=role, state="ready", actor="")
-    for role in ("prefill", "decode")
-    for n in range(40)
+    m.Member(id=f"{role}-{n}-abcd", role=role, state="ready") for role in ("prefill", "decode") for n in range(40)
 )
 
 

@@ -22,7 +22,7 @@ def staff(replica, usage_of):
     async def ask(address, _):
         return m.WorkerStatus(running=0, waiting=0, kv_blocks_held=0, usage=usage_of(address.host))
 
-    workers = tuple(m.Member(id=r, role=r, state="ready", actor="", address=m.Address(r, 1, "")) for r in ROLES)
+    workers = tuple(m.Member(id=r, role=r, state="ready", address=m.Address(r, 1, "")) for r in ROLES)
     membership = replica._membership
     membership.members, membership.peers.ask = m.Members(workers=workers), ask
     membership.view.update(membership.members)

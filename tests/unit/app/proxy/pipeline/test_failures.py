@@ -19,9 +19,7 @@ async def attempts_until_given_up(workers, alive):
 
     failures = Failures(SimpleNamespace(answers=answers))
     for attempts, name in enumerate(workers, 1):
-        worker = m.Member(
-            id=name, role="decode", state="ready", actor=name, node="node", address=m.Address(name, 1, "")
-        )
+        worker = m.Member(id=name, role="decode", state="ready", node="node", address=m.Address(name, 1, ""))
         failures.add(WorkerError(worker, LinkError()), [POOL], progressed=False)
         try:
             await failures.give_up_if_hopeless()

@@ -33,7 +33,7 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits
 )
 def test_low_priority_leaves_room_on_decode(streams, kv_tokens, gap, others, admitted):
     limits = EngineLimits(streams=streams)
-    member = m.Member(id="d", role="decode", state="ready", actor="", kv_tokens=kv_tokens, limits=limits)
+    member = m.Member(id="d", role="decode", state="ready", kv_tokens=kv_tokens, limits=limits)
     (view := FleetView()).update(m.Members(workers=(member,)))
     view.workers["d"].speeds, view.workers["d"].jobs = m.Speeds(step=0.0195, stream=1e-3), others
     line, loop, starts = low_priority_gate.LowPriorityGate(view), VirtualLoop(), []
@@ -62,7 +62,7 @@ class Proxy:
 
     def __init__(self, places, step=0.01, seed=0, kv_tokens=10**7):
         limits, membership = EngineLimits(streams=int(places / 0.85) + 1), Membership()
-        member = m.Member(id="d", role="decode", state="ready", actor="", kv_tokens=kv_tokens, limits=limits)
+        member = m.Member(id="d", role="decode", state="ready", kv_tokens=kv_tokens, limits=limits)
         membership.view.update(m.Members(workers=(member,)))
         membership.view.workers["d"].speeds = m.Speeds(step=step, stream=0)
         self.pipeline, self.loop, self.rng = Pipeline(membership, "auto"), VirtualLoop(), random.Random(seed)

@@ -94,7 +94,7 @@ class Fleet:
         async def main():
             self.jobs, self.cached, self.turn, self.request = [], 0, asyncio.Lock(), Request()
             self.pool, self.membership = await listen("node", self.handle), Membership()
-            common = {"state": "ready", "actor": "", "node": "node", "cache": self.cache}
+            common = {"state": "ready", "node": "node", "cache": self.cache}
             roles = ("encoder", "decode")
             workers = [m.Member(id=r, role=r, address=await listen("node", self.handle), **common) for r in roles]
             pool = m.ConnectorInfo("pool", "node", 0, self.pool)

@@ -32,9 +32,7 @@ async def serve(jobs, run):
 
     membership, pool = Membership(), m.ConnectorInfo("pool", "node", 0, await listen(HOST, handle))
     workers = [
-        m.Member(
-            id=w, role="decode", state="ready", actor="", node="node", address=await listen(HOST, handle), cache=SPEC
-        )
+        m.Member(id=w, role="decode", state="ready", node="node", address=await listen(HOST, handle), cache=SPEC)
         for w in "xy"
     ]
     membership.update(m.Members(workers=tuple(workers), connectors=(pool,)))

@@ -17,6 +17,7 @@ from ray_epd.actors.fleet.crash_records import CrashRecords, FleetCrashRecords, 
 from ray_epd.actors.worker.suspect_tracker import SuspectTracker
 from ray_epd.app.proxy.admission.request_budget import RefusedError
 from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.pipeline.errors import UnservableError
 from ray_epd.app.proxy.pipeline.quarantine import Content
 from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.membership import Membership
@@ -103,6 +104,7 @@ class Fleet:
         self.world, self.crashes, self.serials = World(self.rng), 0, itertools.count()
         self.world.latency = lambda: 0.002  # the same for all, so that a link keeps its order, as TCP does
         self.processes, self.members, self.proxies = [], {}, []
+        self.is_unproven = False  # whether its workers are those of a rollout
 
     def process(self, kind):
         self.processes.append(Process(self.world, f"{kind}-{next(self.serials)}", "node"))
@@ -128,7 +130,7 @@ class Fleet:
             address = await process.start(listen("node", engine.suspect_tracker.handle))
             process.start(engine.run(address))
             self.members[process] = m.Member(
-                id=process.name, role=role, state="ready", actor="", node="node", address=address, kv_tokens=999
+                id=process.name, role=role, state="ready", node="node", address=address, kv_tokens=999
             )
             self.announce()
             while not process.dead:
@@ -139,7 +141,9 @@ class Fleet:
 
     def announce(self):
         def tell(membership):
-            membership.update(m.Members(workers=tuple(self.members.values()), started=True))
+            workers = tuple(self.members.values())
+            unproven = tuple(worker.id for worker in workers if self.is_unproven)
+            membership.update(m.Members(workers=workers, started=True, unproven=unproven))
 
         for process, membership in self.proxies:
             self.world.call_later(0.01, tell, membership, context=process.context)
@@ -343,3 +347,14 @@ RAISED = "an earlier KeyError: 1\nEngineCore encountered a fatal error.\n  raise
 )
 def test_an_engine_that_was_killed_has_no_cause_of_death(codes, lost_rank, log, cause):
     assert cause_of_death(codes, lost_rank, log) == cause
+
+
+def test_crashes_of_a_version_that_is_being_rolled_out_are_not_held_against_a_request():
+    async def scenario(fleet):
+        fleet.is_unproven = True
+        await fleet.start("decode", "decode")
+        with pytest.raises(UnservableError):
+            await fleet.send(Request("text", "prompt"))
+        assert not any(membership.crash_records.copy().crash_records for _, membership in fleet.proxies)
+
+    simulate(scenario)

@@ -24,7 +24,7 @@ from ray_epd.connectors.rpc.wire import CallError, listen, until_closed
 
 def member(name, address=None):
     role, weights = name.split("-")[:2]
-    return m.Member(id=name, role=role, state="ready", actor="", weights=weights, address=address)
+    return m.Member(id=name, role=role, state="ready", weights=weights, address=address)
 
 
 def view(*names):

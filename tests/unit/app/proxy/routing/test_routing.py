@@ -32,8 +32,7 @@ def fleet(names, spec=DENSE, holds=None, **figures):
     """Worker p0 is on node 0, whose pool is called 0. `holds` gives blocks of KV, then where states are."""
     view = FleetView()
     workers = [
-        Member(id=n, role=ROLES[n[0]], state="ready", actor="", node=n[1], address=address(n), cache=spec)
-        for n in names.split()
+        Member(id=n, role=ROLES[n[0]], state="ready", node=n[1], address=address(n), cache=spec) for n in names.split()
     ]
     view.update(Members(workers=tuple(workers), connectors=tuple(ConnectorInfo(n, n, 0, address(n)) for n in "01")))
     for name, (blocks, *states) in (holds or {}).items():
@@ -160,8 +159,7 @@ def test_items_spread_over_the_encoders():
 def limited(view=None, wanted=None, **limits):
     view = view or FleetView()
     members = [
-        Member(id=n, role=ROLES[n[0]], state="ready", actor="", address=address(n), limits=its)
-        for n, its in limits.items()
+        Member(id=n, role=ROLES[n[0]], state="ready", address=address(n), limits=its) for n, its in limits.items()
     ]
     view.update(Members(workers=tuple(members), wanted=wanted or {}))
     return view
@@ -230,11 +228,7 @@ def test_items_that_are_needed_at_one_time_must_fit_together(second, gap, fits):
 
 def test_a_new_worker_does_not_inherit_the_cache_of_the_one_it_replaces():
     view = fleet("d0", holds={"d0": [9]})
-    view.update(
-        Members(
-            workers=(Member(id="new", role="decode", state="ready", actor="", address=address("new"), cache=DENSE),)
-        )
-    )
+    view.update(Members(workers=(Member(id="new", role="decode", state="ready", address=address("new"), cache=DENSE),)))
     assert choose(LONG, "auto", view.snapshot()).prompt.cached == 0
 
 

@@ -45,7 +45,6 @@ def fleet(encoders=1, prefills=1, decodes=1, nodes=1, spec=SPEC, modalities=("im
             id=f"{role[0]}{n}",
             role=role,
             state="ready",
-            actor="",
             node=f"node{n % nodes}",
             cache=None if role == "encoder" else spec,
         )

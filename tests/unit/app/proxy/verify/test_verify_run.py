@@ -58,7 +58,7 @@ def test_only_a_single_near_miss_is_forgiven_and_a_preempted_request_proves_noth
 
 
 def test_a_worker_whose_checks_were_all_skipped_fails():
-    fleet = FleetFacts([Member(id=name, role="decode", state="ready", actor="") for name in "de"], {})
+    fleet = FleetFacts([Member(id=name, role="decode", state="ready") for name in "de"], {})
     found = [run.Result("whole", "whole request", True, ("d",)), Skip("image", "it does not fit", ("e", "d"))]
     (failed,) = run._unproven(found, fleet)
     assert (failed.ok, failed.workers, failed.problem) == (False, ("e",), "it does not fit")
@@ -80,8 +80,8 @@ def test_a_silent_worker_is_waited_for_once():
 )
 def test_a_worker_that_cannot_be_checked_fails_unless_it_only_comes_or_goes(role, state, skipped):
     outcome = run._readiness(
-        Member(id="w", role=role, state=state, actor=""),
-        FleetFacts([Member(id="d", role="decode", state="ready", actor="")], {}),
+        Member(id="w", role=role, state=state),
+        FleetFacts([Member(id="d", role="decode", state="ready")], {}),
     )
     assert outcome.workers == ("w",)
     assert isinstance(outcome, Skip) if skipped else not outcome.ok

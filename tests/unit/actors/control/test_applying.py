@@ -4,50 +4,50 @@ import asyncio
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from ray_epd.actors.control import changes, rollout
-from ray_epd.actors.control.startup import Startup
-from ray_epd.actors.control.state import Roster, Survey
-from ray_epd.actors.fleet import preview, serve_config
+from ray_epd.actors.control import preview, rollout, serve_sync
+from ray_epd.actors.control.spec import Version
+from ray_epd.actors.control.status import Survey
+from ray_epd.actors.control.supervisor.startup import Startup
+from ray_epd.actors.control.supervisor.writer import Writer
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker.spec import Configured, WorkerSpec
-from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
+from tests.unit.actors.control.states import fleet
 
 GPU = {"CPU": 8, "GPU": 1}
 
 
-def version(current=None, **args):
-    made = changes.version_of(parse({"model": "m", "device": "cuda"} | args), "", {}, Roster(current=current))
-    made.choice = Choice("p2p", "tcp")
-    return made
+def version(**args):
+    return replace(Version.of(parse({"model": "m", "device": "cuda"} | args), "", {}), choice=Choice("p2p", "tcp"))
 
 
-def checked_on(nodes, new, commit=None):
-    asked = {}
+def checked_on(nodes, new, commit=None, commits=None):
+    """Returns the node on which each role was checked, and the state after the check."""
+    asked, state = {}, fleet(version(), to=new, survey=Survey(nodes)).with_rollout(phase="checking")
 
-    async def check(role, _, node):
+    async def check(role, _, __, node):
         asked[role] = node
         return Configured("bfloat16", b"front end", commit)
 
-    asyncio.run(Startup(Roster(survey=Survey(nodes)), SimpleNamespace(check=check)).check(new))
-    return asked
+    writer = Writer(state.with_spec(commits=commits or {}))
+    asyncio.run(Startup(writer, None, SimpleNamespace(check=check)).check())
+    return asked, writer.state
 
 
 def test_a_config_is_checked_only_on_the_kind_of_node_that_it_asks_for():
     nodes = {"head": {"CPU": 8}, "t4": GPU | {"accelerator_type:T4": 1}, "h100": GPU | {"accelerator_type:H100": 1}}
     new = version(decode={"accelerator_type": "H100"}, prefill={"accelerator_type": "B200"})
-    assert checked_on(nodes, new) == {"decode": "h100", "encoder": "t4"}
+    assert checked_on(nodes, new)[0] == {"decode": "h100", "encoder": "t4"}
 
 
 def test_a_branch_stays_at_its_first_commit_even_after_another_model():
-    checked_on({"n": GPU}, first := version(), "a" * 40)
-    checked_on({"n": GPU}, other := version(first, model="other"), "b" * 40)
-    again = version(other)
-    assert again.commits[again.revision] == "a" * 40
-    with pytest.raises(DeploymentError, match="revision: the workers disagree"):
-        checked_on({"n": GPU}, again, "c" * 40)
+    commits = checked_on({"n": GPU}, version(), "a" * 40)[1].spec.commits
+    commits = checked_on({"n": GPU}, version(model="other"), "b" * 40, commits)[1].spec.commits
+    assert commits[version().revision] == "a" * 40
+    assert "revision: the workers disagree" in checked_on({"n": GPU}, version(), "c" * 40, commits)[1].log.outcome.error
 
 
 @pytest.mark.parametrize(
@@ -79,18 +79,18 @@ def test_a_plan_shows_numbers_and_hides_secrets():
 
 def test_what_only_serve_deploy_changes_is_named():
     file = {"name": "epd", "args": {"model": "m"}, "runtime_env": {"env_vars": {"A": "1"}}}
-    running = serve_config.with_args(
+    running = serve_sync.with_args(
         file | {"route_prefix": "/", "logging_config": {"log_level": "INFO"}},
         {"model": "n"},
         new_proxies=False,
         proxies=3,
     )
-    assert serve_config.other_differences(running, file) == []
+    assert serve_sync.other_differences(running, file) == []
     other = {"name": "epd", "deployments": [{"name": "EPDProxy", "max_queued_requests": 5}]}
-    assert serve_config.other_differences(running, other) == ["deployments", "runtime_env"]
+    assert serve_sync.other_differences(running, other) == ["deployments", "runtime_env"]
 
 
 def test_a_proxy_shows_the_status_at_once_while_no_worker_is_ready():
     current = version()
     proxy = m.ProxyReport(id="p", version=current.id, api=current.api, model=current.model)
-    assert rollout.verdict(Roster(current=current), proxy) == m.Admitted()
+    assert rollout.verdict(fleet(current), proxy) == m.Admitted()

@@ -1,39 +1,32 @@
-"""The supervisor's interface to the cluster. `actors/fleet/ray_launcher.py` and the simulation implement it."""
+"""The supervisor's interface to Ray. `actors/fleet/ray_launcher.py` and the simulation implement it."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Collection, Sequence
+from typing import Protocol
 
-from ray_epd.actors.control.state import Survey, Version
+from ray_epd.actors.control.spec import Version
+from ray_epd.actors.control.status import Survey
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker.spec import Configured, MediaSample, Started, Whereabouts
 from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
 
 
-class SupersededError(Exception):
-    """A newer fleet has taken over, and this one may change nothing any more."""
-
-
 class Launcher(Protocol):
     """Starts, calls and removes actors for the supervisor.
 
-    A failure raises DeploymentError, in one line that names the actor. Any method may raise SupersededError.
+    An actor's failure raises DeploymentError, in one line that names the actor. While Ray's head node does not answer,
+    a call waits. Every call may be repeated, by this fleet or the next: it then joins or repeats the work of the first.
+    `commit` is the hub's commit of the version's model, if that has been pinned.
     """
 
     async def survey(self) -> Survey: ...
 
-    async def save(self, roster: bytes, front_ends: Mapping[str, bytes]) -> None:
-        """Saves the roster for the next fleet, and the versions' resolved vLLM configs for the proxies.
-
-        `front_ends` maps each `Version.api` to its `Version.front_end`.
-        """
-
-    async def declare(self, entry: Mapping[str, Any]) -> None:
-        """Gives Serve this entry for our application, as `serve deploy` would."""
+    async def actors(self) -> Collection[str]:
+        """The ids of all of the application's workers and connectors that Ray has an actor or placement group for."""
 
     # A worker's start, in order
 
-    async def reserve(self, worker: str, role: Role, version: Version) -> None:
+    async def reserve(self, worker: str, role: Role, version: Version, commit: str | None) -> None:
         """Creates the actor, and waits for as long as it takes Ray to find room."""
 
     async def locate(self, worker: str) -> Whereabouts: ...
@@ -56,7 +49,7 @@ class Launcher(Protocol):
 
     # Everything else
 
-    async def check(self, role: Role, version: Version, node: str) -> Configured | None:
+    async def check(self, role: Role, version: Version, commit: str | None, node: str) -> Configured | None:
         """Like `configure`, but in a process of its own that takes no device, and ends afterwards."""
 
     async def files_written(self, worker: str) -> str:
@@ -69,7 +62,4 @@ class Launcher(Protocol):
         """Why Ray says that the actor has died, if it does."""
 
     async def remove(self, actor: str) -> None:
-        """Kills a worker or connector, and frees its resources. It may be called twice."""
-
-    async def adopt(self, known: Collection[str]) -> None:
-        """Takes over these actors from an earlier fleet, and ends any others."""
+        """Kills a worker or connector, and frees its resources."""

@@ -1,11 +1,10 @@
-"""What an update would change and what it would cost, in words for `epd apply`. Pure."""
+"""What an update would change and what it would cost, in words for `epd apply` and the status. Pure."""
 
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ray_epd.actors.control.changes import restarted_roles
-from ray_epd.actors.control.state import Version
+from ray_epd.actors.control.spec import Version
 from ray_epd.configs import digests, redact
 from ray_epd.configs.schema import ROLES
 from ray_epd.connectors import messages as m
@@ -17,11 +16,25 @@ COST_OF_NEW_FILES = "If the weights differ, every worker will be replaced, and n
 def differences(current: Version, new: Version) -> list[m.Difference]:
     before, after = _flat(current), _flat(new)
     changed = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
-    return [m.Difference(key, _shown(key, before), _shown(key, after)) for key in changed]
+    of_config = [m.Difference(key, _shown(key, before), _shown(key, after)) for key in changed]
+    return of_config + list(_environment_differences(current, new))
+
+
+def _environment_differences(current: Version, new: Version) -> Iterator[m.Difference]:
+    """Gives no values, since any environment variable may be a secret."""
+    before, after = (dict(_leaves("runtime_env", version.runtime_env)) for version in (current, new))
+    for key in sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key)):
+        now = "(not set)" if key not in after else "(another value)" if key in before else "(set)"
+        yield m.Difference(key, "(set)" if key in before else "(not set)", now)
+
+
+def shown_config(version: Version) -> dict[str, Any]:
+    """The keys that differ from their defaults, with secrets hidden."""
+    return redact.redacted(version.config.model_dump(mode="json", exclude_defaults=True), ())
 
 
 def costs(current: Version, new: Version) -> Iterator[str]:
-    restarted = [role for role in restarted_roles(current, new) if current.replicas[role]]
+    restarted = [role for role in new.restarts(current) if current.replicas[role]]
     for role in ROLES:
         have, want = current.replicas[role], new.replicas[role]
         if role in restarted:
@@ -61,15 +74,18 @@ def _workers(count: int) -> str:
 
 
 def _flat(version: Version) -> dict[str, Any]:
-    def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        if not isinstance(value, Mapping):
-            yield path.removeprefix("."), value
-            return
-        for key, inner in value.items():
-            yield from leaves(f"{path}.{key}", inner)
-
+    config = version.config
     counts = {f"{role}.replicas": count for role, count in version.replicas.items()}
-    return dict(leaves("", version.config.model_dump(mode="json"))) | counts
+    software = {"the version of vLLM": config.vllm_version, "the release of ray-epd": config.release}
+    return dict(_leaves("", config.model_dump(mode="json"))) | counts | software
+
+
+def _leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, Mapping):
+        yield path.removeprefix("."), value
+        return
+    for key, inner in value.items():
+        yield from _leaves(f"{path}.{key}", inner)
 
 
 def _shown(key: str, values: Mapping[str, Any]) -> str:
