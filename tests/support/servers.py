@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import openai
 import psutil
 
 from ray_epd.app.client import deploy
-from ray_epd.app.client.local_cluster import HOST, LocalCluster, free_port, kill_descendants, private_environment
+from ray_epd.app.client.local_cluster import HOST, LocalCluster, kill_descendants, private_environment
 from ray_epd.app.client.progress_printer import ProgressPrinter
 from ray_epd.configs import haproxy
 
@@ -163,9 +164,11 @@ def flags(arguments):
 @contextmanager
 def plain(model, arguments, threads=1, environment=None):
     """Yields at once, so that it starts beside the split server. Call `wait()` on the result."""
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        home = Path(folder)
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as holder:
+        # vLLM binds its port only after its imports. Until then, this keeps the kernel from giving it to another.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        port, home = holder.getsockname()[1], Path(folder)
         environment = private_environment(home) | {
             "OMP_NUM_THREADS": str(threads),
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
