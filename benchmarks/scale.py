@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from uuid import uuid4
 
 from benchmarks.figures import spread
-from ray_epd.actors.control.liveness import until_dead
+from ray_epd.actors.control.supervisor.liveness import until_dead
 from ray_epd.actors.fleet.registry import Registry
 from ray_epd.actors.worker.jobs import Jobs
 from ray_epd.app.proxy.observe.trace import Trace

@@ -48,7 +48,7 @@ async def main():
     replica._observer.verdicts = AsyncMock()
     outside_serve = {"importlib": SimpleNamespace(import_module=import_front_end)}
     with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
-        app = await proxy.Proxy._build(replica, "epd")
+        app = await proxy.Proxy._build(replica)
     body = json.dumps({"messages": ask(image(1), "What is it?"), "max_tokens": 1}).encode()
     answer = asyncio.ensure_future(anext(inner_call.call(app, "POST", "/v1/chat/completions", body)))
     await asyncio.wait([routed, answer], return_when=asyncio.FIRST_COMPLETED)
