@@ -115,7 +115,8 @@ def test_streams_leave_a_node_in_the_30_seconds_after_its_sigterm(nodes):
     doomed = cluster.add_node(resources={"pod": 9})
     roles = {"encoder": {"replicas": 0}, "prefill": {"resources": {"east": 1}, "engine": ENGINE}}
     roles["decode"] = {"resources": {"pod": 1}, "engine": ENGINE}
-    deployments = [{"name": name, "ray_actor_options": {"resources": {"east": 1}}} for name in ("EPDProxy", "Fleet")]
+    on_head = {"ray_actor_options": {"num_cpus": 0, "resources": {"east": 1}}}
+    deployments = [{"name": name} | on_head for name in ("EPDProxy", "Fleet")]
     request = ask("Go on."), LONG | STREAMS["plain"] | {"max_tokens": 950}  # 30 ms a token, so it outlasts the node
     with cluster.split(reference.model, engine=CPU_FLAGS, deployments=deployments, **roles) as split:
         with sabotage(cluster, "slow"), ThreadPoolExecutor(1) as thread:
