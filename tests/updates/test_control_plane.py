@@ -47,6 +47,12 @@ def actor_pid(cluster, name):
     return None
 
 
+def fleets(cluster):
+    """The ids of the fleet's replicas, in any state. Serve lists none while it builds the application."""
+    found = cluster.applications()["epd"]["deployments"].get("Fleet", {})
+    return {replica["replica_id"] for replica in found.get("replicas", ())}
+
+
 def kill(operator, part):
     """Returns once Ray has brought the part back."""
     cluster = operator.cluster
@@ -98,11 +104,9 @@ def test_an_update_goes_on_through_its_death_with_the_worker_that_it_has_begun(o
 @pytest.mark.parametrize("part", ["controller", "head node"])
 def test_so_does_an_update_that_replaces_the_proxy_and_the_fleet(operator, part):
     before, workers = settled(operator), operator.pids()
-    (old,) = replicas(operator.cluster, "EPDProxy")
+    (old,), old_fleet = replicas(operator.cluster, "EPDProxy"), fleets(operator.cluster)
     with operator.under_load(), operator.applying({"api": {"response_role": part}}) as result:
-        eventually(
-            lambda: len(operator.cluster.applications()["epd"]["deployments"]["Fleet"]["replicas"]) > 1, 300, 0.5
-        )
+        eventually(lambda: fleets(operator.cluster) - old_fleet, 300, 0.5)
         kill(operator, part)
         assert result().returncode == 0
     assert before - settled(operator) == {old} and operator.pids() == workers
