@@ -18,7 +18,7 @@ from ray_epd.connectors import messages as m
 
 CANARY_REQUESTS = 100  # a crash in one request of 20 escapes so many with a chance of 0.6%
 _QUIET_S = 10.0  # after this long without a request, there is no traffic to judge by
-_HARMLESS_RATE = 0.01  # of errors or recomputes, since the death of a peer causes a few on any worker
+_HARMLESS_RATE = 0.01  # of errors or recomputes, which never counts against the new workers
 _TOLERANCE = 1.5  # the new workers' rate is worse if it is clearly over this many times the old workers'
 _FEWEST_OLD_REQUESTS = 100  # old workers count as having served so many, so that one early crash excuses little
 

@@ -164,8 +164,10 @@ def _proxy_error(state: State, version: Version) -> str | None:
 
 
 def _is_done(state: State, rollout: Rollout, version: Version) -> bool:
-    if rollout.phase == "undoing" or not is_in_force(state, version):
-        return is_in_force(state, version)
+    if not is_in_force(state, version):
+        return False
+    if rollout.phase == "undoing":
+        return True
     pools = [state.status.pools.get(str(w.member.node)) for w in state.workers.values() if w.ready]
     has_its_pools = all(pool and pool.info and pool.settings == version.pool for pool in pools)
     return has_its_pools and not canary.undecided_roles(state) and not _awaits_new_proxies(state, version)

@@ -164,9 +164,8 @@ class Members(Message, frozen=True, kw_only=True):
     adapters: tuple[Adapter, ...] = ()  # the loaded LoRAs, and any LoRAs of the config that have been unloaded
     history: tuple[HistoryPoint, ...] = ()  # the last hour, oldest first
     start_seconds: float = 0.0  # how long the slowest role's last worker took to start
-    unproven: tuple[
-        str, ...
-    ] = ()  # the ready workers of a version that is being rolled out, or whose update has failed
+    # The ready workers of a version that is being rolled out, or whose update has failed.
+    unproven: tuple[str, ...] = ()
     canary_roles: tuple[Role, ...] = ()  # the roles whose unproven workers must get their share of the requests
     versions: tuple[ServedVersion, ...] = ()  # the latest, oldest first
 
