@@ -26,6 +26,8 @@ _ON_SERVES_THREAD = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0"}
 # Serve replaces a dead replica at once, and an unresponsive one after three health checks in a row have timed out. A
 # check queues behind the replica's requests, so a short timeout would mistake a burst on busy cores for a hang.
 _HEALTH_CHECK_TIMEOUT_S = 15
+# A proxy's connections end with its node, so Ray uses a spot node only if no other has room.
+OFF_SPOT_NODES = {"label_selector": {"ray.io/market-type": "!spot"}, "fallback_strategy": [{"label_selector": {}}]}
 _KEY_VARIABLES = ("VLLM_API_KEY", "EPD_READ_KEY", "EPD_ADMIN_KEY")
 
 
@@ -39,7 +41,7 @@ def bind(config: Config) -> serve.Application:
     fleet = serve.deployment(
         Fleet,
         name=FLEET,
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, **OFF_SPOT_NODES},
         user_config=NO_USER_CONFIG,
         max_surge_percent=100,  # the old control plane keeps running if the new one cannot start
         health_check_period_s=2,
@@ -51,7 +53,7 @@ def bind(config: Config) -> serve.Application:
         serve.ingress()(Proxy),
         name=PROXY,
         **proxy_scaling.options(config.proxy),
-        ray_actor_options={"num_cpus": 0.1, **_proxy_environment()},
+        ray_actor_options={"num_cpus": 0.1, **OFF_SPOT_NODES, **_proxy_environment()},
         max_ongoing_requests=100_000,  # vLLM's engines queue; Serve's default of 5 would starve them
         max_surge_percent=100,  # old replicas serve until the new ones do
         graceful_shutdown_timeout_s=DRAIN_LIMIT_S,  # Serve's default of 20 s would cut streams
