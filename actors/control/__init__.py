@@ -8,7 +8,7 @@
     spec, status   what is wanted, and what is observed. `state` holds both; all are immutable
     events         everything that can change the state
     transitions    the one pure function from a state and an event to the next state
-    reconciler     a pure function from the state to decisions; `rollout`, `canary` and `scaling` are its parts
+    reconciler     a pure function from the state to decisions, with `rollout`, `canary`, `scaling` and `stopgaps`
     serve_sync     which config Serve should have
     supervisor     the tasks that do I/O, and the one writer, through which they send their events
     store          saves the state in Ray, and decides which fleet leads

@@ -59,6 +59,7 @@ class AdapterAsked:
 @dataclass(frozen=True)
 class StartWorker:
     role: Role
+    stopgap_for: str | None = None  # a model that is not the goal's; see `stopgaps.py`
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from math import inf
 
 from ray_epd.actors import placement
-from ray_epd.actors.control import canary, rollout, scaling
+from ray_epd.actors.control import canary, rollout, scaling, stopgaps
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
-from ray_epd.actors.control.status import Step, TrackedWorker
+from ray_epd.actors.control.status import ROOM_WAIT_S, Step, TrackedWorker
 from ray_epd.configs.packing import within_budget
 from ray_epd.configs.schema import ROLES, Role
 
@@ -24,7 +24,6 @@ _MOVE_REQUESTS_S = 5.0  # and with this long left, its requests move to other wo
 _PROXY_SILENCE_S = 15.0
 _FIRST_BACKOFF_S = 1.0
 _LONGEST_BACKOFF_S = 60.0
-_ROOM_WAIT_S = 5.0  # Ray places a group well within this time if there is room
 _POOL_START_S = 120.0
 _POOL_RETRY_S = 5.0
 _IDLE_POOL_S = 30.0  # how long a pool stays on a node without workers, in case a replacement comes there
@@ -50,7 +49,8 @@ def _clear_away(state: State) -> Iterator[e.FleetDecision]:
         member = worker.member
         due = member.state == "failed" and state.now >= worker.since + _backoff(state, member.role)
         serves = member.state in ("ready", "draining")
-        is_unwanted = goal is None or (not serves and _outgoing(state, goal, worker) and _may_be_killed(state, worker))
+        is_needless = goal and not serves and _outgoing(state, goal, worker) and not stopgaps.version_of(state, worker)
+        is_unwanted = goal is None or (is_needless and _may_be_killed(state, worker))
         if worker.gone or due or is_unwanted:
             yield e.Remove(worker_id)
     for node, pool in state.status.pools.items():
@@ -145,6 +145,7 @@ def _start(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     def order(start: e.StartWorker) -> tuple[int, float]:
         return placement.packing_order(_place(goal, start.role).bundles[0], state.status.survey.nodes.values())
 
+    yield from stopgaps.starts(state)
     yield from sorted(_due_starts(state, goal), key=order)
 
 
@@ -155,7 +156,7 @@ def _due_starts(state: State, goal: Version) -> Iterator[e.StartWorker]:
     may be starting at the same time. A role's second replacement waits for the test of the first.
     """
     staying, workers = _staying(state, goal), state.workers.values()
-    replacing, undecided = any(w.waits_for_room for w in workers), canary.undecided_roles(state)
+    replacing, undecided = any(w.waits_for_room for w in staying), canary.undecided_roles(state)
     for role in ROLES[::-1]:  # decode first, since it can serve by itself
         ours = [w for w in staying if w.member.role == role]
         old = [w for w in workers if w.ready and w.member.role == role and _replaceable(state, goal, w)]
@@ -201,7 +202,7 @@ def _advance(state: State, goal: Version) -> Iterator[e.FleetDecision]:
 def _make_room(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     """Drains one outdated worker for a start that cannot be placed, or fails that start if nothing would help."""
     workers = state.workers.values()
-    waiting = [w for w in workers if w.waits_for_room]
+    waiting = [w for w in workers if w.waits_for_room and not outdated(w, goal)]
     leaving = (w for w in workers if w.member.state == "draining" or (w.starting and _outgoing(state, goal, w)))
     # A leaving worker is about to free its devices, and so is the one that a canary replaces.
     if not waiting or any(leaving) or (state.update and state.update.canaries):
@@ -214,7 +215,7 @@ def _make_room(state: State, goal: Version) -> Iterator[e.FleetDecision]:
         if not victims:
             if waited > goal.config.placement_timeout_s:
                 yield e.GiveUp(worker.member.id, _why_unplaced(goal, worker, lack))
-        elif waited >= _ROOM_WAIT_S and not others_start and (victim := _expendable(state, goal, victims)):
+        elif waited >= ROOM_WAIT_S and not others_start and (victim := _expendable(state, goal, victims)):
             yield e.Dismiss(victim.member.id, f"{worker.member.id} needs its devices", worker.member.id)
             return
 

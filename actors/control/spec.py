@@ -172,6 +172,7 @@ class FleetSpec(Record, frozen=True, kw_only=True):
     current: Version | None = None  # the last good version; None until the first start has succeeded
     target: Version | None = None  # the version that an update is rolling out
     previous: Version | None = None  # the one that served before `current`, for `epd rollback`
+    abandoned: tuple[Version, ...] = ()  # of updates that have failed, while their proxies may still serve
     deploy: str = ""  # names the last `serve deploy` that the spec accounts for; see `serve_sync.py`
     commits: Mapping[str, str] = {}  # the hub's commit for each `Version.revision`, pinned for all versions
     adapters: Mapping[str, m.Adapter] = {}  # the LoRAs by name; see `transitions/adapters.py`

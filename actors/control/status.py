@@ -17,6 +17,8 @@ from ray_epd.connectors.records import Record
 
 Cause = Literal["serve deploy", "epd apply", "epd rollback", "new weights"]
 
+ROOM_WAIT_S = 5.0  # Ray places a group well within this time if there is room
+
 
 class Step(IntEnum):
     """The steps of a worker's start, in order."""
@@ -59,6 +61,9 @@ class TrackedWorker(Record, frozen=True, kw_only=True):
     @property
     def waits_for_room(self) -> bool:
         return self.starting and self.step == Step.RESERVE and not self.step_done
+
+    def finds_no_room(self, now: float) -> bool:
+        return self.waits_for_room and now >= self.since + ROOM_WAIT_S
 
 
 class TrackedPool(Record, frozen=True, kw_only=True):

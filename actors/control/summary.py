@@ -1,6 +1,7 @@
 """Summarises the state for the proxies, which route by it and show it to the operator. Pure."""
 
-from ray_epd.actors.control import canary, rollout
+from ray_epd.actors.control import canary, rollout, stopgaps
+from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
 from ray_epd.configs.schema import Config
 from ray_epd.connectors import messages as m
@@ -31,8 +32,9 @@ def members(state: State, *, keyed_environment: str | None = None) -> m.Members:
         departed=log.departed,
         update=_update(state),
         outdated=tuple(w.member.id for w in workers if goal and outdated(w, goal)),
-        models=_models(state),
+        models=tuple(version.model for version in _awaited(state)),
         weights=goal.weights_name if goal else "",
+        leaving_weights=tuple(v.weights_name for v in _awaited(state) if goal and v.model != goal.model),
         apis=apis,
         live=_live(goal.config) if goal else None,
         adapters=tuple(state.spec.adapters.values()),
@@ -77,15 +79,16 @@ def _update(state: State) -> m.UpdateStatus | None:
     return m.UpdateStatus(id=update.id, state="running", step=rollout.step(state, target), phase=update.phase)
 
 
-def _models(state: State) -> tuple[str, ...]:
-    """Returns the digests of the models for which a request may wait until a worker is ready.
+def _awaited(state: State) -> list[Version]:
+    """Returns the versions for whose model a request may wait until a worker is ready.
 
-    Once new proxies serve, an old model that has no worker left is not listed, so that its requests fail. Otherwise the
-    rollout would hang: it waits for the old proxies, which leave only when their requests end.
+    Once the goal's proxies serve, a model that can get no worker is not listed, so that its requests fail. Otherwise
+    the rollout would hang: it waits for that model's proxies, which leave only when their requests end.
     """
     goal = state.goal
     changed_over = goal is not None and any(proxy.model == goal.model for proxy in state.serving_proxies)
-    return tuple(v.model for v in state.versions if v is goal or not changed_over or state.generators(v.model))
+    versions = {version.number: version for version in (*state.versions, *stopgaps.leaving_versions(state))}
+    return [v for v in versions.values() if v is goal or not changed_over or stopgaps.can_be_served(state, v)]
 
 
 def _live(config: Config) -> m.Live:

@@ -168,6 +168,7 @@ class Members(Message, frozen=True, kw_only=True):
     unproven: tuple[str, ...] = ()
     canary_roles: tuple[Role, ...] = ()  # the roles whose unproven workers must get their share of the requests
     versions: tuple[ServedVersion, ...] = ()  # the latest, oldest first
+    leaving_weights: tuple[str, ...] = ()  # like `weights`, for those of `models` that are on their way out
 
 
 class Sync(Message, frozen=True):

@@ -277,4 +277,6 @@ class Judge:
             return False
         one_generator = any(min(wish.counts["prefill"]) + min(wish.counts["decode"]) == 1 for wish in recent)
         no_free_device = not self._spare or self._is_crowded()
-        return (one_generator and no_free_device) or not _COST_A_WORKER.isdisjoint(self.faults)
+        takes_devices = not {"drain", "power cut"}.isdisjoint(self.faults)
+        loses_a_worker = not _COST_A_WORKER.isdisjoint(self.faults)
+        return (no_free_device and (one_generator or loses_a_worker)) or takes_devices

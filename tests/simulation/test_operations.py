@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from ray_epd.actors.control import events as e
-from ray_epd.actors.control import reconciler, rollout, serve_sync, state
+from ray_epd.actors.control import reconciler, rollout, serve_sync, state, stopgaps
 from ray_epd.actors.control.state import State
 from ray_epd.actors.control.supervisor import liveness
 from ray_epd.actors.control.supervisor.watching import Watcher
@@ -102,10 +102,16 @@ def dismissing_what_old_proxies_need(patch):
     patch.setattr(rollout, "_is_done", lambda now, _, version: now.workers_ready(version))
 
 
+def without_stopgaps(patch):
+    patch.setattr(stopgaps, "leaving_versions", lambda _: [])
+    patch.setattr(stopgaps, "can_be_served", lambda now, version: bool(now.generators(version.model)))
+
+
 def overwriting_a_serve_deploy(patch):
     patch.setattr(serve_sync, "has_unseen_deploy", lambda _: False)
 
 
+DEATHS_IN_A_CHANGE_OF_MODEL = ["model", *["worker death"] * 3]
 SABOTAGES = [
     (taking_a_closed_link_for_death, ["reset"], "a healthy actor was killed"),
     (watching_links_that_a_stall_breaks, ["stall"], "a healthy actor was killed"),
@@ -117,6 +123,7 @@ SABOTAGES = [
     (with_media_keys_of_no_model, ["model"], "a wrong token"),
     (with_prefix_keys_of_no_model, ["model"], "a wrong token"),
     (dismissing_what_old_proxies_need, ["model"], "a request failed"),
+    (without_stopgaps, DEATHS_IN_A_CHANGE_OF_MODEL, "a request failed"),
     (overwriting_a_serve_deploy, ["api", "api"], "is not in force|no fleet has heard"),
 ]
 
@@ -126,3 +133,8 @@ def test_the_simulation_notices_a_fleet_that_is_sabotaged(sabotage, steps, compl
     sabotage(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
         run(range(40), {"share_prefixes": True, "pool_bytes": 4096}, steps=steps, spare=6)
+
+
+def test_no_request_fails_when_a_model_loses_its_last_worker_during_a_change_of_model():
+    seen = run(range(3), steps=DEATHS_IN_A_CHANGE_OF_MODEL, spare=6)
+    assert seen["answered"] and not seen["failed"]

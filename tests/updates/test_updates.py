@@ -220,6 +220,19 @@ class TestWhileServing:
             operator.wait_until_ready()
         assert operator.pids() == before
 
+    def test_so_is_one_whose_only_worker_crashes_after_its_own_proxies_have_taken_over(self, operator):
+        assert operator.apply({"encoder": {"replicas": 0}, "prefill": {"replicas": 0}}).returncode == 0
+        before, since = operator.pids(), operator.split.status()["events"][-1]["id"]
+        with operator.under_load():
+            change = {"engine": {"max_logprobs": 9}, "decode": {"engine": flaky_engine.ENGINE}, "canary_timeout_s": 300}
+            result = operator.apply(change)
+            assert result.returncode == 1 and "crashes of the new decode workers" in result.stderr
+            operator.wait_until_ready()
+        events = [
+            event["kind"] for event in operator.split.status()["events"] if event["id"] > since and event["worker"]
+        ]
+        assert events[:3] == ["start", "death", "start"] and operator.pids() == before
+
     def test_an_apply_keeps_an_application_that_is_deployed_beside_it(self, operator):
         other = {"name": "other", "import_path": "tests.support.stub_application:app", "route_prefix": "/other"}
         config = operator.serve_config

@@ -7,6 +7,6 @@
     serve      follows Serve's config, and keeps it accurate
     requests   answers operators and proxies
 
-May import from control: events, preview, reconciler, rollout, scaling, serve_sync, spec, state, status, store,
-transitions.
+May import from control: events, preview, reconciler, rollout, scaling, serve_sync, spec, state, status, stopgaps,
+store, transitions.
 """

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ray_epd.actors import placement
 from ray_epd.actors.control import events as e
+from ray_epd.actors.control import stopgaps
 from ray_epd.actors.control.scaling import PARTNER
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
@@ -39,12 +40,13 @@ class Startup:
 
     async def take_step(self, worker_id: str) -> None:
         state = self._writer.state
-        worker, goal = state.workers[worker_id], state.goal
-        if goal is None or (outdated(worker, goal) and not worker.tests_its_device):  # it is about to be removed
+        worker = state.workers[worker_id]
+        version = stopgaps.version_of(state, worker) or state.goal
+        if version is None or (outdated(worker, version) and not worker.tests_its_device):  # it is about to be removed
             return
         await self._saver.saved()
         try:
-            self._writer.send(e.StepDone(worker_id, await self._step(worker, goal)))
+            self._writer.send(e.StepDone(worker_id, await self._step(worker, version)))
         except DeploymentError as error:
             self._writer.send(e.StartFailed(worker_id, str(error), await self._ended_amid_kernels(worker, str(error))))
 

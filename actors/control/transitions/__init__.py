@@ -1,6 +1,6 @@
 """`transition`, the one function that changes the control plane's state. The modules here hold its cases.
 
-May import from control: canary, events, preview, rollout, scaling, serve_sync, spec, state, status.
+May import from control: canary, events, preview, rollout, scaling, serve_sync, spec, state, status, stopgaps.
 """
 
 from typing import assert_never

@@ -61,3 +61,11 @@ def pin_config(state: State, version: Version, role: Role, result: e.ConfigResol
     front_end = version.front_end or (found.front_end if role == "decode" else b"")
     state = state.with_version(version, dtype=found.dtype, front_end=front_end)
     return weights.identify(state, version, found.files, result.node, rewritten=result.rewritten)
+
+
+def check_stopgap(version: Version, result: e.ConfigResolved) -> str:
+    """Returns the name of the version's weights. Raises DeploymentError if the worker would not load just those."""
+    found, known = result.configured, version.weights
+    if not (found and known and found.dtype == version.dtype and known.match(found.files, result.node)):
+        raise DeploymentError(f"it would not load '{version.config.model}' as that model's other workers did")
+    return known.name

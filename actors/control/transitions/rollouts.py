@@ -4,7 +4,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ray_epd.actors.control import canary, preview, rollout, scaling, serve_sync
+from ray_epd.actors.control import canary, preview, rollout, scaling, serve_sync, stopgaps
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State
@@ -125,6 +125,9 @@ def end(state: State, error: str | None) -> State:
     state = state.with_status(failed_starts={})
     if before is None:
         return state.noting("start", f"The application did not start: {error}", failure=True)
+    if version.model != before.model and update.phase != "checking":
+        in_use = [other for other in stopgaps.leaving_versions(state) if other is not before]
+        state = state.with_spec(abandoned=(*in_use, version))
     if version.weights and version.weights_name != before.weights_name:
         state = state.with_status(failed_weights=(version.weights, state.now))
     if update.by_serve and version.id != before.id and _may_stay_with_serve(state, version, before):
@@ -143,6 +146,7 @@ def end_undoing(state: State, event: e.EndUndoing) -> State:
     if event.error:
         message = f"Update {undoing.id} could not be undone, as {event.error}"
         return state.with_trouble("rollback", message).noting("update", message, failure=True)
+    state = state.with_spec(abandoned=())
     return state.noting("update", f"Update {undoing.id} has been undone") if state.now > undoing.began else state
 
 
@@ -153,7 +157,7 @@ def _needs_check(current: Version, version: Version) -> bool:
 
 def _succeed(state: State, update: Rollout, version: Version) -> State:
     before = state.current
-    state = adapters.carry_over(state.with_spec(current=version), version, before)
+    state = adapters.carry_over(state.with_spec(current=version, abandoned=()), version, before)
     if before and before.id != version.id:
         state = state.with_spec(previous=before.unpinned())
     if before is None or before.id != version.id or before.weights_name != version.weights_name:

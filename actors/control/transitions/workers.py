@@ -4,7 +4,7 @@ from itertools import count
 
 from msgspec.structs import asdict, replace
 
-from ray_epd.actors.control import canary
+from ray_epd.actors.control import canary, stopgaps
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control.state import State, outdated
 from ray_epd.actors.control.status import Step, TrackedWorker
@@ -30,8 +30,8 @@ _SHOWN = {
 
 def enlist(state: State, event: e.StartWorker) -> State:
     """Adds a worker with an id such as `decode-0-1a2b`, whose number is the lowest that its role has free."""
-    goal = state.goal
-    assert goal is not None
+    version = next((v for v in stopgaps.leaving_versions(state) if v.model == event.stopgap_for), goal := state.goal)
+    assert version is not None and goal is not None
     role, taken = event.role, {known.rpartition("-")[0] for known in state.workers}
     state, tag = cluster.new_tag(state)
     worker_id = f"{role}-{next(n for n in count() if f'{role}-{n}' not in taken)}-{tag}"
@@ -39,15 +39,15 @@ def enlist(state: State, event: e.StartWorker) -> State:
         id=worker_id,
         role=role,
         state="placing",
-        settings=goal.settings[role],
-        model=goal.model,
-        handoff=goal.handoff,
-        embeddings=goal.embeddings if role == "encoder" else "",
+        settings=version.settings[role],
+        model=version.model,
+        handoff=version.handoff,
+        embeddings=version.embeddings if role == "encoder" else "",
         step=_HELD_BACK,
         since=state.status.wall,
     )
     worker = TrackedWorker(
-        member=member, devices=goal.devices(role), enlisted=state.now, since=state.now, held_back=True
+        member=member, devices=version.devices(role), enlisted=state.now, since=state.now, held_back=True
     )
     state = state.with_status(workers={**state.workers, worker_id: worker})
     return state if goal.config.device_budget else let_in(state, e.LetIn(worker_id))
@@ -136,10 +136,13 @@ def _after_placement(state: State) -> State:
 def _pin_config(state: State, worker_id: str, result: e.ConfigResolved) -> State:
     """Compares with the goal as it is now, since another worker may just have begun an update to new weights."""
     worker = state.workers[worker_id]
-    if (goal := state.goal) is None or outdated(worker, goal):
-        return state
     try:
-        state, weights = pins.pin_config(state, goal, worker.member.role, result)
+        if leaving := stopgaps.version_of(state, worker):
+            weights = pins.check_stopgap(leaving, result)
+        elif (goal := state.goal) and not outdated(worker, goal):
+            state, weights = pins.pin_config(state, goal, worker.member.role, result)
+        else:
+            return state
     except DeploymentError as error:
         raise DeploymentError(f"{worker_id}: {error}") from None
     if result.configured is None:

@@ -137,7 +137,8 @@ class Membership:
     def has_lost(self, weights: str) -> bool:
         """Whether no worker with these weights can generate, and no such worker will come."""
         generators = (*self.ready("decode"), *self.ready("prefill"))
-        return weights not in ("", self.members.weights, *(worker.weights for worker in generators))
+        to_come = self.members.weights, *self.members.leaving_weights
+        return weights not in ("", *to_come, *(worker.weights for worker in generators))
 
     def ready(self, role: Role) -> list[m.Member]:
         return [worker for worker in self.usable if worker.role == role and worker.state == "ready"]

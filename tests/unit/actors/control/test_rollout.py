@@ -11,6 +11,7 @@ from tests.unit.actors.control.states import after, fleet, report, version, work
 OLD, TUNED, NEW = version(), version(engine={"max_num_seqs": 8}), version(model="new")
 OVERTAKEN = version(model="new", limits={"requests": 1})
 OLD_WORKER, NEW_WORKER, LOADING = worker("decode-0", OLD), worker("decode-1", NEW), worker("decode-1", NEW, "loading")
+NO_ROOM = worker("decode-0", OLD, "placing", age=6)
 
 ACTIONS = {
     "an update ends when its workers are there": (fleet(OLD, worker("decode-1", TUNED), to=TUNED), [e.EndUpdate()]),
@@ -79,9 +80,14 @@ def test_deploying_the_config_that_serve_has_takes_the_place_of_an_apply_under_w
 
 @pytest.mark.parametrize(
     ("workers", "proxies", "is_listed"),
-    [([], [OLD], True), ([OLD_WORKER], [OLD, NEW], True), ([], [OLD, NEW], False)],
+    [
+        ([NO_ROOM], [OLD], True),
+        ([OLD_WORKER], [OLD, NEW], True),
+        ([], [OLD, NEW], True),
+        ([NO_ROOM], [OLD, NEW], False),
+    ],
 )
-def test_requests_wait_for_an_old_model_only_until_it_has_no_worker_and_new_proxies_serve(workers, proxies, is_listed):
+def test_requests_wait_for_an_old_model_unless_it_can_get_no_worker_and_new_proxies_serve(workers, proxies, is_listed):
     observed = fleet(OLD, NEW_WORKER, *workers, to=NEW, proxies=map(report, proxies))
     assert (OLD.model in summary.members(observed).models) == is_listed
 

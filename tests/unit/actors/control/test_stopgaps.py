@@ -1,0 +1,64 @@
+"""The proxies of a model that is on its way out keep a worker."""
+
+import pytest
+
+from ray_epd.actors.control import events as e
+from ray_epd.actors.control import summary
+from ray_epd.actors.control.transitions import pins
+from ray_epd.configs.errors import DeploymentError
+from tests.unit.actors.control.states import after, at_rest, decided, fleet, report, version, worker
+
+OLD, NEW = version(), version(model="new")
+BOTH = [report(OLD), report(NEW)]
+
+
+def workers(state):
+    return [(w.member.model, w.member.state) for w in state.workers.values()]
+
+
+def crashed_after_the_switch():
+    state = fleet(OLD, worker("decode-0", OLD), worker("decode-1", NEW), to=NEW, proxies=BOTH)
+    return after(state, e.WorkerDied("decode-1", "its engine crashed"))
+
+
+def test_a_failed_version_gets_a_worker_for_as_long_as_its_proxies_serve():
+    state = crashed_after_the_switch()
+    assert state.status.rollout.phase == "undoing"
+    assert NEW.model in summary.members(state).models  # also before the reconciler has run
+    state = at_rest(state)
+    assert workers(state) == [(OLD.model, "ready"), (NEW.model, "placing")]
+    assert NEW.model in summary.members(state).models
+    state = at_rest(after(state, e.ForgetProxy(report(NEW).id)))
+    assert workers(state) == [(OLD.model, "ready")]
+    assert (state.status.rollout, state.spec.abandoned) == (None, ())
+
+
+def test_so_does_the_old_version_during_a_rollout():
+    state = fleet(OLD, worker("decode-1", NEW, "loading"), to=NEW, proxies=[report(OLD)])
+    assert decided(state) == [e.StartWorker("decode", stopgap_for=OLD.model)]
+
+
+def test_requests_stop_waiting_for_a_stopgap_that_finds_no_room():
+    state = after(at_rest(crashed_after_the_switch()), e.Ticked(6))
+    assert summary.members(at_rest(state)).models == (OLD.model,)
+
+
+def test_a_stopgap_that_does_not_start_is_tried_again_and_awaited_four_times():
+    state = at_rest(crashed_after_the_switch())
+    for pause_s in (1, 2, 4, 8):
+        assert workers(state)[-1] == (NEW.model, "placing") and NEW.model in summary.members(state).models
+        state = at_rest(after(state, e.StartFailed([*state.workers][-1], "out of memory")))
+        assert workers(state)[-1] == (NEW.model, "failed")
+        state = at_rest(after(state, e.Ticked(pause_s)))
+    assert summary.members(state).models == (OLD.model,)
+
+
+def test_a_stopgap_leaves_the_devices_to_the_goal():
+    waiting = worker("decode-1", NEW, "placing", age=6)
+    state = fleet(OLD, waiting, worker("decode-0", OLD, "placing"), to=NEW, proxies=[report(OLD)])
+    assert workers(at_rest(state)) == [(NEW.model, "placing")]
+
+
+def test_a_stopgap_must_find_the_weights_of_its_version():
+    with pytest.raises(DeploymentError, match="would not load 'old'"):
+        pins.check_stopgap(OLD, e.ConfigResolved(None, "a", False))
