@@ -6,7 +6,7 @@ Each proxy has such a table, and so does the fleet. This module does no I/O.
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from ray_epd.connectors.messages.fleet import AliasMeaning
+from ray_epd.connectors.messages.media import AliasMeaning
 
 
 class AliasTable:

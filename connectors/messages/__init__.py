@@ -1,9 +1,11 @@
 """Everything that one of our processes says to another, in one module for each conversation.
 
-    jobs        proxy -> worker                 pool    anyone -> connector
-    handoff     decode rank -> prefill worker   fleet   proxy <-> fleet
-    p2p         decode rank -> prefill rank     ranks   worker <-> the plugins in its engine
-    monitoring  proxy or fleet -> anyone        traffic fleet -> proxy
+    jobs        proxy -> worker                 pool       anyone -> connector
+    handoff     decode rank -> prefill worker   ranks      worker <-> the plugins in its engine
+    p2p         decode rank -> prefill rank     fleet      proxy <-> fleet
+    monitoring  proxy or fleet -> anyone        operators  proxy -> fleet
+    traffic     fleet -> proxy                  crashes    proxy <-> fleet
+    media       proxy -> other proxies
 
 A message that opens a call says under "Replies:" what may come back, and in which order. Any call may also fail.
 A new message must be imported here, since the wire decodes only those in `ALL`. Two modules have no calls:
@@ -12,44 +14,24 @@ A new message must be imported here, since the wire decodes only those in `ALL`.
 May import from connectors: layout, records, step_time.
 """
 
+from ray_epd.connectors.messages.crashes import CrashesRecorded, CrashRecord, FollowCrashRecords, Try, YourTurn
 from ray_epd.connectors.messages.fleet import (
     Adapter,
     Admitted,
-    Applied,
-    Apply,
     ConnectorInfo,
-    CrashesRecorded,
-    CrashRecord,
     Difference,
-    FindMedia,
     FleetEvent,
-    FollowCrashRecords,
-    GetEnded,
     GetFrontEnd,
-    GetRecent,
-    GetTrace,
     Live,
-    MediaAliases,
-    MediaAt,
     Member,
     Members,
     ProxyReport,
-    PutTraces,
-    ReadMedia,
-    Recent,
-    Refused,
-    Rollback,
-    Scale,
-    Scaled,
     ServedVersion,
-    SetAdapter,
     Sync,
     Tallies,
     Tally,
-    Try,
     UpdateStatus,
     Watch,
-    YourTurn,
 )
 from ray_epd.connectors.messages.handoff import (
     AnyKV,
@@ -83,21 +65,28 @@ from ray_epd.connectors.messages.jobs import (
     Urgency,
     Waited,
 )
+from ray_epd.connectors.messages.media import FindMedia, MediaAliases, MediaAt, ReadMedia
 from ray_epd.connectors.messages.monitoring import (
     AwaitDeath,
     Burden,
     Drain,
     Follow,
+    GetEnded,
     GetMetrics,
+    GetRecent,
     GetSpeeds,
     GetStatus,
+    GetTrace,
     LastVerdicts,
     Measured,
     Metrics,
     PoolStatus,
+    PutTraces,
+    Recent,
     Report,
     WorkerStatus,
 )
+from ray_epd.connectors.messages.operators import Applied, Apply, Refused, Rollback, Scale, Scaled, SetAdapter
 from ray_epd.connectors.messages.p2p import Meet, Pair, Paired, Send
 from ray_epd.connectors.messages.pool import (
     Announce,

@@ -1,6 +1,8 @@
-"""What proxies and the fleet ask of any process, to show its state and to route by its load."""
+"""What proxies and the fleet ask of any process, to show its state and its traces, and to route by its load."""
 
 from typing import NamedTuple
+
+import msgspec
 
 from ray_epd.connectors.records import Family, Message, Usage
 from ray_epd.connectors.step_time import Speeds
@@ -102,3 +104,56 @@ class AwaitDeath(Message, frozen=True):
 
     Replies: Crashed, just before a worker whose engine has failed exits.
     """
+
+
+# Traces
+
+
+class PutTraces(Message, frozen=True):
+    """Gives the fleet the traces of requests that have ended, so that they outlive their proxy.
+
+    Replies: nothing.
+    """
+
+    traces: dict[str, bytes]  # JSON, by key
+
+
+class GetTrace(Message, frozen=True):
+    """Looks up a request's trace. A proxy returns its best match, and the fleet its own match and each proxy's.
+
+    Replies: Recent.
+    """
+
+    ids: tuple[str, ...]  # prefixes of trace keys, the preferred one first
+
+
+class GetRecent(Message, frozen=True):
+    """To a proxy for its latest traces, or to the fleet for those of all proxies.
+
+    Replies: Recent.
+    """
+
+    text: str = ""  # with `text` or `outcome` it is a search, which covers all stored traces
+    outcome: str = ""
+    tenant: str | None = None  # only the traces of this API key; None for everyone's
+
+    def candidates(self, traces: dict[str, bytes]) -> list[bytes]:
+        """Returns the last 500 of the fleet's traces that may match a search. The asking proxy filters them exactly."""
+        if not self.text and not self.outcome:
+            return []
+        text = msgspec.json.encode(self.text)[1:-1]
+        outcome = f'"outcome":"{self.outcome}'.encode()
+        return [trace for trace in traces.values() if text in trace and outcome in trace][-500:]
+
+
+class GetEnded(Message, frozen=True):
+    """To the fleet, for the traces of the requests that have ended last. It asks no proxy, so none can delay it.
+
+    Replies: Recent.
+    """
+
+    count: int
+
+
+class Recent(Message, frozen=True):
+    traces: list[bytes]

@@ -21,7 +21,7 @@ from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exc
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.alias_table import AliasTable
-from ray_epd.connectors.messages.fleet import AliasMeaning
+from ray_epd.connectors.messages.media import AliasMeaning
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import ASK_TIMEOUT_S, Caller, CallError, UnknownMessageError, dial, expect, listen
 

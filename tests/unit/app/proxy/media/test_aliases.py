@@ -9,7 +9,7 @@ from ray_epd.app.proxy.media import cache
 from ray_epd.app.proxy.media.cache import Aliases
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.fleet import AliasMeaning
+from ray_epd.connectors.messages.media import AliasMeaning
 from ray_epd.connectors.rpc.wire import dial, listen
 
 
