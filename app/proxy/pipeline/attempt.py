@@ -126,7 +126,7 @@ class Attempt:
     @property
     def has_recomputed(self) -> bool:
         """Whether KV or an embedding was lost on the way. The trace cannot say, since sequences share it."""
-        return self._has_lost_kv or self._media.has_lost
+        return self._has_lost_kv or self._media.has_lost or self._partial_prefill.has_lost
 
     def _book_route(self) -> m.Burden:
         """Books this attempt as load on its workers at once, so that the very next request's routing sees it.

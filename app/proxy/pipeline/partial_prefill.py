@@ -49,6 +49,7 @@ class PartialPrefill:
         self._membership, self._request, self._quarantine, self._trace = membership, request, quarantine, trace
         self._deadline, self._media, self._attempt = deadline, media, attempt
         self.tokens = 0  # how many prompt tokens the heads have put into the worker's cache
+        self.has_lost = False  # a head had to compute a prefix that it should have loaded
         self.engine: int | None = None  # which engine of a data-parallel group has them
 
     async def during(self, gathering: Awaitable[None], route: Route, own: m.Burden, avoid: Collection[str]) -> None:
@@ -161,7 +162,7 @@ class PartialPrefill:
     def _record_load(self, worker: m.Member, loaded: m.PrefixLoaded) -> None:
         trace, end = self._trace, self._trace.now_ms()
         if loaded.error:
-            trace.recomputes, trace.last_loss = trace.recomputes + 1, loaded.error
+            trace.recomputes, trace.last_loss, self.has_lost = trace.recomputes + 1, loaded.error, True
         else:
             trace.add_stage(Stage("load", worker.id, round(end - loaded.seconds * 1000, 1), end, loaded.nbytes))
             trace.pool_tokens += loaded.tokens
