@@ -47,7 +47,7 @@ def _clear_away(state: State) -> Iterator[e.FleetDecision]:
     goal = state.goal
     for worker_id, worker in state.workers.items():
         member = worker.member
-        due = member.state == "failed" and state.now >= worker.since + _backoff(state, member.role)
+        due = member.state == "failed" and state.now >= worker.since + _backoff(state, worker)
         serves = member.state in ("ready", "draining")
         is_needless = goal and not serves and _outgoing(state, goal, worker) and not stopgaps.version_of(state, worker)
         is_unwanted = goal is None or (is_needless and _may_be_killed(state, worker))
@@ -61,8 +61,9 @@ def _clear_away(state: State) -> Iterator[e.FleetDecision]:
             yield e.ForgetProxy(proxy_id)
 
 
-def _backoff(state: State, role: Role) -> float:
-    failures = state.status.failed_starts.get(role, 0)
+def _backoff(state: State, worker: TrackedWorker) -> float:
+    is_stopgap, status = stopgaps.version_of(state, worker), state.status
+    failures = status.failed_stopgaps if is_stopgap else status.failed_starts.get(worker.member.role, 0)
     return float(min(_FIRST_BACKOFF_S * 2 ** min(failures - 1, 16), _LONGEST_BACKOFF_S))
 
 
@@ -145,8 +146,7 @@ def _start(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     def order(start: e.StartWorker) -> tuple[int, float]:
         return placement.packing_order(_place(goal, start.role).bundles[0], state.status.survey.nodes.values())
 
-    yield from stopgaps.starts(state)
-    yield from sorted(_due_starts(state, goal), key=order)
+    yield from sorted(_due_starts(state, goal), key=order) or stopgaps.starts(state)
 
 
 def _due_starts(state: State, goal: Version) -> Iterator[e.StartWorker]:

@@ -136,6 +136,7 @@ class FleetStatus(Record, frozen=True, kw_only=True):
     # What has gone wrong
     ray_is_silent: bool = False
     failed_starts: Mapping[Role, int] = {}  # consecutive failures
+    failed_stopgaps: int = 0  # the same for the workers of `stopgaps.py`, which say nothing of the goal's
     troubles: Mapping[str, str] = {}  # the last error of a role, a node or a rollback, until it recovers
     left_with_serve: str = ""  # the id of a version that failed, which Serve keeps so that `serve status` shows that
     proxy_lost: bool = False  # a serving proxy has died since the last update began

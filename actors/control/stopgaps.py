@@ -21,18 +21,21 @@ def leaving_versions(state: State) -> list[Version]:
     if (goal := state.goal) is None or state.current is None:
         return []
     models = {proxy.model for proxy in state.serving_proxies} - {goal.model}
-    return list({v.model: v for v in (*state.spec.abandoned, state.current) if v.model in models}.values())
+    # Of one model's versions, the last counts. One whose proxies serve has had workers, so it is known to start.
+    proven = {proxy.version for proxy in state.serving_proxies}
+    known = sorted((*state.spec.abandoned, state.current), key=lambda version: version.id in proven)
+    return list({version.model: version for version in known if version.model in models}.values())
 
 
 def starts(state: State) -> Iterator[e.StartWorker]:
     for version in leaving_versions(state):
-        if _needs_one(state, version) and not _stopgap(state, version) and not _goal_lacks_devices(state):
+        if _needs_one(state, version) and not _stopgap(state, version) and not _waiting_for_goal(state):
             yield e.StartWorker("decode", stopgap_for=version.model)
 
 
 def version_of(state: State, worker: TrackedWorker) -> Version | None:
     """The version of a worker that is starting as a stopgap, or has failed to. None for any other worker."""
-    if worker.waits_for_room and _goal_lacks_devices(state):
+    if worker.waits_for_room and _waiting_for_goal(state):
         return None
     return next((v for v in leaving_versions(state) if _needs_one(state, v) and _stopgap(state, v) is worker), None)
 
@@ -41,10 +44,8 @@ def can_be_served(state: State, version: Version) -> bool:
     """Whether a leaving version has a worker that generates, or may soon have one."""
     if state.generators(version.model):
         return True
-    if stopgap := _stopgap(state, version):
-        has_tries_left = state.status.failed_starts.get(stopgap.member.role, 0) < _TRIES
-        return has_tries_left and not stopgap.finds_no_room(state.now)
-    return not _goal_lacks_devices(state)
+    needing_room = [stopgap] if (stopgap := _stopgap(state, version)) else _waiting_for_goal(state)
+    return state.status.failed_stopgaps < _TRIES and not any(w.finds_no_room(state.now) for w in needing_room)
 
 
 def _needs_one(state: State, version: Version) -> bool:
@@ -60,8 +61,7 @@ def _stopgap(state: State, version: Version) -> TrackedWorker | None:
     return None
 
 
-def _goal_lacks_devices(state: State) -> bool:
+def _waiting_for_goal(state: State) -> list[TrackedWorker]:
+    """The goal's workers that have no devices yet."""
     goal = state.goal
-    return goal is not None and any(
-        w.finds_no_room(state.now) and not outdated(w, goal) for w in state.workers.values()
-    )
+    return [w for w in state.workers.values() if goal and w.waits_for_room and not outdated(w, goal)]

@@ -276,7 +276,8 @@ class Judge:
         if len({wish.config.model for wish in recent}) == 1:
             return False
         one_generator = any(min(wish.counts["prefill"]) + min(wish.counts["decode"]) == 1 for wish in recent)
-        no_free_device = not self._spare or self._is_crowded()
+        has_budget = any(wish.config.device_budget for wish in recent)
+        no_free_device = not self._spare or self._is_crowded() or has_budget
         takes_devices = not {"drain", "power cut"}.isdisjoint(self.faults)
         loses_a_worker = not _COST_A_WORKER.isdisjoint(self.faults)
         return (no_free_device and (one_generator or loses_a_worker)) or takes_devices

@@ -136,5 +136,6 @@ def test_the_simulation_notices_a_fleet_that_is_sabotaged(sabotage, steps, compl
 
 
 def test_no_request_fails_when_a_model_loses_its_last_worker_during_a_change_of_model():
-    seen = run(range(3), steps=DEATHS_IN_A_CHANGE_OF_MODEL, spare=6)
+    seen = run(range(1, 4), steps=DEATHS_IN_A_CHANGE_OF_MODEL, spare=6)
+    seen += run([7], steps=["model", "dies loading", "worker death", "worker death"], spare=6)
     assert seen["answered"] and not seen["failed"]

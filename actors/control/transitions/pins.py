@@ -66,6 +66,8 @@ def pin_config(state: State, version: Version, role: Role, result: e.ConfigResol
 def check_stopgap(version: Version, result: e.ConfigResolved) -> str:
     """Returns the name of the version's weights. Raises DeploymentError if the worker would not load just those."""
     found, known = result.configured, version.weights
-    if not (found and known and found.dtype == version.dtype and known.match(found.files, result.node)):
-        raise DeploymentError(f"it would not load '{version.config.model}' as that model's other workers did")
-    return known.name
+    # Samples may miss a change, and no worker is left to say that its own files have not been written to.
+    is_proven = found and known and known.match(found.files, result.node) and not known.is_unproven(found.files)
+    if found and known and is_proven and found.dtype == version.dtype:
+        return known.name
+    raise DeploymentError(f"it might not load '{version.config.model}' as that model's other workers did")

@@ -83,7 +83,7 @@ def begin(state: State, version: Version, cause: Cause, *, by_serve: bool = Fals
     state = state.with_spec(target=replace(version, number=number)).with_log(updates=number)
     # A proxy that has failed must not fail this update too. If it still runs, it reports again.
     state = state.with_status(proxies={i: proxy for i, proxy in state.status.proxies.items() if not proxy.report.error})
-    state = state.with_status(rollout=update, left_with_serve="", proxy_lost=False, failed_starts={})
+    state = state.with_status(rollout=update, left_with_serve="", proxy_lost=False, failed_starts={}, failed_stopgaps=0)
     if current is None:  # the workers of an earlier attempt may have pinned other values
         return state.with_status(workers={i: replace(w, gone=True) for i, w in state.workers.items()})
     of_current = [canary.kind_in(current, role) for role in ROLES]
@@ -122,7 +122,7 @@ def end(state: State, error: str | None) -> State:
     state = state.with_log(outcome=m.UpdateStatus(id=update.id, state="failed" if error else "done", error=error))
     if error is None:
         return _succeed(state, update, version)
-    state = state.with_status(failed_starts={})
+    state = state.with_status(failed_starts={}, failed_stopgaps=0)
     if before is None:
         return state.noting("start", f"The application did not start: {error}", failure=True)
     if version.model != before.model and update.phase != "checking":

@@ -80,10 +80,13 @@ def advance(state: State, event: e.Advance) -> State:
     if worker.step < max(Step):
         return _begin_step(state, event.worker, Step(worker.step + 1))
     role = worker.member.role
-    state = state.with_status(
-        failed_starts={other: failures for other, failures in status.failed_starts.items() if other != role},
-        start_seconds={**status.start_seconds, role: state.now - worker.enlisted},
-    )
+    if stopgaps.version_of(state, worker):
+        state = state.with_status(failed_stopgaps=0)
+    else:
+        state = state.with_status(
+            failed_starts={other: failures for other, failures in status.failed_starts.items() if other != role},
+            start_seconds={**status.start_seconds, role: state.now - worker.enlisted},
+        )
     state = state.with_member(event.worker, state="ready", step=None)
     return state.noting("start", f"{event.worker} is ready", event.worker)
 
@@ -99,7 +102,7 @@ def fail_start(state: State, event: e.StartFailed) -> State:
     if not _is_starting(state, worker_id := event.worker):
         return state
     worker, error = state.workers[worker_id], event.error
-    member = worker.member
+    member, is_stopgap = worker.member, stopgaps.version_of(state, worker)
     if event.amid_kernels and worker.tests_its_device:
         state = _replace_mps_neighbours(state, member)
     if restarted := pins.try_another_transport(state, error):
@@ -110,6 +113,8 @@ def fail_start(state: State, event: e.StartFailed) -> State:
     state = state.noting("start", message, worker_id, failure=True)
     if state.is_new(member):
         return rollouts.end(state, error)
+    if is_stopgap:
+        return state.with_status(failed_stopgaps=state.status.failed_stopgaps + 1)
     failures = state.status.failed_starts
     state = state.with_status(failed_starts={**failures, member.role: failures.get(member.role, 0) + 1})
     return state.with_trouble(member.role, error)

@@ -1,10 +1,16 @@
 """The proxies of a model that is on its way out keep a worker."""
 
+from dataclasses import replace
+
 import pytest
+from msgspec import structs
 
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control import summary
+from ray_epd.actors.control.spec import Weights
 from ray_epd.actors.control.transitions import pins
+from ray_epd.actors.weights.model_files import ModelFiles
+from ray_epd.actors.worker.spec import Configured
 from ray_epd.configs.errors import DeploymentError
 from tests.unit.actors.control.states import after, at_rest, decided, fleet, report, version, worker
 
@@ -50,7 +56,7 @@ def test_a_stopgap_that_does_not_start_is_tried_again_and_awaited_four_times():
         state = at_rest(after(state, e.StartFailed([*state.workers][-1], "out of memory")))
         assert workers(state)[-1] == (NEW.model, "failed")
         state = at_rest(after(state, e.Ticked(pause_s)))
-    assert summary.members(state).models == (OLD.model,)
+    assert summary.members(state).models == (OLD.model,) and not state.status.failed_starts
 
 
 def test_a_stopgap_leaves_the_devices_to_the_goal():
@@ -59,6 +65,30 @@ def test_a_stopgap_leaves_the_devices_to_the_goal():
     assert workers(at_rest(state)) == [(NEW.model, "placing")]
 
 
-def test_a_stopgap_must_find_the_weights_of_its_version():
-    with pytest.raises(DeploymentError, match="would not load 'old'"):
-        pins.check_stopgap(OLD, e.ConfigResolved(None, "a", False))
+def test_the_goal_asks_for_a_device_first():
+    state = after(fleet(OLD, worker("decode-1", NEW), to=NEW, proxies=[report(NEW)]), e.WorkerDied("decode-1", "crash"))
+    assert workers(at_rest(state)) == [(OLD.model, "placing")]
+
+
+def test_a_stopgap_has_the_version_of_the_proxies_and_not_a_later_one_that_failed():
+    state = crashed_after_the_switch()
+    state = state.with_spec(abandoned=(*state.spec.abandoned, version(model="new", engine={"max_num_seqs": 1})))
+    assert [*at_rest(state).workers.values()][-1].member.settings == NEW.settings["decode"]
+
+
+SAMPLED = ModelFiles("weights", written="monday", is_sampled=True)
+
+
+@pytest.mark.parametrize(
+    ("files", "node"),
+    [(ModelFiles("other"), "a"), *((replace(SAMPLED, written="tuesday"), node) for node in "ab")],
+    ids=["other weights", "written to", "another node's copy, which may have been"],
+)
+def test_a_stopgap_must_find_the_weights_of_its_version(files, node):
+    def check(files, node):
+        pinned = structs.replace(OLD, dtype="half", weights=Weights(name="old", files=SAMPLED, written={"a": "monday"}))
+        return pins.check_stopgap(pinned, e.ConfigResolved(Configured("half", b"", None, files), node, False))
+
+    assert check(SAMPLED, node) == "old"
+    with pytest.raises(DeploymentError, match="might not load 'old'"):
+        check(files, node)
