@@ -152,7 +152,8 @@ def _can_take_over(state: State, version: Version) -> bool:
     if state.workers_ready(version):
         return True
     other_models = {proxy.model for proxy in state.serving_proxies} - {version.model}
-    theirs = sum(len(state.generators(model)) for model in other_models)
+    # Not their sum: each model keeps its last worker until then, so several could keep this one from ever getting more.
+    theirs = max((len(state.generators(model)) for model in other_models), default=0)
     blocked = any(w.waits_for_room and state.now > w.since + 1 for w in state.workers.values())
     return bool(other_models) and len(state.generators(version.model)) >= max(1, theirs) and (blocked or not theirs)
 

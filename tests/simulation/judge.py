@@ -280,4 +280,7 @@ class Judge:
         no_free_device = not self._spare or self._is_crowded() or has_budget
         takes_devices = not {"drain", "power cut"}.isdisjoint(self.faults)
         loses_a_worker = not _COST_A_WORKER.isdisjoint(self.faults)
+        new_workers_take_the_spare = any(self._spare < sum(wish.replicas.values()) for wish in recent)
+        if loses_a_worker and new_workers_take_the_spare:
+            return True
         return (no_free_device and (one_generator or loses_a_worker)) or takes_devices

@@ -6,12 +6,13 @@ import pytest
 from msgspec import structs
 
 from ray_epd.actors.control import events as e
-from ray_epd.actors.control import summary
+from ray_epd.actors.control import rollout, summary
 from ray_epd.actors.control.spec import Weights
 from ray_epd.actors.control.transitions import pins
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.actors.worker.spec import Configured
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.connectors import messages as m
 from tests.unit.actors.control.states import after, at_rest, decided, fleet, report, version, worker
 
 OLD, NEW = version(), version(model="new")
@@ -63,6 +64,13 @@ def test_a_stopgap_leaves_the_devices_to_the_goal():
     waiting = worker("decode-1", NEW, "placing", age=6)
     state = fleet(OLD, waiting, worker("decode-0", OLD, "placing"), to=NEW, proxies=[report(OLD)])
     assert workers(at_rest(state)) == [(NEW.model, "placing")]
+
+
+def test_the_stopgaps_of_two_models_do_not_keep_a_third_from_taking_over():
+    third = version(model="third", decode=2)
+    held = worker("decode-0", OLD), worker("decode-1", NEW), worker("decode-2", third)
+    state = fleet(OLD, *held, worker("decode-3", third, "placing", age=9), to=third, proxies=BOTH)
+    assert rollout.verdict(state, report(third, "built")) == m.Admitted()
 
 
 def test_the_goal_asks_for_a_device_first():
