@@ -169,6 +169,8 @@ def _is_done(state: State, rollout: Rollout, version: Version) -> bool:
         return False
     if rollout.phase == "undoing":
         return True
+    if state.current and state.needs_new_proxies and not serve_sync.runs_fleet_of(state, version):
+        return False  # its proxies may serve before its fleet has started, if an old proxy has died
     pools = [state.status.pools.get(str(w.member.node)) for w in state.workers.values() if w.ready]
     has_its_pools = all(pool and pool.info and pool.settings == version.pool for pool in pools)
     return has_its_pools and not canary.undecided_roles(state) and not _awaits_new_proxies(state, version)

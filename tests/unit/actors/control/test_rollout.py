@@ -19,6 +19,10 @@ ACTIONS = {
     "it waits for new proxies": (fleet(OLD, NEW_WORKER, to=NEW), []),
     "it waits for old proxies": (fleet(OLD, NEW_WORKER, to=NEW, proxies=[report(OLD), report(NEW)]), []),
     "it ends when only new proxies serve": (fleet(OLD, NEW_WORKER, to=NEW, proxies=[report(NEW)]), [e.EndUpdate()]),
+    "but not before its own fleet runs": (
+        fleet(OLD, NEW_WORKER, to=NEW, proxies=[report(NEW)], serve=ServeStatus(has_its_fleet=False)),
+        [],
+    ),
     "a new proxy's failure ends it": (
         fleet(OLD, OLD_WORKER, to=NEW, proxies=[report(NEW, "failed", "no template")]),
         [e.EndUpdate("the proxy did not start: no template")],
