@@ -1,8 +1,10 @@
-"""The actor that owns one node's pool."""
+"""The actor that owns one node's pool, and its disk cache."""
 
 import asyncio
 import logging
 import os
+from functools import partial
+from pathlib import Path
 
 import ray
 
@@ -11,6 +13,7 @@ from ray_epd.actors.transport_choice import Choice
 from ray_epd.configs.schema import Config, Device
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import TransferError
+from ray_epd.connectors.pool.disk.folder import Folder
 from ray_epd.connectors.pool.server import PoolServer
 from ray_epd.connectors.rpc.wire import listen
 from ray_epd.connectors.transports.mooncake import Mooncake
@@ -19,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class Connector:
-    def __init__(self, connector_id: str, config: Config, device: Device, choice: Choice) -> None:
+    def __init__(self, connector_id: str, application: str, config: Config, device: Device, choice: Choice) -> None:
+        self._application = application
         self._id, self._config, self._device, self._choice = connector_id, config, device, choice
         # Hide the GPUs, or Mooncake would call CUDA on the first one to learn whether the pool is device memory.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -33,8 +37,10 @@ class Connector:
         if self._started is None:
             host = ray.util.get_node_ip_address()
             server = self._pool(host)
-            node = ray.get_runtime_context().get_node_id()
-            self._started = m.ConnectorInfo(self._id, node, os.getpid(), await listen(host, server.handle))
+            if disk := self._config.disk_cache:
+                server.add_disk(partial(Folder, Path(disk.path).expanduser(), self._application), disk.size)
+            node, address = ray.get_runtime_context().get_node_id(), await listen(host, server.handle)
+            self._started = m.ConnectorInfo(self._id, node, os.getpid(), address, has_disk=bool(disk))
             self._collecting = asyncio.create_task(garbage.collect())
         return self._started
 

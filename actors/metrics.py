@@ -42,7 +42,7 @@ def labelled(families: Iterable[Family], **labels: str) -> list[Family]:
 def single(name: str, meaning: str, value: float, labels: Mapping[str, str] = {}) -> Family:
     """A family with one sample: a counter if the name ends in `_total`, else a gauge."""
     kind = "counter" if name.endswith("_total") else "gauge"
-    return Family(name.removesuffix("_total"), kind, meaning, [Sample(name, dict(labels), value)])
+    return Family(name.removesuffix("_total"), kind, meaning, [Sample(name, dict(labels), float(value))])
 
 
 async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
@@ -55,11 +55,24 @@ async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
     async def pool(connector: m.ConnectorInfo) -> list[Family]:
         if not isinstance(pool := await peers.ask(connector.address, m.GetStatus()), m.PoolStatus):
             return []
-        figures = (
+        figures = [
             single("epd:pool_used_bytes", "Embeddings, prefixes and KV in a node's pool.", pool.bytes_used),
             single("epd:pool_size_bytes", "The size of a node's pool.", pool.bytes_total),
             single("epd:pool_leases", "Leases on a node's pool.", pool.leases),
-        )
+        ]
+        if disk := pool.disk:
+            figures += [
+                single(
+                    "epd:disk_up", "1 if a node's disk cache is in use, and 0 if it has failed.", disk.state == "ready"
+                ),
+                single("epd:disk_used_bytes", "What a node's disk cache takes.", disk.bytes_used),
+                single("epd:disk_size_bytes", "The most that it may take.", disk.bytes_total),
+                single("epd:disk_read_bytes_total", "Bytes read from it.", disk.bytes_read),
+                single("epd:disk_written_bytes_total", "Bytes written to it.", disk.bytes_written),
+                single("epd:disk_damaged_total", "Damaged entries and files that were found in it.", disk.damaged),
+                single("epd:disk_late_reads_total", "Reads that were given up.", disk.late_reads),
+                single("epd:disk_skipped_writes_total", "Entries that it could not write.", disk.skipped_writes),
+            ]
         return labelled(figures, node=connector.node)
 
     counts = Counter((member.role, member.state) for member in members.workers)

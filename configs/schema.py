@@ -75,6 +75,25 @@ class TransferConfig(Section):
     share_prefixes: bool = True
 
 
+class DiskCacheConfig(Section):
+    path: str
+    size: Size
+
+    @field_validator("path")
+    @classmethod
+    def _is_absolute(cls, path: str) -> str:
+        if not path.startswith(("/", "~/")) or "\0" in path:
+            raise ValueError(f"'{path}' must be an absolute path, since each node has its own working folder")
+        return path
+
+    @field_validator("size")
+    @classmethod
+    def _is_usable(cls, size: int) -> int:
+        if size < 1 << 20:
+            raise ValueError(f"{size} bytes are too few; give a size with its unit, such as 2TiB")
+        return size
+
+
 class RoutingConfig(Section):
     split: Annotated[Split, ANY_CASE] = "auto"
 
@@ -136,6 +155,7 @@ class Config(Section):
     decode: DecodeConfig = DecodeConfig()
     proxy: ProxyConfig = ProxyConfig()
     transfer: TransferConfig = TransferConfig()
+    disk_cache: DiskCacheConfig | None = None
     routing: RoutingConfig = RoutingConfig()
     targets: TargetsConfig = TargetsConfig()
     autoscale: AutoscaleConfig | None = None

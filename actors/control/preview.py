@@ -56,8 +56,13 @@ def costs(current: Version, new: Version) -> Iterator[str]:
 
 
 def _pools(current: Version, new: Version) -> str:
-    if new.config.transfer.pool_size != current.config.transfer.pool_size:
-        return "Each node's pool will be replaced by an empty one."
+    if (new.config.transfer.pool_size, new.config.disk_cache) != (
+        current.config.transfer.pool_size,
+        current.config.disk_cache,
+    ):
+        return "Each node's pool will be replaced by an empty one." + " Files on disk stay." * bool(
+            current.config.disk_cache
+        )
     if new.base != current.base:
         return "LoRAs loaded at run time do not carry over, nor does what the pools hold for other weights."
     if digests.embeddings(new.config) != digests.embeddings(current.config):

@@ -28,7 +28,7 @@ class Weights(Record, frozen=True, kw_only=True):
     Large files are *sampled*: only pieces of them are hashed, so their modification times matter too.
     """
 
-    name: str  # part of every cache key that workers share; empty for a model on a hub
+    name: str  # part of every cache key that workers share
     files: ModelFiles  # as they were first found
     written: Mapping[str, str] = {}  # `ModelFiles.written`, by node
     # The previous weights' `written`, by node. It is set if their hashes equal ours, so that only the modification
@@ -36,8 +36,12 @@ class Weights(Record, frozen=True, kw_only=True):
     written_before: Mapping[str, str] = {}
 
     @classmethod
-    def of(cls, files: ModelFiles) -> Self:
-        parts = *files.content, files.is_sampled and files.written
+    def of(cls, files: ModelFiles, first_seen: float = 0.0) -> Self:
+        """Weights that have no fingerprint, as in object storage, are named by the time `first_seen`.
+
+        They may be overwritten unnoticed, so what a disk cache has from an earlier start must not be used for them.
+        """
+        parts = *files.content, files.is_sampled and files.written, not files.weights and first_seen
         return cls(name=digests.digest(*parts) if any(parts) else "", files=files)
 
     def match(self, files: ModelFiles, node: str) -> bool:
@@ -149,7 +153,8 @@ class Version(Record, frozen=True, kw_only=True):
     def pool(self) -> str:
         """The settings of the pools. A connector must be replaced when they change."""
         assert self.choice is not None
-        return f"{self.config.transfer.pool_size} {self.choice.pools_use_mooncake} {self.choice.protocol} {self.code}"
+        choice, disk = self.choice, f" {digests.digest(self.config.disk_cache)}" * bool(self.config.disk_cache)
+        return f"{self.config.transfer.pool_size} {choice.pools_use_mooncake} {choice.protocol} {self.code}{disk}"
 
     def devices(self, role: Role) -> float:
         """How many devices one worker of this role takes."""

@@ -176,7 +176,7 @@ class RayLauncher:
             "memory": int(min(config.transfer.pool_size, free)) or None,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False),
         }
-        args = (connector, config, placement.resolve_device(config), version.choice)
+        args = (connector, self._application, config, placement.resolve_device(config), version.choice)
         await self._create(connector, Connector, args, options, version)
         info: m.ConnectorInfo = await self._call(connector, "start")
         return info

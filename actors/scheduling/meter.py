@@ -5,38 +5,12 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from ray_epd.actors.scheduling.step_fit import FEW_TOKENS, StepFit
+from ray_epd.connectors.byte_rate import ByteRate
 from ray_epd.connectors.messages import Copied, Speeds
 from ray_epd.connectors.step_time import Work
 
-_DECAY = 0.9  # the weight that earlier measurements keep at each new one
-_FEW_BYTES = 1 << 20  # a smaller copy is mostly overhead, and is not measured
-_SHORTEST_S = 1e-6  # keeps every rate above zero
-# A copy counts as at most this many times slower than the estimate, since a first one also connects or maps memory.
-_OUTLIER = 4.0
-# Routing avoids a link or a pool that seems slow, which would then never be measured again. So each computed prompt
-# multiplies the estimated time per byte by this factor, until it is back at its best value so far. The initial default
-# counts as such a value.
-_SLOW_DECAY = 0.95
 # An encoder job counts as part of the previous batch if its time per embedding is below this share of that batch's.
 _SAME_BATCH = 0.25
-
-
-class _Rate:
-    """Estimates seconds per byte as recent seconds over recent bytes, so that large copies count most."""
-
-    def __init__(self, assumed: float) -> None:
-        self.value, self.amount, self.best = assumed, 0.0, assumed
-
-    def add(self, seconds: float, nbytes: int) -> None:
-        if nbytes < _FEW_BYTES:
-            return
-        rate = min(max(seconds, _SHORTEST_S) / nbytes, _OUTLIER * self.value)
-        self.amount = self.amount * _DECAY + nbytes
-        self.value += (rate - self.value) * nbytes / self.amount
-        self.best = min(self.best, self.value)
-
-    def recover(self) -> None:
-        self.value = max(self.best, self.value * _SLOW_DECAY)
 
 
 class Meter:
@@ -45,7 +19,7 @@ class Meter:
     def __init__(self) -> None:
         self._assumed, self._fit = Speeds(), StepFit()
         self._fitted: Speeds | None = None  # None when it must be fitted again
-        self._copy, self._link = _Rate(self._assumed.copy), _Rate(self._assumed.link)
+        self._copy, self._link = ByteRate(self._assumed.copy), ByteRate(self._assumed.link)
         self._encoded_at = 0.0
         # The work and seconds of the encoder's last batch, summed over its jobs that have ended so far.
         self._batch: tuple[Work, float] | None = None

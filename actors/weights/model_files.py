@@ -1,6 +1,6 @@
 """Fingerprints a model's folder, so that weights are known by their content and not by their path.
 
-A model on a hub has no folder of its own, so its fingerprint is empty. The control plane pins its commit instead.
+A model on a hub has no folder of its own, so `read` finds nothing. Its worker fills in the commit instead.
 """
 
 import hashlib

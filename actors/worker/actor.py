@@ -126,7 +126,9 @@ class Worker:
             server_class = await asyncio.to_thread(pkgutil.resolve_name, _SERVER_CLASS)
             self._server = server_class(*args)
         configured = await self._call(self._server.configure, choice)
-        return configured and replace(configured, files=self._files)
+        if configured is None:
+            return None
+        return replace(configured, files=replace(self._files, weights=self._files.weights or configured.commit or ""))
 
     def _check_vllm(self) -> None:
         """Checks this node's install before vLLM is imported, since an import error would not name the cause."""

@@ -55,7 +55,7 @@ class Embeddings:
         items = {embedding_key(item, self.weights): item for item in job.borrow}
         keys = {pool: [key for key in items if job.borrow[items[key]] == pool] for pool in job.borrow.values()}
         leased = await self._pools.borrow(held, job.pool, keys, job.attempt)
-        extents = {items[key]: extent for key, extent in leased.items()}
+        extents = {items[key]: extent for key, extent in leased.found.items()}
         held.enter_context(self.offered(job, engine, extents))
         return extents
 

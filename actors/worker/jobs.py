@@ -59,6 +59,7 @@ class _OpenJob:
     caller: Caller
     burden: m.Burden
     holds_kv: bool = False  # prefill has finished, and its pages are not yet released
+    fetched: m.Fetched = field(default_factory=m.Fetched)  # for its cached pages
     kv: GrowingKV = field(default_factory=GrowingKV)
     # Released once the prompt is computed: the job's turn, its prefetched KV, and its leases on cached pages.
     until_computed: ExitStack = field(default_factory=ExitStack)
@@ -173,12 +174,7 @@ class Jobs:
             if job.publish:
                 held.push_async_callback(self.embeddings.forget, job)
             await self._prefetch_kv(job, state)
-            with self._occupancy.job("queued"):
-                await self._take_turn(job, state)
-                if self.admit:
-                    await self.admit(job)
-            # Leased only now, or queued jobs would pin the pool's entries.
-            pages = await self.prefixes.borrow(state.until_computed, job)
+            pages = await self._queue_and_lease_pages(job, state)
 
             began = clock()
             results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
@@ -205,6 +201,27 @@ class Jobs:
                     # an encoder's embeddings.
                     await results.drain(caller.reply)
             return None
+
+    async def _queue_and_lease_pages(self, job: m.Job, state: _OpenJob) -> Mapping[str, m.Extent]:
+        """Waits for the job's turn, and returns its cached pages.
+
+        Pages on a disk are read first, so that no turn is spent on waiting for them. The queue goes by deadlines, so
+        that costs the job no place in it.
+        """
+        clock, urgency = asyncio.get_running_loop().time, job.urgency
+        if job.pages_on_disk:
+            began, state.fetched = clock(), await self.prefixes.read_ahead(job)
+            urgency = urgency and replace(urgency, slack=urgency.slack - (clock() - began))
+        with self._occupancy.job("queued"):
+            await self._take_turn(replace(job, urgency=urgency) if job.pages_on_disk else job, state)
+            if self.admit:
+                await self.admit(job)
+        # Leased only now, or queued jobs would pin the pool's entries. A disk that has failed is not asked again.
+        leased = await self.prefixes.borrow(state.until_computed, job, reads_disk=not state.fetched.error)
+        state.fetched = state.fetched.plus(leased.fetched)
+        if state.fetched.error:
+            state.caller.reply(m.PrefixLoaded(job=job.id, tokens=0, error=state.fetched.error))
+        return leased.found
 
     async def _take_turn(self, job: m.Job, state: _OpenJob) -> None:
         """Estimates the job's work, and waits until `EngineAdmission` lets it into the engine.
@@ -330,7 +347,7 @@ class Jobs:
             return
         loaded, _ = gathered
         if state := self._open.get(loaded.job):
-            state.caller.reply(loaded)
+            state.caller.reply(replace(loaded, fetched=state.fetched))
         self.meter.loaded(loaded)
 
     async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ray_epd.actors.scheduling.meter import Meter
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.pool.disk.reader import LONGEST_WAIT_S
 from ray_epd.connectors.rpc.wire import CallError, Link, Peers, expect
 
 _FETCH_TIMEOUT_S = 30.0
@@ -24,22 +25,29 @@ class PoolAccess:
         self._pools = Peers(watched=False)
 
     async def borrow(
-        self, held: Held, pool: m.Address, keys: Mapping[m.Address, Sequence[str]], user: str
-    ) -> dict[str, m.Extent]:
+        self,
+        held: Held,
+        pool: m.Address,
+        keys: Mapping[m.Address, Sequence[str]],
+        user: str,
+        *,
+        reads_disk: bool = False,
+    ) -> m.Extents:
         """Leases entries in `pool`, and returns those that were found. They may be read until `held` closes.
 
         `keys` groups the entries' keys by the pool that has them now. `pool` fetches those that are elsewhere.
         """
         found: dict[str, m.Extent] = {}
-        clock = asyncio.get_running_loop().time
+        clock, fetched = asyncio.get_running_loop().time, m.Fetched()
         with suppress(CallError, OSError):
             link, began = await self._pools.link(pool), clock()
-            leases = [m.Lease(tuple(keys[source]), user, None if source == pool else source) for source in keys]
+            leases = [m.Lease(tuple(keys[at]), user, None if at == pool else at, reads_disk) for at in keys]
             for call in [held.enter_context(link.open(lease)) for lease in leases]:
-                leased = expect(m.Extents, await call.next(_FETCH_TIMEOUT_S))
-                self._meter.crossed(clock() - began, leased.fetched)
+                leased = expect(m.Extents, await call.next(_FETCH_TIMEOUT_S + LONGEST_WAIT_S * reads_disk))
+                self._meter.crossed(clock() - began - leased.fetched.disk_s, leased.fetched.remote_bytes)
                 found |= _kept_open(held, leased.found)
-        return found
+                fetched = fetched.plus(leased.fetched)
+        return m.Extents(found, fetched)
 
     async def reserve(self, held: Held, pool: m.Address, reserve: m.Reserve) -> tuple[Link, dict[str, m.Extent]]:
         """Reserves space in `pool`, which may be written until `held` closes. Also returns the link to commit on."""

@@ -66,12 +66,18 @@ class Prefixes:
         if self.spec and self._schedulers == 1:
             self.feed.update(self._named(change.added), self._named(change.removed))
 
-    async def borrow(self, held: ExitStack, job: m.Job) -> dict[str, m.Extent]:
+    async def read_ahead(self, job: m.Job) -> m.Fetched:
+        """Has the job's pages read from disk into this node's pool. They are not leased, so they may be evicted."""
+        with ExitStack() as held:
+            return (await self.borrow(held, job)).fetched
+
+    async def borrow(self, held: ExitStack, job: m.Job, *, reads_disk: bool = True) -> m.Extents:
         """Leases the job's cached pages until `held` closes. Returns those that were found, by the engine's keys."""
         if not (job.pages and job.pool and self.spec):
-            return {}
-        leased = await self._pools.borrow(held, job.pool, {job.pages_at or job.pool: job.pages}, job.attempt)
-        return {key.removeprefix(f"{self.spec.namespace}/"): extent for key, extent in leased.items()}
+            return m.Extents({})
+        keys, prefix = {job.pages_at or job.pool: job.pages}, f"{self.spec.namespace}/"
+        leased = await self._pools.borrow(held, job.pool, keys, job.attempt, reads_disk=reads_disk)
+        return replace(leased, found={key.removeprefix(prefix): extent for key, extent in leased.found.items()})
 
     async def save(self, save: m.Save, scheduler: Link) -> None:
         """Copies blocks into the pool: reserves room, has the ranks write, and commits if the copy can be trusted.

@@ -21,6 +21,8 @@ def status(found: Mapping[str, Any], url: str | None) -> str:
     notes = [f"{w['id']}: {w['step']}, for {w['step_seconds']:.0f} s" for w in workers if w.get("step")]
     notes += [f"{worker['id']} failed: {worker['error']}" for worker in workers if worker.get("error")]
     notes += map(_pool, found["connectors"])
+    notes += [_disk(c["host"], c["disk"]) for c in found["connectors"] if c["disk"]]
+    notes += _tiers(found["prompt_from"])
     notes += _targets(found["targets"])
     notes += _advice(found, url)
     parts = (_summary(found), [table([head, *map(_row, workers)])], notes, _versions(found), _events(found))
@@ -45,6 +47,21 @@ def _summary(found: Mapping[str, Any]) -> Iterator[str]:
 def _pool(c: Mapping[str, Any]) -> str:
     use = f"{c['bytes_used'] >> 20:,} of {c['bytes_total'] >> 20:,} MiB, {c['leases']} leases"
     return f"Pool on {c['host']}: {'unreachable' if c['state'] == 'unreachable' else use}"
+
+
+def _disk(host: str, disk: Mapping[str, Any]) -> str:
+    mib = {name: f"{disk[f'bytes_{name}'] >> 20:,}" for name in ("used", "total", "read", "written")}
+    figures = [f"{mib['used']} of {mib['total']} MiB", f"{mib['read']} MiB read", f"{mib['written']} MiB written"]
+    figures += [f"{disk['damaged']:,} damaged"] * bool(disk["damaged"])
+    return f"Disk on {host}: {disk['state']}, {', '.join(figures)}" + f"; {disk['error']}" * bool(disk["error"])
+
+
+def _tiers(tiers: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
+    if tokens := sum(tier["tokens"] for tier in tiers.values()):
+        names = {"remote": "another node"}
+        used = {names.get(name, name): tier for name, tier in tiers.items() if tier["tokens"]}
+        shares = (f"{name} {tier['tokens'] / tokens:.0%} ({tier['bytes'] >> 20:,} MiB)" for name, tier in used.items())
+        yield f"Recent prompts came from: {', '.join(shares)}"
 
 
 def _targets(targets: Mapping[str, Any]) -> Iterator[str]:

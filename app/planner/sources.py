@@ -14,7 +14,14 @@ from ray_epd.app.planner import accelerators, accuracy, settings
 from ray_epd.app.planner.checkpoint import architecture, model_config, precision
 from ray_epd.app.planner.load import OfferedLoad
 from ray_epd.app.planner.roofline import Roofline
-from ray_epd.app.planner.simulator.simulation_config import Elasticity, Machine, Proxies, SimulationConfig, Workers
+from ray_epd.app.planner.simulator.simulation_config import (
+    Disk,
+    Elasticity,
+    Machine,
+    Proxies,
+    SimulationConfig,
+    Workers,
+)
 from ray_epd.app.proxy.observe import profile
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Role
@@ -47,6 +54,7 @@ class SpeedSource(ABC):
     device: str  # what its devices are called
     takes_media: bool
     start_s = _START_S
+    disk_bytes_per_s = Disk.read_bytes_per_s
     machine: Machine | None = None
     has_mps = False
     knows_memory = False  # whether it can tell that a worker does not fit
@@ -96,6 +104,7 @@ class SpeedSource(ABC):
             token_bytes=max(1, token_bytes),
             embedding_bytes=embedding_bytes,
             pool_bytes=config.transfer.pool_size,
+            disk=Disk(config.disk_cache.size, self.disk_bytes_per_s) if config.disk_cache else None,
             share_prefixes=config.transfer.share_prefixes,
             call_s=_CALL_S,
             proxies=replace(self.proxies, replicas=config.proxy.max_replicas or config.proxy.replicas),

@@ -70,6 +70,7 @@ class ConnectorInfo(Record, frozen=True):
     node: str
     pid: int
     address: Address
+    has_disk: bool = False
 
 
 FleetState = Literal["starting", "ready", "updating", "degraded", "failed"]

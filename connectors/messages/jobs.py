@@ -71,6 +71,8 @@ class Job(Message, frozen=True, kw_only=True):
     trial: int = 0  # if the job is suspected of an earlier crash, the number of outputs after which it is cleared
     replayed: int = 0  # tokens that the client already has, and that the job generates again
 
+    pages_on_disk: bool = False  # some of `pages` are only on the disk under that pool
+
 
 class Queued(Message, frozen=True):
     """The engine does not have the job yet."""

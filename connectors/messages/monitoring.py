@@ -1,10 +1,10 @@
 """What proxies and the fleet ask of any process, to show its state and its traces, and to route by its load."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from ray_epd.connectors.records import Family, Message, Usage
+from ray_epd.connectors.records import Family, Message, Record, Usage
 from ray_epd.connectors.step_time import Speeds
 
 
@@ -31,11 +31,31 @@ class WorkerStatus(Message, frozen=True, kw_only=True):
     usage: Usage = Usage()
 
 
+DiskState = Literal["starting", "ready", "failed"]
+
+
+class DiskStatus(Record, frozen=True, kw_only=True):
+    """docs/api.md describes the fields. The counts are since the connector's start."""
+
+    state: DiskState
+    error: str | None
+    bytes_used: int
+    bytes_total: int
+    entries: int
+    bytes_read: int
+    bytes_written: int
+    read_bytes_per_s: int | None
+    damaged: int
+    late_reads: int
+    skipped_writes: int
+
+
 class PoolStatus(Message, frozen=True, kw_only=True):
     bytes_used: int
     bytes_total: int
     leases: int
     kv_bytes_spilled: int = 0  # KV that has waited in the pool because a rank's buffer was full, since the start
+    disk: DiskStatus | None = None
 
 
 class GetMetrics(Message, frozen=True):
@@ -70,6 +90,18 @@ class Follow(Message, frozen=True):
     """
 
 
+class FollowDisk(Message, frozen=True):
+    """Like Follow, to a connector that has a disk cache, for the keys that its disk or its pool has.
+
+    Replies: a Report at once, and another after each change, until the call is closed.
+    """
+
+
+class DiskSpeed(NamedTuple):
+    byte_s: float = 0.0  # the seconds to read a byte
+    backlog_s: float = 0.0  # the seconds of reads that are under way
+
+
 class Burden(NamedTuple):
     """The load that some jobs put on a worker."""
 
@@ -83,11 +115,12 @@ class Burden(NamedTuple):
 class Report(Message, frozen=True, kw_only=True):
     """The changes in a cache, and a worker's load. The keys are shortened by `prefix_keys.brief`."""
 
-    held: list[str]  # in the first report all keys that the cache has, and later those that were added
+    held: list[str]  # keys that the cache has: at first all, a few thousand at a time, and later those that were added
     gone: list[str]  # keys that have left the cache since the last report
     speeds: Speeds = Speeds()
     others: Burden = Burden()  # the load of the jobs that other proxies have open
     cache_used: float = 0.0  # the share of its KV cache that requests hold
+    disk: DiskSpeed = DiskSpeed()
 
 
 class Drain(Message, frozen=True):

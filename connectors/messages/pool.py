@@ -3,6 +3,8 @@
 A call keeps its lease, reservation or lock until it is closed.
 """
 
+from typing import NamedTuple
+
 from ray_epd.connectors.records import Address, Message, Shape
 
 
@@ -16,9 +18,22 @@ class Extent(Message, frozen=True, kw_only=True):
     address: int = 0
 
 
+class Fetched(NamedTuple):
+    """What a pool had to get from elsewhere for a lease."""
+
+    remote_bytes: int = 0  # from another node
+    disk_bytes: int = 0  # from a disk; those from another node's disk count in both
+    disk_s: float = 0.0
+    error: str | None = None  # why entries that a disk had are missing
+
+    def plus(self, other: "Fetched") -> "Fetched":
+        remote, disk = self.remote_bytes + other.remote_bytes, self.disk_bytes + other.disk_bytes
+        return Fetched(remote, disk, self.disk_s + other.disk_s, self.error or other.error)
+
+
 class Extents(Message, frozen=True):
     found: dict[str, Extent]  # by key
-    fetched: int = 0  # bytes that came from another node
+    fetched: Fetched = Fetched()
 
 
 class Blob(Message, frozen=True):
@@ -26,7 +41,7 @@ class Blob(Message, frozen=True):
 
 
 class Lease(Message, frozen=True):
-    """Keeps entries from being moved or evicted. Those that the pool lacks are first fetched from `source`, if given.
+    """Keeps entries from being moved or evicted. Those that the pool lacks are first fetched from a disk or `source`.
 
     Replies: Extents of the keys that were found or fetched.
     """
@@ -34,6 +49,7 @@ class Lease(Message, frozen=True):
     keys: tuple[str, ...]
     user: str  # the attempt, so that its several leases count as one use of an entry
     source: Address | None = None
+    reads_disk: bool = False  # whether a pool that lacks entries looks on its disk
 
 
 class Read(Message, frozen=True):

@@ -1,4 +1,4 @@
-"""A node's pool of shared memory, for embeddings and cached prefixes: its book-keeping, eviction and server.
+"""A node's pool of shared memory, for embeddings and cached prefixes: its book-keeping, eviction, disk and server.
 
-May import from connectors: transports, rpc, messages, layout, records.
+May import from connectors: byte_rate, transports, rpc, messages, layout, records.
 """

@@ -96,9 +96,13 @@ class Ranking:
         horizon, rate = used_once.wait, self._class_of(history).rate / used_once.rate
         return self._time + horizon * (log(rate * shape.worth) - self._mean_log_worth)
 
-    def trim(self, entries: int) -> None:
-        """Forgets the keys that were used longest ago, keeping enough for a pool that has this many entries."""
-        while len(self._histories) > _POOLS_REMEMBERED * (entries + _SPARE_ENTRIES):
+    def is_reused(self, key: str) -> bool:
+        """Whether the key has been used twice, or is credited with so many of its parent's uses."""
+        return (history := self._histories.get(hash(key))) is not None and history.credited_uses >= 2
+
+    def trim(self, entries: int, on_disk: int = 0) -> None:
+        """Forgets the keys that were used longest ago, keeping enough for a pool and a disk with this many entries."""
+        while len(self._histories) > _POOLS_REMEMBERED * (entries + _SPARE_ENTRIES) + on_disk:
             self._histories.popitem(last=False)
 
     def _count(self, key: str, shape: Shape, history: _History) -> None:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
+from typing import Protocol
 
 from ray_epd.connectors.layout.prefix_keys import brief
 from ray_epd.connectors.messages import Shape
@@ -36,6 +37,24 @@ class Entry:
     heap_stamp: int = -1  # the stamp of its latest item in the eviction heap; items with other stamps are stale
 
 
+class LowerTier(Protocol):
+    """A larger and slower cache under the pool; see `disk/tier.py`. `is_reused` is `Ranking.is_reused`."""
+
+    def __len__(self) -> int: ...
+
+    def keeps(self, key: str) -> bool:
+        """Whether it has the entry. That counts as a use."""
+
+    def wants(self, *, is_reused: bool) -> bool:
+        """Whether it would take a new entry."""
+
+    def note_use(self, key: str, entry: Entry, *, is_reused: bool) -> None:
+        """A published entry is new, or has been used. It may be leased from here."""
+
+    def note_arrival(self, key: str) -> None: ...
+    def note_eviction(self, key: str) -> None: ...
+
+
 class Pool:
     """Tracks a pool's entries, and evicts them to make room.
 
@@ -48,6 +67,7 @@ class Pool:
         self.memory = Allocator(capacity)
         self.leases = 0
         self.feed = Feed()
+        self.below: LowerTier | None = None
         self._ranking = Ranking(capacity)
         self._entries: dict[str, Entry] = {}
         self._at: dict[int, Entry] = {}  # the published entries, by offset
@@ -66,6 +86,8 @@ class Pool:
         found = {key: held.enter_context(self.lease(self._entries[key])) for key in keys if key in self._entries}
         for key, entry in found.items():
             entry.priority = self._ranking.use(key, entry.shape, user)
+            if self.below is not None:
+                self.below.note_use(key, entry, is_reused=self._ranking.is_reused(key))
         return found
 
     def reserve(self, held: ExitStack, shapes: Mapping[str, Shape], user: str, *, optional: bool) -> dict[str, Entry]:
@@ -75,19 +97,21 @@ class Pool:
 
         `optional` entries are those that nobody waits for, such as saved prefixes. If the pool already has such an
         entry, it is leased but not returned. If another caller is writing it, it is skipped. The other optional entries
-        evict nothing of a higher priority, and get no room while more than half of the pool is reserved.
+        evict nothing of a higher priority, and get no room while more than half of the pool is reserved. With a tier
+        `below`, an optional entry is skipped if that tier has it, and evicts anything if that tier wants it.
         """
-        here = self.borrow(held, shapes, user) if optional else {}
+        here, below = self.borrow(held, shapes, user) if optional else {}, self.below
         missing = {key: shape for key, shape in shapes.items() if key not in here}
         priorities = [self._ranking.use(key, shape, user) for key, shape in missing.items()]
-        self._ranking.trim(len(self._entries) + len(missing))
+        self._ranking.trim(len(self._entries) + len(missing), len(below or ()))
         room = {}
         for (key, shape), priority in zip(missing.items(), priorities, strict=True):
-            if optional and key in self._writing:
+            if optional and (key in self._writing or (below is not None and below.keeps(key))):
                 continue
             if optional and self._writing_bytes > self.memory.capacity // 2:  # saves must leave room for embeddings
                 break
-            if (entry := self.allocate(shape, priority if optional else inf)) is None:
+            is_needed = not optional or (below is not None and below.wants(is_reused=self._ranking.is_reused(key)))
+            if (entry := self.allocate(shape, inf if is_needed else priority)) is None:
                 break
             entry.priority, room[key] = priority, held.enter_context(self.lease(entry))
             held.enter_context(self._being_written(key, shape.nbytes))
@@ -126,6 +150,9 @@ class Pool:
             entry.key, self._entries[key], self._at[entry.offset] = key, entry, entry
             self._children[entry.shape.parent] += 1
             self.feed.update(added=[brief(key)])
+            if self.below is not None:
+                self.below.note_arrival(key)
+                self.below.note_use(key, entry, is_reused=self._ranking.is_reused(key))
         return self._entries[key]
 
     def evict(self, key: str) -> None:
@@ -136,6 +163,8 @@ class Pool:
         del self._entries[key], self._at[entry.offset]
         self.memory.free(entry.offset)
         self.feed.update(removed=[brief(key)])
+        if self.below is not None:
+            self.below.note_eviction(key)
         self._children[parent] -= 1
         if not self._children[parent]:
             del self._children[parent]

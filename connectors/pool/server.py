@@ -10,7 +10,7 @@ import logging
 import mmap
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, aclosing
 from weakref import WeakValueDictionary, finalize
 from zlib import crc32
@@ -19,9 +19,20 @@ import numpy as np
 
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies, TransferError
+from ray_epd.connectors.pool.disk.reader import LONGEST_WAIT_S
+from ray_epd.connectors.pool.disk.storage import Storage
+from ray_epd.connectors.pool.disk.tier import DiskTier
 from ray_epd.connectors.pool.pool import Entry, Pool
 from ray_epd.connectors.rpc.background import Background
-from ray_epd.connectors.rpc.wire import Caller, CallError, Peers, UnknownMessageError, expect, until_closed
+from ray_epd.connectors.rpc.wire import (
+    CALL_TIMEOUT_S,
+    Caller,
+    CallError,
+    Peers,
+    UnknownMessageError,
+    expect,
+    until_closed,
+)
 from ray_epd.connectors.transports.mooncake import Mooncake
 
 logger = logging.getLogger(__name__)
@@ -55,22 +66,28 @@ class PoolServer:
         self._credit: Counter[str] = Counter()  # bytes now granted, by the name of a rank's buffer
         self._spilled = 0  # total bytes of prefetched KV that went to the pool because a rank's buffer was full
         self._announced: OrderedDict[str, m.Address] = OrderedDict()  # the pool that last had each embedding
+        self._disk: DiskTier | None = None
+
+    def add_disk(self, storage: Callable[[memoryview], Storage], size: int) -> None:
+        """Puts a disk cache under the pool, before the first call. `storage` is given the pool's memory."""
+        self._disk = DiskTier(self._pool, storage(memoryview(self._memory)), size)
+        self._writing_behind = asyncio.create_task(self._disk.run())
 
     async def handle(self, message: m.Message, caller: Caller) -> m.Message | None:
         """Answers one call. A case that awaits `until_closed` holds what it has taken until the call ends."""
         match message:
-            case m.Lease(keys=keys, user=user, source=source):
+            case m.Lease():
                 with ExitStack() as held:
-                    entries = self._pool.borrow(held, keys, user)
-                    missing = tuple(key for key in keys if key not in entries)
-                    fetched = await self._fetch(held, missing, user, source) if missing and source else {}
-                    nbytes = sum(entry.shape.nbytes for entry in fetched.values())
-                    caller.reply(self._extents(entries | fetched, nbytes))
+                    caller.reply(await self._lease(held, message))
                     await until_closed()
             case m.Reserve():
                 await self._reserve(message, caller)
             case m.Commit():
                 self._commit(message)
+            case m.FollowDisk() if (disk := self._disk) is not None:
+                async with aclosing(disk.feed.changes()) as changes:
+                    async for came, gone in changes:
+                        caller.reply(m.Report(held=came, gone=gone, disk=disk.speed()))
             case m.Follow():
                 async with aclosing(self._pool.feed.changes()) as changes:
                     async for came, gone in changes:
@@ -98,6 +115,7 @@ class PoolServer:
                     bytes_total=self._pool.memory.capacity,
                     leases=self._pool.leases,
                     kv_bytes_spilled=self._spilled,
+                    disk=None if self._disk is None else self._disk.status(),
                 )
             case _:
                 raise UnknownMessageError(message)
@@ -111,6 +129,8 @@ class PoolServer:
             held, room = self._tickets.pop(commit.ticket)
             self._publish(held, room)
             for key in commit.supersedes:
+                if self._disk is not None:
+                    self._disk.withdraw(key)
                 self._pool.evict(key)
 
     def _publish(self, held: ExitStack, room: dict[str, Entry]) -> dict[str, Entry]:
@@ -124,8 +144,8 @@ class PoolServer:
             published[key] = held.enter_context(self._pool.lease(entry))
         return published
 
-    def _extents(self, entries: dict[str, Entry], fetched: int = 0) -> m.Extents:
-        return m.Extents({key: self._extent(entry) for key, entry in entries.items()}, fetched)
+    def _extents(self, entries: dict[str, Entry]) -> dict[str, m.Extent]:
+        return {key: self._extent(entry) for key, entry in entries.items()}
 
     def _extent(self, entry: Entry) -> m.Extent:
         endpoint = self._mooncake.endpoint if self._mooncake else None
@@ -147,7 +167,7 @@ class PoolServer:
             room = self._pool.reserve(held, message.shapes, message.user, optional=message.optional)
             self._tickets[message.ticket] = (held, room)
             try:
-                caller.reply(self._extents(room))
+                caller.reply(m.Extents(self._extents(room)))
                 await until_closed()
             finally:
                 uncommitted = self._tickets.pop(message.ticket, None) is not None
@@ -173,28 +193,41 @@ class PoolServer:
                 caller.reply(self._extent(entry))
                 await until_closed()
 
-    async def _fetch(self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address) -> dict[str, Entry]:
-        """Copies entries from another node's pool, and returns those that were found or copied, leased to `held`.
+    async def _lease(self, held: ExitStack, lease: m.Lease) -> m.Extents:
+        """Leases the entries to `held`. Those that the pool lacks come from its disk, and then from `lease.source`.
 
         Fetches that start with the same key run one at a time, so that the later one finds what the earlier has copied.
         A failed copy is logged, not raised.
         """
-        async with self._fetches.setdefault(keys[0], asyncio.Lock()):
-            entries = self._pool.borrow(held, keys, user)
-            try:
-                if missing := tuple(key for key in keys if key not in entries):
-                    entries |= await self._copy_from_peer(held, missing, user, source)
-            except (CallError, TransferError) as error:
-                logger.warning("Could not fetch from the pool at %s: %s", source, error)
-            return entries
+        entries, fetched = self._pool.borrow(held, lease.keys, lease.user), m.Fetched()
+        disk = self._disk if lease.reads_disk else None
+
+        def missing() -> tuple[str, ...]:
+            return tuple(key for key in lease.keys if key not in entries)
+
+        if (keys := missing()) and (lease.source or (disk is not None and any(map(disk.keeps, keys)))):
+            async with self._fetches.setdefault(keys[0], asyncio.Lock()):
+                entries |= self._pool.borrow(held, keys, lease.user)
+                if disk is not None:
+                    read, fetched = await disk.read(held, missing(), lease.user)
+                    entries |= read
+                try:
+                    if lease.source and (keys := missing()):
+                        rest = m.Lease(keys, lease.user, reads_disk=lease.reads_disk)
+                        copied, from_peer = await self._copy_from_peer(held, rest, lease.source)
+                        entries, fetched = entries | copied, fetched.plus(from_peer)
+                except (CallError, TransferError) as error:
+                    logger.warning("Could not fetch from the pool at %s: %s", lease.source, error)
+        return m.Extents(self._extents(entries), fetched)
 
     async def _copy_from_peer(
-        self, held: ExitStack, keys: tuple[str, ...], user: str, source: m.Address
-    ) -> dict[str, Entry]:
+        self, held: ExitStack, wanted: m.Lease, source: m.Address
+    ) -> tuple[dict[str, Entry], m.Fetched]:
         """Leases the entries at `source`, copies those that get room here, and publishes them once all have arrived."""
-        link = await self._peers.link(source)
-        with link.open(m.Lease(keys, user)) as lease:
-            remote = expect(m.Extents, await lease.next()).found
+        link, user = await self._peers.link(source), wanted.user
+        with link.open(wanted) as lease:
+            leased = expect(m.Extents, await lease.next(CALL_TIMEOUT_S + LONGEST_WAIT_S * wanted.reads_disk))
+            remote = leased.found
             room = self._pool.reserve(held, {key: extent.shape for key, extent in remote.items()}, user, optional=False)
             endpoint = next((remote[key].endpoint for key in room), None)
             if self._mooncake and endpoint:
@@ -210,7 +243,8 @@ class PoolServer:
                 for key, entry in room.items():
                     data = expect(m.Blob, await link.call(m.Read(key))).data
                     self._memory[entry.offset : entry.offset + len(data)] = data
-        return self._publish(held, room)
+        nbytes = sum(entry.shape.nbytes for entry in room.values())
+        return self._publish(held, room), leased.fetched._replace(remote_bytes=nbytes)
 
     def _keep_leased(self, entries: Iterable[Entry], until: Awaitable[None]) -> None:
         """Keeps the entries leased until `until` ends, so that an abandoned writer cannot corrupt reused memory."""

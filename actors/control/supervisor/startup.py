@@ -53,6 +53,8 @@ class Startup:
     async def start_pool(self, node: str) -> None:
         pool, goal = self._writer.state.status.pools[node], self._writer.state.goal
         await self._saver.saved()
+        leaving = set(self._writer.state.status.removing)  # the node's last connector may still hold the disk cache
+        await self._writer.until(lambda state: leaving.isdisjoint(state.status.removing))
         try:
             if goal is None or goal.choice is None or goal.pool != pool.settings:
                 raise DeploymentError(f"{pool.id}: its config is no longer wanted")

@@ -23,7 +23,7 @@ def identify(state: State, version: Version, files: ModelFiles, node: str, *, re
     DeploymentError, with the reason, if the version cannot use the files.
     """
     if (known := version.weights) is None:
-        state = state.with_version(version, weights=(known := Weights.of(files)))
+        state = state.with_version(version, weights=(known := Weights.of(files, state.status.wall)))
     elif not known.match(files, node) or (rewritten and _is_serving(state, version) and known.is_unproven(files)):
         state, known = _roll(state, version, known, files, node)
     # The sampled hash matches the new weights, but the modification times show that this node still has the old files.
@@ -56,7 +56,7 @@ def _roll(state: State, version: Version, known: Weights, files: ModelFiles, nod
             f"{changed}, and with them its config, tokenizer or templates, which running proxies cannot read "
             "again; put the old files back, or apply a config whose `model` names the new ones by another path"
         )
-    new = Weights.of(files)
+    new = Weights.of(files, state.status.wall)
     if new.files.content == known.files.content:
         new = replace(new, written_before={other: stamp for other, stamp in known.written.items() if other != node})
     if version.number != current.number:  # an update is starting workers anyway, and now replaces them all

@@ -83,7 +83,7 @@ def _traced(record: Any, seconds: float, block_size: int) -> Logged:
         prompt = line.input_length  # the hashes cover only the text, so put the text before the images
         offsets = list(accumulate(images, initial=max(1, prompt)))[:-1]
     at = None if line.timestamp is None else line.timestamp * seconds
-    blocks, delay = hashes[: prompt // size], (line.delay or 0) * seconds
+    blocks, delay = hashes[: prompt // size], None if line.delay is None else line.delay * seconds
     found = Logged(at, line.input_length, line.output_length, images, offsets, line.image_ids, blocks, size)
     found.session, found.delay = line.session_id, delay
     found.lacks_history = line.session_id is not None and not (hashes or images)

@@ -17,6 +17,6 @@ class Logged:
     blocks: Sequence[Hashable] = ()  # an id for the content of each block of the prompt, in order
     block_size: int = BLOCK  # tokens
     session: object = None
-    delay: float = 0.0  # seconds after the previous request of its session; used only if `at` is None
+    delay: float | None = None  # seconds after the end of its session's last answer
     lacks_history: bool = False  # `text` counts only this turn, so the session's earlier turns must be added to it
     guessed_images: bool = False  # the log does not give the images' sizes

@@ -72,7 +72,7 @@ class Prompts:
             tuple(so_far.image_ids),
             [hash(tuple(tokens[end - BLOCK : end])) for end in range(BLOCK, len(tokens) + 1, BLOCK)],
             session=session,
-            delay=(turn.get("delay") or 0) / 1000,
+            delay=None if turn.get("delay") is None else turn["delay"] / 1000,
             guessed_images=bool(images),
         )
         so_far.tokens += [next(self._stand_ins)] * (answer or self._answer or 0)

@@ -81,8 +81,13 @@ def _parse(path: Path, image_tokens: int, prompts: Prompts, answer: int | None) 
 
 def _continue(request: Logged, last: Logged | None) -> None:
     """Fills in a request's arrival time and history from the previous request of its session."""
-    if last and request.at is None and last.at is not None:
-        request.at = last.at + request.delay
+    if request.delay is not None:
+        request.delay = max(0.0, request.delay)
+    if last and last.at is not None:
+        if request.at is None:
+            request.at = last.at + (request.delay or 0)
+        elif request.delay is not None:  # it follows that request, whatever its timestamp
+            request.at = max(request.at, last.at)
     if request.lacks_history:
         request.text += last.text + (last.answer or 0) if last else 0
         request.blocks = [(request.session, block) for block in range(request.text // request.block_size)]
@@ -96,6 +101,8 @@ def _arrivals(requests: list[Logged]) -> list[Arrival]:
     prefixes: dict[Hashable, str] = {}
     uses = Counter(image for request in requests for image in request.image_ids)
     numbers = {image: number for number, image in enumerate(image for image, count in uses.items() if count > 1)}
+    sessions = dict.fromkeys(request.session for request in requests if request.delay is not None)
+    session_numbers = {session: number for number, session in enumerate(sessions) if session is not None}
     arrivals = []
     for request in requests:
         images, offsets = tuple(filter(None, request.images)), tuple(compress(request.image_offsets, request.images))
@@ -108,6 +115,8 @@ def _arrivals(requests: list[Logged]) -> list[Arrival]:
             _hashes(request, prefixes),
             () if offsets == tuple(accumulate(images, initial=0))[:-1] else offsets,
             ids if any(image is not None for image in ids) else (),
+            session_numbers.get(request.session),
+            None if request.session is None else request.delay,
         )
         arrivals.append(arrival)
     return arrivals

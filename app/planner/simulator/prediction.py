@@ -35,6 +35,7 @@ class Prediction:
     device_seconds: float  # busy or not
     most_devices: float  # at one time
     cached_share: float  # the share of prompt tokens that no engine had to compute; too low if the run ended early
+    disk_bytes_written: int  # on all nodes
     preemptions: int
     reasons: Mapping[str, int]  # how many requests were routed for each reason
     resizes: tuple[Resize, ...]

@@ -58,9 +58,10 @@ class SimulatedWorkers:
         at_first = sum(fleet.count(role) * fleet.kind(role).devices for role in ROLES)
         most = fleet.elasticity.max_devices if fleet.elasticity else at_first
         nodes = 1 if fleet.machine else ceil(most / fleet.devices_per_node - _ROUNDING)
-        pools = [TimedPool(f"node-{n}", fleet.pool_bytes, fleet.roles["decode"].speeds.link) for n in range(nodes)]
+        link = fleet.roles["decode"].speeds.link
+        self.pools = pools = [TimedPool(f"node-{n}", fleet.pool_bytes, link, fleet.disk) for n in range(nodes)]
         self._connectors = tuple(
-            m.ConnectorInfo(p.node, p.node, 0, network.serve(p.node, p.handle, p.at_once)) for p in pools
+            m.ConnectorInfo(p.node, p.node, 0, network.serve(p.node, p.handle, p.at_once), bool(p.disk)) for p in pools
         )
         self._pools = cycle(self._connectors)  # so that each role is spread evenly over the nodes
         self._start_s = 0.0  # the first workers are ready at once

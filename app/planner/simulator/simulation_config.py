@@ -77,6 +77,18 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Disk:
+    """Each node's disk cache. The default speeds are those of one NVMe SSD on PCIe 4."""
+
+    size: int
+    read_bytes_per_s: float = 6e9
+
+    @property
+    def write_bytes_per_s(self) -> float:
+        return self.read_bytes_per_s / 2
+
+
+@dataclass(frozen=True)
 class Elasticity:
     """The `autoscale` settings. With them, each role's `count` is only its initial number of workers."""
 
@@ -96,6 +108,8 @@ class SimulationConfig:
     embedding_bytes: int = 1 << 13
     devices_per_node: int = 8
     pool_bytes: int = 2 << 30
+    disk: Disk | None = None
+    offload_bytes: int = 0  # for `plain`: each replica's cache in host memory, as vLLM's `kv_offloading_size`
     share_prefixes: bool = True
     call_s: float = 0.0  # the one-way latency of a job to its engine, and of a stage's result back to the proxy
     proxies: Proxies = Proxies()

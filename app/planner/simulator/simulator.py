@@ -6,21 +6,20 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count, cycle
 from math import inf
 from typing import NamedTuple
 
 from ray_epd.actors.autoscale.policy import Decision
-from ray_epd.app.planner.simulator import loading
+from ray_epd.app.planner.simulator import loading, workload
 from ray_epd.app.planner.simulator.autoscaler import SimulatedAutoscaler
 from ray_epd.app.planner.simulator.prediction import Prediction, Resize
 from ray_epd.app.planner.simulator.simulated_workers import SimulatedWorkers
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.simulator.timed.links import Network
 from ray_epd.app.planner.simulator.timed.proxy import Chat, ProxyCores, UnreadTrace
-from ray_epd.app.planner.simulator.timed.router import CacheAwareRouter
+from ray_epd.app.planner.simulator.timed.router import CacheAwareRouter, OffloadedBlocks
 from ray_epd.app.planner.simulator.timed.streams import EngineRequest
-from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.pipeline.retry import Pipeline
@@ -100,6 +99,8 @@ class _Simulation:
             ProxyCores(fleet.proxies, self._simulated_workers.cores) for _ in range(fleet.proxies.replicas)
         ]
         self._router = CacheAwareRouter(len(self._simulated_workers.generators))
+        blocks = fleet.offload_bytes // (BLOCK * fleet.token_bytes)
+        self._offloaded = [OffloadedBlocks(blocks) for _ in self._simulated_workers.generators]
         self._answered: list[_Answered] = []
         self._reasons: Counter[str] = Counter()
         self._resizes: list[Resize] = []
@@ -110,6 +111,7 @@ class _Simulation:
         self, arrivals: Sequence[Arrival], at_once: int, give_up_below: float, on_request: Callable[[], object]
     ) -> Prediction:
         fleet, clients, places = self._fleet, Background(), asyncio.Semaphore(at_once)
+        next_turns = workload.next_turns(arrivals)
         over: asyncio.Future[None] = self._network.create_future()
 
         def ended(client: asyncio.Task[None]) -> None:
@@ -122,12 +124,19 @@ class _Simulation:
             elif (at_best := len(arrivals) - self._bad) == len(self._good) or at_best < give_up_below * len(arrivals):
                 over.set_result(None)
 
+        async def send(serial: int, after_s: float) -> None:
+            await asyncio.sleep(after_s)
+            await places.acquire()
+            chat = Chat(serial, arrivals[serial], fleet.embedding_bytes)
+            (client := clients.start(self._ask(chat, serial % len(self._proxies)))).add_done_callback(ended)
+            if (turn := next_turns.get(serial)) is not None:
+                client.add_done_callback(lambda _: over.done() or clients.start(send(turn, arrivals[turn].delay or 0)))
+
         async def send_all() -> None:
-            for serial, arrival, proxy in zip(count(), arrivals, cycle(range(len(self._proxies)))):
-                await asyncio.sleep(_SETTLE_S + arrival.at - arrivals[0].at - self._network.now)
-                await places.acquire()
-                chat = Chat(serial, arrival, fleet.embedding_bytes)
-                clients.start(self._ask(chat, proxy)).add_done_callback(ended)
+            later_turns = set(next_turns.values())
+            for serial, arrival in enumerate(arrivals):
+                if serial not in later_turns:
+                    await send(serial, _SETTLE_S + arrival.at - arrivals[0].at - self._network.now)
 
         self._pipelines = [self._pipeline(membership) for membership in self._memberships]
         await asyncio.sleep(_SETTLE_S)
@@ -178,10 +187,30 @@ class _Simulation:
         pixels = list(chat.demand.items)
         request = EngineRequest(arrival.prompt, arrival.answer, arrival.hashes, pixels, chat.answer_begins, done.set)
         with self._router.routed(arrival) as (replica, trace.reason):
+            if self._fleet.offload_bytes:
+                self._use_offloading(request, replica)
             await asyncio.sleep(self._fleet.call_s)
             self._simulated_workers.generators[replica].add(request)
             await done.wait()
         chat.longest_gap = request.longest_gap
+
+    def _use_offloading(self, request: EngineRequest, replica: int) -> None:
+        """Has a plain replica load what its host memory has of the prompt, and save the prompt there at no cost."""
+        offloaded, engine, fleet = self._offloaded[replica], self._simulated_workers.generators[replica], self._fleet
+
+        def load() -> bool:
+            tokens = BLOCK * offloaded.prefix(request.hashes[request.computed // BLOCK : (request.length - 1) // BLOCK])
+            if tokens:
+                request.computed += tokens
+                seconds = tokens * fleet.token_bytes * fleet.roles["decode"].speeds.copy
+                self._network.call_later(seconds, engine.loaded, request)
+            return tokens > 0
+
+        def first(on_first: Callable[[], object] = request.on_first) -> None:
+            offloaded.save(request.hashes)
+            on_first()
+
+        request.load, request.on_first = load, first
 
     def _prediction(self, requests: int) -> Prediction:
         fleet, simulated_workers, answered = self._fleet, self._simulated_workers, self._answered
@@ -220,6 +249,7 @@ class _Simulation:
             device_seconds=simulated_workers.device_seconds,
             most_devices=simulated_workers.most_devices,
             cached_share=cached_share,
+            disk_bytes_written=sum(pool.disk.bytes_written for pool in simulated_workers.pools if pool.disk),
             preemptions=sum(engine.preemptions for engine in simulated_workers.generators),
             reasons=dict(self._reasons),
             resizes=tuple(self._resizes),

@@ -74,6 +74,8 @@ class Observer:
         self._judged = {True: judged.labels("within"), False: judged.labels("missed")}
         self._ratio = histogram("first_token_ratio", "Measured TTFT divided by predicted TTFT.", buckets=_RATIOS)
         self._tokens = counter("prompt_tokens", "Prompt tokens, by where their KV came from.", "source")
+        self._tier_tokens = counter("cache_tier_tokens", "Prompt tokens, by the cache tier that had their KV.", "tier")
+        self._tier_bytes = counter("cache_tier_bytes", "The bytes of that KV.", "tier")
         self._media = counter("media_items", "Media items, by where their embeddings came from.", "source")
         self._recomputes = counter("recomputes", "Work that was done again because something was lost.")
         self._workers: set[str] = set()  # those that occur in the metrics' labels
@@ -96,6 +98,9 @@ class Observer:
             self._tokens.labels("computed").inc(max(0, trace.prompt_tokens - trace.cached_tokens))
         self._tokens.labels("cache").inc(trace.cached_tokens - pooled)
         self._tokens.labels("pool").inc(pooled)
+        for tier, supplied in trace.prompt_from.items():
+            self._tier_tokens.labels(tier).inc(supplied.tokens)
+            self._tier_bytes.labels(tier).inc(supplied.bytes)
         self._media.labels("encoded").inc(trace.media_encoded)
         self._media.labels("reused").inc(trace.media_reused)
         self._recomputes.inc(trace.recomputes)

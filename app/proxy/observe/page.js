@@ -1,7 +1,8 @@
 // Everything from the server is added as a text node, never as markup.
 const ROLES = ["encoder", "prefill", "decode"];
 const OUTCOMES = ["running", "answered", "resumed", "abandoned", "refused", "failed"];
-const LANES = { fetch: 0, prepare: 0, encode: 0, prefill: 1, load: 0, transfer: 1, decode: 2 };
+const LANES = { fetch: 0, prepare: 0, encode: 0, prefill: 1, read: 0, load: 0, transfer: 1, decode: 2 };
+const TIERS = { device: "device", pool: "pool", remote: "another node", disk: "disk", computed: "computed" };
 const ROWS = 30, REFUSED_ROWS = 10, PERIOD_MS = 2000, STATUS_WAIT_S = 5, REQUESTS_WAIT_S = 8;
 const LISTED = 200, TURNED_AWAY_LISTED = 50; // the most requests, and the most refused ones, that the server lists
 const MOSTLY_WITHIN = 0.9; // the lowest SLO attainment that is shown as healthy, as in `epd status`
@@ -205,7 +206,9 @@ function showWorkers() {
     const name = el("b", node ? `${pool?.host ?? ""} (${node.slice(0, 8)})` : "not placed");
     const use = pool?.state === "unreachable" ? el("span.error", "pool: unreachable") : pool &&
       meter(pool.bytes_used / pool.bytes_total, `pool: ${size(pool.bytes_used)} of ${size(pool.bytes_total)}, ${pool.leases} leases`);
-    lines.push(keyed(wide("tr.node", name, " \u2003", use ?? ""), node));
+    const disk = pool?.disk, kept = disk && `disk: ${size(disk.bytes_used)} of ${size(disk.bytes_total)}, ${disk.state}`;
+    lines.push(keyed(wide("tr.node", name, " \u2003", use ?? "", ...(disk ? [" \u2003", meter(disk.bytes_used / disk.bytes_total, kept)] : [])), node));
+    if (disk?.error) lines.push(keyed(wide("tr", el("div.message.error", disk.error)), `${node} disk`));
     for (const w of ROLES.flatMap((role) => workers.filter((w) => w.node === node && w.role === role))) {
       const cache = w.kv_blocks_total > 0 ? meter(w.kv_blocks_held / w.kv_blocks_total) : "–";
       const state = el(`span.${w.state}`, w.state, w.outdated ? el("span.warning", ", outdated") : "");
@@ -218,6 +221,12 @@ function showWorkers() {
     }
   }
   show("workers", ...lines);
+}
+
+function showTiers() {
+  const tiers = Object.entries(service.prompt_from), all = sum(tiers, ([, { tokens }]) => tokens);
+  const rows = tiers.map(([tier, { tokens, bytes }]) => row("tr", "td", TIERS[tier], meter(tokens / all), size(bytes)));
+  show("tiers", row("tr", "th", "", "tokens", "KV"), ...rows);
 }
 
 function showEvents() {
@@ -283,9 +292,11 @@ function stageRow(stage, now) {
 function facts(request) {
   const { prompt_tokens, cached_tokens, output_tokens, failed_on, status, outcome, error, reason } = request;
   const cached = request.first_token_ms == null ? "" : `${cached_tokens} of them cached, `;
+  const sources = Object.entries(request.prompt_from ?? {}).filter(([, { tokens }]) => tokens);
   return [
     `Arrived at ${clock(new Date(1000 * request.arrived_at))}${status ? `, and got HTTP ${status}` : ""}.`,
     request.sequences && `${prompt_tokens} prompt tokens, ${cached}and ${output_tokens} generated.`,
+    cached_tokens && `Its prompt came from: ${sources.map(([tier, { tokens }]) => `${TIERS[tier]} ${tokens}`).join(", ")}.`,
     reason && `Route: ${reason}.`,
     failed_on.length && `It was cut off on ${failed_on.join(" and ")}${outcome === "resumed" ? ", and resumed" : ""}.`,
     outcome === "abandoned" && "Its client left before the end of the answer.",
@@ -412,7 +423,7 @@ function askForKey(text, alarming = false) {
 
 function gotStatus(status) {
   [service, heardAt] = [status, new Date()];
-  for (const draw of [showState, showBottleneck, showTargets, showHistory, showFlow, showWorkers, showEvents]) draw();
+  for (const draw of [showState, showBottleneck, showTargets, showHistory, showFlow, showWorkers, showTiers, showEvents]) draw();
   $("login").hidden = !limited;
   Object.assign(main, { hidden: false, className: "" });
   $("silence").hidden = true;

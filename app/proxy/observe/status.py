@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from ray_epd.app.proxy.observe import targets
+from ray_epd.app.proxy.observe import targets, tiers
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
@@ -45,7 +45,8 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
 
     async def connector(c: m.ConnectorInfo) -> dict[str, Any]:
         known = {"id": c.id, "state": "ready", "pid": c.pid, "node": c.node}
-        return known | await figures(c.address, m.PoolStatus(bytes_used=0, bytes_total=0, leases=0))
+        found = await figures(c.address, m.PoolStatus(bytes_used=0, bytes_total=0, leases=0))
+        return known | found | {"disk": msgspec.to_builtins(found["disk"])}
 
     workers, connectors, ended, last_verdict = await asyncio.gather(
         asyncio.gather(*map(worker, members.workers)),
@@ -62,6 +63,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
         "proxy_cores": round(observer.load.cores, 2),
         "bottleneck": msgspec.to_builtins(observer.verdicts.judge(usage, last_verdict)),
         "targets": targets.summary(membership, ended),
+        "prompt_from": msgspec.to_builtins(tiers.total(trace.prompt_from for trace in ended.traces)),
         "history": msgspec.to_builtins(members.history),
         "update": msgspec.to_builtins(members.update),
         "versions": msgspec.to_builtins(members.versions),

@@ -10,6 +10,9 @@ from typing import Literal, get_args
 
 import msgspec
 
+from ray_epd.app.proxy.observe.tiers import Supplied, Tier, TierCounter
+from ray_epd.connectors import messages as m
+
 _STAGES_LISTED = 32  # how many stages a trace lists one by one; later stages are summed up by name
 _SEVERAL_WORKERS = "several"
 QUEUEING_STAGES = ("encode", "prefill", "decode")  # each is a job; other stages are KV copies within a job
@@ -65,8 +68,10 @@ class Trace(msgspec.Struct, dict=True):
     kv_bytes: int = 0
     cached_tokens: int = 0
     pool_tokens: int = 0
+    prompt_from: dict[Tier, Supplied] = {}
     media_encoded: int = 0
     media_reused: int = 0
+    media_from_disk: int = 0
     recomputes: int = 0
     preemptions: int = 0
     attempts: int = 0
@@ -92,6 +97,7 @@ class Trace(msgspec.Struct, dict=True):
         self._clock = asyncio.get_running_loop().time
         self._arrival = self._clock()
         self._ended = 0
+        self._tiers = TierCounter()
         self._unfinished: Counter[int] = Counter()  # stages under way, by their entry's place in `stages`
         self._waiting: Counter[int] = Counter()  # those of them whose job is queued
         self._running: dict[int, _RunningStage] = {}  # by the `id` of the stage
@@ -110,6 +116,21 @@ class Trace(msgspec.Struct, dict=True):
         """Notes that one sequence has ended, and sets `end_ms` if no other is running."""
         self._ended += 1
         self.end_ms = self.now_ms() if self._ended >= self.sequences else None
+
+    def add_prefix(self, worker: m.Member, loaded: m.PrefixLoaded) -> None:
+        """Records a prefix that the worker has just loaded from its pool."""
+        start = round((end := self.now_ms()) - loaded.seconds * 1000, 1)
+        if (fetched := loaded.fetched).disk_bytes:  # it is shown just before the load, though the job queued in between
+            read_from = max(0.0, round(start - fetched.disk_s * 1000, 1))
+            self.add_stage(Stage("read", worker.id, read_from, start, fetched.disk_bytes))
+        self.add_stage(Stage("load", worker.id, start, end, loaded.nbytes))
+        self.pool_tokens += loaded.tokens
+        self._tiers.add_load(worker, loaded)
+
+    def add_cached(self, worker: m.Member, tokens: int) -> None:
+        """Records how much of one sequence's prompt was cached, which its first output says."""
+        self.cached_tokens += tokens
+        self.prompt_from = self._tiers.split(worker, self.prompt_tokens, self.cached_tokens)
 
     def refuse(self, reason: str) -> None:
         """Notes that the request is refused. `reason` must not quote it."""

@@ -295,7 +295,7 @@ class Attempt:
             return job
         pages = tuple(spec.keys(self._request.hashes(spec.hashing), plan.pooled)) if plan.pool else ()
         boundary = max(plan.shared, self._request.preamble) // spec.block * spec.block
-        return structs.replace(job, pages=pages, pages_at=plan.pool, boundary=boundary)
+        return structs.replace(job, pages=pages, pages_at=plan.pool, pages_on_disk=plan.on_disk, boundary=boundary)
 
     def _record_load(self, worker: m.Member, loaded: m.Loaded | m.PrefixLoaded) -> None:
         trace = self._trace
@@ -304,12 +304,10 @@ class Attempt:
             trace.recomputes += 1
             trace.last_loss, self._has_lost_kv = loaded.error, True
             return
-        end = trace.now_ms()
-        start = round(end - loaded.seconds * 1000, 1)
         if isinstance(loaded, m.PrefixLoaded):
-            trace.add_stage(Stage("load", worker.id, start, end, loaded.nbytes))
-            trace.pool_tokens += loaded.tokens
+            trace.add_prefix(worker, loaded)
         else:
+            start = round((end := trace.now_ms()) - loaded.seconds * 1000, 1)
             trace.add_stage(Stage("transfer", worker.id, start, end, loaded.nbytes))
             trace.transport = loaded.transport
             trace.kv_tokens_transferred += loaded.tokens

@@ -193,9 +193,13 @@ class Media:
         """
         peers = self._membership.peers
         with suppress(CallError):
-            lease = self._held.enter_context(await peers.open(pool, m.Lease((self.pool_key(key),), self._attempt)))
-            if not expect(m.Extents, await lease.next()).found:
+            lease = m.Lease((self.pool_key(key),), self._attempt, reads_disk=True)
+            leased = expect(m.Extents, await self._held.enter_context(await peers.open(pool, lease)).next())
+            if leased.fetched.error:
+                self._trace.recomputes, self._trace.last_loss = self._trace.recomputes + 1, leased.fetched.error
+            if not leased.found:
                 return False
+            self._trace.media_from_disk += bool(leased.fetched.disk_bytes)
             self.pooled[key] = pool
             if claim := self._claims.pop(key, None):
                 with claim.call:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from uuid import uuid4
 
 from ray_epd.app.proxy.admission.request_budget import RefusedError
-from ray_epd.app.proxy.observe.trace import Stage, Trace
+from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.pipeline.deadline import Deadline
 from ray_epd.app.proxy.pipeline.encode import Media
 from ray_epd.app.proxy.pipeline.quarantine import QuarantineCheck, SuspectedError
@@ -119,6 +119,7 @@ class PartialPrefill:
             left_out=tuple(self._media.left_out),
             pages=tuple(spec.keys(request.hashes(spec.hashing), plan.pooled)) if plan.pool else (),
             pages_at=plan.pool,
+            pages_on_disk=plan.on_disk,
             urgency=self._deadline.urgency(),
             length=length,
             tokens=length - done,
@@ -160,9 +161,8 @@ class PartialPrefill:
         return True
 
     def _record_load(self, worker: m.Member, loaded: m.PrefixLoaded) -> None:
-        trace, end = self._trace, self._trace.now_ms()
+        trace = self._trace
         if loaded.error:
             trace.recomputes, trace.last_loss, self.has_lost = trace.recomputes + 1, loaded.error, True
         else:
-            trace.add_stage(Stage("load", worker.id, round(end - loaded.seconds * 1000, 1), end, loaded.nbytes))
-            trace.pool_tokens += loaded.tokens
+            trace.add_prefix(worker, loaded)

@@ -33,15 +33,21 @@ _MAX_CACHE_SHARE = 0.95  # how far routing fills a KV cache; the rest is for run
 
 
 class _Offer(NamedTuple):
-    """What the pools have for the workers of one node."""
+    """A prefix of the prompt that a node's pool could give its workers."""
 
-    near: int  # tokens of the prompt, in the node's own pool
-    far: int  # tokens of the prompt, in the pool with the longest prefix
-    far_pool: Address | None
+    tokens: int
+    source: Address  # that pool, or the one of another node from which it would fetch
+    link_bytes: float = 0.0  # that would cross from that node
+    disk_s: float = 0.0  # for the source to read what only its disk has
+
+
+class _NodeOffers(NamedTuple):
+    near: int  # tokens of the prompt that are in the node's pool now
+    offers: Sequence[_Offer]
     media_bytes: int  # of embeddings that only other nodes have
 
 
-_NO_POOL, _NO_MATCH = _Offer(0, 0, None, 0), Match({})
+_NO_POOL, _NO_MATCH = _NodeOffers(0, (), 0), Match({})
 
 
 class Encoding(NamedTuple):
@@ -61,7 +67,7 @@ class Costs:
         for key, nbytes in demand.media.items():
             if holders := fleet.embedding_holders(key):
                 for node, pool in fleet.pools.items():
-                    self._media_bytes[node] += 0 if holders & pool.holder else nbytes
+                    self._media_bytes[node] += 0 if holders & pool.holders else nbytes
 
     def count_encoding(self) -> None:
         """Sets `encoding`, the time to encode the items that no pool has. Without encoders, decode encodes them."""
@@ -98,44 +104,41 @@ class Costs:
     def best(self, workers: Sequence[WorkerState]) -> PromptPlan:
         """Returns the plan for the worker on which the prompt costs least, with what that worker should load.
 
-        Prefixes of the prompt may lie in three places, and each worker takes the quickest of three ways:
+        Prefixes of the prompt may lie in several places, and each worker takes the quickest way:
 
             tokens      0 ......... local ......... near ......... far ......... end
             own cache   |    free     |  compute                                  |
             near pool   |    free     |  copy        |  compute                   |
             far pool    |    free     |  copy        |  link + copy |  compute    |
 
-        A pool is considered only if it has a longer prefix than the caches above it in this table.
         A *copy* goes from the node's pool to the device. The *link* brings pages from another node into that pool.
+        Either pool's disk may have a longer prefix still, and then adds the time to read what its pool lacks.
         The loop is not split into functions, because it runs for every worker at every request and must be fast.
         """
         spec, tokens = workers[0].member.cache, self._demand.tokens
         match = self._match(workers[0].member)
         token_bytes, state_bytes = (spec.token_bytes, spec.state_bytes) if spec else (0.0, 0)
-        offers = self._offers(match if spec and spec.pooled else _NO_MATCH)
+        by_node = self._offers(match if spec and spec.pooled else _NO_MATCH, token_bytes, state_bytes)
         fair = _FAIR_SHARE * sum([worker.recent for worker in workers]) / len(workers)
         lowest = (True, inf)
         for worker in workers:
             speeds = worker.speeds
-            near, far, _, media_bytes = offers.get(worker.member.node, _NO_POOL)
+            _, offers, media_bytes = by_node.get(worker.member.node, _NO_POOL)
             local = match.tokens.get(worker.holder, 0)
-            work, cached = speeds.prompt_seconds(tokens, local), local
-            if near > local:
-                copy = ((near - local) * token_bytes + state_bytes) * speeds.copy
-                if (from_near := copy + speeds.prompt_seconds(tokens, near)) < work:
-                    work, cached = from_near, near
-            if far > near and far > local:
-                link = ((far - near) * token_bytes + state_bytes) * speeds.link
-                copy = ((far - local) * token_bytes + state_bytes) * speeds.copy
-                if (from_far := link + speeds.prompt_seconds(tokens, far) + copy) < work:
-                    work, cached = from_far, far
+            work, taken = speeds.prompt_seconds(tokens, local), None
+            for offer in offers:
+                offered, _, link_bytes, disk_s = offer
+                if offered > local:
+                    load = ((offered - local) * token_bytes + state_bytes) * speeds.copy + link_bytes * speeds.link
+                    if (with_offer := disk_s + load + speeds.prompt_seconds(tokens, offered)) < work:
+                        work, taken = with_offer, offer
             excess = worker.recent - fair if worker.recent > fair else 0
             work += media_bytes * speeds.link
             seconds = (backlog(worker) + work) * stretch(worker, self._itl_target_s) + speeds.step
             is_late = not self.in_time(seconds)
             if (cost := (is_late, (seconds if is_late else waiting(worker)) + _WORK_WEIGHT * (work + excess))) < lowest:
-                lowest, best, best_cached, times = cost, worker, cached, (work + speeds.step, seconds)
-        plan = self._plan(best, best_cached, match, offers.get(best.member.node, _NO_POOL))
+                lowest, best, best_offer, times = cost, worker, taken, (work + speeds.step, seconds)
+        plan = self._plan(best, best_offer, match, by_node.get(best.member.node, _NO_POOL).near)
         return replace(plan, work=times[0], seconds=times[1])
 
     def best_receiver(self, workers: Sequence[WorkerState]) -> WorkerState:
@@ -144,11 +147,11 @@ class Costs:
             return min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
         return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
 
-    def _plan(self, worker: WorkerState, cached: int, match: Match, offer: _Offer) -> PromptPlan:
-        """Returns the chosen worker's plan, which names the pool, if any, from which it loads its `cached` tokens."""
-        spec, speeds, near = worker.member.cache, worker.speeds, offer.near
-        if cached > max(match.tokens.get(worker.holder, 0), near):
-            return PromptPlan(worker, cached, offer.far_pool, cached, match.shared)
+    def _plan(self, worker: WorkerState, taken: _Offer | None, match: Match, near: int) -> PromptPlan:
+        """Returns the chosen worker's plan, which names the pool, if any, from which it loads a prefix."""
+        if taken:
+            return PromptPlan(worker, taken.tokens, taken.source, taken.tokens, match.shared, on_disk=taken.disk_s > 0)
+        spec, speeds, cached = worker.member.cache, worker.speeds, match.tokens.get(worker.holder, 0)
         # The node's pool is named even if the worker's own cache has as much. The pool then learns that the prefix is
         # in use, and can supply it if the worker has evicted it since its last report.
         if spec and near and (near * spec.token_bytes + spec.state_bytes) * speeds.copy < near * speeds.token:
@@ -166,15 +169,26 @@ class Costs:
             self._matches[spec, limit] = self._fleet.index.match(spec, self._demand.hashes(spec.hashing), limit)
         return self._matches[spec, limit]
 
-    def _offers(self, match: Match) -> dict[str | None, _Offer]:
-        """Returns what the pools offer to the workers of each node."""
-        pools = self._fleet.pools
-        pooled = {node: match.tokens.get(pool.holder, 0) for node, pool in pools.items()}
-        fullest = max(pooled, key=pooled.__getitem__, default=None)
-        return {
-            node: _Offer(pooled[node], pooled[fullest], pools[fullest].address, self._media_bytes[node])
-            for node in pools
-        }
+    def _offers(self, match: Match, token_bytes: float, state_bytes: int) -> dict[str | None, _NodeOffers]:
+        """Returns what each node can get: from its own pool and disk, and from the pool and the disk that have most."""
+        pools, pooled, stored = self._fleet.pools, dict[str | None, _Offer](), dict[str | None, _Offer]()
+        for node, pool in pools.items():
+            if in_pool := match.tokens.get(pool.holder, 0):
+                pooled[node] = _Offer(in_pool, pool.address)
+            if pool.disk and (tokens := match.tokens.get(pool.disk.holder, 0)) > in_pool:
+                byte_s, backlog_s = pool.disk.speed
+                disk_s = backlog_s + ((tokens - in_pool) * token_bytes + state_bytes) * byte_s
+                stored[node] = _Offer(tokens, pool.address, disk_s=disk_s)
+        longest = [max(own.values(), key=lambda o: (o.tokens, -o.disk_s)) for own in (pooled, stored) if own]
+        found = {}
+        for node, pool in pools.items():
+            offers = [own[node] for own in (pooled, stored) if node in own]
+            near = pooled[node].tokens if node in pooled else 0
+            for tokens, source, _, disk_s in longest:
+                if tokens > near and source != pool.address:
+                    offers.append(_Offer(tokens, source, (tokens - near) * token_bytes + state_bytes, disk_s))
+            found[node] = _NodeOffers(near, offers, self._media_bytes[node])
+        return found
 
 
 def encoding_backlog(worker: WorkerState) -> float:

@@ -6,12 +6,12 @@ A *booking* is load that this proxy has routed to a worker. It counts at once, w
 import asyncio
 import random
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from math import isclose
 
 from ray_epd.app.proxy.routing.cache_index import CacheIndex
-from ray_epd.app.proxy.routing.snapshot import PoolState, Snapshot, WorkerState
+from ray_epd.app.proxy.routing.snapshot import DiskState, PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import EngineLimits
@@ -33,6 +33,7 @@ class FleetView:
         self.index = CacheIndex()
         self.workers: dict[str, WorkerState] = {}  # the ready ones, by id
         self.holders: dict[m.Address, int] = {}  # the bit in `index` of each ready worker and each pool
+        self._disks: dict[m.Address, DiskState] = {}  # by their pools' addresses
         self._ready: dict[Role, list[WorkerState]] = {role: [] for role in ROLES}
         self._pools: dict[str | None, PoolState] = {}
         self._limits: dict[Role, set[EngineLimits]] = {role: set() for role in ROLES}
@@ -47,7 +48,11 @@ class FleetView:
         addresses = [w.address for w in ready if w.address] + [c.address for c in members.connectors]
         for address in self.holders.keys() - set(addresses):
             self.index.leave(self.holders.pop(address))
+            if disk := self._disks.pop(address, None):
+                self.index.leave(disk.holder)
         self.holders |= {address: self.index.join() for address in addresses if address not in self.holders}
+        new_disks = [c.address for c in members.connectors if c.has_disk and c.address not in self._disks]
+        self._disks |= {address: DiskState(self.index.join()) for address in new_disks}
         random.shuffle(ready)  # so that proxy replicas do not all break ties the same way
         known, self.workers = self.workers, {}
         for member in ready:
@@ -63,7 +68,10 @@ class FleetView:
         unfit = len({member.handoff for member in ready if member.role != "encoder"}) > 1 or any(w.unfit for w in ready)
         self._mixed = unfit or len(kinds) > len({role for role, _ in kinds}) or len({w.weights for w in ready}) > 1
         self._weights = members.weights
-        self._pools = {c.node: PoolState(self.holders[c.address], c.address) for c in members.connectors}
+        self._pools = {
+            c.node: PoolState(self.holders[c.address], c.address, self._disks.get(c.address))
+            for c in members.connectors
+        }
         self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
 
     def _expected_limits(self, role: Role, wanted: int) -> set[EngineLimits]:
@@ -89,8 +97,10 @@ class FleetView:
         return self._ours.keys()
 
     def pools_with(self, key: str) -> list[m.Address]:
+        """The pools that have the entry, and after them those whose disks have it."""
         holders = self.index.holders(key)
-        return [pool.address for pool in self._pools.values() if pool.holder & holders]
+        found = [pool for pool in self._pools.values() if pool.holders & holders]
+        return [pool.address for pool in sorted(found, key=lambda pool: not pool.holder & holders)]
 
     def snapshot(self, avoid: Collection[str] = (), weights: str = "") -> Snapshot:
         """The fleet as routing sees it: without the workers in `avoid`, and only those with `weights`, if given."""
@@ -140,20 +150,34 @@ class FleetView:
 
         Cancel it as soon as `update` has dropped the address, since its bit in the index then goes to another holder.
         """
-        holder = self.holders[address]
+        holder, disk = self.holders[address], self._disks.get(address)
         worker = next((w for w in self.workers.values() if w.holder == holder), None)
         others, speeds = m.Burden(), None  # the last reported values; `others` is the load from other proxies
+
+        def take(report: m.Report) -> None:
+            nonlocal others, speeds
+            if worker:
+                if report.speeds != speeds:
+                    self._learn(worker, speeds := report.speeds)
+                worker.add(others, -1)
+                worker.add(others := report.others)
+                worker.cache_used = report.cache_used
+
+        following = self._follow_cache(peers, address, m.Follow(), holder, take)
+        if disk:
+            await asyncio.gather(following, self._follow_cache(peers, address, m.FollowDisk(), disk.holder, disk.take))
+        else:
+            await following
+
+    async def _follow_cache(
+        self, peers: Peers, address: m.Address, call: m.Message, holder: int, take: Callable[[m.Report], None]
+    ) -> None:
         while True:
-            with suppress(CallError), await peers.open(address, m.Follow()) as reports:
+            with suppress(CallError), await peers.open(address, call) as reports:
                 while True:
                     report = expect(m.Report, await reports.next(timeout=None))
                     self.index.update(holder, report.held, report.gone)
-                    if worker:
-                        if report.speeds != speeds:
-                            self._learn(worker, speeds := report.speeds)
-                        worker.add(others, -1)
-                        worker.add(others := report.others)
-                        worker.cache_used = report.cache_used
+                    take(report)
             self.index.clear(holder)
             while self.index.sweep(holder):
                 await asyncio.sleep(0)

@@ -49,6 +49,7 @@ class PromptPlan:
     shared: int
     work: float = 0.0  # the seconds that the prompt would take if the worker were idle
     seconds: float = 0.0  # until the prompt is computed, with the worker's present load
+    on_disk: bool = False  # `pool` has a part of its prefix only on its disk
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ray_epd.app.proxy.routing.cache_index import CacheIndex
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.layout.prefix_keys import embedding_key
-from ray_epd.connectors.messages import Address, Burden, Member, Speeds
+from ray_epd.connectors.messages import Address, Burden, DiskSpeed, Member, Report, Speeds
 from ray_epd.connectors.messages.engine_limits import EngineLimits
 
 
@@ -33,10 +33,24 @@ class WorkerState:
         self.reserved += sign * burden.reserved
 
 
+@dataclass(slots=True)
+class DiskState:
+    holder: int  # the bit in the cache index for all that the disk or the pool above it has
+    speed: DiskSpeed = field(default_factory=DiskSpeed)
+
+    def take(self, report: Report) -> None:
+        self.speed = report.disk
+
+
 @dataclass(frozen=True)
 class PoolState:
     holder: int  # its bit in the cache index
     address: Address
+    disk: DiskState | None = None
+
+    @property
+    def holders(self) -> int:
+        return self.holder | (self.disk.holder if self.disk else 0)
 
 
 @dataclass(frozen=True)
@@ -52,5 +66,5 @@ class Snapshot:
     weights: str = ""  # the weights whose embeddings are looked up; during a rollout, estimates may be off
 
     def embedding_holders(self, item: str) -> int:
-        """The bits of the pools that have this media item's embedding."""
+        """The bits of the pools and disks that have this media item's embedding."""
         return self.index.holders(embedding_key(item, self.weights))

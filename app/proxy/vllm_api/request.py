@@ -155,7 +155,7 @@ class VllmRequest:
 
     def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
         if output.frames:
-            part = self._decoded(output.frames, kv)
+            part = self._decoded(output.frames, kv, worker)
         else:
             plain = EngineCoreOutput(self._request.request_id, output.tokens)
             part = EngineCoreOutputs(outputs=[plain], timestamp=output.timestamp, weight_version=output.weight_version)
@@ -164,14 +164,14 @@ class VllmRequest:
             self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
             self._emit(part, worker)
 
-    def _decoded(self, frames: m.Frames, kv: m.Prefilled | None) -> EngineCoreOutputs:
+    def _decoded(self, frames: m.Frames, kv: m.Prefilled | None, worker: m.Member) -> EngineCoreOutputs:
         """Deserializes the request's part of a step, and records its cached tokens and preemptions in the trace."""
         part = self._model.decode(frames)
         (decoded,) = part.outputs
         decoded.request_id = self._request.request_id
         if (stats := decoded.prefill_stats) and not self.sent:
             _count_true_reuse(stats, kv, self._early)
-            self._trace.cached_tokens += stats.num_cached_tokens
+            self._trace.add_cached(worker, stats.num_cached_tokens)
         for event in decoded.events or ():
             self._trace.preemptions += event.type == EngineCoreEventType.PREEMPTED
         return part

@@ -8,6 +8,8 @@ from contextlib import AsyncExitStack
 from typing import cast
 
 from ray_epd.actors.worker.embeddings import Embeddings, Encoded
+from ray_epd.app.planner.simulator.simulation_config import Disk
+from ray_epd.app.planner.simulator.timed.disk import TimedDisk
 from ray_epd.app.planner.simulator.timed.proxy import SEEN_ONCE, ChatReference
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies
@@ -37,9 +39,12 @@ class _TimedTransport:
 
 
 class TimedPool(PoolServer):
-    def __init__(self, node: str, capacity: int, byte_seconds: float) -> None:
+    def __init__(self, node: str, capacity: int, byte_seconds: float, disk: Disk | None = None) -> None:
         super().__init__(mmap.PAGESIZE, cast(Mooncake, _TimedTransport(byte_seconds)))
         self.node, self._pool = node, Pool(capacity)
+        self.disk = disk and TimedDisk(disk)
+        if disk and (storage := self.disk):
+            self.add_disk(lambda _: storage, disk.size)
 
     @staticmethod
     def at_once(message: m.Message) -> m.Message | None:

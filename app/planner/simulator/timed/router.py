@@ -1,5 +1,6 @@
-"""The router in front of plain replicas. It decides as vllm-router's `cache_aware` policy does by default. Pure."""
+"""What plain replicas have in place of our routing and pools: a cache-aware router, and vLLM's offloading. Pure."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -12,7 +13,10 @@ _UNEVEN_BY, _UNEVEN_TIMES = 64, 1.5
 
 
 class CacheAwareRouter:
-    """Remembers where it sent each prefix. It does not learn what the replicas have evicted."""
+    """Decides as vllm-router's `cache_aware` policy does by default.
+
+    It remembers where it sent each prefix, and does not learn what the replicas have evicted.
+    """
 
     def __init__(self, replicas: int) -> None:
         self._open = [0] * replicas
@@ -34,3 +38,21 @@ class CacheAwareRouter:
         if not is_uneven and len(known) * BLOCK > _MATCHED_SHARE * tokens:
             return self._sent_to[known[-1]], "it had been sent the prompt's prefix"
         return self._open.index(fewest), "it had the fewest requests"
+
+
+class OffloadedBlocks:
+    """One replica's cache in host memory. It takes every block, and evicts the least recently used."""
+
+    def __init__(self, blocks: int) -> None:
+        self._capacity, self._blocks = blocks, OrderedDict[str, None]()
+
+    def prefix(self, hashes: Sequence[str]) -> int:
+        """How many of these blocks it has, from the first on."""
+        return len(list(takewhile(self._blocks.__contains__, hashes)))
+
+    def save(self, hashes: Sequence[str]) -> None:
+        for name in reversed(hashes):  # so that a prefix loses its end first
+            self._blocks[name] = None
+            self._blocks.move_to_end(name)
+        while len(self._blocks) > self._capacity:
+            self._blocks.popitem(last=False)
