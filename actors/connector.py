@@ -39,8 +39,9 @@ class Connector:
             server = self._pool(host)
             if disk := self._config.disk_cache:
                 server.add_disk(partial(Folder, Path(disk.path).expanduser(), self._application), disk.size)
+            sizes = self._config.transfer.pool_size, disk.size if disk else 0
             node, address = ray.get_runtime_context().get_node_id(), await listen(host, server.handle)
-            self._started = m.ConnectorInfo(self._id, node, os.getpid(), address, has_disk=bool(disk))
+            self._started = m.ConnectorInfo(self._id, node, os.getpid(), address, *sizes)
             self._collecting = asyncio.create_task(garbage.collect())
         return self._started
 

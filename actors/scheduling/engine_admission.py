@@ -26,6 +26,7 @@ _LONGEST_CHARGED_HOLD_S = 2.0
 # When a low-priority job has earned a turn but its KV has no room, urgent jobs are held back for up to `_ROOM_WAIT_S`,
 # so that room can come free. One job may hold them back at most once in `_ROOM_WAIT_PERIOD_S`.
 _ROOM_WAIT_S, _ROOM_WAIT_PERIOD_S = 2.0, 40.0
+_LATE_JOB_YIELDS = 4  # times its own length, for which others may overtake a job that is late anyway
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class _Turn:
     granted: asyncio.Future[None]
     is_awaited: bool = False  # it has low priority, and urgent jobs wait while room comes free for it
     awaited_at: float = -inf
+    priority: int = 0
+    may_yield_s: float = 0.0  # for how much longer other jobs may overtake it in the engine
+    has_overtaken: bool = False
 
 
 class EngineAdmission:
@@ -99,13 +103,18 @@ class EngineAdmission:
 
     def _admit(self) -> None:
         now = asyncio.get_running_loop().time()
-        while self._queue and self._needs_work(now):
+        while self._queue and ((is_due := self._needs_work(now)) or self._next_may_overtake(now)):
             queue = self._backfill if self._next_lacks_room(now) else self._queue
             if not queue:
                 return
             end = queue.serve(waiter := queue.next(now, self.lanes, may_pass=self._may_pass))
             self._discard(waiter)
             if not (turn := waiter.value).granted.cancelled():
+                slack = waiter.start_by - now
+                turn.may_yield_s = slack if slack >= 0 else _LATE_JOB_YIELDS * waiter.seconds
+                turn.priority, turn.has_overtaken = waiter.priority, not is_due
+                if not is_due:
+                    next(iter(self._computing)).may_yield_s -= waiter.seconds
                 self._grant(turn)
                 if turn.need.held_tokens:
                     turn.until_end.callback(self._charge_for_room, turn.need, now, end)
@@ -127,6 +136,21 @@ class EngineAdmission:
             self._refill.cancel()
         self._refill = asyncio.get_running_loop().call_at(due, self._admit)
         return False
+
+    def _next_may_overtake(self, now: float) -> bool:
+        """Whether the next job should interrupt a long prompt, as an agent's short turn should.
+
+        The engine computes the shortest prompt first. So the job must be much shorter than the rest of the long one,
+        and still on time. It delays the long one only within that one's slack, or up to a limit if that one is late.
+        """
+        if not self.step_s or self._next_lacks_room(now):
+            return False
+        waiter, (long, *others) = self._queue.next(now, self.lanes, may_pass=self._may_pass), self._computing
+        need, rest_s = waiter.value.need, long.need.seconds - (now - self._oldest_since)
+        is_short = need.may_stick and need.seconds <= min(rest_s / 2, long.may_yield_s)
+        is_urgent = now <= waiter.start_by and waiter.priority <= long.priority
+        has_room = sum(other.need.seconds for other in others) < _LOOKAHEAD_S and not need.lacks_pages()
+        return is_short and is_urgent and has_room and not (need.on_trial or long.need.on_trial)
 
     def _discard(self, waiter: Waiter[_Turn]) -> None:
         self._queue.discard(waiter)
@@ -202,6 +226,8 @@ class EngineAdmission:
     def _end_turn(self, turn: _Turn) -> None:
         if turn is next(iter(self._computing), None):
             self._oldest_since = asyncio.get_running_loop().time()
+        elif turn.has_overtaken and turn in self._computing:
+            self._oldest_since += turn.need.seconds
         self._computing.pop(turn, None)
         self._admit()
 

@@ -26,7 +26,7 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError, expect
-from ray_epd.connectors.step_time import Work
+from ray_epd.connectors.step_time import Work, attention_pairs
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
 # A step that takes this many times as long as an empty one is efficient, since its fixed cost hardly counts. So a full
@@ -59,7 +59,7 @@ class _OpenJob:
     caller: Caller
     burden: m.Burden
     holds_kv: bool = False  # prefill has finished, and its pages are not yet released
-    fetched: m.Fetched = field(default_factory=m.Fetched)  # for its cached pages
+    fetched: m.Gathered = field(default_factory=m.Gathered)  # for its cached pages
     kv: GrowingKV = field(default_factory=GrowingKV)
     # Released once the prompt is computed: the job's turn, its prefetched KV, and its leases on cached pages.
     until_computed: ExitStack = field(default_factory=ExitStack)
@@ -276,6 +276,11 @@ class Jobs:
         """Lists the job as open while the block lasts."""
         generates = job.stage == "decode"
         burden = m.Burden(job.tokens, job.embeddings, int(generates), job.length * generates, job.length)
+        burden = burden._replace(pairs=attention_pairs(job.tokens, job.length))
+        if job.urgency and job.urgency.slack < (
+            seconds := self.meter.speeds.prompt_seconds(job.length, job.length - job.tokens)
+        ):
+            burden = burden._replace(late_ms=round(1000 * seconds))
         state = self._open[job.id] = _OpenJob(self._engine_for(job), caller, burden)
         self._load_changed()
         try:

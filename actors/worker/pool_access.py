@@ -38,7 +38,7 @@ class PoolAccess:
         `keys` groups the entries' keys by the pool that has them now. `pool` fetches those that are elsewhere.
         """
         found: dict[str, m.Extent] = {}
-        clock, fetched = asyncio.get_running_loop().time, m.Fetched()
+        clock, fetched = asyncio.get_running_loop().time, m.Gathered()
         with suppress(CallError, OSError):
             link, began = await self._pools.link(pool), clock()
             leases = [m.Lease(tuple(keys[at]), user, None if at == pool else at, reads_disk) for at in keys]

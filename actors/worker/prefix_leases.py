@@ -66,7 +66,7 @@ class Prefixes:
         if self.spec and self._schedulers == 1:
             self.feed.update(self._named(change.added), self._named(change.removed))
 
-    async def read_ahead(self, job: m.Job) -> m.Fetched:
+    async def read_ahead(self, job: m.Job) -> m.Gathered:
         """Has the job's pages read from disk into this node's pool. They are not leased, so they may be evicted."""
         with ExitStack() as held:
             return (await self.borrow(held, job)).fetched

@@ -15,19 +15,22 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from pydantic import ValidationError
 from tqdm import tqdm
 
 from ray_epd.app.client.client import ask
 from ray_epd.app.client.remote import connect_with_any_key, our_application
-from ray_epd.app.planner import inputs, reports, search
+from ray_epd.app.planner import disk_saving, inputs, reports, search
 from ray_epd.app.planner.load import OfferedLoad
 from ray_epd.app.planner.logs import reader
 from ray_epd.app.planner.simulator import simulator
+from ray_epd.app.planner.simulator.simulation_config import Disk
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.app.planner.sources import Estimate, Profiled, SpeedSource
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
-from ray_epd.configs.schema import Config
+from ray_epd.configs.fields import describe_error
+from ray_epd.configs.schema import Config, DiskCacheConfig, parse
 
 _MOST_CLIENTS = 20_000
 _MOST_PROCESSES = 12
@@ -68,12 +71,20 @@ def plan(options: argparse.Namespace) -> None:
     if options.output and (options.output.is_dir() or not os.access(options.output.parent, os.W_OK)):
         raise DeploymentError(f"cannot write {options.output}: name a file in a folder that you may write to")
     source, application = _source(options, served.config), our_application(served.serve)
+    disks = [Disk(size, source.disk_bytes_per_s) for size in _disk_sizes(options, served.config)]
     print("\n".join(inputs.described(load, source, served.config)), flush=True)
     processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
     # The pool's processes ignore Ctrl-C. This process handles it and terminates them.
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
-        found = search.plan(application["args"], source, load, options.devices, _ParallelTrials(pool, processes))
-    print("\n".join(reports.recommendation(found, source, load)))
+        trials = _ParallelTrials(pool, processes)
+        found = search.plan(application["args"], source, load, options.devices, trials)
+        print("\n".join(reports.recommendation(found, source, load)), flush=True)
+        if disks:
+            print(
+                "",
+                *disk_saving.compared(source.simulation_config(parse(found.args), load), load, disks, trials),
+                sep="\n",
+            )
     if options.output:
         applications = [
             app | {"args": found.args} if app == application else app for app in served.serve["applications"]
@@ -84,7 +95,18 @@ def plan(options: argparse.Namespace) -> None:
 
 
 def _source(options: argparse.Namespace, config: Config) -> SpeedSource:
-    return Profiled(options.profile) if options.profile else Estimate(options.accelerator, config)
+    source = Profiled(options.profile) if options.profile else Estimate(options.accelerator, config)
+    if options.disk_speed:
+        source.disk_bytes_per_s = options.disk_speed * 1e9
+    return source
+
+
+def _disk_sizes(options: argparse.Namespace, config: Config) -> list[int]:
+    try:
+        given = [DiskCacheConfig(path="/", size=size).size for size in options.disk_size or ()]
+    except ValidationError as error:
+        raise DeploymentError(f"--disk-{describe_error(DiskCacheConfig, error.errors()[0])}") from None
+    return given or ([config.disk_cache.size] if config.disk_cache else [])
 
 
 def _load(options: argparse.Namespace, config: Config) -> OfferedLoad:

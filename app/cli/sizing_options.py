@@ -42,6 +42,12 @@ def add_to_plan(options: argparse.ArgumentParser) -> None:
         metavar="N",
         help="find the highest goodput on so many; default: find the fewest that keep 95%% within targets",
     )
+    options.add_argument(
+        "--disk-size",
+        nargs="+",
+        metavar="SIZE",
+        help="say what a disk cache of this size on each node, such as 2TiB, would save; default: the config's",
+    )
     options.add_argument("--output", type=Path, metavar="FILE", help="write the best Serve config there")
 
 
@@ -51,6 +57,9 @@ def _add_shared(options: argparse.ArgumentParser) -> None:
     source = options.add_argument_group("speeds, from one of").add_mutually_exclusive_group(required=True)
     source.add_argument("--accelerator", metavar="NAME", help="Ray's name for it, such as H100 or Ascend910B")
     source.add_argument("--profile", type=Path, metavar="FILE", help="from `epd profile`")
+    options.add_argument(
+        "--disk-speed", type=above_zero(float), metavar="GB/S", help="at which a disk cache is read; default: 6"
+    )
     group = options.add_argument_group("the load: a trace, a pace, or a trace at another pace")
     group.add_argument(
         "--trace", type=Path, metavar="FILE", help="from `epd profile`, aiperf, Azure, BurstGPT or Bailian"

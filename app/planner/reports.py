@@ -45,6 +45,7 @@ def as_json(
         "seconds": round(found.seconds, 2),
         "tokens_per_s": round(found.tokens_per_s, 1),
         "cached_share": round(found.cached_share, 3),
+        "disk_bytes_written": found.disk_bytes_written,
         "utilisation": {role: round(share, 3) for role, share in found.utilisation.items()},
         "busy": {role: round(share, 3) for role, share in found.busy.items()},
         "bottleneck": max(found.utilisation, key=found.utilisation.__getitem__),
@@ -75,6 +76,9 @@ def simulation(
     yield ""
     yield f"Bottleneck:  {figures['bottleneck']}"
     yield f"Answers:     {found.tokens_per_s:,.1f} tokens a second; {found.cached_share:.0%} of the prompts were cached"
+    if disk := fleet.disk:
+        written, speed = found.disk_bytes_written / 2**30, disk.read_bytes_per_s / 1e9
+        yield f"Disk:        {written:,.1f} GiB written; it is taken to read {speed:g} GB/s (--disk-speed)"
     yield f"Device time: {found.device_seconds / 3600:,.2f} hours, on up to {found.most_devices:g} at a time"
     if likely := _likely(found, source, load):
         ttft, itl = (" to ".join(_time(ms / 1000) for ms in ends) for ends in likely.values())

@@ -102,7 +102,7 @@ from ray_epd.connectors.messages.pool import (
     Credit,
     Extent,
     Extents,
-    Fetched,
+    Gathered,
     GetChecksums,
     Granted,
     Lease,

@@ -70,7 +70,8 @@ class ConnectorInfo(Record, frozen=True):
     node: str
     pid: int
     address: Address
-    has_disk: bool = False
+    pool_bytes: int = 0
+    disk_bytes: int = 0  # 0 without a disk cache
 
 
 FleetState = Literal["starting", "ready", "updating", "degraded", "failed"]

@@ -110,6 +110,8 @@ class Burden(NamedTuple):
     jobs: int = 0  # jobs that are decoding, or soon will be
     context: int = 0  # tokens in those jobs' prompts
     reserved: int = 0  # tokens of KV cache that will be needed by the jobs that have not begun to generate
+    pairs: int = 0  # attention pairs of `tokens`
+    late_ms: int = 0  # the work of the prompts that miss their TTFT target anyway, and that others therefore overtake
 
 
 class Report(Message, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ class Extent(Message, frozen=True, kw_only=True):
     address: int = 0
 
 
-class Fetched(NamedTuple):
+class Gathered(NamedTuple):
     """What a pool had to get from elsewhere for a lease."""
 
     remote_bytes: int = 0  # from another node
@@ -26,14 +26,14 @@ class Fetched(NamedTuple):
     disk_s: float = 0.0
     error: str | None = None  # why entries that a disk had are missing
 
-    def plus(self, other: "Fetched") -> "Fetched":
+    def plus(self, other: "Gathered") -> "Gathered":
         remote, disk = self.remote_bytes + other.remote_bytes, self.disk_bytes + other.disk_bytes
-        return Fetched(remote, disk, self.disk_s + other.disk_s, self.error or other.error)
+        return Gathered(remote, disk, self.disk_s + other.disk_s, self.error or other.error)
 
 
 class Extents(Message, frozen=True):
     found: dict[str, Extent]  # by key
-    fetched: Fetched = Fetched()
+    fetched: Gathered = Gathered()
 
 
 class Blob(Message, frozen=True):

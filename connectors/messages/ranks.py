@@ -5,7 +5,7 @@ A plugin dials its worker and introduces itself. From then on, either side calls
 
 from ray_epd.connectors.layout.prefix_keys import CacheSpec, Page
 from ray_epd.connectors.messages.handoff import HeldKV, Rank
-from ray_epd.connectors.messages.pool import Extent, Fetched
+from ray_epd.connectors.messages.pool import Extent, Gathered
 from ray_epd.connectors.records import Address, Message
 from ray_epd.connectors.step_time import Speeds, Work
 
@@ -121,7 +121,7 @@ class PrefixLoaded(Copied, frozen=True, kw_only=True):
 
     job: str
     tokens: int
-    fetched: Fetched = Fetched()  # the worker adds it
+    fetched: Gathered = Gathered()  # the worker adds it
 
 
 class Save(Message, frozen=True, kw_only=True):

@@ -59,6 +59,8 @@ class Sent(Record, frozen=True, array_like=True):
     hashes: bytes  # a hash of `HASH_BYTES` bytes for every `TRACE_BLOCK` tokens of the prompt
     image_offsets: tuple[int, ...] = ()  # the tokens before each item
     image_keys: tuple[bytes, ...] = ()  # a hash of each item's content, `HASH_BYTES` long
+    seconds: float = 0.0  # from its arrival to its end
+    session: str = ""  # a digest of the client's name for its session, or else its proxy's name for that
 
 
 TRACE_BLOCK, HASH_BYTES = 512, 8

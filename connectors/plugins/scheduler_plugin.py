@@ -2,6 +2,7 @@
 
 step_timer      times the steps, for the worker's step-time model
 chunk_sizer     cuts prompts into chunks that keep the ITL target
+overtaking      lets a short prompt pass a long one
 decode_pacer    delays decode steps while another engine on the device has a prompt
 cpu_threads     takes a CPU's spare cores while no other engine has work
 draft_padding   keeps speculative decoding from changing a request's first token
@@ -26,6 +27,7 @@ from ray_epd.connectors.plugins.scheduler.cpu_threads import CpuThreads
 from ray_epd.connectors.plugins.scheduler.decode_pacer import DecodePacer
 from ray_epd.connectors.plugins.scheduler.draft_padding import DraftPadding
 from ray_epd.connectors.plugins.scheduler.empty_steps import EmptySteps
+from ray_epd.connectors.plugins.scheduler.overtaking import put_short_prompts_first
 from ray_epd.connectors.plugins.scheduler.step_timer import StepTimer
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.upstream.patches.engine import SCHEDULER_CLASS
@@ -107,6 +109,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
             self.max_num_scheduled_tokens = 0
         elif self._chunk_sizer and (self._has_prompts or len(self.requests) > len(self.running)):
             self._chunk_sizer.lower_limits(self, self._step_timer.pace, was_delayed=self._was_delayed)
+            put_short_prompts_first(self, self._stream_tokens)
         if self._draft_padding:
             self.dynamic_sd_lookup = self._draft_padding.lookup(self)
         began = time.monotonic()

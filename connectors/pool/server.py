@@ -199,7 +199,7 @@ class PoolServer:
         Fetches that start with the same key run one at a time, so that the later one finds what the earlier has copied.
         A failed copy is logged, not raised.
         """
-        entries, fetched = self._pool.borrow(held, lease.keys, lease.user), m.Fetched()
+        entries, fetched = self._pool.borrow(held, lease.keys, lease.user), m.Gathered()
         disk = self._disk if lease.reads_disk else None
 
         def missing() -> tuple[str, ...]:
@@ -222,7 +222,7 @@ class PoolServer:
 
     async def _copy_from_peer(
         self, held: ExitStack, wanted: m.Lease, source: m.Address
-    ) -> tuple[dict[str, Entry], m.Fetched]:
+    ) -> tuple[dict[str, Entry], m.Gathered]:
         """Leases the entries at `source`, copies those that get room here, and publishes them once all have arrived."""
         link, user = await self._peers.link(source), wanted.user
         with link.open(wanted) as lease:

@@ -7,7 +7,7 @@ def targets(**fields):
 
 
 def status(**fields):
-    fleet = {"workers": [worker()], "connectors": [], "replicas": {"decode": 1}, "bottleneck": None}
+    fleet = {"workers": [worker()], "connectors": [], "prompt_from": {}, "replicas": {"decode": 1}, "bottleneck": None}
     fleet |= {"targets": targets(), "vllm": {"version": "0.36.0", "tested": True}, "versions": []}
     return fleet | {"state": "ready", "serving": True, "error": None, "events": [], "update": None} | fields
 

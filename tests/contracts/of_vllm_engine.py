@@ -237,6 +237,22 @@ def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wai
     ]
 
 
+@pytest.mark.parametrize("has_stream", [True, False])
+def test_a_short_prompt_passes_a_long_one_that_has_begun(timed, has_stream):
+    if not has_stream:
+        timed.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+        timed.max_num_scheduled_tokens = 2 * BLOCK
+    add(timed, "long", 10 * BLOCK + 100)
+    timed._step_timer.pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.6 / (2 * BLOCK)), gap=1.0)
+    step(timed)
+    add(timed, "short", 2 * BLOCK + 10)
+    step(timed), step(timed)
+    assert timed.requests["short"].num_output_tokens == 1 and timed.requests["long"].is_prefill_chunk
+    for _ in range(8):
+        step(timed)
+    assert timed.requests["long"].num_output_tokens
+
+
 def test_a_prompt_s_launch_is_not_charged_to_the_step_before_it(timed):
     """As with async scheduling: the engine launches the next step, and only then fetches this one's output."""
     source = inspect.getsource(EngineCoreProc.step_with_batch_queue)

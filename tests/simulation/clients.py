@@ -61,4 +61,6 @@ class Clients:
         seen.update({outcome: 1, "transferred": trace.kv_bytes > 0, "recomputed": trace.recomputes > 0})
         seen.update({"retried": trace.attempts > 1, "reused": trace.media_reused > 0})
         seen.update({"loaded a prefix": trace.pool_tokens > 0, trace.reason: outcome == "answered"})
+        seen.update({"read from disk": any(stage.name == "read" for stage in trace.stages)})
+        seen.update({"media from disk": trace.media_from_disk > 0, "lost on disk": "disk" in (trace.last_loss or "")})
         return outcome

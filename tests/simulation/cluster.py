@@ -7,6 +7,7 @@ import logging
 import random
 from collections import Counter
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,7 @@ class Cluster:
         self.transfer = rng.choice(["mooncake", "mooncake", "mooncake", "get", "put_async", "put"])  # or p2p's mode
         self.split = rng.choice(["always", "auto"])
         self.share_prefixes = rng.random() < 0.6
+        self.disks = {}  # by node
         self.kept_pages = [0, 0, 3, 16]  # each engine's own cache keeps one of these numbers of idle pages
         self.processes, self.proxies, self.serials = [], [], itertools.count()
         self.servers = {}  # the `Jobs` or `PoolServer` of each process that has started, dead or alive
@@ -94,7 +96,10 @@ class Cluster:
         server = self.servers[process] = PoolServer(self.pool_bytes, transport)
         if transport:
             transport.memory = np.frombuffer(server._memory, np.uint8)
-        return m.ConnectorInfo(process.name, process.node, 0, await wire.listen(process.node, server.handle))
+        if disk := self.disks.get(process.node):
+            server.add_disk(partial(disk.mount, process), disk.size)
+        address = await wire.listen(process.node, server.handle)
+        return m.ConnectorInfo(process.name, process.node, 0, address, self.pool_bytes, disk.size if disk else 0)
 
     def start_proxies(self, count=2):
         """Whoever plays the fleet must update each one's `membership`, in the context of its process."""

@@ -186,6 +186,7 @@ class Launcher:
         values = digests.kv_values(config, actor.role) + weights
         member = await self._cluster.start_worker(actor.process, actor.role, config.model, values)
         actor.address = member.address
+        self._cluster.servers[actor.process].embeddings.weights = weights
         return Started(
             address=member.address,
             kv_tokens=member.kv_tokens,

@@ -1,14 +1,19 @@
 """The real pipeline, routing, wire, jobs, ranks, planner and pools under seeded faults, with a double for the fleet."""
 
 import asyncio
+import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from ray_epd.actors.worker import jobs
 from ray_epd.connectors import messages as m
+from ray_epd.connectors.pool.disk import folder
 from ray_epd.connectors.ranks import kv_reader
 from tests.simulation.clients import Clients
 from tests.simulation.cluster import FAULTS, simulate
+from tests.simulation.disk import DISK_FAULTS, Disk
 from tests.simulation.engine import Engine
 
 SLOTS = [("encoder", "a"), ("encoder", "b"), ("prefill", "a"), ("prefill", "b"), ("decode", "a"), ("decode", "b")]
@@ -75,6 +80,7 @@ class Schedule:
             clients.send(rng.choice(cluster.proxies[: 1 if poisoned else 2]), 2.5, poison=poisoned and index == 0)
         await clients.check(len(faults))
         await cluster.check_nothing_is_left()
+        return clients
 
 
 def schedule(cluster):
@@ -155,3 +161,49 @@ def test_workers_that_all_have_other_weights_answer_by_those():
 def test_the_simulation_notices_a_worker_with_other_weights_than_its_peers(role):
     with pytest.raises(AssertionError, match="a wrong token"):
         simulate(range(30), lambda cluster: WithWeights(cluster, {role: "old"}).run())
+
+
+class WithDisks(Schedule):
+    """After the usual schedule, the same documents are asked for twice more, while pools restart and disks fail."""
+
+    def __init__(self, cluster, path):
+        super().__init__(cluster)
+        cluster.share_prefixes, cluster.kept_pages = True, [0, 0, 3]
+        cluster.disks = {node: Disk(cluster, Path(tempfile.mkdtemp(dir=path))) for node in "ab"}
+
+    async def run(self):
+        cluster, rng, clients = self.cluster, self.rng, await super().run()
+        for _ in range(2):
+            for pool in [process for process, member in self.members.items() if isinstance(member, m.ConnectorInfo)]:
+                self.world.call_later(rng.random() * 2, pool.kill)
+            await asyncio.sleep(rng.choice([0, 15, 15]))
+            for kind in rng.sample(DISK_FAULTS, rng.randrange(3)):
+                rng.choice([*cluster.disks.values()]).fault(kind)
+            for proxy in rng.choices(cluster.proxies, k=4):
+                clients.send(proxy)
+            await clients.check(4)
+        await cluster.check_nothing_is_left()
+        for disk in cluster.disks.values():
+            disk.unmount()
+
+
+@pytest.fixture
+def with_disks(tmp_path, monkeypatch):
+    async def on_the_loop(_, work):
+        return work()
+
+    monkeypatch.setattr(folder, "_on", on_the_loop)
+    monkeypatch.setattr(os, "fdatasync", lambda _: None)  # no kernel dies here
+    return lambda cluster: WithDisks(cluster, tmp_path).run()
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 1500), marks=pytest.mark.full)], ids=str)
+def test_nor_with_disks_that_fill_up_hang_or_are_damaged(seeds, with_disks):
+    seen = simulate(seeds, with_disks)
+    assert not {"read from disk", "media from disk", "lost on disk", "torn write", "refused write"} - seen.keys()
+
+
+def test_the_simulation_notices_a_disk_without_checksums(with_disks, monkeypatch):
+    monkeypatch.setattr(folder, "_checksum", lambda *_: 0)
+    with pytest.raises(AssertionError, match="a wrong token"):
+        simulate(range(100), with_disks)

@@ -36,6 +36,9 @@ def worker(worker_id, state="ready", **fields):
 
 def ready():
     pool = {"state": "ready", "node": NODE, "host": HOST, "bytes_used": 30 << 20, "bytes_total": 2 << 30, "leases": 2}
+    pool["disk"] = {"state": "ready", "error": None, "bytes_used": 3 << 30, "bytes_total": 2 << 40}
+    pool["disk"] |= {"bytes_read": 1 << 30, "bytes_written": 3 << 30, "damaged": 0}
+    tiers = {"device": 500, "pool": 200, "remote": 0, "disk": 200, "computed": 100}
     return {
         "state": "ready",
         "serving": True,
@@ -48,6 +51,7 @@ def ready():
         "connectors": [pool],
         "replicas": dict.fromkeys(ROLES, 1),
         "bottleneck": None,
+        "prompt_from": {tier: {"tokens": tokens, "bytes": tokens << 16} for tier, tokens in tiers.items()},
         "targets": {
             "configured": {"first_token_ms": None, "token_gap_ms": 100},
             "in_effect": {"first_token_ms": 2000, "token_gap_ms": 100},

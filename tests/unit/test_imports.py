@@ -57,6 +57,7 @@ MAY_IMPORT_VLLM = {
     "connectors/plugins/replay_plugin.py",
     "connectors/plugins/replay_v1_plugin.py",
     "connectors/plugins/scheduler/chunk_sizer.py",
+    "connectors/plugins/scheduler/overtaking.py",
     "connectors/plugins/scheduler/draft_padding.py",
     "connectors/plugins/scheduler/step_timer.py",
     "connectors/plugins/scheduler_plugin.py",

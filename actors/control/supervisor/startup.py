@@ -224,7 +224,7 @@ class Startup:
 async def files_were_rewritten(state: State, launcher: Launcher) -> bool:
     """Whether the model's files have been written to since the fleet read them. Asks one serving worker per node."""
     known = state.current and state.current.weights
-    if not (known and known.name):
+    if not (known and known.files.written):
         return False
 
     async def differs(node: str, worker: str) -> bool:

@@ -86,7 +86,7 @@ def _traced(record: Any, seconds: float, block_size: int) -> Logged:
     blocks, delay = hashes[: prompt // size], None if line.delay is None else line.delay * seconds
     found = Logged(at, line.input_length, line.output_length, images, offsets, line.image_ids, blocks, size)
     found.session, found.delay = line.session_id, delay
-    found.lacks_history = line.session_id is not None and not (hashes or images)
+    found.lacks_history = line.session_id is not None and not (hashes or images) and line.format == 1
     return found
 
 

@@ -60,8 +60,9 @@ class SimulatedWorkers:
         nodes = 1 if fleet.machine else ceil(most / fleet.devices_per_node - _ROUNDING)
         link = fleet.roles["decode"].speeds.link
         self.pools = pools = [TimedPool(f"node-{n}", fleet.pool_bytes, link, fleet.disk) for n in range(nodes)]
+        sizes = fleet.pool_bytes, fleet.disk.size if fleet.disk else 0
         self._connectors = tuple(
-            m.ConnectorInfo(p.node, p.node, 0, network.serve(p.node, p.handle, p.at_once), bool(p.disk)) for p in pools
+            m.ConnectorInfo(p.node, p.node, 0, network.serve(p.node, p.handle, p.at_once), *sizes) for p in pools
         )
         self._pools = cycle(self._connectors)  # so that each role is spread evenly over the nodes
         self._start_s = 0.0  # the first workers are ready at once

@@ -66,6 +66,7 @@ def _parse(exchange: Exchange) -> JsonBody:
     if isinstance(value, dict):
         requested_work.check(value, exchange)
         exchange.namespace = narrowed(exchange.key_namespace, "salt", value.get("cache_salt"))
+        exchange.prompt_cache_key = value.get("prompt_cache_key")
     return JsonBody(body, value)
 
 

@@ -69,6 +69,7 @@ class Exchange:
         # With a single API key, requests that carry no key, as from `connect(handle)`, share that key's caches.
         self.key_namespace = narrowed("", "key", tenant if capacity.tenants > 1 else None)
         self.namespace = self.key_namespace  # once the body is parsed, it is narrowed by the `cache_salt`
+        self.prompt_cache_key: object = None  # from the body; OpenAI's clients name a session by it
         self.limits = capacity.limits
         self.body = b""
         self.option_bytes = 0  # size of the sampling options, which are copied for each sequence

@@ -297,6 +297,7 @@ function facts(request) {
     `Arrived at ${clock(new Date(1000 * request.arrived_at))}${status ? `, and got HTTP ${status}` : ""}.`,
     request.sequences && `${prompt_tokens} prompt tokens, ${cached}and ${output_tokens} generated.`,
     cached_tokens && `Its prompt came from: ${sources.map(([tier, { tokens }]) => `${TIERS[tier]} ${tokens}`).join(", ")}.`,
+    request.held_ms && `Its session was held back for ${time(request.held_ms)}, for lack of memory.`,
     reason && `Route: ${reason}.`,
     failed_on.length && `It was cut off on ${failed_on.join(" and ")}${outcome === "resumed" ? ", and resumed" : ""}.`,
     outcome === "abandoned" && "Its client left before the end of the answer.",

@@ -4,12 +4,14 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
+from math import inf
 from typing import Any
 
 import msgspec
 
 from ray_epd.app.proxy.observe.proxy_load import ProxyLoad
 from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.routing.sessions import Session, Sessions
 from ray_epd.app.proxy.routing.traffic import typical
 from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
@@ -118,6 +120,27 @@ def as_trace(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
                 blocks[sent.hashes[block * HASH_BYTES : (block + 1) * HASH_BYTES] or (number, block)]
                 for block in range((sent.text + sum(sent.images)) // TRACE_BLOCK if sent.hashes else 0)
             ],
+            **turn,
         }
-        for number, sent in enumerate(requests)
+        for number, (sent, turn) in enumerate(zip(requests, _turns(requests), strict=True))
     ]
+
+
+def _turns(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
+    """Returns the `session_id` and `delay` of each request, or nothing if its session has no other.
+
+    The sessions are found anew, since each proxy replica has seen only some of their turns.
+    """
+    sessions, found = Sessions(), list[Session]()
+    for sent in requests:
+        hashes = [sent.hashes[start : start + HASH_BYTES].hex() for start in range(0, len(sent.hashes), HASH_BYTES)]
+        found.append(sessions.begin_turn(sent.text + sum(sent.images), hashes, TRACE_BLOCK, sent.session, sent.at))
+        sessions.end_turn(found[-1], sent.at)
+    numbers, ended_at = defaultdict[Session, int](count().__next__), dict[Session, float]()
+    turns: list[dict[str, Any]] = []
+    for sent, session in zip(requests, found, strict=True):
+        turns.append({"session_id": str(numbers[session])} if session.turns > 1 else {})
+        if sent.at >= ended_at.get(session, inf):  # a request that overlaps the last one keeps its own time
+            turns[-1]["delay"] = round(1000 * (sent.at - ended_at[session]))
+        ended_at[session] = sent.at + sent.seconds
+    return turns

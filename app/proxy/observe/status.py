@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from ray_epd.app.proxy.observe import targets, tiers
+from ray_epd.app.proxy.observe import targets
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.percentiles import percentiles
 from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.routing import tiers
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors import messages as m

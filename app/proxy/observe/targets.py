@@ -63,7 +63,7 @@ def _ttft_ms_by_stage(trace: Trace) -> dict[str, float]:
 
     Stages can overlap, so each moment is charged to the earliest stage that had not ended by then.
     """
-    ends = {"in the proxy": trace.prepared_ms or 0}
+    ends = {"in the proxy": (prepared := trace.prepared_ms or 0), "held back for memory": prepared + trace.held_ms}
     for name in QUEUEING_STAGES:
         ends[f"in {name}"] = max((stage.end_ms or 0 for stage in trace.stages if stage.name == name), default=0)
     spent, reached = {}, 0.0

@@ -10,7 +10,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from ray_epd.app.proxy.observe.tiers import Supplied, Tier, TierCounter
+from ray_epd.app.proxy.routing.tiers import Supplied, Tier, TierCounter
 from ray_epd.connectors import messages as m
 
 _STAGES_LISTED = 32  # how many stages a trace lists one by one; later stages are summed up by name
@@ -81,6 +81,7 @@ class Trace(msgspec.Struct, dict=True):
     arrived_at: float = msgspec.field(default_factory=time.time)
     fetch_ms: tuple[float, float] | None = None
     prepared_ms: float | None = None
+    held_ms: float = 0.0
     first_token_ms: float | None = None
     predicted_first_token_ms: float | None = None
     longest_gap_ms: float | None = None

@@ -30,6 +30,7 @@ from ray_epd.app.proxy.routing.snapshot import WorkerState
 from ray_epd.configs.schema import Split
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Call, expect
+from ray_epd.connectors.step_time import attention_pairs
 
 _AVOID_FAILED_S = 3.0  # how long to avoid a worker that failed; enough for the control plane to report it dead
 
@@ -134,7 +135,12 @@ class Attempt:
         Returns the load that this adds to the worker that computes the prompt.
         """
         route, holds, view = self._route, self._holds, self._membership.view
-        holds.until_computed.enter_context(view.booked(route.prompt.worker, tokens=self._uncached))
+        plan, pairs = route.prompt, attention_pairs(self._uncached, self._demand.tokens)
+        is_late = route.first_token > self._deadline.left
+        late_ms = round(1000 * plan.worker.speeds.prompt_seconds(self._demand.tokens, plan.cached)) * is_late
+        holds.until_computed.enter_context(
+            view.booked(plan.worker, tokens=self._uncached, pairs=pairs, late_ms=late_ms)
+        )
         if route.prefill:
             holds.until_computed.enter_context(view.booked(route.prefill, reserved=self._demand.tokens))
             holds.until_loaded.enter_context(view.booked(route.prefill))
@@ -144,7 +150,7 @@ class Attempt:
             self._room_on_decode.enter_context(view.booked(route.decode, reserved=self._demand.tokens))
         else:
             self._receiver()
-        return m.Burden(tokens=self._uncached, jobs=int(not route.prefill))
+        return m.Burden(tokens=self._uncached, jobs=int(not route.prefill), pairs=pairs)
 
     def _receiver(self) -> WorkerState:
         """Returns the worker that decodes. The first call books the stream on it.

@@ -16,6 +16,7 @@ _RUN_SHARE = 0.2
 class Origin:
     tenant: str = ""  # a name for the request's API key
     priority: int = 0  # vLLM's field: lower goes first
+    session: str = ""  # the client's name for the session, within its namespace
 
 
 class Deadline:

@@ -17,9 +17,10 @@ from ray_epd.app.proxy.pipeline.holds import Holds
 from ray_epd.app.proxy.pipeline.low_priority_gate import LowPriorityGate
 from ray_epd.app.proxy.pipeline.quarantine import Content, QuarantineCheck, SuspectedError
 from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.pipeline.session_gate import OpenTurn, SessionGate
 from ray_epd.app.proxy.routing import policy, targets, unproven
 from ray_epd.app.proxy.routing.membership import Membership
-from ray_epd.app.proxy.routing.route import Route
+from ray_epd.app.proxy.routing.route import Route, SessionTurn
 from ray_epd.app.proxy.routing.traffic import Metered
 from ray_epd.configs.schema import Split, TargetsConfig
 from ray_epd.connectors import messages as m
@@ -35,6 +36,7 @@ class Pipeline:
         self._membership = membership
         self.split, self.targets = split, TargetsConfig()  # an update may change them
         self._last_tries, self._low_priority_gate = asyncio.Lock(), LowPriorityGate(membership.view)
+        self._session_gate = SessionGate(membership.view)
 
     async def run(
         self, request: Request, trace: Trace, content: Content | None = None, origin: Origin | None = None
@@ -50,13 +52,22 @@ class Pipeline:
             self._membership.traffic.following(request, origin.priority, trace.exact_ms() / 1000) as metered,
         ):
             if origin.priority <= 0:
-                return await self._attempts(request, trace, content or Content(), origin, metered)
+                deadline = self._deadline(request, trace)
+                async with self._session_gate.admitted(request.demand, origin.session, deadline, trace) as turn:
+                    metered.session = origin.session or turn.session.id
+                    return await self._attempts(request, trace, content or Content(), origin, metered, turn)
             itl_target_s = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap
             async with self._low_priority_gate.admitted(request, itl_target_s, origin):
                 return await self._attempts(request, trace, content or Content(), origin, metered)
 
     async def _attempts(
-        self, request: Request, trace: Trace, content: Content, origin: Origin, metered: Metered
+        self,
+        request: Request,
+        trace: Trace,
+        content: Content,
+        origin: Origin,
+        metered: Metered,
+        turn: OpenTurn | None = None,
     ) -> None:
         membership = self._membership
         quarantine, failures, attempts = QuarantineCheck(membership, request, content), Failures(membership), 0
@@ -71,7 +82,11 @@ class Pipeline:
                 # An answer must continue on the weights that began it. Each step of a beam search is a new sequence, so
                 # it finds those weights in the shared trace.
                 begun_with = weights if request.sent else trace.weights if trace.output_tokens else ""
-                route, avoid = await self._route(subject, failures, deadline, begun_with)
+                route, avoid = await self._route(
+                    subject, failures, deadline, begun_with, turn.for_routing() if turn else None
+                )
+                if turn:
+                    turn.routed(route)
                 weights = trace.weights = route.decode.member.weights
                 if not attempts:
                     first_token, fleet = deadline.targets.first_token, membership.view.snapshot()
@@ -147,11 +162,11 @@ class Pipeline:
         return Deadline(origin or Origin(), targets.of(request.demand, self.targets, fleet), trace)
 
     async def _route(
-        self, request: Request, failures: Failures, deadline: Deadline, weights: str
+        self, request: Request, failures: Failures, deadline: Deadline, weights: str, turn: SessionTurn | None
     ) -> tuple[Route, Collection[str]]:
         """Returns a route, and the workers that the attempt should not add to it."""
         membership = self._membership
-        demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left))
+        demand = replace(request.demand, targets=replace(deadline.targets, first_token=deadline.left), turn=turn)
         if failures.handoff_suspected:  # a load from a pool may be the cause, so the next worker loads no KV at all
             demand = replace(demand, unsplittable="a hand-off failed", hashes=lambda _: ())
         if membership.members.canary_roles and not failures.workers:

@@ -8,6 +8,8 @@ The worker that computes the prompt is the one with the lowest cost. Workers tha
 prompt, loading the rest, and fetching embeddings from other nodes. If a worker has recently had more than its share of
 work, the excess counts as work too. If every worker would miss the TTFT target, *waiting* is instead the predicted time
 until the prompt is computed. For a worker that only receives KV, the cost is waiting plus the hand-off.
+
+A session's turn is balanced by memory instead of by recent work, and only if it leaves the worker that it was on.
 """
 
 from collections.abc import Sequence
@@ -29,7 +31,7 @@ _RECENT_WEIGHT = 0.002  # the weight of recent work in `waiting`; so small that 
 _FAIR_SHARE = 1.05
 # The share of the TTFT target that a route's predicted time may use. The rest is a margin for prediction errors.
 PLANNED_SHARE = 0.5
-_MAX_CACHE_SHARE = 0.95  # how far routing fills a KV cache; the rest is for running streams to grow into
+_ASSUMED_ANSWER_TOKENS = 256  # for how soon a stream will leave room to another
 
 
 class _Offer(NamedTuple):
@@ -84,9 +86,7 @@ class Costs:
 
     def has_room(self, worker: WorkerState) -> bool:
         """Whether the request's prompt fits into what is free of the worker's KV cache."""
-        member = worker.member
-        needed = (worker.reserved + self._demand.tokens) / member.kv_tokens if member.kv_tokens else 0.0
-        return worker.cache_used + needed <= _MAX_CACHE_SHARE or not (worker.cache_used or worker.reserved)
+        return worker.has_room_for(self._demand.tokens)
 
     def can_stream(self, worker: WorkerState) -> bool:
         """Whether one more stream would start on the worker at once, and all its streams would meet the ITL target."""
@@ -120,7 +120,7 @@ class Costs:
         token_bytes, state_bytes = (spec.token_bytes, spec.state_bytes) if spec else (0.0, 0)
         by_node = self._offers(match if spec and spec.pooled else _NO_MATCH, token_bytes, state_bytes)
         fair = _FAIR_SHARE * sum([worker.recent for worker in workers]) / len(workers)
-        lowest = (True, inf)
+        lowest, by_memory = (True, inf), self._demand.turn is not None
         for worker in workers:
             speeds = worker.speeds
             _, offers, media_bytes = by_node.get(worker.member.node, _NO_POOL)
@@ -132,20 +132,44 @@ class Costs:
                     load = ((offered - local) * token_bytes + state_bytes) * speeds.copy + link_bytes * speeds.link
                     if (with_offer := disk_s + load + speeds.prompt_seconds(tokens, offered)) < work:
                         work, taken = with_offer, offer
-            excess = worker.recent - fair if worker.recent > fair else 0
+            excess = self._crowding(worker) if by_memory else worker.recent - fair if worker.recent > fair else 0
             work += media_bytes * speeds.link
-            seconds = (backlog(worker) + work) * stretch(worker, self._itl_target_s) + speeds.step
-            is_late = not self.in_time(seconds)
+            slowdown, late_s = stretch(worker, self._itl_target_s), worker.late_ms / 1000
+            seconds = (max(0.0, backlog(worker) - late_s) + work) * slowdown + speeds.step
+            seconds += self._wait_for_room(worker) if by_memory else 0.0
+            if is_late := not self.in_time(seconds):
+                seconds += late_s * slowdown
             if (cost := (is_late, (seconds if is_late else waiting(worker)) + _WORK_WEIGHT * (work + excess))) < lowest:
                 lowest, best, best_offer, times = cost, worker, taken, (work + speeds.step, seconds)
         plan = self._plan(best, best_offer, match, by_node.get(best.member.node, _NO_POOL).near)
-        return replace(plan, work=times[0], seconds=times[1])
+        return replace(plan, work=times[0], seconds=times[1], cost=lowest)
 
     def best_receiver(self, workers: Sequence[WorkerState]) -> WorkerState:
         """The decode worker for a prompt that prefill computes. If all are full, it is the least full."""
         if roomy := [worker for worker in workers if self.can_stream(worker)] or [*filter(self.has_room, workers)]:
             return min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
         return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
+
+    def _wait_for_room(self, worker: WorkerState) -> float:
+        """The seconds until enough of the worker's streams will have ended for it to take this one."""
+        if self.can_stream(worker) or not worker.jobs:
+            return 0.0
+        streams = 1 + max(0.0, worker.excess_tokens(self._demand.tokens)) * worker.jobs / max(1, worker.context)
+        streams += max(0, worker.jobs - worker.member.limits.streams)
+        return streams * _ASSUMED_ANSWER_TOKENS * worker.speeds.step_seconds(worker.jobs, worker.context) / worker.jobs
+
+    def _crowding(self, worker: WorkerState) -> float:
+        """The seconds of other sessions' work that a session would displace, by moving to a worker fuller than most."""
+        turn, tokens = self._demand.turn, self._demand.tokens
+        assert turn is not None
+        if worker.member.id == turn.home:
+            return 0.0
+        if turn.home and worker.member.cache is None:  # no index says so, but its home has its history
+            return worker.speeds.prompt_seconds(tokens)
+        everyone = self._fleet.generators
+        least = min(turn.active_tokens.get(other.member.id, 0) / (other.member.kv_tokens or 1) for other in everyone)
+        excess = turn.active_tokens.get(worker.member.id, 0) / (worker.member.kv_tokens or 1) - least
+        return excess * worker.speeds.prompt_seconds(tokens)
 
     def _plan(self, worker: WorkerState, taken: _Offer | None, match: Match, near: int) -> PromptPlan:
         """Returns the chosen worker's plan, which names the pool, if any, from which it loads a prefix."""
@@ -197,7 +221,8 @@ def encoding_backlog(worker: WorkerState) -> float:
 
 def backlog(worker: WorkerState) -> float:
     """Seconds of prompts and media that the worker has been given and has not computed."""
-    return worker.tokens * worker.speeds.token + worker.embeddings * worker.speeds.embedding
+    speeds = worker.speeds
+    return worker.tokens * speeds.token + worker.pairs * speeds.pair + worker.embeddings * speeds.embedding
 
 
 def stretch(worker: WorkerState, gap: float) -> float:

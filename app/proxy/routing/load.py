@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from math import isclose
 
 from ray_epd.app.proxy.routing.cache_index import CacheIndex
+from ray_epd.app.proxy.routing.sessions import Sessions
 from ray_epd.app.proxy.routing.snapshot import DiskState, PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
@@ -30,7 +31,7 @@ _BUSY_LOAD, _LONG_PROMPT_TOKENS = (64, 256_000), 32_000
 
 class FleetView:
     def __init__(self) -> None:
-        self.index = CacheIndex()
+        self.index, self.sessions = CacheIndex(), Sessions()
         self.workers: dict[str, WorkerState] = {}  # the ready ones, by id
         self.holders: dict[m.Address, int] = {}  # the bit in `index` of each ready worker and each pool
         self._disks: dict[m.Address, DiskState] = {}  # by their pools' addresses
@@ -51,7 +52,7 @@ class FleetView:
             if disk := self._disks.pop(address, None):
                 self.index.leave(disk.holder)
         self.holders |= {address: self.index.join() for address in addresses if address not in self.holders}
-        new_disks = [c.address for c in members.connectors if c.has_disk and c.address not in self._disks]
+        new_disks = [c.address for c in members.connectors if c.disk_bytes and c.address not in self._disks]
         self._disks |= {address: DiskState(self.index.join()) for address in new_disks}
         random.shuffle(ready)  # so that proxy replicas do not all break ties the same way
         known, self.workers = self.workers, {}
@@ -69,7 +70,9 @@ class FleetView:
         self._mixed = unfit or len(kinds) > len({role for role, _ in kinds}) or len({w.weights for w in ready}) > 1
         self._weights = members.weights
         self._pools = {
-            c.node: PoolState(self.holders[c.address], c.address, self._disks.get(c.address))
+            c.node: PoolState(
+                self.holders[c.address], c.address, self._disks.get(c.address), max(c.pool_bytes, c.disk_bytes)
+            )
             for c in members.connectors
         }
         self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}

@@ -61,22 +61,43 @@ def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
         first_token, work = costs.encoding.seconds + plan.seconds + hand_off, costs.encoding.work + plan.work + hand_off
         return Route(split != "never", plan, receiver or plan.worker, reason, first_token, work, split == "auto")
 
+    # A session's turn may rather wait for the worker that has its history, and its cost includes that wait.
+    suits = costs.can_stream if demand.turn is None else lambda _: True
     if not decodes:
         reason = f"on decode, {decode_obstacle}" if decode_obstacle else "no decode worker is ready"
-        return route(_best(costs, prefills, costs.can_stream), reason) if prefills else None
+        return route(_best(costs, prefills, suits), reason) if prefills else None
     if split == "never":
-        return route(_best(costs, decodes, costs.can_stream), "routing.split is never")
+        return route(_best(costs, decodes, suits), "routing.split is never")
     if demand.unsplittable:
-        return route(_best(costs, decodes, costs.can_stream), demand.unsplittable)
+        return route(_best(costs, decodes, suits), demand.unsplittable)
     if not prefills:
         reason = f"on prefill, {prefill_obstacle}" if prefill_obstacle else "no prefill worker is ready"
-        return route(_best(costs, decodes, costs.can_stream), reason)
+        return route(_best(costs, decodes, suits), reason)
+    if split == "auto" and (with_session := _with_its_session(costs, demand, prefills, decodes)):
+        return route(*with_session)
     on_prefill, receiver = _best(costs, prefills, costs.has_room), costs.best_receiver(decodes)
     if split == "always":
         return route(on_prefill, "routing.split is always", receiver)
     if whole := _whole(costs, demand, on_prefill, receiver, prefills, decodes):
         return route(*whole)
     return route(on_prefill, "the prompt would stall other streams on decode", receiver)
+
+
+def _with_its_session(
+    costs: Costs, demand: Demand, prefills: Sequence[WorkerState], decodes: Sequence[WorkerState]
+) -> tuple[PromptPlan, str] | None:
+    """Returns the one worker, of either role, that should run a session's turn, or None if roles should decide.
+
+    A hand-off would leave the history on two devices, and the next turn would need another.
+    """
+    if (turn := demand.turn) is None:
+        return None
+    plan = min(map(costs.best, (decodes, prefills)), key=lambda plan: plan.cost)
+    is_late, _ = plan.cost
+    has_history = plan.worker.member.id == turn.home and (plan.cached or plan.worker.member.cache is None)
+    if has_history and (turn.sessions_dominate or not is_late):
+        return plan, "this worker has the session's history"
+    return (plan, "sessions are most of the traffic, and each stays on one worker") if turn.sessions_dominate else None
 
 
 def _whole(
@@ -166,7 +187,9 @@ def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: B
     work = item.embeddings * speeds.embedding
     if streams and work > speeds.room(targets.token_gap, streams, worker.context):
         return False
-    on_worker_s = (backlog(worker) - own.tokens * speeds.token + work) * stretch(worker, targets.token_gap)
+    on_worker_s = (backlog(worker) - own.tokens * speeds.token - own.pairs * speeds.pair + work) * stretch(
+        worker, targets.token_gap
+    )
     return on_encoder_s > PLANNED_SHARE * targets.first_token and _NOISE_FACTOR * on_worker_s < on_encoder_s
 
 

@@ -19,6 +19,15 @@ class Targets:
 
 
 @dataclass(frozen=True)
+class SessionTurn:
+    """What routing knows of a request that is, or probably starts, a session; see `sessions.py`."""
+
+    home: str | None  # the worker that gave the session's last answer
+    sessions_dominate: bool  # they are most of the traffic, so every worker's memory is needed for their histories
+    active_tokens: Mapping[str, int]  # of the active sessions on each worker
+
+
+@dataclass(frozen=True)
 class Demand:
     """What routing needs to know of a request."""
 
@@ -30,6 +39,7 @@ class Demand:
     items: Sequence[Item] = ()  # all media, whether or not it can travel as embeddings
     sequence: int = 0  # tokens of prompt and answer, if the client has said how long the answer may be
     targets: Targets = Targets()  # the TTFT target here is the time that is left from now
+    turn: SessionTurn | None = None
 
     def obstacle(self, limits: EngineLimits) -> str | None:
         """Why an engine with these limits could never compute the request, or None if it can."""
@@ -49,6 +59,7 @@ class PromptPlan:
     shared: int
     work: float = 0.0  # the seconds that the prompt would take if the worker were idle
     seconds: float = 0.0  # until the prompt is computed, with the worker's present load
+    cost: tuple[bool, float] = (False, 0.0)  # whether it would be late, and `cost.py`'s formula
     on_disk: bool = False  # `pool` has a part of its prefix only on its disk
 
 

@@ -37,6 +37,7 @@ class Metered:
     is_demand: bool
     at: float
     routed: tuple[Demand, Route] | None = None  # the demand and the route of its first attempt
+    session: str = ""
     counted: int = 0  # output tokens that are already in the sums
 
 
@@ -134,4 +135,7 @@ def _sizes(entry: Metered, demand: Demand, route: Route) -> m.Sent:
         )
     offsets = tuple(tiles[0].start for tiles in images)
     keys = tuple(blake2b(tiles[0].whole.encode(), digest_size=HASH_BYTES).digest() for tiles in images)
-    return m.Sent(entry.at, demand.tokens - sum(sizes), entry.counted, sizes, hashes, offsets, keys)
+    seconds = time.time() - entry.at
+    return m.Sent(
+        entry.at, demand.tokens - sum(sizes), entry.counted, sizes, hashes, offsets, keys, seconds, entry.session
+    )

@@ -15,7 +15,7 @@ from vllm.v1.engine import EngineCoreOutputs, EngineCoreRequest
 
 from ray_epd.actors.engine.step_outputs import JoinedStep
 from ray_epd.app.proxy.admission.early_refusal import HeldStream, current_stream
-from ray_epd.app.proxy.admission.namespaces import narrowed
+from ray_epd.app.proxy.admission.namespaces import name_in, narrowed
 from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exchange
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.trace import Trace
@@ -135,7 +135,9 @@ class Relay:
         if exchange.pin:
             await self._pipeline.run_pinned(ours, trace, exchange.pin)
         else:
-            await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority))
+            name = request.session_id or exchange.prompt_cache_key
+            session = name_in(namespace, "session", name) if name else ""
+            await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority, session))
 
     def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
         trace.error = str(refusal)

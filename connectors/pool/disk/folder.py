@@ -2,7 +2,7 @@
 
     <disk_cache.path>/ray-epd-cache-v1.<application>.<number>/     only its owner may enter it
         lock            held by the one connector that uses the folder; another takes the next number
-        index.sqlite    a row for each complete file: its name, and its `Stored` entries as msgpack, with a CRC-32
+        index.sqlite    a row for each complete file: its name, and its `DiskEntry` entries as msgpack, with a CRC-32
         <name>.pages    the entries' bytes, one after the other
 
 A file is synced before its row is written, and unlinked before its row is deleted. So after a kill, a file without a
@@ -30,18 +30,19 @@ from zlib import crc32
 
 import msgspec
 
-from ray_epd.connectors.pool.disk.index import Stored
-from ray_epd.connectors.pool.disk.storage import READS_AT_ONCE, WRITES_AT_ONCE, Found
+from ray_epd.connectors.pool.disk.index import DiskEntry
+from ray_epd.connectors.pool.disk.storage import READS_AT_ONCE, WRITES_AT_ONCE, Listed
 
 FORMAT = 1
 _DATABASE = "index.sqlite"
-_DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR  # the last is a foreign database
+# What SQLite says of a damaged or foreign database. A read-only disk fails before SQLite sees it.
+_DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY
 _LOCK_WAIT_S = 3.0  # for a connector that this one replaces, and that Ray is still killing
 _WRITERS_NICENESS = 10  # nobody waits for a write, so engines and proxies get the cores first
 _NO_TRICKS = os.O_NOFOLLOW | os.O_NONBLOCK  # a link or a pipe in a file's place must not be followed, or waited for
 
 T = TypeVar("T")
-_decode = msgspec.msgpack.Decoder(list[Stored]).decode
+_decode = msgspec.msgpack.Decoder(list[DiskEntry]).decode
 
 
 class Folder:
@@ -54,13 +55,13 @@ class Folder:
         self._held = ExitStack()  # the lock and the database
         self._one_transaction = threading.Lock()
 
-    async def open(self) -> Found:
+    async def open(self) -> Listed:
         return await _on(self._readers, self._open)
 
-    async def write(self, entries: Sequence[Stored], places: Sequence[int]) -> str:
+    async def write(self, entries: Sequence[DiskEntry], places: Sequence[int]) -> str:
         return await _on(self._writers, lambda: self._write(entries, places))
 
-    async def read(self, run: Sequence[Stored], places: Sequence[int]) -> list[bool]:
+    async def read(self, run: Sequence[DiskEntry], places: Sequence[int]) -> list[bool]:
         return await _on(self._readers, lambda: self._read(run, places))
 
     async def delete(self, files: Sequence[str]) -> None:
@@ -70,7 +71,7 @@ class Folder:
         """Lets another connector have the folder, as the end of this process does."""
         self._held.close()
 
-    def _open(self) -> Found:
+    def _open(self) -> Listed:
         self.close()
         # Not its parents, since their absence usually means that the disk is not mounted.
         self._root.mkdir(0o700, exist_ok=True)
@@ -81,7 +82,7 @@ class Folder:
                 break
         try:
             rows, is_damaged = self._connect(), False
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, UnicodeDecodeError) as error:  # its message may quote the damage
             if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
                 raise
             self._database.close()
@@ -95,7 +96,7 @@ class Folder:
         }
         lost = [name for name, _, _ in rows if name not in files]
         self._delete([*lost, *(present - files.keys())])
-        return Found(files, is_damaged + len(lost))
+        return Listed(files, is_damaged + len(lost))
 
     def _take(self, folder: Path, deadline: float) -> bool:
         """Locks the folder, unless it is another user's or another connector's."""
@@ -121,14 +122,13 @@ class Folder:
         os.close(os.open(path := self._path / _DATABASE, os.O_RDWR | os.O_CREAT | _NO_TRICKS, 0o600))
         self._database = database = sqlite3.connect(path, check_same_thread=False)
         self._held.callback(database.close)
-        database.text_factory = lambda text: text.decode("ascii", "replace")
         database.execute("PRAGMA auto_vacuum = FULL")  # or the database would never give back room
         database.execute("CREATE TABLE IF NOT EXISTS files (name TEXT UNIQUE, entries BLOB, checksum INTEGER)")
         if database.execute("PRAGMA integrity_check").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("it is damaged")
         return database.execute("SELECT name, entries, checksum FROM files ORDER BY rowid").fetchall()
 
-    def _write(self, entries: Sequence[Stored], places: Sequence[int]) -> str:
+    def _write(self, entries: Sequence[DiskEntry], places: Sequence[int]) -> str:
         name = _with_checksum(token_hex(12))
         try:
             with self._opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd, open(fd, "wb", closefd=False) as file:
@@ -146,7 +146,7 @@ class Folder:
             raise
         return name
 
-    def _read(self, run: Sequence[Stored], places: Sequence[int]) -> list[bool]:
+    def _read(self, run: Sequence[DiskEntry], places: Sequence[int]) -> list[bool]:
         views, start = self._views(run, places), run[0].offset
         with self._opened(run[0].file, os.O_RDONLY, start, sum(map(len, views))) as fd:
             end = start + os.preadv(fd, views, start)
@@ -162,7 +162,7 @@ class Folder:
         with self._one_transaction, self._database:
             self._database.executemany("DELETE FROM files WHERE name = ?", [(name,) for name in files])
 
-    def _views(self, entries: Sequence[Stored], places: Sequence[int]) -> list[memoryview]:
+    def _views(self, entries: Sequence[DiskEntry], places: Sequence[int]) -> list[memoryview]:
         return [self._memory[place : place + entry.nbytes] for entry, place in zip(entries, places, strict=True)]
 
     @contextmanager
@@ -184,7 +184,7 @@ async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
         raise OSError(errno.ENOSPC if is_full else errno.EIO, f"{_DATABASE}: {error}") from None
 
 
-def _checksum(entry: Stored, data: memoryview) -> int:
+def _checksum(entry: DiskEntry, data: memoryview) -> int:
     return crc32(data, crc32(f"{entry.key} {entry.dtype} {entry.dims}".encode()))
 
 

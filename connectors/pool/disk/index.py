@@ -20,7 +20,7 @@ _ROW_BYTES = 96  # an entry's numbers in the database, beside its key and its pa
 _RUN_BYTES, _RUN_ENTRIES = 8 << 20, 512  # the most in one read; the kernel takes 1,024 buffers
 
 
-class Stored(Struct, array_like=True, gc=False):
+class DiskEntry(Struct, array_like=True, gc=False):
     """An entry on disk. All fields but the last are part of the stored format."""
 
     key: str
@@ -34,7 +34,7 @@ class Stored(Struct, array_like=True, gc=False):
     file: str = ""
 
     @classmethod
-    def of(cls, key: str, shape: Shape, offset: int) -> "Stored":
+    def of(cls, key: str, shape: Shape, offset: int) -> "DiskEntry":
         return cls(key, shape.dtype, shape.dims, shape.nbytes, shape.worth, shape.parent, offset)
 
     @property
@@ -42,7 +42,7 @@ class Stored(Struct, array_like=True, gc=False):
         return Shape(self.dtype, self.dims, self.nbytes, self.worth, self.parent)
 
 
-def footprint(entries: Sequence[Stored]) -> int:
+def footprint(entries: Sequence[DiskEntry]) -> int:
     """An upper bound on the disk space that one file takes, with its name, its row in the database and that journal."""
     row = sum(_ROW_BYTES + len(entry.key) + len(entry.parent or "") for entry in entries)
     return sum(entry.nbytes for entry in entries) + 2 * row + 3 * _BLOCK
@@ -50,7 +50,7 @@ def footprint(entries: Sequence[Stored]) -> int:
 
 @dataclass(slots=True)
 class _File:
-    entries: Sequence[Stored]
+    entries: Sequence[DiskEntry]
     footprint: int
     live: int  # how many of its entries may still be read
 
@@ -58,11 +58,11 @@ class _File:
 class DiskIndex:
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self.entries: dict[str, Stored] = {}
+        self.entries: dict[str, DiskEntry] = {}
         self.used = _FIXED_BYTES
         self._files: OrderedDict[str, _File] = OrderedDict()  # least recently used first
 
-    def add(self, file: str, entries: Sequence[Stored]) -> None:
+    def add(self, file: str, entries: Sequence[DiskEntry]) -> None:
         """Lists a file that is complete. Its entries take the place of any older ones with their keys."""
         known = self.entries
         for older in [known[entry.key] for entry in entries if entry.key in known]:
@@ -81,7 +81,7 @@ class DiskIndex:
             self._files.move_to_end(entry.file)
         return entry is not None
 
-    def discard(self, entry: Stored) -> bool:
+    def discard(self, entry: DiskEntry) -> bool:
         """Forgets an entry, and returns whether it was listed. Its bytes are freed only with its file."""
         if self.entries.get(entry.key) is not entry:
             return False
@@ -106,13 +106,13 @@ class DiskIndex:
         return names
 
 
-def runs(entries: Iterable[Stored]) -> Iterator[list[Stored]]:
+def runs(entries: Iterable[DiskEntry]) -> Iterator[list[DiskEntry]]:
     """Groups entries that follow each other in a file, so that one read gets them. Files come in the order given."""
-    by_file: dict[str, list[Stored]] = {}
+    by_file: dict[str, list[DiskEntry]] = {}
     for entry in entries:
         by_file.setdefault(entry.file, []).append(entry)
     for of_file in by_file.values():
-        run: list[Stored] = []
+        run: list[DiskEntry] = []
         for entry in sorted(of_file, key=lambda entry: entry.offset):
             is_full = run and (len(run) == _RUN_ENTRIES or entry.offset + entry.nbytes - run[0].offset > _RUN_BYTES)
             if is_full or (run and run[-1].offset + run[-1].nbytes != entry.offset):

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from ray_epd.connectors.byte_rate import ByteRate
-from ray_epd.connectors.messages import Fetched
-from ray_epd.connectors.pool.disk.index import DiskIndex, Stored, runs
+from ray_epd.connectors.messages import Gathered
+from ray_epd.connectors.pool.disk.index import DiskEntry, DiskIndex, runs
 from ray_epd.connectors.pool.disk.storage import READS_AT_ONCE, Storage
 from ray_epd.connectors.pool.pool import Entry, Pool
 from ray_epd.connectors.rpc.background import Background
@@ -18,12 +18,12 @@ _ASSUMED_BYTE_S = 0.5e-9  # optimistic, since routing would avoid the very read 
 _STUCK_S = 5.0  # if no read has ended for so long, new ones are not tried
 
 
-class Read(NamedTuple):
+class DiskRead(NamedTuple):
     entries: dict[str, Entry]
-    fetched: Fetched = Fetched()
+    fetched: Gathered = Gathered()
 
 
-class Reader:
+class DiskReader:
     def __init__(self, pool: Pool, index: DiskIndex, storage: Storage, on_change: Callable[[], None]) -> None:
         """`on_change` is called when the speed or the backlog has changed."""
         self._pool, self._index, self._storage, self._on_change = pool, index, storage, on_change
@@ -39,16 +39,16 @@ class Reader:
     def is_stuck(self) -> bool:
         return self._in_flight > 0 and self._clock() > self._progress_at + _STUCK_S
 
-    async def read(self, held: ExitStack, keys: Iterable[str], user: str) -> Read:
+    async def read(self, held: ExitStack, keys: Iterable[str], user: str) -> DiskRead:
         """Returns those entries that the disk has and that arrive in time, published and leased until `held` closes.
 
         It waits for about twice as long as computing them would take, or as the read should.
         """
         if not (stored := {key: self._index.entries[key] for key in keys if self._index.touch(key)}):
-            return Read({})
+            return DiskRead({})
         if self.is_stuck:
             self.late += 1
-            return Read({}, Fetched(error="the disk does not answer"))
+            return DiskRead({}, Gathered(error="the disk does not answer"))
         room = self._pool.reserve(held, {key: entry.shape for key, entry in stored.items()}, user, optional=False)
         wanted = [stored[key] for key in room]
         nbytes, compute_s = sum(e.nbytes for e in wanted), sum(e.nbytes * e.worth for e in wanted)
@@ -70,9 +70,9 @@ class Reader:
         elif len(room) < len(stored):
             error = error or "the pool had no room for what the disk has; raise `transfer.pool_size`"
         found = self._pool.borrow(held, room, user)
-        return Read(found, Fetched(0, sum(stored[key].nbytes for key in found), self._clock() - began, error))
+        return DiskRead(found, Gathered(0, sum(stored[key].nbytes for key in found), self._clock() - began, error))
 
-    async def _read_in_turn(self, run: Sequence[Stored], room: dict[str, Entry]) -> str | None:
+    async def _read_in_turn(self, run: Sequence[DiskEntry], room: dict[str, Entry]) -> str | None:
         """A read that has begun cannot be stopped, so it keeps its own leases on the memory that it writes."""
         await self._turns.acquire()
         leases = ExitStack()
@@ -81,7 +81,7 @@ class Reader:
         reading: asyncio.Task[str | None] = self._background.start(self._read(run, targets, leases))
         return await asyncio.shield(reading)
 
-    async def _read(self, run: Sequence[Stored], targets: Sequence[Entry], leases: ExitStack) -> str | None:
+    async def _read(self, run: Sequence[DiskEntry], targets: Sequence[Entry], leases: ExitStack) -> str | None:
         self._progress_at = self._progress_at if self._in_flight else self._clock()
         self._in_flight += 1
         with leases:

@@ -15,7 +15,7 @@ from typing import NoReturn
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import brief
 from ray_epd.connectors.pool.disk.index import DiskIndex, footprint
-from ray_epd.connectors.pool.disk.reader import Read, Reader
+from ray_epd.connectors.pool.disk.reader import DiskRead, DiskReader
 from ray_epd.connectors.pool.disk.storage import WRITES_AT_ONCE, Storage
 from ray_epd.connectors.pool.disk.write_queue import WriteQueue
 from ray_epd.connectors.pool.feed import Feed
@@ -40,7 +40,7 @@ class DiskTier:
         self._storage, self._size = storage, size
         self.feed = Feed()  # what the node can supply: the disk's entries, and the pool's
         self._index, self._queue = DiskIndex(self.feed), WriteQueue(pool)
-        self._reader = Reader(pool, self._index, storage, self.feed.update)
+        self._reader = DiskReader(pool, self._index, storage, self.feed.update)
         self._file_bytes = min(_FILE_BYTES, size // _FEWEST_FILES)
         self._clock, self._queued = asyncio.get_running_loop().time, asyncio.Event()
         self._state: m.DiskState = "starting"
@@ -88,7 +88,7 @@ class DiskTier:
 
     # What the pool's server asks
 
-    async def read(self, held: ExitStack, keys: Iterable[str], user: str) -> Read:
+    async def read(self, held: ExitStack, keys: Iterable[str], user: str) -> DiskRead:
         read = await self._reader.read(held, keys, user)
         if read.fetched.error:
             self._note_trouble(read.fetched.error)
@@ -120,7 +120,9 @@ class DiskTier:
             try:
                 await self._open()
                 await self._keep_writing()
-            except OSError as error:
+            except Exception as error:
+                if not isinstance(error, OSError):
+                    logger.exception("The disk cache has failed")
                 self._state = "failed"
                 self._note_trouble(f"the disk cache is off: {error}", inf)
                 self._skipped += self._queue.clear()

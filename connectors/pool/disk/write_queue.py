@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from ray_epd.connectors.pool.disk.index import Stored
+from ray_epd.connectors.pool.disk.index import DiskEntry
 from ray_epd.connectors.pool.pool import Entry, Pool
 
 _LEASED_SHARE = 0.25  # of the pool; entries beyond it wait without a lease, so that a slow disk cannot fill the pool
@@ -39,14 +39,14 @@ class WriteQueue:
         """Returns how many entries were waiting."""
         return sum(map(self.remove, list(self._waiting)))
 
-    def take(self, held: ExitStack, file_bytes: int) -> tuple[list[Stored], list[int]]:
+    def take(self, held: ExitStack, file_bytes: int) -> tuple[list[DiskEntry], list[int]]:
         """Returns the entries of the next file, and their offsets in the pool. They are leased until `held` closes."""
-        stored, places, size = list[Stored](), [], 0
+        stored, places, size = list[DiskEntry](), [], 0
         for key, (entry, _) in self._waiting.items():
             if stored and size + entry.shape.nbytes > file_bytes:
                 break
             places.append(held.enter_context(self._pool.lease(entry)).offset)
-            stored.append(Stored.of(key, entry.shape, size))
+            stored.append(DiskEntry.of(key, entry.shape, size))
             size += entry.shape.nbytes
         keys = [entry.key for entry in stored]
         for key in keys:

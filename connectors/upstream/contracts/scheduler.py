@@ -30,7 +30,7 @@ SCHEDULER = ClassContract(
 STATE = (
     PrivateName(
         target=f"{_SCHEDULER}.running",
-        why="We put streams before prompts. No option orders the running requests.",
+        why="We put streams before prompts, and short prompts before long ones. No option orders the running requests.",
     ),
     PrivateName(
         target=f"{_SCHEDULER}.waiting",

@@ -146,14 +146,16 @@ def test_a_worker_lists_its_npus_in_ascending_order(environment, monkeypatch):
 def test_a_pool_opens_no_mooncake_port_when_kv_moves_by_p2p(environment):
     config = parse({"model": "m", "transfer": {"pool_size": "1MiB"}})
     with Network().process(lambda: None):
-        assert Connector("c", config, "cuda", Choice("mooncake", "rdma"))._pool("127.0.0.1")._mooncake is not None
-        assert Connector("c", config, "cuda", Choice("p2p", "rdma"))._pool("127.0.0.1")._mooncake is None
+        assert (
+            Connector("c", "epd", config, "cuda", Choice("mooncake", "rdma"))._pool("127.0.0.1")._mooncake is not None
+        )
+        assert Connector("c", "epd", config, "cuda", Choice("p2p", "rdma"))._pool("127.0.0.1")._mooncake is None
 
 
 def test_a_pool_that_cannot_be_registered_still_serves(environment, caplog):
     config = parse({"model": "m", "transfer": {"pool_size": "1MiB"}})
     with Network(locked_bytes=64 << 10).process(lambda: None):
-        assert Connector("c", config, "cuda", Choice("mooncake", "rdma"))._pool("127.0.0.1")._mooncake is None
+        assert Connector("c", "epd", config, "cuda", Choice("mooncake", "rdma"))._pool("127.0.0.1")._mooncake is None
     assert "over plain TCP. Mooncake could not register 1 MiB" in caplog.text
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import count
 
 from ray_epd.app.planner.simulator.simulation_config import Disk
-from ray_epd.connectors.pool.disk.index import Stored
-from ray_epd.connectors.pool.disk.storage import Found
+from ray_epd.connectors.pool.disk.index import DiskEntry
+from ray_epd.connectors.pool.disk.storage import Listed
 
 
 class TimedDisk:
@@ -16,15 +16,15 @@ class TimedDisk:
         self._disk, self._names, self._free_at = disk, count(), 0.0
         self.bytes_written = 0
 
-    async def open(self) -> Found:
-        return Found({}, 0)
+    async def open(self) -> Listed:
+        return Listed({}, 0)
 
-    async def write(self, entries: Sequence[Stored], places: Sequence[int]) -> str:
+    async def write(self, entries: Sequence[DiskEntry], places: Sequence[int]) -> str:
         self.bytes_written += (nbytes := sum(entry.nbytes for entry in entries))
         await self._occupy(nbytes / self._disk.write_bytes_per_s)
         return str(next(self._names))
 
-    async def read(self, run: Sequence[Stored], places: Sequence[int]) -> list[bool]:
+    async def read(self, run: Sequence[DiskEntry], places: Sequence[int]) -> list[bool]:
         await self._occupy(sum(entry.nbytes for entry in run) / self._disk.read_bytes_per_s)
         return [True] * len(run)
 

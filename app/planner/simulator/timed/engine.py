@@ -7,8 +7,8 @@ On a device, each step is scheduled while the one before it runs. So a busy engi
 has ended, one step late.
 
 Each step first serves all *streams*, which are the requests that are decoding. It then computes prompts in the order of
-their arrival, until its token budget is spent. With an ITL target (`gap`), the engine also sizes prefill chunks and
-delays decode steps, like `connectors/plugins/scheduler_plugin.py`.
+their arrival, until its token budget is spent. With an ITL target (`gap`), the engine puts the shortest prompt first,
+sizes prefill chunks and delays decode steps, like `connectors/plugins/scheduler_plugin.py`.
 For speed, consecutive decode-only steps are simulated as one *run*.
 
 Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
@@ -144,7 +144,12 @@ class TimedEngine:
         streams, context = len(self.streams.members), self.streams.context
         if not (self._prompts or self._waiting):
             return Work(streams, context)
-        engines, budget = self._kind.engines, self._budget()
+        engines = self._kind.engines
+        if self._gap < inf and self._kind.cuts_prompts and self._prompts and not self._encodes_only:
+            while self._admit():
+                pass
+            self._prompts.sort(key=lambda request: request.length - request.computed)
+        budget = self._budget()
         parts = [self._fill(budget, share=engines - number) for number in range(engines)]
         most = max(parts, key=self._speeds.seconds).times(engines) if engines > 1 else parts[0]
         if self._encodes_only:

@@ -1,6 +1,7 @@
 """A node's pool with the production book-keeping, but no data. A copy from another node is simulated as a delay."""
 
 import asyncio
+import logging
 import mmap
 import os
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from ray_epd.app.planner.simulator.timed.disk import TimedDisk
 from ray_epd.app.planner.simulator.timed.proxy import SEEN_ONCE, ChatReference
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.copies import Copies
+from ray_epd.connectors.pool.disk import tier
 from ray_epd.connectors.pool.pool import Entry, Pool
 from ray_epd.connectors.pool.server import PoolServer
 from ray_epd.connectors.rpc.wire import Peers, expect
@@ -44,6 +46,7 @@ class TimedPool(PoolServer):
         self.node, self._pool = node, Pool(capacity)
         self.disk = disk and TimedDisk(disk)
         if disk and (storage := self.disk):
+            logging.getLogger(tier.__name__).disabled = True  # a simulated disk's troubles show in the results
             self.add_disk(lambda _: storage, disk.size)
 
     @staticmethod

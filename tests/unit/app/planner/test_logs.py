@@ -75,7 +75,9 @@ LOGS = {
     ),
     "aiperf's sessions": (
         lines(line(0, 600, 44, session_id="a"), line(None, 400, 9, session_id="a", delay=1500)),
-        lines(line(0, 600, 44, hash_ids=[1]), line(1500, 1044, 9, hash_ids=[1, 2])),
+        lines(
+            line(0, 600, 44, hash_ids=[1], session_id=7), line(1500, 1044, 9, hash_ids=[1, 2], session_id=7, delay=1500)
+        ),
     ),
     "aiperf's texts": (
         lines(
