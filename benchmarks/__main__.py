@@ -10,6 +10,7 @@ NAMES = (
     "planner",
     "routing",
     "replay",
+    "disk",
     "serving",
     "text",
     "handoff",

@@ -13,19 +13,12 @@ from vllm.benchmarks import serve
 from vllm.benchmarks.datasets import SampleRequest
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from benchmarks.emulated.loads import grid
-from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
+from benchmarks.emulated.loads import grid, text
+from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.connectors.upstream.entries import Patch
 from tests.support.media import data_url
 
-_WORDS = [f"w{token}" for token in range(200, 150_000)]  # the tokens below are letters, and those above are special
 _PIXELS = 32  # along each side of one embedding's square
-
-
-def _text(arrival, number):
-    """Equal hashes give equal blocks, and the rest is this request's own."""
-    words = [word for name in arrival.hashes for word in random.Random(name).choices(_WORDS, k=BLOCK)]
-    return " ".join(words + random.Random(number).choices(_WORDS, k=arrival.text - len(words)))
 
 
 def _image(embeddings, seed):
@@ -37,7 +30,7 @@ def _image(embeddings, seed):
 
 
 def _request(number, arrival):
-    request = SampleRequest(_text(arrival, number), arrival.prompt, arrival.answer, timestamp=arrival.at)
+    request = SampleRequest(text(arrival, number), arrival.prompt, arrival.answer, timestamp=arrival.at)
     images = [_image(size, f"{number} {place}") for place, size in enumerate(arrival.images)]
     request.chat_messages = [{"role": "user", "content": [*images, {"type": "text", "text": request.prompt}]}]
     return request

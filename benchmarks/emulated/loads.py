@@ -1,6 +1,7 @@
 """The requests of a comparison. An emulated run and its simulation get the very same ones."""
 
 import math
+import random
 from itertools import groupby, pairwise
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from benchmarks.emulated import models
 from ray_epd.app.planner.load import OfferedLoad
 from ray_epd.app.planner.logs import reader
 from ray_epd.app.planner.simulator import workload
-from ray_epd.app.planner.simulator.workload import Arrival
+from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 
 TARGETS = {"first_token": 2.0, "token_gap": 0.1}
 GOOD_SHARE = 0.9
@@ -20,6 +21,13 @@ SHAPES = {
     "images": Arrival(0, 100, 150, (FULL_HD,) * 4),
 }
 HELP = "`short`, `chat`, `images` (four of 1080p in a request), or the path of a trace"
+_WORDS = [f"w{token}" for token in range(200, 150_000)]  # the tokens below are letters, and those above are special
+
+
+def text(arrival, number):
+    """Equal hashes give equal blocks, and the rest is this request's own."""
+    words = [word for name in arrival.hashes for word in random.Random(name).choices(_WORDS, k=BLOCK)]
+    return " ".join(words + random.Random(number).choices(_WORDS, k=arrival.text - len(words)))
 
 
 def grid(embeddings):

@@ -14,6 +14,7 @@ class Emulation(NamedTuple):
     accelerator: str
     slowdown: float  # all times are so many times as long
     folder: str  # for the files that processes share
+    disk_bytes_per_s: float = 0.0  # if given, a disk cache is emulated too: it stores nothing, and reads at this speed
 
     def environment(self):
         """The variables for Ray, or for plain vLLM. Writes the plugin's entry point into `folder`."""

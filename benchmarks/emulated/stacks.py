@@ -19,9 +19,9 @@ FIRST_PLAIN_DEVICE = 100  # ours have Ray's numbers
 
 
 @contextmanager
-def emulating(accelerator, slowdown):
+def emulating(accelerator, slowdown, disk_bytes_per_s=0.0):
     with tempfile.TemporaryDirectory(prefix="epd-emulated-") as folder:
-        yield Emulation(accelerators.named(accelerator).name, slowdown, folder)
+        yield Emulation(accelerators.named(accelerator).name, slowdown, folder, disk_bytes_per_s)
 
 
 @contextmanager
@@ -43,6 +43,7 @@ def ray_epd(emulation, args, serve=None, show=print):
     resources = ", ".join(f'"accelerator_type:{kind}": 1' for kind in kinds)
     environment = emulation.environment()
     environment["RAY_preload_python_modules"] = "ray_epd.actors.loopback_servers,benchmarks.emulated.links"
+    environment["RAY_preload_python_modules"] += ",benchmarks.emulated.disk" * bool(emulation.disk_bytes_per_s)
     options = f"--num-gpus={devices}", f"--num-cpus={16 * devices}", f"--resources={{{resources}}}"
     # Ray starts an idle process for each CPU that it is told of.
     environment |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
@@ -55,7 +56,7 @@ def ray_epd(emulation, args, serve=None, show=print):
         serve = {"logging_config": deploy.QUIET, **serve, "http_options": http, "applications": [application]}
         deploy.deploy(cluster, serve, url, ProgressPrinter(url, show, key))
         server = Split(url, name, key)
-        server.cluster, server.tokenizer = cluster, model
+        server.cluster, server.tokenizer, server.application = cluster, model, application
         yield server
 
 

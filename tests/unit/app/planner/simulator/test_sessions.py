@@ -73,7 +73,9 @@ def test_a_plain_replica_loads_what_it_has_offloaded():
 
 
 def test_a_short_turn_does_not_wait_for_a_long_prompt_that_is_late_anyway():
-    found = simulate(fleet("never", batch_tokens=2048), [Arrival(0, 3000, 1), Arrival(5, 100_000, 1), Arrival(6, 500, 1)])
+    found = simulate(
+        fleet("never", batch_tokens=2048), [Arrival(0, 3000, 1), Arrival(5, 100_000, 1), Arrival(6, 500, 1)]
+    )
     assert found.in_time == {0, 2} and found.seconds < 5 + 10.7
 
 
