@@ -27,6 +27,8 @@ nav:
       - driver.md
       - batch.md
       - scheduling.md
+      - sessions.md
+      - disk-cache.md
       - operating.md
       - updates.md
       - sizing.md

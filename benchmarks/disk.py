@@ -104,7 +104,7 @@ def _fill(path):
         for start in range(0, ENTRIES, ENTRIES_IN_A_FILE):
             places = range(start, min(ENTRIES, start + ENTRIES_IN_A_FILE))
             entries = [DiskEntry(keys[n], "uint8", (), 8, 1e-9, keys[n - 1], 8 * (n - start)) for n in places]
-            folder._write(entries, [0] * len(entries))
+            folder._write(start + 1, entries, [0] * len(entries))
     folder.close()
     fd = os.open(next(path.glob("*/index.sqlite")), os.O_RDONLY)
     os.fsync(fd)

@@ -12,7 +12,7 @@ from statistics import fmean, median
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
-_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator")
+_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator", "sessions", "disk-cache")
 PAGES = [HERE.parent / "README.md", *(HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES)]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -299,6 +299,56 @@ def host_time():
             *(f"{_cell(a)} / {_cell(b)} = **{a / b:.2f}**" for a, b in pairs),
             f"{ours['host_load']['median']:.0%} / {plain['host_load']['median']:.0%}",
         )
+
+
+def agent_ratios():
+    yield "Sessions", "Unsplit: within targets, hits", *(f"{n} prefill, {4 - n} decode" for n in (1, 2, 3))
+    runs, keys = load("agents")["ratios"], ("within_targets", "hits")
+    for sessions in sorted({run["sessions"] for run in runs}):
+        unsplit, *splits = (run for run in runs if run["sessions"] == sessions)
+        ratios = (", ".join(f"{run[key] / unsplit[key]:.2f}" for key in keys) for run in splits)
+        yield sessions, ", ".join(f"{unsplit[key]:.1%}" for key in keys), *ratios
+
+
+def agent_capacity():
+    figures = load("agents")
+    yield "Stack", "Sessions", "Against plain", "Within targets", "Hits", "TTFT, s: median, p99"
+    plain, ours = figures["plain"], sorted(figures["ours"].items(), key=lambda item: item[1]["sessions"])
+    for name, run in ((f"plain, chunk {plain['chunk']}", plain), *((f"ray-epd, {name}", run) for name, run in ours)):
+        shares = (f"{run[key]:.1%}" for key in ("within_targets", "hits"))
+        times = [run["median_ttft_s"], run["p99_ttft_s"]]
+        yield name, run["sessions"], f"**{run['sessions'] / plain['sessions']:.2f}**", *shares, times
+
+
+def agents_emulated():
+    yield "Emulated / simulated", "Within targets", "Hits", "Median TTFT, s", "Host load"
+    for run in load("agents_emulated"):
+        real, simulated, forms = run["emulated"], run["simulated"], (".1%", ".1%", ".2f")
+        cells = (
+            f"{real[key]:{form}} / {simulated[key]:{form}} ({real[key] / simulated[key] - 1:+.0%})"
+            for key, form in zip(simulated, forms, strict=True)
+        )
+        yield run["stack"], *cells, f"{real['host_load']:.0%}"
+
+
+def disk_hits():
+    yield "Trace", "Model", "Tokens that hit", "In a cache that never evicts", "Ratio"
+    for run in load("disk_hits"):
+        hits, most = run["hits"], run["unbounded"]
+        yield f"`{run['trace']}`", run["model"], f"{hits:.1%}", f"{most:.1%}", f"**{hits / most:.2f}**"
+
+
+def disk():
+    figures, writes = load("disk"), load("disk_writes")
+    yield "Measure", "Figure"
+    speeds = f"{_cell(figures['hit_gb_per_s'])} / {_cell(figures['sequential_gb_per_s'])} GB/s"
+    yield "A hit against the sequential speed", f"{speeds}; ratio **{_range(figures['ratio'])}**"
+    yield "Writing", f"{figures['write_gb_per_s']} GB/s"
+    rate = f"{_cell(writes['on']['written_mb_per_s'])} MB/s"
+    for name, key in (("Mean", "mean_itl_ms"), ("p99", "p99_itl_ms")):
+        on, off = (writes[side][key]["median"] for side in ("on", "off"))
+        yield f"{name} ITL while writing {rate}, and with no disk", f"{on} / {off} ms = **{on / off:.2f}**"
+    yield "The index of a million entries, after a restart", f"**{figures['index_s']} s**, {figures['index_mib']} MiB"
 
 
 def batch_client():

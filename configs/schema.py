@@ -89,6 +89,8 @@ class DiskCacheConfig(Section):
     @field_validator("size")
     @classmethod
     def _is_usable(cls, size: int) -> int:
+        if size > 1 << 60:
+            raise ValueError(f"{size} bytes are more than any disk has")
         if size < 1 << 20:
             raise ValueError(f"{size} bytes are too few; give a size with its unit, such as 2TiB")
         return size

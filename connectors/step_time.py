@@ -7,8 +7,8 @@
 `actors/scheduling/step_fit.py` fits the numbers while the worker serves. With pipeline parallelism, a "step" is one
 round of as many batches as there are stages, since a stream gets one token in each such round.
 
-A *stream* is a request that is decoding, and a parameter named `gap` is the ITL target in seconds. The rules that size
-chunks and pace decode steps are here too, so that the engine's scheduler plugin and the simulator follow the same ones.
+A *stream* is a request that is decoding, and a parameter named `gap` is the ITL target in seconds. The rules that order
+prompts, size chunks and pace decode steps are here too, so that the scheduler plugin and the simulator share them.
 """
 
 from collections.abc import Collection
@@ -49,6 +49,16 @@ def measuring_prompts(most_tokens: int) -> list[int]:
 def gap_beside_a_neighbour(gap: float) -> float:
     """The ITL target for sizing a chunk while another engine prefills on the device, which can double a step's time."""
     return gap / 2
+
+
+def is_worth_passing(tokens_left: int, chunk: int) -> bool:
+    """Whether a running prompt has so many steps to go that a waiting one should get into the step beside it."""
+    return tokens_left >= 3 * chunk
+
+
+def puts_shortest_first(step: int) -> bool:
+    """Every fifth step with several prompts takes them in the order of arrival, so that a long one cannot starve."""
+    return step % 5 != 4
 
 
 def attention_pairs(tokens: int, end: int) -> int:

@@ -1,6 +1,6 @@
 """Fingerprints a model's folder, so that weights are known by their content and not by their path.
 
-A model on a hub has no folder of its own, so `read` finds nothing. Its worker fills in the commit instead.
+A model on a hub has no folder of its own, so `read` finds nothing, and its commit stands for its weights.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -76,6 +76,12 @@ def read(config: Config) -> ModelFiles:
     return ModelFiles(weights, model_config, _tokenizer(config), stamp, is_sampled, _api_settings(config))
 
 
+def with_commit(files: ModelFiles, config: Config, commit: str | None) -> ModelFiles:
+    """Names a hub model's weights by its commit, unless they are loaded from elsewhere."""
+    is_elsewhere = config.engine_of("decode").get("model_weights") or _has_tensorizer_source(config)
+    return files if files.weights or is_elsewhere else replace(files, weights=commit or "")
+
+
 def written(config: Config) -> str:
     """Returns only `ModelFiles.written`, which is cheap because no file is opened."""
     files = (*_weight_files(config), *_config_files(config), *_tokenizer_files(config))
@@ -110,6 +116,8 @@ def _api_settings(config: Config) -> str:
 
 def _weight_files(config: Config) -> list[Path]:
     """Lists the weight files that vLLM would load: safetensors if there are any, unless `load_format` wants pickles."""
+    if _has_tensorizer_source(config):
+        return []
     folder = Path(config.engine_of("decode").get("model_weights") or config.model)
     if folder.is_file():
         return [folder]
@@ -117,6 +125,11 @@ def _weight_files(config: Config) -> list[Path]:
     if not files or any(config.engine_of(role).get("load_format") in ("pt", "npcache") for role in ROLES):
         files += [path for path in _matching(folder, _PICKLED_WEIGHTS) if not path.name.startswith(_TRAINING_STATE)]
     return files
+
+
+def _has_tensorizer_source(config: Config) -> bool:
+    """Whether a role's loader is told to take the weights from a place of its own."""
+    return any("tensorizer_" in str(config.engine_of(role).get("model_loader_extra_config")) for role in ROLES)
 
 
 def _config_files(config: Config) -> list[Path]:

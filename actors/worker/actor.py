@@ -128,7 +128,7 @@ class Worker:
         configured = await self._call(self._server.configure, choice)
         if configured is None:
             return None
-        return replace(configured, files=replace(self._files, weights=self._files.weights or configured.commit or ""))
+        return replace(configured, files=model_files.with_commit(self._files, self._spec.config, configured.commit))
 
     def _check_vllm(self) -> None:
         """Checks this node's install before vLLM is imported, since an import error would not name the cause."""

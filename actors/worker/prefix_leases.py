@@ -13,6 +13,7 @@ from ray_epd.actors.worker.ranks import Ranks
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.page_format import PageFormat
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
+from ray_epd.connectors.messages.pool import NO_ROOM
 from ray_epd.connectors.pool.feed import Feed
 from ray_epd.connectors.rpc.wire import CallError, Link
 
@@ -67,9 +68,13 @@ class Prefixes:
             self.feed.update(self._named(change.added), self._named(change.removed))
 
     async def read_ahead(self, job: m.Job) -> m.Gathered:
-        """Has the job's pages read from disk into this node's pool. They are not leased, so they may be evicted."""
+        """Has the job's pages read from disk into this node's pool. They are not leased, so they may be evicted.
+
+        A lack of room is no error yet, since there may be room at the job's turn.
+        """
         with ExitStack() as held:
-            return (await self.borrow(held, job)).fetched
+            fetched = (await self.borrow(held, job)).fetched
+        return fetched._replace(error=None) if fetched.error == NO_ROOM else fetched
 
     async def borrow(self, held: ExitStack, job: m.Job, *, reads_disk: bool = True) -> m.Extents:
         """Leases the job's cached pages until `held` closes. Returns those that were found, by the engine's keys."""

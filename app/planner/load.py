@@ -38,7 +38,7 @@ class OfferedLoad:
         if not (log.has_times or rate or clients):
             raise DeploymentError("the requests have no `timestamp`; send them at a --rate or a --concurrency")
         if clients:
-            arrivals = [arrival._replace(at=0.0) for arrival in arrivals]
+            arrivals = [arrival._replace(at=0.0, delay=None) for arrival in arrivals]
         elif rate:
             arrivals = workload.at_rate(arrivals if arrivals[-1].at else _at_random(arrivals), rate)
         return cls(arrivals, clients, origin=log.kind, notes=log.notes)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ray_epd.connectors.records import Address, Message, Shape
 
+NO_ROOM = "the pool had no room for what the disk has; raise `transfer.pool_size`"
+
 
 class Extent(Message, frozen=True, kw_only=True):
     """Where an entry lies in a pool. It is valid only while the call that returned it is open."""

@@ -27,7 +27,7 @@ from ray_epd.connectors.plugins.scheduler.cpu_threads import CpuThreads
 from ray_epd.connectors.plugins.scheduler.decode_pacer import DecodePacer
 from ray_epd.connectors.plugins.scheduler.draft_padding import DraftPadding
 from ray_epd.connectors.plugins.scheduler.empty_steps import EmptySteps
-from ray_epd.connectors.plugins.scheduler.overtaking import put_short_prompts_first
+from ray_epd.connectors.plugins.scheduler.overtaking import Overtaking
 from ray_epd.connectors.plugins.scheduler.step_timer import StepTimer
 from ray_epd.connectors.rpc.rank_link import RankLink
 from ray_epd.connectors.upstream.patches.engine import SCHEDULER_CLASS
@@ -96,7 +96,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         self._decode_pacer = DecodePacer(neighbours, self._step_timer) if neighbours and may_pace else None
         self._cpu_threads = CpuThreads(neighbours, timing.most_threads) if neighbours and timing.most_threads else None
         self._draft_padding = DraftPadding(self) if pads_with_drafts else None
-        self._empty_steps = EmptySteps()
+        self._overtaking, self._empty_steps = Overtaking(self._stream_tokens), EmptySteps()
 
     def add_request(self, request: Request) -> None:
         self._has_new_request |= not request.abort_immediately
@@ -109,7 +109,7 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
             self.max_num_scheduled_tokens = 0
         elif self._chunk_sizer and (self._has_prompts or len(self.requests) > len(self.running)):
             self._chunk_sizer.lower_limits(self, self._step_timer.pace, was_delayed=self._was_delayed)
-            put_short_prompts_first(self, self._stream_tokens)
+            self._overtaking.order_prompts(self)
         if self._draft_padding:
             self.dynamic_sd_lookup = self._draft_padding.lookup(self)
         began = time.monotonic()

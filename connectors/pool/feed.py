@@ -13,7 +13,7 @@ class Feed:
 
     def __init__(self) -> None:
         self._copies: Counter[str] = Counter()  # an engine may hold a block twice
-        self._unsent: dict[asyncio.Event, dict[str, None]] = {}  # changed names, by the event that wakes a subscriber
+        self._unsent: dict[asyncio.Event, dict[str, int]] = {}  # changed names, by the event that wakes a subscriber
 
     def update(self, added: Iterable[str] = (), removed: Iterable[str] = ()) -> None:
         """Records the changes and wakes every subscriber. Each then sends a report, even if nothing has changed."""
@@ -24,13 +24,13 @@ class Feed:
             if self._copies[name] <= 0:
                 del self._copies[name]
         for changed, names in self._unsent.items():
-            names.update(dict.fromkeys(added + removed))
+            names.update(dict.fromkeys(added + removed, 0))
             changed.set()
 
     async def changes(self) -> AsyncGenerator[tuple[list[str], list[str]], None]:
         """Yields (held, gone): from the start all that the cache holds, and then with the names that have changed."""
         changed = asyncio.Event()
-        names = self._unsent[changed] = dict.fromkeys(self._copies)
+        names = self._unsent[changed] = dict(self._copies)  # for its keys; a copy is the quickest way
         try:
             while True:
                 batch = [names.popitem()[0] for _ in range(min(len(names), _MOST_KEYS))][::-1]

@@ -10,7 +10,7 @@ moved or evicted by any call that allocates, so its offset is valid only while i
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
@@ -42,8 +42,10 @@ class LowerTier(Protocol):
 
     def __len__(self) -> int: ...
 
-    def keeps(self, key: str) -> bool:
-        """Whether it has the entry. That counts as a use."""
+    def keeps(self, key: str) -> bool: ...
+
+    def touch(self, keys: Iterable[str]) -> None:
+        """These keys have been asked for, whether or not the pool has them."""
 
     def wants(self, *, is_reused: bool) -> bool:
         """Whether it would take a new entry."""
@@ -81,9 +83,11 @@ class Pool:
         """Returns the published entry without leasing it."""
         return self._entries.get(key)
 
-    def borrow(self, held: ExitStack, keys: Iterable[str], user: str) -> dict[str, Entry]:
+    def borrow(self, held: ExitStack, keys: Collection[str], user: str) -> dict[str, Entry]:
         """Returns the entries of those keys that are in the pool, leased until `held` closes. Counts a use of each."""
         found = {key: held.enter_context(self.lease(self._entries[key])) for key in keys if key in self._entries}
+        if self.below is not None:
+            self.below.touch(keys)
         for key, entry in found.items():
             entry.priority = self._ranking.use(key, entry.shape, user)
             if self.below is not None:
@@ -97,8 +101,8 @@ class Pool:
 
         `optional` entries are those that nobody waits for, such as saved prefixes. If the pool already has such an
         entry, it is leased but not returned. If another caller is writing it, it is skipped. The other optional entries
-        evict nothing of a higher priority, and get no room while more than half of the pool is reserved. With a tier
-        `below`, an optional entry is skipped if that tier has it, and evicts anything if that tier wants it.
+        evict nothing of a higher priority, and get no room while more than half of the pool is reserved. An optional
+        entry that the tier `below` lacks and wants evicts anything, since it can get there only through the pool.
         """
         here, below = self.borrow(held, shapes, user) if optional else {}, self.below
         missing = {key: shape for key, shape in shapes.items() if key not in here}
@@ -106,12 +110,15 @@ class Pool:
         self._ranking.trim(len(self._entries) + len(missing), len(below or ()))
         room = {}
         for (key, shape), priority in zip(missing.items(), priorities, strict=True):
-            if optional and (key in self._writing or (below is not None and below.keeps(key))):
+            if optional and key in self._writing:
                 continue
             if optional and self._writing_bytes > self.memory.capacity // 2:  # saves must leave room for embeddings
                 break
-            is_needed = not optional or (below is not None and below.wants(is_reused=self._ranking.is_reused(key)))
-            if (entry := self.allocate(shape, inf if is_needed else priority)) is None:
+            is_kept = below is not None and below.keeps(key)
+            is_wanted = below is not None and not is_kept and below.wants(is_reused=self._ranking.is_reused(key))
+            if (entry := self.allocate(shape, inf if is_wanted or not optional else priority)) is None:
+                if optional and is_kept:  # the pages after it are of use all the same
+                    continue
                 break
             entry.priority, room[key] = priority, held.enter_context(self.lease(entry))
             held.enter_context(self._being_written(key, shape.nbytes))

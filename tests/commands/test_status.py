@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.commands.answers import event, status, targets, update, worker
+from tests.support.scripted_service import ready
 
 CALM = "No stage is holding requests up."
 
@@ -19,6 +20,15 @@ def test_it_fails_unless_the_fleet_serves_and_is_calm_only_when_ready(epd, scrip
     assert (CALM in out) == (state == "ready" and serving)
     code, out, _ = epd("status", "--json")
     assert (code, json.loads(out)) == (not serving, answer)
+
+
+def test_it_shows_a_disk_with_its_trouble_and_where_prompts_came_from(epd, scripted):
+    answer = ready()
+    answer["connectors"][0]["disk"] |= {"damaged": 2, "error": "a file on the disk is damaged"}
+    scripted.answers["/epd/status"] = [status(connectors=answer["connectors"], prompt_from=answer["prompt_from"])]
+    out = epd("status")[1]
+    assert "ready, 3,072 of 2,097,152 MiB, 1,024 MiB read, 3,072 MiB written, 2 damaged; a file on" in out
+    assert "came from: device 50% (31 MiB), pool 20% (12 MiB), disk 20% (12 MiB), computed 10% (6 MiB)" in out
 
 
 def test_it_shows_the_error_the_steps_and_the_last_failure_among_recent_events(epd, scripted):

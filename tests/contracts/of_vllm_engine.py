@@ -242,10 +242,10 @@ def test_a_short_prompt_passes_a_long_one_that_has_begun(timed, has_stream):
     if not has_stream:
         timed.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
         timed.max_num_scheduled_tokens = 2 * BLOCK
-    add(timed, "long", 10 * BLOCK + 100)
+    add(timed, "long", 10 * BLOCK + 100, rank=1)  # the worker gives the time of arrival
     timed._step_timer.pace = m.Pace(m.Speeds(step=0.195, stream=0, token=0.6 / (2 * BLOCK)), gap=1.0)
     step(timed)
-    add(timed, "short", 2 * BLOCK + 10)
+    add(timed, "short", 2 * BLOCK + 10, rank=2)
     step(timed), step(timed)
     assert timed.requests["short"].num_output_tokens == 1 and timed.requests["long"].is_prefill_chunk
     for _ in range(8):

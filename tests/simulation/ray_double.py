@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ray_epd.actors.control import store
 from ray_epd.actors.control.status import Survey
 from ray_epd.actors.transport_choice import Choice
+from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.actors.worker.spec import Configured, Started, Whereabouts
 from ray_epd.configs import digests
 from ray_epd.configs.errors import DeploymentError
@@ -261,4 +262,4 @@ class Launcher:
 def _configured(who, role, version):
     if version.config.engine_of(role).get("max_num_seqs") == REFUSED:
         raise DeploymentError(f"{who}: vLLM refuses the config")
-    return Configured("bfloat16", b"front end")
+    return Configured("bfloat16", b"front end", files=ModelFiles("the same for every model"))

@@ -5,10 +5,13 @@ weights, so the fleet rolls to the new ones, as in any other update. Meanwhile, 
 no KV or embeddings.
 """
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from ray_epd.actors.control.spec import Version, Weights
 from ray_epd.actors.control.state import State
+from ray_epd.actors.control.status import Step
 from ray_epd.actors.control.transitions import rollouts
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs.errors import DeploymentError
@@ -33,10 +36,24 @@ def identify(state: State, version: Version, files: ModelFiles, node: str, *, re
             "nodes; copy them to each"
         )
     known = replace(known, written={**known.written, node: files.written})
+    if files.is_sampled and state.current is None and all(w.step <= Step.CONFIGURE for w in state.workers.values()):
+        return _named_by_all_nodes(state, version, known)
     for other in state.versions:
         if other.model == version.model and other.weights and other.weights_name == known.name:
             state = state.with_version(other, weights=known)
     return state, known.name
+
+
+def _named_by_all_nodes(state: State, version: Version, known: Weights) -> tuple[State, str]:
+    """Renames weights that no worker has loaded yet, so that their name does not depend on which node reported first.
+
+    A disk cache's keys have that name, and should be the same after a restart.
+    """
+    stamps = " ".join(sorted({*known.written.values()}))
+    name = Weights.of(dataclasses.replace(known.files, written=stamps)).name
+    for worker_id in [worker_id for worker_id, w in state.workers.items() if w.member.weights == known.name]:
+        state = state.with_member(worker_id, weights=name)
+    return state.with_version(version, weights=replace(known, name=name)), name
 
 
 def _is_serving(state: State, version: Version) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from itertools import count
 from math import inf
 from typing import Any
@@ -132,10 +133,14 @@ def _turns(requests: Sequence[m.Sent]) -> list[dict[str, Any]]:
     The sessions are found anew, since each proxy replica has seen only some of their turns.
     """
     sessions, found = Sessions(), list[Session]()
-    for sent in requests:
+    running: list[tuple[float, int]] = []  # a heap of each one's end and number
+    for number, sent in enumerate(requests):
+        while running and running[0][0] <= sent.at:
+            end, ended = heappop(running)
+            sessions.end_turn(found[ended], end)
         hashes = [sent.hashes[start : start + HASH_BYTES].hex() for start in range(0, len(sent.hashes), HASH_BYTES)]
         found.append(sessions.begin_turn(sent.text + sum(sent.images), hashes, TRACE_BLOCK, sent.session, sent.at))
-        sessions.end_turn(found[-1], sent.at)
+        heappush(running, (sent.at + sent.seconds, number))
     numbers, ended_at = defaultdict[Session, int](count().__next__), dict[Session, float]()
     turns: list[dict[str, Any]] = []
     for sent, session in zip(requests, found, strict=True):

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 
 import msgspec
 
+from ray_epd.app.proxy.routing.sessions import Session
 from ray_epd.app.proxy.routing.tiers import Supplied, Tier, TierCounter
 from ray_epd.connectors import messages as m
 
@@ -102,6 +103,7 @@ class Trace(msgspec.Struct, dict=True):
         self._unfinished: Counter[int] = Counter()  # stages under way, by their entry's place in `stages`
         self._waiting: Counter[int] = Counter()  # those of them whose job is queued
         self._running: dict[int, _RunningStage] = {}  # by the `id` of the stage
+        self.session: Session | None = None  # of its first sequence
         self.key = ""  # the trace's key in `Traces`
         self.tenant = ""  # a name for the request's API key; no route shows it
         self.on_stage: Callable[[Stage], None] | None = None  # called as each stage ends, listed or not

@@ -53,7 +53,7 @@ class Pipeline:
         ):
             if origin.priority <= 0:
                 deadline = self._deadline(request, trace)
-                async with self._session_gate.admitted(request.demand, origin.session, deadline, trace) as turn:
+                async with self._session_gate.admitted(request.demand, origin, deadline, trace) as turn:
                     metered.session = origin.session or turn.session.id
                     return await self._attempts(request, trace, content or Content(), origin, metered, turn)
             itl_target_s = targets.of(request.demand, self.targets, self._membership.view.snapshot()).token_gap

@@ -6,17 +6,19 @@ sessions are most of the traffic, a turn waits here, before it has taken anythin
 - no worker's KV cache has room for it, beside the streams that run there;
 - its history is in no cache and would take too long to compute, and the active sessions already fill all caches.
 
-Turns that can still meet their TTFT target go first, the smallest of them first. Then come the late ones, oldest
-first. A turn that has waited for `LONGEST_HOLD_S` goes on in any case.
+Tenants take turns, and one with less than an equal share of the active sessions' tokens is not held in the second case.
+Within a tenant the most urgent priority goes first. Then come the turns that can still meet their TTFT target, smallest
+first, and then the late ones, oldest first. A turn that has waited for `LONGEST_HOLD_S` goes on in any case.
 """
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from math import inf
 
 from ray_epd.app.proxy.observe.trace import Trace
-from ray_epd.app.proxy.pipeline.deadline import Deadline
+from ray_epd.app.proxy.pipeline.deadline import Deadline, Origin
 from ray_epd.app.proxy.routing.cost import Costs
 from ray_epd.app.proxy.routing.load import FleetView
 from ray_epd.app.proxy.routing.route import Demand, Route, SessionTurn
@@ -45,6 +47,7 @@ class OpenTurn:
 @dataclass(eq=False)
 class _HeldTurn:
     demand: Demand
+    origin: Origin
     since: float
     start_by: float  # to meet its TTFT target
     is_cold: bool
@@ -55,20 +58,29 @@ class SessionGate:
     def __init__(self, view: FleetView) -> None:
         self._view = view
         self._held: list[_HeldTurn] = []  # oldest first
+        self._served_at: dict[str, float] = {}  # when each tenant last had a turn let in
         self._recheck: asyncio.TimerHandle | None = None
 
     @asynccontextmanager
-    async def admitted(self, demand: Demand, name: str, deadline: Deadline, trace: Trace) -> AsyncIterator[OpenTurn]:
-        """Finds the request's session, which its client may have given a `name`, and waits until the turn may run."""
+    async def admitted(
+        self, demand: Demand, origin: Origin, deadline: Deadline, trace: Trace
+    ) -> AsyncIterator[OpenTurn]:
+        """Finds the request's session, and waits until the turn may run."""
         clock, sessions, fleet = asyncio.get_running_loop().time, self._view.sessions, self._view.snapshot()
-        spec = next((worker.member.cache for worker in fleet.generators), None)
-        hashes, unit = (demand.hashes(spec.hashing), spec.hashing.unit) if spec else ((), 1)
-        turn = OpenTurn(sessions, sessions.begin_turn(demand.tokens, hashes, unit, name, clock()))
+        if trace.session:
+            sessions.rejoin(trace.session)
+        else:
+            spec = next((worker.member.cache for worker in fleet.generators), None)
+            hashes, unit = (demand.hashes(spec.hashing), spec.hashing.unit) if spec else ((), 1)
+            trace.session = sessions.begin_turn(demand.tokens, hashes, unit, origin.session, clock(), origin.tenant)
+        turn = OpenTurn(sessions, trace.session)
         try:
-            if sessions.dominate and (self._held or not _has_room(demand, fleet) or self._is_crowded(demand, fleet)):
+            if sessions.dominate and (
+                self._held or not _has_room(demand, fleet) or self._is_crowded(demand, origin, fleet)
+            ):
                 began = clock()
                 try:
-                    await self._wait(replace(demand, turn=turn.for_routing()), deadline, fleet)
+                    await self._wait(replace(demand, turn=turn.for_routing()), origin, deadline, fleet)
                 finally:
                     trace.held_ms = max(trace.held_ms, round((clock() - began) * 1000, 1))
             yield turn
@@ -77,12 +89,14 @@ class SessionGate:
                 sessions.place(turn.session, trace.route.decode)
             sessions.end_turn(turn.session, clock())
 
-    async def _wait(self, demand: Demand, deadline: Deadline, fleet: Snapshot) -> None:
+    async def _wait(self, demand: Demand, origin: Origin, deadline: Deadline, fleet: Snapshot) -> None:
         loop, costs = asyncio.get_running_loop(), Costs(demand, fleet)
         plans = [costs.best([worker]) for worker in fleet.generators]
         work_s = min((plan.work for plan in plans), default=0.0)
         is_cold = 2 * max((plan.cached for plan in plans), default=0) < demand.tokens
-        held = _HeldTurn(demand, loop.time(), loop.time() + deadline.left - work_s, is_cold, loop.create_future())
+        held = _HeldTurn(
+            demand, origin, loop.time(), loop.time() + deadline.left - work_s, is_cold, loop.create_future()
+        )
         self._held.append(held)
         try:
             self._admit()
@@ -99,6 +113,7 @@ class SessionGate:
         self._view.sessions.expire(loop.time())
         if chosen := self._next(loop.time(), fleet):
             self._held.remove(chosen)
+            self._served_at[chosen.origin.tenant] = loop.time()
             if not chosen.granted.done():
                 chosen.granted.set_result(None)
         self._recheck = loop.call_later(_BOOKING_S if chosen else _RECHECK_S, self._admit) if self._held else None
@@ -106,15 +121,26 @@ class SessionGate:
     def _next(self, now: float, fleet: Snapshot) -> _HeldTurn | None:
         if not self._held or now >= self._held[0].since + LONGEST_HOLD_S:
             return next(iter(self._held), None)
-        on_time = (held for held in self._held if now <= held.start_by)
-        late = (held for held in self._held if not (held.is_cold and self._is_crowded(held.demand, fleet)))
-        first = min(on_time, key=lambda held: held.demand.tokens, default=None) or next(late, None)
-        return first if first and _has_room(first.demand, fleet) else None
 
-    def _is_crowded(self, demand: Demand, fleet: Snapshot) -> bool:
-        """Whether the active sessions, with this one, are more than the devices or the pools can keep."""
-        active = self._view.sessions.active_tokens.total()
-        return active > 0 and active + demand.tokens > fleet.cache_tokens
+        def rank(held: _HeldTurn) -> tuple[float, int, bool, float]:
+            is_late, origin = now > held.start_by, held.origin
+            return (
+                self._served_at.get(origin.tenant, -inf),
+                origin.priority,
+                is_late,
+                held.since if is_late else held.demand.tokens,
+            )
+
+        for held in sorted(self._held, key=rank):
+            if not (now > held.start_by and held.is_cold and self._is_crowded(held.demand, held.origin, fleet)):
+                return held if _has_room(held.demand, fleet) else None
+        return None
+
+    def _is_crowded(self, demand: Demand, origin: Origin, fleet: Snapshot) -> bool:
+        """Whether the active sessions, with this one, are more than the caches keep, and its tenant has its share."""
+        by_tenant = self._view.sessions.tenants_tokens
+        active, own = by_tenant.total(), by_tenant[origin.tenant]
+        return own > 0 and own * len(by_tenant) >= active and active + demand.tokens > fleet.cache_tokens
 
 
 def _has_room(demand: Demand, fleet: Snapshot) -> bool:

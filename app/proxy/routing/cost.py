@@ -150,6 +150,11 @@ class Costs:
             return min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
         return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
 
+    def has_history(self, worker: WorkerState) -> bool:
+        """Whether the session's history is on this worker. It may have moved there through another proxy."""
+        turn, own = self._demand.turn, self._match(worker.member).tokens.get(worker.holder, 0)
+        return 2 * own > self._demand.tokens or (turn is not None and worker.member.id == turn.home)
+
     def _wait_for_room(self, worker: WorkerState) -> float:
         """The seconds until enough of the worker's streams will have ended for it to take this one."""
         if self.can_stream(worker) or not worker.jobs:
@@ -162,7 +167,7 @@ class Costs:
         """The seconds of other sessions' work that a session would displace, by moving to a worker fuller than most."""
         turn, tokens = self._demand.turn, self._demand.tokens
         assert turn is not None
-        if worker.member.id == turn.home:
+        if self.has_history(worker):
             return 0.0
         if turn.home and worker.member.cache is None:  # no index says so, but its home has its history
             return worker.speeds.prompt_seconds(tokens)

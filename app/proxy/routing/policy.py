@@ -94,7 +94,7 @@ def _with_its_session(
         return None
     plan = min(map(costs.best, (decodes, prefills)), key=lambda plan: plan.cost)
     is_late, _ = plan.cost
-    has_history = plan.worker.member.id == turn.home and (plan.cached or plan.worker.member.cache is None)
+    has_history = costs.has_history(plan.worker) and (plan.cached or plan.worker.member.cache is None)
     if has_history and (turn.sessions_dominate or not is_late):
         return plan, "this worker has the session's history"
     return (plan, "sessions are most of the traffic, and each stays on one worker") if turn.sessions_dominate else None

@@ -31,6 +31,7 @@ _T = TypeVar("_T")
 @dataclass(eq=False, slots=True)
 class Session:
     id: str
+    tenant: str
     tokens: int = 0  # of its last prompt
     turns: int = 0
     open_turns: int = 0
@@ -42,6 +43,7 @@ class Session:
 class Sessions:
     def __init__(self) -> None:
         self.active_tokens: Counter[str] = Counter()  # of the active sessions, by worker
+        self.tenants_tokens: Counter[str] = Counter()  # the same, by tenant
         self.usual_pause_s = _FIRST_PAUSE_S
         self._by_mark: OrderedDict[str, Session | None] = OrderedDict()  # None once the mark has been used
         self._by_name: OrderedDict[str, Session] = OrderedDict()
@@ -56,30 +58,38 @@ class Sessions:
         """Whether most recent prompt tokens were sessions' histories, so that a new prompt likely starts one too."""
         return self._repeated_tokens > _DOMINANT_SHARE * self._prompt_tokens
 
-    def begin_turn(self, tokens: int, hashes: Sequence[str], unit: int, name: str, now: float) -> Session:
+    def begin_turn(
+        self, tokens: int, hashes: Sequence[str], unit: int, name: str, now: float, tenant: str = ""
+    ) -> Session:
         """Returns the prompt's session, which may be new. It has one hash for every `unit` tokens."""
         session, repeated = self._continued(tokens, hashes), 0
         if session:
             repeated = session.tokens
         elif (session := self._by_name.get(name)) is None or session.open_turns:  # many users may share one name
-            session = Session(f"{self._tag}-{next(self._numbers)}")
+            session = Session(f"{self._tag}-{next(self._numbers)}", tenant)
         if session.turns and not session.open_turns:
             self._note_pause(now - session.ended_at)
         self._repeated_tokens = self._repeated_tokens * _SHARE_DECAY + repeated
         self._prompt_tokens = self._prompt_tokens * _SHARE_DECAY + tokens
-        session.tokens, session.turns, session.open_turns = tokens, session.turns + 1, session.open_turns + 1
-        self._pausing.pop(session, None)
+        session.tokens, session.turns = tokens, session.turns + 1
+        self.rejoin(session)
         for mark in (*hashes[-1:], *hashes[-1 - ceil(_TEMPLATE_TOKENS / unit) :][:1]):
-            _remember(self._by_mark, mark, self._by_mark.get(mark, session), _MARKS_KEPT)
+            _remember(self._by_mark, mark, session if repeated else self._by_mark.get(mark, session), _MARKS_KEPT)
         if name:
             _remember(self._by_name, name, session, _SESSIONS_KEPT)
         self.expire(now)
         return session
 
+    def rejoin(self, session: Session) -> None:
+        """Adds a sequence to the session's turn, as with `n` > 1 or beam search. End it like a turn."""
+        session.open_turns += 1
+        self._pausing.pop(session, None)
+
     def place(self, session: Session, worker: str) -> None:
         self._uncount(session)
         session.worker, session.counted = worker, (worker, session.tokens)
         self.active_tokens[worker] += session.tokens
+        self.tenants_tokens[session.tenant] += session.tokens
 
     def end_turn(self, session: Session, now: float) -> None:
         session.open_turns, session.ended_at = session.open_turns - 1, now
@@ -113,9 +123,8 @@ class Sessions:
     def _uncount(self, session: Session) -> None:
         if session.counted:
             (worker, tokens), session.counted = session.counted, None
-            self.active_tokens[worker] -= tokens
-            if not self.active_tokens[worker]:
-                del self.active_tokens[worker]
+            self.active_tokens -= Counter({worker: tokens})
+            self.tenants_tokens -= Counter({session.tenant: tokens})
 
 
 def _remember(table: OrderedDict[str, _T], key: str, value: _T, most: int) -> None:

@@ -4,39 +4,51 @@ vLLM computes its running prompts in the order of their arrival, and the first t
 may pass is decided by the worker's queue, which otherwise keeps them out of the engine until the long one nearly ends.
 """
 
+from itertools import count
 from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
 
+from ray_epd.connectors.step_time import is_worth_passing, puts_shortest_first
 from ray_epd.connectors.upstream import vllm_version
 
-_LONG_STEPS = 3  # a prompt with fewer steps to go is not worth passing
 
+class Overtaking:
+    def __init__(self, stream_tokens: int) -> None:
+        """`stream_tokens` is the most tokens that a stream takes in a step."""
+        self._stream_tokens, self._steps = stream_tokens, count()
 
-def put_short_prompts_first(scheduler: Any, stream_tokens: int) -> None:
-    """Orders the running prompts by what is left of them, and keeps a few of the step's tokens for a waiting one.
+    def order_prompts(self, scheduler: Any) -> None:
+        """Orders the running prompts, and keeps a few of the step's tokens from a long one for a prompt that waits.
 
-    With those it becomes a running prompt, and so gets its place in the next step. The caller restores the limit.
-    """
-    if not (prompts := [request for request in scheduler.running if request.is_prefill_chunk]):
-        return
-    streams = [request for request in scheduler.running if not request.is_prefill_chunk]
-    if len(prompts) > 1:
-        prompts.sort(key=lambda request: (request.priority, _tokens_left(request)))
-        scheduler.running[:] = streams + prompts
-    budget = scheduler.max_num_scheduled_tokens - len(streams) * stream_tokens
-    if _tokens_left(prompts[0]) < _LONG_STEPS * budget or len(scheduler.requests) == len(scheduler.running):
-        return
-    # A hybrid model's chunks are whole blocks.
-    kept = max(stream_tokens, scheduler.cache_config.block_size, vllm_version.smallest_prefill_chunk(scheduler))
-    waiting = (request for request in scheduler.requests.values() if _is_ready_to_start(scheduler, request))
-    if budget >= 2 * kept and any(waiting):
-        config = scheduler.scheduler_config
-        config.long_prefill_token_threshold = min(budget - kept, config.long_prefill_token_threshold or budget)
+        With those it becomes a running prompt, and so gets its place in the next step. The caller restores the limit.
+        """
+        if not (prompts := [request for request in scheduler.running if request.is_prefill_chunk]):
+            return
+        streams = [request for request in scheduler.running if not request.is_prefill_chunk]
+        if len(prompts) > 1:
+            prompts.sort(key=_tokens_left if puts_shortest_first(next(self._steps)) else _arrival)
+            scheduler.running[:] = streams + prompts
+        if len(scheduler.requests) == len(scheduler.running):
+            return
+        budget = scheduler.max_num_scheduled_tokens - len(streams) * self._stream_tokens
+        # A hybrid model's chunks are whole blocks.
+        kept = max(
+            self._stream_tokens, scheduler.cache_config.block_size, vllm_version.smallest_prefill_chunk(scheduler)
+        )
+        waiting = (request for request in scheduler.requests.values() if _is_ready_to_start(scheduler, request))
+        if is_worth_passing(_tokens_left(prompts[0]), budget) and budget >= 2 * kept and any(waiting):
+            config = scheduler.scheduler_config
+            config.long_prefill_token_threshold = min(budget - kept, config.long_prefill_token_threshold or budget)
 
 
 def _tokens_left(request: Request) -> int:
     return int(request.num_tokens - request.num_computed_tokens)
+
+
+def _arrival(request: Request) -> int:
+    """The worker gives each request its time of arrival as its priority."""
+    return int(request.priority)
 
 
 def _is_ready_to_start(scheduler: Any, request: Request) -> bool:

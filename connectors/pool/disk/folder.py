@@ -37,7 +37,7 @@ FORMAT = 1
 _DATABASE = "index.sqlite"
 # What SQLite says of a damaged or foreign database. A read-only disk fails before SQLite sees it.
 _DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_READONLY
-_LOCK_WAIT_S = 3.0  # for a connector that this one replaces, and that Ray is still killing
+_LOCK_WAIT_S = 10.0  # for a connector that this one replaces, and that Ray is still killing
 _WRITERS_NICENESS = 10  # nobody waits for a write, so engines and proxies get the cores first
 _NO_TRICKS = os.O_NOFOLLOW | os.O_NONBLOCK  # a link or a pipe in a file's place must not be followed, or waited for
 
@@ -59,7 +59,8 @@ class Folder:
         return await _on(self._readers, self._open)
 
     async def write(self, entries: Sequence[DiskEntry], places: Sequence[int]) -> str:
-        return await _on(self._writers, lambda: self._write(entries, places))
+        number = next(self._numbers)  # writes may end in any order, and a page must be listed after its parent
+        return await _on(self._writers, lambda: self._write(number, entries, places))
 
     async def read(self, run: Sequence[DiskEntry], places: Sequence[int]) -> list[bool]:
         return await _on(self._readers, lambda: self._read(run, places))
@@ -126,9 +127,10 @@ class Folder:
         database.execute("CREATE TABLE IF NOT EXISTS files (name TEXT UNIQUE, entries BLOB, checksum INTEGER)")
         if database.execute("PRAGMA integrity_check").fetchone() != ("ok",):
             raise sqlite3.DatabaseError("it is damaged")
+        self._numbers = count(database.execute("SELECT coalesce(max(rowid), 0) + 1 FROM files").fetchone()[0])
         return database.execute("SELECT name, entries, checksum FROM files ORDER BY rowid").fetchall()
 
-    def _write(self, entries: Sequence[DiskEntry], places: Sequence[int]) -> str:
+    def _write(self, number: int, entries: Sequence[DiskEntry], places: Sequence[int]) -> str:
         name = _with_checksum(token_hex(12))
         try:
             with self._opened(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd, open(fd, "wb", closefd=False) as file:
@@ -137,9 +139,12 @@ class Folder:
                     file.write(data)
                 file.flush()
                 os.fdatasync(fd)
-            row = msgspec.msgpack.encode([msgspec.structs.astuple(entry)[:-1] for entry in entries])
+            row = msgspec.msgpack.encode([msgspec.structs.astuple(entry)[:-2] for entry in entries])
             with self._one_transaction, self._database:
-                self._database.execute("INSERT INTO files VALUES (?, ?, ?)", (name, row, crc32(row)))
+                self._database.execute(
+                    "INSERT INTO files (rowid, name, entries, checksum) VALUES (?, ?, ?, ?)",
+                    (number, name, row, crc32(row)),
+                )
         except BaseException:
             with suppress(OSError):
                 (self._path / name).unlink()

@@ -1,7 +1,8 @@
 """What a disk cache holds, how much room that takes, and which file goes first. Pure.
 
 A file is written once, with the entries that reached the pool at about the same time, and is deleted whole. The file
-whose entries were used longest ago goes first. Using a prefix uses all its pages, so it loses its end before its start.
+whose entries were used longest ago goes first. Using or writing a page then uses the pages before it, so that a prefix
+loses its end before its start.
 """
 
 from collections import OrderedDict
@@ -18,10 +19,11 @@ _BLOCK = 4096  # of a file system
 _FIXED_BYTES = 64 * _BLOCK  # for the folder itself, and for an empty database with its journal
 _ROW_BYTES = 96  # an entry's numbers in the database, beside its key and its parent's
 _RUN_BYTES, _RUN_ENTRIES = 8 << 20, 512  # the most in one read; the kernel takes 1,024 buffers
+_MOST_ANCESTORS = 128  # files that are used along with a page; this bounds the time to list a disk
 
 
 class DiskEntry(Struct, array_like=True, gc=False):
-    """An entry on disk. All fields but the last are part of the stored format."""
+    """An entry on disk. All fields but the last two are part of the stored format."""
 
     key: str
     dtype: str
@@ -32,6 +34,7 @@ class DiskEntry(Struct, array_like=True, gc=False):
     offset: int  # in its file
     checksum: int = 0
     file: str = ""
+    earlier: "DiskEntry | None" = None  # its nearest ancestor in another file
 
     @classmethod
     def of(cls, key: str, shape: Shape, offset: int) -> "DiskEntry":
@@ -69,17 +72,28 @@ class DiskIndex:
             self.discard(older)
         for entry in entries:
             known[entry.key], entry.file = entry, file
-            if entry.parent in known:
-                entry.parent = known[entry.parent].key  # one string for both, which saves a fifth of the memory
+            if parent := known.get(entry.parent or ""):
+                entry.parent = parent.key  # one string for both, which saves a fifth of the memory
+                entry.earlier = parent.earlier if parent.file == file else parent
         self._files[file] = added = _File(entries, footprint(entries), len(entries))
         self.used += added.footprint
         self._feed.update(added=[brief(entry.key) for entry in entries])
+        self._use(entries)
 
-    def touch(self, key: str) -> bool:
-        """Counts a use of the entry, and returns whether the disk has it."""
-        if entry := self.entries.get(key):
-            self._files.move_to_end(entry.file)
-        return entry is not None
+    def touch(self, keys: Iterable[str]) -> None:
+        """Counts a use of those that the disk has. A prefix's keys must be in order."""
+        self._use([*filter(None, map(self.entries.get, keys))])
+
+    def _use(self, entries: Sequence[DiskEntry]) -> None:
+        seen: set[tuple[str, int]] = set()
+        for last in reversed(entries):
+            entry: DiskEntry | None = last
+            for _ in range(_MOST_ANCESTORS):
+                if entry is None or entry.file not in self._files or (step := (entry.file, id(entry.earlier))) in seen:
+                    break
+                seen.add(step)
+                self._files.move_to_end(entry.file)
+                entry = entry.earlier
 
     def discard(self, entry: DiskEntry) -> bool:
         """Forgets an entry, and returns whether it was listed. Its bytes are freed only with its file."""
@@ -92,9 +106,8 @@ class DiskIndex:
             self._files.move_to_end(entry.file, last=False)
         return True
 
-    def shrink_to(self, nbytes: int) -> list[str]:
-        """Forgets files until the rest take at most `nbytes`, or none is left. The caller must delete them."""
-        names = []
+    def shrink_to(self, nbytes: int) -> Iterator[str]:
+        """Forgets files until the rest take at most `nbytes`, or none is left. Yields each, to be deleted."""
         while self._files and self.used > nbytes:
             name, file = self._files.popitem(last=False)
             live = [entry.key for entry in file.entries if self.entries.get(entry.key) is entry]
@@ -102,8 +115,7 @@ class DiskIndex:
                 del self.entries[key]
             self._feed.update(removed=map(brief, live))
             self.used -= file.footprint
-            names.append(name)
-        return names
+            yield name
 
 
 def runs(entries: Iterable[DiskEntry]) -> Iterator[list[DiskEntry]]:

@@ -28,6 +28,7 @@ _FEWEST_FILES = 16  # on a small disk the files are smaller, so that evicting on
 _GATHER_S = 1.0  # the longest that an entry waits for others to fill its file
 _STALL_S = 10.0  # while a write takes longer than this, the disk takes nothing more
 _RETRY_S = 10.0
+_RELISTING_IS_RARER = 6  # a disk that opened and then failed is tried less often, since opening lists all its entries
 _TROUBLE_SHOWN_S = 60.0  # also how long a file system that was full is taken to stay so
 _RECOVERY_PERIOD_S = 10.0  # of the measured speed; see `ByteRate.recover`
 _LISTED_AT_ONCE = 4096  # entries, between two turns of the event loop
@@ -47,6 +48,7 @@ class DiskTier:
         self._is_stalled = False
         self._error, self._error_until = "", -inf
         self._room, self._room_until = size, -inf  # all that the file system had room for, when it was full
+        self._paused_until = -inf  # no room came free for a write, so evicting more would not help
         self._bytes_written = self._skipped = self._damaged_files = 0
         pool.below = self
 
@@ -56,11 +58,15 @@ class DiskTier:
         return len(self._index.entries)
 
     def keeps(self, key: str) -> bool:
-        return self._index.touch(key)
+        return key in self._index.entries
+
+    def touch(self, keys: Iterable[str]) -> None:
+        self._index.touch(keys)
 
     def wants(self, *, is_reused: bool) -> bool:
         has_room = self._index.used + self._queue.nbytes + self._file_bytes <= self._limit
-        return self._state != "failed" and not self._is_stalled and (has_room or is_reused)
+        is_writing = self._state == "ready" and not self._is_stalled and self._clock() >= self._paused_until
+        return is_writing and (has_room or is_reused)
 
     def note_use(self, key: str, entry: Entry, *, is_reused: bool) -> None:
         if self.keeps(key) or key in self._queue or entry.shape.nbytes > self._size // 2:
@@ -103,7 +109,7 @@ class DiskTier:
         return m.DiskStatus(
             state=self._state,
             error=self._error if self._is_stalled or self._clock() < self._error_until else None,
-            bytes_used=self._index.used if self._state == "ready" else 0,
+            bytes_used=self._index.used if len(self) else 0,
             bytes_total=self._size,
             entries=len(self),
             bytes_read=reader.bytes_read,
@@ -115,7 +121,7 @@ class DiskTier:
         )
 
     async def run(self) -> NoReturn:
-        """Opens the disk and writes to it. After a failure, the pool works alone until the disk opens again."""
+        """Opens the disk and writes to it. After a failure it writes nothing until the disk has opened again."""
         while True:
             try:
                 await self._open()
@@ -123,11 +129,11 @@ class DiskTier:
             except Exception as error:
                 if not isinstance(error, OSError):
                     logger.exception("The disk cache has failed")
+                retry_s = _RETRY_S * (_RELISTING_IS_RARER if self._state == "ready" else 1)
                 self._state = "failed"
-                self._note_trouble(f"the disk cache is off: {error}", inf)
+                self._note_trouble(f"the disk cache cannot write: {error}", inf)
                 self._skipped += self._queue.clear()
-                self._index.shrink_to(0)  # the files stay
-            await asyncio.sleep(_RETRY_S)
+                await asyncio.sleep(retry_s)
 
     @property
     def _limit(self) -> int:
@@ -135,15 +141,19 @@ class DiskTier:
 
     async def _open(self) -> None:
         found, listed = await self._storage.open(), 0
+        await self._shrink_to(0)  # what it had before a failure may have changed
         for name, entries in found.files.items():
             self._index.add(name, entries)
             if (listed := listed + len(entries)) > _LISTED_AT_ONCE:
                 listed = await asyncio.sleep(0, 0)
-        await self._storage.delete(self._index.shrink_to(self._size))  # `size` may have been lowered
+        await self._storage.delete(await self._shrink_to(self._size))  # `size` may have been lowered
         self._state, self._error_until = "ready", -inf
         if found.damaged:
             self._damaged_files += found.damaged
             self._note_trouble("files on the disk were damaged or missing, and their entries are lost")
+
+    async def _shrink_to(self, nbytes: int) -> list[str]:
+        return [await asyncio.sleep(0, name) for name in self._index.shrink_to(nbytes)]
 
     async def _keep_writing(self) -> NoReturn:
         recovers_at = 0.0
@@ -184,7 +194,7 @@ class DiskTier:
                 files.append(self._queue.take(held, self._file_bytes))
             while files and (needed := sum(footprint(entries) for entries, _ in files)) > self._size * 3 // 4:
                 self._skipped += len(files.pop()[0])
-            if evicted := self._index.shrink_to(self._limit - needed) if files else ():
+            if evicted := await self._shrink_to(self._limit - needed) if files else ():
                 await self._storage.delete(evicted)
             names = await asyncio.gather(*(self._storage.write(*file) for file in files), return_exceptions=True)
             for (entries, _), name in zip(files, names, strict=True):
@@ -196,6 +206,8 @@ class DiskTier:
         for error in (name for name in names if isinstance(name, BaseException)):
             if not (isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)):
                 raise error
+            if self._clock() < self._room_until and evicted:
+                self._paused_until, self._skipped = self._room_until, self._skipped + self._queue.clear()
             self._room, self._room_until = self._index.used, self._clock() + _TROUBLE_SHOWN_S
             self._note_trouble("the file system is full, so the disk cache stays below `disk_cache.size`")
 

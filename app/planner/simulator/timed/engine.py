@@ -15,6 +15,7 @@ Data-parallel engines share the streams evenly, and all wait for the one with th
 """
 
 import asyncio
+import itertools
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -31,6 +32,8 @@ from ray_epd.connectors.step_time import (
     Work,
     attention_pairs,
     gap_beside_a_neighbour,
+    is_worth_passing,
+    puts_shortest_first,
 )
 
 _LONGEST_RUN = 64  # the most decode steps in one run; each counts with the run's mean step time
@@ -61,6 +64,7 @@ class TimedEngine:
         self._unseen: list[Callable[[], None]] = []  # callbacks that enqueue what arrived since the last schedule
         self._waiting: deque[EngineRequest] = deque()
         self._loading = 0
+        self._numbers, self._orderings = itertools.count(), itertools.count()
         self._prompts: list[EngineRequest] = []
         self._chunks: list[tuple[EngineRequest, int]] = []  # the prompts in the present step, and their tokens in it
         self._active = self._was_delayed = False
@@ -73,6 +77,7 @@ class TimedEngine:
         return self._cores is not None
 
     def add(self, request: EngineRequest) -> None:
+        request.number = next(self._numbers)
         self._unseen.append(partial(self._waiting.append, request))
         self._wake()
 
@@ -144,17 +149,22 @@ class TimedEngine:
         streams, context = len(self.streams.members), self.streams.context
         if not (self._prompts or self._waiting):
             return Work(streams, context)
-        engines = self._kind.engines
+        engines, budget = self._kind.engines, self._budget()
         if self._gap < inf and self._kind.cuts_prompts and self._prompts and not self._encodes_only:
-            while self._admit():
-                pass
-            self._prompts.sort(key=lambda request: request.length - request.computed)
-        budget = self._budget()
+            self._order_prompts(budget)
         parts = [self._fill(budget, share=engines - number) for number in range(engines)]
         most = max(parts, key=self._speeds.seconds).times(engines) if engines > 1 else parts[0]
         if self._encodes_only:
             return Work(embeddings=most.embeddings)
         return Work(streams + most.streams, context + most.context, most.tokens, most.pairs, most.embeddings)
+
+    def _order_prompts(self, budget: int) -> None:
+        """As `connectors/plugins/scheduler/overtaking.py`. A waiting prompt that it lets in runs from the next step."""
+        if len(self._prompts) > 1:
+            shortest_first = puts_shortest_first(next(self._orderings))
+            self._prompts.sort(key=lambda one: one.length - one.computed if shortest_first else one.number)
+        if is_worth_passing(self._prompts[0].length - self._prompts[0].computed, budget):
+            self._admit()
 
     def _fill(self, budget: int, share: int) -> Work:
         """Schedules the prefill chunks of one data-parallel engine, and returns their work.

@@ -32,6 +32,7 @@ class EngineRequest:
     joined: int = 0
     token_at: float | None = None  # the time of its last token before it joined the streams
     longest_gap: float = 0.0
+    number: int = 0  # in the order of arrival at its engine
 
 
 class Streams:

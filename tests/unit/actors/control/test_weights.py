@@ -12,7 +12,8 @@ from msgspec import structs
 from ray_epd.actors.control.supervisor.startup import Startup
 from ray_epd.actors.control.supervisor.writer import Writer
 from ray_epd.actors.control.transitions import weights
-from ray_epd.actors.weights.model_files import ModelFiles
+from ray_epd.actors.control.transitions.weights import identify
+from ray_epd.actors.weights.model_files import ModelFiles, with_commit
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from tests.simulation.ray_double import Launcher
@@ -22,6 +23,23 @@ from tests.unit.actors.control.running import apply, kill_decode
 OLD = ModelFiles("old", "config", "tokenizer", "monday")
 NEW = replace(OLD, weights="new", written="tuesday")
 BROKEN = replace(OLD, weights="broken", written="wednesday")
+
+
+def named_at_a_start(*reports, wall=0.0):
+    state = states.fleet(version := states.version(), wall=wall).with_spec(current=None, target=version)
+    for node, files in reports:
+        state, name = identify(state, state.target, files, node, rewritten=False)
+    return name
+
+
+def test_a_restart_gives_weights_the_same_name_only_if_they_have_a_fingerprint():
+    copies = [(node, replace(OLD, written=node, is_sampled=True)) for node in "ab"]
+    assert named_at_a_start(*copies) == named_at_a_start(*copies[::-1], wall=9.0) != named_at_a_start(copies[0])
+    on_a_hub = states.version().config
+    in_a_bucket = states.version(engine={"model_weights": "s3://bucket/model"}).config
+    for config, commits, is_same in ((on_a_hub, "aa", True), (on_a_hub, "ab", False), (in_a_bucket, "aa", False)):
+        starts = [("a", with_commit(ModelFiles(), config, commit)) for commit in commits]
+        assert (named_at_a_start(starts[0], wall=1.0) == named_at_a_start(starts[1], wall=2.0)) == is_same
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -6,15 +7,18 @@ from collections import Counter
 import pytest
 
 from ray_epd.app import cli
-from ray_epd.app.planner import reports, search, trials
+from ray_epd.app.planner import disk_saving, reports, search, trials
 from ray_epd.app.planner.allocations import Allocation, Allocations
 from ray_epd.app.planner.load import OfferedLoad
+from ray_epd.app.planner.simulator.simulation_config import Disk
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.app.planner.sources import Estimate
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
 from tests.support.model_shapes import folder_of, replicas, serve_file
+from tests.unit.app.planner.simulator.test_sessions import sessions
+from tests.unit.app.planner.simulator.test_simulator import fleet
 
 TARGETS = {"first_token": "2s", "token_gap": "100ms"}
 SIZES = ["--input-length", "1000", "--output-length", "101"]
@@ -101,6 +105,20 @@ def test_every_allocation_fits_its_devices_and_is_a_valid_config(tmp_path):
         for one in [*shortlist, *(other for near in shortlist for other in allocations.neighbours(near, devices))]:
             assert parse(one.applied(args)).devices(one.replicas) == allocations.devices(one) <= devices
     assert Allocation(2, 0, 2, None, 1, shares=0.2).applied(args)["decode"]["device_fraction"] == 0.8
+
+
+def test_a_plan_says_what_a_disk_would_save():
+    small = fleet("auto", kv_tokens=30 * 512, pool_bytes=3 << 30)
+    lines = disk_saving.compared(small, OfferedLoad(sessions(12, 3, pause_s=30)), [Disk(1 << 40)], InThisProcess())
+    _, without, with_disk = ([cell for cell in re.split(r"\s{2,}", row) if cell] for row in next(lines).splitlines())
+    assert (without[0], with_disk[0], with_disk[2]) == ("none", "1,024 GiB", "64.7%") and float(without[2][:-1]) < 40
+    assert "6 GB/s" in next(lines)
+
+
+def test_a_plan_refuses_a_disk_size_without_a_unit(epd, tmp_path):
+    config = serve_file(tmp_path, model=folder_of("Qwen3-30B-A3B", tmp_path))
+    with pytest.raises(DeploymentError, match="--disk-size: 2 bytes are too few"):
+        epd("plan", config, "--accelerator", "H100", "--rate", 1, *SIZES, "--disk-size", 2)
 
 
 def test_a_plan_says_when_splitting_does_not_pay(plan):

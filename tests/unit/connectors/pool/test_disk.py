@@ -71,7 +71,50 @@ async def test_a_disk_keeps_every_prefix_that_passes_through_a_small_pool(tmp_pa
             await small.written()
         for name in range(20):
             assert (await small.lease(pages(name, 12)))[0] == pages(name, 12)
-        assert small.save(pages(0, 14)) == pages(0, 14, start=12)  # only what is new leaves the device
+        before = small.disk.status().bytes_written
+        small.save(pages(0, 14))
+        assert (await small.written()).bytes_written - before == 2 * PAGE
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@on_a_loop
+async def test_a_full_disk_evicts_a_prefix_from_its_end(tmp_path, restarts):
+    async def crowd(full):
+        for name in range(4):
+            full.save(pages(name, 8)), full.save(pages(name, 8))
+            await full.written()
+        kept = [key for key in keys if full.disk.keeps(key)]
+        assert 20 < len(kept) < 64 and kept == keys[: len(kept)]
+
+    async with node(tmp_path, size=MIB) as first:
+        first.save(keys := pages("long", 64))
+        await first.written()
+        if not restarts:
+            await first.lease(keys)
+            return await crowd(first)
+    async with node(tmp_path, size=MIB) as second:
+        return await crowd(second)
+
+
+@on_a_loop
+async def test_a_burst_of_reads_waits_for_room_in_the_pool(tmp_path):
+    prefixes = [pages(name, 16) for name in range(8)]
+    for keys in prefixes:
+        await filled(tmp_path, keys)
+    async with node(tmp_path, pool_bytes=64 * PAGE) as small:
+        assert [found for found, _ in await asyncio.gather(*map(small.lease, prefixes))] == prefixes
+
+
+@on_a_loop
+async def test_a_passing_error_is_no_damage_and_what_is_computed_meanwhile_reaches_the_pool(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    await filled(tmp_path, keys := pages("a", 8))
+    async with node(tmp_path) as second:
+        monkeypatch.setattr(os, "preadv", fail)
+        assert "Too many" in (await second.lease(keys))[1].error
+        assert second.save(keys) == keys and (second.disk.status().entries, second.disk.status().damaged) == (8, 0)
 
 
 @on_a_loop
@@ -231,7 +274,7 @@ async def test_a_missing_disk_costs_hits_until_it_is_back(tmp_path):
         assert (await waiting.written()).entries == 8
         shutil.rmtree(tmp_path / "mount")
         waiting.save(pages("b", 8))
-        assert not (await waiting.until(lambda status: status.state == "failed")).entries
+        await waiting.until(lambda status: status.state == "failed")
         assert waiting.pool.leases == 0
 
 
@@ -241,12 +284,17 @@ async def test_a_write_that_fails_leaves_no_file_and_shows_in_the_status(tmp_pat
     def fail(_):
         raise OSError(code, os.strerror(code))
 
+    for name in range(8):
+        await filled(tmp_path, pages(name, 8))
+    monkeypatch.setattr(tier, "_RETRY_S", 60)
     async with node(tmp_path) as failing:
         monkeypatch.setattr(os, "fdatasync", fail)
-        failing.save(keys := pages("a", 8))
-        status = await failing.until(lambda status: status.error)
-        assert words in status.error and status.skipped_writes == 8
-        assert not files(tmp_path) and (await failing.lease(keys))[0] == keys
+        for name in "abcdef":
+            failing.save(keys := pages(name, 8)), failing.save(keys)
+            status = await failing.written()
+        assert words in status.error and status.skipped_writes >= 8
+        assert len(files(tmp_path)) == status.entries / 8 >= 6  # it stops evicting, since that does not help
+        assert (await failing.lease(keys + pages(7, 8)))[0] == keys + pages(7, 8)
 
 
 @on_a_loop

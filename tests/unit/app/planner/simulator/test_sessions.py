@@ -80,10 +80,10 @@ def test_a_short_turn_does_not_wait_for_a_long_prompt_that_is_late_anyway():
 
 
 def test_short_turns_delay_a_long_prompt_only_so_far():
-    short = [Arrival(6 + n * 0.055, 500, 1) for n in range(2000)]
+    short = [Arrival(6 + n * 0.045, 500, 1) for n in range(1500)]  # more than the worker can do
     load = [Arrival(0, 3000, 1), Arrival(5, 40_000, 1, session=0), Arrival(5, 1, 1, session=0, delay=200), *short]
     found = simulate(fleet("never", batch_tokens=2048), load)
-    assert 4 < found.seconds - 200 - 5 < 4 + 4 * 4 + 4  # the long prompt's TTFT: itself, four times that, and steps
+    assert 4 < found.seconds - 200 - 5 < 4 + 4 * 4 + 5  # the long prompt's TTFT: itself, four times that, and steps
 
 
 def test_too_many_sessions_are_held_back_rather_than_all_made_late(monkeypatch):

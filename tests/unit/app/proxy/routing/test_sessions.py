@@ -35,6 +35,12 @@ def test_a_prompt_that_extends_the_last_one_is_a_later_turn(prompts, turns):
     assert [turn(sessions, prompt).turns for prompt in prompts] == turns
 
 
+def test_turns_that_add_no_whole_block_stay_one_session():
+    sessions = Sessions()
+    found = {sessions.begin_turn(n, [*map(str, range(n // 528))], 528, "", 0) for n in range(2000, 5000, 200)}
+    assert len(found) == 1
+
+
 def test_a_name_joins_prompts_that_share_nothing_but_yields_to_a_prefix():
     sessions = Sessions()
     first, other = turn(sessions, "abcd", "ours"), turn(sessions, "wxyz", "theirs")
