@@ -37,7 +37,7 @@ _GIB = 1 << 30
 RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
 MEMORY_UTILIZATION = 0.92  # vLLM's default
 _STATE_BYTES = 4
-_BLOCK_TOKENS = 16  # vLLM's default
+_BLOCK_TOKENS, _ASCEND_BLOCK_TOKENS = 64, 128  # the default `block_size`
 
 
 class TypicalSizes(NamedTuple):
@@ -207,7 +207,8 @@ class Roofline:
             weights += (1 - self._offloaded_share) * self._rank_layer_bytes
         free = share * self.device.memory_gib * _GIB - weights - RESERVED_BYTES
         if free > 0 and (blocks := self._number("num_gpu_blocks_override", 0)):
-            tokens = blocks * self._number("block_size", _BLOCK_TOKENS)
+            is_ascend = self.device.name.startswith("Ascend")
+            tokens = blocks * self._number("block_size", _ASCEND_BLOCK_TOKENS if is_ascend else _BLOCK_TOKENS)
             return tokens * self._parallel("data") * self._parallel("decode_context")
         if free > 0:
             free = self._number("kv_cache_memory_bytes", int(free))

@@ -129,6 +129,7 @@ def test_settings_of_memory_change_the_kv_cache(estimate):
 
     assert tokens(cpu_offload_gb=4) - tokens() == pytest.approx((4 << 30) / 131_072, abs=1)
     assert tokens(num_gpu_blocks_override=100, block_size=32) == 3200
+    assert tokens(num_gpu_blocks_override=100) == 6400
     copied = {"name": "DeepSeek-V3", "tensor_parallel_size": 8, "quantization": "fp8"}
     assert tokens(**copied, decode_context_parallel_size=8) == pytest.approx(8 * tokens(**copied), abs=8)
 
