@@ -71,7 +71,8 @@ def replicas(emulation, model, count, flags):
                 "CUDA_VISIBLE_DEVICES": f"{FIRST_PLAIN_DEVICE + number}",
                 "VLLM_ENABLE_V1_MULTIPROCESSING": "1",
             }
-            arguments = flags | {"served_model_name": model}
+            # The router gets each prompt's tokens from `/render`. Without that route it silently ignores prefixes.
+            arguments = flags | {"served_model_name": model, "enable_scale_out": True}
             servers.append(running.enter_context(plain(folder, arguments, 1, emulation.environment() | variables)))
         urls = [server.wait().url for server in servers]
         front = servers[0]
