@@ -29,7 +29,7 @@ from ray_epd.configs.schema import parse
 SESSIONS, SECONDS, SHRINK, SLOWDOWN = 64, 40, 8, 2
 TARGETS = {"first_token": 0.75, "token_gap": 0.1}
 HOST_BYTES, CHUNK = 32 << 30, 2048
-ENGINE = {"max_model_len": 32_768, "num_gpu_blocks_override": 6250}  # 100,000 tokens
+ENGINE = {"max_model_len": 32_768, "block_size": 64, "num_gpu_blocks_override": 1563}  # 100,000 tokens
 DISK_BYTES_PER_S = 24e9
 STACKS = "plain", "ray-epd", "ray-epd with a disk"
 
@@ -42,10 +42,21 @@ def shrunk(path):
         session = arrival.session
         clocks[session] = at = clocks[session] + delay + 1 if session in clocks else SECONDS * session / SESSIONS / 2
         if at < SECONDS:
-            text = BLOCK * len(hashes) + 1 + arrival.text // SHRINK % (BLOCK - 1)
+            text = max(arrival.text // SHRINK, BLOCK * len(hashes) + 1)
             answer = max(2, min(arrival.answer // SHRINK, 100))
             arrivals.append(arrival._replace(at=at, text=text, answer=answer, hashes=hashes, delay=delay))
     return OfferedLoad(sorted(arrivals, key=lambda arrival: arrival.at))
+
+
+def prompts(arrivals):
+    """Each ends with the start of its session's next block, so that the next turn extends it, as an agent's does."""
+    texts, later = [], {}
+    for number, arrival in reversed(list(enumerate(arrivals))):
+        blocks, known = len(arrival.hashes), later.get(arrival.session, ())
+        is_extended = len(known) > blocks and known[:blocks] == arrival.hashes
+        hashes = later[arrival.session] = (*arrival.hashes, known[blocks] if is_extended else f"end of {number}")
+        texts.append(" ".join(loads.text(arrival._replace(hashes=hashes), number).split()[: arrival.text]))
+    return texts[::-1]
 
 
 def args_of(stack, model, folder):
@@ -69,9 +80,9 @@ def predict(stack, args, load):
 
 
 async def measure(server, load):
-    sessions, answers, began = defaultdict(list), [], time.perf_counter() + 3
-    for number, arrival in enumerate(load.arrivals):
-        body = {"model": server.model, "prompt": loads.text(arrival, number), "max_tokens": arrival.answer}
+    sessions, answers = defaultdict(list), []
+    for arrival, prompt in zip(load.arrivals, prompts(load.arrivals), strict=True):
+        body = {"model": server.model, "prompt": prompt, "max_tokens": arrival.answer}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
         sessions[arrival.session].append((arrival, json.dumps(body).encode()))
 
@@ -93,6 +104,7 @@ async def measure(server, load):
             answers.append((is_good, ttft, (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)))
 
     psutil.cpu_percent()
+    began = time.perf_counter() + 1
     headers, limitless = {"Content-Type": "application/json"}, aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=limitless, headers=headers) as http:
         await asyncio.gather(*(session(http, turns) for turns in sessions.values()))

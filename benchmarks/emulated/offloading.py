@@ -38,6 +38,9 @@ class TimedCopies(OffloadingWorker):
     def wait(self, job_ids):
         time.sleep(max([0, *(self._ends.get(job, 0) - time.monotonic() for job in job_ids)]))
 
+    def make_compute_wait(self, job_ids):
+        """On a GPU the device would wait for these stores. That is left out, in the replicas' favour."""
+
     def _submit(self, direction, job, pointers):
         seconds = settings.current().slowdown * int(pointers.sizes.sum()) / _PCIE_BYTES_PER_S
         self._ends[job] = self._free_at[direction] = max(self._free_at[direction], time.monotonic()) + seconds
