@@ -82,7 +82,7 @@ def test_it_is_not_calm_while_many_requests_miss_their_targets(epd, scripted, sh
 
 
 def test_what_does_not_answer_is_not_shown_as_idle(epd, scripted):
-    pool = {"state": "unreachable", "host": "node", "bytes_used": 0, "bytes_total": 0, "leases": 0}
+    pool = {"state": "unreachable", "host": "node", "bytes_used": 0, "bytes_total": 0, "leases": 0, "disk": None}
     scripted.answers["/epd/status"] = [
         status(workers=[worker(state="unreachable", kv_blocks_total=0)], connectors=[pool])
     ]
