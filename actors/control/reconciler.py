@@ -202,7 +202,7 @@ def _advance(state: State, goal: Version) -> Iterator[e.FleetDecision]:
 def _make_room(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     """Drains one outdated worker for a start that cannot be placed, or fails that start if nothing would help."""
     workers = state.workers.values()
-    waiting = [w for w in workers if w.waits_for_room and not outdated(w, goal)]
+    waiting = stopgaps.waiting_for_goal(state)
     leaving = (w for w in workers if w.member.state == "draining" or (w.starting and _outgoing(state, goal, w)))
     # A leaving worker is about to free its devices, and so is the one that a canary replaces.
     if not waiting or any(leaving) or (state.update and state.update.canaries):

@@ -29,13 +29,13 @@ def leaving_versions(state: State) -> list[Version]:
 
 def starts(state: State) -> Iterator[e.StartWorker]:
     for version in leaving_versions(state):
-        if _needs_one(state, version) and not _stopgap(state, version) and not _waiting_for_goal(state):
+        if _needs_one(state, version) and not _stopgap(state, version) and not waiting_for_goal(state):
             yield e.StartWorker("decode", stopgap_for=version.model)
 
 
 def version_of(state: State, worker: TrackedWorker) -> Version | None:
     """The version of a worker that is starting as a stopgap, or has failed to. None for any other worker."""
-    if worker.waits_for_room and _waiting_for_goal(state):
+    if worker.waits_for_room and waiting_for_goal(state):
         return None
     return next((v for v in leaving_versions(state) if _needs_one(state, v) and _stopgap(state, v) is worker), None)
 
@@ -44,7 +44,7 @@ def can_be_served(state: State, version: Version) -> bool:
     """Whether a leaving version has a worker that generates, or may soon have one."""
     if state.generators(version.model):
         return True
-    needing_room = [stopgap] if (stopgap := _stopgap(state, version)) else _waiting_for_goal(state)
+    needing_room = [stopgap] if (stopgap := _stopgap(state, version)) else waiting_for_goal(state)
     return state.status.failed_stopgaps < _TRIES and not any(w.finds_no_room(state.now) for w in needing_room)
 
 
@@ -61,7 +61,7 @@ def _stopgap(state: State, version: Version) -> TrackedWorker | None:
     return None
 
 
-def _waiting_for_goal(state: State) -> list[TrackedWorker]:
+def waiting_for_goal(state: State) -> list[TrackedWorker]:
     """The goal's workers that have no devices yet."""
     goal = state.goal
     return [w for w in state.workers.values() if goal and w.waits_for_room and not outdated(w, goal)]
