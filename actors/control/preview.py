@@ -56,13 +56,9 @@ def costs(current: Version, new: Version) -> Iterator[str]:
 
 
 def _pools(current: Version, new: Version) -> str:
-    if (new.config.transfer.pool_size, new.config.disk_cache) != (
-        current.config.transfer.pool_size,
-        current.config.disk_cache,
-    ):
-        return "Each node's pool will be replaced by an empty one." + " Files on disk stay." * bool(
-            current.config.disk_cache
-        )
+    disk = current.config.disk_cache
+    if new.config.transfer.pool_size != current.config.transfer.pool_size or new.config.disk_cache != disk:
+        return "Each node's pool will be replaced by an empty one." + (" Files on disk stay." if disk else "")
     if new.base != current.base:
         return "LoRAs loaded at run time do not carry over, nor does what the pools hold for other weights."
     if digests.embeddings(new.config) != digests.embeddings(current.config):

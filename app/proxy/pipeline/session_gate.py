@@ -70,7 +70,7 @@ class SessionGate:
         if trace.session:
             sessions.rejoin(trace.session)
         else:
-            spec = next((worker.member.cache for worker in fleet.generators), None)
+            spec = fleet.cache_spec
             hashes, unit = (demand.hashes(spec.hashing), spec.hashing.unit) if spec else ((), 1)
             trace.session = sessions.begin_turn(demand.tokens, hashes, unit, origin.session, clock(), origin.tenant)
         turn = OpenTurn(sessions, trace.session)

@@ -6,7 +6,7 @@ from math import inf
 
 from ray_epd.app.proxy.routing.cache_index import CacheIndex
 from ray_epd.configs.schema import Role
-from ray_epd.connectors.layout.prefix_keys import embedding_key
+from ray_epd.connectors.layout.prefix_keys import CacheSpec, embedding_key
 from ray_epd.connectors.messages import Address, Burden, DiskSpeed, Member, Report, Speeds
 from ray_epd.connectors.messages.engine_limits import EngineLimits
 
@@ -87,9 +87,14 @@ class Snapshot:
         return [*self.workers["decode"], *self.workers["prefill"]]
 
     @property
+    def cache_spec(self) -> CacheSpec | None:
+        """That of any one worker that generates. They differ only during a rollout."""
+        return next((worker.member.cache for worker in self.generators), None)
+
+    @property
     def cache_tokens(self) -> float:
         """About how many tokens the fleet can keep. The pools have what the devices have, so the two do not add up."""
-        spec = next((worker.member.cache for worker in self.generators), None)
+        spec = self.cache_spec
         pooled = sum(pool.capacity_bytes for pool in self.pools.values())
         in_pools = pooled / max(1.0, spec.token_bytes) if spec and spec.pooled else 0.0
         return max(in_pools, sum(worker.member.kv_tokens or inf for worker in self.generators))
