@@ -8,12 +8,16 @@
 A file is synced before its row is written, and unlinked before its row is deleted. So after a kill, a file without a
 row is deleted, and a row without a file is dropped. An entry's CRC-32 covers its key and shape as well as its bytes. A
 file's name ends with a checksum of its random start, which tells it from files that others have put there.
+
+A folder of the application that no connector holds is a *leftover*. It counts against `disk_cache.size`, and is emptied
+only when its room is needed, since its connector may be about to start again.
 """
 
 import asyncio
 import errno
 import fcntl
 import os
+import re
 import sqlite3
 import stat
 import threading
@@ -49,7 +53,9 @@ class Folder:
     """Implements `Storage`."""
 
     def __init__(self, path: Path, application: str, memory: memoryview) -> None:
-        self._root, self._application, self._memory = path, quote(application, safe=""), memory
+        self._root, self._memory = path, memory
+        self._prefix = f"ray-epd-cache-v{FORMAT}.{quote(application, safe='')}."  # of its folders' names
+        self._leftover_sizes: dict[Path, tuple[int, int]] = {}  # each one's time of change, and its bytes then
         self._readers = ThreadPoolExecutor(READS_AT_ONCE, "disk-read")
         self._writers = ThreadPoolExecutor(WRITES_AT_ONCE, "disk-write", os.nice, (_WRITERS_NICENESS,))
         self._held = ExitStack()  # the lock and the database
@@ -68,6 +74,9 @@ class Folder:
     async def delete(self, files: Sequence[str]) -> None:
         await _on(self._writers, lambda: self._delete(files))
 
+    async def shrink_leftovers(self, nbytes: int) -> None:
+        await _on(self._writers, lambda: self._shrink_leftovers(nbytes))
+
     def close(self) -> None:
         """Lets another connector have the folder, as the end of this process does."""
         self._held.close()
@@ -78,8 +87,8 @@ class Folder:
         self._root.mkdir(0o700, exist_ok=True)
         deadline = time.monotonic() + _LOCK_WAIT_S
         for number in count():
-            self._path = self._root / f"ray-epd-cache-v{FORMAT}.{self._application}.{number}"
-            if self._take(self._path, deadline):
+            self._path = self._root / f"{self._prefix}{number}"
+            if self._take(self._path, deadline, self._held):
                 break
         try:
             rows, is_damaged = self._connect(), False
@@ -99,8 +108,8 @@ class Folder:
         self._delete([*lost, *(present - files.keys())])
         return Listed(files, is_damaged + len(lost))
 
-    def _take(self, folder: Path, deadline: float) -> bool:
-        """Locks the folder, unless it is another user's or another connector's."""
+    def _take(self, folder: Path, deadline: float, held: ExitStack) -> bool:
+        """Locks the folder until `held` closes, unless it is another user's or another connector's."""
         if not os.path.lexists(folder):
             folder.mkdir(0o700, exist_ok=True)
             if (made := folder.lstat()).st_uid != os.geteuid() or made.st_mode & 0o077:
@@ -109,7 +118,7 @@ class Folder:
         if (found := folder.lstat()).st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode):
             return False
         folder.chmod(0o700)
-        self._held.callback(os.close, lock := os.open(folder / "lock", os.O_RDWR | os.O_CREAT | _NO_TRICKS, 0o600))
+        held.callback(os.close, lock := os.open(folder / "lock", os.O_RDWR | os.O_CREAT | _NO_TRICKS, 0o600))
         while True:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -117,6 +126,26 @@ class Folder:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
+
+    def _shrink_leftovers(self, nbytes: int) -> None:
+        for folder in sorted(self._root.iterdir()):
+            if folder == self._path or not re.fullmatch(re.escape(self._prefix) + r"\d+", folder.name):
+                continue
+            with ExitStack() as held, suppress(OSError):  # trouble with a leftover must not stop our own writes
+                if not self._take(folder, 0, held):
+                    continue
+                if (size := self._leftover_size(folder)) <= nbytes:
+                    nbytes -= size
+                    continue
+                for file in _our_files(folder):
+                    file.unlink()
+
+    def _leftover_size(self, folder: Path) -> int:
+        """Adds up the folder's files only when it has changed, since there may be tens of thousands."""
+        changed = folder.stat().st_mtime_ns
+        if self._leftover_sizes.get(folder, (None,))[0] != changed:
+            self._leftover_sizes[folder] = changed, sum(file.lstat().st_blocks * 512 for file in _our_files(folder))
+        return self._leftover_sizes[folder][1]
 
     def _connect(self) -> list[tuple[str, object, object]]:
         """Opens the database, or creates it, and returns its rows."""
@@ -187,6 +216,12 @@ async def _on(threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
     except sqlite3.Error as error:
         is_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
         raise OSError(errno.ENOSPC if is_full else errno.EIO, f"{_DATABASE}: {error}") from None
+
+
+def _our_files(folder: Path) -> list[Path]:
+    """The database comes first, so that a kill while they are deleted leaves no row without its file."""
+    ours = (file for file in folder.iterdir() if file.name == _DATABASE or _is_ours(file.name))
+    return sorted(ours, key=lambda file: file.name != _DATABASE)
 
 
 def _checksum(entry: DiskEntry, data: memoryview) -> int:

@@ -26,3 +26,6 @@ class Storage(Protocol):
         """Reads consecutive entries of one file, and returns whether each matches its checksum."""
 
     async def delete(self, files: Sequence[str]) -> None: ...
+
+    async def shrink_leftovers(self, nbytes: int) -> None:
+        """Deletes what the application's earlier connectors have left in other folders, down to this size."""

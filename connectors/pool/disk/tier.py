@@ -196,6 +196,7 @@ class DiskTier:
                 self._skipped += len(files.pop()[0])
             if evicted := await self._shrink_to(self._limit - needed) if files else ():
                 await self._storage.delete(evicted)
+            await self._storage.shrink_leftovers(self._limit - needed - self._index.used)
             names = await asyncio.gather(*(self._storage.write(*file) for file in files), return_exceptions=True)
             for (entries, _), name in zip(files, names, strict=True):
                 if isinstance(name, str):

@@ -31,6 +31,9 @@ class TimedDisk:
     async def delete(self, files: Sequence[str]) -> None:
         pass
 
+    async def shrink_leftovers(self, nbytes: int) -> None:
+        pass
+
     async def _occupy(self, seconds: float) -> None:
         now = asyncio.get_running_loop().time()
         self._free_at = max(self._free_at, now) + seconds

@@ -262,6 +262,24 @@ async def test_two_applications_on_one_path_keep_their_own_entries(tmp_path, nam
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.parametrize(("name", "is_kept"), [("epd", False), ("other", True), ("epd.1", True)])
+@on_a_loop
+async def test_a_leftover_folder_counts_against_the_size_and_goes_when_its_room_is_needed(tmp_path, name, is_kept):
+    async with node(tmp_path), node(tmp_path, application=name) as second:
+        second.save(pages("left", 100))
+        await second.written()
+    left = set(files(tmp_path))
+    (notes := next(iter(left)).with_name("notes.txt")).write_text("mine")
+    async with node(tmp_path, size=2 * MIB) as only:
+        for serial in range(16):
+            for _ in range(2):
+                only.save(pages(serial, 16))
+            await only.written()
+            assert is_kept or disk_use(tmp_path) <= 2 * MIB
+            assert serial or left <= set(files(tmp_path))
+    assert left & set(files(tmp_path)) == (left if is_kept else set()) and notes.exists()
+
+
 @on_a_loop
 async def test_a_missing_disk_costs_hits_until_it_is_back(tmp_path):
     async with node(tmp_path / "mount" / "cache") as waiting:
