@@ -230,14 +230,14 @@ def _victims(state: State, goal: Version, worker: TrackedWorker, *, fits: bool) 
     second case another application may be taking each device that comes free, so every retry would cost another worker.
     In both cases, only workers that neither a proxy nor the last good version can use may go.
     """
+    served = {goal.model, *(proxy.model for proxy in state.serving_proxies)}
     if worker.held_back and fits:  # any outgoing worker frees room in `max_devices`, on whichever node
         outgoing = [w for w in state.workers.values() if w.ready and _outgoing(state, goal, w)]
-        return sorted(outgoing, key=lambda w: w.member.role != worker.member.role)
+        return sorted(outgoing, key=lambda w: (w.member.model in served, w.member.role != worker.member.role))
     if sum(devices for _, devices in worker.freed_for_it) >= worker.devices:
         return []
     old = [w for w in state.workers.values() if w.ready and _replaceable(state, goal, w)]
     old = [w for w in old if not _wanted_next(state, goal, w)]
-    served = {goal.model, *(proxy.model for proxy in state.serving_proxies)}
     unused = [w for w in old if w.member.model not in served]  # left from an update that failed or was overtaken
     held = sum(w.devices for w in state.workers.values() if w.ready)
     wanted = sum(goal.devices(role) * count for role, count in goal.replicas.items())

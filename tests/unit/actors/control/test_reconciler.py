@@ -127,8 +127,10 @@ def test_a_worker_of_an_overtaken_update_stays_while_a_config_that_wants_it_is_c
     assert decided(observed.with_rollout(phase="checking")) == []
 
 
-def test_room_is_taken_first_from_a_model_that_no_proxy_uses():
+@pytest.mark.parametrize("held_back", [False, True], ids=["on the nodes", "within max_devices"])
+def test_room_is_taken_first_from_a_model_that_no_proxy_uses(held_back):
     served, overtaken, goal = version(), version(model="second"), version(model="third")
-    workers = worker("decode-0", served), worker("decode-1", overtaken), worker("decode-2", goal, "placing", age=6)
+    new = worker("decode-2", goal, "placing", age=6, held_back=held_back)
+    workers = worker("decode-0", served), worker("prefill-0", overtaken), new
     made = fleet(served, *workers, to=goal, proxies=[report(served)])
-    assert [victim.member.id for victim in reconciler._victims(made, goal, workers[2], fits=True)] == ["decode-1"]
+    assert reconciler._victims(made, goal, new, fits=True)[0].member.id == "prefill-0"
