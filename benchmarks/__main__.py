@@ -18,6 +18,7 @@ NAMES = (
     "chunks",
     "relay",
     "images",
+    "media",
     "scale",
     "second_question",
     "resize",

@@ -41,7 +41,7 @@ def fleet(row, load, folder):
     args |= {"engine": {"data_parallel_size": 4 if is_plain else 1}}
     config = parse(args | {"targets": {"first_token": 600, "token_gap": 600}})  # so that no chunk is cut short
     found = Estimate(row["hardware"], config).simulation_config(config, load)
-    proxies = replace(found.proxies, token=PLAIN_TOKEN_S if is_plain else 0)
+    proxies = replace(found.proxies, token=PLAIN_TOKEN_S if is_plain else 0, file_token=None)  # API servers decoded
     return replace(found, split="plain" if is_plain else "always", proxies=proxies)
 
 

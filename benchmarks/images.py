@@ -49,7 +49,7 @@ async def _compare(ours, theirs, size, number, rounds):
     async with session() as client:
 
         async def measure(server, number, beside=False):
-            async with _served([_photo(size) for _ in range(number)]) as urls:
+            async with served([_photo(size) for _ in range(number)]) as urls:
                 return await (_gaps if beside else _speed)(client, server, urls)
 
         await measure(ours, 2), await measure(theirs, 2)
@@ -77,7 +77,7 @@ async def _flood(client, server, urls, step_ms=None):
 
 
 async def _speed(client, server, urls):
-    with cpu_seconds(server.processes) as used:
+    with cpu_seconds(server.processes()) as used:
         began = time.perf_counter()
         await _flood(client, server, urls)
         seconds = time.perf_counter() - began
@@ -105,7 +105,7 @@ def _photo(size):
 
 
 @asynccontextmanager
-async def _served(files):
+async def served(files):
     async def answer(request):
         return web.Response(body=files[int(request.match_info["number"])], content_type="image/jpeg")
 

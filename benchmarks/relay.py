@@ -44,7 +44,7 @@ async def streams(ours, theirs, number, rounds, step_ms=None):
     """A server that falls behind its engine merges tokens into one chunk, which is cheaper. So chunks are counted."""
 
     async def measure(server, tokens=TOKENS):
-        with cpu_seconds(server.processes) as used:
+        with cpu_seconds(server.processes()) as used:
             began = time.perf_counter()
             answers = await asyncio.gather(*(_ask(client, server, tokens, step_ms) for _ in range(number)))
             seconds = time.perf_counter() - began
@@ -80,7 +80,7 @@ async def first_tokens(ours, theirs):
 def idle(ours, theirs):
     """In per cent of a core."""
     time.sleep(3)
-    with cpu_seconds(ours.processes) as used, cpu_seconds(theirs.processes) as plain:
+    with cpu_seconds(ours.processes()) as used, cpu_seconds(theirs.processes()) as plain:
         time.sleep(IDLE_S)
     totals = {"ours": sum(used[kind] for kind in OURS), "vllm": plain.total()}
     return {kind: round(100 * seconds / IDLE_S, 1) for kind, seconds in {**used, **totals}.items()}

@@ -26,8 +26,9 @@ TERMS: dict[Part, tuple[str, ...]] = {  # the fields of `Speeds` that model each
     "media": ("embedding",),
 }
 # The terms that a worker takes from its peers until it has measured them itself.
-SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "link": ("link",)}
+SHARED_TERMS: dict[Part, tuple[str, ...]] = {**TERMS, "media": ("embedding", "preprocess"), "link": ("link",)}
 
+MOST_PREPROCESSORS = 8  # of one worker
 GAP_SHARE = 0.8  # the share of the ITL target that a step may fill; the rest is for the model's errors
 LONGEST_DELAY_S = 0.03  # while decode steps are delayed, the engine looks for new requests at least this often
 TOKENS_AFTER_A_DELAY = 4  # the chunk size in the step after a delay; small, as the delay has used up the ITL slack
@@ -35,6 +36,11 @@ _JITTER = 0.25  # the share by which a step's time may vary
 _SMALLEST_CHUNK_TOKENS = 32
 _LEAST_ROOM = 0.5  # prompts get at least this share of the streams' time, even if the step then misses the target
 _MEASURING_TOKENS = 16384  # the longest prompt with which a starting worker measures its speeds
+
+
+def preprocessors_for(cores: int) -> int:
+    """The most preprocessors for a worker on a node with so many cores. With two, an image can pass a long video."""
+    return max(2, min(MOST_PREPROCESSORS, cores // 2))
 
 
 def measuring_prompts(most_tokens: int) -> list[int]:
@@ -91,6 +97,12 @@ class Speeds(Record, frozen=True):
     pair: float = 0.0
     embedding: float = 1e-3
     guessed: tuple[Part, ...] = ()  # the parts that the worker has not measured, since it has had no such work
+    preprocess: float = 0.0  # for an embedding's worth of a media file, on all of the worker's preprocessors together
+
+    @property
+    def encoding(self) -> float:
+        """A busy encoder's seconds for an embedding. Its preprocessors and its device work at the same time."""
+        return max(self.embedding, self.preprocess)
 
     def seconds(self, work: Work) -> float:
         language = self.step_seconds(work.streams, work.context) if work.streams or work.tokens else 0.0

@@ -49,7 +49,7 @@ def filled(traffic: Traffic, seconds: float, supply: FleetCapacity) -> dict[Role
     """Returns how many workers each role's own work (media, prompts or streams) would fully use, with no margin."""
     kinds = supply.kinds
     return {
-        "encoder": traffic.embeddings * kinds["encoder"].speeds.embedding / seconds,
+        "encoder": traffic.embeddings * kinds["encoder"].speeds.encoding / seconds,
         "prefill": _prompt_seconds(traffic, kinds["prefill"].speeds) / seconds,
         "decode": _StreamLoad(traffic, seconds, supply).workers(),
     }
@@ -82,8 +82,11 @@ class Workload:
         traffic, supply = self._traffic, self._supply
         if not traffic.items or supply.split == "never":
             return 0.0
-        seconds = traffic.embeddings * supply.kinds["encoder"].speeds.embedding
-        stalls = seconds / traffic.items > supply.kinds["decode"].speeds.room(supply.gap, 1, 0)
+        speeds = supply.kinds["encoder"].speeds
+        seconds = traffic.embeddings * speeds.encoding
+        stalls = traffic.embeddings * speeds.embedding / traffic.items > supply.kinds["decode"].speeds.room(
+            supply.gap, 1, 0
+        )
         is_much = seconds / self._seconds >= (_WORTH_KEEPING if present else _WORTH_AN_ENCODER)
         return seconds / self._seconds / FULL if stalls or is_much or supply.split == "always" else 0.0
 
@@ -110,7 +113,7 @@ class Workload:
     def _prompts(self, role: Role, encoders: int) -> float:
         """Returns the `role` workers needed for all prompts, and for the media that the encoders leave."""
         kinds, traffic = self._supply.kinds, self._traffic
-        needed = traffic.embeddings * kinds["encoder"].speeds.embedding
+        needed = traffic.embeddings * kinds["encoder"].speeds.encoding
         available = encoders * self._seconds if self._supply.split != "never" else 0.0
         share_left = 1 - available / needed if needed > available else 0.0
         media = share_left * traffic.embeddings * kinds[role].speeds.embedding

@@ -11,6 +11,7 @@ from ray_epd.connectors.step_time import Work
 
 # An encoder job counts as part of the previous batch if its time per embedding is below this share of that batch's.
 _SAME_BATCH = 0.25
+_DECAY = 0.95  # the weight that earlier items keep at each one that is preprocessed
 
 
 class Meter:
@@ -21,6 +22,7 @@ class Meter:
         self._fitted: Speeds | None = None  # None when it must be fitted again
         self._copy, self._link = ByteRate(self._assumed.copy), ByteRate(self._assumed.link)
         self._encoded_at = 0.0
+        self._preprocessed = 0.0, 0.0  # recent seconds, and their embeddings
         # The work and seconds of the encoder's last batch, summed over its jobs that have ended so far.
         self._batch: tuple[Work, float] | None = None
 
@@ -35,6 +37,8 @@ class Meter:
         return self._with_copies(self._fit.fitted(self._assumed, unhindered=True))
 
     def _with_copies(self, fitted: Speeds) -> Speeds:
+        if self._preprocessed[1]:
+            fitted = replace(fitted, preprocess=self._preprocessed[0] / self._preprocessed[1])
         if self._link.amount:
             return replace(fitted, copy=self._copy.value, link=self._link.value)
         return replace(fitted, copy=self._copy.value, guessed=(*fitted.guessed, "link"))
@@ -74,6 +78,11 @@ class Meter:
                 embeddings, seconds = embeddings + work.embeddings, seconds + so_far
         self._batch = Work(embeddings=embeddings), seconds
         self.stepped([self._batch])
+
+    def preprocessed(self, seconds: float, embeddings: int) -> None:
+        """Records an item's time on one preprocessor, divided by their number."""
+        earlier_s, earlier = self._preprocessed
+        self._preprocessed = _DECAY * earlier_s + seconds, _DECAY * earlier + embeddings
 
     def loaded(self, copy: Copied) -> None:
         """Records a copy from the node's pool into the engine's cache."""

@@ -1,7 +1,7 @@
 """A worker's Ray actor, which the fleet takes through `configure`, `load` and the probes. Jobs do not pass through it.
 
 The actor hands these calls to its server (`server.py`), which imports vLLM and takes jobs on a socket of its own. The
-server is an object in the actor's process, except on a CPU that may fork; see `actors/cpu/forked_server.py`.
+server is an object in the actor's process, except on a CPU that may fork; see `actors/forks/forked_server.py`.
 """
 
 import asyncio
@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import ray
 
 from ray_epd.actors.cpu import environment as cpu_environment
-from ray_epd.actors.cpu import forked_server
 from ray_epd.actors.engine.failure_diagnosis import EngineLog
+from ray_epd.actors.forks import forked_server
 from ray_epd.actors.placement import RESOURCE
 from ray_epd.actors.transport_choice import Choice, Obstacles
 from ray_epd.actors.weights import model_files

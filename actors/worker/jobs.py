@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from ray_epd.actors import metrics
 from ray_epd.actors.engine.description import describe
+from ray_epd.actors.media.preprocessing import Preprocessing
 from ray_epd.actors.scheduling.engine_admission import EngineAdmission, Need
 from ray_epd.actors.scheduling.meter import Meter
 from ray_epd.actors.scheduling.step_fit import FEW_TOKENS
@@ -69,6 +70,7 @@ class _OpenJob:
 
 class Jobs:
     engine: Engine  # set once the engine has started; its ranks call `handle` before that
+    preprocessing: Preprocessing | None = None  # set likewise, if the model takes media
 
     def __init__(self, *, prefetch: bool = False, spans_nodes: bool = False) -> None:
         self.ranks = Ranks()
@@ -92,11 +94,14 @@ class Jobs:
             # From proxies and the fleet
             case m.Job():
                 return await self._run(message, caller)
+            case m.HoldFile() if self.preprocessing:
+                await self.preprocessing.hold(message, caller.link)
             case m.Follow():
                 await self._report(caller)
             case m.GetStatus():
                 status = self.engine.status()
-                return replace(status, waiting=status.waiting + self.admission.waiting, usage=self._occupancy.read())
+                queued = self.admission.waiting + (self.preprocessing.waiting if self.preprocessing else 0)
+                return replace(status, waiting=status.waiting + queued, usage=self._occupancy.read())
             case m.GetMetrics():
                 busy = self._occupancy.read().busy_seconds
                 ours = metrics.single("epd:worker_busy_seconds_total", "Time in which the engine had work.", busy)
@@ -174,10 +179,16 @@ class Jobs:
             if job.publish:
                 held.push_async_callback(self.embeddings.forget, job)
             await self._prefetch_kv(job, state)
-            pages = await self._queue_and_lease_pages(job, state)
-
-            began = clock()
-            results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
+            with ExitStack() as preprocessed:
+                if job.files and self.preprocessing:
+                    began = clock()
+                    with self._occupancy.job("queued"):
+                        if failure := await self.preprocessing.run(job, caller.link, preprocessed, caller.reply):
+                            return failure
+                    job = _after_waiting(job, clock() - began)
+                pages = await self._queue_and_lease_pages(job, state)
+                began = clock()
+                results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
             waits_for_prefill = isinstance(job.kv, m.PendingKV)  # that time is not this worker's work
             with self._occupancy.job("computing", counts=not waits_for_prefill):
                 while isinstance(first := expect(m.Message, await results.next(timeout=None)), m.Waited):
@@ -208,12 +219,12 @@ class Jobs:
         Pages on a disk are read first, so that no turn is spent on waiting for them. The queue goes by deadlines, so
         that costs the job no place in it.
         """
-        clock, urgency = asyncio.get_running_loop().time, job.urgency
+        clock = asyncio.get_running_loop().time
         if job.pages_on_disk:
             began, state.fetched = clock(), await self.prefixes.read_ahead(job)
-            urgency = urgency and replace(urgency, slack=urgency.slack - (clock() - began))
+            job = _after_waiting(job, clock() - began)
         with self._occupancy.job("queued"):
-            await self._take_turn(replace(job, urgency=urgency) if job.pages_on_disk else job, state)
+            await self._take_turn(job, state)
             if self.admit:
                 await self.admit(job)
         # Leased only now, or queued jobs would pin the pool's entries. A disk that has failed is not asked again.
@@ -360,3 +371,10 @@ class Jobs:
         if loaded.unsettled:
             await self.ranks.settled(engine, loaded.job)
         await self.engine.release(loaded.job, engine)
+
+
+def _after_waiting(job: m.Job, seconds: float) -> m.Job:
+    """Returns the job with the slack that it has left."""
+    if job.urgency is None or job.urgency.is_renewed:
+        return job
+    return replace(job, urgency=replace(job.urgency, slack=job.urgency.slack - seconds))

@@ -24,6 +24,8 @@ from ray_epd.actors.engine import config as engine_config
 from ray_epd.actors.engine import handoff, resource_tracker
 from ray_epd.actors.engine.client import VllmEngine
 from ray_epd.actors.engine.failure_diagnosis import EngineLog, root_cause
+from ray_epd.actors.media.preprocessing import Preprocessing
+from ray_epd.actors.media.processes import Processes
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
@@ -105,7 +107,11 @@ class WorkerServer:
 
     async def _load(self) -> Started:
         sharing = await asyncio.to_thread(self._share_device)
+        preprocessors = self._add_preprocessors()
+        # A forked engine would inherit a preprocessor's lifeline, so there the two cannot start at the same time.
+        starting = asyncio.create_task(self._start_early(None if self._forked else preprocessors))
         engine = await asyncio.to_thread(self._start_engine)
+        await (self._start_early(preprocessors) if self._forked else starting)
         # Only after loading, or engines with a higher niceness would get little CPU time until the others had loaded.
         await self.take_priority(self._spec.role)
         self._jobs.engine = self._engine = engine
@@ -132,6 +138,20 @@ class WorkerServer:
             limits=engine.limits,
             sharing=sharing,
         )
+
+    def _add_preprocessors(self) -> Processes | None:
+        if self._config.vllm.ec_transfer_config is None:  # the model takes no media
+            return None
+        most_bytes = self._spec.config.limits.memory
+        preprocessors = Processes(self._config, self._spec.id, most_bytes)
+        self._jobs.preprocessing = Preprocessing(preprocessors, self._jobs.meter, most_bytes)
+        return preprocessors
+
+    async def _start_early(self, preprocessors: Processes | None) -> None:
+        """Starts a preprocessor, so that no request waits for that. On a CPU, only the role that encodes gets one."""
+        spec = self._spec
+        if preprocessors and (spec.device != "cpu" or spec.role == "encoder" or not spec.config.encoder.replicas):
+            await preprocessors.start()
 
     @property
     def _shares_a_device(self) -> bool:

@@ -25,9 +25,10 @@ from ray_epd.app.planner.simulator.simulation_config import (
 from ray_epd.app.proxy.observe import profile
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import ROLES, Config, Role
+from ray_epd.connectors.step_time import MOST_PREPROCESSORS
 
 # A proxy's default CPU costs, in seconds. docs/sizing.md says where they come from.
-_PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6)
+_PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6, file_token=3e-6)
 _CALL_S = 1e-3  # the assumed latency of a call: two hops, each a message and a process wake-up
 _START_S = 120.0
 # What each further core adds to a CPU engine's speed, as a share of its speed on one core. The first value is for
@@ -203,7 +204,8 @@ class Estimate(SpeedSource):
                 f"{role}: the model does not fit into {workers.devices:g} {self.device}; "
                 "raise `tensor_parallel_size` or `device_fraction`, or quantise it"
             )
-        return workers
+        preprocess = self.proxies.image_token / MOST_PREPROCESSORS
+        return replace(workers, speeds=msgspec.structs.replace(workers.speeds, preprocess=preprocess))
 
     def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:
         return round(self._roofline(config, "decode", load).token_bytes), 2 * self._model.width
@@ -225,7 +227,7 @@ class Profiled(SpeedSource):
         self.name, self.device = f"the profile {path}, of {found.model}", "device"
         self.takes_media, self.start_s = found.takes_media, found.start_seconds or _START_S
         if costs := found.proxy:
-            self.proxies = Proxies(costs.request, costs.image, costs.token)
+            self.proxies = Proxies(costs.request, costs.image, costs.token, file_token=0.0)
         if cores := found.cpu_cores:
             self.machine = Machine(cores, *(1 + gain * (cores - 1) for gain in _CORE_GAINS))
 

@@ -63,3 +63,10 @@ QWEN3_VL_8B = QWEN3_VL_4B | {
     "vision_config": QWEN3_VL_4B["vision_config"]
     | {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "out_hidden_size": 4096},
 }
+# No published model: Qwen3-VL-2B's language model, under a tower of 1.8 billion parameters.
+LARGE_TOWER = QWEN3_VL_4B | {
+    "text_config": QWEN3_VL_4B["text_config"]
+    | {"num_hidden_layers": 28, "num_attention_heads": 16, "hidden_size": 2048, "intermediate_size": 6144},
+    "vision_config": QWEN3_VL_4B["vision_config"]
+    | {"depth": 48, "hidden_size": 1536, "intermediate_size": 8960, "out_hidden_size": 2048},
+}

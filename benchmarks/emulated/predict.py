@@ -9,6 +9,8 @@ from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
+from msgspec import structs
+
 from benchmarks.emulated import loads, model_folder
 from benchmarks.goodput import device_seconds
 from ray_epd.app.planner.simulator.simulator import simulate
@@ -31,7 +33,13 @@ def fleet(model, load, setting, slowdown=1.0):
     args |= {"model": model, "targets": loads.TARGETS, "engine": {} if is_ours else {"max_num_batched_tokens": setting}}
     config = parse(args)
     ours = Estimate("H100", config).simulation_config(config, load)
-    costs = {name: getattr(ours.proxies, name) / slowdown for name in ("request", "image_token", "token", "text_token")}
+    on_host = "request", "image_token", "file_token", "token", "text_token"
+    costs = {name: getattr(ours.proxies, name) / slowdown for name in on_host}
+    roles = {
+        role: replace(kind, speeds=structs.replace(kind.speeds, preprocess=kind.speeds.preprocess / slowdown))
+        for role, kind in ours.roles.items()
+    }
+    ours = replace(ours, roles=roles)
     proxies = replace(ours.proxies, cores=_PROXY_CORES, **costs)
     return replace(ours, split="auto" if is_ours else "plain", proxies=proxies, call_s=ours.call_s / slowdown)
 

@@ -179,7 +179,10 @@ class EmulatedRank(WorkerBase):
             return
         assert all(item.data is not None for item in items), "a real engine would die without the pixels"
         sizes = [int(item.mm_position.get_num_embeds()) for item in items]
-        self._launch(self._times.tower(sizes), self._times.tower_launch())
+        # The tower's attention stays within each group of a video's frames.
+        groups = [int(item.data["video_grid_thw"].data[0]) if item.modality == "video" else 1 for item in items]
+        grouped = [size // count for size, count in zip(sizes, groups, strict=True) for _ in range(count)]
+        self._launch(self._times.tower(grouped), self._times.tower_launch())
         with self._batches.open("a") as batches:
             print(len(sizes), file=batches)
         width = self.embedding_width()

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from benchmarks import stacks
 from benchmarks.emulated import model_folder
@@ -44,6 +45,7 @@ def ray_epd(emulation, args, serve=None, show=print):
     environment = emulation.environment()
     environment["RAY_preload_python_modules"] = "ray_epd.actors.loopback_servers,benchmarks.emulated.links"
     environment["RAY_preload_python_modules"] += ",benchmarks.emulated.disk" * bool(emulation.disk_bytes_per_s)
+    environment["RAY_EPD_FORK_SERVER"] = Path(emulation.folder).name  # one import of vLLM for all preprocessors
     options = f"--num-gpus={devices}", f"--num-cpus={16 * devices}", f"--resources={{{resources}}}"
     # Ray starts an idle process for each CPU that it is told of.
     environment |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}

@@ -5,7 +5,7 @@
     p2p         decode rank -> prefill rank     fleet      proxy <-> fleet
     monitoring  proxy or fleet -> anyone        operators  proxy -> fleet
     traffic     fleet -> proxy                  crashes    proxy <-> fleet
-    media       proxy -> other proxies
+    media       proxy -> worker, or other proxies
 
 A message that opens a call says under "Replies:" what may come back, and in which order. Any call may also fail.
 A new message must be imported here, since the wire decodes only those in `ALL`. Two modules have no calls:
@@ -65,7 +65,15 @@ from ray_epd.connectors.messages.jobs import (
     Urgency,
     Waited,
 )
-from ray_epd.connectors.messages.media import FindMedia, MediaAliases, MediaAt, ReadMedia
+from ray_epd.connectors.messages.media import (
+    FileWork,
+    FindMedia,
+    HoldFile,
+    MediaAliases,
+    MediaAt,
+    NotPreprocessed,
+    ReadMedia,
+)
 from ray_epd.connectors.messages.monitoring import (
     AwaitDeath,
     Burden,

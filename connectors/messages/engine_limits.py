@@ -15,13 +15,15 @@ class Item(NamedTuple):
     start: int  # its tokens are prompt[start:stop]
     stop: int
     embeddings: int  # fewer than its tokens if some of those are text, such as a video's timestamps
-    tile_of: str = ""  # the key of an image, if this is one of its tiles
+    tile_of: str = ""  # the key of an image, if this is one of its tiles; or of a video, if one of its segments
+    is_segment: bool = False
 
     @classmethod
     def of(cls, feature: Any, tile_of: str = "") -> Self:
         """`feature` is vLLM's MultiModalFeatureSpec."""
-        place = feature.mm_position
-        return cls(feature.identifier, place.offset, place.offset + place.length, int(place.get_num_embeds()), tile_of)
+        place, is_segment = feature.mm_position, bool(tile_of) and feature.modality == "video"
+        start, stop = place.offset, place.offset + place.length
+        return cls(feature.identifier, start, stop, int(place.get_num_embeds()), tile_of, is_segment)
 
     @property
     def whole(self) -> str:

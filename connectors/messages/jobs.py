@@ -4,6 +4,7 @@ from typing import Any
 
 from ray_epd.configs.schema import Role
 from ray_epd.connectors.messages.handoff import AnyKV
+from ray_epd.connectors.messages.media import FileWork
 from ray_epd.connectors.records import Address, EngineFacts, Message, Record
 from ray_epd.connectors.step_time import Speeds
 
@@ -17,6 +18,7 @@ class Urgency(Record, frozen=True, kw_only=True):
     gap: float  # the ITL target, in seconds
     priority: int = 0
     tenant: str = ""
+    is_renewed: bool = False  # the slack counts anew in each of the worker's queues
 
 
 class Job(Message, frozen=True, kw_only=True):
@@ -34,7 +36,7 @@ class Job(Message, frozen=True, kw_only=True):
     - `Waited` follows each wait, in the queue or in the engine.
     - A second `Loaded` reports that decode prefetched the KV (see `Prefetch`), but could not copy it into its pages.
     - `Missing` is the only reply if the job's embeddings could not be fetched.
-    - `NeedsPixels` or `Crashed` may end the job at any point.
+    - `NeedsPixels`, `NotPreprocessed` or `Crashed` may end the job at any point.
     """
 
     id: str
@@ -72,6 +74,7 @@ class Job(Message, frozen=True, kw_only=True):
     replayed: int = 0  # tokens that the client already has, and that the job generates again
 
     pages_on_disk: bool = False  # some of `pages` are only on the disk under that pool
+    files: tuple[FileWork, ...] = ()  # the items that travel as files; see `HoldFile`
 
 
 class Queued(Message, frozen=True):

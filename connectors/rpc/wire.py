@@ -9,8 +9,8 @@ So a resource that a handler holds in a `with` block is released when its caller
 
 A connection starts with the listener's token and one byte that says whether the link is *watched*. Both ends of a
 watched link send a heartbeat every second. Each frame after that (see `frames.py`) is (operation, call id, body). There
-are two special cases. A large job's request is sent as attachments. And an engine step's plain outputs, which are those
-that have only tokens, are sent together in one frame.
+are two special cases. A large job's request, and a large file, are sent as attachments. And an engine step's plain
+outputs, which are those that have only tokens, are sent together in one frame.
 
 While many bytes wait for a peer that reads slowly, new calls, handlers and results wait too, before they are encoded.
 Only `reply` cannot wait, so a link breaks if replies pile up past a limit.
@@ -49,6 +49,7 @@ _BACKLOG_LIMIT_BYTES = 1 << 30  # the link breaks if more than this waits, not c
 # limit a large message would block the loop.
 _WRITES_PER_TURN = 8
 _TOKEN_BYTES = 32
+_BULKY_FIELDS: dict[type, str] = {messages.Job: "request", messages.HoldFile: "data"}  # these may be attachments
 _ENOUGH = Message()  # wakes `Inbox.drain` when its `take` has returned something true
 M = TypeVar("M", bound=Message)
 
@@ -281,8 +282,8 @@ class Link(asyncio.Protocol):
             for call, output in zip(map(self._calls.get, body.calls), body.outputs, strict=True):
                 if call is not None:
                     call.put(output)
-        elif attachments and isinstance(body, messages.Job):
-            self._dispatch(op, call_id, msgspec.structs.replace(body, request=attachments))
+        elif attachments and isinstance(body, Message):
+            self._dispatch(op, call_id, msgspec.structs.replace(body, **{_BULKY_FIELDS[type(body)]: attachments}))
         else:
             self._dispatch(op, call_id, body)
 
@@ -352,9 +353,11 @@ class Link(asyncio.Protocol):
         if self._transport.is_closing():
             return
         attachments: list[memoryview] = []
-        if isinstance(body, messages.Job) and sum(memoryview(part).nbytes for part in body.request) >= PIECE_BYTES:
-            attachments = [memoryview(part).cast("B") for part in body.request]
-            body = msgspec.structs.replace(body, request=[])
+        if isinstance(body, Message) and (field := _BULKY_FIELDS.get(type(body))):
+            parts = getattr(body, field)
+            if sum(memoryview(part).nbytes for part in parts) >= PIECE_BYTES:
+                attachments = [memoryview(part).cast("B") for part in parts]
+                body = msgspec.structs.replace(body, **{field: []})
         self._backlog.add(msgspec.msgpack.encode((op, call_id, body)), attachments)
         if self._backlog.size - self._backlog.largest > _BACKLOG_LIMIT_BYTES:
             self._give_up()

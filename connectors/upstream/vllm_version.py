@@ -24,6 +24,13 @@ RENDERS_EMBED_MASKS = _FROM_0_35
 # The renderer has a `fingerprint` of its files and settings, which it works out when it is first asked.
 HAS_RENDER_FINGERPRINT = _FROM_0_36
 
+
+def charge_decoded(image_decoder: Any, nbytes: int) -> None:
+    """Counts an image against vLLM's own limit on a request's decoded media, which it has from 0.35."""
+    if _FROM_0_35 and image_decoder.decoded_budget is not None:
+        image_decoder.decoded_budget.charge(nbytes)
+
+
 # The scheduler
 
 # Despite `disable_chunked_mm_input`, the scheduler splits a media item that fits in no step, unless a draft model reads

@@ -70,6 +70,9 @@ class Request:
     def _items(self, pixels):
         return [[key, key if key in pixels else None] for key in self.media]
 
+    def files(self, pixels):
+        return ()
+
     def for_encoder(self, key, name):
         return self._frames([], [[name, key]], 0)
 

@@ -15,7 +15,8 @@ def main(connection):
 
 
 if __name__ == "__main__":
-    from ray_epd.actors.cpu.fork_server import fork
+    from ray_epd.actors.forks.fork_server import fork
 
-    print(json.dumps(fork(["tests.support.forked"]).recv()), flush=True)
+    child = fork(["tests.support.forked"])
+    print(json.dumps(child.connection.recv()), flush=True)
     time.sleep(600)

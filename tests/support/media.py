@@ -2,8 +2,10 @@
 
 import base64
 import io
+import struct
 import tempfile
 import wave
+import zlib
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,7 +13,8 @@ from types import SimpleNamespace
 import av
 import cv2
 import numpy as np
-from PIL import Image
+import pypdfium2
+from PIL import ExifTags, Image, ImageSequence
 
 IDS = {"ignore_eos": True, "return_token_ids": True}
 
@@ -80,3 +83,58 @@ def ask(*parts):
 
 def tokens(seed, count):
     return np.random.default_rng(seed).integers(100, 40_000, count).tolist()
+
+
+def encoded_image(seed, size=(128, 96), file_format="PNG", mode="RGB", **options):
+    _tiles(seed, size).convert(mode).save(file := io.BytesIO(), file_format, **options)
+    return file.getvalue()
+
+
+def as_image(data, **fields):
+    return item("image", data_url("image/any", data)) | fields
+
+
+def document(file_format, *sizes, seed=0, **options):
+    """A PDF or TIFF with a page of each size. A PDF's pages are rendered at exactly that size."""
+    first, *rest = (_tiles([seed, number], size) for number, size in enumerate(sizes))
+    first.save(file := io.BytesIO(), file_format, save_all=True, append_images=rest, resolution=144, **options)
+    return file.getvalue()
+
+
+def pages_of(data):
+    """A document's pages as image parts, made without our code."""
+    if data.startswith(b"%PDF"):
+        pages = [page.render(scale=2).to_pil() for page in pypdfium2.PdfDocument(data)]
+    else:
+        pages = ImageSequence.all_frames(Image.open(io.BytesIO(data)))
+    files = [io.BytesIO() for _ in pages]
+    for page, file in zip(pages, files, strict=True):
+        page.save(file, "PNG")
+    return [as_image(file.getvalue()) for file in files]
+
+
+def with_late_orientation(png):
+    """Turns a PNG sideways by metadata at its end, so that its header gives the wrong size."""
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    chunk = b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0")
+    return png[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[-12:]
+
+
+def film(frames, size=(128, 96), container="mp4", codec="libx264", *, seed=0, fps=30, uneven=False, gop=24):
+    """A video in which no two frames are alike."""
+    written, base = io.BytesIO(), np.asarray(_tiles(seed, size))
+    with av.open(written, "w", container) as file:
+        options = {"preset": "veryfast"} if codec == "libx264" else {}
+        stream = file.add_stream(codec, fps, options, width=size[0], height=size[1], pix_fmt="yuv420p", gop_size=gop)
+        stream.codec_context.time_base = time_base = Fraction(1, 1000 if uneven else fps)
+        for index in range(frames):
+            pixels = np.roll(base, (index // size[0], index), (0, 1))
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels))
+            frame.pts, frame.time_base = index * 10 + index**2 // 4 if uneven else index, time_base
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return written.getvalue()
+
+
+def as_video(data, **fields):
+    return item("video", data_url("video/any", data)) | fields

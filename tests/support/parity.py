@@ -32,6 +32,7 @@ def assert_split(trace, encoded=0, reused=0, transport="mooncake"):
     assert trace["transport"] == transport and trace["kv_tokens_transferred"] > 0, trace
     assert (trace["recomputes"], trace["attempts"]) == (0, 1), trace
     assert (trace["media_encoded"], trace["media_reused"]) == (encoded, reused), trace
+    assert trace["decoded_in_proxy"] is None, trace
     assert sum(stage["name"] == "encode" and stage["bytes"] > 0 for stage in trace["stages"]) == encoded, trace
 
 

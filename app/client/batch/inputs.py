@@ -10,7 +10,7 @@ from hashlib import blake2b, file_digest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ray_epd.app.client.batch import format_1, pages, routes, walk
+from ray_epd.app.client.batch import format_1, routes, walk
 from ray_epd.app.client.chat_messages import messages
 from ray_epd.app.client.client import CHAT
 
@@ -102,7 +102,7 @@ class ImageFolder:
         return BatchRequest(name, name, new, old, body=partial(self._body, file))
 
     def _body(self, file: Path) -> dict[str, Any]:
-        return {"messages": messages(self._prompt, pages.require_one(file.read_bytes())), **self._options}
+        return {"messages": messages(self._prompt, file.read_bytes()), **self._options}
 
 
 Input = BatchFile | ImageFolder

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from ray_epd.app.client.batch import pages
 from ray_epd.app.client.chat_messages import ImageSource, is_url
 from ray_epd.app.client.client import Client, connect, ends_a_job, many
 from ray_epd.app.client.connection import DEFAULT_URL
@@ -132,7 +131,7 @@ def _images(value: Any) -> list[ImageSource]:
     if isinstance(value, np.ndarray):
         return [Image.fromarray(value)]
     if isinstance(value, bytes):
-        return [pages.require_one(value)]
+        return [value]
     if isinstance(value, str):
-        return [value if is_url(value) else pages.require_one(Path(value).expanduser().read_bytes())]
+        return [value if is_url(value) else Path(value).expanduser().read_bytes()]
     raise ValueError(f"an image must be bytes, a path, a URL or pixels, and not {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Finds the images in a folder and its subfolders. An unreadable entry does not stop the search."""
+"""Finds the images and PDFs in a folder and its subfolders. An unreadable entry does not stop the search."""
 
 import os
 import stat
@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-# The server cannot read the last few formats. They are listed so that each such file fails with an error that names it,
+# The server cannot read HEIC and HEIF. They are listed so that each such file fails with an error that names it,
 # which is clearer than skipping the file.
-_SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff avif jp2 ppm pgm pbm pnm apng heic heif pdf".split()  # noqa: SIM905
+_SUFFIXES = "jpg jpeg jfif png webp gif bmp tif tiff avif jp2 ppm pgm pbm pnm apng pdf heic heif".split()  # noqa: SIM905
 
 
 def images(root: Path, passed_over: Counter[str]) -> Iterator[Path]:

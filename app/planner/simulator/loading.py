@@ -66,4 +66,4 @@ def by_role(
 
 def proxy_seconds(fleet: SimulationConfig, arrivals: Sequence[Arrival]) -> float:
     """Returns the CPU seconds that these requests cost the proxies."""
-    return sum(fleet.proxies.preparing(arrival) + fleet.proxies.token * arrival.answer for arrival in arrivals)
+    return sum(fleet.api_layer.preparing(arrival) + fleet.proxies.token * arrival.answer for arrival in arrivals)

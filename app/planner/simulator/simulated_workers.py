@@ -160,6 +160,7 @@ class SimulatedWorkers:
         if fleet.split != "plain":
             views = [proxy.view for proxy in self._proxies]
             worker = TimedWorker(self._network, fleet, role, name, next(self._pools), slot.engine, views)
+            worker.add_preprocessors(self.cores)
             if role != "encoder" and fleet.count("prefill") and not (fleet.machine or slot.ready_at):
                 worker.measure_at_start()
             return replace(worker.member, devices=(slot.shares.name,)) if slot.shares else worker.member

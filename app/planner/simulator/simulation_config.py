@@ -1,7 +1,7 @@
 """The fleet that is to be simulated."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -11,7 +11,7 @@ from ray_epd.app.proxy.routing import targets
 from ray_epd.app.proxy.routing.route import Targets
 from ray_epd.configs.schema import ROLES, Role, Split, TargetsConfig
 from ray_epd.connectors.messages import Speeds
-from ray_epd.connectors.step_time import Work
+from ray_epd.connectors.step_time import MOST_PREPROCESSORS, Work, preprocessors_for
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,8 @@ class Proxies:
     cores: int = 1  # of each replica
     text_token: float = 0.0  # per prompt token, to tokenize and hash it
     image_token: float = 0.0  # per image token, to decode, resize and hash the pixels
+    # If set, the workers preprocess images, at their `Speeds.preprocess`. An image token then costs a proxy only this.
+    file_token: float | None = None
 
     def preparing(self, arrival: Arrival) -> float:
         images = self.image * len(arrival.images) + self.image_token * sum(arrival.images)
@@ -122,6 +124,20 @@ class SimulationConfig:
             raise ValueError("a fleet needs at least one decode worker")
         if self.split == "plain" and (self.count("encoder") or self.count("prefill") or self.elasticity):
             raise ValueError("plain replicas have no roles and do not scale; list them all as decode workers")
+
+    @property
+    def sends_files(self) -> bool:
+        return self.split != "plain" and self.proxies.file_token is not None
+
+    @cached_property
+    def api_layer(self) -> Proxies:
+        """The costs that fall on a proxy, or on a plain replica's API server."""
+        return replace(self.proxies, image_token=self.proxies.file_token or 0.0) if self.sends_files else self.proxies
+
+    @property
+    def preprocessors(self) -> int:
+        """Of each worker."""
+        return preprocessors_for(self.machine.cores) if self.machine else MOST_PREPROCESSORS
 
     def count(self, role: Role) -> int:
         return self.roles[role].count if role in self.roles else 0

@@ -96,7 +96,7 @@ class _Simulation:
                 membership.traffic = _Unmetered()
         self._simulated_workers = SimulatedWorkers(network, fleet, self._memberships)
         self._proxies = [
-            ProxyCores(fleet.proxies, self._simulated_workers.cores) for _ in range(fleet.proxies.replicas)
+            ProxyCores(fleet.api_layer, self._simulated_workers.cores) for _ in range(fleet.proxies.replicas)
         ]
         self._router = CacheAwareRouter(len(self._simulated_workers.generators))
         blocks = fleet.offload_bytes // (BLOCK * fleet.token_bytes)
@@ -127,7 +127,7 @@ class _Simulation:
         async def send(serial: int, after_s: float) -> None:
             await asyncio.sleep(after_s)
             await places.acquire()
-            chat = Chat(serial, arrivals[serial], fleet.embedding_bytes)
+            chat = Chat(serial, arrivals[serial], fleet.embedding_bytes, sends_files=fleet.sends_files)
             (client := clients.start(self._ask(chat, serial % len(self._proxies)))).add_done_callback(ended)
             if (turn := next_turns.get(serial)) is not None:
                 client.add_done_callback(lambda _: over.done() or clients.start(send(turn, arrivals[turn].delay or 0)))

@@ -2,7 +2,7 @@
 
 vLLM sends a stream's "200 OK" before it hands the request to its engine client. But some of our checks need the
 request as the engine would get it, so they run only in that client. The start of a stream is therefore held back until
-those checks have run.
+those checks have run. If the request has media files, it is held back until a worker has read those too.
 """
 
 import asyncio
@@ -24,6 +24,7 @@ class HeldStream:
         self._send = send
         self._held: deque[Message] = deque()
         self._unchecked = 0
+        self._has_unread_files, self._files_are_read = False, False
         self._holding, self._sending = True, False
         self._refusal: RefusedError | None = None
         self.errors: list[Exception] = []  # the errors that we gave vLLM to raise
@@ -44,7 +45,18 @@ class HeldStream:
         A refusal that follows in the same turn is therefore still in time.
         """
         self._unchecked -= 1
-        if not self._unchecked and self._holding and not self._releasing:
+        self._release_if_checked()
+
+    def await_files(self) -> None:
+        """Holds the stream until `files_are_read`. Call before `admit`. All its sequences have the same media."""
+        self._has_unread_files = not self._files_are_read
+
+    def files_are_read(self) -> None:
+        self._has_unread_files, self._files_are_read = False, True
+        self._release_if_checked()
+
+    def _release_if_checked(self) -> None:
+        if not (self._unchecked or self._has_unread_files) and self._holding and not self._releasing:
             self._releasing = asyncio.create_task(self._release())
 
     def refuse(self, refusal: RefusedError) -> None:

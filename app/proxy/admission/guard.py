@@ -95,18 +95,39 @@ class Guard:
             await exchange.request_turn()
             if _is_form(scope, exchange.body):
                 return await self._app(scope, _replay(exchange.body, _FORM_PIECE_BYTES, receive), send)
-            scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
-            # This checks the top-level fields. `RelayedLLM` checks for the same names in `vllm_xargs`.
-            for name in INTERNAL_FIELDS:
-                if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
-                    raise internal_field(name)
-            priority = parsed.value.get("priority") if isinstance(parsed.value, dict) else None
-            if isinstance(priority, int) and priority > 0:
-                exchange.leave_room()
-            piece = (
-                _FORM_PIECE_BYTES if parsed.error else len(exchange.body)
-            )  # what is not JSON may be parsed as a form
-            return await self._app(scope, _replay(exchange.body, piece, receive), send)
+            return await self._serve_json_or_start_over(scope, exchange, receive, send)
+
+    async def _serve_json_or_start_over(self, scope: Scope, exchange: Exchange, receive: Receive, send: Send) -> None:
+        """Runs the request a second time if a worker could not use one of its media files.
+
+        The proxy then decodes the media itself. That may change the prompt's length, so vLLM must begin anew.
+        """
+
+        def send_unless_void(message: Message) -> Awaitable[None]:
+            exchange.may_start_over = False
+            return asyncio.sleep(0) if exchange.void_because else send(message)
+
+        exchange.may_start_over = True
+        try:
+            await self._serve_json(scope, exchange, receive, send_unless_void)
+        except Exception:
+            if not exchange.void_because:
+                raise
+        if exchange.void_because:
+            await exchange.start_over(_COPIES_OF_A_BODY * len(exchange.body))
+            await self._serve_json(scope, exchange, receive, send)
+
+    async def _serve_json(self, scope: Scope, exchange: Exchange, receive: Receive, send: Send) -> None:
+        scope[json_body.SCOPE_KEY] = parsed = await json_body.parse(exchange)
+        # This checks the top-level fields. `RelayedLLM` checks for the same names in `vllm_xargs`.
+        for name in INTERNAL_FIELDS:
+            if isinstance(parsed.value, dict) and parsed.value.get(name) is not None:
+                raise internal_field(name)
+        priority = parsed.value.get("priority") if isinstance(parsed.value, dict) else None
+        if isinstance(priority, int) and priority > 0:
+            exchange.leave_room()
+        piece = _FORM_PIECE_BYTES if parsed.error else len(exchange.body)  # what is not JSON may be parsed as a form
+        await self._app(scope, _replay(exchange.body, piece, receive), send)
 
 
 async def _read(request: Request, exchange: Exchange) -> bytes:

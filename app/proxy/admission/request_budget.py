@@ -77,6 +77,9 @@ class Exchange:
         self.characters = 0  # given to the tokenizer so far
         self.preamble: asyncio.Task[Sequence[int]] | None = None  # see vllm_api/system_prompt.py
         self.pin: Pin | None = None  # only `epd verify` sets one; no field or header of a request can
+        self.decodes_here = False  # no media item may stay a file
+        self.may_start_over = False  # `Guard` would run the request again, and the client has been sent nothing
+        self.void_because: str | None = None  # if set, the answer is dropped, and `Guard` calls `start_over`
         self._capacity = capacity
         self._memory = 0
         self._borrowed = 0
@@ -159,6 +162,20 @@ class Exchange:
         else:
             task.cancel()
 
+    async def start_over(self, kept_bytes: int) -> None:
+        """Ends the request's work and frees all its memory but `kept_bytes`, for a second run that decodes here."""
+        assert self.void_because is not None
+        for task in self._work:
+            task.cancel()
+        await asyncio.gather(*self._work, return_exceptions=True)
+        with self._capacity.lock:
+            self._capacity.memory -= self._memory - kept_bytes
+            self._memory = kept_bytes
+            self._capacity.processing.pop(self, None)
+        self.trace.start_over(self.void_because)
+        self.characters, self.preamble, self.afterwards = 0, None, None
+        self.decodes_here, self.may_start_over, self.void_because = True, False, None
+
     async def request_turn(self) -> None:
         """Waits for the pacer to let the request start. Call once the body has been read, before it is parsed."""
         await self._capacity.pacer.wait(self, _REQUEST_COST + len(self.body) // _BODY_BYTES_PER_UNIT)
@@ -180,6 +197,14 @@ class Exchange:
             self._capacity.memory += nbytes
             if processing:
                 self._capacity.processing[self] = processing
+
+    def require_room(self, nbytes: int) -> None:
+        """Raises RefusedError if the request could not take so much more even alone. It reserves nothing.
+
+        That is enough for pixels that a worker will make, since the worker bounds their sum over all requests.
+        """
+        if self._memory + nbytes > self.limits.memory:
+            raise too_large("The memory that this request needs", "memory", self.limits.memory)
 
     def processed(self) -> None:
         """Gives back what was reserved `for_processing`."""
@@ -213,8 +238,7 @@ class Exchange:
         exchange has been left.
         """
         beyond_borrowed = max(0, processing - self._borrowed - borrowed)
-        if self._memory + kept + self._borrowed + borrowed + beyond_borrowed > self.limits.memory:
-            raise too_large("The memory that this request needs", "memory", self.limits.memory)
+        self.require_room(kept + self._borrowed + borrowed + beyond_borrowed)
         of_others = (nbytes for exchange, nbytes in self._capacity.processing.items() if exchange is not self)
         needed = self._capacity.memory + kept + borrowed + max([beyond_borrowed, *of_others])
         if not self._open or needed > self.limits.memory:

@@ -5,44 +5,49 @@ vLLM's thread pool. Nothing that a decoder refers to refers back to it: a refere
 memory until the next garbage collection.
 """
 
+import asyncio
 import io
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from inspect import ismethod
+from http import HTTPStatus
 from math import inf
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import numpy as np
 from vllm import envs
-from vllm.multimodal.image import open_image
+from vllm.exceptions import GracefulHTTPError, VLLMUnprocessableEntityError
 from vllm.multimodal.media import AudioMediaIO, ImageMediaIO, VideoMediaIO
-from vllm.multimodal.video import VideoLoader, VideoSourceMetadata
 
-from ray_epd.app.proxy.admission.request_budget import Exchange, too_large
-from ray_epd.app.proxy.media.headers import Audio, Video, measure_audio, measure_video, opened_video
+from ray_epd.actors.media import images, video
+from ray_epd.actors.media.decoding import decoder_of
+from ray_epd.actors.media.headers import Audio, measure_audio, measure_video
+from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, current_exchange, too_large
+from ray_epd.app.proxy.media.file_item import MediaFile
 from ray_epd.app.proxy.media.memory import Cost, ImageCosts, audio_cost, video_cost
 
-_IMAGES_TAKEN = "JPEG, PNG, WebP, GIF, BMP and TIFF are taken; of several pages or frames, only the first is read"
+# Is given an image's or video's bytes first. What it returns takes the decoded item's place, unless that is None.
+Instead = Callable[["DecodedItem", bytes], Any]
+
 _SAMPLE_BYTES = 4  # audio is decoded to float32
 
 
 class Decoders:
     """The decoders of one conversation, which share `limits.pixels`."""
 
-    def __init__(self, images: ImageCosts) -> None:
-        self.images = images
+    def __init__(self, costs: ImageCosts) -> None:
+        self.images = costs
         self._pixels = 0
         self._lock = threading.Lock()
 
-    def checked(self, media_io: Any, exchange: Exchange) -> Any:
+    def checked(self, media_io: Any, exchange: Exchange, instead: Instead = lambda *_: None) -> Any:
         """Returns a copy of a decoder that measures one item, and charges `exchange` before it decodes.
 
         `media_io` stays as it is, since some routes of vLLM use one decoder for several items.
         """
-        item = _DecodedItem(self, exchange)
+        item = DecodedItem(self, exchange, instead)
         if isinstance(media_io, ImageMediaIO):
             return _copy_as(_CheckedImageIO, media_io, item)
         if isinstance(media_io, VideoMediaIO):
@@ -60,14 +65,14 @@ class Decoders:
                 raise too_large("the number of pixels", "pixels", limit)
 
 
-class _DecodedItem:
+class DecodedItem:
     """Tracks the pixels and memory that one item has been charged.
 
     Each `admit_` method checks the limits and reserves memory, or raises RefusedError. Call it within `decoding`.
     """
 
-    def __init__(self, decoders: Decoders, exchange: Exchange) -> None:
-        self._decoders, self._exchange = decoders, exchange
+    def __init__(self, decoders: Decoders, exchange: Exchange, instead: Instead) -> None:
+        self._decoders, self.exchange, self.instead = decoders, exchange, instead
         self._frames, self._pixels, self._reserved = 0, 0, Cost()
         self._while_decoding = ExitStack()
 
@@ -76,6 +81,10 @@ class _DecodedItem:
         if not data:
             raise ValueError("it is empty")
         return self._while_decoding
+
+    def count(self, frames: int, pixels: int) -> None:
+        """Checks the limits for an item that is not decoded now, and so takes no memory."""
+        self._admit(frames, pixels, Cost())
 
     def admit_image(self, width: int, height: int, file_format: str | None) -> None:
         self._admit(1, width * height, self._decoders.images.of(width, height, file_format))
@@ -98,7 +107,7 @@ class _DecodedItem:
         The arguments describe the whole item as it is known so far, so a later call is charged only for their growth.
         `cost.decoding` is held just until the next call, or until the decoder returns.
         """
-        exchange, before = self._exchange, self._reserved
+        exchange, before = self.exchange, self._reserved
         if frames > exchange.limits.frames:
             raise too_large("the number of frames", "frames", exchange.limits.frames)
         self._decoders.count(max(0, pixels - self._pixels), exchange.limits.pixels)
@@ -110,37 +119,47 @@ class _DecodedItem:
 
 
 class _CheckedImageIO(ImageMediaIO):  # type: ignore[misc]
-    _item: _DecodedItem
+    _item: DecodedItem
 
     def load_bytes(self, data: bytes) -> Any:
         with self._item.decoding(data):
-            self._item.admit_image(*_image_header(data))
+            if (undecoded := self._item.instead(self._item, data)) is not None:
+                return undecoded
+            self._item.admit_image(*_single_header(data)[:3])
             return super().load_bytes(data)
+
+    def load_page(self, page: MediaFile) -> Any:
+        assert page.recipe.page is not None
+        with self._item.decoding(page.data):
+            self._item.admit_image(page.width, page.height, page.format)
+            return images.decode_page(io.BytesIO(page.data), page.recipe.page, self, apart=True)
 
 
 class _CheckedFrameIO(ImageMediaIO):  # type: ignore[misc]
     """Decodes the images that a `video/jpeg` URL lists."""
 
-    _item: _DecodedItem
+    _item: DecodedItem
 
     def load_bytes(self, data: bytes) -> Any:
         with self._item.decoding(data):
-            self._item.admit_frame(*_image_header(data))
+            self._item.admit_frame(*_single_header(data)[:3])
             return super().load_bytes(data)
 
 
 class _CheckedVideoIO(VideoMediaIO):  # type: ignore[misc]
-    _item: _DecodedItem
-    video_loader: Any
+    _item: DecodedItem
 
     def load_bytes(self, data: bytes) -> Any:
         with self._item.decoding(data):
-            video, loader = measure_video(data), type(self.video_loader)
-            if _chooses_frames(loader):
-                with _watched(loader, _WatchedVideo(data, video, self._item)) as self.video_loader:
-                    decoded = super().load_bytes(data)
+            if (undecoded := self._item.instead(self._item, data)) is not None:
+                return undecoded
+            header, item = measure_video(data).header, self._item
+            if video.chooses_frames(self):
+                watch = video.WatchedVideo(data, header, lambda frames: item.admit_video(frames, header.frame_pixels))
+                with video.watched(self, watch) as watched:
+                    decoded = super(_CheckedVideoIO, watched).load_bytes(data)
             else:  # a plugin's loader does not say how many frames it will sample, so assume all
-                self._item.admit_video(video.frames, video.frame_pixels)
+                item.admit_video(header.frames, header.frame_pixels)
                 decoded = super().load_bytes(data)
         if len(decoded.media[0]) == 0:
             raise ValueError("none of its frames can be decoded")
@@ -148,7 +167,7 @@ class _CheckedVideoIO(VideoMediaIO):  # type: ignore[misc]
 
 
 class _CheckedAudioIO(AudioMediaIO):  # type: ignore[misc]
-    _item: _DecodedItem
+    _item: DecodedItem
 
     def load_bytes(self, data: bytes) -> Any:
         with self._item.decoding(data):
@@ -167,7 +186,7 @@ class _CheckedAudioIO(AudioMediaIO):  # type: ignore[misc]
         return self.load_bytes(filepath.read_bytes())
 
 
-def _copy_as(ours: type, media_io: Any, item: _DecodedItem, **changes: Any) -> Any:
+def _copy_as(ours: type, media_io: Any, item: DecodedItem, **changes: Any) -> Any:
     """Returns a decoder of our class with the settings of `media_io`, which vLLM has built from the request."""
     theirs: type = type(media_io)
     decoder: Any = object.__new__(_extending(ours, theirs))
@@ -189,76 +208,35 @@ def _expected_audio_cost(data: bytes) -> Cost:
     return audio_cost(expected, audio.channels, audio.rate)
 
 
-def _image_header(data: bytes) -> tuple[int, int, str | None]:
-    try:
-        with open_image(io.BytesIO(data)) as image:
-            return image.width, image.height, image.format
-    except OSError:
-        seen = (
-            "a PDF, whose pages must be sent as images"
-            if data.startswith(b"%PDF")
-            else "not an image in a known format"
-        )
-        raise ValueError(f"it is {seen}. {_IMAGES_TAKEN}") from None
+def _single_header(data: bytes) -> images.ImageHeader:
+    header, *_ = images.headers(data, 1)
+    if header.page is not None:
+        raise ValueError("it is a document with pages, which can be sent only as a part of a message's content")
+    return header
 
 
-class _WatchedVideo(NamedTuple):
-    """The video that a `_WatchedLoader` is loading."""
-
-    data: bytes
-    video: Video
-    item: _DecodedItem
-
-
-class _WatchedLoader(VideoLoader):  # type: ignore[misc]
-    """Changes a model's own video loader in three ways.
-
-    It is told the video's true length. It has the frames that it has chosen admitted, before it decodes them. And it
-    reads the video again if frames were lost.
-    """
-
-    _watch: ClassVar[_WatchedVideo]
-
-    @classmethod
-    def _prepare_source(cls, source: VideoSourceMetadata) -> Any:
-        if (video := cls._watch.video).counted:
-            source = VideoSourceMetadata(video.frames, video.fps, video.frames / video.fps)
-        return super()._prepare_source(source)
-
-    @classmethod
-    def compute_frames_index_to_sample(cls, *args: Any, **options: Any) -> Any:
-        chosen = super().compute_frames_index_to_sample(*args, **options)
-        if len(chosen) == 0:
-            raise ValueError("it is too short for the model to take a frame from it")
-        cls._watch.item.admit_video(len(chosen), cls._watch.video.frame_pixels)
-        return chosen
-
-    @classmethod
-    def read_frames(cls, cap: Any, frame_idx: list[int], *args: Any, **options: Any) -> Any:
-        """Reads the chosen frames, and reads them again from a newly opened video if some are missing.
-
-        vLLM seeks to the end and back to the start, which loses frames of an MPEG transport stream.
-        """
-        frames, found = super().read_frames(cap, frame_idx, *args, **options)
-        if len(found) >= len(set(frame_idx)):
-            return frames, found
-        del frames
-        with opened_video(cls._watch.data) as from_start:
-            return super().read_frames(from_start, frame_idx, *args, **options)
-
-
-def _chooses_frames(loader: Any) -> bool:
-    """Whether a class of video loaders says which frames it takes, before it decodes them."""
-    unimplemented = VideoLoader.compute_frames_index_to_sample.__func__
-    chooser = loader.compute_frames_index_to_sample if issubclass(loader, VideoLoader) else None
-    return ismethod(chooser) and chooser.__func__ is not unimplemented
+async def file(undecoded: MediaFile, costs: ImageCosts) -> Any:
+    """Decodes an item after all that was left as a file. Its pixels have been counted, but not its memory."""
+    decoder = Decoders(costs).checked(decoder_of(undecoded.recipe), current_exchange.get())
+    with naming(undecoded.label):
+        if undecoded.recipe.page is None:
+            return await asyncio.to_thread(decoder.load_bytes, undecoded.data)
+        return await asyncio.to_thread(decoder.load_page, undecoded)
 
 
 @contextmanager
-def _watched(loader: type, watch: _WatchedVideo) -> Iterator[Any]:
-    """Yields a loader for one video. Each video needs a class of its own, since vLLM calls only class methods."""
-    watched: Any = type("Watched", (_WatchedLoader, loader), {"_watch": watch})
+def naming(label: str) -> Iterator[None]:
+    """Turns any error into the one that tells the client which item it was."""
     try:
-        yield watched()
-    finally:
-        del watched._watch  # drops the video now, since a class lives until the next garbage collection
+        yield
+    except Exception as error:
+        raise GracefulHTTPError(*refusal(label, error)) from None
+
+
+def refusal(label: str, error: Exception) -> tuple[str, HTTPStatus]:
+    """Returns the message and the status for an item that could not be loaded."""
+    if isinstance(error, GracefulHTTPError):  # `naming` has been here already
+        return error.message, error.http_status
+    status = HTTPStatus.UNPROCESSABLE_ENTITY if isinstance(error, VLLMUnprocessableEntityError) else None
+    status = error.status if isinstance(error, RefusedError) else status
+    return f"Cannot use {label} of the request: {error}", status or HTTPStatus.BAD_REQUEST

@@ -2,8 +2,8 @@
 
 vLLM's own identifier will not do. It may be a counter (when both of vLLM's caches are off), a client's `uuid`, an id
 from an image's metadata, or any hash that a client of /inference/v1/generate sends. Two processes could then give the
-same name to different items. So we hash what the model is given: the item after processing, which also reflects every
-processor option.
+same name to different items. So we hash the item's content. For a file, that is its bytes with all options, the
+processor's settings and the libraries' versions. For any other item it is the result of processing.
 """
 
 import asyncio
@@ -13,11 +13,15 @@ from dataclasses import replace
 from typing import Any
 from weakref import finalize
 
+import transformers
+import vllm
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.multimodal.hasher import MultiModalHasher
 from vllm.utils.jsontree import json_map_leaves
 from vllm.v1.engine import EngineCoreRequest
+
+from ray_epd.app.proxy.media.file_item import source_of
 
 _KEY_DIGITS = 40
 
@@ -40,7 +44,7 @@ class MediaKeys:
         tower = tuned.lora_int_id if tuned and lora and lora.enable_tower_connector_lora else None
         features = []
         for feature in request.mm_features or ():
-            digest = self._digests.get(id(feature.data))
+            digest = _of_file(feature.data) or self._digests.get(id(feature.data))
             digest = digest or await asyncio.wrap_future(self._thread.submit(self._digest, feature.data))
             embeddings = feature.mm_position.get_num_embeds()
             parts = (self._model, digest, feature.modality, embeddings, tower, request.cache_salt)
@@ -56,6 +60,13 @@ class MediaKeys:
             self._digests[id(item)] = MultiModalHasher.hash_kwargs(algorithm, item=detached(fields))
             finalize(item, self._digests.pop, id(item))
         return self._digests[id(item)]
+
+
+def _of_file(item: Any) -> str | None:
+    """The versions count because a disk cache outlives an upgrade, which may change how pixels are made."""
+    if (source := source_of(item)) is None:
+        return None
+    return ascii((source.work.recipe, source.work.outline, vllm.__version__, transformers.__version__))
 
 
 def detached(fields: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Estimates the memory that a media item takes in the proxy, from its size alone.
+"""Estimates the memory that a media item takes, from its size alone.
 
 The figures are peaks of resident memory, measured with the processors of Qwen3-VL, LLaVA-OneVision, SmolVLM and
 Qwen2-Audio, and rounded up.
@@ -29,6 +29,10 @@ class Cost(NamedTuple):
     held: int = 0  # until the request ends: the decoded item, and then the processed one and its copy in a job
     decoding: int = 0  # while its decoder runs
     processing: int = 0  # while the model's processor has it
+
+    @property
+    def peak(self) -> int:
+        return self.held + max(self.decoding, self.processing)
 
 
 def video_cost(frames: int, frame_pixels: int) -> Cost:

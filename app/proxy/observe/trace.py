@@ -73,6 +73,8 @@ class Trace(msgspec.Struct, dict=True):
     media_encoded: int = 0
     media_reused: int = 0
     media_from_disk: int = 0
+    media_files: int = 0
+    decoded_in_proxy: str | None = None
     recomputes: int = 0
     preemptions: int = 0
     attempts: int = 0
@@ -134,6 +136,16 @@ class Trace(msgspec.Struct, dict=True):
         """Records how much of one sequence's prompt was cached, which its first output says."""
         self.cached_tokens += tokens
         self.prompt_from = self._tiers.split(worker, self.prompt_tokens, self.cached_tokens)
+
+    def note_decoded_in_proxy(self, cause: str) -> None:
+        self.decoded_in_proxy = self.decoded_in_proxy or cause
+
+    def start_over(self, cause: str) -> None:
+        """Forgets the sequences so far, since the proxy will decode their media itself. Their stages stay."""
+        self.sequences = self._ended = self.prompt_tokens = self.output_tokens = self.attempts = 0
+        self.media_files = self.media_encoded = self.media_reused = 0
+        self.error = self.end_ms = self.first_token_ms = None
+        self.recomputes, self.decoded_in_proxy, self.refused = self.recomputes + 1, cause, False
 
     def refuse(self, reason: str) -> None:
         """Notes that the request is refused. `reason` must not quote it."""

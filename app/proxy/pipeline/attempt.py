@@ -17,7 +17,7 @@ from ray_epd.app.proxy.observe.trace import Stage, Trace
 from ray_epd.app.proxy.pipeline.byte_checks import compare_fetches, comparing_bytes
 from ray_epd.app.proxy.pipeline.deadline import Deadline
 from ray_epd.app.proxy.pipeline.encode import Media
-from ray_epd.app.proxy.pipeline.errors import PixelsNeededError, UnservableError, blaming
+from ray_epd.app.proxy.pipeline.errors import PixelsNeededError, UnservableError, blaming, check_files
 from ray_epd.app.proxy.pipeline.failures import WORKER_WAIT_S
 from ray_epd.app.proxy.pipeline.holds import Holds
 from ray_epd.app.proxy.pipeline.partial_prefill import PartialPrefill
@@ -244,7 +244,7 @@ class Attempt:
                 case m.NeedsPixels():
                     raise PixelsNeededError
                 case _:
-                    return reply
+                    return check_files(reply)
 
     async def _open_decode_early(self, prefill: m.Member, chunk: m.Computed) -> None:
         """Opens the decode job during prefill, so that decode reads a long prompt's KV chunk by chunk.
@@ -270,6 +270,7 @@ class Attempt:
             pool=self._membership.pool_of(worker.member),
             borrow=dict(self._media.pooled),
             publish={key: key for key in pixels},
+            files=request.files(pixels),
             left_out=tuple(self._media.left_out),
             kv=kv,
             urgency=self._deadline.urgency(afterwards=self._route.decode.speeds.step * prefills),
@@ -281,11 +282,8 @@ class Attempt:
         if self._route.reason == policy.PINNED:
             self._pinned_jobs.append(job := comparing_bytes(job))
         held = self._holds.until_loaded if prefills else self._holds.until_end
-        assert worker.member.address is not None
         self._generators.add(worker.member.id)
-        return held.enter_context(
-            await self._membership.peers.open(worker.member.address, self._quarantine.stamped(job))
-        )
+        return held.enter_context(await self._media.open(worker.member, job))
 
     def _with_prompt_plan(self, job: m.Job) -> m.Job:
         """Returns the job with the route's plan for computing the prompt.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from ray_epd.app.proxy.observe.trace import TargetsMs, Trace
 from ray_epd.app.proxy.routing.route import Route, Targets
 from ray_epd.connectors import messages as m
@@ -57,6 +59,13 @@ class Deadline:
             priority=self._origin.priority - (resumed and self._origin.priority == 0),
             tenant=self._origin.tenant,
         )
+
+    def yielding(self) -> m.Urgency:
+        """Returns the urgency of a video's segment, which lets pass the requests that arrive while it queues.
+
+        All segments have the request's one deadline, and by that a small image would wait for the whole video.
+        """
+        return structs.replace(self.urgency(), slack=2 * self.targets.first_token, is_renewed=True)
 
     def token_sent(self) -> None:
         self._last_token_ms = self.note_gap()

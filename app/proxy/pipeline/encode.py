@@ -11,9 +11,11 @@ from typing import NamedTuple
 from uuid import uuid4
 from zlib import crc32
 
+from msgspec import structs
+
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.pipeline.deadline import Deadline
-from ray_epd.app.proxy.pipeline.errors import blaming
+from ray_epd.app.proxy.pipeline.errors import blaming, check_files
 from ray_epd.app.proxy.pipeline.holds import Holds
 from ray_epd.app.proxy.pipeline.quarantine import QuarantineCheck
 from ray_epd.app.proxy.pipeline.request import Request
@@ -23,7 +25,7 @@ from ray_epd.app.proxy.routing.route import Route, Targets
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import embedding_key
 from ray_epd.connectors.messages.engine_limits import Item
-from ray_epd.connectors.rpc.wire import Call, CallError, expect
+from ray_epd.connectors.rpc.wire import Call, CallError, Link, expect
 
 _CLAIM_WAIT_S = 300.0  # the longest wait for another request that is encoding an item; then we encode it too
 # How long to delay the first encode while the request's other items are being claimed (see `_OpenClaim`). Items are
@@ -62,6 +64,7 @@ class Media:
         self._membership, self._request, self._trace = membership, request, trace
         self._held, self._until_computed = holds.until_end, holds.until_computed
         self._claims: dict[str, _OpenClaim] = {}
+        self._sent_files: set[tuple[Link, str]] = set()  # those that a worker holds for us now
         self._weights = ""  # the weights fingerprint of the route's workers
         self._counted: set[str] = set()  # the items that the trace already counts as encoded; an image's tiles are one
         self.encoders: set[str] = set()  # those that have been given a job
@@ -122,6 +125,17 @@ class Media:
                 timer.cancel()
             for encode in encodes:
                 encode.cancel()
+
+    async def open(self, worker: m.Member, job: m.Job) -> Call:
+        """Opens the job. First it sends the job's files, but each only once to a worker, however many jobs need it."""
+        assert worker.address is not None
+        link = await self._membership.peers.link(worker.address)
+        for name in (work.recipe.file for work in job.files):
+            if (link, name) not in self._sent_files:
+                self._until_computed.enter_context(link.open(m.HoldFile(name, [self._request.file(name)])))  # type: ignore[list-item]
+                self._sent_files.add((link, name))
+                self._until_computed.callback(self._sent_files.discard, (link, name))
+        return link.open(self._quarantine.stamped(job))
 
     async def published(self, worker: m.Member, published: m.Published) -> None:
         """Leases the embeddings that a worker's job has *published*, that is, stored in its node's pool.
@@ -210,16 +224,16 @@ class Media:
         """Has an encoder compute the item's embedding into its pool, and leases it.
 
         The item is left to the worker that computes the prompt if no encoder is ready, or if the encoder would be late
-        and that worker would finish sooner.
+        and that worker would finish sooner. A video's segments are not, since it would need all their pixels at once.
         """
         view, deadline, prompt = self._membership.view, self._deadline, route.prompt
         chosen = choose_encoder(item, view.snapshot(avoid, self._weights))
         targets = Targets(deadline.left - prompt.work, deadline.targets.token_gap)
-        if chosen is None or (route.flexible and encodes_sooner(item, prompt.worker, chosen, own, targets)):
+        may_move = route.flexible and not item.is_segment
+        if chosen is None or (may_move and encodes_sooner(item, prompt.worker, chosen, own, targets)):
             self._until_computed.enter_context(view.booked(prompt.worker, embeddings=item.embeddings))
             return
         encoder, key = chosen.member, item.key
-        assert encoder.address is not None
         self.encoders.add(encoder.id)
         # With partial prefill, only the prompt from this item on remains to be computed after the encode. Counting only
         # that part also keeps the items in prompt order in the encoder's queue.
@@ -233,7 +247,8 @@ class Media:
             pool=self._membership.pool_of(encoder),
             publish={name: key},
             attempt=self._attempt,
-            urgency=deadline.urgency(afterwards=prompt.work * rest),
+            urgency=deadline.yielding() if item.is_segment else deadline.urgency(afterwards=prompt.work * rest),
+            files=tuple(structs.replace(work, item=name) for work in self._request.files([key])),
             embeddings=item.embeddings,
         )
         with (
@@ -242,13 +257,13 @@ class Media:
             view.booked(chosen, embeddings=item.embeddings),
             self._trace.stage("encode", encoder.id) as stage,
         ):
-            call = held.enter_context(await self._membership.peers.open(encoder.address, self._quarantine.stamped(job)))
+            call = held.enter_context(await self.open(encoder, job))
             while isinstance(reply := await call.next(timeout=None), m.Queued | m.Waited):
                 if isinstance(reply, m.Waited):
                     self._trace.waited(stage, reply.seconds)
                 else:
                     self._trace.queued(stage)
-            published = expect(m.Published, reply)
+            published = expect(m.Published, check_files(reply))
             stage.bytes = sum(published.sizes.values())
             await self.published(encoder, published)
         if key not in self.pooled:

@@ -22,6 +22,20 @@ class PixelsNeededError(Exception):
     """An attempt omitted the pixels of a cached prefix, but the prefix has been evicted. No worker is at fault."""
 
 
+class FileError(Exception):
+    """A worker could not make fitting pixels of a media file. Another attempt would fail in the same way."""
+
+    def __init__(self, failure: m.NotPreprocessed) -> None:
+        self.failure = failure
+
+
+def check_files(reply: m.Message | None) -> m.Message | None:
+    """Returns a job's reply, unless it says that one of the job's files is of no use."""
+    if isinstance(reply, m.NotPreprocessed):
+        raise FileError(reply)
+    return reply
+
+
 @contextmanager
 def blaming(worker: m.Member) -> Iterator[None]:
     """Turns a failed call within the block into a failure of that worker."""

@@ -106,7 +106,7 @@ class PartialPrefill:
         items = {item.key: item for item in request.demand.items if item.stop <= length}
         pixels = {key: item for key, item in items.items() if key not in pooled and key not in self._media.left_out}
         asked_for = None if route.prefill else request.engine
-        job = m.Job(
+        return m.Job(
             id=uuid4().hex,
             stage="prefill",
             is_head=True,
@@ -116,6 +116,7 @@ class PartialPrefill:
             pool=self._membership.pool_of(plan.worker.member),
             borrow={key: pooled[key] for key in items if key in pooled},
             publish={key: key for key in pixels},
+            files=request.files(pixels),
             left_out=tuple(self._media.left_out),
             pages=tuple(spec.keys(request.hashes(spec.hashing), plan.pooled)) if plan.pool else (),
             pages_at=plan.pool,
@@ -126,19 +127,17 @@ class PartialPrefill:
             embeddings=sum(item.embeddings for item in pixels.values() if item.stop > done),
             speeds=plan.worker.speeds,
         )
-        return self._quarantine.stamped(job)
 
     async def _compute(self, worker: m.Member, job: m.Job, planned: range) -> bool:
         """Returns whether the head was computed. `planned` are the tokens that it should add to the cache."""
-        assert worker.address is not None
         try:
             with (
                 self._trace.stage("prefill", worker.id) as stage,
-                await self._membership.peers.open(worker.address, job) as call,
+                await self._media.open(worker, job) as call,
             ):
                 while not isinstance(reply := await call.next(timeout=None), m.Prefilled):
                     match reply:
-                        case m.Queued() | m.Missing() | m.NeedsPixels():  # the worker is busy, or lacks an item
+                        case m.Queued() | m.Missing() | m.NeedsPixels() | m.NotPreprocessed():  # busy, or lacks an item
                             return False
                         case m.Published():
                             await self._media.published(worker, reply)

@@ -19,8 +19,8 @@ class Request(Protocol):
     def media(self) -> Mapping[str, Item]:
         """The media items that may travel as embeddings, by key.
 
-        An item that occurs several times in the prompt has the position of its last occurrence. An image may have been
-        cut into several items; see `app/proxy/media/tiles.py`.
+        An item that occurs several times in the prompt has the position of its last occurrence. An image or video may
+        have been cut into several items; see `app/proxy/media/cutting/`.
         """
 
     @property
@@ -40,6 +40,12 @@ class Request(Protocol):
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
         """An engine request for that one item, which the engine will know by `name`."""
+
+    def files(self, pixels: Collection[str]) -> tuple[m.FileWork, ...]:
+        """What a worker must preprocess if the items with these keys are to have pixels. Other items bring theirs."""
+
+    def file(self, name: str) -> bytes:
+        """The bytes of a file that `files` has named."""
 
     def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
         """Like `for_prefill`, for the prompt's first tokens only. `length` must not end inside an item."""

@@ -77,7 +77,7 @@ class Costs:
         unknown = {i.key: i.embeddings for i in self._demand.items if not holders(i.key)}.values()
         if unknown and (encoders := workers["encoder"] or workers["decode"][:1] or workers["prefill"][:1]):
             idlest = min(encoders, key=encoding_backlog)
-            work = idlest.speeds.embedding * max(*unknown, sum(unknown) / len(encoders))
+            work = idlest.speeds.encoding * max(*unknown, sum(unknown) / len(encoders))
             self.encoding = Encoding(work, encoding_backlog(idlest) + work)
 
     def in_time(self, seconds: float) -> bool:
@@ -221,7 +221,7 @@ class Costs:
 
 
 def encoding_backlog(worker: WorkerState) -> float:
-    return worker.embeddings * worker.speeds.embedding
+    return worker.embeddings * worker.speeds.encoding
 
 
 def backlog(worker: WorkerState) -> float:

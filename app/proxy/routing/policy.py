@@ -183,7 +183,7 @@ def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: B
     if "media" in encoder.speeds.guessed:
         return False  # the default speed suits a CPU, and would make any GPU or NPU encoder seem late
     speeds, streams = worker.speeds, worker.jobs - own.jobs
-    on_encoder_s = encoding_backlog(encoder) + item.embeddings * encoder.speeds.embedding
+    on_encoder_s = encoding_backlog(encoder) + item.embeddings * encoder.speeds.encoding
     work = item.embeddings * speeds.embedding
     if streams and work > speeds.room(targets.token_gap, streams, worker.context):
         return False

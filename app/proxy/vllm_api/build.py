@@ -20,7 +20,7 @@ from ray_epd.actors.engine.client import lora_request
 from ray_epd.actors.weights import model_files
 from ray_epd.app.proxy.admission.early_refusal import HoldingStreams
 from ray_epd.app.proxy.admission.guard import REFUSED_ROUTES
-from ray_epd.app.proxy.media import fetch, processing
+from ray_epd.app.proxy.media import setup as media
 from ray_epd.app.proxy.media.addresses import Network
 from ray_epd.app.proxy.media.cache import MediaCache
 from ray_epd.app.proxy.media.checks import MediaChecks
@@ -82,8 +82,7 @@ async def start(
     llm = await asyncio.to_thread(_async_llm, args, config, relay, [] if args.disable_log_stats else [metrics.logger])
     observer.of_vllm = metrics.collect
     await media_cache.attach(llm.renderer, api)
-    processing.install(llm.renderer, media_cache)
-    fetch.install(media_networks, llm.renderer)
+    media.install(llm.renderer, media_cache, media_networks)
 
     loaded = await _loaded(membership, api)
     if misfit := await asyncio.to_thread(model_files.misfit, ours, [worker.files for worker in loaded]):

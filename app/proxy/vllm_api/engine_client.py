@@ -20,7 +20,7 @@ from ray_epd.app.proxy.admission.request_budget import RefusedError, current_exc
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.pipeline.deadline import Origin
-from ray_epd.app.proxy.pipeline.errors import UnservableError
+from ray_epd.app.proxy.pipeline.errors import FileError, UnservableError
 from ray_epd.app.proxy.pipeline.quarantine import Content
 from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.policy import UnschedulableError
@@ -33,6 +33,11 @@ from ray_epd.connectors import messages as m
 logger = logging.getLogger(__name__)
 
 _BYTES_PER_SEQUENCE = 64 << 10  # charged to `limits.memory` while a sequence runs
+_FILE_PROBLEMS = {
+    "crashed": "its decoder crashed or hung",
+    "unreadable": "a worker could not decode it",
+    "differs": "on a worker it turned out to differ from what its header said",
+}
 
 
 class Relay:
@@ -106,6 +111,8 @@ class Relay:
         except UnservableError as error:
             trace.error = str(error)
             self._fail(request, stream, str(error), HTTPStatus.SERVICE_UNAVAILABLE)
+        except FileError as error:
+            self._fail_on_file(request, trace, stream, error.failure)
         except UnschedulableError as error:
             self._refuse(request, trace, stream, RefusedError(HTTPStatus.BAD_REQUEST, str(error)))
         except RefusedError as error:
@@ -131,6 +138,9 @@ class Relay:
         ours = VllmRequest(request, features, self._model, trace, self._emit, preamble)
         items = tuple(dict.fromkeys(item.whole for item in ours.media.values()))
         content = Content(*await fingerprints(request, features, exchange.key_namespace), items, ours.bare)
+        if ours.has_files:
+            stream.await_files()
+            ours.on_files_read = stream.files_are_read
         stream.admit()
         if exchange.pin:
             await self._pipeline.run_pinned(ours, trace, exchange.pin)
@@ -138,6 +148,19 @@ class Relay:
             name = request.session_id or exchange.prompt_cache_key
             session = name_in(namespace, "session", name) if name else ""
             await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority, session))
+
+    def _fail_on_file(
+        self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, failure: m.NotPreprocessed
+    ) -> None:
+        """Has the request start over, and be decoded in the proxy. An item that crashed a decoder would crash that."""
+        exchange, cause = current_exchange.get(), _FILE_PROBLEMS[failure.cause]
+        message = f"Cannot use {failure.label} of the request: {cause}"
+        if failure.cause == "crashed":
+            return self._refuse(request, trace, stream, RefusedError(HTTPStatus.BAD_REQUEST, message))
+        if exchange.may_start_over:
+            exchange.void_because = f"{failure.label}: {cause}"
+        trace.error = message
+        return self._fail(request, stream, message, HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _refuse(self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, refusal: RefusedError) -> None:
         trace.error = str(refusal)

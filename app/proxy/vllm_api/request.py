@@ -18,10 +18,12 @@ from vllm.v1.request import Request
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors.engine.client import encode_request
-from ray_epd.app.proxy.media import placeholders
 from ray_epd.app.proxy.media.checks import embedding_width
+from ray_epd.app.proxy.media.cutting import placeholders
+from ray_epd.app.proxy.media.cutting.segments import Segmenting
+from ray_epd.app.proxy.media.cutting.tiles import Tiling
+from ray_epd.app.proxy.media.file_item import source_of, without_blanks
 from ray_epd.app.proxy.media.keys import MediaKeys
-from ray_epd.app.proxy.media.tiles import Tiling
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.route import Demand
 from ray_epd.app.proxy.vllm_api.resume import Progress
@@ -42,7 +44,11 @@ class Model:
         self.decode = MsgpackDecoder(EngineCoreOutputs).decode
         self.embedding_bytes = embedding_width(config.model_config) * config.model_config.dtype.itemsize
         self.hasher, self.media_keys = cache(_hasher), MediaKeys(config, digest)
-        self.tiling = Tiling(config.model_config)
+        self._tiling, self._segmenting = Tiling(config.model_config), Segmenting(config.model_config)
+
+    def cut(self, feature: Any) -> list[Any]:
+        """Returns an image's tiles or a video's segments, or `[feature]` if the item must stay whole."""
+        return (self._segmenting if feature.modality == "video" else self._tiling).cut(feature)
 
 
 class VllmRequest:
@@ -68,8 +74,11 @@ class VllmRequest:
         self._early = range(0)  # the prompt tokens that this request's partial prefills have computed
         self._uncut = placeholders.untangled(features)
         self._separable = _separable(request, self._uncut)
-        parts = [(part, f) for f in self._uncut for part in (model.tiling.cut(f) if self._separable else [f])]
-        self._features = [part for part, _ in parts]
+        parts = [(part, f) for f in self._uncut for part in (model.cut(f) if self._separable else [f])]
+        self._sources = {part.identifier: source for part, _ in parts if (source := source_of(part.data))}
+        self._files = {source.work.recipe.file: source.file.data for source in self._sources.values()}
+        self._features = [replace(part, data=without_blanks(part.data)) for part, _ in parts]
+        self.on_files_read: Callable[[], None] | None = None  # called once workers have preprocessed all its files
         items = [_item(part, whole) for part, whole in parts]
         self.media = {item.key: item for item in items} if self._separable else {}
         sizes = {key: item.embeddings * model.embedding_bytes for key, item in self.media.items()}
@@ -128,6 +137,17 @@ class VllmRequest:
             **_no_sampling(),
         )
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._sources)
+
+    def files(self, pixels: Collection[str]) -> tuple[m.FileWork, ...]:
+        keys = filter(self._sources.__contains__, pixels) if self._separable else self._sources
+        return tuple(msgspec.structs.replace(self._sources[key].work, item=key) for key in keys)
+
+    def file(self, name: str) -> bytes:
+        return self._files[name]
+
     def for_head(self, length: int, pixels: Collection[str]) -> m.Frames:
         features = [f for f in self._features_with(pixels) or () if f.mm_position.offset < length]
         tokens = self._request.prompt_token_ids[:length]
@@ -143,18 +163,21 @@ class VllmRequest:
         Decode must compute that token in order to sample. If prefill had computed it too, decode would have to go back
         one token, which a recurrent layer (Mamba, GDN) cannot do. Stock KV connectors drop the token themselves.
         """
+        self._note_files_read(unless=pixels)
         tokens = [*self._request.prompt_token_ids, *self._progress.extra_prompt]
         if not self._model.engine_cuts_last_token:
             tokens.pop()
         return self._render(prompt_token_ids=tokens, mm_features=self._features_with(pixels), **_no_sampling())
 
     def for_decode(self, pixels: Collection[str]) -> m.Frames:
+        self._note_files_read(unless=pixels)
         return encode_request(
             msgspec.structs.replace(self._progress.restart(), mm_features=self._features_with(pixels))
         )
 
     def deliver(self, output: m.Output, kv: m.Prefilled | None, worker: m.Member) -> None:
-        if output.frames:
+        if output.frames:  # as the first one has
+            self._note_files_read(unless=None)
             part = self._decoded(output.frames, kv, worker)
         else:
             plain = EngineCoreOutput(self._request.request_id, output.tokens)
@@ -163,6 +186,12 @@ class VllmRequest:
             self._trace.output_tokens += len(part.outputs[0].new_token_ids)
             self._trace.first_token_ms = self._trace.first_token_ms or self._trace.now_ms()
             self._emit(part, worker)
+
+    def _note_files_read(self, unless: Collection[str] | None) -> None:
+        """`unless` has the items that a job is about to take as pixels. All others have been encoded."""
+        if self.on_files_read and (unless is None or not self.files(unless)):
+            self.on_files_read()
+            self.on_files_read = None
 
     def _decoded(self, frames: m.Frames, kv: m.Prefilled | None, worker: m.Member) -> EngineCoreOutputs:
         """Deserializes the request's part of a step, and records its cached tokens and preemptions in the trace."""

@@ -1,4 +1,4 @@
-"""What `app/proxy/media/` assumes of how vLLM fetches, decodes, processes and caches media."""
+"""What `app/proxy/media/` and `actors/media/` assume of how vLLM fetches, decodes, processes and caches media."""
 
 from ray_epd.connectors.upstream.entries import ClassContract, FunctionContract, PrivateName, RecordContract
 
@@ -82,8 +82,8 @@ DECODING = (
     ),
     ClassContract(
         target="vllm.multimodal.video:VideoLoader",
-        ours=f"{_OURS}.decode:_WatchedLoader",
-        why="It corrects a video's length, and reserves memory for the chosen frames.",
+        ours="ray_epd.actors.media.video:_WatchedLoader",
+        why="It corrects a video's length, reserves memory for the chosen frames, and can skip their decoding.",
         overridden={
             "_prepare_source": "source",
             "compute_frames_index_to_sample": "source target **kwargs",
@@ -127,25 +127,47 @@ PROCESSING = (
             "set only by the processor itself, after our copy": "mm_hashes_override>=0.35",
         },
     ),
-    ClassContract(
-        target="vllm.multimodal.cache:BaseMultiModalProcessorCache",
-        ours=f"{_OURS}.processing:_CacheView",
-        why="It stands in for the cache, and has only the methods that the processor calls.",
-        overridden={
-            "is_cached": "mm_hashes",
-            "get_cached_item>=0.35": "mm_hash",
-            "get_and_update_item": "mm_item mm_hash",
-            "touch_sender_cache_item": "mm_hash",
-            "release_sender_touches": "",
-        },
-        left_alone="""
+    *(
+        ClassContract(
+            target="vllm.multimodal.cache:BaseMultiModalProcessorCache",
+            ours=ours,
+            why="It stands in for the cache, and has only the methods that the processor calls.",
+            overridden={
+                "is_cached": "mm_hashes",
+                "get_cached_item>=0.35": "mm_hash",
+                "get_and_update_item": "mm_item mm_hash",
+                "touch_sender_cache_item": "mm_hash",
+                "release_sender_touches": "",
+            },
+            left_alone="""
             cache_if_fits clear_cache close get_and_update invalidate is_cached_item make_stats validate_input_item
         """,
+        )
+        for ours in (
+            f"{_OURS}.processing:_CacheView",
+            f"{_OURS}.files.outlines:_OutlineCache",
+            "ray_epd.actors.media.processor:_Recorder",
+        )
     ),
     RecordContract(
         target="vllm.multimodal.inputs:MultiModalFieldElem",
-        why="It is one field of a processed item. We copy it for each tile of an image.",
-        fields={"cut into tiles, and hashed for the item's key": "data", "kept": "field skip_mm_cache>=0.35"},
+        why="It is one field of a processed item. We copy it for each tile or segment.",
+        fields={
+            "cut into tiles or segments, filled in on a worker, and hashed for the item's key": "data",
+            "kept": "field skip_mm_cache>=0.35",
+        },
+    ),
+)
+
+FILES = (
+    PrivateName(
+        target="vllm.utils.registry:ExtensionManager.name2class",
+        why="A video's decoder does not say which loader vLLM chose for it, and a worker must build the same one.",
+    ),
+    RecordContract(
+        target="vllm.multimodal.processing.processor:ResolvedPromptUpdate",
+        why="A blank item's updates stand in for the real item's. A field that depends on the pixels must be compared.",
+        fields={"compared with the real item's": "content", "the same for every item": "modality item_idx mode target"},
     ),
 )
 

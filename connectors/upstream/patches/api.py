@@ -113,6 +113,7 @@ RENDER_MESSAGES = Patch(
     target="vllm.renderers.base:BaseRenderer.render_messages_async",
     parameters="messages params",
     why="vLLM answers 500 if a client's embeddings do not load, which should be a 400. It also answers 500 to a valid "
-    "tool output of `/v1/responses` that has an id, a status and a list of parts.",
-    until="vLLM raises a validation error for such embeddings, and renders such an output.",
+    "tool output of `/v1/responses` that has an id, a status and a list of parts. And it makes one item of each "
+    "part, whereas a document has many.",
+    until="vLLM raises a validation error for such embeddings, renders such an output, and takes documents.",
 )

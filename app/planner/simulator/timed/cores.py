@@ -98,3 +98,13 @@ class MpsDevice(SharedCores):
         wanted = max(1.0, *(sum(piece.needs[resource] for piece in self._pieces) for resource in (0, 1)))
         for piece in self._pieces:
             piece.rate = 1 / wanted
+
+
+async def spend(seconds: float, cores: SharedCores | None) -> None:
+    """Takes so much CPU time, on these cores or else on one of its own."""
+    if cores is None:
+        await asyncio.sleep(seconds)
+        return
+    done = asyncio.Event()
+    cores.run(seconds, done.set)
+    await done.wait()

@@ -6,13 +6,14 @@ from contextlib import nullcontext
 from typing import Any
 
 from ray_epd.app.planner.simulator.simulation_config import Proxies
-from ray_epd.app.planner.simulator.timed.cores import SharedCores
+from ray_epd.app.planner.simulator.timed.cores import SharedCores, spend
 from ray_epd.app.planner.simulator.workload import Arrival
 from ray_epd.app.proxy.observe.trace import Stage, Trace
 from ray_epd.app.proxy.routing.route import Demand
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.layout.prefix_keys import Hashing
 from ray_epd.connectors.messages.engine_limits import Item
+from ray_epd.connectors.messages.media import Recipe
 
 SEEN_ONCE = "once/"  # the key prefix of an image that no other request has
 
@@ -39,7 +40,8 @@ class Chat:
     preamble = replayed = 0
     engine: int | None = None
 
-    def __init__(self, serial: int, arrival: Arrival, embedding_bytes: int) -> None:
+    def __init__(self, serial: int, arrival: Arrival, embedding_bytes: int, *, sends_files: bool = False) -> None:
+        self._sends_files = sends_files
         self.serial, self.arrival = serial, arrival
         self.tokens_left: Callable[[], int] = lambda: 0  # output tokens still to generate; the decode worker sets this
         items = [
@@ -71,6 +73,13 @@ class Chat:
 
     def for_encoder(self, key: str, name: str) -> m.Frames:
         return ChatReference(self)
+
+    def files(self, pixels: Collection[str]) -> tuple[m.FileWork, ...]:
+        items = [self.media[key] for key in pixels] if self._sends_files else []
+        return tuple(m.FileWork(i.key, "", Recipe("image", i.key, ""), "", {}, i.embeddings) for i in items)
+
+    def file(self, name: str) -> bytes:
+        return b""
 
     def for_prefill(self, pixels: Collection[str]) -> m.Frames:
         return ChatReference(self)
@@ -121,9 +130,4 @@ class ProxyCores:
             return
         async with self._free:
             self.busy_seconds += seconds
-            if self._shared:
-                done = asyncio.Event()
-                self._shared.run(seconds, done.set)
-                await done.wait()
-            else:
-                await asyncio.sleep(seconds)
+            await spend(seconds, self._shared)

@@ -5,15 +5,19 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequenc
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from itertools import pairwise, takewhile
+from math import inf
 from typing import Any, cast
 
+from ray_epd.actors.media.preprocessing import Preprocessing
 from ray_epd.actors.worker.jobs import Engine, Jobs
 from ray_epd.actors.worker.occupancy import Occupancy
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
+from ray_epd.app.planner.simulator.timed.cores import SharedCores
 from ray_epd.app.planner.simulator.timed.engine import TimedEngine
 from ray_epd.app.planner.simulator.timed.links import DirectCall, DirectLink, Network
 from ray_epd.app.planner.simulator.timed.meter import REPORT_S, ThrottledMeter
 from ray_epd.app.planner.simulator.timed.pool import TimedEmbeddings
+from ray_epd.app.planner.simulator.timed.preprocessors import TimedPreprocessors
 from ray_epd.app.planner.simulator.timed.proxy import Chat, ChatReference
 from ray_epd.app.planner.simulator.timed.streams import EngineRequest
 from ray_epd.app.planner.simulator.workload import BLOCK
@@ -98,6 +102,10 @@ class TimedWorker:
             cache=self._spec if generates else None,
             limits=EngineLimits(sequence=kind.sequence, streams=kind.streams) if generates else EngineLimits(),
         )
+
+    def add_preprocessors(self, cores: SharedCores | None) -> None:
+        preprocessors = TimedPreprocessors(self._fleet.preprocessors, self._speeds, cores)
+        self._jobs.preprocessing = Preprocessing(preprocessors, self._jobs.meter, inf)
 
     def measure_at_start(self) -> None:
         """Gives the meter the measurements that a real worker has before its first request.

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import pytest
 from msgspec import structs
 
-from ray_epd.actors.autoscale import policy
+from ray_epd.actors.autoscale import capacity, policy
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.transitions.rollouts import successor
@@ -207,3 +207,12 @@ def test_an_operator_pauses_the_autoscaler_and_is_held_to_its_limits():
 def test_mistakes_in_its_config_are_named(args, message):
     with pytest.raises(DeploymentError, match=message):
         parse({"model": "m", **args})
+
+
+def test_encoders_whose_preprocessors_are_slower_than_their_devices_are_sized_by_those():
+    def encoders(preprocess):
+        kinds = dict.fromkeys(ROLES, capacity.RoleCapacity(structs.replace(SPEEDS, preprocess=preprocess)))
+        images = Traffic(requests=1, items=1, embeddings=100)
+        return capacity.Workload(images, 1.0, capacity.FleetCapacity(kinds, "auto", 0.1), 1.0).encoders(1)
+
+    assert encoders(0.5 * SPEEDS.embedding) == encoders(0) == pytest.approx(encoders(3 * SPEEDS.embedding) / 3)

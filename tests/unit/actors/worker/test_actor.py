@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ray_epd.actors.cpu import forked_server
 from ray_epd.actors.engine import failure_diagnosis
+from ray_epd.actors.forks import forked_server
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import actor
 from ray_epd.actors.worker.jobs import Jobs

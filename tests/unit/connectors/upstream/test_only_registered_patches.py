@@ -21,6 +21,8 @@ NO_PATCHES = {
     "app/proxy/vllm_api/llm.py: relay.end",
     "configs/schema.py: copy._release",
     "configs/schema.py: copy._vllm_version",
+    # A field of our own copy of a config
+    "actors/media/processor.py: model.multimodal_config",
     # Private settings of objects that we have just made. Each is a PrivateName.
     "actors/engine/config.py: engine._api_process_count",
     "app/proxy/vllm_api/patches/validation.py: field._type_adapter",

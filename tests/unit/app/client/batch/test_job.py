@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import resource
 import signal
 import subprocess
@@ -134,7 +135,7 @@ def test_a_wrong_key_stops_the_job_and_fails_no_request(desk):
     assert desk.results() == {}
 
 
-def test_a_folder_drops_no_file_and_no_page_without_a_word(desk, tmp_path, capsys):
+def test_a_folder_sends_each_image_and_document_whole_and_counts_the_other_files(desk, tmp_path, capsys):
     desk.input = tmp_path / "images"
     (desk.input / "sub").mkdir(parents=True)
     (desk.input / "sub/loop").symlink_to(desk.input)
@@ -142,13 +143,8 @@ def test_a_folder_drops_no_file_and_no_page_without_a_word(desk, tmp_path, capsy
     files |= {"scan.tiff": image(4, "TIFF", 3), "moving.gif": image(5, "GIF", 2), "paper.pdf": b"%PDF-1.4"}
     for name, data in (files | {"notes.txt": b"", "._A.JPG": b""}).items():
         (desk.input / name).write_bytes(data)
-    assert desk.run("What?") == 3 and desk.results().keys() == files.keys()
-    errors = desk.errors()
-    assert (
-        "scan.tiff: it has 3 pages" in errors["scan.tiff"]
-        and "2 pages" in errors["moving.gif"]
-        and "PDF" in errors["paper.pdf"]
-    )
+    assert desk.run("What?") == len(files) and desk.results().keys() == files.keys() and not desk.errors()
+    assert all(base64.b64encode(data).decode() in str(desk.server.bodies) for data in files.values())
     assert "Passing over 1 files that are no images: .txt" in capsys.readouterr().err
     assert desk.run("What?") == 0
     with pytest.raises(BatchError, match="another request, prompt or image"):

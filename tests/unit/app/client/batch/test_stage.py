@@ -35,7 +35,7 @@ def test_images_may_be_bytes_paths_or_pixels_and_a_bad_one_fails_alone(server, t
     assert stage({"x": np.zeros((2, 8, 8, 3), np.uint8)})["error"].null_count == 2
     good, missing = stage({"x": [str(path), "nowhere.png"]}).to_pylist()
     same, pages = stage({"x": [image(1), image(1, "TIFF", 2)]}).to_pylist()
-    assert good["answer"] == same["answer"] and "nowhere.png" in missing["error"] and "2 pages" in pages["error"]
+    assert good["answer"] == same["answer"] and "nowhere.png" in missing["error"] and pages["answer"]
 
 
 def test_a_batch_raises_if_no_row_could_succeed(server):

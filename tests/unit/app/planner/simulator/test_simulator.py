@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from ray_epd.app.planner.simulator import workload
 from ray_epd.app.planner.simulator.simulation_config import Machine, Proxies, SimulationConfig, Workers
@@ -11,6 +12,8 @@ from ray_epd.configs.schema import TargetsConfig
 from ray_epd.connectors.messages import Speeds
 
 SPEEDS = Speeds(token=1e-4, step=0.01, stream=0.0, embedding=1e-3, copy=0.0, link=0.0)
+SLOW_HOST = structs.replace(SPEEDS, preprocess=2e-3)
+FILES = Proxies(image_token=3e-3, file_token=1e-5)
 STREAM = Arrival(0, 10, 300)
 
 
@@ -33,6 +36,8 @@ def blocks(count, name="a"):
         (fleet("plain", proxies=Proxies(text_token=1e-4)), 0.08 + 0.2 + 0.11),
         (fleet("never"), 0.2 + 0.11),
         (fleet("always", 1, 1), 0.2 + 0.11 + 0.01),
+        (fleet("always", 1, 1, speeds=SLOW_HOST, proxies=FILES), 0.002 + 8 * 0.4 + 0.2 + 0.11 + 0.01),
+        (fleet("plain", speeds=SLOW_HOST, proxies=FILES), 0.6 + 0.2 + 0.11),
         (fleet("always", 0, 1), 0.2 + 0.11 + 0.01),
         (fleet("always", 1, 1, speeds=Speeds(1e-4, 0.01, 0.0, 1e-7, 0.0), token_bytes=1000), 0.2 + 0.11 + 0.1 + 0.01),
     ],

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from ray_epd.app.proxy.media.placeholders import overlap, untangled
+from ray_epd.app.proxy.media.cutting.placeholders import overlap, untangled
 
 
 @dataclass

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ray_epd.app.proxy.media.tiles import Tiling
+from ray_epd.app.proxy.media.cutting.tiles import Tiling
 
 MASK = "..eeee..eeee...eeee."
 

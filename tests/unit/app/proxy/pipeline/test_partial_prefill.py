@@ -37,6 +37,9 @@ class Request:
     def for_head(self, length, pixels):
         return [bytearray(json.dumps([length, [*pixels]]).encode())]
 
+    def files(self, pixels):
+        return ()
+
     def for_encoder(self, *_):
         return []
 

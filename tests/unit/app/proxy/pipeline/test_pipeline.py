@@ -39,6 +39,7 @@ async def serve(jobs, run):
     membership.view.index.update(membership.view.holders[pool.address], SPEC.keys(HASHES, 32), ())
     request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, replayed=0, hashes=lambda _: HASHES)
     request.demand = Demand(40, hashes=request.hashes)
+    request.files = lambda _: ()
     request.for_decode, request.deliver = lambda _: [], lambda *_: None
     await run(Pipeline(membership, "auto"), request, trace := Trace())
     return trace

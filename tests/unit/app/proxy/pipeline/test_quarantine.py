@@ -46,6 +46,9 @@ class Request:
     def _frames(self, crashes_at, length):
         return [bytearray(json.dumps([crashes_at, length]).encode())]
 
+    def files(self, pixels):
+        return ()
+
     def for_encoder(self, key, name):
         return self._frames(0 if self.bad == "item" else None, 1)
 

@@ -22,7 +22,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import BinaryIO, NamedTuple, NoReturn
 
 from setproctitle import getproctitle
 
@@ -30,18 +30,26 @@ from ray_epd.connectors.rpc.error_chain import root_cause_first
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _STDOUT, _STDERR = 1, 2
+_PARENT = "RAY_EPD_FORK_SERVER"  # in a child's environment: the name of its fork server, which it may use in its turn
 _FDS_PER_REQUEST = 4  # the child's end of the connection, its lifeline, and the caller's stdout and stderr
 
 
-def fork(modules: Sequence[str]) -> Connection:
+class Child(NamedTuple):
+    connection: Connection  # our end
+    lifeline: BinaryIO  # closing it kills the child
+
+
+def fork(modules: Sequence[str]) -> Child:
     """Has a new process call `main(connection)` of the first module, with our environment and log files.
 
-    Returns our end of that connection. If the modules cannot be imported, raises EOFError with the reason as its text.
+    If the modules cannot be imported, raises EOFError with the reason as its text. A caller that is a child itself gets
+    a sibling, so it must name the same first module.
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     # Callers share a fork server only if they agree in all that could affect an import.
     identity = repr((modules, os.getuid(), sys.executable, os.getcwd(), sorted(environment.items())))  # noqa: PTH109
-    name = f"\0ray-epd-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"  # an abstract socket, which leaves no file
+    digest = environment.setdefault(_PARENT, hashlib.sha256(identity.encode()).hexdigest()[:32])
+    name = f"\0ray-epd-{digest}"  # an abstract socket, which leaves no file
     while True:
         ours, theirs = Pipe()
         lifeline, held_until_exit = os.pipe()
@@ -58,7 +66,7 @@ def fork(modules: Sequence[str]) -> Connection:
         except (EOFError, ConnectionError):
             failure = "the fork server has died"
         if not failure:
-            return ours
+            return Child(ours, os.fdopen(held_until_exit, "wb", buffering=0))
         os.close(held_until_exit)
         if we_started_it:
             raise EOFError(failure)

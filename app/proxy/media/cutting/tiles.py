@@ -17,6 +17,8 @@ from typing import Any
 
 import torch
 
+from ray_epd.app.proxy.media.file_item import part_of
+
 
 @dataclass(frozen=True)
 class _Fields:
@@ -60,12 +62,12 @@ class Tiling:
             return [feature]
         embeds = place.is_embed.nonzero().flatten().tolist()
         ends = [embeds[self._embeddings * index - 1] + 1 for index in range(1, count)]
-        one = replace(item[family.count], data=torch.ones_like(item[family.count].data))
+        one = {family.count: torch.ones_like(item[family.count].data)}
         tiles = []
         for index, (start, stop) in enumerate(pairwise([0, *ends, place.length])):
-            rows = {name: replace(item[name], data=item[name].data[index : index + 1]) for name in family.rows}
+            data = part_of(item, dict.fromkeys(family.rows, (index, index + 1)), **one)
             own = replace(place, offset=place.offset + start, length=stop - start, is_embed=place.is_embed[start:stop])
-            data, key = type(item)({**item, **rows, family.count: one}), f"{feature.identifier}{index:04x}"
+            key = f"{feature.identifier}{index:04x}"
             tiles.append(replace(feature, data=data, identifier=key, mm_position=own, mm_hash=None))
         return tiles
 

@@ -9,7 +9,7 @@ from signal import SIGKILL, SIGSTOP
 import psutil
 import pytest
 
-from ray_epd.actors.cpu.fork_server import fork
+from ray_epd.actors.forks.fork_server import fork
 from tests.support.processes import survivors
 
 

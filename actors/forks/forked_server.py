@@ -1,7 +1,8 @@
-"""Runs a worker's server in a child of the node's fork server, and carries the actor's calls to it over a pipe.
+"""Runs an object, the *server*, in a child of a fork server, and carries calls to it over a pipe.
 
-Inside a Ray actor vLLM refuses to fork, so each process of an engine would import vLLM again. The child is no actor,
-and can fork its engine. `start` and `ForkedServer` run in the actor; `main` runs in the child.
+On a CPU, a worker's server runs so. Inside a Ray actor vLLM refuses to fork, so each process of an engine would import
+vLLM again. The child is no actor, and can fork its engine. `start` and `ForkedServer` run in the caller; `main` runs in
+the child.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 import uvloop
 from setproctitle import setproctitle
 
-from ray_epd.actors.cpu import fork_server
+from ray_epd.actors.forks import fork_server
 from ray_epd.configs.errors import DeploymentError
 
 logger = logging.getLogger(__name__)
@@ -34,8 +35,12 @@ class ForkedServer:
     Arguments and results are pickled. Whatever the method raises arrives as a DeploymentError.
     """
 
-    def __init__(self, child: Connection) -> None:
-        self._child = child
+    def __init__(self, child: fork_server.Child) -> None:
+        self._child, self._lifeline = child
+
+    def kill(self) -> None:
+        """Has the kernel kill the child. A call that is under way then raises ServerDiedError."""
+        self._lifeline.close()
 
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
         return partial(asyncio.to_thread, self._exchange, method)
@@ -60,7 +65,7 @@ def start(server_class: str, args: tuple[Any, ...], title: str, preload: Sequenc
         child = fork_server.fork((__name__, server_class.partition(":")[0], *preload))
     except EOFError as error:
         raise DeploymentError(f"vLLM cannot be imported: {error}") from None
-    child.send((server_class, args, title))
+    child.connection.send((server_class, args, title))
     return ForkedServer(child)
 
 

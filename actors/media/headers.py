@@ -6,19 +6,20 @@ A recorder that streams, as a browser's does, cannot go back to write the length
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import cv2
+
+from ray_epd.connectors.messages.media import VideoHeader
 
 _LEEWAY = 2  # like vLLM, we use a header's value, but only if it is within this factor of the measured one
 _RAW_PACKETS = -1  # with this value for OpenCV's CAP_PROP_FORMAT, `grab` reads a packet and decodes nothing
 
 
-class Video(NamedTuple):
-    frames: int
-    fps: float
-    frame_pixels: int
-    counted: bool  # whether `frames` comes from counting packets, because the header's count was missing or wrong
+class MeasuredVideo(NamedTuple):
+    header: VideoHeader
+    packets: int
+    times_ms: list[float]  # of each frame that is shown, in order; empty if they cannot tell the frames apart
 
 
 class Audio(NamedTuple):
@@ -28,33 +29,39 @@ class Audio(NamedTuple):
 
 
 @contextmanager
-def opened_video(data: bytes, *parameters: int) -> Iterator[cv2.VideoCapture]:
-    stream = io.BytesIO(data)  # OpenCV crashes if it holds the last reference to this when it is released
-    video = cv2.VideoCapture(stream, cv2.CAP_FFMPEG, list(parameters))  # type: ignore[call-overload]
+def opened_video(file: BinaryIO, *parameters: int) -> Iterator[cv2.VideoCapture]:
+    """OpenCV crashes if it holds the last reference to the file when it is released, so this holds one for longer."""
+    file.seek(0)
+    video = cv2.VideoCapture(file, cv2.CAP_FFMPEG, list(parameters))  # type: ignore[call-overload]
     try:
         yield video
     finally:
         video.release()
 
 
-def measure_video(data: bytes) -> Video:
+def measure_video(data: bytes) -> MeasuredVideo:
     """Counts the video's packets to check its header. Raises ValueError if the data is not a video with frames."""
-    with opened_video(data, cv2.CAP_PROP_FORMAT, _RAW_PACKETS) as video:
+    with opened_video(io.BytesIO(data), cv2.CAP_PROP_FORMAT, _RAW_PACKETS) as video:
         properties = (cv2.CAP_PROP_FRAME_COUNT, cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT)
         claimed, fps, width, height = map(video.get, properties)
-        frames, last_ms = 0, 0.0
+        times_ms = []
         while video.grab():
-            frames, last_ms = frames + 1, max(last_ms, video.get(cv2.CAP_PROP_POS_MSEC))
-    if min(frames, fps, width, height) <= 0:
+            times_ms.append(video.get(cv2.CAP_PROP_POS_MSEC))
+    if min(frames := len(times_ms), fps, width, height) <= 0:
         raise ValueError("it is not a video with frames")
-    if _near(claimed, frames):
-        return Video(int(claimed), fps, int(width * height), counted=False)
-    if frames > 1 and last_ms > 0:
-        timed_fps = (frames - 1) / last_ms * 1000
+    header = VideoHeader(int(claimed), fps, int(width * height), counted=False)
+    if not _near(claimed, frames):
+        timed_fps = (frames - 1) / last_ms * 1000 if frames > 1 and (last_ms := max(times_ms)) > 0 else fps
         # For unevenly timed frames, OpenCV reports the rate of the container's clock, such as 1,000, as the fps.
-        if not _near(fps, timed_fps):
-            fps = timed_fps
-    return Video(frames, fps, int(width * height), counted=True)
+        header = VideoHeader(frames, fps if _near(fps, timed_fps) else timed_fps, header.frame_pixels, counted=True)
+    return MeasuredVideo(header, frames, _shown(times_ms))
+
+
+def _shown(packet_times_ms: list[float]) -> list[float]:
+    """Frames before time 0 have been trimmed off. OpenCV may give the frame at 0 itself an earlier time."""
+    times = [0.0, *sorted(time for time in packet_times_ms if time > 0)]
+    are_distinct = len(set(times)) == len(times) and packet_times_ms.count(0) <= 2
+    return times if are_distinct else []
 
 
 def measure_audio(data: bytes) -> Audio | None:
