@@ -18,7 +18,13 @@ _WEIGHTS = (
     *("dtype", "*revision", "hf_overrides", "config_format", "trust_remote_code", "language_model_only"),
     *vllm_args.OF_THE_WEIGHTS,
 )
-_EMBEDDING_VALUES = ("mm_processor_kwargs", "mm_encoder_attn_dtype", "mm_encoder_fp8_*", "video_pruning_*")
+_EMBEDDING_VALUES = (
+    "mm_processor_kwargs",
+    "mm_processor_device",
+    "mm_encoder_attn_dtype",
+    "mm_encoder_fp8_*",
+    "video_pruning_*",
+)
 _KV_VALUES = ("max_model_len", "kv_cache_dtype*", "mamba_*cache_dtype", *vllm_args.OF_THE_LANGUAGE_MODEL)
 _NAMES_FILES = ("tensorizer_*", "pattern")  # the keys of `model_loader_extra_config` that choose what is loaded
 # Globs of the arguments that vLLM's API layer does not read. To be safe, changing any other replaces the proxies.

@@ -20,6 +20,7 @@ class MeasuredVideo(NamedTuple):
     header: VideoHeader
     packets: int
     times_ms: list[float]  # of each frame that is shown, in order; empty if they cannot tell the frames apart
+    key_times_ms: list[float]  # of the key frames, in order; the first is 0
 
 
 class Audio(NamedTuple):
@@ -44,9 +45,11 @@ def measure_video(data: bytes) -> MeasuredVideo:
     with opened_video(io.BytesIO(data), cv2.CAP_PROP_FORMAT, _RAW_PACKETS) as video:
         properties = (cv2.CAP_PROP_FRAME_COUNT, cv2.CAP_PROP_FPS, cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT)
         claimed, fps, width, height = map(video.get, properties)
-        times_ms = []
+        times_ms, key_times_ms = [], {0.0}
         while video.grab():
             times_ms.append(video.get(cv2.CAP_PROP_POS_MSEC))
+            if video.get(cv2.CAP_PROP_LRF_HAS_KEY_FRAME):
+                key_times_ms.add(max(0.0, times_ms[-1]))
     if min(frames := len(times_ms), fps, width, height) <= 0:
         raise ValueError("it is not a video with frames")
     header = VideoHeader(int(claimed), fps, int(width * height), counted=False)
@@ -54,7 +57,8 @@ def measure_video(data: bytes) -> MeasuredVideo:
         timed_fps = (frames - 1) / last_ms * 1000 if frames > 1 and (last_ms := max(times_ms)) > 0 else fps
         # For unevenly timed frames, OpenCV reports the rate of the container's clock, such as 1,000, as the fps.
         header = VideoHeader(frames, fps if _near(fps, timed_fps) else timed_fps, header.frame_pixels, counted=True)
-    return MeasuredVideo(header, frames, _shown(times_ms))
+    is_avi = data.startswith(b"RIFF")  # it records when a frame is decoded, and not when it is shown
+    return MeasuredVideo(header, frames, [] if is_avi else _shown(times_ms), sorted(key_times_ms))
 
 
 def _shown(packet_times_ms: list[float]) -> list[float]:

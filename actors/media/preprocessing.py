@@ -80,6 +80,7 @@ class Preprocessing:
         self._files: WeakValueDictionary[tuple[object, str], _HeldFile] = WeakValueDictionary()
         self._results: WeakValueDictionary[Hashable, _SharedResult] = WeakValueDictionary()
         # One attempt may take only about half of the places, so that a long video or document keeps no image out.
+        # The same holds for all jobs of low priority together, which may wait long for the engine.
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
     @property
@@ -124,7 +125,7 @@ class Preprocessing:
         if job.urgency is None:
             return
         count, clock = self._preprocessors.count, asyncio.get_running_loop().time
-        share = self._shares.setdefault(job.attempt, asyncio.Semaphore(count + 1))
+        share = self._shares.setdefault("" if job.urgency.priority > 0 else job.attempt, asyncio.Semaphore(count + 1))
         began, must_wait = clock(), share.locked()
         if must_wait:
             reply(m.Queued())

@@ -15,7 +15,7 @@ from ray_epd.actors.media.headers import opened_video
 from ray_epd.connectors.messages.media import Segment, VideoHeader
 
 _SAME_TIME_MS = 0.001
-_FIRST_LEAD_MS = 250  # how far before a frame to seek at first. OpenCV's seek is not exact, and may land after it.
+_FIRST_LEAD_MS = 250  # how far before a key frame to seek at first. OpenCV's seek is not exact, and may land after it.
 
 
 class WatchedVideo(NamedTuple):
@@ -99,7 +99,7 @@ def read_segment(file: BinaryIO, segment: Segment) -> Any:
     frame instead, and checks that counting on from there ends at its own last frame's timestamp. If every segment
     passes that check, all have the frames that vLLM would have read.
     """
-    with _positioned_after(file, segment.after_ms) as video:
+    with _positioned_before(file, segment) as video:
         if video is None:
             return None
         frames, found = VideoLoader.read_frames(video, list(segment.frames), segment.frames[-1] + 1)
@@ -107,23 +107,29 @@ def read_segment(file: BinaryIO, segment: Segment) -> Any:
 
 
 @contextmanager
-def _positioned_after(file: BinaryIO, time_ms: float | None) -> Iterator[cv2.VideoCapture | None]:
-    """Yields the video just after its frame of that time, or None if it has none. Each try starts further back."""
+def _positioned_before(file: BinaryIO, segment: Segment) -> Iterator[cv2.VideoCapture | None]:
+    """Yields the video just after the frame at `after_ms`, or None if it has none. Each try starts further back."""
     lead_ms = _FIRST_LEAD_MS
     while True:
         with opened_video(file) as video:
-            if seeks := time_ms is not None and time_ms > lead_ms:
-                video.set(cv2.CAP_PROP_POS_MSEC, (time_ms or 0) - lead_ms)
-            if (is_there := time_ms is None or _skip_to(video, time_ms)) or not seeks:
+            if seeks := segment.key_ms > lead_ms:
+                video.set(cv2.CAP_PROP_POS_MSEC, segment.key_ms - lead_ms)
+            is_there = segment.after_ms is None or _skip_to(video, segment.after_ms, is_clean=not seeks)
+            if is_there or not seeks:
                 yield video if is_there else None
                 return
         lead_ms *= 8
 
 
-def _skip_to(video: cv2.VideoCapture, time_ms: float) -> bool:
+def _skip_to(video: cv2.VideoCapture, time_ms: float, *, is_clean: bool) -> bool:
+    """Returns whether it has reached that frame with the right pixels.
+
+    A seek may land where a decoder cannot start, whatever the container says. Only an I frame then clears the errors.
+    """
     while video.grab():
+        is_clean = is_clean or video.get(cv2.CAP_PROP_FRAME_TYPE) == ord("I")
         if video.get(cv2.CAP_PROP_POS_MSEC) > time_ms - _SAME_TIME_MS:
-            return _is_at(video, time_ms)
+            return is_clean and _is_at(video, time_ms)
     return False
 
 

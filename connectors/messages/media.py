@@ -27,7 +27,8 @@ class Segment(Record, frozen=True):
     """Some sampled frames of a video, which can be decoded without those before them."""
 
     after_ms: float | None  # the timestamp of the previous segment's last frame; None for the first segment
-    frames: tuple[int, ...]  # counted from the frame after that one
+    key_ms: float  # the timestamp of the last key frame up to there
+    frames: tuple[int, ...]  # counted from the frame after `after_ms`
     last_ms: float  # the timestamp of its own last frame
     size: tuple[int, int]  # the width and height to which the processor would resize the whole video
 

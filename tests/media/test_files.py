@@ -49,6 +49,11 @@ def frames(count, **more):
     return {"media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": count, **more}}}
 
 
+def decoding_as_the_proxy(path):
+    """Makes that the reference, since plain vLLM believes a stream's header, and loses frames of a transport stream."""
+    return patch.object(path, "plain", lambda *parts, **options: path.ours(*parts, decodes_here=True, **options))
+
+
 def turned(file_format, orientation=6):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
     return encoded_image(3, (192, 64), file_format, exif=exif)
@@ -138,13 +143,15 @@ def test_what_has_no_outline_is_decoded_in_the_proxy_and_the_trace_says_why(qwen
         lambda: film(300, gop=1000),
         lambda: film(300, container="matroska"),
         lambda: film(300, container="webm", codec="libvpx"),
-        lambda: film(300, container="avi", codec="mpeg4"),
+        lambda: film(300, container="mpegts", codec="mpeg4", gop=100),
+        lambda: film(300, **{"intra-refresh": "1"}),
     ],
-    ids=["mp4", "uneven", "one key frame", "mkv", "webm", "avi"],
+    ids=["mp4", "uneven", "one key frame", "mkv", "webm", "seek to no key frame", "intra refresh"],
 )
 @pytest.mark.parametrize("count", [97, 33])
 def test_each_segment_is_decoded_by_itself_and_has_the_whole_videos_pixels(qwen, make, count):
-    segments = qwen.same(as_video(make()), **frames(count), mm_processor_kwargs=LARGE).cut
+    with decoding_as_the_proxy(qwen):
+        segments = qwen.same(as_video(make()), **frames(count), mm_processor_kwargs=LARGE).cut
     works = [source_of(segment.data).work for segment in segments]
     assert len(works) == -(-count // 32) and sum(len(work.segment.frames) for work in works) == count
     assert len({segment.identifier for segment in segments}) == len(segments)
@@ -155,14 +162,14 @@ def test_each_segment_is_decoded_by_itself_and_has_the_whole_videos_pixels(qwen,
     [
         ("webm", "libvpx-vp9", {"uneven": True}),
         ("h264", "libx264", {}),
+        ("avi", "libx264", {}),
         ("mpegts", "libx264", {}),
         ("mp4", "libx264", {"movflags": "frag_keyframe", "frag_duration": "200000"}),
     ],
 )
 def test_a_recorded_stream_gives_what_the_proxy_would_have_decoded(qwen, container, codec, options):
-    """Plain vLLM believes such a file's header."""
     part = as_video(recording(container, codec, **options))
-    with patch.object(qwen, "plain", lambda *parts, **options: qwen.ours(*parts, decodes_here=True, **options)):
+    with decoding_as_the_proxy(qwen):
         assert len(qwen.same(part, **frames(40)).cut) == 2
 
 
@@ -255,6 +262,13 @@ def test_a_uuid_alone_stands_for_the_file_or_document_that_last_came_with_it(qwe
         qwen.same(sent | {"uuid": "mine"}, bare, reference=reference * 2)
         assert qwen.same(bare, reference=reference).trace.media_files == len(reference)
         qwen.same(bare, reference=reference, skip_mm_cache=True)
+
+
+def test_a_uuid_alone_counts_against_the_limit_on_pixels(qwen):
+    qwen.ours({"type": "file", "file": {"file_data": data_url("a/b", document("PDF", *PAGES))}, "uuid": "paper"})
+    bare = {"type": "file", "file": {}, "uuid": "paper"}
+    assert qwen.ours(bare, limits={"pixels": 40_000}).trace.media_files == 3
+    assert refusal(qwen, bare, bare, limits={"pixels": 40_000})[0] == 413
 
 
 def encrypted():

@@ -120,11 +120,11 @@ def with_late_orientation(png):
     return png[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[-12:]
 
 
-def film(frames, size=(128, 96), container="mp4", codec="libx264", *, seed=0, fps=30, uneven=False, gop=24):
+def film(frames, size=(128, 96), container="mp4", codec="libx264", *, seed=0, fps=30, uneven=False, gop=24, **more):
     """A video in which no two frames are alike."""
     written, base = io.BytesIO(), np.asarray(_tiles(seed, size))
     with av.open(written, "w", container) as file:
-        options = {"preset": "veryfast"} if codec == "libx264" else {}
+        options = ({"preset": "veryfast"} if codec == "libx264" else {}) | more
         stream = file.add_stream(codec, fps, options, width=size[0], height=size[1], pix_fmt="yuv420p", gop_size=gop)
         stream.codec_context.time_base = time_base = Fraction(1, 1000 if uneven else fps)
         for index in range(frames):

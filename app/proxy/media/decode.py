@@ -31,6 +31,7 @@ from ray_epd.app.proxy.media.memory import Cost, ImageCosts, audio_cost, video_c
 # Is given an image's or video's bytes first. What it returns takes the decoded item's place, unless that is None.
 Instead = Callable[["DecodedItem", bytes], Any]
 
+_PAGES_AT_ONCE = 2  # a PDF's page takes a process, whose memory `limits.memory` does not see
 _SAMPLE_BYTES = 4  # audio is decoded to float32
 
 
@@ -215,13 +216,19 @@ def _single_header(data: bytes) -> images.ImageHeader:
     return header
 
 
-async def file(undecoded: MediaFile, costs: ImageCosts) -> Any:
+class FileDecoder:
     """Decodes an item after all that was left as a file. Its pixels have been counted, but not its memory."""
-    decoder = Decoders(costs).checked(decoder_of(undecoded.recipe), current_exchange.get())
-    with naming(undecoded.label):
-        if undecoded.recipe.page is None:
-            return await asyncio.to_thread(decoder.load_bytes, undecoded.data)
-        return await asyncio.to_thread(decoder.load_page, undecoded)
+
+    def __init__(self, costs: ImageCosts) -> None:
+        self._costs, self._page_slots = costs, asyncio.Semaphore(_PAGES_AT_ONCE)
+
+    async def decode(self, file: MediaFile) -> Any:
+        decoder = Decoders(self._costs).checked(decoder_of(file.recipe), current_exchange.get())
+        with naming(file.label):
+            if file.recipe.page is None:
+                return await asyncio.to_thread(decoder.load_bytes, file.data)
+            async with self._page_slots:
+                return await asyncio.to_thread(decoder.load_page, file)
 
 
 @contextmanager

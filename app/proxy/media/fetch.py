@@ -87,9 +87,10 @@ class _LimitedMediaConnector(MediaConnector):
         if chat is None or reader is None:
             return await super().load_from_url_async(url, self._decoders.checked(media_io, exchange), **options)
         if chat.given and (item := chat.given.get((kind, url))) is not None:
-            if isinstance(item, MediaFile) and not await reader.may_stay(kind, exchange):
-                return await decode.file(item, self._decoders.images)
-            return item
+            if not isinstance(item, MediaFile):
+                return item
+            self._decoders.count(item.pixels, exchange.limits.pixels)
+            return await reader.as_loaded(item, exchange)
         decoder = self._decoders.checked(media_io, exchange, partial(reader.read, media_io, self.media_io_kwargs, name))
         item = await super().load_from_url_async(url, decoder, **options)
         chat.loaded.append((kind, url, item))

@@ -16,6 +16,7 @@ class Sampled(NamedTuple):
     frames: int
     metadata: dict[str, Any]  # as the loader gives it to the processor
     times_ms: tuple[float, ...]  # of each of them; empty if a part of the video cannot be decoded by itself
+    key_times_ms: tuple[float, ...] = ()  # of the last key frame up to each of them
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +30,10 @@ class MediaFile:
     height: int
     format: str | None = None
     sampled: Sampled | None = None
+
+    @property
+    def pixels(self) -> int:
+        return self.width * self.height * (self.sampled.frames if self.sampled else 1)
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ import asyncio
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 from weakref import finalize
 
+import cv2
+import PIL
 import transformers
 import vllm
 from torch import Tensor
@@ -24,6 +27,8 @@ from vllm.v1.engine import EngineCoreRequest
 from ray_epd.app.proxy.media.file_item import source_of
 
 _KEY_DIGITS = 40
+# A disk cache outlives an upgrade of the libraries that make pixels of a file.
+_VERSIONS = *(library.__version__ for library in (vllm, transformers, PIL, cv2)), version("pypdfium2")
 
 
 class MediaKeys:
@@ -63,10 +68,9 @@ class MediaKeys:
 
 
 def _of_file(item: Any) -> str | None:
-    """The versions count because a disk cache outlives an upgrade, which may change how pixels are made."""
     if (source := source_of(item)) is None:
         return None
-    return ascii((source.work.recipe, source.work.outline, vllm.__version__, transformers.__version__))
+    return ascii((source.work.recipe, source.work.outline, _VERSIONS))
 
 
 def detached(fields: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 from ray_epd.app.proxy.media import fetch, processing
 from ray_epd.app.proxy.media.addresses import Network
 from ray_epd.app.proxy.media.cache import MediaCache
+from ray_epd.app.proxy.media.decode import FileDecoder
 from ray_epd.app.proxy.media.files import chat
 from ray_epd.app.proxy.media.files.outlines import Outlines
 from ray_epd.app.proxy.media.files.reading import FileReader
@@ -19,10 +20,10 @@ def install(renderer: Any, cache: MediaCache, networks: Sequence[Network]) -> No
         processing.install(renderer, cache)
         fetch.install(networks, images, None)
         return
-    outlines = Outlines(renderer, images)
+    outlines = Outlines(renderer, images, decoder := FileDecoder(images))
     outlines.install()
     processing.install(renderer, cache)
     outlines.surround()
     algorithm = renderer.model_config.get_multimodal_config().mm_hasher_algorithm
-    fetch.install(networks, images, FileReader(algorithm, outlines.modalities))
+    fetch.install(networks, images, FileReader(algorithm, outlines.modalities, decoder))
     chat.install(renderer, cache)

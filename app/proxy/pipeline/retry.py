@@ -11,7 +11,7 @@ from dataclasses import replace
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.pipeline.attempt import Attempt, find_route
 from ray_epd.app.proxy.pipeline.deadline import Deadline, Origin
-from ray_epd.app.proxy.pipeline.errors import FileError, PixelsNeededError, UnservableError, WorkerError
+from ray_epd.app.proxy.pipeline.errors import PixelsNeededError, UnservableError, WorkerError
 from ray_epd.app.proxy.pipeline.failures import Failures
 from ray_epd.app.proxy.pipeline.holds import Holds
 from ray_epd.app.proxy.pipeline.low_priority_gate import LowPriorityGate
@@ -128,18 +128,15 @@ class Pipeline:
 
         The control plane itself counts deaths. So nothing counts that the death of a worker or connector has caused.
         """
-        membership, erred, differed = self._membership, None, False
+        membership, erred = self._membership, None
         connectors = membership.members.connectors
         try:
             await attempt.run(route, avoid)
         except WorkerError as failure:
             erred = None if isinstance(failure.cause, LinkError) else failure.worker.id
             raise
-        except FileError as error:
-            differed = error.failure.cause == "differs"
-            raise
         finally:
-            recomputed, members = attempt.has_recomputed or differed, membership.members
+            recomputed, members = attempt.has_recomputed, membership.members
             if erred or recomputed:
                 has_all = attempt.workers <= {w.id for w in members.workers} and {*connectors} <= {*members.connectors}
                 erred, recomputed = erred if has_all else None, recomputed and has_all

@@ -80,6 +80,7 @@ class Segmenting:
         _, height, width = data[_GRID].data.tolist()
         segment = Segment(
             after_ms=sampled.times_ms[first - 1] if first else None,
+            key_ms=sampled.key_times_ms[first - 1] if first else 0.0,
             frames=tuple(index - skipped for index in indices[first:stop]),
             last_ms=sampled.times_ms[stop - 1],
             size=(width * vision.patch_size, height * vision.patch_size),

@@ -151,5 +151,7 @@ def _file_as_image(part: Any) -> Any:
     if isinstance(data, str) and data:
         url = data if data[:5].lower() == "data:" else f"data:application/octet-stream;base64,{data}"
     if not (isinstance(url, str) and url):
+        if part.get("uuid") is not None:
+            return {"type": "image_url", "image_url": None, "uuid": part["uuid"]}
         raise VLLMValidationError("A file needs its `file_data`; this server stores no files.", parameter="file")
     return {"type": "image_url", "image_url": {"url": url}} | {key: part[key] for key in ("uuid",) if key in part}

@@ -44,8 +44,8 @@ _current_outlines: ContextVar[Mapping[_Place, Processed]] = ContextVar("current_
 
 
 class Outlines:
-    def __init__(self, renderer: Any, images: ImageCosts) -> None:
-        self._renderer, self._images = renderer, images
+    def __init__(self, renderer: Any, images: ImageCosts, decoder: decode.FileDecoder) -> None:
+        self._renderer, self._images, self._decoder = renderer, images, decoder
         self._segmenting = Segmenting(renderer.model_config)
         self._recent: LRUCache[Hashable, tuple[Processed, m.FileWork]] = LRUCache(_TOKENS_KEPT, _tokens)
         self.modalities: Future[set[str]] = renderer._mm_executor.submit(self._try_blanks)  # those that have outlines
@@ -75,7 +75,7 @@ class Outlines:
                     trace.media_files += len(files)
                     return result
         trace.note_decoded_in_proxy(cause)
-        decoded = await asyncio.gather(*(decode.file(file, self._images) for file in files.values()))
+        decoded = await asyncio.gather(*map(self._decoder.decode, files.values()))
         return await process(prompt, _replaced(mm_data, dict(zip(files, decoded, strict=True))), **options)
 
     async def _with_outlines(

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+from bisect import bisect_right
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from copy import copy
@@ -17,7 +18,7 @@ from vllm.multimodal.video_decoders import incompatible_backend_options
 from ray_epd.actors.media import images, video
 from ray_epd.actors.media.headers import measure_video
 from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, too_large
-from ray_epd.app.proxy.media.decode import DecodedItem
+from ray_epd.app.proxy.media.decode import DecodedItem, FileDecoder
 from ray_epd.app.proxy.media.file_item import Document, MediaFile, Sampled
 from ray_epd.connectors.messages.media import Recipe, VideoHeader
 from ray_epd.connectors.upstream import vllm_version
@@ -29,9 +30,9 @@ T = TypeVar("T")
 
 
 class FileReader:
-    def __init__(self, algorithm: str, outlined: Future[set[str]]) -> None:
+    def __init__(self, algorithm: str, outlined: Future[set[str]], later: FileDecoder) -> None:
         """`algorithm` is vLLM's `mm_hasher_algorithm`. `outlined` has the modalities that may stay files."""
-        self._algorithm, self._outlined = algorithm, outlined
+        self._algorithm, self._outlined, self._later = algorithm, outlined, later
         self._headers: LRUCache[Hashable, Any] = LRUCache(_HEADERS_KEPT)
         self._lock = threading.Lock()
 
@@ -53,12 +54,13 @@ class FileReader:
             item.exchange.trace.note_decoded_in_proxy(NO_OUTLINE)
         return found
 
-    async def may_stay(self, modality: str, exchange: Exchange) -> bool:
-        """Whether this request's items of that modality may stay files. If not, its trace says so."""
+    async def as_loaded(self, file: MediaFile, exchange: Exchange) -> Any:
+        """Returns a page or a cached file as it is, or decoded if this request's items may not stay files."""
         await asyncio.shield(asyncio.wrap_future(self._outlined))
-        if not (stays := self._may_stay(modality, exchange)):
-            exchange.trace.note_decoded_in_proxy(NO_OUTLINE)
-        return stays
+        if self._may_stay(file.recipe.modality, exchange):
+            return file
+        exchange.trace.note_decoded_in_proxy(NO_OUTLINE)
+        return await self._later.decode(file)
 
     def _may_stay(self, modality: str, exchange: Exchange) -> bool:
         return not exchange.decodes_here and modality in self._outlined.result()
@@ -96,13 +98,14 @@ class FileReader:
         loaders = {loader: name for name, loader in VIDEO_LOADER_REGISTRY.name2class.items()}
         loader, name = loaders[type(decoder.video_loader)], self._name(data)
         settings = json.dumps({"video": options.get("video", {}) | {"video_backend": loader}}, sort_keys=True)
-        found = self._remembered(
-            (item.exchange.namespace, name, settings), lambda: _sample(decoder, loader, item, data)
-        )
+        was_known = (key := (item.exchange.namespace, name, settings)) in self._headers
+        found = self._remembered(key, lambda: _sample(decoder, loader, item, data))
         if found is None:
             return None
         header, width, height, sampled = found
-        item.count(sampled.frames, sampled.frames * header.frame_pixels)
+        item.count(sampled.frames, pixels := sampled.frames * header.frame_pixels)
+        if was_known:  # otherwise vLLM's loader has just done it
+            vllm_version.charge_decoded(decoder.image_io, 3 * pixels)
         return MediaFile(Recipe("video", name, settings, video=header), data, label, width, height, sampled=sampled)
 
     def _name(self, data: bytes) -> str:
@@ -124,8 +127,8 @@ def is_outlinable(file: MediaFile) -> bool:
 
 
 def _sample(decoder: Any, loader: str, item: DecodedItem, data: bytes) -> tuple[VideoHeader, int, int, Sampled] | None:
-    """Has the model's loader choose the frames, and decodes none. Returns None if that fails."""
-    header, packets, times_ms = measure_video(data)
+    """Has the model's loader choose the frames, and reads none of them. Returns None if that fails."""
+    header, packets, times_ms, key_times_ms = measure_video(data)
     backend = decoder.kwargs.get("backend", "opencv")
     needs_gpu = VIDEO_LOADER_REGISTRY.backend_requires_gpu(loader)
 
@@ -150,4 +153,5 @@ def _sample(decoder: Any, loader: str, item: DecodedItem, data: bytes) -> tuple[
         return None
     can_seek = backend == "opencv" and not needs_gpu and indices[-1] < len(times_ms) and indices == sorted({*indices})
     times = tuple(times_ms[index] for index in indices) if can_seek else ()
-    return header, width, height, Sampled(count, metadata, times)
+    keys = tuple(key_times_ms[bisect_right(key_times_ms, time) - 1] for time in times)
+    return header, width, height, Sampled(count, metadata, times, keys)

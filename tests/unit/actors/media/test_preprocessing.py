@@ -50,11 +50,16 @@ class Worker:
         await asyncio.sleep(0.001)
         return holding
 
-    async def job(self, file, *pages, attempt="one", nbytes=1):
+    async def job(self, file, *pages, attempt="one", nbytes=1, priority=0):
         """Returns the failure, or else the time at which the engine took the job."""
         works = [m.FileWork(f"item {n}", file, Recipe("image", file, "", page=n), "", {}, 100, nbytes) for n in pages]
         job = m.Job(
-            id="", stage="encoder", request=[], attempt=attempt, urgency=m.Urgency(slack=999, gap=1), files=works
+            id="",
+            stage="encoder",
+            request=[],
+            attempt=attempt,
+            urgency=m.Urgency(slack=999, gap=1, priority=priority),
+            files=works,
         )
         with ExitStack() as place:
             if failure := await self.preprocessing.run(job, "proxy", place, lambda _: None):
@@ -92,6 +97,19 @@ async def test_only_a_few_items_wait_for_a_slow_engine_as_pixels_and_it_never_id
     await (worker := Worker(most_bytes, engine_s=10)).hold("file")
     ends = await asyncio.gather(*(worker.job("file", n, attempt=str(n), nbytes=100) for n in range(20)))
     assert 0 < worker.most_ready <= most_ready and max(ends) == 1 + 20 * 10
+
+
+@on_a_virtual_clock
+async def test_jobs_of_low_priority_that_wait_for_the_engine_leave_places_to_others():
+    await (worker := Worker(engine_s=100)).hold("file")
+    await worker.hold("urgent")
+    jobs = [worker.job("file", n, attempt=str(n), priority=1) for n in range(9)]
+    running = asyncio.gather(*jobs)
+    await asyncio.sleep(10)
+    urgent = asyncio.create_task(worker.job("urgent", 0))
+    await asyncio.sleep(2)
+    assert b"urgent" in worker.read
+    await asyncio.gather(running, urgent)
 
 
 @on_a_virtual_clock
