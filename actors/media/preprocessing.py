@@ -30,9 +30,12 @@ _QUICK_BYTES = 4 << 20  # a smaller file is copied on the event loop
 class MemoryFile:
     """A file in memory that a preprocessor can open by its path, for as long as this object lives."""
 
+    def __init__(self, name: str = "ray-epd-media") -> None:
+        self._name = name
+
     @cached_property
     def fd(self) -> int:
-        finalize(self, os.close, fd := os.memfd_create("ray-epd-media"))
+        finalize(self, os.close, fd := os.memfd_create(self._name))
         return fd
 
     @property

@@ -3,11 +3,10 @@
 import ctypes
 import json
 import logging
-import os
 import pickle
 import resource
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import BinaryIO, Literal
 
 import psutil
 import torch
@@ -15,24 +14,15 @@ from PIL import Image
 from vllm.multimodal.gpu_ipc_memory import maybe_init_mm_gpu_ipc_pool
 from vllm.plugins import load_general_plugins
 
-from ray_epd.actors.media import decoding, video
+from ray_epd.actors.media import buffers, decoding, video
 from ray_epd.actors.media.processor import ItemProcessor
 from ray_epd.connectors import messages as m
 
 logger = logging.getLogger(__name__)
 
-_ALIGNMENT = 64
 _KEPT_HEAP_BYTES = 512 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's names for `mallopt`
 _SPARE_BYTES = 2 << 30  # beyond `limits.memory`, mostly for the stacks of a video decoder's threads
-
-
-class Field(NamedTuple):
-    """Where one tensor lies in the file of a result."""
-
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    offset: int
 
 
 class Preprocessor:
@@ -57,7 +47,7 @@ class Preprocessor:
 
     async def preprocess(
         self, work: m.FileWork, source: str, target: str
-    ) -> dict[str, Field] | Literal["unreadable", "differs"]:
+    ) -> dict[str, buffers.Field] | Literal["unreadable", "differs"]:
         """Reads the file at the path `source`, and writes its pixels to `target`, if they fit the outline."""
         try:
             with Path(source).open("rb") as file:
@@ -65,7 +55,7 @@ class Preprocessor:
         except Exception as error:  # the proxy tries again itself, and tells the client the cause
             logger.info("An item could not be preprocessed (%s)", type(error).__name__)
             return "unreadable"
-        return "differs" if pixels is None else _write(pixels, target)
+        return "differs" if pixels is None else buffers.write(pixels, target)
 
     def _whole(self, work: m.FileWork, file: BinaryIO) -> dict[str, torch.Tensor] | None:
         recipe = work.recipe
@@ -82,15 +72,6 @@ class Preprocessor:
         processed = self._processor.process_segment(frames, work.segment.size, json.loads(work.recipe.processor))
         pixels = {name: processed.item[name].data for name in work.rows}
         return pixels if self._processor.outline_of_segment(pixels) == work.outline else None
-
-
-def _write(pixels: dict[str, Any], target: str) -> dict[str, Field]:
-    fields = {}
-    with Path(target).open("wb") as file:
-        for name, tensor in pixels.items():
-            fields[name] = Field(tensor.dtype, tuple(tensor.shape), file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR))
-            file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy())
-    return fields
 
 
 def _keep_freed_memory() -> None:

@@ -2,15 +2,12 @@
 
 import asyncio
 import logging
-import math
-import mmap
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from cachetools import TTLCache
 from vllm.multimodal.video import VIDEO_LOADER_REGISTRY
 from vllm.v1.engine import EngineCoreRequest
@@ -20,8 +17,9 @@ from ray_epd.actors.engine.client import encode_request
 from ray_epd.actors.engine.config import EngineConfig
 from ray_epd.actors.forks import forked_server
 from ray_epd.actors.forks.forked_server import ForkedServer, ServerDiedError
+from ray_epd.actors.media.buffers import Field, PixelBuffers
 from ray_epd.actors.media.preprocessing import Cause, MemoryFile, Preprocessed
-from ray_epd.actors.media.preprocessor import Field, Preprocessor
+from ray_epd.actors.media.preprocessor import Preprocessor
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.media import Recipe
@@ -54,6 +52,7 @@ class Processes:
         self._title = f"ray-epd::{worker}-preprocessor"
         self._idle: asyncio.LifoQueue[ForkedServer] = asyncio.LifoQueue()  # the last one used has the warmest memory
         self._alive = 0
+        self._buffers = PixelBuffers(2 * self.count + 1)  # as many as there are places
         self._crashers: TTLCache[Recipe, None] = TTLCache(_CRASHERS_KEPT, _CRASHERS_KEPT_S)
         self._starting: asyncio.Task[str | None] | None = None
         self._background = Background()
@@ -65,17 +64,18 @@ class Processes:
             raise DeploymentError(problem)
 
     async def preprocess(self, work: m.FileWork, file: MemoryFile) -> Preprocessed | Cause:
-        target, loop, deaths = MemoryFile(), asyncio.get_running_loop(), 0
+        loop, deaths = asyncio.get_running_loop(), 0
         while work.recipe not in self._crashers:
             server, began = await self._take(), loop.time()
-            call = self._background.start(self._call(server, work, file, target))
+            target = self._buffers.take()
+            call = self._background.start(self._call(server, work, file, target.file))
             try:
                 answer: _Answer = await asyncio.shield(call)
             except asyncio.CancelledError:
                 loop.call_later(_UNWANTED_S, call.cancel)
                 raise
             if isinstance(answer, dict):
-                return Preprocessed(_tensors(answer, target), loop.time() - began)
+                return Preprocessed(self._buffers.tensors(target, answer), loop.time() - began)
             if answer == "unreadable" or answer == "differs":
                 return answer
             if answer == "hung" or (deaths := deaths + (answer == "died")) == _TRIES:
@@ -154,11 +154,3 @@ def _uses_device(media: Any) -> bool:
     decodes = any(VIDEO_LOADER_REGISTRY.backend_requires_gpu(videos.get(key)) for key in ("video_backend", "backend"))
     devices = videos.get("device"), (media.mm_processor_kwargs or {}).get("device")
     return decodes or any(device not in (None, "cpu") for device in devices)
-
-
-def _tensors(fields: Mapping[str, Field], file: MemoryFile) -> dict[str, torch.Tensor]:
-    memory = mmap.mmap(file.fd, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-    return {
-        name: torch.frombuffer(memory, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
-        for name, (dtype, shape, offset) in fields.items()
-    }

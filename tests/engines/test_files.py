@@ -56,7 +56,7 @@ def nothing_stays_held(servers, cluster):
 
 
 def held_files(cluster):
-    """The files and pixels that workers have open."""
+    """The files that workers have open."""
     found = []
     for process in cluster.processes():
         with suppress(OSError):

@@ -13,7 +13,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec
 from vllm.multimodal.media import MEDIA_CONNECTOR_REGISTRY
 from vllm.renderers import ChatParams, renderer_from_config
 
-from ray_epd.actors.media import processes
+from ray_epd.actors.media.buffers import PixelBuffers
 from ray_epd.actors.media.preprocessing import MemoryFile
 from ray_epd.actors.media.preprocessor import Preprocessor
 from ray_epd.actors.media.processor import ItemProcessor
@@ -63,7 +63,7 @@ class FilePath:
         await cache.attach(self._ours, "api")
         setup.install(self._ours, cache, ())
         self._connector = MEDIA_CONNECTOR_REGISTRY.name2class["ray-epd"]
-        self._preprocessor = Preprocessor()
+        self._preprocessor, self._buffers = Preprocessor(), PixelBuffers(2)
         self._preprocessor._processor = ItemProcessor(config.model_config)
         return self
 
@@ -88,12 +88,12 @@ class FilePath:
         """What a worker makes of the item: its fields, or the cause of its failure."""
         if (source := source_of(feature.data)) is None:
             return feature.data.get_data()
-        file, target = MemoryFile(), MemoryFile()
+        file, target = MemoryFile(), self._buffers.take()
         os.write(file.fd, source.file.data)
-        answer = self._runner.run(self._preprocessor.preprocess(source.work, file.path, target.path))
+        answer = self._runner.run(self._preprocessor.preprocess(source.work, file.path, target.file.path))
         if isinstance(answer, str):
             return answer
-        tensors = processes._tensors(answer, target)
+        tensors = self._buffers.tensors(target, answer)
         return feature.data.get_data() | {name: tensors[name][slice(*rows)] for name, rows in source.work.rows.items()}
 
     def same(self, *parts, reference=None, **options):
