@@ -7,6 +7,7 @@ import time
 from contextlib import contextmanager
 from itertools import count
 
+import aiohttp
 import numpy as np
 import psutil
 from PIL import Image, ImageDraw
@@ -14,7 +15,7 @@ from PIL import Image, ImageDraw
 from benchmarks import images
 from benchmarks.figures import spread
 from benchmarks.free_stacks import side_by_side
-from benchmarks.load import session, stream
+from benchmarks.load import stream
 from benchmarks.processes import cpu_seconds
 from tests.support.media import as_image, ask, film, item
 
@@ -36,7 +37,8 @@ def run():
 
 
 async def compare(ours, theirs):
-    async with session() as client:
+    # A server may close an idle connection just as it is used again.
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True), raise_for_status=True) as client:
         for server in (ours, theirs):
             await _turns(client, server, 2)
         runs = [[await _turns(client, server, TURNS) for server in (ours, theirs)] for _ in range(ROUNDS)]
@@ -58,7 +60,8 @@ async def _turns(client, server, turns):
     messages = ask(*(as_image(_screenshot()) for _ in range(SCREENSHOTS)), "What next?")
     with cpu_seconds(server.processes()) as used:
         for turn in range(turns):
-            assert await stream(client, server.url, {"model": server.model, "messages": messages, "max_tokens": 1})
+            body = {"model": server.model, "messages": messages, "max_tokens": 1}
+            assert await stream(client, server.url, body), (type(server).__name__, turn)
             messages += [{"role": "assistant", "content": f"Click button {turn}."}, *ask("Done. What next?")]
     return used.total()
 

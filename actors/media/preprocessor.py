@@ -5,6 +5,7 @@ import json
 import logging
 import pickle
 import resource
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -67,9 +68,11 @@ class Preprocessor:
 
     def _segment(self, work: m.FileWork, file: BinaryIO) -> dict[str, torch.Tensor] | None:
         assert work.segment is not None
-        if (frames := video.read_segment(file, work.segment)) is None:
+        if (
+            frames := video.read_segment(file, work.segment, partial(self._processor.resized, work.segment.size))
+        ) is None:
             return None
-        processed = self._processor.process_segment(frames, work.segment.size, json.loads(work.recipe.processor))
+        processed = self._processor.process_segment(frames, json.loads(work.recipe.processor))
         pixels = {name: processed.item[name].data for name in work.rows}
         return pixels if self._processor.outline_of_segment(pixels) == work.outline else None
 

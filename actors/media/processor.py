@@ -71,14 +71,20 @@ class ItemProcessor:
         processor.apply(inputs, TimingContext(enabled=False))
         return recorder.processed
 
-    def process_segment(self, frames: Any, size: tuple[int, int], options: Mapping[str, Any]) -> Processed:
-        """Processes some frames of a video, at the size that the processor has chosen for all of them."""
+    def resized(self, size: tuple[int, int], frames: Any) -> torch.Tensor:
+        """Returns some decoded frames at the size that the processor has chosen for their whole video."""
         videos = self._processor.info.get_hf_processor().video_processor
         planes = torch.from_numpy(frames).permute(0, 3, 1, 2)
-        resized = BaseVideoProcessor.resize(videos, planes, SizeDict(width=size[0], height=size[1]), videos.resample)
+        resized: torch.Tensor = BaseVideoProcessor.resize(
+            videos, planes, SizeDict(width=size[0], height=size[1]), videos.resample
+        )
+        return resized
+
+    def process_segment(self, frames: torch.Tensor, options: Mapping[str, Any]) -> Processed:
+        """Processes frames that `resized` has returned."""
         # These go only into the placeholder, and the proxy has already made that.
         metadata = {"total_num_frames": len(frames), "fps": 1.0, "frames_indices": list(range(len(frames)))}
-        return self.process("video", (resized, metadata), {**options, "do_resize": False})
+        return self.process("video", (frames, metadata), {**options, "do_resize": False})
 
     def video_options(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Returns all options that reach the processor of videos: the config's and these."""

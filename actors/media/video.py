@@ -14,6 +14,7 @@ from vllm.multimodal.video import VideoLoader, VideoSourceMetadata
 from ray_epd.actors.media.headers import opened_video
 from ray_epd.connectors.messages.media import Segment, VideoHeader
 
+FRAMES_AT_ONCE = 8  # of a segment
 _SAME_TIME_MS = 0.001
 _FIRST_LEAD_MS = 250  # how far before a key frame to seek at first. OpenCV's seek is not exact, and may land after it.
 
@@ -92,8 +93,10 @@ def watched(decoder: Any, watch: WatchedVideo) -> Iterator[Any]:
         del loader._watch  # drops the video now, since a class lives until the next garbage collection
 
 
-def read_segment(file: BinaryIO, segment: Segment) -> Any:
+def read_segment(file: BinaryIO, segment: Segment, shrink: Callable[[Any], torch.Tensor]) -> torch.Tensor | None:
     """Returns the segment's frames, or None if the file's timestamps do not lead to them.
+
+    They pass through `shrink` a few at a time, so that no more are ever in memory at their full size.
 
     vLLM numbers a video's frames by decoding all of them from the start. This starts at the previous segment's last
     frame instead, and checks that counting on from there ends at its own last frame's timestamp. If every segment
@@ -102,8 +105,15 @@ def read_segment(file: BinaryIO, segment: Segment) -> Any:
     with _positioned_before(file, segment) as video:
         if video is None:
             return None
-        frames, found = VideoLoader.read_frames(video, list(segment.frames), segment.frames[-1] + 1)
-        return frames if tuple(found) == segment.frames and _is_at(video, segment.last_ms) else None
+        shrunk, position = [], 0
+        for first in range(0, len(segment.frames), FRAMES_AT_ONCE):
+            wanted = [index - position for index in segment.frames[first : first + FRAMES_AT_ONCE]]
+            frames, found = VideoLoader.read_frames(video, wanted, wanted[-1] + 1)
+            if found != wanted:
+                return None
+            shrunk.append(shrink(frames))
+            position += wanted[-1] + 1
+        return torch.cat(shrunk) if _is_at(video, segment.last_ms) else None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from ray_epd.connectors import messages as m
 
 _LOOKAHEAD_S = 0.1  # the engine is given about this much work at a time, so that it can batch small jobs
 _LOOKAHEAD_STEPS = 2  # on a GPU or NPU it gets at least this many steps of work: one runs while it schedules the next
+_HAND_OVER_S = 0.01  # a job that yields goes in only this long before the engine would run out of work
 _EARLY_S = 0.002  # how early a timer may fire
 # If the engine may be unable to start a job (`Need.may_stick`), the job's turn has a time limit: `_STUCK_S` plus
 # `_STUCK_TIMES` times the estimated time until it is computed. After that the job stays in the engine, but no longer
@@ -50,6 +51,7 @@ class _Turn:
     priority: int = 0
     may_yield_s: float = 0.0  # for how much longer other jobs may overtake it in the engine
     has_overtaken: bool = False
+    yields: bool = False
 
 
 class EngineAdmission:
@@ -68,6 +70,7 @@ class EngineAdmission:
         self._oldest_since = 0.0  # when the engine started on the oldest job in `_computing`
         self._refill: asyncio.TimerHandle | None = None
         self._held = 0
+        self._yielding = 0  # waiting jobs whose urgency says that they yield
 
     @property
     def waiting(self) -> int:
@@ -83,23 +86,27 @@ class EngineAdmission:
         took.
         """
         loop = asyncio.get_running_loop()
-        arrived, turn = loop.time(), _Turn(need, *stacks, loop.create_future())
+        arrived, turn = loop.time(), _Turn(need, *stacks, loop.create_future(), yields=urgency.yields)
         if not need.seconds and self._has_room(turn) and not (need.held_tokens and self._next_lacks_room(arrived)):
             return self._grant(turn)
         waiter = Waiter(turn, need.seconds, arrived + urgency.slack - need.seconds, urgency.priority, urgency.tenant)
         self._queue.add(waiter)
         if not need.held_tokens:
             self._backfill.add(waiter)
-        self._admit()
-        if not turn.granted.done():
+        self._yielding += turn.yields
+        try:
+            self._admit()
+            if turn.granted.done():
+                return None
             reply(m.Queued())
             try:
                 await turn.granted
             finally:
                 self._discard(waiter)
                 self._admit()  # if it was cancelled, it may have been in the way of a smaller one
-            reply(m.Waited(loop.time() - arrived))
-        return None
+        finally:
+            self._yielding -= turn.yields
+        return reply(m.Waited(loop.time() - arrived))
 
     def _admit(self) -> None:
         now = asyncio.get_running_loop().time()
@@ -125,6 +132,8 @@ class EngineAdmission:
         On a GPU or NPU, the next job goes in shortly before a long one ends, so that the device does not go idle.
         """
         lookahead = max(_LOOKAHEAD_S, _LOOKAHEAD_STEPS * self.step_s) * self.lanes
+        if self._yielding and self._queue.next(now, self.lanes, may_pass=self._may_pass).value.yields:
+            lookahead = _HAND_OVER_S * self.lanes
         excess = sum(self._computing.values()) - lookahead
         if len(self._computing) < self.lanes or excess < 0:
             return True

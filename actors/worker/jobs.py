@@ -375,6 +375,6 @@ class Jobs:
 
 def _after_waiting(job: m.Job, seconds: float) -> m.Job:
     """Returns the job with the slack that it has left."""
-    if job.urgency is None or job.urgency.is_renewed:
+    if job.urgency is None or job.urgency.yields:
         return job
     return replace(job, urgency=replace(job.urgency, slack=job.urgency.slack - seconds))

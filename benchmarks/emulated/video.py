@@ -11,6 +11,8 @@ from statistics import median
 
 from benchmarks import results
 from benchmarks.emulated import model_folder, models, stacks
+from ray_epd.app import connect
+from ray_epd.app.client.client import ask as command
 from tests.support.media import as_video, ask, film, image
 from tests.support.servers import eventually
 
@@ -39,18 +41,17 @@ def _seconds(milliseconds):
 
 
 def _image_behind(server, video, video_s):
-    """Returns how much longer a small image's encode takes behind the video than alone, at most."""
+    """Returns how much longer a small image's TTFT is behind the video than alone, at most."""
 
-    def encode_ms():
-        (stage,) = _encodes(_trace(server, image(0, (128, 128))))
-        return stage["end_ms"] - stage["start_ms"]
+    def ttft_ms():
+        return _trace(server, image(0, (128, 128)))["first_token_ms"]
 
-    alone, behind = min(encode_ms(), encode_ms()), []
+    alone, behind = min(ttft_ms(), ttft_ms()), []
     with ThreadPoolExecutor(1) as thread:
         running = thread.submit(_trace, server, video)
         for _ in range(IMAGES):
             time.sleep(video_s / (3 * IMAGES))
-            behind.append(encode_ms())
+            behind.append(ttft_ms())
         assert not running.done()
     return _seconds(max(behind) - alone)
 
@@ -79,9 +80,16 @@ def run():
                     }
                 )
                 print(figures["runs"][-1], flush=True)
-            figures["image_wait_s"] = _image_behind(server, video, figures["runs"][-1]["ttft_s"] * SLOWDOWN)
+            video_s = figures["runs"][-1]["ttft_s"] * SLOWDOWN
+            figures["image_wait_s"] = {"auto": _image_behind(server, video, video_s)}
+            print(figures, flush=True)
+            # Routing may have given the image to the other worker. Now it must share the encoder.
+            forced = server.application["args"] | {"encoder": {"replicas": 1}, "routing": {"split": "always"}}
+            command(connect(server.url), "/epd/apply", "update", {"application": server.application | {"args": forced}})
+            eventually(lambda: server.status()["update"]["state"] == "done", 120)
+            figures["image_wait_s"]["always"] = _image_behind(server, video, video_s)
     return figures
 
 
 if __name__ == "__main__":
-    print(f"{results.save('emulated-video', found := run())}: {json.dumps(found)}")
+    print(f"{results.save('video_emulated', found := run())}: {json.dumps(found)}")

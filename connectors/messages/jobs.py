@@ -18,7 +18,8 @@ class Urgency(Record, frozen=True, kw_only=True):
     gap: float  # the ITL target, in seconds
     priority: int = 0
     tenant: str = ""
-    is_renewed: bool = False  # the slack counts anew in each of the worker's queues
+    # For a video's segment: its slack counts anew in each queue, and it enters the engine only at the last moment.
+    yields: bool = False
 
 
 class Job(Message, frozen=True, kw_only=True):

@@ -19,7 +19,7 @@ def test_an_image_and_a_document_stay_files_and_give_plain_vllms_pixels(path):
 
 
 def test_a_videos_segments_are_decoded_by_themselves(path):
-    options = {"media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": 40}}}
+    options = {"media_io_kwargs": {"video": {"video_backend": "opencv", "num_frames": 80}}}
     segments = path.same(as_video(film(90)), **options).cut
     assert len(segments) == 2 and all(source_of(segment.data).work.segment for segment in segments)
 

@@ -148,12 +148,12 @@ def test_what_has_no_outline_is_decoded_in_the_proxy_and_the_trace_says_why(qwen
     ],
     ids=["mp4", "uneven", "one key frame", "mkv", "webm", "seek to no key frame", "intra refresh"],
 )
-@pytest.mark.parametrize("count", [97, 33])
+@pytest.mark.parametrize("count", [97, 45])
 def test_each_segment_is_decoded_by_itself_and_has_the_whole_videos_pixels(qwen, make, count):
     with decoding_as_the_proxy(qwen):
         segments = qwen.same(as_video(make()), **frames(count), mm_processor_kwargs=LARGE).cut
     works = [source_of(segment.data).work for segment in segments]
-    assert len(works) == -(-count // 32) and sum(len(work.segment.frames) for work in works) == count
+    assert len(works) == {97: 3, 45: 2}[count] and sum(len(work.segment.frames) for work in works) == count
     assert len({segment.identifier for segment in segments}) == len(segments)
 
 
@@ -170,7 +170,7 @@ def test_each_segment_is_decoded_by_itself_and_has_the_whole_videos_pixels(qwen,
 def test_a_recorded_stream_gives_what_the_proxy_would_have_decoded(qwen, container, codec, options):
     part = as_video(recording(container, codec, **options))
     with decoding_as_the_proxy(qwen):
-        assert len(qwen.same(part, **frames(40)).cut) == 2
+        assert len(qwen.same(part, **frames(50), mm_processor_kwargs=LARGE).cut) == 2
 
 
 @pytest.mark.parametrize(
@@ -209,7 +209,7 @@ def test_a_segment_whose_frames_are_not_where_the_header_said_gives_no_pixels(qw
 
 def test_pruned_video_stays_whole(paths):
     path = paths(checkpoint("qwen_vl"), video_pruning_rate=0.5)
-    ours = path.same(as_video(film(90)), **frames(40))
+    ours = path.same(as_video(film(90)), **frames(80))
     assert (len(ours.cut), ours.trace.media_files) == (1, 1)
 
 

@@ -65,7 +65,7 @@ class Deadline:
 
         All segments have the request's one deadline, and by that a small image would wait for the whole video.
         """
-        return structs.replace(self.urgency(), slack=2 * self.targets.first_token, is_renewed=True)
+        return structs.replace(self.urgency(), slack=2 * self.targets.first_token, yields=True)
 
     def token_sent(self) -> None:
         self._last_token_ms = self.note_gap()

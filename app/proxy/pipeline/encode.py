@@ -176,6 +176,10 @@ class Media:
         connectors = self._membership.members.connectors
         if not connectors:
             return False
+        # An item that the fleet knows needs no claim. Agents send all their earlier images again at each turn.
+        for pool in (tried := self._membership.view.pools_with(self.pool_key(key))[:1]):
+            if await self._lease(key, pool):
+                return True
         # Every proxy picks the same connector for a key, and few keys move when nodes come and go.
         home = max(connectors, key=lambda connector: crc32((connector.node + key).encode())).address
         with suppress(CallError):
@@ -184,7 +188,7 @@ class Media:
             # The last claimant says where it put the item, which our cache index may not have heard yet.
             announced = expect(m.Claimed, await claim.next(_CLAIM_WAIT_S)).pool
             pools = [c.address for c in connectors if c.address == announced]
-            pools += self._membership.view.pools_with(self.pool_key(key))
+            pools += [pool for pool in self._membership.view.pools_with(self.pool_key(key)) if pool not in tried]
             for pool in dict.fromkeys(pools):
                 if await self._lease(key, pool):
                     return True

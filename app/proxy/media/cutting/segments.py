@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from ray_epd.actors.media.video import FRAMES_AT_ONCE
 from ray_epd.app.proxy.media.file_item import FileSource, part_of, source_of, with_source
 from ray_epd.app.proxy.media.memory import video_cost
 from ray_epd.connectors.messages.media import Segment
@@ -26,7 +27,13 @@ _PIXELS, _GRID, _TIMES = "pixel_values_videos", "video_grid_thw", "timestamps"
 _SEGMENTS = 8  # of a short clip
 _FEWEST_EMBEDDINGS = 256  # with fewer, launching the tower takes a GPU longer than running it
 _MOST_EMBEDDINGS = 2048  # as many as a 1080p image has, since another request may have to wait for one segment
-_MOST_FRAMES, _MOST_DECODED_PIXELS = 32, 64_000_000  # these bound a preprocessor's memory
+_MOST_FRAMES = 64  # a long video's frames are small, and decoding them is most of its cost
+_PROCESSING_BYTES = 256 << 20  # for the largest segment, once its frames have been resized
+
+
+def segment_peak_bytes(frame_pixels: int) -> int:
+    """The most memory that decoding and processing one segment takes."""
+    return video_cost(FRAMES_AT_ONCE, frame_pixels).peak + _PROCESSING_BYTES
 
 
 class Segmenting:
@@ -38,11 +45,6 @@ class Segmenting:
         )
         self._vision: Any = model.hf_config.vision_config if self.is_on else None
 
-    def most_frames(self, frame_pixels: int) -> int:
-        """The most frames in a segment of a video whose frames have this size in its file."""
-        group: int = self._vision.temporal_patch_size
-        return max(1, min(_MOST_FRAMES, _MOST_DECODED_PIXELS // frame_pixels) // group) * group
-
     def cut(self, feature: Any) -> list[Any]:
         """Returns one feature for each segment of a video, or `[feature]` if it is no video or too small to cut."""
         item, place = feature.data, feature.mm_position
@@ -50,9 +52,8 @@ class Segmenting:
             return [feature]
         groups, height, width = item[_GRID].data.tolist()
         source, per_group = source_of(item), place.get_num_embeds() // groups
-        most = self.most_frames(source.file.width * source.file.height if source else 1)
         size = max(ceil(groups / _SEGMENTS), ceil(_FEWEST_EMBEDDINGS / per_group))
-        size = max(1, min(size, _MOST_EMBEDDINGS // per_group, most // self._vision.temporal_patch_size))
+        size = max(1, min(size, _MOST_EMBEDDINGS // per_group, _MOST_FRAMES // self._vision.temporal_patch_size))
         if size >= groups:
             return [feature]
         segments = []
@@ -93,7 +94,7 @@ class Segmenting:
             outline=source.outline_segment({_PIXELS: blank}),
             embeddings=embeddings,
             nbytes=blank.nbytes,
-            peak_bytes=video_cost(stop - first, file.width * file.height).peak,
+            peak_bytes=segment_peak_bytes(file.width * file.height),
         )
         return with_source(data, replace(source, work=work))
 

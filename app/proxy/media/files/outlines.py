@@ -23,7 +23,7 @@ from vllm.utils.jsontree import json_iter_leaves
 from ray_epd.actors.media.processor import ItemProcessor, Processed
 from ray_epd.app.proxy.admission.request_budget import current_exchange
 from ray_epd.app.proxy.media import decode
-from ray_epd.app.proxy.media.cutting.segments import Segmenting
+from ray_epd.app.proxy.media.cutting.segments import Segmenting, segment_peak_bytes
 from ray_epd.app.proxy.media.file_item import Document, FileSource, MediaFile, Sampled, source_of, with_source
 from ray_epd.app.proxy.media.files.reading import NO_OUTLINE, is_outlinable
 from ray_epd.app.proxy.media.memory import ImageCosts, video_cost
@@ -161,7 +161,7 @@ class Outlines:
         if file.sampled is None:
             return self._images.of(file.width, file.height, file.format).peak
         frames, pixels = file.sampled.frames, file.width * file.height
-        return video_cost(min(frames, self._segmenting.most_frames(pixels)) if by_segments else frames, pixels).peak
+        return segment_peak_bytes(pixels) if by_segments else video_cost(frames, pixels).peak
 
     def _try_blanks(self) -> set[str]:
         """Returns the modalities of which the model's processor takes a blank item."""

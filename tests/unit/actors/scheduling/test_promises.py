@@ -28,6 +28,7 @@ class Job:
     slack: float = inf
     arrived: float = inf
     began: float = inf
+    yields: bool = False
 
 
 class Worker:
@@ -49,7 +50,7 @@ class Worker:
     async def do(self, job):
         job.arrived = self.loop.now
         self.jobs.append(job)
-        urgency = m.Urgency(slack=job.slack, gap=1, priority=job.priority, tenant=job.tenant)
+        urgency = m.Urgency(slack=job.slack, gap=1, priority=job.priority, tenant=job.tenant, yields=job.yields)
         with ExitStack() as until_end:
             with ExitStack() as until_computed:
                 await self.admission.take(
@@ -274,3 +275,15 @@ def test_a_device_has_two_full_steps_of_work_in_hand_and_little_more(size):
         in_hand.append((60 - worker.admission.waiting) * size - worker.used())
     worker.loop.finish()
     assert min(in_hand) > 0.37 and max(in_hand) < 0.41 + size
+
+
+@pytest.mark.parametrize("segment_s", [0.016, 0.3])
+def test_an_image_waits_for_one_segment_of_a_video_and_the_engine_never_idles(segment_s):
+    worker = Worker(0, SIZES["gpu"])
+    worker.admission.step_s = 0.1
+    segments = [worker.send(Job(segment_s, slack=400, yields=True)) for _ in range(100)]
+    images = [worker.send(Job(0.002, slack=2), at=segment_s * 7.13 * n) for n in range(1, 12)]
+    worker.run(60)
+    worker.loop.finish()
+    assert max(image.began - image.arrived for image in images) <= segment_s + 0.012
+    assert segments[-1].began == pytest.approx(99 * segment_s + 11 * 0.002)
