@@ -170,6 +170,39 @@ def images():
         yield name, *(f"{_cell(gap['ray-epd'][key])} / {_cell(gap['vllm'][key])}" for gap in gaps)
 
 
+def media():
+    figures = load("media-haproxy")
+    turns, peaks = figures["screenshots"], figures["video"]["peak_mb"]
+    yield "Measure", "ray-epd", "vLLM", "Ratio"
+    yield "Ten turns: CPU of all processes, s", turns["ray-epd"], turns["vllm"], f"**{_range(turns['ratio'])}**"
+    for frames in peaks["vllm"]:
+        yield (
+            f"The video, {int(frames):,} frames: added memory, MB",
+            peaks["ray-epd"][frames],
+            peaks["vllm"][frames],
+            "",
+        )
+
+
+def video_emulated():
+    figures = load("video_emulated")
+    *_, one = figures["runs"]
+    yield "Encoders", "TTFT, s", "Against one encoder", "Encoding, s", "Against one encoder"
+    for run in figures["runs"]:
+        ttft, encoding = (f"{run[key] / one[key]:.2f}" for key in ("ttft_s", "encoding_s"))
+        yield run["encoders"], run["ttft_s"], f"**{ttft}**", run["encoding_s"], encoding
+
+
+def image_behind_video():
+    figures = load("video_emulated")
+    *_, one = figures["runs"]
+    yield (
+        "One segment takes, s",
+        *(f"The image's longest wait with `split: {name}`" for name in figures["image_wait_s"]),
+    )
+    yield one["encoding_s"] / one["segments"], *figures["image_wait_s"].values()
+
+
 def replay():
     figures = load("replay")
     yield "Cache", "Tokens that hit", "With vLLM's rule and LRU"

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import logging
+import os
 import pickle
 import resource
 from functools import partial
@@ -21,6 +22,7 @@ from ray_epd.connectors import messages as m
 
 logger = logging.getLogger(__name__)
 
+_NICENESS = 10  # engines get the cores first, since a late step delays every stream
 _KEPT_HEAP_BYTES = 512 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's names for `mallopt`
 _SPARE_BYTES = 2 << 30  # beyond `limits.memory`, mostly for the stacks of a video decoder's threads
@@ -31,6 +33,7 @@ class Preprocessor:
         """Loads the model's processor. `most_bytes` bounds the memory for one item, and is None beside a device."""
         load_general_plugins()
         model = pickle.loads(pickled_config)[1].model_config  # from our own worker
+        os.nice(_NICENESS)
         torch.set_num_threads(1)  # a worker has several preprocessors instead
         maybe_init_mm_gpu_ipc_pool(model.multimodal_config.mm_ipc_gpu_memory_gb)
         self._processor = ItemProcessor(model)

@@ -33,7 +33,6 @@ _FOR_IMAGES = {
     "mm_processor_kwargs": {"max_pixels": 1 << 21},
     "mm_processor_cache_gb": 0.25,  # no image repeats, and the default in each of eight processes would fill the memory
 }
-_LIMITS_FOR_IMAGES = {"memory": "16GiB"}  # the default refuses requests beyond about 500 open images
 
 
 @contextmanager
@@ -107,7 +106,6 @@ def run(load, rate, setting, slowdown, count=None):
         if isinstance(setting, tuple):
             roles = {role: {"replicas": n} for role, n in zip(ROLES, setting, strict=True)}
             args = {"model": model, "targets": loads.TARGETS, "engine": engine, **roles}
-            args |= {"limits": _LIMITS_FOR_IMAGES} if load.has_images else {}
             stack = stacks.ray_epd(emulation, args)
         else:
             stack = stacks.replicas(emulation, model, predict.DEVICES, engine | {"max_num_batched_tokens": setting})
