@@ -85,10 +85,7 @@ class Preprocessing:
         # One attempt may take only about half of the places, so that a long video or document keeps no image out.
         # The same holds for all jobs of low priority together, which may wait long for the engine.
         self._shares: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-
-    @property
-    def waiting(self) -> int:
-        return self._places.waiting
+        self.waiting = 0  # jobs whose pixels are not ready
 
     async def hold(self, message: m.HoldFile, link: object) -> NoReturn:
         """Keeps the file for the jobs that come over this link, until it is cancelled and none of them needs it."""
@@ -102,6 +99,15 @@ class Preprocessing:
         self, job: m.Job, link: object, place: ExitStack, reply: Callable[[m.Message], None]
     ) -> m.NotPreprocessed | None:
         """Puts the pixels into `job.request`, or returns why it cannot. Close `place` once the engine has the job."""
+        self.waiting += 1
+        try:
+            return await self._run(job, link, place, reply)
+        finally:
+            self.waiting -= 1
+
+    async def _run(
+        self, job: m.Job, link: object, place: ExitStack, reply: Callable[[m.Message], None]
+    ) -> m.NotPreprocessed | None:
         try:
             files = [self._files[link, work.recipe.file] for work in job.files]
         except KeyError:
@@ -114,13 +120,13 @@ class Preprocessing:
         ]
         results = {}
         try:
-            for work, task in zip(job.files, tasks, strict=True):
-                if not isinstance(result := await task, Preprocessed):
+            for index, work in enumerate(job.files):
+                if not isinstance(result := await tasks[index], Preprocessed):
                     return m.NotPreprocessed(work.label, result)
                 results[work.item] = work, result
         finally:
-            for task in tasks:
-                task.cancel()
+            while tasks:  # a failed task that stayed in this frame would keep the files in a reference cycle
+                tasks.pop().cancel()
         job.request[:] = self._preprocessors.fill(job.request, results)
         return None
 

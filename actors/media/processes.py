@@ -34,7 +34,7 @@ _START_TIMEOUT_S, _PING_TIMEOUT_S = 300.0, 30.0
 _ITEM_TIMEOUT_S, _PAGE_TIMEOUT_S = 600.0, 60.0
 _UNWANTED_S = 3.0  # how long a preprocessor may go on with an item that nobody waits for, before it is killed
 _GROW_AFTER_S = 0.02  # an item that has waited this long has another preprocessor started
-_TRIES = 2  # a preprocessor may have been killed from outside, so only a second death is blamed on the item
+_TRIES = 2  # a preprocessor may have been killed from outside, so only a second death counts
 _CRASHERS_KEPT, _CRASHERS_KEPT_S = 1024, 60  # so that a client's retries do not kill one preprocessor after another
 
 _Answer = dict[str, Field] | Literal["unreadable", "differs", "died", "hung", "was dead"]
@@ -118,12 +118,14 @@ class Processes:
 
     async def _take(self) -> ForkedServer:
         """Waits for an idle preprocessor. Raises CallError if there is none and none can be started."""
+        failed_starts = 0
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_GROW_AFTER_S):
                     return await self._idle.get()
             if not self._alive:
-                if problem := await asyncio.shield(self._start_one()):
+                problem = await asyncio.shield(self._start_one())
+                if (failed_starts := failed_starts + bool(problem)) == _TRIES:
                     raise CallError(problem)
             elif self._alive < self.count:
                 self._start_one()

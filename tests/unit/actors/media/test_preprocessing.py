@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from contextlib import ExitStack
+import gc
+from contextlib import ExitStack, suppress
 from math import inf
 from pathlib import Path
 
@@ -40,6 +41,8 @@ class Worker:
     async def preprocess(self, work, file):
         self.read.append(Path(file.path).read_bytes())
         await asyncio.sleep(1)
+        if self.read[-1] == b"unlucky":
+            raise CallError("no preprocessor starts")
         return "differs" if self.read[-1] == b"lies" else Preprocessed({}, 1.0)
 
     def fill(self, request, results):
@@ -106,6 +109,7 @@ async def test_jobs_of_low_priority_that_wait_for_the_engine_leave_places_to_oth
     jobs = [worker.job("file", n, attempt=str(n), priority=1) for n in range(9)]
     running = asyncio.gather(*jobs)
     await asyncio.sleep(10)
+    assert worker.preprocessing.waiting + worker.ready == len(jobs) - 1
     urgent = asyncio.create_task(worker.job("urgent", 0))
     await asyncio.sleep(2)
     assert b"urgent" in worker.read
@@ -131,3 +135,18 @@ async def test_a_file_is_kept_for_its_own_link_until_it_is_released_and_its_jobs
     for name in ("mine", "theirs"):
         with pytest.raises(CallError, match="without its file"):
             await worker.job(name, 0)
+
+
+@on_a_virtual_clock
+async def test_a_job_that_fails_leaves_no_file_to_the_garbage_collector():
+    holding = await (worker := Worker()).hold("unlucky")
+    gc.disable()
+    try:
+        with suppress(CallError):
+            await worker.job("unlucky", 0, 1)
+        holding.cancel()
+        del holding
+        await asyncio.sleep(1)
+        assert not worker.preprocessing._files and not worker.preprocessing.waiting
+    finally:
+        gc.enable()

@@ -115,7 +115,7 @@ def failing(worker, monkeypatch, tmp_path):
 
         made = worker("cuda")
         made._server = real = server.WorkerServer(made._spec, os.getpid())
-        real._jobs = Jobs()
+        real._jobs, real._add_preprocessors = Jobs(), lambda: None
         real._start_engine, real._try_media, real._vital = fail, lambda _: asyncio.to_thread(fail), []
         return made
 
