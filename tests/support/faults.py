@@ -78,7 +78,8 @@ def victim(cluster, split, kind):
     engine, titles = psutil.Process(int((cluster.home / "decodes-min-tokens").read_text())), cluster.titles()
 
     def server(worker):
-        return next((process.pid for process, title in titles.items() if worker["id"] in title), worker["pid"])
+        forks = (process.pid for process, title in titles.items() if title.strip().endswith(worker["id"]))
+        return next(forks, worker["pid"])
 
     if kind in ("encoder", "prefill"):
         (worker,) = split.workers(kind)
