@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
+from math import floor
 from typing import Any
 
 from ray_epd.configs.errors import DeploymentError
@@ -31,13 +32,24 @@ _ROUNDING = 1e-6  # the tolerance in sums of fractional resources
 
 @dataclass(frozen=True)
 class Placement:
-    """One worker's placement group: a single bundle, or one for each rank if the worker spans nodes."""
+    """The placement group of a worker or a gang, which Ray places whole or not at all.
 
-    bundles: tuple[Bundle, ...]  # the actor lives in the first
-    spans_nodes: bool = False
+    It has a bundle for each worker. A worker that spans nodes has one for each of its ranks, and lives in the first.
+    """
+
+    bundles: tuple[Bundle, ...]
+    spans_nodes: bool = False  # the one worker does
+    on_one_node: bool = True
+
+    @property
+    def blocks(self) -> tuple[Bundle, ...]:
+        """The amounts of resources that must each come from a single node."""
+        if not self.on_one_node:
+            return self.bundles
+        return ({name: amount * len(self.bundles) for name, amount in self.bundles[0].items()},)
 
     def actor_options(self) -> dict[str, Any]:
-        """The options for the worker's actor. It takes all of its bundle, unless the worker spans nodes."""
+        """The options for a worker's actor. It takes all of its bundle, unless the worker spans nodes."""
         if self.spans_nodes:
             # vLLM starts an actor for each rank, which takes its bundle's device. Those actors inherit the devices
             # that ours sees, so Ray must hide none from ours.
@@ -60,19 +72,39 @@ def _installed_device() -> Device:
     return "cuda" if cuda_build and os.environ.get("VLLM_TARGET_DEVICE") != "cpu" else "cpu"
 
 
-def place(config: Config, role: Role, device: Device) -> Placement:
-    ranks, settings = config.ranks(role), config.role(role)
-    extra = dict(settings.resources)
+def gang_size(config: Config, role: Role, *, is_moe: bool | None) -> int:
+    """How many workers step together, and so are placed together.
+
+    Only the experts of an MoE model tie data-parallel ranks to each other, and an encoder loads none. Until vLLM has
+    said whether the model has experts, it is assumed to.
+    """
+    return 1 if role == "encoder" or is_moe is False else config.parallel_size(role, "data")
+
+
+def place(config: Config, role: Role, device: Device, workers: int = 1) -> Placement:
+    """`workers` is the size of the gang."""
+    ranks, settings, on_one_node = config.engine_ranks(role), config.role(role), not config.replica_spans_nodes(role)
+    sharers = config.parallel_size(role, "data") if on_one_node else 1
+    extra = {name: _share(amount, sharers) for name, amount in settings.resources.items()}
     if device == "cpu":
         if config.spans_nodes(role):
             raise DeploymentError(f"{role}.span_nodes: vLLM only spans nodes with GPUs or NPUs")
-        return Placement(({name: amount * ranks for name, amount in _CPU_RANK.items()} | extra,))
+        bundle = {name: amount * ranks for name, amount in _CPU_RANK.items()} | extra
+        return Placement((bundle,) * workers, on_one_node=on_one_node)
     if settings.accelerator_type:
         extra[f"accelerator_type:{settings.accelerator_type}"] = _ACCELERATOR_TYPE
     if config.spans_nodes(role):
         rank = {RESOURCE[device]: 1.0} | extra
-        return Placement(({"CPU": 1.0} | rank, *[rank] * (ranks - 1)), spans_nodes=True)
-    return Placement(({"CPU": 1.0, RESOURCE[device]: ranks * settings.device_fraction} | extra,))
+        return Placement(({"CPU": 1.0} | rank, *[rank] * (ranks - 1)), spans_nodes=True, on_one_node=False)
+    bundle = {"CPU": 1.0, RESOURCE[device]: ranks * settings.device_fraction} | extra
+    return Placement((bundle,) * workers, on_one_node=on_one_node)
+
+
+def _share(amount: float, workers: int) -> float:
+    """One worker's part of its replica's `resources`. Ray takes four decimals, and only whole amounts above 1."""
+    if workers == 1:
+        return amount
+    return amount // workers or max(floor(amount / workers * 1e4), amount > 0) / 1e4
 
 
 def cpu_threads(config: Config, role: Role, cluster_cpus: float) -> int:
@@ -86,7 +118,7 @@ def cpu_threads(config: Config, role: Role, cluster_cpus: float) -> int:
 
 def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) -> str | None:
     """Says why these workers would not fit on these nodes even if the nodes were empty. None if they seem to fit."""
-    bundles = [bundle for placement in placements for bundle in placement.bundles]
+    bundles = [bundle for placement in placements for bundle in placement.blocks]
     needed: Counter[str] = Counter()
     for bundle in bundles:
         needed.update(bundle)
@@ -99,7 +131,7 @@ def shortage(placements: Iterable[Placement], nodes: list[Mapping[str, float]]) 
         return "; ".join(lacking)
     for bundle in bundles:
         if not any(fits(bundle, node) for node in nodes):
-            return f"one worker needs {describe(bundle)} on a single node, and no node has that"
+            return f"one replica needs {describe(bundle)} on a single node, and no node has that"
     return _unpacked(bundles, nodes)
 
 
@@ -108,7 +140,7 @@ def _unpacked(bundles: list[Bundle], nodes: list[Mapping[str, float]]) -> str | 
     free = {str(number): dict(node) for number, node in enumerate(nodes)}
     for bundle in sorted(filter(devices, bundles), key=lambda bundle: packing_order(bundle, nodes)):
         if (chosen := fullest_node(bundle, free)) is None:
-            return f"one worker needs {describe(bundle)} on a single node, and the others leave no node with that"
+            return f"one replica needs {describe(bundle)} on a single node, and the others leave no node with that"
         for name, amount in bundle.items():
             free[chosen][name] -= amount - _ROUNDING
     return None

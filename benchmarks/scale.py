@@ -27,7 +27,6 @@ CACHE = CacheSpec(Hashing(16, ""), (Group(0, 16, None, 1 << 20),), "n", True)
 
 
 class _Engine:
-    engines = (0,)
     cache_used = float
 
     @asynccontextmanager
@@ -38,7 +37,6 @@ class _Engine:
                 m.HeldKV(
                     worker=self.address,
                     job=job.id,
-                    engine=0,
                     tokens=PROMPT - 1,
                     cached_tokens=0,
                     cacheable_tokens=0,
@@ -54,7 +52,7 @@ class _Engine:
 
 
 class _Request:
-    preamble, engine, sent, replayed = 0, None, 0, 0
+    preamble, sent, replayed = 0, 0, 0
 
     def __init__(self):
         self.media, hashes = {}, [uuid4().hex[:16]] * (PROMPT // 16)

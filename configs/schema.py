@@ -251,11 +251,15 @@ class Config(Section):
         return self.prefill.replicas > 0 and self.prefill.device_fraction + self.decode.device_fraction <= 1
 
     def ranks(self, role: Role) -> int:
-        """Returns the number of ranks in one worker of this role."""
-        return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context", "data"))
+        """Returns the number of ranks in one replica of this role, which has a worker for each data-parallel rank."""
+        return self.parallel_size(role, "data") * self.engine_ranks(role)
+
+    def engine_ranks(self, role: Role) -> int:
+        """Returns the number of ranks in one worker's engine."""
+        return prod(self.parallel_size(role, kind) for kind in ("tensor", "pipeline", "prefill_context"))
 
     def devices(self, replicas: Mapping[Role, int]) -> float:
-        """Returns how many devices these workers ask for, including fractions. On a CPU, each rank counts as one."""
+        """Returns how many devices these replicas ask for, including fractions. On a CPU, each rank counts as one."""
         return round(sum(n * self.ranks(role) * self.role(role).device_fraction for role, n in replicas.items()), 6)
 
     def occupied(self, replicas: Mapping[Role, int]) -> int:
@@ -291,8 +295,12 @@ class Config(Section):
         if (devices := self.occupied(replicas)) > self.device_budget:
             yield f"autoscale.max_devices: it is {self.device_budget}, and the workers would take {devices:g}"
 
-    def spans_nodes(self, role: Role) -> bool:
+    def replica_spans_nodes(self, role: Role) -> bool:
         return bool(getattr(self.role(role), "span_nodes", False))
+
+    def spans_nodes(self, role: Role) -> bool:
+        """Whether one worker may have devices on several nodes. A data-parallel rank never has."""
+        return self.replica_spans_nodes(role) and self.parallel_size(role, "data") == 1
 
     def api_keys(self) -> list[str]:
         """Returns the keys that clients may use: `api.api_key`, or else this process's VLLM_API_KEY."""
@@ -370,8 +378,5 @@ def _conflicts(config: Config) -> Iterator[str]:
     for role in ROLES:
         if config.role(role).device_fraction < 1 and (config.ranks(role) > 1 or config.spans_nodes(role)):
             yield f"{role}.device_fraction: only for workers of one rank"
-    for role in filter(config.spans_nodes, ROLES):
-        if config.parallel_size(role, "data") > 1:
-            yield f"{role}.span_nodes: not supported with data_parallel_size; use `replicas` across nodes"
-        if role == "decode" and transfer.mode != "get":
-            yield f"{role}.span_nodes: not supported with `transfer.mode: {transfer.mode}`; use `get`"
+    if config.spans_nodes("decode") and transfer.mode != "get":
+        yield f"decode.span_nodes: not supported with `transfer.mode: {transfer.mode}`; use `get`"

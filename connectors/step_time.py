@@ -11,7 +11,7 @@ A *stream* is a request that is decoding, and a parameter named `gap` is the ITL
 prompts, size chunks and pace decode steps are here too, so that the scheduler plugin and the simulator share them.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from math import ceil
 from typing import Literal, NamedTuple
 
@@ -32,6 +32,8 @@ MOST_PREPROCESSORS = 8  # of one worker
 GAP_SHARE = 0.8  # the share of the ITL target that a step may fill; the rest is for the model's errors
 LONGEST_DELAY_S = 0.03  # while decode steps are delayed, the engine looks for new requests at least this often
 TOKENS_AFTER_A_DELAY = 4  # the chunk size in the step after a delay; small, as the delay has used up the ITL slack
+# A step that takes this many times as long as an empty one is efficient, since its fixed cost hardly counts.
+EFFICIENT_STEP = 25
 _JITTER = 0.25  # the share by which a step's time may vary
 _SMALLEST_CHUNK_TOKENS = 32
 _LEAST_ROOM = 0.5  # prompts get at least this share of the streams' time, even if the step then misses the target
@@ -65,6 +67,21 @@ def is_worth_passing(tokens_left: int, chunk: int) -> bool:
 def puts_shortest_first(step: int) -> bool:
     """Every fifth step with several prompts takes them in the order of arrival, so that a long one cannot starve."""
     return step % 5 != 4
+
+
+def chunk_in_order(prompts: Iterable[tuple[int, int]], chunk_at: Callable[[int], int]) -> int:
+    """The tokens of a step that takes these prompts in order. Each is given by its tokens computed and left.
+
+    `chunk_at` says how many tokens fit at a depth. A prompt that the step does not reach does not shorten it. A gang
+    needs that, since a rank that fills only a part of a step waits for the others during the rest.
+    """
+    tokens = depth = 0
+    for computed, left in prompts:
+        depth = max(depth, computed)
+        if tokens + left >= (fitting := chunk_at(depth)):
+            return max(tokens, fitting)
+        tokens += left
+    return chunk_at(depth)
 
 
 def attention_pairs(tokens: int, end: int) -> int:
@@ -142,6 +159,11 @@ class Speeds(Record, frozen=True):
     def pace(self, gap: float, streams: int, context: int) -> float:
         """The longest time between two steps' starts that still meets the ITL target, allowing for jitter."""
         return GAP_SHARE * gap - _JITTER * self.step_seconds(streams, context)
+
+    def shared_by(self, workers: int) -> "Speeds":
+        """The speeds of so many workers together, if they step at the same time and share all work evenly."""
+        terms = "stream", "context", "token", "pair", "embedding", "preprocess"
+        return replace(self, **{term: getattr(self, term) / workers for term in terms})
 
     def taking(self, parts: Collection[Part], other: "Speeds") -> "Speeds":
         """Returns these speeds, with the terms of the given parts taken from `other`."""

@@ -76,4 +76,4 @@ class Autoscaler(AutoscaleLoop):
             streams=min((member.limits.streams for member in members), default=inf),
             least=least,
             most=most,
-        )
+        ).times(version.config.parallel_size(role, "data"))

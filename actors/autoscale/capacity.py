@@ -1,7 +1,7 @@
 """Computes how many workers of each role some traffic needs, from their step-time models. Pure."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, inf
 
 from ray_epd.configs.schema import Role, Split
@@ -21,7 +21,7 @@ _LEAST_LEFT = 0.1
 
 @dataclass(frozen=True)
 class RoleCapacity:
-    """The speeds and limits of one role's workers."""
+    """The speeds and limits of one role's workers. For data-parallel ranks, a "worker" here is a whole replica."""
 
     speeds: Speeds
     devices: float = 1  # per worker
@@ -32,6 +32,11 @@ class RoleCapacity:
 
     def bounded(self, count: int) -> int:
         return max(self.least, min(self.most, count))
+
+    def times(self, workers: int) -> "RoleCapacity":
+        """The capacity of a replica that has so many workers like this one, if they get even shares of the work."""
+        speeds = self.speeds.shared_by(workers)
+        return replace(self, speeds=speeds, kv_tokens=self.kv_tokens * workers, streams=self.streams * workers)
 
 
 @dataclass(frozen=True)

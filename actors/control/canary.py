@@ -13,6 +13,7 @@ from math import inf, sqrt
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
+from ray_epd.actors.control.status import TrackedWorker
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 
@@ -74,14 +75,14 @@ def decisions(state: State) -> Iterator[e.RolloutDecision]:
             yield e.PassCanary(role, f"{requests} requests, at the end of `canary_timeout_s`")
 
 
-def crash_complaint(state: State, dead: m.Member) -> str | None:
+def crash_complaint(state: State, dead: TrackedWorker) -> str | None:
     """Gives the figures, if with this death the new workers have crashed more often per request than the old ones.
 
     Unlike with errors, one crash can be enough, since each costs a worker's start. A worker that has gone with a node
     that Ray was draining says nothing about its version.
     """
-    role = dead.role
-    if role not in changed_roles(state) or not state.is_new(dead) or dead.node in state.status.survey.draining:
+    role = dead.member.role
+    if role not in changed_roles(state) or not state.is_new(dead.member) or state.loses_a_node(dead):
         return None
     assert state.target is not None and state.current is not None
     new, old = _tally(state, state.target, role), _tally(state, state.current, role)
@@ -94,7 +95,7 @@ def unproven(state: State) -> list[str]:
     """The ready workers that do not have the last good version, during an update and while it is undone."""
     if state.status.rollout is None or (current := state.current) is None:
         return []
-    return [worker_id for worker_id, w in state.workers.items() if w.ready and outdated(w, current)]
+    return [member.id for w in state.workers.values() if w.ready and outdated(w, current) for member in w.members]
 
 
 def served(state: State, role: Role) -> int:

@@ -199,6 +199,7 @@ class StepDone:
 
     worker: str
     found: Whereabouts | ConfigResolved | Started | None = None
+    found_by_other_ranks: tuple[Whereabouts | ConfigResolved | Started | None, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -220,6 +221,7 @@ class PeerUnfit:
 class WorkerDied:
     worker: str
     cause: str
+    rank: int = 0  # the one of a gang that has died
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def shown_config(version: Version) -> dict[str, Any]:
 def costs(current: Version, new: Version) -> Iterator[str]:
     restarted = [role for role in new.restarts(current) if current.replicas[role]]
     for role in ROLES:
-        have, want = current.replicas[role], new.replicas[role]
+        have, want = (one.replicas[role] * one.config.parallel_size(role, "data") for one in (current, new))
         if role in restarted:
             yield f"{role}: {_workers(min(have, want))} will be replaced"
         if have != want:
@@ -45,9 +45,10 @@ def costs(current: Version, new: Version) -> Iterator[str]:
         yield "No engine restarts."
     else:
         yield "A new worker starts before an old one leaves. With no free device, old ones leave first, one by one."
-        if current.replicas["prefill"] + current.replicas["decode"] == 1 and "decode" in restarted:
+        if current.wanted["prefill"] + current.wanted["decode"] == 1 and "decode" in restarted:
             fate = "wait for the new one" if new.model == current.model else "fail until the new one is ready"
-            yield f"Only one worker generates: with no free device, requests {fate}."
+            one = "gang" if current.gang_size("decode") > 1 else "worker"
+            yield f"Only one {one} generates: with no free device, requests {fate}."
         elif new.handoff != current.handoff:
             yield "Old and new workers cannot exchange KV, so some requests run unsplit meanwhile."
     if new.api != current.api:

@@ -3,6 +3,8 @@
 The *goal* is the version that the workers should run. A worker is *outdated* if its settings or weights are not the
 goal's, and *outgoing* if it is outdated or Ray is draining its node. An outgoing worker serves until its replacement is
 ready. It is drained earlier only if the replacement cannot be placed, or its node is about to go.
+
+A gang counts as one worker here; see `TrackedWorker`.
 """
 
 from collections import Counter
@@ -16,7 +18,7 @@ from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
 from ray_epd.actors.control.status import ROOM_WAIT_S, Step, TrackedWorker
 from ray_epd.configs.packing import within_budget
-from ray_epd.configs.schema import ROLES, Role
+from ray_epd.configs.schema import ROLES
 
 DRAIN_LIMIT_S = 300.0  # the longest drain; requests that still run after it resume on other workers
 _STOP_ROUTING_S = 20.0  # a worker gets no new request once its node has only this long left
@@ -69,10 +71,10 @@ def _backoff(state: State, worker: TrackedWorker) -> float:
 
 def _expire(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     """Ends the starts and drains whose time is up, and drains the workers of a node that is about to go."""
-    limit, draining = goal.config.start_timeout_s, state.status.survey.draining
+    limit = goal.config.start_timeout_s
     for worker_id, worker in state.workers.items():
         member, waited = worker.member, state.now - worker.since
-        node_left_s = draining.get(str(member.node), inf) - state.status.wall
+        node_left_s = (state.node_deadline(worker) or inf) - state.status.wall
         if worker.waits_for_room:
             # This ends a wait that `_make_room` keeps extending. In a rollout, the rollout's own deadline does.
             if waited > limit + goal.config.placement_timeout_s and not state.status.rollout:
@@ -84,7 +86,7 @@ def _expire(state: State, goal: Version) -> Iterator[e.FleetDecision]:
             if waited >= DRAIN_LIMIT_S or node_left_s <= _MOVE_REQUESTS_S:
                 yield e.CutDrainShort(worker_id)
         elif worker.ready and node_left_s <= _STOP_ROUTING_S:
-            others = (w for w in state.generators(member.model) if w.member.node not in draining)
+            others = (w for w in state.generators(member.model) if not state.loses_a_node(w))
             if any(others):  # if not, requests have nowhere else to go
                 yield e.Dismiss(worker_id, "its node is about to go")
     for pool in state.status.pools.values():
@@ -101,7 +103,7 @@ def _recovered(state: State) -> Iterator[e.FleetDecision]:
         elif place in ROLES:
             ours = [w for w in workers if w.member.role == place]
             failing = any(w.member.state == "failed" for w in ours)
-            is_well = sum(w.ready for w in ours) >= goal.replicas[place] and not failing
+            is_well = sum(w.ready for w in ours) >= goal.wanted[place] and not failing
         elif place == "rollback":
             is_well = rollout.is_in_force(state, goal)
         else:
@@ -113,10 +115,10 @@ def _recovered(state: State) -> Iterator[e.FleetDecision]:
 def _shed(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     """Relabels or dismisses the workers beyond the wanted numbers, and the outgoing ones that have been replaced."""
     # Sort the workers on the emptiest nodes last. Those are dismissed first, so that a node comes free.
-    per_node = Counter(w.member.node for w in state.workers.values() if w.member.state != "draining")
+    per_node = Counter(member.node for member in state.members.values() if member.state != "draining")
     staying = sorted(_staying(state, goal), key=lambda w: -per_node[w.member.node])
     may_relabel = goal.settings["prefill"] == goal.settings["decode"] and goal.relabels
-    plan = scaling.plan([(w.member.role, w.ready) for w in staying], goal.replicas, may_relabel)
+    plan = scaling.plan([(w.member.role, w.ready) for w in staying], goal.wanted, may_relabel)
     for worker, role in zip(staying, plan.roles, strict=True):
         if role is None and worker.ready:
             yield e.Dismiss(worker.member.id, "fewer are wanted")
@@ -125,14 +127,14 @@ def _shed(state: State, goal: Version) -> Iterator[e.FleetDecision]:
         elif role and role != worker.member.role:
             yield e.Relabel(worker.member.id, role)
 
-    still_needed = Counter(goal.replicas) - Counter(w.member.role for w in staying if w.ready)
+    still_needed = Counter(goal.wanted) - Counter(w.member.role for w in staying if w.ready)
     other_models = {proxy.model for proxy in state.serving_proxies} - {goal.model}
     outgoing = [w for w in state.workers.values() if w.ready and _outgoing(state, goal, w)]
     outgoing = [w for w in outgoing if not _wanted_next(state, goal, w)]
-    draining, undecided = state.status.survey.draining, canary.undecided_roles(state)
-    for worker in sorted(outgoing, key=lambda w: w.member.node in draining):
+    undecided = canary.undecided_roles(state)
+    for worker in sorted(outgoing, key=state.loses_a_node):
         member = worker.member
-        if member.role in undecided and member.node not in draining:  # its replacement may yet fail its test
+        if member.role in undecided and not state.loses_a_node(worker):  # its replacement may yet fail its test
             continue
         if member.model in other_models:  # the goal's workers cannot take over from it while those proxies serve
             continue
@@ -144,7 +146,7 @@ def _shed(state: State, goal: Version) -> Iterator[e.FleetDecision]:
 
 def _start(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     def order(start: e.StartWorker) -> tuple[int, float]:
-        return placement.packing_order(_place(goal, start.role).bundles[0], state.status.survey.nodes.values())
+        return placement.packing_order(goal.placement_of(start.role).blocks[0], state.status.survey.nodes.values())
 
     yield from sorted(_due_starts(state, goal), key=order) or stopgaps.starts(state)
 
@@ -155,18 +157,18 @@ def _due_starts(state: State, goal: Version) -> Iterator[e.StartWorker]:
     A replacement is started only while no other worker waits to be placed, and only a batch of each role's replacements
     may be starting at the same time. A role's second replacement waits for the test of the first.
     """
-    staying, workers = _staying(state, goal), state.workers.values()
+    staying, workers, wanted = _staying(state, goal), state.workers.values(), goal.wanted
     replacing, undecided = any(w.waits_for_room for w in staying), canary.undecided_roles(state)
     for role in ROLES[::-1]:  # decode first, since it can serve by itself
         ours = [w for w in staying if w.member.role == role]
         old = [w for w in workers if w.ready and w.member.role == role and _replaceable(state, goal, w)]
-        missing = goal.replicas[role] - len(ours) - len(old)
+        missing = wanted[role] - len(ours) - len(old)
         yield from [e.StartWorker(role)] * missing
         proven = 0 if role in undecided else sum(w.ready for w in ours)  # the first replacement goes alone
-        batch = max(1, min(proven, goal.replicas[role] // _BATCH_SHARE))
+        batch = max(1, min(proven, wanted[role] // _BATCH_SHARE))
         if missing > 0:
             replacing = True
-        elif len(ours) < goal.replicas[role] and len(ours) - proven < batch and not replacing:
+        elif len(ours) < wanted[role] and len(ours) - proven < batch and not replacing:
             replacing = True
             yield e.StartWorker(role)
 
@@ -269,7 +271,7 @@ def _keep_pools(state: State, goal: Version) -> Iterator[e.FleetDecision]:
     """Keeps a connector on each node that has a worker, and on no other, so that an emptied node can scale down."""
     if goal.choice is None:
         return
-    nodes = dict.fromkeys(w.member.node for w in state.workers.values() if w.member.node)
+    nodes = dict.fromkeys(node for worker in state.workers.values() for node in worker.nodes)
     yield from (e.StartPool(node) for node in nodes if node not in state.status.pools)
     for node, pool in state.status.pools.items():
         is_due = node in state.status.survey.draining or state.now >= pool.since + _IDLE_POOL_S
@@ -291,7 +293,7 @@ def _staying(state: State, goal: Version) -> list[TrackedWorker]:
 
 
 def _outgoing(state: State, goal: Version, worker: TrackedWorker) -> bool:
-    return outdated(worker, goal) or worker.member.node in state.status.survey.draining
+    return outdated(worker, goal) or state.loses_a_node(worker)
 
 
 def _wanted_next(state: State, goal: Version, worker: TrackedWorker) -> bool:
@@ -304,15 +306,11 @@ def _wanted_next(state: State, goal: Version, worker: TrackedWorker) -> bool:
 
 def _replaceable(state: State, goal: Version, worker: TrackedWorker) -> bool:
     """Whether the worker is outdated and its node stays, so that its replacement can wait and take its devices."""
-    return outdated(worker, goal) and worker.member.node not in state.status.survey.draining
-
-
-def _place(goal: Version, role: Role) -> placement.Placement:
-    return placement.place(goal.config, role, placement.resolve_device(goal.config))
+    return outdated(worker, goal) and not state.loses_a_node(worker)
 
 
 def _shortage(state: State, goal: Version) -> str | None:
-    wanted = [where for role in ROLES if goal.replicas[role] for where in [_place(goal, role)] * goal.replicas[role]]
+    wanted = [where for role, count in goal.wanted.items() if count for where in [goal.placement_of(role)] * count]
     survey = state.status.survey
     return placement.shortage(wanted, [has for node, has in survey.nodes.items() if node not in survey.draining])
 
@@ -320,9 +318,13 @@ def _shortage(state: State, goal: Version) -> str | None:
 def _why_unplaced(goal: Version, worker: TrackedWorker, lack: str | None) -> str:
     if worker.held_back and not lack:
         return f"{worker.member.id} does not fit beside the other workers into `autoscale.max_devices`"
-    needs = placement.describe(_place(goal, worker.member.role).bundles[0])
+    where = goal.placement_of(worker.member.role)
+    needs, count = placement.describe(where.blocks[0]), len(where.blocks)
     busy = f"{worker.member.id} needs {needs}, and no node has that much free"
+    if count > 1:
+        busy = f"{worker.member.id} needs {needs} for each of its {count} ranks, and the nodes have room for fewer"
+    spread = f", set `{worker.member.role}.span_nodes`," * (bool(worker.other_ranks) and where.on_one_node)
     return (
-        f"the cluster is too small: {lack or busy}. Add nodes or lower `replicas`; "
+        f"the cluster is too small: {lack or busy}. Add nodes{spread} or lower `replicas`; "
         f"if an autoscaler needs more than {goal.config.placement_timeout_s:g} s, raise `placement_timeout_s`"
     )

@@ -56,7 +56,7 @@ def progress(state: State, goal: Version) -> int:
     steps = 0
     for role in ROLES:
         ours = (_steps_done(w) for w in workers if w.member.role == role and not outdated(w, goal))
-        steps += sum(sorted(ours, reverse=True)[: goal.replicas[role]])
+        steps += sum(sorted(ours, reverse=True)[: goal.wanted[role]])
     old_workers = sum(outdated(w, goal) for w in workers)
     pools = sum(bool(pool.info and goal.choice and pool.settings == goal.pool) for pool in state.status.pools.values())
     old_proxies = sum(proxy.api != goal.api for proxy in state.serving_proxies)
@@ -73,8 +73,9 @@ def step(state: State, version: Version) -> str:
         served = ", ".join(f"{role} has had {canary.served(state, role)}" for role in rollout.canaries)
         return f"trying the first new workers on {canary.CANARY_REQUESTS} requests: {served}"
     if not state.workers_ready(version):
-        ready = sum(w.ready and not outdated(w, version) for w in state.workers.values())
-        return f"{ready} of {sum(version.replicas.values())} workers are ready"
+        ready = sum(len(w.members) for w in state.workers.values() if w.ready and not outdated(w, version))
+        wanted = sum(count * version.gang_size(role) for role, count in version.wanted.items())
+        return f"{ready} of {wanted} workers are ready"
     if _awaits_new_proxies(state, version) or all(proxy.api != version.api for proxy in state.serving_proxies):
         return "waiting for new proxies"
     return "waiting for old proxies and workers to finish their requests"
@@ -171,7 +172,7 @@ def _is_done(state: State, rollout: Rollout, version: Version) -> bool:
         return True
     if state.current and state.needs_new_proxies and not serve_sync.runs_fleet_of(state, version):
         return False  # its proxies may serve before its fleet has started, if an old proxy has died
-    pools = [state.status.pools.get(str(w.member.node)) for w in state.workers.values() if w.ready]
+    pools = [state.status.pools.get(node) for w in state.workers.values() if w.ready for node in w.nodes]
     has_its_pools = all(pool and pool.info and pool.settings == version.pool for pool in pools)
     return has_its_pools and not canary.undecided_roles(state) and not _awaits_new_proxies(state, version)
 

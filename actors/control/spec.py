@@ -87,6 +87,7 @@ class Version(Record, frozen=True, kw_only=True):
     weights: Weights | None = None
     takes_media: bool = True
     front_end: bytes = b""  # vLLM's resolved config, from which a proxy builds its API layer
+    is_moe: bool | None = None
 
     @classmethod
     def of(cls, config: Config, environment: str, runtime_env: Mapping[str, Any]) -> Self:
@@ -116,7 +117,7 @@ class Version(Record, frozen=True, kw_only=True):
         if version.model == current.model:
             replicas = {**version.replicas, "encoder": version.replicas["encoder"] * current.takes_media}
             pins = {"dtype": current.dtype, "takes_media": current.takes_media, "weights": current.weights}
-            version = replace(version, replicas=replicas, **pins)
+            version = replace(version, replicas=replicas, is_moe=current.is_moe, **pins)
         if version.api == current.api:
             version = replace(version, front_end=current.front_end)
         if digests.transport(version.config) == digests.transport(current.config):
@@ -139,7 +140,7 @@ class Version(Record, frozen=True, kw_only=True):
         return replace(version, id=self.id, replicas=self.replicas, entry=self.entry)
 
     def unpinned(self) -> Self:
-        return replace(self, choice=None, dtype=None, weights=None, takes_media=True, front_end=b"")
+        return replace(self, choice=None, dtype=None, weights=None, takes_media=True, front_end=b"", is_moe=None)
 
     @property
     def revision(self) -> str:
@@ -157,8 +158,24 @@ class Version(Record, frozen=True, kw_only=True):
         return f"{self.config.transfer.pool_size} {choice.pools_use_mooncake} {choice.protocol} {self.code}{disk}"
 
     def devices(self, role: Role) -> float:
-        """How many devices one worker of this role takes."""
+        """How many devices one replica of this role takes."""
         return self.config.devices({role: 1})
+
+    def gang_size(self, role: Role) -> int:
+        """How many workers of this role are started and stopped as one."""
+        return placement.gang_size(self.config, role, is_moe=self.is_moe)
+
+    def parts(self, role: Role) -> int:
+        """How many `TrackedWorker`s a replica has: one, unless its data-parallel ranks are independent."""
+        return self.config.parallel_size(role, "data") // self.gang_size(role)
+
+    @property
+    def wanted(self) -> dict[Role, int]:
+        """How many `TrackedWorker`s each role should have."""
+        return {role: count * self.parts(role) for role, count in self.replicas.items()}
+
+    def placement_of(self, role: Role) -> placement.Placement:
+        return placement.place(self.config, role, placement.resolve_device(self.config), self.gang_size(role))
 
     def restarts(self, current: "Version") -> list[Role]:
         """The roles whose workers have other settings in this version than in `current`."""

@@ -32,6 +32,11 @@ class State(Record, frozen=True, kw_only=True):
         return self.status.workers
 
     @property
+    def members(self) -> dict[str, m.Member]:
+        """Every worker by its id, with each rank of a gang by itself."""
+        return {member.id: member for worker in self.workers.values() for member in worker.members}
+
+    @property
     def current(self) -> Version | None:
         return self.spec.current
 
@@ -73,7 +78,15 @@ class State(Record, frozen=True, kw_only=True):
     def workers_ready(self, version: Version) -> bool:
         """Whether each role has as many ready workers with this version's settings as it wants."""
         ready = Counter(w.member.role for w in self.workers.values() if w.ready and not outdated(w, version))
-        return ready >= Counter(version.replicas)
+        return ready >= Counter(version.wanted)
+
+    def node_deadline(self, worker: TrackedWorker) -> float | None:
+        """When the first of the worker's nodes will go, by the wall clock. None unless Ray is draining one."""
+        draining = self.status.survey.draining
+        return min((draining[node] for node in worker.nodes if node in draining), default=None) if draining else None
+
+    def loses_a_node(self, worker: TrackedWorker) -> bool:
+        return self.node_deadline(worker) is not None
 
     def is_new(self, member: m.Member) -> bool:
         """Whether only the update under way wants this worker."""
@@ -121,7 +134,14 @@ class State(Record, frozen=True, kw_only=True):
         return self.with_status(workers={**self.workers, worker_id: replace(self.workers[worker_id], **changes)})
 
     def with_member(self, worker_id: str, **changes: Any) -> Self:
-        return self.with_worker(worker_id, member=replace(self.workers[worker_id].member, **changes))
+        """Changes every rank of a gang."""
+        first, *others = (replace(member, **changes) for member in self.workers[worker_id].members)
+        return self.with_worker(worker_id, member=first, other_ranks=tuple(others))
+
+    def with_rank(self, worker_id: str, rank: int, **changes: Any) -> Self:
+        members = list(self.workers[worker_id].members)
+        members[rank] = replace(members[rank], **changes)
+        return self.with_worker(worker_id, member=members[0], other_ranks=tuple(members[1:]))
 
     def with_pool(self, node: str, pool: TrackedPool) -> Self:
         return self.with_status(pools={**self.status.pools, node: pool})
@@ -146,6 +166,11 @@ class State(Record, frozen=True, kw_only=True):
 
 
 def outdated(worker: TrackedWorker, version: Version) -> bool:
-    """Whether the worker's settings or weights are not this version's."""
+    """Whether the worker's settings or weights are not this version's.
+
+    So is a gang whose model has turned out to have no experts. It makes way for workers that are placed one by one.
+    """
     member = worker.member
+    if worker.other_ranks and version.is_moe is False:
+        return True
     return member.settings != version.settings[member.role] or member.weights not in ("", version.weights_name)

@@ -32,7 +32,11 @@ class Step(IntEnum):
 
 
 class TrackedWorker(Record, frozen=True, kw_only=True):
-    """A worker: what the proxies know of it, and what only the fleet needs."""
+    """A worker: what the proxies know of it, and what only the fleet needs.
+
+    A *gang*, the data-parallel ranks of an MoE model, is tracked as one worker under the id of its rank 0. So its ranks
+    are always in the same step of their life.
+    """
 
     member: m.Member
     devices: float  # how many devices it takes
@@ -44,6 +48,16 @@ class TrackedWorker(Record, frozen=True, kw_only=True):
     held_back: bool = False  # it has not asked Ray for devices, since `autoscale.max_devices` has not allowed it yet
     is_relabelled: bool = False  # it was started in another role
     freed_for_it: tuple[tuple[str | None, float], ...] = ()  # the node and devices of each worker that made room for it
+    other_ranks: tuple[m.Member, ...] = ()  # of a gang
+    rendezvous: tuple[str, int] | None = None  # the host and port at which they meet rank 0
+
+    @property
+    def members(self) -> tuple[m.Member, ...]:
+        return self.member, *self.other_ranks
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(member.node for member in self.members if member.node))
 
     @property
     def ready(self) -> bool:

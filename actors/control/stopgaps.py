@@ -49,13 +49,13 @@ def can_be_served(state: State, version: Version) -> bool:
 
 
 def _needs_one(state: State, version: Version) -> bool:
-    return all(worker.member.node in state.status.survey.draining for worker in state.generators(version.model))
+    return all(map(state.loses_a_node, state.generators(version.model)))
 
 
 def _stopgap(state: State, version: Version) -> TrackedWorker | None:
     for worker in state.workers.values():
         member = worker.member
-        is_usable = member.role != "encoder" and not worker.gone and member.node not in state.status.survey.draining
+        is_usable = member.role != "encoder" and not worker.gone and not state.loses_a_node(worker)
         if is_usable and member.state not in ("ready", "draining") and not outdated(worker, version):
             return worker
     return None

@@ -3,7 +3,7 @@
 from ray_epd.actors.control import canary, rollout, stopgaps
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
-from ray_epd.configs.schema import Config
+from ray_epd.configs.schema import ROLES, Config
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.fleet import FleetState
 
@@ -19,10 +19,11 @@ def members(state: State, *, keyed_environment: str | None = None) -> m.Members:
     # If an update adds the API key, the old proxies keep serving without it until the update ends.
     is_guarded = bool(state.versions) and all(version.environment == keyed_environment for version in state.versions)
     return m.Members(
-        workers=tuple(w.member for w in workers),
+        workers=tuple(member for w in workers for member in w.members),
         connectors=tuple(pool.info for pool in status.pools.values() if pool.info and not pool.gone),
         started=state.current is not None,
         wanted=dict(goal.replicas) if goal else {},
+        workers_per_replica={role: goal.config.parallel_size(role, "data") for role in ROLES} if goal else {},
         relabels=goal is not None and goal.relabels,
         guarded=is_guarded and not (state.current and (state.update or status.left_with_serve)),
         state=fleet_state,
@@ -31,7 +32,7 @@ def members(state: State, *, keyed_environment: str | None = None) -> m.Members:
         event_counts=log.event_counts,
         departed=log.departed,
         update=_update(state),
-        outdated=tuple(w.member.id for w in workers if goal and outdated(w, goal)),
+        outdated=tuple(member.id for w in workers if goal and outdated(w, goal) for member in w.members),
         models=tuple(version.model for version in _awaited(state)),
         weights=goal.weights_name if goal else "",
         leaving_weights=tuple(v.weights_name for v in _awaited(state) if goal and v.model != goal.model),

@@ -1,4 +1,4 @@
-"""Drives one vLLM engine, or one data-parallel group of them, through vLLM's own client."""
+"""Drives one vLLM engine through vLLM's own client."""
 
 import os
 import time
@@ -20,6 +20,7 @@ from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput, EngineCoreOutp
 from vllm.v1.engine.core_client import EngineCoreClient
 from vllm.v1.executor import Executor
 from vllm.v1.metrics.loggers import PrometheusStatLogger
+from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.serial_utils import MsgpackDecoder
 
 from ray_epd.actors import metrics
@@ -30,7 +31,7 @@ from ray_epd.actors.engine.failure_diagnosis import FailureDiagnosis
 from ray_epd.actors.engine.handoff import Handoff
 from ray_epd.actors.weights.adapters import HeldAdapters
 from ray_epd.connectors import messages as m
-from ray_epd.connectors.messages.plugin_params import ECParams, KVParams, PrefixParams, Timing
+from ray_epd.connectors.messages.plugin_params import GANG_GAP, ECParams, KVParams, PrefixParams, Timing
 from ray_epd.connectors.plugins import rank_plugin, scheduler_plugin
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.wire import CallError, Inbox
@@ -46,7 +47,6 @@ class _Running:
     """A job whose request is in the engine."""
 
     job: m.Job
-    engine: int  # its data-parallel rank
     tokens: int  # of a prefill job's prompt; 0 for other jobs
     steps: Inbox
     has_output: bool = False
@@ -56,20 +56,21 @@ class VllmEngine:
     def __init__(self, config: EngineConfig, handoff: Handoff, timing: Timing) -> None:
         """Blocks until the weights are loaded."""
         self._config, self._handoff, self._address = config.vllm, handoff, timing.worker
-        self._shares_prefixes = config.shares_prefixes
+        self._shares_prefixes, parallel = config.shares_prefixes, config.vllm.parallel_config
+        self._gang_rank = parallel.data_parallel_rank if parallel.data_parallel_size > 1 else None
         scheduler_plugin.install(config.vllm, timing)
         rank_plugin.install(config.vllm)
         if endpoint := config.vllm.observability_config.otlp_traces_endpoint:  # the engine's processes inherit it
             os.environ["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] = endpoint
         self._client = EngineCoreClient.make_async_mp_client(config.vllm, Executor.get_class(config.vllm), True)
         self._diagnosis = FailureDiagnosis(self._client.resources.engine_manager)
+        self.coordinator = self._client.resources.coordinator and self._client.resources.coordinator.proc
         self.limits = scheduler_limits.read(config.vllm)
         self.adapters = HeldAdapters(self._call_ranks, get_adapter_absolute_path)
         self._decoder = MsgpackDecoder(EngineCoreRequest)
         self._running: dict[str, _Running] = {}
-        self._stats: dict[int, Any] = {}
-        self.engines = tuple(self._client.engine_ranks_managed)
-        self._prometheus = PrometheusStatLogger(config.vllm, list(self.engines))
+        self._stats = SchedulerStats()
+        self._prometheus = PrometheusStatLogger(config.vllm, list(self._client.engine_ranks_managed))
         self._prometheus.log_engine_initialized()
 
     async def pump(self) -> None:
@@ -77,7 +78,7 @@ class VllmEngine:
         while True:
             step = await self._client.get_output_async()
             if step.scheduler_stats is not None:
-                self._stats[step.engine_index] = step.scheduler_stats
+                self._stats = step.scheduler_stats
                 self._prometheus.record(step.scheduler_stats, None, engine_idx=step.engine_index)
             for index, output in enumerate(step.outputs):
                 if (running := self._running.get(output.request_id)) is None:
@@ -94,9 +95,9 @@ class VllmEngine:
 
     @asynccontextmanager
     async def run(
-        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
+        self, job: m.Job, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AsyncIterator[Inbox]:
-        """Adds the job's request to the engine of this data-parallel rank, and yields the inbox for its outputs.
+        """Adds the job's request to the engine, and yields the inbox for its outputs.
 
         `embeddings` and `pages` are the entries of the node's pool that the caller has leased for the job. Leaving the
         block aborts an unfinished request and releases the pages that prefill holds. The caller may then end its
@@ -106,7 +107,7 @@ class VllmEngine:
         lora = request.lora_request
         async with (
             self.adapters.using(_adapter(lora)) if lora else nullcontext(),
-            self._added(job, request, engine, embeddings, pages) as steps,
+            self._added(job, request, embeddings, pages) as steps,
         ):
             yield steps
 
@@ -115,11 +116,10 @@ class VllmEngine:
         self,
         job: m.Job,
         request: EngineCoreRequest,
-        engine: int,
         embeddings: Mapping[str, m.Extent],
         pages: Mapping[str, m.Extent],
     ) -> AsyncIterator[Inbox]:
-        params = {}
+        params: dict[str, Any] = {}
         if embeddings or job.publish or job.left_out:
             sizes = {key: extent.shape.nbytes for key, extent in embeddings.items()}
             params["ec_transfer_params"] = ECParams(sizes, tuple(job.publish), job.left_out).dump()
@@ -133,13 +133,15 @@ class VllmEngine:
             offsets = {key: page.offset for key, page in pages.items()}
             prefix = PrefixParams(job.attempt, job.boundary, pool, offsets, job.compare_bytes)
             params["kv_transfer_params"] = params.get("kv_transfer_params", {}) | prefix.dump()
+        if job.gang_gap:
+            params[GANG_GAP] = job.gang_gap
         if params:
             request.sampling_params.extra_args = (request.sampling_params.extra_args or {}) | params
-        request.request_id, request.data_parallel_rank = job.id, engine
+        request.request_id, request.data_parallel_rank = job.id, None  # the proxy has chosen the rank
         if self._config.scheduler_config.policy == "fcfs":  # the scheduler plugin then orders requests by this priority
             request.priority = _engine_priority(job.urgency.priority if job.urgency else 0)
         tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
-        running = self._running[job.id] = _Running(job, engine, tokens, Inbox())
+        running = self._running[job.id] = _Running(job, tokens, Inbox())
         try:
             await self._client.add_request_async(copy(request))
             # Frees the pixels: the engine has a copy, and this object lives as long as the answer streams.
@@ -152,16 +154,16 @@ class VllmEngine:
                 if embeddings or job.publish or may_be_loading_pages:
                     await self.ping()  # steps that were scheduled before the abort may still use the pool
             if holds_kv and self._handoff.needs_release:
-                await self.release(job.id, engine)
+                await self.release(job.id)
 
-    async def release(self, job: str, engine: int) -> None:
+    async def release(self, job: str) -> None:
         """Frees a job's held pages, if any.
 
         It sends the engine a request that aborts itself, since that is vLLM's way to pass a message to a KV plugin.
         """
         params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
         request = text_request([0], params)
-        request.data_parallel_rank, request.abort_immediately = engine, True
+        request.abort_immediately = True
         await self._client.add_request_async(request)
 
     async def ping(self) -> None:
@@ -169,16 +171,16 @@ class VllmEngine:
         await self._call_ranks("get_supported_tasks")  # any cheap call will do
 
     async def _call_ranks(self, method: str, *args: Any) -> list[Any]:
-        """Calls a method on every rank of every engine, and returns all results.
-
-        vLLM's `collective_rpc_async` would return only the first data-parallel engine's results.
-        """
-        engines = await self._client.call_utility_all_async("collective_rpc", method, None, args, None)
-        return [result for ranks in engines for result in ranks]
+        """Calls a method on every rank of the engine, and returns all results."""
+        return list(await self._client.collective_rpc_async(method, args=args))
 
     def cause_of_death(self) -> str | None:
         """Names the signal, exception type or exit code that ended the engine. None unless it failed by itself."""
         return self._diagnosis.cause() if self._client.resources.engine_dead else None
+
+    def has_lost_its_gang(self) -> bool:
+        """Whether the engine has failed in a collective, which happens when another rank of its gang has failed."""
+        return self._gang_rank is not None and self._diagnosis.failed_in_a_collective()
 
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())
@@ -195,22 +197,21 @@ class VllmEngine:
         return encode_request(prefill), encode_request(decode)
 
     def status(self) -> m.WorkerStatus:
-        reported = sum(stats.num_running_reqs for stats in self._stats.values())  # as of the end of the last step
+        reported = self._stats.num_running_reqs  # as of the end of the last step
         # An engine reports nothing until its first step has ended. So count at least one job as running, unless every
         # job may still be waiting for its KV to load.
         at_least = int(any(not running.job.kv for running in self._running.values()))
         running = min(len(self._running), reported or at_least)
-        blocks = (self._config.cache_config.num_gpu_blocks or 0) // len(self.engines) - 1  # one is vLLM's null block
-        held = sum(round(stats.kv_cache_usage * blocks) for stats in self._stats.values())
+        blocks = (self._config.cache_config.num_gpu_blocks or 0) - 1  # one is vLLM's null block
         return m.WorkerStatus(
             running=running,
             waiting=len(self._running) - running,
-            kv_blocks_held=held,
-            kv_blocks_total=blocks * len(self.engines),
+            kv_blocks_held=round(self._stats.kv_cache_usage * blocks),
+            kv_blocks_total=blocks,
         )
 
     def cache_used(self) -> float:
-        return float(sum(stats.kv_cache_usage for stats in self._stats.values()) / len(self.engines))
+        return float(self._stats.kv_cache_usage)
 
     def facts(self) -> EngineFacts:
         model, cache = self._config.model_config, self._config.cache_config
@@ -254,11 +255,11 @@ class VllmEngine:
         return m.Output(encode(part), part.timestamp, output.finished, part.weight_version)
 
     def _prefilled(self, running: _Running, output: EngineCoreOutput) -> m.Prefilled | CallError:
-        where = m.PendingKV(worker=self._address, job=running.job.id, engine=running.engine, tokens=running.tokens)
+        where = m.PendingKV(worker=self._address, job=running.job.id, tokens=running.tokens)
         kv: m.Prefilled | None
         if running.job.is_head:
             kv = m.HeldKV(**asdict(where), tables=())
-        elif (kv := self._handoff.held(where, output.kv_transfer_params)) is None:
+        elif (kv := self._handoff.held(where, output.kv_transfer_params, self._gang_rank)) is None:
             return CallError(f"prefill ended with '{output.finish_reason}' and left no KV")
         cached, added = output.prefill_stats.num_cached_tokens, output.prefill_stats.num_cache_creation_tokens
         return msgspec.structs.replace(kv, cached_tokens=cached, cacheable_tokens=cached + added)

@@ -52,11 +52,28 @@ class EngineConfig:
     shares_prefixes: bool  # the engine has our prefix plugin
 
     def pickled(self) -> bytes:
-        """Pickles `(args, vllm)` for the proxy, without the parts that need a driver, which its node may lack."""
+        """Pickles `(args, vllm)` for the proxy, without the parts that need a driver, which its node may lack.
+
+        The proxy's API layer sees all data-parallel ranks as its own, so that a client may ask for any of them.
+        """
         maybe_register_config_serialize_by_value()  # for models whose config class is remote code
         config = copy(self.vllm)
         config.device_config, config.quant_config = DeviceConfig("cpu"), None
+        parallel = config.parallel_config = copy(config.parallel_config)
+        parallel.data_parallel_size = parallel.data_parallel_size_local = self.args.data_parallel_size
+        parallel.data_parallel_external_lb = False
         return bytes(cloudpickle.dumps((self.args, config)))
+
+
+class GangRank(NamedTuple):
+    """A worker's place among the data-parallel ranks of an MoE model. The defaults serve to check a config."""
+
+    rank: int = 0
+    host: str = "127.0.0.1"  # of rank 0
+    port: int | None = None
+
+
+_FIRST_RANK = GangRank()
 
 
 class Review(NamedTuple):
@@ -73,13 +90,14 @@ def build(
     handoff: Handoff,
     index: int,
     checks_adapters: bool = True,
+    gang: GangRank = _FIRST_RANK,
 ) -> EngineConfig | None:
     """Returns the config of a worker's engine with our plugins in it, or None for an encoder of a model without media.
 
     Loads no weights. `index` is added to the seed. Raises DeploymentError, with a line for each mistake, if vLLM
     refuses the model or an argument, or surely would once the weights have loaded.
     """
-    built, _, mistakes = review(config, role, device, settings, handoff, index)
+    built, _, mistakes = review(config, role, device, settings, handoff, index, gang=gang)
     mistakes = [mistake for mistake in mistakes if checks_adapters or mistake.key not in preflight.ADAPTER_KEYS]
     if mistakes:
         lines = "".join(f"\n  {mistake.line(config, role)}" for mistake in mistakes)
@@ -88,7 +106,14 @@ def build(
 
 
 def review(
-    config: Config, role: Role, device: Device, settings: Settings, handoff: Handoff, index: int, on_device: bool = True
+    config: Config,
+    role: Role,
+    device: Device,
+    settings: Settings,
+    handoff: Handoff,
+    index: int,
+    on_device: bool = True,
+    gang: GangRank = _FIRST_RANK,
 ) -> Review:
     """Like `build`, but returns the mistakes instead of raising them.
 
@@ -118,6 +143,7 @@ def review(
                 ledger.add(preflight.of_tokenizer(args, model))
             if role == "encoder" and not model.supports_multimodal_inputs:
                 return Review(None, first_args, ledger.mistakes)
+            _take_one_rank(engine, model, role, gang)
             if not on_device:
                 _check_parallel_sizes(engine, model)
                 return Review(None, first_args, ledger.mistakes)
@@ -155,6 +181,22 @@ def _model(engine: AsyncEngineArgs) -> Any:
     if model.is_encoder_decoder:
         raise DeploymentError(f"model: '{model.model}' is an encoder-decoder model, which cannot be split")
     return model
+
+
+def _take_one_rank(engine: AsyncEngineArgs, model: Any, role: Role, gang: GangRank) -> None:
+    """Makes the engine one data-parallel rank: of a gang if the ranks share experts, and otherwise by itself."""
+    if engine.data_parallel_size == 1:
+        return
+    if role == "encoder" or not model.is_moe:
+        engine.data_parallel_size, engine.enable_eplb = 1, False
+        return
+    if engine.enable_lora:  # vLLM 0.36 refuses this too, and earlier versions would give wrong answers
+        raise DeploymentError(
+            "enable_lora: not with `data_parallel_size` on an MoE model, since its ranks would mix up their adapters; "
+            "use `tensor_parallel_size` and more `replicas`"
+        )
+    engine.data_parallel_external_lb, engine.data_parallel_rank = True, gang.rank
+    engine.data_parallel_address, engine.data_parallel_rpc_port = gang.host, gang.port
 
 
 def _check_parallel_sizes(engine: AsyncEngineArgs, model: Any) -> None:
@@ -228,7 +270,7 @@ def _executor(config: Config, role: Role) -> str:
     """Chooses vLLM's executor. Inside a placement group, vLLM would choose `ray` even for ranks that share a node."""
     if config.spans_nodes(role):
         return "ray"
-    return "mp" if config.ranks(role) > config.parallel_size(role, "data") else "uni"
+    return "mp" if config.engine_ranks(role) > 1 else "uni"
 
 
 def _share_device(engine: AsyncEngineArgs, config: Config, role: Role, settings: Settings) -> None:

@@ -23,6 +23,7 @@ _FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.
 _RANK_DIED = re.compile(r"died unexpectedly(?: \(exit code: (-?\d+)\))?|Actor(?:Died|Unavailable)Error")
 _EXCEPTION_TYPE = re.compile(r"\b(\w+(?:Error|Exception))(?::|$)", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\b\w+Error: .+")
+_COLLECTIVE_FAILED = re.compile(r"Dist(Backend|Network|Store)Error|gloo/transport|NCCL|HCCL|DeepEP")
 _SEE_ABOVE = "initialization failed"  # marks those of vLLM's errors that only point to another process's error
 
 
@@ -66,10 +67,10 @@ class FailureDiagnosis:
         killed from outside.
         """
         lost_rank = not all(map(_is_alive, self._ranks))
-        cores = self._manager.processes
-        # When one engine of a data-parallel group ends, vLLM ends the others. Only the first one's exit code counts.
-        cores = [core for core in cores if core.name == self._manager.failed_proc_name] or cores
-        return cause_of_death([core.exitcode for core in cores], lost_rank, _log_tail())
+        return cause_of_death([core.exitcode for core in self._manager.processes], lost_rank, _log_tail())
+
+    def failed_in_a_collective(self) -> bool:
+        return any(map(_COLLECTIVE_FAILED.search, _ERROR_LINE.findall(_log_tail())[-1:]))
 
 
 def cause_of_death(exit_codes: Sequence[int | None], lost_rank: bool, log: str) -> str | None:

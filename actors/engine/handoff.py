@@ -29,7 +29,7 @@ class Handoff(Protocol):
     def to_hold(self, job: m.Job) -> Params:
         """The params with which the engine keeps a prefill request's pages after the request has ended."""
 
-    def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
+    def held(self, where: m.PendingKV, result: Params | None, gang_rank: int | None) -> m.Prefilled | None:
         """Makes a prefill job's result from the params of its last output. None if no pages are held."""
 
     def to_load(self, kv: m.AnyKV) -> Params:
@@ -70,7 +70,7 @@ class OwnHandoff:
     def to_hold(self, job: m.Job) -> Params:
         return KVParams(hold=True).dump()
 
-    def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
+    def held(self, where: m.PendingKV, result: Params | None, gang_rank: int | None) -> m.Prefilled | None:
         return m.HeldKV(**asdict(where), **asdict(KVResult.load(result))) if result else None
 
     def to_load(self, kv: m.AnyKV) -> Params:
@@ -99,7 +99,7 @@ class StockHandoff:
         self._bootstrap = f"http://{url_host}:{port}"
         os.environ["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = str(port)
         os.environ["VLLM_NIXL_SIDE_CHANNEL_HOST"], os.environ["VLLM_NIXL_SIDE_CHANNEL_PORT"] = host, str(port + 1)
-        self._engine_id, self._data_parallel = worker_id, config.parallel_size(role, "data") > 1
+        self._engine_id = worker_id
         self.config: dict[str, Any] = {
             "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
             **config.transfer.connector,
@@ -111,13 +111,13 @@ class StockHandoff:
     def to_hold(self, job: m.Job) -> Params:
         return {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": job.id}
 
-    def held(self, where: m.PendingKV, result: Params | None) -> m.Prefilled | None:
+    def held(self, where: m.PendingKV, result: Params | None, gang_rank: int | None) -> m.Prefilled | None:
         """vLLM's Mooncake connector returns no result. It expects a router to tell decode where the pages are."""
         for_mooncake = {
             "do_remote_decode": False,
             "do_remote_prefill": True,
             "transfer_id": where.job,
-            "remote_engine_id": self._engine_id + (f"_dp{where.engine}" if self._data_parallel else ""),
+            "remote_engine_id": self._engine_id + ("" if gang_rank is None else f"_dp{gang_rank}"),
             "remote_bootstrap_addr": self._bootstrap,
         }
         return m.StockKV(params=result or for_mooncake)

@@ -20,7 +20,7 @@ def read(config: VllmConfig) -> EngineLimits:
         embeddings=_embeddings(config),
         gap=_gap(config, cuts_prompts),
         load=_load(config),
-        streams=(scheduler.max_num_active_seqs or scheduler.max_num_seqs) * config.parallel_config.data_parallel_size,
+        streams=scheduler.max_num_active_seqs or scheduler.max_num_seqs,
     )
 
 

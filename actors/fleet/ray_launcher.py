@@ -3,8 +3,9 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -34,6 +35,7 @@ _PLACEMENT_POLL_S = 0.2
 _PACKING_WAIT_S = 1.0  # the longest wait for Ray to place a worker on a node that has room
 _CAUSE_WAIT_S = 1.0  # the longest wait for Ray to give the cause of a death; recovery waits for it
 _RETRY_S = 1.0
+_SEEDS_PER_RANK = 1 << 18  # more than there are workers, so that no two have the same seed
 
 
 class RayLauncher:
@@ -76,21 +78,24 @@ class RayLauncher:
                 await self._handle(actor)
         return found
 
-    async def reserve(self, worker: str, role: Role, version: Version, commit: str | None) -> None:
+    async def reserve(self, workers: Sequence[str], role: Role, version: Version, commit: str | None) -> None:
+        first, where = workers[0], version.placement_of(role)
         async with self._placing:  # one at a time and in order, so that each sees what those before it have taken
-            spec = await self._spec(worker, role, version, commit, number=int(worker.split("-")[1]))
-            where = placement.place(version.config, role, spec.device)
-            if spec.device != "cpu":
+            if placement.resolve_device(version.config) != "cpu":
                 await asyncio.sleep(self._settled_at - time.monotonic())
             node = await ask_ray(lambda: _node_for(where, version.config))
-            group = await _named(worker, ask_ray(lambda: _group(self._name(worker), where, node)))
-            options = where.actor_options() | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
-            await self._create(worker, WORKERS[role], (spec,), options | {"lifetime": "detached"}, version)
+            group = await _named(first, ask_ray(lambda: _group(self._name(first), where, node)))
             if node:
                 await ask_ray(lambda: group.wait(_PACKING_WAIT_S))
-        # If it has been removed, the next step says why.
-        while (await ask_ray(lambda: placement_group_table(group)))["state"] not in ("CREATED", "REMOVED"):
+        while (table := await ask_ray(lambda: placement_group_table(group)))["state"] != "CREATED":
+            if table["state"] == "REMOVED":
+                raise DeploymentError(f"{first}: its placement group has been removed")
             await asyncio.sleep(_PLACEMENT_POLL_S)
+        spec = await self._spec(first, role, version, commit, number=int(first.split("-")[1]))
+        for rank, (worker, bundle) in enumerate(zip(workers, _node_by_node(table["bundles_to_node_id"]), strict=False)):
+            own = replace(spec, id=worker, rank=rank, index=spec.index + rank * _SEEDS_PER_RANK)
+            options = where.actor_options() | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
+            await self._create(worker, WORKERS[role], (own,), options | {"lifetime": "detached"}, version)
 
     async def locate(self, worker: str) -> Whereabouts:
         found: Whereabouts = await self._call(worker, "whereabouts")
@@ -110,8 +115,8 @@ class RayLauncher:
             await asyncio.gather(*(self._call(end, "close_trial") for end in ends), return_exceptions=True)
         return after_trial(config, device, " and ".join(ends), *readings) if readings else choice
 
-    async def configure(self, worker: str, choice: Choice) -> Configured | None:
-        configured: Configured | None = await self._call(worker, "configure", choice)
+    async def configure(self, worker: str, choice: Choice, rendezvous: tuple[str, int] | None) -> Configured | None:
+        configured: Configured | None = await self._call(worker, "configure", choice, rendezvous)
         return configured
 
     async def load(self, worker: str, weights: str) -> Started:
@@ -121,12 +126,15 @@ class RayLauncher:
     async def probe_kv(self, prefill: m.Member, decode: m.Member) -> None:
         """Tests a KV hand-off between two workers.
 
-        They also measure their speeds, but only if both are starting. A later worker takes its peers' speeds.
+        They also measure their speeds, but only if both are starting. A later worker takes its peers' speeds, and
+        a gang's ranks take those of their rank 0.
         """
         fitting = [
             min(worker.limits.sequence // 2, worker.limits.prompt, worker.limits.load) for worker in (prefill, decode)
         ]
-        both_start = "ready" not in (prefill.state, decode.state)
+        both_start = "ready" not in (prefill.state, decode.state) and not any(
+            w.gang and w.rank for w in (prefill, decode)
+        )
         await self._call(decode.id, "probe", prefill.address, min(fitting) if both_start else 0)
 
     async def probe_media(self, worker: str, sample: MediaSample | None) -> MediaSample | None:
@@ -157,7 +165,7 @@ class RayLauncher:
             await self._create(
                 checker, Worker, (await self._spec(checker, role, version, commit, 0),), options, version
             )
-            configured: Configured | None = await self._call(checker, "configure", version.choice, who=role)
+            configured: Configured | None = await self._call(checker, "configure", version.choice, None, who=role)
             return configured
         finally:
             await asyncio.shield(self.remove(checker))
@@ -248,25 +256,31 @@ class RayLauncher:
 
 
 def _group(name: str, where: placement.Placement, node: str | None) -> Any:
-    """Finds or creates a worker's placement group, on `node` if that has room, and else wherever Ray finds some."""
+    """Finds or creates a placement group, on `node` if that has room, and else wherever Ray finds some."""
     with suppress(ValueError):
         return get_placement_group(name)
-    strategy = "STRICT_PACK" if node else "PACK"
+    strategy = "STRICT_PACK" if where.on_one_node else "PACK"
     return placement_group([*where.bundles], strategy, name=name, lifetime="detached", _soft_target_node_id=node)
 
 
+def _node_by_node(nodes: Mapping[int, str]) -> list[int]:
+    """Orders a group's bundles, given with their nodes. All-to-all kernels take neighbouring ranks to share a node."""
+    order = [nodes[bundle] for bundle in sorted(nodes)]
+    return sorted(nodes, key=lambda bundle: (order.index(nodes[bundle]), bundle))
+
+
 def _node_for(where: placement.Placement, config: Config) -> str | None:
-    """Chooses the node for a worker whose devices are all on one node. None leaves the choice to Ray.
+    """Chooses the node for a worker or gang whose devices are all on one node. None leaves the choice to Ray.
 
     Ray also chooses if workers share devices. It reports only the sum of a node's free fractions, which does not tell
     whether any one device has room.
     """
     shares = any(config.role(role).device_fraction < 1 for role in ROLES)
-    if shares or where.spans_nodes or not placement.devices(where.bundles[0]):
+    if shares or not where.on_one_node or not placement.devices(where.bundles[0]):
         return None
     draining, free = state.get_draining_nodes(), available_resources_per_node()
     usable = {node: has for node, has in free.items() if node not in draining and placement.devices(has) % 1 == 0}
-    return placement.fullest_node(where.bundles[0], usable)
+    return placement.fullest_node(where.blocks[0], usable)
 
 
 async def _named(who: str, call: Awaitable[_T]) -> _T:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from ray_epd.actors.scheduling.step_fit import FEW_TOKENS, StepFit
+from ray_epd.actors.scheduling.step_fit import FEW_TOKENS, StepFit, has_waited
 from ray_epd.connectors.byte_rate import ByteRate
 from ray_epd.connectors.messages import Copied, Speeds
 from ray_epd.connectors.step_time import Work
@@ -19,12 +19,23 @@ class Meter:
 
     def __init__(self) -> None:
         self._assumed, self._fit = Speeds(), StepFit()
+        self._gang_rank: int | None = None
         self._fitted: Speeds | None = None  # None when it must be fitted again
         self._copy, self._link = ByteRate(self._assumed.copy), ByteRate(self._assumed.link)
         self._encoded_at = 0.0
         self._preprocessed = 0.0, 0.0  # recent seconds, and their embeddings
         # The work and seconds of the encoder's last batch, summed over its jobs that have ended so far.
         self._batch: tuple[Work, float] | None = None
+
+    def join_gang(self, rank: int) -> None:
+        """In a gang, only rank 0 times its steps. The other ranks get its speeds with their jobs; see `assume`.
+
+        So all ranks cut their chunks by one model, and fill their steps to the same time. Call this after rank 0 has
+        run its first prompts alone.
+        """
+        self._gang_rank, self._fit = rank, StepFit() if rank else self._fit
+        self._assumed, self._fitted = self._fit.fitted(self._assumed), None
+        self._fit.waits_for_others = True
 
     @property
     def speeds(self) -> Speeds:
@@ -53,9 +64,11 @@ class Meter:
 
     def stepped(self, steps: Iterable[tuple[Work, float]]) -> None:
         """Records what each step did, and its seconds."""
+        known = None if self._gang_rank is None else self.speeds
         self._fitted = None
         for work, seconds in steps:
-            self._fit.add(work, seconds)
+            if known is None or not (self._gang_rank or has_waited(known, work, seconds)):
+                self._fit.add(work, seconds)
             if work.tokens > FEW_TOKENS:
                 self._link.recover()
                 self._copy.recover()

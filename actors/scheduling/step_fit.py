@@ -3,6 +3,9 @@
 Steps are grouped into *kinds*: two steps are of one kind if each amount in their `Work` rounds down to the same power
 of two. Only a few steps of each kind are kept, so that a million decode steps do not outweigh the last long prompt. The
 fit uses each kind's median step, so it ignores a step that had to compile a kernel or wait for a core.
+
+In a gang, a step takes what the busiest rank takes, so most of one rank's steps are longer than its own work explains.
+There the fit follows the quickest steps.
 """
 
 from collections import OrderedDict, deque
@@ -20,12 +23,16 @@ _KINDS_KEPT = 32  # for each part of the model (streams, prompts, media); the mo
 # A further term is used only if it cuts the squared error to this share. A smaller gain would only be fitted noise.
 _WORTH_A_TERM = 0.7
 _LEAST_SHARE = 0.02  # at least this share of a step's time is attributed to the part being fitted
+# A gang's step that is this many times as long as predicted has waited for another rank. It must be less than a
+# prompt's chunk can add to a step, or the model and the chunks that it sizes would make each other grow.
+_WAITED = 1.25
 
 _Step = tuple[Work, float]
 
 
 class StepFit:
     def __init__(self) -> None:
+        self.waits_for_others = False  # the steps are those of a rank of a gang
         self._kinds: dict[Part, OrderedDict[tuple[int, ...], deque[_Step]]] = {part: OrderedDict() for part in TERMS}
 
     def add(self, work: Work, seconds: float) -> None:
@@ -52,7 +59,7 @@ class StepFit:
 
         With `unhindered`, each kind's lower quartile replaces its median, as if no other worker shared the device.
         """
-        speeds = assumed
+        speeds, unhindered = assumed, unhindered or self.waits_for_others
         for part, terms in TERMS.items():
             if not (kinds := self._kinds[part].values()):
                 continue
@@ -68,9 +75,23 @@ class StepFit:
             left = np.maximum(seconds - [without.seconds(work) for work, _ in steps], _LEAST_SHARE * seconds)
             weights = np.sqrt([len(kind) for kind in kinds]) / seconds  # errors count as shares of a step's time
             amounts = np.array([_amounts(part, work) for work, _ in steps], float)
-            values = _least_squares(amounts * weights[:, None], left * weights, _proportions(part, assumed))
+            # Steps that have waited a little would distort what attention costs, so a gang keeps the ratio that it has.
+            is_fixed = self.waits_for_others and part == "prompts" and assumed.pair > 0
+            while True:
+                values = _least_squares(
+                    amounts * weights[:, None], left * weights, _proportions(part, assumed), is_fixed
+                )
+                own = seconds <= _WAITED * (seconds - left + amounts @ values)  # the other kinds have always waited
+                if not self.waits_for_others or own.all() or not own.any():
+                    break
+                amounts, seconds, left, weights = amounts[own], seconds[own], left[own], weights[own]
             speeds = replace(speeds, **dict(zip(terms, values, strict=True)))
         return replace(speeds, guessed=tuple(part for part in TERMS if not self._kinds[part]))
+
+
+def has_waited(speeds: Speeds, work: Work, seconds: float) -> bool:
+    """Whether a step in a gang took so much longer than its own work that another rank must have held it up."""
+    return part_of(work) not in speeds.guessed and seconds > _WAITED * speeds.seconds(work)
 
 
 def is_telling(work: Work) -> bool:
@@ -100,16 +121,16 @@ def _proportions(part: Part, assumed: Speeds) -> np.ndarray:
     return np.array([1, assumed.pair / assumed.token]) if part == "prompts" else np.eye(len(TERMS[part]))[0]
 
 
-def _least_squares(amounts: np.ndarray, seconds: np.ndarray, proportions: np.ndarray) -> list[float]:
+def _least_squares(amounts: np.ndarray, seconds: np.ndarray, proportions: np.ndarray, is_fixed: bool) -> list[float]:
     """Returns the non-negative coefficients that fit best.
 
-    They stay in the ratios that `proportions` gives, unless other ratios fit much better.
+    They stay in the ratios that `proportions` gives, unless those are not fixed and others fit much better.
     """
     rows, terms = amounts.shape
     usual = amounts @ proportions
     best = proportions * (usual @ seconds) / (usual @ usual)
     lowest = np.square(amounts @ best - seconds).sum() + 1e-12
-    for count in range(1, min(terms, rows - 1)):
+    for count in range(1, 1 if is_fixed else min(terms, rows - 1)):
         for others in combinations(range(1, terms), count):
             columns = amounts[:, [0, *others]]
             values = np.linalg.lstsq(columns, seconds)[0]

@@ -8,6 +8,7 @@ import asyncio
 import logging
 import os
 import pkgutil
+import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -56,13 +57,19 @@ class Worker:
         if spec.device == "npu" and (visible := os.environ.get(_VISIBLE_NPUS)):
             # Ray lists the NPUs in the order of a set, and CANN takes only an ascending list.
             os.environ[_VISIBLE_NPUS] = ",".join(sorted(visible.split(","), key=int))
-        if spec.device == "cuda" and spec.config.ranks(spec.role) > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        if (
+            spec.device == "cuda"
+            and spec.config.engine_ranks(spec.role) > 1
+            and os.environ.get("OMP_NUM_THREADS") == "1"
+        ):
             # The value 1 is Ray's default. vLLM would take it for the user's choice, and each rank would load its
             # weights on one thread.
             del os.environ["OMP_NUM_THREADS"]
         if spec.device == "cpu":
             cpu_environment.prepare()
             self._forks = cpu_environment.may_fork()
+        leads_a_gang = spec.rank == 0 and spec.config.parallel_size(spec.role, "data") > 1
+        self._rendezvous = _reserve_port(os.environ["VLLM_HOST_IP"]) if leads_a_gang else None
 
     def __repr__(self) -> str:
         return self._spec.id
@@ -73,7 +80,8 @@ class Worker:
         ids = sorted(ids, key=int) if spec.device == "npu" else ids  # in the order of `_VISIBLE_NPUS`
         # The actor has no device ids on a CPU, nor if the worker spans nodes, where the ranks' own actors hold them.
         devices = tuple(f"{spec.device}:{i}" for i in ids) or (spec.device,)
-        return Whereabouts(context.get_node_id(), os.getpid(), devices)
+        rendezvous = self._rendezvous.getsockname()[:2] if self._rendezvous else None
+        return Whereabouts(context.get_node_id(), os.getpid(), devices, rendezvous)
 
     async def obstacles(self, config: Config) -> Obstacles:
         """Tests whether Mooncake and RDMA work on this node. It skips a test if the config rules that transport out."""
@@ -105,16 +113,16 @@ class Worker:
     async def close_trial(self) -> None:
         await self._trial.close()
 
-    async def configure(self, choice: Choice) -> Configured | None:
+    async def configure(self, choice: Choice, rendezvous: tuple[str, int] | None = None) -> Configured | None:
         """Starts the server and checks the engine's arguments, without loading weights.
 
         Returns None if the model needs no worker of this role. A fleet that has taken over calls this and `load` again,
         and then gets the first call's result.
         """
-        self._configuring = self._configuring or asyncio.create_task(self._configure(choice))
+        self._configuring = self._configuring or asyncio.create_task(self._configure(choice, rendezvous))
         return await asyncio.shield(self._configuring)
 
-    async def _configure(self, choice: Choice) -> Configured | None:
+    async def _configure(self, choice: Choice, rendezvous: tuple[str, int] | None) -> Configured | None:
         args = (self._spec, os.getpid())
         await self._call(asyncio.to_thread, self._check_vllm)
         self._files = await self._call(asyncio.to_thread, model_files.read, self._spec.config)
@@ -125,7 +133,7 @@ class Worker:
         else:
             server_class = await asyncio.to_thread(pkgutil.resolve_name, _SERVER_CLASS)
             self._server = server_class(*args)
-        configured = await self._call(self._server.configure, choice)
+        configured = await self._call(self._server.configure, choice, rendezvous)
         if configured is None:
             return None
         return replace(configured, files=model_files.with_commit(self._files, self._spec.config, configured.commit))
@@ -206,6 +214,17 @@ class Worker:
             except Exception as error:
                 logger.exception("%s failed", getattr(method, "__name__", method))
                 raise DeploymentError(self._spec.without_secrets(repr(error))) from None
+
+
+def _reserve_port(host: str) -> socket.socket:
+    """Binds a free port without listening on it.
+
+    The kernel then gives the port to nobody else, such as another gang on this node, and yet lets vLLM listen on it.
+    """
+    reserved = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind((host, 0))
+    return reserved
 
 
 # One class for each role, so that the Ray dashboard tells them apart.

@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 class _Borrowed:
     """The embeddings that are leased for one job."""
 
-    engine: int
     extents: dict[str, m.Extent]
     imports: ExitStack  # the open `Import` calls; a rank keeps an embedding until its call closes
 
@@ -45,7 +44,7 @@ class Embeddings:
         # Identifies the engine's weights, so that it finds only embeddings that the same weights computed.
         self.weights = ""
 
-    async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
+    async def borrow(self, held: AsyncExitStack, job: m.Job) -> dict[str, m.Extent]:
         """Leases the job's embeddings in this node's pool, and offers them to the ranks, until `held` closes.
 
         Returns the embeddings that were found. The pool first fetches the ones that are on other nodes.
@@ -56,14 +55,14 @@ class Embeddings:
         keys = {pool: [key for key in items if job.borrow[items[key]] == pool] for pool in job.borrow.values()}
         leased = await self._pools.borrow(held, job.pool, keys, job.attempt)
         extents = {items[key]: extent for key, extent in leased.found.items()}
-        held.enter_context(self.offered(job, engine, extents))
+        held.enter_context(self.offered(job, extents))
         return extents
 
     @contextmanager
-    def offered(self, job: m.Job, engine: int, extents: dict[str, m.Extent]) -> Iterator[None]:
+    def offered(self, job: m.Job, extents: dict[str, m.Extent]) -> Iterator[None]:
         """Lets the engine's ranks fetch these embeddings for the job. When the block ends, the ranks drop them."""
         with ExitStack() as imports:
-            self._borrowed[job.id] = _Borrowed(engine, extents, imports)
+            self._borrowed[job.id] = _Borrowed(extents, imports)
             imports.callback(self._borrowed.pop, job.id)
             yield
 
@@ -73,9 +72,8 @@ class Embeddings:
             return None
         extents, calls = {name: borrowed.extents[name] for name in order.names}, []
         for link, rank in self._ranks.importers.items():
-            if rank.engine == borrowed.engine:
-                message = m.Import(order.id, order.job, extents, opens_pool=rank.machine == self._machine)
-                calls.append(borrowed.imports.enter_context(link.open(message)))
+            message = m.Import(order.id, order.job, extents, opens_pool=rank.machine == self._machine)
+            calls.append(borrowed.imports.enter_context(link.open(message)))
         for call in calls:
             expect(m.Imported, await call.next(timeout=None))
         return m.Imported()

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
@@ -27,25 +26,20 @@ from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import EngineFacts, Family
 from ray_epd.connectors.rpc.background import Background
 from ray_epd.connectors.rpc.wire import Caller, Inbox, Link, UnknownMessageError, expect
-from ray_epd.connectors.step_time import Work, attention_pairs
+from ray_epd.connectors.step_time import EFFICIENT_STEP, Work, attention_pairs
 
 HOLD_LIMIT_S = 600.0  # how long prefilled KV waits for its decode worker
-# A step that takes this many times as long as an empty one is efficient, since its fixed cost hardly counts. So a full
-# step is assumed to be no longer than that. Further work stays in our queue, where it can still be reordered.
-_EFFICIENT_STEP = 25
 
 
 class Engine(Protocol):
     """What jobs need of vLLM. `actors/engine/client.py` provides it, so nothing here imports vLLM."""
 
-    engines: tuple[int, ...]  # data-parallel ranks; only a data-parallel group has more than one
-
     def run(
-        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
+        self, job: m.Job, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AbstractAsyncContextManager[Inbox]:
-        """Adds the job to an engine, and yields its results. Leaving the block aborts it and frees its pages."""
+        """Adds the job to the engine, and yields its results. Leaving the block aborts it and frees its pages."""
 
-    async def release(self, job: str, engine: int) -> None:
+    async def release(self, job: str) -> None:
         """Lets the engine reuse the pages of a failed load. Safe only once no copy can write to them."""
 
     def status(self) -> m.WorkerStatus: ...
@@ -56,7 +50,6 @@ class Engine(Protocol):
 
 @dataclass
 class _OpenJob:
-    engine: int
     caller: Caller
     burden: m.Burden
     holds_kv: bool = False  # prefill has finished, and its pages are not yet released
@@ -110,15 +103,15 @@ class Jobs:
                 chunk, cores = self.engine.facts().chunk, len(os.sched_getaffinity(0))
                 return m.Measured(self.meter.speeds, self.meter.unhindered, chunk, cores)
             case m.Describe():
-                ranks = self.ranks.of(0).ranks or self.prefixes.ranks.of(0).ranks
+                ranks = self.ranks.with_kv or self.prefixes.ranks.with_kv
                 return await asyncio.to_thread(describe, self.engine.facts(), [rank.layout for rank in ranks])
             case m.Drain():
                 while self._open:
                     await next(iter(self._open.values())).ended.wait()
 
             # From the ranks of a decode worker
-            case m.GetRanks(engine=engine):
-                return self.ranks.of(engine)
+            case m.GetRanks():
+                return m.RankList(self.ranks.with_kv)
             case m.AwaitKV(job=job):
                 return await self._open[job].kv.follow(caller) if job in self._open else None
             case m.Checksum(endpoint=endpoint):
@@ -136,7 +129,7 @@ class Jobs:
             case m.Computed():
                 self._computed(message, caller.link)
             case m.Loaded():
-                self._loaded(message, caller.link)
+                self._loaded(message)
             case m.AwaitJobs(jobs=jobs):
                 await asyncio.gather(*(self._open[job].ended.wait() for job in jobs if job in self._open))
             case m.JoinPrefixRanks():
@@ -146,7 +139,7 @@ class Jobs:
             case m.CacheChanged():
                 self.prefixes.cache_changed(message)
             case m.PrefixLoaded():
-                self._prefix_loaded(message, caller.link)
+                self._prefix_loaded(message)
             case m.Save():
                 await self.prefixes.save(message, caller.link)
             case m.FetchEmbeddings():
@@ -173,7 +166,7 @@ class Jobs:
         async with AsyncExitStack() as held:
             state = held.enter_context(self._opened(job, caller))
 
-            embeddings = await self.embeddings.borrow(held, job, state.engine)
+            embeddings = await self.embeddings.borrow(held, job)
             if missing := job.borrow.keys() - embeddings.keys():
                 return m.Missing(tuple(missing))
             if job.publish:
@@ -188,7 +181,7 @@ class Jobs:
                     job = _after_waiting(job, clock() - began)
                 pages = await self._queue_and_lease_pages(job, state)
                 began = clock()
-                results = await held.enter_async_context(self.engine.run(job, state.engine, embeddings, pages))
+                results = await held.enter_async_context(self.engine.run(job, embeddings, pages))
             waits_for_prefill = isinstance(job.kv, m.PendingKV)  # that time is not this worker's work
             with self._occupancy.job("computing", counts=not waits_for_prefill):
                 while isinstance(first := expect(m.Message, await results.next(timeout=None)), m.Waited):
@@ -247,8 +240,10 @@ class Jobs:
             seconds += speeds.prompt_seconds(job.length, job.length - job.tokens)
         if self.step_tokens:
             full = Work(embeddings=self.step_tokens) if job.stage == "encoder" else Work(tokens=self.step_tokens)
-            longest_s = job.urgency.gap if job.stage == "decode" else inf
-            self.admission.step_s = min(speeds.seconds(full), _EFFICIENT_STEP * speeds.step, longest_s)
+            # A full step is assumed to be no longer than an efficient one. Further work stays in our queue, where it
+            # can still be reordered.
+            longest_s = job.urgency.gap if job.stage == "decode" else job.gang_gap or inf
+            self.admission.step_s = min(speeds.seconds(full), EFFICIENT_STEP * speeds.step, longest_s)
         held_tokens = job.length if job.stage == "prefill" else 0
         # A decode job of normal or high priority that lacks KV pages blocks the requests behind it in the engine's own
         # queue.
@@ -268,7 +263,7 @@ class Jobs:
         If that fails, prefill goes on holding the KV, and the ranks read it once they have pages.
         """
         if self._prefetch and isinstance(job.kv, m.HeldKV) and job.pool:
-            loaded = await self.ranks.prefetch(state.until_computed, state.engine, m.Prefetch(job.id, job.kv, job.pool))
+            loaded = await self.ranks.prefetch(state.until_computed, m.Prefetch(job.id, job.kv, job.pool))
             if loaded.error is None:
                 state.caller.reply(loaded)
 
@@ -292,7 +287,7 @@ class Jobs:
             seconds := self.meter.speeds.prompt_seconds(job.length, job.length - job.tokens)
         ):
             burden = burden._replace(late_ms=round(1000 * seconds))
-        state = self._open[job.id] = _OpenJob(self._engine_for(job), caller, burden)
+        state = self._open[job.id] = _OpenJob(caller, burden)
         self._load_changed()
         try:
             with state.until_end, state.until_computed:
@@ -301,16 +296,6 @@ class Jobs:
             self._open.pop(job.id).ended.set()
             state.kv.end(None)
             self._load_changed()
-
-    def _engine_for(self, job: m.Job) -> int:
-        """In a data-parallel group, the engine that the client asked for, or else the one with the fewest jobs."""
-        engines = self.engine.engines
-        if job.engine is not None and job.engine in engines:
-            return job.engine
-        if len(engines) == 1:
-            return engines[0]
-        jobs = Counter(other.engine for other in self._open.values())
-        return min(engines, key=jobs.__getitem__)
 
     def _load_changed(self) -> None:
         """Wakes `_report`, whose messages carry the load along with the cache's changes."""
@@ -340,37 +325,35 @@ class Jobs:
         if (state := self._open.get(chunk.job)) is None:
             return
         first = state.kv.so_far is None
-        state.kv.grow(chunk, rank, len(self.ranks.of(state.engine).ranks))
+        state.kv.grow(chunk, rank, len(self.ranks.with_kv))
         if first and state.kv.so_far:
             state.caller.reply(state.kv.so_far)
 
-    def _loaded(self, part: m.Loaded, rank: Link) -> None:
+    def _loaded(self, part: m.Loaded) -> None:
         """Records that a rank has loaded its part of prefill's KV, or failed. After the last rank, tells the proxy."""
-        if (gathered := self.ranks.gather(part, rank)) is None:
+        if (loaded := self.ranks.gather(part)) is None:
             return
-        loaded, engine = gathered
         # A spool holds prefetched KV, and `_prefetch_kv` has already reported that transfer to the proxy.
         is_news = loaded.error or not loaded.from_spool
         if is_news and (state := self._open.get(loaded.job)):
             state.caller.reply(loaded)
         if loaded.error:
-            self._settling.start(self._release_when_settled(loaded, engine))
+            self._settling.start(self._release_when_settled(loaded))
         else:
             self.meter.crossed(loaded.seconds - loaded.waited, loaded.nbytes)
 
-    def _prefix_loaded(self, part: m.PrefixLoaded, rank: Link) -> None:
-        if (gathered := self.prefixes.ranks.gather(part, rank)) is None:
+    def _prefix_loaded(self, part: m.PrefixLoaded) -> None:
+        if (loaded := self.prefixes.ranks.gather(part)) is None:
             return
-        loaded, _ = gathered
         if state := self._open.get(loaded.job):
             state.caller.reply(replace(loaded, fetched=state.fetched))
         self.meter.loaded(loaded)
 
-    async def _release_when_settled(self, loaded: m.Loaded, engine: int) -> None:
+    async def _release_when_settled(self, loaded: m.Loaded) -> None:
         """After a failed load, gives its pages back to the engine as soon as no copy can still write to them."""
         if loaded.unsettled:
-            await self.ranks.settled(engine, loaded.job)
-        await self.engine.release(loaded.job, engine)
+            await self.ranks.settled(loaded.job)
+        await self.engine.release(loaded.job)
 
 
 def _after_waiting(job: m.Job, seconds: float) -> m.Job:

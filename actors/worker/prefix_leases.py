@@ -32,39 +32,33 @@ class Prefixes:
         self.pool: m.Address | None = None  # this node's pool, as the last job named it
         self._joined = asyncio.Condition()
         self._format: PageFormat | None = None
-        self._schedulers = 0  # more than one in a data-parallel group
 
     async def join(self, joining: m.JoinPrefixRanks, link: Link) -> m.RankList:
-        """Registers a rank, and waits for its engine's other ranks. Together their layouts give a page's format."""
-        engine = joining.rank.engine
+        """Registers a rank, and waits for the engine's other ranks. Together their layouts give a page's format."""
 
         def complete() -> bool:
-            return len(self.ranks.of(engine).ranks) == joining.ranks
+            return len(self.ranks.with_kv) == joining.ranks
 
         self.ranks.add(joining.rank, link)
         async with self._joined:
             if complete():
-                self._format = PageFormat([rank.layout for rank in self.ranks.of(engine).ranks])
+                self._format = PageFormat([rank.layout for rank in self.ranks.with_kv])
                 self._joined.notify_all()
             await self._joined.wait_for(complete)
-        return self.ranks.of(engine)
+        return m.RankList(self.ranks.with_kv)
 
     async def learn_spec(self, spec: CacheSpec) -> None:
-        """Completes a scheduler's cache spec with what only the ranks know: the size and format of a page."""
+        """Completes the scheduler's cache spec with what only the ranks know: the size and format of a page."""
         async with self._joined:
             form = await self._joined.wait_for(lambda: self._format)
         assert form is not None
         groups = tuple(replace(group, page_bytes=form.page_bytes[group.index]) for group in spec.groups)
         namespace = form.namespace + self.values
         self.spec = replace(spec, groups=groups, namespace=namespace, pooled=spec.pooled and self._near)
-        self._schedulers += 1
 
     def cache_changed(self, change: m.CacheChanged) -> None:
-        """Tells the proxies which blocks the engine has cached or evicted.
-
-        A data-parallel group reports nothing, since a job may land on any of its engines.
-        """
-        if self.spec and self._schedulers == 1:
+        """Tells the proxies which blocks the engine has cached or evicted."""
+        if self.spec:
             self.feed.update(self._named(change.added), self._named(change.removed))
 
     async def read_ahead(self, job: m.Job) -> m.Gathered:
@@ -103,7 +97,7 @@ class Prefixes:
             path = next((extent.path for extent in room.values()), "")
             offsets = [room[key].offset if key in room else None for key in shapes]
             write = m.WritePages(save.id, path, offsets, save.compare_bytes)
-            written = await self.ranks.ask(held, save.engine, write, m.Copied)
+            written = await self.ranks.ask(held, write, m.Copied)
             self._meter.saved(written)
             intact = await scheduler.call(m.ConfirmSave(save.id), timeout=None)
             if intact and room and not written.error:

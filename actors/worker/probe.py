@@ -44,6 +44,8 @@ _TIMEOUT_S = 300.0  # an engine's first step may compile kernels
 _SLOT_WAIT_S = 30.0  # how long a LoRA's test may wait, as when streams with other adapters fill all of `max_loras`
 _PROMPT = list(range(1, 9))
 _SHORT_TOKENS = 4
+_MEASURED_STEPS = 16
+_STEP_REPORT_S = 0.25  # by then the engine has reported its last steps
 _NOT_FINITE = "mend the checkpoint, or if its numbers overflow, set `engine.dtype` to a wider type"
 _NAME = "ray-epd-probe"  # the test item's key; no client's item can have it, since their keys are hashes
 # The sizes to try for the test item; the one with the fewest tokens is used. A narrow image is among them because some
@@ -85,9 +87,20 @@ async def check_adapter(engine: VllmEngine, adapter: m.Adapter, *, generates: bo
 
 async def _generate(engine: VllmEngine, adapter: m.Adapter | None) -> None:
     request = _request(_PROMPT, None, logprobs=0, adapter=adapter)
-    for index in engine.engines:
-        async with engine.run(m.Job(id=uuid4().hex, stage="decode", request=request), index, {}, {}) as steps:
-            await _succeed(steps)
+    async with engine.run(m.Job(id=uuid4().hex, stage="decode", request=request), {}, {}) as steps:
+        await _succeed(steps)
+
+
+async def measure_alone(engine: VllmEngine) -> None:
+    """Runs a few prompts and short answers on rank 0 of a gang, while its steps wait for no other rank."""
+    limits = engine.limits
+    for length in measuring_prompts(min(limits.sequence // 2, limits.prompt)):
+        request = text_request([1] * length, SamplingParams(max_tokens=_MEASURED_STEPS, temperature=0, ignore_eos=True))
+        request.cache_salt = uuid4().hex
+        async with engine.run(m.Job(id=uuid4().hex, stage="decode", request=encode_request(request)), {}, {}) as steps:
+            while not expect(m.Output, await steps.next(_TIMEOUT_S)).finished:
+                pass
+    await asyncio.sleep(_STEP_REPORT_S)
 
 
 async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: m.Address, most_tokens: int) -> None:
@@ -97,8 +110,8 @@ async def move_kv(engine: VllmEngine, ranks: Ranks, prefill: m.Address, decode: 
     """
     peers = Peers()
     try:
-        sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks(0))).ranks]
-        for rank in ranks.of(0).ranks:
+        sources = [rank.layout for rank in expect(m.RankList, await peers.call(prefill, m.GetRanks())).ranks]
+        for rank in ranks.with_kv:
             await asyncio.to_thread(Planner, sources, rank.layout)  # raises if the layouts do not fit
         for length in (_SHORT_TOKENS, *measuring_prompts(most_tokens)):
             await _hand_off(peers, prefill, decode, *engine.probe_requests(length))
@@ -128,10 +141,9 @@ async def encode(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -> MediaS
     if (found := await _test_item(engine, model, largest=False)) is None:
         return None
     prompt, feature, item_alone = found
-    for index in engine.engines:
-        async with engine.run(_job(item_alone, _NAME), index, {}, {}) as steps:
-            await _succeed(steps)
-            shape, embedding = await _export(ranks)
+    async with engine.run(_job(item_alone, _NAME), {}, {}) as steps:
+        await _succeed(steps)
+        shape, embedding = await _export(ranks)
     (without_pixels,) = strip_covered_mm_data([feature], len(prompt), model.uses_mrope)
     return MediaSample(_request(prompt, without_pixels, logprobs=0), len(prompt), Item.of(feature), shape, embedding)
 
@@ -141,10 +153,9 @@ async def encode_largest(engine: VllmEngine, ranks: Ranks, model: ModelConfig) -
     if (found := await _test_item(engine, model, largest=True)) is None:
         return
     _, feature, item_alone = found
-    for index in engine.engines:
-        async with engine.run(_job(item_alone, feature.identifier), index, {}, {}) as steps:
-            await _succeed(steps)
-            await asyncio.gather(*(rank.call(m.Forget((feature.identifier,))) for rank in ranks.exporters))
+    async with engine.run(_job(item_alone, feature.identifier), {}, {}) as steps:
+        await _succeed(steps)
+        await asyncio.gather(*(rank.call(m.Forget((feature.identifier,))) for rank in ranks.exporters))
 
 
 async def _test_item(
@@ -165,11 +176,10 @@ async def _test_item(
 async def load(engine: VllmEngine, embeddings: Embeddings, sample: MediaSample) -> None:
     """Has a language model compute the sample's prompt. The prompt has no pixels, so the embedding must load."""
     with _scratch(sample.shape, sample.embedding) as (extent, _):
-        for index in engine.engines:
-            job, extents = _job(sample.request, _NAME), {_NAME: extent}
-            with embeddings.offered(job, index, extents):
-                async with engine.run(job, index, extents, {}) as steps:
-                    await _succeed(steps)
+        job, extents = _job(sample.request, _NAME), {_NAME: extent}
+        with embeddings.offered(job, extents):
+            async with engine.run(job, extents, {}) as steps:
+                await _succeed(steps)
 
 
 def _dummy_item(model: ModelConfig, largest: bool) -> tuple[list[int], MultiModalFeatureSpec] | None:

@@ -18,53 +18,44 @@ class Ranks:
     def __init__(self) -> None:
         self.exporters: list[Link] = []  # to the ranks that hand out the embeddings that they compute
         self.importers: dict[Link, m.Importer] = {}  # the ranks that feed embeddings to the model
-        self._engines: dict[int, list[m.Rank]] = defaultdict(list)  # the ranks that have KV, by engine
+        self.with_kv: tuple[m.Rank, ...] = ()  # in order
+        self._kv_links: list[Link] = []
         self._reports: dict[str, list[Any]] = defaultdict(list)  # by job, until every rank has reported its load
-        self._engine_of: dict[Link, int] = {}
         self.by_endpoint: dict[str, Link] = {}
 
     def add(self, rank: m.Rank | m.Exporter | m.Importer, link: Link) -> None:
         if isinstance(rank, m.Rank):
-            self._engines[rank.engine].append(rank)
-            self._engines[rank.engine].sort(key=lambda known: known.layout.rank)
-            self._engine_of[link], self.by_endpoint[rank.endpoint] = rank.engine, link
+            self.with_kv = tuple(sorted((*self.with_kv, rank), key=lambda known: known.layout.rank))
+            self._kv_links.append(link)
+            self.by_endpoint[rank.endpoint] = link
         elif isinstance(rank, m.Importer):
             self.importers[link] = rank
         else:
             self.exporters.append(link)
 
-    def of(self, engine: int) -> m.RankList:
-        return m.RankList(tuple(self._engines[engine]))
-
-    def gather(self, report: L, link: Link) -> tuple[L, int] | None:
-        """Collects the ranks' reports of one load.
-
-        Returns None until every rank has reported. Then returns the merged report and the ranks' engine.
-        """
-        engine = self._engine_of[link]
+    def gather(self, report: L) -> L | None:
+        """Collects the ranks' reports of one load. Returns the merged report once every rank has reported."""
         self._reports[report.job].append(report)
-        if len(self._reports[report.job]) < len(self._engines[engine]):
+        if len(self._reports[report.job]) < len(self.with_kv):
             return None
-        return _total(self._reports.pop(report.job)), engine
+        total: L = _total(self._reports.pop(report.job))
+        return total
 
-    async def ask(self, held: ExitStack, engine: int, message: m.Message, reply: type[C]) -> C:
-        """Has every rank of the engine make a copy, and sums their replies. The calls stay open until `held` closes."""
-        calls = [held.enter_context(link.open(message)) for link in self._links_of(engine)]
+    async def ask(self, held: ExitStack, message: m.Message, reply: type[C]) -> C:
+        """Has every rank make a copy, and sums their replies. The calls stay open until `held` closes."""
+        calls = [held.enter_context(link.open(message)) for link in self._kv_links]
         return _total([expect(reply, await call.next(timeout=None)) for call in calls])
 
-    async def prefetch(self, held: ExitStack, engine: int, prefetch: m.Prefetch) -> m.Loaded:
+    async def prefetch(self, held: ExitStack, prefetch: m.Prefetch) -> m.Loaded:
         """Has all ranks fetch the KV and keep it until `held` closes. If one rank fails, all drop it at once."""
-        loaded = await self.ask(held, engine, prefetch, m.Loaded)
+        loaded = await self.ask(held, prefetch, m.Loaded)
         if loaded.error:
             held.close()
         return loaded
 
-    async def settled(self, engine: int, job: str) -> None:
+    async def settled(self, job: str) -> None:
         """Returns when the job's failed load can no longer write to the engine's pages, on any rank."""
-        await asyncio.gather(*(link.call(m.AwaitJobs((job,)), timeout=None) for link in self._links_of(engine)))
-
-    def _links_of(self, engine: int) -> list[Link]:
-        return [link for link, its_engine in self._engine_of.items() if its_engine == engine]
+        await asyncio.gather(*(link.call(m.AwaitJobs((job,)), timeout=None) for link in self._kv_links))
 
 
 def _total(reports: list[C]) -> C:

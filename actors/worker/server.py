@@ -29,7 +29,7 @@ from ray_epd.actors.media.processes import Processes
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.worker import probe
 from ray_epd.actors.worker.jobs import Jobs
-from ray_epd.actors.worker.spec import ENGINE_DIED, Configured, MediaSample, Started, WorkerSpec
+from ray_epd.actors.worker.spec import ENGINE_DIED, LOST_A_RANK, Configured, MediaSample, Started, WorkerSpec
 from ray_epd.actors.worker.suspect_tracker import SuspectTracker
 from ray_epd.actors.worker.watchdog import StuckError, watch_processes, watch_steps
 from ray_epd.configs import digests
@@ -55,10 +55,10 @@ class WorkerServer:
         self._forked = actor_pid != os.getpid()
         self._exiting: asyncio.Task[NoReturn] | None = None
 
-    async def configure(self, choice: Choice) -> Configured | None:
+    async def configure(self, choice: Choice, rendezvous: tuple[str, int] | None) -> Configured | None:
         """Opens the socket for jobs and builds vLLM's config, without loading weights.
 
-        Returns None if the model needs no worker of this role.
+        Returns None if the model needs no worker of this role. `rendezvous` is the host and port of its gang's rank 0.
         """
         spec, transfer, host = self._spec, self._spec.config.transfer, os.environ["VLLM_HOST_IP"]
         backend = choice.backend
@@ -80,12 +80,14 @@ class WorkerServer:
             os.environ.update(collectives.engine_environment(spec.device))
         self._handoff = handoff.create(spec.config, spec.role, spec.id, settings)
         build = partial(engine_config.build, spec.pinned_config, spec.role, spec.device, settings, self._handoff)
-        config = await asyncio.to_thread(build, spec.index, spec.checks_adapters)
+        gang = engine_config.GangRank(spec.rank, *rendezvous or ())
+        config = await asyncio.to_thread(build, spec.index, spec.checks_adapters, gang)
         if config is None:
             return None
         self._config = config
         model = config.vllm.model_config
-        return Configured(str(model.dtype), config.pickled(), getattr(model.revision, "resolved", None))
+        commit = getattr(model.revision, "resolved", None)
+        return Configured(str(model.dtype), config.pickled(), commit, is_moe=bool(model.is_moe))
 
     async def load(self, weights: str) -> Started:
         """Starts the engine. If that fails, raises a DeploymentError whose text is the root cause.
@@ -115,7 +117,7 @@ class WorkerServer:
         # Only after loading, or engines with a higher niceness would get little CPU time until the others had loaded.
         await self.take_priority(self._spec.role)
         self._jobs.engine = self._engine = engine
-        vital = (engine.pump(), watch_processes(self._actor), watch_steps(engine.ping))
+        vital = (engine.pump(), watch_processes(self._actor, engine.coordinator), watch_steps(engine.ping))
         self._vital = list(map(asyncio.create_task, vital))  # each ends only by raising, when the engine has failed
         for task in self._vital:
             task.add_done_callback(self._exit)
@@ -125,9 +127,13 @@ class WorkerServer:
         if self._spec.device != "cpu":
             self._jobs.step_tokens = config.scheduler_config.max_num_batched_tokens
         self._jobs.kv_tokens, self._jobs.admission.most_held = kv_tokens or inf, kv_tokens // 2
-        self._jobs.admission.lanes = len(engine.engines) * config.parallel_config.pipeline_parallel_size
+        self._jobs.admission.lanes = config.parallel_config.pipeline_parallel_size
         tasks = await engine.supported_tasks()
         await self._surviving(probe.check_weights(engine, generates=self._spec.role != "encoder"))
+        if config.parallel_config.data_parallel_size > 1:
+            if self._spec.rank == 0 and self._spec.device != "cpu":  # a CPU would take many seconds
+                await self._surviving(probe.measure_alone(engine))
+            self._jobs.meter.join_gang(self._spec.rank)
         self._collecting = asyncio.create_task(garbage.collect())
         return Started(
             address=self._address,
@@ -188,7 +194,7 @@ class WorkerServer:
     def _timing(self) -> Timing:
         """Returns the scheduler plugin's settings for sharing a device or cores with other engines.
 
-        Data-parallel engines step together, so none of them may delay a step. The number of threads can change only in
+        The engines of a gang step together, so none of them may delay a step. The number of threads can change only in
         an engine with a single rank, since only that rank runs in its scheduler's process.
         """
         spec, config = self._spec, self._spec.config
@@ -196,11 +202,13 @@ class WorkerServer:
             return Timing(self._address)
         device = os.environ.get("CUDA_VISIBLE_DEVICES" if spec.device == "cuda" else "ASCEND_RT_VISIBLE_DEVICES", "")
         name = f"ray-epd-{os.geteuid()}-{spec.device}{'' if spec.device == 'cpu' else device}"
-        threads_move = spec.device == "cpu" and config.ranks(spec.role) == 1 and cpu_environment.threads_are_free()
+        threads_move = (
+            spec.device == "cpu" and config.engine_ranks(spec.role) == 1 and cpu_environment.threads_are_free()
+        )
         return Timing(
             self._address,
             neighbours=str(Path(tempfile.gettempdir(), name)),
-            may_pace=config.parallel_size(spec.role, "data") == 1,
+            may_pace=self._config.vllm.parallel_config.data_parallel_size == 1,
             most_threads=cores.available(spec.cores) if threads_move else 0,
         )
 
@@ -223,6 +231,8 @@ class WorkerServer:
             cause = str(error) if isinstance(error, StuckError) else self._engine.cause_of_death()
             logger.error("%s exits, because its engine has failed: %s", self._spec.id, cause or repr(error))
             told = f"its engine crashed ({cause})" if cause else f"its engine was killed or stopped ({error})"
+            if self._engine.has_lost_its_gang():  # no request on this worker is to blame
+                cause, told = None, LOST_A_RANK
             self._crash_report.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
             await (self._suspect_tracker.report_crash(cause) if cause else asyncio.sleep(_CRASH_REPORT_S))
         finally:

@@ -13,6 +13,7 @@ from ray_epd.connectors.messages.fleet import Sharing
 from ray_epd.connectors.records import Record
 
 ENGINE_DIED = "its engine has died"  # part of the error when the engine dies during a start-up probe
+LOST_A_RANK = "its engine has lost another rank of its gang"  # as a cause of death
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class WorkerSpec:
     commit: str | None = None  # the commit of a model on a hub, once another worker has resolved its revision
     # False once the config has been accepted, so that a LoRA whose files vanish does not stop new workers.
     checks_adapters: bool = True
+    rank: int = 0  # in its gang
 
     def without_secrets(self, error: str) -> str:
         """Redacts an error before it leaves the worker, since the status shows it to anyone with the read-only key."""
@@ -53,6 +55,7 @@ class Whereabouts:
     node: str
     pid: int  # the actor's
     devices: tuple[str, ...]
+    rendezvous: tuple[str, int] | None = None  # a host and port that rank 0 of a gang keeps free for the others to dial
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class Configured:
     front_end: bytes
     commit: str | None = None  # of a model on a hub
     files: ModelFiles = field(default_factory=ModelFiles)
+    is_moe: bool = False
 
 
 class Started(Record, frozen=True, kw_only=True):

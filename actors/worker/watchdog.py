@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 import psutil
@@ -15,11 +16,16 @@ class StuckError(RuntimeError):
     """The engine runs, but a step does not end. A request may be to blame."""
 
 
-async def watch_processes(actor: psutil.Process) -> NoReturn:
-    """Raises once the actor or a process of the engine has been stopped, as by SIGSTOP, for several seconds."""
+async def watch_processes(actor: psutil.Process, coordinator: BaseProcess | None = None) -> NoReturn:
+    """Raises once the actor or a process of the engine has been stopped, as by SIGSTOP, for several seconds.
+
+    Also raises if a gang's `coordinator` has ended. vLLM would not notice, and idle ranks would never be woken again.
+    """
     processes, stopped_s = [actor, *psutil.Process().children(recursive=True)], 0
     while stopped_s < _STOPPED_LIMIT_S:
         await asyncio.sleep(1)
+        if coordinator and not coordinator.is_alive():
+            raise RuntimeError("the coordinator of its gang has ended")
         stopped_s = stopped_s + 1 if any(map(_is_stopped, processes)) else 0
     raise RuntimeError("one of its processes is stopped")
 

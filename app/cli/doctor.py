@@ -227,10 +227,16 @@ def _on_cluster(config: Config, device: Device, address: str) -> Finding:
 
 def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where: str) -> Finding:
     """Says whether Ray could place all workers of the config on `nodes`, each given as its Ray resources."""
+    sizes = {role: placement.gang_size(config, role, is_moe=None) for role in ROLES}
     try:
-        workers = [placement.place(config, role, device) for role in ROLES for _ in range(config.role(role).replicas)]
+        workers = [
+            placement.place(config, role, device, sizes[role])
+            for role in ROLES
+            for _ in range(config.role(role).replicas * config.parallel_size(role, "data") // sizes[role])
+        ]
     except DeploymentError as error:
         return Finding(PROBLEM, "fit", str(error), "remove that key")
     if lack := placement.shortage(workers, nodes):
         return Finding(PROBLEM, "fit", f"on {where}, {lack}", "add nodes, or lower `replicas` or the parallel sizes")
-    return Finding(OK, "fit", f"Ray can place {len(workers)} workers on {where}")
+    count = sum(config.role(role).replicas * config.parallel_size(role, "data") for role in ROLES)
+    return Finding(OK, "fit", f"Ray can place {count} workers on {where}")

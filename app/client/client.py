@@ -285,4 +285,5 @@ def _settled(status: Mapping[str, Any]) -> bool:
     for worker in workers:
         if worker["state"] == "failed":
             raise DeploymentError(f"{worker['error']}\nThe fleet goes on trying until you scale back.")
-    return all(worker["state"] == "ready" for worker in workers) and len(workers) == sum(status["replicas"].values())
+    wanted = sum(status["wanted_workers"].values())
+    return all(worker["state"] == "ready" for worker in workers) and len(workers) == wanted

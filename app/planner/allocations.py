@@ -19,6 +19,7 @@ from ray_epd.configs.schema import ROLES, Role, parse
 # the shares of a device's memory to try for a colocated encoder
 _ENCODER_FRACTIONS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 _SHORTLISTED_PER_FAMILY = 3  # how many allocations to simulate in each family that has no encoders
+_DEEPEP_BACKENDS = {"prefill": "deepep_high_throughput", "decode": "deepep_low_latency"}
 
 
 class Allocation(NamedTuple):
@@ -28,6 +29,9 @@ class Allocation(NamedTuple):
     prefill_tensor: int | None  # the tensor parallel size; None keeps the size that the config sets
     decode_tensor: int | None
     shares: float = 0.0  # if above 0, each worker that computes prompts gives this share of its device to an encoder
+    prefill_gang: int = 0  # if above 0, a replica has so many data-parallel ranks, with expert parallelism
+    decode_gang: int = 0
+    deepep: bool = False  # the gangs use DeepEP's kernels
 
     @property
     def replicas(self) -> dict[Role, int]:
@@ -38,9 +42,9 @@ class Allocation(NamedTuple):
         return not (self.encoder or self.prefill)
 
     @property
-    def family(self) -> tuple[bool, bool, float]:
-        """Groups similar allocations: by whether they have encoders, whether they have prefill, and by `shares`."""
-        return bool(self.encoder), bool(self.prefill), self.shares
+    def family(self) -> tuple[bool, bool, bool, float]:
+        """Groups similar allocations: by whether they have encoders, prefill and gangs, and by `shares`."""
+        return bool(self.encoder), bool(self.prefill), bool(self.decode_gang), self.shares
 
     @property
     def host(self) -> Role:
@@ -51,6 +55,7 @@ class Allocation(NamedTuple):
         """Returns a copy of a config's `args` with this allocation applied, and without `autoscale`."""
         config, args = parse(args), {key: deepcopy(value) for key, value in args.items() if key != "autoscale"}
         tensors = {"encoder": 1, "prefill": self.prefill_tensor, "decode": self.decode_tensor}
+        gangs: dict[Role, int] = {"prefill": self.prefill_gang * bool(self.prefill), "decode": self.decode_gang}
         fractions = {"encoder": self.shares, self.host: round(1 - self.shares, 6)} if self.shares else {}
         for role, count in self.replicas.items():
             section = args[role] = dict(args.get(role) or {}) | {"replicas": count}
@@ -59,6 +64,14 @@ class Allocation(NamedTuple):
                 section["device_fraction"] = fractions[role]
             if self.decode_tensor and count:
                 section["engine"] = config.role(role).engine | {"tensor_parallel_size": tensors[role]}
+            if gang := gangs.get(role):
+                section["engine"] |= {"data_parallel_size": gang, "enable_expert_parallel": True}
+                if self.deepep and "all2all_backend" not in config.engine_of(role):
+                    section["engine"]["all2all_backend"] = _DEEPEP_BACKENDS[role]
+                section["span_nodes"] = gang > SimulationConfig.devices_per_node
+            elif self.decode_tensor and count and config.parallel_size(role, "data") > 1:
+                section["engine"]["data_parallel_size"] = 1
+                section.pop("span_nodes", None)
         if config.routing.split != "auto":
             args["routing"] = {"split": "auto"}
         return args
@@ -93,6 +106,7 @@ class Allocations:
         sizes = self._source.tensor_sizes()
         shapes = [Allocation(0, 0, 1, None, size) for size in sizes]
         shapes += [Allocation(0, 1, 1, prefill, decode) for prefill, decode in product(sizes, sizes)]
+        shapes += [shape._replace(deepep=self._source.has_deepep) for shape in self._gang_shapes(sizes[-1])]
         if self._load.usual.image:
             shapes += [shape._replace(encoder=1) for shape in shapes]
         found, refusal = {}, UnfitShapeError()
@@ -107,6 +121,16 @@ class Allocations:
         if not found:
             raise refusal
         return found
+
+    def _gang_shapes(self, tensor: int | None) -> Iterator[Allocation]:
+        """Decode as a gang of one-device ranks: alone, after prefill gangs, or after prefill of this tensor size."""
+        sizes = self._source.gang_sizes()
+        for decode in sizes:
+            yield Allocation(0, 0, 1, None, 1, decode_gang=decode)
+            yield Allocation(0, 1, 1, tensor, 1, decode_gang=decode)
+            yield from (
+                Allocation(0, 1, 1, 1, 1, prefill_gang=size, decode_gang=decode) for size in sizes if size <= decode
+            )
 
     def _shared_costings(self, shape: Allocation) -> dict[Allocation, _Costing]:
         """Returns the costs of `shape` with its encoder colocated on another worker's device.
@@ -135,8 +159,9 @@ class Allocations:
         )
         ttft_shares, within = [], 0
         for arrival in self._spread:
-            alone = prompts.speeds.step + prompts.engines * prompts.speeds.prompt_seconds(arrival.prompt)
-            alone += media.engines * media.speeds.embedding * (max if shape.encoder else sum)((0, *arrival.images))
+            alone = prompts.speeds.step + prompts.speeds.prompt_seconds(arrival.prompt)
+            alone -= prompts.shared_token * arrival.prompt * (1 - 1 / prompts.per_replica)
+            alone += media.speeds.embedding * (max if shape.encoder else sum)((0, *arrival.images))
             ttft_shares.append(alone / fleet.targets_of(arrival).first_token)
             fits = arrival.prompt + arrival.answer <= decode.sequence
             within += fits and ttft_shares[-1] <= 1 and decode.speeds.step_seconds(1, arrival.prompt) <= fleet.gap
@@ -203,13 +228,13 @@ class Allocations:
 
     def shortlist(self, devices: int) -> list[Allocation]:
         """Returns the most promising allocations of each family, on at most `devices`."""
-        families: dict[tuple[bool, bool, float], list[Allocation]] = {}
+        families: dict[tuple[bool, bool, bool, float], list[Allocation]] = {}
         for shape in self._feasible:
             if best := max(self._candidate_counts(shape, devices), key=self._estimated_goodput, default=None):
                 families.setdefault(shape.family, []).append(best)
         return [
             allocation
-            for (has_encoders, _, _), family in families.items()
+            for (has_encoders, *_), family in families.items()
             for allocation in sorted(family, key=self._estimated_goodput, reverse=True)[
                 : 1 if has_encoders else _SHORTLISTED_PER_FAMILY
             ]

@@ -15,7 +15,7 @@ from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.sources import SpeedSource
 from ray_epd.app.proxy.observe.percentiles import Percentiles
 from ray_epd.configs.plain_text import table
-from ray_epd.configs.schema import ROLES, Config, parse
+from ray_epd.configs.schema import Config, parse
 
 _WIDTH, _BAR = 110, 50
 _STATISTICS = ("mean", "p50", "p90", "p99")
@@ -155,7 +155,13 @@ def _provenance(source: SpeedSource, config: Config, load: OfferedLoad) -> Itera
 
 
 def _words(allocation: Allocation) -> str:
-    tensors = dict(zip(ROLES, (None, allocation.prefill_tensor, allocation.decode_tensor), strict=True))
+    def layout(tensor: int | None, gang: int) -> str:
+        return f" (DP {gang}, EP)" if gang else f" (TP {tensor})" if (tensor or 1) > 1 else ""
+
+    layouts = {
+        "prefill": layout(allocation.prefill_tensor, allocation.prefill_gang),
+        "decode": layout(allocation.decode_tensor, allocation.decode_gang),
+    }
     names = {
         "encoder": f"encoder (on {allocation.shares:g} of {allocation.host}'s device)"
         if allocation.shares
@@ -163,7 +169,7 @@ def _words(allocation: Allocation) -> str:
     }
     names |= {"decode": "plain"} if allocation.is_plain else {}
     return ", ".join(
-        f"{count} {names.get(role, role)}{f' (TP {tensors[role]})' if (tensors[role] or 1) > 1 else ''}"
+        f"{count} {names.get(role, role)}{layouts.get(role, '')}"
         for role, count in allocation.replicas.items()
         if count
     )

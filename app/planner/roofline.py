@@ -7,12 +7,14 @@ attention. Those costs are evaluated at the load's `TypicalSizes`.
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from math import ceil, inf
 from typing import Any, NamedTuple
 
+from ray_epd.actors import placement
 from ray_epd.app.planner.accelerators import Accelerator
 from ray_epd.app.planner.checkpoint.architecture import Architecture
 from ray_epd.app.planner.checkpoint.precision import Precision
-from ray_epd.app.planner.simulator.simulation_config import Launches, Workers
+from ray_epd.app.planner.simulator.simulation_config import Launches, SimulationConfig, Workers
 from ray_epd.configs.schema import Config, Role
 from ray_epd.configs.vllm_spelling import without_unit
 from ray_epd.connectors.messages import Speeds
@@ -31,7 +33,10 @@ GRAPH_LAUNCH_S = 0.5e-3
 GRAPH_TOKENS = 512  # vLLM captures CUDA graphs for steps up to this size
 LAYER_LAUNCH_S = 0.5e-3  # per layer without a CUDA graph, as in a step above `GRAPH_TOKENS` or in a vision tower
 
-NETWORK_BYTES_PER_S = 40e9
+NETWORK_BYTES_PER_S = 40e9  # of each device's own network card
+DEVICES_PER_NODE = SimulationConfig.devices_per_node
+ALL_TO_ALL_S = 25e-6  # the assumed fixed latency of sending tokens to their experts, or back
+_GATHERING_BACKEND, _BY_NODE_BACKEND = "allgather_reducescatter", "deepep_high_throughput"
 _HOST_SHARE = 0.8
 _GIB = 1 << 30
 RESERVED_BYTES = 3 * _GIB  # for activations, graphs and the collectives' buffers
@@ -44,7 +49,7 @@ class TypicalSizes(NamedTuple):
     prompt: float  # tokens
     sequence: float  # tokens, in the middle of an answer
     image: float  # the tokens (embeddings) of one image
-    streams: float = 1  # how many requests one worker decodes at once
+    streams: float = 1  # how many requests one replica decodes at once
     images: float = 1  # the number of images in a request that has any
 
 
@@ -71,12 +76,14 @@ class Roofline:
             self._speeds(),
             kv_tokens=self._kv_tokens(),
             batch_tokens=batch,
-            streams=self._number("max_num_seqs", 1024 if is_large else 256) * self._parallel("data"),
+            streams=self._number("max_num_seqs", 1024 if is_large else 256),
             devices=config.devices({self.role: 1}),
             longest=longest if cuts_prompts else min(longest, batch),
             launches=self._launches(),
-            engines=self._parallel("data"),
+            per_replica=self._parallel("data"),
             cuts_prompts=cuts_prompts,
+            is_gang=self._gang > 1,
+            shared_token=self._shared_token(),
         )
 
     @property
@@ -101,8 +108,13 @@ class Roofline:
 
     @property
     def _lanes(self) -> int:
-        """How many batches a worker runs at once, through pipeline and data parallelism."""
-        return self.config.ranks(self.role) // self._parallel("tensor")
+        """How many batches a worker runs at once, through pipeline parallelism."""
+        return self.config.engine_ranks(self.role) // self._parallel("tensor")
+
+    @property
+    def _gang(self) -> int:
+        """How many workers share the experts."""
+        return placement.gang_size(self.config, self.role, is_moe=bool(self.model.expert_share))
 
     @property
     def _kv_ranks(self) -> int:
@@ -117,7 +129,7 @@ class Roofline:
     @property
     def _rank_layer_bytes(self) -> float:
         """The bytes of the language model's layer weights on one rank."""
-        nbytes = self.bits.weight_bytes["shared"] + self.bits.weight_bytes["experts"] / self._parallel("data")
+        nbytes = self.bits.weight_bytes["shared"] + self.bits.weight_bytes["experts"] / self._gang
         return nbytes / self._parallel("tensor") / self._parallel("pipeline")
 
     @property
@@ -134,15 +146,17 @@ class Roofline:
         model, bits, usual, lanes, ranks = self.model, self.bits, self.usual, self._lanes, self._parallel("tensor")
         read = 1 / (MEMORY_SHARE * self.device.memory_gb_per_s * 1e9)  # seconds for a byte
         read_weight = read + self._offloaded_share * (1 / self._host_bytes_per_s - read)
-        experts = read_weight * bits.weight_bytes["experts"] / ranks / self._parallel("data")
+        experts = read_weight * bits.weight_bytes["experts"] / ranks / self._gang
         inactive = (1 - model.expert_share) ** usual.streams  # the share of the experts that no stream needs
-        activated = inactive * model.expert_share  # the share that one more stream activates
+        # The share that one more stream activates. In a gang that falls on all ranks alike, so it counts as fixed.
+        activated = inactive * model.expert_share if self._gang == 1 else 0.0
         head = model.vocabulary * model.width  # the LM head's parameters, which may be tied to the embedding
         head_bytes = bits.weight_bytes["head"] or head * bits.plain / 8
         weights = (read_weight * bits.weight_bytes["shared"] + read * head_bytes) / ranks
-        overhead = model.layers * (LAYER_S + 2 * ALL_REDUCE_S * (ranks - 1).bit_length())
-        token = sum(self._multiply(2 * values, narrow) for narrow, values in bits.products.items()) / ranks
-        token += self._activations(model.layers, model.width, ranks)
+        overhead = model.layers * (
+            LAYER_S + 2 * ALL_REDUCE_S * (ranks - 1).bit_length() + 2 * ALL_TO_ALL_S * (self._gang > 1)
+        )
+        token = self._products() + self._activations(model.layers, model.width, ranks) + self._all_to_all()
         state = 2 * read * _STATE_BYTES * model.state_values / ranks
         stream = token + self._multiply(2 * head, bits.plain) / ranks + experts * activated + state + STREAM_S
         link = NETWORK_BYTES_PER_S * ranks
@@ -152,14 +166,45 @@ class Roofline:
             context=read * model.read_bytes(bits.kv, usual.sequence) / self._kv_ranks / lanes,
             token=(token + experts * inactive / max(256, usual.prompt)) / lanes,
             pair=self._multiply(model.pair_flops(usual.prompt / 2), bits.plain) / ranks / lanes,
-            embedding=self._embedding() / self._parallel("data"),
+            embedding=self._embedding(),
             copy=1 / (self._host_bytes_per_s * ranks),
             link=1 / link,
         )
 
+    def _products(self) -> float:
+        """The seconds for one token's matrix products."""
+        seconds = sum(self._multiply(2 * values, narrow) for narrow, values in self.bits.products.items())
+        return seconds / self._parallel("tensor")
+
+    @property
+    def _gathers_all_tokens(self) -> bool:
+        """Whether each rank of the gang gets every token, as by default, and not only those for its own experts."""
+        backend = self._engine.get("all2all_backend") or _GATHERING_BACKEND
+        has_own_kernels = self.device.name.startswith("Ascend")
+        return not self._engine.get("enable_expert_parallel") or (backend == _GATHERING_BACKEND and not has_own_kernels)
+
+    def _all_to_all(self) -> float:
+        """The seconds for sending one token to its experts and back, in all layers, while every rank does the same."""
+        if self._gang == 1:
+            return 0.0
+        model, bits, tensor = self.model, self.bits, self._parallel("tensor")
+        nodes, peer = ceil(self._gang * tensor / DEVICES_PER_NODE), PEER_SHARE * self.device.peer_gb_per_s * 1e9
+        nbytes = model.layers * model.width * (min(bits.products) + bits.plain) / 8  # it may go out quantised
+        if self._gathers_all_tokens:  # a ring, which uses all network cards of a node
+            return (self._gang - 1) * nbytes / min(peer, DEVICES_PER_NODE * NETWORK_BYTES_PER_S if nodes > 1 else inf)
+        # Kernels for throughput send a token to each node only once.
+        copies = min(model.active_experts, nodes if self._engine.get("all2all_backend") == _BY_NODE_BACKEND else inf)
+        return nbytes / tensor * max(model.active_experts / peer, copies * (1 - 1 / nodes) / NETWORK_BYTES_PER_S)
+
+    def _shared_token(self) -> float:
+        if self._gang == 1:
+            return 0.0
+        in_experts = self.model.expert_share * self.model.values["experts"] / sum(self.bits.products.values())
+        return (min(1.0, in_experts) * self._products() + self._gathers_all_tokens * self._all_to_all()) / self._lanes
+
     def _launches(self) -> Launches:
         layers, tower = self.model.layers / self._parallel("pipeline"), self.model.tower
-        graph_tokens = 0 if self._engine.get("enforce_eager") else GRAPH_TOKENS * self._parallel("data")
+        graph_tokens = 0 if self._engine.get("enforce_eager") else GRAPH_TOKENS
         return Launches(
             graph_tokens, GRAPH_LAUNCH_S, layers * LAYER_LAUNCH_S, LAYER_LAUNCH_S * tower.layers if tower else 0
         )
@@ -209,7 +254,7 @@ class Roofline:
         if free > 0 and (blocks := self._number("num_gpu_blocks_override", 0)):
             is_ascend = self.device.name.startswith("Ascend")
             tokens = blocks * self._number("block_size", _ASCEND_BLOCK_TOKENS if is_ascend else _BLOCK_TOKENS)
-            return tokens * self._parallel("data") * self._parallel("decode_context")
+            return tokens * self._parallel("decode_context")
         if free > 0:
             free = self._number("kv_cache_memory_bytes", int(free))
         state = _STATE_BYTES * model.state_values / ranks / self.usual.sequence

@@ -9,13 +9,13 @@ from ray_epd.configs.vllm_spelling import decoded
 # The vLLM arguments that every simulation models, and those that it models when the speeds are estimated.
 COUNTED = (
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "limit_mm_per_prompt"),
-    *("tensor_parallel_size", "pipeline_parallel_size"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
 )
 ESTIMATED = (
     *COUNTED,
     *("hf_config_path", "revision", "hf_overrides", "dtype", "quantization", "kv_cache_dtype", "language_model_only"),
     *("gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override", "block_size", "cpu_offload_gb"),
-    *("data_parallel_size", "decode_context_parallel_size"),
+    *("decode_context_parallel_size", "enable_expert_parallel", "all2all_backend"),
     *("mm_encoder_tp_mode", "enforce_eager", "enable_chunked_prefill"),
 )
 # Globs for the arguments that change neither a speed nor a size once an engine has started.
@@ -47,7 +47,8 @@ def _left_out(config: Config, counted: Collection[str]) -> Iterator[str]:
         if getattr(config.limits, key) < getattr(LimitsConfig(), key):
             yield f"limits.{key}"
     for role in ROLES:
-        yield from (f"{role}.{key}" for key in ("accelerator_type", "span_nodes") if getattr(config.role(role), key, 0))
+        yield from [f"{role}.accelerator_type"] * bool(config.role(role).accelerator_type)
+        yield from [f"{role}.span_nodes"] * config.spans_nodes(role)
 
 
 def most_images(config: Config) -> int | None:

@@ -31,6 +31,7 @@ from ray_epd.connectors.step_time import MOST_PREPROCESSORS
 _PROXIES = Proxies(request=5e-3, token=45e-6, text_token=3e-6, image_token=50e-6, file_token=3e-6)
 _CALL_S = 1e-3  # the assumed latency of a call: two hops, each a message and a process wake-up
 _START_S = 120.0
+_GANG_SIZES = 8, 16, 32, 64
 # What each further core adds to a CPU engine's speed, as a share of its speed on one core. The first value is for
 # prefill and image encoding, and the second for decode.
 _CORE_GAINS = 0.8, 0.3
@@ -57,7 +58,7 @@ class SpeedSource(ABC):
     start_s = _START_S
     disk_bytes_per_s = Disk.read_bytes_per_s
     machine: Machine | None = None
-    has_mps = False
+    has_mps = has_deepep = False
     knows_memory = False  # whether it can tell that a worker does not fit
     proxies = _PROXIES
     counted: Collection[str] = settings.COUNTED  # the vLLM arguments that it models
@@ -80,6 +81,10 @@ class SpeedSource(ABC):
     @abstractmethod
     def tensor_sizes(self) -> list[int | None]:
         """The tensor parallel sizes for which this source has speeds. None stands for the size that the config sets."""
+
+    def gang_sizes(self) -> list[int]:
+        """The numbers of data-parallel ranks that are worth trying with expert parallelism."""
+        return []
 
     @abstractmethod
     def _workers(self, config: Config, role: Role, load: OfferedLoad) -> Workers: ...
@@ -131,6 +136,7 @@ class Estimate(SpeedSource):
         self.device = self.accelerator.name
         self.name = f"an estimate from the specification of the {self.device}"
         self.has_mps = not self.device.startswith("Ascend")
+        self.has_deepep = self.device.startswith(("H", "B"))  # Hopper and Blackwell
         self._files = model_config.read(config.model, config.engine_of("decode"))
         try:
             self._model = architecture.read(self._files)
@@ -165,15 +171,14 @@ class Estimate(SpeedSource):
             )
         if self.has_mps and any(kind.devices < 1 for kind in fleet.roles.values()):
             notes.append("Workers that share a GPU are taken to have MPS.")
-        if not self._model.expert_share and any(kind.engines > 1 for kind in fleet.roles.values()):
-            notes.append(
-                "Data-parallel engines are taken to step together, which vLLM now asks only of models with experts. "
-                "Simulate this one as `replicas`."
-            )
         return notes
 
     def tensor_sizes(self) -> list[int | None]:
         return [size for size in (1, 2, 4, 8) if self._model.heads % size == 0]
+
+    def gang_sizes(self) -> list[int]:
+        experts = round(self._model.active_experts / (self._model.expert_share or 1))
+        return [size for size in _GANG_SIZES if experts and experts % size == 0]
 
     def _roofline(self, config: Config, role: Role, load: OfferedLoad) -> Roofline:
         engine = config.engine_of(role)
@@ -192,10 +197,13 @@ class Estimate(SpeedSource):
         try:
             # Iterate to a fixed point: more streams activate more experts, so steps slow and more streams are open.
             for _ in range(8 if self._model.expert_share else 1):
-                workers, streams = roofline.workers(), roofline.usual.streams
+                workers = roofline.workers()
+                ranks, streams = workers.per_replica, roofline.usual.streams / workers.per_replica
                 step = workers.speeds.step_seconds(ceil(streams), round(streams * load.usual.sequence))
                 streams = (load.at_once or load.rate * load.answer * step) / decodes
-                streams = max(1.0, min(streams, workers.streams, workers.kv_tokens / load.usual.sequence))
+                streams = max(
+                    1.0, min(streams, ranks * workers.streams, ranks * workers.kv_tokens / load.usual.sequence)
+                )
                 roofline = replace(roofline, usual=load.usual._replace(streams=streams))
         except (ValueError, TypeError) as error:
             raise DeploymentError(f"{role}.engine: {error}") from None
@@ -253,7 +261,7 @@ class Profiled(SpeedSource):
         if load.usual.image and "media" in seen.speeds.guessed:
             raise DeploymentError("the load has images, and the application had encoded none when it was profiled")
         if config.ranks(role) != seen.ranks:
-            raise UnfitShapeError(f"{role}: the profile has speeds only for workers of {seen.ranks} ranks")
+            raise UnfitShapeError(f"{role}: the profile has speeds only for replicas of {seen.ranks} ranks")
         given = {key: value for key, value in engine.items() if isinstance(value, int) and value > 0}
         return Workers(
             config.role(role).replicas,
@@ -263,6 +271,8 @@ class Profiled(SpeedSource):
             streams=given.get("max_num_seqs", seen.streams),
             devices=config.devices({role: 1}),
             longest=given.get("max_model_len", seen.longest),
+            per_replica=seen.workers,
+            is_gang=seen.is_gang,
         )
 
     def _bytes(self, config: Config, load: OfferedLoad) -> tuple[int, int]:

@@ -90,6 +90,7 @@ def measure(server, emulation, arrivals):
         "late_ttft": fmean(ttft > ttft_s for ttft in ttfts),
         "long_itl": fmean(itl > itl_s for itl in longest_itls),
         "median_ttft_s": median(ttfts),
+        "mean_itl_s": median(fmean(itls or [0]) for itls in sent["itls"]) / slowdown,  # of the median request
         "host_load": host,
         "busiest_process": busiest,
         "rejected": host > MOST_HOST_LOAD or busiest > MOST_OF_A_CORE,

@@ -24,13 +24,15 @@ _PROXY_CORES = 16  # a slowdown gives the emulated stack's proxy the same advant
 
 
 def fleet(model, load, setting, slowdown=1.0):
-    """`setting` is our numbers of encoders, prefill and decode workers, or else the plain replicas' chunk.
-
-    A slowdown does not stretch the host's times, so in emulated seconds they shrink.
-    """
+    """`setting` is our numbers of encoders, prefill and decode workers, or else the plain replicas' chunk."""
     is_ours = isinstance(setting, tuple)
     args = {role: {"replicas": n} for role, n in zip(ROLES, setting if is_ours else (0, 0, DEVICES), strict=True)}
     args |= {"model": model, "targets": loads.TARGETS, "engine": {} if is_ours else {"max_num_batched_tokens": setting}}
+    return replace(of_args(args, load, slowdown), split="auto" if is_ours else "plain")
+
+
+def of_args(args, load, slowdown):
+    """A slowdown does not stretch the host's times, so in emulated seconds they shrink."""
     config = parse(args)
     ours = Estimate("H100", config).simulation_config(config, load)
     on_host = "request", "image_token", "file_token", "token", "text_token"
@@ -41,7 +43,7 @@ def fleet(model, load, setting, slowdown=1.0):
     }
     ours = replace(ours, roles=roles)
     proxies = replace(ours.proxies, cores=_PROXY_CORES, **costs)
-    return replace(ours, split="auto" if is_ours else "plain", proxies=proxies, call_s=ours.call_s / slowdown)
+    return replace(ours, proxies=proxies, call_s=ours.call_s / slowdown)
 
 
 def ceiling(model, load):

@@ -63,6 +63,9 @@ class EmulatedRank(WorkerBase):
             )
         engine = {
             "tensor_parallel_size": parallel.tensor_parallel_size,
+            "data_parallel_size": parallel.data_parallel_size,
+            "enable_expert_parallel": parallel.enable_expert_parallel,
+            "all2all_backend": parallel.all2all_backend,
             "quantization": model.quantization,
             "kv_cache_dtype": self.cache_config.cache_dtype,
             "hf_overrides": model.hf_overrides,
@@ -83,7 +86,8 @@ class EmulatedRank(WorkerBase):
         model, parallel = self._times.model, self.parallel_config
         lacking = {
             "MLA, sliding windows or recurrent layers": not model.has_plain_attention,
-            "data or context parallelism": parallel.data_parallel_size * parallel.decode_context_parallel_size > 1,
+            "context parallelism": parallel.decode_context_parallel_size > 1,
+            "a gang of pipelines": min(parallel.data_parallel_size, parallel.pipeline_parallel_size) > 1,
             "LoRAs": self.lora_config,
             "speculative decoding": self.speculative_config,
         }
@@ -163,6 +167,10 @@ class EmulatedRank(WorkerBase):
         self._output = _Output(output, ready_at, self._kv.transfer_results_taker())
         return None
 
+    def execute_dummy_batch(self):
+        device.sleep_until(self._stream.done_at)
+        self._step_with_the_gang(Work())
+
     def next_kv_transfer_poll_time(self):
         return self._kv.next_poll_time()
 
@@ -211,6 +219,9 @@ class EmulatedRank(WorkerBase):
 
     def _run_language_model(self, work):
         """Each pipeline stage takes an equal part, and tells the next one when it will be done."""
+        if self.parallel_config.data_parallel_size > 1:
+            self._step_with_the_gang(work)
+            return
         stages, ready_at = self._stages, torch.zeros(1, dtype=torch.float64)
         if not stages.is_first_rank:
             torch.distributed.recv(ready_at, stages.prev_rank, stages.cpu_group)
@@ -218,6 +229,19 @@ class EmulatedRank(WorkerBase):
         self._launch(seconds / stages.world_size, launch / stages.world_size, float(ready_at))
         if not stages.is_last_rank:
             torch.distributed.send(ready_at.fill_(self._stream.done_at), stages.next_rank, stages.cpu_group)
+
+    def _step_with_the_gang(self, work):
+        """A real collective tells each rank the others' work. All devices then start together, and end together."""
+        own = torch.tensor([*work, self._stream.done_at, self._random.gauss(1, _JITTER)], dtype=torch.float64)
+        gathered = [torch.empty_like(own) for _ in range(self.parallel_config.data_parallel_size)]
+        torch.distributed.all_gather(gathered, own, parallel_state.get_dp_group().cpu_group)
+        *amounts, free_at, jitters = torch.stack(gathered).T.tolist()
+        works = [Work(*map(int, one)) for one in zip(*amounts, strict=True)]
+        launched_at = time.monotonic() + self._times.language_launch(max(1, *(w.streams + w.tokens for w in works)))
+        self._stream.queue(
+            self._times.in_a_gang(works) * jitters[0], ready_at=max(free_at), not_done_before=launched_at
+        )
+        device.sleep_until(launched_at)
 
     def _launch(self, seconds, launch, ready_at=0.0):
         launched_at = time.monotonic() + launch

@@ -12,7 +12,7 @@ class TrueTimes:
     def __init__(self, emulation, model, engine):
         """`engine` has vLLM's arguments. The times are those of one batch on its way through all pipeline stages."""
         self._slowdown, self.accelerator = emulation.slowdown, accelerators.named(emulation.accelerator)
-        engine = engine | {"pipeline_parallel_size": 1, "data_parallel_size": 1}
+        engine = engine | {"pipeline_parallel_size": 1}
         files = model_config.read(model, engine)
         self.model = architecture.read(files)
         self._bits = precision.of(self.model, files, engine)
@@ -23,6 +23,15 @@ class TrueTimes:
         """The seconds of a step's streams and prompts."""
         streams = max(1, work.streams) if self.model.expert_share else 1  # more streams wake more experts
         return self._slowdown * self._speeds(streams, 1).seconds(work._replace(embeddings=0))
+
+    def in_a_gang(self, works):
+        """The seconds of a step in which the ranks have these amounts of work. An idle rank runs one dummy token."""
+        kind = self._workers(max(1, sum(work.streams for work in works)), 1)
+        own = (
+            kind.speeds.seconds(work if any(work) else Work(streams=1)) - kind.shared_token * work.tokens
+            for work in works
+        )
+        return self._slowdown * (max(own) + kind.shared_token * sum(work.tokens for work in works) / len(works))
 
     def tower(self, sizes):
         """The seconds to encode items with these numbers of embeddings, as one batch."""
@@ -40,11 +49,12 @@ class TrueTimes:
 
     def copy(self, nbytes):
         """Between one rank's device and host memory."""
-        return self._slowdown * nbytes * self._speeds(1, 1).copy * self._config.ranks("decode")
+        return self._slowdown * nbytes * self._speeds(1, 1).copy * self._config.engine_ranks("decode")
 
     def weight_bytes(self):
-        """Of all ranks together."""
-        return sum(self._bits.weight_bytes.values())
+        """Of all ranks of one engine together."""
+        nbytes = self._bits.weight_bytes
+        return sum(nbytes.values()) - nbytes["experts"] * (1 - 1 / self._config.parallel_size("decode", "data"))
 
     def _speeds(self, streams, image):
         return self._workers(streams, image).speeds

@@ -53,6 +53,8 @@ class Member(Record, frozen=True, kw_only=True):
     unfit: tuple[str, ...] = ()  # the `settings` digests of the peers with which a test hand-off has failed
     step: str | None = None  # what it is doing, until it is ready
     since: float = 0.0  # when that step began, by the wall clock
+    rank: int = 0  # its data-parallel rank
+    gang: str = ""  # the id of its gang's rank 0; empty for a worker that steps by itself
 
     def shares_kv_with(self, other: "Member") -> bool:
         """Whether the two compute the same KV, and move it in the same way."""
@@ -146,7 +148,7 @@ class Members(Message, frozen=True, kw_only=True):
     workers: tuple[Member, ...] = ()
     connectors: tuple[ConnectorInfo, ...] = ()
     started: bool = False  # every configured worker has been ready
-    wanted: dict[Role, int] = {}
+    wanted: dict[Role, int] = {}  # replicas
     relabels: bool = False  # a worker can change between the prefill and decode roles without a restart
     guarded: bool = False  # the fleet has an API key
     state: FleetState = "starting"
@@ -168,6 +170,10 @@ class Members(Message, frozen=True, kw_only=True):
     canary_roles: tuple[Role, ...] = ()  # the roles whose unproven workers must get their share of the requests
     versions: tuple[ServedVersion, ...] = ()  # the latest, oldest first
     leaving_weights: tuple[str, ...] = ()  # like `weights`, for those of `models` that are on their way out
+    workers_per_replica: dict[Role, int] = {}  # each role's `data_parallel_size`
+
+    def wanted_workers(self, role: Role) -> int:
+        return self.wanted.get(role, 0) * self.workers_per_replica.get(role, 1)
 
 
 class Sync(Message, frozen=True):

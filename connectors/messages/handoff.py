@@ -1,6 +1,6 @@
 """How a prompt's KV gets from prefill to decode: where it lies, and what decode's ranks ask of the prefill worker.
 
-A decode rank calls GetRanks once for each prefill engine. For each prompt it then reads the pages, and calls Confirm.
+A decode rank calls GetRanks once for each prefill worker. For each prompt it then reads the pages, and calls Confirm.
 If the prompt is still being computed, it learns from AwaitKV which pages it can read already.
 """
 
@@ -22,7 +22,6 @@ class HeldKV(Prefilled, frozen=True, kw_only=True):
 
     worker: Address
     job: str
-    engine: int  # which engine of a data-parallel group
     tokens: int
     tables: Tables  # the pages of each of vLLM's cache groups, in the order of the tokens
     preemptions: int = 0  # how often the job was preempted, which invalidates pages read earlier
@@ -34,7 +33,6 @@ class PendingKV(Message, frozen=True, kw_only=True):
 
     worker: Address
     job: str
-    engine: int
     tokens: int
     compare_bytes: bool = False
 
@@ -50,12 +48,10 @@ AnyKV = Prefilled | HeldKV | StockKV | PendingKV  # msgspec decodes only the cla
 
 
 class GetRanks(Message, frozen=True):
-    """Asks how an engine's ranks lay their caches out, and where they can be read.
+    """Asks how the engine's ranks lay their caches out, and where they can be read.
 
     Replies: RankList.
     """
-
-    engine: int
 
 
 class Rank(Message, frozen=True):
@@ -64,7 +60,6 @@ class Rank(Message, frozen=True):
     Replies: nothing.
     """
 
-    engine: int
     layout: Layout
     endpoint: str  # what a transport needs to read its memory
 
@@ -91,7 +86,6 @@ class Computed(Message, frozen=True, kw_only=True):
     """
 
     job: str
-    engine: int
     tokens: int  # computed so far
     total: int
     tables: Tables  # the pages that can be read now; a cache group whose pages may still change has none

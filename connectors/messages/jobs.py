@@ -45,7 +45,6 @@ class Job(Message, frozen=True, kw_only=True):
     request: Frames
     attempt: str = ""  # the same in all stages
     is_head: bool = False  # it only prefills the prompt's start into the prefix cache; its HeldKV has no pages
-    engine: int | None = None  # the data-parallel rank that the client asked for
 
     # Embeddings
     pool: Address | None = None  # the pool on the worker's node
@@ -68,6 +67,7 @@ class Job(Message, frozen=True, kw_only=True):
     embeddings: int = 0  # how many embeddings it is expected to encode
     # The worker's speeds as the proxy sees them, with unmeasured terms taken from its peers.
     speeds: Speeds | None = None
+    gang_gap: float = 0.0  # how long a step with its prompt may hold up the other ranks of the worker's gang
 
     # For `actors/worker/suspect_tracker.py`, should the engine crash
     fingerprint: str = ""  # identifies the input that the job gives the engine

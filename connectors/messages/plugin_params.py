@@ -8,6 +8,7 @@ from ray_epd.connectors.layout.layout import Tables
 from ray_epd.connectors.messages import Address, ReadableKV
 
 REPLAY = "epd_replay"  # the key in extra_args for a retry's prompt length and the tokens that it must generate again
+GANG_GAP = "epd_gang_gap"  # the key in extra_args for `Job.gang_gap`
 
 
 class _Params(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -131,7 +131,6 @@ class Save(Message, frozen=True, kw_only=True):
     """
 
     id: str
-    engine: int
     attempt: str
     pages: list[Page]
     supersedes: list[str]  # the keys of earlier pages that these make useless
@@ -168,7 +167,6 @@ class Importer(Message, frozen=True):
     Replies: nothing.
     """
 
-    engine: int
     machine: str  # see `rank_link.machine`; the rank can open the pool if the worker is on the same machine
 
 

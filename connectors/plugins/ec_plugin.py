@@ -50,11 +50,10 @@ class EPDECConnector(ECConnectorBase):
             link = RankLink(worker, None)
             self._fetches = Fetches(lambda order: link.start(link.link.call(order, timeout=None)))
         elif parallel_state.get_pp_group().is_first_rank:
-            engine = vllm_config.parallel_config.data_parallel_index
             device = current_device(vllm_config.device_config.device_type)  # a group's `device` is an int on Ascend
             # vLLM's memory limit only sizes the KV cache, and an encoder has none, so we set a limit ourselves.
             limit_memory(device, settings.memory_share)
-            self._rank = EmbeddingRank(worker, engine, device, exports=parallel_state.get_tp_group().is_first_rank)
+            self._rank = EmbeddingRank(worker, device, exports=parallel_state.get_tp_group().is_first_rank)
 
     @property
     def is_producer(self) -> bool:

@@ -50,7 +50,6 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         self._config, self._cache_config = vllm_config, kv_cache_config
         self._settings = Settings.load(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        self._engine = vllm_config.parallel_config.data_parallel_index
         self._sending: list[str] = []
         self._loads: list[Load] = []  # this and `_sending` are collected for the next step
         # The dicts below are keyed by job id, which is also the request's id.
@@ -163,7 +162,6 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
         )
         return Computed(
             job=job,
-            engine=self._engine,
             tokens=tokens,
             total=request.num_prompt_tokens,
             tables=tables,
@@ -212,7 +210,7 @@ class EPDKVConnector(KVConnectorBase_V1, SupportsHMA):
     def register_kv_caches(self, kv_caches: dict[str, Cache]) -> None:
         layout = describe(self._config, self._cache_config, kv_caches)
         host = own_address(self._settings.worker.host)
-        self._rank = KVRank(self._settings, host, self._engine, layout, kv_caches.values())
+        self._rank = KVRank(self._settings, host, layout, kv_caches.values())
 
     def bind_connector_metadata(self, connector_metadata: _KVStep) -> None:
         super().bind_connector_metadata(connector_metadata)

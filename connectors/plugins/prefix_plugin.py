@@ -45,14 +45,13 @@ class EPDPrefixConnector(OffloadingConnector):
         super().__init__(vllm_config, role, kv_cache_config)
         self._config, self._cache_config = vllm_config, kv_cache_config
         self._worker = Settings.load(vllm_config.kv_transfer_config.kv_connector_extra_config).worker
-        self._engine = vllm_config.parallel_config.data_parallel_index
         self._save_period_s = _SAVE_PERIOD_S
         self._unsaved: dict[int, Blocks] = {}  # the last step's saves, by vLLM's id; they start with the next step
         self._loading: dict[str, int] = {}  # vLLM's id of each job's load
         self._done = OffloadingWorkerMetadata()
         if role is KVConnectorRole.SCHEDULER:
             self._store: Store = self.scheduler.manager
-            self._store.start(self._worker, self._engine, vllm_config, self.scheduler.config)
+            self._store.start(self._worker, vllm_config, self.scheduler.config)
 
     # The scheduler's half
 
@@ -158,9 +157,7 @@ class EPDPrefixConnector(OffloadingConnector):
             layout = describe(config, self._cache_config, kv_caches)
         except UnmappableError as error:
             raise UnmappableError(f"{error}, and set `transfer.share_prefixes: false`") from None
-        self._rank = PrefixRank(
-            self._worker, self._engine, config.parallel_config.world_size, layout, kv_caches.values()
-        )
+        self._rank = PrefixRank(self._worker, config.parallel_config.world_size, layout, kv_caches.values())
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
         super().bind_connector_metadata(connector_metadata)

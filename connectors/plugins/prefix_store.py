@@ -57,10 +57,10 @@ class Spec(offload.OffloadingSpec):
 
 
 class Store(offload.OffloadingManager):
-    def start(self, worker: m.Address, engine: int, config: VllmConfig, offloading: Any) -> None:
+    def start(self, worker: m.Address, config: VllmConfig, offloading: Any) -> None:
         """Connects to the worker and tells it how this engine caches. Call before any other method."""
         self.requests: dict[str, Open] = {}
-        self._engine, self._interval = engine, offloading.retention_interval
+        self._interval = offloading.retention_interval
         self._intact: set[str] = set()  # the saves that await confirmation and have had no block reused
         self._groups = {
             group.group_idx: Group(group.group_idx, group.tokens_per_block, group.sliding_window_size_in_chunks)
@@ -161,7 +161,6 @@ class Store(offload.OffloadingManager):
                 superseded.append(f"{group.index}/{digest(end - span)}")
         return m.Save(
             id=save,
-            engine=self._engine,
             attempt=state.params.attempt,
             pages=saved,
             supersedes=superseded,

@@ -92,10 +92,6 @@ class _CopyReader:
         self._files: dict[int, AdapterFiles] = {}
         self._own_copies: dict[int, AdapterCopy] = {}
         self._is_first_load = False
-        # The data-parallel ranks of an MoE model send each other tokens with the slot of their adapter. If each rank
-        # evicted adapters by itself, a token would meet another adapter in that slot.
-        shares_slots = config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
-        self._most_adapters = config.lora_config.max_loras if shares_slots else math.inf
         LORA_LOADER.replace(manager, self._read_copy)
         LORA_EQUALITY.replace(LoRARequest, _have_one_id)
         LORA_HASH.replace(LoRARequest, lambda one: hash(one.lora_int_id))
@@ -104,11 +100,6 @@ class _CopyReader:
 
     def add(self, files: AdapterFiles, path: str) -> None:
         """Loads the adapter and puts it into a slot, as a step would. If that raises, the adapter is removed."""
-        if len(self._files) >= self._most_adapters:
-            raise ValueError(
-                f"all {self._most_adapters} slots are taken, and the data-parallel ranks of an MoE model cannot evict "
-                "an adapter; raise `max_loras`"
-            )
         if files.machine != machine():  # the worker's copy is on another node, so this rank makes its own
             copy = AdapterCopy(files.name, Path(get_adapter_absolute_path(path)), is_3d=files.is_3d)
             if copy.files.id != files.id:

@@ -108,8 +108,9 @@ class _SchedulerHooks(Scheduler):  # type: ignore[misc]
         if is_delayed:
             self.max_num_scheduled_tokens = 0
         elif self._chunk_sizer and (self._has_prompts or len(self.requests) > len(self.running)):
-            self._chunk_sizer.lower_limits(self, self._step_timer.pace, was_delayed=self._was_delayed)
             self._overtaking.order_prompts(self)
+            self._chunk_sizer.lower_limits(self, self._step_timer.pace, was_delayed=self._was_delayed)
+            self._overtaking.keep_room(self)
         if self._draft_padding:
             self.dynamic_sd_lookup = self._draft_padding.lookup(self)
         began = time.monotonic()

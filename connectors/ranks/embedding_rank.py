@@ -39,12 +39,12 @@ class EmbeddingRank:
     Imported embeddings wait in pinned memory, since vLLM has set device memory aside only for those in use.
     """
 
-    def __init__(self, worker: m.Address, engine: int, device: torch.device, *, exports: bool) -> None:
+    def __init__(self, worker: m.Address, device: torch.device, *, exports: bool) -> None:
         self._device, self._exports, self._pool = device, exports, PoolMap()
         self._computed: dict[str, tuple[torch.Tensor, torch.Event | None]] = {}
         self._fetched: dict[str, dict[str, _Fetched]] = {}  # by the id of the fetch, and by name
         self._worker = RankLink(worker, self._handle, SideStream(device).enter)
-        self._worker.introduce(m.Importer(engine, machine()))
+        self._worker.introduce(m.Importer(machine()))
         if exports:
             self._worker.introduce(m.Exporter())
 

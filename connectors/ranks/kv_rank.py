@@ -34,7 +34,7 @@ class KVRank:
     Call the public methods on the model's thread. The coroutines run on the thread of the link to the worker.
     """
 
-    def __init__(self, settings: Settings, host: str, engine: int, layout: Layout, caches: Iterable[Cache]) -> None:
+    def __init__(self, settings: Settings, host: str, layout: Layout, caches: Iterable[Cache]) -> None:
         self._cache = Memory(caches)
         self._side = SideStream(self._cache.device)
         self._loads: dict[str, Future[bool]] = {}
@@ -44,7 +44,7 @@ class KVRank:
             self._start_p2p(settings, host) if settings.backend == "p2p" else self._start_mooncake(settings, host)
         )
         self._reader = KVReader(layout, transport)
-        self._worker.introduce(m.Rank(engine, layout, transport.endpoint))
+        self._worker.introduce(m.Rank(layout, transport.endpoint))
 
     def _start_mooncake(self, settings: Settings, host: str) -> Mooncake:
         mooncake = Mooncake(host, settings.protocol, self._side.enter)

@@ -104,7 +104,7 @@ class KVReader:
         self._layout = layout
         self._transport = transport
         self._peers = Peers()
-        self._sources: OrderedDict[tuple[m.Address, int], Source] = OrderedDict()
+        self._sources: OrderedDict[m.Address, Source] = OrderedDict()
         self._settling: dict[str, asyncio.Task[None]] = {}  # by job, while its failed load may still write
 
     async def load(self, load: Load, checksum: Checksum | None = None) -> m.Loaded:
@@ -198,10 +198,10 @@ class KVReader:
             raise
 
     async def _source(self, kv: m.ReadableKV) -> Source:
-        """Returns the engine's Source. The first call fetches its layouts, and may raise UnmappableError."""
-        key = (kv.worker, kv.engine)
+        """Returns the prefill worker's Source. The first call fetches its layouts, and may raise UnmappableError."""
+        key = kv.worker
         if key not in self._sources:
-            ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks(kv.engine))).ranks
+            ranks = expect(m.RankList, await self._peers.call(kv.worker, m.GetRanks())).ranks
             gathering = self._transport.name != "mooncake"  # Mooncake sends each piece by itself, however small
             planner = Planner([rank.layout for rank in ranks], self._layout, gathering)
             self._sources[key] = Source(planner, {rank.layout.rank: rank.endpoint for rank in ranks})

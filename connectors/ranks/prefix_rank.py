@@ -42,7 +42,7 @@ class _ComputedBlocks:
 class PrefixRank:
     """Saves and loads one rank's prefixes. Call the public methods on the model's thread; none waits for a copy."""
 
-    def __init__(self, worker: m.Address, engine: int, ranks: int, layout: Layout, caches: Iterable[Cache]) -> None:
+    def __init__(self, worker: m.Address, ranks: int, layout: Layout, caches: Iterable[Cache]) -> None:
         self._cache = Memory(caches)
         # A save needs its blocks, from `save`, and their offsets in the pool, from the worker's WritePages message.
         # Either may come first.
@@ -51,7 +51,7 @@ class PrefixRank:
         self._loads: dict[str, Future[bool]] = {}
         self._copier = PageCopier(self._cache)
         self._worker = RankLink(worker, self._handle, SideStream(self._cache.device).enter)
-        self._share = self._worker.start(self._introduce(m.JoinPrefixRanks(m.Rank(engine, layout, ""), ranks)))
+        self._share = self._worker.start(self._introduce(m.JoinPrefixRanks(m.Rank(layout, ""), ranks)))
 
     def save(self, save: str, blocks: Blocks) -> None:
         """Offers blocks for the pool; the worker says where they go. Call it once the step that fills them is queued.

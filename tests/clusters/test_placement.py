@@ -4,11 +4,12 @@ import json
 import subprocess
 import sys
 from collections import Counter
+from itertools import groupby
 
 import pytest
 import yaml
 
-from ray_epd.configs.schema import parse
+from ray_epd.configs.schema import ROLES, parse
 from tests.support.servers import ROOT, Cluster
 
 pytestmark = pytest.mark.full
@@ -21,7 +22,7 @@ def cluster():
         *NODE, f"--resources={json.dumps({'NPU': 8})}", environment={"RAY_enable_worker_prestart": "0"}
     ) as cluster:
         for _ in range(3):
-            cluster.add_node(num_cpus=16, num_gpus=8, resources={"accelerator_type:H100": 1})
+            cluster.add_node(num_cpus=16, num_gpus=8, resources={"accelerator_type:H100": 1, "NPU": 8})
         yield cluster
 
 
@@ -47,7 +48,9 @@ def test_every_worker_gets_its_own_valid_devices(cluster, name):
     for worker in workers:
         role = worker["role"]
         assert not config.role(role).accelerator_type or set(worker["bundle_nodes"]) <= typed
-        assert (worker["threads"] is None) == (config.device == "cuda" and config.ranks(role) > 1)  # vLLM then chooses
+        assert (worker["threads"] is None) == (
+            config.device == "cuda" and config.engine_ranks(role) > 1
+        )  # vLLM then chooses
         if config.device == "cpu":
             assert worker["devices"] == ["cpu"]
         elif config.spans_nodes(role):
@@ -55,13 +58,25 @@ def test_every_worker_gets_its_own_valid_devices(cluster, name):
             assert len(set(worker["bundle_nodes"])) > 1
         else:
             ids = [device.removeprefix(f"{config.device}:") for device in worker["devices"]]
-            assert worker["visible"].split(",") == ids and len(set(ids)) == config.ranks(role)
+            assert worker["visible"].split(",") == ids and len(set(ids)) == config.engine_ranks(role)
             assert set(ids) <= set("01234567")
             use.update({(worker["node"], i): config.role(role).device_fraction for i in ids})
     assert all(share <= 1 for share in use.values())
     assert Counter(worker["role"] for worker in workers) == +Counter(
-        encoder=config.encoder.replicas, prefill=config.prefill.replicas, decode=config.decode.replicas
+        {role: config.role(role).replicas * config.parallel_size(role, "data") for role in ROLES}
     )
+    for role in filter(config.replica_spans_nodes, ROLES):  # a gang's ranks fill one node after the other
+        nodes = [worker["node"] for worker in workers if worker["role"] == role]
+        assert len([*groupby(nodes)]) == len(set(nodes))
+    ports = [tuple(worker["rendezvous"]) for worker in workers if worker["rendezvous"]]
+    assert len(set(ports)) == len(ports) == sum(config.parallel_size(role, "data") > 1 for role in ROLES[1:])
+
+
+def test_a_gang_that_finds_no_room_holds_no_device_and_gets_them_when_another_leaves(cluster):
+    args = {"model": "m", "device": "cuda", "decode": {"span_nodes": True, "engine": {"data_parallel_size": 20}}}
+    driver = [sys.executable, "-m", "tests.clusters.place", cluster.address, json.dumps(args), "compete"]
+    meanwhile = json.loads(subprocess.check_output(driver, env=cluster.environment).splitlines()[-1])
+    assert meanwhile == {"waits": True, "free": 32 - 20 - 1}
 
 
 def test_options_that_ray_refuses_fail_a_start_and_not_the_fleet(cluster):

@@ -17,12 +17,10 @@ from PIL import Image
 from prometheus_client import REGISTRY
 from transformers import PreTrainedTokenizerBase
 from vllm import SamplingParams
-from vllm.config import LoRAConfig
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
 from vllm.inputs import tokens_input
-from vllm.lora.request import LoRARequest
 from vllm.renderers import ChatParams, hf, kimi_k3
 from vllm.v1.engine import async_llm, output_processor
 from vllm.v1.engine.core_client import EngineCoreClient
@@ -83,24 +81,6 @@ def test_do_tracing_writes_a_span_with_our_waiting_through_instrument_manual(bui
     assert [(span["epd.latency.time_in_queue.encode"], span["gen_ai.request.id"]) for span in spans] == [
         (0.07, "a")
     ] * 2
-
-
-def test_the_proxy_keeps_no_list_of_the_loras_of_a_data_parallel_moe_model(built):
-    args, config = pickle.loads(built.pickled())
-    config.lora_config = LoRAConfig(max_loras=1)
-    config.parallel_config.data_parallel_size, config.parallel_config.is_moe_model = 2, True
-    llm = relayed_llm(args, config, add_lora := AsyncMock())
-    assert config.parallel_config.is_moe_model
-
-    async def load_two_and_use_a_third():
-        for number in (1, 2):
-            assert await llm.add_lora(LoRARequest(f"lora-{number}", number, "path"))
-        with Exchange(Capacity(LimitsConfig())):
-            third = LoRARequest("of-another-proxy", 3, "path")
-            await llm.add_request("a", tokens_input([5]), SamplingParams(), lora_request=third)
-
-    asyncio.run(load_two_and_use_a_third())
-    assert add_lora.await_count == 2
 
 
 def test_an_error_put_into_request_states_reaches_that_client_alone(api):

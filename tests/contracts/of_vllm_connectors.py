@@ -123,7 +123,7 @@ def engine(built):
 
 
 def from_prefill(tokens):
-    return KVParams(source=m.PendingKV(worker=m.Address("127.0.0.1", 1, ""), job="theirs", engine=0, tokens=tokens))
+    return KVParams(source=m.PendingKV(worker=m.Address("127.0.0.1", 1, ""), job="theirs", tokens=tokens))
 
 
 def test_a_leased_prefix_is_loaded_and_only_the_rest_is_computed_and_saved(engine):

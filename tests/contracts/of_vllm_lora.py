@@ -4,7 +4,6 @@ import inspect
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
-import pytest
 from vllm.lora.request import LoRARequest
 from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager as Manager
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -12,15 +11,11 @@ from vllm.v1.worker.gpu_worker import Worker
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ray_epd.connectors.plugins import rank_plugin
-from ray_epd.connectors.rpc.rank_link import machine
 from tests.contracts.releases import FROM_0_35
 
 
-def copy_reader(*, is_moe=False):
-    """For a rank of two data-parallel engines, each with one slot."""
-    config = MagicMock(is_mm_encoder_only=False)
-    config.model_config.is_moe, config.parallel_config.data_parallel_size, config.lora_config.max_loras = is_moe, 2, 1
-    return rank_plugin._CopyReader(MagicMock(), config)
+def copy_reader():
+    return rank_plugin._CopyReader(MagicMock(), MagicMock(is_mm_encoder_only=False))
 
 
 def test_a_rank_finds_our_class_around_the_platforms_by_its_name():
@@ -43,16 +38,3 @@ def test_two_adapters_of_one_name_are_one_to_vllm_0_32_and_two_in_our_ranks():
     assert distinct() == (2 if FROM_0_35 else 1)
     copy_reader()
     assert distinct() == 2
-
-
-def test_data_parallel_ranks_of_an_moe_model_take_no_adapter_that_would_evict_another():
-    def add(reader, adapter_id):
-        reader.add(SimpleNamespace(name="a", id=adapter_id, machine=machine(), is_3d=False), "/a")
-
-    dense, moe = copy_reader(), copy_reader(is_moe=True)
-    for reader, adapter_id in [(dense, 1), (dense, 2), (moe, 1)]:
-        add(reader, adapter_id)
-    with pytest.raises(ValueError, match="raise `max_loras`"):
-        add(moe, 2)
-    moe.remove(1)
-    add(moe, 2)

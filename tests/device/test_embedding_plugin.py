@@ -31,7 +31,6 @@ def test_an_embedding_is_exported_and_loaded_only_by_who_computes_with_it(preten
         monkeypatch.setattr(parallel_state, name, lambda: group)
     config = Record(
         ec_transfer_config=_embedding_connector("decode", Settings(worker.address, "p2p", "tcp", "get", 0)),
-        parallel_config=Record(data_parallel_index=0),
         device_config=Record(device_type=model.device.type),
     )
     scheduler, rank = (EPDECConnector(config, role) for role in (ECConnectorRole.SCHEDULER, ECConnectorRole.WORKER))

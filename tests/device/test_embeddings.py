@@ -29,7 +29,7 @@ def test_an_export_follows_the_encoder_and_a_load_comes_before_the_models_next_k
         await links[0].call(m.Export("name", extent))
         await links[0].open(m.Import("fetch", "job", {"name": extent}, opens_pool=True)).next()
 
-    rank = EmbeddingRank(run(listen("127.0.0.1", worker)), 0, model.device, exports=True)
+    rank = EmbeddingRank(run(listen("127.0.0.1", worker)), model.device, exports=True)
     content, pool = noise(40 << 20).view(torch.int16).view(-1, 4096), PoolFile((40 << 20) + 64)
     result, embedding = model.prepare(content), model.prepare(torch.zeros_like(content))
     model.write_late([embedding], [result])

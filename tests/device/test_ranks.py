@@ -56,12 +56,12 @@ def test_8192_tokens_of_64_layers_are_saved_and_loaded_in_few_pinned_copies(pret
         torch.add(content, n, out=raw(storage))
     saved, loaded = (np.random.default_rng(seed).permutation(count + 40)[:count] for seed in (0, 1))
     pool, offsets = PoolFile(nbytes := count * cache.page_bytes), list(range(0, nbytes, cache.page_bytes))
-    rank = PrefixRank(worker.address, 0, 1, cache.layout, cache.layers)
-    until(lambda: worker.jobs.prefixes.ranks.of(0).ranks)
+    rank = PrefixRank(worker.address, 1, cache.layout, cache.layers)
+    until(lambda: worker.jobs.prefixes.ranks.with_kv)
 
     async def write_pages():
         async with AsyncExitStack() as held:
-            return await worker.jobs.prefixes.ranks.ask(held, 0, m.WritePages("save", pool.path, offsets), m.Copied)
+            return await worker.jobs.prefixes.ranks.ask(held, m.WritePages("save", pool.path, offsets), m.Copied)
 
     with patch.object(mmap, "mmap", wraps=mmap.mmap) as mapping:
         rank.save("save", Blocks(np.zeros_like(saved), saved))
@@ -85,7 +85,7 @@ def test_an_embedding_goes_to_the_pool_and_back_beside_the_steps(pretending, nod
         monkeypatch.setattr(embedding_rank, "machine", lambda: "far away")
         monkeypatch.setattr(embedding_rank, "_read", None)
     model, worker, pool = pretending, Worker(), run(listen(HOST, PoolServer(64 * MIB, None).handle))
-    rank = EmbeddingRank(worker.address, 0, model.device, exports=True)
+    rank = EmbeddingRank(worker.address, model.device, exports=True)
     content = noise(40 * MIB).view(torch.int16).view(-1, 4096)
     result, embedding = model.prepare(content), torch.empty(content.shape, dtype=torch.int16, device=model.device)
     model.pretend.forget_counts()
@@ -110,7 +110,7 @@ def test_an_embedding_goes_to_the_pool_and_back_beside_the_steps(pretending, nod
 
 def test_an_encoder_is_timed_until_its_device_is_done(pretending):
     model, worker, done = pretending, Worker(), threading.Event()
-    rank = EmbeddingRank(worker.address, 0, model.device, exports=True)
+    rank = EmbeddingRank(worker.address, model.device, exports=True)
     encode = worker.start(m.Job(id="e", stage="encoder", request=[], publish={"name": "key"}, embeddings=100))
     model.pretend.current_stream().put(done.is_set)
     rank.offer("name", torch.empty(8, device=model.device))
@@ -128,16 +128,14 @@ def test_kv_is_handed_over_after_the_steps_on_both_sides(pretending, mode, buffe
     def rank_on(device):
         worker, cache = Worker(), KVCache(device, layers=3, blocks=8)
         settings = Settings(worker.address, "p2p", "tcp", mode, buffer_size)
-        return worker, cache, KVRank(settings, HOST, 0, cache.layout, cache.layers)
+        return worker, cache, KVRank(settings, HOST, cache.layout, cache.layers)
 
     (prefill, source, _), (decode, target, rank) = rank_on(model.other), rank_on(model.device)
     for n, storage in enumerate(source.storages):
         raw(storage).copy_(noise(storage.numel(), n).view(storage.shape))
     zeros = model.prepare(torch.zeros_like(raw(target.storages[0])))
     pretend.forget_counts()
-    kv = m.HeldKV(
-        worker=prefill.address, job="p", engine=0, tokens=48, cached_tokens=0, cacheable_tokens=0, tables=((5, 1, 2),)
-    )
+    kv = m.HeldKV(worker=prefill.address, job="p", tokens=48, cached_tokens=0, cacheable_tokens=0, tables=((5, 1, 2),))
     held = prefill.start(m.Job(id="p", stage="prefill", request=[]))
     prefill.output("p", kv)
     run(held.next())
@@ -145,7 +143,7 @@ def test_kv_is_handed_over_after_the_steps_on_both_sides(pretending, mode, buffe
     async def hand_off(job):
         async with AsyncExitStack() as early:
             if mode != "get":
-                assert (await decode.jobs.ranks.prefetch(early, 0, m.Prefetch(job, kv, pool))).error is None
+                assert (await decode.jobs.ranks.prefetch(early, m.Prefetch(job, kv, pool))).error is None
             prefetched.set()
             await until_closed()
 
@@ -174,7 +172,7 @@ def test_mooncake_reads_what_the_device_has_finished_from_memory_that_ascend_reg
         worker, cache = Worker(), KVCache(model.device, layers=3, blocks=8, alignment=2 * MIB)
         settings = Settings(worker.address, "mooncake", "rdma" if pretend.kind == CUDA else "ascend", "get", 0)
         with network.process(pretend.entered_device):
-            return worker, cache, KVRank(settings, HOST, 0, cache.layout, cache.layers)
+            return worker, cache, KVRank(settings, HOST, cache.layout, cache.layers)
 
     (prefill, source, prefill_rank), (_, target, decode_rank) = new_rank(), new_rank()
     content = noise(source.storages[0].numel()).view(source.storages[0].shape)
@@ -182,7 +180,7 @@ def test_mooncake_reads_what_the_device_has_finished_from_memory_that_ascend_reg
     pretend.forget_counts()
     job = prefill.start(m.Job(id="p", stage="prefill", request=[]))
     model.write_late(source.storages, [result] * 3)
-    prefill_rank.offer([m.Computed(job="p", engine=0, tokens=32, total=48, tables=((5, 1),), preemptions=0)])
+    prefill_rank.offer([m.Computed(job="p", tokens=32, total=48, tables=((5, 1),), preemptions=0)])
     assert isinstance(run(job.next()), m.Computed)
     assert all(torch.equal(raw(storage), content) for storage in source.storages)
 
@@ -191,7 +189,6 @@ def test_mooncake_reads_what_the_device_has_finished_from_memory_that_ascend_reg
         kv := m.HeldKV(
             worker=prefill.address,
             job="p",
-            engine=0,
             tokens=48,
             cached_tokens=0,
             cacheable_tokens=0,

@@ -28,7 +28,6 @@ def until(condition):
 class Worker:
     """It is its own engine, whose outputs the test gives."""
 
-    engines = (0,)
     cache_used = float
 
     def __init__(self):

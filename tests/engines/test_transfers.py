@@ -52,14 +52,13 @@ def llama():
             },
             id="mooncake-pp2-to-pp1",
         ),
-        pytest.param("mooncake", {"decode": role(data_parallel_size=2)}, id="mooncake-to-data-parallel"),
         pytest.param("p2p", {"transfer": SMALL_BUFFER, "prefill": role(tensor_parallel_size=2)}, id="get-tp2-to-tp1"),
     ],
 )
 def test_parallelism(cluster, llama, transport, args):
     with cluster.split(llama.model, engine=CPU_FLAGS, **args) as split:
         _, trace = exercise(servers := Pair(split, llama.wait()), transport)
-        assert trace["kv_tokens_transferred"] in (372, 372 - 320)  # the first if the other data-parallel rank got it
+        assert trace["kv_tokens_transferred"] == 372 - 320
         answer, _ = servers.complete(prompt := tokens(13, 50), max_tokens=90, extra_body=IDS)
         split.wait_until_saved()
         assert servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(14, 10))[1]["pool_tokens"] == 96

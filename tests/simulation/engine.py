@@ -70,8 +70,8 @@ class BlockPool:
 class Engine:
     """Its scheduler and ranks talk to the worker over real links. `weights` changes its KV, embeddings and tokens."""
 
-    engines = (0,)
     cache_used = float
+    is_held_up = bool  # by another rank of its gang
 
     def __init__(self, cluster, process, role, ranks, weights=0):
         self.cluster, self.world, self.process, self.role, self.weights = cluster, cluster.world, process, role, weights
@@ -128,7 +128,7 @@ class Engine:
     # What `Jobs` calls
 
     @asynccontextmanager
-    async def run(self, job, engine, embeddings, pages):
+    async def run(self, job, embeddings, pages):
         steps = Inbox()
         self.running.add(job.id)
         work = self.process.start(self._compute(job, embeddings, pages, steps))
@@ -138,9 +138,9 @@ class Engine:
             self.running.remove(job.id)
             await asyncio.wait([work])
             if job.stage == "prefill":
-                await self.release(job.id, 0)
+                await self.release(job.id)
 
-    async def release(self, job, engine):
+    async def release(self, job):
         self.blocks.release(self.held.pop(job, []))
 
     def status(self):
@@ -180,6 +180,10 @@ class Engine:
         if job.id in self.running:
             self.computed |= {name: embedding(pixels, self.weights) for name, pixels in items if name in job.publish}
         while job.id in self.running:
+            if self.is_held_up():
+                self.cluster.seen["hung in a collective"] += 1
+                await asyncio.sleep(0.25)
+                continue
             self._store(pages, compute(len(tokens)), done)
             done = len(tokens)
             if self.caches_prefixes and done // BLOCK > cached:
@@ -226,18 +230,14 @@ class Engine:
         for end in range(start + BLOCK + 1, total, BLOCK + 1):
             if job.id in self.running:
                 self._store(pages, compute(end), start)
-                chunk = m.Computed(
-                    job=job.id, engine=0, tokens=end, total=total, tables=(tuple(pages),), preemptions=count
-                )
+                chunk = m.Computed(job=job.id, tokens=end, total=total, tables=(tuple(pages),), preemptions=count)
                 await asyncio.gather(*(rank.call(chunk) for rank in self.kv_ranks))
 
     def _hold(self, job, tokens, pages, preemptions):
         self.held[job.id] = pages
         if self.cluster.transfer == "put":
             self.sending.append(job.id)
-        return m.HeldKV(
-            worker=self.address, job=job.id, engine=0, tokens=tokens, tables=(tuple(pages),), preemptions=preemptions
-        )
+        return m.HeldKV(worker=self.address, job=job.id, tokens=tokens, tables=(tuple(pages),), preemptions=preemptions)
 
     async def _wait_until_sent(self):
         """In `put` mode, no prompt is begun until the KV of earlier ones has left."""
@@ -274,7 +274,7 @@ class Engine:
         saved = [SPEC.page(GROUP, end, ends[-1], lambda n: keys[n // BLOCK - 1].partition("/")[2]) for end in ends]
         for rank in self.prefix_ranks:
             rank.save(save, _blocks(self.intact[save]))
-        message = m.Save(id=save, engine=0, attempt=job.attempt, pages=saved, supersedes=[])
+        message = m.Save(id=save, attempt=job.attempt, pages=saved, supersedes=[])
         self.process.start(self.link.call(message, timeout=None))
 
     def _dropped(self, page, key):

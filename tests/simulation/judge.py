@@ -105,9 +105,14 @@ class Judge:
     def _is_crowded(self):
         """Whether the workers may not fit: they are too many, or one needs two devices on the same node."""
         recent = self._possible(since=self._began)
-        if any(wish.config.ranks("decode") > 1 for wish in recent):
+        if not all(map(self.may_span_nodes, recent)):
             return True
-        return sum(max(max(wish.counts[role]) for wish in recent) for role in ROLES) > self._devices
+        most = (max(max(wish.counts[role]) * wish.config.ranks(role) for wish in recent) for role in ROLES)
+        return sum(most) > self._devices
+
+    @staticmethod
+    def may_span_nodes(wish):
+        return all(wish.config.ranks(role) == 1 or wish.config.replica_spans_nodes(role) for role in ROLES)
 
     # The wanted state
 
@@ -152,7 +157,7 @@ class Judge:
     def _wrong_actors(self, status, wish):
         actors, members = self.ray.actors, status.workers
         have = Counter((member.role, member.settings, member.state) for member in members)
-        if have != Counter({(role, wish.settings[role], "ready"): wish.replicas[role] for role in ROLES}):
+        if have != Counter({(role, wish.settings[role], "ready"): wish.workers(role) for role in ROLES}):
             return f"wrong workers: {wish.replicas} are wanted, and there are {have}"
         if actors.keys() != {member.id for member in (*members, *status.connectors)}:
             return f"left behind: Ray has {[*actors]}"
@@ -194,7 +199,7 @@ class Judge:
     def removing(self, actor):
         """Only an actor that is dead, hung, not yet serving or unwanted may be killed, and a worker must be idle."""
         self.cluster.note(f"{actor.id} is removed")
-        if actor.harmed or not actor.alive or not self._has_served(actor):
+        if any(one.harmed or not one.alive for one in actor.gang) or not self._has_served(actor):
             return
         assert self._is_unwanted(actor), f"a healthy actor was killed: {actor.id}"
         self.cluster.seen["unwanted"] += 1
@@ -218,7 +223,7 @@ class Judge:
                 if other.role in ROLES and other.alive
             )
             return alone or any(wish.config.transfer != actor.version.config.transfer for wish in since)
-        if node in self.ray.draining:
+        if any(one.process.node in self.ray.draining for one in actor.gang):
             return True
         # A prefill worker may have been relabelled as decode, and the reverse.
         roles = self._listed[actor.id]
@@ -233,6 +238,7 @@ class Judge:
         if self.autoscales and members.wanted:
             for wish in self._possible():
                 wish.resize(members.wanted)
+        self._check_gangs(members)
         for member in members.workers:
             if member.state == "ready":
                 self._listed.setdefault(member.id, set()).add(member.role)
@@ -246,10 +252,24 @@ class Judge:
                 self._events.add(event)
                 self._check_event(event)
 
+    def _check_gangs(self, members):
+        """A gang is listed whole, and its ranks differ only in who and where they are."""
+        for gang in {member.gang for member in members.workers} - {""}:
+            ranks = [member for member in members.workers if member.gang == gang]
+            assert len({(w.role, w.state, w.settings, w.weights, bool(w.node)) for w in ranks}) == 1, "half a gang"
+            if first := self.ray.all_actors.get(gang):
+                assert [(w.id, w.rank) for w in ranks] == [(a.id, n) for n, a in enumerate(first.gang)], "half a gang"
+            self.cluster.seen["a gang on several nodes"] += len({w.node for w in ranks}) > 1
+        unplaced = {w.gang for w in members.workers if w.gang and w.state == "placing" and not w.node}
+        self.cluster.seen["gangs competed"] += len(unplaced) > 1
+        self.cluster.seen["independent ranks"] += any(w.rank and not w.gang for w in members.workers)
+
     def _check_event(self, event):
         self.cluster.note(f"    event: {event.message}")
         if event.kind == "death" and event.worker:
-            assert self.ray.all_actors[event.worker].harmed, f"a healthy actor was killed: {event.message}"
+            assert any(a.harmed for a in self.ray.all_actors[event.worker].gang), (
+                f"a healthy actor was killed: {event.message}"
+            )
         self.cluster.seen["autoscaled"] += "Autoscale wants" in event.message
         self.cluster.seen["canary passed"] += "as a canary" in event.message
         self.cluster.seen["made room"] += "needs its devices" in event.message
@@ -277,10 +297,11 @@ class Judge:
             return False
         one_generator = any(min(wish.counts["prefill"]) + min(wish.counts["decode"]) == 1 for wish in recent)
         has_budget = any(wish.config.device_budget for wish in recent)
-        no_free_device = not self._spare or self._is_crowded() or has_budget
+        largest = max(wish.config.ranks(role) for wish in recent for role in ROLES)
+        no_free_device = self._spare < largest or self._is_crowded() or has_budget
         takes_devices = not {"drain", "power cut"}.isdisjoint(self.faults)
         loses_a_worker = not _COST_A_WORKER.isdisjoint(self.faults)
-        new_workers_take_the_spare = any(self._spare < sum(wish.replicas.values()) for wish in recent)
+        new_workers_take_the_spare = any(self._spare < sum(map(wish.workers, ROLES)) for wish in recent)
         if loses_a_worker and new_workers_take_the_spare:
             return True
         return (no_free_device and (one_generator or loses_a_worker)) or takes_devices

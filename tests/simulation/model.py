@@ -44,7 +44,7 @@ def block_hashes(tokens, media):
 
 
 class Request:
-    engine, preamble, replayed = None, 0, 0
+    preamble, replayed = 0, 0
 
     def __init__(self, prompt, media, length, poison=False):
         self.prompt, self.length, self.poison = prompt, length, poison

@@ -39,7 +39,9 @@ FAULTS = (*HARMLESS, *HARMFUL, "proxy death")
 class Operations:
     """An application lives through several schedules, each of which begins where the one before has come to rest."""
 
-    def __init__(self, cluster, patch):
+    def __init__(self, cluster, patch, gangs=False):
+        self.has_gangs = gangs
+        self.changes = ("gangs", "gangs", *(kind for kind in CHANGES if kind != "ranks")) if gangs else CHANGES
         self.cluster, self.world, self.rng = cluster, cluster.world, (rng := cluster.rng)
         self.ray = Ray(cluster)
         self.serve = Serve(self.ray, patch)
@@ -56,20 +58,24 @@ class Operations:
         rng = self.rng
         await self.start()
         for _ in range(schedules):
-            picked = rng.choices(CHANGES, k=rng.choice([1, 1, 1, 2, 2, 3]))
+            picked = rng.choices(self.changes, k=rng.choice([1, 1, 1, 2, 2, 3]))
             picked += rng.choices(FAULTS, k=rng.choice([0, 0, 1, 1, 2]))
             rng.shuffle(picked)
-            await self._schedule(steps or picked, rng.choice([0, 1, 6, 6]) if spare is None else spare)
+            await self._schedule(
+                steps or picked, rng.choice([0, 1, 6, 12 if self.has_gangs else 6]) if spare is None else spare
+            )
 
     async def start(self, **given):
         """The seed picks the keys of the first config that are not `given`."""
         args = wishes.first_args(self.rng, self.cluster.split) | given
+        if self.has_gangs:
+            args = wishes.with_gangs(self.rng, args)
         self.splits = args["prefill"]["replicas"] > 0
         first = Wish(args, "first", True, self.splits)
         self.judge.wishes.append(first)
         self.judge.autoscales = bool(args.get("autoscale"))
-        devices = sum(first.replicas.values())
-        on_first = self.rng.randint(1, devices)
+        devices = sum(map(first.workers, ROLES))
+        on_first = self.rng.randint(1, devices) if self.judge.may_span_nodes(first) else devices
         for count in filter(None, (on_first, devices - on_first)):
             self.ray.add_node(count)
         self.serve.deploy(first.args)
@@ -88,7 +94,7 @@ class Operations:
             self.cluster.note(f"--- {step}")
             self.cluster.seen[step] += 1
             self._send(self.rng.choice([2, 4, 8]))
-            await self.operator.start(self._change(step)) if step in CHANGES else self._fault(step)
+            await self.operator.start(self._change(step)) if step in self.changes else self._fault(step)
         await self._settle()
         await judge.eventually(lambda: None if all(map(self._has_ended, self.clients)) else "a request hangs")
         await self.cluster.check_nothing_is_left()
@@ -102,7 +108,7 @@ class Operations:
         await judge.eventually(lambda: None if judge.says_too_small() else judge.difference())
         if judge.says_too_small():
             self.cluster.seen["too small"] += 1
-            self.ray.add_node(5)
+            self.ray.add_node(12 if self.has_gangs else 5)
             await judge.eventually(judge.difference)
 
     # The operator

@@ -130,7 +130,7 @@ class LoopKVRank(KVRank):
 
     async def join(self, worker):
         self._worker = await _rank_link(worker, self._handle)
-        await self.call(m.Rank(0, self._layout, self._p2p.endpoint))
+        await self.call(m.Rank(self._layout, self._p2p.endpoint))
 
     def call(self, message, timeout=None):
         return self._worker.link.call(message, timeout)
@@ -150,7 +150,7 @@ class LoopPrefixRank(PrefixRank):
 
     async def join(self, worker, ranks):
         self._worker = await _rank_link(worker, self._handle)
-        self._share = asyncio.create_task(self._introduce(m.JoinPrefixRanks(m.Rank(0, self._layout, ""), ranks)))
+        self._share = asyncio.create_task(self._introduce(m.JoinPrefixRanks(m.Rank(self._layout, ""), ranks)))
         await self._share
 
     def arrival(self, job, *what):

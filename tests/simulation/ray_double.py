@@ -28,9 +28,14 @@ class Actor:
     address: object = None  # once it has started
     harmed: bool = False  # a fault has killed it, or hung it for long
     once: dict = field(default_factory=dict)  # the tasks of the calls that it does not repeat
+    gang: list = field(default_factory=list)  # the actors of its placement group, itself too
 
     alive = property(lambda self: self.process is not None and not self.process.dead)
-    devices = property(lambda self: 0 if self.role == "connector" else self.version.config.ranks(self.role))
+    devices = property(lambda self: 0 if self.role == "connector" else self.version.config.engine_ranks(self.role))
+
+    def waits_for_its_gang(self, now):
+        """As in a collective: another rank is dead, frozen or not loading yet."""
+        return any(not a.alive or a.process.frozen_until > now or "_load" not in a.once for a in self.gang)
 
 
 class Ray:
@@ -87,29 +92,48 @@ class Ray:
     def on(self, node):
         return [actor for actor in self.actors.values() if actor.process and actor.process.node == node]
 
-    def create(self, name, role, version, node=None):
-        if name in self.actors:
-            return self.actors[name]
-        actor = Actor(name, role, version, self.world.now, self.world.create_future())
-        self.actors[name] = self.all_actors[name] = actor
+    def create(self, names, role, version, node=None):
+        """Creates the actors of one placement group, and returns the first."""
+        if names[0] in self.actors:
+            return self.actors[names[0]]
+        gang = []
+        gang += [Actor(name, role, version, self.world.now, self.world.create_future(), gang=gang) for name in names]
+        for actor in gang:
+            self.actors[actor.id] = self.all_actors[actor.id] = actor
         if node:
-            self._start(actor, node)
+            self._start(gang[0], node)
         self._place()
-        return actor
+        return gang[0]
 
     def remove(self, name):
+        """The first actor's placement group goes with it, and so do the other actors in that."""
         if actor := self.actors.get(name):
-            self.on_remove(actor)
-            del self.actors[name]
-            actor.process.kill() if actor.process else actor.placed.set_result(None)
+            leaving = [one for one in actor.gang if one.id in self.actors] if actor is actor.gang[0] else [actor]
+            for one in leaving:
+                self.on_remove(one)
+            for one in leaving:
+                del self.actors[one.id]
+                one.process.kill() if one.process else one.placed.set_result(None)
             self._place()
 
     def _place(self):
         for actor in self.actors.values():
-            if actor.process is None:
-                free = {node: has - sum(a.devices for a in self.on(node)) for node, has in self.nodes.items()}
-                if nodes := [node for node in free if free[node] >= actor.devices and node not in self.draining]:
-                    self._start(actor, self.rng.choice(nodes))
+            if actor.process is None and all(one.id in self.actors for one in actor.gang):
+                for one, node in zip(actor.gang, self._room_for(actor), strict=False):
+                    self._start(one, node)
+
+    def _room_for(self, actor):
+        """A node for each actor of its group, or none at all."""
+        free = {node: has - sum(a.devices for a in self.on(node)) for node, has in self.nodes.items()}
+        together = 1 if actor.version.config.replica_spans_nodes(actor.role) else len(actor.gang)
+        chosen = []
+        while len(chosen) < len(actor.gang):
+            nodes = [node for node in free if free[node] >= together * actor.devices and node not in self.draining]
+            if not nodes:
+                return []
+            chosen += [self.rng.choice(nodes)] * together
+            free[chosen[-1]] -= together * actor.devices
+        return chosen
 
     def _start(self, actor, node):
         actor.process = self.cluster.process(actor.id, node, numbered=False)
@@ -154,21 +178,22 @@ class Launcher:
     async def actors(self):
         return await self._ray.ask(list, self._ray.actors)
 
-    async def reserve(self, worker, role, version, commit):
-        actor = await self._ray.ask(self._ray.create, worker, role, version)
+    async def reserve(self, workers, role, version, commit):
+        actor = await self._ray.ask(self._ray.create, workers, role, version)
         await asyncio.shield(actor.placed)
 
     async def locate(self, worker):
         actor = await self._call(worker, self._pause())
-        return Whereabouts(actor.process.node, 1, ("cuda",))
+        return Whereabouts(actor.process.node, 1, ("cuda",), (worker, 1))
 
     async def choose_transport(self, version, workers):
         for worker in workers:
             await self._call(worker.id, self._pause())
         return Choice("mooncake", "rdma")
 
-    async def configure(self, worker, choice):
+    async def configure(self, worker, choice, rendezvous):
         actor = await self._call(worker, self._pause(0.3))
+        assert rendezvous == (actor.gang[0].id, 1)
         return _configured(worker, actor.role, actor.version)
 
     async def check(self, role, version, commit, node):
@@ -184,10 +209,16 @@ class Launcher:
         config = actor.version.config
         if config.engine_of(actor.role).get("max_num_seqs") == DIES_LOADING or self._is_unlucky():
             return DeploymentError(f"{actor.id}: the engine did not start")
+        is_rank = actor.role != "encoder" and has_experts(config.model)
+        assert len(actor.gang) == (config.parallel_size(actor.role, "data") if is_rank else 1), "half a gang loads"
+        while actor.waits_for_its_gang(self._world.now):
+            await asyncio.sleep(0.25)
         values = digests.kv_values(config, actor.role) + weights
         member = await self._cluster.start_worker(actor.process, actor.role, config.model, values)
         actor.address = member.address
         self._cluster.servers[actor.process].embeddings.weights = weights
+        if len(actor.gang) > 1:
+            self._cluster.servers[actor.process].engine.is_held_up = lambda: actor.waits_for_its_gang(self._world.now)
         return Started(
             address=member.address,
             kv_tokens=member.kv_tokens,
@@ -209,7 +240,7 @@ class Launcher:
         self._cluster.seen["relabelled"] += 1
 
     async def start_connector(self, connector, node, version):
-        actor = await self._ray.ask(self._ray.create, connector, "connector", version, node)
+        actor = await self._ray.ask(self._ray.create, [connector], "connector", version, node)
         return await self._once(actor, self._start_pool)
 
     async def _start_pool(self, actor):
@@ -259,7 +290,12 @@ class Launcher:
         raise DeploymentError(f"{actor.id}: its process was killed or has crashed")
 
 
+def has_experts(model):
+    return int(model.rpartition("-")[2]) % 4 != 0 if model[-1].isdigit() else True
+
+
 def _configured(who, role, version):
     if version.config.engine_of(role).get("max_num_seqs") == REFUSED:
         raise DeploymentError(f"{who}: vLLM refuses the config")
-    return Configured("bfloat16", b"front end", files=ModelFiles("the same for every model"))
+    files = ModelFiles("the same for every model")
+    return Configured("bfloat16", b"front end", files=files, is_moe=has_experts(version.config.model))

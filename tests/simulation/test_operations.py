@@ -25,11 +25,11 @@ COURSES = (
 )
 
 
-def run(seeds, settings=(), **given):
+def run(seeds, settings=(), gangs=False, **given):
     def life(cluster):
         vars(cluster).update(settings)
         doubles.undo()  # or it would keep every earlier cluster alive
-        return Operations(cluster, doubles).run(SCHEDULES, **given)
+        return Operations(cluster, doubles, gangs).run(SCHEDULES, **given)
 
     with pytest.MonkeyPatch.context() as patch, pytest.MonkeyPatch.context() as doubles:
         # An idle second costs nearly as much as a busy one. A broken link still wakes a watcher at once.
@@ -47,6 +47,17 @@ def run(seeds, settings=(), **given):
 def test_each_schedule_ends_as_wanted_and_loses_nothing(seeds):
     seen = run(seeds)
     assert not {*CHANGES, *FAULTS, *COURSES} - seen.keys()
+
+
+@pytest.mark.parametrize(
+    "seeds",
+    [range(8), pytest.param(range(8, 208), marks=[pytest.mark.full, pytest.mark.timeout(3600)])],
+    ids=str,
+)
+def test_no_schedule_leaves_half_a_gang(seeds):
+    seen = run(seeds, gangs=True)
+    courses = "a gang on several nodes", "gangs competed", "independent ranks", "hung in a collective", "made room"
+    assert all(seen[course] for course in ("gangs", "worker death", "hang", "drain", "resize", *courses)), seen
 
 
 def taking_a_closed_link_for_death(patch):
@@ -133,6 +144,15 @@ def test_the_simulation_notices_a_fleet_that_is_sabotaged(sabotage, steps, compl
     sabotage(monkeypatch)
     with pytest.raises(AssertionError, match=complaint):
         run(range(40), {"share_prefixes": True, "pool_bytes": 4096}, steps=steps, spare=6)
+
+
+def test_the_simulation_notices_a_fleet_that_watches_only_rank_0_of_a_gang(monkeypatch):
+    async def death(self, worker, rank, member, death=Watcher._death):
+        return await (asyncio.Event().wait() if rank else death(self, worker, rank, member))
+
+    monkeypatch.setattr(Watcher, "_death", death)
+    with pytest.raises(AssertionError, match="a dead or hung actor is listed"):
+        run(range(40), gangs=True, steps=["worker death"], spare=6)
 
 
 def test_no_request_fails_when_a_model_loses_its_last_worker_during_a_change_of_model():

@@ -30,6 +30,9 @@ class Wish:
 
     number = property(lambda self: self.args["limits"]["requests"])
 
+    def workers(self, role):
+        return self.replicas[role] * self.config.parallel_size(role, "data")
+
     @cached_property
     def settings(self):
         prefill = self.config.prefill.model_copy(update={"replicas": int(self.splits)})
@@ -54,6 +57,17 @@ def first_args(rng, split):
         "canary_timeout_s": 15,
     }
     return _bounded(args | {"autoscale": {"max_devices": rng.choice([3, 4])}} if rng.random() < 0.25 else args)
+
+
+def with_gangs(rng, args):
+    """`args` with other numbers of data-parallel ranks. Most such replicas may span nodes."""
+    args = deepcopy(args)
+    for role, sizes in (("prefill", [1, 2]), ("decode", [2, 2, 3])):
+        args[role]["engine"]["data_parallel_size"] = size = rng.choice(sizes)
+        args[role]["span_nodes"] = size > 1 and rng.random() < 0.85
+    if "autoscale" in args:
+        args["autoscale"]["max_devices"] = 11
+    return args
 
 
 def _bounded(args):
@@ -96,6 +110,8 @@ def changed(rng, before, kind, number, splits):
             args["api"] = {"response_role": f"role-{number}"}
         case "ranks" if "autoscale" not in args:
             args["decode"]["engine"]["tensor_parallel_size"] = 2
+        case "gangs":
+            args = with_gangs(rng, args)
         case "pools":
             args["transfer"] = {"pool_size": number << 20}
         case "refused" | "dies loading" | "proxy fails" | "fleet fails":

@@ -150,6 +150,17 @@ def _gdn(_):
     return tf.Qwen3_5ForCausalLM(config).bfloat16(), _tokenizer()
 
 
+def _moe(_):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    return tf.Qwen3MoeForCausalLM(tf.Qwen3MoeConfig(**_TEXT, **experts)), _tokenizer()
+
+
+def _mla_moe(path):
+    dense, tokenizer = _mla(path)
+    dense.config.update({"first_k_dense_replace": 1, "moe_intermediate_size": 128})
+    return tf.DeepseekV2ForCausalLM(dense.config).bfloat16(), tokenizer
+
+
 def _mla(_):
     latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     dense = {"first_k_dense_replace": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "q_lora_rank": None}

@@ -11,7 +11,7 @@ class StubServer:
     def __init__(self, spec, actor_pid):
         self.calls = 0
 
-    async def configure(self, choice):
+    async def configure(self, choice, rendezvous):
         return Configured("float32", str(os.getpid()).encode())
 
     async def load(self, weights):

@@ -44,6 +44,7 @@ READY = {
     for path in sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
     if (args := yaml.safe_load(path.read_text())["applications"][0]["args"])["device"] == DEVICE
 }
+GANGS = {name: READY.pop(name) for name in [*READY] if "data_parallel_size" in READY[name]["engine"]}
 BLOCKS = 6  # in each cache; a hybrid model needs more
 ascend = pytest.mark.skipif(DEVICE != "npu", reason="only Ascend's code does this")
 cuda = pytest.mark.skipif(DEVICE != "cuda", reason="only CUDA's code does this")
@@ -80,6 +81,21 @@ def test_a_ready_config_passes_the_platform_and_its_pages_fit(folder, name):
         assert decode.config.cache_config.kv_cache_layout == "LBNHC"  # A2 and A3 cannot attend to head-major pages
     tower = decode.model.visual
     assert Model(decode.config, False).embedding_bytes == tower.out_hidden_size * 2
+
+
+@pytest.mark.parametrize("name", GANGS)
+def test_each_rank_of_a_ready_gang_passes_the_platform(folder, name):
+    args = GANGS[name] | {"model": folder(GANGS[name]["model"])}
+    size = args["engine"]["data_parallel_size"]
+    for role in ("prefill", "decode"):
+        first, last = (build(args, role, rank) for rank in (0, size - 1))
+        parallel = last.vllm.parallel_config
+        assert parallel.data_parallel_external_lb and parallel.enable_expert_parallel and last.shares_prefixes
+        assert (parallel.data_parallel_rank, parallel.data_parallel_size_local) == (size - 1, 1)
+        assert (parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port) == ("127.0.0.2", 4000)
+        assert parallel.compute_hash() == first.vllm.parallel_config.compute_hash()  # or vLLM's handshake refuses it
+    with pytest.raises(DeploymentError, match=r"engine\.enable_lora: not with `data_parallel_size` on an MoE model"):
+        build(args | {"engine": args["engine"] | {"enable_lora": True}}, "decode")
 
 
 @pytest.mark.parametrize(
@@ -148,7 +164,7 @@ def test_a_hybrid_model_hands_a_failed_load_back_to_the_proxy_and_keeps_its_page
     engine = start("hybrid", "decode", 4)
     scheduler, kv = (
         engine.scheduler(),
-        m.PendingKV(worker=m.Address("127.0.0.1", 1, ""), job="theirs", engine=0, tokens=39),
+        m.PendingKV(worker=m.Address("127.0.0.1", 1, ""), job="theirs", tokens=39),
     )
     pool = scheduler.kv_cache_manager.block_pool
     free = pool.get_num_free_blocks()

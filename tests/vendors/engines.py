@@ -47,12 +47,13 @@ class Rank:
         return [t for cache in self.caches.values() for t in ([cache] if torch.is_tensor(cache) else cache)]
 
 
-def build(args, role):
+def build(args, role, rank=0):
     """vLLM's config for one role, as a worker builds it."""
     config = parse(args | {"device": current_platform.device_type})
     backend = "p2p" if config.transfer.backend == "p2p" else "mooncake"
     settings = Settings(Address("127.0.0.1", 1, ""), backend, "tcp", config.transfer.mode, config.transfer.buffer_size)
-    return engine_config.build(config, role, config.device, settings, OwnHandoff(settings), 0)
+    gang = engine_config.GangRank(rank, "127.0.0.2", 4000)
+    return engine_config.build(config, role, config.device, settings, OwnHandoff(settings), 0, gang=gang)
 
 
 class Engine:

@@ -2,6 +2,8 @@
 
 import json
 
+from benchmarks.emulated.models import DEEPSEEK_V3
+
 
 def _qwen3_vl(kind, vision, **text):
     family = kind.removeprefix("Qwen3VL").lower()
@@ -56,6 +58,7 @@ MODELS = {
     "Qwen/Qwen3-VL-235B-A22B-Instruct": _qwen3_vl(
         "Qwen3VLMoe", _VISION, intermediate_size=12288, **_layers(94, 4096, 64, 4), **_EXPERTS
     ),
+    "deepseek-ai/DeepSeek-V3": DEEPSEEK_V3,
     "dense": {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 128} | _layers(64, 5120, 64, 8),
     "mla": {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3"} | _LATENT,
     "sparse": {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"} | _LATENT | _INDEXER,

@@ -26,15 +26,18 @@ class Launcher(Protocol):
 
     # A worker's start, in order
 
-    async def reserve(self, worker: str, role: Role, version: Version, commit: str | None) -> None:
-        """Creates the actor, and waits for as long as it takes Ray to find room."""
+    async def reserve(self, workers: Sequence[str], role: Role, version: Version, commit: str | None) -> None:
+        """Waits for as long as it takes Ray to find room for a worker, or a whole gang, and creates the actors.
+
+        The room is held in the name of the first worker, until that is removed.
+        """
 
     async def locate(self, worker: str) -> Whereabouts: ...
 
     async def choose_transport(self, version: Version, workers: Sequence[m.Member]) -> Choice:
         """Chooses the KV transport from what works on these workers' nodes, and a timed read between two of them."""
 
-    async def configure(self, worker: str, choice: Choice) -> Configured | None:
+    async def configure(self, worker: str, choice: Choice, rendezvous: tuple[str, int] | None) -> Configured | None:
         """Has the worker resolve its vLLM config. Returns None if the model needs no worker of this role."""
 
     async def load(self, worker: str, weights: str) -> Started: ...

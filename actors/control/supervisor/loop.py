@@ -81,7 +81,8 @@ class Supervisor:
 
     async def _relabel(self, worker: str) -> None:
         with suppress(DeploymentError):  # it has died, which its watcher reports
-            await self._launcher.relabel(worker, self._writer.state.workers[worker].member.role)
+            for member in self._writer.state.workers[worker].members:
+                await self._launcher.relabel(member.id, member.role)
 
     async def _kill(self, actor: str) -> None:
         await self._saver.saved()
@@ -111,8 +112,8 @@ class Supervisor:
         while True:
             found = await self._launcher.actors()
             await self._store.confirm()  # so none of them is a later fleet's
-            status = self._writer.state.status
-            known = {*status.workers, *(pool.id for pool in status.pools.values()), *status.removing}
+            members, status = self._writer.state.members, self._writer.state.status
+            known = {*members, *(pool.id for pool in status.pools.values()), *status.removing}
             for actor in [actor for actor in found if actor not in known]:
                 await self._launcher.remove(actor)
             await asyncio.sleep(pause_s)

@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 _CRASHED = ENGINE_DIED, "Failed core proc(s)"
 _STAT_WAIT_S = 3.0  # the timeout for a worker to read the modification times of its model's files
 
+_Found = Whereabouts | e.ConfigResolved | Started | None
+
 
 class Startup:
     """Each public method is a chore, and ends by sending an event. The reconciler says how long it may take."""
@@ -46,7 +48,8 @@ class Startup:
             return
         await self._saver.saved()
         try:
-            self._writer.send(e.StepDone(worker_id, await self._step(worker, version)))
+            first, *others = await self._steps(worker, version)
+            self._writer.send(e.StepDone(worker_id, first, tuple(others)))
         except DeploymentError as error:
             self._writer.send(e.StartFailed(worker_id, str(error), await self._ended_amid_kernels(worker, str(error))))
 
@@ -92,18 +95,33 @@ class Startup:
         except DeploymentError as error:
             self._writer.send(e.CheckFailed(version.number, str(error)))
 
-    async def _step(self, worker: TrackedWorker, version: Version) -> Whereabouts | e.ConfigResolved | Started | None:
-        launcher, member = self._launcher, worker.member
+    async def _steps(self, worker: TrackedWorker, version: Version) -> list[_Found]:
+        """Has all ranks of a gang take the step at once, since they wait for each other while they load.
+
+        The first error ends the step: the other ranks would go on waiting for the one that has failed.
+        """
+        if worker.step == Step.RESERVE:
+            leaving = set(self._writer.state.status.removing)  # their devices may be the ones that it needs
+            await self._writer.until(lambda state: leaving.isdisjoint(state.status.removing))
+            ids = [member.id for member in worker.members]
+            await self._launcher.reserve(ids, worker.member.role, version, self._commit(version))
+            return [None]
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                steps = [tasks.create_task(self._step(worker, member, version)) for member in worker.members]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [step.result() for step in steps]
+
+    async def _step(self, worker: TrackedWorker, member: m.Member, version: Version) -> _Found:
+        launcher = self._launcher
         match worker.step:
-            case Step.RESERVE:
-                leaving = set(self._writer.state.status.removing)  # their devices may be the ones that it needs
-                await self._writer.until(lambda state: leaving.isdisjoint(state.status.removing))
-                await launcher.reserve(member.id, member.role, version, self._commit(version))
             case Step.START:
                 return await launcher.locate(member.id)
             case Step.CONFIGURE:
                 assert version.choice is not None
-                return await self._resolved(await launcher.configure(member.id, version.choice), str(member.node))
+                configured = await launcher.configure(member.id, version.choice, worker.rendezvous)
+                return await self._resolved(configured, str(member.node))
             case Step.LOAD:
                 return await launcher.load(member.id, member.weights)
             case Step.PROBE_KV:
@@ -143,23 +161,25 @@ class Startup:
         """Tests a KV hand-off with one peer for each distinct set of settings.
 
         A failure with an outdated peer does not fail the start. The worker is just never paired with such peers.
+
+        Each rank of a gang is tested, and they spread over the ranks of a peer that is a gang too.
         """
         tested: set[str] = set()  # settings
         dead: set[str] = set()
         while peer := self._next_peer(member, tested, dead):
-            other = peer.member
+            other = peer.members[member.rank % len(peer.members)]
             try:
                 await self._launcher.probe_kv(*((member, other) if member.role == "prefill" else (other, member)))
             except DeploymentError as error:
                 is_alive = other.address and await liveness.answers(other.address)
-                listed = self._writer.state.workers.get(other.id)
+                listed = self._writer.state.workers.get(peer.member.id)
                 if not (is_alive and listed and listed.member.state != "failed"):
-                    dead.add(other.id)
+                    dead.add(peer.member.id)
                     continue
                 if not outdated(peer, version):
                     raise
                 logger.warning("%s will not be paired with workers like %s: %s", member.id, other.id, error)
-                self._writer.send(e.PeerUnfit(member.id, other.settings))
+                self._writer.send(e.PeerUnfit(member.gang or member.id, other.settings))
             tested.add(other.settings)
 
     def _next_peer(self, member: m.Member, tested: set[str], dead: set[str]) -> TrackedWorker | None:
@@ -201,7 +221,7 @@ class Startup:
         self._writer.send(e.AdapterChanged(old, new))
 
     async def _pin_transport(self, version: Version) -> Choice:
-        placed = [w.member for w in self._writer.state.workers.values() if w.member.node]
+        placed = [member for member in self._writer.state.members.values() if member.node]
         with_kv = [member for member in placed if member.role != "encoder" and member.state != "draining"]
         choice = await self._launcher.choose_transport(version, with_kv)
         if choice.warning and version.config.prefill.replicas:
@@ -214,8 +234,8 @@ class Startup:
 
     def _node(self, role: Role, version: Version) -> str | None:
         """Returns a node that could run the role, preferably one that runs it now."""
-        state, config = self._writer.state, version.config
-        bundle, survey = placement.place(config, role, placement.resolve_device(config)).bundles[0], state.status.survey
+        state = self._writer.state
+        bundle, survey = version.placement_of(role).bundles[0], state.status.survey
         in_use = {w.member.node for w in state.workers.values() if w.ready and w.member.role == role}
         fitting = [node for node, has in survey.nodes.items() if placement.fits(bundle, has)]
         return min(fitting, key=lambda node: (node in survey.draining, node not in in_use), default=None)
@@ -235,6 +255,6 @@ async def files_were_rewritten(state: State, launcher: Launcher) -> bool:
             logger.warning("%s could not say whether its model's files have changed: %r", worker, error)
             return False
 
-    serving = [w.member for w in state.workers.values() if w.ready and w.member.weights == known.name]
-    by_node = {str(member.node): member.id for member in serving}
+    serving = [w for w in state.workers.values() if w.ready and w.member.weights == known.name]
+    by_node = {str(member.node): member.id for worker in serving for member in worker.members}
     return any(await asyncio.gather(*(differs(node, worker) for node, worker in by_node.items())))

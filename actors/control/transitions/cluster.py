@@ -18,7 +18,7 @@ def survey(state: State, event: e.Surveyed) -> State:
     if event.survey == state.status.survey:
         return state
     for node in sorted(event.survey.draining.keys() - state.status.survey.draining.keys()):
-        if leaving := [worker_id for worker_id, w in state.workers.items() if w.member.node == node]:
+        if leaving := [worker_id for worker_id, w in state.workers.items() if node in w.nodes]:
             state = state.noting("drain", f"Ray is draining a node; replacing {', '.join(leaving)}")
     return state.with_status(survey=event.survey)
 
@@ -43,6 +43,6 @@ def clear_trouble(state: State, event: e.ClearTrouble) -> State:
 
 
 def add_history(state: State, event: e.HistoryTaken) -> State:
-    ready = Counter(worker.member.role for worker in state.workers.values() if worker.ready)
+    ready = Counter(member.role for worker in state.workers.values() if worker.ready for member in worker.members)
     point = m.HistoryPoint(state.status.wall, {role: ready[role] for role in ROLES}, event.judged, event.within)
     return state.with_log(history=(*state.log.history, point)[-_HISTORY_KEPT:])

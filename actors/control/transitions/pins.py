@@ -59,7 +59,7 @@ def pin_config(state: State, version: Version, role: Role, result: e.ConfigResol
             raise DeploymentError(f"revision: the workers disagree ({seen}); set `engine.revision` to one commit")
         state = state.with_spec(commits={**state.spec.commits, version.revision: found.commit})
     front_end = version.front_end or (found.front_end if role == "decode" else b"")
-    state = state.with_version(version, dtype=found.dtype, front_end=front_end)
+    state = state.with_version(version, dtype=found.dtype, front_end=front_end, is_moe=found.is_moe)
     return weights.identify(state, version, found.files, result.node, rewritten=result.rewritten)
 
 

@@ -43,10 +43,9 @@ def forget(state: State, event: e.ForgetProxy) -> State:
 
 def count_traffic(state: State, event: e.TrafficHeard) -> State:
     """A worker's last requests may be reported after it has left."""
-    busy_at = dict(state.status.busy_at)
+    busy_at, known = dict(state.status.busy_at), {member.id: member for member in state.log.departed} | state.members
     for worker_id, tally in event.tallies.items():
-        worker = state.workers.get(worker_id)
-        if member := worker.member if worker else next((w for w in state.log.departed if w.id == worker_id), None):
+        if member := known.get(worker_id):
             state = add_to_tally(state, member, tally)
             busy_at[canary.kind(member.role, member.settings, member.weights)] = state.now
     return state.with_status(traffic_at=state.now, busy_at=busy_at)

@@ -26,7 +26,8 @@ def successor(state: State, version: Version) -> Version:
     if state.target and state.target.model == following.model == current.model:  # it may have found newer weights
         following = replace(following, weights=state.target.weights)
     if version.config.device_budget and current.config.device_budget:
-        placed = Counter(w.member.role for w in state.workers.values() if w.member.node) & Counter(current.replicas)
+        found = Counter(w.member.role for w in state.workers.values() if w.member.node)
+        placed = {role: min(found[role] // current.parts(role), count) for role, count in current.replicas.items()}
         numbers = scaling.carried_over(version.config, current.config, placed)
         following = replace(following, replicas=numbers | {"encoder": numbers["encoder"] * following.takes_media})
     return following

@@ -1,19 +1,23 @@
 """A worker's life: it is enlisted, takes the steps of its start, serves, drains or dies, and is removed."""
 
+from collections import Counter
+from collections.abc import Sequence
 from itertools import count
 
 from msgspec.structs import asdict, replace
 
 from ray_epd.actors.control import canary, stopgaps
 from ray_epd.actors.control import events as e
+from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
 from ray_epd.actors.control.status import Step, TrackedWorker
 from ray_epd.actors.control.transitions import cluster, pins, proxies, rollouts
 from ray_epd.actors.worker.spec import Started, Whereabouts
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.schema import Role
 from ray_epd.connectors import messages as m
 
-_DEPARTED_KEPT = 32
+_DEPARTED_KEPT = 32  # or all ranks of the last gang, if those are more
 _HELD_BACK = "waiting for others to leave, to stay within `autoscale.max_devices`"
 # A worker's `state` and `step` in the status
 _SHOWN = {
@@ -29,7 +33,10 @@ _SHOWN = {
 
 
 def enlist(state: State, event: e.StartWorker) -> State:
-    """Adds a worker with an id such as `decode-0-1a2b`, whose number is the lowest that its role has free."""
+    """Adds a worker with an id such as `decode-0-1a2b`, whose number is the lowest that its role has free.
+
+    In a gang that is the id of rank 0, and the other ranks have ids such as `decode-0-1a2b-r1`.
+    """
     version = next((v for v in stopgaps.leaving_versions(state) if v.model == event.stopgap_for), goal := state.goal)
     assert version is not None and goal is not None
     role, taken = event.role, {known.rpartition("-")[0] for known in state.workers}
@@ -45,9 +52,16 @@ def enlist(state: State, event: e.StartWorker) -> State:
         embeddings=version.embeddings if role == "encoder" else "",
         step=_HELD_BACK,
         since=state.status.wall,
+        rank=_free_rank(state, version, role),
+        gang=worker_id if version.gang_size(role) > 1 else "",
     )
     worker = TrackedWorker(
-        member=member, devices=version.devices(role), enlisted=state.now, since=state.now, held_back=True
+        member=member,
+        other_ranks=tuple(replace(member, id=f"{worker_id}-r{n}", rank=n) for n in range(1, version.gang_size(role))),
+        devices=version.devices(role) / version.parts(role),
+        enlisted=state.now,
+        since=state.now,
+        held_back=True,
     )
     state = state.with_status(workers={**state.workers, worker_id: worker})
     return state if goal.config.device_budget else let_in(state, e.LetIn(worker_id))
@@ -60,15 +74,19 @@ def let_in(state: State, event: e.LetIn) -> State:
 def finish_step(state: State, event: e.StepDone) -> State:
     if not _is_starting(state, worker_id := event.worker):
         return state
-    match found := event.found:
+    findings = event.found, *event.found_by_other_ranks
+    for rank, found in enumerate(findings):
+        if isinstance(found, Whereabouts):
+            state = state.with_rank(worker_id, rank, node=found.node, pid=found.pid, devices=found.devices)
+        elif isinstance(found, Started):
+            state = state.with_rank(worker_id, rank, **asdict(found))
+    match first := event.found:
         case Whereabouts():
-            state = state.with_member(worker_id, node=found.node, pid=found.pid, devices=found.devices)
+            state = state.with_worker(worker_id, rendezvous=first.rendezvous)
         case e.ConfigResolved():
-            state = _pin_config(state, worker_id, found)
-        case Started():
-            state = state.with_member(worker_id, **asdict(found))
-            if (goal := state.goal) and not outdated(state.workers[worker_id], goal):
-                state = state.with_version(goal, takes_media=found.takes_media)
+            state = _pin_configs(state, worker_id, [found for found in findings if isinstance(found, e.ConfigResolved)])
+        case Started() if (goal := state.goal) and not outdated(state.workers[worker_id], goal):
+            state = state.with_version(goal, takes_media=first.takes_media)
         case None if state.workers[worker_id].step == Step.RESERVE:
             state = _after_placement(state)
     state = state.with_member(worker_id, step="waiting for the other workers", since=state.status.wall)
@@ -88,7 +106,7 @@ def advance(state: State, event: e.Advance) -> State:
             start_seconds={**status.start_seconds, role: state.now - worker.enlisted},
         )
     state = state.with_member(event.worker, state="ready", step=None)
-    return state.noting("start", f"{event.worker} is ready", event.worker)
+    return state.noting("start", f"{_named(worker)} is ready", event.worker)
 
 
 def note_unfit_peer(state: State, event: e.PeerUnfit) -> State:
@@ -109,7 +127,7 @@ def fail_start(state: State, event: e.StartFailed) -> State:
         return restarted
     state = _depart(state, worker).with_worker(worker_id, since=state.now)
     state = state.with_member(worker_id, state="failed", error=error, step=None, node=None, pid=None, address=None)
-    message = f"{worker_id} did not start: {error.removeprefix(f'{worker_id}: ')}"
+    message = f"{_named(worker)} did not start: {error.removeprefix(f'{worker_id}: ')}"
     state = state.noting("start", message, worker_id, failure=True)
     if state.is_new(member):
         return rollouts.end(state, error)
@@ -118,6 +136,17 @@ def fail_start(state: State, event: e.StartFailed) -> State:
     failures = state.status.failed_starts
     state = state.with_status(failed_starts={**failures, member.role: failures.get(member.role, 0) + 1})
     return state.with_trouble(member.role, error)
+
+
+def _named(worker: TrackedWorker) -> str:
+    return f"{worker.member.id} (a gang of {len(worker.members)})" if worker.other_ranks else worker.member.id
+
+
+def _free_rank(state: State, version: Version, role: Role) -> int:
+    """The data-parallel rank that has the fewest workers. Clients can ask for one, even if ranks are independent."""
+    staying = (w for w in state.workers.values() if w.member.state != "draining" and not outdated(w, version))
+    taken = Counter(w.member.rank for w in staying if w.member.role == role and not state.loses_a_node(w))
+    return min(range(version.parts(role)), key=taken.__getitem__)
 
 
 def _is_starting(state: State, worker_id: str) -> bool:
@@ -136,6 +165,14 @@ def _after_placement(state: State) -> State:
         state = state.with_worker(worker_id, freed_for_it=())
     # At the first start the workers are placed one at a time, so the others' wait begins anew.
     return state if state.current else state.with_status(room_freed=state.now)
+
+
+def _pin_configs(state: State, worker_id: str, results: Sequence[e.ConfigResolved]) -> State:
+    """If a later node of a gang has new weights, the earlier nodes must have them too. So they are compared again."""
+    by_node = list({result.node: result for result in results}.values())
+    for result in (*by_node, *by_node[:-1]):
+        state = _pin_config(state, worker_id, result)
+    return state
 
 
 def _pin_config(state: State, worker_id: str, result: e.ConfigResolved) -> State:
@@ -169,7 +206,7 @@ def dismiss(state: State, event: e.Dismiss) -> State:
         freed = (*state.workers[other].freed_for_it, (worker.member.node, worker.devices))
         state = state.with_worker(other, freed_for_it=freed)
     state = state.with_member(event.worker, state="draining").with_worker(event.worker, since=state.now)
-    return state.noting("drain", f"{event.worker} is draining, as {event.reason}", event.worker)
+    return state.noting("drain", f"{_named(worker)} is draining, as {event.reason}", event.worker)
 
 
 def end_drain(state: State, event: e.Drained | e.CutDrainShort) -> State:
@@ -184,12 +221,14 @@ def end_drain(state: State, event: e.Drained | e.CutDrainShort) -> State:
 def die(state: State, event: e.WorkerDied) -> State:
     if (worker := state.workers.get(event.worker)) is None or worker.gone:
         return state
-    member, message = worker.member, f"{event.worker} died: {event.cause}"
-    state = state.with_worker(event.worker, gone=True).noting("death", message, event.worker, failure=True)
+    member, dead = worker.member, worker.members[event.rank].id
+    with_it = f", and with it its gang of {len(worker.members)}" * bool(worker.other_ranks)
+    message = f"{dead} died{with_it}: {event.cause}"
+    state = state.with_worker(event.worker, gone=True).noting("death", message, dead, failure=True)
     state = proxies.add_to_tally(_replace_mps_neighbours(state, member), member, m.Tally(crashes=1))
     if state.current is None:
         return rollouts.end(state, message)
-    if complaint := canary.crash_complaint(state, member):
+    if complaint := canary.crash_complaint(state, worker):
         return rollouts.end(state, f"{message} ({complaint})")
     return state.with_trouble(member.role, message) if member.state == "ready" else state
 
@@ -205,12 +244,15 @@ def remove(state: State, event: e.Remove) -> State:
 
 
 def _depart(state: State, worker: TrackedWorker) -> State:
-    member = worker.member
-    if (pool := state.status.pools.get(str(member.node))) and pool.info:
-        state = state.with_pool(str(member.node), replace(pool, since=state.now))
-    if member.pid:
-        state = state.with_log(departed=(*state.log.departed, member)[-_DEPARTED_KEPT:])
-    return cluster.kill_actor(state, member.id)
+    for node in worker.nodes:
+        if (pool := state.status.pools.get(node)) and pool.info:
+            state = state.with_pool(node, replace(pool, since=state.now))
+    if worker.member.pid:
+        kept = max(_DEPARTED_KEPT, len(worker.members))
+        state = state.with_log(departed=(*state.log.departed, *worker.members)[-kept:])
+    for member in worker.members:
+        state = cluster.kill_actor(state, member.id)
+    return state
 
 
 def _replace_mps_neighbours(state: State, dead: m.Member) -> State:

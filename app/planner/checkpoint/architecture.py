@@ -22,6 +22,7 @@ class Architecture:
     heads: int
     kv_heads: int  # a cache can be divided among no more ranks than this
     expert_share: float  # the share of the routed experts that one token activates
+    active_experts: int  # their number
     caches: Counter[LayerCache]
     state_values: int  # the size of one sequence's state, summed over all recurrent layers
     longest: int
@@ -119,6 +120,7 @@ def _of(whole: ModelSection, matrices: Matrices, source: str) -> Architecture:
         heads=layers.heads(text),
         kv_heads=1 if is_latent else kv_heads,
         expert_share=layers.active_experts(text) / experts if experts else 0.0,
+        active_experts=layers.active_experts(text) if experts else 0,
         caches=found,
         state_values=recurrent * layers.state_values(text) if recurrent else 0,
         longest=text.get("max_position_embeddings", "model_max_length", "n_positions", default=1 << 30),

@@ -76,12 +76,12 @@ class SimulatedControlPlane:
 
 
 def _version(fleet: SimulationConfig) -> Version:
-    """A version with the simulated fleet's numbers and sizes of workers, and its bounds."""
+    """A version with the simulated fleet's numbers and sizes of replicas, and its bounds. Each counts as one worker."""
     args: dict[str, Any] = {"model": "simulated", "device": "cuda"}
     args |= dict.fromkeys(("placement_timeout_s", "start_timeout_s"), _NO_TIMEOUT_S)
     for role in ROLES:
         devices = fleet.kind(role).devices
-        args[role] = {"device_fraction": devices} if devices < 1 else {"engine": {"data_parallel_size": int(devices)}}
+        args[role] = {"device_fraction": devices} if devices < 1 else {"engine": {"tensor_parallel_size": int(devices)}}
     if elasticity := fleet.elasticity:
         bounds = {role: elasticity.bounds.get(role, (0, MOST_REPLICAS)) for role in ROLES}
         least, most = {role: bounds[role][0] for role in ROLES[:2]}, {role: bounds[role][1] for role in ROLES}

@@ -16,6 +16,7 @@ from ray_epd.app.planner.simulator.simulation_config import Machine, SimulationC
 from ray_epd.app.planner.simulator.timed.cores import NICENESS, MpsDevice, SharedCores
 from ray_epd.app.planner.simulator.timed.engine import TimedEngine
 from ray_epd.app.planner.simulator.timed.links import Network
+from ray_epd.app.planner.simulator.timed.lockstep import Lockstep
 from ray_epd.app.planner.simulator.timed.pool import TimedPool
 from ray_epd.app.planner.simulator.timed.worker import TimedWorker
 from ray_epd.app.proxy.routing.membership import Membership
@@ -33,15 +34,15 @@ class _SharedDevice:
 
 @dataclass(eq=False)
 class _WorkerSlot:
-    """One worker, from when it gets its devices until it has left."""
+    """One replica, from when it gets its devices until it has left."""
 
     role: Role
     devices: float
     ready_at: float
     shares: _SharedDevice | None = None
-    engine: TimedEngine | None = None  # `engine` and `member` are set once the worker is ready
-    member: m.Member | None = None
-    counted: float = 0.0  # the engine's busy seconds that are already in the totals
+    engines: Sequence[TimedEngine] = ()  # `engines` and `members` are set once it is ready
+    members: Sequence[m.Member] = ()
+    counted: float = 0.0  # the engines' mean busy seconds that are already in the totals
 
 
 class SimulatedWorkers:
@@ -79,12 +80,13 @@ class SimulatedWorkers:
         for worker_id, slot in sorted(self._slots.items(), key=lambda item: ROLES.index(item[1].role)):
             if (wanted := listed.get(worker_id)) and wanted.state in ("ready", "draining"):
                 slot.role = wanted.role
-                slot.member = replace(slot.member or self._start(slot), role=wanted.role, state=wanted.state)
+                members = slot.members or self._start(slot)
+                slot.members = [replace(member, role=wanted.role, state=wanted.state) for member in members]
         ordered = sorted(self._slots.values(), key=lambda slot: (slot.ready_at, ROLES.index(slot.role)))
-        if (members := tuple(slot.member for slot in ordered if slot.member)) != self._members:
-            self._members = members
+        if (everyone := tuple(member for slot in ordered for member in slot.members)) != self._members:
+            self._members = everyone
             for proxy in self._proxies:
-                proxy.update(m.Members(workers=members, connectors=self._connectors))
+                proxy.update(m.Members(workers=everyone, connectors=self._connectors))
             self.reconcile()  # an idle worker has drained as soon as the proxies know that it should
 
     def reserve(self, workers: Mapping[str, Role]) -> None:
@@ -107,8 +109,8 @@ class SimulatedWorkers:
         return self._slots[worker].ready_at <= self._network.now
 
     def has_drained(self, worker: str) -> bool:
-        member = self._slots[worker].member
-        return member is None or not any(proxy.view.may_use(member.id) for proxy in self._proxies)
+        members = self._slots[worker].members
+        return not any(proxy.view.may_use(member.id) for member in members for proxy in self._proxies)
 
     def remove(self, worker: str) -> bool:
         """A simulated request cannot move, so a worker whose drain has been cut short stays until it is idle."""
@@ -131,22 +133,38 @@ class SimulatedWorkers:
             max(self.most_devices, devices),
         )
         for slot in placed:
-            if slot.engine:
+            if slot.engines:
+                busy = sum(engine.busy_seconds for engine in slot.engines) / len(slot.engines)
                 self.ready_seconds[slot.role] += elapsed
-                self.busy_seconds[slot.role] += slot.engine.busy_seconds - slot.counted
-                slot.counted = slot.engine.busy_seconds
+                self.busy_seconds[slot.role] += busy - slot.counted
+                slot.counted = busy
 
     def _new_shared_device(self) -> _SharedDevice:
         """Creates a device for several workers. Without MPS they take turns, as if on one core."""
         time = MpsDevice() if self._fleet.has_mps else SharedCores(Machine(cores=1))
         return _SharedDevice(f"shared-{next(self._numbers)}", time)
 
-    def _start(self, slot: _WorkerSlot) -> m.Member:
-        """Creates a slot's engine and worker. On shared cores, it gets as many threads as in `actors/placement.py`."""
-        fleet, role, name = self._fleet, slot.role, f"{slot.role}-{next(self._numbers)}"
+    def _start(self, slot: _WorkerSlot) -> list[m.Member]:
+        """Creates a replica's engines and workers. Its ranks fill one node after the other."""
+        kind, name = self._fleet.kind(slot.role), f"{slot.role}-{next(self._numbers)}"
+        gang = Lockstep(kind) if kind.is_gang else None
+        slot.engines = [self._engine(slot, gang) for _ in range(kind.per_replica)]
+        if slot.role != "encoder":
+            self.generators += slot.engines
+        ranks_per_node, members = max(1, int(self._fleet.devices_per_node * kind.per_replica / kind.devices)), []
+        for rank, engine in enumerate(slot.engines):
+            if rank % ranks_per_node == 0:
+                pool = next(self._pools)
+            member = self._worker(slot, f"{name}-r{rank}" if rank else name, rank, pool, engine)
+            members.append(replace(member, rank=rank, gang=name if gang else ""))
+        return members
+
+    def _engine(self, slot: _WorkerSlot, gang: Lockstep | None) -> TimedEngine:
+        """On shared cores, it gets as many threads as in `actors/placement.py`."""
+        fleet, role = self._fleet, slot.role
         cores = fleet.machine.cores if fleet.machine else 1
-        share = max(1, cores // sum(map(fleet.count, ROLES)))
-        slot.engine = TimedEngine(
+        share = max(1, cores // sum(fleet.count(other) * fleet.kind(other).per_replica for other in ROLES))
+        return TimedEngine(
             fleet.kind(role),
             gap=inf if fleet.split == "plain" else fleet.gap,
             encodes_only=role == "encoder",
@@ -154,13 +172,17 @@ class SimulatedWorkers:
             cores=slot.shares.time if slot.shares else self.cores,
             threads=min(cores, 2 * share if role == "encoder" else share),
             niceness=NICENESS[role] if fleet.machine else 0,
+            gang=gang,
         )
-        if role != "encoder":
-            self.generators.append(slot.engine)
+
+    def _worker(self, slot: _WorkerSlot, name: str, rank: int, pool: m.ConnectorInfo, engine: TimedEngine) -> m.Member:
+        fleet, role = self._fleet, slot.role
         if fleet.split != "plain":
             views = [proxy.view for proxy in self._proxies]
-            worker = TimedWorker(self._network, fleet, role, name, next(self._pools), slot.engine, views)
+            worker = TimedWorker(self._network, fleet, role, name, pool, engine, views)
             worker.add_preprocessors(self.cores)
+            if fleet.kind(role).is_gang:
+                worker.join_gang(rank)
             if role != "encoder" and fleet.count("prefill") and not (fleet.machine or slot.ready_at):
                 worker.measure_at_start()
             return replace(worker.member, devices=(slot.shares.name,)) if slot.shares else worker.member

@@ -33,16 +33,18 @@ class Launches:
 class Workers:
     """The workers of one role, which are all alike."""
 
-    count: int
+    count: int  # of replicas
     speeds: Speeds  # with nothing else running on its device or cores
     kv_tokens: int = 1 << 20
     batch_tokens: int = 8192  # vLLM's `max_num_batched_tokens`
     streams: int = 1024  # vLLM's `max_num_seqs`
-    devices: float = 1  # per worker; a value below 1 means that the worker shares a device with others
+    devices: float = 1  # per replica; a value below 1 means that the worker shares a device with others
     longest: int = 1 << 30  # vLLM's `max_model_len`
     launches: Launches = Launches()  # zero for measured speeds, which already include launch times
-    engines: int = 1  # data-parallel engines, which step together; `speeds` assume evenly spread work
+    per_replica: int = 1  # vLLM's `data_parallel_size`
     cuts_prompts: bool = True  # vLLM's `enable_chunked_prefill`
+    is_gang: bool = False  # a replica's workers step together; `speeds` then hold if all have the same work
+    shared_token: float = 0.0  # the part of `speeds.token` that a gang's ranks share, whichever of them has the prompt
 
     @property
     def sequence(self) -> int:
@@ -164,7 +166,9 @@ class SimulationConfig:
         """The fleet as the autoscaler sees it."""
         bounds = self.elasticity.bounds if self.elasticity else {}
         kinds = {
-            role: RoleCapacity(kind.speeds, kind.devices, kind.kv_tokens, kind.streams, *bounds.get(role, ()))
+            role: RoleCapacity(kind.speeds, kind.devices, kind.kv_tokens, kind.streams, *bounds.get(role, ())).times(
+                kind.per_replica
+            )
             for role, kind in zip(ROLES, map(self.kind, ROLES), strict=True)
         }
         return FleetCapacity(kinds, "never" if self.split == "plain" else self.split, self.gap)

@@ -17,7 +17,7 @@ from ray_epd.app.planner.simulator.simulated_workers import SimulatedWorkers
 from ray_epd.app.planner.simulator.simulation_config import SimulationConfig
 from ray_epd.app.planner.simulator.timed.links import Network
 from ray_epd.app.planner.simulator.timed.proxy import Chat, ProxyCores, UnreadTrace
-from ray_epd.app.planner.simulator.timed.router import CacheAwareRouter, OffloadedBlocks
+from ray_epd.app.planner.simulator.timed.router import CacheAwareRouter, OffloadedBlocks, vllm_load
 from ray_epd.app.planner.simulator.timed.streams import EngineRequest
 from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 from ray_epd.app.proxy.observe.percentiles import percentiles
@@ -98,7 +98,7 @@ class _Simulation:
         self._proxies = [
             ProxyCores(fleet.api_layer, self._simulated_workers.cores) for _ in range(fleet.proxies.replicas)
         ]
-        self._router = CacheAwareRouter(len(self._simulated_workers.generators))
+        self._router = CacheAwareRouter(fleet.count("decode"))
         blocks = fleet.offload_bytes // (BLOCK * fleet.token_bytes)
         self._offloaded = [OffloadedBlocks(blocks) for _ in self._simulated_workers.generators]
         self._answered: list[_Answered] = []
@@ -187,16 +187,23 @@ class _Simulation:
         pixels = list(chat.demand.items)
         request = EngineRequest(arrival.prompt, arrival.answer, arrival.hashes, pixels, chat.answer_begins, done.set)
         with self._router.routed(arrival) as (replica, trace.reason):
-            if self._fleet.offload_bytes:
-                self._use_offloading(request, replica)
             await asyncio.sleep(self._fleet.call_s)
-            self._simulated_workers.generators[replica].add(request)
+            number = self._least_loaded_rank(replica, chat.serial)
+            if self._fleet.offload_bytes:
+                self._use_offloading(request, number)
+            self._simulated_workers.generators[number].add(request)
             await done.wait()
         chat.longest_gap = request.longest_gap
 
-    def _use_offloading(self, request: EngineRequest, replica: int) -> None:
-        """Has a plain replica load what its host memory has of the prompt, and save the prompt there at no cost."""
-        offloaded, engine, fleet = self._offloaded[replica], self._simulated_workers.generators[replica], self._fleet
+    def _least_loaded_rank(self, replica: int, serial: int) -> int:
+        """Returns the number of the engine that vLLM would choose in a plain replica. Ties go to each rank in turn."""
+        engines, size = self._simulated_workers.generators, self._fleet.kind("decode").per_replica
+        numbers = (replica * size + (serial + rank) % size for rank in range(size))
+        return min(numbers, key=lambda n: vllm_load(*engines[n].requests, engines[n].cache.share_used))
+
+    def _use_offloading(self, request: EngineRequest, number: int) -> None:
+        """Has a plain engine load what its host memory has of the prompt, and save the prompt there at no cost."""
+        offloaded, engine, fleet = self._offloaded[number], self._simulated_workers.generators[number], self._fleet
 
         def load() -> bool:
             tokens = BLOCK * offloaded.prefix(request.hashes[request.computed // BLOCK : (request.length - 1) // BLOCK])

@@ -14,10 +14,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ray_epd.app.proxy.admission import json_body, upload
 from ray_epd.app.proxy.admission.request_budget import Capacity, Exchange, RefusedError, too_large
 from ray_epd.configs.schema import LimitsConfig
-from ray_epd.connectors.messages.plugin_params import REPLAY
+from ray_epd.connectors.messages.plugin_params import GANG_GAP, REPLAY
 
 # Request fields with which we steer the engines, and which a client therefore may not set.
-INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params", REPLAY)
+INTERNAL_FIELDS = ("kv_transfer_params", "ec_transfer_params", REPLAY, GANG_GAP)
 # Routes of vLLM's that make no sense for a fleet, each with the hint that its refusal gives.
 REFUSED_ROUTES = {
     "/scale_elastic_ep": "set `replicas` in the config",

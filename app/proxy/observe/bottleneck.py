@@ -71,14 +71,18 @@ def with_proxy(stage: Bottleneck | None, cores: float, last: Bottleneck | None =
 
 
 def find(
-    usage: Mapping[Role, Sequence[Usage]], wanted: Mapping[Role, int], relabels: bool, last: Bottleneck | None = None
+    usage: Mapping[Role, Sequence[Usage]],
+    wanted: Mapping[Role, int],
+    relabels: bool,
+    last: Bottleneck | None = None,
+    per_replica: Mapping[Role, int] | None = None,
 ) -> Bottleneck | None:
     """Returns the saturated role with the longest queue, or None. `usage` is from `stage_usage.of`.
 
     The role of the `last` verdict gives way only to one whose queue is three times as long.
 
-    The advice is to add one worker to that role. `relabels` says that a worker can move between prefill and decode. The
-    new worker is then taken from the other of those two roles, if that role can spare one.
+    The advice is to add one replica, of `per_replica` workers, to that role. `relabels` says that a replica can move
+    between prefill and decode. It is then taken from the other of those two roles, if that role can spare one.
     """
 
     def saturated(role: Role) -> bool:
@@ -101,15 +105,16 @@ def find(
     reason = f"busy {fmean(u.busy for u in usage[role]):.0%} of the time, with {queued(role):.1f} requests queued"
     if streams >= 1:
         reason += f" and {streams:.1f} streams on each worker"
-    replicas = {role: len(usage[role]) + 1}
+    size = (per_replica or {}).get(role, 1)
+    replicas = {role: len(usage[role]) // size + 1}
     if wanted.get(role, 0) >= replicas[role]:
         return Bottleneck(role, f"{reason}; more workers are on their way", {}, "")
     others = usage[PARTNER[role]] if relabels and role in PARTNER else ()
     most_busy = SATURATED
     if last and last.role == role and last.replicas:
         most_busy += _SPARE_MARGIN if len(last.replicas) > 1 else -_SPARE_MARGIN
-    can_spare_one = len(others) > 1 and sum(u.busy for u in others) / (len(others) - 1) < most_busy
+    can_spare_one = len(others) > size and sum(u.busy for u in others) / (len(others) - size) < most_busy
     if can_spare_one:
-        replicas[PARTNER[role]] = len(others) - 1
+        replicas[PARTNER[role]] = len(others) // size - 1
     flags = " ".join(f"--{name} {replicas[name]}" for name in usage if name in replicas)
     return Bottleneck(role, reason, replicas, f"epd scale {flags}")

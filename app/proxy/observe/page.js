@@ -143,7 +143,7 @@ function showFlow() {
   };
   const [encoder, prefill, decode] = ROLES.map((role) => {
     const ready = service.workers.filter((worker) => worker.role === role && worker.state === "ready");
-    const busy = sum(ready, (worker) => worker.busy) / ready.length, wanted = service.replicas[role];
+    const busy = sum(ready, (worker) => worker.busy) / ready.length, wanted = service.wanted_workers[role];
     return el(
       `div.stage.${role}${service.bottleneck?.role === role ? ".slowest" : ""}`,
       el("div", el("b", role), el(ready.length < wanted ? "small.error" : "small", ` ${ready.length} of ${wanted ?? "–"} ready`)),

@@ -26,12 +26,14 @@ class RoleProfile(msgspec.Struct, frozen=True):
     """A typical worker of one role."""
 
     speeds: m.Speeds  # its `guessed` lists the kinds of work that no worker has measured yet
-    ranks: int
+    ranks: int  # of a replica
     device_fraction: float
     kv_tokens: int
     batch_tokens: int
     streams: int
     longest: int  # the longest sequence, in tokens
+    workers: int = 1  # of a replica
+    is_gang: bool = False
 
 
 class ProxyCosts(msgspec.Struct, frozen=True):
@@ -85,6 +87,8 @@ async def measure(membership: Membership, load: ProxyLoad) -> Profile | None:
             batch_tokens=reply.chunk,
             streams=min(worker.limits.streams, 1 << 30),
             longest=min(worker.limits.sequence, 1 << 30),
+            workers=config.parallel_size(worker.role, "data"),
+            is_gang=bool(worker.gang),
         )
     costs = load.costs()
     return Profile(

@@ -36,7 +36,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
         if w.step:
             known |= {"step": w.step, "step_seconds": max(0, round(time.time() - w.since))}
         known["outdated"], known["weights"] = w.id in members.outdated, w.weights or None
-        known["sharing"] = w.sharing
+        known |= {"sharing": w.sharing, "rank": w.rank, "gang": w.gang or None}
         used: Any = known.pop("usage")
         seen = membership.view.workers.get(w.id)
         known["speeds"] = msgspec.to_builtins(seen.speeds) if seen else None
@@ -60,6 +60,7 @@ async def status(membership: Membership, observer: Observer) -> dict[str, Any]:
         "workers": workers,
         "connectors": connectors,
         "replicas": members.wanted,
+        "wanted_workers": {role: members.wanted_workers(role) for role in members.wanted},
         "vllm": {"version": installed_vllm().version, "tested": installed_vllm().is_tested},
         "proxy_cores": round(observer.load.cores, 2),
         "bottleneck": msgspec.to_builtins(observer.verdicts.judge(usage, last_verdict)),

@@ -77,7 +77,8 @@ class Verdicts:
             if worker.id in usage:
                 now = _open_work(self._membership.view.workers.get(worker.id) or WorkerState(worker), itl_target_s)
                 loads.append(_load(worker, usage[worker.id], [*self._samples.get(worker.id, ()), now], last.found))
-        stage = bottleneck.find(stage_usage.of(loads, last.found), members.wanted, members.relabels, last.found)
+        by_role = stage_usage.of(loads, last.found)
+        stage = bottleneck.find(by_role, members.wanted, members.relabels, last.found, members.workers_per_replica)
         self._last = bottleneck.with_proxy(stage, last.proxy_cores, last.found)
         self._last_at = asyncio.get_running_loop().time()
         return self._last

@@ -24,6 +24,7 @@ from ray_epd.app.proxy.pipeline.partial_prefill import PartialPrefill
 from ray_epd.app.proxy.pipeline.quarantine import QuarantineCheck
 from ray_epd.app.proxy.pipeline.request import Request
 from ray_epd.app.proxy.routing import policy
+from ray_epd.app.proxy.routing.cost import gang_gap
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.app.proxy.routing.route import Demand, Route
 from ray_epd.app.proxy.routing.snapshot import WorkerState
@@ -254,7 +255,7 @@ class Attempt:
         """
         assert prefill.address is not None
         if not self._media.pixels:
-            kv = m.PendingKV(worker=prefill.address, job=chunk.job, engine=chunk.engine, tokens=chunk.total)
+            kv = m.PendingKV(worker=prefill.address, job=chunk.job, tokens=chunk.total)
             decode = self._receiver()
             with blaming(decode.member):
                 self._early_decode = await self._open(decode, "decode", kv)
@@ -266,7 +267,6 @@ class Attempt:
             stage=stage,
             request=request.for_prefill(pixels) if prefills else request.for_decode(pixels),
             attempt=self._id,
-            engine=None if prefills else request.engine,
             pool=self._membership.pool_of(worker.member),
             borrow=dict(self._media.pooled),
             publish={key: key for key in pixels},
@@ -276,6 +276,7 @@ class Attempt:
             urgency=self._deadline.urgency(afterwards=self._route.decode.speeds.step * prefills),
             length=self._demand.tokens,
             speeds=worker.speeds,
+            gang_gap=gang_gap(worker, self._deadline.targets),
         )
         if kv is None:
             job = self._with_prompt_plan(job)
@@ -293,8 +294,7 @@ class Attempt:
         plan, spec = self._route.prompt, self._route.prompt.worker.member.cache
         items = [self._request.media[key] for key in job.publish]
         embeddings = sum(item.embeddings for item in items if item.stop > plan.cached)
-        engine = job.engine if self._partial_prefill.engine is None else self._partial_prefill.engine
-        job = structs.replace(job, tokens=self._uncached, embeddings=embeddings, engine=engine)
+        job = structs.replace(job, tokens=self._uncached, embeddings=embeddings)
         if spec is None:
             return job
         pages = tuple(spec.keys(self._request.hashes(spec.hashing), plan.pooled)) if plan.pool else ()

@@ -32,6 +32,7 @@ class Failures:
         self._strikes: list[_Strike] = []
         self._counted: list[str] = []  # the worker of each failure that counts
         self.workers: set[str] = set()  # the workers on which an attempt has failed; later attempts avoid them
+        self._lost_gangs: set[str] = set()
         self.handoff_suspected = False  # a job failed on a live worker, perhaps because of a KV transfer
         self.wait_anew()
 
@@ -44,6 +45,11 @@ class Failures:
         worker, cause = failure.worker, failure.cause
         crash = cause.crash if isinstance(cause, CrashError) else None
         self.workers.add(worker.id)
+        if worker.gang and isinstance(cause, LinkError):  # the gang's other ranks will fail too, and that counts once
+            self.workers.update(other.id for other in self._membership.members.workers if other.gang == worker.gang)
+            if worker.gang in self._lost_gangs:
+                return False
+            self._lost_gangs.add(worker.gang)
         if isinstance(cause, UnreachableError):  # it was dead before the request came
             return False
         self.wait_anew()

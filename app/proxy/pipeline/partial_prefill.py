@@ -21,6 +21,7 @@ from ray_epd.app.proxy.pipeline.deadline import Deadline
 from ray_epd.app.proxy.pipeline.encode import Media
 from ray_epd.app.proxy.pipeline.quarantine import QuarantineCheck, SuspectedError
 from ray_epd.app.proxy.pipeline.request import Request
+from ray_epd.app.proxy.routing.cost import gang_gap
 from ray_epd.app.proxy.routing.membership import Membership
 from ray_epd.app.proxy.routing.policy import SHORT_PROMPT
 from ray_epd.app.proxy.routing.route import Route
@@ -50,7 +51,6 @@ class PartialPrefill:
         self._deadline, self._media, self._attempt = deadline, media, attempt
         self.tokens = 0  # how many prompt tokens the heads have put into the worker's cache
         self.has_lost = False  # a head had to compute a prefix that it should have loaded
-        self.engine: int | None = None  # which engine of a data-parallel group has them
 
     async def during(self, gathering: Awaitable[None], route: Route, own: m.Burden, avoid: Collection[str]) -> None:
         """Awaits `Media.gather` while sending heads, then waits for the last head. See `gather` for the arguments.
@@ -105,14 +105,12 @@ class PartialPrefill:
         request, plan, pooled = self._request, route.prompt, self._media.pooled
         items = {item.key: item for item in request.demand.items if item.stop <= length}
         pixels = {key: item for key, item in items.items() if key not in pooled and key not in self._media.left_out}
-        asked_for = None if route.prefill else request.engine
         return m.Job(
             id=uuid4().hex,
             stage="prefill",
             is_head=True,
             request=request.for_head(length, pixels),
             attempt=self._attempt,
-            engine=asked_for if self.engine is None else self.engine,
             pool=self._membership.pool_of(plan.worker.member),
             borrow={key: pooled[key] for key in items if key in pooled},
             publish={key: key for key in pixels},
@@ -126,6 +124,7 @@ class PartialPrefill:
             tokens=length - done,
             embeddings=sum(item.embeddings for item in pixels.values() if item.stop > done),
             speeds=plan.worker.speeds,
+            gang_gap=gang_gap(plan.worker, self._deadline.targets),
         )
 
     async def _compute(self, worker: m.Member, job: m.Job, planned: range) -> bool:
@@ -156,7 +155,7 @@ class PartialPrefill:
             error.__traceback__ = None  # breaks a reference cycle that would keep the pixels in memory
             return False
         self._request.computed_early(range(reply.cached_tokens, planned.stop))
-        self.tokens, self.engine = planned.stop, reply.engine if isinstance(reply, m.HeldKV) else None
+        self.tokens = planned.stop
         return True
 
     def _record_load(self, worker: m.Member, loaded: m.PrefixLoaded) -> None:

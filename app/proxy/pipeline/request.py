@@ -13,7 +13,6 @@ class Request(Protocol):
     """One sequence to generate. It remembers what it has delivered, so each new attempt asks only for the rest."""
 
     preamble: int  # tokens of system prompt and tools, if known
-    engine: int | None  # the data-parallel rank that the client asked for
 
     @property
     def media(self) -> Mapping[str, Item]:

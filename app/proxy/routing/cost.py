@@ -10,6 +10,8 @@ work, the excess counts as work too. If every worker would miss the TTFT target,
 until the prompt is computed. For a worker that only receives KV, the cost is waiting plus the hand-off.
 
 A session's turn is balanced by memory instead of by recent work, and only if it leaves the worker that it was on.
+
+The ranks of a gang are compared like any workers, but each step of one is a step of all.
 """
 
 from collections.abc import Sequence
@@ -18,11 +20,11 @@ from math import inf
 from typing import NamedTuple
 
 from ray_epd.app.proxy.routing.cache_index import Match
-from ray_epd.app.proxy.routing.route import Demand, PromptPlan
-from ray_epd.app.proxy.routing.snapshot import Snapshot, WorkerState
+from ray_epd.app.proxy.routing.route import Demand, PromptPlan, Targets
+from ray_epd.app.proxy.routing.snapshot import Gang, Snapshot, WorkerState
 from ray_epd.connectors.layout.prefix_keys import CacheSpec
 from ray_epd.connectors.messages import Address, Member
-from ray_epd.connectors.step_time import GAP_SHARE
+from ray_epd.connectors.step_time import EFFICIENT_STEP, GAP_SHARE
 
 _WORK_WEIGHT = 16.0  # work counts more than waiting, since it also delays those who come later
 _RECENT_WEIGHT = 0.002  # the weight of recent work in `waiting`; so small that it only breaks ties among idle workers
@@ -63,6 +65,7 @@ class Costs:
     def __init__(self, demand: Demand, fleet: Snapshot) -> None:
         self._demand, self._fleet = demand, fleet
         self._matches: dict[tuple[CacheSpec, int], Match] = {}
+        self._gang_steps: dict[Gang, float] = {}  # the seconds of each gang's step
         self._itl_target_s = demand.targets.token_gap
         self.encoding = Encoding(0.0, 0.0)
         self._media_bytes = dict.fromkeys(fleet.pools, 0)
@@ -91,7 +94,11 @@ class Costs:
     def can_stream(self, worker: WorkerState) -> bool:
         """Whether one more stream would start on the worker at once, and all its streams would meet the ITL target."""
         step = worker.speeds.step_seconds(worker.jobs + 1, worker.context + self._demand.tokens)
-        meets_itl = step <= GAP_SHARE * self._itl_target_s or not worker.jobs
+        if gang := worker.gang:
+            if gang not in self._gang_steps:
+                self._gang_steps[gang] = max(rank.speeds.step_seconds(rank.jobs, rank.context) for rank in gang.ranks)
+            step = max(step, self._gang_steps[gang])
+        meets_itl = step <= GAP_SHARE * self._itl_target_s or not worker.streams_beside
         return meets_itl and worker.jobs < worker.member.limits.streams and self.has_room(worker)
 
     def hand_off(self, worker: WorkerState) -> float:
@@ -139,7 +146,9 @@ class Costs:
             seconds += self._wait_for_room(worker) if by_memory else 0.0
             if is_late := not self.in_time(seconds):
                 seconds += late_s * slowdown
-            if (cost := (is_late, (seconds if is_late else waiting(worker)) + _WORK_WEIGHT * (work + excess))) < lowest:
+            # A late prompt lets others pass. In a gang, one rank has such a prompt for tens of seconds.
+            ahead = seconds if is_late else waiting(worker) - (late_s if worker.gang else 0.0)
+            if (cost := (is_late, ahead + _WORK_WEIGHT * (work + excess))) < lowest:
                 lowest, best, best_offer, times = cost, worker, taken, (work + speeds.step, seconds)
         plan = self._plan(best, best_offer, match, by_node.get(best.member.node, _NO_POOL).near)
         return replace(plan, work=times[0], seconds=times[1], cost=lowest)
@@ -230,15 +239,39 @@ def backlog(worker: WorkerState) -> float:
     return worker.tokens * speeds.token + worker.pairs * speeds.pair + worker.embeddings * speeds.embedding
 
 
+def gang_gap(worker: WorkerState, targets: Targets) -> float:
+    """Returns `Job.gang_gap`.
+
+    That is the ITL target if the gang has streams, or may get one during a long chunk. Otherwise all its ranks cut
+    their chunks to the same time, so that none waits for a rank that is deep in a long prompt.
+    """
+    if (gang := worker.gang) is None:
+        return 0.0
+    return targets.token_gap if gang.jobs or worker.member.role == "decode" else EFFICIENT_STEP * worker.speeds.step
+
+
+def runs_in_step(plan: PromptPlan) -> bool:
+    """Whether another rank of the worker's gang has prompts for at least as long, so that no step gets longer."""
+    gang = plan.worker.gang
+    return gang is not None and backlog(plan.worker) + plan.work <= max(map(backlog, gang.ranks))
+
+
 def stretch(worker: WorkerState, gap: float) -> float:
     """How many times longer prompts take on this worker, since each of its steps also serves its streams."""
-    if not worker.jobs:
+    if not worker.streams_beside:
         return 1.0
     speeds, jobs, context = worker.speeds, worker.jobs, worker.context
     return 1 + speeds.step_seconds(jobs, context) / speeds.room(gap, jobs, context)
 
 
 def waiting(worker: WorkerState) -> float:
-    """The worker's present load: its backlog, and one step's time for each of its streams."""
-    streams = worker.jobs * worker.speeds.step_seconds(worker.jobs, worker.context)
-    return backlog(worker) + streams + _RECENT_WEIGHT * worker.recent
+    """The worker's present load: its backlog, and one step's time for each of its streams.
+
+    In a gang, a stream counts for more the longer it is. The fullest rank sets the step's time, and the measured times
+    hardly show whether its streams or its KV do that.
+    """
+    streams, gang = float(worker.jobs), worker.gang
+    if gang and gang.context:
+        streams = (streams + gang.jobs * worker.context / gang.context) / 2
+    step = worker.speeds.step_seconds(worker.jobs, worker.context)
+    return backlog(worker) + streams * step + _RECENT_WEIGHT * worker.recent

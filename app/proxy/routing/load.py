@@ -5,14 +5,14 @@ A *booking* is load that this proxy has routed to a worker. It counts at once, w
 
 import asyncio
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from math import isclose
 
 from ray_epd.app.proxy.routing.cache_index import CacheIndex
 from ray_epd.app.proxy.routing.sessions import Sessions
-from ray_epd.app.proxy.routing.snapshot import DiskState, PoolState, Snapshot, WorkerState
+from ray_epd.app.proxy.routing.snapshot import DiskState, Gang, PoolState, Snapshot, WorkerState
 from ray_epd.configs.schema import ROLES, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.messages.engine_limits import EngineLimits
@@ -64,6 +64,7 @@ class FleetView:
             if worker.member.role != member.role:
                 worker.recent = least
             worker.member = member
+        self._form_gangs()
         self._ready = {role: [w for w in self.workers.values() if w.member.role == role] for role in ROLES}
         kinds = {(member.role, member.settings) for member in ready}
         unfit = len({member.handoff for member in ready if member.role != "encoder"}) > 1 or any(w.unfit for w in ready)
@@ -75,7 +76,15 @@ class FleetView:
             )
             for c in members.connectors
         }
-        self._limits = {role: self._expected_limits(role, members.wanted.get(role, 0)) for role in ROLES}
+        self._limits = {role: self._expected_limits(role, members.wanted_workers(role)) for role in ROLES}
+
+    def _form_gangs(self) -> None:
+        gangs = defaultdict[str, Gang](Gang)
+        for worker in self.workers.values():
+            if worker.member.gang:
+                gang = worker.gang = gangs[worker.member.gang]
+                gang.ranks.append(worker)
+                gang.jobs, gang.context = gang.jobs + worker.jobs, gang.context + worker.context
 
     def _expected_limits(self, role: Role, wanted: int) -> set[EngineLimits]:
         """The limits of the role's workers, counting those that are still starting or being replaced.
@@ -138,9 +147,16 @@ class FleetView:
                 del self._ours[worker.member.id]
 
     def _learn(self, worker: WorkerState, speeds: m.Speeds) -> None:
-        """Stores a worker's reported speeds. For work that a worker has not measured, it takes a peer's speed."""
-        worker.speeds = speeds.taking(speeds.guessed, self._peers_speeds)
+        """Stores a worker's reported speeds. For work that a worker has not measured, it takes a peer's speed.
+
+        A gang's ranks all get the speeds of its rank 0. It alone times its steps; see `Meter.join_gang`.
+        """
+        if worker.gang and worker.member.rank:
+            return
         known = self._peers_speeds
+        taken = speeds.taking(speeds.guessed, known)
+        for rank in worker.gang.ranks if worker.gang else (worker,):
+            rank.speeds = taken
         news = [part for part in SHARED_TERMS if part not in speeds.guessed and _differ(speeds, known, part)]
         if news:
             self._peers_speeds = known.taking(news, speeds)

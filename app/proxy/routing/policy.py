@@ -3,7 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ray_epd.app.proxy.routing.cost import PLANNED_SHARE, Costs, backlog, encoding_backlog, stretch, waiting
+from ray_epd.app.proxy.routing.cost import (
+    PLANNED_SHARE,
+    Costs,
+    backlog,
+    encoding_backlog,
+    runs_in_step,
+    stretch,
+    waiting,
+)
 from ray_epd.app.proxy.routing.route import Demand, PromptPlan, Route, Targets
 from ray_epd.app.proxy.routing.snapshot import Snapshot, WorkerState
 from ray_epd.configs.schema import Role, Split
@@ -47,6 +55,8 @@ def choose(demand: Demand, split: Split, fleet: Snapshot) -> Route | None:
         raise UnschedulableError(f"No worker can compute this request. On decode, {decode_obstacle}.{also}")
     if any(demand.tokens > limits.load for role in ("prefill", "decode") for limits in fleet.limits.get(role, ())):
         demand = replace(demand, unsplittable="the prompt nearly fills a worker's KV cache", hashes=lambda _: ())
+    if demand.rank is not None:
+        decodes = _of_rank(decodes, demand.rank)
     if fleet.mixed:
         decodes = _one_kind(decodes)
         fitting = [worker for worker in prefills if all(worker.member.fits(other.member) for other in decodes)]
@@ -122,11 +132,15 @@ def _whole(
     if not costs.can_stream(on_decode.worker):
         return None
     with_hop = on_prefill.seconds + costs.hand_off(receiver)
-    if idle := [worker for worker in decodes if not (worker.jobs or worker.tokens or worker.embeddings)]:
+    if idle := [worker for worker in decodes if not (worker.streams_beside or worker.tokens or worker.embeddings)]:
         on_idle = costs.best(idle)
         if on_idle.seconds <= _NOISE_FACTOR * with_hop and on_idle.cached >= on_decode.cached:
             return on_idle, "a decode worker was idle"
-    if not costs.in_time(with_hop) and on_decode.seconds < with_hop:
+    if on_decode.seconds < with_hop and runs_in_step(on_decode):
+        return on_decode, "other ranks of its gang were computing prompts anyway"
+    # On a gang, the prompt slows the streams of all ranks. That is worth it only if the request is then in time.
+    helps = costs.in_time(on_decode.seconds) if on_decode.worker.gang else on_decode.seconds < with_hop
+    if not costs.in_time(with_hop) and helps:
         return on_decode, "the first token would be late through prefill"
     return None
 
@@ -140,6 +154,7 @@ def choose_receiver(demand: Demand, route: Route, fleet: Snapshot) -> WorkerStat
     """Chooses the decode worker again after prefill, since the load may have changed since the route was chosen."""
     prefill, first_choice = route.prompt.worker.member, route.decode.member
     able, _ = _able(demand, "decode", fleet)
+    able = able if demand.rank is None else _of_rank(able, demand.rank)
     alike = [w for w in able if w.member.settings == first_choice.settings and w.member.fits(prefill)]
     alike = [w for w in alike if w.member.id != prefill.id]  # the prefill worker may have become a decode worker since
     return Costs(replace(demand, media={}), fleet).best_receiver(alike) if alike else route.decode
@@ -185,7 +200,7 @@ def encodes_sooner(item: Item, worker: WorkerState, encoder: WorkerState, own: B
     speeds, streams = worker.speeds, worker.jobs - own.jobs
     on_encoder_s = encoding_backlog(encoder) + item.embeddings * encoder.speeds.encoding
     work = item.embeddings * speeds.embedding
-    if streams and work > speeds.room(targets.token_gap, streams, worker.context):
+    if worker.streams_beside > own.jobs and work > speeds.room(targets.token_gap, streams, worker.context):
         return False
     on_worker_s = (backlog(worker) - own.tokens * speeds.token - own.pairs * speeds.pair + work) * stretch(
         worker, targets.token_gap
@@ -207,6 +222,11 @@ def _able(demand: Demand, role: Role, fleet: Snapshot) -> tuple[Sequence[WorkerS
     if len(obstacles) < len(kinds):
         return able, None
     return able, min(obstacles.values())  # any would do, but each request should be told the same one
+
+
+def _of_rank(workers: Sequence[WorkerState], rank: int) -> Sequence[WorkerState]:
+    """The workers of the data-parallel rank that a client has asked for, or all while none of those is ready."""
+    return [worker for worker in workers if worker.member.rank == rank] or workers
 
 
 def _one_kind(workers: Sequence[WorkerState]) -> Sequence[WorkerState]:

@@ -40,6 +40,7 @@ class Demand:
     sequence: int = 0  # tokens of prompt and answer, if the client has said how long the answer may be
     targets: Targets = Targets()  # the TTFT target here is the time that is left from now
     turn: SessionTurn | None = None
+    rank: int | None = None  # the data-parallel rank of decode that the client has asked for
 
     def obstacle(self, limits: EngineLimits) -> str | None:
         """Why an engine with these limits could never compute the request, or None if it can."""

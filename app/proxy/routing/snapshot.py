@@ -13,6 +13,15 @@ from ray_epd.connectors.messages.engine_limits import EngineLimits
 MAX_CACHE_SHARE = 0.95  # how far routing fills a KV cache; the rest is for running streams to grow into
 
 
+@dataclass(slots=True, eq=False)
+class Gang:
+    """Workers that step together, so that each step takes what the busiest of them takes."""
+
+    ranks: list["WorkerState"] = field(default_factory=list)
+    jobs: int = 0  # this and the next are the sums over its ranks
+    context: int = 0
+
+
 @dataclass(slots=True)
 class WorkerState:
     """What one proxy knows about a worker. The load fields, as in `Burden`, include other proxies' requests."""
@@ -29,6 +38,12 @@ class WorkerState:
     late_ms: int = 0
     cache_used: float = 0.0  # the share of its KV cache in use, at its last report
     recent: float = 0.0  # seconds of prompts that this proxy has given it lately, finished or not
+    gang: Gang | None = field(default=None, repr=False)
+
+    @property
+    def streams_beside(self) -> int:
+        """How many streams wait for each of its steps."""
+        return self.gang.jobs if self.gang else self.jobs
 
     def has_room_for(self, tokens: int) -> bool:
         """Whether a prompt fits into what is free of its KV cache. An idle worker takes any."""
@@ -47,6 +62,9 @@ class WorkerState:
         self.reserved += sign * burden.reserved
         self.pairs += sign * burden.pairs
         self.late_ms += sign * burden.late_ms
+        if self.gang:
+            self.gang.jobs += sign * burden.jobs
+            self.gang.context += sign * burden.context
 
 
 @dataclass(slots=True)

@@ -27,7 +27,7 @@ _BYTES_PER_COPIED_TOKEN = 20
 class RelayedLLM(AsyncLLM):  # type: ignore[misc]
     def __init__(self, config: Any, relay: Relay, *, log_requests: bool, loggers: list[type]) -> None:
         """Uses `relay` instead of starting an engine, and sets `relay.end`."""
-        with _taking_client(relay), _without_lora_manager(config):
+        with _taking_client(relay):
             super().__init__(config, None, log_stats=bool(loggers), log_requests=log_requests, stat_loggers=loggers)
         self.renderer.start_mm_warmup_in_background()  # as vLLM's own client does
         relay.end = self._end_request
@@ -75,21 +75,6 @@ def _taking_client(relay: Relay) -> Iterator[None]:
 
     with patches.ENGINE_CLIENT.temporarily(EngineCoreClient, staticmethod(make_client)):
         yield
-
-
-@contextmanager
-def _without_lora_manager(config: Any) -> Iterator[None]:
-    """Has an AsyncLLM that is built in this block pass each LoRA straight to its client, as it does for a dense model.
-
-    For a data-parallel MoE model, vLLM 0.36 would keep its own list of what one engine has loaded. In a proxy that list
-    would be wrong: our workers load the adapters and give them their ids, and each role has its own number of slots.
-    """
-    parallel = config.parallel_config
-    is_moe, parallel.is_moe_model = parallel.is_moe_model, False
-    try:
-        yield
-    finally:
-        parallel.is_moe_model = is_moe
 
 
 def _refuse_internal_options(params: Any) -> None:

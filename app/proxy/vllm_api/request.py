@@ -69,7 +69,7 @@ class VllmRequest:
         system prompt and tools, or 0 if that is not known.
         """
         self._request, self._model, self._config, self._trace, self._emit = request, model, model.config, trace, emit
-        self.engine, self.preamble = request.data_parallel_rank, preamble
+        self.preamble = preamble
         self._hashes: dict[tuple[Hashing, int], list[str]] = {}
         self._early = range(0)  # the prompt tokens that this request's partial prefills have computed
         self._uncut = placeholders.untangled(features)
@@ -84,7 +84,9 @@ class VllmRequest:
         sizes = {key: item.embeddings * model.embedding_bytes for key, item in self.media.items()}
         tokens = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, request.prompt_embeds)
         unsplittable, sequence = self._why_unsplittable(tokens), self._sequence(tokens)
-        self._demand = Demand(tokens, sizes, unsplittable, items=items, sequence=sequence)
+        self._demand = Demand(
+            tokens, sizes, unsplittable, items=items, sequence=sequence, rank=request.data_parallel_rank
+        )
         self._progress = Progress(request, must_replay=not self._separable or self._config.aux_output_config.enabled)
 
     @property

@@ -1,5 +1,6 @@
-"""Sizes the chunks of chunked prefill, so that the streams in the same step keep their ITL target."""
+"""Sizes the chunks of chunked prefill, so that the streams in the same step, or gang, keep their ITL target."""
 
+from functools import partial
 from typing import Any
 
 from vllm.v1.request import Request, RequestStatus
@@ -7,8 +8,8 @@ from vllm.v1.request import Request, RequestStatus
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.neighbours import Neighbours
 from ray_epd.connectors.messages.engine_limits import EngineLimits, Item
-from ray_epd.connectors.messages.plugin_params import ECParams
-from ray_epd.connectors.step_time import TOKENS_AFTER_A_DELAY, gap_beside_a_neighbour
+from ray_epd.connectors.messages.plugin_params import GANG_GAP, ECParams
+from ray_epd.connectors.step_time import TOKENS_AFTER_A_DELAY, chunk_in_order, gap_beside_a_neighbour
 from ray_epd.connectors.upstream import vllm_version
 
 
@@ -23,10 +24,10 @@ class ChunkSizer:
         Streams are scheduled first. The budget also has room for a token of each waiting request, so that such a
         request can begin once its KV has loaded.
         """
-        if not (itl_s := pace.gap):
-            return
         streams = [request for request in scheduler.running if not request.is_prefill_chunk]
-        if not any(request.num_output_tokens for request in streams):  # a finished prefill job has no ITL to keep
+        has_streams = any(request.num_output_tokens for request in streams)  # a finished prefill job has no ITL to keep
+        gang_gap = min(filter(None, map(_gang_gap, scheduler.requests.values())), default=0.0)
+        if not (itl_s := (has_streams and pace.gap) or gang_gap):
             return
         prompts = [request for request in scheduler.running if request.is_prefill_chunk]
         scheduler.running[:] = streams + prompts
@@ -38,7 +39,11 @@ class ChunkSizer:
         if self._neighbours and self._neighbours.have("prompts"):
             itl_s = gap_beside_a_neighbour(itl_s)
         pixels = [size for request in prompts + waiting for size in _unencoded(request)]
-        chunk = TOKENS_AFTER_A_DELAY if was_delayed else pace.speeds.chunk(itl_s, len(streams), context, depth, pixels)
+        chunk_at = partial(pace.speeds.chunk, itl_s, len(streams), context, pixels=pixels)
+        chunk = TOKENS_AFTER_A_DELAY if was_delayed else chunk_at(depth)
+        if gang_gap:
+            begun = [(one.num_computed_tokens, one.num_tokens - one.num_computed_tokens) for one in prompts]
+            chunk = chunk_in_order(begun + [(one.num_tokens, 0) for one in waiting], chunk_at)
         if pixels and pace.speeds.embedding:
             room = pace.speeds.embeddings_beside(chunk, itl_s, len(streams), context, depth)
             _limit_encoding(scheduler, room // self._stages, prompts)
@@ -48,6 +53,11 @@ class ChunkSizer:
         config, others = scheduler.scheduler_config, (len(streams) + len(waiting)) * self._stream_tokens
         config.long_prefill_token_threshold = min(chunk, config.long_prefill_token_threshold or chunk)
         scheduler.max_num_scheduled_tokens = min(scheduler.max_num_scheduled_tokens, chunk + others)
+
+
+def _gang_gap(request: Request) -> float:
+    params = request.sampling_params
+    return float(params.extra_args.get(GANG_GAP, 0.0)) if params and params.extra_args else 0.0
 
 
 def _unencoded(request: Request) -> list[int]:

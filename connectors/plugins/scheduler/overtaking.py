@@ -19,19 +19,19 @@ class Overtaking:
         self._stream_tokens, self._steps = stream_tokens, count()
 
     def order_prompts(self, scheduler: Any) -> None:
-        """Orders the running prompts, and keeps a few of the step's tokens from a long one for a prompt that waits.
+        if len(prompts := [request for request in scheduler.running if request.is_prefill_chunk]) > 1:
+            prompts.sort(key=_tokens_left if puts_shortest_first(next(self._steps)) else _arrival)
+            scheduler.running[:] = [request for request in scheduler.running if not request.is_prefill_chunk] + prompts
+
+    def keep_room(self, scheduler: Any) -> None:
+        """Keeps a few of the step's tokens from a long prompt for one that waits.
 
         With those it becomes a running prompt, and so gets its place in the next step. The caller restores the limit.
         """
-        if not (prompts := [request for request in scheduler.running if request.is_prefill_chunk]):
+        prompts = [request for request in scheduler.running if request.is_prefill_chunk]
+        if not prompts or len(scheduler.requests) == len(scheduler.running):
             return
-        streams = [request for request in scheduler.running if not request.is_prefill_chunk]
-        if len(prompts) > 1:
-            prompts.sort(key=_tokens_left if puts_shortest_first(next(self._steps)) else _arrival)
-            scheduler.running[:] = streams + prompts
-        if len(scheduler.requests) == len(scheduler.running):
-            return
-        budget = scheduler.max_num_scheduled_tokens - len(streams) * self._stream_tokens
+        budget = scheduler.max_num_scheduled_tokens - (len(scheduler.running) - len(prompts)) * self._stream_tokens
         # A hybrid model's chunks are whole blocks.
         kept = max(
             self._stream_tokens, scheduler.cache_config.block_size, vllm_version.smallest_prefill_chunk(scheduler)

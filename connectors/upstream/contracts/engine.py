@@ -15,11 +15,6 @@ CLIENT = (
         """,
     ),
     FunctionContract(
-        target="vllm.v1.engine.core:EngineCore.collective_rpc",
-        why="A worker calls it by name in each data-parallel engine, and passes all arguments by position.",
-        parameters="method timeout args kwargs",
-    ),
-    FunctionContract(
         target="vllm.v1.metrics.loggers:PrometheusStatLogger.record",
         why="A worker gives it the scheduler's statistics, as vLLM's API layer would.",
         parameters="scheduler_stats iteration_stats mm_cache_stats engine_idx",
@@ -38,8 +33,8 @@ CLIENT = (
     ),
     PrivateName(target=f"{_PROCESSES}.processes", why="Nothing else has the exit code of an engine."),
     PrivateName(
-        target=f"{_PROCESSES}.failed_proc_name",
-        why="Nothing else says which engine of a data-parallel group was the first to end.",
+        target=f"{_CLIENT}:BackgroundResources.coordinator",
+        why="vLLM does not watch the process that wakes a gang's idle engines, so the worker of rank 0 does.",
     ),
     PrivateName(
         target="multiprocessing.resource_tracker:_resource_tracker",

@@ -15,7 +15,7 @@ from ray_epd.connectors.messages.plugin_params import KVParams
 from ray_epd.connectors.pool.server import PoolServer
 from ray_epd.connectors.rpc.wire import CallError, Peers, listen
 
-WHERE = {"worker": m.Address("127.0.0.1", 1, ""), "job": "j", "engine": 0, "tokens": 5}
+WHERE = {"worker": m.Address("127.0.0.1", 1, ""), "job": "j", "tokens": 5}
 KINDS_OF_KV = [m.PendingKV(**WHERE), m.HeldKV(**WHERE, tables=((3, 1),), cached_tokens=2), m.StockKV(params={"a": 1})]
 
 

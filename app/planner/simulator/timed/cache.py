@@ -23,6 +23,10 @@ class BlockCache:
     def free(self) -> int:
         return self.capacity - self.used
 
+    @property
+    def share_used(self) -> float:
+        return self.used / self.capacity
+
     def take(self, hashes: Sequence[str], tokens: int) -> int | None:
         """Makes room for a prompt, and returns how many of its first blocks were cached. None if it does not fit."""
         hits = in_use = 0

@@ -9,9 +9,7 @@ has ended, one step late.
 Each step first serves all *streams*, which are the requests that are decoding. It then computes prompts in the order of
 their arrival, until its token budget is spent. With an ITL target (`gap`), the engine puts the shortest prompt first,
 sizes prefill chunks and delays decode steps, like `connectors/plugins/scheduler_plugin.py`.
-For speed, consecutive decode-only steps are simulated as one *run*.
-
-Data-parallel engines share the streams evenly, and all wait for the one with the most prompts.
+`lockstep.py` runs the steps of an engine that has its devices to itself.
 """
 
 import asyncio
@@ -19,11 +17,12 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from math import ceil, inf
+from math import inf
 
 from ray_epd.app.planner.simulator.simulation_config import Workers
 from ray_epd.app.planner.simulator.timed.cache import BlockCache
 from ray_epd.app.planner.simulator.timed.cores import MpsDevice, SharedCores
+from ray_epd.app.planner.simulator.timed.lockstep import LONGEST_RUN, Lockstep, PlannedSteps
 from ray_epd.app.planner.simulator.timed.streams import EngineRequest, Streams
 from ray_epd.app.planner.simulator.workload import BLOCK
 from ray_epd.connectors.step_time import (
@@ -31,12 +30,11 @@ from ray_epd.connectors.step_time import (
     TOKENS_AFTER_A_DELAY,
     Work,
     attention_pairs,
+    chunk_in_order,
     gap_beside_a_neighbour,
     is_worth_passing,
     puts_shortest_first,
 )
-
-_LONGEST_RUN = 64  # the most decode steps in one run; each counts with the run's mean step time
 
 
 class TimedEngine:
@@ -50,6 +48,7 @@ class TimedEngine:
         cores: SharedCores | None = None,
         threads: int = 1,
         niceness: int = 0,
+        gang: Lockstep | None = None,
     ) -> None:
         """`threads` and `niceness` apply to the engine's work on `cores` while other engines have work too."""
         self._kind, self._speeds, self._gap, self._encodes_only = kind, kind.speeds, gap, encodes_only
@@ -68,13 +67,18 @@ class TimedEngine:
         self._prompts: list[EngineRequest] = []
         self._chunks: list[tuple[EngineRequest, int]] = []  # the prompts in the present step, and their tokens in it
         self._active = self._was_delayed = False
-        self._began, self._steps, self._seconds = 0.0, 1, 0.0  # of the present run of steps
-        self._work = Work()
-        self._timer: asyncio.TimerHandle | None = None
+        self._began = 0.0  # when its last step on `cores` did
+        self._lockstep = gang or Lockstep(kind)
+        self._lockstep.engines.append(self)
 
     @property
     def has_neighbours(self) -> bool:
         return self._cores is not None
+
+    @property
+    def requests(self) -> tuple[int, int]:
+        """How many wait and how many run, as vLLM counts them."""
+        return len(self._unseen) + len(self._waiting) + self._loading, len(self._prompts) + len(self.streams.members)
 
     def add(self, request: EngineRequest) -> None:
         request.number = next(self._numbers)
@@ -106,16 +110,13 @@ class TimedEngine:
                 self._wake()
 
     def _wake(self) -> None:
-        """Makes the engine schedule again after its current step, cutting a run of decode steps short."""
-        if not self._active:
+        if not self._cores:
+            self._lockstep.wake()
+        elif not self._active:
             self._active = True
-            self._loop.call_soon(self._begin)
-        elif self._timer and self._steps > 1:
-            self._timer.cancel()
-            self._steps = min(self._steps, int((self._loop.time() - self._began) / self._seconds) + 1)
-            self._timer = self._loop.call_at(self._began + self._steps * self._seconds, self._end)
+            self._loop.call_soon(self._begin, self._cores)
 
-    def _begin(self) -> None:
+    def plan(self) -> PlannedSteps:
         members = self.streams.members
         while self.cache.free < len(members):
             self._preempt(self._prompts[-1] if self._prompts else next(reversed(members)))
@@ -124,61 +125,42 @@ class TimedEngine:
             self._take_inputs()
         work, self._was_delayed = self._schedule(), False
         has_inputs = self._take_inputs()
-        if self._cores:
-            self._tell_neighbours(self._cores, work)
         if not (members or self._chunks):
-            self._active = False
-            if has_inputs:
-                self._wake()
-        elif self._cores:
-            self._work = work
-            self._run_on_cores(self._cores, work)
-        else:
-            self._began, self._steps = self._loop.time(), 1
-            if not (self._chunks or has_inputs):
-                self._steps = min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members), _LONGEST_RUN)
-                work = Work(work.streams, work.context + work.streams * (self._steps - 1) // 2)
-            self._work, self._seconds = work, self._step_seconds(work)
-            self._timer = self._loop.call_later(self._steps * self._seconds, self._end)
-
-    def _step_seconds(self, work: Work) -> float:
-        return max(self._speeds.seconds(work), self._kind.launches.seconds(work))
+            return PlannedSteps(None, 1 if has_inputs else LONGEST_RUN)
+        if self._chunks or has_inputs:
+            return PlannedSteps(work, 1)
+        return PlannedSteps(work, min(self.streams.steps_to_next_end(), 1 + self.cache.free // len(members)))
 
     def _schedule(self) -> Work:
         """Fills `_chunks`, and returns all that the step does."""
         streams, context = len(self.streams.members), self.streams.context
         if not (self._prompts or self._waiting):
             return Work(streams, context)
-        engines, budget = self._kind.engines, self._budget()
-        if self._gap < inf and self._kind.cuts_prompts and self._prompts and not self._encodes_only:
-            self._order_prompts(budget)
-        parts = [self._fill(budget, share=engines - number) for number in range(engines)]
-        most = max(parts, key=self._speeds.seconds).times(engines) if engines > 1 else parts[0]
+        may_overtake = self._gap < inf and self._kind.cuts_prompts and self._prompts and not self._encodes_only
+        if may_overtake:
+            self._order_prompts()
+        budget = self._budget()
+        if may_overtake and is_worth_passing(self._prompts[0].length - self._prompts[0].computed, budget):
+            self._admit()  # the prompt that this lets in runs from the next step
+        new = self._fill(budget)
         if self._encodes_only:
-            return Work(embeddings=most.embeddings)
-        return Work(streams + most.streams, context + most.context, most.tokens, most.pairs, most.embeddings)
+            return Work(embeddings=new.embeddings)
+        return Work(streams + new.streams, context + new.context, new.tokens, new.pairs, new.embeddings)
 
-    def _order_prompts(self, budget: int) -> None:
-        """As `connectors/plugins/scheduler/overtaking.py`. A waiting prompt that it lets in runs from the next step."""
+    def _order_prompts(self) -> None:
+        """As `connectors/plugins/scheduler/overtaking.py`."""
         if len(self._prompts) > 1:
             shortest_first = puts_shortest_first(next(self._orderings))
             self._prompts.sort(key=lambda one: one.length - one.computed if shortest_first else one.number)
-        if is_worth_passing(self._prompts[0].length - self._prompts[0].computed, budget):
-            self._admit()
 
-    def _fill(self, budget: int, share: int) -> Work:
-        """Schedules the prefill chunks of one data-parallel engine, and returns their work.
-
-        `share` is the number of engines still to be filled, including this one. The prompts that are not yet in this
-        step are divided evenly among those engines.
-        """
-        encoder_budget, first = self._kind.batch_tokens, len(self._chunks)
-        last = first + ceil((len(self._prompts) + len(self._waiting) - first) / share)
+    def _fill(self, budget: int) -> Work:
+        """Schedules the prefill chunks, and returns their work."""
+        encoder_budget, most = self._kind.batch_tokens, len(self._prompts) + len(self._waiting)
         streams = context = tokens = pairs = embeddings = 0
-        while budget > 0 and len(self._chunks) < last and (len(self._chunks) < len(self._prompts) or self._admit()):
+        while budget > 0 and len(self._chunks) < most and (len(self._chunks) < len(self._prompts) or self._admit()):
             request = self._prompts[len(self._chunks)]
             start = request.computed
-            if not self._kind.cuts_prompts and request.length - start > budget and len(self._chunks) > first:
+            if not self._kind.cuts_prompts and request.length - start > budget and self._chunks:
                 break
             is_whole = self._encodes_only or not self._kind.cuts_prompts
             end = request.length if is_whole else min(request.length, start + budget)
@@ -198,18 +180,23 @@ class TimedEngine:
         return Work(streams, context, tokens, pairs, embeddings)
 
     def _budget(self) -> int:
-        """Returns the next step's budget of prompt tokens, for each data-parallel engine."""
-        streams, engines = len(self.streams.members), self._kind.engines
-        budget = self._kind.batch_tokens - streams // engines
-        if not streams or self._gap == inf or not self._kind.cuts_prompts:
+        """Returns the next step's budget of prompt tokens."""
+        streams = len(self.streams.members)
+        budget = self._kind.batch_tokens - streams
+        gap = self._gap if streams else min(request.gang_gap for request in (*self._prompts, *self._waiting))
+        if gap == inf or not self._kind.cuts_prompts:
             return budget
         if self._was_delayed:
             return min(budget, TOKENS_AFTER_A_DELAY)
-        gap = gap_beside_a_neighbour(self._gap) if self._cores and self._cores.with_prompts - {self} else self._gap
+        gap = gap_beside_a_neighbour(gap) if self._cores and self._cores.with_prompts - {self} else gap
         begun = [request.computed for request in self._prompts if request.length - request.computed > 1]
         depth = max(begun or [request.length for request in self._waiting], default=0)
         pixels = [item.embeddings for request in (*self._prompts, *self._waiting) for item in request.pixels]
-        return min(budget, self.believed.chunk(gap, streams, self.streams.context, depth, pixels) // engines or 1)
+        chunk_at = partial(self.believed.chunk, gap, streams, self.streams.context, pixels=pixels)
+        if not self._kind.is_gang:
+            return min(budget, chunk_at(depth))
+        prompts = [(one.computed, left) for one in self._prompts if (left := one.length - one.computed) > 1]
+        return min(budget, chunk_in_order(prompts + [(one.length, 0) for one in self._waiting], chunk_at))
 
     def _admit(self) -> bool:
         """Allocates KV pages to waiting requests in order, until it finds one that needs no KV load first.
@@ -244,11 +231,11 @@ class TimedEngine:
         self._waiting.appendleft(request)
         self.preemptions += 1
 
-    def _end(self) -> None:
-        now, self._timer = self._loop.time(), None
-        self.busy_seconds += now - self._began
-        self.cache.grow((self._steps - 1) * len(self.streams.members))
-        for stream in self.streams.advance(self._steps, now):
+    def finish(self, work: Work, steps: int, began: float) -> None:
+        now = self._loop.time()
+        self.busy_seconds += now - began
+        self.cache.grow((steps - 1) * len(self.streams.members))
+        for stream in self.streams.advance(steps, now):
             self.release(stream)
             stream.on_last()
         chunks, self._chunks = self._chunks, []
@@ -260,8 +247,7 @@ class TimedEngine:
             else:
                 self._prompts.remove(request)
                 self._prompt_computed(request, now)
-        self.on_steps(self._work, (now - self._began) / self._steps)
-        self._pause_or_begin()
+        self.on_steps(work, (now - began) / steps)
 
     def _prompt_computed(self, request: EngineRequest, now: float) -> None:
         if request.named is not None:
@@ -280,19 +266,35 @@ class TimedEngine:
             self.release(request)
             request.on_last()
 
-    def _pause_or_begin(self) -> None:
+    # Steps on shared cores, or on a shared device
+
+    def _begin(self, cores: SharedCores) -> None:
+        work, steps = self.plan()
+        self._tell_neighbours(cores, work or Work())
+        if work is not None:
+            self._run_on_cores(cores, work)
+            return
+        self._active = False
+        if steps == 1:
+            self._wake()
+
+    def _end(self, cores: SharedCores, work: Work) -> None:
+        self.finish(work, 1, self._began)
+        self._pause_or_begin(cores)
+
+    def _pause_or_begin(self, cores: SharedCores) -> None:
         """Starts the next step, unless it should wait for a *neighbour*: another engine on the same device or cores.
 
         While a neighbour computes a prompt, a decode-only step is delayed as far as the ITL target allows.
         """
-        cores, streams = self._cores, len(self.streams.members)
-        if cores and streams and self._gap < inf and not (self._prompts or self._waiting or self._unseen):
+        streams = len(self.streams.members)
+        if streams and self._gap < inf and not (self._prompts or self._waiting or self._unseen):
             wait = self._began + self.believed.pace(self._gap, streams, self.streams.context) - self._loop.time()
             if wait > 1e-6 and self not in cores.with_prompts and cores.with_prompts:
                 self._was_delayed = True
-                self._loop.call_later(min(wait, LONGEST_DELAY_S), self._pause_or_begin)
+                self._loop.call_later(min(wait, LONGEST_DELAY_S), self._pause_or_begin, cores)
                 return
-        self._begin()
+        self._begin(cores)
 
     def _tell_neighbours(self, cores: SharedCores, work: Work) -> None:
         for engines, active in (
@@ -310,12 +312,13 @@ class TimedEngine:
         shared = cores.with_prompts - {self} or (self not in cores.with_prompts and cores.with_streams - {self})
         threads = self._threads if shared or self._gap == inf else cores.machine.cores
         self._began = self._loop.time()
-        seconds, machine = self._step_seconds(work), cores.machine
+        seconds, machine = max(self._speeds.seconds(work), self._kind.launches.seconds(work)), cores.machine
+        end = partial(self._end, cores, work)
         for_prompts = self._speeds.token * work.tokens + self._speeds.pair * work.pairs
         for_prompts += self._speeds.embedding * work.embeddings
         on_one = for_prompts * machine.speedup + (seconds - for_prompts) * machine.stream_speedup
         if isinstance(cores, MpsDevice):
             for_streams = self._speeds.seconds(work) - for_prompts
-            cores.run_step(seconds, self._end, computing=for_prompts / seconds, reading=for_streams / seconds)
+            cores.run_step(seconds, end, computing=for_prompts / seconds, reading=for_streams / seconds)
         else:
-            cores.run(on_one, self._end, threads, on_one / seconds, self._niceness)
+            cores.run(on_one, end, threads, on_one / seconds, self._niceness)

@@ -76,7 +76,7 @@ class TimedEmbeddings(Embeddings):
     def __init__(self, speeds: m.Speeds, pool: m.Address) -> None:
         self._speeds, self._pool_address, self._peers = speeds, pool, Peers()
 
-    async def borrow(self, held: AsyncExitStack, job: m.Job, engine: int) -> dict[str, m.Extent]:
+    async def borrow(self, held: AsyncExitStack, job: m.Job) -> dict[str, m.Extent]:
         """Sleeps once for all copies: into a pool, across nodes if needed, and onto the device."""
         if job.borrow and not job.kv:
             sizes, copy, link = cast(ChatReference, job.request).chat.demand.media, self._speeds.copy, self._speeds.link

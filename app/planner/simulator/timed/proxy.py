@@ -38,7 +38,6 @@ class Chat:
     """A simulated `Request` (`app/proxy/pipeline/request.py`). It gets two outputs: the first token and the last."""
 
     preamble = replayed = 0
-    engine: int | None = None
 
     def __init__(self, serial: int, arrival: Arrival, embedding_bytes: int, *, sends_files: bool = False) -> None:
         self._sends_files = sends_files

@@ -1,4 +1,4 @@
-"""What plain replicas have in place of our routing and pools: a cache-aware router, and vLLM's offloading. Pure."""
+"""What plain replicas have in place of our routing and pools: a router, and vLLM's balancer and offloading. Pure."""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 _MATCHED_SHARE = 0.3  # a request follows its prefix if more than this share of its prompt matches
 # Prefixes are ignored once the replicas' open requests differ by more than both this number and this factor.
 _UNEVEN_BY, _UNEVEN_TIMES = 64, 1.5
+_KV_PRESSURE = 6.0
 
 
 class CacheAwareRouter:
@@ -38,6 +39,11 @@ class CacheAwareRouter:
         if not is_uneven and len(known) * BLOCK > _MATCHED_SHARE * tokens:
             return self._sent_to[known[-1]], "it had been sent the prompt's prefix"
         return self._open.index(fewest), "it had the fewest requests"
+
+
+def vllm_load(waiting: int, running: int, cache_used: float) -> float:
+    """The score by which vLLM balances its data-parallel ranks. The rank with the lowest gets the next request."""
+    return waiting + running + waiting * _KV_PRESSURE * max(0.0, cache_used - 0.5)
 
 
 class OffloadedBlocks:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
 
 from ray_epd.connectors.messages.engine_limits import Item
 
@@ -33,6 +34,7 @@ class EngineRequest:
     token_at: float | None = None  # the time of its last token before it joined the streams
     longest_gap: float = 0.0
     number: int = 0  # in the order of arrival at its engine
+    gang_gap: float = inf  # its job's
 
 
 class Streams:

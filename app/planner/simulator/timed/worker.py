@@ -58,8 +58,6 @@ class _QuietJobs(Jobs):
 class TimedWorker:
     """Implements `Engine` for its `Jobs`, without engine failures or client disconnects."""
 
-    engines = (0,)
-
     def __init__(
         self,
         network: Network,
@@ -70,7 +68,7 @@ class TimedWorker:
         engine: TimedEngine,
         views: Sequence[FleetView],
     ) -> None:
-        kind = fleet.kind(role)
+        self._kind = kind = fleet.kind(role)
         self._fleet, self._speeds, self._engine, self._loop = fleet, kind.speeds, engine, network
         self._group = Group(0, BLOCK, None, BLOCK * fleet.token_bytes)
         self._spec = CacheSpec(Hashing(BLOCK, ""), (self._group,), "kv", fleet.share_prefixes)
@@ -82,12 +80,12 @@ class TimedWorker:
         self._views = views
         jobs.engine, jobs.meter = cast(Engine, self), ThrottledMeter(has_neighbours=engine.has_neighbours)
         jobs.kv_tokens, jobs.admission.most_held = kind.kv_tokens, kind.kv_tokens // 2  # as a worker's server sets them
-        jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens * kind.engines
+        jobs.step_tokens = 0 if fleet.machine else kind.batch_tokens
         jobs.prefixes.spec = self._spec
         jobs.embeddings = TimedEmbeddings(kind.speeds, pool.address)
         self._to_jobs = DirectLink(jobs.handle)
         for ranks in (jobs.ranks, jobs.prefixes.ranks):
-            ranks.add(m.Rank(0, Layout(0, ()), ""), self._to_jobs)
+            ranks.add(m.Rank(Layout(0, ()), ""), self._to_jobs)
         engine.cache.on_change, engine.on_steps = self._cache_changed, self._stepped
         engine.believed = jobs.meter.speeds
         self._address, generates = network.serve(pool.node, jobs.handle), role != "encoder"
@@ -103,6 +101,22 @@ class TimedWorker:
             limits=EngineLimits(sequence=kind.sequence, streams=kind.streams) if generates else EngineLimits(),
         )
 
+    def join_gang(self, rank: int) -> None:
+        """On accelerators, rank 0 times a few prompts and their answers while the gang has no other work."""
+        if not self._fleet.machine:
+            lengths = measuring_prompts(self.member.limits.sequence // 2)
+            self._measure([step for n in lengths for step in (*self._chunks(n), Work(streams=1, context=n))])
+        self._jobs.meter.join_gang(rank)
+
+    def _chunks(self, length: int) -> list[Work]:
+        spans = pairwise([*range(0, length, self._kind.batch_tokens), length])
+        return [Work(tokens=end - start, pairs=(end**2 - start**2) // 2) for start, end in spans]
+
+    def _measure(self, steps: list[Work]) -> None:
+        """The steps run with no other work in the gang, whose idle ranks take their part of the experts' work."""
+        saved = self._kind.shared_token * (1 - 1 / self._kind.per_replica)
+        self._jobs.meter.stepped([(work, self._speeds.seconds(work) - saved * work.tokens) for work in steps])
+
     def add_preprocessors(self, cores: SharedCores | None) -> None:
         preprocessors = TimedPreprocessors(self._fleet.preprocessors, self._speeds, cores)
         self._jobs.preprocessing = Preprocessing(preprocessors, self._jobs.meter, inf)
@@ -112,22 +126,21 @@ class TimedWorker:
 
         On accelerators, a starting prefill and decode worker measure their speeds by handing off a few test prompts.
         """
-        meter, chunk, steps = self._jobs.meter, self._fleet.kind("prefill").batch_tokens, []
+        meter, steps = self._jobs.meter, []
         for length in measuring_prompts(self.member.limits.sequence // 2):
             if self.member.role == "prefill":
-                spans = pairwise([*range(0, length, chunk), length])
-                steps += [Work(tokens=end - start, pairs=(end**2 - start**2) // 2) for start, end in spans]
+                steps += self._chunks(length)
             else:
                 steps.append(Work(streams=1, context=length))
                 meter.crossed((nbytes := length * self._fleet.token_bytes) * self._speeds.link, nbytes)
-        meter.stepped([(work, self._speeds.seconds(work)) for work in steps])
+        self._measure(steps)
 
     def cache_used(self) -> float:
-        return self._engine.cache.used / self._engine.cache.capacity
+        return self._engine.cache.share_used
 
     @asynccontextmanager
     async def run(
-        self, job: m.Job, engine: int, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
+        self, job: m.Job, embeddings: Mapping[str, m.Extent], pages: Mapping[str, m.Extent]
     ) -> AsyncIterator[Inbox]:
         """Yields the job's results as `m.Job` lists them. A decode job gives only its first and last output."""
         chat, results = cast(ChatReference, job.request).chat, DirectCall()
@@ -138,7 +151,7 @@ class TimedWorker:
                 item.stop, 0, pixels=[item], computed=item.start, on_first=partial(self._reply, results, _LAST)
             )
         elif job.is_head:
-            held = m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=job.length, tables=())
+            held = m.HeldKV(worker=self._address, job=job.id, tokens=job.length, tables=())
             request = EngineRequest(job.length, 0, arrival.hashes, items, on_first=partial(self._reply, results, held))
         elif job.stage == "prefill":
             request = EngineRequest(max(1, arrival.prompt - 1), 0, arrival.hashes, items)
@@ -146,6 +159,7 @@ class TimedWorker:
         else:
             request = EngineRequest(arrival.prompt, arrival.answer, arrival.hashes, [] if job.kv else items)
             self._follow_decode(job, chat, request, results)
+        request.gang_gap = job.gang_gap or inf
         if job.kv:
             request.load = lambda: self._start(self._hand_off(job, chat, request))
         elif pages:
@@ -166,14 +180,14 @@ class TimedWorker:
         def chunk() -> None:
             nonlocal sent
             if not sent:
-                offer = m.Computed(job=job.id, engine=0, tokens=1, total=request.length, tables=(), preemptions=0)
+                offer = m.Computed(job=job.id, tokens=1, total=request.length, tables=(), preemptions=0)
                 self._start(self._to_jobs.call(offer))
             sent = request.computed
 
         def computed() -> None:
             if not chat.prefilled.done():
                 chat.prefilled.set_result(request.length - sent)
-            self._reply(results, m.HeldKV(worker=self._address, job=job.id, engine=0, tokens=request.length, tables=()))
+            self._reply(results, m.HeldKV(worker=self._address, job=job.id, tokens=request.length, tables=()))
             self._save(job, request)
 
         request.on_chunk, request.on_first = chunk, computed

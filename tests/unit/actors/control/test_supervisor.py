@@ -160,9 +160,9 @@ def test_a_first_start_that_fails_is_tried_once_though_serve_starts_three_fleets
 def test_a_first_start_that_mooncake_fails_begins_again_with_p2p(on_a_running_fleet, monkeypatch, step):
     backends, configure, works = [], Launcher.configure, getattr(Launcher, step)
 
-    async def noting(launcher, worker, choice):
+    async def noting(launcher, worker, choice, rendezvous):
         backends.append(choice.backend)
-        return await configure(launcher, worker, choice)
+        return await configure(launcher, worker, choice, rendezvous)
 
     async def failing(*args):
         if backends[-1] == "mooncake":

@@ -37,9 +37,9 @@ def test_a_save_is_seen_only_if_every_rank_wrote_and_no_block_was_reused(intact,
         jobs, planes = Jobs(), attention_planes("a", torch.empty(9, 2, 4, 8), Attention(Paging(0, 4), 9, 2, 0))
         jobs.prefixes.pool = await listen(HOST, PoolServer(4096, None).handle)
         engine = await dial(await listen(HOST, jobs.handle), plugin)
-        await engine.call(m.JoinPrefixRanks(m.Rank(0, Layout(0, tuple(planes)), ""), 1))
+        await engine.call(m.JoinPrefixRanks(m.Rank(Layout(0, tuple(planes)), ""), 1))
         await engine.call(m.CacheShape(CacheSpec(Hashing(4, ""), (Group(0, 4, None),), pooled=True)))
-        await engine.call(m.Save(id="0", engine=0, attempt="attempt", pages=[Page("0/abc", None, 0, 4)], supersedes=[]))
+        await engine.call(m.Save(id="0", attempt="attempt", pages=[Page("0/abc", None, 0, 4)], supersedes=[]))
         await asyncio.sleep(0.01)
         return await Peers().call(jobs.prefixes.pool, m.GetStatus())
 
@@ -48,7 +48,6 @@ def test_a_save_is_seen_only_if_every_rank_wrote_and_no_block_was_reused(intact,
 
 
 class Stalled:
-    engines = (0,)
     cache_used = float
 
     @asynccontextmanager

@@ -16,13 +16,11 @@ from ray_epd.connectors.rpc.wire import Caller
 
 STEP_S = 0.01
 TOKEN_S = m.Speeds().token
-PENDING = m.PendingKV(worker=("node", 1), job="", engine=0, tokens=9)
+PENDING = m.PendingKV(worker=("node", 1), job="", tokens=9)
 
 
 class Worker:
     """Its engine computes one prompt after the other, lowest priority first, and runs up to `streams` jobs."""
-
-    engines = (0,)
 
     def __init__(self, streams=inf):
         self.loop, self.jobs, self.free = VirtualLoop(), Jobs(), streams

@@ -114,7 +114,7 @@ def test_the_likely_ranges_are_the_measured_ones():
 
 
 def test_settings_that_are_left_out_are_named_and_harmless_ones_are_not(tmp_path):
-    engine = {"enable_lora": True, "enable_expert_parallel": True, "spec_tokens": 3, "async_scheduling": False}
+    engine = {"enable_lora": True, "enable_eplb": True, "spec_tokens": 3, "async_scheduling": False}
     engine |= {"mm_processor_kwargs": {"max_pixels": 9}, "seed": 1, "enforce_eager": True, "enable_dbo": False}
     args = {"model": folder_of("Llama-3.1-8B", tmp_path), "engine": engine, "limits": {"memory": "1GiB"}}
     config = parse(args | {"decode": {"engine": {"speculative_config": {"method": "ngram"}}}})

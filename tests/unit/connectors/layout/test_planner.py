@@ -90,12 +90,11 @@ def test_only_mooncake_refuses_to_read_token_by_token(transport, refused):
 
     async def load():
         reader = KVReader(token_major(2), SimpleNamespace(name=transport, read=AsyncMock(return_value=None)))
-        answers = [m.RankList((m.Rank(0, token_major(4), ""),)), m.Confirmed()]
+        answers = [m.RankList((m.Rank(token_major(4), ""),)), m.Confirmed()]
         with patch.object(Peers, "call", side_effect=answers):
             kv = m.HeldKV(
                 worker=m.Address("127.0.0.1", 1, ""),
                 job="theirs",
-                engine=0,
                 tokens=4,
                 cached_tokens=0,
                 cacheable_tokens=0,

@@ -53,7 +53,7 @@ def test_draining_waits_for_the_copy_of_a_read_that_was_cancelled():
 def test_a_load_is_from_the_spool_only_if_it_is_on_every_rank(spooled):
     ranks = Ranks()
     for rank in (0, 1):
-        ranks.add(m.Rank(0, Layout(rank, ()), ""), rank)
+        ranks.add(m.Rank(Layout(rank, ()), ""), rank)
     reports = [m.Loaded(job="j", transport="p2p", tokens=8, from_spool=its) for its in spooled]
-    _, (total, _) = (ranks.gather(report, rank) for rank, report in enumerate(reports))
+    _, total = map(ranks.gather, reports)
     assert total.from_spool == all(spooled)

@@ -124,21 +124,21 @@ def test_a_worker_gets_back_the_pages_of_later_failed_loads(world):
     ours, vanished, frozen, released = Rank(world), Rank(world), Rank(world), []
     world.silent = {vanished.endpoint, frozen.endpoint}
 
-    async def release(job, _):
+    async def release(job):
         released.append(job)
 
     async def fail_to_load(job, source, page, reader, link):
         async def prefill(*_):
-            return m.RankList((m.Rank(0, source.layout, source.endpoint),))
+            return m.RankList((m.Rank(source.layout, source.endpoint),))
 
-        kv = m.HeldKV(worker=await listen("node", prefill), job=job, engine=0, tokens=PAGE, tables=((0,),))
+        kv = m.HeldKV(worker=await listen("node", prefill), job=job, tokens=PAGE, tables=((0,),))
         await link.call(await reader.load(Load(job, kv, ((page,),), 0)))
 
     async def main():
         jobs, rank = Jobs(), object.__new__(KVRank)
         jobs.engine, rank._reader = SimpleNamespace(release=release), KVReader(ours.layout, ours.transport)
         link = await dial(await listen("node", jobs.handle), rank._handle, watched=False)
-        await link.call(m.Rank(0, ours.layout, ours.endpoint))
+        await link.call(m.Rank(ours.layout, ours.endpoint))
         await fail_to_load("first", vanished, 1, rank._reader, link)
         await fail_to_load("second", frozen, 2, rank._reader, link)
         await asyncio.sleep(30)

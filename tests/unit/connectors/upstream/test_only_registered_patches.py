@@ -22,6 +22,7 @@ NO_PATCHES = {
     "configs/schema.py: copy._release",
     "configs/schema.py: copy._vllm_version",
     # A field of our own copy of a config
+    "actors/engine/config.py: config.parallel_config",
     "actors/media/processor.py: model.multimodal_config",
     # Private settings of objects that we have just made. Each is a PrivateName.
     "actors/engine/config.py: engine._api_process_count",

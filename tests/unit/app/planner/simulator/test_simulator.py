@@ -6,7 +6,7 @@ from msgspec import structs
 from ray_epd.app.planner.simulator import workload
 from ray_epd.app.planner.simulator.simulation_config import Machine, Proxies, SimulationConfig, Workers
 from ray_epd.app.planner.simulator.simulator import simulate
-from ray_epd.app.planner.simulator.timed import engine
+from ray_epd.app.planner.simulator.timed.streams import Streams
 from ray_epd.app.planner.simulator.workload import BLOCK, Arrival
 from ray_epd.configs.schema import TargetsConfig
 from ray_epd.connectors.messages import Speeds
@@ -109,7 +109,7 @@ def test_skipping_like_steps_changes_nothing(monkeypatch):
     simulation_config = fleet("plain", decode=2, speeds=Speeds(token=1e-4, step=0.01, stream=1e-3))
     load = [Arrival(0.3137 * n, 100 + 37 * n, 40 + 13 * n) for n in range(12)]
     skipping = simulate(simulation_config, load)
-    monkeypatch.setattr(engine, "_LONGEST_RUN", 1)
+    monkeypatch.setattr(Streams, "steps_to_next_end", lambda _: 1)
     one_by_one = simulate(simulation_config, load)
     for figure in ("seconds", "first_token", "longest_gap", "gap"):
         assert getattr(skipping, figure) == pytest.approx(getattr(one_by_one, figure))

@@ -27,7 +27,7 @@ KEYS = "dcba"  # in the prompt's order, which is not that of the claims
 
 
 class Request:
-    engine, preamble, replayed, sent = None, 0, 0, 0
+    preamble, replayed, sent = 0, 0, 0
 
     def __init__(self):
         self.media = {key: Item(key, 5 + 70 * n, 75 + 70 * n, 64, "image") for n, key in enumerate(KEYS)}
@@ -82,7 +82,7 @@ class Fleet:
         if isinstance(self.on_head, Exception):
             raise self.on_head
         self.publish({*job.publish}, caller)
-        kv = m.HeldKV(worker=self.pool, job=job.id, engine=1, tokens=job.length, tables=(), cached_tokens=self.cached)
+        kv = m.HeldKV(worker=self.pool, job=job.id, tokens=job.length, tables=(), cached_tokens=self.cached)
         self.cached = job.length // 16 * 16
         caller.reply(self.on_head or kv)
 
@@ -130,7 +130,7 @@ def test_the_prompt_is_computed_as_far_as_its_tiles_are_ready():
     assert fleet.request.early == [range(64), range(64, 144), range(144, 208)]
     assert all(job.is_head for job in fleet.of("prefill"))
     (real,) = fleet.of("decode")
-    assert (real.tokens, real.engine, len(real.borrow)) == (300 - 208, 1, 4)
+    assert (real.tokens, len(real.borrow)) == (300 - 208, 4)
 
 
 @pytest.mark.parametrize(("pooled", "counts"), [("", (1, 0)), ("db", (1, 0)), (KEYS, (0, 1))])

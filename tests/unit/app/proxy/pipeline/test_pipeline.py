@@ -37,7 +37,7 @@ async def serve(jobs, run):
     ]
     membership.update(m.Members(workers=tuple(workers), connectors=(pool,)))
     membership.view.index.update(membership.view.holders[pool.address], SPEC.keys(HASHES, 32), ())
-    request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, replayed=0, hashes=lambda _: HASHES)
+    request = SimpleNamespace(preamble=0, media={}, sent=0, replayed=0, hashes=lambda _: HASHES)
     request.demand = Demand(40, hashes=request.hashes)
     request.files = lambda _: ()
     request.for_decode, request.deliver = lambda _: [], lambda *_: None

@@ -33,7 +33,7 @@ STEP_S = 0.03
 class Request:
     """`bad` names the part that crashes an engine: "item", "prompt", "options", or the number of a token."""
 
-    engine, preamble, replayed = None, 0, 0
+    preamble, replayed = 0, 0
 
     def __init__(self, name, bad=None, length=20, items=(), options=""):
         self.name, self.bad, self.length, self.sent = name, bad, length, 0
@@ -94,7 +94,7 @@ class Engine:
                 if job.stage == "encoder":
                     caller.reply(m.Published({}))
                 finished = entry[2] == json.loads(job.request[0])[1]
-                held = m.HeldKV(worker=address, job=job.id, engine=0, tokens=8, tables=())
+                held = m.HeldKV(worker=address, job=job.id, tokens=8, tables=())
                 caller.reply(held if job.stage == "prefill" else m.Output([], 0, finished))
                 if finished:
                     self.jobs.pop(job.id, None)

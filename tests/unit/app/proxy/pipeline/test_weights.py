@@ -64,7 +64,7 @@ async def resume(survivors):
 
     first = member("decode-old-0", await listen(HOST, handle))
     membership.update(m.Members(workers=(first,), weights="old"))
-    request = SimpleNamespace(preamble=0, engine=None, media={}, sent=0, replayed=0, demand=Demand(40))
+    request = SimpleNamespace(preamble=0, media={}, sent=0, replayed=0, demand=Demand(40))
     request.files = lambda _: ()
     request.for_decode, request.deliver = lambda _: [], deliver
     await Pipeline(membership, "never").run(request, Trace())
