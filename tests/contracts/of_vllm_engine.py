@@ -41,7 +41,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.schema import parse
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.device.neighbours import Neighbours
-from ray_epd.connectors.messages.plugin_params import ECParams, Settings, Timing
+from ray_epd.connectors.messages.plugin_params import GANG_GAP, ECParams, Settings, Timing
 from ray_epd.connectors.plugins import scheduler_plugin
 from ray_epd.connectors.plugins.scheduler.cpu_threads import CpuThreads
 from ray_epd.connectors.plugins.scheduler.empty_steps import EmptySteps
@@ -235,6 +235,15 @@ def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wai
         (2, 13, 60),
         (2, 15, 60),
     ]
+
+
+def test_a_rank_of_a_gang_cuts_its_prompt_though_it_has_no_stream_itself(timed):
+    timed.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
+    add(timed, "in a gang", 120, **{GANG_GAP: 1.0})
+    assert [step(timed), step(timed)] == [{"in a gang": 60}] * 2
+    timed.finish_requests("in a gang", RequestStatus.FINISHED_ABORTED)
+    add(timed, "alone", 120)
+    assert step(timed) == {"alone": 120}
 
 
 @pytest.mark.parametrize("has_stream", [True, False])

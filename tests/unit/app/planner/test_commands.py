@@ -174,7 +174,7 @@ def test_a_plan_has_caches_that_hold_max_model_len(plan):
         ("Llama-3.1-8B", None, {"targets": {"first_token": "1ms"}}, r"100% of the requests miss `first_token`"),
         ("Llama-3.1-8B", 8, {"engine": {"max_model_len": 512}}, "longer than the 512 tokens"),
         ("Llama-3.1-70B", 1, {}, "it takes at least 2"),
-        ("DeepSeek-V3", 8, {}, r"it takes at least (16|32|64)"),
+        ("DeepSeek-V3", 8, {}, "it takes at least 64"),
     ],
 )
 def test_a_plan_says_why_nothing_meets_the_targets(plan, name, devices, args, reason):
@@ -184,7 +184,7 @@ def test_a_plan_says_why_nothing_meets_the_targets(plan, name, devices, args, re
 
 def test_a_model_with_experts_that_no_node_holds_is_planned_as_a_gang(plan):
     load, targets = OfferedLoad.at_rate(Arrival(0, 300, 10), 1, requests=20), {"first_token": 5, "token_gap": 0.2}
-    found, report = plan("DeepSeek-V3", load, 16, targets=targets)
+    found, report = plan("DeepSeek-V3", load, 16, targets=targets, engine={"quantization": "fp8"})
     config = parse(found.args)
     assert config.replica_spans_nodes("decode") and "1 plain (DP 16, EP)" in report
     wanted = {"data_parallel_size": 16, "enable_expert_parallel": True, "all2all_backend": "deepep_low_latency"}
