@@ -190,6 +190,21 @@ def test_sequences_count_their_prompts_and_give_back_what_they_no_longer_need():
             assert complete(user="a" * (34 << 20)).status_code == 200  # its three copies take 102 MiB
 
 
+def test_every_part_of_an_earlier_answer_is_rendered_and_so_is_a_refusal(lone):
+    def tokens_of(*parts):
+        answer = {"type": "message", "id": "m", "status": "completed", "role": "assistant", "content": parts}
+        body = {"input": [answer, {"role": "user", "content": "Why?"}], "max_output_tokens": 2}
+        return lone.http.post("/v1/responses", json=body).raise_for_status().json()["usage"]["input_tokens"]
+
+    def text(words):
+        return {"type": "output_text", "text": words, "annotations": []}
+
+    assert tokens_of(text("Sorry,"), {"type": "refusal", "refusal": " I cannot."}) == tokens_of(
+        text("Sorry, I cannot.")
+    )
+    assert tokens_of({"type": "refusal", "refusal": "No."}) == tokens_of(text("No.")) > tokens_of()
+
+
 def test_a_tool_output_in_parts_is_rendered_whether_or_not_it_has_an_id_and_a_status(lone):
     def respond(part, **fields):
         output = {"type": "function_call_output", "call_id": "c", "output": [part]} | fields

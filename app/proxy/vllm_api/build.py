@@ -140,6 +140,7 @@ async def _application(args: Any, llm: RelayedLLM, tasks: tuple[str, ...]) -> An
 def _add_limits(renderer: Any, state: Any, tasks: tuple[str, ...]) -> None:
     """Applies the patches that bound the work of one request, and that answer its mistakes with a 4xx status."""
     refusals.check_messages(renderer)
+    refusals.read_whole_answers()
     long_text.install(renderer, state.serving_tokenization)
     grammars.install()
     stalls.shorten_errors()

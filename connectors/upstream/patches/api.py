@@ -117,3 +117,9 @@ RENDER_MESSAGES = Patch(
     "part, whereas a document has many.",
     until="vLLM raises a validation error for such embeddings, renders such an output, and takes documents.",
 )
+RESPONSE_ITEM_READER = Patch(
+    target="vllm.entrypoints.openai.responses.utils:_construct_message_from_response_item",
+    parameters="item prev_msg tool_reference_names>=0.35",
+    why="Of an assistant's message in `/v1/responses`, vLLM reads only the first part, and answers 500 to a refusal.",
+    until="vLLM reads all parts of such a message, of both kinds.",
+)

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from openai.types.responses import ResponseOutputMessage, ResponseOutputText
 from pydantic import BaseModel
+from vllm.entrypoints.openai.responses import utils as responses_utils
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 
 from ray_epd.app.proxy.admission.early_refusal import current_stream
@@ -46,6 +49,23 @@ def check_messages(renderer: Any) -> None:
         return render_or_refuse
 
     patches.RENDER_MESSAGES.wrap(renderer, or_refuse)
+
+
+@cache
+def read_whole_answers() -> None:
+    """Joins the parts of each earlier answer that a client sends to `/v1/responses`."""
+
+    def joining(read: Callable[..., Any]) -> Callable[..., Any]:
+        def join_and_read(item: Any, *args: Any, **options: Any) -> Any:
+            if isinstance(item, ResponseOutputMessage):
+                text = "".join(part.refusal if part.type == "refusal" else part.text for part in item.content)
+                whole = ResponseOutputText(type="output_text", text=text, annotations=[])
+                item = item.model_copy(update={"content": [whole]})
+            return read(item, *args, **options)
+
+        return join_and_read
+
+    patches.RESPONSE_ITEM_READER.wrap(responses_utils, joining)
 
 
 def _with_plain_parts(message: Any) -> Any:
