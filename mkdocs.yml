@@ -30,6 +30,7 @@ nav:
       - media.md
       - sessions.md
       - disk-cache.md
+      - expert-parallelism.md
       - operating.md
       - updates.md
       - sizing.md

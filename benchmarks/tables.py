@@ -12,7 +12,7 @@ from statistics import fmean, median
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
-_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator", "sessions", "disk-cache")
+_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator", "sessions", "disk-cache", "expert-parallelism")
 PAGES = [HERE.parent / "README.md", *(HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES)]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -388,6 +388,25 @@ def batch_client():
     yield "Client", "Requests", "A second", "Peak memory, MiB"
     for name, runs in load("batch_client").items():
         yield from ((f"`{name}`", *run.values()) for run in runs)
+
+
+def gangs():
+    def cell(found):
+        return "" if found is None else f"{found['goodput']:g}, {found['hits']:.0%}" if found["goodput"] else "none"
+
+    yield "Load", "Plain vLLM", "vLLM's balancing", "Ours", "Ours / vLLM's balancing"
+    for name, stacks in load("gangs").items():
+        theirs, ours = stacks["vllm's balancing"], stacks["ours"]
+        ratio = f"**{ours['goodput'] / theirs['goodput']:.2f}**" if theirs["goodput"] else ""
+        yield name.capitalize(), cell(stacks.get("plain")), cell(theirs), cell(ours), ratio
+
+
+def gangs_emulated():
+    shown = {"within_targets": "{:.1%}", "median_ttft_s": "{:.3f}", "mean_itl_s": "{:.4f}"}
+    yield "Requests a second", "Within targets", "Median TTFT, s", "Median TPOT, s"
+    for run in load("emulated-gangs")["runs"]:
+        sides = run, run["simulated"]
+        yield run["rate"], *(" / ".join(form.format(side[key]) for side in sides) for key, form in shown.items())
 
 
 def batch():
