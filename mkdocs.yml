@@ -27,6 +27,7 @@ nav:
       - driver.md
       - batch.md
       - scheduling.md
+      - tenants.md
       - media.md
       - sessions.md
       - disk-cache.md

@@ -85,7 +85,7 @@ async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
     return families + [family for part in parts for family in part]
 
 
-async def export_to_ray(gather: Callable[[], Awaitable[list[Family]]]) -> NoReturn:
+async def export_to_ray(gather: Callable[[], Awaitable[list[Family]]], application: str) -> NoReturn:
     """Copies our metrics and vLLM's from `gather` into Ray's, every few seconds.
 
     Every sample, a histogram's buckets included, becomes a Ray gauge named after it. So the queries for /metrics also
@@ -94,7 +94,7 @@ async def export_to_ray(gather: Callable[[], Awaitable[list[Family]]]) -> NoRetu
     gauges: dict[tuple[str, ...], Gauge] = {}
 
     def export(families: list[Family]) -> None:
-        for family in families:
+        for family in labelled(families, application=application):
             if not family.name.startswith(("vllm:", "epd:")):
                 continue
             for sample in family.samples:

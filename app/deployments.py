@@ -1,4 +1,4 @@
-"""Declares the application's two Serve deployments, the fleet and the proxy, with their options."""
+"""Declares our Serve deployments, with their options: an application's fleet and proxy, and the gateway."""
 
 import logging
 import os
@@ -11,9 +11,12 @@ from ray_epd.actors.control.reconciler import DRAIN_LIMIT_S
 from ray_epd.actors.control.serve_sync import NO_USER_CONFIG
 from ray_epd.actors.fleet.deployment import Fleet
 from ray_epd.app import proxy_scaling
+from ray_epd.app.gateway.deployment import Gateway
 from ray_epd.app.proxy.http.proxy import Proxy
 from ray_epd.configs import digests
 from ray_epd.configs.file import FLEET, PROXY
+from ray_epd.configs.platform.gateway import GATEWAY, GatewayConfig
+from ray_epd.configs.platform.tenants import key_variables
 from ray_epd.configs.schema import Config
 from ray_epd.configs.vllm_args import installed_vllm
 from ray_epd.connectors.upstream.registry import check_libraries
@@ -37,6 +40,9 @@ def bind(config: Config) -> serve.Application:
         logger.warning("vLLM %s is untested: run `epd verify` before you rely on its answers", vllm.version)
     if config.api.get("api_key") and logging.getLogger("ray.serve").isEnabledFor(logging.INFO):
         logger.warning("Ray Serve has just logged `args`, with `api.api_key`. Set VLLM_API_KEY instead")
+    is_written = any(len(tenant.keys) > len(tenant.variables) for tenant in config.tenants.values())
+    if is_written and logging.getLogger("ray.serve").isEnabledFor(logging.INFO):
+        logger.warning("Ray Serve has just logged `args`, with the tenants' keys. Set its `log_level` to WARNING")
     environment = digests.digest(dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {})
     fleet = serve.deployment(
         Fleet,
@@ -60,8 +66,23 @@ def bind(config: Config) -> serve.Application:
         health_check_period_s=2,
         health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
     )
-    keys = {name: key for name in _KEY_VARIABLES if (key := os.environ.get(name))}
+    keys = {name: key for name in (*_KEY_VARIABLES, *key_variables(config.tenants)) if (key := os.environ.get(name))}
     application: serve.Application = proxy.bind(config, keys, environment, fleet.bind(config, environment))
+    return application
+
+
+def bind_gateway(config: GatewayConfig) -> serve.Application:
+    gateway = serve.deployment(
+        serve.ingress()(Gateway),
+        name=GATEWAY,
+        ray_actor_options={"num_cpus": 0.1, **OFF_SPOT_NODES, **_proxy_environment()},
+        max_ongoing_requests=100_000,  # each application has its own `limits`
+        max_surge_percent=100,  # when the shares change, old replicas serve until the new ones do,
+        graceful_shutdown_timeout_s=DRAIN_LIMIT_S,  # and then finish their streams
+        health_check_period_s=2,
+        health_check_timeout_s=_HEALTH_CHECK_TIMEOUT_S,
+    )
+    application: serve.Application = gateway.bind(config)
     return application
 
 

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from typing import Any
 
 from ray_epd.configs import vllm_args, vllm_spelling
+from ray_epd.configs.platform.tenants import key_variables
 from ray_epd.configs.schema import Config, Role
 
 # Within one config, all roles must agree on these arguments. They are left out of the `model` digest, because during a
@@ -76,7 +77,9 @@ def api(config: Config, environment: str) -> str:
     decode, stock = config.engine_of("decode"), config.transfer.backend == "vllm"
     read = _only(decode, decode.keys() - _only(decode, _ONLY_FOR_ENGINES).keys())
     scaling = config.proxy.model_dump() if config.proxy.scales else None
-    return digest(model(config), embeddings(config), config.api, read, config.device, stock, scaling, environment)
+    parts = model(config), embeddings(config), config.api, read, config.device, stock, scaling, environment
+    # A running proxy follows changes to its tenants, but it cannot get new environment variables.
+    return digest(*parts, key_variables(config.tenants)) if config.tenants else digest(*parts)
 
 
 def code(config: Config, runtime_env: Mapping[str, Any]) -> str:
@@ -89,7 +92,8 @@ def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
 
     Prefill and decode have the same digest if they are configured alike.
     """
-    variables = {k: v for k, v in runtime_env.get("env_vars", {}).items() if k not in _ONLY_FOR_PROXIES}
+    of_proxies = (*_ONLY_FOR_PROXIES, *key_variables(config.tenants))
+    variables = {k: v for k, v in runtime_env.get("env_vars", {}).items() if k not in of_proxies}
     own = config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})
     kv = None if role == "encoder" else (config.transfer.model_dump(exclude={"pool_size"}), transport(config))
     return digest(model(config), config.device, own, kv, {**runtime_env, "env_vars": variables})

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, get_args
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -70,8 +71,12 @@ def describe_error(section: Any, detail: ErrorDetails, whole: str = "args") -> s
     message = detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "extra_forbidden":
         for name in path[:-1]:
+            if get_origin(section) is dict:  # `name` is one that the user has chosen, such as a tenant's
+                section = get_args(section)[1]
+                continue
             kind = section.model_fields[name].annotation
-            section = next(iter(get_args(kind)), kind)  # a section that may be absent is a union with None
+            is_optional = NoneType in get_args(kind)
+            section = get_args(kind)[0] if is_optional else kind
         message = unknown_key(path[-1], section.model_fields)
     elif path == ["model"]:
         message = "required: a hub name or a folder"

@@ -23,6 +23,7 @@ from ray_epd.configs import engine_checks, vllm_spelling
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.fields import ANY_CASE, Duration, Section, Size, VllmArguments, describe_error
 from ray_epd.configs.packing import whole_devices
+from ray_epd.configs.platform.tenants import TenantConfigs, shared_keys
 from ray_epd.configs.vllm_args import Installed, installed_vllm
 
 Role = Literal["encoder", "prefill", "decode"]
@@ -162,6 +163,7 @@ class Config(Section):
     targets: TargetsConfig = TargetsConfig()
     autoscale: AutoscaleConfig | None = None
     limits: LimitsConfig = Field(default=LimitsConfig(), validate_default=True)
+    tenants: TenantConfigs = {}
     allow_mixed_weights: bool = False
     allow_untested_vllm: bool = False
     placement_timeout_s: float = Field(default=20, gt=0)
@@ -303,13 +305,21 @@ class Config(Section):
         return self.replica_spans_nodes(role) and self.parallel_size(role, "data") == 1
 
     def api_keys(self) -> list[str]:
-        """Returns the keys that clients may use: `api.api_key`, or else this process's VLLM_API_KEY."""
+        """Returns the keys that belong to no tenant: `api.api_key`, or else this process's VLLM_API_KEY."""
         keys = self.api.get("api_key") or os.environ.get("VLLM_API_KEY") or []
         return [str(key) for key in keys] if isinstance(keys, list) else [str(keys)]
 
+    def all_keys(self) -> list[str]:
+        """Returns `api_keys`, and then those of the tenants that this process can read."""
+        return [*self.api_keys(), *(key for tenant in self.tenants.values() for key in tenant.texts())]
+
+    @property
+    def needs_a_key(self) -> bool:
+        return bool(self.tenants or self.api_keys())
+
     @property
     def api_key(self) -> str | None:
-        return next(iter(self.api_keys()), None)
+        return next(iter(self.all_keys()), None)
 
 
 def parse(args: Mapping[str, Any]) -> Config:
@@ -371,8 +381,9 @@ def _conflicts(config: Config) -> Iterator[str]:
     for key, backends in applies_to.items():
         if key in transfer.model_fields_set and transfer.backend not in backends:
             yield f"transfer.{key}: only applies to `transfer.backend: {backends[-1]}`"
-    if config.api.get("mm_tensor_refs_config") and len(config.api_keys()) > 1:
+    if config.api.get("mm_tensor_refs_config") and len(config.api_keys()) + len(config.tenants) > 1:
         yield "api.mm_tensor_refs_config: not with several API keys, since each could name the others' stored media"
+    yield from shared_keys(config.tenants, config.api_keys())
     if transfer.backend == "vllm" and "kv_connector" not in transfer.connector:
         yield "transfer.connector.kv_connector: required, such as NixlConnector"
     for role in ROLES:

@@ -1,5 +1,7 @@
 """Summarises the state for the proxies, which route by it and show it to the operator. Pure."""
 
+import json
+
 from ray_epd.actors.control import canary, rollout, stopgaps
 from ray_epd.actors.control.spec import Version
 from ray_epd.actors.control.state import State, outdated
@@ -98,4 +100,5 @@ def _live(config: Config) -> m.Live:
         config.routing.split,
         config.targets.model_dump_json(),
         config.model_dump_json(),
+        json.dumps({name: tenant.model_dump() for name, tenant in config.tenants.items()}),
     )

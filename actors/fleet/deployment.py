@@ -112,7 +112,9 @@ class Fleet:
                 tasks.create_task(Supervisor(writer, saver, self._store, self._launcher, ask_proxies).run())
                 tasks.create_task(follower.run())
                 tasks.create_task(Autoscaler(writer, ask_proxies).run())
-                tasks.create_task(metrics.export_to_ray(lambda: metrics.of_fleet(self._registry.members, peers)))
+                tasks.create_task(
+                    metrics.export_to_ray(lambda: metrics.of_fleet(self._registry.members, peers), self._application)
+                )
         finally:
             self._requests = None
             self._registry.close()  # so that the proxies look for the next leader

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from ray_epd.actors.fleet.ended_traces import EndedTraces
+from ray_epd.actors.fleet.quotas import FleetQuotas
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.alias_table import AliasTable
 from ray_epd.connectors.rpc.broadcast import Broadcast
@@ -27,6 +28,7 @@ class Registry:
         self._changed = Broadcast()
         self._traces = EndedTraces()
         self._aliases = AliasTable(_ALIASES_KEPT)
+        self._quotas = FleetQuotas()
 
     def announce(self, members: m.Members) -> None:
         """Sends each proxy this list of members, if it has changed."""
@@ -90,6 +92,12 @@ class Registry:
             case m.GetSent():
                 answers = await self.ask_proxies(message)
                 return m.SentLately([sent for a in answers if isinstance(a, m.SentLately) for sent in a.requests])
+            case m.TokensSpent():
+                levels = self._quotas.add(message, asyncio.get_running_loop().time())
+                return m.TokensLeft(levels, max(1, len(self._proxies)))
+            case m.GetTenantUses():
+                answers = await self.ask_proxies(message, _VERDICT_WAIT_S)
+                return m.TenantUses.total(answer for answer in answers if isinstance(answer, m.TenantUses))
             case m.GetMetrics():
                 answers = await self.ask_proxies(message)
                 return m.Metrics([family for a in answers if isinstance(a, m.Metrics) for family in a.families])

@@ -25,6 +25,7 @@ class Waiter(Generic[_T]):
     # The concurrency slots that the job holds from its turn until it ends. Only the proxy's low-priority gate uses
     # them, since its requests run side by side for an unknown time.
     places: int = 0
+    weight: float = 1.0  # its tenant's
 
 
 class DeadlineOrder(Generic[_T]):

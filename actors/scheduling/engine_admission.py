@@ -90,6 +90,7 @@ class EngineAdmission:
         if not need.seconds and self._has_room(turn) and not (need.held_tokens and self._next_lacks_room(arrived)):
             return self._grant(turn)
         waiter = Waiter(turn, need.seconds, arrived + urgency.slack - need.seconds, urgency.priority, urgency.tenant)
+        waiter.weight = urgency.weight
         self._queue.add(waiter)
         if not need.held_tokens:
             self._backfill.add(waiter)

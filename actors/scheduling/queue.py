@@ -1,8 +1,8 @@
 """Orders the jobs that wait at a worker, and the low-priority requests that wait in a proxy. No I/O.
 
 1. Each `priority` above 0 is a *band* of its own, and all others together are band 0. The lowest band goes first.
-2. Within a band, tenants share the time equally. So a priority below 0 counts only within a tenant. Each band keeps
-   its own accounts, so what a tenant does in one changes nothing in another.
+2. Within a band, tenants share the time by their weights. So a priority below 0 counts only within a tenant. Each band
+   keeps its own accounts, so what a tenant does in one changes nothing in another.
 3. A tenant's own jobs go by priority and deadline; see `deadline_order.py`.
 
 Nothing starves, since work that is passed over earns an *allowance*: a twentieth of the time that goes to others. A job
@@ -58,7 +58,8 @@ class _Allowance:
 class _Tenant(Generic[_T]):
     jobs: DeadlineOrder[_T] = field(default_factory=DeadlineOrder)
     for_oldest: _Allowance = field(default_factory=_Allowance)
-    served: float = 0.0  # the seconds that it has been charged, comparable with its band's `level`
+    weight: float = 1.0
+    served: float = 0.0  # the seconds that it has been charged, over its weight; comparable with its band's `level`
     places: int = 0  # the slots that its running jobs hold
 
 
@@ -83,7 +84,7 @@ class _Band(Generic[_T]):
 
     def next_tenant(self, *, by_places: bool) -> _Tenant[_T]:
         waiting = (tenant for tenant in self.tenants.values() if tenant.jobs)
-        return min(waiting, key=lambda tenant: (tenant.places if by_places else 0, tenant.served))
+        return min(waiting, key=lambda tenant: (tenant.places / tenant.weight if by_places else 0, tenant.served))
 
 
 @dataclass
@@ -135,6 +136,7 @@ class JobQueue(Generic[_T]):
         band = self._bands[number]
         if waiter.tenant not in band.tenants:
             band.tenants[waiter.tenant] = _Tenant()
+        band.tenants[waiter.tenant].weight = waiter.weight
         band.tenants[waiter.tenant].jobs.add(waiter)
         band.waiting[waiter] = next(self._arrivals)
         self._length += 1
@@ -195,7 +197,7 @@ class JobQueue(Generic[_T]):
             allowance.last_paid = 0.0
 
         def charge(seconds: float, places: int) -> None:
-            tenant.served += seconds
+            tenant.served += seconds / waiter.weight
             tenant.places += places
             for allowance in choice.earning:
                 allowance.seconds += _ALLOWANCE_SHARE * seconds

@@ -34,7 +34,8 @@ class WorkerSpec:
 
     def without_secrets(self, error: str) -> str:
         """Redacts an error before it leaves the worker, since the status shows it to anyone with the read-only key."""
-        return redact.text(error, self.config.model_dump(mode="json"), dict(os.environ))
+        keys = {"keys": self.config.all_keys()}  # a tenant's variable may have any name
+        return redact.text(error, self.config.model_dump(mode="json"), dict(os.environ), keys)
 
     @property
     def pinned_config(self) -> Config:

@@ -25,7 +25,14 @@ def status(found: Mapping[str, Any], url: str | None) -> str:
     notes += _tiers(found["prompt_from"])
     notes += _targets(found["targets"])
     notes += _advice(found, url)
-    parts = (_summary(found), [table([head, *map(_row, workers)])], notes, _versions(found), _events(found))
+    parts = (
+        _summary(found),
+        [table([head, *map(_row, workers)])],
+        notes,
+        _tenants(found),
+        _versions(found),
+        _events(found),
+    )
     return "\n\n".join(filter(None, map("\n".join, parts)))
 
 
@@ -67,14 +74,31 @@ def _tiers(tiers: Mapping[str, Mapping[str, int]]) -> Iterator[str]:
 def _targets(targets: Mapping[str, Any]) -> Iterator[str]:
     """Yields the lines about SLO attainment and median TTFT. There are none until a request has finished."""
     if (share := targets["share_within"]) is not None:
-        percent = min(round(100 * share), 100 if share == 1 else 99)  # never round up to 100%
         whose = " of one proxy replica" if targets["partial"] else ""
-        yield f"Within targets: {percent}% of the last {targets['requests']} requests{whose}"
+        yield f"Within targets: {_share_within(share)} of the last {targets['requests']} requests{whose}"
     if targets["why_missed"]:
         yield f"Missed: {targets['why_missed']}"
     real, predicted = targets["first_token_ms"], targets["predicted_first_token_ms"]
     if real is not None and predicted is not None:
         yield f"Median TTFT: {_time(real)}, predicted {_time(predicted)}"
+
+
+def _share_within(share: float) -> str:
+    return f"{min(round(100 * share), 100 if share == 1 else 99)}%"  # never round up to 100%
+
+
+def _tenants(found: Mapping[str, Any]) -> Iterator[str]:
+    def row(tenant: Mapping[str, Any]) -> Sequence[object]:
+        counts = ("requests", "throttled", "prompt_tokens", "cached_tokens", "output_tokens", "media_items")
+        quota, share = tenant["tokens_per_minute"], tenant["share_within"]
+        left = f"{tenant['tokens_left']:,} of {quota:,}" if quota else "-"
+        within = "-" if share is None else _share_within(share)
+        return tenant["name"], f"{tenant['weight']:g}", left, *(f"{tenant[count]:,}" for count in counts), within
+
+    if tenants := found.get("tenants"):
+        head = ("tenant", "weight", "quota left", "requests", "throttled", "prompt", "cached", "output", "media")
+        yield f"Tenants, over the last {tenants[0]['seconds'] // 60} minutes:"
+        yield table([(*head, "within targets"), *map(row, tenants)])
 
 
 def _time(ms: float) -> str:

@@ -4,7 +4,7 @@
     handoff     decode rank -> prefill worker   ranks      worker <-> the plugins in its engine
     p2p         decode rank -> prefill rank     fleet      proxy <-> fleet
     monitoring  proxy or fleet -> anyone        operators  proxy -> fleet
-    traffic     fleet -> proxy                  crashes    proxy <-> fleet
+    traffic     proxy <-> fleet                 crashes    proxy <-> fleet
     media       proxy -> worker, or other proxies
 
 A message that opens a call says under "Replies:" what may come back, and in which order. Any call may also fail.
@@ -142,7 +142,20 @@ from ray_epd.connectors.messages.ranks import (
     Stepped,
     WritePages,
 )
-from ray_epd.connectors.messages.traffic import GetSent, HistoryPoint, Sent, SentLately, TakeTraffic, TrafficSample
+from ray_epd.connectors.messages.traffic import (
+    GetSent,
+    GetTenantUses,
+    HistoryPoint,
+    Sent,
+    SentLately,
+    Spending,
+    TakeTraffic,
+    TenantUse,
+    TenantUses,
+    TokensLeft,
+    TokensSpent,
+    TrafficSample,
+)
 from ray_epd.connectors.records import Address, Message, Shape
 from ray_epd.connectors.step_time import Speeds
 

@@ -123,6 +123,7 @@ class Live(Record, frozen=True):
     split: Split
     targets: str  # JSON
     config: str = ""  # all of it as JSON, for the report of `epd verify`
+    tenants: str = "{}"  # JSON
 
 
 class Adapter(Record, frozen=True, kw_only=True):

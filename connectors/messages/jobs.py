@@ -18,6 +18,7 @@ class Urgency(Record, frozen=True, kw_only=True):
     gap: float  # the ITL target, in seconds
     priority: int = 0
     tenant: str = ""
+    weight: float = 1.0  # the tenant's share of the queue, against the others'
     # For a video's segment: its slack counts anew in each queue, and it enters the engine only at the last moment.
     yields: bool = False
 

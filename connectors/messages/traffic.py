@@ -1,4 +1,4 @@
-"""What the proxies measure of their requests, for the autoscaler, the status page's history and `epd profile`."""
+"""What the proxies measure of their requests, for the autoscaler, the status, `epd profile` and the tenants' quotas."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -76,3 +76,62 @@ class GetSent(Message, frozen=True):
 
 class SentLately(Message, frozen=True):
     requests: list[Sent]
+
+
+class Spending(Record, frozen=True, array_like=True):
+    """One tenant's tokens on one proxy."""
+
+    per_minute: int  # its quota
+    total: float  # since the proxy started; it falls when held tokens are given back
+    confirmed: float  # `total` in the last report that was answered
+    level: float  # of its bucket after that report, for a fleet that has just started
+
+
+class TokensSpent(Message, frozen=True):
+    """From a proxy to the fleet, for the tenants that have a quota.
+
+    Replies: TokensLeft.
+    """
+
+    proxy: str
+    tenants: dict[str, Spending]
+
+
+class TokensLeft(Message, frozen=True):
+    levels: dict[str, float]
+    proxies: int  # how many share them
+
+
+class TenantUse(NamedTuple):
+    """Sums over requests that have ended."""
+
+    requests: int = 0
+    throttled: int = 0  # refused because of the quota
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt tokens
+    output_tokens: int = 0
+    media_items: int = 0
+    judged: int = 0  # known to have met or missed the SLO
+    within: int = 0
+
+    @staticmethod
+    def total(parts: Iterable["TenantUse"]) -> "TenantUse":
+        return TenantUse(*map(sum, zip(*parts, strict=True)))
+
+
+class GetTenantUses(Message, frozen=True):
+    """To a proxy for its last few minutes, or to the fleet for those of all proxies.
+
+    Replies: TenantUses.
+    """
+
+
+class TenantUses(Message, frozen=True):
+    by_tenant: dict[str, TenantUse]
+
+    @staticmethod
+    def total(parts: Iterable["TenantUses"]) -> "TenantUses":
+        sums: dict[str, TenantUse] = {}
+        for part in parts:
+            sums |= {name: TenantUse.total([sums.get(name, TenantUse()), use]) for name, use in part.by_tenant.items()}
+        return TenantUses(sums)

@@ -40,7 +40,7 @@ class Replica:
             "multi_modal_data": {"image": [colour and Image.new("RGB", (64, 64), colour)]},
             "multi_modal_uuids": {"image": ["a"]},
         }
-        with Exchange(Capacity(LimitsConfig(), tenants=2), tenant=tenant):
+        with Exchange(Capacity(LimitsConfig(), api_keys=2), tenant=tenant):
             return (await self.renderer.process_for_engine_async(prompt, 0.0, **options))["mm_kwargs"]["image"][0]
 
 

@@ -3,7 +3,9 @@
 import io
 import json
 import os
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from unittest.mock import patch
@@ -16,10 +18,12 @@ from ray_epd.connectors.layout.prefix_keys import Hashing
 from tests.support.checkpoints import checkpoint
 from tests.support.lone_proxy import StandIn, lone_proxy
 from tests.support.media import ask, data_url, image, item, tokens, video
+from tests.support.servers import eventually
 
 pytestmark = pytest.mark.ci
 CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
 ONE, TWO = "sk-one", "sk-two"
+TENANTS = {"a": {"keys": ["sk-a", "sk-a2"]}, "b": {"keys": ["sk-b"]}, "c": {"keys": ["sk-c"], "tokens_per_minute": 60}}
 LONG = "Say it again. " * 20
 
 
@@ -61,7 +65,9 @@ def proxy(tmp_path_factory):
     environment = {"RECORD": str(folder / "record"), "VLLM_MEDIA_CACHE": str(folder / "downloads")}
     api = {"api_key": [ONE, TWO], "enable_scale_out": True, "lora_modules": [f"tuned={checkpoint('qwen_vl_lora')}"]}
     api["trust_request_mm_kwargs"], engine = True, {"enable_lora": True}
-    with lone_proxy(checkpoint("qwen_vl"), engine, environment, f"{__name__}:Recording", api=api) as server:
+    with lone_proxy(
+        checkpoint("qwen_vl"), engine, environment, f"{__name__}:Recording", api=api, tenants=TENANTS
+    ) as server:
         yield Proxy(server, folder / "record")
 
 
@@ -80,6 +86,7 @@ def every(names):
 URL = image(1)["image_url"]["url"]
 ANTHROPIC = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}}
 RESPONSES = [{"type": "input_image", "image_url": URL, "detail": "auto"}, {"type": "input_text", "text": LONG}]
+USAGE_NAMES = ("prompt_tokens", "input_tokens"), ("completion_tokens", "output_tokens")
 REQUESTS = {
     "chat": (CHAT, {"messages": ask(image(1), LONG)}),
     "video": (CHAT, {"messages": ask(video(1), LONG)}),
@@ -102,6 +109,34 @@ def test_two_keys_share_no_block_no_media_key_and_no_record_of_a_crash(proxy, pa
     first, other, again = (proxy.names(key, path, body) for key in (ONE, TWO, ONE))
     assert first["blocks"] or path == "/generative_scoring"
     assert first == again and not every(first) & every(other)
+
+
+def counted(proxy, tenant):
+    text = proxy.server.http.get("/metrics").text
+    found = re.findall(rf'epd:tenant_tokens_total{{.*kind="(prompt|output)".*tenant="{tenant}"}} (.*)', text)
+    return [float(dict(found)[kind]) for kind in ("prompt", "output")]
+
+
+@pytest.mark.parametrize(("path", "body"), REQUESTS.values(), ids=REQUESTS)
+def test_a_tenants_keys_share_its_caches_with_nobody_else_and_its_tokens_are_those_of_usage(proxy, path, body):
+    body = {"model": proxy.model} | body
+    first, again, *others = (proxy.names(key, path, body) for key in ("sk-a", "sk-a2", "sk-b", ONE))
+    assert first == again and not any(every(first) & every(other) for other in others)
+    before = counted(proxy, "a")
+    reply = proxy.post("sk-a", path, body | ({"stream_options": {"include_usage": True}} if "stream" in body else {}))
+    usage = json.loads(reply.text.split("data: ")[-2] if "stream" in body else reply.text)["usage"]
+    told = [usage.get(ours) or usage[theirs] for ours, theirs in USAGE_NAMES]
+    eventually(lambda: counted(proxy, "a") != before)
+    assert [now - then for now, then in zip(counted(proxy, "a"), before, strict=True)] == told
+
+
+def test_of_many_streams_at_once_those_past_the_quota_get_a_429_and_cost_nothing(proxy):
+    body = {"prompt": tokens(1, 200), "max_tokens": 2, "stream": True}
+    with ThreadPoolExecutor(8) as threads:
+        replies = sorted(threads.map(lambda _: proxy.post("sk-c", TEXT, body), range(8)), key=lambda r: r.status_code)
+    assert [reply.status_code for reply in replies] == [200] + [429] * 7
+    assert all(100 < int(reply.headers["retry-after"]) <= 143 for reply in replies[1:])
+    assert counted(proxy, "c") == [200, 2]
 
 
 def test_no_salt_leads_to_the_blocks_of_another_key_salt_or_lora(proxy):

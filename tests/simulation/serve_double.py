@@ -212,7 +212,7 @@ class Serve:
         patch.setattr(deployment, "serve", SimpleNamespace(get_replica_context=lambda: current.get().context_of_serve))
         patch.setattr(deployment, "RayLauncher", lambda _: Launcher(ray))
         patch.setattr(deployment, "RayRevisions", lambda _: Revisions(ray))
-        patch.setattr(deployment.metrics, "export_to_ray", lambda _: asyncio.sleep(0))
+        patch.setattr(deployment.metrics, "export_to_ray", lambda *_: asyncio.sleep(0))
         patch.setattr(serve_link, "_in_controller", self._in_controller)
         patch.setattr(writer, "time", self.world.time)
 

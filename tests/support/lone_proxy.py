@@ -21,6 +21,7 @@ import psutil
 import uvicorn
 from msgspec.structs import replace
 
+from ray_epd.actors.fleet.quotas import FleetQuotas
 from ray_epd.actors.weights import model_files
 from ray_epd.app.client.local_cluster import HOST, kill_descendants, private_environment
 from ray_epd.app.proxy.http import proxy
@@ -154,14 +155,18 @@ async def _serve(listener, config, pipeline):
         membership.update(m.Members(workers=(worker,), started=True, state="ready"))
         await asyncio.Future()
 
+    quotas = FleetQuotas()
+
     async def admit(message, _):
+        if isinstance(message, m.TokensSpent):
+            return m.TokensLeft(quotas.add(message, time.monotonic()), 1)
         return m.Admitted() if isinstance(message, m.ProxyReport) and message.phase == "built" else None
 
     async def export(*_):
         pass
 
     _note_tokenized_texts()
-    context = MagicMock(**{"replica_id.unique_id": "lone"})
+    context = MagicMock(app_name="epd", **{"replica_id.unique_id": "lone"})
     with (
         patch.multiple(
             importlib.import_module("ray_epd.app.proxy.vllm_api.build"), _front_end=front_end, _loaded=loaded

@@ -1,4 +1,4 @@
 """Admission control: decides whether and when a request may start, within the `limits` of the config.
 
-May import from proxy: observe, routing.
+May import from proxy: observe, routing, tenants.
 """

@@ -13,6 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ray_epd.app.proxy.admission import json_body, upload
 from ray_epd.app.proxy.admission.request_budget import Capacity, Exchange, RefusedError, too_large
+from ray_epd.app.proxy.tenants.account import Account
+from ray_epd.app.proxy.tenants.directory import TenantDirectory
 from ray_epd.configs.schema import LimitsConfig
 from ray_epd.connectors.messages.plugin_params import GANG_GAP, REPLAY
 
@@ -26,7 +28,8 @@ REFUSED_ROUTES = {
     "/kv_event_sources": "each worker has a cache of its own",
     "/v1/realtime": "streamed input cannot be split",
 }
-TENANT = "epd.tenant"  # in a request's scope: a name for the API key that it carries
+TENANT = "epd.tenant"  # in a request's scope: its tenant's name, or a digest of an API key that has none
+IS_NAMED = "epd.is_named"  # in a request's scope: its key is one of `tenants`
 TRACE = "ray_epd.trace"  # in a request's scope: its Trace, which `outcomes.py` puts there
 _LORA_ROUTES = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _LORA_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -55,8 +58,11 @@ def route_path(scope: Scope) -> str:
 class Guard:
     """ASGI middleware that reads and checks the body of each POST, and runs the request within an `Exchange`."""
 
-    def __init__(self, app: ASGIApp, limits: LimitsConfig, tenants: int = 1) -> None:
-        self._app, self._capacity = app, Capacity(limits, tenants)
+    def __init__(
+        self, app: ASGIApp, limits: LimitsConfig, api_keys: int = 1, tenants: TenantDirectory | None = None
+    ) -> None:
+        self._app, self._tenants = app, tenants
+        self._capacity = Capacity(limits, api_keys, () if tenants is None else tenants)
 
     @property
     def limits(self) -> LimitsConfig:
@@ -67,21 +73,30 @@ class Guard:
         self._capacity.limits = limits
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def send_with_retry_after(message: Message) -> Awaitable[None]:
-            if message.get("status") == HTTPStatus.TOO_MANY_REQUESTS:
-                message["headers"] = [*message["headers"], (b"retry-after", b"1")]
+        tenants, account = self._tenants, None
+        if tenants and scope.get(IS_NAMED) and scope.get("method") == "POST":
+            account = tenants.open(scope[TENANT], scope[TRACE])
+
+        def send_with_limits(message: Message) -> Awaitable[None]:
+            if status := message.get("status"):
+                message["headers"] = [*message.get("headers", ()), *(account.headers() if account else ())]
+                if status == HTTPStatus.TOO_MANY_REQUESTS:
+                    message["headers"].append((b"retry-after", b"%d" % (account.retry_after() if account else 1)))
             return send(message)
 
         try:
-            await self._admit(scope, receive, send_with_retry_after)
+            await self._admit(scope, receive, send_with_limits, account)
         except RefusedError as refusal:
             if trace := scope.get(TRACE):
                 trace.refuse(refusal.reason)
-            await error_response(refusal.status, str(refusal))(scope, receive, send_with_retry_after)
+            await error_response(refusal.status, str(refusal))(scope, receive, send_with_limits)
         except ClientDisconnect:
             return
+        finally:
+            if tenants and account:
+                tenants.close(account)
 
-    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit(self, scope: Scope, receive: Receive, send: Send, account: Account | None) -> None:
         if hint := REFUSED_ROUTES.get(route_path(scope)):
             raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{route_path(scope)} is not supported by ray-epd: {hint}.")
         if route_path(scope) in _LORA_ROUTES and os.environ.get(_LORA_SWITCH, "").strip().lower() not in ("1", "true"):
@@ -89,7 +104,8 @@ class Guard:
             raise RefusedError(HTTPStatus.NOT_IMPLEMENTED, f"{route_path(scope)} is turned off: {hint}.")
         if scope.get("method") != "POST":
             return await self._app(scope, receive, send)
-        with Exchange(self._capacity, scope.get(TRACE), scope.get(TENANT, "")) as exchange:
+        with Exchange(self._capacity, scope.get(TRACE), scope.get(TENANT, ""), account) as exchange:
+            await exchange.require_quota()  # again when its tokens are known, but a flood should cost no parsing
             with exchange.uploading():
                 exchange.body = await _read(Request(scope, receive), exchange)
             await exchange.request_turn()

@@ -1,7 +1,7 @@
-"""Isolates the cache entries of different API keys, and of different values of `cache_salt`.
+"""Isolates the cache entries of different tenants and API keys, and of different values of `cache_salt`.
 
-Every cache key includes the request's *namespace*. The namespace is empty if the request has no salt and the
-application has at most one API key.
+Every cache key includes the request's *namespace*. The namespace is empty if the request has no salt and no
+named tenant, and the application has at most one API key.
 """
 
 import hashlib

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
 from http import HTTPStatus
@@ -13,6 +13,7 @@ from ray_epd.app.proxy.admission.namespaces import narrowed
 from ray_epd.app.proxy.admission.pacer import Pacer
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.policy import Pin
+from ray_epd.app.proxy.tenants.account import Account
 from ray_epd.configs.schema import LimitsConfig
 
 # What may start in one turn of the event loop, and what each start costs, in units of roughly half a millisecond.
@@ -41,8 +42,9 @@ def too_large(what: str, key: str, limit: int) -> RefusedError:
 class Capacity:
     """The request slots and memory in use in one proxy replica. The lock guards memory, which threads reserve too."""
 
-    def __init__(self, limits: LimitsConfig, tenants: int = 1) -> None:
-        self.limits, self.tenants = limits, tenants
+    def __init__(self, limits: LimitsConfig, api_keys: int = 1, named: Sized = ()) -> None:
+        """Each of the `api_keys` is a tenant with no name."""
+        self.limits, self.api_keys, self._named = limits, api_keys, named
         self.lock = threading.Lock()
         self.requests = 0
         self.of_tenant: Counter[str] = Counter()  # open requests, by tenant
@@ -51,6 +53,10 @@ class Capacity:
         # only the largest entry counts against the limit.
         self.processing: dict[Exchange, int] = {}
         self.pacer = Pacer(_TURN_BUDGET)
+
+    @property
+    def tenants(self) -> int:
+        return self.api_keys + len(self._named)
 
 
 class Exchange:
@@ -64,10 +70,14 @@ class Exchange:
         borrow(nbytes)                   until that block ends, even after the exchange is left
     """
 
-    def __init__(self, capacity: Capacity, trace: Trace | None = None, tenant: str = "") -> None:
-        self.trace, self.tenant = trace or Trace(), tenant
+    def __init__(
+        self, capacity: Capacity, trace: Trace | None = None, tenant: str = "", account: Account | None = None
+    ) -> None:
+        """Only a tenant that the config names has an `account`."""
+        self.trace, self.tenant, self.account = trace or Trace(), tenant, account
+        self.beam_searches: set[str] = set()  # those whose prompt is on the account
         # With a single API key, requests that carry no key, as from `connect(handle)`, share that key's caches.
-        self.key_namespace = narrowed("", "key", tenant if capacity.tenants > 1 else None)
+        self.key_namespace = narrowed("", "tenant" if account else "key", (account or capacity.api_keys > 1) and tenant)
         self.namespace = self.key_namespace  # once the body is parsed, it is narrowed by the `cache_salt`
         self.prompt_cache_key: object = None  # from the body; OpenAI's clients name a session by it
         self.limits = capacity.limits
@@ -136,6 +146,10 @@ class Exchange:
                 HTTPStatus.TOO_MANY_REQUESTS, "The server has as many requests as `limits.requests` allows."
             )
 
+    async def require_quota(self) -> None:
+        if self.account and not await self.account.may_start():
+            raise RefusedError(HTTPStatus.TOO_MANY_REQUESTS, self.account.refusal())
+
     def leave_room(self) -> None:
         """Raises RefusedError if this low-priority request would use slots or memory kept for urgent requests."""
         capacity, limits = self._capacity, self.limits
@@ -173,6 +187,10 @@ class Exchange:
             self._memory = kept_bytes
             self._capacity.processing.pop(self, None)
         self.trace.start_over(self.void_because)
+        self.beam_searches.clear()
+        if self.account:
+            self.account.prompts.clear()
+            self.account.settle()
         self.characters, self.preamble, self.afterwards = 0, None, None
         self.decodes_here, self.may_start_over, self.void_because = True, False, None
 

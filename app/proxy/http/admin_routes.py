@@ -22,6 +22,7 @@ from ray_epd.app.proxy.observe import page, profile, status
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.observe.trace import OUTCOMES
 from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.tenants.directory import TenantDirectory
 from ray_epd.configs.errors import DeploymentError
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import CallError, expect
@@ -39,9 +40,10 @@ class Routes:
         observer: Observer,
         verify: Callable[[], Awaitable[dict[str, Any]]],
         upload_timeout_s: Callable[[], float],
+        tenants: TenantDirectory | None = None,
     ) -> None:
         self._membership, self._observer, self._run_checks = membership, observer, verify
-        self._upload_timeout_s = upload_timeout_s
+        self._upload_timeout_s, self._tenants = upload_timeout_s, tenants
 
     def table(self) -> list[Route]:
         return [
@@ -61,14 +63,17 @@ class Routes:
     async def _health(self, _: Request) -> Response:
         return Response(status_code=HTTPStatus.OK if self._membership.can_serve else HTTPStatus.SERVICE_UNAVAILABLE)
 
-    async def _metrics(self, _: Request) -> Response:
-        return Response(await self._observer.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def _metrics(self, request: Request) -> Response:
+        return Response(
+            await self._observer.exposition(auth.only_tenant(request.scope)), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
     async def _page(self, _: Request) -> Response:
         return page.response(HTTPStatus.OK)
 
-    async def _status(self, _: Request) -> Response:
-        return JSONResponse(await status.status(self._membership, self._observer))
+    async def _status(self, request: Request) -> Response:
+        tenants = await self._tenants.status(auth.only_tenant(request.scope)) if self._tenants else []
+        return JSONResponse(await status.status(self._membership, self._observer) | {"tenants": tenants})
 
     async def _profile(self, _: Request) -> Response:
         if found := await profile.measure(self._membership, self._observer.load):

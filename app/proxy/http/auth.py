@@ -1,8 +1,8 @@
 """Authenticates a request, and refuses it if it has no valid key or its sender may not use the route.
 
 The *operator* is whoever has the admin key. If the application has no admin key, the operator is whoever proves to be
-on the proxy's machine, as the proxy's user or root; see `local_proof.py`. With at most one API key and no admin key,
-there are no tenants to isolate, so every client may do everything except apply a config.
+on the proxy's machine, as the proxy's user or root; see `local_proof.py`. With no `tenants`, at most one API key and
+no admin key, there is nobody to isolate, so every client may do everything except apply a config.
 """
 
 import hmac
@@ -14,10 +14,11 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ray_epd.app.proxy.admission.guard import TENANT, error_response, route_path
+from ray_epd.app.proxy.admission.guard import IS_NAMED, TENANT, error_response, route_path
 from ray_epd.app.proxy.http import local_proof
 from ray_epd.app.proxy.http.cors import is_preflight
 from ray_epd.app.proxy.observe import page
+from ray_epd.app.proxy.tenants.directory import TenantDirectory
 from ray_epd.configs import digests
 
 _RIGHTS = "epd.rights"  # the key of a request's `Rights` in its ASGI scope
@@ -55,6 +56,11 @@ def rights(scope: Scope) -> Rights:
     return found
 
 
+def only_tenant(scope: Scope) -> str | None:
+    """The one tenant whose usage the sender may see, or None if it may see everyone's."""
+    return scope[TENANT] if scope.get(IS_NAMED) and not rights(scope).may_operate else None
+
+
 def trusting(app: ASGIApp) -> ASGIApp:
     """Wraps `app` so that every request has the operator's rights.
 
@@ -74,8 +80,9 @@ def only_the_operator(scope: Scope, what: str) -> JSONResponse:
 
 
 class KeyGuard:
-    """ASGI middleware that requires one of the API `keys`, if there are any, except for /health and CORS preflights.
+    """ASGI middleware that requires one of the API `keys` or a tenant's key, if there are any.
 
+    Only /health and CORS preflights need none.
     It replaces vLLM's own authentication, which covers only a few path prefixes and so leaves /invocations open.
     `read_key` opens only the metrics and the status, and `admin_key` opens everything. `in_front` lists HAProxy's
     addresses, if HAProxy forwards requests to this proxy.
@@ -88,10 +95,11 @@ class KeyGuard:
         read_key: str | None = None,
         admin_key: str | None = None,
         in_front: Sequence[local_proof.Endpoint] = (),
+        tenants: TenantDirectory | None = None,
     ) -> None:
-        self._app, self._keys, self._in_front = app, keys, in_front
+        self._app, self._keys, self._in_front, self._tenants = app, keys, in_front, tenants
         self._read_keys, self._admin_keys = [read_key] if read_key else [], [admin_key] if admin_key else []
-        self._clients_may_operate = len(set(keys)) <= 1 and not admin_key
+        self._clients_may_operate = len(set(keys)) <= 1 and not admin_key and not tenants
         self._how_to_prove = (
             "The admin key is missing or wrong: set EPD_ADMIN_KEY, or send it in X-Admin-Key."
             if admin_key
@@ -111,11 +119,15 @@ class KeyGuard:
         admin_key = _matching_key(bearer, self._admin_keys) or _matching_key(
             headers.get("X-Admin-Key", ""), self._admin_keys
         )
-        if self._keys:
-            if not (key := _matching_key(bearer, self._keys) or admin_key):
-                return self._without_an_api_key(scope, bearer)
-            scope[TENANT] = digests.digest(key)
         is_operator = bool(admin_key) if self._admin_keys else self._is_local(scope, headers)
+        if self._tenants and (name := next(filter(None, map(self._tenants.owner, _readings(bearer))), None)):
+            scope[TENANT], scope[IS_NAMED] = name, True
+        elif self._keys or self._tenants:
+            if key := _matching_key(bearer, self._keys) or admin_key:
+                scope[TENANT] = digests.digest(key)
+            # All keys may be the tenants', and the operator must be able to manage those without holding one.
+            elif not (self._tenants and is_operator and path.startswith("/epd/")):
+                return self._without_an_api_key(scope, bearer)
         scope[_RIGHTS] = Rights(is_operator or self._clients_may_operate, is_operator, self._how_to_prove)
         if path.startswith(_FOR_THE_OPERATOR) and not rights(scope).may_operate:
             return only_the_operator(scope, "use this route")
@@ -134,9 +146,12 @@ class KeyGuard:
         return bool(proof and server and local_proof.holds(proof, [*self._in_front, server]))
 
 
+def _readings(given: str) -> tuple[bytes, bytes]:
+    """Starlette reads a header as Latin-1. Clients may send a non-ASCII key in either Latin-1 or UTF-8."""
+    return given.encode(), given.encode("latin-1")
+
+
 def _matching_key(given: str, keys: Sequence[str]) -> str | None:
     """Returns the key that equals the header value `given`, or None."""
-    # Starlette reads a header as Latin-1. Clients may send a non-ASCII key in either Latin-1 or UTF-8.
-    readings = (given.encode(), given.encode("latin-1"))
-    matches = [key for reading in readings for key in keys if hmac.compare_digest(reading, key.encode())]
+    matches = [key for reading in _readings(given) for key in keys if hmac.compare_digest(reading, key.encode())]
     return matches[0] if matches else None

@@ -69,7 +69,7 @@ def _find(members: m.Members, given: str) -> m.Member | m.ConnectorInfo:
 def _secrets(members: m.Members, config: Config) -> list[str]:
     addresses = [w.address for w in (*members.workers, *members.departed)] + [c.address for c in members.connectors]
     settings = {"config": config.model_dump(mode="json"), "environment": dict(os.environ)}
-    return [*(address.token for address in addresses if address), *redact.secrets_in(settings)]
+    return [*(address.token for address in addresses if address), *config.all_keys(), *redact.secrets_in(settings)]
 
 
 async def _read(actor: m.Member | m.ConnectorInfo, secrets: Sequence[str]) -> dict[str, str]:

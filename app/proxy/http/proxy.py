@@ -37,10 +37,12 @@ from ray_epd.app.proxy.media.cache import MediaCache
 from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.tenants.directory import TenantDirectory
 from ray_epd.app.proxy.verify.run import verify
 from ray_epd.app.proxy.vllm_api import inner_call
 from ray_epd.configs import digests, haproxy
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.platform.tenants import shared_keys, unset_variables
 from ray_epd.configs.schema import Config, LimitsConfig, TargetsConfig
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.rpc.wire import Caller
@@ -72,15 +74,19 @@ class Proxy:
         self._membership = Membership(config)
         self._media_cache = MediaCache(self._membership, ray.util.get_node_ip_address())
         context = serve.get_replica_context()
-        self._observer = Observer(self._membership, context.replica_id.unique_id, route_names.OF_VLLM)
-        routes = Routes(self._membership, self._observer, self._verify, lambda: self._limits.upload_timeout_s)
+        replica = context.replica_id.unique_id
+        self._observer = Observer(self._membership, replica, route_names.OF_VLLM, context.app_name)
+        self._tenants = TenantDirectory(config.tenants, self._membership, replica, self._observer.registry)
+        routes = Routes(
+            self._membership, self._observer, self._verify, lambda: self._limits.upload_timeout_s, self._tenants
+        )
         ours = [*routes.table(), logs.route(self._membership, config), *apply_route.routes(self._membership)]
         self._router = Router(ours, default=Recorded(self._forward, self._observer))
         self._lifetime = AsyncExitStack()
         self._verifying = asyncio.Lock()
         find_fleet = StateStore(RayRevisions(context.app_name)).leader
         self._following = asyncio.create_task(self._membership.follow(find_fleet, self._answer_fleet))
-        self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics))
+        self._exporting = asyncio.create_task(export_to_ray(self._observer.own_metrics, context.app_name))
         await self._membership.changed()  # until the fleet has sent its first list of members
         self._require_key_if_fleet_has_one()
         self._on_loopback = is_loopback(await asyncio.to_thread(_http_host))
@@ -89,7 +95,7 @@ class Proxy:
         self._has_died: Callable[[], bool] = bool
         self._membership.own_problem = self._problem
         identity = m.ProxyReport(
-            id=context.replica_id.unique_id,
+            id=replica,
             version=digests.whole(config, environment),
             api=self._api,
             model=self._membership.model,
@@ -104,7 +110,9 @@ class Proxy:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         read_key, admin_key = os.environ.get("EPD_READ_KEY"), os.environ.get("EPD_ADMIN_KEY")
-        guarded = auth.KeyGuard(self._router, self._config.api_keys(), read_key, admin_key, self._in_front)
+        guarded = auth.KeyGuard(
+            self._router, self._config.api_keys(), read_key, admin_key, self._in_front, self._tenants
+        )
         return route_names.NamedRoutes(latin_headers.Restored(Cors(guarded, self._config.api)), self._router.routes)
 
     async def exchange(self, method: str, path: str, body: bytes) -> AsyncIterator[tuple[int, bytes]]:
@@ -146,6 +154,8 @@ class Proxy:
     async def _answer_fleet(self, message: m.Message, _: Caller) -> m.Message | None:
         if isinstance(message, m.FindMedia):
             return self._media_cache.whereabouts(message.name)
+        if isinstance(message, m.GetTenantUses):
+            return self._tenants.own_use()
         if isinstance(message, m.MediaAliases):
             self._media_cache.aliases.learn(message.items)
             return None
@@ -169,7 +179,9 @@ class Proxy:
     async def _build(self) -> ASGIApp:
         """Imports and starts vLLM's API layer, and returns it behind the admission guard."""
         config = self._config
-        if not self._on_loopback and not config.api_keys():
+        if mistakes := [*unset_variables(config.tenants), *shared_keys(config.tenants, config.api_keys())]:
+            raise DeploymentError("; ".join(mistakes))
+        if not self._on_loopback and not config.needs_a_key:
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")
         config.require_same_vllm()  # before vLLM is imported, since an import error would not name the cause
         await asyncio.to_thread(check_libraries, allow_untested_vllm=config.allow_untested_vllm)
@@ -184,7 +196,7 @@ class Proxy:
         parts = self._membership, pipeline, self._observer, self._media_cache, networks
         self._vllm_app, self._has_died = await front_end.start(config, self._api, *parts, self._lifetime)
         self._collecting = asyncio.create_task(garbage.collect())
-        guard = Guard(PacedStreams(self._vllm_app), config.limits, tenants=len(set(config.api_keys())))
+        guard = Guard(PacedStreams(self._vllm_app), config.limits, len(set(config.api_keys())), self._tenants)
 
         def follow_config(members: m.Members) -> None:
             """Applies the settings that change without a restart. Running requests keep the limits they began with."""
@@ -195,6 +207,7 @@ class Proxy:
             networks[:] = [*guard.limits.media_networks, *(LOOPBACK if self._on_loopback else ())]
 
         self._membership.subscribe(follow_config)
+        self._reporting = asyncio.create_task(self._tenants.keep_reporting()) if self._tenants else None
         self._measuring = asyncio.create_task(self._observer.load.measure())
         self._sampling = asyncio.create_task(self._observer.verdicts.keep_sampling())
         return guard

@@ -46,12 +46,14 @@ class HttpCounts:
 class Observer:
     """Turns the requests of one proxy replica into stored traces and metrics."""
 
-    def __init__(self, membership: Membership, replica: str, known_paths: Collection[str] = ()) -> None:
+    def __init__(
+        self, membership: Membership, replica: str, known_paths: Collection[str] = (), application: str = ""
+    ) -> None:
         self.traces, self.load = Traces(membership), ProxyLoad(membership.traffic.handled)
         self.verdicts = Verdicts(membership, self.load)
         self.of_vllm: Callable[[], Awaitable[list[Family]]] | None = None  # set once vLLM's API layer has started
-        self._membership, self._replica = membership, replica
-        self._registry = registry = CollectorRegistry()
+        self._membership, self._replica, self._application = membership, replica, application
+        self.registry = registry = CollectorRegistry()
         self.http = HttpCounts(registry, known_paths)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -165,23 +167,25 @@ class Observer:
 
     def _collect(self, of_vllm: list[Family]) -> list[Family]:
         of_http = metrics.collect(REGISTRY, lambda name: not name.startswith("vllm:") and name != _HTTP_REQUESTS)
-        return metrics.labelled([*of_vllm, *metrics.collect(self._registry), *of_http], proxy=self._replica)
+        return metrics.labelled([*of_vllm, *metrics.collect(self.registry), *of_http], proxy=self._replica)
 
-    async def exposition(self) -> bytes:
+    async def exposition(self, only_tenant: str | None = None) -> bytes:
         """Returns the text of /metrics. If the fleet does not answer, the other proxy replicas are missing."""
         membership = self._membership
         of_fleet, answer = await asyncio.gather(
             metrics.of_fleet(membership.members, membership.peers), membership.ask_fleet(m.GetMetrics())
         )
         of_proxies = answer.families if isinstance(answer, m.Metrics) else await self.own_metrics()
-        return await asyncio.to_thread(_text, [*of_fleet, *of_proxies])
+        labels = {"application": self._application} if self._application else {}
+        return await asyncio.to_thread(_text, [*of_fleet, *of_proxies], labels, only_tenant)
 
 
-def _text(families: Iterable[Family]) -> bytes:
-    """Merges the families of the same name, and renders them in Prometheus' text format."""
+def _text(families: Iterable[Family], labels: dict[str, str], only_tenant: str | None) -> bytes:
+    """Merges the families of the same name, adds `labels`, and renders them in Prometheus' text format."""
     merged: dict[str, Metric] = {}
     for family in families:
         metric = merged.setdefault(family.name, Metric(family.name, family.meaning, family.kind))
         for sample in family.samples:
-            metric.add_sample(sample.name, sample.labels, sample.value)
+            if only_tenant in (None, sample.labels.get("tenant", only_tenant)):
+                metric.add_sample(sample.name, sample.labels | labels, sample.value)
     return generate_latest(SimpleNamespace(collect=merged.values))

@@ -229,6 +229,21 @@ function showTiers() {
   show("tiers", row("tr", "th", "", "tokens", "KV"), ...rows);
 }
 
+function showTenants() {
+  const { tenants = [] } = service, number = (count) => count.toLocaleString();
+  if (!tenants.length) return showOrHide("tenants");
+  const counts = ["requests", "throttled", "prompt_tokens", "cached_tokens", "output_tokens", "media_items"];
+  const rows = tenants.map((tenant) => {
+    const { name, weight, tokens_per_minute: quota, tokens_left: left, share_within: share } = tenant;
+    const used = counts.map((count) => number(tenant[count]));
+    const ofQuota = quota ? meter(left / quota, `${number(left)} of ${number(quota)}`) : "–";
+    return row("tr", "td", name, String(weight), ofQuota, ...used, share == null ? "–" : meter(share));
+  });
+  const head = row("tr", "th", "", "weight", "quota left", ...counts.map((count) => count.replace("_", " ")), "within targets");
+  const title = el("h2", "Tenants ", el("small", `over the last ${tenants[0].seconds / 60} minutes`));
+  showOrHide("tenants", title, el("div.scrolls", el("table", head, ...rows)));
+}
+
 function showEvents() {
   const lines = service.events.map(({ id, time, kind, message, worker, failure }) => {
     const text = worker && !message.includes(worker) ? `${worker}: ${message}` : message;
@@ -424,7 +439,7 @@ function askForKey(text, alarming = false) {
 
 function gotStatus(status) {
   [service, heardAt] = [status, new Date()];
-  for (const draw of [showState, showBottleneck, showTargets, showHistory, showFlow, showWorkers, showTiers, showEvents]) draw();
+  for (const draw of [showState, showBottleneck, showTargets, showHistory, showFlow, showWorkers, showTiers, showTenants, showEvents]) draw();
   $("login").hidden = !limited;
   Object.assign(main, { hidden: false, className: "" });
   $("silence").hidden = true;

@@ -107,7 +107,9 @@ class Trace(msgspec.Struct, dict=True):
         self._running: dict[int, _RunningStage] = {}  # by the `id` of the stage
         self.session: Session | None = None  # of its first sequence
         self.key = ""  # the trace's key in `Traces`
-        self.tenant = ""  # a name for the request's API key; no route shows it
+        self.tenant = ""  # its name, or a digest of an API key that has none; no route shows it
+        self.media_sent = 0  # the media items in its prompt, however they are cut and however often they are encoded
+        self.on_end: Callable[[], None] | None = None  # called once, by `conclude`
         self.on_stage: Callable[[Stage], None] | None = None  # called as each stage ends, listed or not
         self.refused = False  # `error` is a refusal, and not a failure of the service
         self.abandoned = False  # the client left before the end of the answer, and before any error
@@ -160,6 +162,9 @@ class Trace(msgspec.Struct, dict=True):
         else:
             self.outcome = "resumed" if self.failed_on else "answered"
         self.within_targets = self._judge()
+        on_end, self.on_end = self.on_end, None
+        if on_end:
+            on_end()
 
     def _judge(self) -> bool | None:
         """Whether the request met both its TTFT and ITL targets. None if it was refused, or abandoned while on time.

@@ -16,9 +16,10 @@ _RUN_SHARE = 0.2
 
 @dataclass(frozen=True)
 class Origin:
-    tenant: str = ""  # a name for the request's API key
+    tenant: str = ""  # its name, or a digest of an API key that has none
     priority: int = 0  # vLLM's field: lower goes first
     session: str = ""  # the client's name for the session, within its namespace
+    weight: float = 1.0  # the tenant's
 
 
 class Deadline:
@@ -58,6 +59,7 @@ class Deadline:
             gap=self.targets.token_gap,
             priority=self._origin.priority - (resumed and self._origin.priority == 0),
             tenant=self._origin.tenant,
+            weight=self._origin.weight,
         )
 
     def yielding(self) -> m.Urgency:

@@ -5,7 +5,7 @@ So a low-priority request is admitted only while decode's slots, KV cache and st
 their limits.
 
 Waiting requests are ordered by `actors/scheduling/queue.py`, like the jobs at a worker. Tenants share decode's stream
-slots (*places*): a free one goes to the tenant that holds the fewest.
+slots (*places*): a free one goes to the tenant that holds the fewest for its weight.
 """
 
 import asyncio
@@ -52,7 +52,9 @@ class LowPriorityGate:
             workers = self._workers()
             speeds, places = (workers[0].speeds, _places(request, workers[0].member)) if workers else (Speeds(), 1)
             seconds = places * _ASSUMED_OUTPUT_TOKENS * speeds.step
-            waiter = Waiter(gated, seconds, priority=origin.priority, tenant=origin.tenant, places=places)
+            waiter = Waiter(
+                gated, seconds, priority=origin.priority, tenant=origin.tenant, weight=origin.weight, places=places
+            )
             until_end.callback(self._admit)
             until_end.callback(self._queue.discard, waiter)
             self._queue.add(waiter)

@@ -60,5 +60,5 @@ def build(
         "config": config.model_dump(mode="json"),
     }
     addresses = [w.address for w in members.workers if w.address] + [c.address for c in members.connectors]
-    secrets = [*config.api_keys(), *(address.token for address in addresses), *redact.secrets_in(dict(os.environ))]
+    secrets = [*config.all_keys(), *(address.token for address in addresses), *redact.secrets_in(dict(os.environ))]
     return redact.redacted(msgspec.json.decode(msgspec.json.encode(report)), secrets)

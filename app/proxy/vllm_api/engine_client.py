@@ -66,6 +66,7 @@ class Relay:
         exchange = current_exchange.get()
         exchange.processed()
         self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
+        exchange.trace.media_sent = max(exchange.trace.media_sent, len(request.mm_features or ()))
         exchange.afterwards = partial(self._observer.finish, exchange.trace)
         (stream := current_stream.get()).announce()
         task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace, stream))
@@ -147,7 +148,8 @@ class Relay:
         else:
             name = request.session_id or exchange.prompt_cache_key
             session = name_in(namespace, "session", name) if name else ""
-            await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority, session))
+            weight = exchange.account.tenant.weight if exchange.account else 1.0
+            await self._pipeline.run(ours, trace, content, Origin(exchange.tenant, request.priority, session, weight))
 
     def _fail_on_file(
         self, request: EngineCoreRequest, trace: Trace, stream: HeldStream, failure: m.NotPreprocessed

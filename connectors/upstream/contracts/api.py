@@ -34,7 +34,7 @@ ENGINE_CLIENT = (
     ),
     ClassContract(
         target="vllm.v1.engine.async_llm:AsyncLLM",
-        why="Ours starts no engine, and checks and paces each prompt before vLLM prepares it.",
+        why="Ours starts no engine, checks and paces each prompt before vLLM prepares it, and counts its tokens.",
         ours="ray_epd.app.proxy.vllm_api.llm:RelayedLLM",
         overridden={
             "__init__": """
@@ -44,6 +44,10 @@ ENGINE_CLIENT = (
             "add_request": """
                 request_id prompt params arrival_time lora_request tokenization_kwargs trace_headers priority
                 data_parallel_rank session_id prompt_text reasoning_ended reasoning_parser_kwargs kv_hints
+            """,
+            "generate": """
+                prompt sampling_params request_id prompt_text lora_request tokenization_kwargs trace_headers priority
+                data_parallel_rank session_id kv_hints reasoning_ended reasoning_parser_kwargs
             """,
         },
     ),

@@ -80,6 +80,13 @@ def test_tenants_share_time_equally_whatever_their_priority_and_their_past():
     assert 4 * order.count("a") == pytest.approx(order.count("b"), rel=0.15)
 
 
+@pytest.mark.parametrize("places", [0, 1])
+def test_tenants_share_time_and_places_by_their_weights(places):
+    jobs = [Waiter(name, 1, tenant=name, places=places, weight=weight) for name, weight in [("a", 3), ("b", 1)] * 100]
+    queue = queue_of(*jobs)
+    assert [take(queue) for _ in range(100)].count("a") == pytest.approx(75, abs=1)
+
+
 def test_overload_leaves_most_jobs_on_time():
     """A job takes 1 s, and may wait 5. In order of arrival, all but the first few would be late."""
     rng, queue, arrival, on_time = random.Random(0), JobQueue(), 0.0, 0

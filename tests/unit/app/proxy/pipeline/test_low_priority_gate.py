@@ -185,7 +185,7 @@ def test_requests_that_leave_give_up_their_turn_and_their_place():
 
 
 def test_one_tenant_s_low_priority_flood_does_not_get_another_s_refused():
-    capacity = Capacity(LimitsConfig(requests=40), tenants=2)
+    capacity = Capacity(LimitsConfig(requests=40), api_keys=2)
     with ExitStack() as held:
         for tenant in [*"a" * 36, *"b" * 2]:
             held.enter_context(Exchange(capacity, object(), tenant)).leave_room()
