@@ -1,6 +1,7 @@
-"""Reads a Serve config file, and finds our application in it."""
+"""Reads a Serve config file, and finds our applications in it."""
 
 import re
+from collections.abc import Sequence
 from copy import deepcopy
 from io import BytesIO
 from pathlib import Path
@@ -11,6 +12,7 @@ from pydantic import ValidationError
 
 from ray_epd.configs import serve_keys, vllm_args
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.platform.applications import ServeEntry, conflicts, entries, is_gateway, name_of, prefix_of
 from ray_epd.configs.schema import ROLES, Config, parse
 
 IMPORT_PATH = "ray_epd.app:build"
@@ -18,52 +20,121 @@ FLEET, PROXY = "Fleet", "EPDProxy"  # the names of our deployments
 
 
 class ServeFile(NamedTuple):
+    """A Serve file, with one of our applications in it singled out."""
+
     serve: dict[str, Any]  # the whole file
-    config: Config  # our application's `args`
+    config: Config  # the application's `args`
     host: str | None
     port: int
     route_prefix: str
+    position: int = 0  # of the application in the file's list
+
+    @property
+    def entry(self) -> ServeEntry:
+        return entries(self.serve)[self.position]
+
+    @property
+    def name(self) -> str:
+        return name_of(self.entry)
 
 
 class Reading(NamedTuple):
-    served: ServeFile | None  # without the faulty keys; None if the file does not even name a model
+    applications: list[ServeFile]  # without their faulty keys, and without those that do not even name a model
     mistakes: list[str]
     doubts: list[str]  # warnings about keys that have no effect, which may be intended
 
 
-def read(path: Path) -> ServeFile:
-    """Reads and validates a Serve config file.
+class ChoiceError(DeploymentError):
+    """The file may be sound, but the application that was asked for is not clear, or is not one of ours."""
 
-    Raises DeploymentError if the file cannot be read, lacks our application, or has mistakes. The message has one line
-    for each mistake.
+
+def read(path: Path, name: str | None = None, route_prefix: str | None = None) -> ServeFile:
+    """Reads one of our applications: the one with this `name`, or else the only one, or else the one at `route_prefix`.
+
+    Raises DeploymentError if the file cannot be read, lacks that application, or has mistakes outside the other
+    applications. The message has one line for each mistake.
     """
-    served, mistakes, _ = examine(path)
-    if mistakes or served is None:
-        raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in mistakes))
-    return served
-
-
-def examine(path: Path) -> Reading:
-    """Reads the file and collects all its mistakes. Raises DeploymentError only if it cannot be read as YAML."""
     serve, document = _load(path)
-    ignored = list(serve_keys.ignored(serve, document)) if document else []
+    return _without_mistakes(_examine(path, serve, document, _choose(path, serve, name, route_prefix)))[0]
+
+
+def read_all(path: Path) -> list[ServeFile]:
+    """Like `read`, for all of our applications. It also checks that the file's applications can run side by side."""
+    return _without_mistakes(examine(path))
+
+
+def examine(path: Path, name: str | None = None) -> Reading:
+    """Reads the file and collects all its mistakes, or with a `name`, all that concern that application.
+
+    Raises DeploymentError only if the file cannot be read as YAML, or lacks the named application.
+    """
+    serve, document = _load(path)
+    return _examine(path, serve, document, None if name is None else _choose(path, serve, name, None))
+
+
+def _without_mistakes(reading: Reading) -> list[ServeFile]:
+    if reading.mistakes or not reading.applications:
+        raise DeploymentError("the config has mistakes:\n" + "\n".join(f"  {line}" for line in reading.mistakes))
+    return reading.applications
+
+
+def _ours(serve: Any) -> dict[int, ServeEntry]:
+    """Returns the applications that serve a model, by their position in the file."""
+    return {position: entry for position, entry in enumerate(entries(serve)) if entry.get("import_path") == IMPORT_PATH}
+
+
+def _choose(path: Path, serve: Any, name: str | None, route_prefix: str | None) -> int | None:
+    """Returns the position of the application that is meant, or None if the file has none of ours."""
+    ours = _ours(serve)
+    if not ours or (name is None and len(ours) == 1):
+        return next(iter(ours), None)
+    if name is None:
+        meant = [position for position, entry in ours.items() if route_prefix and prefix_of(entry) == route_prefix]
+    else:
+        meant = [position for position, entry in ours.items() if name_of(entry) == name]
+    if len(meant) == 1:
+        return meant[0]
+    choices = " or ".join(f"`--app {name_of(entry)}`" for entry in ours.values())
+    if name is None:
+        raise ChoiceError(f"{path} has several applications: choose one with {choices}")
+    if meant:
+        raise ChoiceError(f"{path} has {len(meant)} applications named '{name}': give each a `name` of its own")
+    if any(is_gateway(entry) and name_of(entry) == name for entry in entries(serve)):
+        raise ChoiceError(
+            f"'{name}' is a gateway, which has no workers. To change its applications or their shares, edit the file "
+            f"and run `serve deploy {path}`. For a model, use {choices}"
+        )
+    raise ChoiceError(f"{path} has no ray-epd application named '{name}': use {choices}")
+
+
+def _examine(path: Path, serve: Any, document: yaml.Node | None, only: int | None) -> Reading:
+    """With `only`, the position of an application, this leaves out what is wrong with the others."""
+    ignored = [key for key in serve_keys.ignored(serve, document) if _concerns(key.place, only)] if document else []
     mistakes, doubts = [str(key) for key in ignored if key.is_slip], [str(key) for key in ignored if not key.is_slip]
-    try:
-        application = next(app for app in serve["applications"] if app.get("import_path") == IMPORT_PATH)
-    except (TypeError, KeyError, AttributeError, StopIteration):
-        return Reading(None, [*mistakes, f"{path} has no application with `import_path: {IMPORT_PATH}`"], doubts)
-    config, in_args = _valid_part(application.get("args") or {})
-    mistakes += in_args
+    if not (ours := _ours(serve)):
+        return Reading([], [*mistakes, f"{path} has no application with `import_path: {IMPORT_PATH}`"], doubts)
     http = serve.get("http_options") or {}
     port = str(http.get("port", 8000)) if isinstance(http, dict) else ""
     if not (port.isdecimal() and 0 < int(port) < 65536):
         mistakes.append(f"http_options.port in {path} must be a number from 1 to 65535")
         http, port = {}, "8000"
-    prefix = str(application.get("route_prefix") or "/")
-    if not re.fullmatch(r"/|/[^{}]*[^{}/]", prefix):  # Serve would say so only once it builds the application
-        mistakes.append(f"route_prefix: '{prefix}' must begin with a slash, not end with one, and hold no braces")
-    served = ServeFile(serve, config, http.get("host"), int(port), prefix) if config else None
-    return Reading(served, mistakes, doubts)
+    applications = []
+    for position in ours if only is None else [only]:
+        config, own = _valid_part(ours[position].get("args") or {})
+        prefix = prefix_of(ours[position]) or "/"
+        if not re.fullmatch(r"/|/[^{}]*[^{}/]", prefix):  # Serve would say so only once it builds the application
+            own.append(f"route_prefix: '{prefix}' must begin with a slash, not end with one, and hold no braces")
+        mistakes += [f"{name_of(ours[position])}: {mistake}" for mistake in own] if len(ours) > 1 else own
+        if config:
+            applications.append(ServeFile(serve, config, http.get("host"), int(port), prefix, position))
+    if only is None:
+        mistakes += conflicts(entries(serve), [name_of(entry) for entry in ours.values()])
+    return Reading(applications, mistakes, doubts)
+
+
+def _concerns(place: Sequence[str], only: int | None) -> bool:
+    is_in_an_application = len(place) > 2 and place[0] == "applications"
+    return only is None or not is_in_an_application or place[1] == str(only)
 
 
 def _load(path: Path) -> tuple[Any, yaml.Node | None]:

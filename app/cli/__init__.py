@@ -7,6 +7,7 @@ import argparse
 import json
 import signal
 import sys
+from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,17 @@ def main() -> None:
     try:
         options.run(options)
     except (DeploymentError, RequestError) as error:
-        sys.exit(f"epd: {error}")
+        sys.exit(f"epd: {error}{_hint(options, error)}")
     except KeyboardInterrupt:
         print("Stopped")
+
+
+def _hint(options: argparse.Namespace, error: Exception) -> str:
+    """Returns advice for a command that was sent to a gateway, or to a port whose applications all have a prefix."""
+    is_not_found = isinstance(error, RequestError) and error.status == HTTPStatus.NOT_FOUND
+    if is_not_found and options.command in ("status", "scale", "verify", "profile"):
+        return f"\nIf the application has a `route_prefix`, add it to --url, as in {DEFAULT_URL}/vlm"
+    return ""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     options.add_argument("config", type=Path, nargs="?", default=_CONFIG)
     options = command("doctor", _doctor, "check the install, and whether a config fits this machine or RAY_ADDRESS")
     options.add_argument("config", type=Path, nargs="?", help=f"default: {_CONFIG}, if it is here")
+    options.add_argument("--app", metavar="NAME", help="check only this application; default: all of them together")
     status = command("status", _status, "show the state, workers and events; exit with 1 unless it can serve")
     status.add_argument("--json", action="store_true", help="print /epd/status as it is")
     scale = command("scale", _scale, "change the numbers of workers while serving")
@@ -64,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--json", action="store_true", help="print the report instead of a table")
     apply = command("apply", _apply, "change a running application's config, without an outage")
     apply.add_argument("config", type=Path)
+    apply.add_argument("--app", metavar="NAME", help="which of the file's applications, if it has several")
     rollback = command("rollback", _rollback, "go back to the config that served before the present one")
     for options in (apply, rollback):
         options.add_argument("--dry-run", action="store_true", help="only show what would change, and what that costs")
@@ -87,7 +98,10 @@ def _serve(options: argparse.Namespace) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> None:
-    sys.exit(not doctor.run(options.config or (_CONFIG if _CONFIG.exists() else None)))
+    path = options.config or (_CONFIG if _CONFIG.exists() else None)
+    if options.app and not path:
+        raise DeploymentError(f"--app needs a config, and there is no {_CONFIG} here")
+    sys.exit(not doctor.run(path, options.app))
 
 
 def _status(options: argparse.Namespace) -> None:
@@ -109,7 +123,7 @@ def _scale(options: argparse.Namespace) -> None:
 
 
 def _apply(options: argparse.Namespace) -> None:
-    apply_command.apply(options.config, options.url, dry_run=options.dry_run)
+    apply_command.apply(options.config, options.url, options.app, dry_run=options.dry_run)
 
 
 def _rollback(options: argparse.Namespace) -> None:

@@ -3,14 +3,16 @@
 import sys
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from ray_epd.app.client import deploy
 from ray_epd.app.client.client import Client, ask
-from ray_epd.app.client.connection import RequestError
-from ray_epd.app.client.remote import connect_with_any_key, keys_in, our_application, read_status
+from ray_epd.app.client.connection import RequestError, base_url
+from ray_epd.app.client.remote import connect_with_any_key, keys_in, read_status
 from ray_epd.app.client.status_diff import StatusDiff
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
@@ -20,13 +22,37 @@ _PATIENCE_S = 300.0  # how long the rollout's status may be unavailable, as it i
 _REQUEST_TIMEOUT_S = 120
 
 
-def apply(path: Path, url: str, *, dry_run: bool) -> None:
+class _NoRouteError(DeploymentError):
+    """No ray-epd application answers at a URL."""
+
+
+def apply(path: Path, url: str, name: str | None = None, *, dry_run: bool) -> None:
     """Prints the changes, applies them unless this is a dry run, and returns once they are in effect.
 
+    Only one application of the file is sent: the one with this `name`, or the only one, or the one that `url` leads to.
     A failure raises DeploymentError or RequestError, and Ctrl-C exits with 1.
     """
-    application = our_application(file.read(path).serve)
-    _change(connect_with_any_key(url, keys_in(application)), "/epd/apply", {"application": application}, dry_run)
+    url = base_url(url)
+    served = file.read(path, name, _path_in(url))
+    application, prefix = dict(served.entry), served.route_prefix.rstrip("/")
+    if len(served.serve["applications"]) > 1:
+        application["name"] = served.name  # the server refuses a config that has another application's name
+
+    def apply_at(target: str) -> None:
+        _change(connect_with_any_key(target, keys_in(application)), "/epd/apply", {"application": application}, dry_run)
+
+    if not _path_in(url).endswith(prefix):
+        # If nothing is there, `url` may still be right: an ingress may add the prefix, or the file may have a new one.
+        with suppress(_NoRouteError):
+            return apply_at(url + prefix)
+    return apply_at(url)
+
+
+def _path_in(url: str) -> str:
+    try:
+        return urlsplit(url).path
+    except ValueError as error:
+        raise DeploymentError(f"--url: {error}") from None
 
 
 def rollback(url: str, *, dry_run: bool) -> None:
@@ -59,7 +85,8 @@ def _send(client: Client, route: str, body: Mapping[str, Any], *, dry_run: bool)
         return ask(client, route, "changes", {**body, "dry_run": dry_run}, timeout=_REQUEST_TIMEOUT_S)
     except RequestError as error:
         if error.status == HTTPStatus.NOT_FOUND:
-            raise DeploymentError(f"{client.url} has no {route}: check --url, or use `serve deploy`") from None
+            advice = "check --url, or use `serve deploy`. With several applications, --url ends in one's `route_prefix`"
+            raise _NoRouteError(f"{client.url} has no {route}: {advice}") from None
         if error.status is None and not dry_run:
             raise DeploymentError(f"{error}\nThe update may have begun; `epd status` shows it.") from None
         raise

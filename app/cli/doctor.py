@@ -1,9 +1,9 @@
-"""`epd doctor`: finds what would keep an application from starting on this machine, and says how to fix it."""
+"""`epd doctor`: finds what would keep applications from starting on this machine, and says how to fix it."""
 
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -11,13 +11,15 @@ import psutil
 
 from ray_epd.actors import placement
 from ray_epd.actors.transport_choice import Obstacles, choose
-from ray_epd.app.cli import doctor_ingress
+from ray_epd.app.cli import doctor_ingress, doctor_together
 from ray_epd.app.cli.doctor_config import by_serve, by_vllm
 from ray_epd.app.cli.findings import OK, PROBLEM, WARNING, Finding, python
 from ray_epd.app.client.local_cluster import HOST, free_port
+from ray_epd.app.client.remote import keys_of
 from ray_epd.app.proxy.media.addresses import is_loopback
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
+from ray_epd.configs.file import ServeFile
 from ray_epd.configs.plain_text import one_line
 from ray_epd.configs.schema import ROLES, Config, Device
 from ray_epd.configs.vllm_args import installed_vllm
@@ -34,50 +36,81 @@ ray.init(log_to_driver=False)
 print(json.dumps([node["Resources"] for node in ray.nodes() if node["Alive"]]))"""
 
 
-def run(path: Path | None) -> bool:
+def run(path: Path | None, name: str | None = None) -> bool:
     """Prints each finding. Returns True unless one of them is a problem."""
     healthy = True
-    for level, topic, seen, remedy in findings(path):
+    for level, topic, seen, remedy in findings(path, name):
         print(f"{level:<9}{topic + ':':<15}{seen}" + (f"\n{'':<24}To mend it: {remedy}" if remedy else ""), flush=True)
         healthy &= level != PROBLEM
     return healthy
 
 
-def findings(path: Path | None) -> Iterator[Finding]:
+def findings(path: Path | None, name: str | None = None) -> Iterator[Finding]:
     """Checks the install, the config file at `path`, and whether the workers fit this machine or the cluster.
 
-    Without a usable file, a default config is checked instead.
+    All of the file's applications are checked together, unless `name` chooses one. Without a usable file, a default
+    config is checked instead.
     """
+    applications, of_file = _file(path, name) if path else ([], [])
+    configs = [served.config for served in applications] or [Config(model="any")]
     yield _ray()
-    served, of_file = _file(path) if path else (None, [])
-    config = served.config if served else Config(model="any")
-    yield from (of_vllm := _vllm(config))
+    yield from (of_vllm := _vllm(min(configs, key=lambda config: config.allow_untested_vllm)))
     # A config with unknown arguments repeats the refusal of an untested vLLM.
-    yield from (finding for finding in of_file if finding.seen != f"{of_vllm[0].seen}: {of_vllm[0].remedy}")
-    device = placement.resolve_device(config)
-    yield _torchvision()
-    yield (mooncake := _mooncake(config))
-    if mooncake.level == OK and device != "npu":
-        yield from _rdma(config, device)
-    if device == "cuda":
-        yield from _cuda_kernels()
-    if device == "npu" and not _HCCN.exists():
-        yield Finding(WARNING, "Ascend links", f"{_HCCN} is missing", "mount the host's file into the container")
+    yield from (finding for finding in of_file if not finding.seen.endswith(f"{of_vllm[0].seen}: {of_vllm[0].remedy}"))
+    if applications and name is None:
+        yield from doctor_together.gateways(applications)
+    yield from _libraries(configs)
     yield _shared_memory()
     address = os.environ.get("RAY_ADDRESS", "").removesuffix("local")  # to Ray, "local" means a new cluster
-    devices, node = _devices(device)
+    is_local = not address or address.startswith(f"{HOST}:")  # the cluster of `epd serve` is local too
+    here = {device: _devices(device) for device in dict.fromkeys(map(placement.resolve_device, configs))}
     if address:
-        yield _on_cluster(config, device, address)
+        yield from _on_cluster(configs, applications, address)
     else:
-        yield devices
-        yield _fit(config, device, [node], "this machine")
-    if served:
-        yield from (doctor_ingress.of_cluster if address else doctor_ingress.of_this_machine)(served, device)
-    if served and of_vllm[0].level == PROBLEM:
+        yield from (finding for finding, _ in here.values())
+        node = {resource: amount for _, resources in here.values() for resource, amount in resources.items()}
+        yield from _room(configs, applications, [node], "this machine")
+    if len(applications) > 1:
+        yield from doctor_together.disk_caches(applications, is_local)
+    ingress = doctor_ingress.of_cluster if address else doctor_ingress.of_this_machine
+    yield from dict.fromkeys(
+        finding for served in applications for finding in ingress(served, placement.resolve_device(served.config))
+    )
+    if applications and of_vllm[0].level == PROBLEM:
         yield Finding(WARNING, "not checked", "the model and vLLM's arguments, since this vLLM cannot be used")
-    elif served:  # last, since it takes longest
-        is_local = not address or address.startswith(f"{HOST}:")  # the cluster of `epd serve` is local too
-        yield from by_vllm(served, device, has_device=devices.level == OK, is_local=is_local)
+    else:  # last, since it takes longest
+        yield from _engines(applications, [device for device in here if here[device][0].level == OK], is_local)
+
+
+def _libraries(configs: Sequence[Config]) -> Iterator[Finding]:
+    devices = [placement.resolve_device(config) for config in configs]
+    yield _torchvision()
+    yield (mooncake := _mooncake(is_required=any(config.transfer.backend == "mooncake" for config in configs)))
+    if mooncake.level == OK:
+        with_rdma = [(config, device) for config, device in zip(configs, devices, strict=True) if device != "npu"]
+        yield from dict.fromkeys(finding for config, device in with_rdma for finding in _rdma(config, device))
+    if "cuda" in devices:
+        yield from _cuda_kernels()
+    if "npu" in devices and not _HCCN.exists():
+        yield Finding(WARNING, "Ascend links", f"{_HCCN} is missing", "mount the host's file into the container")
+
+
+def _engines(applications: Sequence[ServeFile], present: Sequence[Device], is_local: bool) -> Iterator[Finding]:
+    """Has vLLM check each application. `present` are the kinds of devices that this machine has."""
+    cache_bytes: dict[str, int] = {}
+    for served in applications:
+        device = placement.resolve_device(served.config)
+        found = by_vllm(served, device, has_device=device in present, is_local=is_local, cache_bytes=cache_bytes)
+        yield from _about(served, found, applications)
+    if cache_bytes:
+        memory = psutil.virtual_memory()
+        yield from doctor_together.cpu_caches(cache_bytes, memory.total, memory.available)
+
+
+def _about(served: ServeFile, found: Iterable[Finding], applications: Sequence[ServeFile]) -> Iterator[Finding]:
+    """Yields the findings, which begin with their application's name if there are several."""
+    for finding in found:
+        yield finding._replace(seen=f"{served.name}: {finding.seen}") if len(applications) > 1 else finding
 
 
 def _devices(device: Device) -> tuple[Finding, dict[str, float]]:
@@ -93,21 +126,25 @@ def _devices(device: Device) -> tuple[Finding, dict[str, float]]:
     ), node
 
 
-def _file(path: Path) -> tuple[file.ServeFile | None, list[Finding]]:
-    """Returns the config file without its faulty keys, or None if it is unusable, and the file's mistakes."""
+def _file(path: Path, name: str | None) -> tuple[list[ServeFile], list[Finding]]:
+    """Returns the file's usable applications without their faulty keys, and the file's mistakes."""
     try:
-        served, mistakes, doubts = file.examine(path)
+        applications, mistakes, doubts = file.examine(path, name)
+    except file.ChoiceError:
+        raise
     except DeploymentError as error:
-        served, mistakes, doubts = None, [one_line(str(error))], []
+        applications, mistakes, doubts = [], [one_line(str(error))], []
     found = [Finding(PROBLEM, "config", mistake) for mistake in mistakes]
-    if served is None:
+    if not applications:
         found.append(
             Finding(WARNING, "not checked", "the model and vLLM's arguments; the rest is for a default config")
         )
     else:
-        found += by_serve(served, mistakes)
-        found = [*(found or [Finding(OK, "config", f"{path} serves {served.config.model}")]), *_address(served)]
-    return served, [*found, *(Finding(WARNING, "config", doubt) for doubt in doubts)]
+        found += by_serve(applications, mistakes)
+        models = [f"{served.config.model} as {served.name} at {served.route_prefix}" for served in applications]
+        serves = ", and ".join(models) if len(models) > 1 else applications[0].config.model
+        found = [*(found or [Finding(OK, "config", f"{path} serves {serves}")]), *_address(applications)]
+    return applications, [*found, *(Finding(WARNING, "config", doubt) for doubt in doubts)]
 
 
 def _ray() -> Finding:
@@ -143,7 +180,7 @@ def _torchvision() -> Finding:
     return Finding(PROBLEM, "torch", f"torch and torchvision do not load ({output})", remedy)
 
 
-def _mooncake(config: Config) -> Finding:
+def _mooncake(*, is_required: bool) -> Finding:
     loads, output = python("from ray_epd.connectors.transports.mooncake import load_engine; load_engine()")
     if loads:
         return Finding(OK, "Mooncake", "loads, and so do the libraries that it needs")
@@ -153,7 +190,7 @@ def _mooncake(config: Config) -> Finding:
         remedy = f"sudo apt-get install {packages}, or sudo dnf install libibverbs libcurl numactl-libs"
     elif "libcuda.so" in output:
         remedy = "install NVIDIA's driver, and give the container its GPUs"
-    level = PROBLEM if config.transfer.backend == "mooncake" else WARNING
+    level = PROBLEM if is_required else WARNING
     return Finding(level, "Mooncake", output.rpartition("TransferError: ")[2].partition(" (on Debian")[0], remedy)
 
 
@@ -206,37 +243,52 @@ def _shared_memory() -> Finding:
     return Finding(PROBLEM, "shared memory", f"/dev/shm has only {free >> 20} MiB free, of the 1,024 needed", remedy)
 
 
-def _address(served: file.ServeFile) -> Iterator[Finding]:
-    if not is_loopback(served.host) and not served.config.api_keys():
-        seen = "`serve run` would let anyone on the network use the model"
-        seen += ", and `epd serve` refuses to without `--without-key`" if served.host else ""
-        remedy = "set VLLM_API_KEY, or `http_options.host: 127.0.0.1`"
-        yield Finding(WARNING, "address", seen, remedy)
-    if free_port(served.port) != served.port:
+def _address(applications: Sequence[ServeFile]) -> Iterator[Finding]:
+    host, port = applications[0].host, applications[0].port
+    for served in applications:
+        if not is_loopback(host) and not (keys_of(served) or served.config.tenants):
+            seen = "`serve run` would let anyone on the network use the model"
+            seen += ", and `epd serve` refuses to without `--without-key`" if host else ""
+            remedy = "set VLLM_API_KEY, or `http_options.host: 127.0.0.1`"
+            yield from _about(served, [Finding(WARNING, "address", seen, remedy)], applications)
+    if free_port(port) != port:
         remedy = "stop what listens there, or change `http_options.port`"
-        yield Finding(WARNING, "address", f"port {served.port} is in use", remedy)
+        yield Finding(WARNING, "address", f"port {port} is in use", remedy)
 
 
-def _on_cluster(config: Config, device: Device, address: str) -> Finding:
+def _on_cluster(configs: Sequence[Config], applications: Sequence[ServeFile], address: str) -> Iterator[Finding]:
     reached, output = python(_LIST_NODES)
     if reached:
-        return _fit(config, device, json.loads(output), f"the cluster at {address}")
-    remedy = "start it, or unset RAY_ADDRESS to check this machine; for `epd serve`, export all that it has printed"
-    return Finding(PROBLEM, "cluster", f"{address} cannot be reached ({output})", remedy)
+        yield from _room(configs, applications, json.loads(output), f"the cluster at {address}")
+    else:
+        remedy = "start it, or unset RAY_ADDRESS to check this machine; for `epd serve`, export all that it has printed"
+        yield Finding(PROBLEM, "cluster", f"{address} cannot be reached ({output})", remedy)
 
 
-def _fit(config: Config, device: Device, nodes: list[Mapping[str, float]], where: str) -> Finding:
-    """Says whether Ray could place all workers of the config on `nodes`, each given as its Ray resources."""
-    sizes = {role: placement.gang_size(config, role, is_moe=None) for role in ROLES}
+def _room(
+    configs: Sequence[Config], applications: Sequence[ServeFile], nodes: list[Mapping[str, float]], where: str
+) -> Iterator[Finding]:
+    """Says whether Ray could place the workers of all configs on `nodes`, each given as its Ray resources."""
     try:
-        workers = [
-            placement.place(config, role, device, sizes[role])
-            for role in ROLES
-            for _ in range(config.role(role).replicas * config.parallel_size(role, "data") // sizes[role])
-        ]
+        workers = [worker for config in configs for worker in _placements(config)]
     except DeploymentError as error:
-        return Finding(PROBLEM, "fit", str(error), "remove that key")
+        yield Finding(PROBLEM, "fit", str(error), "remove that key")
+        return
+    together = f", for {' and '.join(served.name for served in applications)} together" if len(configs) > 1 else ""
     if lack := placement.shortage(workers, nodes):
-        return Finding(PROBLEM, "fit", f"on {where}, {lack}", "add nodes, or lower `replicas` or the parallel sizes")
-    count = sum(config.role(role).replicas * config.parallel_size(role, "data") for role in ROLES)
-    return Finding(OK, "fit", f"Ray can place {count} workers on {where}")
+        remedy = "add nodes, or lower `replicas` or the parallel sizes"
+        yield Finding(PROBLEM, "fit", f"on {where}{together}, {lack}", remedy)
+        return
+    count = sum(config.role(role).replicas * config.parallel_size(role, "data") for config in configs for role in ROLES)
+    yield Finding(OK, "fit", f"Ray can place {count} workers on {where}{together}")
+    if len(applications) > 1:
+        reserved = sum(bundle.get("memory", 0) for worker in workers for bundle in worker.bundles)
+        largest = max(node.get("memory", 0) for node in nodes)
+        yield doctor_together.pools(applications, reserved if len(nodes) == 1 else 0, largest)
+
+
+def _placements(config: Config) -> Iterator[placement.Placement]:
+    for role in ROLES:
+        size = placement.gang_size(config, role, is_moe=None)
+        for _ in range(config.role(role).replicas * config.parallel_size(role, "data") // size):
+            yield placement.place(config, role, placement.resolve_device(config), size)

@@ -1,33 +1,33 @@
 """The part of `epd doctor` that validates a config with Serve and vLLM, without a cluster or model weights."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import msgspec
-import psutil
 from pydantic import ValidationError
 
 from ray_epd.actors.engine.dry_run import Outcome, Script
 from ray_epd.app.cli.findings import OK, PROBLEM, WARNING, Finding, python
-from ray_epd.app.client.remote import our_application
 from ray_epd.configs.file import FLEET, PROXY, ServeFile
 from ray_epd.configs.plain_text import one_line
-from ray_epd.configs.schema import Config, Device
+from ray_epd.configs.platform.applications import entries, is_gateway, name_of
+from ray_epd.configs.platform.gateway import GATEWAY
+from ray_epd.configs.schema import Device
 
 _TIMEOUT_S = 300  # allows for importing vLLM, fetching the model's config, and inspecting the model's class
 _DRY_RUN = "from ray_epd.actors.engine import dry_run; dry_run.main()"
 # On a machine without the device, the dry run imports vLLM the way a proxy does, with no driver.
 _AS_IN_A_PROXY = "from ray_epd.app.proxy.http import ascend_driver; ascend_driver.hide_if_missing(); "
 _WITHOUT_A_DEVICE = {"VLLM_TARGET_DEVICE": "cpu", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-_GIB = 1 << 30
 
 
-def by_serve(served: ServeFile, known: Collection[str]) -> Iterator[Finding]:
+def by_serve(applications: Sequence[ServeFile], known: Collection[str]) -> Iterator[Finding]:
     """Yields the errors that Serve's own schema finds, except for keys that the `known` mistakes already name."""
     from ray.serve.schema import ServeDeploySchema  # imported here so that other commands start faster
 
+    serve = applications[0].serve
     try:
-        ServeDeploySchema.model_validate(served.serve)
+        ServeDeploySchema.model_validate(serve)
     except ValidationError as error:
         for detail in error.errors():
             place = ".".join(map(str, detail["loc"]))
@@ -36,19 +36,27 @@ def by_serve(served: ServeFile, known: Collection[str]) -> Iterator[Finding]:
                 yield Finding(PROBLEM, "config", f"{place}: {problem}" if place else problem)
     except Exception as error:  # some of its validators import what the file names, or trip over a wrong type
         yield Finding(WARNING, "config", f"Serve's schema fails on the file here: {one_line(str(error))}")
-    deployments = _application(served).get("deployments")
-    for deployment in deployments if isinstance(deployments, list) else ():
-        if isinstance(deployment, dict) and (name := deployment.get("name")) and name not in (PROXY, FLEET):
-            yield Finding(PROBLEM, "config", f"deployments: there is no '{name}', only {PROXY} and {FLEET}")
+    ours = [(served.entry, (PROXY, FLEET)) for served in applications]
+    gateways = [(entry, (GATEWAY,)) for entry in entries(serve) if is_gateway(entry)]
+    for entry, valid in (*ours, *gateways):
+        where = f"{name_of(entry)}: deployments" if len(entries(serve)) > 1 else "deployments"
+        for deployment in given if isinstance(given := entry.get("deployments"), list) else ():
+            if isinstance(deployment, dict) and (name := deployment.get("name")) and name not in valid:
+                yield Finding(PROBLEM, "config", f"{where}: there is no '{name}', only {' and '.join(valid)}")
 
 
-def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool) -> Iterator[Finding]:
+def by_vllm(
+    served: ServeFile, device: Device, has_device: bool, is_local: bool, cache_bytes: MutableMapping[str, int]
+) -> Iterator[Finding]:
     """Has vLLM check the engines' arguments in a dry run. Yields what it refuses, and what could not be checked.
 
     `is_local` says that the workers will run on this machine. A mistake is only a warning if it depends on something
     that may differ on the workers' nodes, such as files, packages or devices.
+
+    If the KV caches will lie in this machine's RAM, their total size is put into `cache_bytes`, under the application's
+    name. Each engine checks only its own cache, so the caller must check their sum.
     """
-    config, environment = served.config, _mapping(_application(served).get("runtime_env"))
+    config, environment = served.config, _mapping(served.entry.get("runtime_env"))
     variables = {str(name): str(value) for name, value in _mapping(environment.get("env_vars")).items()}
     script = msgspec.json.encode(Script(config.model_dump_json(), device, has_device)).decode()
     if has_device:
@@ -72,20 +80,9 @@ def by_vllm(served: ServeFile, device: Device, has_device: bool, is_local: bool)
     if not outcome.mistakes:
         yield Finding(OK, "engines", f"vLLM finds {config.model}, and takes each role's arguments")
     if device == "cpu" and is_local and not any("kv_cache_memory_bytes:" in line for line in outcome.mistakes):
-        yield from _caches_together(config, outcome)
+        sizes = (size * config.role(role).replicas * config.ranks(role) for role, size in outcome.cache_bytes.items())
+        cache_bytes[served.name] = sum(sizes)
     yield from _unchecked(outcome, device)
-
-
-def _caches_together(config: Config, outcome: Outcome) -> Iterator[Finding]:
-    """Checks that the KV caches of all CPU workers fit in RAM together, since each engine checks only its own cache."""
-    need = sum(size * config.role(role).replicas * config.ranks(role) for role, size in outcome.cache_bytes.items())
-    memory = psutil.virtual_memory()
-    seen = f"the workers' KV caches take {need / _GIB:.1f} GiB together, and this machine has"
-    remedy = "lower `kv_cache_memory_bytes` or `replicas`"
-    if need > memory.total:
-        yield Finding(PROBLEM, "memory", f"{seen} {memory.total / _GIB:.1f} GiB", remedy)
-    elif need > memory.available:
-        yield Finding(WARNING, "memory", f"{seen} only {memory.available / _GIB:.1f} GiB free now", remedy)
 
 
 def _unchecked(outcome: Outcome, device: Device) -> Iterator[Finding]:
@@ -98,10 +95,6 @@ def _unchecked(outcome: Outcome, device: Device) -> Iterator[Finding]:
         yield Finding(WARNING, "not checked", f"whether the KV cache fits the memory of the workers' {device} devices")
     elif not outcome.sized_cache:
         yield Finding(WARNING, "not checked", "for this kind of model, whether the KV cache holds `max_model_len`")
-
-
-def _application(served: ServeFile) -> Mapping[str, Any]:
-    return our_application(served.serve)
 
 
 def _mapping(value: Any) -> Mapping[Any, Any]:

@@ -19,7 +19,7 @@ from pydantic import ValidationError
 from tqdm import tqdm
 
 from ray_epd.app.client.client import ask
-from ray_epd.app.client.remote import connect_with_any_key, our_application
+from ray_epd.app.client.remote import connect_with_any_key
 from ray_epd.app.planner import disk_saving, inputs, reports, search
 from ray_epd.app.planner.load import OfferedLoad
 from ray_epd.app.planner.logs import reader
@@ -53,7 +53,7 @@ def profile(options: argparse.Namespace) -> None:
 
 
 def simulate(options: argparse.Namespace) -> None:
-    config = file.read(options.config).config
+    config = file.read(options.config, options.app).config
     load, source = _load(options, config), _source(options, config)
     source.start_s = options.start_time or source.start_s
     fleet = source.simulation_config(config, load)
@@ -66,18 +66,18 @@ def simulate(options: argparse.Namespace) -> None:
 
 
 def plan(options: argparse.Namespace) -> None:
-    served = file.read(options.config)
+    served = file.read(options.config, options.app)
     load = _load(options, served.config)
     if options.output and (options.output.is_dir() or not os.access(options.output.parent, os.W_OK)):
         raise DeploymentError(f"cannot write {options.output}: name a file in a folder that you may write to")
-    source, application = _source(options, served.config), our_application(served.serve)
+    source = _source(options, served.config)
     disks = [Disk(size, source.disk_bytes_per_s) for size in _disk_sizes(options, served.config)]
     print("\n".join(inputs.described(load, source, served.config)), flush=True)
     processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 4)
     # The pool's processes ignore Ctrl-C. This process handles it and terminates them.
     with multiprocessing.get_context("spawn").Pool(processes, signal.signal, (signal.SIGINT, signal.SIG_IGN)) as pool:
         trials = _ParallelTrials(pool, processes)
-        found = search.plan(application["args"], source, load, options.devices, trials)
+        found = search.plan(served.entry["args"], source, load, options.devices, trials)
         print("\n".join(reports.recommendation(found, source, load)), flush=True)
         if disks:
             print(
@@ -86,9 +86,8 @@ def plan(options: argparse.Namespace) -> None:
                 sep="\n",
             )
     if options.output:
-        applications = [
-            app | {"args": found.args} if app == application else app for app in served.serve["applications"]
-        ]
+        applications = list(served.serve["applications"])
+        applications[served.position] = {**served.entry, "args": found.args}
         text = yaml.safe_dump(served.serve | {"applications": applications}, sort_keys=False, allow_unicode=True)
         _write(options.output, f"# From `epd plan`, by simulation.\n{text}")
         print(f"\nWrote {options.output}")

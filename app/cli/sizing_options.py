@@ -54,6 +54,7 @@ def add_to_plan(options: argparse.ArgumentParser) -> None:
 def _add_shared(options: argparse.ArgumentParser) -> None:
     whole = above_zero(int)
     options.add_argument("config", type=Path, help="a Serve config; its model needs only a config.json")
+    options.add_argument("--app", metavar="NAME", help="which of the file's applications, if it has several")
     source = options.add_argument_group("speeds, from one of").add_mutually_exclusive_group(required=True)
     source.add_argument("--accelerator", metavar="NAME", help="Ray's name for it, such as H100 or Ascend910B")
     source.add_argument("--profile", type=Path, metavar="FILE", help="from `epd profile`")

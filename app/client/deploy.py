@@ -26,14 +26,19 @@ def progress(out: TextIO) -> Callable[[str], None]:
     return lambda line: print(f"[{time.monotonic() - began:4.0f} s] {line}", file=out, flush=True)
 
 
-def deploy(cluster: LocalCluster, config: Mapping[str, Any], url: str, printer: ProgressPrinter) -> None:
-    """Deploys the config, and prints progress until `url` is healthy. Raises DeploymentError if the deploy fails."""
+def submit(cluster: LocalCluster, config: Mapping[str, Any]) -> None:
+    """Hands the config to Serve, and does not wait. Raises DeploymentError if Serve refuses it."""
     try:
         cluster.deploy(config)
     except RequestError as error:
         if error.status is None:  # the dashboard gave no answer, which says nothing about the config
             raise
         raise DeploymentError(f"Ray Serve refuses the config: {error}") from None
+
+
+def deploy(cluster: LocalCluster, config: Mapping[str, Any], url: str, printer: ProgressPrinter) -> None:
+    """Deploys the config, and prints progress until `url` is healthy. Raises DeploymentError if the deploy fails."""
+    submit(cluster, config)
     while True:
         applications = cluster.applications().values()
         for application in applications:

@@ -1,6 +1,7 @@
 """How the `epd` command connects to a running application, whose key may change while the command watches."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,11 +9,33 @@ from ray_epd.app.client.client import Client, ask
 from ray_epd.app.client.connection import base_url, over_http
 from ray_epd.app.client.credentials import find_admin_key, find_api_keys
 from ray_epd.configs import vllm_spelling
-from ray_epd.configs.file import IMPORT_PATH
+from ray_epd.configs.file import IMPORT_PATH, ServeFile
+from ray_epd.configs.platform.tenants import TenantConfig
+
+
+def keys_of(served: ServeFile) -> list[str]:
+    """Returns the keys that an application would accept if it ran in this process's environment."""
+    plain = _plain_keys(served.entry) or [os.environ.get("VLLM_API_KEY", "")]
+    return [key for key in (*plain, *_tenant_keys(served.entry)) if key]
 
 
 def keys_in(application: Mapping[str, Any]) -> list[str]:
-    """Returns the keys that an entry of a Serve config sets: `api.api_key`, or else VLLM_API_KEY in its environment."""
+    """Returns the keys that an entry of a Serve config sets, with those of its tenants last."""
+    return [*_plain_keys(application), *_tenant_keys(application)]
+
+
+def _tenant_keys(application: Mapping[str, Any]) -> Iterator[str]:
+    """Yields the tenants' keys, except those from a variable that is set neither in the entry nor in this process."""
+    with suppress(
+        KeyError, TypeError, AttributeError, ValueError
+    ):  # the entry has no tenants, or is not a valid config
+        variables = {**os.environ, **((application.get("runtime_env") or {}).get("env_vars") or {})}
+        for tenant in application["args"]["tenants"].values():
+            yield from TenantConfig.model_validate(tenant).texts(variables)
+
+
+def _plain_keys(application: Mapping[str, Any]) -> list[str]:
+    """Returns `api.api_key`, or else VLLM_API_KEY in the entry's environment."""
     with suppress(KeyError, TypeError, AttributeError, ValueError):  # the entry has no key, or is not a valid config
         if keys := vllm_spelling.normalize(application["args"]["api"])["api_key"]:
             return list(map(str, keys if isinstance(keys, list) else [keys]))
@@ -22,7 +45,7 @@ def keys_in(application: Mapping[str, Any]) -> list[str]:
 
 
 def our_application(serve: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns our entry of a Serve config that `file.read` has accepted."""
+    """Returns the first of our entries in a Serve config that has been read without mistakes."""
     return dict(next(app for app in serve["applications"] if app.get("import_path") == IMPORT_PATH))
 
 

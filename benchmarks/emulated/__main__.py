@@ -23,7 +23,7 @@ if not 0 < options.slowdown < math.inf:
     parser.error("--slowdown must be a number above 0")
 show = deploy.progress(sys.stdout)
 try:
-    serve = file.read(options.config).serve
+    serve = file.read_all(options.config)[0].serve
     with (
         suppress(KeyboardInterrupt),
         stacks.emulating(options.accelerator, options.slowdown) as emulation,

@@ -38,7 +38,7 @@ def run(scripted, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(serve, "free_port", lambda port: port)
     for module in (serve, deploy):
         monkeypatch.setattr(module, "time", SimpleNamespace(sleep=pause, monotonic=lambda: 0))
-    application = {"import_path": "ray_epd.app:build", "args": {"model": "m"}}
+    application = {"name": "epd", "import_path": "ray_epd.app:build", "args": {"model": "m"}}
     config = {"http_options": {"port": scripted.server_port}, "applications": [application]}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     scripted.answers |= {"/health": [{}], "/v1/models": [{"data": [{"id": "m"}]}], SERVE: [serve_says("RUNNING")]}
@@ -121,7 +121,11 @@ def start(tmp_path, monkeypatch):
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "gpu-box"])
 @pytest.mark.parametrize(
     ("applications", "variable"),
-    [([ours()], ""), ([ours(variable="")], "key"), ([ours(api_key="key"), ours()], "")],
+    [
+        ([ours()], ""),
+        ([ours(variable="")], "key"),
+        ([ours(api_key="key"), ours() | {"name": "other", "route_prefix": "/other"}], ""),
+    ],
     ids=["no key", "emptied by the file", "a second application"],
 )
 def test_a_host_that_others_reach_needs_a_key_or_the_users_word(start, host, applications, variable):

@@ -68,7 +68,7 @@ def test_another_key_without_effect_is_only_a_doubt(written, top):
 
 def test_no_mistake_hides_another_and_the_rest_of_the_config_remains(written):
     args = "{model: m, decod: {}, routing: {split: no}, engine: {dtyp: half, seed: 1}, limits: {media_networks: [x]}}"
-    served, mistakes, _ = file.examine(written("http_options: {port: x}", "transfer: {}", args))
+    (served,), mistakes, _ = file.examine(written("http_options: {port: x}", "transfer: {}", args))
     places = [mistake.replace(" in ", ":").partition(":")[0] for mistake in mistakes]
     in_args = ["decod", "routing.split", "engine.dtyp", "limits.media_networks.0"]
     assert sorted(places) == sorted(["applications.0.transfer", "http_options.port", *in_args])
@@ -77,8 +77,8 @@ def test_no_mistake_hides_another_and_the_rest_of_the_config_remains(written):
 
 @pytest.mark.parametrize("args", ["{}", "[a]", "m", "{model: [m]}", "&loop {engine: *loop}"])
 def test_args_without_a_model_give_no_config(written, args):
-    served, mistakes, _ = file.examine(written(args=args))
-    assert served is None and mistakes
+    applications, mistakes, _ = file.examine(written(args=args))
+    assert not applications and mistakes
 
 
 @pytest.mark.parametrize("path", [ROOT / "serve_config.yaml", *ROOT.glob("configs/*.yaml")], ids=lambda path: path.name)

@@ -26,8 +26,8 @@ def written(tmp_path):
 
 def test_serve_judges_the_values_and_nothing_is_said_twice(written):
     top = {"proxy_location": "Evrywhere", "http_options": {"port": "x"}, "logging_config": {"log_levl": "INFO"}}
-    served, mistakes, _ = file.examine(written(top=top, route_prefix="epd", deployments=[{"name": "Proxy"}]))
-    places = [finding.seen.partition(":")[0] for finding in doctor_config.by_serve(served, mistakes)]
+    applications, mistakes, _ = file.examine(written(top=top, route_prefix="epd", deployments=[{"name": "Proxy"}]))
+    places = [finding.seen.partition(":")[0] for finding in doctor_config.by_serve(applications, mistakes)]
     assert len(mistakes) == 3 and "route_prefix" in mistakes[-1] and places == ["proxy_location", "deployments"]
 
 
@@ -49,12 +49,12 @@ def test_a_mistake_is_a_problem_only_where_the_workers_would_meet_it(
 ):
     monkeypatch.setattr(doctor_config, "python", lambda *_: (True, msgspec.json.encode(Outcome(**HEALTHY | outcome))))
     served = file.read(written(runtime_env=environment))
-    assert [finding.level for finding in doctor_config.by_vllm(served, "cpu", True, is_local)] == levels
+    assert [finding.level for finding in doctor._engines([served], ["cpu"], is_local)] == levels
 
 
 def test_a_vllm_that_crashes_does_not_pass_for_sound(written, monkeypatch):
     monkeypatch.setattr(doctor_config, "_DRY_RUN", "raise ImportError('\x1b[31mno kernels')")
-    (finding,) = doctor_config.by_vllm(file.read(written()), "cpu", True, True)
+    (finding,) = doctor_config.by_vllm(file.read(written()), "cpu", True, True, {})
     assert finding.level == "PROBLEM" and finding.seen.endswith("(ImportError: no kernels)")
 
 
@@ -83,6 +83,6 @@ def test_without_the_gpu_it_checks_what_it_can_and_names_the_rest(written, monke
     engine = {"max_model_len": 32768, "kv_cache_memory_bytes": "70GiB", "kv_cache_dtype": "fp8", "tp": 3}
     args = {"model": str(checkpoint("llama")), "device": "cuda", "engine": engine, "api": {"tool_call_parser": "x"}}
     served = file.read(written(args, runtime_env={"env_vars": {"VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}}))
-    *problems, gap = doctor_config.by_vllm(served, "cuda", False, True)
+    *problems, gap = doctor_config.by_vllm(served, "cuda", False, True, {})
     assert [p.seen.partition(":")[0] for p in problems] == ["api.tool_call_parser", "engine.tensor_parallel_size"]
     assert gap.topic == "not checked" and "no cuda device" in gap.seen

@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,6 +20,7 @@ from ray_epd.configs.schema import parse
 from tests.support.model_shapes import folder_of, replicas, serve_file
 from tests.unit.app.planner.simulator.test_sessions import sessions
 from tests.unit.app.planner.simulator.test_simulator import fleet
+from tests.unit.configs.test_applications import gateway, model, written
 
 TARGETS = {"first_token": "2s", "token_gap": "100ms"}
 SIZES = ["--input-length", "1000", "--output-length", "101"]
@@ -217,3 +219,14 @@ def test_a_search_ends_if_the_peak_holds_and_the_rest_of_the_load_never_does(pla
 def test_a_plan_says_that_it_has_changed_the_split(plan):
     load = OfferedLoad([Arrival(at, 100, 2) for at in range(60)])
     assert "`routing.split` is now auto." in plan("Llama-3.1-8B", load, 1, routing={"split": "never"})[1]
+
+
+def test_a_plan_for_one_application_keeps_the_others_in_the_file(epd, tmp_path, monkeypatch):
+    shape = folder_of("Llama-3.1-8B", tmp_path)
+    config = written(tmp_path, model("vlm"), model("ocr") | {"args": {"model": shape}}, gateway(["vlm", "ocr"]))
+    monkeypatch.setattr(search, "plan", lambda args, *_: SimpleNamespace(args=args | {"decode": {"replicas": 3}}))
+    monkeypatch.setattr(reports, "recommendation", lambda *_: [])
+    best = tmp_path / "best.yaml"
+    epd("plan", config, "--app", "ocr", "--accelerator", "H100", "--rate", 1, *SIZES, "--output", best)
+    planned = model("ocr") | {"args": {"model": shape, "decode": {"replicas": 3}}}
+    assert file.read(best, "ocr").serve["applications"] == [model("vlm"), planned, gateway(["vlm", "ocr"])]
