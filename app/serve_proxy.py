@@ -6,6 +6,7 @@ A cluster turns it on with RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH=ray_epd.app
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ray_epd.app.gateway.headers import AsSentToGateway
 from ray_epd.app.proxy.admission.pacer import Pacer
 from ray_epd.app.proxy.http.latin_headers import AsUtf8
 
@@ -13,7 +14,7 @@ _REQUESTS_PER_TURN = 4
 
 
 def middleware() -> list[Middleware]:
-    return [Middleware(_Paced), Middleware(AsUtf8)]
+    return [Middleware(_Paced), Middleware(AsUtf8), Middleware(AsSentToGateway)]  # the last one runs first
 
 
 class _Paced:

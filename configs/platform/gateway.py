@@ -17,6 +17,7 @@ _Share = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 class GatewayConfig(Section):
     applications: dict[str, _Share]  # each one's share of the traffic for a model that several of them serve
     body_size: Size = 256 << 20
+    memory: Size = 4 << 30  # for the bodies of all requests in one replica
 
     @field_validator("applications", mode="before")
     @classmethod
