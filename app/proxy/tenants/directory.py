@@ -107,6 +107,8 @@ class TenantDirectory:
         quotas = {name: tenant.quota for name, tenant in self._tenants.items() if tenant.quota}
         report = m.TokensSpent(self._replica, {name: quota.report(_now()) for name, quota in quotas.items()})
         if not (quotas and isinstance(answer := await self._membership.ask_fleet(report), m.TokensLeft)):
+            for quota in quotas.values():
+                quota.hear_nothing(_now())
             return False
         for name, quota in quotas.items():
             quota.hear(report.tenants[name], answer.levels[name], answer.proxies, _now())

@@ -18,6 +18,7 @@ class Quota:
         self._share = TokenBucket(per_minute, per_minute, now)
         self._total = self._confirmed = 0.0  # tokens spent here, and those of them that the fleet knows of
         self._heard = TokenBucket(per_minute, per_minute, now)  # the fleet's bucket, as it was after `_confirmed`
+        self._replicas = 1
         self.is_known = False  # the fleet has told its level at least once
 
     def spend(self, tokens: float, now: float) -> None:
@@ -40,7 +41,20 @@ class Quota:
 
     def hear(self, reported: m.Spending, level: float, replicas: int, now: float) -> None:
         """Takes the fleet's answer to a report."""
-        self._confirmed, self.is_known = reported.total, True
+        self._confirmed, self._replicas, self.is_known = reported.total, replicas, True
+        self._take_share(level, now)
+
+    def hear_nothing(self, now: float) -> None:
+        """Stands in for a fleet that does not answer, and assumes that the other replicas spend as this one does.
+
+        The fleet is never told of these tokens. It would charge them at once, though they were spent over a long time.
+        """
+        level = self._heard.spend((self._total - self._confirmed) * self._replicas, now)
+        self._total = self._confirmed
+        self._take_share(level, now)
+
+    def _take_share(self, level: float, now: float) -> None:
+        replicas = self._replicas
         self._heard = TokenBucket(self.per_minute, level, now)
         self._share = TokenBucket(self.per_minute / replicas, min(level, _LENT * self.per_minute) / replicas, now)
         self._share.spend(self._total - self._confirmed, now)

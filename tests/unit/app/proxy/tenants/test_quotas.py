@@ -105,13 +105,13 @@ def test_a_fleet_that_is_away_or_new_gives_nothing_extra_and_takes_nothing():
     async def scenario():
         service = Service(2)
 
-        async def tokens_per_minute():
+        async def tokens_per_minute(seconds=60):
             began = now()
-            return await service.flood(60, [0, 1]) * 60 / (now() - began)
+            return await service.flood(seconds, [0, 1]) * 60 / (now() - began)
 
         await service.flood(20, [0, 1])
         service.is_away = True
-        while_away = await tokens_per_minute()
+        while_away = await tokens_per_minute(180)
         service.quotas, service.is_away = FleetQuotas(), False
         return while_away, await tokens_per_minute()
 
