@@ -13,7 +13,7 @@ _ANSWER_WEIGHT = 0.1  # of the latest answer, in the moving average of their len
 
 
 @dataclass
-class Tenant:
+class NamedTenant:
     name: str
     weight: float = 1.0
     quota: Quota | None = None
@@ -31,7 +31,7 @@ class PromptUse:
 
 
 class Account:
-    def __init__(self, tenant: Tenant, trace: Trace, has_room: Callable[[Quota], Awaitable[bool]]) -> None:
+    def __init__(self, tenant: NamedTenant, trace: Trace, has_room: Callable[[Quota], Awaitable[bool]]) -> None:
         self.tenant, self._trace, self._has_room = tenant, trace, has_room
         self.prompts: list[PromptUse] = []
         self.is_running = True

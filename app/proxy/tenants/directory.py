@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from ray_epd.app.proxy.observe.trace import Trace
 from ray_epd.app.proxy.routing.membership import Membership
-from ray_epd.app.proxy.tenants.account import Account, Tenant
+from ray_epd.app.proxy.tenants.account import Account, NamedTenant
 from ray_epd.app.proxy.tenants.quota import Quota
 from ray_epd.app.proxy.tenants.usage import LATELY_S, UsageCounters
 from ray_epd.configs.platform.tenants import TenantConfigs
@@ -25,7 +25,7 @@ class TenantDirectory:
     def __init__(self, tenants: TenantConfigs, membership: Membership, replica: str, registry: CollectorRegistry):
         self._membership, self._replica = membership, replica
         self._usage = UsageCounters(registry)
-        self._tenants: dict[str, Tenant] = {}
+        self._tenants: dict[str, NamedTenant] = {}
         self._owners: dict[bytes, str] = {}  # by a hash of the key, so that a lookup's time tells nothing of any key
         self._running: set[Account] = set()
         self._reporting: asyncio.Task[bool] | None = None
@@ -51,7 +51,7 @@ class TenantDirectory:
                 self._take(tenants)
 
     def _take(self, tenants: TenantConfigs) -> None:
-        self._tenants = {name: self._tenants.get(name) or Tenant(name) for name in tenants}
+        self._tenants = {name: self._tenants.get(name) or NamedTenant(name) for name in tenants}
         self._owners = {
             hashlib.sha256(key.encode()).digest(): n for n, given in tenants.items() for key in given.texts()
         }
@@ -67,7 +67,7 @@ class TenantDirectory:
 
     def open(self, name: str, trace: Trace) -> Account:
         """Returns the account of a request that arrives. Call `close` when its handler has returned."""
-        account = Account(self._tenants.get(name) or Tenant(name), trace, self._has_room)
+        account = Account(self._tenants.get(name) or NamedTenant(name), trace, self._has_room)
 
         def count() -> None:
             account.settle()
@@ -128,7 +128,7 @@ class TenantDirectory:
         return [_row(tenant, uses.get(tenant.name, m.TenantUse())) for tenant in shown]
 
 
-def _row(tenant: Tenant, used: m.TenantUse) -> dict[str, Any]:
+def _row(tenant: NamedTenant, used: m.TenantUse) -> dict[str, Any]:
     counts, quota = used._asdict(), tenant.quota
     judged, within = counts.pop("judged"), counts.pop("within")
     return {
