@@ -36,6 +36,7 @@ nav:
       - updates.md
       - sizing.md
       - autoscale.md
+      - gateway.md
   - Reference:
       - configuration.md
       - api.md

@@ -17,6 +17,7 @@ NAMES = (
     "device",
     "chunks",
     "relay",
+    "gateway",
     "images",
     "media",
     "scale",

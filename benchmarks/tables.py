@@ -12,7 +12,18 @@ from statistics import fmean, median
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
-_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator", "sessions", "disk-cache", "expert-parallelism")
+_PAGE_NAMES = (
+    "benchmarks",
+    "simulator",
+    "sizing",
+    "autoscale",
+    "batch",
+    "emulator",
+    "sessions",
+    "disk-cache",
+    "expert-parallelism",
+    "gateway",
+)
 PAGES = [HERE.parent / "README.md", *(HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES)]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -382,6 +393,20 @@ def disk():
         on, off = (writes[side][key]["median"] for side in ("on", "off"))
         yield f"{name} ITL while writing {rate}, and with no disk", f"{on} / {off} ms = **{on / off:.2f}**"
     yield "The index of a million entries, after a restart", f"**{figures['index_s']} s**, {figures['index_mib']} MiB"
+
+
+def gateway():
+    names = {
+        "gateway_cpu_us": "The gateway's CPU time for a token, µs",
+        "ingress_cpu_us": "The ingress's CPU time for a token, µs",
+        "token_delay_ms": "A token's delay, ms",
+        "request_ms": "A request of one token, ms",
+    }
+    runs = load("gateway-haproxy"), load("gateway")
+    yield "Direct / through the gateway", "HAProxy", "Serve's HTTP proxy"
+    for key, name in names.items():
+        yield name, *(f"{_cell(run[key]['direct'])} / {_cell(run[key]['relayed'])}" for run in runs)
+    yield "The machine's load average, on two cores", *(run["load_average"] for run in runs)
 
 
 def batch_client():
