@@ -11,7 +11,7 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}
 ARG DEVICE
-# vLLM compiles kernels as it starts, Mooncake links against the libraries, and KubeRay's probes call wget.
+# vLLM compiles kernels as it starts, Mooncake links against the libraries, and KubeRay's default probes may call wget.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends g++ ibverbs-providers libcurl4 libibverbs1 libnuma1 wget \
     && rm -rf /var/lib/apt/lists/*

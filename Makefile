@@ -2,18 +2,20 @@ DEVICE ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 PYTHON ?= python3
 CONFIG ?= serve_config.yaml
 BIN := .venv/bin
+TOOLS := .venv/tools
 INSTALLED := .venv/installed-$(DEVICE)
 PACKAGES := app actors connectors configs
 LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --generate-hashes --no-header --no-annotate \
 	--python-version 3.11 --python-platform x86_64-manylinux_2_35 --extra dev
 MOONCAKE_NEEDS := libibverbs1 ibverbs-providers libcurl4 libnuma1
-APT = $$(test $$(id -u) = 0 || echo sudo -n) sh -c 'apt-get update -qq; apt-get install -y -qq --no-install-recommends $(1)' >/dev/null 2>&1
+AS_ROOT = $$(test $$(id -u) = 0 || echo sudo -n)
+APT = $(AS_ROOT) sh -c 'apt-get update -qq; apt-get install -y -qq --no-install-recommends $(1)' >/dev/null 2>&1
 # Makes the four folders importable as `ray_epd` from another folder.
 LINK = mkdir -p $(1)/ray_epd && for p in $(PACKAGES); do ln -sfn $(CURDIR)/$$p $(1)/ray_epd/$$p; done
 # HAProxy binds ports on all interfaces, so it is tested in a network namespace that has only loopback.
 BEHIND_HAPROXY := RAY_SERVE_ENABLE_HA_PROXY=1 HF_HUB_OFFLINE=1 unshare -rn sh -c 'ip link set lo up && exec "$$@"' -
 
-.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-vllm test-device bench lint docs lock libibverbs chromium models
+.PHONY: install serve demo test test-unit test-ci test-full test-haproxy test-vllm test-device bench lint docs lock libibverbs chromium models helm prometheus
 
 install: $(INSTALLED) libibverbs
 
@@ -38,6 +40,21 @@ libibverbs: $(INSTALLED)
 chromium:
 	@command -v chromium >/dev/null || $(call APT,chromium fonts-dejavu-core) || echo "The test of the status page needs Chromium"
 
+# The tests of the Helm chart and its alerts find these programs on PATH, or else under .venv/tools.
+helm: $(INSTALLED)
+	@command -v helm >/dev/null || test -x $(TOOLS)/helm/bin/helm || { \
+	command -v micromamba >/dev/null || { echo "The tests need Helm: put helm or micromamba on PATH"; exit 1; }; \
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(TOOLS)/helm --channel conda-forge kubernetes-helm=4.2.0; }
+
+# conda-forge's build lacks promtool. Debian's is only unpacked, since installing it would start a server.
+prometheus: $(INSTALLED)
+	@{ command -v prometheus && command -v promtool; } >/dev/null || test -x $(TOOLS)/prometheus/bin/promtool || ( \
+	mkdir -p $(TOOLS)/debs && cd $(TOOLS)/debs && \
+	{ apt-get download -qq prometheus || { $(AS_ROOT) apt-get update -qq; apt-get download -qq prometheus; }; } && \
+	{ apt-get download -qq promtool || true; } && for deb in *.deb; do dpkg-deb --extract $$deb .; done && \
+	test -x usr/bin/promtool && rm -rf ../prometheus && mv usr ../prometheus && cd .. && rm -r debs ) 2>/dev/null || \
+	{ echo "The tests need Prometheus: put prometheus and promtool on PATH"; exit 1; }
+
 # For runs that have no network. Of SmolLM2, the tests use only the tokenizer.
 models: install
 	@$(BIN)/hf download --quiet HuggingFaceTB/SmolVLM-256M-Instruct --exclude 'onnx/*' >/dev/null
@@ -52,13 +69,13 @@ demo: install
 test: install
 	$(BIN)/pytest -m "not ci and not full"
 
-test-ci: install chromium
+test-ci: install chromium helm prometheus
 	$(BIN)/pytest -m "ci and not full"
 
 test-unit: install
 	$(BIN)/pytest tests/unit -m "not ci and not full"
 
-test-full: install chromium test-haproxy
+test-full: install chromium helm prometheus test-haproxy
 	$(BIN)/pytest
 
 test-haproxy: models

@@ -23,6 +23,7 @@ nav:
       - install.md
       - first-run.md
       - verify.md
+      - kubernetes.md
   - Guides:
       - driver.md
       - batch.md

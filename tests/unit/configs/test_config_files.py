@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-import yaml
 
 from ray_epd.configs import file
 from ray_epd.configs.errors import DeploymentError
@@ -53,31 +52,3 @@ def test_it_gives_the_same_deployment(tmp_path, data):
 def test_or_an_error_that_names_the_cause(tmp_path, data, cause):
     with pytest.raises(DeploymentError, match=cause):
         deployment(tmp_path, data)
-
-
-def manifest():
-    objects = yaml.safe_load_all((ROOT / "configs/kuberay/ray-service.yaml").read_text())
-    return {each["kind"]: each["spec"] for each in objects}
-
-
-def test_the_kuberay_manifest_asks_for_a_gpu_for_each_worker(tmp_path):
-    from ray.serve.schema import ServeDeploySchema
-
-    spec = manifest()["RayService"]
-    ServeDeploySchema.model_validate(yaml.safe_load(spec["serveConfigV2"]))
-    config = deployment(tmp_path, spec["serveConfigV2"].encode())[0]
-    (group,) = spec["rayClusterConfig"]["workerGroupSpecs"]
-    assert sum(config[role]["replicas"] for role in ("encoder", "prefill", "decode")) == group["replicas"]
-
-
-def test_other_pods_reach_only_ports_that_take_a_key_or_a_token():
-    cluster = manifest()["RayService"]["rayClusterConfig"]
-    assert cluster["authOptions"] == {"mode": "token"}
-    policy = manifest()["NetworkPolicy"]
-    ours = policy["podSelector"]["matchLabels"]
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        assert ours.items() <= group["template"]["metadata"]["labels"].items()
-        assert "VLLM_API_KEY" in [variable["name"] for variable in group["template"]["spec"]["containers"][0]["env"]]
-    own, *others = policy["ingress"]
-    assert policy["policyTypes"] == ["Ingress"] and own == {"from": [{"podSelector": {"matchLabels": ours}}]}
-    assert [(rule["ports"], "from" in rule) for rule in others] == [([{"port": 8000}], False), ([{"port": 8265}], True)]

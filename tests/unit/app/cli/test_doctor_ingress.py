@@ -33,10 +33,10 @@ def test_what_would_hold_up_or_cut_streams_is_named(args, device, variables, wor
     assert [words in seen for seen in warnings] == [True] if words else not warnings
 
 
-@pytest.mark.parametrize("path", ["Dockerfile", "configs/kuberay/ray-service.yaml", "docs/operating.md"])
+@pytest.mark.parametrize("path", ["Dockerfile", "docs/operating.md"])
 def test_each_way_to_start_a_cluster_has_the_same_variables(path):
     for name, value in (ON | {haproxy.BINARY: f".*{haproxy.COMMAND}"}).items():
-        assert re.search(rf'{name}(=|, value: "){value}\b', (ROOT / path).read_text())
+        assert re.search(rf"{name}={value}\b", (ROOT / path).read_text())
 
 
 def test_our_command_becomes_rays_haproxy():
