@@ -87,12 +87,12 @@ def code(config: Config, runtime_env: Mapping[str, Any]) -> str:
     return digest(config.release, {key: value for key, value in runtime_env.items() if key != "env_vars"})
 
 
-def settings(config: Config, role: Role, runtime_env: Mapping[str, Any]) -> str:
+def settings(config: Config, role: Role, runtime_env: Mapping[str, Any], ignored: Collection[str] = ()) -> str:
     """Returns the digest of a role's settings. A worker must be replaced when it changes.
 
-    Prefill and decode have the same digest if they are configured alike.
+    Prefill and decode have the same digest if they are configured alike. The `ignored` variables do not count.
     """
-    of_proxies = (*_ONLY_FOR_PROXIES, *key_variables(config.tenants))
+    of_proxies = (*_ONLY_FOR_PROXIES, *key_variables(config.tenants), *ignored)
     variables = {k: v for k, v in runtime_env.get("env_vars", {}).items() if k not in of_proxies}
     own = config.engine_of(role), config.role(role).model_dump(exclude={"replicas", "engine"})
     kv = None if role == "encoder" else (config.transfer.model_dump(exclude={"pool_size"}), transport(config))

@@ -15,6 +15,7 @@ from ray_epd.actors.control import scaling
 from ray_epd.actors.transport_choice import Choice
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.configs import digests
+from ray_epd.configs.platform.tenants import key_variables
 from ray_epd.configs.schema import ROLES, Config, Role
 from ray_epd.connectors import messages as m
 from ray_epd.connectors.records import Record
@@ -122,7 +123,16 @@ class Version(Record, frozen=True, kw_only=True):
             version = replace(version, front_end=current.front_end)
         if digests.transport(version.config) == digests.transport(current.config):
             version = replace(version, choice=current.choice)
-        return version
+        return version._keeping_settings(current)
+
+    def _keeping_settings(self, current: "Version") -> "Version":
+        """A variable that holds a tenant's key in only one of the two versions must not restart any worker."""
+        keys = [name for version in (self, current) for name in key_variables(version.config.tenants)]
+
+        def is_same(role: Role) -> bool:
+            return len({digests.settings(one.config, role, one.runtime_env, keys) for one in (self, current)}) == 1
+
+        return replace(self, settings={role: (current if is_same(role) else self).settings[role] for role in ROLES})
 
     def _keeping_kv_connector(self) -> "Version":
         """If the config has no prefill worker, the result's still lists one, though none is wanted.

@@ -11,7 +11,7 @@ from ray_epd.configs.fields import Section, Size, describe_error
 GATEWAY_IMPORT_PATH = "ray_epd.app:gateway"
 GATEWAY = "Gateway"  # the name of its one deployment
 
-_Share = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+_Share = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class GatewayConfig(Section):

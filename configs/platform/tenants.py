@@ -61,7 +61,7 @@ def key_variables(tenants: TenantConfigs) -> list[str]:
 
 def shared_keys(tenants: TenantConfigs, api_keys: Sequence[str]) -> Iterator[str]:
     """Yields a mistake for each key that has two owners."""
-    owners = dict.fromkeys(api_keys, "the application's own API key")
+    owners = dict.fromkeys(api_keys, "one of the application's own keys")
     for name, tenant in tenants.items():
         for key in dict.fromkeys([*tenant.keys, *tenant.texts()]):
             if key in owners:

@@ -121,6 +121,7 @@ def test_a_key_is_added_and_revoked_with_no_restart(cluster, split):
     assert result.returncode == 0 and "sk-" not in result.stdout and "proxies" not in result.stdout
     assert (status_of("flood"), status_of("new"), status_of("steady")) == ({401}, {200}, {200})
     assert [worker["pid"] for worker in split.status()["workers"]] == [worker["pid"] for worker in before]
+    assert "flood" not in split.http.get("/epd/status", headers=key("other")).text
     print(shown := operator.command("status").stdout)
     assert "steady" in shown and "sk-" not in shown
 

@@ -130,6 +130,15 @@ def test_a_tenants_keys_share_its_caches_with_nobody_else_and_its_tokens_are_tho
     assert [now - then for now, then in zip(counted(proxy, "a"), before, strict=True)] == told
 
 
+@pytest.mark.parametrize("beams", [False, True])
+def test_every_prompt_of_a_request_counts_whatever_its_id(proxy, beams):
+    body = {"prompt": [tokens(1, 30), tokens(2, 20)], "n": 2, "max_tokens": 3, "logprobs": 0, "use_beam_search": beams}
+    before = counted(proxy, "b")
+    usage = proxy.post("sk-b", TEXT, body | {"request_id": "x-0123456789abcdef-beam"}).json()["usage"]
+    eventually(lambda: counted(proxy, "b") != before)
+    assert counted(proxy, "b") == [before[0] + 50, before[1] + usage["completion_tokens"]]
+
+
 def test_of_many_streams_at_once_those_past_the_quota_get_a_429_and_cost_nothing(proxy):
     body = {"prompt": tokens(1, 200), "max_tokens": 2, "stream": True}
     with ThreadPoolExecutor(8) as threads:

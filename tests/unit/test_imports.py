@@ -49,6 +49,7 @@ MAY_IMPORT_VLLM = {
     "app/proxy/vllm_api/engine_client.py",
     "app/proxy/vllm_api/fingerprints.py",
     "app/proxy/vllm_api/llm.py",
+    "app/proxy/vllm_api/metering.py",
     "app/proxy/vllm_api/patches/grammars.py",
     "app/proxy/vllm_api/patches/long_text.py",
     "app/proxy/vllm_api/patches/refusals.py",

@@ -48,6 +48,8 @@ class Recorded:
             self._observer.http.count(scope["method"], route_path(scope), route, status)
             if scope["method"] == "POST" and not trace.sequences and (trace.error or trace.abandoned):
                 self._observer.turn_away(Headers(scope=scope).get("x-request-id") or uuid4().hex, trace)
+            elif not trace.sequences:
+                trace.on_end = None  # it never ends, and the callback would keep it in a reference cycle
 
 
 class _ClientSide:

@@ -75,7 +75,7 @@ class Exchange:
     ) -> None:
         """Only a tenant that the config names has an `account`."""
         self.trace, self.tenant, self.account = trace or Trace(), tenant, account
-        self.beam_searches: set[str] = set()  # those whose prompt is on the account
+        self.searches_beams = False
         # With a single API key, requests that carry no key, as from `connect(handle)`, share that key's caches.
         self.key_namespace = narrowed("", "tenant" if account else "key", (account or capacity.api_keys > 1) and tenant)
         self.namespace = self.key_namespace  # once the body is parsed, it is narrowed by the `cache_salt`
@@ -187,7 +187,6 @@ class Exchange:
             self._memory = kept_bytes
             self._capacity.processing.pop(self, None)
         self.trace.start_over(self.void_because)
-        self.beam_searches.clear()
         if self.account:
             self.account.prompts.clear()
             self.account.settle()

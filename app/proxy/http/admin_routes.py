@@ -72,8 +72,12 @@ class Routes:
         return page.response(HTTPStatus.OK)
 
     async def _status(self, request: Request) -> Response:
-        tenants = await self._tenants.status(auth.only_tenant(request.scope)) if self._tenants else []
-        return JSONResponse(await status.status(self._membership, self._observer) | {"tenants": tenants})
+        only_tenant = auth.only_tenant(request.scope)
+        found = await status.status(self._membership, self._observer)
+        found["tenants"] = await self._tenants.status(only_tenant) if self._tenants else []
+        if only_tenant:
+            found["versions"] = [*map(_without_tenants, found["versions"])]
+        return JSONResponse(found)
 
     async def _profile(self, _: Request) -> Response:
         if found := await profile.measure(self._membership, self._observer.load):
@@ -155,6 +159,12 @@ class Routes:
             )
         finally:
             checks.cancel()
+
+
+def _without_tenants(version: dict[str, Any]) -> dict[str, Any]:
+    config = {key: value for key, value in version["config"].items() if key != "tenants"}
+    changes = [change for change in version["changes"] if not change["key"].startswith("tenants")]
+    return version | {"config": config, "changes": changes}
 
 
 def _refusal_unless_json(request: Request) -> Response | None:

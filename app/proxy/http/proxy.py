@@ -179,7 +179,8 @@ class Proxy:
     async def _build(self) -> ASGIApp:
         """Imports and starts vLLM's API layer, and returns it behind the admission guard."""
         config = self._config
-        if mistakes := [*unset_variables(config.tenants), *shared_keys(config.tenants, config.api_keys())]:
+        own_keys = [*config.api_keys(), *filter(None, map(os.environ.get, ("EPD_READ_KEY", "EPD_ADMIN_KEY")))]
+        if mistakes := [*unset_variables(config.tenants), *shared_keys(config.tenants, own_keys)]:
             raise DeploymentError("; ".join(mistakes))
         if not self._on_loopback and not config.needs_a_key:
             logger.warning("Anyone who can reach this host may use the model: set `api.api_key` or `http_options.host`")

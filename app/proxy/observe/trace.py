@@ -108,7 +108,6 @@ class Trace(msgspec.Struct, dict=True):
         self.session: Session | None = None  # of its first sequence
         self.key = ""  # the trace's key in `Traces`
         self.tenant = ""  # its name, or a digest of an API key that has none; no route shows it
-        self.media_sent = 0  # the media items in its prompt, however they are cut and however often they are encoded
         self.on_end: Callable[[], None] | None = None  # called once, by `conclude`
         self.on_stage: Callable[[Stage], None] | None = None  # called as each stage ends, listed or not
         self.refused = False  # `error` is a refusal, and not a failure of the service

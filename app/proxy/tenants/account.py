@@ -27,6 +27,7 @@ class PromptUse:
     prompt: int
     expected_output: int
     cached: int = 0
+    media_items: int = 0
     outputs: dict[int, int] = field(default_factory=dict)  # tokens, for each of its `n` answers that has any
 
 
@@ -89,7 +90,7 @@ class Account:
             prompt_tokens=prompt,
             cached_tokens=cached,
             output_tokens=output,
-            media_items=trace.media_sent if prompts else 0,
+            media_items=sum(use.media_items for use in prompts),
             judged=int(trace.within_targets is not None),
             within=int(bool(trace.within_targets)),
         )

@@ -51,8 +51,11 @@ class TenantDirectory:
                 self._take(tenants)
 
     def _take(self, tenants: TenantConfigs) -> None:
+        """A tenant with a new variable keeps its old keys here, since only the proxies that come next can read that."""
+        waiting = {name for name, given in tenants.items() if len(given.texts()) < len(given.keys)}
+        kept = {key: name for key, name in self._owners.items() if name in waiting}
         self._tenants = {name: self._tenants.get(name) or NamedTenant(name) for name in tenants}
-        self._owners = {
+        self._owners = kept | {
             hashlib.sha256(key.encode()).digest(): n for n, given in tenants.items() for key in given.texts()
         }
         for name, given in tenants.items():

@@ -29,6 +29,7 @@ from ray_epd.app.proxy.observe.metrics import Observer
 from ray_epd.app.proxy.pipeline.retry import Pipeline
 from ray_epd.app.proxy.routing.adapters import Adapters
 from ray_epd.app.proxy.routing.membership import Membership
+from ray_epd.app.proxy.vllm_api import metering
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
 from ray_epd.app.proxy.vllm_api.llm import RelayedLLM
 from ray_epd.app.proxy.vllm_api.patches import grammars, long_text, refusals, stalls, validation
@@ -108,6 +109,7 @@ async def start(
         RenderedMedia(media_cache, MediaChecks(config.model_config)).attach(app.state.serving_tokens)
     if any(w.cache and w.cache.sparse for w in loaded):
         relay.preambles = Preambles(app)
+    metering.cover_beam_searches()
     await lifetime.enter_async_context(app.router.lifespan_context(app))
     envs.enable_envs_cache()  # as vLLM's engines do, since some variables are read for each token
     return HoldingStreams(app), lambda: not llm.is_running

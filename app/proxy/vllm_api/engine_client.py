@@ -66,7 +66,6 @@ class Relay:
         exchange = current_exchange.get()
         exchange.processed()
         self._observer.begin(request.external_req_id, exchange.trace, len(request.prompt_token_ids or ()))
-        exchange.trace.media_sent = max(exchange.trace.media_sent, len(request.mm_features or ()))
         exchange.afterwards = partial(self._observer.finish, exchange.trace)
         (stream := current_stream.get()).announce()
         task = self._running[request.request_id] = asyncio.create_task(self._run(request, exchange.trace, stream))

@@ -13,8 +13,8 @@ from ray_epd.app.proxy.admission.guard import INTERNAL_FIELDS, internal_field
 from ray_epd.app.proxy.admission.request_budget import Exchange, RefusedError, current_exchange
 from ray_epd.app.proxy.observe import spans
 from ray_epd.app.proxy.observe.trace import Trace
+from ray_epd.app.proxy.vllm_api import metering
 from ray_epd.app.proxy.vllm_api.engine_client import Relay
-from ray_epd.app.proxy.vllm_api.metering import metered
 from ray_epd.app.proxy.vllm_api.patches import grammars
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
 from ray_epd.connectors.upstream.patches import api as patches
@@ -37,8 +37,8 @@ class RelayedLLM(AsyncLLM):  # type: ignore[misc]
             spans.add_waiting(self.output_processor, self._traces.get)
 
     def generate(self, prompt: Any, sampling_params: Any, request_id: str, **options: Any) -> Any:
-        outputs, exchange = super().generate(prompt, sampling_params, request_id, **options), current_exchange.get()
-        return metered(outputs, prompt, sampling_params, request_id, exchange) if exchange.account else outputs
+        outputs = super().generate(prompt, sampling_params, request_id, **options)
+        return metering.of_generation(outputs, prompt, sampling_params)
 
     async def add_request(self, request_id: str, prompt: Any, params: Any, *args: Any, **options: Any) -> Any:
         """Checks a prompt's options, and waits for its turn, before vLLM prepares it for the `Relay`.

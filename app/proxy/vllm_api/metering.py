@@ -3,36 +3,53 @@
 The workers' counts would not: they go on for a few tokens after a stop string, and repeat a prompt for each of `n`.
 """
 
-import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import wraps
 from typing import Any
 
-from ray_epd.app.proxy.admission.request_budget import Exchange
+from vllm.entrypoints.generate.beam_search.online import BeamSearchOnlineMixin
+
+from ray_epd.app.proxy.admission.request_budget import current_exchange
 from ray_epd.app.proxy.vllm_api.patches.refusals import refusing
+from ray_epd.connectors.upstream.patches import api as patches
 
-_BEAM = re.compile(r"-[0-9a-f]{16}-beam-\d+$")
+
+def of_generation(outputs: AsyncGenerator[Any], prompt: Any, params: Any) -> AsyncGenerator[Any]:
+    """Takes and returns the outputs of `AsyncLLM.generate`, which must not have started yet."""
+    exchange = current_exchange.get()
+    if not exchange.account or exchange.searches_beams:
+        return outputs
+    return _metered(outputs, prompt, params.n, params.max_tokens, are_deltas=params.output_kind.name == "DELTA")
 
 
-async def metered(
-    outputs: AsyncGenerator[Any], prompt: Any, params: Any, request_id: str, exchange: Exchange
+def cover_beam_searches() -> None:
+    """A beam search generates each beam anew for each token. Only its prompt and its result are in `usage`."""
+
+    def metering(search: Callable[..., AsyncGenerator[Any]]) -> Callable[..., AsyncGenerator[Any]]:
+        @wraps(search)
+        def metered_search(serving: Any, prompt: Any, request_id: str, params: Any, **options: Any) -> Any:
+            outputs, exchange = search(serving, prompt, request_id, params, **options), current_exchange.get()
+            exchange.searches_beams = True
+            if not exchange.account:
+                return outputs
+            return _metered(outputs, prompt, params.beam_width, params.max_tokens, are_deltas=False)
+
+        return metered_search
+
+    patches.BEAM_SEARCH.wrap(BeamSearchOnlineMixin, metering)
+
+
+async def _metered(
+    outputs: AsyncGenerator[Any], prompt: Any, answers: int, max_tokens: int | None, *, are_deltas: bool
 ) -> AsyncGenerator[Any]:
-    """Passes on the outputs of one prompt, which must not have started yet."""
-    account = exchange.account
-    assert account
+    exchange = current_exchange.get()
+    assert exchange.account
     async with aclosing(outputs):
         with refusing():
             await exchange.require_quota()
-        if (search := _BEAM.sub("", request_id)) != request_id:
-            # A beam search sends each beam anew for each token. Its first step has one beam, which stands for all.
-            is_first = search not in exchange.beam_searches
-            exchange.beam_searches.add(search)
-            use = account.hold(_length(prompt) * is_first, 1, 1)
-            async for output in outputs:
-                use.outputs[0] = params.logprobs // 2 if is_first else 1
-                yield output
-            return
-        use, are_deltas = account.hold(_length(prompt), params.n, params.max_tokens), params.output_kind.name == "DELTA"
+        use = exchange.account.hold(_tokens(prompt), answers, max_tokens)
+        use.media_items = _media_items(prompt)
         async for output in outputs:
             if not use.outputs:
                 use.prompt = len(output.prompt_token_ids or ()) + len(output.encoder_prompt_token_ids or ())
@@ -42,8 +59,12 @@ async def metered(
             yield output
 
 
-def _length(prompt: Any) -> int:
+def _tokens(prompt: Any) -> int:
     if not isinstance(prompt, dict):
         return 0
     embeds = prompt.get("prompt_embeds")
     return len(prompt.get("prompt_token_ids") or (() if embeds is None else embeds))
+
+
+def _media_items(prompt: Any) -> int:
+    return sum(map(len, (prompt.get("mm_placeholders") or {}).values())) if isinstance(prompt, dict) else 0

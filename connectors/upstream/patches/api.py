@@ -26,6 +26,15 @@ UNLOAD_LORA = Patch(
     until="vLLM tells its engine client that an adapter was unloaded.",
 )
 
+# Tenants
+
+BEAM_SEARCH = Patch(
+    target="vllm.entrypoints.generate.beam_search.online:BeamSearchOnlineMixin.beam_search",
+    parameters="prompt request_id params lora_request trace_headers session_id priority>=0.35 data_parallel_rank>=0.35",
+    why="A tenant is charged the tokens of `usage`, and an engine client sees only the steps of a beam search.",
+    until="vLLM tells a hook each request's usage.",
+)
+
 # Spans
 
 SPAN_OF_REQUEST = Patch(

@@ -36,7 +36,7 @@ def test_a_key_is_its_text_or_a_variable(monkeypatch):
         ("a: {keys: [k], token_per_minute: 5}", "tenants.a.token_per_minute: .*tokens_per_minute"),
         ("a/b: {keys: [k]}", "'a/b' is not a name"),
         (f"{{a: {{keys: [{SECRET}]}}, b: {{keys: [{SECRET}]}}}}", "tenants.b.keys: one of them is also a key of a"),
-        ("a: {keys: [the-plain-key]}", "also the application's own API key"),
+        ("a: {keys: [the-plain-key]}", "also one of the application's own keys"),
         ("[a]", "tenants: Input should be a valid dictionary"),
     ],
 )
@@ -48,6 +48,14 @@ def test_a_mistake_is_named_and_no_key_is_quoted(tenants, message):
 
 def version(tenants, **variables):
     return Version.of(config(tenants), "", {"env_vars": variables})
+
+
+def test_a_variable_that_begins_or_ceases_to_be_a_key_restarts_no_worker():
+    with_key, revoked = (version(f"a: {{keys: [{keys}]}}", TEAM_A=SECRET) for keys in ("env:TEAM_A", ""))
+    assert not with_key.after(revoked).restarts(revoked)
+    assert not (current := revoked.after(with_key)).restarts(with_key)
+    assert not version("b: {keys: [k]}", TEAM_A=SECRET).after(current).restarts(current)
+    assert version("b: {keys: [k]}", TEAM_A="another").after(current).restarts(current)
 
 
 def test_no_change_to_tenants_restarts_a_worker_and_only_a_new_variable_replaces_the_proxies():

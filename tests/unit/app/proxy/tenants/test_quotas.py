@@ -154,6 +154,8 @@ def test_keys_and_quotas_follow_the_config_and_a_config_without_tenants_opens_no
         service.apply({"a": {"keys": ["key-a", "key-c"], "tokens_per_minute": 100 * QUOTA}})
         await asyncio.sleep(1)
         assert await statuses() == [200, 401, 200, 401]
+        service.apply({"a": {"keys": ["env:ONLY_FOR_NEW_PROXIES"]}})
+        assert await statuses() == [200, 401, 200, 401]
         service.apply({})
         assert await statuses() == [200, 401, 200, 401]
 
