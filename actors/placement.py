@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
-from math import floor
+from math import floor, gcd
 from typing import Any
 
 from ray_epd.configs.errors import DeploymentError
@@ -27,6 +27,7 @@ SEEING_ALL_DEVICES = {  # a `runtime_env` in which Ray hides none of the node's 
 }
 # Ray lists a node's accelerator type as a resource. Its own `accelerator_type` option asks for this amount of it.
 _ACCELERATOR_TYPE = 0.001
+_DEEPEP_NODE = 8  # DeepEP takes each eight ranks in a row to be on one node, and lets them share memory
 _ROUNDING = 1e-6  # the tolerance in sums of fractional resources
 
 
@@ -35,18 +36,19 @@ class Placement:
     """The placement group of a worker or a gang, which Ray places whole or not at all.
 
     It has a bundle for each worker. A worker that spans nodes has one for each of its ranks, and lives in the first.
+    Ray gets the bundles of `neighbours` workers as one, which they share.
     """
 
     bundles: tuple[Bundle, ...]
     spans_nodes: bool = False  # the one worker does
     on_one_node: bool = True
+    neighbours: int = 1  # of a gang on several nodes, so many workers in a row must share a node
 
     @property
     def blocks(self) -> tuple[Bundle, ...]:
         """The amounts of resources that must each come from a single node."""
-        if not self.on_one_node:
-            return self.bundles
-        return ({name: amount * len(self.bundles) for name, amount in self.bundles[0].items()},)
+        size = len(self.bundles) if self.on_one_node else self.neighbours
+        return tuple({name: amount * size for name, amount in first.items()} for first in self.bundles[::size])
 
     def actor_options(self) -> dict[str, Any]:
         """The options for a worker's actor. It takes all of its bundle, unless the worker spans nodes."""
@@ -97,7 +99,9 @@ def place(config: Config, role: Role, device: Device, workers: int = 1) -> Place
         rank = {RESOURCE[device]: 1.0} | extra
         return Placement(({"CPU": 1.0} | rank, *[rank] * (ranks - 1)), spans_nodes=True, on_one_node=False)
     bundle = {"CPU": 1.0, RESOURCE[device]: ranks * settings.device_fraction} | extra
-    return Placement((bundle,) * workers, on_one_node=on_one_node)
+    uses_deepep = str(config.engine_of(role).get("all2all_backend")).startswith("deepep")
+    neighbours = gcd(workers, max(1, _DEEPEP_NODE // ranks)) if uses_deepep and not on_one_node else 1
+    return Placement((bundle,) * workers, on_one_node=on_one_node, neighbours=neighbours)
 
 
 def _share(amount: float, workers: int) -> float:

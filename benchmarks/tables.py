@@ -12,7 +12,17 @@ from statistics import fmean, median
 from benchmarks.results import FOLDER, load
 
 HERE = Path(__file__).parent
-_PAGE_NAMES = ("benchmarks", "simulator", "sizing", "autoscale", "batch", "emulator", "sessions", "disk-cache", "expert-parallelism")
+_PAGE_NAMES = (
+    "benchmarks",
+    "simulator",
+    "sizing",
+    "autoscale",
+    "batch",
+    "emulator",
+    "sessions",
+    "disk-cache",
+    "expert-parallelism",
+)
 PAGES = [HERE.parent / "README.md", *(HERE.parent / "docs" / f"{name}.md" for name in _PAGE_NAMES)]
 _BLOCK = re.compile(r"(<!-- (?!end)(\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 

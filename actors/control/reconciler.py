@@ -322,7 +322,8 @@ def _why_unplaced(goal: Version, worker: TrackedWorker, lack: str | None) -> str
     needs, count = placement.describe(where.blocks[0]), len(where.blocks)
     busy = f"{worker.member.id} needs {needs}, and no node has that much free"
     if count > 1:
-        busy = f"{worker.member.id} needs {needs} for each of its {count} ranks, and the nodes have room for fewer"
+        parts = f"{count} groups of {where.neighbours} ranks" if where.neighbours > 1 else f"{count} ranks"
+        busy = f"{worker.member.id} needs {needs} for each of its {parts}, and the nodes have room for fewer"
     spread = f", set `{worker.member.role}.span_nodes`," * (bool(worker.other_ranks) and where.on_one_node)
     return (
         f"the cluster is too small: {lack or busy}. Add nodes{spread} or lower `replicas`; "

@@ -143,7 +143,7 @@ class VllmEngine:
         tokens = len(request.prompt_token_ids) if job.stage == "prefill" else 0
         running = self._running[job.id] = _Running(job, tokens, Inbox())
         try:
-            await self._client.add_request_async(copy(request))
+            await self._add(copy(request))
             # Frees the pixels: the engine has a copy, and this object lives as long as the answer streams.
             request.mm_features = None
             yield running.steps
@@ -164,6 +164,16 @@ class VllmEngine:
         params = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": KVParams(release=job).dump()})
         request = text_request([0], params)
         request.abort_immediately = True
+        await self._add(request)
+
+    async def _add(self, request: EngineCoreRequest) -> None:
+        """In a gang, the engine itself must start the wave in which it runs a request, as it does since vLLM 0.35.
+
+        Earlier clients wake only the other ranks. If the request ends before its first step, this rank sleeps on, and
+        they wait for it in a collective. An engine starts the wave itself if a request names one that is over.
+        """
+        if self.is_in_a_gang:
+            self._client.engines_running, self._client.current_wave = True, -1
         await self._client.add_request_async(request)
 
     async def ping(self) -> None:
@@ -178,9 +188,13 @@ class VllmEngine:
         """Names the signal, exception type or exit code that ended the engine. None unless it failed by itself."""
         return self._diagnosis.cause() if self._client.resources.engine_dead else None
 
+    @property
+    def is_in_a_gang(self) -> bool:
+        return self._gang_rank is not None
+
     def has_lost_its_gang(self) -> bool:
         """Whether the engine has failed in a collective, which happens when another rank of its gang has failed."""
-        return self._gang_rank is not None and self._diagnosis.failed_in_a_collective()
+        return self.is_in_a_gang and self._diagnosis.failed_in_a_collective()
 
     async def supported_tasks(self) -> tuple[str, ...]:
         return tuple(await self._client.get_supported_tasks_async())

@@ -195,6 +195,11 @@ def _take_one_rank(engine: AsyncEngineArgs, model: Any, role: Role, gang: GangRa
             "enable_lora: not with `data_parallel_size` on an MoE model, since its ranks would mix up their adapters; "
             "use `tensor_parallel_size` and more `replicas`"
         )
+    if engine.moe_backend == "deep_gemm_mega_moe":  # torch's symmetric memory needs each rank on another GPU number
+        raise DeploymentError(
+            "moe_backend: deep_gemm_mega_moe does not work with `data_parallel_size`, "
+            "since each rank sees only its own GPUs; choose another backend"
+        )
     engine.data_parallel_external_lb, engine.data_parallel_rank = True, gang.rank
     engine.data_parallel_address, engine.data_parallel_rpc_port = gang.host, gang.port
 

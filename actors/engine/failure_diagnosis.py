@@ -24,6 +24,8 @@ _RANK_DIED = re.compile(r"died unexpectedly(?: \(exit code: (-?\d+)\))?|Actor(?:
 _EXCEPTION_TYPE = re.compile(r"\b(\w+(?:Error|Exception))(?::|$)", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\b\w+Error: .+")
 _COLLECTIVE_FAILED = re.compile(r"Dist(Backend|Network|Store)Error|gloo/transport|NCCL|HCCL|DeepEP")
+# A rank's own fault on its device often surfaces in its next collective.
+_OWN_FAULT = re.compile(r"cuda (error|failure)|illegal|out of memory|aicore|device-side", re.IGNORECASE)
 _SEE_ABOVE = "initialization failed"  # marks those of vLLM's errors that only point to another process's error
 
 
@@ -70,7 +72,14 @@ class FailureDiagnosis:
         return cause_of_death([core.exitcode for core in self._manager.processes], lost_rank, _log_tail())
 
     def failed_in_a_collective(self) -> bool:
-        return any(map(_COLLECTIVE_FAILED.search, _ERROR_LINE.findall(_log_tail())[-1:]))
+        return waited_in_vain(_log_tail())
+
+
+def waited_in_vain(log: str) -> bool:
+    """Whether the log's last error says that a collective has failed because of another rank."""
+    return any(
+        _COLLECTIVE_FAILED.search(line) and not _OWN_FAULT.search(line) for line in _ERROR_LINE.findall(log)[-1:]
+    )
 
 
 def cause_of_death(exit_codes: Sequence[int | None], lost_rank: bool, log: str) -> str | None:

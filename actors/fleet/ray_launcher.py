@@ -92,7 +92,9 @@ class RayLauncher:
                 raise DeploymentError(f"{first}: its placement group has been removed")
             await asyncio.sleep(_PLACEMENT_POLL_S)
         spec = await self._spec(first, role, version, commit, number=int(first.split("-")[1]))
-        for rank, (worker, bundle) in enumerate(zip(workers, _node_by_node(table["bundles_to_node_id"]), strict=False)):
+        bundles = _node_by_node(table["bundles_to_node_id"])
+        for rank, worker in enumerate(workers):
+            bundle = bundles[rank // where.neighbours]
             own = replace(spec, id=worker, rank=rank, index=spec.index + rank * _SEEDS_PER_RANK)
             options = where.actor_options() | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
             await self._create(worker, WORKERS[role], (own,), options | {"lifetime": "detached"}, version)
@@ -259,8 +261,8 @@ def _group(name: str, where: placement.Placement, node: str | None) -> Any:
     """Finds or creates a placement group, on `node` if that has room, and else wherever Ray finds some."""
     with suppress(ValueError):
         return get_placement_group(name)
-    strategy = "STRICT_PACK" if where.on_one_node else "PACK"
-    return placement_group([*where.bundles], strategy, name=name, lifetime="detached", _soft_target_node_id=node)
+    bundles, strategy = (where.bundles, "STRICT_PACK") if where.on_one_node else (where.blocks, "PACK")
+    return placement_group([*bundles], strategy, name=name, lifetime="detached", _soft_target_node_id=node)
 
 
 def _node_by_node(nodes: Mapping[int, str]) -> list[int]:

@@ -233,6 +233,8 @@ class WorkerServer:
             told = f"its engine crashed ({cause})" if cause else f"its engine was killed or stopped ({error})"
             if self._engine.has_lost_its_gang():  # no request on this worker is to blame
                 cause, told = None, LOST_A_RANK
+            elif isinstance(error, StuckError) and self._engine.is_in_a_gang:  # every rank is stuck, whichever hangs
+                cause = None
             self._crash_report.set_result(m.Crashed(cause=self._spec.without_secrets(told)))
             await (self._suspect_tracker.report_crash(cause) if cause else asyncio.sleep(_CRASH_REPORT_S))
         finally:

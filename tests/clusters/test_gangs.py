@@ -33,8 +33,10 @@ _ON_HEAD = [{"name": name, "ray_actor_options": {"resources": {"head": 1}}} for 
 @pytest.fixture(scope="module")
 def nodes(request):
     """A replica that asks for `rank: 2` gets a node for each rank."""
-    with Cluster(f"--resources={json.dumps({'head': 9, 'rank': 3})}", session=request.session) as cluster:
-        cluster.add_node(resources={"rank": 3})
+    with Cluster(
+        "--num-cpus=3", f"--resources={json.dumps({'head': 9, 'rank': 3})}", session=request.session
+    ) as cluster:
+        cluster.add_node(num_cpus=1, resources={"rank": 3})
         yield cluster
 
 
@@ -132,7 +134,7 @@ class TestAGang:
     def test_an_update_replaces_the_gang_and_fails_no_request(self, nodes, servers):
         split, before = servers.split, ready_ranks(servers.split)
         for _ in RANKS:
-            nodes.add_node(resources={"rank": 3})
+            nodes.add_node(num_cpus=0.25, resources={"rank": 3})
 
         def send(number):
             body = {"prompt": tokens(number, 40), "max_tokens": 8}

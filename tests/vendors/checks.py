@@ -96,6 +96,8 @@ def test_each_rank_of_a_ready_gang_passes_the_platform(folder, name):
         assert parallel.compute_hash() == first.vllm.parallel_config.compute_hash()  # or vLLM's handshake refuses it
     with pytest.raises(DeploymentError, match=r"engine\.enable_lora: not with `data_parallel_size` on an MoE model"):
         build(args | {"engine": args["engine"] | {"enable_lora": True}}, "decode")
+    with pytest.raises(DeploymentError, match="deep_gemm_mega_moe does not work with `data_parallel_size`"):
+        build(args | {"engine": args["engine"] | {"moe_backend": "deep_gemm_mega_moe"}}, "decode")
 
 
 @pytest.mark.parametrize(

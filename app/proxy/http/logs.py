@@ -58,6 +58,8 @@ def _find(members: m.Members, given: str) -> m.Member | m.ConnectorInfo:
     known = present | {w.id: w for w in members.departed if w.id not in present}
     found = [name for name in known if f"{name}-".startswith(f"{given}-")]
     found = found or [name for name in known if name.startswith(given)]
+    if len(found) > 1:  # the ids of a gang's other ranks begin with that of its rank 0
+        found = [name for name in found if not any(name.startswith(f"{other}-r") for other in found)]
     if len(found) == 1:
         return known[found[0]]
     listed = ", ".join(name if name in present else f"{name} (gone)" for name in found or known)

@@ -32,7 +32,7 @@ class Failures:
         self._strikes: list[_Strike] = []
         self._counted: list[str] = []  # the worker of each failure that counts
         self.workers: set[str] = set()  # the workers on which an attempt has failed; later attempts avoid them
-        self._lost_gangs: set[str] = set()
+        self._lost_ranks: dict[str, set[str]] = {}  # by gang
         self.handoff_suspected = False  # a job failed on a live worker, perhaps because of a KV transfer
         self.wait_anew()
 
@@ -45,14 +45,13 @@ class Failures:
         worker, cause = failure.worker, failure.cause
         crash = cause.crash if isinstance(cause, CrashError) else None
         self.workers.add(worker.id)
-        if worker.gang and isinstance(cause, LinkError):  # the gang's other ranks will fail too, and that counts once
-            self.workers.update(other.id for other in self._membership.members.workers if other.gang == worker.gang)
-            if worker.gang in self._lost_gangs:
-                return False
-            self._lost_gangs.add(worker.gang)
+        if gang := worker.gang if isinstance(cause, LinkError) else None:  # its other ranks will fail too
+            self.workers.update(other.id for other in self._membership.members.workers if other.gang == gang)
         if isinstance(cause, UnreachableError):  # it was dead before the request came
             return False
         self.wait_anew()
+        if gang and self._is_the_same_loss(gang, worker.id):
+            return False
         if crash and not crash.running:
             return False
         if progressed:
@@ -63,6 +62,13 @@ class Failures:
         self._counted.append(worker.id)
         self.handoff_suspected |= not isinstance(cause, LinkError)
         return True
+
+    def _is_the_same_loss(self, gang: str, rank: str) -> bool:
+        """A gang's death counts once, on however many ranks the request meets it. A rank that fails twice is alive."""
+        lost = self._lost_ranks.setdefault(gang, set())
+        is_same = bool(lost) and rank not in lost
+        lost.add(rank)
+        return is_same
 
     async def wait_if_last_try(self, turn: asyncio.Lock, held: ExitStack) -> None:
         """If the next attempt is the request's last try, acquires the lock `turn` and holds it until `held` closes.

@@ -4,6 +4,7 @@ from ray_epd.connectors.upstream.entries import ClassContract, FunctionContract,
 
 _CLIENT = "vllm.v1.engine.core_client"
 _PROCESSES = "vllm.v1.engine.utils:CoreEngineProcManager"
+_STARTS_WAVES = "A worker sets it so that its engine, and not the client, wakes a gang. In 0.32 the client can hang it."
 
 CLIENT = (
     FunctionContract(
@@ -36,6 +37,8 @@ CLIENT = (
         target=f"{_CLIENT}:BackgroundResources.coordinator",
         why="vLLM does not watch the process that wakes a gang's idle engines, so the worker of rank 0 does.",
     ),
+    PrivateName(target=f"{_CLIENT}:DPAsyncMPClient.current_wave", why=_STARTS_WAVES),
+    PrivateName(target=f"{_CLIENT}:DPAsyncMPClient.engines_running", why=_STARTS_WAVES),
     PrivateName(
         target="multiprocessing.resource_tracker:_resource_tracker",
         why="We give Python's tracker a pipe to a process that Ray cannot kill, and nothing public returns it.",

@@ -9,6 +9,7 @@ from ray_epd.actors import placement
 from ray_epd.actors.control import events as e
 from ray_epd.actors.control import summary
 from ray_epd.actors.control.spec import Weights
+from ray_epd.actors.engine.failure_diagnosis import waited_in_vain
 from ray_epd.actors.fleet.ray_launcher import _node_by_node
 from ray_epd.actors.weights.model_files import ModelFiles
 from ray_epd.actors.worker.spec import Configured, Whereabouts
@@ -75,6 +76,30 @@ def test_the_ranks_on_one_node_share_a_replicas_resources(span_nodes, given, eac
     where = placement.place(config, "decode", "cuda", 4)
     assert where.bundles == ({"CPU": 1, "GPU": 2, "x": each},) * 4 and len(where.blocks) == blocks
     assert where.actor_options()["num_gpus"] == 2
+
+
+@pytest.mark.parametrize(
+    ("backend", "tensor", "blocks"),
+    [("deepep_low_latency", 1, [8, 8]), ("deepep_low_latency", 2, [8] * 4), ("naive", 1, [1] * 16)],
+)
+def test_deepep_gets_its_gpus_eight_to_a_node(backend, tensor, blocks):
+    engine = {"data_parallel_size": 16, "tensor_parallel_size": tensor, "all2all_backend": backend}
+    config = parse({"model": "m", "decode": {"span_nodes": True, "engine": engine}})
+    assert [block["GPU"] for block in placement.place(config, "decode", "cuda", 16).blocks] == blocks
+
+
+@pytest.mark.parametrize(
+    ("error", "is_anothers"),
+    [
+        ("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer", True),
+        ("DistBackendError: NCCL error: remote process exited or there was a network error", True),
+        ("RuntimeError: NCCL error: unhandled cuda error", False),
+        ("RuntimeError: Failed: CUDA error /DeepEP/csrc/deep_ep.cpp:1 'an illegal memory access'", False),
+        ("ValueError: no", False),
+    ],
+)
+def test_a_ranks_own_fault_is_not_put_down_to_its_gang(error, is_anothers):
+    assert waited_in_vain(f"ERROR {error}\n") == is_anothers
 
 
 def test_neighbouring_ranks_share_a_node():

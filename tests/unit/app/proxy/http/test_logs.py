@@ -14,7 +14,7 @@ def workers(*ids):
 
 
 MEMBERS = m.Members(
-    workers=workers("decode-0-aaaa", "decode-1-bbbb", "decode-10-cccc"),
+    workers=workers("decode-0-aaaa", "decode-1-bbbb", "decode-1-bbbb-r1", "decode-10-cccc"),
     departed=workers("decode-0-dddd", "decode-1-bbbb", "prefill-0-eeee"),
     connectors=(m.ConnectorInfo("connector-12ab-ffff", "node", 1, m.Address("127.0.0.1", 1, "")),),
 )
@@ -26,6 +26,8 @@ MEMBERS = m.Members(
         ("decode-0-dddd", "decode-0-dddd"),
         ("decode-0-a", "decode-0-aaaa"),
         ("decode-1", "decode-1-bbbb"),
+        ("decode-1-bbbb", "decode-1-bbbb"),
+        ("decode-1-bbbb-r1", "decode-1-bbbb-r1"),
         ("prefill", "prefill-0-eeee"),
         ("conn", "connector-12ab-ffff"),
     ],

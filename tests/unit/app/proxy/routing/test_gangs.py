@@ -106,5 +106,6 @@ def test_a_lost_rank_takes_its_gang_out_of_a_requests_routes_and_counts_once():
         assert counts("b0", CallError("a job failed")) and failures.workers == {"b0"}
         assert counts("a1", LinkError("gone")) and failures.workers == {"a0", "a1", "b0"}
         assert not counts("a0", LinkError("gone"))
+        assert counts("a0", LinkError("reset")) and counts("a1", LinkError("reset"))  # so the gang is alive
 
     asyncio.run(check())
