@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator, _CPUSHMDistributed
 from vllm.lora.ops.torch_ops import lora_ops
 from vllm.lora.punica_wrapper import punica_cpu
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -25,6 +25,8 @@ from ray_epd.connectors.upstream.patches import cpu
 def apply() -> None:
     cpu.ROTARY_EMBEDDING.wrap(RotaryEmbedding, _rotating_every_head)
     cpu.SHARED_MEMORY_FILES.wrap(_CPUSHMDistributed, _leaving_no_file)
+    cpu.GATHER_TOKENS.replace(CpuCommunicator, _gather_tokens)
+    cpu.SCATTER_TOKENS.replace(CpuCommunicator, _sum_and_scatter_tokens)
     cpu.LORA_BEFORE_THE_FIRST_STEP.wrap(punica_cpu.PunicaWrapperCPU, _with_no_lora_at_first)
     for module in (lora_ops, punica_cpu):  # the second has imported the kernels from the first
         cpu.LORA_EXPAND.wrap(module, _sparing_base_rows)
@@ -73,6 +75,22 @@ def _leaving_no_file(join: Callable[[Any], int]) -> Callable[[Any], int]:
         return handle
 
     return join_and_unlink
+
+
+def _gather_tokens(group: Any, input_: Any, dim: int = 0, sizes: list[int] | None = None) -> Any:
+    """Joins the ranks' tensors, which have `sizes` rows. Gloo gathers only equal sizes, so it sums them among zeros."""
+    if isinstance(input_, list):
+        return [_gather_tokens(group, tensor, dim, sizes) for tensor in input_]
+    own = input_.movedim(dim, 0)
+    sizes = sizes or [len(own)] * group.world_size
+    joined = own.new_zeros((sum(sizes), *own.shape[1:]))
+    joined.split(sizes)[group.rank_in_group].copy_(own)
+    return group.all_reduce(joined).movedim(0, dim)
+
+
+def _sum_and_scatter_tokens(group: Any, input_: torch.Tensor, dim: int = -1, sizes: list[int] | None = None) -> Any:
+    summed = group.all_reduce(input_.clone(memory_format=torch.contiguous_format))
+    return summed.split(sizes or input_.shape[dim] // group.world_size, dim)[group.rank_in_group]
 
 
 def _with_no_lora_at_first(initialize: Callable[..., None]) -> Callable[..., None]:

@@ -48,8 +48,12 @@ def across_nodes(cluster, model):
         yield servers
 
 
+def to_rank(rank):
+    return {"X-data-parallel-rank": str(rank)}
+
+
 def on_rank(rank):
-    return {"extra_headers": {"X-data-parallel-rank": str(rank)}}
+    return {"extra_headers": to_rank(rank)}
 
 
 def ready_ranks(split):
@@ -71,7 +75,7 @@ def assert_each_rank_is_a_worker(cluster, servers):
     assert len({rank["node"] for rank in ranks}) == 2
     histories = []
     for rank in RANKS:
-        answer, trace = servers.complete(prompt := tokens(rank, 300), extra_body=IDS, **on_rank(rank))
+        answer, trace = servers.complete(prompt := tokens(rank, 300), to_rank(rank), extra_body=IDS)
         assert_split(trace)
         assert (trace["route"]["decode"], trace["kv_tokens_transferred"]) == (ranks[rank]["id"], 299)
         histories.append(prompt + answer["choices"][0]["token_ids"])
@@ -88,7 +92,7 @@ def assert_each_rank_is_a_worker(cluster, servers):
 
     found = servers.at_once([lambda n=n: servers.complete(tokens(20 + n, 40), max_tokens=40) for n in range(6)])
     assert {trace["route"]["decode"] for _, trace in found} == {rank["id"] for rank in ranks}
-    refusal = split.http.post("/v1/completions", json={"prompt": "a"}, headers=on_rank(2)["extra_headers"])
+    refusal = split.http.post("/v1/completions", json={"prompt": "a"}, headers=to_rank(2))
     assert refusal.status_code == 400 and "data_parallel_rank 2" in refusal.text
     split.wait_until_idle()
 
@@ -128,13 +132,13 @@ class TestAGang:
         assert not {rank["id"] for rank in before} & {rank["id"] for rank in after}
         (death,) = deaths(split)[earlier_deaths:]
         assert death.startswith(f"{before[victim]['id']} died, and with it its gang of 2"), death
-        assert_split(servers.complete(tokens(int(signal), 50), **on_rank(victim))[1])
+        assert_split(servers.complete(tokens(int(signal), 50), to_rank(victim))[1])
         assert sum("EngineCore" in process.name() for process in nodes.processes()) == 3
 
     def test_an_update_replaces_the_gang_and_fails_no_request(self, nodes, servers):
         split, before = servers.split, ready_ranks(servers.split)
         for _ in RANKS:
-            nodes.add_node(num_cpus=0.25, resources={"rank": 3})
+            nodes.add_node(num_cpus=1, resources={"rank": 3})
 
         def send(number):
             body = {"prompt": tokens(number, 40), "max_tokens": 8}
@@ -155,7 +159,7 @@ class TestAGang:
             answer = thread.submit(stream, split, bystander[0], bystander[1] | on_rank(0), arrivals := [])
             eventually(lambda: len(arrivals) > 3, period=0.02)
             body = {"prompt": [POISON], "max_tokens": 4}  # one token, so that decode computes it
-            refusal = split.http.post("/v1/completions", json=body, headers=on_rank(1)["extra_headers"])
+            refusal = split.http.post("/v1/completions", json=body, headers=to_rank(1))
         assert refusal.status_code == 400 and "exit code 1" in refusal.text, refusal.text
         assert_same(answer.result(), stream(servers.reference, *bystander, []))
 
@@ -178,7 +182,7 @@ def test_two_gangs_on_one_node_hand_latent_kv_from_every_rank_to_every_rank(node
         routes = set()
         for number in range(16):
             answer, trace = servers.complete(
-                prompt := tokens(number, 70), max_tokens=30, extra_body=IDS, **on_rank(number // 4 % 2)
+                prompt := tokens(number, 70), max_tokens=30, extra_body=IDS, our_headers=to_rank(number // 4 % 2)
             )
             assert_split(trace)
             routes.add((trace["route"]["prefill"], trace["route"]["decode"]))

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator, _CPUSHMDistributed
 from vllm.lora.layers import LoRAMapping
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
@@ -44,6 +44,17 @@ def test_a_rank_applies_the_patches_as_it_looks_up_its_worker_class(built):
     with patch("ray_epd.actors.cpu.patches.apply") as apply:
         worker_class = resolve_obj_by_qualname(config.parallel_config.worker_cls)
     assert apply.called and issubclass(worker_class, CPUWorker) and hasattr(worker_class, "epd_add_lora")
+
+
+def test_data_parallel_ranks_exchange_unequal_numbers_of_tokens():
+    tokens, sizes = [torch.rand(1, 4), torch.rand(3, 4)], [1, 3]
+    with pytest.raises(NotImplementedError):
+        super(CpuCommunicator, object.__new__(CpuCommunicator)).all_gatherv(tokens[0], 0, sizes)
+    assert "def all_gatherv" not in inspect.getsource(CpuCommunicator)
+    ranks = [SimpleNamespace(rank_in_group=rank, all_reduce=lambda summand: summand) for rank in (0, 1)]
+    joined = sum(CpuCommunicator.all_gatherv(rank, [own], 0, sizes)[0] for rank, own in zip(ranks, tokens, strict=True))
+    assert torch.equal(joined, torch.cat(tokens))
+    assert torch.equal(CpuCommunicator.reduce_scatterv(ranks[1], joined, 0, sizes), tokens[1])
 
 
 def test_another_platforms_worker_gets_no_patches():

@@ -157,7 +157,7 @@ def _moe(_):
 
 def _mla_moe(path):
     dense, tokenizer = _mla(path)
-    dense.config.update({"first_k_dense_replace": 1, "moe_intermediate_size": 128})
+    dense.config.update({"first_k_dense_replace": 1, "moe_intermediate_size": 128, "n_group": 1, "topk_group": 1})
     return tf.DeepseekV2ForCausalLM(dense.config).bfloat16(), tokenizer
 
 

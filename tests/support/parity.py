@@ -54,9 +54,14 @@ class Pair:
         defaults = {"model": self.split.model, "max_tokens": 6, "temperature": 0, "logprobs": True}
         return self.same(lambda s: s.openai.chat.completions.create(messages=messages, **defaults | options).to_dict())
 
-    def complete(self, prompt, **options):
-        defaults = {"model": self.split.model, "max_tokens": 6, "temperature": 0, "logprobs": 1}
-        return self.same(lambda s: s.openai.completions.create(prompt=prompt, **defaults | options).to_dict())
+    def complete(self, prompt, our_headers=None, **options):
+        options = {"model": self.split.model, "max_tokens": 6, "temperature": 0, "logprobs": 1} | options
+
+        def send(server):
+            headers = {"extra_headers": our_headers} if server is self.split else {}
+            return server.openai.completions.create(prompt=prompt, **headers | options).to_dict()
+
+        return self.same(send)
 
     def at_once(self, calls):
         with ThreadPoolExecutor(len(calls)) as threads:

@@ -156,13 +156,19 @@ class Costs:
     def best_receiver(self, workers: Sequence[WorkerState]) -> WorkerState:
         """The decode worker for a prompt that prefill computes. If all are full, it is the least full."""
         if roomy := [worker for worker in workers if self.can_stream(worker)] or [*filter(self.has_room, workers)]:
-            return min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
+            best = min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
+            # Equally loaded workers differ only in their measured speeds, whose noise can outweigh a whole copy.
+            as_free = (w for w in (best, *roomy) if w.jobs <= best.jobs and waiting(w) <= waiting(best))
+            return next(filter(self._has_most_of_the_prompt, as_free), best)
         return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
 
     def has_history(self, worker: WorkerState) -> bool:
         """Whether the session's history is on this worker. It may have moved there through another proxy."""
-        turn, own = self._demand.turn, self._match(worker.member).tokens.get(worker.holder, 0)
-        return 2 * own > self._demand.tokens or (turn is not None and worker.member.id == turn.home)
+        turn = self._demand.turn
+        return self._has_most_of_the_prompt(worker) or (turn is not None and worker.member.id == turn.home)
+
+    def _has_most_of_the_prompt(self, worker: WorkerState) -> bool:
+        return 2 * self._match(worker.member).tokens.get(worker.holder, 0) > self._demand.tokens
 
     def _wait_for_room(self, worker: WorkerState) -> float:
         """The seconds until enough of the worker's streams will have ended for it to take this one."""

@@ -17,6 +17,20 @@ SHARED_MEMORY_FILES = Patch(
     why="A rank that is killed leaves its file in `/dev/shm`.",
     until="vLLM unlinks the files after the ranks have joined.",
 )
+_COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator"
+_NO_COLLECTIVE = "The data-parallel ranks of an MoE model exchange their tokens with it, and a CPU does not have it."
+GATHER_TOKENS = Patch(
+    target=f"{_COMMUNICATOR}.all_gatherv",
+    parameters="input_ dim sizes",
+    why=_NO_COLLECTIVE,
+    until="vLLM has it for a CPU.",
+)
+SCATTER_TOKENS = Patch(
+    target=f"{_COMMUNICATOR}.reduce_scatterv",
+    parameters="input_ dim sizes",
+    why=_NO_COLLECTIVE,
+    until="vLLM has it for a CPU.",
+)
 LORA_BEFORE_THE_FIRST_STEP = Patch(
     target="vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU.__init__",
     parameters="max_num_batched_tokens max_batches device **kwargs",
