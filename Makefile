@@ -52,7 +52,7 @@ prometheus: $(INSTALLED)
 	mkdir -p $(TOOLS)/debs && cd $(TOOLS)/debs && \
 	{ apt-get download -qq prometheus || { $(AS_ROOT) apt-get update -qq; apt-get download -qq prometheus; }; } && \
 	{ apt-get download -qq promtool || true; } && for deb in *.deb; do dpkg-deb --extract $$deb .; done && \
-	test -x usr/bin/promtool && rm -rf ../prometheus && mv usr ../prometheus && cd .. && rm -r debs ) 2>/dev/null || \
+	test -x usr/bin/promtool && rm -rf ../prometheus && mv usr ../prometheus && cd .. && rm -r debs ) || \
 	{ echo "The tests need Prometheus: put prometheus and promtool on PATH"; exit 1; }
 
 # For runs that have no network. Of SmolLM2, the tests use only the tokenizer.

@@ -45,6 +45,10 @@ def single(name: str, meaning: str, value: float, labels: Mapping[str, str] = {}
     return Family(name.removesuffix("_total"), kind, meaning, [Sample(name, dict(labels), float(value))])
 
 
+def of_state(state: str) -> Family:
+    return single("epd:state", "1 for the state that the fleet is in.", 1, {"state": state})
+
+
 async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
     """Asks every worker and pool for its metrics, and counts the workers. Any that does not answer is left out."""
 
@@ -77,7 +81,7 @@ async def of_fleet(members: m.Members, peers: Peers) -> list[Family]:
 
     counts = Counter((member.role, member.state) for member in members.workers)
     families = [single("epd:workers", "Workers.", n, {"role": r, "state": s}) for (r, s), n in counts.items()]
-    families.append(single("epd:state", "1 for the state that the fleet is in.", 1, {"state": members.state}))
+    families.append(of_state(members.state))
     for kind, failure, count in members.event_counts:
         labels = {"kind": kind, "failure": str(failure).lower()}
         families.append(single("epd:events_total", "Starts, deaths, updates and the like.", count, labels))

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -18,6 +19,7 @@ from ray_epd.configs.errors import DeploymentError
 from ray_epd.configs.file import PROXY
 from ray_epd.configs.platform.gateway import GatewayConfig
 
+_PORT_OPENS_S = 60.0
 _FIRST_LOOK_S = 15.0
 _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -32,6 +34,10 @@ class Gateway:
         directory = Directory(config.applications, upstream, self._list_models)
         self._server = GatewayServer(config, directory, upstream)
         self._following = asyncio.create_task(directory.follow())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PORT_OPENS_S):  # on a new node, Serve opens its port as this replica starts
+                while not await upstream.ask("GET", "/-/routes"):
+                    await asyncio.sleep(0.2)
         await directory.refresh(_FIRST_LOOK_S)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:

@@ -58,7 +58,7 @@ class GatewayServer:
         await app(scope, receive, send)
 
     async def _health(self, _: Request) -> Response:
-        can_serve = any(backend.models and backend.health != "down" for backend in self._directory.backends)
+        can_serve = any(backend.models and backend.health == "up" for backend in self._directory.backends)
         return Response(status_code=HTTPStatus.OK if can_serve else HTTPStatus.SERVICE_UNAVAILABLE)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:

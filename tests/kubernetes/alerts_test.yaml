@@ -68,6 +68,19 @@ tests:
         eval_time: 10m
         exp_samples: [{labels: '{application="bad"}', value: 1}]
 
+  - name: many requests are refused, and not because of a quota
+    interval: 1m
+    input_series:
+      - {series: 'epd:request_outcomes_total{application="bad", outcome="refused"}', values: 0+50x25}
+      - {series: 'epd:request_outcomes_total{application="bad", outcome="answered"}', values: 0+50x25}
+      - {series: 'epd:request_outcomes_total{application="good", outcome="refused"}', values: 0+50x25}
+      - {series: 'epd:request_outcomes_total{application="good", outcome="answered"}', values: 0+50x25}
+      - {series: 'epd:tenant_requests_total{application="good", tenant="a", outcome="throttled"}', values: 0+45x25}
+    promql_expr_test:
+      - expr: count by (application) (ALERTS{alertname="EpdRefusingRequests", alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{application="bad"}', value: 1}]
+
   - name: a busy service misses its targets
     interval: 1m
     input_series:

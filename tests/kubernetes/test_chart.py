@@ -21,6 +21,7 @@ from tests.vendors import models
 pytestmark = pytest.mark.ci
 each_example = pytest.mark.parametrize("example", EXAMPLES)
 GROUP = {"name": "gpu", "accelerator": "nvidia", "replicas": 3, "devices": 1, "cpu": 8, "memory": "64Gi"}
+GATEWAY_WITH_A_TYPO = {"name": "gateway", "import_path": "ray_epd.app:gateway", "args": {"applications": {"typo": 1}}}
 APPLICATION = {"name": "epd", "import_path": "ray_epd.app:build", "args": {"model": "any"}}
 KEYS = ("VLLM_API_KEY", "EPD_ADMIN_KEY", "EPD_READ_KEY")
 SECRET = {name: f"sk-{name}" for name in (*KEYS, "SEARCH_KEY", "SUPPORT_KEY")}
@@ -224,6 +225,7 @@ def test_text_stays_text_and_numbers_stay_whole(text):
         ({"applications": [APPLICATION | {"route_prefix": "vlm/"}]}, "route_prefix"),
         ({"applications": [APPLICATION, APPLICATION | {"name": "ocr"}]}, "'ocr' needs .* a route_prefix of its own"),
         ({"applications": [APPLICATION | {"args": {"model": "m", "disk_cache": {"path": "/mnt"}}}]}, "/disk-cache"),
+        ({"applications": [APPLICATION | {"route_prefix": "/m"}, GATEWAY_WITH_A_TYPO]}, "the gateway lists 'typo'"),
         ({"release": "a" * 48}, "at most 47"),
     ],
 )

@@ -176,6 +176,9 @@ class Observer:
             metrics.of_fleet(membership.members, membership.peers), membership.ask_fleet(m.GetMetrics())
         )
         of_proxies = answer.families if isinstance(answer, m.Metrics) else await self.own_metrics()
+        if membership.members.started and not isinstance(answer, m.Metrics):  # its last report would stand for ever
+            state = metrics.of_state("degraded" if membership.can_serve else "failed")
+            of_fleet = [state if family.name == state.name else family for family in of_fleet]
         labels = {"application": self._application} if self._application else {}
         return await asyncio.to_thread(_text, [*of_fleet, *of_proxies], labels, only_tenant)
 

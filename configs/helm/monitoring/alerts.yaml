@@ -47,6 +47,25 @@ groups:
             Search the status page for failed requests, and read `epd logs` of the workers that they name. If it began
             with a rollout, roll back.
 
+      - alert: EpdRefusingRequests
+        # A tenant that is over its quota has an alert of its own.
+        expr: |
+          (
+            sum by (namespace, release, application) (rate(epd:request_outcomes_total{outcome="refused"}[10m]))
+            - (
+              sum by (namespace, release, application) (rate(epd:tenant_requests_total{outcome="throttled"}[10m]))
+              or 0 * sum by (namespace, release, application) (rate(epd:request_outcomes_total[10m]))
+            )
+          ) / sum by (namespace, release, application) (rate(epd:request_outcomes_total[10m])) > 0.2
+          and sum by (namespace, release, application) (increase(epd:request_outcomes_total[10m])) >= 20
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.application }} refuses {{ $value | humanizePercentage }} of its requests."
+          action: >-
+            Search the status page for refused requests. If they name `limits`, add workers or raise that limit.
+            Otherwise a client is sending bad requests.
+
       - alert: EpdMissingTargets
         # The second part keeps a few slow requests to an idle service from raising it.
         expr: |

@@ -75,6 +75,8 @@ metadata:
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
+  {{- /* A Service named vllm would otherwise set VLLM_PORT to a URL, which vLLM cannot read. */}}
+  enableServiceLinks: false
   terminationGracePeriodSeconds: {{ add $drainSeconds 30 }}
   securityContext: {{- toYaml ($values.podSecurityContext | default dict) | nindent 4 }}
   {{- with $values.imagePullSecrets }}

@@ -69,4 +69,15 @@ applications: {{- toYaml $applications | nindent 2 }}
     {{- fail (printf "applications: the disk_cache of '%s' needs diskCache.hostPath, and a path under /disk-cache" .name) }}
   {{- end }}
 {{- end }}
+{{- range .Values.applications }}
+  {{- $listed := .args.applications | default list }}
+  {{- if kindIs "map" $listed }}
+    {{- $listed = keys $listed }}
+  {{- end }}
+  {{- range $listed }}
+    {{- if not (has . $names) }}
+      {{- fail (printf "applications: the gateway lists '%v', and no application has that name" .) }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- end }}
