@@ -138,8 +138,8 @@ def test_new_shares_restart_no_worker_and_cut_no_stream(platform):
         platform.cluster.deploy(platform.config)
 
         def is_retiring():
-            replicas = platform.cluster.applications()["gateway"]["deployments"]["Gateway"]["replicas"]
-            return any(replica["state"] == "STOPPING" for replica in replicas)
+            deployments = platform.cluster.applications()["gateway"]["deployments"]  # none while Serve builds it
+            return any(replica["state"] == "STOPPING" for one in deployments.values() for replica in one["replicas"])
 
         try:
             eventually(is_retiring, 120, 0.5)
