@@ -17,6 +17,7 @@ NO_PATCHES = {
     "app/proxy/admission/guard.py: self._capacity.limits",
     "app/proxy/http/proxy.py: self._membership.own_problem",
     "app/proxy/observe/metrics.py: trace.on_stage",
+    "app/proxy/tenants/directory.py: trace.on_end",
     "app/proxy/vllm_api/engine_client.py: exchange.afterwards",
     "app/proxy/vllm_api/llm.py: relay.end",
     "configs/schema.py: copy._release",
