@@ -27,6 +27,7 @@ from ray_epd.configs.schema import parse
 RANKS, TARGETS, GOOD_SHARE = 32, {"first_token": 30.0, "token_gap": 0.1}, 0.9
 REQUESTS = 4000  # from the start of the trace of conversations
 PLAIN_CHUNK = 80  # the largest `max_num_batched_tokens` with which a step deep in a prompt keeps the ITL target
+ENOUGH = 1000  # sessions, past which a search stops, since each simulation then takes minutes
 _RESOLUTION, _STRIDE, _PROXY_CORES = 1.05, 1.2, 64
 
 
@@ -87,6 +88,8 @@ def goodput(serving, guess):
     """Returns the largest load that is within targets, with its figures. A load below an eighth of the guess is 0."""
     low, high, size, best = 0.0, None, guess, {"goodput": 0}
     while high is None or (high > _RESOLUTION * low and high > guess / 8):
+        if low > ENOUGH:
+            return best | {"at_least": True}
         found = serving(size)
         if found.within_targets >= GOOD_SHARE:
             low, best = size, {"goodput": round(size, 1), "hits": round(found.cached_share, 2)}

@@ -402,7 +402,10 @@ def batch_client():
 
 def gangs():
     def cell(found):
-        return "" if found is None else f"{found['goodput']:g}, {found['hits']:.0%}" if found["goodput"] else "none"
+        if not (found and found["goodput"]):
+            return "none" if found else ""
+        size = f"{found['goodput']:,.0f} or more" if found.get("at_least") else f"{found['goodput']:g}"
+        return f"{size}, {found['hits']:.0%}"
 
     yield "Load", "Plain vLLM", "vLLM's balancing", "Ours", "Ours / vLLM's balancing"
     for name, stacks in load("gangs").items():

@@ -157,8 +157,12 @@ class Costs:
         """The decode worker for a prompt that prefill computes. If all are full, it is the least full."""
         if roomy := [worker for worker in workers if self.can_stream(worker)] or [*filter(self.has_room, workers)]:
             best = min(roomy, key=lambda worker: self.hand_off(worker) + waiting(worker))
-            # Equally loaded workers differ only in their measured speeds, whose noise can outweigh a whole copy.
-            as_free = (w for w in (best, *roomy) if w.jobs <= best.jobs and waiting(w) <= waiting(best))
+            # Among equally loaded workers, `recent` and the noise in their speeds must not outweigh a cached history.
+            as_free = (
+                worker
+                for worker in (best, *roomy)
+                if worker.jobs <= best.jobs and worker.context <= best.context and backlog(worker) <= backlog(best)
+            )
             return next(filter(self._has_most_of_the_prompt, as_free), best)
         return min(workers, key=lambda worker: worker.cache_used + worker.reserved / max(1, worker.member.kv_tokens))
 

@@ -70,6 +70,13 @@ def test_a_conversation_stays_on_its_rank_until_that_costs_more_than_its_prompt(
     assert (rank(jobs=20), rank(tokens=20_000)) == ("a0", "a1")
 
 
+def test_an_idle_rank_gets_its_conversation_back_however_much_it_has_worked_before():
+    view = fleet("p0 a0 a1")
+    view.index.update(view.holders[address("a0")], [f"n/0/{n}" for n in range(1, 10)], ())
+    view.workers["a0"].recent = 1e9
+    assert route(PROMPT, view, "always") == ("p0", "a0")
+
+
 @pytest.mark.parametrize(("asked", "chosen"), [(0, "a0"), (None, "a1"), (5, "a1")])
 def test_a_client_gets_the_rank_that_it_asks_for_if_that_is_ready(asked, chosen):
     assert route(Demand(8, rank=asked), fleet("a0 a1", a0={"jobs": 3}))[1] == chosen
