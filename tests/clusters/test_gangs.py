@@ -108,6 +108,14 @@ class TestAGang:
         first, second = ready_ranks(servers.split)
         assert first["gang"] == second["gang"] == first["id"]
 
+    def test_what_each_rank_has_generated_reaches_prefill_through_the_pool(self, servers):
+        for rank in RANKS:
+            prompt, options = tokens(30 + rank, 20), {"max_tokens": 300, "extra_body": IDS | {"ignore_eos": True}}
+            answer, _ = servers.complete(prompt, to_rank(rank), **options)
+            servers.split.wait_until_saved()
+            _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(50, 40))
+            assert trace["pool_tokens"] >= 256, trace
+
     @pytest.mark.parametrize(("signal", "victim"), [(SIGKILL, 1), (SIGSTOP, 0)], ids=["kill", "freeze"])
     def test_streams_outlive_a_rank_and_the_gang_is_replaced_once(self, nodes, servers, signal, victim):
         """With `-s`, prints the pauses. A lone worker's are in docs/failures.md."""
@@ -181,12 +189,7 @@ def test_two_gangs_on_one_node_hand_latent_kv_from_every_rank_to_every_rank(node
     with pair(nodes, checkpoint("mla_moe"), engine, deployments=_ON_HEAD, **roles) as servers:
         routes = set()
         for number in range(16):
-            answer, trace = servers.complete(
-                prompt := tokens(number, 70), max_tokens=30, extra_body=IDS, our_headers=to_rank(number // 4 % 2)
-            )
+            _, trace = servers.complete(tokens(number, 70), to_rank(number // 4 % 2), max_tokens=30)
             assert_split(trace)
             routes.add((trace["route"]["prefill"], trace["route"]["decode"]))
         assert len(routes) == 4
-        servers.split.wait_until_saved()
-        _, trace = servers.complete(prompt + answer["choices"][0]["token_ids"] + tokens(50, 40))
-        assert trace["pool_tokens"] >= 32, trace  # what a decode rank has generated
