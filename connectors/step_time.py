@@ -12,7 +12,7 @@ prompts, size chunks and pace decode steps are here too, so that the scheduler p
 """
 
 from collections.abc import Callable, Collection, Iterable
-from math import ceil
+from math import ceil, sqrt
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -146,14 +146,20 @@ class Speeds(Record, frozen=True):
         embedding for each token of the chunk, plus one item that extends past the chunk's end. We use the bound that
         allows the larger chunk. An item that alone would fill the room is ignored, since no chunk size would help.
         """
-        room, token = self.room(gap, streams, context), self.token + self.pair * depth
+        room = self.room(gap, streams, context)
         items = [seconds for size in pixels if (seconds := size * self.embedding) < room]
-        tokens = max((room - sum(items)) / token, (room - max(items, default=0)) / (token + self.embedding))
-        return max(_SMALLEST_CHUNK_TOKENS, int(tokens))
+        beside_all = self._tokens_in(room - sum(items), depth)
+        beside_their_own = self._tokens_in(room - max(items, default=0), depth, self.embedding)
+        return max(_SMALLEST_CHUNK_TOKENS, beside_all, beside_their_own)
+
+    def _tokens_in(self, seconds: float, depth: int, more_per_token: float = 0.0) -> int:
+        """The inverse of `prompt_seconds`. It is the root of a quadratic, as a chunk's tokens attend to each other."""
+        seconds, first_token = max(0.0, seconds), self.token + self.pair * depth + more_per_token
+        return int(2 * seconds / (first_token + sqrt(first_token**2 + 2 * self.pair * seconds)))
 
     def embeddings_beside(self, chunk: int, gap: float, streams: int, context: int, depth: int) -> int:
         """How many embeddings can be encoded in the part of a step's `room` that `chunk` tokens leave free."""
-        left = self.room(gap, streams, context) - chunk * (self.token + self.pair * depth)
+        left = self.room(gap, streams, context) - self.prompt_seconds(depth + chunk, depth)
         return max(0, ceil(left / self.embedding))
 
     def pace(self, gap: float, streams: int, context: int) -> float:

@@ -1,10 +1,11 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from ray_epd.actors.scheduling.meter import Meter
 from ray_epd.connectors.messages import Copied
-from ray_epd.connectors.step_time import GAP_SHARE, Speeds, Work
+from ray_epd.connectors.step_time import GAP_SHARE, Speeds, Work, attention_pairs
 
 TRUE = Speeds(step=0.012, stream=5e-5, context=6e-8, token=7e-5, pair=2e-9, embedding=4e-5, link=2.5e-11)
 
@@ -92,10 +93,14 @@ def test_a_pool_whose_loads_were_slow_is_tried_again():
     assert meter.speeds.copy == Speeds().copy
 
 
-@pytest.mark.parametrize("depth", [0, 100_000])
-def test_a_chunk_fills_a_step_up_to_its_share_of_the_gap(depth):
-    chunk = TRUE.chunk(0.1, 50, 100_000, depth)
-    assert TRUE.seconds(Work(50, 100_000, chunk, chunk * depth)) == pytest.approx(GAP_SHARE * 0.1, rel=0.01)
+@pytest.mark.parametrize("depth", [0, 3000, 100_000])
+@pytest.mark.parametrize("token", [7e-5, 6e-6], ids=["a dense model", "a model with few active experts"])
+@pytest.mark.parametrize("pair", [0.0, 2e-9])
+def test_a_chunk_fills_a_step_up_to_its_share_of_the_gap(depth, token, pair):
+    speeds = replace(TRUE, token=token, pair=pair)
+    chunk = speeds.chunk(0.1, 50, 100_000, depth)
+    step = Work(50, 100_000, chunk, attention_pairs(chunk, depth + chunk))
+    assert speeds.seconds(step) == pytest.approx(GAP_SHARE * 0.1, rel=0.01)
 
 
 def test_prompts_go_on_even_if_the_target_cannot_be_met():
