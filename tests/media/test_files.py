@@ -221,6 +221,10 @@ def test_a_videos_memory_is_that_of_a_segment_and_its_other_limits_hold(qwen):
         assert status == 413 and "video 1" in message and f"limits.{next(iter(limit))}" in message
 
 
+def test_a_small_clip_needs_no_more_memory_in_segments_than_whole(qwen):
+    assert qwen.ours(as_video(film(9, (64, 64))), **frames(8), limits={"memory": "64MiB"}).trace.media_files == 1
+
+
 PAGES = (128, 96), (96, 192), (64, 64)
 
 

@@ -31,9 +31,10 @@ _MOST_FRAMES = 64  # a long video's frames are small, and decoding them is most 
 _PROCESSING_BYTES = 256 << 20  # for the largest segment, once its frames have been resized
 
 
-def segment_peak_bytes(frame_pixels: int) -> int:
-    """The most memory that decoding and processing one segment takes."""
-    return video_cost(FRAMES_AT_ONCE, frame_pixels).peak + _PROCESSING_BYTES
+def segment_peak_bytes(frames: int, frame_pixels: int) -> int:
+    """The most memory that decoding and processing one segment takes, of a video with so many sampled frames."""
+    largest_segment = video_cost(FRAMES_AT_ONCE, frame_pixels).peak + _PROCESSING_BYTES
+    return min(largest_segment, video_cost(frames, frame_pixels).peak)
 
 
 class Segmenting:
@@ -94,7 +95,7 @@ class Segmenting:
             outline=source.outline_segment({_PIXELS: blank}),
             embeddings=embeddings,
             nbytes=blank.nbytes,
-            peak_bytes=segment_peak_bytes(file.width * file.height),
+            peak_bytes=segment_peak_bytes(sampled.frames, file.width * file.height),
         )
         return with_source(data, replace(source, work=work))
 

@@ -161,7 +161,7 @@ class Outlines:
         if file.sampled is None:
             return self._images.of(file.width, file.height, file.format).peak
         frames, pixels = file.sampled.frames, file.width * file.height
-        return segment_peak_bytes(pixels) if by_segments else video_cost(frames, pixels).peak
+        return segment_peak_bytes(frames, pixels) if by_segments else video_cost(frames, pixels).peak
 
     def _try_blanks(self) -> set[str]:
         """Returns the modalities of which the model's processor takes a blank item."""
