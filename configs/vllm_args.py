@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from ray_epd.configs.errors import DeploymentError, unknown_key
+from ray_epd.configs.python_source import parse_file
 
 Section = Literal["engine", "api"]
 Release = tuple[int, int]  # the major and minor number of a version of vLLM
@@ -212,4 +213,4 @@ def _added_flags() -> Iterator[list[str]]:
 
 def _statements(section: Section) -> Iterator[ast.stmt]:
     for path in installed_vllm().folder.glob(_SOURCES[section][0]) if find_spec("vllm") else ():
-        yield from ast.parse(path.read_bytes()).body
+        yield from parse_file(path).body

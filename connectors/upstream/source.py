@@ -11,6 +11,8 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
+from ray_epd.configs.python_source import parse_file
+
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -78,7 +80,7 @@ class LibrarySource:
         if (file := _file(module)) is None:
             return None
         if file not in self._parsed:
-            self._parsed[file] = ast.parse(file.read_bytes())
+            self._parsed[file] = parse_file(file)
         return _Found(module, self._parsed[file])
 
     def _attribute(self, owner: _Found, name: str) -> _Found | None:
