@@ -2,6 +2,7 @@
 
 import ast
 import re
+import threading
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from functools import cache
@@ -10,12 +11,12 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from ray_epd.configs.errors import DeploymentError, unknown_key
-from ray_epd.configs.python_source import parse_file
 
 Section = Literal["engine", "api"]
 Release = tuple[int, int]  # the major and minor number of a version of vLLM
 
 SUPPORTED: tuple[Release, ...] = ((0, 32), (0, 35), (0, 36))
+_PARSER_LOCK = threading.Lock()
 # Where vLLM declares each section's arguments: a glob within its package, and the dataclasses there.
 _SOURCES: dict[Section, tuple[str, tuple[str, ...]]] = {
     "engine": ("engine/arg_utils.py", ("EngineArgs", "AsyncEngineArgs")),
@@ -214,3 +215,9 @@ def _added_flags() -> Iterator[list[str]]:
 def _statements(section: Section) -> Iterator[ast.stmt]:
     for path in installed_vllm().folder.glob(_SOURCES[section][0]) if find_spec("vllm") else ():
         yield from parse_file(path).body
+
+
+def parse_file(path: Path) -> ast.Module:
+    """Safe on any thread. CPython 3.11 shares a parser's depth between threads, and then raises a SystemError."""
+    with _PARSER_LOCK:
+        return ast.parse(path.read_bytes())

@@ -11,7 +11,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import NamedTuple
 
-from ray_epd.configs.python_source import parse_file
+from ray_epd.configs.vllm_args import parse_file
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 

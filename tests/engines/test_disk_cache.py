@@ -58,7 +58,7 @@ def test_hits_outlive_the_service_and_damage_is_a_counted_miss(cluster, tmp_path
             assert (trace["media_from_disk"], trace["media_encoded"], trace["recomputes"]) == (1, 0, 0), trace
             assert_same(answer, images[0][0])
         eventually(lambda: split.status()["prompt_from"]["disk"]["tokens"] >= cached)
-        assert 'epd:cache_tier_bytes_total{proxy="' in (metrics := split.http.get("/metrics").text)
+        assert 'epd:cache_tier_bytes_total{application="epd",proxy="' in (metrics := split.http.get("/metrics").text)
         assert "epd:disk_read_bytes_total" in metrics and not disk(split)["damaged"]
 
         split.wait_until_saved()

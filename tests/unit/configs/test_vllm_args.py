@@ -2,7 +2,7 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from ray_epd.configs.python_source import parse_file
+from ray_epd.configs.vllm_args import parse_file
 
 
 def test_threads_can_parse_at_once_even_if_a_garbage_collection_switches_between_them(tmp_path):
