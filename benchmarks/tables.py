@@ -432,7 +432,7 @@ def gangs():
 def gangs_emulated():
     shown = {"within_targets": "{:.1%}", "median_ttft_s": "{:.3f}", "mean_itl_s": "{:.4f}"}
     yield "Requests a second", "Within targets", "Median TTFT, s", "Median TPOT, s"
-    for run in load("emulated-gangs")["runs"]:
+    for run in load("gangs_emulated")["runs"]:
         sides = run, run["simulated"]
         yield run["rate"], *(" / ".join(form.format(side[key]) for side in sides) for key, form in shown.items())
 

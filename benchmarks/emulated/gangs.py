@@ -41,4 +41,4 @@ if __name__ == "__main__":
     parser.add_argument("rates", type=float, nargs="+", help="in requests a second")
     parser.add_argument("--slowdown", type=float, default=2.0)
     options = parser.parse_args()
-    print(results.save("emulated-gangs", run(options.load, options.rates, options.slowdown)))
+    print(results.save("gangs_emulated", run(options.load, options.rates, options.slowdown)))

@@ -45,7 +45,7 @@ async def main():
         _config=parse({"model": "any"}), _lifetime=AsyncExitStack(), _media_cache=MediaCache(None, "127.0.0.1")
     )
     replica._membership, replica._observer.load = Membership(replica._config), ProxyLoad()
-    replica._observer.verdicts = AsyncMock()
+    replica._observer.verdicts, replica._tenants = AsyncMock(), None
     outside_serve = {"importlib": SimpleNamespace(import_module=import_front_end)}
     with patch.multiple(proxy, Pipeline=lambda *_: SimpleNamespace(run=route), **outside_serve):
         app = await proxy.Proxy._build(replica)
