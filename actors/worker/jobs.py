@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
 from math import inf
@@ -14,6 +14,7 @@ from ray_epd.actors import metrics
 from ray_epd.actors.engine.description import describe
 from ray_epd.actors.media.preprocessing import Preprocessing
 from ray_epd.actors.scheduling.engine_admission import EngineAdmission, Need
+from ray_epd.actors.scheduling.gang_margin import GangMargin
 from ray_epd.actors.scheduling.meter import Meter
 from ray_epd.actors.scheduling.step_fit import FEW_TOKENS
 from ray_epd.actors.worker.embeddings import Embeddings
@@ -74,6 +75,7 @@ class Jobs:
         self.step_tokens = 0  # the most tokens in one step; stays 0 on a CPU
         self.kv_tokens = inf  # the capacity of the engine's KV cache
         self._itl_target_s = 0.0  # the ITL target that the last job brought
+        self._gang_gap, self._gang_margin = 0.0, GangMargin()  # likewise its `gang_gap`
         pools = PoolAccess(self.meter)
         self.embeddings = Embeddings(self.ranks, pools)
         self.prefixes = Prefixes(pools, self.meter, near_pool=not spans_nodes)
@@ -121,9 +123,9 @@ class Jobs:
 
             # From our own engine: its steps, KV, then cached prefixes, then embeddings
             case m.Stepped(steps=steps):
-                self.meter.stepped(steps)
+                pace = self.stepped(steps)
                 self._load_changed()
-                return m.Pace(self.meter.speeds, self._itl_target_s)
+                return pace
             case m.Rank() | m.Exporter() | m.Importer():
                 self.ranks.add(message, caller.link)
             case m.Computed():
@@ -150,6 +152,13 @@ class Jobs:
                 raise UnknownMessageError(message)
         return None
 
+    def stepped(self, steps: Sequence[tuple[Work, float]]) -> m.Pace:
+        """Records the engine's steps, and returns what it needs to size the next ones."""
+        self.meter.stepped(steps)
+        if self._gang_gap and self._gang_gap == self._itl_target_s:  # a gang that only prefills has no ITL to keep
+            self._gang_margin.stepped(steps, self._itl_target_s)
+        return m.Pace(self._gang_margin.applied_to(self.meter.speeds), self._itl_target_s)
+
     async def _run(self, job: m.Job, caller: Caller) -> m.Message | None:
         """Gathers what the job needs, has the engine compute its prompt, and then holds the KV or streams the answer.
 
@@ -161,6 +170,7 @@ class Jobs:
         # The worker learns from its jobs where its pool is, what the ITL target is, and how fast its peers are.
         self.prefixes.pool = job.pool or self.prefixes.pool
         self._itl_target_s = job.urgency.gap if job.urgency else self._itl_target_s
+        self._gang_gap = job.gang_gap
         if job.speeds:
             self.meter.assume(job.speeds)
         async with AsyncExitStack() as held:

@@ -270,8 +270,7 @@ class TimedWorker:
 
     def _report_steps(self) -> None:
         steps, self._steps, self._report = self._steps, [], None
-        self._jobs.meter.stepped(steps)
-        speeds = self._jobs.meter.speeds
+        speeds = self._jobs.stepped(steps).speeds
         if speeds != self._engine.believed:
             self._engine.believed = speeds
             self._jobs.prefixes.feed.update()

@@ -39,6 +39,13 @@ def test_every_stream_keeps_its_itl_while_other_ranks_are_deep_in_long_prompts()
     assert found.long_gaps == 0 and found.gap.p90 > 0.07 and found.within_targets > 0.95
 
 
+def test_streams_keep_their_itl_when_several_ranks_load_the_experts_at_once():
+    streams = [Arrival(0.1 * rank, 10, 3000) for rank in range(4)]
+    bursts = [Arrival(5 * prompts, 4000, 1) for prompts in (1, 2, 3, 4) for _ in range(prompts)]
+    found = simulate(fleet(shared_token=1e-4), streams + bursts)
+    assert found.long_gaps == 0 and found.longest_gap.p99 > 0.085
+
+
 @pytest.mark.parametrize(
     ("prompts", "tokens"),
     [([(0, 5000), (9000, 5000)], 1000), ([(0, 600), (9000, 5000)], 600), ([(0, 40), (9000, 5000)], 100)],
