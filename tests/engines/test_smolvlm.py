@@ -136,12 +136,11 @@ def test_several_prompts_share_one_trace(servers):
     assert trace["kv_tokens_transferred"] == 9 + 19
 
 
-def test_an_assistant_item_without_content_fails_as_in_plain_vllm(servers):
-    """The fuzzer lets this 500 pass. Once vLLM has mended it, that exception can go."""
+def test_an_assistant_item_without_content_is_answered(servers):
+    """Plain vLLM answers 500."""
     empty = {"type": "message", "id": "m", "role": "assistant", "status": "completed", "content": []}
     body = {"model": servers.split.model, "input": [empty], "max_output_tokens": 2}
-    for reply in servers.both(lambda server: server.http.post("/v1/responses", json=body)):
-        assert reply.status_code == 500 and "list index out of range" in reply.text
+    assert servers.split.http.post("/v1/responses", json=body).raise_for_status().json()["usage"]["output_tokens"]
 
 
 def test_responses(servers):

@@ -61,21 +61,10 @@ def after_call(_, case, response):
     """A stream that fails has status 200, and says so in its last event. A 501 names what is not supported."""
     text = response.content.decode(errors="replace")
     failed = (response.status_code >= 500 and response.status_code != 501) or '"code":500' in text.replace(" ", "")
-    failed = failed and not _fails_in_vllm_too(case.path, case.body, text)
     record = {"path": case.path, "status": response.status_code, "failed": failed}
     details = {"body": ascii(case.body)[:4000], "answer": text[-500:]} if failed else {}
     with Path(os.environ["FUZZ_ANSWERS"]).open("a") as file:
         print(json.dumps(record | details), file=file)
-
-
-def _fails_in_vllm_too(path, body, answer):
-    """The one known 500 that is not ours. `tests/engines/test_smolvlm.py` shows that plain vLLM gives it too."""
-    items = body.get("input") if path.startswith("/v1/responses") and isinstance(body, dict) else None
-    if not isinstance(items, list) or "list index out of range" not in answer:
-        return False
-    return any(
-        isinstance(item, dict) and (item.get("role"), item.get("content")) == ("assistant", []) for item in items
-    )
 
 
 def _harmless(value):
