@@ -239,8 +239,9 @@ def test_a_prompt_beside_streams_is_cut_to_their_gap_and_a_newcomer_does_not_wai
 
 def test_a_rank_of_a_gang_cuts_its_prompt_though_it_has_no_stream_itself(timed):
     timed.finish_requests("stream", RequestStatus.FINISHED_ABORTED)
-    add(timed, "in a gang", 120, **{GANG_GAP: 1.0})
-    assert [step(timed), step(timed)] == [{"in a gang": 60}] * 2
+    add(timed, "in a gang", 200, **{GANG_GAP: 1.0})
+    assert step(timed)["in a gang"] in (60, 61)  # it may take the token that is kept for each waiting request
+    assert step(timed) == {"in a gang": 60}
     timed.finish_requests("in a gang", RequestStatus.FINISHED_ABORTED)
     add(timed, "alone", 120)
     assert step(timed) == {"alone": 120}

@@ -46,7 +46,7 @@ ENGINE_CLIENT = (
                 data_parallel_rank session_id prompt_text reasoning_ended reasoning_parser_kwargs kv_hints
             """,
             "generate": """
-                prompt sampling_params request_id prompt_text lora_request tokenization_kwargs trace_headers priority
+                prompt sampling_params request_id * prompt_text lora_request tokenization_kwargs trace_headers priority
                 data_parallel_rank session_id kv_hints reasoning_ended reasoning_parser_kwargs
             """,
         },
