@@ -50,6 +50,7 @@ def ready():
         "workers": [worker(ENCODER), worker(PREFILL), worker(DECODE)],
         "connectors": [pool],
         "replicas": dict.fromkeys(ROLES, 1),
+        "wanted_workers": dict.fromkeys(ROLES, 1),
         "bottleneck": None,
         "prompt_from": {tier: {"tokens": tokens, "bytes": tokens << 16} for tier, tokens in tiers.items()},
         "targets": {
