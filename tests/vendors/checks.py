@@ -20,6 +20,7 @@ hardware.pretend(DEVICE)
 # ruff: noqa: E402
 from vllm import SamplingParams
 from vllm.config import set_current_vllm_config
+from vllm.config.utils import hash_config
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -93,7 +94,7 @@ def test_each_rank_of_a_ready_gang_passes_the_platform(folder, name):
         assert parallel.data_parallel_external_lb and parallel.enable_expert_parallel and last.shares_prefixes
         assert (parallel.data_parallel_rank, parallel.data_parallel_size_local) == (size - 1, 1)
         assert (parallel.data_parallel_master_ip, parallel.data_parallel_rpc_port) == ("127.0.0.2", 4000)
-        assert parallel.compute_hash() == first.vllm.parallel_config.compute_hash()  # or vLLM's handshake refuses it
+        assert hash_config(parallel) == hash_config(first.vllm.parallel_config)  # or vLLM's handshake refuses it
     with pytest.raises(DeploymentError, match=r"engine\.enable_lora: not with `data_parallel_size` on an MoE model"):
         build(args | {"engine": args["engine"] | {"enable_lora": True}}, "decode")
     with pytest.raises(DeploymentError, match="deep_gemm_mega_moe does not work with `data_parallel_size`"):
